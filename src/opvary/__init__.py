@@ -1,0 +1,21 @@
+"""Per-op tests for Tenstorrent hardware.
+
+Names load on first use, so that work on stored runs imports neither torch nor ttnn.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opvary.registry import Decline, kernel
+
+__version__ = "0.1.0"
+__all__ = ["Decline", "kernel"]
+
+_HOMES = {"Decline": "opvary.registry", "kernel": "opvary.registry"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opvary' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,5 @@
+import sys
+
+from opvary.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Tensix arithmetic, computed in torch."""

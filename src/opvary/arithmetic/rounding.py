@@ -1,0 +1,31 @@
+"""The number formats of Tensix, as operations on the bits of float32."""
+
+import torch
+
+_BFLOAT16_MASK = -0x10000
+_BLOCK = 16
+
+
+def round_half_away(values: torch.Tensor) -> torch.Tensor:
+    """To bfloat16 as the packer does it, where torch would round ties to even. Returns float32."""
+    values = values.float().contiguous()
+    rounded = ((values.view(torch.int32) + 0x8000) & _BFLOAT16_MASK).view(torch.float32)
+    return torch.where(values.isnan(), values, rounded)
+
+
+def keep_mantissa(values: torch.Tensor, bits: int) -> torch.Tensor:
+    """Cut the mantissa to its top `bits`. Returns float32."""
+    return (values.float().contiguous().view(torch.int32) & -(1 << (23 - bits))).view(torch.float32)
+
+
+def to_bfloat8_b(values: torch.Tensor) -> torch.Tensor:
+    """Seven bits of magnitude each, under one exponent for 16 neighbours in a row. Returns bfloat16."""
+    if values.numel() == 0:
+        return values.bfloat16()
+    rows = values.float().reshape(-1, values.shape[-1] if values.ndim else 1)
+    width = rows.shape[1]
+    blocks = torch.nn.functional.pad(rows, (0, -width % _BLOCK)).reshape(len(rows), -1, _BLOCK)
+    largest = blocks.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+    step = keep_mantissa(largest, 0).clamp_min(2.0**-120) / 64
+    rounded = torch.where(blocks.isfinite(), (blocks / step).round().clamp(-127, 127) * step, blocks)
+    return rounded.reshape(len(rows), -1)[:, :width].reshape(values.shape).bfloat16()

@@ -1,0 +1,6 @@
+"""What is known about each op: torch's schema, and the kind of arithmetic that it does."""
+
+from opvary.catalog.schemas import Parameter, Schema, canonical, find_op, load_definitions, schema_of
+from opvary.catalog.spellings import functional_form
+
+__all__ = ["Parameter", "Schema", "canonical", "find_op", "functional_form", "load_definitions", "schema_of"]

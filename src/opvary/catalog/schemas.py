@@ -1,0 +1,211 @@
+"""torch's op schemas, and the check of a variation against them."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import importlib.util
+import runpy
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opvary.errors import UserError
+from opvary.variation import DTYPE_BYTES, Invalid, TensorSpec, Variation, from_number
+from opvary.variation.tensor import check_choice, is_number
+
+MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
+# Schemas store these enums' defaults as C++ integers.
+_ENUM_DEFAULTS = {
+    "MemoryFormat": dict(enumerate(MEMORY_FORMATS)),
+    "ScalarType": {3: "int32", 4: "int64", 6: "float32"},
+    "Layout": {0: "strided"},
+}
+# Where a tensor lives says nothing about the call's result.
+_PLACEMENT_KINDS = ("Device", "Generator")
+_PLACEMENT_NAMES = ("pin_memory", "non_blocking")
+_KIND_NAMES = {"SymInt": "int", "SymBool": "bool", "SymFloat": "float", "number": "Scalar"}
+_loaded_files: set[Path] = set()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: str  # Tensor, Scalar, int, float, bool, str, ScalarType, MemoryFormat, Layout, Device...
+    optional: bool
+    is_list: bool
+    optional_items: bool
+    length: int | None  # of `int[2]`, which also takes one number
+    has_default: bool
+    default: Any  # as in a variation
+    keyword_only: bool
+    mutated: bool
+
+    @property
+    def is_placement(self) -> bool:
+        return self.kind in _PLACEMENT_KINDS or self.name in _PLACEMENT_NAMES
+
+
+@dataclass(frozen=True)
+class Schema:
+    op: str
+    parameters: dict[str, Parameter]  # in schema order
+
+    def filled(self, args: dict[str, Any]) -> dict[str, Any]:
+        """Every argument, in schema order, with defaults for those left out."""
+        return {name: args.get(name, parameter.default) for name, parameter in self.parameters.items()}
+
+
+def load_definitions(source: str) -> None:
+    """Import the module or Python file in which a user defines custom ops."""
+    try:
+        if not source.endswith(".py"):
+            importlib.import_module(source)
+        elif (path := Path(source).resolve()) not in _loaded_files:
+            runpy.run_path(str(path))
+            _loaded_files.add(path)
+    except Exception as error:
+        raise UserError(f"{source}: cannot be loaded: {type(error).__name__}: {error}") from None
+
+
+def find_op(op: str) -> Any:
+    """torch's overload for a name such as `aten.add.Tensor`, or None."""
+    parts = op.split(".")
+    if len(parts) != 3 or not all(part.isidentifier() and part.isascii() for part in parts):
+        return None
+    namespace, name, overload = parts
+    if namespace == "torchvision" and importlib.util.find_spec("torchvision"):
+        load_definitions("torchvision")
+    try:
+        found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+    except (AttributeError, RuntimeError):
+        return None
+    return found if isinstance(found, torch._ops.OpOverload) else None
+
+
+@cache
+def schema_of(op: str, declared: str | None = None) -> Schema:
+    """The op's schema: the `declared` one of a custom op, or else torch's."""
+    if declared is not None:
+        try:
+            native = torch._C.parse_schema(declared)
+        except (RuntimeError, ValueError, IndexError):
+            raise Invalid(f"the schema {declared!r:.100} is not a torch schema") from None
+    elif (found := find_op(op)) is not None:
+        native = found._schema
+    else:
+        raise Invalid(f"unknown op {op!r:.100}{_suggestion(op)}")
+    return Schema(op, {argument.name: _parameter(argument) for argument in native.arguments})
+
+
+def _suggestion(op: str) -> str:
+    if op.count(".") == 2 and not op.startswith("aten."):
+        return "; name the module or file that defines it with --load"
+    names = (name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names())
+    spelled = [name if name.count(".") == 2 else f"{name}.default" for name in names]
+    close = difflib.get_close_matches(op[:100], spelled, n=1, cutoff=0.75)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _parameter(argument: Any) -> Parameter:
+    kind = argument.real_type
+    flags = []
+    for wrapper in ("OptionalType", "ListType", "OptionalType"):
+        flags.append(kind.kind() == wrapper)
+        kind = kind.getElementType() if flags[-1] else kind
+    name = _KIND_NAMES.get(str(kind), str(kind))
+    default = argument.default_value
+    if default is not None and name in _ENUM_DEFAULTS:
+        default = _ENUM_DEFAULTS[name][default]
+    return Parameter(
+        name=argument.name,
+        kind=name,
+        optional=flags[0],
+        is_list=flags[1],
+        optional_items=flags[2],
+        length=argument.N,
+        has_default=argument.has_default_value(),
+        default=from_number(default) if isinstance(default, float) else default,
+        keyword_only=argument.kwarg_only,
+        mutated=argument.alias_info is not None and argument.alias_info.is_write,
+    )
+
+
+def canonical(variation: Variation) -> Variation:
+    """The variation checked against its schema, in schema order, without defaults and devices.
+
+    An incomplete variation is returned as it is. Raises `Invalid`.
+    """
+    if variation.incomplete:
+        return variation
+    schema = schema_of(variation.op, variation.schema)
+    args = _canonical_args(schema, variation.args)
+    before = variation.before
+    if before is not None:
+        earlier, later = schema.filled(_canonical_args(schema, args | before)), schema.filled(args)
+        before = {name: value for name, value in earlier.items() if value != later[name]}
+    return replace(variation, args=args, before=before)
+
+
+def _canonical_args(schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
+    for name in given:
+        if name not in schema.parameters:
+            raise Invalid(f"unknown argument {name!r:.60}; {schema.op} takes {', '.join(schema.parameters)}")
+    args = {}
+    for name, parameter in schema.parameters.items():
+        if parameter.is_placement:
+            continue
+        if name not in given:
+            if not parameter.has_default and not parameter.optional:
+                raise Invalid(f"argument {name!r} is missing")
+            continue
+        try:
+            value = _checked(parameter, given[name])
+        except Invalid as error:
+            raise Invalid(f"argument {name!r}: {error}") from None
+        if parameter.kind == "Layout" and value == "strided" and parameter.optional:
+            continue
+        if not (parameter.has_default or parameter.optional) or value != parameter.default:
+            args[name] = value
+    return args
+
+
+def _checked(parameter: Parameter, value: Any) -> Any:
+    if value is None and parameter.optional:
+        return None
+    if not parameter.is_list:
+        return _checked_item(parameter.kind, value)
+    if parameter.length and type(value) is int:
+        value = [value] * parameter.length
+    if not isinstance(value, list):
+        raise Invalid(f"expected a list of {parameter.kind}, not {value!s:.60}")
+    return [
+        None if item is None and parameter.optional_items else _checked_item(parameter.kind, item)
+        for item in value
+    ]
+
+
+def _checked_item(kind: str, value: Any) -> Any:
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        raise Invalid("an integer does not fit in 64 bits")
+    if kind == "int" and type(value) is int:
+        return value
+    if kind == "Tensor" and isinstance(value, TensorSpec):
+        return value
+    if kind in ("Tensor", "Scalar") and is_number(value):
+        return from_number(value)
+    if kind == "float" and is_number(value):
+        return from_number(float(value))
+    if kind == "bool" and type(value) in (bool, int) and value in (0, 1):
+        return bool(value)
+    if kind == "str" and isinstance(value, str):
+        return value
+    choices = {"ScalarType": DTYPE_BYTES, "MemoryFormat": MEMORY_FORMATS, "Layout": ("strided", "sparse_coo")}
+    if kind in choices:
+        value = value.removeprefix("torch.") if isinstance(value, str) else value
+        check_choice(kind, value, choices[kind])
+        return value
+    raise Invalid(f"expected {kind}, not {value!s:.60}")

@@ -1,0 +1,1 @@
+"""Readers and writers: variation files, and the formats of other tools."""

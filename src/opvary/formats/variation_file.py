@@ -1,0 +1,86 @@
+"""opvary's own format: one JSON file per model, with one variation on each line."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from opvary.catalog import canonical
+from opvary.errors import UserError
+from opvary.files import bundled, parse_json, read_text, write_text
+from opvary.variation import Invalid, Variation, merge
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class VariationFile:
+    model: str
+    variations: list[Variation]
+    about: dict[str, Any] = field(default_factory=dict)  # the header's other fields, such as `source`
+
+    def text(self) -> str:
+        header = json.dumps({"format": FORMAT, "model": self.model, **self.about})[:-1]
+        lines = ",\n".join(json.dumps(variation.to_json(), allow_nan=False) for variation in self.variations)
+        return f'{header}, "variations": [\n{lines}\n]}}\n'
+
+    def save(self, path: Path) -> None:
+        write_text(path, self.text())
+
+
+def read_variation_file(path: Path) -> VariationFile:
+    return parse_variation_file(read_text(path), path)
+
+
+def parse_variation_file(text: str, path: Path) -> VariationFile:
+    """The file's variations: checked, canonical, and credited to its model."""
+    raw = parse_json(text, path)
+    if not isinstance(raw, dict):
+        raise UserError(f'{path}: not a variation file: expected an object with a "variations" list')
+    version = raw.pop("format", FORMAT)
+    if type(version) is not int or version < 1:
+        raise UserError(f"{path}: format {version!r:.40} is not a version number")
+    if version > FORMAT:
+        raise UserError(
+            f"{path}: format {version} is newer than this opvary reads ({FORMAT}); upgrade opvary"
+        )
+    entries, model = raw.pop("variations", None), raw.pop("model", path.stem)
+    if not isinstance(entries, list):
+        raise UserError(f'{path}: not a variation file: it has no "variations" list')
+    if not isinstance(model, str):
+        raise UserError(f"{path}: the model's name must be text, not {model!r:.40}")
+    model = model.encode(errors="replace").decode()
+    variations = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            variation = Variation.from_json(entry)
+            variations.append(canonical(replace(variation, models={model: variation.calls})))
+        except Invalid as error:
+            op = f" ({entry['op']!s:.100})" if isinstance(entry, dict) and "op" in entry else ""
+            raise UserError(f"{path}: entry {number}{op}: {error}") from None
+    return VariationFile(model, variations, raw)
+
+
+def find_variation_files(sources: Sequence[str]) -> list[Path]:
+    """The files that `--variations` names: by default those in `./variations`, else the bundled ones."""
+    if not sources:
+        local = Path("variations")
+        sources = [str(local if any(local.glob("*.json")) else bundled("variations"))]
+    files: list[Path] = []
+    for source in sources:
+        path = bundled("variations") / "zoo" if source == "zoo" else Path(source)
+        if not path.exists():
+            raise UserError(f"{source}: no such variation file or folder")
+        found = sorted(path.glob("[!.]*.json")) if path.is_dir() else [path]
+        if not found:
+            raise UserError(f"{path}: there are no variation files (*.json) in this folder")
+        files += found
+    return list({file.resolve(): file for file in files}.values())
+
+
+def load_variations(files: Iterable[Path]) -> list[Variation]:
+    """The distinct variations of these files. A call that two models share is credited to both."""
+    return merge(variation for file in files for variation in read_variation_file(file).variations)

@@ -1,0 +1,113 @@
+"""Building a variation's arguments: with seeded values, or on the meta device with none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opvary.arithmetic.rounding import to_bfloat8_b
+from opvary.catalog import Parameter, Schema, find_op, schema_of
+from opvary.inputs.dtypes import torch_dtype
+from opvary.inputs.generator import generate
+from opvary.inputs.hints import suitable_values
+from opvary.variation import Invalid, TensorSpec, Values, Variation, to_number
+
+
+@dataclass(frozen=True)
+class Call:
+    """An op with all its arguments as torch takes them, in schema order."""
+
+    schema: Schema
+    args: dict[str, Any]
+
+    def run(self) -> Any:
+        """Call torch. An in-place op changes `args`."""
+        overload = find_op(self.schema.op)
+        if overload is None:
+            raise Invalid(
+                f"{self.schema.op} is not defined; name the module or file that does so with --load"
+            )
+        keywords = {name for name, parameter in self.schema.parameters.items() if parameter.keyword_only}
+        positional = [value for name, value in self.args.items() if name not in keywords]
+        return overload(*positional, **{name: self.args[name] for name in keywords})
+
+
+def build(variation: Variation, seed: int = 0, *, key: str | None = None, observed: bool = False) -> Call:
+    """The call with values that depend only on `seed` and `key`, by default the variation's id."""
+    filled = schema_of(variation.op, variation.schema).filled(variation.args)
+
+    def tensor(spec: TensorSpec, name: str, place: int) -> torch.Tensor:
+        values = spec.values or (spec.observed if observed else None)
+        values = values or suitable_values(variation.name, name, place, spec, filled)
+        try:
+            return _filled(spec, values, f"{seed}/{key or variation.id}/{name}/{place}")
+        except Invalid as error:
+            raise Invalid(f"argument {name!r}: {error}") from None
+
+    return _call(variation, tensor, "cpu")
+
+
+def build_meta(variation: Variation) -> Call:
+    """The call on tensors that have shapes and strides but no memory."""
+
+    def tensor(spec: TensorSpec, name: str, place: int) -> torch.Tensor:
+        if spec.stride is None:
+            return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device="meta")
+        return torch.empty_strided(spec.shape, spec.stride, dtype=torch_dtype(spec.dtype), device="meta")
+
+    return _call(variation, tensor, "meta")
+
+
+def _call(variation: Variation, tensor: Callable[[TensorSpec, str, int], torch.Tensor], device: str) -> Call:
+    def convert(parameter: Parameter, value: Any, place: int = 0) -> Any:
+        if parameter.kind == "Device":
+            return torch.device(device)
+        if parameter.is_placement and value is None and not parameter.optional:
+            return False
+        if value is None:
+            return None
+        if isinstance(value, list):
+            return [convert(parameter, item, index) for index, item in enumerate(value)]
+        if isinstance(value, TensorSpec):
+            return tensor(value, parameter.name, place)
+        if parameter.kind == "ScalarType":
+            return torch_dtype(value)
+        if parameter.kind in ("MemoryFormat", "Layout"):
+            return getattr(torch, value)
+        return value if parameter.kind == "str" else to_number(value)
+
+    schema = schema_of(variation.op, variation.schema)
+    filled = schema.filled(variation.args)
+    return Call(schema, {name: convert(schema.parameters[name], value) for name, value in filled.items()})
+
+
+def _filled(spec: TensorSpec, values: Values, key: str) -> torch.Tensor:
+    dtype = torch_dtype(spec.dtype)
+    logical = generate(values, spec.shape, dtype, key)
+    if spec.dtype == "bfloat8_b":
+        return to_bfloat8_b(logical)
+    if spec.stride is None:
+        return logical
+    # Elements that share a place, as in an expanded tensor, all take the first one's value.
+    storage = torch.zeros(spec.storage_size, dtype=dtype)
+    own = tuple(size if step else 1 for size, step in zip(spec.shape, spec.stride, strict=True))
+    logical = logical[tuple(slice(size) for size in own)]
+    if _overlaps(own, spec.stride):
+        places = torch.arange(spec.storage_size).as_strided(own, spec.stride).flatten()
+        first = torch.full((spec.storage_size,), len(places) - 1)
+        storage = logical.flatten()[first.scatter_reduce(0, places, torch.arange(len(places)), "amin")]
+    else:
+        storage.as_strided(own, spec.stride).copy_(logical)
+    return storage.as_strided(spec.shape, spec.stride)
+
+
+def _overlaps(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    reach = 0
+    for step, size in sorted(zip(stride, shape, strict=True)):
+        if size > 1 and step <= reach:
+            return True
+        reach += step * (size - 1)
+    return False

@@ -1,0 +1,105 @@
+"""Seeded values that are the same on every machine.
+
+`torch.randn` differs between CPUs. Here all randomness is PCG64's raw integer stream, which NumPy
+keeps fixed, and normal values are looked up in a table of quantiles.
+"""
+
+import hashlib
+from functools import cache
+from statistics import NormalDist
+
+import numpy as np
+import torch
+
+from opvary.variation import Invalid, Values, to_number
+
+GENERATOR_VERSION = 1
+_LEVELS = 2**16
+_INDEX_CHUNK = 2**16  # NumPy widens indices to 64 bits; in chunks, that copy stays in the cache
+
+
+def generate(values: Values, shape: tuple[int, ...], dtype: torch.dtype, key: str) -> torch.Tensor:
+    """A contiguous tensor that depends only on these arguments."""
+    count = int(np.prod(shape, dtype=np.int64))
+    stream = np.random.PCG64(int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "big"))
+    params = [to_number(param) for param in values.params]
+    integral = not (dtype.is_floating_point or dtype.is_complex)
+    if values.kind == "fill":
+        flat = _literal(params, dtype).repeat(count)
+    elif values.kind == "data":
+        flat = _literal(params, dtype)
+    elif values.kind == "choice":
+        flat = _literal(params, dtype)[torch.from_numpy(_below(stream, len(params), count))]
+    elif values.kind == "sweep":
+        flat = torch.arange(count).to(torch.int16).view(torch.bfloat16).to(dtype)
+    elif values.kind == "distinct":
+        flat = _distinct(stream, int(params[0]), int(params[1]), count).to(dtype)
+    elif values.kind == "sorted":
+        flat = generate(Values("uniform", values.params), (count,), dtype, key).sort().values
+        flat[:1] = params[0]
+    elif values.kind == "uniform" and integral and dtype != torch.bool:
+        low, high = int(params[0]), max(int(params[1]), int(params[0]) + 1)
+        _literal([low, high - 1], dtype)
+        flat = torch.from_numpy(_below(stream, high - low, count) + low).to(dtype)
+    else:
+        flat = _looked_up(_quantiles(values.kind, params[0], params[1], dtype), stream, count)
+    return flat.reshape(shape)
+
+
+def _literal(numbers: list[float], dtype: torch.dtype) -> torch.Tensor:
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.tensor([float(number) for number in numbers], dtype=torch.float64).to(dtype)
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    for number in numbers:
+        if not low <= number <= high or number != int(number):
+            raise Invalid(f"{number} is not a value of {str(dtype).removeprefix('torch.')}")
+    return torch.tensor([int(number) for number in numbers], dtype=dtype)
+
+
+def _below(stream: np.random.PCG64, bound: int, count: int) -> np.ndarray:
+    return (stream.random_raw(count) % np.uint64(min(bound, 2**64 - 1))).astype(np.int64)
+
+
+def _distinct(stream: np.random.PCG64, low: int, high: int, count: int) -> torch.Tensor:
+    """A shuffled range, repeated: any `high - low` consecutive values differ from each other."""
+    span = max(high - low, 1)
+    if span > 2**24:
+        step = max(span // max(count, 1), 1)
+        return _distinct(stream, 0, min(count, 2**24), count) * step + low
+    order = np.argsort(stream.random_raw(span), kind="stable")
+    return torch.from_numpy(np.resize(order, count) + low)
+
+
+@cache
+def _standard_normal() -> np.ndarray:
+    inverse = NormalDist().inv_cdf
+    lower = np.array([inverse((level + 0.5) / _LEVELS) for level in range(_LEVELS // 2)])
+    lower = np.round(lower * 2**26) / 2**26  # hides the last bits of the C library's log
+    return np.concatenate([lower, -lower[::-1]])
+
+
+def _quantiles(kind: str, first: float, second: float, dtype: torch.dtype) -> torch.Tensor:
+    if kind == "normal":
+        table = torch.from_numpy(float(first) + float(second) * _standard_normal())
+    else:
+        # The offset is irrational so that float32 values use their whole mantissa.
+        share = (np.arange(_LEVELS) + 0.6180339887498949) / _LEVELS
+        table = torch.from_numpy(float(first) * (1 - share) + float(second) * share)
+    if dtype == torch.bool:
+        return table >= 0.5
+    if dtype.is_floating_point or dtype.is_complex:
+        return table.to(dtype)
+    return table.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+
+
+def _looked_up(table: torch.Tensor, stream: np.random.PCG64, count: int) -> torch.Tensor:
+    if count == 0:
+        return table[:0].clone()
+    levels = stream.random_raw(-(-count // 4)).astype("<u8", copy=False).view("<u2")[:count]
+    size = table.element_size()
+    entries = table.view(torch.uint8).numpy().view(f"u{size}" if size <= 8 else "c16")
+    flat = np.empty(count, entries.dtype)
+    for start in range(0, count, _INDEX_CHUNK):
+        chunk = slice(start, start + _INDEX_CHUNK)
+        entries.take(levels[chunk], out=flat[chunk], mode="wrap")
+    return torch.from_numpy(flat.view(np.uint8)).view(table.dtype)

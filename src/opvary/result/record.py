@@ -1,0 +1,102 @@
+"""What happened to one variation."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+
+from opvary.variation import Variation
+
+Outcome = Literal[
+    "pass",
+    "imprecise",
+    "accepted",
+    "wrong",
+    "rejected",
+    "out_of_memory",
+    "crash",
+    "hang",
+    "sim_limit",
+    "fallback",
+    "no_kernel",
+    "incomplete",
+    "not_run",
+    "error",
+]
+RIGHT = frozenset({"pass", "imprecise"})
+FAILING = frozenset({"wrong", "rejected", "out_of_memory", "crash", "hang", "error"})
+SKIPPING = frozenset({"sim_limit", "fallback", "no_kernel", "incomplete", "not_run"})
+
+
+class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """One line of `results.jsonl`. A figure that is undefined is None; other empty fields are left out."""
+
+    id: str
+    op: str
+    args: dict[str, Any]  # as in a variation file
+    models: list[str]
+    target: str
+    outcome: Outcome
+    pcc: float | None
+    gain: float | None
+    rel_l2: float | None
+    seconds: float
+    message: str
+    input_digest: str | None
+    output_digest: str | None
+
+    # The rest of the variation, as in its file: modules, baseline, settings, before, incomplete...
+    source: dict[str, Any] = {}
+    calls: dict[str, int] = {}  # by model
+
+    worst: dict[str, Any] = {}  # index, got, expected, error
+    budget: dict[str, float] = {}  # gain, rel_l2, worst
+    reduction: int | None = None  # terms summed for each output
+    predicted_gain: float | None = None
+    mend: str | None = None  # the options that make an imprecise case pass
+    settings_applied: bool | None = None  # None when no settings were asked for
+
+    ttnn_calls: list[str] = []
+    device_ops: list[str] = []  # none, on a right or accepted case, is "Removed"
+    host_trips: int = 0
+    decomposed: bool = False
+    compiled: bool = False  # on dry: its device kernels were also built
+    timing: dict[str, float] = {}  # seconds: inputs, reference, compile, device, verdict
+
+    host: str | None = None
+    board: str | None = None
+    retry: str | None = None  # what a second try showed: steady, flaky, order or board
+    known: str | None = None  # the reason of the known-failure entry that expects this outcome
+    fingerprint: str | None = None  # of everything that decides the result
+    reused: bool = False
+
+    @classmethod
+    def of(
+        cls, variation: Variation, target: str, outcome: Outcome, message: str = "", **rest: Any
+    ) -> Result:
+        source = variation.to_json()
+        source.pop("calls", None)
+        figures = dict.fromkeys(("pcc", "gain", "rel_l2", "input_digest", "output_digest"))
+        return cls(
+            id=variation.id,
+            op=source.pop("op"),
+            args=source.pop("args"),
+            source=source,
+            models=list(variation.models),
+            calls=variation.models,
+            target=target,
+            outcome=outcome,
+            message=message.encode(errors="replace").decode(),
+            **{**figures, "seconds": 0.0, **rest},
+        )
+
+    def variation(self) -> Variation:
+        """The variation that gave this result, with the same id."""
+        variation = Variation.from_json({"op": self.op, "args": self.args, **self.source})
+        models = self.calls or dict.fromkeys(self.models, 1)
+        return replace(variation, models=models, calls=sum(models.values()) or 1)
+
+    def changed(self, **fields: Any) -> Result:
+        return msgspec.structs.replace(self, **fields)

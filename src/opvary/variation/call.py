@@ -1,0 +1,202 @@
+"""One call of one op, its JSON form and its id."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from opvary.variation.tensor import Invalid, TensorSpec, check_choice, check_keys, from_number
+
+FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
+_FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
+    "op": str,
+    "args": dict,
+    "calls": int,
+    "modules": (dict, list),
+    "incomplete": str,
+    "baseline": dict,
+    "notes": list,
+    "schema": str,
+    "settings": dict,
+    "before": dict,
+}
+_MAX_NESTING = 4
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Compute settings. None leaves one at ttnn's default for the op."""
+
+    fidelity: str | None = None
+    fp32_accumulate: bool | None = None
+    approximate: bool | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.to_json())
+
+    def over(self, base: Settings) -> Settings:
+        return replace(base, **self.to_json())
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+    @classmethod
+    def from_json(cls, raw: dict[str, Any]) -> Settings:
+        check_keys(raw, ("fidelity", "fp32_accumulate", "approximate"))
+        for key, value in raw.items():
+            if key == "fidelity":
+                check_choice(key, value, FIDELITIES)
+            elif not isinstance(value, bool):
+                raise Invalid(f"the setting {key} must be true or false")
+        return cls(**raw)
+
+
+@dataclass(frozen=True, eq=True)
+class Variation:
+    """`args` holds JSON values, but for tensors, which are `TensorSpec`s.
+
+    The id is stable only for canonical arguments: see `opvary.catalog.canonical`.
+    """
+
+    op: str
+    args: dict[str, Any]
+    calls: int = 1
+    modules: dict[str, int] = field(default_factory=dict)  # calls by module
+    incomplete: str | None = None  # why no inputs can be built; unknown arguments are then free text
+    baseline: dict[str, Any] = field(default_factory=dict)  # what another tool recorded
+    notes: tuple[str, ...] = ()
+    schema: str | None = None  # for an op that torch itself does not define
+    settings: Settings = field(default_factory=Settings)
+    before: dict[str, Any] | None = None  # arguments that differ in a call made just before this one
+    models: dict[str, int] = field(default_factory=dict)  # calls by model; set when files are read
+
+    @property
+    def name(self) -> str:
+        """`relu` for `aten.relu.default`."""
+        parts = self.op.split(".")
+        return parts[1] if len(parts) > 1 else self.op
+
+    @cached_property
+    def id(self) -> str:
+        """The op's name and twelve digits. Hex would spell words that `-k add` matches."""
+        digest = hashlib.sha256(_encode(self.to_json(hashed_only=True)).encode()).digest()
+        return f"{self.name}-{int.from_bytes(digest[:8], 'big') % 10**12:012d}"
+
+    def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
+        raw: dict[str, Any] = {"op": self.op, "args": args_to_json(self.args, hashed_only=hashed_only)}
+        if settings := self.settings.to_json():
+            raw["settings"] = settings
+        if self.before is not None:
+            raw["before"] = args_to_json(self.before, hashed_only=hashed_only)
+        if hashed_only:
+            return raw
+        if self.calls != 1:
+            raw["calls"] = self.calls
+        for key in ("modules", "incomplete", "baseline", "notes", "schema"):
+            if value := getattr(self, key):
+                raw[key] = list(value) if key == "notes" else value
+        return raw
+
+    @classmethod
+    def from_json(cls, raw: Any) -> Variation:
+        if not isinstance(raw, dict):
+            raise Invalid("a variation must be an object with 'op' and 'args'")
+        check_keys(raw, _FIELD_TYPES)
+        fields = {key: value for key, value in raw.items() if value is not None}
+        for key, value in fields.items():
+            if not isinstance(value, _FIELD_TYPES[key]):
+                raise Invalid(f"{key!r} cannot be {value!r:.60}")
+        for required in ("op", "args"):
+            if required not in fields:
+                raise Invalid(f"{required!r} is missing")
+        for key in ("args", "before"):
+            if key in fields:
+                fields[key] = args_from_json(raw[key])
+        if fields.get("calls", 1) < 0:
+            raise Invalid("'calls' is negative")
+        if isinstance(fields.get("modules"), list):
+            fields["modules"] = dict.fromkeys(map(str, raw["modules"]), 1)
+        if not all(type(count) is int for count in fields.get("modules", {}).values()):
+            raise Invalid("'modules' must map each module to its number of calls")
+        if "settings" in fields:
+            fields["settings"] = Settings.from_json(raw["settings"])
+        if "notes" in fields:
+            fields["notes"] = tuple(map(str, raw["notes"]))
+        return cls(**fields)
+
+    def __str__(self) -> str:
+        return f"{self.op}({self.describe_args()})"
+
+    def describe_args(self) -> str:
+        return ", ".join(f"{name}={_describe(value)}" for name, value in self.args.items())
+
+
+def _describe(value: Any) -> str:
+    return f"[{', '.join(map(_describe, value))}]" if isinstance(value, list) else str(value)
+
+
+def args_from_json(raw: dict[str, Any]) -> dict[str, Any]:
+    args = {}
+    for name, value in raw.items():
+        try:
+            args[name] = _from_json(value, 0)
+        except Invalid as error:
+            raise Invalid(f"argument {name!r}: {error}") from None
+    return args
+
+
+def _from_json(value: Any, depth: int) -> Any:
+    if isinstance(value, dict):
+        return TensorSpec.from_json(value)
+    if isinstance(value, list):
+        if depth == _MAX_NESTING:
+            raise Invalid("lists are nested too deeply")
+        return [item if type(item) is int else _from_json(item, depth + 1) for item in value]
+    return from_number(value) if isinstance(value, float) else value
+
+
+def args_to_json(args: dict[str, Any], *, hashed_only: bool = False) -> dict[str, Any]:
+    def convert(value: Any) -> Any:
+        if isinstance(value, TensorSpec):
+            return value.to_json(hashed_only=hashed_only)
+        return [convert(item) for item in value] if isinstance(value, list) else value
+
+    return {name: convert(value) for name, value in args.items()}
+
+
+def tensors_in(value: Any) -> Iterator[TensorSpec]:
+    """Every tensor in an argument, or in a dict of arguments, in order."""
+    if isinstance(value, TensorSpec):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def merge(variations: Iterable[Variation]) -> list[Variation]:
+    """One variation per id, in first-seen order, credited with all its twins' calls."""
+    merged: dict[str, Variation] = {}
+    for variation in variations:
+        first = merged.setdefault(variation.id, variation)
+        if first is not variation:
+            merged[variation.id] = replace(
+                first,
+                calls=first.calls + variation.calls,
+                modules=_added(first.modules, variation.modules),
+                models=_added(first.models, variation.models),
+                baseline=first.baseline or variation.baseline,
+                notes=tuple(dict.fromkeys(first.notes + variation.notes)),
+            )
+    return list(merged.values())
+
+
+def _added(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
+    total = Counter(first)
+    total.update(second)
+    return dict(total)

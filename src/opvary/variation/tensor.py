@@ -1,0 +1,219 @@
+"""The description of a tensor argument, and of the values that fill it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+DTYPE_BYTES = {
+    "bool": 1,
+    "uint8": 1,
+    "int8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+    "bfloat8_b": 1,
+    "bfloat16": 2,
+    "float16": 2,
+    "float32": 4,
+    "float64": 8,
+    "complex32": 4,
+    "complex64": 8,
+    "complex128": 16,
+}
+FLOAT_DTYPES = frozenset({"bfloat8_b", "bfloat16", "float16", "float32", "float64"})
+LAYOUTS = ("tile", "row_major")
+MEMORIES = ("dram", "l1", "height_sharded", "width_sharded", "block_sharded")
+MAX_RANK = 16
+_NON_FINITE = ("nan", "inf", "-inf")
+_PAIR_KINDS = ("normal", "uniform", "distinct", "sorted")
+_LIST_KINDS = ("data", "choice")
+_TENSOR_KEYS = frozenset(
+    {"shape", "dtype", "stride", "values", "observed", "assumed", "layout", "memory", "padding"}
+)
+
+Number = bool | int | float | str  # the string is one of _NON_FINITE
+
+
+class Invalid(ValueError):
+    """A variation breaks the format. The reader adds the file and the entry."""
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) or value in _NON_FINITE
+
+
+def from_number(value: bool | int | float) -> Number:
+    """The form that a number has in a variation: non-finite ones are strings."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_number(value: Number) -> Any:
+    return float(value) if isinstance(value, str) else value
+
+
+def check_keys(raw: dict[str, Any], known: Collection[str]) -> None:
+    for key in raw:
+        if key not in known:
+            raise Invalid(f"unknown field {key!r}; the fields are {', '.join(sorted(known))}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise Invalid(f"unknown {name} {value!r:.60}; choose from {', '.join(choices)}")
+
+
+def _element(value: Any) -> Number:
+    """One spelling per value, so that 100 and 100.0 give one id."""
+    if not is_number(value):
+        raise Invalid(f"{value!r:.60} is not a number")
+    if isinstance(value, int) and abs(value) >= 2**1024:
+        raise Invalid("a number is too large")
+    if isinstance(value, bool):
+        return int(value)
+    whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53 and str(value) != "-0.0"
+    return int(value) if whole else from_number(value)
+
+
+@dataclass(frozen=True)
+class Values:
+    """How a tensor is filled; docs/variations.md lists the kinds."""
+
+    kind: str
+    params: tuple[Number, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "params", tuple(_element(param) for param in self.params))
+
+    @classmethod
+    def from_json(cls, raw: Any) -> Values:
+        if not isinstance(raw, dict) or len(raw) != 1:
+            raise Invalid('values must have one key, as in {"fill": 0}')
+        ((kind, given),) = raw.items()
+        check_choice("kind of values", kind, ("fill", *_PAIR_KINDS, *_LIST_KINDS, "sweep"))
+        if kind == "fill":
+            return cls(kind, (given,))
+        if kind == "sweep":
+            check_choice("sweep", given, ("bfloat16",))
+            return cls(kind)
+        if not isinstance(given, list) or (kind == "choice" and not given):
+            raise Invalid(f"{kind} takes a list of numbers")
+        values = cls(kind, tuple(given))
+        if kind in _PAIR_KINDS:
+            if len(given) != 2 or any(isinstance(param, str) for param in values.params):
+                raise Invalid(f"{kind} takes two finite numbers")
+            if kind == "normal" and given[1] < 0:
+                raise Invalid(f"normal has a negative standard deviation, {given[1]}")
+            if kind != "normal" and given[0] > given[1]:
+                raise Invalid(f"{kind} has its low end, {given[0]}, above its high end, {given[1]}")
+        return values
+
+    def to_json(self) -> dict[str, Any]:
+        if self.kind == "sweep":
+            return {"sweep": "bfloat16"}
+        return {self.kind: self.params[0] if self.kind == "fill" else list(self.params)}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor argument. A stride that is contiguous in effect is dropped."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    stride: tuple[int, ...] | None = None
+    values: Values | None = None
+    observed: Values | None = None  # what a capture saw; not in the id, and used only on request
+    assumed: bool = False  # the source gave no dtype; not in the id
+    layout: str | None = None  # None leaves it to the kernel
+    memory: str | None = None  # None is interleaved DRAM
+    padding: Number | None = None  # what the tile padding holds before the call
+
+    def __post_init__(self) -> None:
+        if self.stride is not None and _is_contiguous(self.shape, self.stride):
+            object.__setattr__(self, "stride", None)
+        if self.memory == "dram":
+            object.__setattr__(self, "memory", None)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def storage_size(self) -> int:
+        """How many elements lie between the first and the last, inclusive."""
+        if self.stride is None or self.numel == 0:
+            return self.numel
+        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+
+    @classmethod
+    def from_json(cls, raw: dict[str, Any]) -> TensorSpec:
+        check_keys(raw, _TENSOR_KEYS)
+        for required in ("shape", "dtype"):
+            if required not in raw:
+                raise Invalid(f"a tensor needs {required!r}")
+        check_choice("dtype", raw["dtype"], DTYPE_BYTES)
+        shape = _sizes("size", raw["shape"])
+        optional: dict[str, Any] = {key: value for key, value in raw.items() if value is not None}
+        del optional["shape"], optional["dtype"]
+        if "stride" in optional:
+            optional["stride"] = _sizes("stride", raw["stride"])
+            if len(optional["stride"]) != len(shape):
+                raise Invalid(f"the shape has {len(shape)} sizes but there are {len(raw['stride'])} strides")
+        for key in ("values", "observed"):
+            if key in optional:
+                optional[key] = values = Values.from_json(raw[key])
+                if values.kind == "data" and len(values.params) != math.prod(shape):
+                    raise Invalid(
+                        f"data has {len(values.params)} numbers; the shape needs {math.prod(shape)}"
+                    )
+        for key, choices in (("layout", LAYOUTS), ("memory", MEMORIES)):
+            if key in optional:
+                check_choice(key, raw[key], choices)
+        if "padding" in optional:
+            optional["padding"] = _element(raw["padding"])
+        return cls(shape, raw["dtype"], **optional)
+
+    def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
+        raw: dict[str, Any] = {"shape": list(self.shape), "dtype": self.dtype}
+        if self.stride is not None:
+            raw["stride"] = list(self.stride)
+        if self.values is not None:
+            raw["values"] = self.values.to_json()
+        for key in ("layout", "memory", "padding"):
+            if getattr(self, key) is not None:
+                raw[key] = getattr(self, key)
+        if self.observed is not None and not hashed_only:
+            raw["observed"] = self.observed.to_json()
+        if self.assumed and not hashed_only:
+            raw["assumed"] = True
+        return raw
+
+    def __str__(self) -> str:
+        extras = self.to_json(hashed_only=True)
+        del extras["shape"], extras["dtype"]
+        details = "".join(f" {key}={value!s:.60}" for key, value in extras.items())
+        return f"{self.dtype}{list(self.shape)}{details}"
+
+
+def _sizes(name: str, raw: Any) -> tuple[int, ...]:
+    if not isinstance(raw, list):
+        raise Invalid(f"expected a list of {name}s, not {raw!r:.60}")
+    if len(raw) > MAX_RANK:
+        raise Invalid(f"rank {len(raw)} is above the limit of {MAX_RANK}")
+    for size in raw:
+        if type(size) is not int:
+            raise Invalid(f"{name} {size!r:.60} is not an integer")
+        if not 0 <= size < 2**63:
+            raise Invalid(f"negative {name} {size}" if size < 0 else f"a {name} does not fit in 64 bits")
+    return tuple(raw)
+
+
+def _is_contiguous(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    expected = 1
+    for size, step in zip(reversed(shape), reversed(stride), strict=True):
+        if size != 1 and step != expected:
+            return 0 in shape
+        expected *= size
+    return True
