@@ -1,0 +1,61 @@
+"""Why a case failed, in words that are the same for every case that failed for that reason."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from opvary.result import Result
+
+_MAX_READ = 2000
+_MAX_TEXT = 160
+_PLACE = re.compile(r"([\w.+-]+\.(?:cpp|hpp|cc|h|c|py))(?::|\", line )\d+(?::\d+)?")
+_ASSERTION = re.compile(r"TT_(?:FATAL|THROW|ASSERT)\b")
+_NUMBER = r"(?<![\w.])[-+]?(?:0x[0-9a-fA-F]+|\d+(?:,\d{3})*(?:\.\d*)?(?:[eE][-+]?\d+)?)(?:x\d+)*"
+# In order. Names that hold digits (bfloat16, L1, conv2d) are kept: they tell causes apart.
+_MASKS = tuple(
+    (re.compile(pattern), mask)
+    for pattern, mask in (
+        (r"\x1b\[[0-9;]*m", ""),
+        (r"(?<![\w)\]])(?:[\w.+~-]*/)+(?=[\w.+-]+\.[a-z]+\b)", ""),  # folders differ between builds
+        (r"(?<=\w)-\d{12}\b", "-#"),  # a variation's id
+        (_NUMBER, "#"),
+        (r"#(?:\s*,\s*#)*,?(?=\s*[\])}])", "#"),  # a shape or an index, whatever its rank
+        (r"\s+", " "),
+    )
+)
+
+
+@dataclass(frozen=True, order=True)
+class Cause:
+    place: str  # the file of the assertion that fired, or empty; its line moves from build to build
+    text: str  # what was said, with `#` for each number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def cause_of(result: Result) -> Cause:
+    """Equal for two results that differ only in their sizes, figures, addresses and folders."""
+    return _cause(result.message[:_MAX_READ])
+
+
+def masked(text: str) -> str:
+    for pattern, mask in _MASKS:
+        text = pattern.sub(mask, text)
+    return text.strip()
+
+
+@lru_cache(maxsize=4096)
+def _cause(message: str) -> Cause:
+    lines = [line for line in map(str.strip, message.splitlines()) if line and line != "info:"]
+    said = lines[:1]
+    # ttnn puts the condition on one line and its explanation on the next; a crash quotes both further down.
+    for number, line in enumerate(lines):
+        if _ASSERTION.search(line):
+            said = lines[number : number + 2]
+            break
+    text = " ".join(said).partition("backtrace:")[0]
+    place = _PLACE.search(text)
+    return Cause(place[1] if place else "", masked(text)[:_MAX_TEXT].rstrip())

@@ -1,0 +1,92 @@
+"""The score table's figures, by op and by model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from opvary.reports.wording import gain_text, pcc_text
+from opvary.result import FAILING, RIGHT, Result
+
+COVERAGE_COLUMNS = ("Input Variations", "Converted", "Removed", "Fallback", "Completed", "Score")
+ACCURACY_COLUMNS = ("Right", "Imprecise", "Failing", "Lowest PCC", "Worst gain")
+COLUMNS = COVERAGE_COLUMNS + ACCURACY_COLUMNS
+_SOUND = RIGHT | {"accepted"}
+
+
+@dataclass
+class Score:
+    """One row of the table. `score` says what ran; `right` says what gave the right values."""
+
+    name: str
+    variations: int = 0
+    converted: int = 0  # ran on the device, right or not
+    removed: int = 0  # needed no device op
+    fallback: int = 0
+    right: int = 0
+    imprecise: int = 0
+    failing: int = 0
+    lowest_pcc: float | None = None
+    worst_gain: float | None = None  # the furthest from 1
+
+    def add(self, result: Result) -> None:
+        outcome = result.outcome
+        self.variations += 1
+        if outcome in _SOUND and not result.device_ops:
+            self.removed += 1
+        elif outcome in _SOUND or outcome == "wrong":
+            self.converted += 1
+        self.fallback += outcome in ("fallback", "no_kernel")
+        self.right += outcome == "pass"
+        self.imprecise += outcome == "imprecise"
+        self.failing += outcome in FAILING
+        pcc, gain = result.pcc, result.gain
+        if pcc is not None and (self.lowest_pcc is None or pcc < self.lowest_pcc):
+            self.lowest_pcc = pcc
+        if gain is not None and (self.worst_gain is None or abs(gain - 1) > abs(self.worst_gain - 1)):
+            self.worst_gain = gain
+
+    @property
+    def score(self) -> float:
+        return (self.converted + self.removed) / self.variations if self.variations else 0.0
+
+    @property
+    def completed(self) -> str:
+        return "✅" if self.score == 1 else "🚧" if self.score else "✘"
+
+    def cells(self) -> list[str]:
+        """The name, then a text for each of COLUMNS. A partial score never reads as 0.00 or 1.00."""
+        score = min(max(self.score, 0.01), 0.99) if 0 < self.score < 1 else self.score
+        return [
+            self.name,
+            *map(str, (self.variations, self.converted, self.removed, self.fallback)),
+            self.completed,
+            f"{score:.2f}",
+            *map(str, (self.right, self.imprecise, self.failing)),
+            pcc_text(self.lowest_pcc),
+            gain_text(self.worst_gain),
+        ]
+
+
+def total(results: Iterable[Result], name: str = "Total") -> Score:
+    score = Score(name)
+    for result in results:
+        score.add(result)
+    return score
+
+
+def by_op(results: Iterable[Result]) -> list[Score]:
+    return _grouped((result.op, result) for result in results)
+
+
+def by_model(results: Iterable[Result]) -> list[Score]:
+    """A variation that several models use counts for each of them."""
+    return _grouped((model, result) for result in results for model in result.models)
+
+
+def _grouped(named: Iterable[tuple[str, Result]]) -> list[Score]:
+    groups: dict[str, list[Result]] = defaultdict(list)
+    for name, result in named:
+        groups[name].append(result)
+    return [total(groups[name], name) for name in sorted(groups)]

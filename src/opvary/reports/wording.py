@@ -1,0 +1,147 @@
+"""How figures, calls and runs are put into words, the same way in every report."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, get_args
+
+from opvary.result import Outcome, Result, Run, RunInfo
+
+OUTCOMES: tuple[str, ...] = get_args(Outcome)
+UNDEFINED = "-"
+_CAVEATS = {
+    "model": "All figures are predicted by opvary's model of the arithmetic; none was measured on ttnn.",
+    "dry": "No values were computed on dry: accepted means that ttnn took the call, not that it is right.",
+}
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some(names: Iterable[str], limit: int) -> str:
+    listed = list(names)
+    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")
+
+
+def pcc_text(pcc: float | None) -> str:
+    """Six places. Only a perfect correlation reads as one."""
+    if pcc is None:
+        return UNDEFINED
+    return f"{pcc if pcc > 1 - 1e-12 else min(pcc, 0.999999):.6f}"
+
+
+def gain_text(gain: float | None) -> str:
+    if gain is None:
+        return UNDEFINED
+    return f"{gain:.4f}" if abs(gain) < 1000 else f"{gain:.1e}"
+
+
+def error_text(error: float | None) -> str:
+    return UNDEFINED if error is None else f"{error:.2e}" if error else "0"
+
+
+def baseline_pcc(result: Result) -> float | None:
+    """The PCC that an imported page recorded for this variation."""
+    baseline = result.source.get("baseline")
+    return finite(baseline.get("pcc")) if isinstance(baseline, dict) else None
+
+
+def finite(value: Any) -> float | None:
+    return (
+        float(value) if type(value) in (int, float) and abs(value) < 1e300 and not math.isnan(value) else None
+    )
+
+
+def arguments_text(result: Result) -> str:
+    parts = [f"{name}={_value_text(value)}" for name, value in result.args.items()]
+    parts += [
+        f"{key}={_value_text(result.source[key])}" for key in ("settings", "before") if key in result.source
+    ]
+    return ", ".join(parts)
+
+
+def shapes_text(result: Result) -> str:
+    """The tensors' shapes alone, for narrow places."""
+    items = [
+        item for value in result.args.values() for item in (value if isinstance(value, list) else [value])
+    ]
+    shapes = [str(item.get("shape")).replace(" ", "") for item in items if isinstance(item, dict)]
+    return " ".join(shapes[:4]) + (f" and {len(shapes) - 4} more" if len(shapes) > 4 else "")
+
+
+def _value_text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value_text, value))}]"
+    if not isinstance(value, dict):
+        return str(value)
+    if "shape" not in value:
+        return "{" + ", ".join(f"{key}: {_value_text(item)}" for key, item in value.items()) + "}"
+    details = "".join(
+        f" {key}={_value_text(item):.60}"
+        for key, item in value.items()
+        if key not in ("shape", "dtype", "observed", "assumed")
+    )
+    return f"{value.get('dtype')}{value['shape']}{details}"
+
+
+def target_text(info: RunInfo) -> str:
+    """Such as `sim (blackhole)`, or `model (blackhole, predicted)`."""
+    details = [info.chip, {"model": "predicted", "dry": "no values computed"}.get(info.target)]
+    said = ", ".join(filter(None, details))
+    return f"{info.target} ({said})" if said else info.target
+
+
+def setting_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def title(run: Run) -> str:
+    return f"Score on {target_text(run.info)}"
+
+
+def caveats(run: Run) -> list[str]:
+    """What a reader must know before trusting the run's figures."""
+    info = run.info
+    lines = [_CAVEATS[info.target]] if info.target in _CAVEATS else []
+    if not info.finished:
+        planned = f" of {info.planned:,}" if info.planned is not None else ""
+        lines.append(f"This run is unfinished: {len(run.results):,}{planned} cases have a result.")
+    if info.shard:
+        lines.append(f"This is shard {info.shard} of a run.")
+    return lines
+
+
+def facts(run: Run) -> list[str]:
+    """The versions and options that the run was made with."""
+    info = run.info
+    versions = ", ".join(f"{name} {version}" for name, version in info.versions.items() if version)
+    options = ", ".join(
+        name if value is True else f"{name} {setting_text(value)}"
+        for name, value in info.options.items()
+        if value is not False and value not in (None, "", [], {})
+    )
+    return [f"{label}: {text}" for label, text in (("Versions", versions), ("Options", options)) if text]
+
+
+def tally(run: Run) -> str:
+    """Such as `31 variations: 20 pass, 11 imprecise`."""
+    outcomes = Counter[str](result.outcome for result in run.results)
+    line = count(len(run.results), "variation")
+    if outcomes:
+        line += ": " + ", ".join(f"{outcomes[name]:,} {name}" for name in OUTCOMES if outcomes[name])
+    marks = {
+        "predicted": run.info.target == "model",
+        "known to fail": sum(result.known is not None for result in run.results),
+        "reused": sum(result.reused for result in run.results),
+    }
+    said = [name if number is True else f"{number:,} {name}" for name, number in marks.items() if number]
+    return f"{line} ({'; '.join(said)})" if said else line
+
+
+def first_line(message: str, limit: int = 200) -> str:
+    line = message.strip().partition("\n")[0]
+    return line if len(line) <= limit else line[: limit - 1] + "…"

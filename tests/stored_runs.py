@@ -1,0 +1,36 @@
+"""Runs made by hand, for the tests of whatever works on stored runs."""
+
+from opvary.result import Result, Run, RunInfo, RunWriter
+from opvary.variation import TensorSpec, Variation
+
+VERSIONS = {"opvary": "0.1.0", "torch": "2.14.0", "ttnn": "0.76.0"}
+
+
+def case(number, outcome="pass", message="", *, op="aten.relu.default", models=("net",), **fields):
+    """The result of the variation that `number` and `op` pick out."""
+    variation = Variation(
+        op,
+        {"self": TensorSpec((number, 32), "bfloat16")},
+        models=dict.fromkeys(models, 1),
+        baseline=fields.pop("baseline", {}),
+    )
+    if outcome in ("pass", "imprecise", "wrong"):
+        fields = {"pcc": 0.99999, "gain": 1.0, "rel_l2": 0.002, "input_digest": "in", **fields}
+    if outcome in ("pass", "imprecise", "wrong", "accepted"):
+        fields = {"device_ops": ["Unary"], **fields}
+    return Result.of(variation, fields.pop("target", "sim"), outcome, message, **fields)
+
+
+def run_of(results, target="sim", **info):
+    info = {"chip": "blackhole", "versions": VERSIONS, "finished": True, "planned": len(results), **info}
+    return Run(RunInfo(target=target, **info), [result.changed(target=target) for result in results])
+
+
+def stored(folder, results, target="sim", **info):
+    """Write a run, and give its folder as a command's argument."""
+    run = run_of(results, target, **info)
+    writer = RunWriter(folder, run.info)
+    for result in run.results:
+        writer.append(result)
+    writer.close()
+    return str(folder)
