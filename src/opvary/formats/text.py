@@ -1,0 +1,79 @@
+"""Tables as text, whether they are Markdown or were copied from the rendered page."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from opvary.variation import Invalid
+
+MAX_NESTING = 8
+MAX_ROW = 200_000
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
+_ENTITIES = {"&lt;": "<", "&gt;": ">", "&#124;": "|", "&nbsp;": " ", "&amp;": "&"}
+
+
+def tidy(text: str) -> str:
+    """The same lines, with single spaces and nothing at either end."""
+    return "\n".join(" ".join(line.split()) for line in text.translate(_INVISIBLE).split("\n"))
+
+
+def without_markup(text: str) -> str:
+    """What a reader of the rendered table sees, line for line."""
+    text = re.sub(r"<br ?/?>|\||`", " ", text)
+    text = re.sub(r"\\([_<>\[\]*])", r"\1", text)
+    return tidy(re.sub("|".join(_ENTITIES), lambda found: _ENTITIES[found[0]], text))
+
+
+def pieces(text: str, starts: re.Pattern[str]) -> Iterator[tuple[re.Match[str], str]]:
+    """Each match of `starts`, with the text from its end to the next one."""
+    found = list(starts.finditer(text))
+    for start, following in zip(found, [*found[1:], None], strict=False):
+        yield start, text[start.end() : following.start() if following else None]
+
+
+def split_commas(text: str) -> list[str]:
+    """The parts between those commas that stand outside all brackets."""
+    if len(text) > MAX_ROW:
+        raise Invalid(f"the row is longer than {MAX_ROW:,} characters")
+    parts, depth, start = [], 0, 0
+    for mark in re.finditer(r"[][(){},]", text):
+        if mark[0] != ",":
+            depth += 1 if mark[0] in "[({" else -1
+        elif depth == 0:
+            parts.append(text[start : mark.start()].strip())
+            start = mark.end()
+        if depth > MAX_NESTING:
+            raise TooDeep(f"brackets are nested too deeply: the limit is {MAX_NESTING}")
+    if depth:
+        raise Invalid("its brackets do not match; is it cut short?")
+    last = text[start:].strip()
+    return [*parts, last] if last else parts
+
+
+class TooDeep(Exception):
+    """No tool writes such a row, so the whole file is refused."""
+
+
+def cell(text: object) -> str:
+    """Text from a user's file, made harmless inside a Markdown table."""
+    plain = " ".join(str(text).split()).replace("&", "&amp;").replace("|", "&#124;").replace("`", "'")
+    return re.sub(r"\](?=\()", r"\\]", re.sub(r"<(?=[A-Za-z/!?])(?![a-z]\d+\b)", "&lt;", plain))
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """A numbered table as pandas writes one: padded, with columns of numbers to the right."""
+    body = [[str(index), *map(str, row)] for index, row in enumerate(rows)]
+    titles = ["", *header]
+    columns = [[row[place] for row in body] for place in range(len(titles))]
+    widths = [
+        max(len(title) + 2, *map(len, column), 0) for title, column in zip(titles, columns, strict=True)
+    ]
+    right = [all(re.fullmatch(r"-?[\d.]+(e-?\d+)?", text) for text in column) for column in columns]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = (c.rjust(w) if r else c.ljust(w) for c, w, r in zip(cells, widths, right, strict=True))
+        return f"| {' | '.join(padded)} |\n"
+
+    rules = ("-" * (w + 1) + ":" if r else ":" + "-" * (w + 1) for w, r in zip(widths, right, strict=True))
+    return line(titles) + f"|{'|'.join(rules)}|\n" + "".join(map(line, body))
