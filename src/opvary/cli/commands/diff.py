@@ -1,0 +1,55 @@
+"""Say what changed between two runs: what broke, drifted, slowed down or was mended.
+
+Either side may be an imported page, or a variation file with its recorded figures.
+Exit status: 1 on a regression, or if NEW stopped before cases that OLD has; 2 if no case is in both.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+_SKIP_THIS_COMMIT = 125
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    from opvary.reports.output import add_output_options
+
+    parser.add_argument("old", type=Path, metavar="OLD", help="a run's folder, or an imported page")
+    parser.add_argument("new", type=Path, metavar="NEW", help="likewise")
+    add_output_options(parser)
+    parser.add_argument(
+        "--fail-on",
+        action="append",
+        default=[],
+        choices=("drift", "slowdowns", "missing", "changed"),
+        help="also exit 1 on these; repeatable",
+    )
+    parser.add_argument(
+        "--bisect", action="store_true", help="for git bisect run: exit 125 if the runs cannot be compared"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from opvary.errors import UserError
+    from opvary.reports.baseline import load_run_or_page
+    from opvary.reports.diff import diff_runs
+    from opvary.reports.diff_text import diff_json, write_diff
+    from opvary.reports.output import deliver
+
+    try:
+        diff = diff_runs(load_run_or_page(args.old), load_run_or_page(args.new))
+    except UserError as error:
+        if not args.bisect:
+            raise
+        return _skip(str(error))
+    deliver(args, diff, write_diff, diff_json)
+    if args.bisect and (obstacle := diff.obstacle()):
+        return _skip(obstacle)
+    if not diff.pairs:
+        raise UserError(f"{args.old} and {args.new} cannot be compared: they have no variation in common")
+    return int(diff.cut_short or any(diff.changes[kind] for kind in ("regressions", *args.fail_on)))
+
+
+def _skip(reason: str) -> int:
+    print(f"opvary: the runs cannot be compared: {reason}", file=sys.stderr)
+    return _SKIP_THIS_COMMIT

@@ -1,0 +1,26 @@
+"""Show the trend over several runs, the first bad run of each regression, and cases that flip.
+
+Runs are put in the order in which they started. A folder of runs stands for all of them.
+"""
+
+import argparse
+from pathlib import Path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    from opvary.reports.output import add_output_options
+
+    parser.add_argument(
+        "runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or a folder of runs"
+    )
+    add_output_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from opvary.reports.history import history_of, in_order
+    from opvary.reports.history_text import history_json, write_history
+    from opvary.reports.output import deliver
+    from opvary.result import load_run
+
+    deliver(args, history_of(map(load_run, in_order(args.runs))), write_history, history_json)
+    return 0

@@ -1,0 +1,36 @@
+"""Draft a known-failures file from a run, or check one against it.
+
+With -o, failures are grouped by op, outcome and cause. A file that exists is added to, and keeps its
+entries and comments. With --check, the exit status is 1 if a failure is not expected or an entry is stale.
+"""
+
+import argparse
+from pathlib import Path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
+    job = parser.add_mutually_exclusive_group(required=True)
+    job.add_argument("-o", "--output", type=Path, metavar="FILE", help="the file to write or add to")
+    job.add_argument("--check", type=Path, metavar="FILE", help="review this file instead")
+    parser.add_argument("--strict", action="store_true", help="also draft imprecise and skipped cases")
+
+
+def run(args: argparse.Namespace) -> int:
+    from opvary.reports.known import KnownFailures
+    from opvary.reports.known_draft import draft
+    from opvary.reports.layout import printable, show
+    from opvary.reports.wording import count, some
+    from opvary.result import FAILING, load_run
+
+    stored = load_run(args.run)
+    if args.output:
+        added = draft(stored, args.output, strict=args.strict)
+        show(f"{args.output}: added {count(len(added), 'case')}.\n")
+        return 0
+    known = KnownFailures.load(args.check)
+    lines = known.review(stored)
+    if new := [r.id for r in stored.results if r.outcome in FAILING and not known.expecting(r, stored.info)]:
+        lines.append(printable(f"{count(len(new), 'failure')} that no entry expects: {some(new, 5)}"))
+    show("\n".join(lines or [f"{args.check}: every failure is expected, and no entry is stale."]) + "\n")
+    return 1 if lines else 0

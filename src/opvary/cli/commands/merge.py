@@ -1,0 +1,56 @@
+"""Join the shards of a run into one run, with its reports.
+
+Runs with different targets, options, versions or stacks are refused, as is a shard given twice.
+If a shard is missing or unfinished, the rest are merged, marked unfinished, and the exit status is 1.
+"""
+
+import argparse
+from pathlib import Path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or a folder of runs"
+    )
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the merged run")
+    parser.add_argument("--force", action="store_true", help="replace a run that is already in DIR")
+
+
+def run(args: argparse.Namespace) -> int:
+    from contextlib import closing
+
+    import msgspec
+
+    from opvary.errors import UserError
+    from opvary.reports import wording, write_reports
+    from opvary.reports.history import in_order
+    from opvary.reports.layout import Terminal, show
+    from opvary.reports.merge import merge_runs
+    from opvary.result import RunWriter, load_run
+    from opvary.result.store import RESULTS_FILE
+
+    folders = in_order(args.runs)
+    if args.output.resolve() in {folder.resolve() for folder in folders}:
+        raise UserError(f"{args.output}: this is one of the runs to merge; choose another folder")
+    if (args.output / RESULTS_FILE).exists() and not args.force:
+        raise UserError(f"{args.output}: a run is already here; choose another folder, or give --force")
+    merged = merge_runs([load_run(folder) for folder in folders])
+    whole = merged.run
+    with closing(RunWriter(args.output, msgspec.structs.replace(whole.info, finished=False))) as writer:
+        for result in whole.results:
+            writer.append(result)
+        writer.info = whole.info
+        writer.save_info()
+    write_reports(whole, args.output)
+
+    out = Terminal.for_stdout()
+    out.line(
+        f"Merged {wording.count(len(folders), 'run')} on {wording.target_text(whole.info)} into {args.output}"
+    )
+    out.line(wording.tally(whole), "bold")
+    for line in merged.notes:
+        out.line(line)
+    for line in merged.gaps:
+        out.line(f"{line} The merged run is marked unfinished.", "warn")
+    show(out.text())
+    return 1 if merged.gaps else 0

@@ -1,0 +1,186 @@
+"""What changed between two runs, by variation id."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from opvary.reports import wording
+from opvary.reports.cause import cause_of
+from opvary.reports.compare import SOUND, accuracy_change, outcome_change, slowdowns
+from opvary.result import RIGHT, Result, Run, RunInfo
+
+PAGE = "page"  # the target of a run that stands for an imported page
+KINDS = {
+    "regressions": "Regressions",
+    "drift": "Drift",
+    "slowdowns": "Slowdowns",
+    "fixes": "Fixes",
+    "improved": "More accurate",
+    "changed": "Neither better nor worse",
+    "not_run": "Not run",
+    "missing": "Missing",
+    "added": "Added",
+}
+PHASES = ("compile", "reference", "device")
+# These options say what is being tested, so they may differ between the two ends of a bisection.
+_SUBJECT_OPTIONS = ("kernel", "variation", "known")
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    old: Result | None
+    new: Result | None
+
+    @property
+    def case(self) -> Result:
+        result = self.new or self.old
+        assert result is not None
+        return result
+
+    @property
+    def transition(self) -> str:
+        """Such as `pass → wrong`."""
+        return " → ".join(dict.fromkeys(_outcome_text(result) for result in (self.old, self.new) if result))
+
+    @property
+    def cause(self) -> str:
+        """Why the case is not sound now or, if it is, why it was not."""
+        for result in (self.new, self.old):
+            if result and result.outcome not in ("pass", "accepted") and result.target != PAGE:
+                return cause_of(result).text
+        return ""
+
+
+@dataclass(frozen=True)
+class Group:
+    op: str
+    transition: str
+    cause: str
+    changes: list[Change]
+
+    @property
+    def models(self) -> list[str]:
+        return models_of(self.changes)
+
+
+@dataclass(frozen=True)
+class Diff:
+    old: Run
+    new: Run
+    pairs: list[tuple[Result, Result]]  # the cases in both
+    changes: dict[str, list[Change]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
+
+    def __bool__(self) -> bool:
+        return any(self.changes.values())
+
+    @property
+    def against_page(self) -> bool:
+        return PAGE in (self.old.info.target, self.new.info.target)
+
+    @property
+    def cut_short(self) -> bool:
+        """The new run stopped before cases that the old one has, so their regressions would be unseen."""
+        return not self.new.info.finished and bool(self.changes["missing"])
+
+    def groups(self, kind: str) -> list[Group]:
+        """By op and cause, the largest first."""
+        grouped: dict[tuple[str, str, str], list[Change]] = defaultdict(list)
+        for change in self.changes[kind]:
+            cause = "" if kind in ("drift", "improved", "slowdowns") else change.cause
+            grouped[change.case.op, change.transition, cause].append(change)
+        groups = [Group(*key, changes) for key, changes in grouped.items()]
+        return sorted(
+            groups, key=lambda group: (-len(group.changes), group.op, group.transition, group.cause)
+        )
+
+    def differences(self) -> dict[str, tuple[Any, Any]]:
+        return {} if self.against_page else differences(self.old.info, self.new.info)
+
+    def seconds(self) -> dict[str, tuple[float, float]]:
+        """Time by phase, summed over the cases that both runs timed."""
+        fresh = [(old.timing, new.timing) for old, new in self.pairs if not (old.reused or new.reused)]
+        timed = [(old, new) for old, new in fresh if old and new]
+        return {
+            phase: (sum(old.get(phase, 0) for old, _ in timed), sum(new.get(phase, 0) for _, new in timed))
+            for phase in PHASES
+            if any(phase in old or phase in new for old, new in timed)
+        }
+
+    def obstacle(self) -> str | None:
+        """Why this diff cannot call a commit good or bad."""
+        if not self.pairs:
+            return "they have no variation in common"
+        unlike = [
+            name
+            for name in self.differences()
+            if name in ("target", "chip")
+            or (name.startswith("options.") and not any(word in name for word in _SUBJECT_OPTIONS))
+        ]
+        if unlike:
+            return f"they differ in {', '.join(unlike)}"
+        regressions = self.changes["regressions"]
+        if any(change.case.outcome not in ("not_run", "error") for change in regressions):
+            return None
+        if regressions or any(change.case.outcome in SOUND for change in self.changes["missing"]):
+            return "cases that were sound have no verdict in the new run"
+        return "the new run is unfinished" if self.cut_short else None
+
+
+def diff_runs(old: Run, new: Run) -> Diff:
+    earlier = {result.id: result for result in old.results}
+    later = {result.id: result for result in new.results}
+    diff = Diff(old, new, [(earlier[name], later[name]) for name in sorted(later) if name in earlier])
+    judge = _page_change if diff.against_page else outcome_change
+    for before, after in diff.pairs:
+        kind = judge(before, after) or accuracy_change(before, after)
+        stopped = after.outcome == "not_run" != before.outcome and after.target != PAGE
+        if stopped:
+            diff.changes["not_run"].append(Change(before, after))
+        if kind and not (stopped and kind == "changed"):
+            diff.changes[kind].append(Change(before, after))
+    diff.changes["slowdowns"] += [Change(*pair) for pair in slowdowns(diff.pairs)]
+    diff.changes["missing"] += [Change(earlier[name], None) for name in sorted(earlier) if name not in later]
+    diff.changes["added"] += [Change(None, later[name]) for name in sorted(later) if name not in earlier]
+    return diff
+
+
+def _page_change(old: Result, new: Result) -> str | None:
+    """A page records less than a run: no causes, no `imprecise`, and for many rows nothing at all."""
+    outcomes = {old.outcome, new.outcome}
+    if any(result.target == PAGE and result.outcome == "not_run" for result in (old, new)):
+        return None
+    if len(outcomes) == 1 or outcomes <= RIGHT or outcomes == {"fallback", "no_kernel"}:
+        return None
+    return "changed" if "incomplete" in outcomes else outcome_change(old, new)
+
+
+def _outcome_text(result: Result) -> str:
+    return result.message if result.target == PAGE else result.outcome
+
+
+def models_of(changes: list[Change]) -> list[str]:
+    return sorted({model for change in changes for model in change.case.models})
+
+
+def differences(old: RunInfo, new: RunInfo) -> dict[str, tuple[Any, Any]]:
+    """The versions, options and settings that are not the same, by names such as `versions.ttnn`."""
+    before, after = _setup(old), _setup(new)
+    return {
+        name: (before.get(name), after.get(name))
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    }
+
+
+def difference_text(name: str, values: tuple[Any, Any]) -> str:
+    old, new = ("unset" if value is None else wording.setting_text(value) for value in values)
+    return f"{name}: {old} → {new}"
+
+
+def _setup(info: RunInfo) -> dict[str, Any]:
+    setup: dict[str, Any] = {"target": info.target, "chip": info.chip}
+    for part in ("versions", "options", "stack", "environment"):
+        setup.update({f"{part}.{name}": value for name, value in getattr(info, part).items()})
+    return setup

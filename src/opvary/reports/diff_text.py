@@ -1,0 +1,158 @@
+"""A diff for people, in a terminal or in Markdown, and for programs, as JSON."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opvary.reports import wording
+from opvary.reports.diff import KINDS, PAGE, Change, Diff, Group, difference_text, models_of
+from opvary.reports.layout import Document
+from opvary.reports.wording import count, error_text, gain_text, pcc_text, some
+from opvary.result import Result, Run
+
+STYLES = {"regressions": "bad", "drift": "warn", "slowdowns": "warn", "fixes": "good", "improved": "good"}
+_MAX_GROUPS = 15
+_MAX_CASES = 3
+_MAX_MODELS = 8
+_MAX_RECORDED = 40
+_PHASE_NAMES = {"compile": "compilation", "reference": "reference", "device": "warm execution"}
+
+
+def run_name(run: Run) -> str:
+    target = "imported page" if run.info.target == PAGE else wording.target_text(run.info)
+    return f"{run.path.resolve().name}, {target}" if run.path else target
+
+
+def headline(diff: Diff) -> str:
+    compared = f"{count(len(diff.pairs), 'variation')} compared"
+    counts = [f"{KINDS[kind]}: {len(changes):,}" for kind, changes in diff.changes.items() if changes]
+    return f"{'. '.join(counts) or 'No differences'}. {compared}."
+
+
+def cautions(diff: Diff) -> list[str]:
+    lines = [
+        f"{side}: {line}"
+        for side, run in (("Old", diff.old), ("New", diff.new))
+        for line in wording.caveats(run)
+    ]
+    if diff.old.info.target == diff.new.info.target:
+        lines = [line.replace("Old: All", "All") for line in lines if not line.startswith("New: All")]
+    if diff.against_page:
+        lines.append("The page's figures come from other inputs, and its Done is judged by PCC alone.")
+    return lines
+
+
+def figures_text(change: Change, kind: str) -> str:
+    """The figures that moved, such as `gain 1.0000 → 1.0050`."""
+    old, new = change.old, change.new
+    if old is None or new is None:
+        return ""
+    if kind == "slowdowns":
+        return f"{old.timing['device'] * 1000:.2f} ms → {new.timing['device'] * 1000:.2f} ms"
+    figures = (
+        ("PCC", pcc_text(old.pcc), pcc_text(new.pcc)),
+        ("gain", gain_text(old.gain), gain_text(new.gain)),
+        ("relative L2", error_text(old.rel_l2), error_text(new.rel_l2)),
+    )
+    moved = [row for row in figures if row[1] != row[2] and wording.UNDEFINED not in row]
+    return ", ".join(f"{name} {before} → {after}" for name, before, after in moved)
+
+
+def write_diff(out: Document, diff: Diff, *, everything: bool = False) -> None:
+    out.heading(f"From {run_name(diff.old)} to {run_name(diff.new)}", 1)
+    out.line(headline(diff), "bad" if diff.changes["regressions"] else "bold")
+    for line in cautions(diff):
+        out.line(line, "warn")
+    if differences := diff.differences():
+        out.heading("What differs")
+        for name, values in differences.items():
+            out.item(difference_text(name, values))
+    for kind, changes in diff.changes.items():
+        if not changes:
+            continue
+        out.heading(f"{KINDS[kind]}: {len(changes):,}", style=STYLES.get(kind, ""))
+        if models := models_of(changes):
+            out.line(f"Models: {some(models, len(models) if everything else _MAX_MODELS)}")
+        groups = diff.groups(kind)
+        for group in groups if everything else groups[:_MAX_GROUPS]:
+            _write_group(out, group, kind, everything)
+        if not everything and len(groups) > _MAX_GROUPS:
+            out.item(f"and {count(len(groups) - _MAX_GROUPS, 'more group')}; --all lists them", "dim")
+    if diff.against_page:
+        _write_recorded(out, diff, everything)
+    if (seconds := diff.seconds()) and (diff or diff.new.info.target == "card"):
+        out.heading("Time of the cases in both")
+        rows = [[_PHASE_NAMES[phase], f"{old:.2f}", f"{new:.2f}"] for phase, (old, new) in seconds.items()]
+        out.table(["Seconds", "Old", "New"], rows)
+
+
+def _write_group(out: Document, group: Group, kind: str, everything: bool) -> None:
+    cause = f": {group.cause}" if group.cause else ""
+    out.item(f"{group.op}, {count(len(group.changes), 'case')}, {group.transition}{cause}", "bold")
+    shown = group.changes if everything else group.changes[:_MAX_CASES]
+    for change in shown:
+        case = change.case
+        notes = (
+            figures_text(change, kind),
+            change.new and case.retry and f"retry: {case.retry}",
+            change.new and case.known and f"known: {case.known}",
+        )
+        out.item("; ".join([f"{case.id} {wording.shapes_text(case)}".strip(), *filter(None, notes)]), depth=1)
+    if len(shown) < len(group.changes):
+        out.item(f"and {len(group.changes) - len(shown):,} more", "dim", depth=1)
+
+
+def _with_both_pccs(diff: Diff) -> list[tuple[Result, Result]]:
+    return [(old, new) for old, new in diff.pairs if old.pcc is not None and new.pcc is not None]
+
+
+def _write_recorded(out: Document, diff: Diff, everything: bool) -> None:
+    pairs = sorted(_with_both_pccs(diff), key=lambda pair: -abs((pair[0].pcc or 0) - (pair[1].pcc or 0)))
+    shown = pairs if everything else pairs[:_MAX_RECORDED]
+    if shown:
+        out.heading(f"PCC side by side: {len(shown):,} of {len(pairs):,}, the furthest apart first")
+        sides = [{"model": "predicted"}.get(run.info.target, run.info.target) for run in (diff.old, diff.new)]
+        rows = [[new.id, pcc_text(old.pcc), pcc_text(new.pcc)] for old, new in shown]
+        out.table(["Variation", *sides], rows)
+
+
+def diff_json(diff: Diff) -> dict[str, Any]:
+    """Every list at the top level is a list of changed cases, so an empty diff has only empty lists."""
+    about: dict[str, Any] = {
+        "old": _run_json(diff.old),
+        "new": _run_json(diff.new),
+        "compared": len(diff.pairs),
+        "cautions": cautions(diff),
+        "seconds": {phase: {"old": old, "new": new} for phase, (old, new) in diff.seconds().items()},
+    }
+    if diff.against_page:
+        about["pcc"] = [{"id": new.id, "old": old.pcc, "new": new.pcc} for old, new in _with_both_pccs(diff)]
+    return {
+        "format": 1,
+        **{kind: [change_json(change) for change in changes] for kind, changes in diff.changes.items()},
+        "differences": {name: {"old": old, "new": new} for name, (old, new) in diff.differences().items()},
+        "about": about,
+    }
+
+
+def change_json(change: Change) -> dict[str, Any]:
+    case = change.case
+    sides = {"old": _result_json(change.old), "new": _result_json(change.new)}
+    return {"id": case.id, "op": case.op, "models": case.models, "cause": change.cause, **sides}
+
+
+def _result_json(result: Result | None) -> dict[str, Any] | None:
+    fields = ("outcome", "pcc", "gain", "rel_l2", "message", "timing", "retry", "known")
+    return {name: getattr(result, name) for name in fields} if result else None
+
+
+def _run_json(run: Run) -> dict[str, Any]:
+    info = run.info
+    path = str(run.path) if run.path else None
+    return {
+        "path": path,
+        "target": info.target,
+        "chip": info.chip,
+        "started": info.started,
+        "finished": info.finished,
+    }

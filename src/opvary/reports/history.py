@@ -1,0 +1,107 @@
+"""A series of runs: the trend, the run in which each regression began, and the cases that flip."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opvary.reports import score
+from opvary.reports.compare import accuracy_change, outcome_change
+from opvary.reports.diff import Change
+from opvary.reports.score import Score
+from opvary.result import RIGHT, Result, Run, RunInfo
+from opvary.result.store import INFO_FILE, RESULTS_FILE, _load_info
+
+
+@dataclass(frozen=True)
+class Point:
+    """One run of the trend."""
+
+    name: str
+    info: RunInfo
+    score: Score
+
+
+@dataclass(slots=True)
+class Track:
+    """One case through the runs. A run that lacks it, or did not run it, says nothing about it."""
+
+    last: Result
+    last_seen: int
+    first_right: Result | None = None
+    outcomes: dict[int, str] = field(default_factory=dict)  # by the run's place
+    turns: int = 0  # how often it went from better to worse, or back
+    direction: str | None = None
+    flaky: bool = False  # within one run, by its retry
+    last_good: tuple[int, Result] | None = None  # set while the case stands regressed
+    first_bad: int = 0
+
+    def add(self, place: int, result: Result) -> None:
+        kind = outcome_change(self.last, result)
+        if kind in ("regressions", "fixes") and kind != self.direction:
+            self.turns += 1
+            self.direction = kind
+        if kind == "regressions" and self.last_good is None:
+            self.last_good, self.first_bad = (self.last_seen, self.last), place
+        elif self.last_good and outcome_change(self.last_good[1], result) != "regressions":
+            self.last_good = None
+        if self.first_right is None and result.outcome in RIGHT:
+            self.first_right = result
+        self.flaky |= result.retry == "flaky"
+        self.outcomes[place] = result.outcome
+        self.last, self.last_seen = result, place
+
+
+@dataclass(frozen=True)
+class History:
+    points: list[Point]
+    tracks: list[Track]
+
+    def first_bad(self) -> dict[tuple[int, int], list[Change]]:
+        """Cases that stand regressed, by the places of their last good run and their first bad one."""
+        found: dict[tuple[int, int], list[Change]] = defaultdict(list)
+        for track in self.tracks:
+            if track.last_good:
+                found[track.last_good[0], track.first_bad].append(Change(track.last_good[1], track.last))
+        return dict(sorted(found.items(), reverse=True))
+
+    def flips(self) -> list[Track]:
+        flipping = [track for track in self.tracks if track.turns > 1 or track.flaky]
+        return sorted(flipping, key=lambda track: -track.turns)
+
+    def drift(self) -> list[Change]:
+        """Since each case's first right result, which shows a slide too slow for any one night's diff."""
+        changes = [Change(track.first_right, track.last) for track in self.tracks]
+        return [c for c in changes if c.old and c.new and accuracy_change(c.old, c.new) == "drift"]
+
+
+def history_of(runs: Iterable[Run]) -> History:
+    """`runs` come oldest first, and are needed only one at a time."""
+    points: list[Point] = []
+    tracks: dict[str, Track] = {}
+    for place, run in enumerate(runs):
+        name = run.path.resolve().name if run.path else f"run {place + 1}"
+        points.append(Point(name, run.info, score.total(run.results, name)))
+        for result in run.results:
+            if result.outcome != "not_run":
+                if result.id not in tracks:
+                    tracks[result.id] = Track(result, place)
+                tracks[result.id].add(place, result)
+    return History(points, [tracks[name] for name in sorted(tracks)])
+
+
+def in_order(paths: Sequence[Path]) -> list[Path]:
+    """The runs at or directly under these paths, by their start; as given if that does not tell."""
+    folders: list[Path] = []
+    for path in paths:
+        path = path.parent if path.name in (INFO_FILE, RESULTS_FILE) else path
+        inside = [] if (path / INFO_FILE).exists() else sorted(path.glob(f"*/{INFO_FILE}"))
+        folders += [found.parent for found in inside] or [path]
+    real = {folder.resolve() for folder in folders if not folder.is_symlink()}
+    folders = [folder for folder in folders if not (folder.is_symlink() and folder.resolve() in real)]
+    starts = [_load_info(f / INFO_FILE).started if (f / INFO_FILE).is_file() else "" for f in folders]
+    if all(starts) and len(set(starts)) == len(starts):
+        return [folder for _, folder in sorted(zip(starts, folders, strict=True))]
+    return folders

@@ -1,0 +1,84 @@
+"""Drafting known-failure entries from a run."""
+
+from __future__ import annotations
+
+import json
+import re
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+
+from opvary.errors import UserError
+from opvary.files import read_text, write_text
+from opvary.reports import wording
+from opvary.reports.cause import cause_of
+from opvary.reports.known import KnownFailures
+from opvary.reports.known_file import FORMAT, parse_entries
+from opvary.reports.layout import printable
+from opvary.result import FAILING, SKIPPING, Result, Run, RunInfo
+
+_STRICT = (FAILING | SKIPPING | {"imprecise"}) - {"not_run"}
+_HEADER = f"""\
+# Known failures, for `opvary run --known FILE`. Give each entry its real reason and a link.
+# A pattern is a variation's id or an op. In patterns and causes * is any text; in causes # is any number.
+# To limit an entry to some releases, add:  versions: {{ttnn: ">=0.76,<0.81"}}
+format: {FORMAT}
+failures:
+"""
+
+
+def draft(run: Run, path: Path, *, strict: bool = False) -> list[Result]:
+    """Add entries for the failures that the file does not expect yet, and return those failures.
+
+    What the file already holds stays as it is, comments included.
+    """
+    text = read_text(path) if path.is_file() else ""
+    text = text.rstrip("\n") + "\n" if text.strip() else _HEADER
+    known = KnownFailures(parse_entries(text, path), path)
+    outcomes = _STRICT if strict else FAILING
+    new = [r for r in run.results if r.outcome in outcomes and not known.expecting(r, run.info)]
+    groups: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
+    for result in sorted(new, key=lambda result: (result.op, result.id)):
+        groups[result.op, result.outcome, cause_of(result).text].append(result)
+    first = re.search(r"^( *)- ", text.partition("failures")[2] if known.entries else "", re.MULTILINE)
+    indent = first[1] if first else "  "
+    if groups:
+        text = re.sub(r"^failures: *\[\]", "failures:", text, flags=re.MULTILINE)
+    text += "".join(textwrap.indent(_entry_text(cases, run.info), indent) for cases in groups.values())
+    try:
+        whole = len(parse_entries(text, path)) == len(known.entries) + len(groups)
+    except UserError:
+        whole = False
+    if not whole:
+        raise UserError(f"{path}: cannot be added to, as it does not end with its list; draft to a new file")
+    write_text(path, text)
+    return new
+
+
+def _entry_text(cases: list[Result], info: RunInfo) -> str:
+    first = cases[0]
+    fields = {
+        "outcome": first.outcome,
+        "cause": cause_of(first).text,
+        "target": info.target,
+        **({"chip": info.chip} if info.chip else {}),
+        "reason": wording.first_line(first.message) or first.outcome,
+        "link": "",
+    }
+    lines = [f"- pattern:  # {_comment(first.op)}"]
+    lines += [
+        f"    - {_quoted(case.id)}  # {_comment(wording.shapes_text(case))}".rstrip("# ") for case in cases
+    ]
+    lines += [f"  {name}: {_quoted(value)}" for name, value in fields.items()]
+    return "\n" + "\n".join(lines) + "\n"
+
+
+def _comment(text: str) -> str:
+    return printable(text).encode("ascii", errors="replace").decode()
+
+
+def _quoted(text: str) -> str:
+    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]*", text):
+        return text
+    escaped = json.dumps(text, ensure_ascii=False)
+    return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in escaped)

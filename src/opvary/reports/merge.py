@@ -1,0 +1,99 @@
+"""Joining the shards of a run, or any runs made in the same way, into one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from opvary.errors import UserError
+from opvary.reports.diff import difference_text, differences
+from opvary.reports.wording import count, some
+from opvary.result import FAILING, Result, Run
+
+_MAX_SHARDS_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Merged:
+    run: Run
+    gaps: list[str]  # why the merged run is unfinished
+    notes: list[str]
+
+
+def merge_runs(runs: Sequence[Run]) -> Merged:
+    first = runs[0]
+    notes = list(dict.fromkeys(note for run in runs[1:] for note in _tolerated_differences(first, run)))
+    gaps = _missing_shards(runs) + [f"{run.path} is unfinished." for run in runs if not run.info.finished]
+    results: dict[str, Result] = {}
+    repeats = conflicts = 0
+    for run in sorted(runs, key=lambda run: run.info.started):
+        for result in run.results:
+            if earlier := results.get(result.id):
+                repeats += 1
+                conflicts += earlier.outcome != result.outcome
+                result = _either(earlier, result)
+            results[result.id] = result
+    if repeats and all(run.info.shard for run in runs):
+        raise UserError(
+            f"these shards overlap in {count(repeats, 'case')}, so they were not cut from one selection"
+        )
+    if repeats:
+        notes.append(
+            f"{count(repeats, 'case')} stood in more than one run, {conflicts:,} with different outcomes; "
+            "a failure is kept over any other result, and otherwise the latest."
+        )
+    planned = [run.info.planned for run in runs if run.info.planned is not None]
+    whole = len(planned) == len(runs) and not _missing_shards(runs)
+    info = msgspec.structs.replace(
+        first.info,
+        host=", ".join(dict.fromkeys(run.info.host for run in runs if run.info.host)) or None,
+        started=min((run.info.started for run in runs if run.info.started), default=""),
+        seconds=sum(run.info.seconds for run in runs),
+        planned=sum(planned) - repeats if whole else None,
+        shard=None,
+        finished=not gaps,
+    )
+    return Merged(Run(info, [results[name] for name in sorted(results)]), gaps, notes)
+
+
+def _either(earlier: Result, later: Result) -> Result:
+    keep_earlier = later.outcome == "not_run" or (earlier.outcome in FAILING and later.outcome not in FAILING)
+    kept = earlier if keep_earlier else later
+    models = list(dict.fromkeys(earlier.models + later.models))
+    return kept.changed(models=models, calls={**earlier.calls, **later.calls})
+
+
+def _tolerated_differences(first: Run, other: Run) -> list[str]:
+    """Hosts differ in their folders and in the boards that they see. Any other difference is refused."""
+    tolerated, refused = [], []
+    for name, values in differences(first.info, other.info).items():
+        if name.startswith("stack.") and name.endswith("path"):
+            continue
+        (tolerated if name.startswith("environment.") else refused).append(difference_text(name, values))
+    if refused:
+        raise UserError(
+            f"{first.path} and {other.path} cannot be merged, as they differ: {'; '.join(refused)}"
+        )
+    return [f"The runs differ in {text}; the first is recorded." for text in tolerated]
+
+
+def _missing_shards(runs: Sequence[Run]) -> list[str]:
+    seen: dict[int, Run] = {}
+    total = 0
+    for run in runs:
+        if not run.info.shard:
+            continue
+        shard = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", run.info.shard)
+        if shard is None or not 1 <= int(shard[1]) <= int(shard[2]):
+            raise UserError(f"{run.path}: its shard, {run.info.shard!r:.40}, is not I/N with I from 1 to N")
+        index = int(shard[1])
+        if seen and int(shard[2]) != total:
+            raise UserError(f"{run.path} is shard {run.info.shard}, but another is one of {total} shards")
+        if index in seen:
+            raise UserError(f"shard {run.info.shard} is given twice: {seen[index].path} and {run.path}")
+        seen[index], total = run, int(shard[2])
+    missing = [f"{index}/{total}" for index in range(1, total + 1) if index not in seen]
+    return [f"Missing {count(len(missing), 'shard')}: {some(missing, _MAX_SHARDS_NAMED)}."] if missing else []
