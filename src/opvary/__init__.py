@@ -7,15 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opvary.capture.session import Capture as capture
     from opvary.registry import Decline, kernel
 
 __version__ = "0.1.0"
-__all__ = ["Decline", "kernel"]
+__all__ = ["Decline", "capture", "kernel"]
 
 _HOMES = {"Decline": "opvary.registry", "kernel": "opvary.registry"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "capture":  # a package that can be called
+        return import_module("opvary.capture")
     if name not in _HOMES:
         raise AttributeError(f"module 'opvary' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

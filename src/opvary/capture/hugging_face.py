@@ -1,0 +1,148 @@
+"""Models from transformers, built from a config. Code in a model's repository is never run."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opvary.capture.options import Input
+from opvary.capture.subject import Arguments, Request, Subject, library, unknown_model
+from opvary.errors import UserError
+
+# A config that names no architecture gets the first of these heads that its type has.
+_HEADS = (
+    "SEQ_TO_SEQ_CAUSAL_LM",
+    "SPEECH_SEQ_2_SEQ",
+    "CTC",
+    "MASKED_LM",
+    "CAUSAL_LM",
+    "OBJECT_DETECTION",
+    "SEMANTIC_SEGMENTATION",
+    "DEPTH_ESTIMATION",
+    "ZERO_SHOT_IMAGE_CLASSIFICATION",
+    "IMAGE_CLASSIFICATION",
+    "AUDIO_CLASSIFICATION",
+    "IMAGE_TEXT_TO_TEXT",
+)
+_TOKENS = 32
+_CACHES = ("cache", "past_key_values", "cache_params", "state")
+
+
+def from_hugging_face(request: Request) -> Subject:
+    transformers = library("transformers", "hf")
+    config = _config(transformers, request)
+    model_class = _model_class(transformers, config)
+    # Taken one by one, experts are plain matrix products.
+    experts = {"experts_implementation": "eager"} if hasattr(config, "_experts_implementation") else {}
+    if request.weights == "pretrained":
+        model = model_class.from_pretrained(
+            request.name, config=config, use_safetensors=True, dtype=torch.float32, **experts
+        )
+    else:
+        model = model_class._from_config(config, dtype=torch.float32, **experts)
+    parameters = inspect.signature(model.forward).parameters
+    usual = _usual_inputs(model, parameters)
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None) or 2
+
+    def arguments(sizes: Sequence[Input]) -> Arguments:
+        if len(sizes) > len(usual):
+            raise UserError(f"--input gives {len(sizes)} sizes, but this model takes {', '.join(usual)}")
+        batch = sizes[0].shape[0] if sizes else 1
+        chosen = {name: Input((batch, *shape)) for name, shape in usual.items()}
+        keywords: dict[str, Any] = {
+            name: request.tensor(size, "int64" if name.endswith("_ids") else "float32", vocabulary)
+            for name, size in (chosen | dict(zip(usual, sizes, strict=False))).items()
+        }
+        if "input_ids" in keywords and "attention_mask" in parameters:
+            keywords["attention_mask"] = torch.ones_like(keywords["input_ids"])
+        tokens = keywords.get("decoder_input_ids", keywords.get("input_ids"))
+        predicts_tokens = model.get_output_embeddings() is not None
+        if request.train and predicts_tokens and tokens is not None and "labels" in parameters:
+            keywords["labels"] = tokens
+        if "use_cache" in parameters:
+            keywords["use_cache"] = not request.train
+        return (), keywords
+
+    attends = hasattr(config.get_text_config(), "num_attention_heads")  # a recurrent model takes no mask
+    next_step = partial(_next_step, attends=attends) if model.can_generate() else None
+    return Subject(model, arguments, ("transformers",), next_step, classifies=True)
+
+
+def _config(transformers: Any, request: Request) -> Any:
+    name = request.name
+    if name in transformers.CONFIG_MAPPING and not Path(name, "config.json").is_file():
+        if request.weights == "pretrained":
+            raise UserError(f"hf:{name} is a type of model, and has no weights; give a hub id or a folder")
+        config = transformers.CONFIG_MAPPING[name](**request.settings)
+        blank = transformers.CONFIG_MAPPING[name]() if request.settings else config
+    elif "/" not in name and not Path(name).exists():
+        error = unknown_model("transformers", name, transformers.CONFIG_MAPPING.keys())
+        raise UserError(f"{error} (a hub id is written OWNER/NAME)")
+    elif name.startswith((".", "/", "~")) and not Path(name).exists():
+        raise UserError(f"{name}: no such folder")
+    else:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **request.settings)
+        blank = config
+    for key in request.settings:
+        if not hasattr(blank, key) and not hasattr(blank, f"_{key}") and key not in _fields(blank):
+            raise UserError(f"--set {key}: {type(config).__name__} has no such field")
+    return config
+
+
+def _fields(config: Any) -> Any:
+    return inspect.signature(type(config)).parameters
+
+
+def _model_class(transformers: Any, config: Any) -> Any:
+    names = list(config.architectures or [])
+    for table in (*(f"MODEL_FOR_{head}_MAPPING_NAMES" for head in _HEADS), "MODEL_MAPPING_NAMES"):
+        found = getattr(transformers.models.auto.modeling_auto, table, {}).get(config.model_type, ())
+        names += [found] if isinstance(found, str) else found
+    for name in names:
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    raise UserError(f"transformers has no model class for the type {config.model_type!r}")
+
+
+def _usual_inputs(model: Any, parameters: Any) -> dict[str, tuple[int, ...]]:
+    """The inputs that the model needs, in the order of `--input`, each without its batch size."""
+    config = model.config
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+    side = getattr(vision, "image_size", None) or 224
+    image = (getattr(vision, "num_channels", 3), *(side if isinstance(side, list | tuple) else (side, side)))
+    mels = getattr(config, "num_mel_bins", 80)
+    shapes = {
+        "input_ids": (_TOKENS,),
+        "pixel_values": (config.num_frames, *image) if hasattr(config, "num_frames") else image,
+        "input_values": (config.max_length, mels) if hasattr(config, "time_stride") else (16000,),
+        "input_features": (mels, 2 * getattr(config, "max_source_positions", 1500)),
+    }
+    names = [model.main_input_name]
+    if {"input_ids", "pixel_values"} <= parameters.keys() and not model.can_generate():
+        names = ["input_ids", "pixel_values"]
+    if names[0] not in shapes:
+        raise UserError(f"no input can be made up for {names[0]!r}; pass one from FILE.py:FUNCTION")
+    usual = {name: shapes[name] for name in names}
+    if config.is_encoder_decoder and "decoder_input_ids" in parameters:
+        usual["decoder_input_ids"] = (_TOKENS // 4,)
+    return usual
+
+
+def _next_step(last: dict[str, Any], output: Any, *, attends: bool) -> dict[str, Any]:
+    caches = {name: value for name, value in output.items() if name in _CACHES}
+    if not caches:
+        raise UserError("--decode: this model returns no cache")
+    keywords = {"use_cache": True, **caches}
+    token, mask = output.logits[:, -1:].argmax(-1), last.get("attention_mask")
+    if "decoder_input_ids" in last:
+        keywords |= {"decoder_input_ids": token, "encoder_outputs": (output.encoder_last_hidden_state,)}
+    else:
+        keywords["input_ids"] = token
+        mask = torch.cat([mask, mask[:, :1]], 1) if mask is not None and attends else None
+    return keywords if mask is None else keywords | {"attention_mask": mask}

@@ -1,0 +1,89 @@
+"""The capture options of a command line. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from opvary.variation import DTYPE_BYTES
+
+if TYPE_CHECKING:
+    from opvary.formats.variation_file import VariationFile
+
+DTYPES = ("bfloat16", "float32", "float16", "bfloat8_b", "keep")
+MODEL_FORMS = "torchvision:NAME, timm:NAME, hf:NAME, FILE.py:FUNCTION or a torch.export archive (.pt2)"
+_SHAPE = re.compile(r"(\d{1,9}(?:[x×]\d{1,9}){0,15})(?::(\w+))?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Input:
+    shape: tuple[int, ...]
+    dtype: str | None = None  # None leaves it to the model
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self.shape)) + (f":{self.dtype}" if self.dtype else "")
+
+
+def _inputs(text: str) -> tuple[Input, ...]:
+    inputs = []
+    for part in text.replace(" ", "").split(","):
+        match = _SHAPE.fullmatch(part)
+        shape = tuple(map(int, re.findall(r"\d+", match[1]))) if match else (0,)
+        if match is None or 0 in shape:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 1x3x224x224 or 1x128:int64")
+        if match[2] and (match[2] not in DTYPE_BYTES or match[2] == "bfloat8_b"):
+            raise argparse.ArgumentTypeError(f"{match[2]!r} is not a torch dtype")
+        inputs.append(Input(shape, match[2]))
+    return tuple(inputs)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    try:
+        return key, json.loads(value.lower() if value in ("True", "False") else value)
+    except (ValueError, RecursionError):
+        return key, value
+
+
+def add_capture_options(parser: argparse.ArgumentParser) -> None:
+    """Every option of `opvary capture` but the model, `-o` and `--dtype`."""
+    add = parser.add_argument_group("capture").add_argument
+    add(
+        "--input",
+        type=_inputs,
+        action="append",
+        default=[],
+        metavar="SIZE",
+        help="such as 1x3x480x640, or 1x64,1x8:int64 for two arguments; repeat it for several sizes",
+    )
+    add(
+        "--weights",
+        choices=("none", "random", "pretrained"),
+        help="none runs on fake tensors, and is the default but for FILE.py; pretrained downloads them",
+    )
+    add("--train", action="store_true", help="record a training step: forward, backward and update")
+    add("--optimizer", choices=("sgd", "adamw"), default="sgd", help="the update of --train (default: sgd)")
+    add("--decode", action="store_true", help="after the prompt, also record one step with the KV cache")
+    add("--decompose", action="store_true", help="record core ATen ops in place of the others")
+    add(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        dest="model_settings",
+        metavar="KEY=VALUE",
+        help="a field of an hf config, or else a keyword for the function that builds the model",
+    )
+    add("--name", dest="model_name", metavar="NAME", help="the model's name in the file")
+
+
+def capture_model(spec: str, options: argparse.Namespace, dtype: str | None = None) -> VariationFile:
+    """The variations of the model that `spec` names. Floats become `dtype`, by default bfloat16."""
+    from opvary.capture.drive import capture_spec
+
+    return capture_spec(spec, options, dtype or DTYPES[0])

@@ -1,0 +1,170 @@
+"""The dispatch mode that sees each call, and what it keeps of one."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opvary.capture.calls import Layout, frozen, has_dynamic_shape, is_plain, map_tensors, tensors_of
+from opvary.capture.modules import ModuleTracker
+from opvary.capture.values import Place, Seen, exact_values, has_values, is_read
+from opvary.catalog import find_op, functional_form
+from opvary.variation import Values
+
+_NOT_TENSOR_WORK = ("prim", "profiler")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OBSERVED_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_OBSERVED_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_OWN_CODE = (str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parent))
+
+
+@dataclass
+class Record:
+    """All the calls with one op and one set of arguments."""
+
+    op: Any
+    args: dict[str, Any]  # a tensor is its Layout
+    exact: dict[Place, Values]
+    makes_floats: bool = False
+    site: tuple[str, int] | None = None  # the calling line, if data decided the sizes in every call
+    modules: Counter[str] = field(default_factory=Counter)
+    seen: dict[Place, Seen] = field(default_factory=dict)
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Autograd takes these apart before a mode sees them, except in inference mode."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    known = op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name())
+    return known and has_kernel(op.name(), _COMPOSITE) and not has_kernel(op.name(), "CPU")
+
+
+@cache
+def _decompositions() -> dict[Any, Any]:
+    from torch._decomp import core_aten_decompositions
+
+    return dict(core_aten_decompositions().items())
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, *, decompose: bool, float_ranges: bool) -> None:
+        super().__init__()
+        self.records: dict[Any, Record] = {}
+        self.tracker = ModuleTracker()
+        self._decompose, self._float_ranges = decompose, float_ranges
+        self._decomposing: list[Any] = []
+        self._data_sized = WeakIdKeyDictionary()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace in _NOT_TENSOR_WORK:
+            return op(*args, **kwargs)
+        if _is_composite(op):
+            with self:
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
+        tensors = tensors_of((args, kwargs))
+        data_sized = [tensor in self._data_sized for tensor in tensors] if self._data_sized else []
+        if self._decompose and (parts := self._parts(op, args, kwargs)) is not NotImplemented:
+            # The model gets the op's own result: a decomposition may give other strides.
+            result = parts if self._decomposing and not op._schema.is_mutable else op(*args, **kwargs)
+        else:
+            record = self._record(op, args, kwargs, any(data_sized))
+            result = op(*args, **kwargs)
+            record.modules[self.tracker.current] += 1
+            record.makes_floats = isinstance(result, torch.Tensor) and result.is_floating_point()
+            if "empty" in op._opname and op.namespace == "aten" and has_values(result):
+                result.zero_()  # whatever the memory held would show in the ranges
+        if has_dynamic_shape(op, args):
+            self._data_sized.update(dict.fromkeys(tensors_of(result)))
+        elif any(data_sized):
+            fixed = [
+                t.shape for t, sized in zip(tensors, data_sized, strict=True) if not sized and is_plain(t)
+            ]
+            self._data_sized.update({t: None for t in tensors_of(result) if t.shape not in fixed})
+        return result
+
+    def _parts(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record the op as core ATen ops, changing no argument. NotImplemented if it is to stay whole."""
+        if op in self._decomposing or torch.Tag.core in op.tags:
+            return NotImplemented
+        if op._schema.is_mutable:
+            pure = find_op(functional_form(str(op)))
+            rule = None if pure is op else pure
+            outs = {argument.name for argument in op._schema.arguments if argument.is_out}
+            kwargs = {name: value for name, value in kwargs.items() if name not in outs}
+        else:
+            rule = _decompositions().get(op)
+        if op is torch.ops.aten.native_batch_norm.default and args[3] is not None:
+            # The schema hides that training changes the running statistics.
+            rule = torch.ops.aten._native_batch_norm_legit_no_training.default
+            if args[5]:
+                rule = torch.ops.aten._native_batch_norm_legit.no_stats
+            args = (*args[:3], *args[5:]) if args[5] else (*args[:5], *args[6:])
+        if rule is None:
+            return NotImplemented
+        self._decomposing.append(op)
+        try:
+            with self:
+                return rule(*args, **kwargs)
+        finally:
+            self._decomposing.pop()
+
+    def _record(self, op: Any, args: Any, kwargs: dict[str, Any], data_sized: bool) -> Record:
+        arguments = op._schema.arguments
+        named = {argument.name: value for argument, value in zip(arguments, args, strict=False)} | kwargs
+        if op._opname in ("as_strided", "as_strided_", "as_strided_copy"):
+            named = _within_own_storage(named)
+        exact, readable = {}, {}
+        for argument in arguments:
+            value = named.get(argument.name)
+            for index, tensor in enumerate(value if isinstance(value, list | tuple) else (value,)):
+                if not isinstance(tensor, torch.Tensor) or not self._is_observed(tensor, argument.name):
+                    continue
+                if values := exact_values(op, argument.name, tensor, named):
+                    exact[argument.name, index] = values
+                elif is_read(op, argument) and has_values(tensor):
+                    readable[argument.name, index] = tensor
+        key = (op, frozen(named), tuple(exact.items()))
+        if (record := self.records.get(key)) is None:
+            layouts = map_tensors(lambda t: Layout.of(t) if is_plain(t) else frozen(t), named)
+            record = self.records[key] = Record(op, layouts, exact, site=_site() if data_sized else None)
+        elif not data_sized:
+            record.site = None
+        for place, tensor in readable.items():
+            record.seen.setdefault(place, Seen()).add(tensor)
+        return record
+
+    def _is_observed(self, tensor: torch.Tensor, name: str) -> bool:
+        if tensor.dtype in _OBSERVED_FLOATS:
+            return self._float_ranges or "mask" in name
+        return tensor.dtype in _OBSERVED_DTYPES
+
+
+def _within_own_storage(args: dict[str, Any]) -> dict[str, Any]:
+    """`as_strided` addresses the storage behind its argument, which a replay does not have."""
+    tensor, offset = args["self"], args.get("storage_offset")
+    if offset is not None and offset >= tensor.storage_offset():
+        offset -= tensor.storage_offset()
+
+    def span(shape: Any, stride: Any) -> int:
+        return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+
+    needed = (offset or 0) + span(args["size"], args["stride"])
+    if needed > span(tensor.shape, tensor.stride()):
+        tensor = torch.empty(needed, dtype=tensor.dtype, device="meta")
+    return args | {"self": tensor, "storage_offset": offset}
+
+
+def _site() -> tuple[str, int]:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_CODE):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

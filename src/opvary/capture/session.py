@@ -1,0 +1,79 @@
+"""The context manager behind `with opvary.capture() as c:`."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opvary.capture.describe import describe
+from opvary.capture.narrowing import narrowed
+from opvary.capture.options import DTYPES
+from opvary.capture.recorder import Recorder
+from opvary.capture.thinning import thinned
+from opvary.errors import UserError
+from opvary.formats.variation_file import VariationFile
+from opvary.variation import Variation
+
+
+class Capture:
+    """Records the ops that this thread calls. It may be entered again, and the calls add up.
+
+    Floats are recorded as `dtype`; "keep" leaves them as they are. `decompose` records core ATen ops.
+    Turn `float_ranges` off when the weights are not real.
+    """
+
+    def __init__(
+        self,
+        model: str | None = None,
+        *,
+        dtype: str | torch.dtype = "bfloat16",
+        decompose: bool = False,
+        float_ranges: bool = True,
+    ) -> None:
+        self.model = model
+        self._dtype = str(dtype).removeprefix("torch.")
+        if self._dtype not in DTYPES:
+            raise UserError(f"floats cannot be recorded as {dtype}; choose from {', '.join(DTYPES)}")
+        self._recorder = Recorder(decompose=decompose, float_ranges=float_ranges)
+        self._cleanup: ExitStack | None = None
+        self._variations: list[Variation] | None = None
+
+    def __enter__(self) -> Capture:
+        if self._cleanup is not None:
+            raise UserError("this capture is already recording")
+        self._variations = None
+        with ExitStack() as cleanup:
+            # The fast path runs a whole transformer layer as one op that only torch has.
+            cleanup.callback(
+                torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+            )
+            torch.backends.mha.set_fastpath_enabled(False)
+            self._recorder.tracker.install(cleanup)
+            cleanup.enter_context(self._recorder)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._cleanup is not None:
+            self._cleanup.close()
+            self._cleanup = None
+
+    @property
+    def variations(self) -> list[Variation]:
+        """The distinct calls, in the order in which each was first made."""
+        if self._cleanup is not None:
+            raise UserError("a capture's variations are ready only after its `with` block")
+        if self._variations is None:
+            records = [record for record in self._recorder.records.values() if record.modules]
+            variations = narrowed([describe(record) for record in records], self._dtype)
+            families = [record.site and (record.op, record.site) for record in records]
+            self._variations = thinned(variations, families, "their sizes depend on the data")
+        return list(self._variations)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a variation file. The model's name defaults to the file's."""
+        VariationFile(self.model or Path(path).stem, self.variations).save(Path(path))

@@ -1,0 +1,121 @@
+"""What a variation keeps of a tensor's values: what validity needs, and what was seen."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from opvary.capture.calls import is_mask, is_plain
+from opvary.capture.hollow import is_hollow
+from opvary.inputs.hints import suitable_values
+from opvary.variation import FLOAT_DTYPES, TensorSpec, Values
+
+Place = tuple[str, int]  # an argument's name, and the index in it if it is a list
+
+# These must agree, element by element, with the other arguments.
+_EXACT_NAMES = frozenset(
+    {"offsets", "offs", "offset2bag", "bag_size", "repeats", "lengths", "batch_sizes", "pivots"}
+    | {"input_lengths", "target_lengths", "sorter"}
+)
+_INDEX_NAMES = frozenset({"index", "indices", "target", "targets", "maximum_indices", "argmax"})
+_PUTS = ("index_put", "_index_put_impl", "_unsafe_index_put")
+_OVERWRITES = ("copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential")
+_MASK_STEPS = 16
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    unknown = tensor.is_meta or isinstance(tensor, FakeTensor)
+    return not unknown and is_plain(tensor) and tensor.numel() > 0 and not is_hollow(tensor)
+
+
+def is_read(op: Any, argument: Any) -> bool:
+    """False where the op ignores the values, which may then be uninitialised."""
+    name = op._opname
+    if argument.is_out or op.is_view or name == "_unsafe_view":
+        return False
+    ignores_self = name.endswith("_like") or name.startswith("new_") or name[:-1] in _OVERWRITES
+    return not (argument.name == "self" and ignores_self)
+
+
+def exact_values(op: Any, name: str, tensor: torch.Tensor, args: dict[str, Any]) -> Values | None:
+    """The tensor's own elements, if torch would refuse the call with others."""
+    stem = op._opname.removesuffix("_")
+    if name == "indices" and is_mask(tensor):
+        # The number of true elements must match the other indices, and the values to be put.
+        others = sum(index is not None for index in args[name]) > 1
+        put = args["values"].shape if stem in _PUTS else ()
+        tail = args["self"].dim() - sum(index.dim() if is_mask(index) else 1 for index in args[name])
+        needed = others or any(size != 1 for size in put[: max(len(put) - tail, 0)])
+    elif stem in ("masked_scatter", "masked_scatter_backward"):
+        needed = name == "mask"
+    else:
+        needed = name in _EXACT_NAMES and not tensor.is_floating_point()
+    if not needed or not has_values(tensor):
+        return None
+    elements = tensor.flatten().tolist()
+    return Values("fill", elements[:1]) if len(set(elements)) == 1 else Values("data", tuple(elements))
+
+
+@dataclass
+class Seen:
+    """The values of one argument over all the calls of a variation."""
+
+    low: float = math.inf
+    high: float = -math.inf
+    true: int = 0
+    count: int = 0
+
+    def add(self, tensor: torch.Tensor) -> None:
+        tensor = tensor.detach()
+        if tensor.dtype == torch.bool:
+            self.true += int(tensor.count_nonzero())
+            self.count += tensor.numel()
+            return
+        low, high = tensor.amin().item(), tensor.amax().item()
+        if not (math.isfinite(low) and math.isfinite(high)):
+            finite = tensor[tensor.isfinite()]
+            if not finite.numel():
+                return
+            low, high = finite.amin().item(), finite.amax().item()
+        self.low, self.high = min(self.low, low), max(self.high, high)
+
+    def values(self, dtype: str) -> Values | None:
+        if self.count:
+            if self.true in (0, self.count):
+                return Values("fill", (self.true > 0,))
+            true = min(max(round(_MASK_STEPS * self.true / self.count), 1), _MASK_STEPS - 1)
+            common = math.gcd(true, _MASK_STEPS)
+            return Values("choice", (0,) * ((_MASK_STEPS - true) // common) + (1,) * (true // common))
+        if self.low > self.high:
+            return None
+        if self.low == self.high:
+            return Values("fill", (self.low,))
+        if dtype in FLOAT_DTYPES:  # the last digits differ between CPUs
+            return Values("uniform", (float(f"{self.low:.4g}"), float(f"{self.high:.4g}")))
+        return Values("uniform", (self.low, self.high + 1))
+
+
+def needed_values(
+    op: str, place: Place, spec: TensorSpec, seen: Values | None, args: dict[str, Any]
+) -> Values | None:
+    """The range outside which the call is invalid. It comes from shapes where it can, to keep ids stable."""
+    namespace, stem, _ = op.split(".")
+    name, index = place
+    if spec.numel == 0:
+        return None
+    if name == "rois":  # the first column picks the image, and torchvision does not check it
+        return Values("uniform", (0, 0.99))
+    if stem in ("_assert_async", "_functional_assert_async"):
+        return Values("fill", (1,))
+    if spec.dtype in FLOAT_DTYPES or spec.dtype == "bool" or spec.dtype.startswith("complex"):
+        return None
+    if namespace == "aten" and name not in _INDEX_NAMES and name not in _EXACT_NAMES:
+        return None
+    suited = suitable_values(stem, name, index, spec, args)
+    if suited != suitable_values("", "", index, spec, args):
+        return suited
+    return seen or Values("fill", (0,))

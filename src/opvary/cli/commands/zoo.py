@@ -1,0 +1,47 @@
+"""Remake the zoo: capture each of its models, with no weights and no network."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from opvary.errors import UserError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="NAME", help="only these models (default: all)")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("variations/zoo"),
+        metavar="DIR",
+        help="default: %(default)s",
+    )
+    parser.add_argument("--list", action="store_true", help="show the models, and capture nothing")
+
+
+def run(args: argparse.Namespace) -> int:
+    from opvary.capture.zoo import ENTRIES, capture_entry
+
+    for name in args.names:
+        if name not in ENTRIES:
+            raise UserError(f"the zoo has no model {name!r}; --list shows them")
+    names = args.names or list(ENTRIES)
+    if args.list:
+        print("\n".join(f"{name:32} {ENTRIES[name]}" for name in names))
+        return 0
+    ids, failed = set(), []
+    for name in names:
+        try:
+            file = capture_entry(name)
+        except UserError as error:  # one library's change must not cost the other models
+            print(f"{name}: {error}", file=sys.stderr)
+            failed.append(name)
+            continue
+        file.save(args.output / f"{name}.json")
+        ids |= {variation.id for variation in file.variations}
+        print(f"{name}: {len(file.variations):,} variations", flush=True)
+    print(f"{args.output}: {len(names) - len(failed)} models, {len(ids):,} distinct variations")
+    if failed:
+        raise UserError(f"not captured, and left as they were: {', '.join(failed)}")
+    return 0
