@@ -146,7 +146,7 @@ hf:switch_transformers
 hf:whisper --decode
 hf:wav2vec2
 hf:wavlm --input 1x32000
-hf:wav2vec2-conformer --input 1x24000
+hf:wav2vec2-conformer --input 1x24000 --set vocab_size=32
 hf:audio-spectrogram-transformer
 hf:moonshine
 zoo:vocoder
