@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from opvary.files import parse_json, read_text
 from opvary.reports import score
 from opvary.reports.compare import accuracy_change, outcome_change
 from opvary.reports.diff import Change
 from opvary.reports.score import Score
 from opvary.result import RIGHT, Result, Run, RunInfo
-from opvary.result.store import INFO_FILE, RESULTS_FILE, _load_info
+from opvary.result.store import INFO_FILE, RESULTS_FILE
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,13 @@ def in_order(paths: Sequence[Path]) -> list[Path]:
         folders += [found.parent for found in inside] or [path]
     real = {folder.resolve() for folder in folders if not folder.is_symlink()}
     folders = [folder for folder in folders if not (folder.is_symlink() and folder.resolve() in real)]
-    starts = [_load_info(f / INFO_FILE).started if (f / INFO_FILE).is_file() else "" for f in folders]
+    starts = [_started(folder / INFO_FILE) for folder in folders]
     if all(starts) and len(set(starts)) == len(starts):
         return [folder for _, folder in sorted(zip(starts, folders, strict=True))]
     return folders
+
+
+def _started(path: Path) -> str:
+    """Without loading the results. What is wrong with a run is said when it is loaded."""
+    info = parse_json(read_text(path), path) if path.is_file() else None
+    return str(info.get("started") or "") if isinstance(info, dict) else ""

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-import html
 from pathlib import Path
 
+from opvary.errors import UserError
 from opvary.files import write_text
 from opvary.reports.score_markdown import score_markdown
-from opvary.reports.summary import terminal_summary
+from opvary.reports.triage_file import load_triage
 from opvary.result import Run
 
 
 def write_reports(run: Run, folder: Path) -> None:
     """Write `score.md` and `index.html`."""
+    from opvary.reports.page import page_html  # jinja2 is slow to import, and `diff` has no use for it
+
     write_text(folder / "score.md", score_markdown(run))
-    summary = html.escape(terminal_summary(run, 160, False))
-    write_text(folder / "index.html", f'<!doctype html><meta charset="utf-8"><pre>{summary}</pre>\n')
+    try:
+        triage, notices = load_triage(run.path or folder), []
+    except UserError as error:  # a spoilt triage must not cost a run its report
+        triage, notices = [], [str(error)]
+    write_text(folder / "index.html", page_html(run, triage, notices=notices))

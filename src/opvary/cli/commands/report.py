@@ -1,0 +1,52 @@
+"""Print a stored run's score table, and write its score.md and index.html again."""
+
+import argparse
+from pathlib import Path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="PATH",
+        help="a folder for both files (default: RUN), or one .md or .html file",
+    )
+    parser.add_argument(
+        "--tables-only", action="store_true", help="leave the single variations out of the Markdown"
+    )
+    parser.add_argument(
+        "--against",
+        type=Path,
+        nargs="+",
+        default=[],
+        metavar="EARLIER",
+        help="earlier runs, or a folder of them: the page shows their trend, and the diff from the latest",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from opvary.files import write_text
+    from opvary.reports import terminal_summary
+    from opvary.reports.layout import Terminal, show
+    from opvary.reports.page import earlier_runs, page_html
+    from opvary.reports.score_markdown import score_markdown
+    from opvary.reports.triage_file import load_triage
+    from opvary.result import load_run
+
+    stored = load_run(args.run)
+    assert stored.path is not None
+    output = args.output or stored.path
+    one_file = output.suffix in (".md", ".html") and not output.is_dir()
+    paths = [output] if one_file else [output / "score.md", output / "index.html"]
+    earlier = earlier_runs(stored, args.against)
+    for path in paths:
+        if path.suffix == ".md":
+            write_text(path, score_markdown(stored, tables_only=args.tables_only))
+        else:
+            write_text(path, page_html(stored, load_triage(stored.path), earlier))
+    terminal = Terminal.for_stdout()
+    show(terminal_summary(stored, terminal.width, terminal.color))
+    show(f"Wrote {' and '.join(map(str, paths))}\n")
+    return 0

@@ -1,0 +1,137 @@
+"""`index.html`: one file that works offline. Tables are written here; its script filters and plots."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from opvary.errors import UserError
+from opvary.reports import diff_text, history_text, score, wording
+from opvary.reports.diff import KINDS, Diff, diff_runs, difference_text, models_of
+from opvary.reports.history import History, history_of, in_order
+from opvary.reports.page_data import case_data
+from opvary.reports.triage_file import Heat, TriageGroup
+from opvary.result import FAILING, SKIPPING, Run, load_run
+
+_TONES = {
+    **dict.fromkeys(FAILING, "bad"),
+    **dict.fromkeys(SKIPPING, "skip"),
+    "pass": "good",
+    "imprecise": "warn",
+    "accepted": "info",
+}
+_MAX_GROUPS = 100
+_MAX_HEAT_SIDE = 64
+
+
+@dataclass(frozen=True)
+class Earlier:
+    diff: Diff
+    history: History
+
+
+def earlier_runs(run: Run, paths: Sequence[Path]) -> Earlier | None:
+    """The diff from the latest of these runs, and the trend over all. `run` may be among them."""
+    folders = in_order(paths)
+    places = [folder.resolve() for folder in folders]
+    if run.path and run.path.resolve() in places:
+        own = places.index(run.path.resolve())
+        folders = folders[:own]
+    if not folders:
+        if paths:
+            raise UserError(f"{run.path}: none of the runs given is earlier than this one")
+        return None
+    latest = load_run(folders[-1])
+    return Earlier(diff_runs(latest, run), history_of(chain(map(load_run, folders[:-1]), (latest, run))))
+
+
+def page_html(
+    run: Run, triage: Sequence[TriageGroup] = (), earlier: Earlier | None = None, notices: Sequence[str] = ()
+) -> str:
+    results = sorted(run.results, key=lambda result: (result.op, result.id))
+    places = {result.id: place for place, result in enumerate(results)}
+    sets: dict[str, Any] = {}
+
+    def named_set(key: str, label: str, ids: Iterable[str]) -> str:
+        """Lets a link show just these cases. Empty if none of them is in this run."""
+        if cases := [places[name] for name in ids if name in places]:
+            sets[key] = {"label": label, "cases": cases}
+        return f"#set={key}" if cases else ""
+
+    outcomes = Counter[str](result.outcome for result in results)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["thousands"] = "{:,}".format
+    environment.globals.update(
+        wording=wording,
+        diff_text=diff_text,
+        history_text=history_text,
+        difference_text=difference_text,
+        models_of=models_of,
+        heat_cells=_heat_cells,
+        named_set=named_set,
+        # Called last in the template, when every set has been named.
+        data=lambda: _script_json({**case_data(results), "sets": sets, "tones": _TONES}),
+    )
+    return environment.from_string(_asset("page.html")).render(
+        run=run,
+        warnings=[*wording.caveats(run), *notices],
+        predicted=run.info.target == "model",
+        outcomes={name: outcomes[name] for name in wording.OUTCOMES if outcomes[name]},
+        tones=_TONES,
+        total=score.total(results),
+        columns=score.COLUMNS,
+        by_op=score.by_op(results),
+        by_model=score.by_model(results),
+        # A triage that an earlier run left in this folder says nothing about this one.
+        triage=[group for group in triage if not group.ids or any(name in places for name in group.ids)],
+        earlier=earlier,
+        kinds=KINDS,
+        max_groups=_MAX_GROUPS,
+        style=_asset("page.css"),
+        script=_asset("plot.js") + _asset("page.js"),
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("opvary.reports") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _script_json(value: Any) -> str:
+    """No text can end the script element, or open a comment in it."""
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _heat_cells(heat: Heat) -> list[list[tuple[int, str]]]:
+    """Each cell's shade, 0 to 6, and its text. A large map shrinks, keeping each block's worst tile."""
+    rows, width = heat.tiles, max(map(len, heat.tiles), default=0)
+    down, across = (math.ceil(size / _MAX_HEAT_SIDE) or 1 for size in (len(rows), width))
+    return [
+        [
+            _heat_cell(
+                [tile for row in rows[top : top + down] for tile in row[left : left + across]], top, left
+            )
+            for left in range(0, width, across)
+        ]
+        for top in range(0, len(rows), down)
+    ]
+
+
+def _heat_cell(tiles: list[float | None], row: int, column: int) -> tuple[int, str]:
+    errors = [math.inf if math.isnan(tile) else tile for tile in tiles if tile is not None]
+    if not errors:
+        return 0, f"tile {row}, {column}: no figure"
+    worst = max(errors)
+    return 1 + sum(
+        worst > step for step in (0.5, 1, 2, 8, 32)
+    ), f"tile {row}, {column}: {worst:.3g} × the budget"

@@ -1,0 +1,82 @@
+"""The cases as the page's script reads them: columns of places in one list of distinct texts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from opvary.reports import wording
+from opvary.result import Result
+
+_MAX_MESSAGE = 4000
+
+
+def _pairs(values: Mapping[str, Any], unit: str = "") -> str:
+    return ", ".join(
+        f"{name} {value:.4g}{unit}" if isinstance(value, float) else f"{name} {value}{unit}"
+        for name, value in values.items()
+    )
+
+
+def _listed(value: Any) -> str:
+    return wording.some(map(str, value), 20) if isinstance(value, dict | list) else ""
+
+
+def _marks(result: Result) -> str:
+    marks = {
+        "known": result.known is not None,
+        "flaky": result.retry == "flaky",
+        "reused": result.reused,
+        "decomposed": result.decomposed,
+    }
+    return " ".join(name for name, present in marks.items() if present)
+
+
+_COLUMNS: dict[str, Callable[[Result], str]] = {
+    "id": lambda result: result.id,
+    "op": lambda result: result.op,
+    "outcome": lambda result: result.outcome,
+    "arguments": wording.arguments_text,
+    "message": lambda result: result.message[:_MAX_MESSAGE],
+    "marks": _marks,
+    "pcc": lambda result: wording.pcc_text(result.pcc),
+    "baseline": lambda result: wording.pcc_text(wording.baseline_pcc(result)),
+    "gain": lambda result: wording.gain_text(result.gain),
+    "error": lambda result: wording.error_text(result.rel_l2),
+    "reduction": lambda result: str(result.reduction or wording.UNDEFINED),
+}
+# Shown under a case when it is opened, where not empty.
+_DETAILS: dict[str, Callable[[Result], str | None]] = {
+    "Mended by": lambda result: result.mend,
+    "Known failure": lambda result: result.known,
+    "Retry": lambda result: result.retry,
+    "Budget": lambda result: _pairs(result.budget),
+    "Worst element": lambda result: _pairs(result.worst),
+    "Predicted gain": lambda result: (
+        wording.gain_text(result.predicted_gain) if result.predicted_gain else ""
+    ),
+    "Settings": lambda result: "not applied by this kernel" if result.settings_applied is False else "",
+    "ttnn calls": lambda result: _listed(result.ttnn_calls),
+    "Device ops": lambda result: _listed(result.device_ops),
+    "Trips to the host": lambda result: str(result.host_trips or ""),
+    "Modules": lambda result: _listed(result.source.get("modules")),
+    "Time": lambda result: ", ".join(f"{name} {seconds:.3g} s" for name, seconds in result.timing.items()),
+    "Ran on": lambda result: ", board ".join(filter(None, (result.host, result.board))),
+}
+
+
+def case_data(results: list[Result]) -> dict[str, Any]:
+    texts: dict[str, int] = {"": 0}
+    model_lists: dict[tuple[str, ...], int] = {}
+
+    def column(read: Callable[[Result], str | None]) -> list[int]:
+        return [texts.setdefault(read(result) or "", len(texts)) for result in results]
+
+    details = {label: column(read) for label, read in _DETAILS.items()}
+    return {
+        "columns": {name: column(read) for name, read in _COLUMNS.items()},
+        "details": {label: places for label, places in details.items() if any(places)},
+        "models": [model_lists.setdefault(tuple(result.models), len(model_lists)) for result in results],
+        "modelLists": list(model_lists),
+        "texts": list(texts),
+    }

@@ -1,0 +1,43 @@
+"""`triage.json`, which `opvary triage` leaves in a run's folder and the page shows."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import msgspec
+
+from opvary.errors import UserError
+from opvary.files import parse_json, read_text
+
+TRIAGE_FILE = "triage.json"
+
+
+class Heat(msgspec.Struct):
+    tiles: list[list[float | None]]  # error as a multiple of the budget
+    caption: str = ""
+
+
+class TriageGroup(msgspec.Struct):
+    title: str
+    outcome: str = ""
+    ops: list[str] = []
+    ids: list[str] = []
+    models: list[str] = []
+    calls: int = 0
+    facts: list[tuple[str, str]] = []
+    heat: Heat | None = None
+
+
+class _Triage(msgspec.Struct):
+    groups: list[TriageGroup]
+
+
+def load_triage(folder: Path) -> list[TriageGroup]:
+    """The groups in rank order; none if the run has not been triaged."""
+    path = folder / TRIAGE_FILE
+    if not path.is_file():
+        return []
+    try:
+        return msgspec.convert(parse_json(read_text(path), path), _Triage).groups
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise UserError(f"{path}: {error}; run opvary triage again, or remove the file") from None
