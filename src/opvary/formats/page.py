@@ -12,7 +12,7 @@ from opvary.formats.assumed import assumed_tensor, within_bfloat16
 from opvary.formats.renames import in_todays_torch
 from opvary.formats.rows import Table, unreadable
 from opvary.formats.symbols import SYMBOL, resolve
-from opvary.formats.text import pieces, split_commas, without_markup
+from opvary.formats.text import sections, split_commas, table_rows, without_markup
 from opvary.variation import Invalid, Variation, from_number
 
 _OP = r"[A-Za-z_]\w{0,99}\.\w{1,200}\.\w{1,99}"
@@ -24,10 +24,11 @@ _ROW = re.compile(
     r"^\d{1,9}\s+(?!N/A)(?=[^\s\d-])|(?<= )\d{1,9} (?=(?:Tensor|List|Optional|number|int|float|bool)[ <\[])",
     re.MULTILINE,
 )
+_OPENING = re.compile(r"\b(?:Tensor ?<|(?:List|Optional)\[|(?:Tensor|number|int|float|bool|str) \w{1,99} ?=)")
 _STATE = r"(Done|Removed|Fallback|None|Unknown|Failed|N/A)"
 _PCC = r"(N/A|None|nan|-?\d[\d.]{0,30}(?:e[-+]?\d{1,3})?)"
 _FIGURES = re.compile(
-    rf"(?:^|(?<![=,]) ){_STATE}(?: {_STATE}(?: {_PCC}(?: (N/A|-?\d{{1,9}})(?:\.0)?)?)?)?(?= |$)"
+    rf"(?:^|(?<![=,]) ){_STATE}(?: {_STATE}(?: {_PCC}(?: (N/A|-?\d{{1,9}})(?:\.0)?)?)?)?(?= (?!=)|$)"
 )
 _ARGUMENT = re.compile(r"(?P<type>[A-Za-z][\w\[\].]*)(?: ?(?P<known><.*>))? (?P<name>\w+) ?= ?(?P<value>.+)")
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|nan)", re.ASCII)
@@ -38,18 +39,14 @@ _MAX_ARGUMENT = 20_000
 def read_page(text: str, bindings: Mapping[str, int]) -> Table:
     text = re.sub(r"\n+", "\n", without_markup(text))
     table = Table()
-    first = _HEADING.search(text)
-    top = text[: first.start() if first else None]
-    for _, row in pieces(top, _ROW):
-        if " = " in row:
-            table.rows.append(unreadable("unknown", row, "no heading above the row names its op"))
-    found: Counter[str] = Counter()
-    for heading, section in pieces(text, _HEADING):
-        op = heading[1] or heading[2] or heading[3]
-        for _, row in pieces(section, _ROW):
-            if not re.match(rf"{_OP}\s+\d", row):  # a summary may stand under a title that looks like an op
-                table.rows.append(_row(op, " ".join(row.split()), bindings))
-                found[op] += 1
+    found: Counter[str | None] = Counter()
+    for op, section in sections(text, _HEADING):
+        for call, figures in table_rows(_SUMMARY_ROW.sub("", section), _ROW, _OPENING, _FIGURES):
+            found[op] += 1
+            if op is not None:
+                table.rows.append(_row(op, call, figures, bindings))
+            elif "=" in call:
+                table.rows.append(unreadable("unknown", call, "no heading above the row names its op"))
     listed: Counter[str] = Counter()
     for op, count in _SUMMARY_ROW.findall(text):
         listed[op] += int(count)
@@ -62,20 +59,19 @@ def read_page(text: str, bindings: Mapping[str, int]) -> Table:
     return table
 
 
-def _row(op: str, text: str, bindings: Mapping[str, int]) -> Variation:
-    figures = _FIGURES.search(text)
+def _row(op: str, call: str, figures: re.Match[str] | None, bindings: Mapping[str, int]) -> Variation:
     baseline = _baseline(*figures.groups()) if figures else {}
-    call = text[: figures.start()] if figures else text
     args: dict[str, Any] = {}
     unknown: dict[str, str] = {}
     try:
+        parts = split_commas(call.removeprefix("()"))
         if figures is None:
             raise Invalid("it has no status; is it cut short?")
-        for part in split_commas(call):
+        for part in parts:
             argument = _ARGUMENT.fullmatch(part) if len(part) < _MAX_ARGUMENT else None
             if argument is None or argument["name"] in args:
                 raise Invalid(f"expected 'TYPE NAME = VALUE' once for each argument, not {part!r:.60}")
-            reader = _ValueReader(op, argument["name"], bindings)
+            reader = ValueReader(op, argument["name"], bindings)
             args[reader.name] = reader.argument(argument["type"], argument["known"], argument["value"])
             if reader.unknown:
                 unknown[reader.name] = " ".join(reader.unknown)
@@ -102,7 +98,7 @@ def _reason(unknown: dict[str, str], bindings: Mapping[str, int]) -> str:
     return f"the page does not give {', '.join(unknown)}{hint}"
 
 
-class _ValueReader:
+class ValueReader:
     """Reads one argument. Whatever the page leaves open stays as text, and is listed in `unknown`."""
 
     def __init__(self, op: str, name: str, bindings: Mapping[str, int]) -> None:
@@ -111,22 +107,24 @@ class _ValueReader:
 
     def argument(self, kind: str, known: str | None, text: str) -> Any:
         if known:
-            return self._value(known)
+            return self.value(known)
         if kind == "Optional[Tensor]" and text == "?":
             return None
         if kind in ("str", "Optional[str]", "Device", "Optional[Device]") and text not in ("?", "None"):
             return text.strip("'\"")
-        return self._value(text)
+        return self.value(text)
 
-    def _value(self, text: str) -> Any:
+    def value(self, text: str) -> Any:
         if text[:1] + text[-1:] == "<>":
             return self._described(text[1:-1].strip())
         if text[:1] + text[-1:] in ("[]", "()"):
-            return [self._value(item) for item in split_commas(text[1:-1])]
+            return [self.value(item) for item in split_commas(text[1:-1])]
         if text in _WORDS:
             return _WORDS[text]
         if len(text) < 40 and _NUMBER.fullmatch(text):
             return int(text) if text.lstrip("+-").isdigit() else from_number(float(text))
+        if len(text) > 1 and text[0] == text[-1] == "'":
+            return text[1:-1]
         if re.fullmatch(r"torch\.\w+", text):
             return text.removeprefix("torch.")
         number = resolve(text, self.bindings)

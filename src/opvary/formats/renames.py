@@ -38,6 +38,18 @@ def old_parameters(op: str) -> tuple[str, ...] | None:
     return None
 
 
+def todays_name(op: str) -> str:
+    """For a list of names, which has no arguments to choose an overload by."""
+    if find_op(op) is not None:
+        return op
+    if op in REPLACED:
+        return REPLACED[op][0]
+    if op == "aten.sum.SymInt":
+        return "aten.sum.dim_IntList"
+    plain = f"{op.rpartition('.')[0]}.default"
+    return plain if op.endswith((".SymInt", "_backward.vec")) and find_op(plain) else op
+
+
 @cache
 def sibling_overloads(op: str) -> list[str]:
     """The op's overloads in this torch, without the `out` forms and TorchScript's builtins."""

@@ -32,6 +32,32 @@ def pieces(text: str, starts: re.Pattern[str]) -> Iterator[tuple[re.Match[str], 
         yield start, text[start.end() : following.start() if following else None]
 
 
+def sections(text: str, headings: re.Pattern[str]) -> Iterator[tuple[str | None, str]]:
+    """The text before the first heading, then each heading's name with the text under it."""
+    first = headings.search(text)
+    yield None, text[: first.start() if first else None]
+    for heading, section in pieces(text, headings):
+        yield next((group for group in heading.groups() if group), ""), section
+
+
+def table_rows(
+    section: str, index: re.Pattern[str], opening: re.Pattern[str], ending: re.Pattern[str]
+) -> Iterator[tuple[str, re.Match[str] | None]]:
+    """Each row's first cell, and the match of `ending` on its other cells, unless the row is cut short.
+
+    A row starts after its `index`. One that has lost its index starts where `opening` matches.
+    """
+    for number, chunk in sections(section, index):
+        text, place = " ".join(chunk.split()), 0
+        for end in [*ending.finditer(text), None]:
+            row = text[place : end.start() if end else None]
+            if end and number is not None and place == 0:
+                yield row, end
+            elif start := opening.search(row):
+                yield row[start.start() :], end
+            place = end.end() if end else place
+
+
 def split_commas(text: str) -> list[str]:
     """The parts between those commas that stand outside all brackets."""
     if len(text) > MAX_ROW:

@@ -1,0 +1,113 @@
+"""Turn other tools' files into variation files.
+
+Reads input-variation pages, operator logs and stage tables, clean or pasted; the content tells which.
+Every row becomes a variation, is merged with its twin, or is kept as incomplete with the reason.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opvary.errors import UserError
+
+if TYPE_CHECKING:
+    from opvary.formats.rows import Imported
+
+_REASONS_SHOWN = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="a file, or a folder of them")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="where one variation file for each input is written",
+    )
+    parser.add_argument(
+        "--bind",
+        action="append",
+        default=[],
+        metavar="SYMBOL=N",
+        help="the value of a symbolic size, as in s0=32; repeatable",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    bindings = _bindings(args.bind)
+    files = _files(args.files)
+
+    from opvary.formats.recognise import import_file
+    from opvary.inputs.acceptance import Acceptance
+    from opvary.reports.layout import printable
+
+    taken = {file.resolve() for file in files}
+    done: list[Imported] = []
+    for file in files:
+        try:
+            imported = import_file(file, bindings, Acceptance())
+        except UserError as error:  # one bad file must not cost the others
+            print(printable(f"opvary: error: {error}"), file=sys.stderr)
+            continue
+        target = _free_name(args.output, imported.file.model, taken)
+        imported.file.save(target)
+        done.append(imported)
+        print(printable(f"{file} ({imported.kind}) -> {target}"))
+        print(f"  {_counts([imported])}")
+        reasons = Counter(v.incomplete for v in imported.file.variations if v.incomplete)
+        for reason, count in reasons.most_common(_REASONS_SHOWN):
+            print(printable(f"  {count:6,} {reason}"))
+        if len(reasons) > _REASONS_SHOWN:
+            print("         and others; each is in the file, under `incomplete`")
+        for warning in imported.warnings:
+            print(printable(f"opvary: warning: {file}: {warning}"), file=sys.stderr)
+    if len(files) > 1:
+        print(f"{len(done)} of {len(files)} files, {_counts(done)}")
+    return 0 if len(done) == len(files) else 2
+
+
+def _bindings(words: list[str]) -> dict[str, int]:
+    bindings = {}
+    for word in ",".join(words).split(",") if words else []:
+        found = re.fullmatch(r"\s*([A-Za-z_]\w*)\s*=\s*([0-9]{1,18})\s*", word)
+        if found is None:
+            raise UserError(f"--bind {word!r}: expected a symbol and a whole number, as in s0=32")
+        bindings[found[1]] = int(found[2])
+    return bindings
+
+
+def _files(paths: list[Path]) -> list[Path]:
+    files = []
+    for path in paths:
+        found = sorted(file for file in path.glob("[!.]*") if file.is_file()) if path.is_dir() else [path]
+        if not found:
+            raise UserError(f"{path}: there are no files in this folder")
+        files += found
+    return list({file.resolve(): file for file in files}.values())
+
+
+def _free_name(folder: Path, model: str, taken: set[Path]) -> Path:
+    """Two inputs may share a name, and no output may replace an input or another output."""
+    stem = re.sub(r"[/\\\0]", "_", model).lstrip(".")[:200] or "model"
+    target, number = folder / f"{stem}.json", 1
+    while target.resolve() in taken:
+        number += 1
+        target = folder / f"{stem}-{number}.json"
+    taken.add(target.resolve())
+    return target
+
+
+def _counts(files: list[Imported]) -> str:
+    rows, complete, merged, incomplete = (
+        sum(getattr(file, name) for file in files) for name in ("rows", "complete", "merged", "incomplete")
+    )
+    return (
+        f"{rows} rows: {complete} complete variations, {merged} merged with a twin, {incomplete} incomplete"
+    )

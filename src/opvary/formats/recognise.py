@@ -1,0 +1,126 @@
+"""Telling a file's format from its content, and reading it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from opvary.errors import UserError
+from opvary.files import read_text
+from opvary.formats import exact, op_list
+from opvary.formats.op_list import OpList
+from opvary.formats.operator_log import read_operator_log
+from opvary.formats.page import read_page
+from opvary.formats.rows import Check, Imported, distinct
+from opvary.formats.stage_table import read_stage_table
+from opvary.formats.text import MAX_NESTING, TooDeep
+from opvary.formats.variation_file import VariationFile, parse_variation_file
+from opvary.variation import Variation
+
+MAX_BYTES = 64 * 2**20
+_HEAD = 2**20  # a format shows within this many characters
+_GAP = r"[^\S\n]{0,40}"
+# The first that matches names the format.
+_SIGNS = {
+    "variations": rf'(?m)^{_GAP}\{{(?=[\s\S]{{0,20000}}?"(?:variations|format)"\s{{0,40}}:)',
+    "operator-log": rf"\bOperator{_GAP}:{_GAP}[\w.]{{1,300}}\s+cnt{_GAP}:|\bcnt{_GAP}:{_GAP}\d+{_GAP},{_GAP}\({_GAP}\(",
+    "stage-table": r"Input\s+Variations[\s|]+ttnn\s+op|\d[\s|]{1,99}(?:Tensor ?< ?\[[^][]{0,300}\] ?>|Scalar) ?,",
+    "input-variations": rf"High\s+Level\s+Operations\s+Status|ATen\s+Input\s+Variations|Tensor(?:<\[[^][]{{0,300}}\]>)?\s+\w{{1,99}}{_GAP}={_GAP}\?",
+    "coverage": r"(?<!\w)(?:(?:un)?covered_ops|all_generated_ops)[\"' ]{0,9}:",
+    "root-operators": r"(?<!\w)root_operators[\"' ]{0,9}:",
+    "selected-operators": r"(?<!\w)(?:et_kernel_metadata|include_all_operators)[\"' ]{0,9}:|(?<!\S)operators:\s+\w+::",
+}
+_LISTS: dict[str | None, Callable[[str], OpList | None]] = {
+    "coverage": op_list.read_coverage_report,
+    "root-operators": op_list.read_root_operators,
+    "selected-operators": op_list.read_manifest,
+    None: op_list.read_census_or_list,
+}
+_TABLES = "a variation file, an input-variation page, an operator log or a stage table"
+_TOO_DEEP = re.compile(
+    rf"(?:[\[({{]\s{{0,9}}(?:[\w\"]{{1,20}}: ?)?){{{4 * MAX_NESTING}}}|(?:- ){{{4 * MAX_NESTING}}}"
+)
+
+
+def _recognised(path: Path) -> tuple[str | None, str]:
+    text = read_text(path, MAX_BYTES)
+    head = text[:_HEAD]
+    if not text.strip():
+        raise UserError(f"{path}: the file is empty")
+    if deep := _TOO_DEEP.search(head):
+        line = head.count("\n", 0, deep.start()) + 1
+        raise UserError(f"{path}: line {line}: nested too deeply")
+    return next((kind for kind, sign in _SIGNS.items() if re.search(sign, head)), None), text
+
+
+def _list_in(kind: str | None, text: str) -> OpList | None:
+    if kind is None and op_list.read_census_or_list(text[:_HEAD]) is None:
+        return None
+    return _LISTS[kind](text)
+
+
+def import_file(
+    path: Path, bindings: Mapping[str, int] | None = None, check: Check | None = None
+) -> Imported:
+    """Any file that has calls with shapes. `check` says why torch refuses a call, if it does."""
+    kind, text = _recognised(path)
+    if kind is None or kind in _LISTS:
+        found = _list_in(kind, text)
+        if found is None:
+            raise UserError(f"{path}: not recognised as {_TABLES}")
+        raise UserError(
+            f"{path}: this {found.kind} names ops but no shapes, so it has no variations; "
+            f"give it to `opvary coverage --needs`"
+        )
+    return _imported(path, kind, text, bindings or {}, check)
+
+
+def _imported(path: Path, kind: str, text: str, bindings: Mapping[str, int], check: Check | None) -> Imported:
+    if kind == "variations":
+        own = parse_variation_file(text, path)
+        variations = distinct(own.variations, own.model, check)
+        return Imported(kind, VariationFile(own.model, variations, own.about), len(own.variations), [])
+    shown = exact.COMMENT.sub("", text)
+    try:
+        if kind == "operator-log":
+            table = read_operator_log(text)
+        elif kind == "input-variations":
+            table = exact.restore(read_page(shown, bindings), text)
+        else:
+            table = exact.restore(read_stage_table(shown, path.stem, bindings), text)
+    except TooDeep as error:
+        raise UserError(f"{path}: {error}") from None
+    if not table.rows and not table.warnings:
+        table.warnings.append("it has no rows")
+    model = _model_name(path)
+    file = VariationFile(model, distinct(table.rows, model, check), {"source": kind})
+    return Imported(kind, file, len(table.rows), table.warnings)
+
+
+def _model_name(path: Path) -> str:
+    """pytorch2.0_ttnn keeps each page as `MODEL/input_variations.md`."""
+    name = path.resolve().parent.name if path.stem == "input_variations" else path.stem
+    return (name or path.stem).encode(errors="replace").decode()
+
+
+def read_ops(path: Path) -> OpList | list[Variation]:
+    """What a file of any supported format needs: a list of ops, or variations."""
+    kind, text = _recognised(path)
+    if kind is not None and kind not in _LISTS:
+        return _imported(path, kind, text, {}, None).file.variations
+    found = _list_in(kind, text)
+    if found is None:
+        raise UserError(
+            f"{path}: not recognised as a census, a coverage report, a root_operators list, "
+            f"an ExecuTorch manifest or a list of ops, nor as {_TABLES}"
+        )
+    return found
+
+
+def calls_by_op(variations: Iterable[Variation]) -> dict[str, int]:
+    calls: Counter[str] = Counter()
+    for variation in variations:
+        calls[variation.op] += variation.calls
+    return dict(calls)
