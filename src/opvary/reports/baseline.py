@@ -26,9 +26,9 @@ def load_run_or_page(path: Path) -> Run:
 
 def _read_variations(path: Path) -> list[Variation]:
     # Ids need torch's schemas. No other work on stored runs may import torch.
-    from opvary.formats.variation_file import read_variation_file
+    from opvary.formats.recognise import import_file
 
-    return read_variation_file(path).variations
+    return import_file(path).file.variations
 
 
 def _recorded(variation: Variation) -> Result:

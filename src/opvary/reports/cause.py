@@ -9,7 +9,7 @@ from functools import lru_cache
 from opvary.result import Result
 
 _MAX_READ = 2000
-_MAX_TEXT = 160
+_MAX_TEXT = 300
 _PLACE = re.compile(r"([\w.+-]+\.(?:cpp|hpp|cc|h|c|py))(?::|\", line )\d+(?::\d+)?")
 _ASSERTION = re.compile(r"TT_(?:FATAL|THROW|ASSERT)\b")
 _NUMBER = r"(?<![\w.])[-+]?(?:0x[0-9a-fA-F]+|\d+(?:,\d{3})*(?:\.\d*)?(?:[eE][-+]?\d+)?)(?:x\d+)*"

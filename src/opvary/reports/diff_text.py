@@ -94,8 +94,8 @@ def _write_group(out: Document, group: Group, kind: str, everything: bool) -> No
         case = change.case
         notes = (
             figures_text(change, kind),
-            change.new and case.retry and f"retry: {case.retry}",
-            change.new and case.known and f"known: {case.known}",
+            f"retry: {case.retry}" if change.new and case.retry else "",
+            f"known: {case.known}" if change.new and case.known else "",
         )
         out.item("; ".join([f"{case.id} {wording.shapes_text(case)}".strip(), *filter(None, notes)]), depth=1)
     if len(shown) < len(group.changes):

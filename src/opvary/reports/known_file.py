@@ -92,7 +92,8 @@ def parse_entries(text: str, path: Path) -> list[Entry]:
         raise UserError(f"{path}: nested too deeply") from None
 
 
-def _entries(root: yaml.Node) -> list[Entry]:
+def _entries(root: yaml.Node | None) -> list[Entry]:
+    assert root is not None  # the text begins with a field
     # The version comes first: a newer file may have fields that this reader does not know.
     for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
         if key.value == "format" and (version := _text(value)) != str(FORMAT):

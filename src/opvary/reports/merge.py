@@ -68,7 +68,8 @@ def _either(earlier: Result, later: Result) -> Result:
 
 def _tolerated_differences(first: Run, other: Run) -> list[str]:
     """Hosts differ in their folders and in the boards that they see. Any other difference is refused."""
-    tolerated, refused = [], []
+    tolerated: list[str] = []
+    refused: list[str] = []
     for name, values in differences(first.info, other.info).items():
         if name.startswith("stack.") and name.endswith("path"):
             continue

@@ -59,7 +59,7 @@ def _scores(out: Terminal, kind: str, scores: list[Score], total: list[Score], p
 
 def _variations(out: Terminal, results: list[Result], predicted: str) -> None:
     results = sorted(results, key=lambda result: (result.op, result.id))
-    columns = {
+    columns: dict[str, list[str]] = {
         "Variation": [result.id for result in results],
         "Outcome": [result.outcome for result in results],
         "PCC": [wording.pcc_text(result.pcc) for result in results],

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from opvary.errors import UserError
 from opvary.files import write_text
+from opvary.reports.collector import collector_paused
 from opvary.reports.score_markdown import score_markdown
 from opvary.reports.triage_file import load_triage
 from opvary.result import Run
 
 
+@collector_paused()
 def write_reports(run: Run, folder: Path) -> None:
     """Write `score.md` and `index.html`."""
     from opvary.reports.page import page_html  # jinja2 is slow to import, and `diff` has no use for it

@@ -8,6 +8,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from opvary.reports.collector import collector_paused
+
 _SKIP_THIS_COMMIT = 125
 
 
@@ -29,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@collector_paused()
 def run(args: argparse.Namespace) -> int:
     from opvary.errors import UserError
     from opvary.reports.baseline import load_run_or_page

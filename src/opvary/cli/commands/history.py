@@ -6,6 +6,8 @@ Runs are put in the order in which they started. A folder of runs stands for all
 import argparse
 from pathlib import Path
 
+from opvary.reports.collector import collector_paused
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     from opvary.reports.output import add_output_options
@@ -16,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_output_options(parser)
 
 
+@collector_paused()
 def run(args: argparse.Namespace) -> int:
     from opvary.reports.history import history_of, in_order
     from opvary.reports.history_text import history_json, write_history

@@ -7,6 +7,8 @@ entries and comments. With --check, the exit status is 1 if a failure is not exp
 import argparse
 from pathlib import Path
 
+from opvary.reports.collector import collector_paused
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
@@ -16,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="also draft imprecise and skipped cases")
 
 
+@collector_paused()
 def run(args: argparse.Namespace) -> int:
     from opvary.reports.known import KnownFailures
     from opvary.reports.known_draft import draft

@@ -7,6 +7,8 @@ If a shard is missing or unfinished, the rest are merged, marked unfinished, and
 import argparse
 from pathlib import Path
 
+from opvary.reports.collector import collector_paused
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -16,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace a run that is already in DIR")
 
 
+@collector_paused()
 def run(args: argparse.Namespace) -> int:
     from contextlib import closing
 

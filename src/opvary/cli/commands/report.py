@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from opvary.reports.collector import collector_paused
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
@@ -26,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@collector_paused()
 def run(args: argparse.Namespace) -> int:
     from opvary.files import write_text
     from opvary.reports import terminal_summary

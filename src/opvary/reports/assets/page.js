@@ -2,6 +2,7 @@
 // Text from the run enters the page only as text nodes.
 
 const PAGE_SIZE = 50;
+const PLOTTED_AT_ONCE = 5000; // more wait for a pause in the typing
 const CONTROLS = ["q", "outcome", "op", "model", "y"];
 const FILTERS = ["q", "outcome", "op", "model", "set"];
 const MARKERS = { good: "●", warn: "▲", bad: "■" };
@@ -15,7 +16,7 @@ const toneOf = (index) => tones[text("outcome", index)];
 const numbers = (name) => Float64Array.from(columns[name], (place) => parseFloat(texts[place]));
 const [pcc, baseline, gain, error, reduction] = ["pcc", "baseline", "gain", "error", "reduction"].map(numbers);
 const gainError = gain.map((value) => Math.abs(value - 1));
-const lowerTexts = texts.map((value) => value.toLowerCase());
+const lowerTexts = new Array(texts.length); // filled as searches need them
 const SEVERITY = { bad: 0, warn: 1, skip: 2, info: 3, good: 4 };
 
 // `key` sorts the worst first.
@@ -34,6 +35,7 @@ let state = new URLSearchParams();
 let matching = [];
 let plotted = [];
 let page = 0;
+let plotTimer;
 const orders = new Map();
 
 function element(tag, className, ...children) {
@@ -66,7 +68,7 @@ const chosenSet = () => (Object.hasOwn(data.sets, state.get("set")) ? data.sets[
 
 function wordTest(word) {
   const inText = new Int8Array(texts.length);
-  const has = (place) => (inText[place] ||= lowerTexts[place].includes(word) ? 1 : -1) > 0;
+  const has = (place) => (inText[place] ||= (lowerTexts[place] ??= texts[place].toLowerCase()).includes(word) ? 1 : -1) > 0;
   const inModels = data.modelLists.map((list) => list.some((name) => name.toLowerCase().includes(word)));
   const searched = ["op", "outcome", "marks", "id", "arguments", "message"].map((name) => columns[name]);
   return (index) => inModels[data.models[index]] || searched.some((column) => has(column[index]));
@@ -143,7 +145,6 @@ function headingRow() {
 function drawPlot() {
   const values = state.get("y") === "gain" ? gainError : error;
   const shown = matching.filter((index) => values[index] > 0);
-  byId("figure").hidden = !error.some(Number.isFinite);
   plotted = scatter(byId("plot"), shown, (index) => Math.max(reduction[index] || 1, 1), (index) => values[index], toneOf);
   const exact = matching.reduce((sum, index) => sum + (values[index] === 0), 0);
   const key = Object.entries({ good: "pass", warn: "imprecise", bad: "failing" });
@@ -172,7 +173,9 @@ function render() {
   byId("previous").disabled = page === 0;
   byId("next").disabled = page === pages - 1;
   byId("clear").disabled = !FILTERS.some((name) => state.has(name));
-  drawPlot();
+  clearTimeout(plotTimer);
+  if (matching.length <= PLOTTED_AT_ONCE) drawPlot();
+  else plotTimer = setTimeout(drawPlot, 120);
 }
 
 function update(changes) {
@@ -259,4 +262,5 @@ addEventListener("click", ({ target, defaultPrevented }) => {
 addEventListener("hashchange", follow);
 addEventListener("resize", drawPlot);
 systemDark.onchange = drawPlot;
+byId("figure").hidden = !error.some(Number.isFinite);
 follow();
