@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +37,12 @@ def describe(record: Record) -> Variation:
     except Invalid as error:
         texts = {name: _text(value) for name, value in record.args.items()}
         return replace(bare, args=texts, incomplete=str(error))
+
+
+def describe_unopened(name: str, calls: Counter[str]) -> Variation:
+    modules = {module: count for module, count in calls.items() if module}
+    reason = "a higher-order op: the calls inside it were not recorded"
+    return Variation(f"higher_order.{name}.default", {}, calls.total(), modules, incomplete=reason)
 
 
 def plain(value: Any) -> Any:

@@ -76,7 +76,8 @@ def capture_source(
     fake = request.weights == "none"
     hint = "; if the model needs real values, try --weights random" if fake else ""
     with explained(source, hint), _seeded(), weightless() if fake else nullcontext():
-        subject = build(request)
+        with explained(source):
+            subject = build(request)
         if options.decode and subject.next_step is None:
             raise UserError(f"{source}: --decode needs an hf: model that generates text")
         gradients = True  # a plain function may call backward() itself

@@ -10,8 +10,9 @@ branches when they see one, and it cannot pass a data-dependent op.
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ class Hollow(torch.Tensor):
 
     def __new__(cls, layout: Layout) -> Hollow:
         return torch.Tensor._make_wrapper_subclass(
-            cls, layout.shape, strides=layout.stride, dtype=layout.dtype, device="cpu"
+            cls, layout.shape, strides=layout.stride, dtype=layout.dtype, device=torch.device("cpu")
         )
 
     @classmethod
@@ -115,7 +116,8 @@ def weightless() -> Iterator[None]:
 
 
 def _without_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    traits, first = _traits(op), args[0] if args else None
+    traits = _traits(op)
+    first: Any = args[0] if args else None
     is_real = isinstance(first, torch.Tensor) and not isinstance(first, Hollow)
     if is_real and (op.is_view or traits.changes_layout):
         return op(*args, **kwargs)
@@ -126,7 +128,7 @@ def _without_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             _overwritten.add(first.untyped_storage())
         return first
     if op in _AS_STRIDED:  # may reach outside its argument
-        result = Layout(tuple(args[1]), tuple(args[2]), first.dtype)
+        result: Any = Layout(tuple(args[1]), tuple(args[2]), first.dtype)
     else:
         result = None if has_dynamic_shape(op, args) else _infer(op, args, kwargs)
     if result is None:
@@ -176,19 +178,23 @@ def _infer(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
         fake_args, fake_kwargs = map_tensors(fake, (args, kwargs))
         try:
-            with mode:
+            # torch would log a traceback for each call that it refuses.
+            with mock.patch.object(fake_tensor.log, "disabled", True), mode:
                 result = op(*fake_args, **fake_kwargs)
             known = isinstance(result, torch.Tensor | list | tuple)
             _inferred[key] = map_tensors(Layout.of, result) if known else None
         except (*_NEEDS_VALUES, fake_tensor.UnsupportedOperatorException):
             _inferred[key] = None
+        except RuntimeError:
+            if op.namespace == "aten":
+                raise
+            _inferred[key] = None  # a custom op need not have a fake kernel
     return _inferred[key]
 
 
 def _on_stand_ins(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    places = iter(range(2**31))
-    fill: Callable[[torch.Tensor], Any] = lambda t: _stand_in(t, next(places)) if is_hollow(t) else t  # noqa: E731
-    args, kwargs = map_tensors(fill, (args, kwargs))
+    places = itertools.count()
+    args, kwargs = map_tensors(lambda t: _stand_in(t, next(places)) if is_hollow(t) else t, (args, kwargs))
     if op._opname == "multinomial":
         args = (args[0].abs(), *args[1:])
     result = op(*args, **kwargs)

@@ -17,13 +17,13 @@ _MAX_PROBED = 2**23  # elements; a larger call is tried on meta tensors
 # These take every float dtype, and are costly to try.
 _TAKES_ANY_FLOAT = (
     "convolution",
+    "convolution_backward",
     "mm",
     "bmm",
     "addmm",
     "embedding",
     "_scaled_dot_product_flash_attention_for_cpu",
 )
-_verdicts: dict[Any, bool] = {}
 
 
 def narrowed(variations: Sequence[Variation], dtype: str) -> list[Variation]:
@@ -31,14 +31,13 @@ def narrowed(variations: Sequence[Variation], dtype: str) -> list[Variation]:
     if dtype == "keep":
         return list(variations)
     pairs = [(old, old if old.incomplete else _in_dtype(old, dtype)) for old in variations]
+    takes_dtype = {}
     for old, new in sorted(pairs, key=lambda pair: elements(pair[0])):
-        if new.args != old.args and (kind := _kind(old, dtype)) not in _verdicts:
-            _verdicts[kind] = _is_safe(old) or _runs(new) or not _runs(old)
+        if new.args != old.args and (kind := _kind(old)) not in takes_dtype:
+            takes_dtype[kind] = _is_safe(old) or _runs(new) or not _runs(old)
     note = f"kept in its own dtypes: torch does not take this call in {dtype}"
     return [
-        new
-        if new.args == old.args or _verdicts[_kind(old, dtype)]
-        else replace(old, notes=(*old.notes, note))
+        new if new.args == old.args or takes_dtype[_kind(old)] else replace(old, notes=(*old.notes, note))
         for old, new in pairs
     ]
 
@@ -47,18 +46,18 @@ def elements(variation: Variation) -> int:
     return sum(tensor.numel for tensor in tensors_in(variation.args))
 
 
-def _kind(variation: Variation, dtype: str) -> Any:
+def _kind(variation: Variation) -> Any:
     """What decides whether torch has a kernel for the call."""
     tensors = frozenset((tensor.dtype, tensor.numel == 0) for tensor in tensors_in(variation.args))
     modes = tuple(value for value in variation.args.values() if isinstance(value, str | bool))
-    return variation.op, variation.schema, dtype, tensors, modes
+    return variation.op, tensors, modes
 
 
 def _is_safe(variation: Variation) -> bool:
     op = find_op(variation.op)
     if op is None or "c10d" in op.namespace:  # a collective would wait for its peers
         return True
-    return op.namespace == "aten" and variation.name.removesuffix("_backward") in _TAKES_ANY_FLOAT
+    return op.namespace == "aten" and variation.name in _TAKES_ANY_FLOAT
 
 
 def _runs(variation: Variation) -> bool:
@@ -89,6 +88,8 @@ def _in_dtype(variation: Variation, dtype: str) -> Variation:
         if isinstance(value, TensorSpec):
             if value.dtype not in FLOAT_DTYPES:
                 return value
+            if name == "logsumexp" and "scaled_dot_product" in variation.op:  # attention accumulates it
+                return replace(value, dtype="float32")
             return replace(value, dtype=dtype, values=within(value.values), observed=within(value.observed))
         if kind == "ScalarType":
             return dtype if value in FLOAT_DTYPES else value

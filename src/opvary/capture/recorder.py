@@ -55,9 +55,12 @@ def _decompositions() -> dict[Any, Any]:
 
 
 class Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, *, decompose: bool, float_ranges: bool) -> None:
         super().__init__()
         self.records: dict[Any, Record] = {}
+        self.unopened: dict[str, Counter[str]] = {}  # calls of higher-order ops, by module
         self.tracker = ModuleTracker()
         self._decompose, self._float_ranges = decompose, float_ranges
         self._decomposing: list[Any] = []
@@ -65,6 +68,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return self._higher_order(op, args, kwargs)
         if op.namespace in _NOT_TENSOR_WORK:
             return op(*args, **kwargs)
         if _is_composite(op):
@@ -90,6 +95,14 @@ class Recorder(TorchDispatchMode):
             ]
             self._data_sized.update({t: None for t in tensors_of(result) if t.shape not in fixed})
         return result
+
+    def _higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.name() == "cond":
+            branch = args[1] if args[0] else args[2]
+            with self:
+                return branch(*args[3])
+        self.unopened.setdefault(op.name(), Counter())[self.tracker.current] += 1
+        return op(*args, **kwargs)
 
     def _parts(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Record the op as core ATen ops, changing no argument. NotImplemented if it is to stay whole."""

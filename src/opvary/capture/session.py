@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
-from opvary.capture.describe import describe
+from opvary.capture.describe import describe, describe_unopened
 from opvary.capture.narrowing import narrowed
 from opvary.capture.options import DTYPES
 from opvary.capture.recorder import Recorder
-from opvary.capture.thinning import thinned
+from opvary.capture.thinning import thinned, without_long_loops
 from opvary.errors import UserError
 from opvary.formats.variation_file import VariationFile
 from opvary.variation import Variation
+
+_LONGEST_LOOP = 32
 
 
 class Capture:
@@ -71,7 +73,9 @@ class Capture:
             records = [record for record in self._recorder.records.values() if record.modules]
             variations = narrowed([describe(record) for record in records], self._dtype)
             families = [record.site and (record.op, record.site) for record in records]
-            self._variations = thinned(variations, families, "their sizes depend on the data")
+            variations = thinned(variations, families, "their sizes depend on the data")
+            self._variations = without_long_loops(variations, _LONGEST_LOOP)
+            self._variations += [describe_unopened(*item) for item in self._recorder.unopened.items()]
         return list(self._variations)
 
     def save(self, path: str | os.PathLike[str]) -> None:

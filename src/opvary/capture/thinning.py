@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -10,6 +10,21 @@ from opvary.capture.narrowing import elements
 from opvary.variation import Variation, merge
 
 KEPT = 3
+# A loop over classes, experts or time steps calls one op many times, with only these changed.
+_POSITIONS = ("index", "start", "end", "storage_offset")
+
+
+def without_long_loops(variations: Sequence[Variation], longest: int = KEPT) -> list[Variation]:
+    def family(variation: Variation) -> str:
+        rest = {k: v for k, v in variation.args.items() if k not in _POSITIONS or type(v) is not int}
+        start, end = variation.args.get("start") or 0, variation.args.get("end") or 0
+        length = end - start if type(start) is type(end) is int and "end" in variation.args else None
+        return f"{replace(variation, args=rest).id}/{length}"
+
+    families = [family(variation) for variation in variations]
+    sizes = Counter(families)
+    long = [family if sizes[family] > longest else None for family in families]
+    return thinned(variations, long, "they differ only in a position")
 
 
 def thinned(variations: Sequence[Variation], families: Sequence[Hashable], why: str) -> list[Variation]:

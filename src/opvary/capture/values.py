@@ -19,7 +19,7 @@ Place = tuple[str, int]  # an argument's name, and the index in it if it is a li
 # These must agree, element by element, with the other arguments.
 _EXACT_NAMES = frozenset(
     {"offsets", "offs", "offset2bag", "bag_size", "repeats", "lengths", "batch_sizes", "pivots"}
-    | {"input_lengths", "target_lengths", "sorter"}
+    | {"input_lengths", "target_lengths", "sorter", "info"}
 )
 _INDEX_NAMES = frozenset({"index", "indices", "target", "targets", "maximum_indices", "argmax"})
 _PUTS = ("index_put", "_index_put_impl", "_unsafe_index_put")
@@ -56,8 +56,8 @@ def exact_values(op: Any, name: str, tensor: torch.Tensor, args: dict[str, Any])
         needed = name in _EXACT_NAMES and not tensor.is_floating_point()
     if not needed or not has_values(tensor):
         return None
-    elements = tensor.flatten().tolist()
-    return Values("fill", elements[:1]) if len(set(elements)) == 1 else Values("data", tuple(elements))
+    elements = tuple(tensor.flatten().tolist())
+    return Values("fill", elements[:1]) if len(set(elements)) == 1 else Values("data", elements)
 
 
 @dataclass
@@ -109,12 +109,16 @@ def needed_values(
         return None
     if name == "rois":  # the first column picks the image, and torchvision does not check it
         return Values("uniform", (0, 0.99))
+    if stem in ("poisson", "_standard_gamma", "_sample_dirichlet"):
+        return Values("uniform", (0.1, 4))
     if stem in ("_assert_async", "_functional_assert_async"):
         return Values("fill", (1,))
     if spec.dtype in FLOAT_DTYPES or spec.dtype == "bool" or spec.dtype.startswith("complex"):
         return None
     if namespace == "aten" and name not in _INDEX_NAMES and name not in _EXACT_NAMES:
         return None
+    if stem.startswith("max_unpool"):
+        return Values("distinct", (0, math.prod(args["output_size"])))
     suited = suitable_values(stem, name, index, spec, args)
     if suited != suitable_values("", "", index, spec, args):
         return suited

@@ -6,15 +6,13 @@ import argparse
 import re
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
 
 from opvary.capture import zoo_models
 from opvary.capture.drive import capture_source, capture_spec, make_request
 from opvary.capture.options import add_capture_options
-from opvary.capture.thinning import thinned
+from opvary.capture.thinning import without_long_loops
 from opvary.capture.user_code import from_function
 from opvary.formats.variation_file import VariationFile
-from opvary.variation import Variation
 
 _TABLE = """
 # Classifiers
@@ -80,6 +78,10 @@ torchvision:retinanet_resnet50_fpn --set min_size=480
 torchvision:fcos_resnet50_fpn --set min_size=384
 torchvision:fasterrcnn_mobilenet_v3_large_320_fpn
 torchvision:maskrcnn_resnet50_fpn --set min_size=320 --set box_detections_per_img=8
+hf:deformable_detr --input 1x3x256x256
+hf:mask2former --input 1x3x256x256
+hf:sam
+hf:depth_anything
 hf:yolos
 hf:detr --input 1x3x384x512
 hf:rt_detr --input 1x3x320x320
@@ -109,6 +111,10 @@ hf:convbert
 hf:squeezebert
 hf:roformer
 hf:longformer --input 1x512
+hf:fnet
+hf:xlnet
+hf:funnel
+hf:nystromformer
 hf:clip --input 2x77
 hf:siglip --input 2x64
 # Language models: a prompt, then one step with the cache
@@ -134,6 +140,9 @@ hf:smollm3 --decode --input 4x16
 hf:starcoder2 --decode
 hf:cohere --decode
 hf:mamba --decode --input 1x8
+hf:recurrent_gemma --input 1x8
+hf:rwkv --decode --input 1x4
+hf:lfm2 --decode
 hf:t5 --decode
 hf:bart --decode
 # Mixtures of experts
@@ -141,6 +150,7 @@ hf:mixtral --decode
 hf:qwen3_moe --decode --input 1x8
 hf:gpt_oss --decode --input 1x8
 hf:deepseek_v3 --decode --input 1x4
+hf:qwen3_next --decode --input 1x2
 hf:switch_transformers
 # Speech and audio
 hf:whisper --decode
@@ -149,6 +159,8 @@ hf:wavlm --input 1x32000
 hf:wav2vec2-conformer --input 1x24000 --set vocab_size=32
 hf:audio-spectrogram-transformer
 hf:moonshine
+hf:speech_to_text --input 1x200x80
+hf:encodec --input 1x1x8000
 zoo:vocoder
 zoo:speech_lstm
 # Diffusion
@@ -165,11 +177,15 @@ zoo:token_sampling
 torchvision:resnet18 --train --input 2x3x224x224
 torchvision:mobilenet_v3_small --train --input 2x3x224x224
 torchvision:squeezenet1_0 --train
+torchvision:ssdlite320_mobilenet_v3_large --train --input 2x3x320x320
+torchvision:fcos_resnet50_fpn --train --set min_size=256
+torchvision:lraspp_mobilenet_v3_large --train --input 2x3x128x128
 timm:vit_tiny_patch16_224 --train --optimizer adamw
 timm:convnext_atto --train
 hf:bert --train --optimizer adamw --input 2x32
 hf:gpt2 --train --optimizer adamw --input 1x64
 hf:t5 --train
+hf:whisper --train
 hf:llama --train --set hidden_size=576 --set intermediate_size=1536 --set num_attention_heads=9 \
     --set num_key_value_heads=3 --set num_hidden_layers=30
 zoo:unet --train
@@ -182,8 +198,6 @@ torchvision:swin_t --decompose
 timm:mobilenetv3_small_050 --decompose
 hf:distilbert --decompose
 """
-# A loop over classes, experts or time steps calls one op many times, with only these changed.
-_POSITIONS = ("index", "start", "end", "fill_value", "storage_offset")
 
 
 def _options(line: str) -> tuple[str, argparse.Namespace]:
@@ -215,14 +229,8 @@ def capture_entry(name: str) -> VariationFile:
         )
     else:
         file = capture_spec(spec, options, "bfloat16")
-    families = [_without_positions(variation) for variation in file.variations]
-    variations = thinned(file.variations, families, "they differ only in a position or a fill value")
+    variations = without_long_loops(file.variations)
     return replace(file, variations=[replace(v, modules=_by_pattern(v.modules)) for v in variations])
-
-
-def _without_positions(variation: Variation) -> Any:
-    rest = {k: v for k, v in variation.args.items() if k not in _POSITIONS or type(v) is not int}
-    return replace(variation, args=rest).id
 
 
 def _by_pattern(modules: dict[str, int]) -> dict[str, int]:
