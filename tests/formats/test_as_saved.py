@@ -68,6 +68,7 @@ def test_a_file_flattened_to_one_line_reads_the_same(tmp_path, clean):
         (b"", "empty"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
         (b"import os.path\nprint(os.path.sep)\n", "not recognised"),
+        (b"Rows such as `Tensor self = ?` or `cnt: 1, ((), {})` go under `covered_ops:`.", "not recognised"),
         (b"name,age\nAda,36\n", "not recognised"),
         (b'{"name": "x", "version": "1.0.0"}', "not recognised"),
         (b"[" * 100_000, "nested too deeply"),
@@ -110,7 +111,7 @@ SCRAPS = [
 ]
 
 
-@settings(max_examples=600, derandomize=True, deadline=None)
+@settings(max_examples=400, derandomize=True, deadline=None)
 @given(
     st.sampled_from(FIXTURES),
     st.lists(

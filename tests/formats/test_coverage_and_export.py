@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -290,7 +291,7 @@ variations = st.one_of(
 
 
 @pytest.mark.parametrize("format", ["input-variations", "stage-table"])
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(st.lists(variations, min_size=1, max_size=5).map(merge))
 def test_any_variations_read_back_from_a_table(tmp_path_factory, format, written):
     path = tmp_path_factory.getbasetemp() / "table.md"

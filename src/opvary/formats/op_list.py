@@ -42,6 +42,7 @@ class OpList:
     offered: set[str] | None = None  # a coverage report's tested ops
     kernel_keys: dict[str, list[str]] = field(default_factory=dict)  # a manifest's dtypes and dim orders
     any_overload: set[str] = field(default_factory=set)  # those that may be written without their overload
+    written: dict[str, str] = field(default_factory=dict)  # each op as the file spells it
     warnings: list[str] = field(default_factory=list)
 
 
@@ -75,6 +76,10 @@ def _sections(text: str) -> dict[str, dict[str, list[str]]]:
     return sections
 
 
+def _written(*groups: Iterable[str]) -> dict[str, str]:
+    return {dotted(name): name for names in groups for name in names}
+
+
 def _counts(*sections: Mapping[str, list[str]]) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for section in sections:
@@ -86,9 +91,10 @@ def _counts(*sections: Mapping[str, list[str]]) -> dict[str, int]:
 def read_coverage_report(text: str) -> OpList:
     sections = _sections(text)
     covered = sections.get("covered_ops", {})
-    needed = _counts(covered, sections.get("uncovered_ops", {}))
+    uncovered = sections.get("uncovered_ops", {})
+    needed = _counts(covered, uncovered)
     offered = set(map(dotted, sections.get("all_generated_ops", covered)))
-    found = OpList("coverage report", needed, "models", offered)
+    found = OpList("coverage report", needed, "models", offered, written=_written(covered, uncovered))
     for key, count in (("_production_ops", len(needed)), ("_generated_ops", len(offered))):
         stated = re.search(rf"(?<!\w){key}\"?\s*:\s*(\d{{1,9}})", text)
         if stated and int(stated[1]) != count:
@@ -97,13 +103,15 @@ def read_coverage_report(text: str) -> OpList:
 
 
 def read_root_operators(text: str) -> OpList:
-    return OpList("root_operators list", _counts(_sections(text).get("root_operators", {})), "models")
+    roots = _sections(text).get("root_operators", {})
+    return OpList("root_operators list", _counts(roots), "models", written=_written(roots))
 
 
 def read_manifest(text: str) -> OpList:
     sections = _sections(text)
     operators, metadata = sections.get("operators", {}), sections.get("et_kernel_metadata", {})
-    found = OpList("ExecuTorch manifest", dict.fromkeys(map(dotted, [*operators, *metadata]), 1))
+    written = _written(operators, metadata)
+    found = OpList("ExecuTorch manifest", dict.fromkeys(written, 1), written=written)
     for name, words in metadata.items():
         found.kernel_keys[dotted(name)] = list(dict.fromkeys(w for w in words if re.match(r"v\d+/", w)))
     for name, words in operators.items():
@@ -139,6 +147,7 @@ def read_census_or_list(text: str) -> OpList | None:
         if counted
         else OpList("list of ops", dict.fromkeys(weights, 1))
     )
+    found.written = _written(name for name, _ in entries)
     found.any_overload = {dotted(name) for name, _ in entries if not name.endswith(".default")}
     if stray:
         found.warnings.append(f"no op was read on line {', '.join(map(str, stray[:10]))}")

@@ -22,15 +22,27 @@ from opvary.variation import Variation
 MAX_BYTES = 64 * 2**20
 _HEAD = 2**20  # a format shows within this many characters
 _GAP = r"[^\S\n]{0,40}"
-# The first that matches names the format.
+_SHAPE = r"< ?\[[^][]{0,300}\] ?>"
+_KEY_END = r"[\"' ]{0,9}:"
+# The first format with a sign that matches is the file's.
 _SIGNS = {
-    "variations": rf'(?m)^{_GAP}\{{(?=[\s\S]{{0,20000}}?"(?:variations|format)"\s{{0,40}}:)',
-    "operator-log": rf"\bOperator{_GAP}:{_GAP}[\w.]{{1,300}}\s+cnt{_GAP}:|\bcnt{_GAP}:{_GAP}\d+{_GAP},{_GAP}\({_GAP}\(",
-    "stage-table": r"Input\s+Variations[\s|]+ttnn\s+op|\d[\s|]{1,99}(?:Tensor ?< ?\[[^][]{0,300}\] ?>|Scalar) ?,",
-    "input-variations": rf"High\s+Level\s+Operations\s+Status|ATen\s+Input\s+Variations|Tensor(?:<\[[^][]{{0,300}}\]>)?\s+\w{{1,99}}{_GAP}={_GAP}\?",
-    "coverage": r"(?<!\w)(?:(?:un)?covered_ops|all_generated_ops)[\"' ]{0,9}:",
-    "root-operators": r"(?<!\w)root_operators[\"' ]{0,9}:",
-    "selected-operators": r"(?<!\w)(?:et_kernel_metadata|include_all_operators)[\"' ]{0,9}:|(?<!\S)operators:\s+\w+::",
+    "variations": (r'"variations"\s*:', r'\A\s*\{\s*"format"'),
+    "operator-log": (
+        rf"\bOperator{_GAP}:{_GAP}[\w.]{{1,300}}\s+cnt{_GAP}:",
+        rf"\bcnt{_GAP}:{_GAP}\d+{_GAP},{_GAP}\({_GAP}\(",
+    ),
+    "stage-table": (r"Input\s+Variations[\s|]+ttnn\s+op", rf"\d[\s|]{{1,99}}(?:Tensor ?{_SHAPE}|Scalar) ?,"),
+    "input-variations": (
+        r"High\s+Level\s+Operations\s+Status[\s|]*(?:Operations|\*\*\*|$)",
+        r"ATen\s+Input\s+Variations[\s|]+Status",
+        rf"Tensor(?:{_SHAPE})?\s+\w{{1,99}}{_GAP}={_GAP}\?",
+    ),
+    "coverage": (rf"\b(?:(?:un)?covered_ops|all_generated_ops){_KEY_END}",),
+    "root-operators": (rf"\broot_operators{_KEY_END}",),
+    "selected-operators": (
+        rf"\b(?:et_kernel_metadata|include_all_operators){_KEY_END}",
+        r"\boperators:\s+\w+::\S+:\s",
+    ),
 }
 _LISTS: dict[str | None, Callable[[str], OpList | None]] = {
     "coverage": op_list.read_coverage_report,
@@ -46,13 +58,15 @@ _TOO_DEEP = re.compile(
 
 def _recognised(path: Path) -> tuple[str | None, str]:
     text = read_text(path, MAX_BYTES)
-    head = text[:_HEAD]
+    head = re.sub(r"(?<!`)`[^`\n]{1,300}`(?!`)", "", text[:_HEAD])  # prose may quote a format
     if not text.strip():
         raise UserError(f"{path}: the file is empty")
     if deep := _TOO_DEEP.search(head):
         line = head.count("\n", 0, deep.start()) + 1
         raise UserError(f"{path}: line {line}: nested too deeply")
-    return next((kind for kind, sign in _SIGNS.items() if re.search(sign, head)), None), text
+    return next(
+        (kind for kind, signs in _SIGNS.items() if any(re.search(s, head) for s in signs)), None
+    ), text
 
 
 def _list_in(kind: str | None, text: str) -> OpList | None:

@@ -17,7 +17,8 @@ from opvary.formats.text import pieces, sections, table_rows, without_markup
 from opvary.variation import Invalid, Variation
 
 _HEADING = re.compile(
-    r"^(?:#+ ?)?((?:stablehlo|chlo|arith|tensor)\.[\w.]{1,99}?)(?:\.md|::\S+)?$|^### ([\w.]{1,300})(?:::\S+)?$"
+    r"^(?:#+ ?)?((?:stablehlo|chlo|arith|tensor)\.[\w.]{1,99}?)(?:\.md|::\S+)?$"
+    r"|^### ([\w.]{1,300})(?:::\S+)?$"
     r"|(?<!\S)(\w{1,99}\.[\w.]{1,300})(?:::\S{1,99})?\s+(?=(?:STABLE HLO|ATen) Input Variations)",
     re.MULTILINE,
 )

@@ -67,7 +67,8 @@ def stage_table_text(rows: Iterable[StageRow], remarks: Sequence[str]) -> str:
         text += f"\n### {_heading(op)}\n\n\n{_STAGE_HEADER}"
         for index, row in enumerate(group):
             name = qualified(op) if OP.fullmatch(op) else "unknown::op"
-            text += f"|{index}|{_stage_call(row.variation)}|{row.ttnn_op and _heading(row.ttnn_op)}|{name}|{row.stage}|\n"
+            ttnn_op = row.ttnn_op and _heading(row.ttnn_op)
+            text += f"|{index}|{_stage_call(row.variation)}|{ttnn_op}|{name}|{row.stage}|\n"
         written += [row.variation for row in group]
     return _paragraphs(remarks) + text[1:] + exact.comments(written, read_stage_table(text, "", {}).rows)
 

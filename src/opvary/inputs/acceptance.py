@@ -130,7 +130,7 @@ def _pattern(value: Any) -> Hashable:
     if isinstance(value, bool | str):
         return value
     # A scalar may be too large for float16.
-    return type(value), value if isinstance(value, int | float) and abs(value) > 65504 else None
+    return type(value).__name__, value if isinstance(value, int | float) and abs(value) > 65504 else None
 
 
 def _shrunken(variation: Variation) -> Variation:

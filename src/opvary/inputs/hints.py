@@ -113,6 +113,18 @@ _BY_OP: dict[tuple[str, str], Rule] = {
         target=_class_index,
         weight=_SPREAD,
     ),
+    **_for(
+        "_sparse_coo_tensor_with_dims_and_tensors",
+        indices=lambda args, _: Values("uniform", (0, min(args["size"][: args["sparse_dim"]], default=0))),
+    ),
+    **_for(
+        "max_unpool2d max_unpool3d",
+        indices=lambda args, _: Values("distinct", (0, math.prod(args["output_size"]))),
+    ),
+    **_for(
+        "one_hot",
+        self=lambda args, _: Values("uniform", (0, args["num_classes"] if args["num_classes"] > 0 else 16)),
+    ),
     **_for("repeat_interleave", repeats=Values("uniform", (1, 4))),
     **_for("bincount", self=Values("uniform", (0, 16))),
     **_for("searchsorted", sorted_sequence=Values("sorted", (-3, 3))),

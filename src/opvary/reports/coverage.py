@@ -46,6 +46,9 @@ class Coverage:
     def missing(self) -> list[Need]:
         return [need for need in self.needs if need.missing is not None]
 
+    def _name(self, need: Need) -> str:
+        return self.listed.written.get(need.op, need.op)
+
     def to_json(self) -> dict[str, Any]:
         weight, covered_weight = (sum(need.weight for need in needs) for needs in (self.needs, self.covered))
         return {
@@ -61,10 +64,10 @@ class Coverage:
             "against": self.against,
             "predicted": self.predicted,
             "variations": self.variations,
-            "missing": [{"op": n.op, "weight": n.weight, "reason": n.missing} for n in self.missing],
-            "covered_ops": [need.op for need in self.covered],
-            "decomposed": [need.op for need in self.covered if need.decomposed],
-            "not_tensor_ops": [need.op for need in self.apart],
+            "missing": [{"op": self._name(n), "weight": n.weight, "reason": n.missing} for n in self.missing],
+            "covered_ops": [self._name(need) for need in self.covered],
+            "decomposed": [self._name(need) for need in self.covered if need.decomposed],
+            "not_tensor_ops": [self._name(need) for need in self.apart],
         }
 
 

@@ -161,7 +161,7 @@ def selected_operators(source: Source) -> str:
             keyless[variation.op] += 1
     if keyless:
         source.warnings.append(
-            f"no kernel key is known for {wording.count(keyless.total(), 'variation')} that torch cannot run, "
+            f"there is no kernel key for {wording.count(keyless.total(), 'incomplete variation')}, "
             f"of {wording.some(sorted(keyless), 5)}"
         )
     if plain := sorted({variation.op for variation in variations if out_form(variation.op) is None}):

@@ -23,14 +23,8 @@ if TYPE_CHECKING:
 _AGAINST = {"kernels": "have a kernel", "list": "are in the other list", "run": "were right in the run"}
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def add_kernels_option(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--needs", required=True, metavar="FILE", help="a file, a folder of variations, or `zoo`"
-    )
-    against = parser.add_mutually_exclusive_group()
-    against.add_argument("--have", metavar="FILE", help="compare with this list, by exact name")
-    against.add_argument("--run", type=Path, metavar="DIR", help="count only what was right in this run")
-    against.add_argument(
         "--kernels",
         action="append",
         default=[],
@@ -38,6 +32,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="more kernel files; repeatable",
     )
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--needs", required=True, metavar="FILE", help="a file, a folder of variations, or `zoo`"
+    )
+    against = parser.add_mutually_exclusive_group()
+    against.add_argument("--have", metavar="FILE", help="compare with this list, by exact name")
+    against.add_argument("--run", type=Path, metavar="DIR", help="count only what was right in this run")
+    add_kernels_option(against)
     parser.add_argument(
         "--top", type=int, default=30, metavar="N", help="missing ops to show (default: 30; 0: all)"
     )
@@ -112,10 +116,10 @@ def _text(found: Coverage, source: str, top: int) -> str:
     if found.apart:
         where = "counted above" if found.against == "list" else "not counted above"
         out.line(f"Not tensor ops ({len(found.apart)}, {where}): {some(figures['not_tensor_ops'], 3)}")
-    shown = found.missing[: top if top > 0 else None]
+    shown = figures["missing"][: top if top > 0 else None]
     if shown:
         out.heading(f"Missing, the most {unit} first" if unit else "Missing")
-        rows = [[need.op, *([f"{need.weight:,}"] if unit else []), need.missing or ""] for need in shown]
+        rows = [[gap["op"], *([f"{gap['weight']:,}"] if unit else []), gap["reason"]] for gap in shown]
         header = ["Op", *([unit.capitalize()] if unit else []), "Why"]
         out.table(header, rows, left=(0, len(header) - 1))
     if len(shown) < len(found.missing):

@@ -13,6 +13,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from opvary.cli.commands.coverage import add_kernels_option
 from opvary.errors import UserError
 from opvary.files import write_text
 
@@ -28,14 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a run; or variation files, folders of them, `zoo`, or files that `opvary import` reads",
     )
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
-    parser.add_argument(
-        "--kernels",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="DIR",
-        help="more kernel files; repeatable",
-    )
+    add_kernels_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
