@@ -1,4 +1,4 @@
-"""How report, merge and diff grow with a run's size. Run as `PYTHONPATH=tests python tests/reports/scale.py`."""
+"""How report, merge and diff grow with a run: `PYTHONPATH=tests python tests/reports/scale.py`."""
 
 import os
 import random

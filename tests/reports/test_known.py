@@ -82,7 +82,8 @@ def test_dry_does_not_show_that_wrong_values_are_mended(tmp_path):
 
 
 def test_a_file_as_people_save_it(tmp_path):
-    text = f"Our failures\n\n```yaml\n{FILE}```\n".replace("\n", "\r\n")
+    typed = FILE.replace("    ", "\t\t").replace("too few", "too\xa0few").replace("rejected", "Rejected")
+    text = f"Our failures\n\n```yaml\n{typed}```\n".replace("\n", "\r\n")
     assert load(tmp_path, text, "utf-16").entries[0].reason == "too few banks"
 
 

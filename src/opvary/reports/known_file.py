@@ -23,6 +23,7 @@ _EXPECTABLE = tuple(outcome for outcome in OUTCOMES if outcome not in ("pass", "
 _TARGETS = ("card", "sim", "dry", "model")
 _VERSIONED = ("opvary", "torch", "ttnn", "sfpi", "ttsim", "firmware", "driver")
 _START = re.compile(r"^(?:format\s*:|failures\s*:|\s*\{)", re.MULTILINE)
+_INDENT = re.compile(r"^[ \t]+", re.MULTILINE)
 _FENCE = re.compile(r"^```.*$|\x1a|^[ \t]+$", re.MULTILINE)
 
 
@@ -75,6 +76,7 @@ class _Misplaced(Exception):
 
 
 def parse_entries(text: str, path: Path) -> list[Entry]:
+    text = _INDENT.sub(lambda found: found[0].expandtabs(2), text.replace("\xa0", " "))
     start = _START.search(text)
     if start is None:
         raise UserError(f"{path}: not a known-failures file: it has no 'failures:' list")
@@ -156,9 +158,9 @@ def _texts(node: yaml.Node | None, choices: Collection[str] = ()) -> tuple[str, 
         return ()
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     for item in items:
-        if choices and _text(item) not in choices:
+        if choices and _text(item).lower() not in choices:
             raise _Misplaced(item, f"{_text(item)!r:.60} is not one of {', '.join(choices)}")
-    return tuple(dict.fromkeys(map(_text, items)))
+    return tuple(dict.fromkeys(_text(item).lower() if choices else _text(item) for item in items))
 
 
 def _range(node: yaml.Node) -> SpecifierSet:

@@ -16,6 +16,7 @@ Row = Sequence[str]
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # An underscore can end emphasis only at the end of a word, and a bracket makes a link only before `(` or `:`.
 _MARKUP = re.compile(r"[\\`*|~$<>&]|_(?!_*[^\W_])|(?<=\])[(:]")
+_PLAIN = re.compile(r"[A-Za-z0-9.+-]*")
 _BLOCK_START = re.compile(r"^(\d*)([#+.)=-])(?=[\s#=-])")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 _STYLES = {"bold": "1", "dim": "2", "bad": "31", "good": "32", "warn": "33"}
@@ -27,6 +28,8 @@ def printable(text: str) -> str:
 
 
 def escape_markdown(text: str) -> str:
+    if _PLAIN.fullmatch(text):  # most cells are figures
+        return text
     return _MARKUP.sub(lambda found: _ENTITIES.get(found[0], "\\" + found[0]), printable(text))
 
 

@@ -89,10 +89,10 @@ def page_html(
         predicted=run.info.target == "model",
         outcomes={name: outcomes[name] for name in wording.OUTCOMES if outcomes[name]},
         tones=_TONES,
-        total=score.total(results),
+        total=score.total(run.results),
         columns=score.COLUMNS,
-        by_op=score.by_op(results),
-        by_model=score.by_model(results),
+        by_op=score.by_op(run.results),
+        by_model=score.by_model(run.results),
         # A triage that an earlier run left in this folder says nothing about this one.
         triage=[group for group in triage if not group.ids or any(name in places for name in group.ids)],
         earlier=earlier,

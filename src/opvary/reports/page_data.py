@@ -68,15 +68,18 @@ _DETAILS: dict[str, Callable[[Result], str | None]] = {
 def case_data(results: list[Result]) -> dict[str, Any]:
     texts: dict[str, int] = {"": 0}
     model_lists: dict[tuple[str, ...], int] = {}
-
-    def column(read: Callable[[Result], str | None]) -> list[int]:
-        return [texts.setdefault(read(result) or "", len(texts)) for result in results]
-
-    details = {label: column(read) for label, read in _DETAILS.items()}
+    readers = {**_COLUMNS, **_DETAILS}
+    places: dict[str, list[int]] = {name: [] for name in readers}
+    models = []
+    for result in results:  # one pass: a large run does not fit in the processor's cache
+        models.append(model_lists.setdefault(tuple(result.models), len(model_lists)))
+        for name, read in readers.items():
+            text = read(result)
+            places[name].append(texts.setdefault(text, len(texts)) if text else 0)
     return {
-        "columns": {name: column(read) for name, read in _COLUMNS.items()},
-        "details": {label: places for label, places in details.items() if any(places)},
-        "models": [model_lists.setdefault(tuple(result.models), len(model_lists)) for result in results],
+        "columns": {name: places[name] for name in _COLUMNS},
+        "details": {label: places[label] for label in _DETAILS if any(places[label])},
+        "models": models,
         "modelLists": list(model_lists),
         "texts": list(texts),
     }

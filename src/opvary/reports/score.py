@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ COLUMNS = COVERAGE_COLUMNS + ACCURACY_COLUMNS
 _SOUND = RIGHT | {"accepted"}
 
 
-@dataclass
+@dataclass(slots=True)
 class Score:
     """One row of the table. `score` says what ran; `right` says what gave the right values."""
 
@@ -86,7 +85,9 @@ def by_model(results: Iterable[Result]) -> list[Score]:
 
 
 def _grouped(named: Iterable[tuple[str, Result]]) -> list[Score]:
-    groups: dict[str, list[Result]] = defaultdict(list)
+    scores: dict[str, Score] = {}
     for name, result in named:
-        groups[name].append(result)
-    return [total(groups[name], name) for name in sorted(groups)]
+        if name not in scores:
+            scores[name] = Score(name)
+        scores[name].add(result)
+    return [scores[name] for name in sorted(scores)]
