@@ -208,6 +208,22 @@ def test_an_archive_may_call_only_tensor_ops(archive, target, capsys):
     assert "cannot be replayed" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        ("{", "truncated"),
+        ("[" * 100_000, "nested too deeply"),
+        ('{"graph_module": {}}', "cannot be replayed"),
+    ],
+    ids=["cut", "deep", "empty"],
+)
+def test_a_damaged_archive_is_refused(graph, message, capsys):
+    with zipfile.ZipFile("damaged.pt2", "w") as damaged:
+        damaged.writestr("net/models/model.json", graph)
+    assert main(["capture", "damaged.pt2"]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_an_archive_refuses_a_size_that_it_was_not_exported_for(archive, capsys):
     assert main(["capture", str(archive), "--input=2x5"]) == 2
     assert "Nx4, not 2x5" in capsys.readouterr().err

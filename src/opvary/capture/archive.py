@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 import operator
 import zipfile
@@ -25,7 +24,7 @@ from opvary.capture.options import MODEL_FORMS, Input
 from opvary.capture.session import Capture
 from opvary.catalog import canonical, find_op
 from opvary.errors import UserError
-from opvary.files import MAX_FILE_BYTES
+from opvary.files import MAX_FILE_BYTES, parse_json
 from opvary.formats.variation_file import VariationFile
 from opvary.inputs import on_device_dtypes
 from opvary.variation import Variation, merge
@@ -79,7 +78,7 @@ def _programs(path: Path) -> list[Json]:
         graphs = [item for item in archive.infolist() if any(fnmatch(item.filename, p) for p in _GRAPH_FILES)]
         if sum(item.file_size for item in graphs) > MAX_FILE_BYTES:
             raise UserError(f"{path}: its graph is too large: the limit is {MAX_FILE_BYTES // 2**20} MiB")
-        programs = [json.loads(archive.read(item)) for item in graphs]
+        programs = [parse_json(archive.read(item).decode(), f"{path}: {item.filename}") for item in graphs]
     programs = [program for program in programs if isinstance(program, dict) and "graph_module" in program]
     if not programs:
         raise UserError(f"{path}: holds no torch.export graph; for a checkpoint, load it in FILE.py:FUNCTION")

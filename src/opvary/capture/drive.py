@@ -57,7 +57,7 @@ def capture_spec(spec: str, options: argparse.Namespace, dtype: str) -> Variatio
     if Path(spec).is_file():
         from opvary.capture.archive import capture_archive
 
-        with explained(spec):
+        with explained(f"{spec}: its graph cannot be replayed"):
             return capture_archive(Path(spec), options, dtype)
     raise UserError(f"{spec}: no such file or kind of model; give {MODEL_FORMS}")
 
