@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opvary.capture.session import Capture as capture
-    from opvary.registry import Decline, kernel
+    from opvary.registry import Decline, Meta, decomposed, kernel
 
 __version__ = "0.1.0"
-__all__ = ["Decline", "capture", "kernel"]
+__all__ = ["Decline", "Meta", "capture", "decomposed", "kernel"]
 
-_HOMES = {"Decline": "opvary.registry", "kernel": "opvary.registry"}
+_HOMES = dict.fromkeys(("Decline", "Meta", "decomposed", "kernel"), "opvary.registry")
 
 
 def __getattr__(name: str) -> Any:

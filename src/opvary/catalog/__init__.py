@@ -1,6 +1,16 @@
 """What is known about each op: torch's schema, and the kind of arithmetic that it does."""
 
+from opvary.catalog.call import Call
 from opvary.catalog.schemas import Parameter, Schema, canonical, find_op, load_definitions, schema_of
 from opvary.catalog.spellings import functional_form
 
-__all__ = ["Parameter", "Schema", "canonical", "find_op", "functional_form", "load_definitions", "schema_of"]
+__all__ = [
+    "Call",
+    "Parameter",
+    "Schema",
+    "canonical",
+    "find_op",
+    "functional_form",
+    "load_definitions",
+    "schema_of",
+]

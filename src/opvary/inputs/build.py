@@ -3,36 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from opvary.arithmetic.rounding import to_bfloat8_b
-from opvary.catalog import Parameter, Schema, find_op, schema_of
+from opvary.catalog import Call, Parameter, schema_of
 from opvary.inputs.dtypes import torch_dtype
 from opvary.inputs.generator import generate
 from opvary.inputs.hints import suitable_values
 from opvary.variation import Invalid, TensorSpec, Values, Variation, to_number
-
-
-@dataclass(frozen=True)
-class Call:
-    """An op with all its arguments as torch takes them, in schema order."""
-
-    schema: Schema
-    args: dict[str, Any]
-
-    def run(self) -> Any:
-        """Call torch. An in-place op changes `args`."""
-        overload = find_op(self.schema.op)
-        if overload is None:
-            raise Invalid(
-                f"{self.schema.op} is not defined; name the module or file that does so with --load"
-            )
-        keywords = {name for name, parameter in self.schema.parameters.items() if parameter.keyword_only}
-        positional = [value for name, value in self.args.items() if name not in keywords]
-        return overload(*positional, **{name: self.args[name] for name in keywords})
 
 
 def build(variation: Variation, seed: int = 0, *, key: str | None = None, observed: bool = False) -> Call:
@@ -61,23 +41,28 @@ def build_meta(variation: Variation) -> Call:
     return _call(variation, tensor, "meta")
 
 
+def torch_value(parameter: Parameter, value: Any, device: str = "cpu") -> Any:
+    """An argument that holds no tensor, as torch takes it."""
+    if parameter.kind == "Device":
+        return torch.device(device)
+    if value is None:
+        return False if parameter.is_placement and not parameter.optional else None
+    if isinstance(value, list):
+        return [torch_value(parameter, item) for item in value]
+    if parameter.kind == "ScalarType":
+        return torch_dtype(value)
+    if parameter.kind in ("MemoryFormat", "Layout"):
+        return getattr(torch, value)
+    return value if parameter.kind == "str" else to_number(value)
+
+
 def _call(variation: Variation, tensor: Callable[[TensorSpec, str, int], torch.Tensor], device: str) -> Call:
     def convert(parameter: Parameter, value: Any, place: int = 0) -> Any:
-        if parameter.kind == "Device":
-            return torch.device(device)
-        if parameter.is_placement and value is None and not parameter.optional:
-            return False
-        if value is None:
-            return None
         if isinstance(value, list):
             return [convert(parameter, item, index) for index, item in enumerate(value)]
         if isinstance(value, TensorSpec):
             return tensor(value, parameter.name, place)
-        if parameter.kind == "ScalarType":
-            return torch_dtype(value)
-        if parameter.kind in ("MemoryFormat", "Layout"):
-            return getattr(torch, value)
-        return value if parameter.kind == "str" else to_number(value)
+        return torch_value(parameter, value, device)
 
     schema = schema_of(variation.op, variation.schema)
     filled = schema.filled(variation.args)

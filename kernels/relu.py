@@ -1,0 +1,8 @@
+import ttnn
+
+from opvary import kernel
+
+
+@kernel("aten.relu.default")
+def relu(x: ttnn.Tensor) -> ttnn.Tensor:
+    return ttnn.relu(x)

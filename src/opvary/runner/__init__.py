@@ -1,0 +1,1 @@
+"""Running variations: each goes to a worker process, and comes back as a result."""

@@ -1,0 +1,257 @@
+"""A device that stays usable: its worker is replaced, and its board reset or swapped, as needed."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opvary.errors import UserError
+from opvary.runner import boards
+from opvary.runner.limits import cores
+from opvary.runner.messages import Job, KernelInfo, Reply, Setup
+from opvary.runner.options import RunOptions
+from opvary.runner.process import WorkerInProcess, WorkerLost, WorkerProcess
+from opvary.runner.supervisor import Supervisor
+from opvary.targets.environment import environment
+from opvary.targets.kernel_cache import CacheSlot
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_START_SECONDS = 300
+_ON_HANG_SECONDS = 900
+_WATCHER_PERIOD_SECONDS = "5"
+
+
+class DeviceLost(Exception):
+    """No case can run any more."""
+
+
+@dataclass(frozen=True)
+class Crew:
+    """What the processes of one run have in common."""
+
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    size: int = 1
+    evidence: Path | None = None  # where the traces of crashes and hangs are kept
+
+
+class Device:
+    """`options.target` must be a real target, not `auto`."""
+
+    def __init__(
+        self, options: RunOptions, crew: Crew | None = None, supervisor: Supervisor | None = None
+    ) -> None:
+        self.options = options
+        self.crew = crew or Crew()
+        self.chip: str | None = None
+        self.earlier_than_last: list[str] = []  # what the last case's worker had run before it
+        self._earlier: list[str] = []
+        self._supervisor = supervisor
+        self._worker: WorkerProcess | WorkerInProcess | None = None
+        self._cache: CacheSlot | None = None
+        self._is_open = False
+        self._lost: str | None = None
+        self._boards: boards.BoardPool | None = None
+        if options.target == "card":
+            self._boards = boards.BoardPool(
+                boards.chosen_boards(options.cards), self.crew.name, options.busy_timeout
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: Any, *_: Any) -> None:
+        self.close(gently=error_type is None)
+
+    @property
+    def board(self) -> str | None:
+        return self._boards.held if self._boards else None
+
+    @cached_property
+    def kernels(self) -> dict[str, KernelInfo]:
+        try:
+            return self._start()
+        except boards.NoBoard as error:
+            raise DeviceLost(str(error)) from None
+
+    def _start(self) -> dict[str, KernelInfo]:
+        options = self.options
+        self._stop(gently=True)
+        variables = environment(options.target, options.arch)
+        if options.target != "model":
+            self._cache = self._cache or CacheSlot(options.target)
+            variables["TT_METAL_CACHE"] = str(self._cache.path)
+        if options.watcher:
+            variables["TT_METAL_WATCHER"] = _WATCHER_PERIOD_SECONDS
+        if self._boards:
+            variables |= boards.board_environment(self._boards.held or self._boards.acquire())
+        threads = max(cores() // self.crew.size, 1)
+        setup = Setup(
+            options.target, options.kernel_folders, options.definitions, options.device_params, threads
+        )
+        if options.in_process:
+            self._worker = WorkerInProcess(variables)
+        else:
+            if self._supervisor is None or not self._supervisor.is_alive:
+                self._supervisor = Supervisor()
+            self._worker = WorkerProcess(self._supervisor, variables)
+        try:
+            return self._worker.ask("load", setup, timeout=_START_SECONDS)
+        except WorkerLost as lost:
+            raise UserError(
+                f"loading ttnn and the kernels failed: {lost}\n{self._worker.log()[-1500:]}"
+            ) from None
+
+    def open(self) -> None:
+        """Have a worker with the device open. Raises `DeviceLost`."""
+        while not self._is_open:
+            if self._lost:
+                raise DeviceLost(self._lost)
+            try:
+                if self._worker is None:
+                    vars(self).setdefault("kernels", self._start())
+            except boards.NoBoard as error:
+                self._lost = str(error)
+                continue
+            if problem := self._open_worker():
+                self._give_up(problem)
+
+    def _open_worker(self) -> str | None:
+        assert self._worker is not None
+        try:
+            timeout = self.options.busy_timeout if self._boards else _START_SECONDS
+            self.chip = self._worker.ask("open", timeout=timeout)
+        except WorkerLost as lost:
+            if "Waiting for lock" in self._worker.log():  # so it is never reset under its user
+                return "it is busy: another process holds it. Stop that one, or raise --busy-timeout"
+            return (
+                f"the {self.options.target} device does not open: {lost}. {self._worker.log().strip()[-400:]}"
+            )
+        except UserError as error:
+            return str(error)
+        self._is_open = True
+        return None
+
+    def _give_up(self, problem: str) -> None:
+        self._stop(gently=False)
+        if self._boards:
+            self._boards.release(lost=problem)
+        else:
+            self._lost = problem
+
+    def renew(self, *, other_board: bool = False) -> None:
+        """The next case gets a fresh worker."""
+        self._stop(gently=True)
+        if other_board and self._boards and len(self._boards.boards) > 1 and (board := self._boards.held):
+            self._boards.release()
+            with suppress(boards.NoBoard):  # the next `open` says so
+                self._boards.acquire(avoid=board)
+
+    def is_working(self) -> bool:
+        """Whether the worker is still at work on the present case."""
+        return self._worker is not None and not self._worker.has_answered()
+
+    def execute(
+        self, job: Job, case: str, timeout: float, meanwhile: Callable[[], None] | None = None
+    ) -> Reply:
+        if self._boards and self._boards.is_wanted():
+            self.renew(other_board=True)
+        self.open()
+        worker, board = self._worker, self.board
+        self.earlier_than_last = [name for name in self._earlier[-50:] if name != case]
+        assert worker is not None
+        try:
+            reply = worker.ask("run", job, timeout=timeout, meanwhile=meanwhile)
+        except WorkerLost as lost:
+            reply = Reply(lost.outcome, str(lost), log=worker.log(), board=board)
+            if lost.outcome != "sim_limit":
+                reply.log += self._keep_evidence(worker, case, is_hung=lost.outcome == "hang")
+            self._stop(gently=False)
+            if self._boards and lost.outcome in ("hang", "crash"):
+                self._recover(is_hung=lost.outcome == "hang")
+            return reply
+        except BaseException:
+            self._stop(gently=False)  # its answer would be taken for the next case's
+            raise
+        self._earlier.append(case)
+        reply.log, reply.board = worker.log(), board
+        return reply
+
+    def _keep_evidence(self, worker: WorkerProcess | WorkerInProcess, case: str, *, is_hung: bool) -> str:
+        """Before anything is killed or reset, since that destroys it. Returns a line that says where."""
+        said = self._run_on_hang(worker, case) if is_hung and self.options.on_hang else None
+        if self.crew.evidence is None:
+            return said or ""
+        folder = self.crew.evidence / case
+        with suppress(OSError):
+            folder = folder / "retry" if folder.exists() else folder
+            shutil.copytree(worker.folder, folder, dirs_exist_ok=True)
+            (folder / "earlier-cases.txt").write_text("".join(f"{name}\n" for name in self._earlier))
+            if said is not None:
+                (folder / "on-hang.log").write_text(said)
+        return f"\nThe worker's log and files are kept in {folder}"
+
+    def _run_on_hang(self, worker: WorkerProcess | WorkerInProcess, case: str) -> str:
+        variables = {
+            "OPVARY_CASE": case,
+            "OPVARY_WORKER_PID": str(worker.pid),
+            "OPVARY_WORKER_DIR": str(worker.folder),
+        }
+        if self.board is not None:
+            variables |= {"OPVARY_BOARD": self.board, **boards.board_environment(self.board)}
+        try:
+            return subprocess.run(
+                str(self.options.on_hang),
+                shell=True,
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=_ON_HANG_SECONDS,
+            ).stdout.decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            return f"--on-hang did not end within {_ON_HANG_SECONDS} s"
+
+    def _recover(self, *, is_hung: bool) -> None:
+        """A reset can exit 0 and fail, so only a small known case shows that the board is back."""
+        if not is_hung and self._check_health() is None:
+            return
+        self._stop(gently=False)
+        if self.options.no_reset:
+            self._give_up("it stopped working, and --no-reset was given")
+        elif problem := boards.reset(str(self.board)) or self._check_health():
+            self._give_up(f"it stopped working, and a reset did not mend it: {problem}")
+
+    def _check_health(self) -> str | None:
+        self._start()
+        assert self._worker is not None
+        try:
+            return self._open_worker() or self._worker.ask("check_health", timeout=_START_SECONDS)
+        except WorkerLost as lost:
+            return f"a small known case failed: {lost}"
+
+    def _stop(self, *, gently: bool) -> None:
+        worker, self._worker, self._is_open, self._earlier = self._worker, None, False, []
+        if worker is not None:
+            # Only silicon needs closing; a simulator's state dies with its process.
+            worker.stop(gently=gently and self._boards is not None)
+
+    def close(self, *, gently: bool = True) -> None:
+        try:
+            self._stop(gently=gently)
+        finally:
+            if self._supervisor is not None:
+                self._supervisor.close()
+            for held in (self._cache, self._boards):
+                if held is not None:
+                    held.release()
+            self._supervisor = self._cache = None

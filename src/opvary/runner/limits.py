@@ -1,0 +1,37 @@
+"""How large and how slow a case may be."""
+
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+# Each element exists in its own dtype on both sides, in float64 for the reference, and in the verdict.
+_BYTES_PER_ELEMENT = 48
+_DRY_ELEMENTS = 2**34  # 32 GiB of bfloat16, the whole of a Blackhole's DRAM
+# Seconds that any case gets, mostly for compiling; and cost units per second, a tenth of what two cores do.
+_TIMEOUTS = {"card": (180, 1e9), "sim": (300, 2e6), "dry": (180, 1e9), "model": (60, 5e7)}
+
+
+@cache
+def total_memory() -> int:
+    """The machine's, or the container's if that is less."""
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def element_limit(*, with_values: bool) -> int:
+    """Of a case's inputs and outputs together: what fits in a quarter of the memory."""
+    return total_memory() // 4 // _BYTES_PER_ELEMENT if with_values else _DRY_ELEMENTS
+
+
+def default_timeout(target: str, cost: int) -> float:
+    base, speed = _TIMEOUTS[target]
+    return round(base + cost / speed)

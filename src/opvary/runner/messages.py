@@ -1,0 +1,64 @@
+"""What a runner and its worker say to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from opvary.arithmetic.compute import Compute
+from opvary.result import Outcome
+
+
+@dataclass(frozen=True)
+class Setup:
+    target: str
+    kernel_folders: list[Path] = field(default_factory=list)
+    definitions: list[str] = field(default_factory=list)  # modules and files that define custom ops
+    device_params: dict[str, int] = field(default_factory=dict)
+    threads: int = 1
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    decomposed: bool
+    takes_settings: bool
+    source_hash: str
+
+
+@dataclass(frozen=True)
+class Operands:
+    """One call's arguments. On `dry` its tensors are on torch's meta device."""
+
+    args: dict[str, Any]  # as torch takes them
+    specs: dict[str, Any]  # as the variation has them: each tensor's dtype, layout and memory
+    declared: list[Any]  # the outputs, on the meta device
+
+
+@dataclass(frozen=True)
+class Job:
+    op: str
+    schema: str | None
+    operands: Operands
+    before: Operands | None = None  # a call to make first, which fills the program cache
+    compute: Compute | None = None  # None leaves ttnn's defaults
+    block_floats: bool = False
+    compile: bool = False
+    record_script: bool = False
+
+
+@dataclass
+class Reply:
+    """With no `failure`, `outputs` are the kernel's, as torch tensors."""
+
+    failure: Outcome | None = None
+    message: str = ""
+    outputs: list[Any] = field(default_factory=list)
+    ttnn_calls: list[str] = field(default_factory=list)
+    device_ops: list[str] = field(default_factory=list)
+    host_trips: int = 0
+    host_work: list[str] = field(default_factory=list)  # what the kernel did to values on the host
+    timing: dict[str, float] = field(default_factory=dict)
+    script: Any = None  # the calls that were made, when the job asked for them
+    log: str = ""
+    board: str | None = None

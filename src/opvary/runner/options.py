@@ -1,0 +1,162 @@
+"""The options of every command that runs kernels. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from opvary.errors import UserError
+from opvary.registry.loading import OPS_FILE
+from opvary.targets import TARGETS
+from opvary.targets.stack import CHIPS
+from opvary.variation import Settings
+from opvary.variation.call import FIDELITIES
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Each field is the option of that name; see `add_run_options`."""
+
+    target: str = "auto"
+    arch: str = "blackhole"
+    device_param: tuple[str, ...] = ()
+    variations: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
+    load: tuple[str, ...] = ()
+    report_dir: str | None = None
+    seed: int = 0
+    observed: bool = False
+    case_timeout: float | None = None
+    max_elements: int | None = None
+    dtype: str | None = None
+    fidelity: str | None = None
+    fp32_accumulate: bool = False
+    no_approximate: bool = False
+    min_pcc: float | None = None
+    strict: bool = False
+    in_process: bool = False
+    compile: bool = False
+    sample: int | None = None
+    repeat: int = 1
+    no_retry: bool = False
+    cards: str | None = None
+    on_hang: str | None = None
+    no_reset: bool = False
+    watcher: bool = False
+    busy_timeout: float = 600
+
+    @classmethod
+    def from_namespace(cls, parsed: argparse.Namespace) -> RunOptions:
+        given = {field.name: getattr(parsed, field.name, None) for field in fields(cls)}
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None})
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.fidelity, self.fp32_accumulate or None, False if self.no_approximate else None)
+
+    @property
+    def device_params(self) -> dict[str, int]:
+        pairs = (param.partition("=") for param in self.device_param)
+        return {"l1_small_size": 32768, **{key: int(value, 0) for key, _, value in pairs}}
+
+    @property
+    def kernel_folders(self) -> list[Path]:
+        for folder in self.kernels:
+            if not Path(folder).is_dir():
+                raise UserError(f"--kernels {folder}: no such folder")
+            if not any(Path(folder).glob("*.py")):
+                raise UserError(f"--kernels {folder}: there are no kernel files (*.py) in this folder")
+        return [Path(folder).resolve() for folder in self.kernels]
+
+    @property
+    def definitions(self) -> list[str]:
+        """The modules and files that define custom ops: `--load`, and each kernel folder's `torch_ops.py`."""
+        named = [str(Path(source).resolve()) if source.endswith(".py") else source for source in self.load]
+        return named + [str(file) for folder in self.kernel_folders if (file := folder / OPS_FILE).is_file()]
+
+    def deciding(self) -> dict[str, Any]:
+        """The options that can change a case's result."""
+        names = ("arch", "seed", "observed", "dtype", "fidelity", "fp32_accumulate", "no_approximate")
+        more = ("min_pcc", "compile", "repeat", "max_elements", "watcher", "device_params")
+        return {name: getattr(self, name) for name in (*names, *more)}
+
+
+def _number(kind: Callable[[str], Any], accepts: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if accepts(value := kind(text)):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
+
+
+count = _number(int, lambda value: value > 0, "a whole number above 0")
+seconds = _number(float, lambda value: 0 < value < math.inf, "a number of seconds above 0")
+_size = _number(lambda text: int(float(text)), lambda value: value > 0, "a number above 0, such as 1e8")
+_correlation = _number(float, lambda value: -1 <= value <= 1, "a number from -1 to 1")
+_device_param = _number(
+    str,
+    lambda text: text.partition("=")[0].isidentifier() and int(text.partition("=")[2], 0) >= 0,
+    "KEY=NUMBER, as in l1_small_size=65536",
+)
+
+
+def add_run_options(add: Callable[..., Any]) -> None:
+    """`add` is argparse's `add_argument` or pytest's `addoption`. Defaults are those of `RunOptions`."""
+
+    def many(flag: str, metavar: str, text: str, **more: Any) -> None:
+        add(flag, action="append", metavar=metavar, help=f"{text}; repeatable", **more)
+
+    def switch(flag: str, text: str) -> None:
+        add(flag, action="store_true", help=text)
+
+    add(
+        "--target",
+        choices=("auto", *TARGETS),
+        help="where kernels run; auto takes card, else sim, else model",
+    )
+    add("--arch", choices=tuple(CHIPS), help="the chip for sim and dry (default blackhole)")
+    many("--device-param", "KEY=VALUE", "an argument for opening the device", type=_device_param)
+    many("--variations", "PATH", "a variation file, a folder of them, or zoo")
+    many("--kernels", "DIR", "more kernel files, which take precedence over the bundled ones")
+    many("--load", "MODULE", "a module or Python file that defines custom torch ops")
+    add("--report-dir", metavar="DIR", help="where the run is written (default: a new folder under reports/)")
+    add("--seed", type=int, metavar="N", help="inputs depend only on this and the variation's id (default 0)")
+    switch("--observed", "draw inputs from the ranges that the capture observed")
+    add("--case-timeout", type=seconds, metavar="S", help="when a case counts as hung (default: by its work)")
+    add("--max-elements", type=_size, metavar="N", help="larger cases are not run (default: by the memory)")
+    add("--dtype", choices=("bfloat16", "float32", "bfloat8_b"), help="override the floating dtype")
+    add("--fidelity", choices=FIDELITIES, type=_fidelity, help="override the math fidelity")
+    switch("--fp32-accumulate", "accumulate in float32")
+    switch("--no-approximate", "turn off approximate math")
+    add("--min-pcc", type=_correlation, metavar="X", help="also call a result wrong when its PCC is below X")
+    switch("--strict", "also fail on imprecise and on every outcome that skips")
+    switch("--in-process", "no worker process, for --pdb and gdb")
+    switch("--compile", "on dry, also compile each case's device kernels")
+    add("--sample", type=count, metavar="N", help="run N varied, cheap variations of each op")
+    add("--repeat", type=count, metavar="N", help="run each case N times and compare the outputs bit for bit")
+    switch("--no-retry", "do not try a failed case again in a fresh worker")
+    add("--cards", metavar="0,2", help="the boards to use, counted within TT_VISIBLE_DEVICES, or all")
+    add("--on-hang", metavar="CMD", help="a command to run on a hung device, before anything is killed")
+    switch("--no-reset", "after a hang, stop using the board instead of resetting it")
+    switch("--watcher", "turn on tt-metal's watcher")
+    add("--busy-timeout", type=seconds, metavar="S", help="how long to wait for a busy card (default 600)")
+
+
+def _fidelity(text: str) -> str:
+    return next((name for name in FIDELITIES if name.lower() == text.lower()), text)
+
+
+def flags_for(settings: Settings) -> str:
+    """The options that ask for these settings."""
+    flags = [f"--fidelity {settings.fidelity}"] if settings.fidelity else []
+    flags += ["--fp32-accumulate"] if settings.fp32_accumulate else []
+    flags += ["--no-approximate"] if settings.approximate is False else []
+    return " ".join(flags)

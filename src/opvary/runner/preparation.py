@@ -1,0 +1,113 @@
+"""From a variation to a job for the worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from opvary.arithmetic.compute import Compute, default_compute
+from opvary.catalog import Call, find_op, schema_of
+from opvary.catalog.kinds import stem_of, unspecified_outputs
+from opvary.inputs import build, build_meta, on_device_dtypes
+from opvary.result import Outcome
+from opvary.runner.limits import element_limit
+from opvary.runner.messages import Job, Operands
+from opvary.runner.options import RunOptions
+from opvary.variation import FLOAT_DTYPES, Invalid, Settings, Variation, tensors_in
+
+
+class Unrunnable(Exception):
+    def __init__(self, outcome: Outcome, message: str) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+def torch_refusal(error: Exception) -> Unrunnable:
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return Unrunnable("not_run", "the host ran out of memory for the inputs or the reference")
+    said = str(error).strip().partition("\n")[0]
+    return Unrunnable("error", said if isinstance(error, Invalid) else f"torch refuses this call: {said}")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    variation: Variation
+    call: Call  # with values, except on `dry`
+    job: Job
+    settings: Settings  # the variation's own, over the run's
+    defaults: Compute
+
+    def under(self, settings: Settings) -> Prepared:
+        job = replace(self.job, compute=self.defaults.under(settings) if settings else None)
+        return replace(self, job=job, settings=settings)
+
+    @property
+    def judged_outputs(self) -> list[Any]:
+        skipped = unspecified_outputs(self.job.op, self.call.args)
+        return [None if place in skipped else it for place, it in enumerate(self.job.operands.declared)]
+
+
+def prepare(variation: Variation, options: RunOptions, key: str | None = None) -> Prepared:
+    """Raises `Unrunnable`. Nothing is allocated for a case that is over the size limit.
+
+    `key` is the id from which inputs are drawn, by default the variation's own.
+    """
+    if find_op(variation.op) is None:
+        raise Unrunnable(
+            "not_run", f"{variation.op} is not defined here; name its module or file with --load"
+        )
+    key = key or variation.id
+    resolved = on_device_dtypes(variation, options.dtype)
+    call, operands = _operands(resolved, options, key)
+    before = None
+    if variation.before is not None:
+        earlier = on_device_dtypes(replace(variation, args=variation.args | variation.before), options.dtype)
+        _, before = _operands(earlier, options, f"{key}/before")
+    floats = [spec.dtype for spec in tensors_in(resolved.args) if spec.dtype in FLOAT_DTYPES]
+    block_floats = "bfloat8_b" in (*floats, *(it for it in resolved.args.values() if isinstance(it, str)))
+    job = Job(
+        variation.op, variation.schema, operands, before, block_floats=block_floats, compile=options.compile
+    )
+    defaults = default_compute(stem_of(variation.op), floats[0] if floats else "bfloat16")
+    return Prepared(variation, call, job, Settings(), defaults).under(
+        variation.settings.over(options.settings)
+    )
+
+
+def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call, Operands]:
+    is_dry = options.target == "dry"
+    limit = options.max_elements or element_limit(with_values=not is_dry)
+    size = sum(max(spec.numel, spec.storage_size) for spec in tensors_in(variation.args))
+    _check_size(size, limit)
+    try:
+        call = build_meta(variation)
+        declared = call.outputs()
+    except Exception:  # the outputs depend on the values, or the call is wrong: real torch decides
+        _check_size(size, min(limit, element_limit(with_values=True)))
+        declared = None
+    else:
+        _check_size(size + sum(output.numel() for output in declared if output is not None), limit)
+    try:
+        if not is_dry or declared is None:
+            real = build(variation, options.seed, key=key, observed=options.observed)
+            declared = real.outputs() if declared is None else declared
+            call = real.with_tensors(lambda tensor: tensor.to("meta")) if is_dry else real
+    except Exception as error:
+        raise torch_refusal(error) from None
+    if not is_dry and any(
+        it.dtype == torch.int64 and not torch.equal(it, it.int().long()) for it in call.tensors()
+    ):
+        raise Unrunnable("not_run", "an int64 input does not fit in int32, the widest integer that ttnn has")
+    outputs = [None if output is None else output.to("meta") for output in declared]
+    specs = schema_of(variation.op, variation.schema).filled(variation.args)
+    return call, Operands(call.args, specs, outputs)
+
+
+def _check_size(elements: int, limit: int) -> None:
+    if elements > limit:
+        raise Unrunnable(
+            "not_run",
+            f"too large: {elements:,} elements of input and output; the limit is {limit:,} (--max-elements)",
+        )

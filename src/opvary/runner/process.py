@@ -1,0 +1,161 @@
+"""A worker as its owner sees it: something that answers, dies, hangs or eats all the memory."""
+
+from __future__ import annotations
+
+import os
+import re
+import select
+import shutil
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from opvary.errors import UserError
+from opvary.result import Outcome
+from opvary.runner import wire
+from opvary.runner.limits import total_memory
+from opvary.runner.supervisor import Supervisor
+
+_POLL_SECONDS = 0.2
+_LOG_TAIL_BYTES = 16_000
+_CLOSING_SECONDS = 20
+_SIMULATOR_LIMIT = re.compile(
+    r"ERROR: ((?:Unsupported|Unimplemented|Untested)\w*|MissingSpecification|AssertionFailure)(.*)"
+)
+_SIMULATOR_FAULT = re.compile(r"ERROR: (\w+:.*)")
+
+
+class WorkerLost(Exception):
+    """The worker gave no answer. On a `hang` it is still alive, so that it can be examined."""
+
+    def __init__(self, outcome: Outcome, message: str) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+class WorkerProcess:
+    def __init__(self, supervisor: Supervisor, environment: dict[str, str]) -> None:
+        self.folder = Path(tempfile.mkdtemp(dir=supervisor.scratch))  # ttnn writes into the current folder
+        self.log_path = self.folder / "worker.log"
+        self.log_path.touch()
+        self._supervisor = supervisor
+        self._log_start = 0
+        self._exit_code: int | None = None
+        self._channel, theirs = socket.socketpair()
+        for end in (self._channel, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
+        with theirs:
+            self.pid = supervisor.spawn(theirs, environment, self.folder, self.log_path)
+
+    def ask(
+        self, method: str, *args: Any, timeout: float, meanwhile: Callable[[], None] | None = None
+    ) -> Any:
+        """Call a `Session` method in the worker. `meanwhile` runs here while it works."""
+        self._log_start = self.log_path.stat().st_size
+        self._channel.settimeout(timeout)
+        try:
+            wire.send(self._channel, (method, args))
+            deadline = time.monotonic() + timeout
+            if meanwhile:
+                meanwhile()
+            self._wait(deadline)
+            answer = wire.receive(self._channel)
+        except TimeoutError:
+            raise WorkerLost("hang", f"no answer within {timeout:g} s") from None
+        except (EOFError, ConnectionError):
+            raise self._cause_of_death() from None
+        if isinstance(answer, UserError):
+            raise answer
+        return answer
+
+    def has_answered(self) -> bool:
+        return bool(select.select([self._channel], [], [], 0)[0])
+
+    def _wait(self, deadline: float) -> None:
+        while not select.select([self._channel], [], [], _POLL_SECONDS)[0]:
+            if self._supervisor.has_exited():
+                raise EOFError
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            with suppress(psutil.Error):
+                if psutil.Process(self.pid).memory_info().rss > total_memory() // 2:
+                    raise WorkerLost("out_of_memory", "the worker took more than half of the host's memory")
+
+    def log(self) -> str:
+        """The end of what the worker has printed since the last request."""
+        with self.log_path.open("rb") as file:
+            file.seek(max(self._log_start, self.log_path.stat().st_size - _LOG_TAIL_BYTES))
+            return file.read().decode(errors="replace")
+
+    def _cause_of_death(self) -> WorkerLost:
+        code = self._exit_code = self._supervisor.reap(grace=5)
+        log = self.log()
+        if code == 1 and (limit := _SIMULATOR_LIMIT.search(log)):
+            return WorkerLost("sim_limit", f"the simulator stopped: {limit[1]}{limit[2]}")
+        if code == 1 and (fault := _SIMULATOR_FAULT.search(log)):
+            return WorkerLost("crash", f"the simulator stopped: {fault[1]}")
+        if code == -signal.SIGKILL or "bad_alloc" in log:
+            return WorkerLost("out_of_memory", "the worker was killed, as happens when memory runs out")
+        how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        said = re.findall(r"(?:what\(\):|TT_FATAL|TT_THROW)\s*(.*)", log)
+        where = re.search(r'File "[^"]*?([^/"]+)", line (\d+) in (?!call\b|__call__\b)', log)
+        place = f" at {where[1]}:{where[2]}" if where else ""
+        return WorkerLost("crash", f"the worker {how}{place}" + (f": {said[-1][:400]}" if said else ""))
+
+    def stop(self, *, gently: bool) -> None:
+        """`gently` lets an idle worker close its device first."""
+        self._channel.close()
+        if self._exit_code is None:
+            self._exit_code = self._supervisor.reap(grace=_CLOSING_SECONDS if gently else 0)
+        with suppress(OSError):  # in case the supervisor itself was killed
+            if not self._supervisor.is_alive:
+                os.killpg(self.pid, signal.SIGKILL)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class WorkerInProcess:
+    """`--in-process`: the same requests, with no isolation and no timeout."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        from opvary.runner.worker.session import Session
+
+        self.pid = os.getpid()
+        self.folder = Path(tempfile.mkdtemp(prefix="opvary-"))
+        self._session = Session()
+        self._outer_environment = dict(os.environ)
+        _set_environment(environment)
+
+    def ask(
+        self, method: str, *args: Any, timeout: float, meanwhile: Callable[[], None] | None = None
+    ) -> Any:
+        if meanwhile:
+            meanwhile()
+        outer = os.getcwd()
+        os.chdir(self.folder)
+        try:
+            return getattr(self._session, method)(*args)
+        finally:
+            os.chdir(outer)
+
+    def has_answered(self) -> bool:
+        return True
+
+    def log(self) -> str:
+        return ""
+
+    def stop(self, *, gently: bool) -> None:
+        self._session.close()
+        _set_environment(self._outer_environment)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)

@@ -1,0 +1,135 @@
+"""From a variation to its result."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from opvary.catalog import functional_form, load_definitions
+from opvary.errors import UserError
+from opvary.result import FAILING, Outcome, Result
+from opvary.runner.device import Crew, Device, DeviceLost
+from opvary.runner.messages import KernelInfo
+from opvary.runner.options import RunOptions
+from opvary.runner.preparation import Prepared, Unrunnable, prepare
+from opvary.runner.supervisor import Supervisor
+from opvary.runner.trial import Attempt, Trial
+from opvary.targets.choice import choose
+from opvary.variation import Variation
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+DEVICE_LOST = "the device was lost"
+
+
+class Runner:
+    """Runs cases one after another on one device. Use it as a context manager."""
+
+    def __init__(
+        self, options: RunOptions, crew: Crew | None = None, supervisor: Supervisor | None = None
+    ) -> None:
+        self.options = replace(options, target=choose(options.target, options.arch)[0])
+        for source in options.definitions:
+            load_definitions(source)
+        self.device = Device(self.options, crew, supervisor)
+        self._ahead: Prepared | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: Any, *_: Any) -> None:
+        self.device.close(gently=error_type is None)
+
+    def kernel_for(self, op: str) -> KernelInfo | None:
+        kernels = self.device.kernels
+        return kernels.get(op) or kernels.get(functional_form(op))
+
+    def run(self, variation: Variation, upcoming: Variation | None = None) -> Trial:
+        """The case, retried once in a fresh worker if it fails. `upcoming` is prepared while it runs."""
+        started = time.perf_counter()
+        trial = self.attempt(variation, upcoming=upcoming)
+        if self._deserves_retry(trial.result):
+            trial = replace(trial, result=self._retried(variation, trial.result))
+        timing = {name: round(seconds, 6) for name, seconds in trial.result.timing.items()}
+        return replace(
+            trial, result=trial.result.changed(seconds=round(time.perf_counter() - started, 6), timing=timing)
+        )
+
+    def attempt(
+        self,
+        variation: Variation,
+        *,
+        key: str | None = None,
+        record_script: bool = False,
+        upcoming: Variation | None = None,
+    ) -> Trial:
+        """One try. With `key`, inputs are those of the variation of that id, as far as the shapes agree."""
+
+        def ended(outcome: Outcome, message: str) -> Trial:
+            return Trial(Result.of(variation, self.options.target, outcome, message))
+
+        if variation.incomplete:
+            return ended("incomplete", variation.incomplete)
+        try:
+            kernel = self.kernel_for(variation.op)
+            if kernel is None:
+                return ended("no_kernel", f"there is no kernel for {variation.op}")
+            started = time.perf_counter()
+            prepared, self._ahead = self._ahead, None
+            if prepared is None or prepared.variation is not variation or key:
+                prepared = prepare(variation, self.options, key)
+            attempt = Attempt(
+                self.device, replace(prepared, job=replace(prepared.job, record_script=record_script)), kernel
+            )
+            attempt.timing["inputs"] = time.perf_counter() - started
+            return attempt.run(lambda: self._prepare_ahead(upcoming))
+        except Unrunnable as error:
+            return ended(error.outcome, str(error))
+        except DeviceLost as error:
+            return ended("not_run", f"{DEVICE_LOST}: {error}")
+        except UserError:
+            raise
+        except Exception as error:  # a fault of ours must cost one case, and never read as the device's
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            return ended(
+                "error",
+                f"opvary failed in {frame.name}, line {frame.lineno}: {type(error).__name__}: {error}",
+            )
+
+    def _prepare_ahead(self, variation: Variation | None) -> None:
+        if variation is not None and not variation.incomplete and self.kernel_for(variation.op):
+            with suppress(Unrunnable):  # its own turn will say why
+                self._ahead = prepare(variation, self.options)
+
+    def _deserves_retry(self, result: Result) -> bool:
+        if result.outcome not in FAILING - {"error"} or self.options.no_retry or self.options.in_process:
+            return False
+        # The mock device has no state that could make ttnn refuse a call once and take it later.
+        return not (self.options.target == "dry" and result.outcome == "rejected")
+
+    def _retried(self, variation: Variation, first: Result) -> Result:
+        """The failure stands whatever the second try gives: it did happen."""
+        earlier = self.device.earlier_than_last
+        self.device.renew(other_board=True)
+        second = self.attempt(variation).result
+        if second.outcome == "not_run":
+            return first
+        if (second.outcome, second.output_digest) == (first.outcome, first.output_digest):
+            return first.changed(retry="steady")
+        again = f"In a fresh worker it was {second.outcome}"
+        if second.outcome == first.outcome:
+            retry, said = "flaky", f"{again} too, with other values"
+        elif second.board != first.board:
+            retry, said = "board", f"{again} on board {second.board}: suspect board {first.board}"
+        elif earlier:
+            retry, said = (
+                "order",
+                f"{again}: suspect the cases before it, the last of which was {earlier[-1]}",
+            )
+        else:
+            retry, said = "flaky", f"{again}, and no case had run before it"
+        return first.changed(retry=retry, message=f"{first.message}\n{said}")

@@ -1,0 +1,140 @@
+"""A small process that starts workers and buries them.
+
+It imports torch once and forks each worker, so replacing one takes a moment. It runs no native code
+of ttnn, so it always notices that its owner has gone, even by `kill -9`, and takes the worker along.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_WORKER = "opvary.runner.worker.main"
+_POLL_SECONDS = 0.02
+
+
+class Supervisor:
+    """The owner's handle. It has at most one worker at a time."""
+
+    def __init__(self) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="opvary-"))
+        self._has_spawned = False
+        self._control, theirs = socket.socketpair()
+        # The worker changes folder, so it is given the owner's search path in full.
+        paths = json.dumps([os.path.abspath(path) for path in sys.path])
+        start = f"import sys, json; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as s; s.main()"
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", start, paths, str(theirs.fileno()), self.scratch],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is the owner's to handle
+                cwd=self.scratch,
+            )
+        self._replies = self._control.makefile("rb", buffering=0)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def spawn(self, channel: socket.socket, environment: dict[str, str], folder: Path, log: Path) -> int:
+        """Start a worker that speaks on `channel`, and return its process id."""
+        request = json.dumps({"environment": environment, "folder": str(folder), "log": str(log)}).encode()
+        self._has_spawned = True
+        socket.send_fds(self._control, [b"S"], [channel.fileno()])
+        self._control.sendall(request + b"\n")
+        return int(self._replies.readline())
+
+    def has_exited(self) -> bool:
+        return bool(select.select([self._control], [], [], 0)[0])
+
+    def reap(self, grace: float = 0) -> int:
+        """Kill the worker and its children, unless it ends within `grace` seconds. Returns its exit code."""
+        with suppress(OSError, ValueError):
+            if not select.select([self._control], [], [], grace)[0]:
+                self._control.sendall(b"K")
+            return int(self._replies.readline())
+        return -signal.SIGKILL
+
+    def close(self) -> None:
+        self._replies.close()
+        self._control.close()
+        if not self._has_spawned:
+            self._process.kill()  # it may still be importing torch
+        self._process.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv[2]))
+    if sys.platform == "linux":  # on macOS, forking after torch has loaded is not safe
+        import_module(_WORKER)
+    with suppress(OSError):
+        while True:
+            word, descriptors, *_ = socket.recv_fds(control, 1, 1)
+            if not word:
+                break
+            if descriptors:
+                request = json.loads(control.makefile("rb", buffering=0).readline())
+                control.sendall(b"%d\n" % _run_worker(control, descriptors[0], request))
+    shutil.rmtree(sys.argv[3], ignore_errors=True)
+    os._exit(0)
+
+
+def _run_worker(control: socket.socket, channel: int, request: dict[str, Any]) -> int:
+    pid = os.fork()
+    if pid == 0:
+        control.close()
+        _become_worker(channel, request)
+    os.close(channel)
+    family: set[psutil.Process] = set()
+    try:
+        control.sendall(b"%d\n" % pid)
+        while not select.select([control], [], [], _POLL_SECONDS)[0]:
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                return os.waitstatus_to_exitcode(status)
+        family = {psutil.Process(pid), *psutil.Process(pid).children(recursive=True)}
+    except (OSError, psutil.Error):
+        pass
+    finally:
+        with suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+        for process in family:  # those that left the process group
+            with suppress(psutil.Error):
+                process.kill()
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _become_worker(channel: int, request: dict[str, Any]) -> None:
+    try:
+        os.setsid()
+        os.set_inheritable(channel, False)
+        log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.chdir(request["folder"])
+        os.environ.clear()
+        os.environ.update(request["environment"])
+        with suppress(OSError):  # when memory runs out, the kernel should take the worker and not the run
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        import_module(_WORKER).serve(socket.socket(fileno=channel))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

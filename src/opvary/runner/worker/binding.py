@@ -1,0 +1,120 @@
+"""Calling a kernel function with an op's arguments."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from opvary.arithmetic.compute import Compute
+from opvary.catalog import Schema, schema_of
+from opvary.catalog.call import flat_outputs
+from opvary.inputs.build import torch_value
+from opvary.registry import Decline, Kernel, Meta
+from opvary.runner.messages import Job, Operands
+from opvary.runner.worker.decomposition import run_decomposed
+from opvary.runner.worker.transfer import Transfer
+
+# These say how torch stores a tensor, which the device decides for itself.
+_STORAGE_KINDS = ("MemoryFormat", "Layout")
+_signature = cache(inspect.signature)
+
+
+def takes_settings(kernel: Kernel) -> bool:
+    return kernel.function is not None and "compute_config" in _keywords(kernel.function)
+
+
+def _keywords(function: Callable[..., Any]) -> list[str]:
+    return [name for name, it in _signature(function).parameters.items() if it.kind == it.KEYWORD_ONLY]
+
+
+@dataclass(frozen=True)
+class Invoker:
+    kernels: dict[str, Kernel]
+    transfer: Transfer
+    compute: Compute | None
+
+    def prepare(self, kernel: Kernel, job: Job, operands: Operands) -> tuple[dict[str, Any], Meta]:
+        """The kernel's arguments, with tensors on the device."""
+        args, specs = operands.args, operands.specs
+        if kernel.op != job.op:
+            called, own = schema_of(job.op, job.schema), schema_of(kernel.op)
+            args, specs = _respelled(args, called, own), _respelled(specs, called, own)
+            if "dtype" in args and "dtype" not in called.parameters:  # an `out` tensor stood for it
+                args["dtype"] = operands.declared[0].dtype
+
+        def place(value: Any, spec: Any, layout: str) -> Any:
+            if isinstance(value, list):
+                return [place(*pair, layout) for pair in zip(value, spec, strict=True)]
+            return self.transfer.upload(value, spec, layout) if isinstance(value, torch.Tensor) else value
+
+        placed = {name: place(value, specs[name], kernel.layout_of(name)) for name, value in args.items()}
+        shapes = tree_map_only(
+            torch.Tensor, lambda it: torch.empty(it.shape, dtype=it.dtype, device="meta"), args
+        )
+        return placed, Meta(kernel.op, shapes, operands.declared, self.transfer.device_dtype)
+
+    def invoke(self, kernel: Kernel, args: dict[str, Any], meta: Meta) -> Any:
+        """`args` are all of the op's, in schema order. A function may leave out those at their defaults."""
+        if kernel.function is None:
+            return run_decomposed(self, args, meta)
+        parameters = _signature(kernel.function).parameters.values()
+        offered = {"device": self.transfer.device, "compute_config": self._config(), "meta": meta}
+        keywords = {
+            name: (args | offered)[name] for name in _keywords(kernel.function) if name in args | offered
+        }
+        names = [name for name in args if name not in keywords or name in offered]
+        if not any(it.kind == it.VAR_POSITIONAL for it in parameters):
+            room = sum(it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD) for it in parameters)
+            names, left_over = names[:room], names[room:]
+            if any(it.kind == it.VAR_KEYWORD for it in parameters):
+                keywords = {name: args[name] for name in left_over} | keywords
+            else:
+                _check_unneeded(
+                    schema_of(kernel.op), {name: args[name] for name in left_over}, "meta" in keywords
+                )
+        return kernel.function(*(args[name] for name in names), **keywords)
+
+    def with_mutated(self, job: Job, args: dict[str, Any], returned: list[Any], count: int) -> list[Any]:
+        """For a kernel of an in-place overload itself, what counts is the argument that it had to change."""
+        parameters = schema_of(job.op, job.schema).parameters
+        mutated = flat_outputs(
+            [args[name] for name in args if parameters[name].mutated and args[name] is not None]
+        )
+        return returned[: max(count - len(mutated), 0)] + mutated if mutated else returned
+
+    def _config(self) -> Any:
+        if self.compute is None:
+            return None
+        ttnn = self.transfer.ttnn
+        return ttnn.WormholeComputeKernelConfig(  # the one class for every chip
+            math_fidelity=getattr(ttnn.MathFidelity, self.compute.fidelity),
+            math_approx_mode=self.compute.approximate,
+            fp32_dest_acc_en=self.compute.fp32_accumulate,
+            packer_l1_acc=self.compute.packer_l1_accumulate,
+        )
+
+
+def _check_unneeded(schema: Schema, args: dict[str, Any], has_meta: bool) -> None:
+    for name, value in args.items():
+        parameter = schema.parameters[name]
+        is_ignorable = parameter.is_placement or parameter.kind in _STORAGE_KINDS
+        if is_ignorable or value is None or (has_meta and parameter.kind == "ScalarType"):
+            continue
+        if not isinstance(value, int | float | str | list | torch.dtype) or value != torch_value(
+            parameter, parameter.default
+        ):
+            raise Decline(f"it does not take the argument {name!r}")
+
+
+def _respelled(values: dict[str, Any], called: Schema, own: Schema) -> dict[str, Any]:
+    """The arguments of an in-place or `out` spelling, as its functional overload names them."""
+    given = [name for name, it in called.parameters.items() if not (it.mutated and it.keyword_only)]
+    renamed = iter(name for name in given if name not in own.parameters)
+    sources = {name: name if name in given else next(renamed, None) for name in own.parameters}
+    return {name: None if source is None else values[source] for name, source in sources.items()}

@@ -1,0 +1,49 @@
+"""From an exception in a kernel to an outcome."""
+
+import re
+import traceback
+from pathlib import Path
+
+from opvary.files import bundled
+from opvary.registry import Decline
+from opvary.result import Outcome
+from opvary.runner.worker.lacking import Lacking
+from opvary.targets.model import NotModelled
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|bad_alloc|beyond max L1 size|clash with L1 buffers|can't allocate memory"
+    r"|available memory|exceeds? (the )?(available )?L1",
+    re.IGNORECASE,
+)
+_PACKAGE = Path(__file__).resolve().parents[2]
+_MAX_REASON = 1200
+
+
+def reason_of(error: BaseException) -> str:
+    """ttnn's own words and the place of its assertion, without the native backtrace."""
+    text = re.split(r"\n\s*backtrace:", str(error))[0]
+    text = re.sub(r"@ \S*?/((?:ttnn|tt_metal)/)", r"@ \1", text).replace("\ninfo:\n", ": ")
+    return " ".join(text.split())[:_MAX_REASON] or type(error).__name__
+
+
+def classify(error: BaseException, *, in_ttnn: bool) -> tuple[Outcome, str]:
+    reason = reason_of(error)
+    if isinstance(error, Decline):
+        return "fallback", f"the kernel declined: {reason}"
+    if isinstance(error, NotModelled):
+        return "sim_limit", reason
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(reason)):
+        return "out_of_memory", reason
+    if in_ttnn and not isinstance(error, TypeError):  # a TypeError is the kernel's misuse of ttnn
+        return "rejected", reason
+    frames = [
+        (path, frame.lineno)
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "site-packages" not in (path := Path(frame.filename)).parts or path.parent == bundled("kernels")
+        if not path.is_relative_to(_PACKAGE) or path.parent == bundled("kernels")
+    ]
+    # In a user's own kernel, a name that ttnn lacks is more likely a slip, and must not skip.
+    if isinstance(error, Lacking) and all(path.parent == bundled("kernels") for path, _ in frames):
+        return "no_kernel", reason
+    place = f" at {frames[-1][0].name}:{frames[-1][1]}" if frames else ""
+    return "error", f"the kernel raised {type(error).__name__}{place}: {reason}"

@@ -1,0 +1,174 @@
+"""One open device, and the running of jobs on it."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import importlib
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from opvary.catalog import find_op, functional_form, load_definitions
+from opvary.catalog.call import flat_outputs
+from opvary.errors import UserError
+from opvary.files import bundled
+from opvary.registry import Kernel
+from opvary.registry.loading import load_kernels
+from opvary.registry.sources import source_hash
+from opvary.runner.messages import Job, KernelInfo, Operands, Reply, Setup
+from opvary.runner.worker.binding import Invoker, takes_settings
+from opvary.runner.worker.failures import classify, reason_of
+from opvary.runner.worker.lacking import tolerating_lacks
+from opvary.runner.worker.tracing import Tracer
+from opvary.runner.worker.transfer import Transfer
+from opvary.targets import model
+
+
+class Session:
+    """Its public methods are the requests that a worker answers."""
+
+    def __init__(self) -> None:
+        self.device: Any = None
+
+    def load(self, setup: Setup) -> dict[str, KernelInfo]:
+        """Import ttnn and the kernels. No device is opened yet."""
+        self.setup = setup
+        torch.set_num_threads(setup.threads)
+        for source in setup.definitions:
+            load_definitions(source)
+        try:
+            self.ttnn = model.install() if setup.target == "model" else importlib.import_module("ttnn")
+        except Exception as error:
+            raise UserError(f"ttnn does not import: {error}. Reinstall it, or use --target model") from None
+        self.tracer = Tracer(self.ttnn)
+        with tolerating_lacks(self.ttnn, modelled=setup.target == "model"):
+            self.kernels = load_kernels(setup.kernel_folders)
+        for op, kernel in self.kernels.items():
+            # A misspelt name would leave the bundled kernel to pass in its place.
+            if kernel.file.parent != bundled("kernels") and _is_misspelt(op):
+                raise UserError(f"{kernel.file}: unknown op {op!r}; write it in full, as in aten.add.Tensor")
+        gc.freeze()  # so that collecting after a failure does not walk all of torch
+        return self._describe_kernels()
+
+    def _describe_kernels(self) -> dict[str, KernelInfo]:
+        hashes = {op: source_hash(kernel.file) for op, kernel in self.kernels.items()}
+        everything = hashlib.sha256(repr(sorted(hashes.items())).encode()).hexdigest()
+        return {
+            op: KernelInfo(False, takes_settings(kernel), hashes[op])
+            if kernel.function
+            else KernelInfo(True, True, everything)  # a decomposition may reach any kernel
+            for op, kernel in self.kernels.items()
+        }
+
+    def open(self) -> str:
+        """Open the device, and name its chip."""
+        try:
+            self.device = self.ttnn.open_device(**{"device_id": 0, **self.setup.device_params})
+        except TypeError:
+            given = ", ".join(self.setup.device_params)
+            raise UserError(f"--device-param: ttnn.open_device does not take all of {given}") from None
+        except Exception as error:
+            raise UserError(f"the {self.setup.target} device does not open: {reason_of(error)}") from None
+        return str(self.device.arch()).rpartition(".")[2].lower().removesuffix("_b0")
+
+    def close(self) -> None:
+        if self.device is not None:
+            self.ttnn.close_device(self.device)
+            self.device = None
+
+    def check_health(self) -> str | None:
+        """What is wrong with the device, if it cannot add small whole numbers."""
+        ttnn, values = self.ttnn, torch.arange(1024).remainder(100).reshape(32, 32).bfloat16()
+        try:
+            tensor = ttnn.from_torch(values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=self.device)
+            is_right = torch.equal(ttnn.to_torch(ttnn.add(tensor, tensor)), values * 2)
+        except Exception as error:
+            return f"a small known case failed: {reason_of(error)}"
+        return None if is_right else "a small known case gave wrong values"
+
+    def run(self, job: Job) -> Reply:
+        reply = Reply()
+        self.tracer.reset()
+        try:
+            self._run(job, reply)
+        except (Exception, SystemExit) as error:
+            reply.failure, reply.message = classify(error, in_ttnn=error is self.tracer.raised)
+            reply.outputs = []
+        reply.ttnn_calls = list(dict.fromkeys(self.tracer.calls))
+        reply.host_trips, reply.host_work = self.tracer.host.trips, list(dict.fromkeys(self.tracer.host.work))
+        self.tracer.reset()
+        if reply.failure:
+            gc.collect()  # the traceback held device tensors
+        self.device.clear_program_cache()  # cached programs keep L1, which later cases would miss
+        return reply
+
+    def _run(self, job: Job, reply: Reply) -> None:
+        kernel = self.kernels.get(job.op) or self.kernels[functional_form(job.op)]
+        transfer = Transfer(self.ttnn, self.device, self.tracer, job.block_floats)
+        invoker = Invoker(self.kernels, transfer, job.compute)
+        # Its tensors stay allocated, so the real call gets other buffers.
+        earlier = job.before and self._call(job, job.before, kernel, invoker, Reply())
+        self._call(job, job.operands, kernel, invoker, reply)
+        del earlier
+        if self.setup.target == "card" and kernel.function:  # microseconds there, and the one true warm time
+            first, warm = sum(reply.timing.values()), Reply()
+            self._call(job, job.operands, kernel, invoker, warm)
+            reply.timing = {"compile": max(first - warm.timing["device"], 0), "device": warm.timing["device"]}
+
+    def _call(self, job: Job, operands: Operands, kernel: Kernel, invoker: Invoker, reply: Reply) -> Any:
+        """Returns the device tensors that it used."""
+        is_dry = self.setup.target == "dry"
+        transfer = invoker.transfer
+        self.tracer.reset()
+        placed, meta = invoker.prepare(kernel, job, operands)
+        with _timed(reply.timing):
+            with self._captured(reply.device_ops, dispatch=not is_dry or job.compile), self.tracer.watching():
+                returned = flat_outputs(invoker.invoke(kernel, placed, meta))
+                if kernel.op == job.op:
+                    returned = invoker.with_mutated(job, placed, returned, len(operands.declared))
+            self.tracer.host.check_outputs(returned)
+            reply.outputs = [transfer.describe(it) if is_dry else transfer.download(it) for it in returned]
+        if is_dry and not job.compile and reply.device_ops:
+            transfer.check_room_for(returned)
+        return placed, returned
+
+    @contextmanager
+    def _captured(self, device_ops: list[str], *, dispatch: bool) -> Iterator[None]:
+        # The native functions: ttnn's Python wrappers would also describe every argument of every call.
+        graph = getattr(vars(self.ttnn).get("_ttnn"), "graph", self.ttnn.graph)
+        modes = self.ttnn.graph.RunMode
+        graph.begin_graph_capture(modes.NORMAL if dispatch else modes.NO_DISPATCH)
+        try:
+            yield
+        finally:
+            nodes = graph.end_graph_capture()
+            names = (node["params"]["name"] for node in nodes if node["node_type"] == "function_start")
+            device_ops += dict.fromkeys(
+                name for name in names if "::" not in name and not name.startswith("ttnn.")
+            )
+
+
+def _is_misspelt(op: str) -> bool:
+    return op.count(".") != 2 or (op.startswith("aten.") and find_op(op) is None)
+
+
+@contextmanager
+def _timed(timing: dict[str, float]) -> Iterator[None]:
+    """Compilation is the time of the worker's child processes, which are ttnn's compilers."""
+
+    def compiler_seconds() -> float:
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
+
+    started, compiled = time.perf_counter(), compiler_seconds()
+    try:
+        yield
+    finally:
+        elapsed = time.perf_counter() - started
+        timing["compile"] = min(compiler_seconds() - compiled, elapsed)
+        timing["device"] = elapsed - timing["compile"]

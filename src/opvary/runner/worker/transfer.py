@@ -1,0 +1,121 @@
+"""Tensors on their way to the device and back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opvary.catalog.call import as_tensor
+from opvary.registry import Decline
+from opvary.runner.worker.host_watch import unmarked
+from opvary.runner.worker.tracing import Tracer
+from opvary.variation import TensorSpec, to_number
+
+# ttnn's logical ops refuse uint8, so a bool travels as bfloat16 zeros and ones.
+_DEVICE_DTYPES = {
+    torch.bool: "bfloat16",
+    torch.uint8: "uint8",
+    torch.int8: "int32",
+    torch.int16: "int32",
+    torch.int32: "int32",
+    torch.int64: "int32",
+    torch.float16: "bfloat16",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float32",
+    torch.float64: "float32",
+}
+_HOST_DTYPES = {"BFLOAT16": torch.bfloat16, "FLOAT32": torch.float32, "BFLOAT8_B": torch.float32}
+_SHARD_GRIDS = {"height_sharded": (4, 1), "width_sharded": (1, 4), "block_sharded": (2, 2)}
+
+
+@dataclass(frozen=True)
+class Transfer:
+    ttnn: Any
+    device: Any
+    tracer: Tracer
+    block_floats: bool
+
+    def device_dtype(self, dtype: torch.dtype) -> Any:
+        """The ttnn dtype that holds a torch dtype in this case."""
+        if dtype not in _DEVICE_DTYPES:
+            raise Decline(f"ttnn has no dtype for {dtype}")
+        is_block = self.block_floats and dtype == torch.bfloat16
+        return getattr(self.ttnn, "bfloat8_b" if is_block else _DEVICE_DTYPES[dtype])
+
+    def upload(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
+        """A meta tensor becomes one of the same size with any contents."""
+        ttnn = self.ttnn
+        if tensor.dtype not in _DEVICE_DTYPES:
+            raise Decline(f"ttnn has no dtype for {tensor.dtype}")
+        layout = layout if layout == "host" else spec.layout or layout
+        name = _DEVICE_DTYPES[tensor.dtype]
+        # bfloat8_b exists only in tiles. Elsewhere its values, already rounded, travel as bfloat16.
+        dtype = getattr(ttnn, "bfloat8_b" if spec.dtype == "bfloat8_b" and layout == "tile" else name)
+        arrangement = ttnn.TILE_LAYOUT if layout == "tile" else ttnn.ROW_MAJOR_LAYOUT
+        place = (
+            {} if layout == "host" else {"device": self.device, "memory_config": self._memory(spec, layout)}
+        )
+        if tensor.is_meta and place:
+            return ttnn.empty(list(tensor.shape), dtype=dtype, layout=arrangement, **place)
+        holder = getattr(torch, name)
+        values = torch.zeros(tensor.shape, dtype=holder) if tensor.is_meta else tensor.to(holder).contiguous()
+        placed = ttnn.from_torch(values, dtype=dtype, layout=arrangement, **place)
+        if spec.padding is not None and layout == "tile":
+            return ttnn.fill_implicit_tile_padding(placed, to_number(spec.padding))
+        return placed
+
+    def _memory(self, spec: TensorSpec, layout: str) -> Any:
+        ttnn = self.ttnn
+        if spec.memory is None or spec.memory == "l1":
+            return ttnn.L1_MEMORY_CONFIG if spec.memory else ttnn.DRAM_MEMORY_CONFIG
+        *outer, height, width = (1, 1, *spec.shape)
+        rows = math.prod(outer) * (-(-height // 32) * 32 if layout == "tile" else height)
+        wanted = _SHARD_GRIDS[spec.memory]
+        shard = [
+            max(-(-size // (32 * parts)), 1) * 32 for size, parts in zip((rows, width), wanted, strict=True)
+        ]
+        down, across = (max(-(-size // each), 1) for size, each in zip((rows, width), shard, strict=True))
+        if layout != "tile" and spec.memory == "height_sharded":
+            shard[1] = width
+        return ttnn.create_sharded_memory_config(
+            shard,
+            ttnn.CoreGrid(y=down, x=across),
+            getattr(ttnn.ShardStrategy, spec.memory.removesuffix("_sharded").upper()),
+            ttnn.ShardOrientation.ROW_MAJOR,
+            use_height_and_width_as_shard_shape=True,
+        )
+
+    def download(self, output: Any) -> torch.Tensor | None:
+        if not isinstance(output, self.ttnn.Tensor):
+            return _from_host(output)
+        values = self.ttnn.to_torch(output).as_subclass(torch.Tensor)
+        return values.long() if values.dtype in (torch.uint16, torch.uint32) else values
+
+    def describe(self, output: Any) -> torch.Tensor | None:
+        """The output's shape and dtype, as a meta tensor."""
+        if not isinstance(output, self.ttnn.Tensor):
+            return _from_host(output)
+        return torch.empty(
+            list(output.shape), dtype=_HOST_DTYPES.get(output.dtype.name, torch.int32), device="meta"
+        )
+
+    def check_room_for(self, outputs: list[Any]) -> None:
+        """Without dispatch, ttnn accepts an output of any size. Allocating it for real raises if it cannot fit."""
+        self._allocate([it for it in outputs if isinstance(it, self.ttnn.Tensor) and it.logical_volume()])
+
+    def _allocate(self, tensors: list[Any]) -> list[Any]:
+        return [
+            self.ttnn.empty(list(it.shape), dtype=it.dtype, layout=it.layout, device=self.device)
+            for it in tensors
+        ]
+
+
+def _from_host(output: Any) -> torch.Tensor | None:
+    if output is None or isinstance(output, torch.Tensor):
+        return unmarked(output)
+    if isinstance(output, int | float):
+        return as_tensor(output)
+    raise TypeError(f"it returned a {type(output).__name__}, not a tensor")

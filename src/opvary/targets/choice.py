@@ -1,0 +1,64 @@
+"""Which targets work on this machine, and what to do about those that do not."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+from opvary.errors import UserError
+from opvary.targets.stack import Ttnn, simulator_library
+
+
+def card_count() -> int:
+    """How many boards the kernel driver shows."""
+    nodes = Path(os.environ.get("OPVARY_DEVICE_DIR", "/dev/tenstorrent"))
+    return sum(node.name.isdigit() for node in nodes.iterdir()) if nodes.is_dir() else 0
+
+
+def obstacle(target: str, arch: str = "blackhole") -> str | None:
+    """Why the target cannot run, and the next step; None if it can."""
+    if target == "model":
+        return None
+    if target == "card" and not card_count():
+        return "there is no card under /dev/tenstorrent; fit one and load the tt-kmd driver"
+    ttnn = Ttnn.find()
+    if ttnn is None:
+        return missing_ttnn()
+    if ttnn.sfpi is None:
+        version = ttnn.sfpi_release.get("version", "")
+        return (
+            f"ttnn's compiler, SFPI {version}, is missing; run `opvary setup`, or `opvary setup --sfpi DIR`"
+        )
+    if target == "sim" and simulator_library(arch) is None:
+        if given := os.environ.get("TT_METAL_SIMULATOR"):
+            return f"TT_METAL_SIMULATOR names {given}, which is not a file; correct it or unset it"
+        setup = "opvary setup" + (f" --arch {arch}" if arch != "blackhole" else "")
+        return f"the {arch} simulator is missing; run `{setup}`, or `{setup} --ttsim FILE`"
+    return None
+
+
+def missing_ttnn() -> str:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return "ttnn is not installed, and has wheels only for Linux on x86-64; use such a machine"
+    if sys.version_info[:2] not in ((3, 10), (3, 12)):
+        return (
+            f"ttnn has no wheel for Python {sys.version_info[0]}.{sys.version_info[1]}; "
+            "install opvary under Python 3.12 or 3.10"
+        )
+    return "ttnn is not installed; run `pip install ttnn==0.76.0`"
+
+
+def choose(wanted: str, arch: str) -> tuple[str, str]:
+    """The target to use, and why. A named target, or a card that is present, is never replaced."""
+    if wanted == "auto" and not card_count():
+        if (problem := obstacle("sim", arch)) is None:
+            return "sim", "there is no card"
+        return "model", f"there is no card, and {problem}"
+    target = "card" if wanted == "auto" else wanted
+    reason = "a card is present" if wanted == "auto" else "as asked"
+    if problem := obstacle(target, arch):
+        present = "a card is present, but " if wanted == "auto" else ""
+        raise UserError(f"{present}the target {target} is unavailable: {problem}")
+    return target, reason

@@ -1,0 +1,154 @@
+"""Putting SFPI and ttsim under `OPVARY_HOME`: from Tenstorrent's releases, or from local copies."""
+
+from __future__ import annotations
+
+import hashlib
+import http.client
+import json
+import os
+import platform
+import shutil
+import tarfile
+import tempfile
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+
+from opvary.errors import UserError
+from opvary.files import write_text
+from opvary.targets.stack import CHIPS, COMPILER, Ttnn, home, output_of, sfpi_version
+
+TTSIM_TAG = "v1.10.0"
+_TIMEOUT_SECONDS = 60
+
+
+def _release_url(project: str, tag: str, asset: str) -> str:
+    site = os.environ.get("OPVARY_GITHUB_URL", "https://github.com")
+    return f"{site}/tenstorrent/{project}/releases/download/{tag}/{asset}"
+
+
+@contextmanager
+def _staging() -> Iterator[Path]:
+    """A folder beside the destination, so that a broken install is never taken for a whole one."""
+    try:
+        home().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home(), prefix="staging-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise UserError(f"cannot install under {home()}: {error}") from None
+
+
+@contextmanager
+def _opened(url: str, otherwise: str) -> Iterator[http.client.HTTPResponse]:
+    try:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+            yield response
+    except (OSError, http.client.HTTPException, ValueError) as error:
+        raise UserError(f"{url}: the download failed: {error}. {otherwise}") from None
+
+
+def _download(url: str, sha256: str, path: Path, otherwise: str) -> None:
+    digest = hashlib.sha256()
+    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
+    with _opened(url, otherwise) as response, path.open("wb") as file, Progress(*columns) as progress:
+        task = progress.add_task(path.name, total=response.length)
+        while block := response.read(2**18):
+            file.write(block)
+            digest.update(block)
+            progress.advance(task, len(block))
+    if digest.hexdigest() != sha256:
+        raise UserError(f"{url}: wrong checksum: SHA-256 is {digest.hexdigest()}, not {sha256}. Try again")
+
+
+def download_sfpi(ttnn: Ttnn) -> Path:
+    """The compiler that this ttnn names, verified against the checksum in ttnn's own files."""
+    otherwise = "With a local copy, run `opvary setup --sfpi DIR`."
+    machine = platform.machine()
+    version, sha256 = ttnn.sfpi_release.get("version"), ttnn.sfpi_release.get(f"{machine}_debian_txz_hash")
+    if not version or not sha256:
+        raise UserError(f"{ttnn.root}: this ttnn names no SFPI release for {machine}. {otherwise}")
+    with _staging() as folder:
+        archive = folder / f"sfpi_{version}_{machine}_debian.txz"
+        _download(_release_url("sfpi", version, archive.name), sha256, archive, otherwise)
+        with tarfile.open(archive) as tar:
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)
+            tar.extractall(folder)
+        return _place_sfpi(folder / "sfpi", _checked_sfpi(folder / "sfpi", ttnn))
+
+
+def adopt_sfpi(given: Path, ttnn: Ttnn | None) -> Path:
+    source = given / "sfpi" if (given / "sfpi" / COMPILER).is_file() else given
+    version = _checked_sfpi(source, ttnn)
+    with _staging() as folder:
+        shutil.copytree(source, folder / "sfpi", symlinks=True, copy_function=_link_or_copy)
+        return _place_sfpi(folder / "sfpi", version)
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy2(source, destination)
+
+
+def _checked_sfpi(folder: Path, ttnn: Ttnn | None) -> str:
+    version = sfpi_version(folder)
+    if version is None:
+        raise UserError(f"{folder}: not an SFPI folder: it has no {COMPILER} that runs")
+    needed = ttnn.sfpi_release.get("version", version) if ttnn else version
+    if version != needed:
+        raise UserError(
+            f"{folder}: this is SFPI {version}, and the installed ttnn needs {needed}. "
+            f"Give that version, or install the ttnn that was built for {version}"
+        )
+    return version
+
+
+def _place_sfpi(staged: Path, version: str) -> Path:
+    destination = home() / "sfpi" / version
+    destination.parent.mkdir(exist_ok=True)
+    if destination.exists():
+        destination.rename(staged.with_name("replaced"))
+    return staged.rename(destination)
+
+
+def download_ttsim(arch: str, tag: str = TTSIM_TAG) -> Path:
+    """A released simulator, verified against the checksum that GitHub lists for it."""
+    otherwise = "With a local copy, run `opvary setup --ttsim FILE`."
+    name = CHIPS[arch].library
+    asset = name.replace(".so", "_aarch64.so") if platform.machine() == "aarch64" else name
+    api = os.environ.get("OPVARY_GITHUB_API_URL", "https://api.github.com")
+    url = f"{api}/repos/tenstorrent/ttsim/releases/tags/{tag}"
+    with _opened(url, otherwise) as response:
+        release = json.load(response)
+    assets = release.get("assets", []) if isinstance(release, dict) else []
+    digest = next((item.get("digest") for item in assets if item.get("name") == asset), None) or ""
+    if not digest.startswith("sha256:"):
+        raise UserError(f"{url}: this release lists no SHA-256 for {asset}. {otherwise}")
+    with _staging() as folder:
+        _download(_release_url("ttsim", tag, asset), digest.removeprefix("sha256:"), folder / name, otherwise)
+        return _place_ttsim(folder / name, tag)
+
+
+def adopt_ttsim(given: Path, arch: str, tag: str | None = None) -> Path:
+    """`tag` names its version. Without one, a ttsim checkout around the file is asked."""
+    content = given.read_bytes() if given.is_file() else b""
+    if not content.startswith(b"\x7fELF") or b"libttsim_init" not in content:
+        raise UserError(f"{given}: not a ttsim library; give the path of {CHIPS[arch].library}")
+    if tag is None and "_out" in given.resolve().parts:
+        tag = output_of("git", "-C", given.resolve().parent, "describe", "--tags", "--dirty")
+    with _staging() as folder:
+        return _place_ttsim(Path(shutil.copy(given, folder / CHIPS[arch].library)), tag)
+
+
+def _place_ttsim(staged: Path, tag: str | None) -> Path:
+    destination = home() / "ttsim" / staged.name
+    destination.parent.mkdir(exist_ok=True)
+    destination.with_suffix(".version").unlink(missing_ok=True)
+    staged.replace(destination)
+    if tag:
+        write_text(destination.with_suffix(".version"), tag.removeprefix("v") + "\n")
+    return destination

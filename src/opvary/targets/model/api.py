@@ -1,0 +1,54 @@
+"""How a family module adds its functions to the stand-in."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+PROVIDED: dict[str, Any] = {}  # by path under ttnn, such as "transformer.scaled_dot_product_attention"
+device_ops: list[str] = []
+
+
+class NotModelled(Exception):
+    """The kernel used something that the model lacks. The outcome is `sim_limit`."""
+
+
+def require(condition: object, reason: str) -> None:
+    """Refuse a call as ttnn would. The outcome is `rejected`."""
+    if not condition:
+        raise RuntimeError(reason)
+
+
+def provide(*paths: str, on_device: bool = True) -> Callable[[Value], Value]:
+    """Offer a function, class or constant as `ttnn.<path>`.
+
+    A function refuses arguments that its signature lacks. Each call counts as a device op, unless
+    `on_device` is false; a function that only sometimes needs one appends to `device_ops` itself.
+    """
+
+    def register(value: Value) -> Value:
+        for path in paths:
+            if path in PROVIDED:
+                raise ValueError(f"ttnn.{path} is modelled twice")
+            PROVIDED[path] = _strict(path, value, on_device) if inspect.isfunction(value) else value
+        return value
+
+    return register
+
+
+def _strict(path: str, function: Callable[..., Any], on_device: bool) -> Callable[..., Any]:
+    bind = inspect.signature(function).bind
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            bind(*args, **kwargs)
+        except TypeError as error:
+            raise NotModelled(f"the model's ttnn.{path} does not take this call: {error}") from None
+        if on_device:
+            device_ops.append(path)
+        return function(*args, **kwargs)
+
+    return call

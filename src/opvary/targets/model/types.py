@@ -1,0 +1,155 @@
+"""ttnn's enums, configs and device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+
+from opvary.arithmetic.compute import Compute
+from opvary.targets.model.api import NotModelled, device_ops, provide
+
+
+@provide("DataType")
+class DataType(Enum):
+    BFLOAT16 = "bfloat16"
+    BFLOAT8_B = "bfloat8_b"
+    FLOAT32 = "float32"
+    INT32 = "int32"
+    UINT32 = "uint32"
+    UINT16 = "uint16"
+    UINT8 = "uint8"
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.value
+
+    @property
+    def holder(self) -> torch.dtype:
+        """The torch dtype in which the model keeps such values."""
+        wider = {"bfloat8_b": torch.bfloat16, "uint32": torch.int64, "uint16": torch.int32}
+        return wider.get(self.value) or getattr(torch, self.value)
+
+
+@provide("Layout")
+class Layout(Enum):
+    ROW_MAJOR = "row_major"
+    TILE = "tile"
+
+
+@provide("MathFidelity")
+class MathFidelity(Enum):
+    LoFi = "LoFi"
+    HiFi2 = "HiFi2"
+    HiFi3 = "HiFi3"
+    HiFi4 = "HiFi4"
+
+
+@dataclass(frozen=True)
+class MemoryConfig:
+    """Where a tensor lives changes no value, so the model only carries it along."""
+
+    name: str
+
+    def is_sharded(self) -> bool:
+        return False
+
+
+DRAM = provide("DRAM_MEMORY_CONFIG")(MemoryConfig("dram"))
+provide("L1_MEMORY_CONFIG")(MemoryConfig("l1"))
+provide("TILE_SIZE")(32)
+for _dtype in DataType:
+    provide(_dtype.value)(_dtype)
+for _layout in Layout:
+    provide(f"{_layout.name}_LAYOUT")(_layout)
+
+
+@provide("Shape")
+class Shape(tuple[int, ...]):
+    @property
+    def rank(self) -> int:
+        return len(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            raise TypeError("a ttnn.Shape cannot be sliced; use list(shape)")
+        return super().__getitem__(index)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and tuple(self) == tuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+class Partial:
+    """A class of which only a part is modelled."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise NotModelled(f"the model has no ttnn.{type(self).__name__}.{name}")
+
+
+@provide("Device", "MeshDevice")
+class Device(Partial):
+    def arch(self) -> str:
+        return "blackhole"
+
+    def clear_program_cache(self) -> None:
+        """The model compiles nothing."""
+
+
+DEVICE = Device()
+
+
+@provide("open_device", on_device=False)
+def open_device(*, device_id: int = 0, **sizes: Any) -> Device:
+    return DEVICE
+
+
+@provide("close_device", "synchronize_device", on_device=False)
+def nothing_to_wait_for(device: Device) -> None:
+    """The model's ops have ended when they return."""
+
+
+@provide("WormholeComputeKernelConfig", "BlackholeComputeKernelConfig", on_device=False)
+def compute_config(
+    *,
+    math_fidelity: MathFidelity = MathFidelity.LoFi,
+    math_approx_mode: bool = True,
+    fp32_dest_acc_en: bool = False,
+    packer_l1_acc: bool = False,
+) -> Compute:
+    return Compute(math_fidelity.value, fp32_dest_acc_en, math_approx_mode, packer_l1_acc)
+
+
+@provide("init_device_compute_kernel_config", on_device=False)
+def compute_config_for(
+    arch: str,
+    device_kernel_config: Compute | None = None,
+    math_fidelity: MathFidelity = MathFidelity.LoFi,
+    math_approx_mode: bool = True,
+    fp32_dest_acc_en: bool = False,
+    packer_l1_acc: bool = False,
+) -> Compute:
+    return device_kernel_config or Compute(
+        math_fidelity.value, fp32_dest_acc_en, math_approx_mode, packer_l1_acc
+    )
+
+
+provide("graph.RunMode")(Enum("RunMode", "NORMAL"))
+
+
+@provide("graph.begin_graph_capture", on_device=False)
+def begin_graph_capture(run_mode: Enum | None = None) -> None:
+    device_ops.clear()
+
+
+@provide("graph.end_graph_capture", on_device=False)
+def end_graph_capture() -> list[dict[str, Any]]:
+    return [{"node_type": "function_start", "params": {"name": f"model:{name}"}} for name in device_ops]

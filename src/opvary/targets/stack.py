@@ -1,0 +1,147 @@
+"""Finding ttnn, its compiler and its simulator on this machine, without importing any of them."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import platformdirs
+
+from opvary.files import write_text
+
+SYSTEM_SFPI = Path("/opt/tenstorrent/sfpi")
+COMPILER = Path("compiler/bin/riscv-tt-elf-g++")
+
+
+@dataclass(frozen=True)
+class Chip:
+    library: str
+    soc_descriptor: str
+
+
+CHIPS = {
+    "blackhole": Chip("libttsim_bh.so", "blackhole_140_arch.yaml"),
+    "wormhole": Chip("libttsim_wh.so", "wormhole_b0_80_arch.yaml"),
+}
+
+
+def home() -> Path:
+    return Path(os.environ.get("OPVARY_HOME") or platformdirs.user_cache_dir("opvary")).expanduser().resolve()
+
+
+def output_of(*command: str | Path, timeout: float = 30) -> str | None:
+    """What the command prints, or None if it fails."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=True)
+    except (OSError, subprocess.SubprocessError, UnicodeDecodeError):
+        return None
+    return done.stdout.strip()
+
+
+def sfpi_version(folder: Path) -> str | None:
+    found = re.search(r"sfpi:(\d[\w.-]*)", output_of(folder / COMPILER, "--version") or "")
+    return found[1] if found else None
+
+
+def file_hash(path: Path) -> str:
+    """SHA-256, remembered for as long as the file is untouched: ttnn's libraries are large."""
+    status = path.stat()
+    stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    note = home() / "hashes" / hashlib.sha256(stamp.encode()).hexdigest()
+    if note.is_file():
+        return note.read_text()
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    write_text(note, digest.hexdigest())
+    return digest.hexdigest()
+
+
+def simulator_library(arch: str) -> Path | None:
+    """The user's own `TT_METAL_SIMULATOR`, or else the one that `opvary setup` installed."""
+    library = Path(os.environ.get("TT_METAL_SIMULATOR") or home() / "ttsim" / CHIPS[arch].library)
+    return library.absolute() if library.is_file() else None
+
+
+def simulator_version(library: Path) -> str:
+    note = library.with_suffix(".version")
+    return note.read_text().strip() if note.is_file() else f"sha256:{file_hash(library)[:12]}"
+
+
+@dataclass(frozen=True)
+class Ttnn:
+    """The ttnn that this Python would import."""
+
+    package: Path
+
+    @classmethod
+    def find(cls) -> Ttnn | None:
+        try:
+            spec = importlib.util.find_spec("ttnn")
+        except ValueError:  # the model's stand-in is loaded
+            return None
+        return cls(Path(spec.origin).resolve().parent) if spec and spec.origin else None
+
+    @property
+    def is_wheel(self) -> bool:
+        return (self.package / "tt_metal").is_dir()
+
+    @property
+    def root(self) -> Path:
+        """Where ttnn looks for its kernel sources and its compiler."""
+        if given := os.environ.get("TT_METAL_RUNTIME_ROOT"):
+            return Path(given).resolve()
+        return self.package if self.is_wheel else self.package.parents[1]
+
+    @property
+    def version(self) -> str | None:
+        beside = importlib.metadata.distributions(name="ttnn", path=[str(self.package.parent)])
+        found = next(iter(beside), None) or next(iter(importlib.metadata.distributions(name="ttnn")), None)
+        return found.version if found else None
+
+    @property
+    def commit(self) -> str | None:
+        return None if self.is_wheel else output_of("git", "-C", self.package, "rev-parse", "HEAD")
+
+    @cached_property
+    def sfpi_release(self) -> dict[str, str]:
+        """The version and checksums of the compiler that this ttnn was built for."""
+        path = self.root / "tt_metal" / "sfpi-version"
+        return dict(re.findall(r"^sfpi_(\w+)='?([^'\n]*)", path.read_text(), re.M)) if path.is_file() else {}
+
+    @cached_property
+    def own_sfpi(self) -> Path | None:
+        """The compiler that ttnn finds by itself. A system one of another version does not count."""
+        if (self.root / "runtime/sfpi" / COMPILER).is_file():
+            return self.root / "runtime/sfpi"
+        version = sfpi_version(SYSTEM_SFPI)
+        fits = version and (not self.is_wheel or version == self.sfpi_release.get("version", version))
+        return SYSTEM_SFPI if fits else None
+
+    @property
+    def sfpi(self) -> Path | None:
+        installed = home() / "sfpi" / self.sfpi_release.get("version", "unknown")
+        return self.own_sfpi or (installed if (installed / COMPILER).is_file() else None)
+
+    def library_hash(self) -> str:
+        """Of the libraries, and of the sources that are compiled at run time: a build keeps its version."""
+        digest = hashlib.sha256()
+        libraries = [*self.package.glob("*.so"), *self.root.glob("build/lib/*.so")]
+        for library in sorted(libraries):
+            digest.update(file_hash(library).encode())
+        for top in sorted({self.package, self.root / "tt_metal", self.root / "ttnn" / "cpp"}):
+            for folder, folders, names in os.walk(top):
+                folders[:] = sorted(set(folders) - {"__pycache__", ".git", "tests", "docs"})
+                for name in sorted(names):
+                    if name.endswith((".py", ".h", ".hpp", ".cpp", ".cc", ".inl", ".ld", ".yaml")):
+                        path = Path(folder, name)
+                        digest.update(path.read_bytes() if path.is_file() else b"")
+        return digest.hexdigest()

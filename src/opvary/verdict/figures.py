@@ -1,0 +1,112 @@
+"""The figures that compare one output with its reference."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from opvary.variation import from_number
+
+_CHUNK = 2**16  # the passes over one chunk stay in the cache
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Sums over all elements, from which the figures follow. One that is undefined is None."""
+
+    count: int
+    expected_energy: float  # the sum of squares
+    error_energy: float
+    error_along_expected: float
+    expected_sum: float
+    error_sum: float
+    pcc: float | None
+
+    @property
+    def gain(self) -> float | None:
+        """The least-squares slope of the output against the reference."""
+        return 1 + self.error_along_expected / self.expected_energy if self.expected_energy else None
+
+    @property
+    def rel_l2(self) -> float | None:
+        return math.sqrt(self.error_energy / self.expected_energy) if self.expected_energy else None
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.expected_energy / max(self.count, 1))
+
+    @property
+    def spread(self) -> float:
+        """The root mean square of the error that the gain leaves."""
+        along = self.error_along_expected**2 / self.expected_energy if self.expected_energy else 0
+        return math.sqrt(max(self.error_energy - along, 0) / max(self.count, 1))
+
+    @property
+    def offset(self) -> float:
+        """The mean of the error that the gain leaves."""
+        return (self.error_sum - ((self.gain or 1) - 1) * self.expected_sum) / max(self.count, 1)
+
+
+def measure(got: torch.Tensor, expected: torch.Tensor) -> Figures:
+    """Both must be finite."""
+    got, expected = got.reshape(-1), expected.reshape(-1)
+    count = len(got)
+    if count == 0:
+        return Figures(0, 0, 0, 0, 0, 0, None)
+    # Sums are taken about the first element, so a constant has a variance of exactly zero.
+    origin = (float(got[0]), float(expected[0]))
+    sums = np.zeros(10)
+    for chunks in zip(got.split(_CHUNK), expected.split(_CHUNK), strict=True):
+        x, y = (chunk.double() for chunk in chunks)
+        error, dx, dy = x - y, x - origin[0], y - origin[1]
+        products = (
+            y @ y,
+            error @ error,
+            error @ y,
+            y.sum(),
+            error.sum(),
+            dx.sum(),
+            dy.sum(),
+            dx @ dx,
+            dy @ dy,
+        )
+        sums += torch.stack((*products, dx @ dy)).numpy()
+    *plain, sum_x, sum_y, xx, yy, xy = sums.tolist()
+    variances = max(xx - sum_x**2 / count, 0) * max(yy - sum_y**2 / count, 0)
+    pcc = max(-1.0, min(1.0, (xy - sum_x * sum_y / count) / math.sqrt(variances))) if variances else None
+    return Figures(count, plain[0], plain[1], plain[2], plain[3], plain[4], pcc)
+
+
+def element(got: torch.Tensor, expected: torch.Tensor, flat_index: int) -> dict[str, Any]:
+    """One element, for a result's `worst`."""
+    index = tuple(int(part) for part in np.unravel_index(flat_index, got.shape)) if got.ndim else ()
+    values = {"got": got[index].item(), "expected": expected[index].item()}
+    return {"index": list(index), **{name: from_number(value) for name, value in values.items()}}
+
+
+def describe(worst: dict[str, Any]) -> str:
+    got, expected = (
+        worst[key] if isinstance(worst[key], int | str) else f"{worst[key]:.8g}"
+        for key in ("got", "expected")
+    )
+    return f"at {worst['index']} got {got}, expected {expected}"
+
+
+def tile_sums(values: torch.Tensor) -> torch.Tensor:
+    """Sums over the 32×32 tiles of the last two dimensions: [planes, tile rows, tile columns]."""
+    *_, height, width = (1, 1, *values.shape)
+    planes = values.reshape(-1, height, width)
+    return torch.nn.functional.avg_pool2d(
+        planes, (min(height, 32), min(width, 32)), ceil_mode=True, divisor_override=1
+    )
+
+
+def tile_sizes(shape: torch.Size) -> torch.Tensor:
+    """How many elements each tile of one plane holds."""
+    *_, height, width = (1, 1, *shape)
+    rows, columns = ((size - torch.arange(0, size, 32)).clamp(max=32) for size in (height, width))
+    return (rows[:, None] * columns).double()

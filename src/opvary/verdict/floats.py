@@ -1,0 +1,137 @@
+"""The checks of a floating output against its budget, and against the hardware's predicted rounding."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opvary.arithmetic.prediction import Prediction
+from opvary.verdict.budgets import Budget
+from opvary.verdict.figures import Figures, describe, element, measure, tile_sizes, tile_sums
+from opvary.verdict.reference import Reference
+
+_SMALLEST_NORMAL = 2.0**-126  # Tensix flushes anything below it to zero
+_PREDICTED_GAIN_MARGIN = 0.01
+_TILE_MARGIN = 2  # tiles differ honestly: those on a padded border sum fewer terms
+_CHUNK = 2**16
+_BIAS_ARGUMENTS = {"convolution": "bias", "linear": "bias", "addmm": "self", "baddbmm": "self"}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One output and its reference, both finite."""
+
+    got: torch.Tensor
+    expected: torch.Tensor
+    figures: Figures
+    reference: Reference
+
+    def against_budget(self, budget: Budget, floor: torch.Tensor | float) -> tuple[list[str], dict[str, Any]]:
+        """Each breach of the budget in words, and the worst element."""
+        figures, count = self.figures, self.figures.count
+        typical = float(floor.square().mean().sqrt()) if isinstance(floor, torch.Tensor) else floor
+        noise = budget.rel_l2 * max(figures.rms, typical) + _SMALLEST_NORMAL  # allowed, per element
+        # A few elements may stray further than many may on average.
+        leeway = 2 / math.sqrt(count) if budget.floor == "rms" else 0
+        breaches = []
+        if figures.gain is not None:
+            chance = max(leeway, 1 / math.sqrt(count)) * noise + _SMALLEST_NORMAL
+            if (
+                abs(figures.gain - 1)
+                > budget.gain + (chance + budget.gain * max(typical - figures.rms, 0)) / figures.rms
+            ):
+                breaches.append(f"gain {figures.gain:.4f} (budget 1 ± {budget.gain:.2g})")
+        if math.sqrt(figures.error_energy / count) > noise * (1 + leeway):
+            size = "undefined" if figures.rel_l2 is None else f"{figures.rel_l2:.3g}"
+            breaches.append(f"relative L2 error {size} (budget {budget.rel_l2:.3g})")
+        worst = self._worst(floor, budget.worst, gain=1)
+        if worst["error"] > budget.worst:
+            breaches.append(
+                f"worst element off by {worst['error']:.3g} (budget {budget.worst:.3g}): {describe(worst)}"
+            )
+        if not breaches and budget.floor in ("rms", "mean"):
+            breaches += self._structure(budget.rel_l2, max(figures.rms, typical), gain=1, offset=0)
+        return breaches, worst
+
+    def against_prediction(self, prediction: Prediction, budget: Budget) -> tuple[list[str], float | None]:
+        """Each way in which the error is not what the hardware's rounding gives, and the predicted gain."""
+        expected = self.expected.reshape(-1)[prediction.places]
+        if not prediction.values.isfinite().all():
+            return ["the hardware's rounding cannot be predicted for these values"], None
+        predicted, figures = measure(prediction.values, expected), self.figures
+        if predicted.gain is None or figures.gain is None:
+            return ["no gain can be predicted for an output of zeros"], None
+        spread = max(predicted.spread / predicted.rms, budget.rel_l2)
+        sampling = 3 * predicted.spread / predicted.rms * math.sqrt(1 / predicted.count + 1 / figures.count)
+        if abs(figures.gain - predicted.gain) > _PREDICTED_GAIN_MARGIN + sampling:
+            return [f"the hardware's rounding would give a gain of {predicted.gain:.4f}"], predicted.gain
+        breaches = []
+        if figures.spread > 1.5 * spread * figures.rms * (1 + 3 / math.sqrt(figures.count)):
+            breaches.append(f"the hardware's rounding would leave a spread of {spread:.3g}")
+        worst = self._worst(figures.rms, 8 * spread, figures.gain)
+        if worst["error"] > 8 * spread:
+            breaches.append(f"rounding does not explain the element {describe(worst)}")
+        offset = abs(predicted.offset) + 3 * predicted.spread / math.sqrt(predicted.count)
+        return breaches or self._structure(spread, figures.rms, figures.gain, offset), predicted.gain
+
+    def _worst(self, floor: torch.Tensor | float, budget: float, gain: float) -> dict[str, Any]:
+        got, expected = self.got.reshape(-1), self.expected.reshape(-1)
+        floors = floor.reshape(-1) if isinstance(floor, torch.Tensor) else None
+        largest, place = -1.0, 0
+        for start in range(0, len(got), _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            wanted = expected[chunk].double()
+            scale = wanted.abs().add_(
+                (floor if floors is None else floors[chunk]) + _SMALLEST_NORMAL / budget
+            )
+            errors = torch.sub(got[chunk].double(), wanted, alpha=gain).abs_().div_(scale)
+            if (error := float(errors.max())) > largest:
+                largest, place = error, start + int(errors.argmax())
+        return {**element(self.got, self.expected, place), "error": float(f"{largest:.6g}")}
+
+    def _structure(self, spread: float, scale: float, gain: float, offset: float) -> list[str]:
+        """Error that is small enough overall, but is not shaped like rounding."""
+        if not self.figures.error_energy:
+            return []
+        got, expected = self.got, self.expected
+        residual = torch.sub(got.double(), expected, alpha=gain)
+        breaches = self._lost_bias(residual)
+        chance = 5 * self.figures.spread / math.sqrt(self.figures.count)
+        rounding = min(spread / 2, 2**-8) * scale
+        if self.reference.kind == "product" and abs(self.figures.offset) > offset + chance + rounding:
+            breaches.append(f"a constant offset of {self.figures.offset:.3g}")
+        views = [(residual.square_(), expected.double().square())]
+        if self.reference.stem == "convolution":  # on the device, a tile is 32 positions of 32 channels
+            views.append((views[0][0].flatten(2), views[0][1].flatten(2)))
+        for errors, energies in views:
+            sizes = tile_sizes(errors.shape)
+            allowed = (tile_sums(energies) / sizes).sqrt().clamp_min(scale) * spread * _TILE_MARGIN
+            excess = (tile_sums(errors) / sizes).sqrt() / (
+                allowed * (1 + 3 / sizes.sqrt()) + _SMALLEST_NORMAL
+            )
+            if excess.max() > 1:
+                breaches.append(
+                    f"one tile has {float(excess.max()):.2g} times the error that a tile may have"
+                )
+                break
+        return breaches
+
+    def _lost_bias(self, residual: torch.Tensor) -> list[str]:
+        """After a long sum a bias is smaller than the rounding noise, so it is looked for by itself."""
+        args = self.reference.call.args
+        bias = args.get(_BIAS_ARGUMENTS.get(self.reference.stem, ""))
+        if bias is None:
+            return []
+        bias = bias.double().nan_to_num(0, 0, 0) * args.get("beta", 1)
+        if self.reference.stem == "convolution":
+            bias = bias.reshape(-1, *[1] * (residual.ndim - 2))
+        size = float(bias.square().mean().sqrt())
+        if size <= self.figures.rms * 2**-7:  # adding it may rightly change nothing
+            return []
+        share = float((residual.sum_to_size(bias.shape) * bias).sum()) / (size**2 * residual.numel())
+        if abs(share) < max(0.5, 5 * self.figures.spread / size / math.sqrt(residual.numel())):
+            return []
+        return [f"the output holds the bias {1 + share:.2f} times"]

@@ -1,0 +1,226 @@
+"""From a kernel's outputs to `pass`, `imprecise` or `wrong`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+
+from opvary.arithmetic.compute import Compute
+from opvary.arithmetic.prediction import predict
+from opvary.catalog.kinds import Kind
+from opvary.verdict.budgets import Budget, budget_for
+from opvary.verdict.figures import Figures, describe, element, measure
+from opvary.verdict.floats import Comparison
+from opvary.verdict.floors import cancellation_floor, plain_floor
+from opvary.verdict.indices import BadIndices, holds_indices, pointed_at
+from opvary.verdict.randomness import random_faults
+from opvary.verdict.reference import Reference
+
+# Beyond this relative L2 error, low settings are not accepted as the whole explanation.
+MODERATE_ERROR = 0.25
+_SEVERITY = ("pass", "imprecise", "wrong")
+_CASTS = ("_to_copy", "convert_element_type")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Literal["pass", "imprecise", "wrong"]
+    message: str = ""
+    figures: Figures | None = None
+    worst: dict[str, Any] = field(default_factory=dict)
+    budget: Budget | None = None
+    predicted_gain: float | None = None
+    # Wrong by a moderate error that no model rules on: a rerun at the highest settings decides.
+    unexplained: bool = False
+    position: int = 0  # of the output that these figures are for
+
+
+def judge(
+    reference: Reference, outputs: Sequence[torch.Tensor | None], compute: Compute | None = None
+) -> Verdict:
+    """The verdict of the worst output. `compute` is the hardware's setup, where it is known and modelled."""
+    declared = [
+        None if value is None else torch.empty(value.shape, dtype=dtype, device="meta")
+        for value, dtype in zip(reference.values, reference.dtypes, strict=True)
+    ]
+    if fault := judge_shapes(declared, outputs, cast=reference.stem in _CASTS and not reference.block_floats):
+        return Verdict("wrong", fault)
+    if reference.kind == "uninitialized":
+        return Verdict("pass")
+    pairs = [
+        (position, got, expected)
+        for position, (got, expected) in enumerate(zip(outputs, reference.values, strict=False))
+        if got is not None and expected is not None and expected.numel()
+    ]
+    if reference.kind == "random" and pairs:
+        faults = random_faults(reference, [got for _, got, _ in pairs])
+        return Verdict("wrong" if faults else "pass", "; ".join(faults))
+    verdicts = [replace(_judge_output(reference, *pair, compute), position=pair[0]) for pair in pairs]
+    worst = max(
+        verdicts, key=lambda it: (_SEVERITY.index(it.outcome), not it.unexplained), default=Verdict("pass")
+    )
+    if len(outputs) > 1 and worst.message:
+        return replace(worst, message=f"output {worst.position}: {worst.message}")
+    return worst
+
+
+def judge_shapes(
+    declared: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor | None], *, cast: bool = False
+) -> str | None:
+    """What is wrong with the outputs' number, shapes or dtypes, if anything."""
+    if len(outputs) > len(declared):
+        return f"the kernel gave {len(outputs)} outputs; torch gives {len(declared)}"
+    for position, wanted in enumerate(declared):
+        got = outputs[position] if position < len(outputs) else None
+        label = f"output {position}" if len(declared) > 1 else "the output"
+        if wanted is None or (got is None and wanted.numel() == 0):
+            continue
+        if got is None:
+            return f"{label} is missing"
+        if got.shape != wanted.shape:
+            return f"{label} has shape {list(got.shape)}, not {list(wanted.shape)}"
+        # The device has no bool: any dtype may hold its zeros and ones.
+        other_class = wanted.dtype != torch.bool and got.is_floating_point() != wanted.is_floating_point()
+        if other_class or (cast and wanted.is_floating_point() and got.dtype != wanted.dtype):
+            return f"{label} has dtype {got.dtype}, not {wanted.dtype}".replace("torch.", "")
+    return None
+
+
+def _judge_output(
+    reference: Reference, position: int, got: torch.Tensor, expected: torch.Tensor, compute: Compute | None
+) -> Verdict:
+    dtype = reference.dtypes[position]
+    assert dtype is not None
+    if holds_indices(reference, position):
+        try:
+            got, expected = pointed_at(reference, got), pointed_at(reference, expected)
+        except BadIndices as fault:
+            return Verdict("wrong", str(fault))
+        verdict = _judge_exactly(*_in_any_order(reference, got, expected))
+        return replace(
+            verdict, message=verdict.message and f"the indices point at other values: {verdict.message}"
+        )
+    got, expected = _in_any_order(reference, got, expected)
+    kind = _kind_for(reference, dtype)
+    if kind == "exact":
+        return _judge_exactly(got, expected.to(dtype))
+    if not (_is_finite(got) and _is_finite(expected, torch.finfo(dtype).max)):
+        rounded = expected.to(dtype)
+        special = ~(got.isfinite() & rounded.isfinite())
+        mismatch = special & _differs(got, rounded)
+        if mismatch.any():
+            worst = element(got, rounded, int(mismatch.flatten().nonzero()[0]))
+            message = f"NaN or inf in the wrong place, in {int(mismatch.sum())} of {got.numel()} elements"
+            return Verdict("wrong", f"{message}: {describe(worst)}", worst=worst)
+        figures = measure(got[~special], expected[~special])
+        got, expected = got.masked_fill(special, 0), expected.masked_fill(special, 0)  # they agree
+    else:
+        figures = measure(got, expected)
+    if figures.count == 0:
+        return Verdict("pass")
+    budget = budget_for(kind, _narrowest_float(reference, kind, dtype), reference.terms)
+    return _judge_floats(Comparison(got, expected, figures, reference), position, budget, compute)
+
+
+def _judge_floats(comparison: Comparison, position: int, budget: Budget, compute: Compute | None) -> Verdict:
+    reference, figures = comparison.reference, comparison.figures
+    floor: Any = plain_floor(budget.floor, reference, comparison.expected, figures)
+    if reference.block_floats:
+        floor = _largest_neighbour(comparison.expected).clamp_min(floor)
+    breaches, worst = comparison.against_budget(budget, floor)
+    # Many sums cannot all cancel by chance, so a large product is spared a second reference.
+    if breaches and not (reference.kind == "product" and figures.count > 1024):
+        terms = cancellation_floor(budget.floor, reference, position)
+        if isinstance(terms, torch.Tensor) or terms > 0:
+            tensors = isinstance(terms, torch.Tensor) or isinstance(floor, torch.Tensor)
+            floor = (
+                torch.maximum(torch.as_tensor(terms), torch.as_tensor(floor))
+                if tensors
+                else max(terms, floor)
+            )
+            breaches, worst = comparison.against_budget(budget, floor)
+    verdict = Verdict("wrong" if breaches else "pass", "; ".join(breaches), figures, worst, budget)
+    if not breaches:
+        return verdict
+    prediction = predict(reference.stem, reference.call.args, compute) if compute and position == 0 else None
+    if prediction is None:
+        return replace(verdict, unexplained=figures.rel_l2 is not None and figures.rel_l2 <= MODERATE_ERROR)
+    surprises, gain = comparison.against_prediction(prediction, budget)
+    if surprises:
+        return replace(verdict, message="; ".join(dict.fromkeys(breaches + surprises)), predicted_gain=gain)
+    message = f"{breaches[0]}, as the hardware's rounding predicts (gain {gain:.4f})"
+    return replace(verdict, outcome="imprecise", message=message, predicted_gain=gain)
+
+
+def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
+    if got.dtype != expected.dtype:
+        common = torch.float64 if got.is_floating_point() or expected.is_floating_point() else torch.int64
+        got, expected = got.to(common), expected.to(common)
+    same = torch.equal(got, expected)
+    if same and _is_finite(expected):
+        low, high = (float(end) for end in torch.aminmax(expected))
+        energy = float(low != 0 or high != 0)  # only its being zero matters when there is no error
+        return Verdict("pass", figures=Figures(got.numel(), energy, 0, 0, 0, 0, 1.0 if low < high else None))
+    differs = _differs(got, expected)
+    finite = got.isfinite() & expected.isfinite()
+    figures = measure(got[finite], expected[finite]) if not (differs & ~finite).any() else None
+    if not differs.any():
+        return Verdict("pass", figures=figures)
+    distance = (got.double() - expected.double()).abs().nan_to_num(torch.inf).clamp_min(1e-300)
+    worst = element(got, expected, int((distance * differs).nan_to_num(0).flatten().argmax()))
+    message = f"{int(differs.sum())} of {got.numel()} elements differ, and none may: {describe(worst)}"
+    return Verdict("wrong", message, figures, worst)
+
+
+def _differs(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    return (got != expected) & ~(got.isnan() & expected.isnan())
+
+
+def _is_finite(values: torch.Tensor, limit: float = torch.finfo(torch.float64).max) -> bool:
+    return not values.is_floating_point() or all(abs(float(end)) <= limit for end in torch.aminmax(values))
+
+
+def _in_any_order(
+    reference: Reference, got: torch.Tensor, expected: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    args = reference.call.args
+    if reference.stem == "topk" and not args["sorted"]:
+        return got.sort(args["dim"]).values, expected.sort(args["dim"]).values
+    return got, expected
+
+
+def _kind_for(reference: Reference, dtype: torch.dtype) -> Kind:
+    """The kind of this one output: a fill that has nothing to round is exact."""
+    if not dtype.is_floating_point:
+        return "exact"
+    if reference.kind not in ("exact", "fill"):
+        return reference.kind
+    if reference.block_floats:  # moving values among blocks rounds them again
+        return "basic"
+    if reference.kind == "exact":
+        return "exact"
+    scalars = [float(value) for value in reference.call.args.values() if isinstance(value, int | float)]
+    sources = [*reference.call.tensors(), torch.tensor(scalars, dtype=torch.float64)]
+    rounds = any(
+        source.dtype != dtype and _differs(source.to(dtype).double(), source.double()).any()
+        for source in sources
+    )
+    return "fill" if rounds else "exact"
+
+
+def _narrowest_float(reference: Reference, kind: Kind, dtype: torch.dtype) -> str:
+    """The dtype whose rounding sets the budget: float32 statistics of bfloat16 inputs need no more."""
+    if reference.block_floats:
+        return "bfloat8_b"
+    inputs = [] if kind in ("basic", "fill") else [tensor.dtype for tensor in reference.call.tensors()]
+    return "bfloat16" if torch.bfloat16 in (dtype, *inputs) else "float32"
+
+
+def _largest_neighbour(expected: torch.Tensor) -> torch.Tensor:
+    """In bfloat8_b, 16 neighbours in a row are rounded to the step of the largest."""
+    rows = expected.double().abs().reshape(-1, 1, expected.shape[-1] if expected.ndim else 1)
+    largest = torch.nn.functional.max_pool1d(rows, min(16, rows.shape[-1]), ceil_mode=True)
+    return largest.repeat_interleave(16, -1)[..., : rows.shape[-1]].reshape(expected.shape)

@@ -1,0 +1,71 @@
+"""What torch makes of the call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opvary.catalog import Call
+from opvary.catalog.cost import product_length
+from opvary.catalog.kinds import Kind, kind_of, stem_of, unspecified_outputs
+
+_IN_OWN_DTYPE = ("exact", "fill", "random", "uninitialized")
+
+
+@dataclass(frozen=True)
+class Reference:
+    call: Call
+    kind: Kind
+    values: list[torch.Tensor | None]  # float64 for arithmetic; None for an output that is not judged
+    dtypes: list[torch.dtype | None]  # what each output should be
+    block_floats: bool  # the case is in bfloat8_b
+
+    @property
+    def stem(self) -> str:
+        return stem_of(self.call.schema.op)
+
+    @property
+    def terms(self) -> int | None:
+        """How many values are summed for each output."""
+        if self.kind == "product":
+            return product_length(self.stem, self.call.args)
+        if self.kind != "reduction" or self.values[0] is None:
+            return None
+        first = self.call.tensors()[0]
+        if self.stem in ("cumsum", "cumprod"):
+            return first.shape[self.call.args["dim"]] if first.ndim else 1
+        return max(first.numel() // max(self.values[0].numel(), 1), 1)
+
+
+def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_floats: bool = False) -> Reference:
+    """`declared` are the call's outputs on the meta device, which give the dtypes."""
+    kind = kind_of(call.schema.op, call.args)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        values = call.outputs() if kind in _IN_OWN_DTYPE else wide_outputs(call)
+    skipped = unspecified_outputs(call.schema.op, call.args)
+    dtypes = [None if output is None else output.dtype for output in declared]
+    judged = [
+        None if position in skipped or dtype is None else value
+        for position, (value, dtype) in enumerate(zip(values, dtypes, strict=True))
+    ]
+    return Reference(call, kind, judged, dtypes, block_floats)
+
+
+def wide_outputs(call: Call) -> list[torch.Tensor | None]:
+    try:
+        return widened(call, torch.float64).outputs()
+    except RuntimeError as error:
+        if "Double" not in str(error):
+            raise
+        return widened(call, torch.float32).outputs()  # the op has no float64 form
+
+
+def widened(call: Call, dtype: torch.dtype) -> Call:
+    def widen(value: Any) -> Any:
+        return dtype if isinstance(value, torch.dtype) and value.is_floating_point else value
+
+    wide = call.with_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    return Call(call.schema, {name: widen(value) for name, value in wide.args.items()})
