@@ -32,7 +32,13 @@ def test_a_cause_ignores_numbers_ranks_and_folders():
         case(2, "rejected", "log line\n" + FATAL.format("b-1.2", 99, [4, 5, 6]) + "\n0x7f")
     )
     assert one.place == "conv2d_op.cpp"
-    assert one.text == "TT_FATAL @ conv2d_op.cpp:#: width % # == # shape [#] is not aligned"
+    assert one.text == "TT_FATAL @ conv2d_op.cpp:#: width % # == #: shape [#] is not aligned"
+
+
+def test_what_a_retry_showed_is_not_the_cause():
+    for message in ("TT_THROW @ ttnn/a.cpp:1: no", "the worker died of SIGABRT"):
+        retried = case(1, "crash", f"{message}\nIn a fresh worker it was pass")
+        assert cause_of(retried) == cause_of(case(1, "crash", message))
 
 
 @pytest.mark.parametrize(("one", "other"), [("no bfloat16", "no bfloat8_b"), ("L1 is full", "DRAM is full")])

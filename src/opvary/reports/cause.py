@@ -49,13 +49,8 @@ def masked(text: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _cause(message: str) -> Cause:
-    lines = [line for line in map(str.strip, message.splitlines()) if line and line != "info:"]
-    said = lines[:1]
-    # ttnn puts the condition on one line and its explanation on the next; a crash quotes both further down.
-    for number, line in enumerate(lines):
-        if _ASSERTION.search(line):
-            said = lines[number : number + 2]
-            break
-    text = " ".join(said).partition("backtrace:")[0]
+    # ttnn explains an assertion after `info:`. Other later lines, such as a retry's, are not the cause.
+    lines = message.replace("\ninfo:\n", ": ").strip().splitlines() or [""]
+    text = next(filter(_ASSERTION.search, lines), lines[0]).partition("backtrace:")[0]
     place = _PLACE.search(text)
     return Cause(place[1] if place else "", masked(text)[:_MAX_TEXT].rstrip())

@@ -96,6 +96,8 @@ def target_text(info: RunInfo) -> str:
 
 
 def setting_text(value: Any) -> str:
+    if isinstance(value, dict) and value:
+        return " ".join(f"{name}={setting_text(item)}" for name, item in value.items())
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
@@ -122,7 +124,9 @@ def facts(run: Run) -> list[str]:
     options = ", ".join(
         name if value is True else f"{name} {setting_text(value)}"
         for name, value in info.options.items()
-        if value is not False and value not in (None, "", [], {})
+        if value is not False
+        and value not in (None, "", [], {})
+        and (name, value) not in (("arch", info.chip), ("repeat", 1))
     )
     return [f"{label}: {text}" for label, text in (("Versions", versions), ("Options", options)) if text]
 
