@@ -1,0 +1,32 @@
+"""The diff's margins, against figures that the verdict really gives."""
+
+import pytest
+from stored_runs import run_of
+
+from opvary.inputs.build import build
+from opvary.reports.diff import diff_runs
+from opvary.result import Result
+from opvary.variation import TensorSpec, Variation
+from opvary.verdict import judge, reference_of
+
+
+def run_with_gain(op, other, gain):
+    variation = Variation(
+        f"aten.{op}", {"self": TensorSpec((64, 64), "bfloat16"), other: TensorSpec((64, 64), "bfloat16")}
+    )
+    call = build(variation)
+    x, y = (tensor.float() for tensor in call.tensors())
+    output = ((x @ y if op == "mm.default" else x * y) * gain).bfloat16()
+    verdict = judge(reference_of(call, [output.to("meta")]), [output])
+    assert verdict.outcome == "pass"
+    figures = {name: getattr(verdict.figures, name) for name in ("pcc", "gain", "rel_l2")}
+    return run_of([Result.of(variation, "sim", verdict.outcome, **figures)])
+
+
+@pytest.mark.parametrize("gain", [0.995, 1.005])
+@pytest.mark.parametrize(("op", "other"), [("mul.Tensor", "other"), ("mm.default", "mat2")])
+def test_half_a_percent_worse_still_passes_and_is_drift(op, other, gain):
+    sound = run_with_gain(op, other, 1)
+    assert not diff_runs(sound, run_with_gain(op, other, 1))
+    changes = diff_runs(sound, run_with_gain(op, other, gain)).changes
+    assert [kind for kind, found in changes.items() if found] == ["drift"]
