@@ -1,10 +1,153 @@
-"""Ops on each element."""
+"""Functions of one tensor, element by element."""
 
-from opvary.targets.model.api import provide
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from opvary.targets.model.api import NotModelled, provide, require
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import MemoryConfig
+from opvary.targets.model.types import DataType, MemoryConfig
+
+Function = Callable[..., torch.Tensor]
 
 
-@provide("relu")
-def relu(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None) -> Tensor:
-    return input_tensor.like(input_tensor.values.relu())
+def wide(tensor: Tensor) -> torch.Tensor:
+    """The values as the vector unit holds them: floats in 32 bits, and integers with room to wrap."""
+    return tensor.values.float() if tensor.dtype.is_float else tensor.values.long()
+
+
+def floats(tensor: Tensor, name: str) -> torch.Tensor:
+    """ttnn would refuse integers here, or read their bits as floats."""
+    if not tensor.dtype.is_float:
+        raise NotModelled(f"the model's ttnn.{name} takes only floats")
+    return wide(tensor)
+
+
+_ANY_DTYPE: dict[str, Function] = {
+    "relu": torch.relu,
+    "relu6": lambda x: x.clamp(0, 6),
+    "abs": torch.abs,
+    "neg": torch.neg,
+    "sign": torch.sign,
+    "signbit": torch.signbit,
+    "square": torch.square,
+    "identity": torch.clone,
+    "logical_not": torch.logical_not,
+    "eqz": lambda x: x == 0,
+    "nez": lambda x: x != 0,
+    "gtz": lambda x: x > 0,
+    "gez": lambda x: x >= 0,
+    "ltz": lambda x: x < 0,
+    "lez": lambda x: x <= 0,
+}
+_TORCH_NAMES = """
+    reciprocal exp2 expm1 sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc erfinv lgamma digamma i0
+    frac floor ceil trunc deg2rad rad2deg isnan isinf isfinite isposinf isneginf sigmoid
+"""
+_FLOATS: dict[str, Function] = {name: getattr(torch, name) for name in _TORCH_NAMES.split()} | {
+    "sigmoid_accurate": torch.sigmoid,
+    "silu": functional.silu,
+    "swish": functional.silu,
+    "hardsigmoid": functional.hardsigmoid,
+    "hardswish": functional.hardswish,
+    "log_sigmoid": functional.logsigmoid,
+    "softsign": functional.softsign,
+    "tanhshrink": functional.tanhshrink,
+}
+# These also have a fast mode, whose error the model does not know.
+_WITH_FAST_MODE: dict[str, Function] = {
+    name: getattr(torch, name) for name in "exp log log2 log10 log1p sqrt rsqrt tanh erf".split()
+} | {"mish": functional.mish}
+# By name: the function, and its parameters in ttnn's order with ttnn's defaults. `...` is required.
+_WITH_PARAMETERS: dict[str, tuple[Function, dict[str, Any]]] = {
+    "softplus": (functional.softplus, {"beta": 1.0, "threshold": 20.0}),
+    "elu": (functional.elu, {"alpha": 1.0}),
+    "celu": (functional.celu, {"alpha": 1.0}),
+    "selu": (lambda x, scale, alpha: scale * functional.elu(x, alpha), {"scale": 1.0507, "alpha": 1.67326}),
+    "leaky_relu": (functional.leaky_relu, {"negative_slope": ...}),
+    "hardtanh": (functional.hardtanh, {"min_val": -1.0, "max_val": 1.0}),
+    "hardshrink": (functional.hardshrink, {"lambd": 0.5}),
+    "softshrink": (functional.softshrink, {"lambd": 0.5}),
+    "threshold": (functional.threshold, {"threshold": ..., "value": ...}),
+    "relu_min": (torch.clamp_min, {"lower_limit": ...}),
+    "relu_max": (lambda x, limit: x.clamp_max(limit).relu(), {"upper_limit": ...}),
+    "rdiv": (lambda x, value: value / x, {"value": ...}),
+    "rpow": (lambda x, base: base**x, {"exponent": ...}),
+    "logit": (torch.logit, {"eps": None}),
+    "round": (lambda x, decimals: x.round(decimals=decimals or 0), {"decimals": None}),
+}
+
+
+def parameter_values(
+    name: str, defaults: dict[str, Any], args: tuple[Any, ...], named: dict[str, Any]
+) -> list[Any]:
+    """The values of a table's parameters, in its order."""
+    given = defaults | dict(zip(defaults, args, strict=False)) | named
+    if len(args) > len(defaults) or given.keys() != defaults.keys() or ... in given.values():
+        raise NotModelled(
+            f"the model's ttnn.{name} takes only these parameters: {', '.join(defaults) or 'none'}"
+        )
+    return list(given.values())
+
+
+def require_accurate(name: str, fast: bool | None) -> None:
+    if fast:
+        raise NotModelled(f"the model has no fast and approximate mode of ttnn.{name}")
+
+
+def _provide_unary(name: str, function: Function, defaults: dict[str, Any]) -> None:
+    @provide(name)
+    def run(
+        input_tensor: Tensor, *args: Any, memory_config: MemoryConfig | None = None, **named: Any
+    ) -> Tensor:
+        if name in _WITH_FAST_MODE:
+            require_accurate(name, named.pop("fast_and_approximate_mode", False))
+        values = wide(input_tensor) if name in _ANY_DTYPE else floats(input_tensor, name)
+        return input_tensor.like(function(values, *parameter_values(name, defaults, args, named)))
+
+
+for _name, _function in (_ANY_DTYPE | _FLOATS | _WITH_FAST_MODE).items():
+    _provide_unary(_name, _function, {})
+for _name, (_function, _defaults) in _WITH_PARAMETERS.items():
+    _provide_unary(_name, _function, _defaults)
+
+
+@provide("GeluVariant")
+class GeluVariant(Enum):
+    Accurate = "none"
+    Tanh = "tanh"
+
+
+@provide("gelu")
+def gelu(
+    input_tensor: Tensor,
+    *,
+    variant: GeluVariant = GeluVariant.Accurate,
+    fast_and_approximate_mode: bool = False,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    require_accurate("gelu", fast_and_approximate_mode)
+    return input_tensor.like(functional.gelu(floats(input_tensor, "gelu"), approximate=variant.value))
+
+
+@provide("glu")
+def glu(input_tensor: Tensor, dim: int = -1, *, memory_config: MemoryConfig | None = None) -> Tensor:
+    require(len(input_tensor.shape) == 4 and dim in (-1, 3), "glu splits the last of four dimensions")
+    return input_tensor.like(functional.glu(floats(input_tensor, "glu")))
+
+
+@provide("bitwise_not")
+def bitwise_not(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None) -> Tensor:
+    require(input_tensor.dtype == DataType.INT32, "bitwise_not takes only int32")
+    return input_tensor.like(~input_tensor.values)
+
+
+@provide("typecast")
+def typecast(input_tensor: Tensor, dtype: DataType, *, memory_config: MemoryConfig | None = None) -> Tensor:
+    values = input_tensor.host_values
+    if input_tensor.dtype.is_float and dtype == DataType.INT32:  # it saturates, where torch wraps
+        values = values.double().clamp(-(2**31), 2**31 - 1)
+    return input_tensor.like(values, dtype)

@@ -1,0 +1,104 @@
+"""torch's type promotion and broadcasting, which ttnn's elementwise ops leave to the caller."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import ttnn
+
+from opvary import Decline, Meta
+
+Operand = Any  # a ttnn.Tensor, or a Python number where torch got one
+
+_BROADCAST_RANK = 5  # ttnn broadcasts only over this many trailing dimensions
+_INT32 = range(-(2**31), 2**31)
+
+
+def is_float(dtype: Any) -> bool:
+    return dtype in (ttnn.bfloat16, ttnn.float32, ttnn.bfloat8_b)
+
+
+def cast(x: ttnn.Tensor, dtype: Any) -> ttnn.Tensor:
+    return x if x.dtype == dtype else ttnn.typecast(x, dtype)
+
+
+def number(value: float, dtype: Any) -> float:
+    """ttnn picks an overload by the Python type of a scalar, so it must match the tensor's."""
+    if isinstance(value, complex):
+        raise Decline("ttnn has no complex scalars")
+    if is_float(dtype):
+        return float(value)
+    if int(value) not in _INT32:
+        raise Decline(f"{value} does not fit ttnn's 32-bit integers")
+    return int(value)
+
+
+def filled(shape: Sequence[int], value: float, dtype: Any, device: Any) -> ttnn.Tensor:
+    return ttnn.full(list(shape), number(value, dtype), dtype=dtype, layout=ttnn.TILE_LAYOUT, device=device)
+
+
+def broadcast(x: ttnn.Tensor, shape: Sequence[int]) -> ttnn.Tensor:
+    """A tensor that really has this shape."""
+    own = [1] * (len(shape) - len(x.shape)) + list(x.shape)
+    if len(own) != len(x.shape):
+        x = ttnn.reshape(x, own)
+    if own == list(shape):
+        return x
+    return ttnn.repeat(x, [wanted if size == 1 else 1 for size, wanted in zip(own, shape, strict=True)])
+
+
+def computing_dtype(meta: Meta, dtype: torch.dtype) -> Any:
+    """ttnn stores uint8, but computes little in it."""
+    return ttnn.int32 if dtype == torch.uint8 else meta.device_dtype(dtype)
+
+
+def common_dtype(meta: Meta) -> torch.dtype:
+    """What torch promotes the op's first two arguments to."""
+    first, second, *_ = meta.args.values()
+    return torch.result_type(first, second)
+
+
+def promoted(meta: Meta, dtype: Any, *operands: Operand) -> list[Operand]:
+    """The operands in one dtype, and in shapes that ttnn can broadcast to the output's."""
+    outer = meta.shape[:-_BROADCAST_RANK]
+
+    def convert(operand: Operand) -> Operand:
+        if not isinstance(operand, ttnn.Tensor):
+            return None if operand is None else number(operand, dtype)
+        operand = cast(operand, dtype)
+        if all(size == 1 for size in outer):
+            return operand
+        return broadcast(operand, outer + ([1] * _BROADCAST_RANK + list(operand.shape))[-_BROADCAST_RANK:])
+
+    return [convert(operand) for operand in operands]
+
+
+def as_tensors(dtype: Any, *operands: Operand) -> list[ttnn.Tensor]:
+    """For a ttnn op that takes no scalars: each becomes a tensor without dimensions."""
+    devices = [operand.device() for operand in operands if isinstance(operand, ttnn.Tensor)]
+    if not devices:
+        raise Decline("no operand is a tensor")
+    return [it if isinstance(it, ttnn.Tensor) else filled([], it, dtype, devices[0]) for it in operands]
+
+
+def unary(
+    function: Callable[..., Any], meta: Meta, x: ttnn.Tensor, *args: Any, **options: Any
+) -> ttnn.Tensor:
+    """Call a ttnn function in the output's dtype."""
+    x = cast(x, computing_dtype(meta, meta.outputs[0].dtype))
+    return cast(function(x, *args, **options), meta.dtype)
+
+
+def binary(function: Callable[..., Any], meta: Meta, x: Operand, y: Operand, **options: Any) -> ttnn.Tensor:
+    """Call a ttnn function in the operands' common dtype, or in the output's where that is wider."""
+    dtype = computing_dtype(meta, torch.promote_types(common_dtype(meta), meta.outputs[0].dtype))
+    if not isinstance(x, ttnn.Tensor):
+        x, y = as_tensors(dtype, x, y)
+    return cast(function(*promoted(meta, dtype, x, y), **options), meta.dtype)
+
+
+def truth(x: ttnn.Tensor, dtype: torch.dtype) -> ttnn.Tensor:
+    """A tensor of this torch dtype as a bool."""
+    if dtype == torch.bool:
+        return x
+    return cast(ttnn.nez(cast(x, ttnn.int32) if dtype == torch.uint8 else x), ttnn.bfloat16)

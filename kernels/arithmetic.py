@@ -1,0 +1,110 @@
+"""Arithmetic on two or three operands."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import ttnn
+
+from opvary import Meta, kernel
+
+from ._promotion import Operand, binary, cast, computing_dtype, is_float, number, promoted
+
+# By op: its overloads, and ttnn's function.
+_BINARY = {
+    "mul": ("Tensor Scalar", ttnn.multiply),
+    "remainder": ("Tensor Scalar Scalar_Tensor", ttnn.remainder),
+    "fmod": ("Tensor Scalar", ttnn.fmod),
+    "maximum": ("default", ttnn.maximum),
+    "minimum": ("default", ttnn.minimum),
+    "logaddexp": ("default", ttnn.logaddexp),
+    "logaddexp2": ("default", ttnn.logaddexp2),
+    "atan2": ("default", ttnn.atan2),
+    "hypot": ("default", ttnn.hypot),
+    "xlogy": ("Tensor", ttnn.xlogy),
+}
+
+
+def _binary_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
+    def run(x: Operand, y: Operand, *, meta: Meta) -> ttnn.Tensor:
+        return binary(function, meta, x, y)
+
+    return run
+
+
+for _name, (_overloads, _function) in _BINARY.items():
+    kernel(*(f"aten.{_name}.{overload}" for overload in _overloads.split()))(_binary_kernel(_function))
+
+
+def _scaled(operand: Operand, alpha: float) -> Operand:
+    if alpha == 1:
+        return operand
+    if isinstance(operand, ttnn.Tensor):
+        return ttnn.multiply(operand, number(alpha, operand.dtype))
+    return operand * alpha
+
+
+def _with_alpha(plain: Callable[..., Any], fused: Callable[..., Any], alpha: float) -> Callable[..., Any]:
+    def run(x: ttnn.Tensor, y: Operand) -> ttnn.Tensor:
+        if alpha != 1 and isinstance(y, ttnn.Tensor) and is_float(y.dtype):
+            return fused(x, y, float(alpha))
+        return plain(x, _scaled(y, alpha))
+
+    return run
+
+
+@kernel("aten.add.Tensor", "aten.add.Scalar")
+def add(x: Operand, y: Operand, alpha: float, *, meta: Meta) -> ttnn.Tensor:
+    plain = ttnn.logical_or if meta.outputs[0].dtype == torch.bool else ttnn.add
+    return binary(_with_alpha(plain, ttnn.addalpha, alpha), meta, x, y)
+
+
+@kernel("aten.sub.Tensor", "aten.sub.Scalar")
+def sub(x: Operand, y: Operand, alpha: float, *, meta: Meta) -> ttnn.Tensor:
+    return binary(_with_alpha(ttnn.subtract, ttnn.subalpha, alpha), meta, x, y)
+
+
+@kernel("aten.rsub.Tensor", "aten.rsub.Scalar")
+def rsub(x: Operand, y: Operand, alpha: float, *, meta: Meta) -> ttnn.Tensor:
+    return binary(lambda x, y: ttnn.rsub(_scaled(x, alpha), y), meta, x, y)
+
+
+@kernel("aten.div.Tensor", "aten.div.Scalar", "aten.div.Tensor_mode", "aten.div.Scalar_mode")
+def div(x: Operand, y: Operand, rounding_mode: str | None = None, *, meta: Meta) -> ttnn.Tensor:
+    return binary(ttnn.div, meta, x, y, rounding_mode=rounding_mode)
+
+
+@kernel("aten.floor_divide.default", "aten.floor_divide.Scalar")
+def floor_divide(x: Operand, y: Operand, *, meta: Meta) -> ttnn.Tensor:
+    return div(x, y, "floor", meta=meta)
+
+
+@kernel("aten.pow.Tensor_Scalar", "aten.pow.Tensor_Tensor", "aten.pow.Scalar")
+def power(x: Operand, exponent: Operand, *, meta: Meta) -> ttnn.Tensor:
+    return binary(ttnn.pow, meta, x, exponent)
+
+
+@kernel("aten.lerp.Scalar", "aten.lerp.Tensor")
+def lerp(start: ttnn.Tensor, end: ttnn.Tensor, weight: Operand, *, meta: Meta) -> ttnn.Tensor:
+    return ttnn.lerp(*promoted(meta, meta.dtype, start, end, weight))
+
+
+@kernel("aten.addcmul.default")
+def addcmul(x: ttnn.Tensor, y: ttnn.Tensor, z: ttnn.Tensor, value: float, *, meta: Meta) -> ttnn.Tensor:
+    return ttnn.addcmul(*promoted(meta, meta.dtype, x, y, z), value=number(value, meta.dtype))
+
+
+@kernel("aten.addcdiv.default")
+def addcdiv(x: ttnn.Tensor, y: ttnn.Tensor, z: ttnn.Tensor, value: float, *, meta: Meta) -> ttnn.Tensor:
+    return ttnn.addcdiv(*promoted(meta, meta.dtype, x, y, z), value=float(value))
+
+
+@kernel("aten.clamp.default", "aten.clamp.Tensor", "aten.clamp_min.default", "aten.clamp_min.Tensor")
+def clamp(x: ttnn.Tensor, low: Operand, high: Operand = None, *, meta: Meta) -> ttnn.Tensor:
+    dtype = computing_dtype(meta, meta.outputs[0].dtype)
+    return cast(ttnn.clamp(*promoted(meta, dtype, x, low, high)), meta.dtype)
+
+
+@kernel("aten.clamp_max.default", "aten.clamp_max.Tensor")
+def clamp_max(x: ttnn.Tensor, high: Operand, *, meta: Meta) -> ttnn.Tensor:
+    return clamp(x, None, high, meta=meta)

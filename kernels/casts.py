@@ -1,0 +1,38 @@
+"""Casts and copies."""
+
+from typing import Any
+
+import torch
+import ttnn
+
+from opvary import Meta, kernel
+
+from ._promotion import Operand, broadcast, cast, filled, truth
+
+
+def _converted(x: ttnn.Tensor, source: torch.dtype, meta: Meta) -> ttnn.Tensor:
+    return truth(x, source) if meta.outputs[0].dtype == torch.bool else cast(x, meta.dtype)
+
+
+# Whether a copy blocks means nothing to its values.
+@kernel("aten._to_copy.default", "prims.convert_element_type.default")
+def to_copy(x: ttnn.Tensor, *options: Any, meta: Meta) -> ttnn.Tensor:
+    source, *_ = meta.args.values()
+    converted = _converted(x, source.dtype, meta)
+    return ttnn.clone(x) if converted is x else converted
+
+
+@kernel("aten.copy.default", "aten.fill.Tensor")
+def copy(x: ttnn.Tensor, source: Operand, non_blocking: bool = False, *, meta: Meta) -> ttnn.Tensor:
+    _, described, *_ = meta.args.values()
+    if not isinstance(source, ttnn.Tensor):
+        value = bool(source) if meta.outputs[0].dtype == torch.bool else source
+        return filled(meta.shape, value, meta.dtype, x.device())
+    source = broadcast(_converted(source, described.dtype, meta), meta.shape)
+    return ttnn.copy(source, ttnn.empty_like(source))
+
+
+@kernel("aten._local_scalar_dense.default")
+def local_scalar(x: ttnn.Tensor) -> ttnn.Tensor:
+    """Reading the one value back is the op, and the harness does that to every output."""
+    return ttnn.reshape(x, [])

@@ -1,0 +1,47 @@
+"""Ops that make a tensor from no values. `meta` already holds the shape and dtype that their arguments ask for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import ttnn
+
+from opvary import Meta, kernel
+
+from ._promotion import filled, number
+
+_CONSTANTS = {0: "zeros zeros_like new_zeros zero", 1: "ones ones_like new_ones"}
+# By op: the argument that holds the value.
+_FILLS = {
+    "full.default": "fill_value",
+    "full_like.default": "fill_value",
+    "new_full.default": "fill_value",
+    "fill.Scalar": "value",
+    "scalar_tensor.default": "s",
+}
+_EMPTY = (
+    "empty.memory_format empty_like.default empty_strided.default new_empty.default new_empty_strided.default"
+)
+
+
+def _fill_kernel(value_of: Callable[[Meta], float]) -> Callable[..., ttnn.Tensor]:
+    def run(x: Any, *options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
+        value = bool(value_of(meta)) if meta.outputs[0].dtype == torch.bool else value_of(meta)
+        if isinstance(x, ttnn.Tensor) and "size" not in meta.args:
+            return ttnn.full_like(x, number(value, meta.dtype), dtype=meta.dtype)
+        return filled(meta.shape, value, meta.dtype, device)
+
+    return run
+
+
+for _value, _names in _CONSTANTS.items():
+    kernel(*(f"aten.{name}.default" for name in _names.split()))(
+        _fill_kernel(lambda meta, value=_value: value)
+    )
+for _op, _argument in _FILLS.items():
+    kernel(f"aten.{_op}")(_fill_kernel(lambda meta, argument=_argument: meta.args[argument]))
+
+
+@kernel(*(f"aten.{op}" for op in _EMPTY.split()))
+def empty(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
+    return ttnn.empty(meta.shape, dtype=meta.dtype, layout=ttnn.TILE_LAYOUT, device=device)

@@ -1,0 +1,156 @@
+"""Functions of two or three operands, element by element."""
+
+from typing import Any
+
+import torch
+
+from opvary.targets.model.api import NotModelled, provide, require
+from opvary.targets.model.elementwise import Function, require_accurate, wide
+from opvary.targets.model.tensor import Tensor
+from opvary.targets.model.types import DataType, Layout, MemoryConfig
+
+Operand = Tensor | float
+
+_TORCH_NAMES = """
+    add subtract sub rsub remainder fmod maximum minimum eq ne gt ge lt le logical_and logical_or logical_xor
+    logaddexp logaddexp2 atan2 hypot xlogy bitwise_and bitwise_or bitwise_xor bitwise_left_shift
+    bitwise_right_shift
+"""
+_BINARY: dict[str, Function] = {name: getattr(torch, name) for name in _TORCH_NAMES.split()} | {
+    "squared_difference": lambda a, b: (a - b) ** 2,
+    "floor_div": torch.floor_divide,
+}
+
+
+def _combine(function: Function, *operands: Operand, dtype: DataType | None = None) -> Tensor:
+    """ttnn promotes nothing: the result has the first tensor's dtype, and a scalar takes on its kind."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    first = tensors[0]
+    if any(tensor.dtype.is_float != first.dtype.is_float for tensor in tensors):
+        raise NotModelled("the model does not mix integer and floating operands")
+    kind = torch.float32 if first.dtype.is_float else torch.int64
+    values = [wide(it) if isinstance(it, Tensor) else torch.tensor(it).to(kind) for it in operands]
+    is_tiled = any(tensor.layout == Layout.TILE for tensor in tensors)
+    return first.like(function(*values), dtype, Layout.TILE if is_tiled else Layout.ROW_MAJOR)
+
+
+def _provide_binary(name: str, function: Function) -> None:
+    @provide(name)
+    def run(
+        input_tensor_a: Tensor,
+        input_tensor_b: Operand,
+        *,
+        dtype: DataType | None = None,
+        memory_config: MemoryConfig | None = None,
+    ) -> Tensor:
+        if not isinstance(input_tensor_a, Tensor):
+            raise TypeError(f"the first operand of ttnn.{name} must be a tensor")
+        require(not (name.startswith("bitwise") and input_tensor_a.dtype.is_float), f"{name} takes integers")
+        return _combine(function, input_tensor_a, input_tensor_b, dtype=dtype)
+
+
+for _name, _function in _BINARY.items():
+    _provide_binary(_name, _function)
+
+
+@provide("multiply", "mul")
+def multiply(
+    input_tensor_a: Tensor,
+    input_tensor_b: Operand,
+    *,
+    fast_and_approximate_mode: bool = False,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    require_accurate("multiply", fast_and_approximate_mode)
+    return _combine(torch.mul, input_tensor_a, input_tensor_b, dtype=dtype)
+
+
+@provide("divide", "div")
+def divide(
+    input_tensor_a: Tensor,
+    input_tensor_b: Operand,
+    *,
+    fast_and_approximate_mode: bool = False,
+    rounding_mode: str | None = None,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    require_accurate("divide", fast_and_approximate_mode)
+    if rounding_mode is None and not input_tensor_a.dtype.is_float:
+        dtype = dtype or DataType.FLOAT32
+    return _combine(
+        lambda a, b: torch.div(a, b, rounding_mode=rounding_mode), input_tensor_a, input_tensor_b, dtype=dtype
+    )
+
+
+@provide("pow")
+def power(input_tensor: Operand, exponent: Operand, *, memory_config: MemoryConfig | None = None) -> Tensor:
+    return _combine(torch.pow, input_tensor, exponent)
+
+
+@provide("addalpha")
+def addalpha(
+    input_tensor_a: Tensor, input_tensor_b: Tensor, alpha: float, *, memory_config: MemoryConfig | None = None
+) -> Tensor:
+    return _combine(lambda a, b: a + alpha * b, input_tensor_a, input_tensor_b)
+
+
+@provide("subalpha")
+def subalpha(
+    input_tensor_a: Tensor, input_tensor_b: Tensor, alpha: float, *, memory_config: MemoryConfig | None = None
+) -> Tensor:
+    return addalpha(input_tensor_a, input_tensor_b, -alpha)
+
+
+@provide("addcmul")
+def addcmul(
+    input_a: Tensor,
+    input_b: Tensor,
+    input_c: Tensor,
+    *,
+    value: float = 1.0,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    return _combine(lambda a, b, c: a + value * b * c, input_a, input_b, input_c)
+
+
+@provide("addcdiv")
+def addcdiv(
+    input_a: Tensor,
+    input_b: Tensor,
+    input_c: Tensor,
+    *,
+    value: float = 1.0,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    return _combine(lambda a, b, c: a + value * b / c, input_a, input_b, input_c)
+
+
+@provide("lerp")
+def lerp(input: Tensor, end: Tensor, weight: Operand, *, memory_config: MemoryConfig | None = None) -> Tensor:
+    return _combine(lambda a, b, weight: a + weight * (b - a), input, end, weight)
+
+
+@provide("clamp", "clip")
+def clamp(
+    input_tensor: Tensor,
+    min: Operand | None = None,
+    max: Operand | None = None,
+    *,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    require(min is not None or max is not None, "clamp needs a bound")
+    raised = input_tensor if min is None else _combine(torch.maximum, input_tensor, min)
+    return raised if max is None else _combine(torch.minimum, raised, max)
+
+
+@provide("where")
+def where(
+    predicate: Tensor, true_value: Operand, false_value: Operand, *, memory_config: MemoryConfig | None = None
+) -> Tensor:
+    """The result has the dtype of the first value that is a tensor, or else the predicate's."""
+    choices: list[Any] = [true_value, false_value]
+    if not any(isinstance(choice, Tensor) for choice in choices):
+        choices[0] = predicate.like(torch.tensor(true_value))
+    return _combine(lambda a, b: torch.where(predicate.values != 0, a, b), *choices)

@@ -1,0 +1,101 @@
+"""Making tensors, and writing into them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from opvary.targets.model.api import device_ops, provide, require
+from opvary.targets.model.tensor import Tensor
+from opvary.targets.model.types import DataType, Device, Layout, MemoryConfig
+
+# Fresh device memory holds whatever was there, so a kernel that reads it must not pass by luck.
+_LEFTOVER = 77
+
+
+@provide("full", on_device=False)
+def full(
+    shape: Sequence[int],
+    fill_value: float,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    """ttnn fills it on the host, and uploads it."""
+    values = torch.tensor(fill_value, dtype=torch.float64).expand(tuple(shape)).contiguous()
+    return Tensor(values, dtype or DataType.BFLOAT16, layout or Layout.ROW_MAJOR, device is not None)
+
+
+@provide("full_like", on_device=False)
+def full_like(
+    tensor: Tensor,
+    fill_value: float,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: Device | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    if tensor.on_device and tensor.layout == Layout.TILE and dtype in (None, tensor.dtype):
+        device_ops.append("fill")
+    return full(
+        tensor.shape, fill_value, dtype or tensor.dtype, layout or tensor.layout, device or tensor.device()
+    )
+
+
+def _provide_constant(name: str, value: int) -> None:
+    @provide(name, on_device=False)
+    def shaped(
+        shape: Sequence[int],
+        dtype: DataType | None = None,
+        layout: Layout | None = None,
+        device: Device | None = None,
+        memory_config: MemoryConfig | None = None,
+    ) -> Tensor:
+        return full(shape, value, dtype, layout, device)
+
+    @provide(f"{name}_like", on_device=False)
+    def alike(
+        tensor: Tensor,
+        dtype: DataType | None = None,
+        layout: Layout | None = None,
+        device: Device | None = None,
+        memory_config: MemoryConfig | None = None,
+    ) -> Tensor:
+        return full_like(tensor, value, dtype, layout, device)
+
+
+for _name, _value in {"zeros": 0, "ones": 1, "empty": _LEFTOVER}.items():
+    _provide_constant(_name, _value)
+
+
+@provide("fill")
+def fill(input_tensor: Tensor, fill_value: float, *, memory_config: MemoryConfig | None = None) -> Tensor:
+    return input_tensor.like(torch.full_like(input_tensor.values, fill_value, dtype=torch.float64))
+
+
+@provide("arange", on_device=False)
+def arange(
+    start: int = 0,
+    end: int | None = None,
+    step: int = 1,
+    *,
+    dtype: DataType = DataType.BFLOAT16,
+    device: Device | None = None,
+    memory_config: MemoryConfig | None = None,
+    layout: Layout = Layout.ROW_MAJOR,
+) -> Tensor:
+    steps = range(start) if end is None else range(start, end, step)  # like ttnn, it takes only integers
+    return Tensor(torch.arange(len(steps)) * steps.step + steps.start, dtype, layout, device is not None)
+
+
+@provide("copy")
+def copy(input_a: Tensor, input_b: Tensor) -> Tensor:
+    require(input_a.shape == input_b.shape, "copy needs tensors of one shape")
+    require(input_a.layout == input_b.layout, "copy needs tensors of one layout")
+    return overwrite(input_b, input_a.values)
+
+
+def overwrite(tensor: Tensor, values: torch.Tensor) -> Tensor:
+    """Other tensors may share the old values without sharing a buffer in ttnn, so those stay as they are."""
+    vars(tensor).update(vars(tensor.like(values)))
+    return tensor
