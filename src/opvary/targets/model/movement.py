@@ -1,26 +1,238 @@
 """Ops that move values and change none."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from opvary.targets.model.api import device_ops, provide
+import torch
+
+from opvary.targets.model.api import device_ops, provide, require
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import Layout, MemoryConfig
+from opvary.targets.model.types import DataType, Layout, MemoryConfig, Shape
 
 
 @provide("reshape", on_device=False)
 def reshape(
-    input_tensor: Tensor, shape: Sequence[int], *, memory_config: MemoryConfig | None = None
+    input_tensor: Tensor,
+    shape: Sequence[int],
+    padded_shape: Sequence[int] | None = None,
+    *,
+    memory_config: MemoryConfig | None = None,
+    pad_value: float | None = None,
 ) -> Tensor:
-    result = input_tensor.like(input_tensor.host_values.reshape(tuple(shape)))
+    shape = list(shape)
+    if -1 not in shape and math.prod(shape) != input_tensor.logical_volume():
+        return _recut(input_tensor, shape)
+    result = input_tensor.like(input_tensor.host_values.reshape(shape))
     (height, width), (new_height, new_width) = ((1, 1, *it.shape)[-2:] for it in (input_tensor, result))
     same_tiles = height == new_height or height % 32 == new_height % 32 == 0
-    if input_tensor.on_device and not (width == new_width and (same_tiles or result.layout != Layout.TILE)):
+    if width == new_width and (same_tiles or result.layout != Layout.TILE):
+        result.padding = input_tensor.padding
+    elif input_tensor.on_device:
         device_ops.append("reshape")
+        result.padding = pad_value or 0
+    return result
+
+
+def _recut(tensor: Tensor, shape: list[int]) -> Tensor:
+    """The same tiles with their edge drawn elsewhere, which brings padding into view."""
+    padded = Shape(shape).in_tiles()
+    require(
+        tensor.layout == Layout.TILE
+        and padded[-1] == tensor.padded_shape[-1]
+        and math.prod(padded) == math.prod(tensor.padded_shape),
+        "Attempting to reshape between two shapes with different volumes",
+    )
+    height, width = (1, 1, *shape)[-2:]
+    result = tensor.like(tensor.padded_values.reshape(tuple(padded))[..., :height, :width].reshape(shape))
+    result.padding = tensor.padding
+    return result
+
+
+@provide("view", on_device=False)
+def view(input_tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    before = len(device_ops)
+    result = reshape(input_tensor, shape)
+    require(len(device_ops) == before, "a view may change neither the last dimension nor the tiles")
+    return result
+
+
+@provide("squeeze", on_device=False)
+def squeeze(input_tensor: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    values = input_tensor.host_values
+    dims = range(values.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    return reshape(input_tensor, values.squeeze(tuple(dims)).shape)
+
+
+@provide("unsqueeze", on_device=False)
+def unsqueeze(input_tensor: Tensor, dim: int) -> Tensor:
+    return reshape(input_tensor, input_tensor.host_values.unsqueeze(dim).shape)
+
+
+@provide("unsqueeze_to_4D", on_device=False)
+def unsqueeze_to_4d(tensor: Tensor) -> Tensor:
+    require(len(tensor.shape) <= 4, "the tensor has more than four dimensions")
+    return reshape(tensor, (1, 1, 1, 1, *tensor.shape)[-4:])
+
+
+@provide("fill_implicit_tile_padding")
+def fill_implicit_tile_padding(
+    input_tensor: Tensor, fill_value: float, *, memory_config: MemoryConfig | None = None
+) -> Tensor:
+    require(input_tensor.layout == Layout.TILE, "only tiles have implicit padding")
+    input_tensor.padding = fill_value  # in place, as in ttnn
+    return input_tensor
+
+
+@provide("clone")
+def clone(
+    input: Tensor,
+    *,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: Any = None,
+) -> Tensor:
+    require(dtype in (None, input.dtype) or input.layout == Layout.TILE, "a conversion needs the tile layout")
+    result = input.like(input.values.clone(), dtype)
+    result.padding = input.padding
     return result
 
 
 @provide("permute")
 def permute(
-    input_tensor: Tensor, dims: Sequence[int], *, memory_config: MemoryConfig | None = None
+    input_tensor: Tensor,
+    dims: Sequence[int],
+    *,
+    memory_config: MemoryConfig | None = None,
+    pad_value: float = 0.0,
 ) -> Tensor:
     return input_tensor.like(input_tensor.values.permute(tuple(dims)))
+
+
+@provide("transpose")
+def transpose(
+    input_tensor: Tensor,
+    dim1: int,
+    dim2: int,
+    *,
+    memory_config: MemoryConfig | None = None,
+    pad_value: float = 0.0,
+) -> Tensor:
+    return input_tensor.like(input_tensor.values.transpose(dim1, dim2))
+
+
+@provide("slice")
+def slice_(
+    input_tensor: Tensor,
+    slice_start: Sequence[int],
+    slice_end: Sequence[int],
+    slice_step: Sequence[int] | None = None,
+    *,
+    memory_config: MemoryConfig | None = None,
+    pad_value: float | None = None,
+) -> Tensor:
+    steps = slice_step or [1] * len(slice_start)
+    require(
+        len(input_tensor.shape) == len(slice_start) == len(slice_end) == len(steps),
+        "a slice needs one start, end and step for each dimension",
+    )
+    require(input_tensor.dtype != DataType.BFLOAT8_B or set(steps) == {1}, "bfloat8_b has no strided slice")
+    result = input_tensor.like(input_tensor.host_values[tuple(map(slice, slice_start, slice_end, steps))])
+    result.padding = pad_value or 0
+    return result
+
+
+@provide("split")
+def split(
+    input_tensor: Tensor,
+    split_size: int | Sequence[int],
+    dim: int = 0,
+    *,
+    memory_config: MemoryConfig | None = None,
+) -> list[Tensor]:
+    sizes = split_size if isinstance(split_size, int) else list(split_size)
+    parts = torch.split(input_tensor.values, sizes, dim)
+    require(all(part.shape[dim] for part in parts), "every part of a split must have elements")
+    return [input_tensor.like(part) for part in parts]
+
+
+@provide("chunk")
+def chunk(input_tensor: Tensor, chunks: int, dim: int) -> list[Tensor]:
+    return [input_tensor.like(part) for part in input_tensor.values.chunk(chunks, dim)]
+
+
+@provide("concat")
+def concat(tensors: Sequence[Tensor], dim: int = 0, *, memory_config: MemoryConfig | None = None) -> Tensor:
+    require(len({tensor.dtype for tensor in tensors}) == 1, "all tensors must have the same dtype")
+    require(len({tensor.layout for tensor in tensors}) == 1, "all tensors must have the same layout")
+    require(len({len(tensor.shape) for tensor in tensors}) == 1, "all tensors must have the same rank")
+    return tensors[0].like(torch.cat([tensor.values for tensor in tensors], dim))
+
+
+@provide("stack")
+def stack(input_tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return concat([unsqueeze(tensor, dim) for tensor in input_tensors], dim)
+
+
+@provide("repeat")
+def repeat(
+    input_tensor: Tensor, repeat_dims: Sequence[int], *, memory_config: MemoryConfig | None = None
+) -> Tensor:
+    return input_tensor.like(
+        input_tensor.values.repeat((1,) * (len(input_tensor.shape) - len(repeat_dims)) + tuple(repeat_dims))
+    )
+
+
+@provide("repeat_interleave")
+def repeat_interleave(
+    input_tensor: Tensor, repeats: int, dim: int, *, memory_config: MemoryConfig | None = None
+) -> Tensor:
+    return input_tensor.like(input_tensor.values.repeat_interleave(repeats, dim))
+
+
+@provide("expand", "experimental.broadcast_to")
+def expand(
+    input_tensor: Tensor, output_shape: Sequence[int], *, memory_config: MemoryConfig | None = None
+) -> Tensor:
+    return input_tensor.like(input_tensor.values.expand(tuple(output_shape)).contiguous())
+
+
+@provide("pad")
+def pad(
+    input_tensor: Tensor,
+    padding: Sequence[Sequence[int]],
+    value: float,
+    *,
+    use_multicore: bool = True,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    require(len(padding) <= len(input_tensor.shape), "there is more padding than there are dimensions")
+    require(all(min(sides) >= 0 for sides in padding), "padding cannot be negative")
+    require(
+        input_tensor.layout != Layout.TILE or not any(before for before, _ in padding),
+        "ttnn.pad: on device tile padding does not support front padding",
+    )
+    sides = [side for pair in reversed(padding) for side in pair]
+    result = input_tensor.like(torch.nn.functional.pad(input_tensor.host_values, sides, value=value))
+    result.padding = value
+    return result
+
+
+@provide("roll")
+def roll(input_tensor: Tensor, shifts: int | Sequence[int], dim: int | Sequence[int] | None = None) -> Tensor:
+    values = input_tensor.values
+    return input_tensor.like(values.roll(shifts) if dim is None else values.roll(shifts, dim))
+
+
+@provide("tril")
+def tril(input_tensor: Tensor, *, diagonal: int = 0, memory_config: MemoryConfig | None = None) -> Tensor:
+    return _masked(input_tensor, torch.ones(tuple(input_tensor.shape)[-2:]).tril(diagonal))
+
+
+@provide("triu")
+def triu(input_tensor: Tensor, *, diagonal: int = 0, memory_config: MemoryConfig | None = None) -> Tensor:
+    return _masked(input_tensor, torch.ones(tuple(input_tensor.shape)[-2:]).triu(diagonal))
+
+
+def _masked(tensor: Tensor, mask: torch.Tensor) -> Tensor:
+    return tensor.like(tensor.values.masked_fill(mask == 0, 0))

@@ -49,6 +49,20 @@ class Tensor(Partial):
         self.dtype = dtype
         self.layout = layout
         self.on_device = on_device
+        self.padding: float = 0  # what its tiles hold beyond its shape
+
+    @property
+    def padded_shape(self) -> Shape:
+        return self.shape.in_tiles() if self.layout == Layout.TILE else self.shape
+
+    @property
+    def padded_values(self) -> torch.Tensor:
+        """With the padding of its tiles."""
+        if self.layout != Layout.TILE:
+            return self.host_values
+        values = torch.atleast_2d(self.host_values)
+        sides = (0, -values.shape[-1] % 32, 0, -values.shape[-2] % 32)
+        return torch.nn.functional.pad(values, sides, value=self.padding)
 
     @property
     def host_values(self) -> torch.Tensor:

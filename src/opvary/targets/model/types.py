@@ -72,6 +72,11 @@ class Shape(tuple[int, ...]):
     def rank(self) -> int:
         return len(self)
 
+    def in_tiles(self) -> Shape:
+        """Rounded up to whole tiles."""
+        *outer, height, width = (1,) * (2 - len(self)) + tuple(self)
+        return Shape((*outer, height + -height % 32, width + -width % 32))
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             raise TypeError("a ttnn.Shape cannot be sliced; use list(shape)")

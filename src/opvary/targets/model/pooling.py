@@ -1,0 +1,55 @@
+"""ttnn's pooling. Images have their channels last, and results come back as [1, 1, N·H·W, C]."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from opvary.targets.model.api import NotModelled, provide, require
+from opvary.targets.model.tensor import Tensor
+from opvary.targets.model.types import DataType, Layout, MemoryConfig
+
+
+def _image(tensor: Tensor, batch: int, height: int, width: int, channels: int) -> torch.Tensor:
+    require(tensor.dtype in (DataType.BFLOAT16, DataType.BFLOAT8_B), "pooling takes bfloat16 or bfloat8_b")
+    require(tensor.shape[-1] == channels, "the input must have its channels last")
+    return tensor.values.reshape(batch, height, width, channels).permute(0, 3, 1, 2).float()
+
+
+def _flat(image: torch.Tensor, dtype: DataType, layout: Layout) -> Tensor:
+    return Tensor(image.permute(0, 2, 3, 1).reshape(1, 1, -1, image.shape[1]), dtype, layout)
+
+
+def _even(padding: Sequence[int]) -> list[int]:
+    if len(padding) == 4 and list(padding[::2]) != list(padding[1::2]):
+        raise NotModelled("the model's pooling has no uneven padding")
+    return list(padding[::2] if len(padding) == 4 else padding)
+
+
+@provide("max_pool2d")
+def max_pool2d(
+    input_tensor: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool = False,
+    *,
+    memory_config: MemoryConfig | None = None,
+    applied_shard_scheme: Any = None,
+    return_indices: bool = False,
+    dtype: DataType = DataType.BFLOAT16,
+    output_layout: Layout = Layout.ROW_MAJOR,
+) -> Any:
+    image = _image(input_tensor, batch_size, input_h, input_w, channels)
+    values, indices = functional.max_pool2d_with_indices(
+        image, list(kernel_size), list(stride), _even(padding), list(dilation), ceil_mode
+    )
+    output = _flat(values, dtype, output_layout)
+    index_dtype = DataType.UINT16 if input_h * input_w < 2**16 else DataType.UINT32
+    return (output, _flat(indices, index_dtype, output_layout)) if return_indices else output
