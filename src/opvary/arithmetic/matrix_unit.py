@@ -28,23 +28,66 @@ def _remainder(whole: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
     return (whole - high).nan_to_num_(0, 0, 0)
 
 
-def product(left: torch.Tensor, right: Weights, compute: Compute) -> torch.Tensor:
-    """`left @ right` for [M, K] and [K, N], or batches of those, as float32 before the final packing."""
-    whole = keep_mantissa(left, 10)
+def _phases(left: torch.Tensor, right: Weights, fidelity: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
     high = keep_mantissa(left, 6)
-    phases = [(high, right.high), (high, right.low)][: _PHASES[compute.fidelity]]
-    if _PHASES[compute.fidelity] > 2:
+    phases = [(high, right.high), (high, right.low)][: _PHASES[fidelity]]
+    if _PHASES[fidelity] > 2:
         # The fourth phase, low by low, is too small to move a rounding, so it joins the third.
-        phases.append((_remainder(whole, high), right.whole if compute.fidelity == "HiFi4" else right.high))
+        low = _remainder(keep_mantissa(left, 10), high)
+        phases.append((low, right.whole if fidelity == "HiFi4" else right.high))
+    return phases
+
+
+def _round_accumulator(bits: torch.Tensor) -> None:
+    bits.add_(_DOUBLE_ROUNDING).bitwise_and_(_BFLOAT16_MASK)
+
+
+def product(
+    left: torch.Tensor, right: Weights, compute: Compute, *, tile: int = TILE, packed_every: int = 0
+) -> torch.Tensor:
+    """`left @ right` for [M, K] and [K, N], or batches of those, as float32 before the final packing.
+
+    `tile` is how many of the terms share a tile; the rest of it holds zeros. With packer accumulation, the
+    accumulator is emptied after `packed_every` tiles into a sum in L1, which rounds to nearest even.
+    """
+    phases = _phases(left, right, compute.fidelity)
     if compute.fp32_accumulate or left.numel() == 0:
         return torch.stack([activations @ weights for activations, weights in phases]).sum(0)
     total = torch.zeros(*left.shape[:-1], right.whole.shape[-1])
     bits = total.view(torch.int32)
     add_product = total.addmm_ if total.ndim == 2 else total.baddbmm_
-    lanes = [list(zip(a.split(_LANES, -1), w.split(_LANES, -2), strict=True)) for a, w in phases]
-    for first in range(0, len(lanes[0]), TILE // _LANES):
+    starts = range(0, left.shape[-1], tile)
+    widths = [
+        min(_LANES, end - lane)
+        for start in starts
+        for end in [min(start + tile, left.shape[-1])]
+        for lane in range(start, end, _LANES)
+    ]
+    lanes = [list(zip(a.split(widths, -1), w.split(widths, -2), strict=True)) for a, w in phases]
+    lanes_per_tile = -(-tile // _LANES)
+    packed = (
+        torch.zeros_like(total, dtype=torch.bfloat16)
+        if packed_every and compute.packer_l1_accumulate
+        else None
+    )
+    for index in range(len(starts)):
+        if packed is not None and index and index % packed_every == 0:
+            packed += total.bfloat16()
+            total.zero_()
         for phase in lanes:
-            for activations, weights in phase[first : first + TILE // _LANES]:
+            for activations, weights in phase[index * lanes_per_tile : (index + 1) * lanes_per_tile]:
                 add_product(activations, weights)
-                bits.add_(_DOUBLE_ROUNDING).bitwise_and_(_BFLOAT16_MASK)
+                _round_accumulator(bits)
+    return total if packed is None else packed.add_(total.bfloat16()).float()
+
+
+def diagonal_product(left: torch.Tensor, right: Weights, compute: Compute) -> torch.Tensor:
+    """The sum over K of [K, M, N] times [K, N], where every term has a tile to itself."""
+    phases = _phases(left, right, compute.fidelity)
+    total = torch.zeros(left.shape[1:])
+    for term in range(len(left)):
+        for activations, weights in phases:
+            total.addcmul_(activations[term], weights[term])
+            if not compute.fp32_accumulate:
+                _round_accumulator(total.view(torch.int32))
     return total

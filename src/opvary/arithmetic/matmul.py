@@ -1,0 +1,51 @@
+"""A matrix product as ttnn lays it out, when it chooses the program itself."""
+
+import torch
+
+from opvary.arithmetic.compute import Compute
+from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, TILE, Weights, product
+
+_GRID_WIDTH = 13  # Blackhole's, in cores
+_CORE_TILES = 16  # the side of the largest block of outputs that one core takes
+_NARROW = 8
+_MAX_BLOCK_COLUMNS = 256
+
+
+def tiles_per_block(rows: int, terms: int, columns: int) -> int:
+    """How many tiles of a sum ttnn adds in the accumulator before it hands them to the packer."""
+    height, length, width = (-(-size // TILE) for size in (rows, terms, columns))
+    shorter, longer = sorted((height, width))
+    if shorter <= 1 or longer // shorter > _NARROW or shorter <= _CORE_TILES < longer:  # one line of cores
+        return 1 if length % 2 else 2
+    return 1 if length % _GRID_WIDTH else length // _GRID_WIDTH
+
+
+def matmul(
+    left: torch.Tensor, right: torch.Tensor, compute: Compute, block: int | None = None
+) -> torch.Tensor:
+    """[..., M, K] by [..., K, N], as float32 before the final packing.
+
+    `block` is `tiles_per_block` of the whole product, where this is only a sample of it.
+    """
+    *_, rows, terms = left.shape
+    columns = right.shape[-1]
+    block = block or tiles_per_block(rows, terms, columns)
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    if not (left.numel() and right.numel()):
+        return torch.zeros(*batch, rows, columns)
+    if right.shape[:-2].numel() == 1:
+        lefts, rights = left.reshape(1, -1, terms), right.reshape(1, terms, columns)
+    else:
+        lefts, rights = (it.expand(*batch, -1, -1).flatten(0, -3) for it in (left, right))
+    outputs = torch.empty(*lefts.shape[:2], columns)
+    width = min(columns, max(_MAX_BLOCK_COLUMNS, BLOCK_ELEMENTS // lefts.shape[1]))
+    height = min(lefts.shape[1], BLOCK_ELEMENTS // width)
+    depth = max(BLOCK_ELEMENTS // (height * width), 1)
+    for some_left, some_right, into in zip(
+        *(it.split(depth) for it in (lefts, rights, outputs)), strict=True
+    ):
+        for strip, strip_into in zip(some_right.split(width, -1), into.split(width, -1), strict=True):
+            weights = Weights(strip)
+            for band, band_into in zip(some_left.split(height, 1), strip_into.split(height, 1), strict=True):
+                band_into[:] = product(band, weights, compute, packed_every=block)
+    return outputs.reshape(*batch, rows, columns)

@@ -1,0 +1,19 @@
+"""How the ops of the matrix unit hand back their results."""
+
+import torch
+
+from opvary.arithmetic.rounding import round_half_away
+from opvary.targets.model.api import require
+from opvary.targets.model.tensor import Tensor
+from opvary.targets.model.types import DataType, Layout
+
+
+def packed(values: torch.Tensor, dtype: DataType, layout: Layout = Layout.TILE) -> Tensor:
+    return Tensor(round_half_away(values) if dtype == DataType.BFLOAT16 else values, dtype, layout)
+
+
+def floats_of(tensor: Tensor) -> torch.Tensor:
+    """The values of a tensor that must be floating and in tiles, as float32."""
+    require(tensor.dtype.is_float, f"the op does not take {tensor.dtype.value}")
+    require(tensor.layout == Layout.TILE, "the tensor must be in the tile layout")
+    return tensor.values.float()

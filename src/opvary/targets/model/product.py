@@ -1,0 +1,74 @@
+"""ttnn's matrix products."""
+
+import torch
+
+from opvary.arithmetic import matmul as arithmetic
+from opvary.arithmetic.compute import Compute, default_compute
+from opvary.targets.model.api import provide, require
+from opvary.targets.model.packing import floats_of, packed
+from opvary.targets.model.tensor import Tensor
+from opvary.targets.model.types import DataType, MemoryConfig
+
+
+@provide("linear")
+def linear(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: Compute | None = None,
+) -> Tensor:
+    a, b = floats_of(input_tensor_a), floats_of(input_tensor_b)
+    left = a[None] if a.ndim == 1 else a.mT if transpose_a else a
+    right = b[:, None] if b.ndim == 1 else b.mT if transpose_b else b
+    require(
+        left.shape[-1] == right.shape[-2], "the width of the first tensor must be the height of the second"
+    )
+    both = input_tensor_a.dtype if input_tensor_a.dtype == input_tensor_b.dtype else DataType.BFLOAT16
+    values = arithmetic.matmul(left, right, compute_kernel_config or default_compute("mm", both.value))
+    if bias is not None:
+        values = values + floats_of(bias)
+    vectors = [dim for dim, operand in ((-2, a), (-1, b)) if operand.ndim == 1]
+    return packed(torch.squeeze(values, vectors), dtype or input_tensor_a.dtype)
+
+
+@provide("matmul")
+def matmul(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: Compute | None = None,
+) -> Tensor:
+    return linear(
+        input_tensor_a,
+        input_tensor_b,
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        dtype=dtype,
+        compute_kernel_config=compute_kernel_config,
+    )
+
+
+@provide("addmm")
+def addmm(
+    input_tensor: Tensor,
+    mat1_tensor: Tensor,
+    mat2_tensor: Tensor,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: Compute | None = None,
+) -> Tensor:
+    result = linear(mat1_tensor, mat2_tensor, dtype=dtype, compute_kernel_config=compute_kernel_config)
+    result = result.like(result.values * alpha)
+    return result.like(result.values + input_tensor.values * beta) if beta else result

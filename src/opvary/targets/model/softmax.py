@@ -1,0 +1,90 @@
+"""ttnn's softmax in its several forms, and attention."""
+
+import torch
+
+from opvary.arithmetic.compute import Compute, default_compute
+from opvary.arithmetic.matmul import matmul
+from opvary.arithmetic.rounding import round_half_away
+from opvary.targets.model.api import provide, require
+from opvary.targets.model.packing import floats_of, packed
+from opvary.targets.model.tensor import Tensor
+from opvary.targets.model.types import DataType, MemoryConfig
+
+
+def _exponentials(values: torch.Tensor, dim: int, dtype: DataType) -> torch.Tensor:
+    shifted = values - values.amax(dim, keepdim=True)
+    return shifted.exp() if dtype == DataType.FLOAT32 else round_half_away(round_half_away(shifted).exp())
+
+
+@provide("softmax")
+def softmax(
+    input_tensor: Tensor,
+    dim: int = -1,
+    *,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: Compute | None = None,
+    numeric_stable: bool = True,
+) -> Tensor:
+    values = floats_of(input_tensor)
+    if values.numel() == 0:
+        return input_tensor
+    powers = _exponentials(values, dim, input_tensor.dtype) if numeric_stable else values.exp()
+    return packed(powers / powers.sum(dim, keepdim=True), input_tensor.dtype)
+
+
+@provide("moreh_logsoftmax")
+def log_softmax(input_tensor: Tensor, dim: int, *, compute_kernel_config: Compute | None = None) -> Tensor:
+    return packed(floats_of(input_tensor).log_softmax(dim), input_tensor.dtype)
+
+
+@provide("moreh_softmax_backward")
+def softmax_backward(
+    output_tensor: Tensor,
+    output_grad_tensor: Tensor,
+    dim: int,
+    *,
+    compute_kernel_config: Compute | None = None,
+) -> Tensor:
+    y, gradient = floats_of(output_tensor), floats_of(output_grad_tensor)
+    return packed(y * (gradient - (y * gradient).sum(dim, keepdim=True)), output_tensor.dtype)
+
+
+@provide("moreh_logsoftmax_backward")
+def log_softmax_backward(
+    output_tensor: Tensor,
+    output_grad_tensor: Tensor,
+    dim: int,
+    *,
+    compute_kernel_config: Compute | None = None,
+) -> Tensor:
+    y, gradient = floats_of(output_tensor), floats_of(output_grad_tensor)
+    return packed(gradient - y.exp() * gradient.sum(dim, keepdim=True), output_tensor.dtype)
+
+
+@provide("transformer.scaled_dot_product_attention")
+def attention(
+    input_tensor_q: Tensor,
+    input_tensor_k: Tensor,
+    input_tensor_v: Tensor,
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = True,
+    scale: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: Compute | None = None,
+) -> Tensor:
+    dtype = input_tensor_q.dtype
+    require(dtype != DataType.FLOAT32, "attention does not take float32")
+    require(not (is_causal and attn_mask is not None), "causal attention takes no mask")
+    query, key, value = (floats_of(it) for it in (input_tensor_q, input_tensor_k, input_tensor_v))
+    key, value = (it.repeat_interleave(query.shape[1] // it.shape[1], 1) for it in (key, value))
+    compute = compute_kernel_config or default_compute("attention", dtype.value)
+    scores = matmul(query, key.mT, compute) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores += torch.full(scores.shape[-2:], -torch.inf).triu(1)
+    elif attn_mask is not None:
+        scores += floats_of(attn_mask)
+    powers = _exponentials(scores, -1, dtype)
+    # Each chunk of keys starts from an empty accumulator, as under packer accumulation.
+    chunked = Compute(compute.fidelity, compute.fp32_accumulate, packer_l1_accumulate=True)
+    return packed(matmul(powers, value, chunked, block=1) / powers.sum(-1, keepdim=True), dtype)
