@@ -1,0 +1,1 @@
+"""Finding, explaining and reproducing faults."""
