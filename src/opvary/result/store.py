@@ -28,6 +28,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     versions: dict[str, str | None] = {}  # opvary, torch, ttnn, sfpi, ttsim, firmware, driver
     stack: dict[str, str | None] = {}  # ttnn's path, commit and library hash; the simulator's hash
     options: dict[str, Any] = {}  # those that decide results; runs that differ here do not merge
+    invocation: dict[str, Any] = {}  # every option that was given, so that --resume needs no others
     environment: dict[str, str] = {}  # the TT_* settings
     host: str | None = None
     started: str = ""  # ISO 8601, UTC

@@ -78,12 +78,11 @@ class Device:
 
     @cached_property
     def kernels(self) -> dict[str, KernelInfo]:
-        try:
-            return self._start()
-        except boards.NoBoard as error:
-            raise DeviceLost(str(error)) from None
+        return self._start()
 
     def _start(self) -> dict[str, KernelInfo]:
+        if self._lost:
+            raise DeviceLost(self._lost)
         options = self.options
         self._stop(gently=True)
         variables = environment(options.target, options.arch)
@@ -93,8 +92,9 @@ class Device:
         if options.watcher:
             variables["TT_METAL_WATCHER"] = _WATCHER_PERIOD_SECONDS
         if self._boards:
-            variables |= boards.board_environment(self._boards.held or self._boards.acquire())
-        threads = max(cores() // self.crew.size, 1)
+            variables |= boards.board_environment(self._boards.held or self._acquire(self._boards))
+        given = os.environ.get("OMP_NUM_THREADS", "")
+        threads = max(int(given) if given.isdecimal() else cores() // self.crew.size, 1)
         setup = Setup(
             options.target, options.kernel_folders, options.definitions, options.device_params, threads
         )
@@ -111,17 +111,18 @@ class Device:
                 f"loading ttnn and the kernels failed: {lost}\n{self._worker.log()[-1500:]}"
             ) from None
 
+    def _acquire(self, pool: boards.BoardPool) -> str:
+        try:
+            return pool.acquire()
+        except boards.NoBoard as error:
+            self._lost = str(error)
+            raise DeviceLost(self._lost) from None
+
     def open(self) -> None:
         """Have a worker with the device open. Raises `DeviceLost`."""
         while not self._is_open:
-            if self._lost:
-                raise DeviceLost(self._lost)
-            try:
-                if self._worker is None:
-                    vars(self).setdefault("kernels", self._start())
-            except boards.NoBoard as error:
-                self._lost = str(error)
-                continue
+            if self._worker is None:
+                vars(self).setdefault("kernels", self._start())
             if problem := self._open_worker():
                 self._give_up(problem)
 
@@ -223,19 +224,22 @@ class Device:
 
     def _recover(self, *, is_hung: bool) -> None:
         """A reset can exit 0 and fail, so only a small known case shows that the board is back."""
-        if not is_hung and self._check_health() is None:
+        if not is_hung and self.check_health() is None:
             return
         self._stop(gently=False)
         if self.options.no_reset:
             self._give_up("it stopped working, and --no-reset was given")
-        elif problem := boards.reset(str(self.board)) or self._check_health():
+        elif problem := boards.reset(str(self.board)) or self.check_health():
             self._give_up(f"it stopped working, and a reset did not mend it: {problem}")
 
-    def _check_health(self) -> str | None:
+    def check_health(self) -> str | None:
+        """What is wrong, if a fresh worker cannot open the device and get a small known case right."""
         self._start()
         assert self._worker is not None
+        if (problem := self._open_worker()) or self.options.target == "dry":  # the mock computes nothing
+            return problem
         try:
-            return self._open_worker() or self._worker.ask("check_health", timeout=_START_SECONDS)
+            return self._worker.ask("check_health", timeout=_START_SECONDS)
         except WorkerLost as lost:
             return f"a small known case failed: {lost}"
 

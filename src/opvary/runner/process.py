@@ -92,7 +92,7 @@ class WorkerProcess:
         """The end of what the worker has printed since the last request."""
         with self.log_path.open("rb") as file:
             file.seek(max(self._log_start, self.log_path.stat().st_size - _LOG_TAIL_BYTES))
-            return file.read().decode(errors="replace")
+            return re.sub(r"\nExtension modules: .*\n", "", file.read().decode(errors="replace"))
 
     def _cause_of_death(self) -> WorkerLost:
         code = self._exit_code = self._supervisor.reap(grace=5)

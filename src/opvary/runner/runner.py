@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import time
 import traceback
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from opvary.catalog import functional_form, load_definitions
 from opvary.errors import UserError
 from opvary.result import FAILING, Outcome, Result
 from opvary.runner.device import Crew, Device, DeviceLost
+from opvary.runner.limits import cores
 from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Prepared, Unrunnable, prepare
@@ -36,6 +40,9 @@ class Runner:
         for source in options.definitions:
             load_definitions(source)
         self.device = Device(self.options, crew, supervisor)
+        if "OMP_NUM_THREADS" not in os.environ:  # on the model, the worker computes at the same time
+            share = cores() // self.device.crew.size
+            torch.set_num_threads(max(share if self.options.target == "card" else share // 2, 1))
         self._ahead: Prepared | None = None
 
     def __enter__(self) -> Self:
@@ -47,6 +54,13 @@ class Runner:
     def kernel_for(self, op: str) -> KernelInfo | None:
         kernels = self.device.kernels
         return kernels.get(op) or kernels.get(functional_form(op))
+
+    def kernel_at_hand(self, op: str) -> KernelInfo | None:
+        """As `kernel_for`, but None too when the device is lost."""
+        try:
+            return self.kernel_for(op)
+        except DeviceLost:
+            return None
 
     def run(self, variation: Variation, upcoming: Variation | None = None) -> Trial:
         """The case, retried once in a fresh worker if it fails. `upcoming` is prepared while it runs."""

@@ -1,0 +1,27 @@
+# `make run` and `make test` need only Python 3.10 or later. They create .venv on first use.
+VENV ?= .venv
+ARGS ?=
+BIN = $(VENV)/bin
+
+.PHONY: run test lint env
+
+run: env
+	$(BIN)/python -m pytest optests -k convolution $(ARGS)
+
+test: env
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+env: $(VENV)/installed
+
+# The constraints choose the ttnn that matches the simulator, without binding those who bring their own.
+$(VENV)/installed: pyproject.toml constraints.txt
+	@test -x $(BIN)/pip || { python=$$(PYTHON="$(PYTHON)" sh scripts/find-python) \
+		&& echo "Creating $(VENV) with $$python" && "$$python" -m venv --clear $(VENV); }
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,145 @@
+"""Running under pytest-xdist. Its processes get all that they need in a message, and share no folder."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pytest
+
+from opvary.plugin.plan import Plan, remote_hosts
+from opvary.result import Result
+from opvary.runner.boards import chosen_boards
+from opvary.runner.limits import cores
+from opvary.runner.options import RunOptions
+from opvary.targets.choice import card_count
+from opvary.variation import Variation
+
+_MAX_SHIPPED_BYTES = 64 * 2**20
+
+
+def choose_workers(config: pytest.Config) -> None:
+    """One process for each card, or with `-n auto` for each core on the other targets."""
+    given = config.option
+    if not hasattr(given, "numprocesses") or given.collectonly:
+        return
+    if given.tx and not given.numprocesses:
+        given.dist = "load" if given.dist == "no" else given.dist
+    elif given.target in ("card", "auto", None) and card_count():
+        given.cards = given.cards or ("all" if given.numprocesses else None)
+        boards = len(chosen_boards(given.cards))
+        wanted = given.numprocesses if isinstance(given.numprocesses, int) else boards
+        given.numprocesses = min(wanted, boards) if min(wanted, boards) > 1 else 0
+    elif given.numprocesses == "auto":
+        given.numprocesses = cores()
+    if given.maxschedchunk is None:  # a case takes from milliseconds to minutes, so they go out one by one
+        given.maxschedchunk = 1
+
+
+class Distributor:
+    """The controller's side."""
+
+    def __init__(self, config: pytest.Config, plan: Plan) -> None:
+        self._plan = plan
+        if remote_hosts(config):
+            args = _without_paths(list(config.invocation_params.args), config)
+            config.invocation_params = replace(config.invocation_params, args=args)
+
+    @cached_property
+    def _message(self) -> dict[str, Any]:
+        plan = self._plan
+        return {
+            "options": json.dumps(asdict(plan.options)),
+            "variations": json.dumps([[it.to_json(), it.models] for it in plan.variations]),
+            "reusable": msgspec.json.encode(plan.reusable),
+            "done": sorted(plan.done),
+            **{name: getattr(plan, name) for name in ("name", "keyword", "shard", "known", "rerun")},
+        }
+
+    @cached_property
+    def _files(self) -> dict[str, bytes]:
+        """Users' kernels, op definitions and known failures, by their place on the other host."""
+        options = self._plan.options
+        files = {
+            f"kernels/{number}/{path.relative_to(folder)}": path
+            for number, folder in enumerate(options.kernel_folders)
+            for path in folder.rglob("*")
+            if path.is_file()
+            and not any(part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts)
+        }
+        files |= {
+            f"load/{number}.py": Path(it) for number, it in enumerate(options.load) if it.endswith(".py")
+        }
+        files |= {"known": Path(self._plan.known)} if self._plan.known else {}
+        if sum(path.stat().st_size for path in files.values()) > _MAX_SHIPPED_BYTES:
+            raise pytest.UsageError(
+                f"--kernels: over {_MAX_SHIPPED_BYTES // 2**20} MiB, too much to send to a host"
+            )
+        return {place: path.read_bytes() for place, path in files.items()}
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        spec = node.gateway.spec
+        is_here = spec.popen and not spec.chdir
+        where = {"folder": str(self._plan.folder)} if is_here else {"files": self._files}
+        hosts = [(it.ssh, it.socket and it.socket.rpartition(":")[0]) for it in node.nodemanager.specs]
+        neighbours = hosts.count((spec.ssh, spec.socket and spec.socket.rpartition(":")[0]))
+        node.workerinput["opvary"] = {**self._message, **where, "neighbours": neighbours}
+
+
+def _without_paths(args: list[str], config: pytest.Config) -> tuple[str, ...]:
+    """xdist refuses an argument that is a local path. Each host runs its own copy of `optests/`."""
+    kept = ["-p", "opvary.plugin", "--bundled-optests", "--import-mode=importlib"]
+    for arg in map(str, args):
+        if re.match(r"--(rootdir|confcutdir)=", arg) or (
+            arg in config.args and not kept[-1].startswith("--rep")
+        ):
+            continue
+        if arg and not arg.startswith("-") and Path(arg).exists():
+            kept[-1] += f"={arg}" if kept[-1].startswith("--") else arg
+        else:
+            kept.append(arg)
+    return tuple(kept)
+
+
+def received_plan(config: Any) -> Plan:
+    message = config.workerinput["opvary"]
+    options = RunOptions(
+        **{k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(message["options"]).items()}
+    )
+    variations = [
+        replace(Variation.from_json(raw), models=models) for raw, models in json.loads(message["variations"])
+    ]
+    plan = Plan(options, variations, Path(message["folder"]) if "folder" in message else None)
+    for name in ("name", "keyword", "shard", "known", "rerun"):
+        setattr(plan, name, message[name])
+    plan.done = set(message["done"])
+    plan.reusable = msgspec.json.decode(message["reusable"], type=dict[str, Result])
+    config.option.keyword = plan.keyword
+    if "files" in message:
+        _unpack(message["files"], plan, config)
+    return plan
+
+
+def _unpack(files: dict[str, bytes], plan: Plan, config: pytest.Config) -> None:
+    scratch = tempfile.TemporaryDirectory(prefix="opvary-")
+    config.add_cleanup(scratch.cleanup)
+    root = Path(scratch.name)
+    for place, content in files.items():
+        (root / place).parent.mkdir(parents=True, exist_ok=True)
+        (root / place).write_bytes(content)
+    options = plan.options
+    plan.known = plan.known and str(root / "known")
+    plan.options = replace(
+        options,
+        kernels=tuple(str(root / "kernels" / str(number)) for number in range(len(options.kernels))),
+        load=tuple(
+            str(root / f"load/{n}.py") if it.endswith(".py") else it for n, it in enumerate(options.load)
+        ),
+    )

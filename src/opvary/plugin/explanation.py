@@ -1,0 +1,46 @@
+"""A result in words, for the person who reads a failed test."""
+
+from opvary.result import Result
+from opvary.variation import Variation
+from opvary.verdict.figures import describe
+
+
+def explain(result: Result, variation: Variation, rerun: str) -> str:
+    predicted = ", predicted" if result.target == "model" else ""
+    lines = [
+        f"{result.outcome} on {result.target}{predicted}: {result.message}",
+        "",
+        f"  call    {variation}",
+    ]
+    if variation.settings:
+        lines.append(f"  with    {variation.settings.to_json()}")
+    if variation.before is not None:
+        lines.append(
+            f"  after   the same call with {Variation('', variation.before).describe_args() or 'other values'}"
+        )
+    if result.gain is not None or result.budget:
+        budget = result.budget
+        lines += [
+            f"  gain    {_figure(result.gain, '.5f'):<12}budget 1 ± {budget.get('gain', 0):.3g}",
+            f"  rel L2  {_figure(result.rel_l2, '.3g'):<12}budget {budget.get('rel_l2', 0):.3g}",
+            f"  PCC     {_figure(result.pcc, '.6f')}",
+        ]
+    if result.worst:
+        size = _figure(result.worst.get("error"), ".3g") if "error" in result.worst else "differs"
+        lines.append(
+            f"  worst   {size:<12}budget {result.budget.get('worst', 0):.3g}, {describe(result.worst)}"
+        )
+    if result.settings_applied is False:
+        lines.append("  note    this kernel takes no compute settings, so they were not applied")
+    if result.retry == "steady":
+        lines.append("  retry   it failed in the same way in a fresh worker")
+    if result.models:
+        more = f" and {len(result.models) - 5} more" if len(result.models) > 5 else ""
+        lines.append(f"  models  {', '.join(result.models[:5])}{more}")
+    board = f" (it ran on board {result.board} of {result.host})" if result.board else ""
+    lines.append(f"  rerun   {rerun} -k {result.id}" + (f"\n         {board}" if board else ""))
+    return "\n".join(lines)
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "undefined" if value is None else format(value, form)

@@ -1,0 +1,105 @@
+"""What a run was made with, and whether an old result still holds for it."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import socket
+from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
+
+import opvary
+from opvary.registry.sources import source_hash
+from opvary.result import Result, RunInfo
+from opvary.runner.boards import firmware_and_driver
+from opvary.runner.options import RunOptions
+from opvary.targets.stack import COMPILER, Ttnn, file_hash, sfpi_version, simulator_library, simulator_version
+
+# These say nothing lasting about a case: they may come from the machine's load or memory.
+_NEVER_REUSED = ("crash", "hang", "out_of_memory", "not_run", "error")
+
+
+def describe_run(options: RunOptions) -> RunInfo:
+    """`options.target` must be a real target, not `auto`."""
+    versions: dict[str, str | None] = {
+        "opvary": opvary.__version__,
+        "torch": importlib.metadata.version("torch"),
+    }
+    versions |= dict.fromkeys(("ttnn", "sfpi", "ttsim"))
+    stack: dict[str, str | None] = {}
+    if options.target != "model" and (ttnn := Ttnn.find()):
+        versions["ttnn"] = ttnn.version
+        stack = {"ttnn_path": str(ttnn.package), "ttnn_commit": ttnn.commit, "ttnn_hash": ttnn.library_hash()}
+        if ttnn.sfpi:
+            versions["sfpi"] = sfpi_version(ttnn.sfpi)
+            parts = [
+                ttnn.sfpi / COMPILER,
+                *ttnn.sfpi.glob("compiler/libexec/gcc/*/*/*1*"),
+                *ttnn.sfpi.glob("include/*.h"),
+            ]
+            stack["sfpi_hash"] = _hash(sorted(file_hash(part) for part in parts if part.is_file()))
+    if options.target == "sim" and (library := simulator_library(options.arch)):
+        versions["ttsim"], stack["ttsim_hash"] = simulator_version(library), file_hash(library)
+    if options.target == "card":
+        versions |= firmware_and_driver()
+    loaded = options.definitions[: len(options.load)]
+    return RunInfo(
+        target=options.target,
+        chip=None if options.target == "card" else options.arch,
+        versions=versions,
+        stack=stack,
+        options={**options.deciding(), "kernels": list(map(str, options.kernel_folders)), "load": loaded},
+        environment={
+            name: value for name, value in sorted(os.environ.items()) if name.startswith(("TT_", "TTNN_"))
+        },
+        host=socket.gethostname(),
+        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+    )
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+class Fingerprints:
+    """Equal for two results only if the variation, options, kernel, opvary and stack all are."""
+
+    def __init__(self, options: RunOptions, info: RunInfo) -> None:
+        self._options, self._info = options, info
+
+    @cached_property
+    def _surroundings(self) -> str:
+        package = Path(opvary.__file__).parent
+        sources = (
+            path
+            for path in sorted(package.rglob("*.py"))
+            if "_bundled" not in path.relative_to(package).parts
+        )
+        stack = {name: value for name, value in self._info.stack.items() if name.endswith("hash")}
+        places = ("TT_METAL_CACHE", "TT_VISIBLE_DEVICES")
+        return _hash(
+            (
+                [hashlib.sha256(path.read_bytes()).hexdigest() for path in sources],
+                [source_hash(file) for source in self._options.definitions if (file := _file_of(source))],
+                (self._info.target, self._info.versions, stack, self._options.deciding()),
+                {name: value for name, value in self._info.environment.items() if name not in places},
+            )
+        )
+
+    def of(self, variation_id: str, kernel_hash: str, observed: object = None) -> str:
+        """`observed` ranges are not in the id, so they are given here when a run uses them."""
+        return _hash((self._surroundings, variation_id, kernel_hash, observed))[:24]
+
+
+def _file_of(source: str) -> Path | None:
+    if source.endswith(".py"):
+        return Path(source)
+    spec = importlib.util.find_spec(source)
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def is_reusable(result: Result) -> bool:
+    return result.outcome not in _NEVER_REUSED and result.retry in (None, "steady")
