@@ -1,10 +1,148 @@
 """Activations that take parameters, and the gradients of activations."""
 
+from collections.abc import Callable
+from typing import Any
+
 import ttnn
 
-from opvary import kernel
+from opvary import Decline, Meta, decomposed, kernel
+
+from ._movement import permuted, reshaped
+from ._promotion import broadcast, cast, promoted
+
+# By op: ttnn's function, and its names for the op's scalars.
+_ACTIVATIONS = {
+    "softplus": (ttnn.softplus, "beta threshold"),
+    "leaky_relu": (ttnn.leaky_relu, "negative_slope"),
+    "celu": (ttnn.celu, "alpha"),
+    "hardshrink": (ttnn.hardshrink, "lambd"),
+    "softshrink": (ttnn.softshrink, "lambd"),
+    "threshold": (ttnn.threshold, "threshold value"),
+    "hardtanh": (ttnn.hardtanh, "min_val max_val"),
+}
+_GRADIENTS = {
+    "silu": (ttnn.silu_bw, ""),
+    "hardsigmoid": (ttnn.hardsigmoid_bw, ""),
+    "hardswish": (ttnn.hardswish_bw, ""),
+    "hardtanh": (ttnn.hardtanh_bw, "min max"),
+    "softplus": (ttnn.softplus_bw, "beta threshold"),
+    # Its last argument says whether `self` is the result, which has the same sign.
+    "leaky_relu": (ttnn.leaky_relu_bw, "negative_slope"),
+}
 
 
-@kernel("aten.softplus.default")
-def softplus(x: ttnn.Tensor, beta: float, threshold: float) -> ttnn.Tensor:
-    return ttnn.softplus(x, beta=float(beta), threshold=float(threshold))
+def _named(names: str, scalars: tuple[float, ...]) -> dict[str, float]:
+    return dict(zip(names.split(), map(float, scalars), strict=False))
+
+
+def _activation_kernel(function: Callable[..., Any], names: str) -> Callable[..., ttnn.Tensor]:
+    def run(x: ttnn.Tensor, *scalars: float, meta: Meta) -> ttnn.Tensor:
+        if not meta.outputs[0].is_floating_point():
+            raise Decline("ttnn's activations take only floats")
+        return function(x, **_named(names, scalars))
+
+    return run
+
+
+def _gradient(
+    function: Callable[..., Any], meta: Meta, grad: ttnn.Tensor, x: ttnn.Tensor, **options: Any
+) -> ttnn.Tensor:
+    operands = [broadcast(operand, meta.shape) for operand in promoted(meta, meta.dtype, grad, x)]
+    return function(*operands, **options)[0]
+
+
+def _gradient_kernel(function: Callable[..., Any], names: str) -> Callable[..., ttnn.Tensor]:
+    def run(grad: ttnn.Tensor, x: ttnn.Tensor, *scalars: float, meta: Meta) -> ttnn.Tensor:
+        return _gradient(function, meta, grad, x, **_named(names, scalars))
+
+    return run
+
+
+for _name, _row in _ACTIVATIONS.items():
+    kernel(f"aten.{_name}.default")(_activation_kernel(*_row))
+for _name, _row in _GRADIENTS.items():
+    kernel(f"aten.{_name}_backward.default")(_gradient_kernel(*_row))
+
+
+@kernel("aten.gelu.default")
+def gelu(x: ttnn.Tensor, approximate: str) -> ttnn.Tensor:
+    return ttnn.gelu(x, variant=ttnn.GeluVariant.Tanh) if approximate == "tanh" else ttnn.gelu(x)
+
+
+@kernel("aten.elu.default")
+def elu(x: ttnn.Tensor, alpha: float, scale: float) -> ttnn.Tensor:
+    if scale == 1:
+        return ttnn.elu(x, alpha=float(alpha))
+    return ttnn.selu(x, scale=float(scale), alpha=float(alpha))
+
+
+@kernel("aten.log_sigmoid_forward.default")
+def log_sigmoid(x: ttnn.Tensor) -> tuple[ttnn.Tensor, None]:
+    """The second output is a back end's own buffer."""
+    return ttnn.log_sigmoid(x), None
+
+
+@kernel("aten.glu.default")
+def glu(x: ttnn.Tensor, dim: int) -> ttnn.Tensor:
+    """ttnn halves only the last of four dimensions."""
+    order = list(range(len(x.shape)))
+    order[dim], order[-1] = order[-1], order[dim]
+    x = permuted(x, order)
+    *outer, width = x.shape
+    height = outer[-1] if outer else 1
+    y = ttnn.glu(reshaped(x, [1, x.logical_volume() // (height * width), height, width]))
+    return permuted(reshaped(y, [*outer, width // 2]), order)
+
+
+@kernel("aten._prelu_kernel.default")
+def prelu(x: ttnn.Tensor, weight: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
+    """ttnn wants one weight for each channel, even where torch shares one."""
+    sizes = [1] * (len(x.shape) - len(weight.shape)) + list(weight.shape)
+    if len(sizes) < 2 or weight.logical_volume() != sizes[1]:
+        raise Decline("ttnn.prelu takes weights only along the second dimension")
+    return ttnn.prelu(x, broadcast(reshaped(cast(weight, meta.dtype), [sizes[1]]), [x.shape[1]]))
+
+
+@kernel("aten.gelu_backward.default")
+def gelu_backward(grad: ttnn.Tensor, x: ttnn.Tensor, approximate: str, *, meta: Meta) -> ttnn.Tensor:
+    return _gradient(ttnn.gelu_bw, meta, grad, x, approximate=approximate)
+
+
+@kernel("aten.threshold_backward.default")
+def threshold_backward(grad: ttnn.Tensor, x: ttnn.Tensor, threshold: float, *, meta: Meta) -> ttnn.Tensor:
+    # ttnn's `min` is the threshold, and `max` the forward op's value, on which no gradient depends.
+    return _gradient(ttnn.threshold_bw, meta, grad, x, min=float(threshold), max=0.0)
+
+
+@kernel("aten.elu_backward.default")
+def elu_backward(
+    grad: ttnn.Tensor,
+    alpha: float,
+    scale: float,
+    input_scale: float,
+    is_result: bool,
+    x: ttnn.Tensor,
+    *,
+    meta: Meta,
+) -> ttnn.Tensor:
+    if not is_result and scale == input_scale == 1:
+        return _gradient(ttnn.elu_bw, meta, grad, x, alpha=float(alpha))
+    if is_result:
+        slope = ttnn.add(x, float(alpha * scale))
+    else:
+        slope = ttnn.multiply(ttnn.exp(ttnn.multiply(x, float(input_scale))), float(alpha * scale))
+    return ttnn.multiply(
+        grad, ttnn.where(ttnn.gtz(x), float(scale), ttnn.multiply(slope, float(input_scale)))
+    )
+
+
+# ttnn's sigmoid_bw and tanh_bw want the forward input, where torch keeps only the output.
+decomposed(
+    "aten.sigmoid_backward.default",
+    "aten.tanh_backward.default",
+    "aten.mish_backward.default",
+    "aten.glu_backward.default",
+    "aten.log_sigmoid_backward.default",
+    "aten._prelu_kernel_backward.default",
+    "aten.native_dropout_backward.default",
+)

@@ -1,4 +1,4 @@
-"""Ops that make a tensor from no values. `meta` already holds the shape and dtype that their arguments ask for."""
+"""Ops that make a tensor from no values. `meta` holds the shape and dtype that they ask for."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import ttnn
 
-from opvary import Meta, kernel
+from opvary import Meta, decomposed, kernel
 
-from ._promotion import filled, number
+from ._promotion import cast, filled, number
 
 _CONSTANTS = {0: "zeros zeros_like new_zeros zero", 1: "ones ones_like new_ones"}
 # By op: the argument that holds the value.
@@ -45,3 +45,17 @@ for _op, _argument in _FILLS.items():
 @kernel(*(f"aten.{op}" for op in _EMPTY.split()))
 def empty(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
     return ttnn.empty(meta.shape, dtype=meta.dtype, layout=ttnn.TILE_LAYOUT, device=device)
+
+
+@kernel("aten.arange.default", "aten.arange.start", "aten.arange.start_step", "prims.iota.default")
+def arange(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
+    start, step, (count,) = meta.args.get("start", 0), meta.args.get("step", 1), meta.shape
+    place = {"device": device, "layout": ttnn.TILE_LAYOUT}
+    if not meta.outputs[0].is_floating_point() or (start == int(start) and step == int(step)):
+        start, step = int(start), int(step)
+        return ttnn.arange(start, start + count * step, step, dtype=meta.dtype, **place)
+    steps = ttnn.arange(0, count, 1, dtype=ttnn.float32, **place)  # it takes only whole numbers
+    return cast(ttnn.add(ttnn.multiply(steps, float(step)), float(start)), meta.dtype)
+
+
+decomposed("aten.linspace.default", "aten.eye.default", "aten.eye.m")

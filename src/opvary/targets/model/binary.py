@@ -154,3 +154,11 @@ def where(
     if not any(isinstance(choice, Tensor) for choice in choices):
         choices[0] = predicate.like(torch.tensor(true_value))
     return _combine(lambda a, b: torch.where(predicate.values != 0, a, b), *choices)
+
+
+@provide("prelu")
+def prelu(input_tensor_a: Tensor, weight: Operand, *, memory_config: MemoryConfig | None = None) -> Tensor:
+    if isinstance(weight, Tensor):
+        require(weight.logical_volume() == input_tensor_a.shape[1], "prelu needs a weight for each channel")
+        weight = weight.like(weight.values.reshape(-1, *[1] * (len(input_tensor_a.shape) - 2)))
+    return _combine(lambda x, slope: torch.where(x < 0, x * slope, x), input_tensor_a, weight)

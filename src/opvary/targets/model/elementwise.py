@@ -47,6 +47,7 @@ _TORCH_NAMES = """
     reciprocal exp2 expm1 sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc erfinv lgamma digamma i0
     frac floor ceil trunc deg2rad rad2deg isnan isinf isfinite isposinf isneginf sigmoid
 """
+_FAST_NAMES = "exp log log2 log10 log1p sqrt rsqrt tanh erf"
 _FLOATS: dict[str, Function] = {name: getattr(torch, name) for name in _TORCH_NAMES.split()} | {
     "sigmoid_accurate": torch.sigmoid,
     "silu": functional.silu,
@@ -58,9 +59,9 @@ _FLOATS: dict[str, Function] = {name: getattr(torch, name) for name in _TORCH_NA
     "tanhshrink": functional.tanhshrink,
 }
 # These also have a fast mode, whose error the model does not know.
-_WITH_FAST_MODE: dict[str, Function] = {
-    name: getattr(torch, name) for name in "exp log log2 log10 log1p sqrt rsqrt tanh erf".split()
-} | {"mish": functional.mish}
+_WITH_FAST_MODE: dict[str, Function] = {name: getattr(torch, name) for name in _FAST_NAMES.split()} | {
+    "mish": functional.mish
+}
 # By name: the function, and its parameters in ttnn's order with ttnn's defaults. `...` is required.
 _WITH_PARAMETERS: dict[str, tuple[Function, dict[str, Any]]] = {
     "softplus": (functional.softplus, {"beta": 1.0, "threshold": 20.0}),
