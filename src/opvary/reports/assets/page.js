@@ -2,6 +2,7 @@
 // Text from the run enters the page only as text nodes.
 
 const PAGE_SIZE = 50;
+const NEGLIGIBLE = 1e-9; // below even float32's rounding; one such point would flatten the plot
 const PLOTTED_AT_ONCE = 5000; // more wait for a pause in the typing
 const CONTROLS = ["q", "outcome", "op", "model", "y"];
 const FILTERS = ["q", "outcome", "op", "model", "set"];
@@ -144,12 +145,12 @@ function headingRow() {
 
 function drawPlot() {
   const values = state.get("y") === "gain" ? gainError : error;
-  const shown = matching.filter((index) => values[index] > 0);
+  const shown = matching.filter((index) => values[index] >= NEGLIGIBLE);
   plotted = scatter(byId("plot"), shown, (index) => Math.max(reduction[index] || 1, 1), (index) => values[index], toneOf);
-  const exact = matching.reduce((sum, index) => sum + (values[index] === 0), 0);
+  const exact = matching.reduce((sum, index) => sum + (values[index] < NEGLIGIBLE), 0);
   const key = Object.entries({ good: "pass", warn: "imprecise", bad: "failing" });
   byId("legend").replaceChildren(
-    exact ? `${exact.toLocaleString("en")} at zero, not drawn` : "",
+    exact ? `${exact.toLocaleString("en")} at or near zero, not drawn` : "",
     ...key.map(([tone, name]) => element("span", tone, `${MARKERS[tone]} ${name}`)),
   );
 }
