@@ -1,5 +1,6 @@
 """What the kernels that reduce have in common."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,16 +16,8 @@ def axes(x: ttnn.Tensor, dim: Dims) -> list[int]:
     return sorted(each % rank for each in given) if rank else []
 
 
-def as_dtype(x: ttnn.Tensor, dtype: Any) -> ttnn.Tensor:
-    return x if x.dtype == dtype else ttnn.typecast(x, dtype)
-
-
-def shaped(x: ttnn.Tensor, shape: Sequence[int]) -> ttnn.Tensor:
-    return x if list(x.shape) == list(shape) else ttnn.reshape(x, list(shape))
-
-
-def tiled(x: ttnn.Tensor) -> ttnn.Tensor:
-    return ttnn.to_layout(x, ttnn.TILE_LAYOUT)
+def count(x: ttnn.Tensor, dim: Dims) -> int:
+    return math.prod(x.shape[axis] for axis in axes(x, dim))
 
 
 def scaled(x: ttnn.Tensor, factor: float) -> ttnn.Tensor:
@@ -35,3 +28,9 @@ def reduce(
     function: Callable[..., ttnn.Tensor], x: ttnn.Tensor, dim: Dims, keepdim: bool, config: Any, **more: Any
 ) -> ttnn.Tensor:
     return function(x, axes(x, dim) or None, keepdim, compute_kernel_config=config, **more)
+
+
+def log_sum_exp(x: ttnn.Tensor, dim: Dims, config: Any) -> ttnn.Tensor:
+    """The reduced dimensions stay. The shift is kept finite, since inf - inf is not a number."""
+    shift = ttnn.clamp(reduce(ttnn.max, x, dim, True, config), -3e38, 3e38)
+    return ttnn.add(ttnn.log(reduce(ttnn.sum, ttnn.exp(ttnn.subtract(x, shift)), dim, True, config)), shift)

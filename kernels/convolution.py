@@ -1,47 +1,97 @@
+"""Convolution in every form, and its gradients."""
+
+import math
+from dataclasses import replace
 from typing import Any
 
 import ttnn
 
-from opvary import Decline, kernel
+from opvary import Meta, kernel
+
+from ._convolving import Geometry, channels_last, convolve
+from ._movement import is_empty, joined, nothing, permuted, reshaped, rows, sliced, tiles
+from ._reducing import reduce
 
 
-# conv2d reorders its weights itself, and does so on the host.
+# ttnn reorders the weights itself, and does so on the host.
 @kernel("aten.convolution.default", layout={"input": "row_major", "weight": "host", "bias": "host"})
 def convolution(
-    x: ttnn.Tensor,
-    weight: ttnn.Tensor,
-    bias: ttnn.Tensor | None,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    transposed: bool,
-    output_padding: list[int],
-    groups: int,
-    *,
-    device: Any,
-    compute_config: Any,
+    x: ttnn.Tensor, weight: ttnn.Tensor, bias: ttnn.Tensor | None, *_: Any, meta: Meta, compute_config: Any
 ) -> ttnn.Tensor:
-    if transposed or len(x.shape) != 4:
-        raise Decline("only plain 2-D convolution")
-    batch, channels, height, width = x.shape
-    out_channels, _, *window = weight.shape
-    y, (out_height, out_width) = ttnn.conv2d(
-        input_tensor=ttnn.permute(x, (0, 2, 3, 1)),
-        weight_tensor=weight,
-        bias_tensor=None if bias is None else ttnn.reshape(bias, (1, 1, 1, out_channels)),
-        device=device,
-        in_channels=channels,
-        out_channels=out_channels,
-        batch_size=batch,
-        input_height=height,
-        input_width=width,
-        kernel_size=window,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        compute_config=compute_config,
-        return_output_dim=True,
+    if is_empty(meta.shape):
+        return nothing(x, meta.shape)
+    return convolve(x, weight, bias, Geometry.of(meta.args), meta.shape, compute_config)
+
+
+@kernel(
+    "aten.convolution_backward.default",
+    layout={"grad_output": "row_major", "input": "row_major", "weight": "host"},
+)
+def convolution_backward(
+    gradient: ttnn.Tensor, x: ttnn.Tensor, weight: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any
+) -> list[ttnn.Tensor | None]:
+    geometry = Geometry.of(meta.args)
+    results: list[ttnn.Tensor | None] = [None, None, None]
+    wants_input, wants_weight, wants_bias = (output is not None for output in meta.outputs)
+    if wants_input:
+        opposite = _opposite(geometry, *(list(it.shape)[2:] for it in (gradient, x, weight)))
+        results[0] = convolve(gradient, weight, None, opposite, list(x.shape), compute_config)
+    gradient = channels_last(gradient)
+    if wants_weight:
+        x = channels_last(x)
+        image, factors = (gradient, x) if geometry.transposed else (x, gradient)
+        results[1] = _weight_gradient(image, factors, list(weight.shape), geometry, compute_config)
+    if wants_bias:
+        results[2] = reduce(ttnn.sum, tiles(_as_rows(gradient)), 0, False, compute_config)
+    return results
+
+
+def _opposite(geometry: Geometry, outputs: list[int], inputs: list[int], window: list[int]) -> Geometry:
+    """The convolution that takes the output's shape back to the input's."""
+    axes = zip(inputs, outputs, window, geometry.stride, geometry.padding, geometry.dilation, strict=True)
+    unread = [
+        size + 2 * edge - (out - 1) * step - gap * (taps - 1) - 1 for size, out, taps, step, edge, gap in axes
+    ]
+    return replace(geometry, transposed=not geometry.transposed, output_padding=unread)
+
+
+def _as_rows(x: ttnn.Tensor) -> ttnn.Tensor:
+    *outer, channels = x.shape
+    return reshaped(x, [math.prod(outer), channels])
+
+
+def _windows(image: ttnn.Tensor, extent: list[int], window: list[int], geometry: Geometry) -> ttnn.Tensor:
+    """What each place of the window sees at each position, as rows of channels in that order."""
+    if any(geometry.padding):
+        image = ttnn.pad(image, [(0, 0), *((edge, edge) for edge in geometry.padding), (0, 0)], 0.0)
+    for axis in reversed(range(len(window))):
+        step, gap = geometry.stride[axis], geometry.dilation[axis]
+        span = (extent[axis] - 1) * step + 1
+        image = joined(
+            [sliced(image, axis + 1, tap * gap, tap * gap + span, step) for tap in range(window[axis])], 0
+        )
+    return image
+
+
+def _weight_gradient(
+    image: ttnn.Tensor, factors: ttnn.Tensor, shape: list[int], geometry: Geometry, config: Any
+) -> ttnn.Tensor:
+    """ttnn has no such op: it is a product of the windows of `image` with `factors`, summed over positions."""
+    outer, inner, *window = shape
+    groups, taps, positions = geometry.groups, math.prod(window), math.prod(list(factors.shape)[:-1])
+    windows = _windows(image, list(factors.shape)[1:-1], window, geometry)
+    if inner == 1 and outer == groups:  # depthwise: a matrix product would be almost all padding
+        windows, factors = (
+            tiles(reshaped(it, [n, positions, groups])) for it, n in ((windows, taps), (factors, 1))
+        )
+        sums = reduce(ttnn.sum, ttnn.multiply(windows, factors), 1, False, config)
+        return reshaped(permuted(sums, (1, 0)), shape)
+    windows = permuted(reshaped(windows, [taps, positions, groups, inner]), (2, 1, 0, 3))
+    factors = permuted(reshaped(factors, [positions, groups, outer // groups]), (1, 0, 2))
+    sums = ttnn.matmul(
+        tiles(factors),
+        tiles(reshaped(windows, [groups, positions, taps * inner])),
+        transpose_a=True,
+        compute_kernel_config=config,
     )
-    y = ttnn.to_layout(ttnn.to_memory_config(y, ttnn.DRAM_MEMORY_CONFIG), ttnn.ROW_MAJOR_LAYOUT)
-    return ttnn.permute(ttnn.reshape(y, (batch, out_height, out_width, out_channels)), (0, 3, 1, 2))
+    return reshaped(permuted(reshaped(rows(sums), [outer, taps, inner]), (0, 2, 1)), shape)

@@ -1,26 +1,113 @@
-"""Sums, means, variances and norms."""
+"""Sums, means, variances, products and norms."""
 
+import math
 from typing import Any
 
+import torch
 import ttnn
 
 from opvary import Meta, kernel
 
-from ._reducing import Dims, as_dtype, reduce
+from ._movement import cast, reshaped, rows, sliced, tiles
+from ._reducing import Dims, count, log_sum_exp, reduce, scaled
 
 
-@kernel("aten.sum.dim_IntList")
-def total(x: ttnn.Tensor, dim: Dims, keepdim: bool, *, meta: Meta, compute_config: Any) -> ttnn.Tensor:
-    return reduce(ttnn.sum, as_dtype(x, meta.dtype), dim, keepdim, compute_config)
+def _over(meta: Meta) -> tuple[Dims, bool]:
+    """The overloads of one reduction differ in which of these they have, and where."""
+    return meta.args.get("dim"), meta.args.get("keepdim", False)
 
 
-@kernel("aten.amax.default")
-def amax(x: ttnn.Tensor, dim: Dims, keepdim: bool, *, compute_config: Any) -> ttnn.Tensor:
-    return reduce(ttnn.max, x, dim, keepdim, compute_config)
+@kernel("aten.sum.default", "aten.sum.dim_IntList")
+def total(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
+    return reduce(ttnn.sum, cast(x, meta.dtype), *_over(meta), compute_config)
 
 
-@kernel("aten.linalg_vector_norm.default")
-def norm(
-    x: ttnn.Tensor, order: float, dim: Dims, keepdim: bool, *, meta: Meta, compute_config: Any
+@kernel("aten.nansum.default")
+def nansum(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
+    if meta.args["self"].is_floating_point():
+        x = ttnn.where(ttnn.isnan(x), 0.0, x)
+    return total(x, meta=meta, compute_config=compute_config)
+
+
+@kernel("aten.mean.default", "aten.mean.dim")
+def mean(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
+    return reduce(ttnn.mean, cast(x, meta.dtype), *_over(meta), compute_config)
+
+
+@kernel(
+    *(f"aten.{name}.{overload}" for name in ("var", "std") for overload in ("default", "dim", "correction")),
+    "aten.var_mean.correction",
+    "aten.std_mean.correction",
+)
+def spread(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> Any:
+    name = meta.op.split(".")[1]
+    is_root = name.startswith("std")
+    correction = meta.args.get("unbiased", meta.args.get("correction"))
+    correction = 1 if correction is None else correction
+    dim, keepdim = _over(meta)
+    y = reduce(ttnn.std if is_root else ttnn.var, x, dim, keepdim, compute_config, correction=correction == 1)
+    if correction not in (0, 1):  # ttnn has only Bessel's
+        terms = count(x, dim)
+        y = scaled(
+            y, (terms / (terms - correction) if terms > correction else math.inf) ** (0.5 if is_root else 1)
+        )
+    return (y, reduce(ttnn.mean, x, dim, keepdim, compute_config)) if name.endswith("mean") else y
+
+
+@kernel("aten.logsumexp.default")
+def logsumexp(x: ttnn.Tensor, dim: Dims, _keepdim: bool, *, meta: Meta, compute_config: Any) -> ttnn.Tensor:
+    return reshaped(log_sum_exp(cast(x, meta.dtype), dim, compute_config), meta.shape)
+
+
+@kernel("aten.cumsum.default", "aten.cumprod.default")
+def running(x: ttnn.Tensor, dim: int, *, meta: Meta) -> ttnn.Tensor:
+    x = cast(x, meta.dtype)
+    return getattr(ttnn, meta.op.split(".")[1])(x, dim) if meta.shape else x
+
+
+@kernel("aten.prod.default", "aten.prod.dim_int")
+def product(x: ttnn.Tensor, *_: Any, meta: Meta) -> ttnn.Tensor:
+    x, dim = cast(x, meta.dtype), meta.args.get("dim")
+    if not len(x.shape):
+        return x
+    if meta.outputs[0].is_floating_point():
+        return reshaped(ttnn.prod(x, dim), meta.shape)
+    if dim is None:
+        x, dim = reshaped(x, [count(x, None)]), 0
+    # ttnn multiplies integers only as a running product.
+    return reshaped(sliced(ttnn.cumprod(x, dim), dim, -1, None), meta.shape)
+
+
+def _norm(x: ttnn.Tensor, order: float, dim: Dims, keepdim: bool, config: Any) -> ttnn.Tensor:
+    if order == 2:
+        return ttnn.sqrt(reduce(ttnn.sum, ttnn.square(x), dim, keepdim, config))
+    if order == 0:
+        return reduce(ttnn.sum, ttnn.nez(x), dim, keepdim, config)
+    simple = {1: ttnn.sum, math.inf: ttnn.max, -math.inf: ttnn.min}
+    if order in simple:
+        return reduce(simple[order], ttnn.abs(x), dim, keepdim, config)
+    return ttnn.pow(reduce(ttnn.sum, ttnn.pow(ttnn.abs(x), float(order)), dim, keepdim, config), 1 / order)
+
+
+@kernel("aten.linalg_vector_norm.default", "aten.norm.Scalar", "aten.norm.ScalarOpt_dim")
+def norm(x: ttnn.Tensor, order: float | None, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
+    return _norm(cast(x, meta.dtype), 2 if order is None else order, *_over(meta), compute_config)
+
+
+@kernel("aten._cdist_forward.default")
+def distances_between(
+    first: ttnn.Tensor, second: ttnn.Tensor, order: float, _mode: int | None, *, compute_config: Any
 ) -> ttnn.Tensor:
-    return ttnn.sqrt(reduce(ttnn.sum, ttnn.square(x), dim, keepdim, compute_config))
+    differences = ttnn.subtract(ttnn.unsqueeze(first, -2), ttnn.unsqueeze(second, -3))
+    return _norm(differences, order, -1, False, compute_config)
+
+
+@kernel("aten._pdist_forward.default")
+def distances_within(x: ttnn.Tensor, order: float, *, device: Any, compute_config: Any) -> ttnn.Tensor:
+    size = x.shape[0]
+    first, second = torch.triu_indices(size, size, 1)
+    places = ttnn.from_torch(
+        (first * size + second)[None], dtype=ttnn.uint32, layout=ttnn.TILE_LAYOUT, device=device
+    )
+    square = rows(distances_between(x, x, order, None, compute_config=compute_config))
+    return reshaped(ttnn.gather(tiles(reshaped(square, [1, size * size])), 1, places), [len(first)])

@@ -1,14 +1,47 @@
+"""Softmax, its logarithm, and their gradients."""
+
 from typing import Any
 
 import ttnn
 
 from opvary import Meta, kernel
 
-from ._reducing import as_dtype
+from ._movement import cast, reshaped
+from ._reducing import reduce
+
+
+def _as_matrix(x: ttnn.Tensor, dim: int) -> tuple[ttnn.Tensor, int]:
+    """The moreh ops want two dimensions or more, and `dim` counted from the front."""
+    return (x, dim % len(x.shape)) if len(x.shape) > 1 else (reshaped(x, [1, 1, *x.shape][-2:]), 1)
 
 
 @kernel("aten._softmax.default")
 def softmax(
     x: ttnn.Tensor, dim: int, _half_to_float: bool, *, meta: Meta, compute_config: Any
 ) -> ttnn.Tensor:
-    return ttnn.softmax(as_dtype(x, meta.dtype), dim, compute_kernel_config=compute_config)
+    return ttnn.softmax(cast(x, meta.dtype), dim, compute_kernel_config=compute_config)
+
+
+@kernel("aten._safe_softmax.default")
+def safe_softmax(x: ttnn.Tensor, dim: int, *, meta: Meta, compute_config: Any) -> ttnn.Tensor:
+    """A row that is masked throughout gives zeros."""
+    x = cast(x, meta.dtype)
+    is_masked = ttnn.isneginf(reduce(ttnn.max, x, dim, True, compute_config))
+    return ttnn.where(is_masked, 0.0, ttnn.softmax(x, dim, compute_kernel_config=compute_config))
+
+
+@kernel("aten._log_softmax.default")
+def log_softmax(
+    x: ttnn.Tensor, dim: int, _half_to_float: bool, *, meta: Meta, compute_config: Any
+) -> ttnn.Tensor:
+    y = ttnn.moreh_logsoftmax(*_as_matrix(cast(x, meta.dtype), dim), compute_kernel_config=compute_config)
+    return reshaped(y, meta.shape)
+
+
+@kernel("aten._softmax_backward_data.default", "aten._log_softmax_backward_data.default")
+def softmax_backward(
+    gradient: ttnn.Tensor, y: ttnn.Tensor, dim: int, *, meta: Meta, compute_config: Any
+) -> ttnn.Tensor:
+    backward = ttnn.moreh_logsoftmax_backward if "log" in meta.op else ttnn.moreh_softmax_backward
+    result = backward(_as_matrix(y, dim)[0], *_as_matrix(gradient, dim), compute_kernel_config=compute_config)
+    return cast(reshaped(result, meta.shape), meta.dtype)

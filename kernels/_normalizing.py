@@ -1,0 +1,19 @@
+"""The statistics that torch's normalisations return beside their output, and ttnn's do not."""
+
+from typing import Any, TypeAlias
+
+import ttnn
+
+from ._reducing import Dims, reduce
+
+Optional: TypeAlias = "ttnn.Tensor | None"
+
+
+def inverse_root(variance: ttnn.Tensor, eps: float) -> ttnn.Tensor:
+    return ttnn.rsqrt(ttnn.add(variance, float(eps)))
+
+
+def statistics(x: ttnn.Tensor, dim: Dims, eps: float, config: Any) -> tuple[ttnn.Tensor, ttnn.Tensor]:
+    """The mean, and the reciprocal of the standard deviation. The reduced dimensions stay."""
+    variance = reduce(ttnn.var, x, dim, True, config, correction=False)
+    return reduce(ttnn.mean, x, dim, True, config), inverse_root(variance, eps)

@@ -1,0 +1,92 @@
+"""Batch normalisation under all its names, and its gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import ttnn
+
+from opvary import Meta, kernel
+
+from ._movement import cast, permuted, reshaped
+from ._normalizing import Optional, inverse_root, statistics
+from ._reducing import count, reduce, scaled
+
+_ALL_BUT_CHANNELS = (0, 2, 3)
+
+
+def _as_image(x: ttnn.Tensor) -> ttnn.Tensor:
+    batch, channels, *extent = x.shape
+    if not extent:  # as [N, C, 1, 1], every value would fill a tile
+        return reshaped(permuted(x, (1, 0)), [1, channels, 1, batch])
+    return reshaped(x, [batch, channels, math.prod(extent[:-1]), extent[-1]])
+
+
+def _from_image(y: ttnn.Tensor, shape: Sequence[int]) -> ttnn.Tensor:
+    return permuted(reshaped(y, shape[::-1]), (1, 0)) if len(shape) == 2 else reshaped(y, shape)
+
+
+def _per_channel(x: Optional) -> Optional:
+    return x if x is None else reshaped(x, [1, x.shape[0], 1, 1])
+
+
+def _flat(x: ttnn.Tensor) -> ttnn.Tensor:
+    return reshaped(x, [x.shape[1]])
+
+
+@kernel(
+    "aten.native_batch_norm.default",
+    "aten.cudnn_batch_norm.default",
+    "aten._native_batch_norm_legit.default",
+    "aten._native_batch_norm_legit.no_stats",
+    "aten._native_batch_norm_legit_functional.default",
+    "aten._native_batch_norm_legit_no_training.default",
+)
+def batch_norm(*values: Any, meta: Meta, compute_config: Any) -> list[Optional]:
+    args = dict(zip(meta.args, values, strict=True))
+    x, training = _as_image(args["input"]), args.get("training", False)
+    eps = args.get("eps", args.get("epsilon"))
+    running = {name: _per_channel(args.get(name)) for name in ("running_mean", "running_var")}
+    y = ttnn.batch_norm(
+        x,
+        **running,
+        training=training,
+        eps=eps,
+        momentum=args.get("momentum", args.get("exponential_average_factor")),
+        weight=_per_channel(args["weight"]),
+        bias=_per_channel(args["bias"]),
+        compute_kernel_config=compute_config,
+    )
+    saved = map(_flat, statistics(x, _ALL_BUT_CHANNELS, eps, compute_config)) if training else (None, None)
+    results = [_from_image(y, meta.shape), *saved]
+    if "functional" in meta.op:
+        return [*results, *map(_flat, running.values())]
+    for name, updated in running.items():
+        if training and updated is not None:
+            ttnn.copy(_flat(updated), args[name])
+    return results
+
+
+@kernel("aten.native_batch_norm_backward.default", "aten.cudnn_batch_norm_backward.default")
+def batch_norm_backward(*values: Any, meta: Meta, compute_config: Any) -> list[Optional]:
+    args = dict(zip(meta.args, values, strict=True))
+    x, gradient = _as_image(args["input"]), _as_image(args.get("grad_out", args.get("grad_output")))
+    training = args.get("train", True)
+    if training:  # cuDNN's `save_var` is the reciprocal of the deviation too
+        mean, rstd = args["save_mean"], args.get("save_invstd", args.get("save_var"))
+    else:
+        mean, rstd = args["running_mean"], inverse_root(args["running_var"], args["eps"])
+    factor = rstd if args["weight"] is None else ttnn.multiply(rstd, args["weight"])
+    mean, rstd, factor = (_per_channel(cast(it, x.dtype)) for it in (mean, rstd, factor))
+    normal = ttnn.multiply(ttnn.subtract(x, mean), rstd)
+    of_weight, of_bias = (
+        reduce(ttnn.sum, terms, _ALL_BUT_CHANNELS, True, compute_config)
+        for terms in (ttnn.multiply(gradient, normal), gradient)
+    )
+    if training:  # the statistics depend on the input as well
+        share = 1 / count(x, _ALL_BUT_CHANNELS)
+        through = ttnn.add(ttnn.multiply(normal, scaled(of_weight, share)), scaled(of_bias, share))
+        gradient = ttnn.subtract(gradient, through)
+    of_input = _from_image(ttnn.multiply(gradient, factor), list(args["input"].shape))
+    results = (of_input, _flat(of_weight), _flat(of_bias))
+    return [None if output is None else result for result, output in zip(results, meta.outputs, strict=True)]

@@ -1,0 +1,66 @@
+"""The largest and the smallest, where they are, and whether any or all are true."""
+
+from typing import Any
+
+import torch
+import ttnn
+
+from opvary import Meta, kernel
+
+from ._movement import cast, permuted, reshaped, rows
+from ._reducing import Dims, count, reduce
+
+
+def _extreme(name: str, x: ttnn.Tensor, meta: Meta, config: Any) -> ttnn.Tensor:
+    x = cast(x, ttnn.int32) if x.dtype == ttnn.uint8 else x
+    return reduce(getattr(ttnn, name), x, meta.args.get("dim"), meta.args.get("keepdim", False), config)
+
+
+def _place_of(name: str, x: ttnn.Tensor, meta: Meta) -> ttnn.Tensor:
+    """ttnn has no argmin, and only along the rows of a row-major tensor does argmax take every dtype."""
+    dim, rank = meta.args["dim"], len(x.shape)
+    x = cast(x, ttnn.int32) if x.dtype == ttnn.uint8 else x
+    if name == "min":
+        x = ttnn.bitwise_not(x) if x.dtype == ttnn.int32 else ttnn.neg(x)  # -x overflows at the least integer
+    if dim is None or rank == 0:
+        x = reshaped(rows(x), [1, count(x, None)])
+    else:
+        x = permuted(rows(x), [*(axis for axis in range(rank) if axis != dim % rank), dim])
+    return reshaped(ttnn.argmax(x, -1), meta.shape)
+
+
+def _register(name: str) -> None:
+    @kernel(f"aten.a{name}.default", f"aten.{name}.default")
+    def values(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
+        return _extreme(name, x, meta, compute_config)
+
+    @kernel(f"aten.arg{name}.default")
+    def indices(x: ttnn.Tensor, *_: Any, meta: Meta) -> ttnn.Tensor:
+        return _place_of(name, x, meta)
+
+    @kernel(f"aten.{name}.dim")
+    def both(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> tuple[ttnn.Tensor, ttnn.Tensor]:
+        return _extreme(name, x, meta, compute_config), _place_of(name, x, meta)
+
+
+_register("max")
+_register("min")
+
+
+@kernel("aten.aminmax.default")
+def aminmax(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> list[ttnn.Tensor]:
+    return [_extreme(name, x, meta, compute_config) for name in ("min", "max")]
+
+
+@kernel(*(f"aten.{name}.{overload}" for name in ("any", "all") for overload in ("default", "dim", "dims")))
+def any_or_all(
+    x: ttnn.Tensor, dim: Dims = None, keepdim: bool = False, *, meta: Meta, device: Any
+) -> ttnn.Tensor:
+    is_all = meta.op.startswith("aten.all")
+    if count(x, None) == 0:
+        return ttnn.full(meta.shape, float(is_all), dtype=meta.dtype, layout=ttnn.TILE_LAYOUT, device=device)
+    if meta.args["self"].dtype != torch.bool:
+        x = cast(ttnn.nez(cast(x, ttnn.int32) if x.dtype == ttnn.uint8 else x), ttnn.bfloat16)
+    # Here, unlike in other reductions, an empty list of dimensions means none.
+    y = x if dim == [] else reduce(ttnn.min if is_all else ttnn.max, x, dim, keepdim, None)
+    return cast(y, meta.dtype)

@@ -1,0 +1,148 @@
+"""ttnn's normalisations, and their gradients."""
+
+from collections.abc import Sequence
+
+import torch
+
+from opvary.arithmetic.compute import Compute
+from opvary.targets.model.api import provide, require
+from opvary.targets.model.packing import floats_of, packed
+from opvary.targets.model.tensor import Tensor
+from opvary.targets.model.types import MemoryConfig
+
+_PER_CHANNEL = (1, -1, 1, 1)
+
+
+def _affine(
+    y: torch.Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]
+) -> torch.Tensor:
+    y = y if weight is None else y * weight.values.reshape(shape)
+    return y if bias is None else y + bias.values.reshape(shape)
+
+
+def _offer_row_norm(name: str, centres: bool) -> None:
+    @provide(name)
+    def normalise(
+        input_tensor: Tensor,
+        *,
+        epsilon: float = 1e-12,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        residual_input_tensor: Tensor | None = None,
+        memory_config: MemoryConfig | None = None,
+        compute_kernel_config: Compute | None = None,
+    ) -> Tensor:
+        x = floats_of(input_tensor)
+        x = x if residual_input_tensor is None else x + floats_of(residual_input_tensor)
+        x = x - x.mean(-1, keepdim=True) if centres else x
+        y = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        return packed(_affine(y, weight, bias, [-1]), input_tensor.dtype)
+
+
+_offer_row_norm("layer_norm", centres=True)
+_offer_row_norm("rms_norm", centres=False)
+
+
+@provide("batch_norm")
+def batch_norm(
+    input: Tensor,
+    *,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    training: bool = False,
+    eps: float = 1e-5,
+    momentum: float = 0.1,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: Compute | None = None,
+) -> Tensor:
+    x = floats_of(input)
+    require(x.ndim == 4, "batch norm takes four dimensions")
+    if training:
+        mean = x.mean((0, 2, 3), keepdim=True)
+        variance = (x - mean).square().mean((0, 2, 3), keepdim=True)
+        # Unlike torch, ttnn keeps the running variance without Bessel's correction.
+        for running, fresh in ((running_mean, mean), (running_var, variance)):
+            if running is not None:
+                running._values = running.like(floats_of(running).lerp(fresh, momentum)).values
+    elif running_mean is None or running_var is None:
+        raise RuntimeError("inference needs the running mean and variance")
+    else:
+        mean, variance = floats_of(running_mean), floats_of(running_var)
+    return packed(_affine((x - mean) * (variance + eps).rsqrt(), weight, bias, _PER_CHANNEL), input.dtype)
+
+
+@provide("moreh_group_norm")
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    eps: float = 1e-5,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    are_required_outputs: Sequence[bool] = (True, False, False),
+    compute_kernel_config: Compute | None = None,
+) -> list[Tensor | None]:
+    groups = floats_of(input).reshape(1, 1, input.shape[0], num_groups, -1)
+    mean = groups.mean(-1, keepdim=True)
+    rstd = ((groups - mean).square().mean(-1, keepdim=True) + eps).rsqrt()
+    y = _affine(((groups - mean) * rstd).reshape(input.shape), gamma, beta, _PER_CHANNEL)
+    results = zip((y, mean[..., 0], rstd[..., 0]), are_required_outputs, strict=True)
+    return [packed(values, input.dtype) if wanted else None for values, wanted in results]
+
+
+def _gradients(
+    gradient: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, gamma: Tensor | None, gamma_shape: Sequence[int]
+) -> list[torch.Tensor]:
+    """Of the input, the weight and the bias. Each statistic stands for one run of the flattened input."""
+    centre, factor = (floats_of(it).reshape(-1, 1) for it in (mean, rstd))
+    normal = (floats_of(x).reshape(len(centre), -1) - centre) * factor
+    of_normal = _affine(floats_of(gradient), gamma, None, gamma_shape).reshape(normal.shape)
+    through = of_normal.mean(1, keepdim=True) + normal * (of_normal * normal).mean(1, keepdim=True)
+    terms = (floats_of(gradient) * normal.reshape(x.shape), floats_of(gradient))
+    return [
+        ((of_normal - through) * factor).reshape(x.shape),
+        *(it.sum_to_size(tuple(gamma_shape)) for it in terms),
+    ]
+
+
+@provide("moreh_group_norm_backward")
+def group_norm_backward(
+    output_grad: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    num_groups: int,
+    *,
+    are_required_outputs: Sequence[bool] = (True, False, False),
+    gamma: Tensor | None = None,
+    compute_kernel_config: Compute | None = None,
+) -> list[Tensor | None]:
+    of_input, *of_affine = _gradients(output_grad, input, mean, rstd, gamma, (1, input.shape[1], 1, 1))
+    results = zip(
+        (of_input, *(it.reshape(1, 1, 1, -1) for it in of_affine)), are_required_outputs, strict=True
+    )
+    return [packed(values, input.dtype) if wanted else None for values, wanted in results]
+
+
+@provide("moreh_layer_norm_backward")
+def layer_norm_backward(
+    output_grad: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    normalized_dims: int,
+    *,
+    gamma: Tensor | None = None,
+    input_grad: Tensor | None = None,
+    gamma_grad: Tensor | None = None,
+    beta_grad: Tensor | None = None,
+    compute_kernel_config: Compute | None = None,
+) -> list[Tensor | None]:
+    places = [input_grad, gamma_grad, beta_grad]
+    results = _gradients(output_grad, input, mean, rstd, gamma, list(input.shape)[-normalized_dims:])
+    for place, values in zip(places, results, strict=True):
+        if place is not None:
+            place._values = packed(values.reshape(place.shape), place.dtype).values
+    return places
