@@ -1,5 +1,6 @@
 """What is known about each op: torch's schema, and the kind of arithmetic that it does."""
 
+from opvary.catalog import cpu_forms  # noqa: F401  (registers CPU forms of ops that torch has only for CUDA)
 from opvary.catalog.call import Call
 from opvary.catalog.schemas import Parameter, Schema, canonical, find_op, load_definitions, schema_of
 from opvary.catalog.spellings import functional_form

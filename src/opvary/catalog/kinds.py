@@ -39,7 +39,8 @@ _OPS: dict[Kind, str] = {
         max min amax amin aminmax argmax argmin sort argsort topk kthvalue median cummax cummin
         max_pool2d max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
         zeros zeros_like new_zeros zero ones ones_like new_ones eye searchsorted bucketize _unique2
-        index_put _unsafe_index_put _index_put_impl
+        index_put _unsafe_index_put _index_put_impl max_unpool2d take_along_dim _upsample_nearest_exact3d
+        tril_indices triu_indices
     """,
     "fill": """
         _to_copy copy convert_element_type full full_like new_full fill scalar_tensor masked_fill where

@@ -32,7 +32,8 @@ def on_device_dtypes(variation: Variation, override: str | None = None) -> Varia
     args = {}
     for name, value in variation.args.items():
         is_dtype = schema.parameters[name].kind == "ScalarType" and isinstance(value, str)
-        args[name] = mapped(value) if is_dtype else convert(value)
+        # Attention keeps its logsumexp in float32 whatever its inputs are, and torch insists on that.
+        args[name] = mapped(value) if is_dtype else value if name == "logsumexp" else convert(value)
     narrowed = {tensor.dtype for tensor in tensors_in(args)} - {t.dtype for t in tensors_in(variation.args)}
     if narrowed & {"bfloat16", "bfloat8_b"}:
         args = {name: _within_bfloat16(value) for name, value in args.items()}

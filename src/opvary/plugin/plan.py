@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import pytest
 
 from opvary.errors import UserError
 from opvary.result import Result, Run, load_run
+from opvary.result.store import new_run_folder
 from opvary.runner.options import RunOptions, seconds
 from opvary.targets.choice import choose
 from opvary.variation import Variation
@@ -147,8 +147,7 @@ def _check_fit(options: RunOptions, given: argparse.Namespace) -> None:
 def _folder(options: RunOptions, resumed: Run | None) -> Path:
     if resumed is not None and resumed.path is not None:
         return resumed.path.resolve()
-    name = f"run-{datetime.now():%Y%m%d-%H%M%S}-{options.target}-{uuid.uuid4().hex[:4]}"
-    return Path(options.report_dir or Path("reports") / name).resolve()
+    return Path(options.report_dir or new_run_folder(options.target)).resolve()
 
 
 def rerun_command(options: RunOptions, program: str) -> str:

@@ -21,6 +21,7 @@ from opvary.plugin.progress import Progress
 from opvary.reports import terminal_summary, write_reports
 from opvary.reports.known import KnownFailures
 from opvary.result import SKIPPING, Result, Run, RunInfo, RunWriter
+from opvary.result.store import point_latest_at
 
 _CASE_ID = re.compile(r"\[(.+?-\d{12})[-\]]")
 
@@ -95,7 +96,7 @@ class Recorder:
         for stale in ("triage.json", "score.md", "index.html"):
             (plan.folder / stale).unlink(missing_ok=True)
         if not plan.options.report_dir and not plan.resumed:
-            _point_latest_at(plan.folder)
+            point_latest_at(plan.folder)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         message = getattr(report, "opvary", {})
@@ -219,11 +220,3 @@ class Recorder:
         )
         for problem in filter(None, [*self._problems, self._fatal]):
             out.write_line(f"opvary: error: {problem}", red=True, bold=True)
-
-
-def _point_latest_at(folder: Path) -> None:
-    draft = folder.with_name(f".latest-{folder.name}")
-    with suppress(OSError):  # a file system without links
-        draft.symlink_to(folder.name)
-        draft.replace(folder.with_name("latest"))
-    draft.unlink(missing_ok=True)

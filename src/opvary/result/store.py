@@ -5,7 +5,10 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import uuid
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -140,3 +143,16 @@ class RunWriter:
 
     def close(self) -> None:
         os.close(self._file)
+
+
+def new_run_folder(target: str) -> Path:
+    """A name under `reports/` that no other run has, even one started in the same second."""
+    return Path("reports") / f"run-{datetime.now():%Y%m%d-%H%M%S}-{target}-{uuid.uuid4().hex[:4]}"
+
+
+def point_latest_at(folder: Path) -> None:
+    draft = folder.with_name(f".latest-{folder.name}")
+    with suppress(OSError):  # a file system without links
+        draft.symlink_to(folder.name)
+        draft.replace(folder.with_name("latest"))
+    draft.unlink(missing_ok=True)

@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from opvary.arithmetic.compute import Compute
 from opvary.catalog import Schema, schema_of
@@ -54,9 +53,7 @@ class Invoker:
             return self.transfer.upload(value, spec, layout) if isinstance(value, torch.Tensor) else value
 
         placed = {name: place(value, specs[name], kernel.layout_of(name)) for name, value in args.items()}
-        shapes = tree_map_only(
-            torch.Tensor, lambda it: torch.empty(it.shape, dtype=it.dtype, device="meta"), args
-        )
+        shapes = {name: _without_values(value, specs[name]) for name, value in args.items()}
         return placed, Meta(kernel.op, shapes, operands.declared, self.transfer.device_dtype)
 
     def invoke(self, kernel: Kernel, args: dict[str, Any], meta: Meta) -> Any:
@@ -98,6 +95,17 @@ class Invoker:
             fp32_dest_acc_en=self.compute.fp32_accumulate,
             packer_l1_acc=self.compute.packer_l1_accumulate,
         )
+
+
+def _without_values(value: Any, spec: Any) -> Any:
+    """Tensors reach the worker contiguous, so their strides are taken from the variation."""
+    if isinstance(value, list):
+        return [_without_values(*pair) for pair in zip(value, spec, strict=True)]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if spec.stride is None:
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return torch.empty_strided(value.shape, spec.stride, dtype=value.dtype, device="meta")
 
 
 def _check_unneeded(schema: Schema, args: dict[str, Any], has_meta: bool) -> None:

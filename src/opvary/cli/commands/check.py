@@ -1,0 +1,103 @@
+"""Say what in a model works, and what blocks the rest.
+
+Captures the model, has ttnn validate every call on its mock device, and computes a sample of each op
+(three variations, unless --sample or --all says otherwise) on the best target at hand.
+"""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from opvary.capture import add_capture_options, capture_model
+from opvary.errors import UserError
+from opvary.result import FAILING, Result
+from opvary.result.store import new_run_folder, point_latest_at
+from opvary.runner.options import RunOptions, add_run_options
+from opvary.variation import Variation, merge
+
+_DEFAULT_SAMPLE = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="as for `opvary capture`, or a variation file")
+    parser.add_argument("--all", action="store_true", help="compute every variation, not a sample")
+    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
+    add_capture_options(parser)
+    add_run_options(parser.add_argument_group("running").add_argument)
+
+
+def run(args: argparse.Namespace) -> int:
+    from opvary.catalog import load_definitions
+    from opvary.formats.variation_file import read_variation_file
+    from opvary.reports import check, write_reports
+    from opvary.reports.layout import Terminal
+    from opvary.runner.batch import run_batch
+    from opvary.runner.kernel_index import kernel_ops
+    from opvary.runner.runner import DEVICE_LOST
+    from opvary.runner.selection import sample
+    from opvary.targets.choice import choose, obstacle
+
+    options = RunOptions.from_namespace(args)
+    target, reason = choose(options.target, options.arch)
+    for source in options.definitions:
+        load_definitions(source)
+    if args.model.endswith(".json"):
+        captured = read_variation_file(Path(args.model))
+    else:  # a capture has no bfloat8_b, which the run then makes of bfloat16
+        captured = capture_model(args.model, args, None if options.dtype == "bfloat8_b" else options.dtype)
+    variations = merge(replace(it, models={captured.model: it.calls}) for it in captured.variations)
+    if not variations:
+        raise UserError(f"{args.model}: it makes no call, so there is nothing to check")
+    folder = Path(options.report_dir) if options.report_dir else new_run_folder(target)
+    captured.save(folder / "variations.json")
+    if not options.report_dir:
+        point_latest_at(folder)
+
+    def results_on(where: str, cases: list[Variation], place: Path) -> dict[str, Result]:
+        stored = run_batch(cases, replace(options, target=where), place)
+        write_reports(stored, place)
+        if lost := next((it for it in stored.results if it.message.startswith(DEVICE_LOST)), None):
+            raise UserError(f"{lost.message}. See `opvary doctor`; what did run is in {place}")
+        return {result.id: result for result in stored.results}
+
+    not_validated = (
+        "--in-process can hold only one target" if options.in_process else obstacle("dry", options.arch)
+    )
+    if target == "dry" or not not_validated:
+        validated = results_on("dry", variations, folder if target == "dry" else folder / "dry")
+    else:
+        validated = _without_kernel(variations, set(kernel_ops(options.kernel_folders)), target)
+    computed = {}
+    if target != "dry":
+        stopped = {
+            name for name, it in validated.items() if it.outcome in (*FAILING, "no_kernel", "fallback")
+        }
+        open_cases = [it for it in variations if it.id not in stopped]
+        chosen = variations if args.all else sample(open_cases, options.sample or _DEFAULT_SAMPLE)
+        computed = results_on(target, chosen, folder)
+
+    answer = check.summary(
+        captured.model, [check.finding(it, validated.get(it.id), computed.get(it.id)) for it in variations]
+    )
+    if args.json:
+        print(json.dumps({**answer, "target": target, "run": str(folder)}, indent=2))
+    else:
+        out = Terminal.for_stdout()
+        check.write_summary(out, answer)
+        if not_validated and target != "dry":
+            out.line(f"ttnn validated nothing: {not_validated}.", "warn")
+        out.line(f"Target: {target} ({reason}). Stored in {folder}", "dim")
+        print(out.text(), end="")
+    is_strict_failure = options.strict and (answer["imprecise"] or answer["untested"]["variations"])
+    return int(bool(answer["blockers"] or answer["errors"] or is_strict_failure))
+
+
+def _without_kernel(variations: list[Variation], ops: set[str], target: str) -> dict[str, Result]:
+    from opvary.catalog import functional_form
+
+    return {
+        it.id: Result.of(it, target, "no_kernel", f"there is no kernel for {it.op}")
+        for it in variations
+        if not it.incomplete and not {it.op, functional_form(it.op)} & ops
+    }

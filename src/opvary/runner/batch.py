@@ -1,0 +1,41 @@
+"""Running a list of variations without pytest, and storing the run."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+
+from opvary.result import Run, RunWriter
+from opvary.runner.device import Crew
+from opvary.runner.options import RunOptions
+from opvary.runner.provenance import describe_run
+from opvary.runner.runner import Runner
+from opvary.variation import Variation
+
+
+def run_batch(variations: Sequence[Variation], options: RunOptions, folder: Path) -> Run:
+    started = time.monotonic()
+    console = Console(stderr=True)
+    with Runner(options, Crew(evidence=folder / "evidence")) as runner:
+        info = describe_run(runner.options)
+        info.planned = len(variations)
+        writer = RunWriter(folder, info)
+        run = Run(info, [], folder)
+        pairs = list(itertools.zip_longest(variations, variations[1:]))
+        try:
+            for variation, upcoming in track(
+                pairs, info.target, console=console, disable=not console.is_terminal
+            ):
+                run.results.append(runner.run(variation, upcoming).result)
+                writer.append(run.results[-1])
+            info.finished = True
+        finally:
+            info.chip, info.seconds = runner.device.chip or info.chip, round(time.monotonic() - started, 3)
+            writer.save_info()
+            writer.close()
+    return run

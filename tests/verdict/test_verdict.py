@@ -1,0 +1,118 @@
+"""The verdict on outputs made here, with no kernel."""
+
+import pytest
+import torch
+from harness import call, convolution, tensor
+
+from opvary.arithmetic.compute import Compute
+from opvary.arithmetic.convolution import Convolution
+from opvary.inputs import build, build_meta
+from opvary.verdict import judge, reference_of
+
+
+def verdict_of(variation, spoil=lambda y: y, seed=0):
+    reference = reference_of(build(variation, seed), build_meta(variation).outputs())
+    outputs = [it.to(dtype).clone() for it, dtype in zip(reference.values, reference.dtypes, strict=True)]
+    return judge(reference, [*outputs[:-1], spoil(outputs[-1])], Compute())
+
+
+def with_tile(y, value):
+    y[..., 32:64, 32:64] = value
+    return y
+
+
+SOUND = {
+    "add": call("add.Tensor", self=tensor(256, 256), other=tensor(256, 256)),
+    "exp": call("exp", self=tensor(256, 256)),
+    "gelu": call("gelu", self=tensor(256, 256)),
+    "mm": call("mm", self=tensor(256, 512), mat2=tensor(512, 256)),
+    "softmax": call("_softmax", self=tensor(256, 256), dim=-1, half_to_float=False),
+    "clone": call("clone", self=tensor(256, 256)),
+}
+FAULTS = {
+    "gain": lambda y: y * 1.03,
+    "offset": lambda y: y + 0.05 * y.float().std().item(),
+    "tile": lambda y: with_tile(y, y[..., 32:64, 32:64] * 1.1),
+    "nan": lambda y: y.index_put_((torch.tensor(3), torch.tensor(5)), torch.tensor(torch.nan, dtype=y.dtype)),
+    "transposed": lambda y: y.T,
+    "zeros": torch.zeros_like,
+    "shape": lambda y: y[None],
+    "dtype": lambda y: y.int(),
+    "missing": lambda y: None,
+}
+
+
+@pytest.mark.parametrize("op", SOUND)
+def test_a_rightly_rounded_result_passes(op):
+    assert verdict_of(SOUND[op]).outcome == "pass"
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("op", SOUND)
+def test_each_fault_is_wrong(op, fault):
+    assert verdict_of(SOUND[op], FAULTS[fault]).outcome == "wrong"
+
+
+def test_figures_of_a_constant_are_undefined_and_it_is_still_judged():
+    constant = call("exp", self=tensor(4, 32, values={"fill": 1}))
+    right, wrong = verdict_of(constant), verdict_of(constant, lambda y: y * 1.05)
+    assert (right.outcome, right.figures.pcc, wrong.outcome) == ("pass", None, "wrong")
+    zeros = verdict_of(call("zeros", size=[4, 4])).figures
+    assert (zeros.pcc, zeros.gain, zeros.rel_l2) == (None, None, None)
+
+
+def test_a_sum_that_cancels_is_allowed_the_rounding_of_its_terms():
+    cancelling = call("sum", self=tensor(4, values={"data": [100, -100, 50, -49.75]}))
+    assert verdict_of(cancelling, lambda y: y + 0.25).outcome == "pass"
+    assert verdict_of(cancelling, lambda y: y + 16).outcome == "wrong"
+
+
+def test_overflow_is_judged_in_the_outputs_dtype():
+    overflowing = call("exp", self=tensor(32, values={"fill": 100}))
+    assert verdict_of(overflowing).outcome == "pass"
+    assert verdict_of(overflowing, lambda y: y.nan_to_num()).outcome == "wrong"
+
+
+def test_integers_are_exact_beyond_float32():
+    large = call("add.Tensor", self=tensor(32, dtype="int32", values={"fill": 2**30}), other=1)
+    assert verdict_of(large, lambda y: y - 1).outcome == "wrong"
+
+
+def test_indices_are_judged_by_what_they_point_at():
+    tied = call("argmax", self=tensor(1, 4, values={"data": [1, 5, 5, 2]}), dim=1)
+    outcomes = [verdict_of(tied, lambda y, at=at: torch.full_like(y, at)).outcome for at in range(5)]
+    assert outcomes == ["wrong", "pass", "pass", "wrong", "wrong"]
+    equal = call("topk", self=tensor(4, values={"fill": 1}), k=2)
+    assert verdict_of(equal, torch.zeros_like).message.endswith("an index stands twice")
+
+
+LONG = convolution(1024, 12, 24)
+
+
+def on_the_matrix_unit(with_bias=True):
+    args = build(LONG).args
+    bias = args["bias"] if with_bias else None
+    image = args["input"].permute(0, 2, 3, 1)
+    unit = Convolution.of(image, args["weight"], bias, (1, 1), (1, 1, 1, 1), (1, 1), 1)
+    return unit.at(torch.arange(144), torch.arange(24), Compute()).T.reshape(1, 24, 12, 12).bfloat16()
+
+
+def test_the_hardwares_own_gain_is_imprecise():
+    verdict = verdict_of(LONG, lambda _: on_the_matrix_unit())
+    assert verdict.outcome == "imprecise"
+    assert verdict.figures.gain == pytest.approx(1.1, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda y: y * 1.03,
+        lambda y: y * 0.97,
+        lambda y: y + 3,
+        lambda y: torch.cat([y[:, :-1], y[:, :1]], 1),
+        lambda _: on_the_matrix_unit(with_bias=False),
+    ],
+    ids=["more gain", "less gain", "offset", "one channel", "no bias"],
+)
+def test_a_fault_cannot_hide_in_the_hardwares_error(spoil):
+    assert verdict_of(LONG, lambda _: spoil(on_the_matrix_unit())).outcome == "wrong"
