@@ -70,10 +70,19 @@ def prepare(variation: Variation, options: RunOptions, key: str | None = None) -
     job = Job(
         variation.op, variation.schema, operands, before, block_floats=block_floats, compile=options.compile
     )
-    defaults = default_compute(stem_of(variation.op), floats[0] if floats else "bfloat16")
+    defaults = default_compute(stem_of(variation.op), _operand_dtype(resolved))
     return Prepared(variation, call, job, Settings(), defaults).under(
         variation.settings.over(options.settings)
     )
+
+
+def _operand_dtype(variation: Variation) -> str:
+    """ttnn changes its defaults for a dtype only when both operands have it. A bias is no operand."""
+    floats = [spec for spec in tensors_in(variation.args) if spec.dtype in FLOAT_DTYPES]
+    if variation.name.startswith(("addm", "baddbmm")):
+        floats = floats[1:]
+    dtypes = {spec.dtype for spec in floats[:2]}
+    return dtypes.pop() if len(dtypes) == 1 else "bfloat16"
 
 
 def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call, Operands]:

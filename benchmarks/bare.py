@@ -1,0 +1,71 @@
+"""The baseline: the least that any script can do to run the same kernels and get a PCC.
+
+One process with the device open, and a loop of torch.randn, the kernel, the float32 torch op and
+torch.corrcoef. It prints the seconds of that loop; the caller times the whole process.
+
+usage: bare.py TARGET VARIATIONS
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opvary.catalog import Call
+from opvary.catalog.call import flat_outputs
+from opvary.formats.variation_file import load_variations
+from opvary.inputs import build_meta
+from opvary.registry import Meta
+from opvary.registry.loading import load_kernels
+from opvary.runner.worker.binding import Invoker
+from opvary.runner.worker.lacking import tolerating_lacks
+from opvary.runner.worker.transfer import Transfer
+from opvary.targets import model
+from opvary.targets.environment import environment
+from opvary.targets.kernel_cache import CacheSlot
+
+
+def main(target: str, path: Path) -> None:
+    os.environ.update(environment(target, "blackhole"))
+    slot = CacheSlot(target)
+    os.environ["TT_METAL_CACHE"] = str(slot.path)
+    ttnn: Any = model.install() if target == "model" else __import__("ttnn")
+    with tolerating_lacks(ttnn, modelled=target == "model"):
+        kernels = load_kernels([])
+    device = ttnn.open_device(device_id=0, l1_small_size=32768)
+    no_tracer: Any = None
+    transfer = Transfer(ttnn, device, no_tracer, block_floats=False)
+    invoker = Invoker(kernels, transfer, None)
+
+    def place(value: Any, spec: Any, layout: str) -> Any:
+        if isinstance(value, list):
+            return [place(*pair, layout) for pair in zip(value, spec, strict=True)]
+        return transfer.upload(value, spec, layout) if isinstance(value, torch.Tensor) else value
+
+    started = time.perf_counter()
+    for variation in load_variations([path]):
+        if variation.incomplete:
+            continue
+        shapes: Call = build_meta(variation)
+        call = shapes.with_tensors(lambda tensor: torch.randn(tensor.shape).to(tensor.dtype))
+        expected = flat_outputs(call.with_tensors(torch.Tensor.float).run())
+        declared = [it.to("meta", torch.bfloat16 if it.is_floating_point() else it.dtype) for it in expected]
+        kernel, specs = kernels[variation.op], call.schema.filled(variation.args)
+        placed = {
+            name: place(value, specs[name], kernel.layout_of(name)) for name, value in call.args.items()
+        }
+        outputs = invoker.invoke(
+            kernel, placed, Meta(kernel.op, shapes.args, declared, transfer.device_dtype)
+        )
+        for got, wanted in zip(flat_outputs(outputs), expected, strict=True):
+            if wanted.numel() > 1:
+                torch.corrcoef(torch.stack([ttnn.to_torch(got).float().flatten(), wanted.float().flatten()]))
+    print(time.perf_counter() - started, flush=True)
+    os._exit(0)  # ttnn's own teardown is no part of the work
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

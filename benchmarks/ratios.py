@@ -1,0 +1,136 @@
+"""Measure opvary's speed as ratios, all in one run. Use an otherwise idle machine.
+
+usage: python benchmarks/ratios.py [--only model sim collect scale] [--max-cost N] [--warm]
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from opvary.catalog.cost import cost
+from opvary.files import bundled
+from opvary.formats.variation_file import VariationFile, find_variation_files, load_variations
+from opvary.result import Result, load_run
+from opvary.targets.choice import obstacle
+
+ROOT = Path(__file__).resolve().parents[1]
+SSD = bundled("variations") / "ssd300_vgg16.json"
+Row = tuple[str, float, str]
+
+
+class Bench:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def seconds(self, *words: object) -> float:
+        started = time.perf_counter()
+        done = subprocess.run(
+            [sys.executable, *map(str, words)], cwd=self.folder, capture_output=True, text=True
+        )
+        if done.returncode:
+            sys.exit(f"{words} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+        return time.perf_counter() - started
+
+    def opvary(self, name: str, target: str, variations: Path, *more: object) -> tuple[float, list[Result]]:
+        words = (f"--target={target}", f"--variations={variations}", f"--report-dir={name}", *more)
+        return self.seconds("-m", "opvary", "run", "-q", *words), load_run(self.folder / name).results
+
+    def overhead(self, target: str, variations: Path) -> tuple[Row, float, list[Result]]:
+        bare = self.seconds(ROOT / "benchmarks" / "bare.py", target, variations)
+        ours, results = self.opvary(target, target, variations)
+        return (
+            (
+                f"{len(results)} SSD rows on {target}, against the baseline",
+                ours / bare,
+                f"{ours:.1f} s / {bare:.1f} s",
+            ),
+            ours,
+            results,
+        )
+
+
+def on_model(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+    yield bench.overhead("model", SSD)[0]
+
+
+def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+    if problem := obstacle("sim"):
+        sys.exit(f"no simulator: {problem}")
+    suite = bench.folder / "suite.json"
+    VariationFile("ssd", [it for it in load_variations([SSD]) if cost(it) <= args.max_cost]).save(suite)
+    if not args.warm:
+        bench.opvary("warming", "sim", suite, "-n2")
+    row, serial, on_simulator = bench.overhead("sim", suite)
+    yield row
+    parallel, _ = bench.opvary("parallel", "sim", suite, "-n2")
+    yield "-n 2 on sim, times faster", serial / parallel, f"{serial:.1f} s / {parallel:.1f} s"
+
+    _, modelled = bench.opvary("convolutions", "model", suite, "-kconvolution")
+    slow = sum(it.seconds for it in on_simulator if "convolution" in it.op)
+    fast = sum(it.seconds for it in modelled)
+    yield (
+        f"{len(modelled)} convolutions, model against sim, times faster",
+        slow / fast,
+        f"{slow:.1f} s / {fast:.2f} s",
+    )
+
+    edited = bench.folder / "edited"
+    edited.mkdir()
+    with open(shutil.copy(bundled("kernels") / "relu.py", edited), "a") as relu:
+        relu.write("# edited\n")
+    rerun, results = bench.opvary("rerun", "sim", suite, "--reuse=sim", f"--kernels={edited}")
+    ran = [it for it in results if not it.reused and it.outcome != "incomplete"]
+    ops = ", ".join(sorted({it.op for it in ran}))
+    yield (
+        "--reuse after editing relu, times faster",
+        serial / rerun,
+        f"{serial:.1f} s / {rerun:.1f} s; {len(ran)} ran: {ops}",
+    )
+
+
+def collecting(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+    zoo = load_variations(find_variation_files(["zoo"]))
+    torch = min(bench.seconds("-c", "import torch") for _ in range(2))
+
+    def collect(variations: object) -> float:
+        return (
+            bench.seconds("-m", "opvary", "run", "--target=model", f"--variations={variations}", "--co", "-q")
+            - torch
+        )
+
+    (bench.folder / "test_bare.py").write_text(
+        f"import pytest\n@pytest.mark.parametrize('n', range({len(zoo)}))\ndef test(n): pass\n"
+    )
+    bare, ours = bench.seconds("-m", "pytest", "test_bare.py", "--co", "-q"), collect("zoo")
+    yield f"Collecting {len(zoo):,} cases, against bare pytest", ours / bare, f"{ours:.1f} s / {bare:.1f} s"
+
+
+def scaling(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+    import scale
+
+    yield from scale.growth(bench.folder)
+
+
+PARTS = {"model": on_model, "sim": on_sim, "collect": collecting, "scale": scaling}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--max-cost", type=float, default=float("inf"), help="leave dearer rows out on sim")
+    parser.add_argument("--warm", action="store_true", help="the kernel cache already has SSD's kernels")
+    args = parser.parse_args()
+    print("| Measure | Ratio | From |\n|---|--:|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for part in args.only:
+            for name, ratio, source in PARTS[part](Bench(Path(folder)), args):
+                print(f"| {name} | {ratio:.2f} | {source} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
