@@ -7,7 +7,7 @@ import ttnn
 
 from opvary import Decline, Meta, decomposed, kernel
 
-from ._movement import permuted, reshaped
+from ._movement import permuted, reshaped, sliced
 from ._promotion import broadcast, cast, promoted
 
 # By op: ttnn's function, and its names for the op's scalars.
@@ -84,14 +84,18 @@ def log_sigmoid(x: ttnn.Tensor) -> tuple[ttnn.Tensor, None]:
 
 @kernel("aten.glu.default")
 def glu(x: ttnn.Tensor, dim: int) -> ttnn.Tensor:
-    """ttnn halves only the last of four dimensions."""
+    """ttnn halves only the last of four dimensions, and only between tiles."""
+    half = x.shape[dim] // 2
+    if half % ttnn.TILE_SIZE:
+        return ttnn.multiply(sliced(x, dim, 0, half), ttnn.sigmoid(sliced(x, dim, half, None)))
     order = list(range(len(x.shape)))
     order[dim], order[-1] = order[-1], order[dim]
     x = permuted(x, order)
     *outer, width = x.shape
     height = outer[-1] if outer else 1
     y = ttnn.glu(reshaped(x, [1, x.logical_volume() // (height * width), height, width]))
-    return permuted(reshaped(y, [*outer, width // 2]), order)
+    y = sliced(y, 2, 0, height)  # it returns the rows that pad the last tile too
+    return permuted(reshaped(y, [*outer, half]), order)
 
 
 @kernel("aten._prelu_kernel.default")

@@ -8,7 +8,7 @@ import ttnn
 
 from opvary import Meta, decomposed, kernel
 
-from ._promotion import cast, filled, number
+from ._promotion import cast, computing_dtype, filled, number
 
 _CONSTANTS = {0: "zeros zeros_like new_zeros zero", 1: "ones ones_like new_ones"}
 # By op: the argument that holds the value.
@@ -53,7 +53,8 @@ def arange(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
     place = {"device": device, "layout": ttnn.TILE_LAYOUT}
     if not meta.outputs[0].is_floating_point() or (start == int(start) and step == int(step)):
         start, step = int(start), int(step)
-        return ttnn.arange(start, start + count * step, step, dtype=meta.dtype, **place)
+        dtype = computing_dtype(meta, meta.outputs[0].dtype)
+        return cast(ttnn.arange(start, start + count * step, step, dtype=dtype, **place), meta.dtype)
     steps = ttnn.arange(0, count, 1, dtype=ttnn.float32, **place)  # it takes only whole numbers
     return cast(ttnn.add(ttnn.multiply(steps, float(step)), float(start)), meta.dtype)
 

@@ -64,7 +64,9 @@ def _rules() -> dict[Any, tuple[str, Callable[..., Any]]]:
     return {
         op: (functional_form(str(op)), rule)
         for op, rule in decomposition_table.items()
+        # A composite op falls into ATen ops by itself, where its reference rule would end in prims.
         if isinstance(op, torch._ops.OpOverload)
+        and not (rule.__module__.startswith("torch._refs") and op._can_decompose())
     }
 
 
