@@ -73,14 +73,6 @@ def promoted(meta: Meta, dtype: Any, *operands: Operand) -> list[Operand]:
     return [convert(operand) for operand in operands]
 
 
-def as_tensors(dtype: Any, *operands: Operand) -> list[ttnn.Tensor]:
-    """For a ttnn op that takes no scalars: each becomes a tensor without dimensions."""
-    devices = [operand.device() for operand in operands if isinstance(operand, ttnn.Tensor)]
-    if not devices:
-        raise Decline("no operand is a tensor")
-    return [it if isinstance(it, ttnn.Tensor) else filled([], it, dtype, devices[0]) for it in operands]
-
-
 def unary(
     function: Callable[..., Any], meta: Meta, x: ttnn.Tensor, *args: Any, **options: Any
 ) -> ttnn.Tensor:
@@ -89,11 +81,13 @@ def unary(
     return cast(function(x, *args, **options), meta.dtype)
 
 
-def binary(function: Callable[..., Any], meta: Meta, x: Operand, y: Operand, **options: Any) -> ttnn.Tensor:
+def binary(
+    function: Callable[..., Any], meta: Meta, device: Any, x: Operand, y: Operand, **options: Any
+) -> ttnn.Tensor:
     """Call a ttnn function in the operands' common dtype, or in the output's where that is wider."""
     dtype = computing_dtype(meta, torch.promote_types(common_dtype(meta), meta.outputs[0].dtype))
     if not isinstance(x, ttnn.Tensor):
-        x, y = as_tensors(dtype, x, y)
+        x = filled([], x, dtype, device)  # ttnn takes a scalar only in second place
     return cast(function(*promoted(meta, dtype, x, y), **options), meta.dtype)
 
 

@@ -26,8 +26,8 @@ _BINARY = {
 
 
 def _binary_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
-    def run(x: Operand, y: Operand, *, meta: Meta) -> ttnn.Tensor:
-        return binary(function, meta, x, y)
+    def run(x: Operand, y: Operand, *, device: Any, meta: Meta) -> ttnn.Tensor:
+        return binary(function, meta, device, x, y)
 
     return run
 
@@ -54,34 +54,44 @@ def _with_alpha(plain: Callable[..., Any], fused: Callable[..., Any], alpha: flo
 
 
 @kernel("aten.add.Tensor", "aten.add.Scalar")
-def add(x: Operand, y: Operand, alpha: float, *, meta: Meta) -> ttnn.Tensor:
+def add(x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta) -> ttnn.Tensor:
     plain = ttnn.logical_or if meta.outputs[0].dtype == torch.bool else ttnn.add
-    return binary(_with_alpha(plain, ttnn.addalpha, alpha), meta, x, y)
+    return binary(_with_alpha(plain, ttnn.addalpha, alpha), meta, device, x, y)
 
 
 @kernel("aten.sub.Tensor", "aten.sub.Scalar")
-def sub(x: Operand, y: Operand, alpha: float, *, meta: Meta) -> ttnn.Tensor:
-    return binary(_with_alpha(ttnn.subtract, ttnn.subalpha, alpha), meta, x, y)
+def sub(x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta) -> ttnn.Tensor:
+    return binary(_with_alpha(ttnn.subtract, ttnn.subalpha, alpha), meta, device, x, y)
 
 
 @kernel("aten.rsub.Tensor", "aten.rsub.Scalar")
-def rsub(x: Operand, y: Operand, alpha: float, *, meta: Meta) -> ttnn.Tensor:
-    return binary(lambda x, y: ttnn.rsub(_scaled(x, alpha), y), meta, x, y)
+def rsub(x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta) -> ttnn.Tensor:
+    return binary(lambda x, y: ttnn.rsub(_scaled(x, alpha), y), meta, device, x, y)
 
 
 @kernel("aten.div.Tensor", "aten.div.Scalar", "aten.div.Tensor_mode", "aten.div.Scalar_mode")
-def div(x: Operand, y: Operand, rounding_mode: str | None = None, *, meta: Meta) -> ttnn.Tensor:
-    return binary(ttnn.div, meta, x, y, rounding_mode=rounding_mode)
+def div(x: Operand, y: Operand, rounding_mode: str | None = None, *, device: Any, meta: Meta) -> ttnn.Tensor:
+    return binary(ttnn.div, meta, device, x, y, rounding_mode=rounding_mode)
 
 
 @kernel("aten.floor_divide.default", "aten.floor_divide.Scalar")
-def floor_divide(x: Operand, y: Operand, *, meta: Meta) -> ttnn.Tensor:
-    return div(x, y, "floor", meta=meta)
+def floor_divide(x: Operand, y: Operand, *, device: Any, meta: Meta) -> ttnn.Tensor:
+    return div(x, y, "floor", device=device, meta=meta)
 
 
 @kernel("aten.pow.Tensor_Scalar", "aten.pow.Tensor_Tensor", "aten.pow.Scalar")
-def power(x: Operand, exponent: Operand, *, meta: Meta) -> ttnn.Tensor:
-    return binary(ttnn.pow, meta, x, exponent)
+def power(x: Operand, exponent: Operand, *, device: Any, meta: Meta) -> ttnn.Tensor:
+    if meta.outputs[0].is_floating_point() or isinstance(exponent, ttnn.Tensor):
+        return binary(ttnn.pow, meta, device, x, exponent)
+    return binary(_integer_power, meta, device, x, exponent)
+
+
+def _integer_power(x: ttnn.Tensor, exponent: int) -> ttnn.Tensor:
+    """ttnn.pow is for floats."""
+    if exponent < 2:
+        return x if exponent else ttnn.ones_like(x)
+    even = _integer_power(ttnn.multiply(x, x), exponent // 2)
+    return ttnn.multiply(even, x) if exponent % 2 else even
 
 
 @kernel("aten.lerp.Scalar", "aten.lerp.Tensor")

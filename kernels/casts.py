@@ -28,7 +28,7 @@ def copy(x: ttnn.Tensor, source: Operand, non_blocking: bool = False, *, meta: M
     if not isinstance(source, ttnn.Tensor):
         value = bool(source) if meta.outputs[0].dtype == torch.bool else source
         return filled(meta.shape, value, meta.dtype, x.device())
-    source = broadcast(_converted(source, described.dtype, meta), meta.shape)
+    source = _converted(broadcast(source, meta.shape), described.dtype, meta)
     return ttnn.copy(source, ttnn.empty_like(source))
 
 

@@ -59,4 +59,15 @@ def arange(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
     return cast(ttnn.add(ttnn.multiply(steps, float(step)), float(start)), meta.dtype)
 
 
-decomposed("aten.linspace.default", "aten.eye.default", "aten.eye.m")
+# torch's decomposition counts in uint8, which ttnn cannot reshape.
+@kernel("aten.eye.default", "aten.eye.m")
+def eye(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
+    def positions(*shape: int) -> ttnn.Tensor:
+        counted = ttnn.reshape(ttnn.arange(0, shape[0] * shape[1], 1, dtype=ttnn.int32), shape)
+        return ttnn.to_device(ttnn.to_layout(counted, ttnn.TILE_LAYOUT), device)
+
+    height, width = meta.shape
+    return cast(ttnn.eq(positions(height, 1), positions(1, width)), meta.dtype)
+
+
+decomposed("aten.linspace.default")

@@ -50,8 +50,8 @@ def _logical_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
 def _bitwise_kernel(
     of_integers: Callable[..., Any], of_bools: Callable[..., Any]
 ) -> Callable[..., ttnn.Tensor]:
-    def run(x: Operand, y: Operand, *, meta: Meta) -> ttnn.Tensor:
-        return binary(of_bools if meta.outputs[0].dtype == torch.bool else of_integers, meta, x, y)
+    def run(x: Operand, y: Operand, *, device: Any, meta: Meta) -> ttnn.Tensor:
+        return binary(of_bools if meta.outputs[0].dtype == torch.bool else of_integers, meta, device, x, y)
 
     return run
 

@@ -1,4 +1,4 @@
-"""Random outputs, judged by their range and by their moments beside a sample that torch drew."""
+"""Random outputs, judged by their range, distribution and independence beside a sample that torch drew."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from opvary.verdict.reference import Reference
 _DEVIATIONS = 6
 _ROUNDING = 2**-7
 _MIN_SAMPLE = 32
+_WHOLE = ("bernoulli", "native_dropout", "randint", "randint_like", "randperm", "multinomial")
+_LOG_ODDS = 20  # a sound generator fails a bound that uses this once in e^20 cases
 
 
 def random_faults(reference: Reference, outputs: list[torch.Tensor]) -> list[str]:
@@ -24,16 +26,97 @@ def random_faults(reference: Reference, outputs: list[torch.Tensor]) -> list[str
     low, high = _range(reference)
     if got.numel() and not low <= got.min() <= got.max() <= high:
         return [f"values span {float(got.min()):g}..{float(got.max()):g}, outside {low:g}..{high:g}"]
-    if stem in ("bernoulli", "native_dropout", "randint", "randint_like") and (got != got.round()).any():
+    if stem in _WHOLE and (got != got.round()).any():
         return ["a value is not a whole number"]
-    if stem == "randperm" or (stem == "multinomial" and not args["replacement"]):
-        return ["a value stands twice"] if (got.sort().values.diff() == 0).any() else []
+    if stem == "randperm":
+        return _permutation_faults(got)
+    if stem == "multinomial":
+        return _choice_faults(args["self"].double(), got.long(), args["replacement"])
     if stem == "native_dropout":
         scale = 1 if args["train"] is False else 0 if args["p"] == 1 else 1 / (1 - args["p"])
         kept = args["input"].double() * got * scale
         if not torch.allclose(outputs[0].double(), kept, rtol=2 * _ROUNDING, atol=0, equal_nan=True):
             return ["the output is not the scaled input under the mask"]
-    return _moment_faults(reference, got, sample) if got.numel() >= _MIN_SAMPLE else []
+    if got.min() == got.max() and _is_varied(sample):
+        return ["all values are the same"]
+    if got.numel() < _MIN_SAMPLE:
+        return []
+    is_rounded = theirs.is_floating_point() and stem not in _WHOLE
+    return (
+        _moment_faults(reference, got, sample)
+        or _distribution_faults(got.flatten(), sample.flatten(), _ROUNDING if is_rounded else 0)
+        or _repetition_faults(got.flatten(), sample.flatten())
+    )
+
+
+def _is_varied(sample: torch.Tensor) -> bool:
+    """So much that chance cannot make another sample of its kind constant."""
+    _, counts = sample.unique(return_counts=True)
+    return len(counts) >= 8 or sample.numel() - int(counts.max()) > _MIN_SAMPLE
+
+
+def _permutation_faults(got: torch.Tensor) -> list[str]:
+    if len(got.unique()) < len(got):
+        return ["a value stands twice"]
+    rises, steps = int((got.diff() > 0).sum()), len(got) - 1
+    if abs(rises - steps / 2) > _DEVIATIONS * math.sqrt((len(got) + 1) / 12):
+        return [f"the order is not random: {rises} of {steps} steps rise"]
+    return []
+
+
+def _choice_faults(weights: torch.Tensor, picked: torch.Tensor, replacement: bool) -> list[str]:
+    weights, picked = torch.atleast_2d(weights, picked)
+    if not replacement and (picked.sort().values.diff() == 0).any():
+        return ["a value stands twice"]
+    # Without replacement, a row that runs out of possible classes has to go on with the others.
+    can_avoid = (weights > 0).sum(-1, keepdim=True) >= (1 if replacement else picked.shape[1])
+    if ((weights.gather(1, picked) == 0) & can_avoid).any():
+        return ["a class of weight zero was drawn"]
+    independent = picked if replacement else picked[:, :1]
+    chances, draws = weights / weights.sum(-1, keepdim=True), independent.shape[1]
+    scores = {
+        "weight": weights / weights.amax(-1, keepdim=True),
+        "position": torch.linspace(0, 1, weights.shape[1], dtype=weights.dtype).expand_as(weights),
+    }
+    for name, score in scores.items():
+        mean = (chances * score).sum(-1, keepdim=True)
+        variance = draws * float((chances * (score - mean) ** 2).sum())
+        excess = float((score.gather(1, independent) - mean).sum())
+        if abs(excess) > math.sqrt(2 * variance * _LOG_ODDS) + 2 * _LOG_ODDS / 3:  # Bernstein's inequality
+            return [f"classes of {'high' if excess > 0 else 'low'} {name} are drawn too often"]
+    return []
+
+
+def _distribution_faults(got: torch.Tensor, sample: torch.Tensor, rounding: float) -> list[str]:
+    """Kolmogorov and Smirnov's test, with room for each value to be rounded another way."""
+    got, sample = got.sort().values, sample.sort().values
+    for ours, theirs, word in ((got, sample, "more"), (sample, got, "fewer")):
+        at_most = torch.searchsorted(theirs, ours + ours.abs() * rounding, right=True)
+        gap, place = (torch.arange(1, len(ours) + 1) - at_most).max(0)
+        if (share := int(gap) / len(ours)) > math.sqrt(_LOG_ODDS / len(ours)) + 2 * _ROUNDING:
+            return [
+                f"{share:.0%} {word} of the values are at most {float(ours[place]):.4g} than in torch's sample"
+            ]
+    return []
+
+
+def _repetition_faults(got: torch.Tensor, sample: torch.Tensor) -> list[str]:
+    """A stream that starts again, as when every core or tile has the same seed."""
+    count, centre = len(got), sample.mean()
+
+    def echoes(values: torch.Tensor) -> torch.Tensor | None:
+        above = (values > centre).float()
+        if min(above.sum(), count - above.sum()) < 4 * _MIN_SAMPLE:
+            return None
+        spectrum = torch.fft.rfft((above - above.mean()) / above.std(), 2 * count)
+        lags = torch.arange(1, count // 2 + 1)
+        return torch.fft.irfft(spectrum.abs() ** 2)[lags] / (count - lags)
+
+    ours, theirs = echoes(got), echoes(sample)  # torch's has echoes too, if its parameters repeat
+    if ours is None or theirs is None:
+        return []
+    repeats = (ours - theirs > 0.25 + 2 * _DEVIATIONS / math.sqrt(count)).nonzero()
+    return [f"values repeat after {int(repeats[0]) + 1} elements"] if len(repeats) else []
 
 
 def _range(reference: Reference) -> tuple[float, float]:
@@ -52,7 +135,7 @@ def _range(reference: Reference) -> tuple[float, float]:
 
 
 def _moment_faults(reference: Reference, got: torch.Tensor, sample: torch.Tensor) -> list[str]:
-    centre, width = sample.mean(), float(sample.std())
+    centre = sample.mean()
     got, sample = got - centre, sample - centre
     statistics = {
         "mean": (got, sample),
@@ -82,6 +165,4 @@ def _moment_faults(reference: Reference, got: torch.Tensor, sample: torch.Tensor
             faults.append(
                 f"the {name} is {float(ours.mean()):.4g}; in torch's sample it is {float(theirs.mean()):.4g}"
             )
-    if width > 0 and float(got.std()) == 0 and (sample != sample.flatten().mode().values).sum() > 16:
-        faults.append("all values are the same")
     return faults
