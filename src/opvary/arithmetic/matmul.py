@@ -5,17 +5,26 @@ import torch
 from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, TILE, Weights, product
 
-_GRID_WIDTH = 13  # Blackhole's, in cores
+_GRID_WIDTH, _GRID_HEIGHT = 13, 10  # Blackhole's, in cores
 _CORE_TILES = 16  # the side of the largest block of outputs that one core takes
 _NARROW = 8
 _MAX_BLOCK_COLUMNS = 256
 
 
+def is_on_one_line(rows: int, columns: int) -> bool:
+    """Whether ttnn spreads an output of this size along one line of cores, not over the whole grid."""
+    shorter, longer = sorted(-(-size // TILE) for size in (rows, columns))
+    return (
+        shorter <= 1
+        or longer // shorter > _NARROW
+        or shorter <= _CORE_TILES < longer <= _CORE_TILES * _GRID_HEIGHT
+    )
+
+
 def tiles_per_block(rows: int, terms: int, columns: int) -> int:
     """How many tiles of a sum ttnn adds in the accumulator before it hands them to the packer."""
-    height, length, width = (-(-size // TILE) for size in (rows, terms, columns))
-    shorter, longer = sorted((height, width))
-    if shorter <= 1 or longer // shorter > _NARROW or shorter <= _CORE_TILES < longer:  # one line of cores
+    length = -(-terms // TILE)
+    if is_on_one_line(rows, columns):
         return 1 if length % 2 else 2
     return 1 if length % _GRID_WIDTH else length // _GRID_WIDTH
 

@@ -9,11 +9,22 @@ import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.convolution import Convolution
+from opvary.arithmetic.matmul import is_on_one_line, matmul, tiles_per_block
+from opvary.arithmetic.rounding import round_half_away
 
 # Silicon figures agree with the model on Wormhole, and the simulator on Blackhole.
 MODELLED_CHIPS = ("blackhole", "wormhole")
 _SAMPLE_OUTPUTS = 8192
 _SAMPLE_CHANNELS = 32
+_SAMPLE_BATCHES = 8
+# Beyond this many terms, how a product is split over a grid of cores moves its gain, and grids differ.
+_TERMS_ON_ANY_GRID = 4096
+_PRODUCT_OPERANDS = {
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "addmm": ("mat1", "mat2"),
+    "baddbmm": ("batch1", "batch2"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,9 +34,11 @@ class Prediction:
 
 
 def predict(op_name: str, args: dict[str, Any], compute: Compute) -> Prediction | None:
-    """None where the op is not modelled."""
-    if op_name == "convolution" and args["input"].ndim == 4 and not args["transposed"]:
+    """None wherever the model is not known to follow ttnn. docs/model.md lists where it is."""
+    if op_name == "convolution":
         return _convolution(args, compute)
+    if op_name in _PRODUCT_OPERANDS:
+        return _product(*(args[name] for name in _PRODUCT_OPERANDS[op_name]), args, compute)
     return None
 
 
@@ -36,13 +49,54 @@ def _spread_over(size: int, count: int) -> torch.Tensor:
     return (torch.arange(count, dtype=torch.float64) * 0.6180339887498949 % 1 * size).long().unique()
 
 
-def _convolution(args: dict[str, Any], compute: Compute) -> Prediction:
-    stride, (rows, columns), dilation = ((args[name] * 2)[:2] for name in ("stride", "padding", "dilation"))
-    image, weight = args["input"].permute(0, 2, 3, 1), args["weight"]
-    padding = (rows, rows, columns, columns)
-    convolution = Convolution.of(image, weight, args["bias"], stride, padding, dilation, args["groups"])
-    channels = _spread_over(len(weight), max(_SAMPLE_CHANNELS, _SAMPLE_OUTPUTS // convolution.positions))
+def _convolution(args: dict[str, Any], compute: Compute) -> Prediction | None:
+    image, weight, groups = args["input"], args["weight"], args["groups"]
+    if image.ndim not in (3, 4) or compute.packer_l1_accumulate or image.dtype != weight.dtype:
+        return None
+    if image.ndim == 3:
+        image, weight = image.unsqueeze(2), weight.unsqueeze(2)
+
+    def pair(name: str, neutral: int) -> list[int]:
+        sizes = list(args[name]) or [neutral]
+        return [neutral, *sizes] if args["input"].ndim == 3 else (sizes * 2)[:2]
+
+    rows, columns = pair("padding", 0)
+    geometry = (pair("stride", 1), (rows, rows, columns, columns), pair("dilation", 1), groups)
+    operands = (image.permute(0, 2, 3, 1), weight, args["bias"])
+    if args["transposed"]:
+        convolution = Convolution.transposed(*operands, *geometry, pair("output_padding", 0))
+    else:
+        convolution = Convolution.of(*operands, *geometry)
+    width = len(convolution.weight)
+    channels = _spread_over(width, max(_SAMPLE_CHANNELS, _SAMPLE_OUTPUTS // convolution.positions))
     positions = _spread_over(convolution.positions, _SAMPLE_OUTPUTS // len(channels))[:, None]
     plane = convolution.positions // len(image)
-    places = (positions // plane * len(weight) + channels) * plane + positions % plane
+    places = (positions // plane * width + channels) * plane + positions % plane
     return Prediction(convolution.at(positions[:, 0], channels, compute).flatten(), places.flatten())
+
+
+def _product(
+    left: torch.Tensor, right: torch.Tensor, args: dict[str, Any], compute: Compute
+) -> Prediction | None:
+    left, right = (it if it.ndim == 3 else it[None] for it in (left, right))
+    (depth, height, terms), width = left.shape, right.shape[-1]
+    depends_on_grid = (
+        compute.packer_l1_accumulate and not compute.fp32_accumulate and not is_on_one_line(height, width)
+    )
+    if left.dtype != right.dtype or (depends_on_grid and terms > _TERMS_ON_ANY_GRID):
+        return None
+    batches = _spread_over(depth, max(_SAMPLE_BATCHES, _SAMPLE_OUTPUTS // (height * width)))
+    share = _SAMPLE_OUTPUTS // len(batches)
+    columns = _spread_over(width, max(_SAMPLE_CHANNELS, share // height))
+    rows = _spread_over(height, max(share // len(columns), 1))
+    sample = batches[:, None, None], rows[:, None], columns
+    block = tiles_per_block(height, terms, width)
+    values = matmul(left[batches[:, None], rows], right.mT[batches[:, None], columns].mT, compute, block)
+    if "beta" in args:
+        values *= args["alpha"]
+        if args["beta"]:
+            values += args["beta"] * args["self"].expand(depth, height, width)[sample].float()
+    places = (sample[0] * height + sample[1]) * width + sample[2]
+    return Prediction(
+        (values if left.dtype == torch.float32 else round_half_away(values)).flatten(), places.flatten()
+    )

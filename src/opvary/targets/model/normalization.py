@@ -6,7 +6,7 @@ import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.targets.model.api import provide, require
-from opvary.targets.model.packing import floats_of, packed
+from opvary.targets.model.packing import floats_of, packed, refuse_low_fidelity
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import MemoryConfig
 
@@ -32,6 +32,7 @@ def _offer_row_norm(name: str, centres: bool) -> None:
         memory_config: MemoryConfig | None = None,
         compute_kernel_config: Compute | None = None,
     ) -> Tensor:
+        refuse_low_fidelity(compute_kernel_config)
         x = floats_of(input_tensor)
         x = x if residual_input_tensor is None else x + floats_of(residual_input_tensor)
         x = x - x.mean(-1, keepdim=True) if centres else x
@@ -57,6 +58,7 @@ def batch_norm(
     memory_config: MemoryConfig | None = None,
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
+    refuse_low_fidelity(compute_kernel_config)
     x = floats_of(input)
     require(x.ndim == 4, "batch norm takes four dimensions")
     if training:
@@ -84,6 +86,7 @@ def group_norm(
     are_required_outputs: Sequence[bool] = (True, False, False),
     compute_kernel_config: Compute | None = None,
 ) -> list[Tensor | None]:
+    refuse_low_fidelity(compute_kernel_config)
     groups = floats_of(input).reshape(1, 1, input.shape[0], num_groups, -1)
     mean = groups.mean(-1, keepdim=True)
     rstd = ((groups - mean).square().mean(-1, keepdim=True) + eps).rsqrt()
@@ -119,6 +122,7 @@ def group_norm_backward(
     gamma: Tensor | None = None,
     compute_kernel_config: Compute | None = None,
 ) -> list[Tensor | None]:
+    refuse_low_fidelity(compute_kernel_config)
     of_input, *of_affine = _gradients(output_grad, input, mean, rstd, gamma, (1, input.shape[1], 1, 1))
     results = zip(
         (of_input, *(it.reshape(1, 1, 1, -1) for it in of_affine)), are_required_outputs, strict=True
@@ -140,6 +144,7 @@ def layer_norm_backward(
     beta_grad: Tensor | None = None,
     compute_kernel_config: Compute | None = None,
 ) -> list[Tensor | None]:
+    refuse_low_fidelity(compute_kernel_config)
     places = [input_grad, gamma_grad, beta_grad]
     results = _gradients(output_grad, input, mean, rstd, gamma, list(input.shape)[-normalized_dims:])
     for place, values in zip(places, results, strict=True):

@@ -1,9 +1,10 @@
-"""How the ops of the matrix unit hand back their results."""
+"""How the ops of the matrix unit take their operands and hand back their results."""
 
 import torch
 
+from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.rounding import round_half_away
-from opvary.targets.model.api import require
+from opvary.targets.model.api import NotModelled, require
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, Layout
 
@@ -17,3 +18,9 @@ def floats_of(tensor: Tensor) -> torch.Tensor:
     require(tensor.dtype.is_float, f"the op does not take {tensor.dtype.value}")
     require(tensor.layout == Layout.TILE, "the tensor must be in the tile layout")
     return tensor.values.float()
+
+
+def refuse_low_fidelity(compute: Compute | None) -> None:
+    """For an op that the model computes exactly, which is near enough only with every phase of a product."""
+    if compute is not None and compute.fidelity in ("LoFi", "HiFi2"):
+        raise NotModelled(f"the model does not know what {compute.fidelity} does to this op")

@@ -6,7 +6,7 @@ from opvary.arithmetic.compute import Compute, default_compute
 from opvary.arithmetic.matmul import matmul
 from opvary.arithmetic.rounding import round_half_away
 from opvary.targets.model.api import provide, require
-from opvary.targets.model.packing import floats_of, packed
+from opvary.targets.model.packing import floats_of, packed, refuse_low_fidelity
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, MemoryConfig
 
@@ -34,6 +34,7 @@ def softmax(
 
 @provide("moreh_logsoftmax")
 def log_softmax(input_tensor: Tensor, dim: int, *, compute_kernel_config: Compute | None = None) -> Tensor:
+    refuse_low_fidelity(compute_kernel_config)
     return packed(floats_of(input_tensor).log_softmax(dim), input_tensor.dtype)
 
 
@@ -45,6 +46,7 @@ def softmax_backward(
     *,
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
+    refuse_low_fidelity(compute_kernel_config)
     y, gradient = floats_of(output_tensor), floats_of(output_grad_tensor)
     return packed(y * (gradient - (y * gradient).sum(dim, keepdim=True)), output_tensor.dtype)
 
@@ -57,6 +59,7 @@ def log_softmax_backward(
     *,
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
+    refuse_low_fidelity(compute_kernel_config)
     y, gradient = floats_of(output_tensor), floats_of(output_grad_tensor)
     return packed(gradient - y.exp() * gradient.sum(dim, keepdim=True), output_tensor.dtype)
 
