@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import ttnn
-
-from opvary import Meta
 
 
 def rows(x: ttnn.Tensor) -> ttnn.Tensor:
@@ -86,9 +85,10 @@ def expanded(x: ttnn.Tensor, shape: Sequence[int]) -> ttnn.Tensor:
     return x if list(x.shape) == list(shape) else ttnn.expand(x, list(shape))
 
 
-def channels_last(x: ttnn.Tensor) -> ttnn.Tensor:
-    """[N, H, W, C] in rows, from [N, C, H, W] or [C, H, W]."""
-    return permuted(reshaped(rows(x), [1, *x.shape][-4:]), (0, 2, 3, 1))
+def channels_last(x: ttnn.Tensor, multiple: int = 32) -> ttnn.Tensor:
+    """[N, H, W, C] in rows, from [N, C, H, W] or [C, H, W]. Zeros fill C up to a multiple."""
+    image = permuted(reshaped(rows(x), [1, *x.shape][-4:]), (0, 2, 3, 1))
+    return padded(image, [(0, -image.shape[-1] % multiple)])
 
 
 def channels_first(y: ttnn.Tensor, shape: Sequence[int]) -> ttnn.Tensor:
@@ -106,5 +106,32 @@ def per_axis(sizes: Sequence[int] | int, count: int) -> list[int]:
     return sizes * count if len(sizes) == 1 else sizes
 
 
-def output_shapes(meta: Meta) -> list[list[int]]:
-    return [list(output.shape) for output in meta.outputs]
+def constant(values: torch.Tensor, dtype: Any, beside: ttnn.Tensor, layout: Any = None) -> ttnn.Tensor:
+    """A table that depends on shapes and arguments alone, on the device of `beside`. In rows by default."""
+    layout = layout or ttnn.ROW_MAJOR_LAYOUT
+    values = values if values.is_floating_point() else values.int()
+    return ttnn.from_torch(values.contiguous(), dtype=dtype, layout=layout, device=beside.device())
+
+
+def filled(like: ttnn.Tensor, shape: Sequence[int], value: float) -> ttnn.Tensor:
+    value = int(value) if like.dtype == ttnn.int32 else float(value)
+    return ttnn.full(list(shape), value, dtype=like.dtype, layout=like.layout, device=like.device())
+
+
+def padded(x: ttnn.Tensor, sides: Sequence[tuple[int, int]], value: float = 0) -> ttnn.Tensor:
+    """`sides` are for the last dimensions, in their order. A negative side cuts."""
+    sides = [(0, 0)] * (len(x.shape) - len(sides)) + list(sides)
+    for dim, (before, after) in enumerate(sides):
+        if min(before, after) < 0:
+            x = sliced(x, dim, max(-before, 0), after if after < 0 else None)
+    sides = [(max(before, 0), max(after, 0)) for before, after in sides]
+    shape = [size + sum(pair) for size, pair in zip(x.shape, sides, strict=True)]
+    if shape == list(x.shape) or is_empty(shape):
+        return reshaped(x, shape)
+    if is_empty(x.shape):
+        return filled(x, shape, value)
+    x = rows(x) if any(before for before, _ in sides) else x  # tiles grow only at their end
+    for dim in range(len(sides) - 3 if len(sides) > 4 else 0):  # ttnn.pad does not reach these
+        ends = [filled(x, resized(x.shape, dim, size), value) if size else None for size in sides[dim]]
+        x, sides[dim] = joined([part for part in (ends[0], x, ends[1]) if part is not None], dim), (0, 0)
+    return ttnn.pad(x, sides, value) if any(map(any, sides)) else x

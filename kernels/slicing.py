@@ -1,10 +1,24 @@
 """Taking parts of a tensor, and putting parts together."""
 
+import torch
 import ttnn
 
 from opvary import Meta, kernel
 
-from ._movement import cast, is_empty, joined, nothing, repeated, reshaped, resized, sliced
+from ._indexing import written
+from ._movement import (
+    cast,
+    constant,
+    filled,
+    is_empty,
+    joined,
+    nothing,
+    padded,
+    repeated,
+    reshaped,
+    resized,
+    sliced,
+)
 
 
 @kernel("aten.slice.Tensor")
@@ -22,11 +36,60 @@ def unbind(x: ttnn.Tensor, dim: int, *, meta: Meta) -> list[ttnn.Tensor]:
     return [select(x, dim, index, meta=meta) for index in range(x.shape[dim])]
 
 
+@kernel("aten.narrow.default")
+def narrow(x: ttnn.Tensor, dim: int, start: int, length: int) -> ttnn.Tensor:
+    start += x.shape[dim] if start < 0 else 0
+    return sliced(x, dim, start, start + length)
+
+
+@kernel(
+    "aten.split.Tensor",
+    "aten.unsafe_split.Tensor",
+    "aten.split_with_sizes.default",
+    "aten.unsafe_split_with_sizes.default",
+    "aten.chunk.default",
+)
+def split(x: ttnn.Tensor, sizes: int | list[int], dim: int, *, meta: Meta) -> list[ttnn.Tensor]:
+    lengths = [part.shape[dim] for part in meta.outputs]
+    if is_empty(x.shape) or 0 in lengths or len(lengths) == 1:
+        return [narrow(x, dim, sum(lengths[:place]), length) for place, length in enumerate(lengths)]
+    return ttnn.split(x, sizes if isinstance(sizes, list) else lengths[0], dim % len(x.shape))
+
+
+@kernel("aten.slice_scatter.default")
+def slice_scatter(
+    x: ttnn.Tensor, source: ttnn.Tensor, dim: int, start: int | None, end: int | None, step: int
+) -> ttnn.Tensor:
+    places = range(x.shape[dim])[start:end:step]
+    if is_empty(source.shape):
+        return x
+    if step > 1:
+        return written(x, dim, constant(torch.tensor([places]), ttnn.int32, x), source)
+    return joined(
+        [sliced(x, dim, 0, places.start), cast(source, x.dtype), sliced(x, dim, places.stop, None)], dim
+    )
+
+
+@kernel("aten.slice_backward.default", layout="row_major")
+def slice_backward(
+    grad: ttnn.Tensor, shape: list[int], dim: int, start: int, end: int, step: int
+) -> ttnn.Tensor:
+    places = range(shape[dim])[start:end]
+    if step > 1 or not places:
+        return slice_scatter(filled(grad, shape, 0), grad, dim, start, end, step)
+    return padded(grad, [(places.start, shape[dim] - places.stop)] + [(0, 0)] * (~dim % len(shape)))
+
+
+@kernel("aten.select_backward.default", layout="row_major")
+def select_backward(grad: ttnn.Tensor, shape: list[int], dim: int, index: int) -> ttnn.Tensor:
+    index %= shape[dim]
+    return slice_backward(reshaped(grad, resized(shape, dim, 1)), shape, dim, index, index + 1, 1)
+
+
 @kernel("aten.select_scatter.default")
 def select_scatter(x: ttnn.Tensor, source: ttnn.Tensor, dim: int, index: int) -> ttnn.Tensor:
     index %= x.shape[dim]
-    part = reshaped(cast(source, x.dtype), resized(x.shape, dim, 1))
-    return joined([sliced(x, dim, 0, index), part, sliced(x, dim, index + 1, None)], dim)
+    return slice_scatter(x, reshaped(source, resized(x.shape, dim, 1)), dim, index, index + 1, 1)
 
 
 @kernel("aten.cat.default")
@@ -46,3 +109,8 @@ def stack(tensors: list[ttnn.Tensor], dim: int, *, meta: Meta) -> ttnn.Tensor:
 @kernel("aten.repeat.default")
 def repeat(x: ttnn.Tensor, repeats: list[int]) -> ttnn.Tensor:
     return repeated(x, repeats)
+
+
+@kernel("aten.tile.default")
+def tile(x: ttnn.Tensor, repeats: list[int]) -> ttnn.Tensor:
+    return repeated(x, [1] * (len(x.shape) - len(repeats)) + repeats)

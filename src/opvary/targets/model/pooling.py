@@ -53,3 +53,55 @@ def max_pool2d(
     output = _flat(values, dtype, output_layout)
     index_dtype = DataType.UINT16 if input_h * input_w < 2**16 else DataType.UINT32
     return (output, _flat(indices, index_dtype, output_layout)) if return_indices else output
+
+
+@provide("avg_pool2d")
+def avg_pool2d(
+    input_tensor: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    memory_config: MemoryConfig | None = None,
+    applied_shard_scheme: Any = None,
+    compute_kernel_config: Any = None,
+    dtype: DataType = DataType.BFLOAT16,
+    output_layout: Layout = Layout.ROW_MAJOR,
+) -> Tensor:
+    image = _image(input_tensor, batch_size, input_h, input_w, channels)
+    geometry = (list(kernel_size), list(stride), _even(padding), ceil_mode)
+    sums = functional.avg_pool2d(image, *geometry, divisor_override=1)
+    ones = torch.ones(1, 1, input_h, input_w)
+    means = functional.avg_pool2d(ones, *geometry, count_include_pad, divisor_override)
+    shares = means / functional.avg_pool2d(ones, *geometry, divisor_override=1)
+    return _flat(sums * _truncated(shares), dtype, output_layout)
+
+
+def _truncated(shares: torch.Tensor) -> torch.Tensor:
+    """The device multiplies by one over the divisor, which it cuts to bfloat16."""
+    return ((shares * (1 + 2**-20)).view(torch.int32) & -(2**16)).view(torch.float32)
+
+
+@provide("adaptive_avg_pool2d")
+def adaptive_avg_pool2d(
+    input_tensor: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    output_size: Sequence[int],
+    *,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: Any = None,
+) -> Tensor:
+    image = _image(input_tensor, batch_size, input_h, input_w, channels)
+    return _flat(
+        functional.adaptive_avg_pool2d(image, tuple(output_size)), DataType.BFLOAT16, Layout.ROW_MAJOR
+    )

@@ -54,7 +54,7 @@ class MemoryConfig:
     name: str
 
     def is_sharded(self) -> bool:
-        return False
+        return self.name.endswith("_sharded")
 
 
 DRAM = provide("DRAM_MEMORY_CONFIG")(MemoryConfig("dram"))

@@ -1,0 +1,140 @@
+"""Reading and writing by index, and sorting."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opvary.targets.model.api import provide, require
+from opvary.targets.model.tensor import Tensor
+from opvary.targets.model.types import DataType, Layout, MemoryConfig
+
+_UNSIGNED = (DataType.UINT16, DataType.UINT32)
+
+
+def _positions(index: Tensor, size: int, dtypes: Sequence[DataType]) -> torch.Tensor:
+    """The device does not check an index: one out of range reads some other place."""
+    require(index.dtype in dtypes, f"an index must be {' or '.join(dtype.value for dtype in dtypes)}")
+    return index.values.long() % size
+
+
+def _index_dtype(size: int) -> DataType:
+    return DataType.UINT16 if size < 2**16 else DataType.UINT32
+
+
+@provide("embedding")
+def embedding(
+    input_tensor: Tensor,
+    weight: Tensor,
+    *,
+    padding_idx: int | None = None,
+    layout: Layout | None = None,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    require(weight.dtype == DataType.BFLOAT16, "the weights must be bfloat16")
+    table = weight.values.reshape(-1, weight.shape[-1])
+    index = _positions(input_tensor, len(table), (DataType.UINT32, DataType.BFLOAT16))
+    return weight.like(table[index if index.ndim == 1 else index.reshape(len(index), -1)], dtype, layout)
+
+
+@provide("embedding_bw")
+def embedding_bw(
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    output_gradient_tensor: Tensor,
+    *,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    gradient, count = output_gradient_tensor, weight_tensor.shape[-2]
+    require(input_tensor.shape[-1] % 32 == gradient.shape[-1] % 32 == 0, "the operands must be whole tiles")
+    index = _positions(input_tensor, count, (DataType.UINT32, DataType.BFLOAT16)).flatten()
+    rows = gradient.values.reshape(len(index), -1).float()
+    return gradient.like(torch.zeros(count, rows.shape[1]).index_add_(0, index, rows)[None, None], dtype)
+
+
+@provide("gather")
+def gather(input: Tensor, dim: int, index: Tensor, *, memory_config: MemoryConfig | None = None) -> Tensor:
+    require(input.layout == index.layout, "the input and the index must have the same layout")
+    return input.like(input.values.gather(dim, _positions(index, input.shape[dim], _UNSIGNED)))
+
+
+@provide("scatter")
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    *,
+    reduce: str | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    require(input.dtype == src.dtype, "input_dtype differs from src_dtype")
+    require(reduce in (None, "add", "multiply"), "reduce must be either 'add' or 'multiply'")
+    for tensor in (input, index, src):
+        is_long = tensor.dtype in (DataType.INT32, DataType.UINT32) and tensor.shape[dim] > 256
+        is_refused = tensor.layout == Layout.TILE and (is_long or tensor.dtype == DataType.FLOAT32)
+        require(not is_refused, "scatter takes float32, and int32 rows beyond 256, only in rows")
+    places = _positions(index, input.shape[dim], (*_UNSIGNED, DataType.INT32, DataType.UINT8))
+    if reduce is None:
+        return input.like(input.values.scatter(dim, places, src.values))
+    # Values that meet are combined in float32, and rounded once.
+    base, source = (it.values.float() if it.dtype.is_float else it.values for it in (input, src))
+    return input.like(base.scatter_reduce(dim, places, source, "sum" if reduce == "add" else "prod"))
+
+
+@provide("scatter_add")
+def scatter_add(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, *, memory_config: MemoryConfig | None = None
+) -> Tensor:
+    return scatter(input, dim, index, src, reduce="add")
+
+
+@provide("index_fill")
+def index_fill(
+    input: Tensor, dim: int, index: Tensor, value: float, *, memory_config: MemoryConfig | None = None
+) -> Tensor:
+    require(input.layout == Layout.ROW_MAJOR and dim >= 0, "index_fill takes rows, and a dim from the front")
+    return input.like(input.values.index_fill(dim, _positions(index, input.shape[dim], _UNSIGNED), value))
+
+
+@provide("nonzero")
+def nonzero(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None) -> list[Tensor]:
+    """The count, and four coordinates for each find at the front of a row with room for all."""
+    require(len(input_tensor.shape) == 4, "non_zero_indices: input must be rank-4")
+    found = input_tensor.values.nonzero()
+    lists = ((torch.tensor([len(found)]), 8), (found.flatten(), 4 * input_tensor.logical_volume()))
+    rows = (torch.nn.functional.pad(values, (0, room - len(values))) for values, room in lists)
+    return [Tensor(row.reshape(1, 1, 1, -1), DataType.UINT32, Layout.ROW_MAJOR) for row in rows]
+
+
+@provide("sort")
+def sort(
+    input_tensor: Tensor,
+    dim: int = -1,
+    descending: bool = False,
+    *,
+    memory_config: MemoryConfig | None = None,
+) -> list[Tensor]:
+    sortable = (DataType.BFLOAT16, DataType.UINT16, DataType.FLOAT32)
+    require(input_tensor.dtype in sortable, "Input tensor data type must be BFLOAT16, UINT16, or FLOAT32")
+    return _with_indices(input_tensor, dim, input_tensor.values.sort(dim, descending))
+
+
+@provide("topk")
+def topk(
+    input_tensor: Tensor,
+    k: int = 32,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    memory_config: MemoryConfig | None = None,
+) -> list[Tensor]:
+    require(input_tensor.dtype.is_float and input_tensor.layout == Layout.TILE, "topk takes floats in tiles")
+    return _with_indices(input_tensor, dim, input_tensor.values.topk(k, dim, largest))
+
+
+def _with_indices(source: Tensor, dim: int, found: Any) -> list[Tensor]:
+    return [source.like(found.values), source.like(found.indices, _index_dtype(source.shape[dim]))]
