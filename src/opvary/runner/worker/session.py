@@ -8,7 +8,7 @@ import importlib
 import resource
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from opvary.runner.messages import Job, KernelInfo, Operands, Reply, Setup
 from opvary.runner.worker.binding import Invoker, takes_settings
 from opvary.runner.worker.failures import classify, reason_of
 from opvary.runner.worker.lacking import tolerating_lacks
+from opvary.runner.worker.script import Recorder
 from opvary.runner.worker.tracing import Tracer
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets import model
@@ -94,6 +95,9 @@ class Session:
     def run(self, job: Job) -> Reply:
         reply = Reply()
         self.tracer.reset()
+        if job.record_script:
+            self.tracer.recorder = Recorder(self.ttnn, self.device)
+            reply.script = self.tracer.recorder.events
         try:
             self._run(job, reply)
         except (Exception, SystemExit) as error:
@@ -102,6 +106,7 @@ class Session:
         reply.ttnn_calls = list(dict.fromkeys(self.tracer.calls))
         reply.host_trips, reply.host_work = self.tracer.host.trips, list(dict.fromkeys(self.tracer.host.work))
         self.tracer.reset()
+        self.tracer.recorder = None
         if reply.failure:
             gc.collect()  # the traceback held device tensors
         self.device.clear_program_cache()  # cached programs keep L1, which later cases would miss
@@ -115,6 +120,7 @@ class Session:
         earlier = job.before and self._call(job, job.before, kernel, invoker, Reply())
         self._call(job, job.operands, kernel, invoker, reply)
         del earlier
+        self.tracer.recorder = None
         if self.setup.target == "card" and kernel.function:  # microseconds there, and the one true warm time
             first, warm = sum(reply.timing.values()), Reply()
             self._call(job, job.operands, kernel, invoker, warm)
@@ -123,14 +129,21 @@ class Session:
     def _call(self, job: Job, operands: Operands, kernel: Kernel, invoker: Invoker, reply: Reply) -> Any:
         """Returns the device tensors that it used."""
         is_dry = self.setup.target == "dry"
-        transfer = invoker.transfer
+        transfer, recorder = invoker.transfer, self.tracer.recorder
         self.tracer.reset()
-        placed, meta = invoker.prepare(kernel, job, operands)
+        with recorder.recording("uploads", operands, job) if recorder else nullcontext():
+            placed, meta = invoker.prepare(kernel, job, operands)
         with _timed(reply.timing):
-            with self._captured(reply.device_ops, dispatch=not is_dry or job.compile), self.tracer.watching():
+            with (
+                self._captured(reply.device_ops, dispatch=not is_dry or job.compile),
+                self.tracer.watching(),
+                recorder.recording("kernel", operands, job) if recorder else nullcontext(),
+            ):
                 returned = flat_outputs(invoker.invoke(kernel, placed, meta))
                 if kernel.op == job.op:
                     returned = invoker.with_mutated(job, placed, returned, len(operands.declared))
+            if recorder:
+                recorder.note_outputs(returned)
             self.tracer.host.check_outputs(returned)
             reply.outputs = [transfer.describe(it) if is_dry else transfer.download(it) for it in returned]
         if is_dry and not job.compile and reply.device_ops:

@@ -1,0 +1,125 @@
+"""Write a script that shows a failed case with only torch and ttnn, confirm it, and draft the bug report.
+
+RUN is a run's folder, whose options apply unless they are given again, or a variation file such as
+`opvary explore` writes. The report goes beside the script, as Markdown. Nothing is sent anywhere.
+Exit status: 0 if the script fails as the case does, 1 if not.
+"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from opvary.errors import UserError
+from opvary.reports.layout import Terminal, show
+from opvary.result import FAILING, Result, RunInfo, load_run
+from opvary.runner.options import RunOptions, add_run_options
+from opvary.variation import Invalid, Variation
+
+_Case = TypeVar("_Case", Result, Variation)
+_TAKEN_OVER = """target arch seed observed dtype fidelity fp32_accumulate no_approximate min_pcc compile
+max_elements watcher kernels load case_timeout""".split()  # noqa: SIM905
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a variation file")
+    parser.add_argument("id", metavar="ID", help="the case's id, or enough of it")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the script (default: ID.py)")
+    add_run_options(parser.add_argument)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.output and (args.output.suffix == ".md" or (args.output.exists() and not args.output.is_file())):
+        raise UserError(f"{args.output}: name the script's file, as in -o fault.py")
+    variation, outcome = _case(args)
+    from opvary.triage.repro import NothingToReproduce, reproduce
+
+    out = Terminal.for_stdout()
+    try:
+        done = reproduce(
+            variation, RunOptions.from_namespace(args), args.output or Path(f"{variation.id}.py")
+        )
+    except NothingToReproduce as reason:
+        out.line(f"{variation.id} is not reproduced: {reason}", "warn")
+        show(out.text())
+        return 1
+    result = done.result
+    out.line(f"{result.id} on {result.target}: {result.outcome}: {result.message}")
+    out.line(f"The script: {done.said}")
+    is_same = outcome in (None, result.outcome)
+    if not is_same:
+        out.line(f"It is not the run's failure, which was {outcome}.", "warn")
+    elif not done.confirmed:
+        out.line(
+            "Not confirmed: the script does not fail as the case does. The fault may be in the kernel's "
+            "own Python, or depend on what ran before.",
+            "warn",
+        )
+    elif result.target == "model":
+        out.line(
+            "Confirmed against the model's stand-in for ttnn, so only predicted. Try sim or a card.", "good"
+        )
+    else:
+        out.line("Confirmed: the script fails in the same way.", "good")
+    show(f"{out.text()}Script: {done.script}\nReport: {done.report}\n")
+    return int(not (done.confirmed and is_same))
+
+
+def _case(args: argparse.Namespace) -> tuple[Variation, str | None]:
+    """The variation, and its outcome in the run. The run's options are filled into `args`."""
+    if args.run.is_file() and args.run.name not in ("run.json", "results.jsonl"):
+        from opvary.catalog import load_definitions
+        from opvary.formats.variation_file import load_variations
+
+        for source in RunOptions.from_namespace(args).definitions:
+            load_definitions(source)
+        return replace(_chosen(load_variations([args.run]), args), models={}), None
+    stored = load_run(args.run)
+    result = _chosen(stored.results, args)
+    if result.outcome not in (FAILING | {"imprecise"}) - {"error"}:
+        raise UserError(f"{result.id}: its outcome is {result.outcome}, so there is no fault to reproduce")
+    _take_over(stored.info, args)
+    try:
+        return result.variation(), result.outcome
+    except Invalid as error:
+        raise UserError(f"{args.run}: {result.id}: {error}") from None
+
+
+def _chosen(cases: list[_Case], args: argparse.Namespace) -> _Case:
+    # pytest's name for a case has its shapes after the id.
+    found = [it for it in cases if it.id in args.id] or [it for it in cases if args.id in it.id]
+    if len(found) > 1:
+        failed = [it for it in found if not isinstance(it, Result) or it.outcome in FAILING]
+        if len(failed) != 1:
+            some = ", ".join(it.id for it in (failed or found)[:5])
+            raise UserError(f"{args.run}: {len(found)} cases match {args.id!r}, such as {some}")
+        return failed[0]
+    if not found:
+        raise UserError(f"{args.run}: no case has the id {args.id!r}")
+    return found[0]
+
+
+def _take_over(info: RunInfo, args: argparse.Namespace) -> None:
+    stored: dict[str, Any] = {**info.invocation, **info.options, "target": info.target}
+    params = stored.get("device_params")
+    taken = {name: stored[name] for name in _TAKEN_OVER if stored.get(name) is not None}
+    if isinstance(params, dict):
+        taken["device_param"] = [f"{name}={value}" for name, value in params.items()]
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    add_run_options(parser.add_argument)
+    words = [
+        f"--{name.replace('_', '-')}" + ("" if item is True else f"={item}")
+        for name, value in taken.items()
+        for item in (value if isinstance(value, list) else [value])
+        if item is not False
+    ]
+    try:  # as if they were typed, so that they are checked
+        old = vars(parser.parse_args(words))
+    except argparse.ArgumentError as error:
+        raise UserError(f"{args.run}: the run's options: {error}") from None
+    args.device_param = (old.pop("device_param") or []) + (args.device_param or [])
+    for name, value in old.items():
+        if getattr(args, name) is None or getattr(args, name) is False:
+            setattr(args, name, value)

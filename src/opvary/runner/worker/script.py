@@ -1,0 +1,200 @@
+"""Writing down a job's ttnn calls as Python source, for `opvary repro`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from opvary.runner.messages import Job, Operands
+from opvary.runner.worker.host_watch import unmarked
+from opvary.runner.worker.script_source import (
+    Unrecordable,
+    input_name,
+    object_source,
+    plain_source,
+    same_bits,
+    settable,
+    tensor_source,
+)
+
+JOURNAL = "ttnn-calls.jsonl"  # in the worker's folder, since a crash or a hang sends no reply
+# An event is a kind and a text:
+#   uploads, kernel   a part of the call begins
+#   call              the source of a call, written before it is made
+#   bind              the variables that took its result: `_t1` is a tensor, `_o1` another object
+#   raised            it raised instead
+#   outputs           the kernel's outputs, between commas
+#   unrecordable      why no script can do the same
+Event = tuple[str, str]
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@"}
+_OPERATORS |= {"eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
+_FORMS = {f"__{name}__": f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()}
+_FORMS |= {f"__r{name}__": f"{{1}} {_OPERATORS[name]} {{0}}" for name in ("add", "mul", "truediv")}
+_FORMS |= {"__getitem__": "{0}[{1}]"}
+_METHODS = ("reshape", "to", "deallocate", "pad", "unpad", "pad_to_tile", "unpad_from_tile", *_FORMS)
+_UNWATCHED_CLASSES = ("Tensor", "Shape", "Device", "MeshDevice", "ModuleType")
+
+
+class _WatchedClass:
+    """Stands where one of ttnn's classes stood: a native constructor cannot be wrapped."""
+
+    def __init__(self, recorder: Recorder, name: str, recorded_class: type) -> None:
+        self._recorder, self._name, self.recorded_class = recorder, name, recorded_class
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._recorder.call(f"ttnn.{self._name}", self.recorded_class, args, kwargs)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, self.recorded_class)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.recorded_class, name)
+
+
+class Recorder:
+    """Knows a tensor only by its id: holding one would change when its memory is freed."""
+
+    def __init__(self, ttnn: Any, device: Any) -> None:
+        self.events: list[Event] = []
+        self._ttnn, self._device = ttnn, device
+        self._is_on = False
+        self._tensors: dict[int, tuple[str, Any]] = {}  # its name, and what tells it from a later one
+        self._objects: dict[int, tuple[str, Any, dict[str, str]]] = {}  # its name, itself, its fields
+        self._inputs: dict[str, torch.Tensor] = {}
+        self._count = 0
+        Path(JOURNAL).unlink(missing_ok=True)
+
+    def note(self, kind: str, text: str = "") -> None:
+        self.events.append((kind, text))
+        with open(JOURNAL, "a", encoding="ascii") as journal:
+            journal.write(json.dumps([kind, text]) + "\n")
+
+    @contextmanager
+    def recording(self, part: str, operands: Operands, job: Job) -> Iterator[None]:
+        earlier = operands is job.before
+        self._inputs = {
+            input_name(name, place, earlier=earlier): item
+            for name, value in operands.args.items()
+            for place, item in (enumerate(value) if isinstance(value, list) else [(None, value)])
+            if isinstance(item, torch.Tensor) and not item.is_meta and part == "uploads"
+        }
+        self.note(part, "earlier" if earlier else "")
+        ttnn = self._ttnn
+        with ExitStack() as patches:
+            for name, value in list(vars(ttnn).items()):
+                is_config = isinstance(value, type) and not issubclass(value, Enum | BaseException)
+                if is_config and name not in _UNWATCHED_CLASSES:
+                    patches.enter_context(patch.object(ttnn, name, _WatchedClass(self, name, value)))
+            for name in set(_METHODS) & set(vars(ttnn.Tensor)):
+                patches.enter_context(patch.object(ttnn.Tensor, name, self._method(name)))
+            self._is_on = True
+            try:
+                yield
+            finally:
+                self._is_on = False
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        function = getattr(self._ttnn.Tensor, name)
+        return lambda *args, **kwargs: self.call(f"ttnn.Tensor.{name}", function, args, kwargs)
+
+    def call(self, path: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._is_on:
+            return function(*args, **kwargs)
+        self._is_on = False  # ttnn's calls to itself are its own business
+        try:
+            self._noting("call", lambda: self._call_source(path, args, kwargs))
+            result = function(*args, **kwargs)
+            self.note("bind", self._bound(result))
+            return result
+        except Exception:
+            self.note("raised")
+            raise
+        finally:
+            self._is_on = True
+
+    def note_outputs(self, outputs: list[Any]) -> None:
+        def name(output: Any) -> str:
+            if output is not None and not isinstance(output, self._ttnn.Tensor):
+                raise Unrecordable("the kernel made its output on the host")
+            return self._source(output)
+
+        self._noting("outputs", lambda: ",".join(map(name, outputs)))
+
+    def _noting(self, kind: str, text: Callable[[], str]) -> None:
+        try:
+            self.note(kind, text())
+        except Exception as error:  # recording must never change the case's outcome
+            self.note("unrecordable", str(error))
+
+    def _call_source(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        if path == "ttnn.generic_op":
+            raise Unrecordable("ttnn.generic_op needs device kernels and buffer addresses")
+        given = [*map(self._source, args), *(f"{name}={self._source(it)}" for name, it in kwargs.items())]
+        owner, _, method = path.rpartition(".")
+        if owner != "ttnn.Tensor":
+            return f"{path}({', '.join(given)})"
+        if method in _FORMS:
+            return _FORMS[method].format(*given)
+        return f"{given[0]}.{method}({', '.join(given[1:])})"
+
+    def _source(self, value: Any) -> str:
+        return plain_source(value, self._other_source)
+
+    def _other_source(self, value: Any) -> str:
+        if isinstance(value, self._ttnn.Tensor):
+            name, mark = self._tensors.get(id(value), ("", None))
+            if not name or mark != _mark(value):
+                raise Unrecordable("the kernel made a tensor in a way that is not recorded")
+            return name
+        if isinstance(value, torch.Tensor):
+            return self._host_source(unmarked(value))
+        if isinstance(value, type(self._device)):
+            return "device"
+        if id(value) not in self._objects:
+            return object_source(self._ttnn, value, self._source)
+        name, _, fields = self._objects[id(value)]
+        for field, source in self._fields(value).items():
+            if fields.get(field) != source:
+                self.note("call", f"{name}.{field} = {source}")
+                fields[field] = source
+        return name
+
+    def _host_source(self, tensor: torch.Tensor) -> str:
+        """Inputs are uploaded in order, once each, so equal ones keep their own names."""
+        for name, given in self._inputs.items():
+            if given.shape == tensor.shape and same_bits(given.to(tensor.dtype), tensor):
+                del self._inputs[name]
+                return name if given.dtype == tensor.dtype else f"{name}.to({tensor.dtype})"
+        return tensor_source(tensor)
+
+    def _fields(self, value: Any) -> dict[str, str]:
+        fields = {}
+        for name, field in settable(value).items():
+            with suppress(Unrecordable):
+                fields[name] = self._source(field)
+        return fields
+
+    def _bound(self, result: Any) -> str:
+        if type(result) in (list, tuple):
+            names = [self._bound(item) for item in result]
+            return "_" if set(names) <= {"_"} else f"[{', '.join(names)}]"
+        if result is None or isinstance(result, int | float | str | Enum | torch.Tensor | self._ttnn.Shape):
+            return "_"
+        self._count += 1
+        if isinstance(result, self._ttnn.Tensor):
+            self._tensors[id(result)] = (f"_t{self._count}", _mark(result))
+            return f"_t{self._count}"
+        self._objects[id(result)] = (f"_o{self._count}", result, self._fields(result))
+        return f"_o{self._count}"
+
+
+def _mark(tensor: Any) -> Any:
+    return list(tensor.shape), tensor.dtype

@@ -1,0 +1,140 @@
+"""From a failing case to a finding: only the edits that it needs, small, and failing under its own id."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from opvary.catalog import schema_of
+from opvary.runner.trial import Trial
+from opvary.triage.explore import edits, values
+from opvary.triage.explore.bench import Bench, Seen
+from opvary.triage.explore.cases import Case, operands
+from opvary.triage.explore.diagnosis import symptoms
+from opvary.triage.explore.findings import Finding
+from opvary.triage.explore.symptom import Symptom
+from opvary.triage.shrink import shrink
+from opvary.variation import Variation, tensors_in
+
+_ONE_ROW = edits.same_shape(1, 32)
+_SHRINK_ATTEMPTS = 12
+_EARLIER_CALLS = 3
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Reducer:
+    bench: Bench
+    elementwise: bool
+    has_time: Callable[[], bool]
+
+    def see(self, case: Case, *, fresh: bool = False) -> Seen | None:
+        variation = case.variation()
+        ordinary = not case.has("values")
+        return variation and self.bench.see(
+            variation, elementwise=self.elementwise, ordinary=ordinary, fresh=fresh
+        )
+
+    def reduced(self, case: Case, trial: Trial, symptom: Symptom) -> Finding | None:
+        """None if one element's inputs do not show it again, so that its neighbours had misled the verdict."""
+        finding = Finding(symptom, case, trial, self.elementwise, self.bench.seconds)
+        if symptom.pin is not None and (symptom.region is not None or symptom.share < 0.5):
+            pin = values.pinned(symptom.pin)
+            candidates = [case.only("argument", "dtype").plus(_ONE_ROW, pin)]
+            if symptom.region is not None:
+                candidates.append(case.without("values").plus(pin))
+            pinned = next(filter(None, (self._pinned(finding, candidate) for candidate in candidates)), None)
+            if pinned is None and symptom.region is not None:
+                return None
+            finding = pinned or finding
+        for edit in reversed(finding.case.edits):
+            is_kept = edit is _ONE_ROW or (edit.kind == "values" and finding.symptom.region is not None)
+            if not is_kept and self.has_time():
+                finding = self._moved(finding, finding.case.minus(edit)) or finding
+        return finding
+
+    def _pinned(self, finding: Finding, case: Case) -> Finding | None:
+        seen, old = self.see(case), finding.symptom
+        new = seen and next((it for it in seen.symptoms if it.group == old.group), None)
+        if not seen or not new or not seen.trial:
+            return None
+        return replace(finding, symptom=new if old.region is None else old, case=case, trial=seen.trial)
+
+    def _moved(self, finding: Finding, case: Case, *, fresh: bool = False) -> Finding | None:
+        """The finding with this case in place of its own, if that fails in the same way."""
+        seen = self.see(case, fresh=fresh)
+        alike = seen and seen.like(finding.symptom)
+        if (
+            not seen
+            or not alike
+            or not seen.trial
+            or (alike.region and alike.severity < finding.symptom.severity)
+        ):
+            return None
+        symptom = finding.symptom if alike.region else alike
+        return replace(finding, symptom=symptom, case=case, trial=seen.trial)
+
+    def on_its_own(self, finding: Finding, first_seen: Case) -> Finding:
+        """Tried in a fresh worker. If it passes there, the earlier call that it needs is looked for."""
+        history, failed = self.bench.history, finding.trial.result.variation()
+        if self._moved(finding, finding.case, fresh=True):
+            return finding
+        candidates = [first_seen] * first_seen.has("before")
+        for args in _differences(failed, history)[:_EARLIER_CALLS]:
+            candidates.append(finding.case.without("before").plus(edits.after_call(args)))
+        found = next(filter(None, (self._moved(finding, case, fresh=True) for case in candidates)), None)
+        self.bench.leaks |= found is not None
+        self.bench.renew()
+        return found or replace(finding, repeats=False)
+
+    def shrunk(self, finding: Finding) -> Finding:
+        if _ONE_ROW in finding.case.edits or finding.symptom.group == "hang" or not finding.repeats:
+            return finding
+        best = finding.trial
+
+        def attempt(variation: Variation) -> Trial:
+            if not self.has_time():
+                raise _OutOfTime
+            return self.bench.attempt(variation, fresh=self.bench.leaks)
+
+        def is_alike(trial: Trial) -> bool:
+            nonlocal best
+            alike = self.shows(finding, trial)
+            best = trial if alike else best
+            return alike
+
+        with suppress(_OutOfTime):
+            shrink(finding.trial, attempt, _SHRINK_ATTEMPTS, is_alike)
+        return replace(finding, trial=best)
+
+    def shows(self, finding: Finding, trial: Trial) -> bool:
+        is_chosen = finding.case.has("values") and any(
+            it.values for it in tensors_in(trial.result.variation().args)
+        )
+        found = symptoms(trial, elementwise=self.elementwise, ordinary=not is_chosen)
+        return finding.symptom in found
+
+
+def _differences(failed: Variation, history: list[Variation]) -> list[dict[str, object]]:
+    """The other arguments of earlier calls: first those on the same shapes, and of them the oldest."""
+    schema = schema_of(failed.op, failed.schema)
+    own, found = schema.filled(failed.args), {}
+
+    def has_other_shapes(variation: Variation) -> bool:
+        return [it.shape for it in operands(variation).values()] != [
+            it.shape for it in operands(failed).values()
+        ]
+
+    for earlier in sorted((it for it in history if it.op == failed.op), key=has_other_shapes):
+        for args in (earlier.args | (earlier.before or {}), earlier.args):
+            differing = {
+                name: value
+                for name, value in schema.filled(args).items()
+                if value != own[name] and not any(tensors_in([value, own[name]]))
+            }
+            found[repr(differing)] = differing
+    return sorted(found.values(), key=lambda args: not args)

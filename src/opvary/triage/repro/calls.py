@@ -1,0 +1,94 @@
+"""From the worker's record of a job to the lines of a script."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from opvary.runner.worker.script import Event
+from opvary.runner.worker.script_source import Unrecordable
+
+_VARIABLE = re.compile(r"(?<![\w./+])_[to]\d+\b")
+_INPUT = re.compile(r"\((in|earlier)_(\w+)")
+_EARLIER_CALL = (
+    "# A first call fills the program cache. Its tensors stay alive, so the next gets other buffers."
+)
+
+
+@dataclass
+class _Step:
+    source: str
+    part: str  # uploads or kernel
+    target: str = "_"
+    raised: bool = False
+
+
+def call_lines(events: list[Event], position: int) -> list[str]:
+    """The calls in order. If the kernel returned, the last line reads output `position` into `got`."""
+    steps = _needed(_steps(events, position))
+    names = _names(steps)
+    lines = [step.source if step.target == "_" else f"{step.target} = {step.source}" for step in steps]
+    return [_VARIABLE.sub(lambda found: names[found[0]], line) for line in lines]
+
+
+def _steps(events: list[Event], position: int) -> list[_Step]:
+    steps: list[_Step] = []
+    part, is_earlier = "", False
+    for kind, text in events:
+        if kind == "unrecordable":
+            raise Unrecordable(text)
+        if kind in ("uploads", "kernel"):
+            if kind == "uploads" and (text or is_earlier):
+                steps.append(_Step(_EARLIER_CALL if text else "# The call that fails.", kind))
+            part, is_earlier = kind, bool(text)
+        elif kind == "call":
+            steps.append(_Step(text, part))
+        elif kind == "bind":
+            steps[-1].target = text
+        elif kind == "raised":
+            steps[-1].raised = True
+        else:
+            outputs = text.split(",")
+            read = [
+                it for it in (outputs if is_earlier else outputs[position : position + 1]) if it[:1] == "_"
+            ]
+            steps += [_Step(f"ttnn.to_torch({it})", "reading", "_" if is_earlier else "got") for it in read]
+    return steps
+
+
+def _needed(steps: list[_Step]) -> list[_Step]:
+    """Without the configs that nothing uses, and the refusals that the kernel caught."""
+    kept: list[_Step] = []
+    used: set[str] = set()
+    for step in reversed(steps):
+        is_unused = step.target.startswith("_o") and step.target not in used
+        if not is_unused and not (step.raised and kept):
+            kept.append(step)
+            used.update(_VARIABLE.findall(step.source))
+    return kept[::-1]
+
+
+def _names(steps: list[_Step]) -> dict[str, str]:
+    """A result takes the name of an intermediate that is not used again, which frees it as the kernel did."""
+    last_use = {name: at for at, step in enumerate(steps) for name in _VARIABLE.findall(step.source)}
+    names: dict[str, str] = {}
+    made_in: dict[str, str] = {}
+
+    def fresh(stem: str) -> str:
+        spellings = (f"{stem}{number if number > 1 else ''}" for number in range(1, len(names) + 2))
+        return next(name for name in spellings if name not in names.values())
+
+    for at, step in enumerate(steps):
+        used = dict.fromkeys(_VARIABLE.findall(step.source))
+        spent = [it for it in used if it[1] == "t" and last_use[it] == at and made_in[it] == step.part]
+        for name in _VARIABLE.findall(step.target):
+            made_in[name] = step.part
+            if name[1] == "o":
+                names[name] = fresh("config")
+            elif spent:
+                names[name] = names[spent.pop(0)]
+            elif step.part == "uploads" and (given := _INPUT.search(step.source)):
+                names[name] = fresh(f"tt_{given[2]}" if given[1] == "in" else f"tt_earlier_{given[2]}")
+            else:
+                names[name] = fresh("y" if step.part == "kernel" else "x")
+    return names
