@@ -33,24 +33,23 @@ def pattern_of(trial: Trial) -> Pattern | None:
 
 
 def patterns_of(trial: Trial) -> list[Pattern]:
-    """Every pattern that fits, the best first. Those after `wrong values` fit, but may do so by chance."""
+    """Every pattern that fits, the best first."""
     errors = Errors.of(trial) if trial.result.outcome in ("wrong", "imprecise") else None
     if errors is None or (trial.verdict and trial.verdict.outcome == "pass"):
         return []
-    whole = [*_special(errors), *_blank(errors), *_stale(errors, trial), *_moved(errors), *_linear(errors)]
+    whole = [
+        *_special(errors),
+        *_blank(errors),
+        *_stale(errors, trial),
+        *_moved(errors),
+        *_linear(errors, trial),
+    ]
     fits = [*whole[:1], *_saturated(errors), *_places(errors), *whole[1:]]
     if whole and whole[0][0].name in (names.FALSE_INF, names.FALSE_NAN):  # where says more than what
         fits = fits[1:] + fits[:1]
-    shown = [pattern for pattern, is_shown in fits if is_shown]
-    if not shown:
-        count = int(errors.bad.sum())
-        spread = (
-            f"{count} of {errors.bad.numel()} elements are over the budget"
-            if count
-            else "the error is diffuse"
-        )
-        shown = [Pattern(names.UNNAMED, f"{spread}, in no known pattern")]
-    return shown + [pattern for pattern, is_shown in fits if not is_shown]
+    count = int(errors.bad.sum())
+    spread = f"{count} of {errors.bad.numel()} elements are over the budget" if count else "it is diffuse"
+    return names.ranked(fits, Pattern(names.UNNAMED, f"the error has no known pattern: {spread}"))
 
 
 def _special(errors: Errors) -> Fits:
@@ -167,7 +166,7 @@ def _is_shifted(errors: Errors, dim: int | None, shift: int) -> bool:
     return bool(left < (ours - unmoved).norm() / 4)
 
 
-def _linear(errors: Errors) -> Fits:
+def _linear(errors: Errors, trial: Trial) -> Fits:
     finite = errors.got.isfinite() & errors.expected.isfinite()
     if not finite.all() or not errors.got.any():
         return
@@ -191,7 +190,11 @@ def _linear(errors: Errors) -> Fits:
         unit = math.sqrt(energy if name == names.GAIN else count)
         margin = (4 * math.sqrt(left / count) + math.sqrt(noise / count)) / unit + abs(amount) / 10
         if name == names.GAIN:
-            pattern = Pattern(name, f"the output is {1 + amount:.4g} times the reference", 1 + amount, margin)
+            own = trial.result.predicted_gain or 1  # the hardware's gain is no part of the fault
+            own = own if trial.result.outcome == "wrong" else 1
+            detail = f"the output is {1 + amount:.4g} times the reference"
+            detail += f", where rounding would give {own:.4g}" if abs(own - 1) > 0.005 else ""
+            pattern = Pattern(name, detail, (1 + amount) / own, margin + 0.002)
         else:
             pattern = Pattern(name, f"the output is the reference {amount:+.4g}", amount, margin)
         fits.append((left, pattern))

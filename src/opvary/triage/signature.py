@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 GAIN, OFFSET, SATURATION = "gain", "offset", "saturation"
 EDGE, ONE_TILE, ONE_CHANNEL = "edge tiles", "one tile", "one channel"
@@ -11,6 +12,7 @@ STALE, ZERO, CONSTANT = "stale output", "zero output", "constant output"
 NAN_TO_INF, NAN_LOST, INF_LOST = "NaN turned to inf", "NaN turned to a number", "inf lost"
 FALSE_INF, FALSE_NAN = "unexpected inf", "unexpected NaN"
 UNNAMED = "wrong values"
+SPECIAL = (NAN_TO_INF, NAN_LOST, INF_LOST, FALSE_INF, FALSE_NAN)
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Pattern:
     detail: str = field(default="", compare=False)  # a sentence about this one case
     amount: float | None = None  # the gain, the offset or the limit
     margin: float = 0.0  # how far off `amount` may be
+    is_shown: bool = field(default=True, compare=False)  # false where it may fit by chance
 
     def matches(self, other: Pattern) -> bool:
         if self.name != other.name or self.amount is None or other.amount is None:
@@ -27,3 +30,9 @@ class Pattern:
 
     def __str__(self) -> str:
         return self.name if self.amount is None else f"{self.name} {self.amount:.3g}"
+
+
+def ranked(fits: Iterable[tuple[Pattern, bool]], otherwise: Pattern) -> list[Pattern]:
+    """Those that are shown, or else `otherwise`; then those that may fit by chance."""
+    marked = [replace(pattern, is_shown=is_shown) for pattern, is_shown in fits]
+    return ([it for it in marked if it.is_shown] or [otherwise]) + [it for it in marked if not it.is_shown]

@@ -1,0 +1,85 @@
+"""Climb from opening the device to a convolution, and stop at the first rung that is broken.
+
+With --report-dir the cases are also stored as a run, for opvary triage and opvary repro.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opvary.runner.options import RunOptions, add_run_options
+
+if TYPE_CHECKING:
+    from opvary.triage.ladder import Step
+
+_STYLES = {"ok": "good", "broken": "bad", "skipped": "dim", "untested": "warn"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--keep-going", action="store_true", help="skip only the rungs that need a broken one"
+    )
+    parser.add_argument("--json", action="store_true", help="print the rungs as JSON")
+    add_run_options(parser.add_argument_group("run options").add_argument)
+
+
+def run(args: argparse.Namespace) -> int:
+    from opvary.reports import wording, write_reports
+    from opvary.result import RunWriter, load_run
+    from opvary.runner.provenance import describe_run
+    from opvary.runner.runner import Runner
+    from opvary.targets.choice import choose
+    from opvary.triage.ladder import climb
+
+    options, started, steps = RunOptions.from_namespace(args), time.perf_counter(), []
+    target, reason = choose(options.target, options.arch)
+    if not args.json:
+        caveat = {"model": "; its results are predicted", "dry": "; it computes no values"}.get(target, "")
+        print(f"Target: {target} ({reason}{caveat})", flush=True)
+    with ExitStack() as stack:
+        runner, writer = stack.enter_context(Runner(options)), None
+        if options.report_dir:
+            writer = stack.enter_context(
+                closing(RunWriter(Path(options.report_dir), describe_run(runner.options)))
+            )
+        for step in climb(
+            runner, keep_going=args.keep_going, on_result=writer.append if writer else lambda _: None
+        ):
+            steps.append(step)
+            if not args.json:
+                _show(step)
+        if writer:
+            writer.info.finished, writer.info.seconds = True, round(time.perf_counter() - started, 1)
+            writer.info.chip = runner.device.chip
+            writer.save_info()
+            write_reports(load_run(writer.folder), writer.folder)
+    broken, untested = ([it.rung for it in steps if it.state == state] for state in ("broken", "untested"))
+    if args.json:
+        rungs = [{"name": step.rung, "state": step.state, "notes": step.notes} for step in steps]
+        print(json.dumps({"target": target, "rungs": rungs}, indent=2))
+    elif broken:
+        more = not args.keep_going and any(it.state == "skipped" and not it.notes for it in steps)
+        print(f"Broken: {', '.join(broken)}." + " --keep-going tries the rungs that do not need it." * more)
+    else:
+        rest = f", and {wording.count(len(untested), 'is', 'are')} untested" if untested else ""
+        print(f"No rung is broken{rest}.")
+    return 1 if broken else 0
+
+
+def _show(step: Step) -> None:
+    from opvary.reports import wording
+    from opvary.reports.layout import Terminal, show
+
+    terminal, seconds = Terminal.for_stdout(), sum(result.seconds for result in step.results)
+    ran = f" ({wording.count(len(step.results), 'case')}, {seconds:.1f} s)" if step.results else ""
+    terminal.line(f"{step.state:<8}  {step.rung}{ran}", _STYLES[step.state])
+    for note in step.notes:
+        terminal.item(note, depth=4)
+    show(terminal.text())
+    sys.stdout.flush()
