@@ -1,7 +1,6 @@
 """Reading and writing at the positions that a tensor names."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 import ttnn
@@ -135,12 +134,9 @@ def index_put(
     place = _Place(x, indices, meta)
     shape = [x.shape[dim] for dim in place.order]
     before, after = shape[: place.dim], shape[place.dim + place.count :]
-    # A mask has as many marks as there are values, or as the other indices have entries.
-    sizes = [[1, *it.shape][-1] for it, is_mask in zip(given, place.is_mask, strict=True) if not is_mask]
-    marks = max([*sizes, [*[1] * (len(after) + 1), *values.shape][-len(after) - 1]])
+    # A mask has as many marks as there are values, unless those are the same for all.
+    marks = [*[1] * (len(after) + 1), *values.shape][-len(after) - 1]
     if place.has_mask and marks == 1:
-        if len(given) > 1:
-            raise Decline("the number of marks in the mask is not known from the shapes")
         return _put_where(x, given[0], values, place, accumulate)
     position = place.position(marks)
     values = expanded(values, [*before, *position.shape, *after])
@@ -165,43 +161,37 @@ class _Place:
 
     def __init__(self, x: ttnn.Tensor, indices: Indices, meta: Meta) -> None:
         self.indices = [it for it in indices if it is not None]
-        self.is_mask: list[bool] = []
-        self.sizes: list[int] = []  # of the part of x that each index runs over
-        dims: list[int] = []
-        start = 0
-        for seen in meta.args["indices"]:
-            is_mask = seen is not None and seen.dtype in (torch.bool, torch.uint8)
-            span = range(start, start := start + (seen.ndim if is_mask else 1))
-            if seen is not None:
-                self.is_mask.append(is_mask)
-                self.sizes.append(math.prod(x.shape[dim] for dim in span))
-                dims += span
+        seen = meta.args["indices"]
+        masks = [it for it in seen if it is not None and it.dtype in (torch.bool, torch.uint8)]
+        if masks and len(self.indices) > 1:
+            raise Decline(
+                "beside other indices, the number of marks in a mask does not follow from the shapes"
+            )
+        dims = [dim for dim, it in enumerate(seen) if it is not None]
+        self.sizes = [x.shape[dim] for dim in dims]
+        if masks:
+            dims = list(range(dims[0], dims[0] + masks[0].ndim))
         if not dims:
             raise Decline("no dimension is indexed")
         everything = list(range(len(x.shape)))
         together = dims == everything[dims[0] : dims[-1] + 1]
         self.order = everything if together else dims + [dim for dim in everything if dim not in dims]
-        self.dim, self.count, self.has_mask = dims[0] if together else 0, len(dims), any(self.is_mask)
+        self.dim, self.count, self.has_mask = dims[0] if together else 0, len(dims), bool(masks)
 
     def last_axis(self, result_rank: int) -> int:
         """The last of the result's dimensions that the indices make."""
         return result_rank - 1 - (len(self.order) - self.dim - self.count)
 
     def position(self, marks: int) -> ttnn.Tensor:
-        """The flat position within those dimensions. Each mask has `marks` marks."""
-        parts = [
-            _true_at(index, marks) if is_mask else _wrapped(index, size)
-            for index, is_mask, size in zip(self.indices, self.is_mask, self.sizes, strict=True)
-        ]
-        shape = _broadcast(parts)
+        """The flat position within those dimensions. A mask has `marks` marks."""
+        if self.has_mask:
+            return _true_at(self.indices[0], marks)
+        parts = [_wrapped(index, size) for index, size in zip(self.indices, self.sizes, strict=True)]
+        shape = torch.broadcast_shapes(*(list(part.shape) for part in parts))
         total = expanded(parts[0], shape)
         for part, size in zip(parts[1:], self.sizes[1:], strict=True):
             total = ttnn.add(ttnn.multiply(total, size), expanded(part, shape))
         return total
-
-
-def _broadcast(tensors: Sequence[ttnn.Tensor]) -> list[int]:
-    return list(torch.broadcast_shapes(*(list(tensor.shape) for tensor in tensors)))
 
 
 def _wrapped(index: ttnn.Tensor, size: int) -> ttnn.Tensor:

@@ -62,10 +62,12 @@ class Transfer:
             return ttnn.empty(list(tensor.shape), dtype=dtype, layout=arrangement, **place)
         holder = getattr(torch, name)
         values = torch.zeros(tensor.shape, dtype=holder) if tensor.is_meta else tensor.to(holder).contiguous()
-        placed = ttnn.from_torch(values, dtype=dtype, layout=arrangement, **place)
-        if spec.padding is not None and layout == "tile":
-            return ttnn.fill_implicit_tile_padding(placed, to_number(spec.padding))
-        return placed
+        if spec.padding is None or layout != "tile":
+            return ttnn.from_torch(values, dtype=dtype, layout=arrangement, **place)
+        # ttnn cannot fill the padding of every sharded tensor, but moving one keeps its tiles whole.
+        placed = ttnn.from_torch(values, dtype=dtype, layout=arrangement, device=self.device)
+        placed = ttnn.fill_implicit_tile_padding(placed, _held_by(holder, to_number(spec.padding)))
+        return ttnn.to_memory_config(placed, place["memory_config"]) if spec.memory else placed
 
     def _memory(self, spec: TensorSpec, layout: str) -> Any:
         ttnn = self.ttnn
@@ -80,6 +82,8 @@ class Transfer:
         down, across = (max(-(-size // each), 1) for size, each in zip((rows, width), shard, strict=True))
         if layout != "tile" and spec.memory == "height_sharded":
             shard[1] = width
+        if layout != "tile" and spec.memory == "width_sharded":
+            shard[0] = rows
         return ttnn.create_sharded_memory_config(
             shard,
             ttnn.CoreGrid(y=down, x=across),
@@ -111,6 +115,14 @@ class Transfer:
             self.ttnn.empty(list(it.shape), dtype=it.dtype, layout=it.layout, device=self.device)
             for it in tensors
         ]
+
+
+def _held_by(dtype: torch.dtype, value: float) -> float:
+    """ttnn reads an int as a bit pattern and a float as a number. Integers have no NaN: it is their largest."""
+    if dtype.is_floating_point:
+        return float(value)
+    limits = torch.iinfo(dtype)
+    return limits.max if math.isnan(value) else int(min(max(value, limits.min), limits.max))
 
 
 def _from_host(output: Any) -> torch.Tensor | None:

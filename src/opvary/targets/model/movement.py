@@ -22,7 +22,7 @@ def reshape(
 ) -> Tensor:
     shape = list(shape)
     if -1 not in shape and math.prod(shape) != input_tensor.logical_volume():
-        return _recut(input_tensor, shape)
+        return _recut(input_tensor, shape, Shape(padded_shape or shape))
     result = input_tensor.like(input_tensor.host_values.reshape(shape))
     (height, width), (new_height, new_width) = ((1, 1, *it.shape)[-2:] for it in (input_tensor, result))
     same_tiles = height == new_height or height % 32 == new_height % 32 == 0
@@ -34,11 +34,11 @@ def reshape(
     return result
 
 
-def _recut(tensor: Tensor, shape: list[int]) -> Tensor:
+def _recut(tensor: Tensor, shape: list[int], padded: Shape) -> Tensor:
     """The same tiles with their edge drawn elsewhere, which brings padding into view."""
-    padded = Shape(shape).in_tiles()
     require(
         tensor.layout == Layout.TILE
+        and padded == Shape(shape).in_tiles()
         and padded[-1] == tensor.padded_shape[-1]
         and math.prod(padded) == math.prod(tensor.padded_shape),
         "Attempting to reshape between two shapes with different volumes",
