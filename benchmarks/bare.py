@@ -20,6 +20,7 @@ from opvary.formats.variation_file import load_variations
 from opvary.inputs import build_meta
 from opvary.registry import Meta
 from opvary.registry.loading import load_kernels
+from opvary.runner.eager_meta import skip_dynamo_import
 from opvary.runner.worker.binding import Invoker
 from opvary.runner.worker.lacking import tolerating_lacks
 from opvary.runner.worker.transfer import Transfer
@@ -45,6 +46,7 @@ def main(target: str, path: Path) -> None:
             return [place(*pair, layout) for pair in zip(value, spec, strict=True)]
         return transfer.upload(value, spec, layout) if isinstance(value, torch.Tensor) else value
 
+    skip_dynamo_import()
     started = time.perf_counter()
     for variation in load_variations([path]):
         if variation.incomplete:

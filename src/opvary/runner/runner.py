@@ -15,6 +15,7 @@ from opvary.catalog import functional_form, load_definitions
 from opvary.errors import UserError
 from opvary.result import FAILING, Outcome, Result
 from opvary.runner.device import Crew, Device, DeviceLost
+from opvary.runner.eager_meta import skip_dynamo_import
 from opvary.runner.limits import cores
 from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
@@ -39,6 +40,7 @@ class Runner:
         self.options = replace(options, target=choose(options.target, options.arch)[0])
         for source in options.definitions:
             load_definitions(source)
+        skip_dynamo_import()
         self.device = Device(self.options, crew, supervisor)
         if "OMP_NUM_THREADS" not in os.environ:  # on the model, the worker computes at the same time
             share = cores() // self.device.crew.size

@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import shutil
+import sys
 import tarfile
 import tempfile
 import urllib.request
@@ -95,16 +96,18 @@ def _link_or_copy(source: str, destination: str) -> None:
 
 
 def _checked_sfpi(folder: Path, ttnn: Ttnn | None) -> str:
+    """The version to file it under: the one that this ttnn will look for."""
     version = sfpi_version(folder)
     if version is None:
         raise UserError(f"{folder}: not an SFPI folder: it has no {COMPILER} that runs")
     needed = ttnn.sfpi_release.get("version", version) if ttnn else version
-    if version != needed:
-        raise UserError(
-            f"{folder}: this is SFPI {version}, and the installed ttnn needs {needed}. "
-            f"Give that version, or install the ttnn that was built for {version}"
+    if version != needed:  # a near version often works, and a run records the true one
+        print(
+            f"opvary: warning: {folder} is SFPI {version}, and this ttnn was built for {needed}. "
+            "If kernels do not compile, run `opvary setup --sfpi` with that version.",
+            file=sys.stderr,
         )
-    return version
+    return needed
 
 
 def _place_sfpi(staged: Path, version: str) -> Path:

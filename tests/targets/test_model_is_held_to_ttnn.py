@@ -1,0 +1,96 @@
+"""The model is held to real ttnn twice: to its signatures, and to runs recorded on the simulator."""
+
+import inspect
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+from harness import needs
+
+from opvary.result import RIGHT, Result
+from opvary.runner.options import RunOptions
+from opvary.runner.runner import Runner
+from opvary.targets import model
+from opvary.targets.model.api import PROVIDED
+
+RECORDED = Path(__file__).parents[1] / "recorded"
+DESCRIBE = """
+import functools, inspect, json, sys, ttnn
+
+def describe(path):
+    try:
+        found = functools.reduce(getattr, path.split("."), ttnn)
+    except AttributeError:
+        return None
+    function = getattr(found, "function", found)
+    signatures = [str(it) for it in getattr(function, "__nb_signature__", ())]
+    if inspect.isfunction(function):
+        signatures.append(str(inspect.signature(function)))
+    if inspect.isclass(function):
+        signatures.append(str(function.__init__.__doc__))
+    return " ".join(signatures) or f"{function.__doc__} {type(function).__call__.__doc__}"
+
+with open(sys.argv[1], "w") as file:
+    json.dump({path: describe(path) for path in sys.argv[2:]}, file)
+"""
+
+
+@needs("dry")
+def test_every_name_and_keyword_of_the_model_is_ttnns(tmp_path):
+    model.build()
+    subprocess.run(
+        [sys.executable, "-c", DESCRIBE, "real.json", *PROVIDED],
+        cwd=tmp_path,
+        check=True,
+        capture_output=True,
+    )
+    real = json.loads((tmp_path / "real.json").read_text())
+    assert [path for path, signature in real.items() if signature is None] == []
+    invented = [
+        f"{path}({name})"
+        for path, function in PROVIDED.items()
+        if inspect.isfunction(function)
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind == parameter.KEYWORD_ONLY and not re.search(rf"\b{name}\b", real[path])
+    ]
+    assert invented == []
+
+
+@pytest.fixture(scope="module")
+def pairs():
+    """Each recorded result beside the model's."""
+    lines = [line for file in sorted(RECORDED.glob("*.jsonl")) for line in file.read_text().splitlines()]
+    recorded = {it.id: it for it in (msgspec.json.decode(line, type=Result) for line in lines)}
+    with Runner(RunOptions(target="model", no_retry=True)) as runner:
+        return [(it, runner.run(it.variation()).result) for it in recorded.values()]
+
+
+def agreement(pairs):
+    same = sum(real.outcome == predicted.outcome for real, predicted in pairs)
+    print(f"{same} of {len(pairs)}")
+    return same / len(pairs)
+
+
+def test_the_model_passes_what_the_simulator_passed(pairs):
+    assert agreement([pair for pair in pairs if pair[0].outcome == "pass"]) >= 0.95
+
+
+def test_the_model_finds_the_same_products_imprecise(pairs):
+    products = [pair for pair in pairs if re.search(r"convolution|mm\b|\.mv|\.dot", pair[0].op)]
+    assert agreement([pair for pair in products if pair[0].outcome == "imprecise"]) >= 0.9
+
+
+def test_the_models_gain_is_the_simulators(pairs):
+    held = [(real, ours) for real, ours in pairs if real.outcome in RIGHT and real.predicted_gain]
+    assert len(held) >= 20
+    assert [real.id for real, ours in held if abs(real.gain - ours.gain) > 0.015] == []
+
+
+def test_the_recordings_are_of_todays_inputs_and_none_errs(pairs):
+    assert [real.id for real, ours in pairs if ours.outcome == "error"] == []
+    both = [(real, ours) for real, ours in pairs if real.input_digest and ours.input_digest]
+    assert [real.id for real, ours in both if real.input_digest != ours.input_digest] == []

@@ -1,0 +1,73 @@
+"""Real ttnn, on its mock device and its simulator."""
+
+import os
+from dataclasses import replace
+
+import pytest
+from harness import ROOT, SSD, call, convolution, needs, save_kernels, tensor
+
+from opvary.formats.variation_file import load_variations
+from opvary.runner.options import RunOptions
+from opvary.runner.runner import Runner
+from opvary.targets.choice import obstacle
+from opvary.variation import Settings
+
+FIELD_CASES = ROOT.parent / "shared" / "field-cases"
+
+
+@pytest.fixture(scope="module")
+def sim():
+    with Runner(RunOptions(target="sim", no_retry=True)) as runner:
+        yield runner
+
+
+@pytest.mark.skipif("OPVARY_REQUIRE_DRY" not in os.environ, reason="only CI insists on the mock device")
+def test_the_mock_device_is_there():
+    assert obstacle("dry") is None
+
+
+@needs("dry")
+def test_ttnn_accepts_every_complete_ssd_row():
+    with Runner(RunOptions(target="dry", no_retry=True)) as runner:
+        results = [runner.run(it).result for it in load_variations([SSD]) if not it.incomplete]
+    assert [(it.id, it.message) for it in results if it.outcome != "accepted"] == []
+    assert len(results) == 215
+    assert all(it.device_ops and "ttnn.conv2d" in it.ttnn_calls for it in results if "convolution" in it.op)
+
+
+@needs("dry")
+def test_dry_checks_refusals_shapes_and_memory(tmp_path):
+    source = """
+    @kernel("aten.relu.default")
+    def relu(x):
+        return ttnn.matmul(x, x) if x.shape[0] == 2 else ttnn.transpose(x, 0, 1)
+    """
+    outer = call("add.Tensor", self=tensor(200_000, 1), other=tensor(1, 200_000))
+    options = RunOptions(
+        target="dry", kernels=(str(save_kernels(tmp_path, source)),), no_retry=True, max_elements=2**40
+    )
+    with Runner(options) as runner:
+        refused, turned, huge = (
+            runner.run(it).result
+            for it in (call("relu", self=tensor(2, 5)), call("relu", self=tensor(3, 5)), outer)
+        )
+    assert (refused.outcome, turned.outcome, huge.outcome) == ("rejected", "wrong", "out_of_memory")
+    assert "TT_FATAL" in refused.message
+    assert "backtrace" not in refused.message
+
+
+@needs("sim")
+@pytest.mark.skipif(not FIELD_CASES.is_dir(), reason="the field cases are not here")
+@pytest.mark.parametrize(("name", "outcome"), [("faulty", "wrong"), ("sound", "pass")])
+def test_field_cases(sim, name, outcome):
+    results = [sim.run(it).result for it in load_variations([FIELD_CASES / f"{name}.json"])]
+    assert [it.outcome for it in results] == [outcome] * 4, [it.message for it in results]
+
+
+@needs("sim")
+def test_a_long_convolution_is_imprecise_until_it_accumulates_in_float32(sim):
+    plain = convolution(512, 10, 24)
+    result = sim.run(plain).result
+    assert (result.outcome, result.mend) == ("imprecise", "--fp32-accumulate")
+    assert result.gain == pytest.approx(result.predicted_gain, abs=0.01)
+    assert sim.run(replace(plain, settings=Settings(fp32_accumulate=True))).result.outcome == "pass"
