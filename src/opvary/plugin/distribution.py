@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import tempfile
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -95,11 +94,16 @@ class Distributor:
 
 def _without_paths(args: list[str], config: pytest.Config) -> tuple[str, ...]:
     """xdist refuses an argument that is a local path. Each host runs its own copy of `optests/`."""
-    kept = ["-p", "opvary.plugin", "--bundled-optests", "--import-mode=importlib"]
+    kept = [
+        "-p",
+        "opvary.plugin",
+        "--bundled-optests",
+        "--import-mode=importlib",
+        "--noconftest",
+        "--rootdir=.",
+    ]
     for arg in map(str, args):
-        if re.match(r"--(rootdir|confcutdir)=", arg) or (
-            arg in config.args and not kept[-1].startswith("--rep")
-        ):
+        if arg.startswith(("--rootdir=", "--confcutdir=")) or arg in config.args:
             continue
         if arg and not arg.startswith("-") and Path(arg).exists():
             kept[-1] += f"={arg}" if kept[-1].startswith("--") else arg
