@@ -55,6 +55,8 @@ def _convolution(args: dict[str, Any], compute: Compute) -> Prediction | None:
         return None
     if image.ndim == 3:
         image, weight = image.unsqueeze(2), weight.unsqueeze(2)
+    if image.shape[2] == weight.shape[2] == weight.shape[1] == 1:  # depthwise along a line has its own kernels
+        return None
 
     def pair(name: str, neutral: int) -> list[int]:
         sizes = list(args[name]) or [neutral]
