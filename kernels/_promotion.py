@@ -8,18 +8,17 @@ import ttnn
 
 from opvary import Decline, Meta
 
+from ._movement import cast
+
 Operand = Any  # a ttnn.Tensor, or a Python number where torch got one
 
 _BROADCAST_RANK = 5  # ttnn broadcasts only over this many trailing dimensions
+_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 _INT32 = range(-(2**31), 2**31)
 
 
 def is_float(dtype: Any) -> bool:
     return dtype in (ttnn.bfloat16, ttnn.float32, ttnn.bfloat8_b)
-
-
-def cast(x: ttnn.Tensor, dtype: Any) -> ttnn.Tensor:
-    return x if x.dtype == dtype else ttnn.typecast(x, dtype)
 
 
 def number(value: float, dtype: Any) -> float:
@@ -52,6 +51,15 @@ def computing_dtype(meta: Meta, dtype: torch.dtype) -> Any:
     return ttnn.int32 if dtype == torch.uint8 else meta.device_dtype(dtype)
 
 
+def stored(x: ttnn.Tensor, meta: Meta) -> ttnn.Tensor:
+    """In the output's dtype. Narrow integers are computed in 32 bits, and must wrap as torch's do."""
+    dtype = meta.outputs[0].dtype
+    if dtype in _NARROW_INTEGERS:
+        limits, x = torch.iinfo(dtype), cast(x, ttnn.int32)
+        x = ttnn.add(ttnn.bitwise_and(ttnn.subtract(x, limits.min), limits.max - limits.min), limits.min)
+    return cast(x, meta.dtype)
+
+
 def common_dtype(meta: Meta) -> torch.dtype:
     """What torch promotes the op's first two arguments to."""
     first, second, *_ = meta.args.values()
@@ -78,7 +86,7 @@ def unary(
 ) -> ttnn.Tensor:
     """Call a ttnn function in the output's dtype."""
     x = cast(x, computing_dtype(meta, meta.outputs[0].dtype))
-    return cast(function(x, *args, **options), meta.dtype)
+    return stored(function(x, *args, **options), meta)
 
 
 def binary(
@@ -88,7 +96,7 @@ def binary(
     dtype = computing_dtype(meta, torch.promote_types(common_dtype(meta), meta.outputs[0].dtype))
     if not isinstance(x, ttnn.Tensor):
         x = filled([], x, dtype, device)  # ttnn takes a scalar only in second place
-    return cast(function(*promoted(meta, dtype, x, y), **options), meta.dtype)
+    return stored(function(*promoted(meta, dtype, x, y), **options), meta)
 
 
 def truth(x: ttnn.Tensor, dtype: torch.dtype) -> ttnn.Tensor:

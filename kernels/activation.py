@@ -7,8 +7,8 @@ import ttnn
 
 from opvary import Decline, Meta, decomposed, kernel
 
-from ._movement import permuted, reshaped, sliced
-from ._promotion import broadcast, cast, promoted
+from ._movement import cast, permuted, reshaped, sliced
+from ._promotion import broadcast, promoted
 
 # By op: ttnn's function, and its names for the op's scalars.
 _ACTIVATIONS = {

@@ -8,7 +8,8 @@ import ttnn
 
 from opvary import Meta, kernel
 
-from ._promotion import Operand, binary, cast, computing_dtype, is_float, number, promoted
+from ._movement import cast
+from ._promotion import Operand, binary, computing_dtype, is_float, number, promoted
 
 # By op: its overloads, and ttnn's function.
 _BINARY = {

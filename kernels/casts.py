@@ -7,11 +7,14 @@ import ttnn
 
 from opvary import Meta, kernel
 
-from ._promotion import Operand, broadcast, cast, filled, truth
+from ._movement import cast
+from ._promotion import Operand, broadcast, filled, stored, truth
 
 
 def _converted(x: ttnn.Tensor, source: torch.dtype, meta: Meta) -> ttnn.Tensor:
-    return truth(x, source) if meta.outputs[0].dtype == torch.bool else cast(x, meta.dtype)
+    if meta.outputs[0].dtype == torch.bool:
+        return truth(x, source)
+    return cast(x, meta.dtype) if source == meta.outputs[0].dtype else stored(x, meta)
 
 
 # Whether a copy blocks means nothing to its values.

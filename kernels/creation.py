@@ -8,7 +8,8 @@ import ttnn
 
 from opvary import Meta, decomposed, kernel
 
-from ._promotion import cast, computing_dtype, filled, number
+from ._movement import cast
+from ._promotion import computing_dtype, filled, number
 
 _CONSTANTS = {0: "zeros zeros_like new_zeros zero", 1: "ones ones_like new_ones"}
 # By op: the argument that holds the value.

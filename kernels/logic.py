@@ -8,7 +8,8 @@ import ttnn
 
 from opvary import Meta, decomposed, kernel
 
-from ._promotion import Operand, binary, cast, common_dtype, computing_dtype, is_float, promoted, truth
+from ._movement import cast
+from ._promotion import Operand, binary, common_dtype, computing_dtype, is_float, promoted, stored, truth
 
 _COMPARISONS = "eq ne gt ge lt le"
 # By op: what it says of any integer.
@@ -75,7 +76,7 @@ kernel("aten.logical_not.default")(_logical_kernel(ttnn.logical_not))
 def bitwise_not(x: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
     if meta.outputs[0].dtype == torch.bool:
         return ttnn.logical_not(x)
-    return cast(ttnn.bitwise_not(cast(x, ttnn.int32)), meta.dtype)
+    return stored(ttnn.bitwise_not(cast(x, ttnn.int32)), meta)
 
 
 @kernel("aten.signbit.default")

@@ -7,8 +7,8 @@ import ttnn
 
 from opvary import Decline, Meta, kernel
 
-from ._movement import reshaped, rows
-from ._promotion import broadcast, cast, filled
+from ._movement import cast, reshaped, rows
+from ._promotion import broadcast, filled
 
 _SEED = 1  # so that a case can be repeated: with 0, ttnn picks a seed itself
 

@@ -43,6 +43,8 @@ def run(tmp_path_factory):
         call("add.Tensor", self=WHOLE, other=0.5),
         call("add.Tensor", self=MASK, other=MASK),
         call("sub.Tensor", self=WHOLE, other=WHOLE, alpha=3),
+        call("mul.Tensor", self=tensor(5, 33, dtype="int8"), other=tensor(33, dtype="int8")),
+        call("neg", self=tensor(5, 33, dtype="uint8")),
         call("rsub.Scalar", self=X, other=1, alpha=2),
         call("mul.Tensor", self=X, other=tensor(dtype="float32")),
         call("mul.Tensor", self=tensor(2, 1, 2, 1, 2, 1, 5), other=tensor(3, 1, 3, 1, 4, 1)),
