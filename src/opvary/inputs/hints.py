@@ -37,7 +37,8 @@ def _list_index(kind: str) -> Rule:
         if indices[place].dtype in ("bool", "uint8"):
             return Values("uniform", (0, 1 if indices[place].dtype == "bool" else 2))
         dim = sum(len(index.shape) if index and index.dtype == "bool" else 1 for index in indices[:place])
-        return Values(kind, (0, args["self"].shape[dim]))
+        # Values that are added may share a place.
+        return Values("uniform" if args.get("accumulate") else kind, (0, args["self"].shape[dim]))
 
     return rule
 
