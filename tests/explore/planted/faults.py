@@ -1,7 +1,6 @@
 """Kernels with faults planted in them, most of which replaying real variations does not show."""
 
 import os
-import time
 
 import ttnn
 
@@ -45,10 +44,3 @@ def has_a_gain_and_fails_in_row_major(x):
 @kernel("aten.amax.default")
 def starts_from_zero(x, dim, keepdim):
     return ttnn.relu(ttnn.max(x, dim or None, keepdim))
-
-
-@kernel("aten.sigmoid.default")
-def hangs_on_one_row(x):
-    if list(x.shape)[-2:] == [1, 1]:
-        time.sleep(60)
-    return ttnn.sigmoid(x)

@@ -36,8 +36,8 @@ _CONSTRAINTS: dict[tuple[str, str], tuple[Any, ...]] = {
     ("view", "dtype"): (),
 }
 # These follow from the tensors' sizes, or say nothing of the result.
-_FIXED = {*SHAPE_ARGUMENTS, "N", "C", "HxW", "groups", "num_weights", "scales_h", "scales_w"}
-_FIXED |= {"scales", "scales_d", "output_mask", "momentum", "implicit", "sparse", "sparse_grad"}
+FIXED = {*SHAPE_ARGUMENTS, "N", "C", "HxW", "groups", "num_weights", "scales_h", "scales_w"}
+FIXED |= {"scales", "scales_d", "output_mask", "momentum", "implicit", "sparse", "sparse_grad"}
 
 
 def alternatives(variation: Variation, seeds: Sequence[Variation]) -> dict[str, list[Any]]:
@@ -46,7 +46,7 @@ def alternatives(variation: Variation, seeds: Sequence[Variation]) -> dict[str, 
     found = {}
     for name, value in schema.filled(variation.args).items():
         parameter = schema.parameters[name]
-        if parameter.is_placement or name in _FIXED or parameter.kind in ("MemoryFormat", "Layout"):
+        if parameter.is_placement or name in FIXED or parameter.kind in ("MemoryFormat", "Layout"):
             continue
         others = list(_CONSTRAINTS.get((stem_of(variation.op), name), ()))
         if any(tensors_in(value)):

@@ -14,7 +14,7 @@ from opvary.triage.explore.cases import operands
 from opvary.triage.explore.elements import GROSS, SMALLEST_NORMAL, Elements, beyond, differs, stuck_at
 from opvary.triage.explore.symptom import Symptom
 from opvary.triage.explore.values import tensors_of
-from opvary.verdict import Reference, judge
+from opvary.verdict import Reference, Verdict, judge
 from opvary.verdict.reference import wide_outputs, widened
 
 # A refusal that no check of ttnn's meant to give.
@@ -22,6 +22,7 @@ _ACCIDENT = re.compile(
     r"build failed|failed to generate binaries|compile failure|_M_range_check|map::at|bad.(optional|variant)",
     re.IGNORECASE,
 )
+_CLEARLY_OVER = 1.5
 _MATRIX_STEP = 2.0**-10  # the matrix unit reads no more of a float32
 
 
@@ -47,7 +48,9 @@ def symptoms(trial: Trial, *, elementwise: bool, ordinary: bool) -> list[Symptom
         return list(_of_whole(trial, reference, outputs, ordinary))
     elements = Elements(reference, outputs[0])
     found = list(elements.symptoms(ordinary=ordinary))
-    is_diffuse = ordinary and not found and trial.verdict.figures and not elements.is_exact
+    is_diffuse = (
+        ordinary and not found and not elements.is_exact and re.match("gain|relative", result.message)
+    )
     return list(_of_whole(trial, reference, outputs, ordinary)) if is_diffuse else found
 
 
@@ -84,7 +87,7 @@ def _of_whole(
             return
         is_blown = bool((~got.isfinite() & rounded.isfinite()).any())
         is_hidden = region == kinds.INFINITE and bool((got.isfinite() & exact.isnan()).any())
-        yield Symptom(kinds.WRONG, region, "a number for NaN" if is_hidden else "", int(is_blown), stuck)
+        yield Symptom(kinds.WRONG, region, "a number in place of NaN" if is_hidden else "", is_blown, stuck)
         return
     error = (got.double() - exact).nan_to_num(0, 0, 0)
     if not ordinary and error.norm() <= 2 * _sensitivity(reference, verdict.position):
@@ -92,8 +95,21 @@ def _of_whole(
     is_gross = max(verdict.figures.rel_l2 or 0, verdict.worst.get("error", 0) / 2) > GROSS
     if is_gross:
         yield Symptom(kinds.WRONG, region, stuck=stuck)
-    else:
+    elif region != kinds.INFINITE and not _is_marginal(verdict):
         yield Symptom(kinds.INACCURATE, region and kinds.CHOSEN)
+
+
+def _is_marginal(verdict: Verdict) -> bool:
+    """Among thousands of sound cases, a few go just over a budget by chance."""
+    figures, budget = verdict.figures, verdict.budget
+    if not figures or not budget or not re.match(r"(output \d+: )?(gain|relative|worst)", verdict.message):
+        return False
+    shares = (
+        abs((figures.gain or 1) - 1) / budget.gain,
+        (figures.rel_l2 or 0) / budget.rel_l2,
+        verdict.worst.get("error", 0) / budget.worst,
+    )
+    return max(shares) < _CLEARLY_OVER
 
 
 def _has_no_answer(reference: Reference) -> bool:

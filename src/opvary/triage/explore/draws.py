@@ -18,7 +18,7 @@ from opvary.triage.explore.values import chosen, free_operands, notable, regimes
 from opvary.variation import FLOAT_DTYPES, Values, Variation
 
 _T = TypeVar("_T")
-_BATCH = 40
+_BATCH = 12
 _SCALES = st.sampled_from([1, 0.125, 4, 30, 1e3, 1e-3, 1e6])
 _OFFSETS = st.sampled_from([0, -4, 4, 16, -16, 64, -100, 100, -1e4, 1e4])
 

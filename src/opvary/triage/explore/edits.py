@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from opvary.arithmetic.compute import HIGHEST
 from opvary.catalog import schema_of
 from opvary.runner.options import flags_for
-from opvary.triage.explore.arguments import alternatives
+from opvary.triage.explore.arguments import FIXED, alternatives
 from opvary.triage.explore.cases import Edit, Operand, operands, with_tensors
 from opvary.triage.explore.seeds import is_in_tile
 from opvary.triage.mutation import Size, resized, sizes
 from opvary.triage.slots import reshaped
-from opvary.variation import FLOAT_DTYPES, Settings, Variation
+from opvary.variation import FLOAT_DTYPES, Settings, Variation, tensors_in
 from opvary.variation.tensor import MEMORIES
 
 _T = TypeVar("_T")
@@ -137,14 +137,20 @@ def paddings(variation: Variation) -> list[Edit]:
     return [Edit("padding", f"tile padding that holds {it}", partial(poisoned, it)) for it in useful]
 
 
-def earlier_calls(variation: Variation, seeds: Sequence[Variation]) -> list[Edit]:
-    """A call just before, that fills the program cache: with other buffers, or with one other argument too."""
-    filled = schema_of(variation.op, variation.schema).filled(variation.args)
-    others = [
-        [after_call({name: it}) for it in values[:2] if it is not None and filled[name] is not None]
-        for name, values in alternatives(variation, seeds).items()
-    ]
-    return [after_call({}), *interleaved(others)]
+def earlier_call(variation: Variation, base: Variation) -> Edit:
+    """A call just before, which fills the program cache. The base's arguments have been compiled already."""
+    return after_call(other_arguments(variation, base.args))
+
+
+def other_arguments(variation: Variation, args: dict[str, Any]) -> dict[str, Any]:
+    """Those of `args` that differ from the variation's, but for tensors and sizes."""
+    schema = schema_of(variation.op, variation.schema)
+    own = schema.filled(variation.args)
+    return {
+        name: value
+        for name, value in schema.filled(args).items()
+        if value != own[name] and name not in FIXED and not any(tensors_in([value, own[name]]))
+    }
 
 
 def after_call(args: dict[str, Any]) -> Edit:

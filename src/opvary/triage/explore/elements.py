@@ -19,7 +19,10 @@ from opvary.verdict.reference import wide_outputs, widened
 
 SMALLEST_NORMAL = 2.0**-126
 GROSS = 0.25  # a relative error beyond this is no matter of precision
-_NUDGE = 2.0**-20
+_NUDGE = 2.0**-36
+_FLOAT32_STEP = 2.0**-20  # a few ulps
+_MILD = 16
+_EXTREME = 32  # as a power of two, up or down
 _NEGLIGIBLE = 2.0**-6  # for functions, whose results near zero are right in absolute terms only
 
 
@@ -51,7 +54,7 @@ class Elements:
         self.rounded = exact.to(dtype).double().flatten()
         self.is_exact = reference.kind == "exact" or not dtype.is_floating_point
         is_narrow = torch.bfloat16 in (dtype, *(tensor.dtype for tensor in self.tensors.values()))
-        self._step = 2.0**-8 if is_narrow else 2.0**-20
+        self._step = 2.0**-8 if is_narrow else _FLOAT32_STEP
         self._budget = (
             0.0
             if self.is_exact
@@ -79,7 +82,11 @@ class Elements:
     def _over(self, got: torch.Tensor, share: float, floor: Any, step: float) -> torch.Tensor:
         if self.is_exact:
             return differs(got, self.rounded)
-        allowed = share * self.exact.abs() + floor + 2 * step * self._slope + SMALLEST_NORMAL
+        # However steep the op is, its result stays in its range, as a remainder stays below its divisor.
+        reach = torch.maximum(self.exact.abs(), self.inputs.abs().amin(0)).clamp(min=1)
+        allowed = (
+            share * self.exact.abs() + floor + 2 * torch.fmin(step * self._slope, reach) + SMALLEST_NORMAL
+        )
         is_special = ~(got.isfinite() & self.rounded.isfinite())
         return torch.where(is_special, differs(got, self.rounded), (got - self.exact).abs() > allowed)
 
@@ -91,7 +98,7 @@ class Elements:
     def gross(self) -> torch.Tensor:
         is_function = self.reference.kind in ("function", "activation")
         floor = 0 if self.reference.kind in ("basic", "fill") else _NEGLIGIBLE
-        return self._over(self.got, GROSS, floor, _NUDGE if is_function else self._step)
+        return self._over(self.got, GROSS, floor, _FLOAT32_STEP if is_function else self._step)
 
     @cached_property
     def bad(self) -> torch.Tensor:
@@ -103,6 +110,12 @@ class Elements:
             wrong &= ~self._inaccurate(_first(call.outputs()))
             share_of_largest = self.exact.abs() / torch.finfo(self.dtype).max
             wrong &= ~((share_of_largest > 0.5) & (share_of_largest < 2))
+            if len(self.inputs) == 1:  # torch's gelu(-inf) is NaN only by accident: the limit is as good
+                limits = widened(call, torch.float64).with_tensors(
+                    lambda it: it.clamp(-1e100, 1e100) if it.is_floating_point() else it
+                )
+                is_limit = self.got == _first(wide_outputs(limits)).to(self.dtype)
+                wrong &= ~(self.inputs[0].isinf() & self.exact.isnan() & is_limit)
         elif self.dtype != torch.bool and not self.dtype.is_floating_point:
             wrong &= ~beyond(self.exact, self.dtype)
             with suppress(RuntimeError, TypeError):  # an op that only integers have
@@ -116,22 +129,40 @@ class Elements:
                 wrong &= ~beyond(_first(unbounded.outputs()), self.dtype)
         return wrong
 
+    def _depends_on_flushing(self) -> torch.Tensor:
+        def flushed(tensor: torch.Tensor) -> torch.Tensor:
+            return (
+                tensor.masked_fill(tensor.abs() < SMALLEST_NORMAL, 0)
+                if tensor.is_floating_point()
+                else tensor
+            )
+
+        try:
+            return self._inaccurate(_first(self.reference.call.with_tensors(flushed).outputs()))
+        except RuntimeError:  # torch takes no zero there
+            return torch.ones_like(self.bad)
+
     def symptoms(self, *, ordinary: bool) -> Iterator[Symptom]:
         """With `ordinary` values there is one at most, beside the known kinds."""
-        left, inputs, size = self.bad.clone(), self.inputs, self.largest.abs()
+        left, inputs = self.bad.clone(), self.inputs
         if not left.any():
             return
-        underflows = (self.exact.abs() < 64 * SMALLEST_NORMAL) & (self.got == 0)
+        is_huge = (
+            self.largest.abs() > 1 / SMALLEST_NORMAL
+        ) & self.largest.isfinite()  # its reciprocal is subnormal
+        underflows = (self.got == 0) & (
+            (self.exact.abs() < 64 * SMALLEST_NORMAL) | (is_huge & (len(inputs) > 1))
+        )
+        subnormal = ((inputs != 0) & (inputs.abs() < SMALLEST_NORMAL)).any(0)
+        negative_zero = ((inputs == 0) & inputs.signbit()).any(0)
+        # Where such an input changes nothing, or stands beside an extreme one, the fault is the other input's.
+        left &= ~(subnormal | negative_zero) | self._depends_on_flushing()
+        left &= ~(inputs.isinf().any(0) & (inputs.nan_to_num(0, 0, 0).abs() > _MILD).any(0))
         groups: list[tuple[torch.Tensor, str, str | None, str]] = [
             (self.rounded.isnan() & self.got.isinf(), kinds.NAN_TO_INF, kinds.CHOSEN, ""),
             (inputs.isnan().any(0), kinds.NAN_LOST, kinds.CHOSEN, ""),
-            (
-                ((inputs != 0) & (inputs.abs() < SMALLEST_NORMAL)).any(0) | underflows,
-                kinds.FLUSHED,
-                kinds.CHOSEN,
-                "",
-            ),
-            (((inputs == 0) & inputs.signbit()).any(0), kinds.SIGNED_ZERO, kinds.CHOSEN, ""),
+            (subnormal | underflows, kinds.FLUSHED, kinds.CHOSEN, ""),
+            (negative_zero, kinds.SIGNED_ZERO, kinds.CHOSEN, ""),
         ]
         floats = inputs[[tensor.dtype != torch.bool for tensor in self.tensors.values()]]
         if ordinary:
@@ -141,8 +172,8 @@ class Elements:
             groups += [
                 (self.gross & inputs.isinf().any(0), kinds.WRONG, kinds.INFINITE, ""),
                 (self.rounded.isnan(), kinds.WRONG, kinds.UNDEFINED, ""),
-                (self.gross & (size >= 1) & (self.largest < 0), kinds.WRONG, kinds.LARGE, "negative"),
-                (self.gross & (size >= 1), kinds.WRONG, kinds.LARGE, "positive"),
+                (self.gross & (self.largest >= 1), kinds.WRONG, kinds.LARGE, "positive"),
+                (self.gross & (self.largest <= -1), kinds.WRONG, kinds.LARGE, "negative"),
                 (self.gross & (floats == 0).all(0), kinds.WRONG, kinds.ZERO, ""),
                 (self.gross, kinds.WRONG, kinds.SMALL, ""),
                 (left, kinds.INACCURATE, kinds.CHOSEN, ""),
@@ -164,7 +195,12 @@ class Elements:
         distance = inputs.abs().log2().abs().nan_to_num(150, 150).masked_fill(inputs == 0, 8).sum(0)
         error = ((got - exact).abs() / exact.abs()).nan_to_num(1, 1).clamp(max=1)
         odd_nans = (inputs.isnan() & inputs.signbit()).any(0)  # a variation can spell only the plain one
-        score = 1000 * (blown.double() - odd_nans.double()) + 8 * error.log2().clamp(min=-30) - distance
+        is_extreme = (inputs.abs().log2().abs().nan_to_num(0, 0, 0) > _EXTREME).any(0)
+        score = (
+            1000 * (blown.double() - 2 * is_extreme - 4 * odd_nans)
+            + 8 * error.log2().clamp(min=-30)
+            - distance
+        )
         at = int((score - 6 * sum(digits for _, digits in spelled)).argmax())
         pin = {
             operand: float(f"{float(numbers[at]):.9g}") if dtype.is_floating_point else int(numbers[at])
@@ -176,7 +212,18 @@ class Elements:
             extent += f", with inputs from {float(largest.min()):.4g} to {float(largest.max()):.4g}"
         size = float(largest.abs().min())
         share = len(got) / len(places)
-        return Symptom(group, region, sign, int(blown[at]), stuck_at(got), pin, size, share, extent)
+        return Symptom(
+            group,
+            region,
+            sign,
+            bool(blown[at]),
+            stuck_at(got),
+            pin,
+            size,
+            share,
+            extent,
+            bool(is_extreme[at]),
+        )
 
 
 def _first(outputs: list[Any]) -> torch.Tensor:

@@ -22,6 +22,7 @@ _CONDITIONS = {
     "before": "on a second call",
 }
 RANKS = ("stops the device", "ordinary values", "chosen values", "special values", "accuracy", "known kind")
+_LARGE = 16
 _MIRRORED = 4  # a fault that starts at such like sizes on both sides of zero is one fault
 Cause = frozenset[tuple[str, str]]
 
@@ -51,7 +52,9 @@ class Finding:
         tests = (
             symptom.group in ("crash", "hang"),
             symptom.region is None,
-            symptom.group == kinds.WRONG and symptom.region not in (kinds.INFINITE, kinds.UNDEFINED),
+            symptom.group == kinds.WRONG
+            and symptom.region not in (kinds.INFINITE, kinds.UNDEFINED)
+            and not symptom.extreme,
             symptom.group == kinds.WRONG,
             not self.is_known,
         )
@@ -63,16 +66,16 @@ class Finding:
         if self.is_known:
             return symptom.group
         what = (
-            "inf or NaN in place of a number"
-            if symptom.severity
-            else _STOPS.get(symptom.group, symptom.group)
+            "inf or NaN in place of a number" if symptom.blown else _STOPS.get(symptom.group, symptom.group)
         )
         if symptom.region is None:
             causes = [_CONDITIONS[kind].format(it) for kind, it in sorted(_roots(causes_of(self.case)))]
             causes = causes or ["at some sizes"] * self.case.has("shape")
             return " ".join([what, ", ".join(causes)]).strip()
+        if symptom.extreme and symptom.region in (kinds.LARGE, kinds.SMALL):
+            return f"{what} for inputs of extreme size"
         if symptom.region == kinds.LARGE and symptom.cause:
-            return f"{what} for {symptom.cause} inputs of size {symptom.size:.3g} or more"
+            return f"{what} for {'large ' * (symptom.size >= _LARGE)}{symptom.cause} inputs"
         return f"{symptom.cause or what} for {symptom.region}"
 
     @property
@@ -115,14 +118,18 @@ def _is_same(finding: Finding, symptom: Symptom, case: Case, is_reduced: bool) -
         return old.group == symptom.group
     if functional_form(finding.case.base.op) != functional_form(case.base.op):
         return False
-    if symptom.group in _STOPS:
+    if symptom.group in _STOPS or finding.is_known:
         return old == symptom
     if symptom.region is not None:
         is_mirror = 0 < old.size / _MIRRORED <= symptom.size <= old.size * _MIRRORED
         if old == symptom or (is_mirror and replace(old, cause=symptom.cause) == symptom):
             return True
+        if old.group == symptom.group == kinds.WRONG and old.extreme and symptom.extreme:
+            return True
+        if old.group == symptom.group == kinds.INACCURATE:
+            return causes_of(finding.case) <= causes_of(case)
         # A limit or a wrong starting value gives the same number for inputs of several kinds.
-        is_alike = old.region is not None and old.group == symptom.group == kinds.WRONG
+        is_alike = old.region is not None and (old.group == symptom.group or symptom.stuck != 0)
         return is_alike and symptom.stuck is not None and old.stuck == symptom.stuck
     if old.region is not None or not is_reduced:
         return False

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from opvary.catalog import schema_of
 from opvary.runner.trial import Trial
 from opvary.triage.explore import edits, values
 from opvary.triage.explore.bench import Bench, Seen
@@ -18,7 +17,7 @@ from opvary.triage.shrink import shrink
 from opvary.variation import Variation, tensors_in
 
 _ONE_ROW = edits.same_shape(1, 32)
-_SHRINK_ATTEMPTS = 12
+_SHRINK_ATTEMPTS = 20
 _EARLIER_CALLS = 3
 
 
@@ -121,8 +120,7 @@ class Reducer:
 
 def _differences(failed: Variation, history: list[Variation]) -> list[dict[str, object]]:
     """The other arguments of earlier calls: first those on the same shapes, and of them the oldest."""
-    schema = schema_of(failed.op, failed.schema)
-    own, found = schema.filled(failed.args), {}
+    found = {}
 
     def has_other_shapes(variation: Variation) -> bool:
         return [it.shape for it in operands(variation).values()] != [
@@ -131,10 +129,6 @@ def _differences(failed: Variation, history: list[Variation]) -> list[dict[str, 
 
     for earlier in sorted((it for it in history if it.op == failed.op), key=has_other_shapes):
         for args in (earlier.args | (earlier.before or {}), earlier.args):
-            differing = {
-                name: value
-                for name, value in schema.filled(args).items()
-                if value != own[name] and not any(tensors_in([value, own[name]]))
-            }
+            differing = edits.other_arguments(failed, args)
             found[repr(differing)] = differing
     return sorted(found.values(), key=lambda args: not args)

@@ -57,7 +57,7 @@ class Schedule:
         real = [Case(seed) for seed in self._chosen[:_FEW]]
         mixed = self._mixed()
         for number, case in enumerate(edits.interleaved([*singles, others + real]), 1):
-            yield Form(case, thorough=self.elementwise or not case.edits)
+            yield Form(case, thorough=not case.edits)
             if number % _SINGLES_PER_DRAW == 0 and number > len(singles) and (form := next(mixed, None)):
                 yield form
         yield from mixed
@@ -87,8 +87,10 @@ class Schedule:
 
     def values_for(self, form: Form, variation: Variation) -> Iterator[Edit]:
         if self.elementwise:
-            yield from values.sweeps(variation) if _SWEPT in form.case.edits else ()
             yield values.notable(variation)
+            if _SWEPT in form.case.edits:
+                yield from values.sweeps(variation)
+                return
         else:
             first, *rest = values.regimes(variation) or [[]]
             yield from first if form.thorough else first[:1]
@@ -100,7 +102,4 @@ class Schedule:
         """What the device holds before the call: in the padding, and in the program cache."""
         if _SWEPT in form.case.edits:
             return []
-        is_base = not form.case.edits
-        earlier = edits.earlier_calls(variation, self._seeds)
-        turn = int(variation.id[-6:]) % len(earlier)
-        return [*edits.paddings(variation), *(earlier[:4] if is_base else earlier[turn : turn + 1])]
+        return [*edits.paddings(variation), edits.earlier_call(variation, form.case.base)]

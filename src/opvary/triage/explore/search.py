@@ -120,6 +120,7 @@ class _Search:
         if not case.edits:
             schedule.working.append(case.base)
         spoilt = {symptom.group for symptom in plain if symptom.region is None}
+        spoilt |= {kinds.INACCURATE} if seen.result.outcome == "imprecise" else set()
         if spoilt - {kinds.INACCURATE} or self._bench.runner.options.target == "dry":
             return True  # whatever else is tried on it, this fault would be the answer
         for edit in (*schedule.values_for(form, variation), *schedule.states_for(form, variation)):

@@ -26,9 +26,15 @@ class Symptom:
     group: str
     region: str | None = None  # None: ordinary values show it
     cause: str = ""  # what else tells it apart: an error's words, or the sign of the input
-    severity: int = field(default=0, compare=False)  # 1: a number became inf or NaN
+    blown: bool = field(default=False, compare=False)  # a number became inf or NaN
     stuck: float | None = field(default=None, compare=False)  # what every wrong element holds
     pin: dict[Operand, Any] | None = field(default=None, compare=False)  # the inputs of one wrong element
     size: float = field(default=0.0, compare=False)  # of the largest of those inputs
     share: float = field(default=1.0, compare=False)  # of the elements
     extent: str = field(default="", compare=False)  # a sentence on all the wrong elements
+    extreme: bool = field(default=False, compare=False)  # it needs inputs that no model has
+
+    @property
+    def severity(self) -> tuple[bool, ...]:
+        """Of two examples of one fault, the greater is reported."""
+        return self.group == WRONG, not self.extreme and self.region != INFINITE, self.blown

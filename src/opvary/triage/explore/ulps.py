@@ -14,7 +14,7 @@ from opvary.triage.explore.values import SWEEP
 
 _LEVELS = ((2.0**16, "65536"), (256, "256"), (16, "16"), (4, "4"), (2, "2"), (1, "1"), (0.5, "0.5"))
 _COLUMNS = 64
-_TICKS = (-3e38, -1e19, -1, -1e-19, 1e-19, 1, 1e19, 3e38)
+_TICKS = (-3e38, -1e19, -1, 0, 1, 1e19, 3e38)
 _TOP = 24  # the plot's ceiling, as a power of two
 _PANEL = (900, 260)
 _MARGIN = 60
@@ -83,7 +83,7 @@ class Sweep:
         axis = ""
         for tick in _TICKS:
             label = f"{tick:g}".replace("e+", "e")
-            axis = f"{axis:<{round(self._place(tick) * (_COLUMNS - len(label))) - 1}} ".lstrip() + label
+            axis = (axis + " " * bool(axis)).ljust(round(self._place(tick) * (_COLUMNS - len(label)))) + label
         return [
             *rows,
             f"{'ulps':>8} +{''.join('-' if it >= 0 else ' ' for it in worst)}",

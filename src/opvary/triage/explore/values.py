@@ -37,12 +37,13 @@ _REGIMES: dict[str, Values] = {
     "a common offset of -200": Values("normal", (-200, 4)),
     "a common offset of 200": Values("normal", (200, 4)),
     "a mask of -1e9": Values("choice", (-1e9,) * 8 + _SOME),
-    "values that are all -3e38": Values("fill", (-3e38,)),
     "values of about 1e-6": Values("normal", (0, 1e-6)),
     "values of about 1e12": Values("normal", (0, 1e12)),
     "a few infinities": Values("choice", ("inf",) + _SOME * 8),
     "a few NaNs": Values("choice", ("nan",) + _SOME * 8),
 }
+# A sum of these overflows in any implementation, so they are only for ops that compare or subtract first.
+_LEAST_MASK = {"values that are all -3e38": Values("fill", (-3e38,))}
 _INTEGER_REGIMES: dict[str, Values] = {
     "integers that are all negative": Values("uniform", (-100, 0)),
     "integers beyond float32's 24 bits": Values("uniform", (2**24, 2**24 + 100)),
@@ -121,9 +122,10 @@ def sweeps(variation: Variation) -> list[Edit]:
 def regimes(variation: Variation) -> list[list[Edit]]:
     """For an op that is not elementwise: for each free tensor, one edit for each kind of values."""
     edits = []
+    floats = _REGIMES | (_LEAST_MASK if kind_of(variation.op, {}) in ("softmax", "exact") else {})
     for operand, tensor in list(free_operands(variation, elementwise=False).items())[:4]:
         table = _BOOL_REGIMES if tensor.dtype == "bool" else _INTEGER_REGIMES
-        table = _REGIMES if tensor.dtype in FLOAT_DTYPES else table
+        table = floats if tensor.dtype in FLOAT_DTYPES else table
         edits.append([chosen(f"{label} in {operand}", {operand: it}) for label, it in table.items()])
     return edits
 

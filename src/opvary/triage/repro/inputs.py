@@ -122,7 +122,9 @@ def _recipe(values: Values, spec: TensorSpec, dtype: torch.dtype, key: str) -> s
     if values.kind == "sweep":
         flat = f"torch.arange({spec.numel}).to(torch.int16).view(torch.bfloat16)"
     elif values.kind == "choice":
-        flat = f"torch.tensor({listed}, dtype=torch.float64)[integers(0, {len(numbers)}, {drawn})]"
+        flat = (
+            f"torch.tensor({listed}, dtype=torch.float64).to({dtype})[integers(0, {len(numbers)}, {drawn})]"
+        )
     elif values.kind not in ("normal", "uniform"):
         return None
     elif dtype.is_floating_point:

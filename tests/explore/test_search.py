@@ -1,0 +1,155 @@
+"""The search, on the model, against kernels with planted faults and against sound ones."""
+
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from harness import call, save_variations, tensor
+
+from opvary.cli import main
+from opvary.errors import UserError
+from opvary.formats.variation_file import load_variations
+from opvary.result import load_run
+from opvary.runner.options import RunOptions
+from opvary.runner.runner import Runner
+from opvary.triage.explore import explore, seeds_for
+from opvary.triage.explore.schedule import Schedule
+from opvary.triage.explore.values import is_elementwise
+
+PLANTED = str(Path(__file__).parent / "planted")
+X = tensor(1, 64, 128)
+LONG = 3600  # so that only the number of cases ends a search
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with Runner(RunOptions(target="model", kernels=(PLANTED,))) as runner:
+        yield runner
+
+
+def faults(runner, seed, cases):
+    """Those of no known kind. Each has failed under its own id in a fresh worker."""
+    done = explore(runner, [seed], LONG, cases=cases)
+    found = [finding for finding in done.findings if not finding.is_known]
+    for finding in found:
+        assert finding.repeats
+        assert finding.trial.result.id == finding.variation.id
+    return found
+
+
+def test_a_kernel_that_reads_padding(runner):
+    seed = call("sum.dim_IntList", self=X, dim=[-1])
+    assert runner.attempt(seed).result.outcome == "pass"
+    (finding,) = [it for it in faults(runner, seed, 56) if it.rank == "ordinary values"]
+    assert finding.title == "wrong values when the tile padding is dirty"
+    assert finding.variation.args["self"].padding is not None
+    assert finding.variation.args["self"].numel <= 32
+
+
+def test_a_scalar_kept_between_cases_is_saved_with_the_call_that_leaves_it(runner):
+    (finding,) = faults(runner, call("leaky_relu", self=X, negative_slope=0.25), 28)
+    assert finding.title == "wrong values on a second call"
+    assert "negative_slope" in finding.variation.before
+    runner.device.renew()
+    assert runner.attempt(finding.variation).result.outcome == "wrong"
+
+
+def test_a_fault_at_many_sizes_is_reported_once(runner):
+    (finding,) = faults(runner, call("neg", self=X), 45)
+    assert finding.title == "wrong values at some sizes"
+    assert finding.variation.args["self"].shape[-1] % 32
+
+
+def test_a_fault_in_every_case_hides_no_other(runner):
+    titles = [finding.title for finding in faults(runner, call("tanh", self=X), 36)]
+    assert titles == ["inaccurate values", "wrong values in row_major layout"]
+
+
+def test_one_wrong_starting_value_is_one_finding_for_all_kinds_of_values(runner):
+    found = faults(runner, call("amax", self=X, dim=[-1]), 22)
+    (finding,) = [it for it in found if it.symptom.group == "wrong values"]
+    assert finding.needs == ["values that are all negative in self"]
+
+
+def test_the_search_goes_on_after_a_crash(runner):
+    crash, limit = faults(runner, call("abs", self=tensor(400, 320)), 45)
+    assert crash.trial.result.outcome == "crash"
+    assert 100_000 < crash.variation.args["self"].numel <= 128_000
+    assert abs(limit.variation.args["self"].values.params[0]) > 4096
+    assert limit.variation.args["self"].shape == (1, 32)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        call("relu", self=X),
+        call("add.Tensor", self=X, other=X),
+        call("permute", self=X, dims=[0, 2, 1]),
+    ],
+    ids=lambda seed: seed.name,
+)
+def test_a_sound_kernel_shows_only_known_kinds(runner, seed):
+    assert faults(runner, seed, 30) == []
+
+
+def test_a_seed_fixes_the_cases():
+    def first_cases(seed):
+        schedule = Schedule([call("softplus", self=X)], seed, settings=False)
+        ids = []
+        for _, form in zip(range(16), schedule.forms(), strict=False):
+            if not form.case.edits:
+                schedule.working.append(form.case.base)
+            if variation := form.case.variation():
+                *_, drawn = schedule.values_for(form, variation)
+                ids += [variation.id, drawn.apply(variation).id]
+        return ids
+
+    first = first_cases(0)
+    assert first == first_cases(0) != first_cases(1)
+
+
+@pytest.mark.parametrize(
+    ("seed", "expected"),
+    [
+        (call("where.self", condition=tensor(8, dtype="bool"), self=tensor(4, 8), other=tensor()), True),
+        (call("_to_copy", self=X, dtype="float32"), True),
+        (call("_softmax", self=X, dim=-1, half_to_float=False), False),
+        (call("flip", self=X, dims=[-1]), False),
+        (call("rand_like", self=X), False),
+    ],
+)
+def test_elementwise_ops_are_told_by_what_they_do(seed, expected):
+    assert is_elementwise(seed) == expected
+
+
+def test_an_op_has_several_names():
+    found = [
+        {it.id for it in seeds_for(name)} for name in ("softmax", "aten._softmax", "aten._softmax.default")
+    ]
+    assert found[0] >= found[1] == found[2] != set()
+    with pytest.raises(UserError, match="did you mean softplus"):
+        seeds_for("softpluss")
+
+
+def test_the_command_saves_findings_a_plot_and_a_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    seeds = save_variations(tmp_path / "seeds.json", [call("abs", self=X)])
+    words = f"explore abs --target model --cases 12 --budget {LONG} -o found.json --plot ulps.svg --report-dir run"
+    assert main([*words.split(), "--variations", str(seeds), "--kernels", PLANTED]) == 1
+    said = capsys.readouterr().out
+    saved = load_variations([tmp_path / "found.json"])
+    assert {it.id: "wrong" for it in saved} == {
+        it.id: it.outcome for it in load_run(tmp_path / "run").results
+    }
+    assert saved[0].id in said and "predicted" in said
+    assert "aten.abs.default in bfloat16: within 1 ulp at 35,332 of 65,024 inputs" in said
+    assert json.loads((tmp_path / "found.json").read_text())["seed"] == 0
+    assert len(ElementTree.parse(tmp_path / "ulps.svg").findall("{*}g")) >= 1
+    assert {path.name for path in tmp_path.iterdir()} == {"seeds.json", "found.json", "ulps.svg", "run"}
+
+
+def test_the_seed_file_is_never_overwritten(tmp_path, capsys):
+    seeds = str(save_variations(tmp_path / "seeds.json", [call("abs", self=X)]))
+    assert main(["explore", "abs", "--variations", seeds, "-o", seeds]) == 2
+    assert "starts from this file" in capsys.readouterr().err
