@@ -25,13 +25,14 @@ _OPEN_PROBES = 12  # where nothing passes yet
 @dataclass(frozen=True)
 class Boundary:
     rule: Rule | None
+    smallest: Result  # of all the failing cases that were run
     failed: int = 0  # new cases that failed as the rule foretold
     passed: int = 0
     nearest_pass: Variation | None = None
 
 
-def find_boundary(group: Group, evidence: Evidence, probes: Probes, smallest: Variation) -> Boundary:
-    search = _Search(group, evidence, probes, smallest)
+def find_boundary(group: Group, evidence: Evidence, probes: Probes, shrunk: Result) -> Boundary:
+    search = _Search(group, evidence, probes, shrunk.variation())
     search.look_for_a_pass()
     rule, outcomes = None, [0, 0]
     while rules := search.rules():
@@ -42,7 +43,11 @@ def find_boundary(group: Group, evidence: Evidence, probes: Probes, smallest: Va
             break
     else:
         rule = None
-    return Boundary(rule, outcomes[True], outcomes[False], search.nearest_pass())
+    failed = [shrunk, *(it for it in probes.failing if it.outcome == shrunk.outcome)]
+    smallest = min(failed, key=lambda it: bulk(it.variation()))
+    return Boundary(
+        rule, smallest, outcomes[True], outcomes[False], search.nearest_pass(smallest.variation())
+    )
 
 
 class _Search:
@@ -148,9 +153,9 @@ class _Search:
                 outcomes[side] += failed is not None
         return True
 
-    def nearest_pass(self) -> Variation | None:
-        cases = [result.variation() for result in self._sides()[1] if result.op == self._smallest.op]
-        return min(cases, key=lambda it: (_distance(self._smallest, it), it.id), default=None)
+    def nearest_pass(self, failing: Variation) -> Variation | None:
+        cases = [result.variation() for result in self._sides()[1] if result.op == failing.op]
+        return min(cases, key=lambda it: (_distance(failing, it), it.id), default=None)
 
 
 def _traits(features: Features) -> set[tuple[object, object, float]]:

@@ -83,22 +83,20 @@ def investigate(
     probes = Probes(runner, attempts, is_alike, evidence.proves_a_pass(group))
     probes.failing.append(example.result)
     smallest = shrink(example, probes.attempt, int(attempts * _SHRINK_SHARE), is_alike).result
+    boundary = None if is_stale or group.unsteady else find_boundary(group, evidence, probes, smallest)
+    smallest = boundary.smallest if boundary else smallest
     finding.smallest = smallest.variation()
-    facts["Smallest case"] = (
-        f"{smallest.op}({wording.arguments_text(smallest)}): {wording.first_line(smallest.message)}"
-    )
-    if is_stale:
-        facts["Boundary"] = (
-            f"it fails after a call that differs in {', '.join(finding.smallest.before or ())}"
-        )
-    elif not group.unsteady:
-        boundary = find_boundary(group, evidence, probes, finding.smallest)
-        finding.rule = (
-            boundary.rule if boundary.failed and boundary.passed else finding.rule and boundary.rule
-        )
+    facts.pop("Boundary", None)
+    if boundary:
+        finding.rule = boundary.rule if finding.rule or (boundary.failed and boundary.passed) else None
         facts["Boundary"] = _boundary_text(boundary, len(probes.failing) - 1)
-        if boundary.nearest_pass:
-            facts["Nearest case that passes"] = str(boundary.nearest_pass)
+    elif finding.smallest.before is not None:
+        changed = ", ".join(finding.smallest.before) or "its values"
+        facts["Boundary"] = f"it fails after a call that differs in {changed}"
+    said = wording.first_line(smallest.message)
+    facts["Smallest case"] = f"{smallest.op}({wording.arguments_text(smallest)}): {said}"
+    if boundary and boundary.nearest_pass:
+        facts["Nearest case that passes"] = str(boundary.nearest_pass)
     if patterns and not is_stale:
         facts["Precision or bug"] = precision_or_bug(example, runner)
     if witness:

@@ -85,7 +85,7 @@ def rungs() -> list[Rung]:
             [case("add.Tensor", self=whole, other=whole)],
         ),
         Rung("reductions", base, reductions),
-        Rung("softmax", ("elementwise", "reductions"), [softmax(ragged)]),
+        Rung("softmax", ("elementwise", "reductions"), [softmax(tensor(1, 1, 1, 64))]),
         Rung("products", base, products),
         Rung("convolution", ("data movement", "products"), [convolution(tensor(1, 32, 8, 8), 32, 3)]),
     ]

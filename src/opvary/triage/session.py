@@ -37,8 +37,10 @@ def options_for(run: Run, given: dict[str, Any]) -> RunOptions:
     own = {name: stored[name] for name in _INHERITED if stored.get(name) is not None}
     if isinstance(params := stored.get("device_params"), dict):
         own["device_param"] = [f"{key}={value}" for key, value in params.items()]
+    params = own.get("device_param", [])
     names = {field.name for field in fields(RunOptions)}
     own |= {name: it for name, it in given.items() if name in names and it is not None and it is not False}
+    own["device_param"] = [*params, *(given.get("device_param") or ())]
     try:
         return msgspec.convert({"target": run.info.target, **own}, RunOptions)
     except msgspec.ValidationError as error:
@@ -76,7 +78,12 @@ def investigated_findings(
         observe(failures, runner)
         for rank, finding in enumerate(_findings(run, failures, evidence)):
             if rank < top and finding.group.outcome not in ("no_kernel", "incomplete", "not_run"):
-                investigate(finding, evidence, runner, attempts, witness)
+                try:
+                    investigate(finding, evidence, runner, attempts, witness)
+                except UserError:
+                    raise
+                except Exception as error:  # a fault of ours must cost one group's details, not the rest
+                    finding.facts["Cut short"] = f"opvary failed: {type(error).__name__}: {error}"
             yield finding
 
 

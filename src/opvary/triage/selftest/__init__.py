@@ -1,0 +1,1 @@
+"""Putting the verdict itself to the test, beside two common checks."""
