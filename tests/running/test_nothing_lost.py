@@ -42,7 +42,11 @@ def words(tmp_path, monkeypatch):
 
 def start(*words, **variables):
     return subprocess.Popen(
-        [*OPVARY, *words], env=os.environ | variables, stdout=subprocess.DEVNULL, start_new_session=True
+        [*OPVARY, *words],
+        env=os.environ | variables,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     )
 
 
