@@ -159,6 +159,8 @@ def test_nothing_is_predicted_where_the_model_is_not_known_to_hold():
     assert predict("convolution", convolution((1, 4, 4, 4, 4), (4, 4, 3, 3, 3)), Compute()) is None
     assert predict(*CALLS["grouped"], Compute(packer_l1_accumulate=True)) is None
     assert predict("convolution", convolution((1, 8, 20), (8, 1, 5), groups=8), Compute()) is None
+    assert predict("convolution", convolution((1, 256, 8, 8), (32, 256, 7, 7)), Compute()) is None
+    assert predict("convolution", convolution((1, 3, 64, 64), (32, 3, 11, 11)), Compute()) is None
     on_a_grid = {"self": normal(64, 8192), "mat2": normal(8192, 64)}
     assert predict("mm", on_a_grid, default_compute("mm", "bfloat16")) is None
     assert predict("mm", {"self": normal(4, 4), "mat2": normal(4, 4).float()}, Compute()) is None

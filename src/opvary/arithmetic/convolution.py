@@ -36,7 +36,9 @@ class Convolution:
     ) -> Convolution:
         """`image` is channels-last; `padding` is top, bottom, left, right."""
         top, bottom, left, right = padding
-        spare = -weight.shape[1] % _CHANNEL_ALIGNMENT if groups == 1 else 0
+        # ttnn folds patches that do not overlap into channels, and so fills none up.
+        is_folded = tuple(stride) == weight.shape[2:] and min(stride) > 1
+        spare = -weight.shape[1] % _CHANNEL_ALIGNMENT if groups == 1 and not is_folded else 0
         windows = pad(image, (0, spare, left, right, top, bottom)).contiguous()
         for dim, size, step, gap in zip((1, 2), weight.shape[2:], stride, dilation, strict=True):
             windows = windows.unfold(dim, (size - 1) * gap + 1, step)[..., ::gap]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,11 @@ _SAMPLE_CHANNELS = 32
 _SAMPLE_BATCHES = 8
 # Beyond this many terms, how a product is split over a grid of cores moves its gain, and grids differ.
 _TERMS_ON_ANY_GRID = 4096
+# ttnn deals the channels of a small image out to many cores, whose partly filled tiles add up to a
+# seventh to the drift. Up to this many terms, that is less than the verdict's margin.
+_SMALL_IMAGE, _TERMS_UNDER_ANY_SHARDING = 256, 4608
+# How ttnn fills up a few channels varies with its layout, which tells only in a larger window than this.
+_WHOLE_LANE, _SMALL_WINDOW = 16, 16
 _PRODUCT_OPERANDS = {
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),
@@ -55,7 +61,9 @@ def _convolution(args: dict[str, Any], compute: Compute) -> Prediction | None:
         return None
     if image.ndim == 3:
         image, weight = image.unsqueeze(2), weight.unsqueeze(2)
-    if image.shape[2] == weight.shape[2] == weight.shape[1] == 1:  # depthwise along a line has its own kernels
+    if (
+        image.shape[2] == weight.shape[2] == weight.shape[1] == 1
+    ):  # depthwise along a line has its own kernels
         return None
 
     def pair(name: str, neutral: int) -> list[int]:
@@ -69,7 +77,12 @@ def _convolution(args: dict[str, Any], compute: Compute) -> Prediction | None:
         convolution = Convolution.transposed(*operands, *geometry, pair("output_padding", 0))
     else:
         convolution = Convolution.of(*operands, *geometry)
-    width = len(convolution.weight)
+    width, channels_each, *window = convolution.weight.shape
+    terms = channels_each * math.prod(window)
+    if convolution.positions < _SMALL_IMAGE and terms > _TERMS_UNDER_ANY_SHARDING:
+        return None
+    if groups == 1 and channels_each % _WHOLE_LANE and math.prod(window) > _SMALL_WINDOW:
+        return None
     channels = _spread_over(width, max(_SAMPLE_CHANNELS, _SAMPLE_OUTPUTS // convolution.positions))
     positions = _spread_over(convolution.positions, _SAMPLE_OUTPUTS // len(channels))[:, None]
     plane = convolution.positions // len(image)

@@ -18,7 +18,7 @@ def keep_mantissa(values: torch.Tensor, bits: int) -> torch.Tensor:
     return (values.float().contiguous().view(torch.int32) & -(1 << (23 - bits))).view(torch.float32)
 
 
-def to_bfloat8_b(values: torch.Tensor) -> torch.Tensor:
+def to_bfloat8_b(values: torch.Tensor, *, ties_away: bool = False) -> torch.Tensor:
     """Seven bits of magnitude each, under one exponent for 16 neighbours in a row. Returns bfloat16."""
     if values.numel() == 0:
         return values.bfloat16()
@@ -27,5 +27,6 @@ def to_bfloat8_b(values: torch.Tensor) -> torch.Tensor:
     blocks = torch.nn.functional.pad(rows, (0, -width % _BLOCK)).reshape(len(rows), -1, _BLOCK)
     largest = blocks.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
     step = keep_mantissa(largest, 0).clamp_min(2.0**-120) / 64
-    rounded = torch.where(blocks.isfinite(), (blocks / step).round().clamp(-127, 127) * step, blocks)
+    steps = (blocks / step + blocks.sign() / 2).trunc() if ties_away else (blocks / step).round()
+    rounded = torch.where(blocks.isfinite(), steps.clamp(-127, 127) * step, blocks)
     return rounded.reshape(len(rows), -1)[:, :width].reshape(values.shape).bfloat16()
