@@ -25,9 +25,12 @@ _EMPTY = (
 )
 
 
-def _fill_kernel(value_of: Callable[[Meta], float]) -> Callable[..., ttnn.Tensor]:
+def _fill_kernel(source: int | str) -> Callable[..., ttnn.Tensor]:
+    """`source` is the value itself, or the name of the argument that holds it."""
+
     def run(x: Any, *options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
-        value = bool(value_of(meta)) if meta.outputs[0].dtype == torch.bool else value_of(meta)
+        value = meta.args[source] if isinstance(source, str) else source
+        value = bool(value) if meta.outputs[0].dtype == torch.bool else value
         if isinstance(x, ttnn.Tensor) and "size" not in meta.args:
             return ttnn.full_like(x, number(value, meta.dtype), dtype=meta.dtype)
         return filled(meta.shape, value, meta.dtype, device)
@@ -36,11 +39,9 @@ def _fill_kernel(value_of: Callable[[Meta], float]) -> Callable[..., ttnn.Tensor
 
 
 for _value, _names in _CONSTANTS.items():
-    kernel(*(f"aten.{name}.default" for name in _names.split()))(
-        _fill_kernel(lambda meta, value=_value: value)
-    )
+    kernel(*(f"aten.{name}.default" for name in _names.split()))(_fill_kernel(_value))
 for _op, _argument in _FILLS.items():
-    kernel(f"aten.{_op}")(_fill_kernel(lambda meta, argument=_argument: meta.args[argument]))
+    kernel(f"aten.{_op}")(_fill_kernel(_argument))
 
 
 @kernel(*(f"aten.{op}" for op in _EMPTY.split()))
