@@ -44,7 +44,8 @@ def predict(op_name: str, args: dict[str, Any], compute: Compute) -> Prediction 
     if op_name == "convolution":
         return _convolution(args, compute)
     if op_name in _PRODUCT_OPERANDS:
-        return _product(*(args[name] for name in _PRODUCT_OPERANDS[op_name]), args, compute)
+        left, right = _PRODUCT_OPERANDS[op_name]
+        return _product(args[left], args[right], args, compute)
     return None
 
 
@@ -72,11 +73,11 @@ def _convolution(args: dict[str, Any], compute: Compute) -> Prediction | None:
 
     rows, columns = pair("padding", 0)
     geometry = (pair("stride", 1), (rows, rows, columns, columns), pair("dilation", 1), groups)
-    operands = (image.permute(0, 2, 3, 1), weight, args["bias"])
+    operands = (image.permute(0, 2, 3, 1), weight, args["bias"], *geometry)
     if args["transposed"]:
-        convolution = Convolution.transposed(*operands, *geometry, pair("output_padding", 0))
+        convolution = Convolution.transposed(*operands, pair("output_padding", 0))
     else:
-        convolution = Convolution.of(*operands, *geometry)
+        convolution = Convolution.of(*operands)
     width, channels_each, *window = convolution.weight.shape
     terms = channels_each * math.prod(window)
     if convolution.positions < _SMALL_IMAGE and terms > _TERMS_UNDER_ANY_SHARDING:
