@@ -119,7 +119,8 @@ class _Search:
             self._sides()[0], key=lambda it: (abs((self._value(it, condition) or math.inf) - wanted), it.id)
         )
         found = []
-        for seed in (self._smallest, nearest.variation()) if high - low > 1 else ():
+        # The smallest may have too few elements for its pass to prove anything.
+        for seed in (*self._seeds[:2], nearest.variation()) if high - low > 1 else ():
             for case in _scaled(
                 seed, (measured_features(seed).get(condition.feature) or 1), wanted, condition
             ):

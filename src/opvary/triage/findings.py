@@ -36,7 +36,8 @@ class Finding:
         results = group.results
         facts = {"Example": f"{results[0].id}: {wording.first_line(results[0].message, 400)}"}
         if group.pattern and group.pattern.name != UNNAMED:
-            facts["Pattern"] = f"{group.pattern}, judging by the stored figures"
+            share = group.share(group.pattern)
+            facts["Pattern"] = str(group.pattern) + (f", in {share:.0%} of the cases" if share < 1 else "")
         if group.device_ops:
             facts["Device ops"] = wording.some(sorted(group.device_ops), 8)
         if boards > 1:

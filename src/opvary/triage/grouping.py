@@ -56,6 +56,10 @@ class Group:
             total.update(result.calls or dict.fromkeys(result.models, 1))
         return total
 
+    def share(self, pattern: Pattern) -> float:
+        """Of its cases that fit the pattern."""
+        return sum(failure.fits(pattern) for failure in self.failures) / len(self.failures)
+
     @property
     def device_ops(self) -> set[str]:
         """Those that every case ran."""
@@ -243,11 +247,7 @@ def _have_one_cause(group: Group, piece: Group, evidence: Evidence) -> bool:
         return False
     if group.cause and group.outcome not in ("crash", "hang", "wrong"):
         return True  # the message names the cause
-    if (
-        group.pattern
-        and piece.pattern
-        and not (_looks_like(piece, group.pattern) or _looks_like(group, piece.pattern))
-    ):
+    if group.pattern and piece.pattern and not _look_alike(group, piece):
         return False
     joint = replace(group, failures=group.failures + piece.failures)
     rules = [evidence.rule(it, telling=True) for it in (group, piece)]
@@ -265,11 +265,14 @@ def _have_one_cause(group: Group, piece: Group, evidence: Evidence) -> bool:
     return is_specific or shares_device_ops or evidence.rule(joint, telling=True) is not None
 
 
-def _looks_like(group: Group, pattern: Pattern) -> bool:
-    assert group.pattern is not None
-    if group.pattern.name == pattern.name:  # a gain that varies is not a fixed one
-        return group.pattern.matches(pattern) and (group.pattern.amount is None) == (pattern.amount is None)
-    return _is_specific(pattern) and all(failure.fits(pattern) for failure in group.failures)
+def _look_alike(first: Group, second: Group) -> bool:
+    ours, theirs = first.pattern, second.pattern
+    assert ours is not None and theirs is not None
+    if ours.name == theirs.name:  # a gain that varies is not a fixed one
+        return ours.matches(theirs) and (ours.amount is None) == (theirs.amount is None)
+    shares = {ours: second.share(ours), theirs: first.share(theirs)}
+    # Each op may have another mix of the shapes at which one fault takes either look.
+    return min(shares.values()) >= 0.2 or any(_is_specific(it) and shares[it] == 1 for it in shares)
 
 
 def _is_specific(pattern: Pattern) -> bool:

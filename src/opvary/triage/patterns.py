@@ -41,8 +41,8 @@ def patterns_of(trial: Trial) -> list[Pattern]:
         *_special(errors),
         *_blank(errors),
         *_stale(errors, trial),
-        *_moved(errors),
         *_linear(errors, trial),
+        *_moved(errors),
     ]
     fits = [*whole[:1], *_saturated(errors), *_places(errors), *whole[1:]]
     if whole and whole[0][0].name in (names.FALSE_INF, names.FALSE_NAN):  # where says more than what
