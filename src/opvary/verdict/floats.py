@@ -16,6 +16,9 @@ from opvary.verdict.reference import Reference
 _SMALLEST_NORMAL = 2.0**-126  # Tensix flushes anything below it to zero
 _PREDICTED_GAIN_MARGIN = 0.01
 _TILE_MARGIN = 2  # tiles differ honestly: those on a padded border sum fewer terms
+_LINE_MARGIN, _MIN_LINE = 3, 16  # rows and channels differ more: each has its own weights or statistics
+_OFFSET_STEPS = {"product": 1, "attention": 2}  # the products in such an op; none has cause for an offset
+_MIN_FOR_A_SLOPE, _MIN_FOR_A_CEILING = 24, 3
 _CHUNK = 2**16
 _BIAS_ARGUMENTS = {"convolution": "bias", "linear": "bias", "addmm": "self", "baddbmm": "self"}
 
@@ -98,11 +101,14 @@ class Comparison:
             return []
         got, expected = self.got, self.expected
         residual = torch.sub(got.double(), expected, alpha=gain)
-        breaches = self._lost_bias(residual)
+        breaches = self._lost_bias(residual) + self._ceiling(gain)
         chance = 5 * self.figures.spread / math.sqrt(self.figures.count)
         rounding = min(spread / 2, 2**-8) * scale
-        if self.reference.kind == "product" and abs(self.figures.offset) > offset + chance + rounding:
+        steps = _OFFSET_STEPS.get(self.reference.kind)
+        if steps and abs(self.figures.offset) > offset + chance + steps * rounding:
             breaches.append(f"a constant offset of {self.figures.offset:.3g}")
+        if self.reference.kind in ("reduction", "product") and not self.reference.block_floats:
+            breaches += self._lost_variation()
         views = [(residual.square_(), expected.double().square())]
         if self.reference.stem == "convolution":  # on the device, a tile is 32 positions of 32 channels
             views.append((views[0][0].flatten(2), views[0][1].flatten(2)))
@@ -117,7 +123,35 @@ class Comparison:
                     f"one tile has {float(excess.max()):.2g} times the error that a tile may have"
                 )
                 break
-        return breaches
+        return breaches or _outlying_line(*views[0], spread, scale)
+
+    def _ceiling(self, gain: float) -> list[str]:
+        """Saturation touches a few of the largest outputs, which have the most room in the budget."""
+        top, wanted = (max(abs(float(end)) for end in torch.aminmax(it)) for it in (self.got, self.expected))
+        wanted *= min(gain, self.figures.gain or 1)
+        if wanted - top <= max(top / 16, 6 * self.figures.spread) + _SMALLEST_NORMAL:
+            return []
+        count = int((self.got.abs() == top).sum())
+        if count < _MIN_FOR_A_CEILING or self.reference.block_floats:
+            return []
+        return [f"{count} outputs stop at {top:.4g}, where the reference goes on to {wanted:.4g}"]
+
+    def _lost_variation(self) -> list[str]:
+        """Long sums of like values all come out about equal, so another call's output is within the budget.
+
+        Noise alone leaves the slope about the mean at 1, however much it lowers the correlation.
+        """
+        figures, count = self.figures, self.figures.count
+        variance = figures.rms**2 - (figures.expected_sum / count) ** 2
+        is_representable = variance > (figures.rms * 2**-7) ** 2  # more than an ulp of bfloat16
+        if count < _MIN_FOR_A_SLOPE or count != self.got.numel() or not is_representable:
+            return []
+        error_mean = figures.error_sum / count
+        loss = -(figures.error_along_expected - error_mean * figures.expected_sum) / count / variance
+        noise = max(figures.error_energy / count - error_mean**2 - loss**2 * variance, 0)
+        if loss < max(0.5, 4 * math.sqrt(noise / variance / (count - 2))):
+            return []
+        return [f"the outputs do not follow the reference about their mean: the slope is {1 - loss:.2f}"]
 
     def _lost_bias(self, residual: torch.Tensor) -> list[str]:
         """After a long sum a bias is smaller than the rounding noise, so it is looked for by itself."""
@@ -135,3 +169,18 @@ class Comparison:
         if abs(share) < max(0.5, 5 * self.figures.spread / size / math.sqrt(residual.numel())):
             return []
         return [f"the output holds the bias {1 + share:.2f} times"]
+
+
+def _outlying_line(errors: torch.Tensor, energies: torch.Tensor, spread: float, scale: float) -> list[str]:
+    """One wrong channel or row is a 32nd of each tile that it crosses. Both tensors hold squares."""
+    for dim, size in enumerate(errors.shape):
+        count = errors.numel() // size
+        if size == 1 or count < _MIN_LINE:
+            continue
+        others = [other for other in range(errors.ndim) if other != dim]
+        allowed = energies.mean(others).sqrt().clamp_min(scale) * spread * _LINE_MARGIN
+        excess = errors.mean(others).sqrt() / (allowed * (1 + 3 / math.sqrt(count)) + _SMALLEST_NORMAL)
+        if excess.max() > 1:
+            place = f"index {int(excess.argmax())} of dimension {dim}"
+            return [f"{place} has {float(excess.max()):.2g} times the error that a row or channel may have"]
+    return []
