@@ -46,7 +46,7 @@ def _within(name: str, dim: int, spare: int) -> Callable[[Args, Args], Args]:
 
 def _group_norm(old: Args, new: Args) -> Args:
     batch, channels, *plane = new["input"].shape
-    statistics = {
+    statistics: Args = {
         name: reshaped(new[name], (batch, new["group"])) for name in ("mean", "rstd") if name in new
     }
     return {"N": batch, "C": channels, "HxW": math.prod(plane), **statistics}

@@ -94,7 +94,7 @@ class Evidence:
 
         def is_slight(result: Result) -> bool:
             features = self.features(result)
-            size = features.get(OUTPUT_ELEMENTS, features.get(ELEMENTS, _FEW))
+            size = features.get(OUTPUT_ELEMENTS) or features.get(ELEMENTS) or _FEW
             return size < _FEW or (result.gain is None and result.outcome != "accepted")
 
         failing = self.failing(group)

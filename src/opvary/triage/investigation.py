@@ -77,7 +77,7 @@ def investigate(
         )
         facts["Pattern"] = f"{pattern.name}. In {example.result.id}, {pattern.detail}{more}"
         errors = Errors.of(example)
-        finding.heat = errors and errors.heat()
+        finding.heat = errors.heat() if errors else None
         if is_stale:
             finding.group, finding.rule = replace(group, pattern=patterns[0], unsteady="order"), None
     probes = Probes(runner, attempts, is_alike, evidence.proves_a_pass(group))
