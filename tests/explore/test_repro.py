@@ -191,10 +191,10 @@ def test_the_command_takes_the_options_of_the_run(tmp_path, capsys):
 
 
 def test_a_crash_in_the_kernels_own_python_is_not_confirmed(tmp_path, capsys):
-    file = save_variations(tmp_path / "found.json", [call("abs", self=tensor(400, 400))])
+    file = save_variations(tmp_path / "found.json", [call("clone", self=tensor(400, 400))])
     script = tmp_path / "fault.py"
     assert (
-        main(["repro", str(file), "abs", "-o", str(script), "--target", "model", "--kernels", PLANTED]) == 1
+        main(["repro", str(file), "clone", "-o", str(script), "--target", "model", "--kernels", PLANTED]) == 1
     )
     assert "Not confirmed" in capsys.readouterr().out
     assert "ttnn.from_torch" in script.read_text()  # from the journal, since the worker sent no reply

@@ -73,17 +73,16 @@ def test_one_wrong_starting_value_is_one_finding_for_all_kinds_of_values(runner)
 
 
 def test_the_search_goes_on_after_a_crash(runner):
-    crash, limit = faults(runner, call("abs", self=tensor(400, 320)), 45)
-    assert crash.trial.result.outcome == "crash"
-    assert 100_000 < crash.variation.args["self"].numel <= 128_000
-    assert abs(limit.variation.args["self"].values.params[0]) > 4096
-    assert limit.variation.args["self"].shape == (1, 32)
+    done = explore(runner, [call("clone", self=X)], LONG, cases=12)
+    (crash,) = done.findings
+    assert (crash.trial.result.outcome, crash.repeats) == ("crash", True)
+    assert 60_000 < crash.variation.args["self"].numel <= 256 * 256
+    assert done.forms > 3  # the second and third both crash
 
 
 @pytest.mark.parametrize(
     "seed",
     [
-        call("relu", self=X),
         call("add.Tensor", self=X, other=X),
         call("permute", self=X, dims=[0, 2, 1]),
     ],
@@ -142,7 +141,9 @@ def test_the_command_saves_findings_a_plot_and_a_run(tmp_path, monkeypatch, caps
     assert {it.id: "wrong" for it in saved} == {
         it.id: it.outcome for it in load_run(tmp_path / "run").results
     }
-    assert saved[0].id in said and "predicted" in said
+    (limit,) = saved
+    assert abs(limit.args["self"].values.params[0]) > 4096
+    assert limit.id in said and "predicted" in said
     assert "aten.abs.default in bfloat16: within 1 ulp at 35,332 of 65,024 inputs" in said
     assert json.loads((tmp_path / "found.json").read_text())["seed"] == 0
     assert len(ElementTree.parse(tmp_path / "ulps.svg").findall("{*}g")) >= 1

@@ -30,10 +30,15 @@ def wrong_on_a_ragged_width(x):
 
 
 @kernel("aten.abs.default")
-def aborts_above_a_size_and_saturates(x):
-    if x.logical_volume() > 100_000:
-        os.abort()
+def saturates(x):
     return ttnn.clamp(ttnn.abs(x), 0.0, 4096.0)
+
+
+@kernel("aten.clone.default")
+def aborts_above_a_size(x):
+    if x.logical_volume() > 60_000:
+        os.abort()
+    return ttnn.clone(x)
 
 
 @kernel("aten.tanh.default")

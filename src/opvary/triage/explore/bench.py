@@ -45,9 +45,6 @@ class Bench:
     def seconds(self) -> float:
         return time.monotonic() - self.started
 
-    def has_passed(self, variation: Variation) -> bool:
-        return variation.id in self._passed
-
     def attempt(self, variation: Variation, *, fresh: bool = False) -> Trial:
         if fresh and self.history:
             self.renew()

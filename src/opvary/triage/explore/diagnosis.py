@@ -44,7 +44,8 @@ def symptoms(trial: Trial, *, elementwise: bool, ordinary: bool) -> list[Symptom
     outputs = list(trial.reply.outputs)
     if reference.block_floats:  # an element's error depends on its neighbours there
         return [Symptom(kinds.WRONG)] if ordinary and (result.rel_l2 or 1) > GROSS else []
-    if not elementwise or trial.verdict.position:
+    shapes = [tensor.shape for tensor in reference.call.tensors()]
+    if not elementwise or trial.verdict.position or torch.broadcast_shapes(*shapes) != outputs[0].shape:
         return list(_of_whole(trial, reference, outputs, ordinary))
     elements = Elements(reference, outputs[0])
     found = list(elements.symptoms(ordinary=ordinary))

@@ -106,6 +106,9 @@ class Findings:
         twin = self.twin(symptom, case, is_reduced=is_reduced)
         return twin is None or (symptom.region is not None and symptom.severity > twin.symptom.severity)
 
+    def may_explain(self, case: Case) -> bool:
+        return any(it.symptom.region is None and causes_of(it.case) <= causes_of(case) for it in self.all)
+
     def add(self, finding: Finding) -> None:
         """A starker example of a fault takes the place of the first."""
         twin = self.twin(finding.symptom, finding.case, is_reduced=True)

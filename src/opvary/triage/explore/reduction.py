@@ -9,16 +9,18 @@ from dataclasses import dataclass, replace
 from opvary.runner.trial import Trial
 from opvary.triage.explore import edits, values
 from opvary.triage.explore.bench import Bench, Seen
-from opvary.triage.explore.cases import Case, operands
+from opvary.triage.explore.cases import Case, operands, with_tensors
 from opvary.triage.explore.diagnosis import symptoms
 from opvary.triage.explore.findings import Finding
 from opvary.triage.explore.symptom import Symptom
+from opvary.triage.mutation import checked
 from opvary.triage.shrink import shrink
-from opvary.variation import Variation, tensors_in
+from opvary.variation import Values, Variation, tensors_in
 
 _ONE_ROW = edits.same_shape(1, 32)
 _SHRINK_ATTEMPTS = 20
 _EARLIER_CALLS = 3
+_MAX_WRITTEN_OUT = 40
 
 
 class _OutOfTime(Exception):
@@ -108,6 +110,8 @@ class Reducer:
 
         with suppress(_OutOfTime):
             shrink(finding.trial, attempt, _SHRINK_ATTEMPTS, is_alike)
+        if written_out := _with_data(best):
+            is_alike(self.bench.attempt(written_out, fresh=self.bench.leaks))
         return replace(finding, trial=best)
 
     def shows(self, finding: Finding, trial: Trial) -> bool:
@@ -115,7 +119,24 @@ class Reducer:
             it.values for it in tensors_in(trial.result.variation().args)
         )
         found = symptoms(trial, elementwise=self.elementwise, ordinary=not is_chosen)
-        return finding.symptom in found
+        # A zero where there was another number is likely to come from another path through ttnn.
+        was_zero = finding.symptom.stuck == 0
+        return any(
+            it == finding.symptom and (it.region is None or (it.stuck == 0) == was_zero) for it in found
+        )
+
+
+def _with_data(trial: Trial) -> Variation | None:
+    """With its few random values written out: under another seed they might not show the fault."""
+    variation = trial.result.variation()
+    tensors = values.tensors_of(trial.prepared.call) if trial.prepared else {}
+    changes = {
+        operand: {"values": Values("data", tuple(tensors[operand].flatten().tolist()))}
+        for operand, spec in operands(variation).items()
+        if operand in tensors and not tensors[operand].is_meta and spec.numel <= _MAX_WRITTEN_OUT
+        if not (spec.values and spec.values.kind in ("fill", "data"))
+    }
+    return checked(with_tensors(variation, changes)) if changes else None
 
 
 def _differences(failed: Variation, history: list[Variation]) -> list[dict[str, object]]:

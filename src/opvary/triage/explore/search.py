@@ -150,11 +150,21 @@ class _Search:
         if result.outcome in RAN or result.message.startswith("torch refuses"):
             return []
         cause = cause_of(result).text
-        if result.outcome == "rejected" and not is_form and result.ttnn_calls:
+        if (
+            result.outcome == "rejected"
+            and not is_form
+            and result.ttnn_calls
+            and self._takes_earlier_call(result)
+        ):
             return [Symptom("rejected", cause=cause[:80])]
         first, count = self._done.refusals.get(cause, (result, 0))
         self._done.refusals[cause] = (first, count + 1)
         return []
+
+    def _takes_earlier_call(self, result: Result) -> bool:
+        variation = result.variation()
+        earlier = replace(variation, args=variation.args | (variation.before or {}), before=None)
+        return not variation.before or self._bench.attempt(earlier).result.outcome in RAN
 
     def _follow(self, schedule: Schedule, case: Case, seen: Seen, symptom: Symptom) -> Symptom:
         if not self._findings.is_news(symptom, case, is_reduced=False) or seen.trial is None:
@@ -163,14 +173,17 @@ class _Search:
         finding = reducer.reduced(case, seen.trial, symptom)
         if finding is None:
             return symptom
-        is_unfinished = not reducer.has_time() and symptom.region is None and symptom.pin is not None
-        is_unfinished &= bool(self._findings.all)
-        if self._findings.is_news(finding.symptom, finding.case, is_reduced=True) and not is_unfinished:
-            if finding.symptom.region is None and finding.symptom.group in (kinds.WRONG, kinds.INACCURATE):
-                finding = reducer.on_its_own(finding, case)
-            if self._findings.is_news(finding.symptom, finding.case, is_reduced=True):
-                self._findings.add(finding)
-                self._on_finding(finding)
+        is_of_form = finding.symptom.region is None and finding.symptom.group in (
+            kinds.WRONG,
+            kinds.INACCURATE,
+        )
+        if is_of_form and not reducer.has_time() and self._findings.may_explain(finding.case):
+            return finding.symptom  # there was no time to tell it from that one
+        if is_of_form and self._findings.is_news(finding.symptom, finding.case, is_reduced=True):
+            finding = reducer.on_its_own(finding, case)
+        if self._findings.is_news(finding.symptom, finding.case, is_reduced=True):
+            self._findings.add(finding)
+            self._on_finding(finding)
         return finding.symptom
 
     def _finish(self) -> None:

@@ -56,6 +56,9 @@ _SEMANTIC = ("ind", "offset", "target", "length", "repeats", "sort", "boundaries
 
 def is_elementwise(variation: Variation) -> bool:
     """Found by trying, so that it holds for custom ops too: some of the inputs give the same outputs."""
+    parameters = schema_of(variation.op, variation.schema).parameters.values()
+    if any(it.kind == "int" and (it.is_list or it.name.startswith("dim")) for it in parameters):
+        return False  # such as a slice that happens to take everything
     shaped = same_shape(4, 8).apply(variation)
     if shaped is None or not any(tensor.shape for tensor in operands(shaped).values()):
         return False
