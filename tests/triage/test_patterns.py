@@ -8,7 +8,7 @@ from opvary.runner.messages import KernelInfo, Reply
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import prepare
 from opvary.triage.errors import Errors
-from opvary.triage.patterns import pattern_of
+from opvary.triage.patterns import pattern_of, patterns_of
 from opvary.triage.selftest.scripted import judged
 from opvary.triage.symptoms import Failure
 
@@ -71,6 +71,7 @@ def test_nan_turned_to_inf_is_named_from_the_output_and_from_the_stored_result()
     case = call("neg", self=tensor(32, 32, values={"choice": [1, "nan"]}))
     wrong = trial(case, lambda it: it.nan_to_num(torch.inf))
     assert pattern_of(wrong).name == Failure.stored(wrong.result).patterns[0].name == "NaN turned to inf"
+    assert "transposed" not in [it.name for it in patterns_of(wrong)]
 
 
 @pytest.mark.parametrize("name", ["gain 1.03", "offset 2", "zero output"])

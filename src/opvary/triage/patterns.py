@@ -114,7 +114,7 @@ def _stale(errors: Errors, trial: Trial) -> Fits:
 def _explains(errors: Errors, guess: torch.Tensor) -> bool:
     """Whether the output is `guess`, but for rounding, and much closer to it than to the reference."""
     left, whole = ((errors.got - it).nan_to_num(0).square().sum() for it in (guess, errors.expected))
-    return bool(left <= whole / 16 and left <= errors.rounding**2 * guess.nan_to_num(0, 0, 0).square().sum())
+    return bool(left < whole / 16 and left <= errors.rounding**2 * guess.nan_to_num(0, 0, 0).square().sum())
 
 
 def _moved(errors: Errors) -> Fits:
