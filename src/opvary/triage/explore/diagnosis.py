@@ -74,10 +74,9 @@ def _of_whole(
     if region in kinds.KNOWN:
         yield Symptom(region, kinds.CHOSEN)
         return
-    got, exact, dtype = (it[verdict.position] for it in (mended, reference.values, reference.dtypes))
-    assert (
-        isinstance(got, torch.Tensor) and isinstance(exact, torch.Tensor) and isinstance(dtype, torch.dtype)
-    )
+    position = verdict.position
+    got, exact, dtype = mended[position], reference.values[position], reference.dtypes[position]
+    assert exact is not None and dtype is not None
     stuck = stuck_at(got[~torch.isclose(got.double(), exact.double(), GROSS, 0, equal_nan=True)])
     if verdict.budget is None or verdict.figures is None:  # a misplaced NaN or inf, or an exact op
         rounded = exact.to(dtype)
@@ -132,7 +131,9 @@ def _sensitivity(reference: Reference, position: int) -> float:
         return tensor * (1 + step * (2 * torch.randint(2, tensor.shape, generator=generator).double() - 1))
 
     moved = wide_outputs(widened(reference.call, torch.float64).with_tensors(jitter))[position]
-    return float((moved - reference.values[position]).nan_to_num(0, 0, 0).norm())
+    exact = reference.values[position]
+    assert moved is not None and exact is not None
+    return float((moved - exact).nan_to_num(0, 0, 0).norm())
 
 
 def _region(trial: Trial, reference: Reference) -> str:

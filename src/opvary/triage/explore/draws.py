@@ -13,7 +13,7 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from opvary.triage.explore.cases import Edit
+from opvary.triage.explore.cases import Edit, Operand
 from opvary.triage.explore.values import chosen, free_operands, notable, regimes
 from opvary.variation import FLOAT_DTYPES, Values, Variation
 
@@ -51,7 +51,7 @@ def value_edits(variation: Variation, *, elementwise: bool) -> st.SearchStrategy
     return st.one_of(options) if options else None
 
 
-def _label(values: Mapping[object, Values]) -> str:
+def _label(values: Mapping[Operand, Values]) -> str:
     return " and ".join(f"{at} around {it.params[0]} ± {it.params[1]}" for at, it in values.items())
 
 

@@ -35,10 +35,10 @@ class Reducer:
 
     def see(self, case: Case, *, fresh: bool = False) -> Seen | None:
         variation = case.variation()
+        if variation is None:
+            return None
         ordinary = not case.has("values")
-        return variation and self.bench.see(
-            variation, elementwise=self.elementwise, ordinary=ordinary, fresh=fresh
-        )
+        return self.bench.see(variation, elementwise=self.elementwise, ordinary=ordinary, fresh=fresh)
 
     def reduced(self, case: Case, trial: Trial, symptom: Symptom) -> Finding | None:
         """None if one element's inputs do not show it again, so that its neighbours had misled the verdict."""

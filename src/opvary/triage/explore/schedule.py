@@ -53,7 +53,7 @@ class Schedule:
         else:
             yield from (Form(case, thorough=True) for case in retyped)
         singles = [[first.plus(edit) for edit in kind] for kind in self._edits_of(first.base).values()]
-        others = [Case(base) for seed in self._chosen if (base := made_small(seed))]
+        others = [Case(small) for seed in self._chosen if (small := made_small(seed))]
         real = [Case(seed) for seed in self._chosen[:_FEW]]
         mixed = self._mixed()
         for number, case in enumerate(edits.interleaved([*singles, others + real]), 1):
