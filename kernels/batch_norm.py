@@ -45,7 +45,7 @@ def _flat(x: ttnn.Tensor) -> ttnn.Tensor:
 def batch_norm(*values: Any, meta: Meta, compute_config: Any) -> list[Optional]:
     args = dict(zip(meta.args, values, strict=True))
     x, training = _as_image(args["input"]), args.get("training", False)
-    eps = args.get("eps", args.get("epsilon"))
+    eps = args["eps" if "eps" in args else "epsilon"]
     running = {name: _per_channel(args.get(name)) for name in ("running_mean", "running_var")}
     y = ttnn.batch_norm(
         x,

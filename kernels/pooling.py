@@ -196,12 +196,13 @@ def _one_row(shape: Sequence[int]) -> Sizes:
 
 def _average_weights(shape: Sequence[int], axes: int, geometry: Sequence[Any]) -> list[torch.Tensor]:
     window, stride, padding, ceil_mode, count_padding, divisor = geometry
-    weights = []
-    for size, *along in zip(
+    weights: list[torch.Tensor] = []
+    for size, taps, step, margin in zip(
         list(shape)[-axes:], *_window(window, stride, padding, axes).values(), strict=True
     ):
+        edges = {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
         matrix = weights_of(
-            lambda line, along=along: functional.avg_pool1d(line, *along, ceil_mode, count_padding), size
+            partial(functional.avg_pool1d, kernel_size=taps, stride=step, padding=margin, **edges), size
         )
         weights.append((matrix != 0) / (1 if weights else divisor) if divisor else matrix)
     return weights

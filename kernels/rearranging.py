@@ -109,7 +109,8 @@ def im2col(
     x: ttnn.Tensor, window: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, *, meta: Meta
 ) -> ttnn.Tensor:
     x = padded(x, [(size, size) for size in per_axis(padding, 2)])
-    columns = pixels_moved(x, 2, lambda image: functional.unfold(image, window, dilation, 0, stride)[:, None])
+    geometry = (tuple(window), tuple(dilation), 0, tuple(stride))
+    columns = pixels_moved(x, 2, lambda image: functional.unfold(image, *geometry)[:, None])
     return reshaped(columns, meta.shape)
 
 

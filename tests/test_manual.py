@@ -9,7 +9,7 @@ from harness import ROOT
 from opvary.cli import main
 
 
-@pytest.mark.parametrize("page", ["running", "check", "nightly"])
+@pytest.mark.parametrize("page", ["running", "check", "nightly", "triage"])
 def test_the_commands_of_a_page(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
     commands = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]

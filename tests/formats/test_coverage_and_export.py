@@ -1,4 +1,3 @@
-# ruff: noqa: E501
 import json
 from dataclasses import replace
 from pathlib import Path

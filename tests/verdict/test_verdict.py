@@ -86,7 +86,7 @@ def test_indices_are_judged_by_what_they_point_at():
     assert verdict_of(equal, torch.zeros_like).message.endswith("an index stands twice")
 
 
-LONG = convolution(1024, 12, 24)
+LONG = convolution(1024, 16, 24)
 
 
 def on_the_matrix_unit(with_bias=True):
@@ -94,7 +94,7 @@ def on_the_matrix_unit(with_bias=True):
     bias = args["bias"] if with_bias else None
     image = args["input"].permute(0, 2, 3, 1)
     unit = Convolution.of(image, args["weight"], bias, (1, 1), (1, 1, 1, 1), (1, 1), 1)
-    return unit.at(torch.arange(144), torch.arange(24), Compute()).T.reshape(1, 24, 12, 12).bfloat16()
+    return unit.at(torch.arange(256), torch.arange(24), Compute()).T.reshape(1, 24, 16, 16).bfloat16()
 
 
 def test_the_hardwares_own_gain_is_imprecise():

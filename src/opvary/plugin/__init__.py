@@ -27,8 +27,12 @@ __all__ = ["Case"]
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("opvary", "running variations on Tenstorrent hardware")
-    # pytest has a --strict of its own, which then serves for both.
-    add_run_options(lambda flag, **how: flag == "--strict" or group.addoption(flag, **how))
+
+    def add(flag: str, **how: Any) -> None:
+        if flag != "--strict":  # pytest has one of its own, which then serves for both
+            group.addoption(flag, **how)
+
+    add_run_options(add)
     add_plan_options(group.addoption)
 
 

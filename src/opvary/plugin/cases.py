@@ -83,12 +83,9 @@ class Cases:
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         """Around pytest's own `-k`: first give it words to match, then choose among what it left."""
-        is_portable = self._worker_input and self._config.option.bundled_optests
         for item in items:
             if self._config.option.keyword and (variation := _variation_of(item)):
                 item.extra_keyword_matches.update((variation.op, *variation.models))
-            if is_portable:  # hosts must agree on it, wherever each has its copy
-                item._nodeid = f"optests/{item.path.name}::{item.name}"
         yield
         variations = [_variation_of(item) for item in items]
         chosen = {variation.id for variation in self._chosen([it for it in variations if it is not None])}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+from argparse import Namespace
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -94,14 +95,8 @@ class Distributor:
 
 def _without_paths(args: list[str], config: pytest.Config) -> tuple[str, ...]:
     """xdist refuses an argument that is a local path. Each host runs its own copy of `optests/`."""
-    kept = [
-        "-p",
-        "opvary.plugin",
-        "--bundled-optests",
-        "--import-mode=importlib",
-        "--noconftest",
-        "--rootdir=.",
-    ]
+    kept = ["-p", "opvary.plugin", "--bundled-optests", "--import-mode=importlib", "--noconftest"]
+    kept.append("--rootdir=/dev")  # it holds no host's copy, so all hosts give a test the same id
     for arg in map(str, args):
         if arg.startswith(("--rootdir=", "--confcutdir=")) or arg in config.args:
             continue
@@ -114,9 +109,7 @@ def _without_paths(args: list[str], config: pytest.Config) -> tuple[str, ...]:
 
 def received_plan(config: Any) -> Plan:
     message = config.workerinput["opvary"]
-    options = RunOptions(
-        **{k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(message["options"]).items()}
-    )
+    options = RunOptions.from_namespace(Namespace(**json.loads(message["options"])))
     variations = [
         replace(Variation.from_json(raw), models=models) for raw, models in json.loads(message["variations"])
     ]

@@ -48,7 +48,7 @@ class Recorder:
         self._fatal: str | None = None
         if threading.current_thread() is threading.main_thread():  # a cancelled CI job also gets its report
             former = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            self._config.add_cleanup(lambda: signal.signal(signal.SIGTERM, former or signal.SIG_DFL) and None)
+            self._config.add_cleanup(lambda: _restore_termination(former))
 
     def _continue(self, resumed: Run) -> None:
         old, new = resumed.info, self.info
@@ -220,3 +220,7 @@ class Recorder:
         )
         for problem in filter(None, [*self._problems, self._fatal]):
             out.write_line(f"opvary: error: {problem}", red=True, bold=True)
+
+
+def _restore_termination(handler: Any) -> None:
+    signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)

@@ -52,7 +52,10 @@ class RunOptions:
     @classmethod
     def from_namespace(cls, parsed: argparse.Namespace) -> RunOptions:
         given = {field.name: getattr(parsed, field.name, None) for field in fields(cls)}
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None})
+        frozen: dict[str, Any] = {
+            name: tuple(it) if isinstance(it, list) else it for name, it in given.items()
+        }
+        return cls(**{name: value for name, value in frozen.items() if value is not None})
 
     @property
     def settings(self) -> Settings:

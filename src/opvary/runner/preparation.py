@@ -90,14 +90,16 @@ def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call
     limit = options.max_elements or element_limit(with_values=not is_dry)
     size = sum(max(spec.numel, spec.storage_size) for spec in tensors_in(variation.args))
     _check_size(size, limit)
+    declared: list[torch.Tensor | None] | None
     try:
         call = build_meta(variation)
-        declared = call.outputs()
+        shaped = call.outputs()
     except Exception:  # the outputs depend on the values, or the call is wrong: real torch decides
         _check_size(size, min(limit, element_limit(with_values=True)))
         declared = None
     else:
-        _check_size(size + sum(output.numel() for output in declared if output is not None), limit)
+        _check_size(size + sum(output.numel() for output in shaped if output is not None), limit)
+        declared = shaped
     try:
         if not is_dry or declared is None:
             real = build(variation, options.seed, key=key, observed=options.observed)

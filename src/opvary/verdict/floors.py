@@ -51,7 +51,9 @@ def cancellation_floor(floor: Floor, reference: Reference, position: int) -> tor
     limit = _MAX_AMPLIFICATION * max(float(t.nan_to_num(0, 0, 0).abs().max()) for t in operands)
 
     def response(nudged: Call) -> torch.Tensor:
-        change = (wide_outputs(nudged)[position] - expected).abs().nan_to_num(0, 0, 0) / _NUDGE
+        moved = wide_outputs(nudged)[position]
+        assert moved is not None
+        change = (moved - expected).abs().nan_to_num(0, 0, 0) / _NUDGE
         return torch.where(change > limit + _MAX_AMPLIFICATION * expected.abs(), 0, change)
 
     if floor == "terms":

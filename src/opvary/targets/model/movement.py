@@ -221,7 +221,9 @@ def pad(
 @provide("roll")
 def roll(input_tensor: Tensor, shifts: int | Sequence[int], dim: int | Sequence[int] | None = None) -> Tensor:
     values = input_tensor.values
-    return input_tensor.like(values.roll(shifts) if dim is None else values.roll(shifts, dim))
+    steps = shifts if isinstance(shifts, int) else tuple(shifts)
+    dims = dim if dim is None or isinstance(dim, int) else tuple(dim)
+    return input_tensor.like(values.roll(steps) if dims is None else values.roll(steps, dims))
 
 
 @provide("tril")

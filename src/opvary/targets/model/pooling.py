@@ -103,5 +103,7 @@ def adaptive_avg_pool2d(
 ) -> Tensor:
     image = _image(input_tensor, batch_size, input_h, input_w, channels)
     return _flat(
-        functional.adaptive_avg_pool2d(image, tuple(output_size)), DataType.BFLOAT16, Layout.ROW_MAJOR
+        functional.adaptive_avg_pool2d(image, (output_size[0], output_size[1])),
+        DataType.BFLOAT16,
+        Layout.ROW_MAJOR,
     )

@@ -63,5 +63,5 @@ def moreh_fold(
 ) -> Tensor:
     is_float = input.dtype in (DataType.BFLOAT16, DataType.FLOAT32)
     require(is_float and input.layout == Layout.ROW_MAJOR, "fold takes floats in rows")
-    geometry = (list(sizes) for sizes in (output_size, kernel_size, dilation, padding, stride))
+    geometry = (tuple(sizes) for sizes in (output_size, kernel_size, dilation, padding, stride))
     return input.like(functional.fold(input.values.float(), *geometry))
