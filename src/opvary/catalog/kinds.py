@@ -56,9 +56,11 @@ _OPS: dict[Kind, str] = {
         asinh acosh atanh erf erfinv hypot
     """,
     "activation": """
-        sigmoid silu gelu mish softplus elu celu selu erfc hardsigmoid hardswish log_sigmoid_forward logit
-        logaddexp logaddexp2 lgamma digamma softshrink
+        sigmoid silu gelu mish softplus elu celu selu erfc hardsigmoid hardswish log_sigmoid_forward
+        lgamma digamma softshrink
     """,
+    # The logarithm of a rounded sum or quotient: where that is near 1, its rounding is all of the result.
+    "compound": "logit logaddexp logaddexp2",
     "reduction": """
         sum nansum mean prod cumsum cumprod var std var_mean std_mean norm linalg_vector_norm logsumexp trace
         avg_pool1d avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_avg_pool1d
