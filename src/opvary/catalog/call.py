@@ -28,7 +28,13 @@ class Call:
             )
         keywords = {name for name, parameter in self.schema.parameters.items() if parameter.keyword_only}
         positional = [value for name, value in self.args.items() if name not in keywords]
-        return overload(*positional, **{name: self.args[name] for name in keywords})
+        try:
+            return overload(*positional, **{name: self.args[name] for name in keywords})
+        except RuntimeError as error:
+            # Before torch 2.14, group norm refuses strides that a capture with 2.14 records.
+            if "X.is_contiguous" not in str(error) or all(it.is_contiguous() for it in self.tensors()):
+                raise
+            return self.with_tensors(torch.Tensor.contiguous).run()
 
     def tensors(self) -> list[torch.Tensor]:
         return [leaf for leaf in tree_leaves(self.args) if isinstance(leaf, torch.Tensor)]
