@@ -163,7 +163,7 @@ class Comparison:
         if self.reference.stem == "convolution":
             bias = bias.reshape(-1, *[1] * (residual.ndim - 2))
         size = float(bias.square().mean().sqrt())
-        if size <= self.figures.rms * 2**-7:  # adding it may rightly change nothing
+        if size <= self.figures.rms * 2**-8:  # under half an ulp, adding it may rightly change nothing
             return []
         share = float((residual.sum_to_size(bias.shape) * bias).sum()) / (size**2 * residual.numel())
         if abs(share) < max(0.5, 5 * self.figures.spread / size / math.sqrt(residual.numel())):

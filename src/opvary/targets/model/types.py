@@ -122,7 +122,7 @@ def nothing_to_wait_for(device: Device) -> None:
     """The model's ops have ended when they return."""
 
 
-@provide("WormholeComputeKernelConfig", "BlackholeComputeKernelConfig", on_device=False)
+@provide("WormholeComputeKernelConfig", on_device=False)
 def compute_config(
     *,
     math_fidelity: MathFidelity = MathFidelity.LoFi,
