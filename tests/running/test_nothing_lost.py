@@ -23,6 +23,8 @@ import os, pathlib, subprocess, time
 @kernel("aten.clone.default")
 def clone(x):
     time.sleep(0.01)
+    if x.shape[0] == 300 and "DOOMED" in os.environ:  # however fast the machine, the kill comes first
+        time.sleep(600)
     if x.shape[0] == 3 and "STUCK" in os.environ:
         subprocess.Popen(["sleep", "600"])
         pathlib.Path(os.environ["STUCK"]).touch()
@@ -80,9 +82,9 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(words, tmp_path):
     moments, results = random.Random(0), tmp_path / "r" / "results.jsonl"
     for kill in range(KILLS):
         size = results.stat().st_size if kill else 0
-        process = start("run", "--resume=r") if kill else start(*words, "--report-dir=r")
-        if kill % 4 == 3:  # while it starts up
-            time.sleep(moments.uniform(0, 3))
+        process = start(*(["run", "--resume=r"] if kill else [*words, "--report-dir=r"]), DOOMED="1")
+        if kill % 4 == 3 or (kill and len(load_run(tmp_path / "r").results) == len(CASES) - 1):
+            time.sleep(moments.uniform(0, 2))  # while it starts up
         else:
             wait_for(lambda size=size: results.exists() and results.stat().st_size > size)
             time.sleep(moments.uniform(0, 0.08))
