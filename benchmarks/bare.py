@@ -53,6 +53,8 @@ def main(target: str, path: Path) -> None:
             continue
         shapes: Call = build_meta(variation)
         call = shapes.with_tensors(lambda tensor: torch.randn(tensor.shape).to(tensor.dtype))
+        if "device" in call.args:
+            call.args["device"] = torch.device("cpu")
         expected = flat_outputs(call.with_tensors(torch.Tensor.float).run())
         declared = [it.to("meta", torch.bfloat16 if it.is_floating_point() else it.dtype) for it in expected]
         kernel, specs = kernels[variation.op], call.schema.filled(variation.args)
