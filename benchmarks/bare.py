@@ -41,11 +41,6 @@ def main(target: str, path: Path) -> None:
     transfer = Transfer(ttnn, device, no_tracer, block_floats=False)
     invoker = Invoker(kernels, transfer, None)
 
-    def place(value: Any, spec: Any, layout: str) -> Any:
-        if isinstance(value, list):
-            return [place(*pair, layout) for pair in zip(value, spec, strict=True)]
-        return transfer.upload(value, spec, layout) if isinstance(value, torch.Tensor) else value
-
     skip_dynamo_import()
     started = time.perf_counter()
     for variation in load_variations([path]):
@@ -59,7 +54,8 @@ def main(target: str, path: Path) -> None:
         declared = [it.to("meta", torch.bfloat16 if it.is_floating_point() else it.dtype) for it in expected]
         kernel, specs = kernels[variation.op], call.schema.filled(variation.args)
         placed = {
-            name: place(value, specs[name], kernel.layout_of(name)) for name, value in call.args.items()
+            name: transfer.place(value, specs[name], kernel.layout_of(name))
+            for name, value in call.args.items()
         }
         outputs = invoker.invoke(
             kernel, placed, Meta(kernel.op, shapes.args, declared, transfer.device_dtype)

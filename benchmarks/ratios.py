@@ -4,6 +4,7 @@ usage: python benchmarks/ratios.py [--only model sim collect scale] [--max-cost 
 """
 
 import argparse
+import math
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from opvary.targets.choice import obstacle
 
 ROOT = Path(__file__).resolve().parents[1]
 SSD = bundled("variations") / "ssd300_vgg16.json"
+REPEATS = 5  # of what takes only seconds; the fastest counts, since a busy host can only add time
 Row = tuple[str, float, str]
 
 
@@ -40,9 +42,12 @@ class Bench:
         words = (f"--target={target}", f"--variations={variations}", f"--report-dir={name}", *more)
         return self.seconds("-m", "opvary", "run", "-q", *words), load_run(self.folder / name).results
 
-    def overhead(self, target: str, variations: Path) -> tuple[Row, float, list[Result]]:
-        bare = self.seconds(ROOT / "benchmarks" / "bare.py", target, variations)
-        ours, results = self.opvary(target, target, variations)
+    def overhead(self, target: str, variations: Path, repeats: int = 1) -> tuple[Row, float, list[Result]]:
+        bare = ours = math.inf
+        for _ in range(repeats):
+            bare = min(bare, self.seconds(ROOT / "benchmarks" / "bare.py", target, variations))
+            seconds, results = self.opvary(target, target, variations)
+            ours = min(ours, seconds)
         return (
             (
                 f"{len(results)} SSD rows on {target}, against the baseline",
@@ -55,7 +60,7 @@ class Bench:
 
 
 def on_model(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
-    yield bench.overhead("model", SSD)[0]
+    yield bench.overhead("model", SSD, REPEATS)[0]
 
 
 def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
@@ -95,18 +100,15 @@ def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
 
 def collecting(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
     zoo = load_variations(find_variation_files(["zoo"]))
-    torch = min(bench.seconds("-c", "import torch") for _ in range(2))
-
-    def collect(variations: object) -> float:
-        return (
-            bench.seconds("-m", "opvary", "run", "--target=model", f"--variations={variations}", "--co", "-q")
-            - torch
-        )
-
+    quick_import = "from opvary.memory import lasting_objects\nwith lasting_objects(): import torch"
+    torch = min(bench.seconds("-c", quick_import) for _ in range(REPEATS))
     (bench.folder / "test_bare.py").write_text(
         f"import pytest\n@pytest.mark.parametrize('n', range({len(zoo)}))\ndef test(n): pass\n"
     )
-    bare, ours = bench.seconds("-m", "pytest", "test_bare.py", "--co", "-q"), collect("zoo")
+    commands = ("pytest test_bare.py", "opvary run --target=model --variations=zoo")
+    rounds = [[bench.seconds("-m", *it.split(), "--co", "-q") for it in commands] for _ in range(REPEATS)]
+    bare, ours = map(min, zip(*rounds, strict=True))
+    ours -= torch
     yield f"Collecting {len(zoo):,} cases, against bare pytest", ours / bare, f"{ours:.1f} s / {bare:.1f} s"
 
 

@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 
+from opvary.arithmetic import threads
 from opvary.arithmetic.compute import Compute, default_compute
+from opvary.arithmetic.convolution import Convolution
 from opvary.arithmetic.matmul import matmul, tiles_per_block
 from opvary.arithmetic.prediction import predict
 from opvary.arithmetic.reduction import total
@@ -165,3 +167,16 @@ def test_nothing_is_predicted_where_the_model_is_not_known_to_hold():
     assert predict("mm", on_a_grid, default_compute("mm", "bfloat16")) is None
     assert predict("mm", {"self": normal(4, 4), "mat2": normal(4, 4).float()}, Compute()) is None
     assert predict("sum", {"self": normal(4, 4)}, Compute()) is None
+
+
+def test_the_bits_do_not_depend_on_the_number_of_threads(monkeypatch):
+    image, weight = normal(1, 40, 40, 32), normal(300, 32, 3, 3, seed=1)
+    convolution = Convolution.of(image, weight, None, (1, 1), (1, 1, 1, 1), (1, 1), 1)
+    outputs = []
+    for count in (1, 3):
+        monkeypatch.setattr(threads, "_count", count)
+        convolved = convolution.at(torch.arange(1600), torch.arange(300), Compute())
+        outputs.append((convolved, matmul(normal(2000, 64), normal(64, 300), Compute())))
+    assert all(map(torch.equal, *outputs))
+    expected = torch.conv2d(image.permute(0, 3, 1, 2).double(), weight.double(), padding=1)
+    assert gain(outputs[1][0], expected[0].flatten(1).T) == pytest.approx(1, abs=0.01)

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, TILE, Weights, diagonal_product, product
 from opvary.arithmetic.rounding import round_half_away
+from opvary.arithmetic.threads import in_threads
 
 _MAX_BLOCK_CHANNELS = 256
 _CHANNEL_ALIGNMENT = 8
@@ -101,13 +102,24 @@ class Convolution:
         """Each row of the window starts a tile, and is what the packer takes at a time."""
         row = self.windows.shape[-2:].numel()
         tile, tiles = min(row, TILE), -(-row // TILE)
-        for start in range(0, len(channels), _MAX_BLOCK_CHANNELS):
-            block = slice(start, start + _MAX_BLOCK_CHANNELS)
-            weights = Weights(_in_tiles(self.weight[channels[block]].permute(0, 2, 3, 1).flatten(2), tile).T)
-            rows = BLOCK_ELEMENTS // max(weights.whole.shape[1], 64)
-            for some, into in zip(positions.split(rows), outputs.split(rows), strict=True):
-                left = _in_tiles(self._rows(some).flatten(2), tile)
-                into[:, block] = product(left, weights, compute, tile=tile, packed_every=tiles)
+
+        def weights_of(some: torch.Tensor) -> Weights:
+            return Weights(_in_tiles(self.weight[some].permute(0, 2, 3, 1).flatten(2), tile).T)
+
+        def fill(block: tuple[torch.Tensor, Weights, torch.Tensor]) -> None:
+            some, weights, into = block
+            left = _in_tiles(self._rows(some).flatten(2), tile)
+            into[:] = product(left, weights, compute, tile=tile, packed_every=tiles)
+
+        strips = -(-len(channels) // _MAX_BLOCK_CHANNELS) or 1
+        bands = -(-len(positions) * max(len(channels) // strips, 128) // BLOCK_ELEMENTS) or 1
+        all_weights = in_threads(weights_of, channels.tensor_split(strips))
+        blocks = [
+            (some, weights, into)
+            for weights, strip in zip(all_weights, outputs.tensor_split(strips, 1), strict=True)
+            for some, into in zip(positions.tensor_split(bands), strip.tensor_split(bands), strict=True)
+        ]
+        in_threads(fill, blocks)
 
     def _depthwise(
         self, outputs: torch.Tensor, positions: torch.Tensor, channels: torch.Tensor, compute: Compute

@@ -1,9 +1,12 @@
 """A matrix product as ttnn lays it out, when it chooses the program itself."""
 
+from functools import partial
+
 import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, TILE, Weights, product
+from opvary.arithmetic.threads import in_threads
 
 _GRID_WIDTH, _GRID_HEIGHT = 13, 10  # Blackhole's, in cores
 _CORE_TILES = 16  # the side of the largest block of outputs that one core takes
@@ -55,6 +58,11 @@ def matmul(
     ):
         for strip, strip_into in zip(some_right.split(width, -1), into.split(width, -1), strict=True):
             weights = Weights(strip)
-            for band, band_into in zip(some_left.split(height, 1), strip_into.split(height, 1), strict=True):
-                band_into[:] = product(band, weights, compute, packed_every=block)
+            bands = zip(some_left.split(height, 1), strip_into.split(height, 1), strict=True)
+            in_threads(partial(_fill, weights, compute, block), bands)
     return outputs.reshape(*batch, rows, columns)
+
+
+def _fill(weights: Weights, compute: Compute, block: int, band: tuple[torch.Tensor, torch.Tensor]) -> None:
+    left, into = band
+    into[:] = product(left, weights, compute, packed_every=block)

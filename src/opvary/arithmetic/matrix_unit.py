@@ -12,7 +12,7 @@ _PHASES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 _DOUBLE_ROUNDING = torch.tensor(0x9000, dtype=torch.int32)
 _BFLOAT16_MASK = torch.tensor(-0x10000, dtype=torch.int32)
 # An accumulator of this many elements stays in the L2 cache through its thousands of steps.
-BLOCK_ELEMENTS = 96 * 1024
+BLOCK_ELEMENTS = 128 * 1024
 
 
 class Weights:
@@ -29,11 +29,12 @@ def _remainder(whole: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
 
 
 def _phases(left: torch.Tensor, right: Weights, fidelity: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    is_narrow, left = left.dtype == torch.bfloat16, left.float()
     high = keep_mantissa(left, 6)
     phases = [(high, right.high), (high, right.low)][: _PHASES[fidelity]]
     if _PHASES[fidelity] > 2:
         # The fourth phase, low by low, is too small to move a rounding, so it joins the third.
-        low = _remainder(keep_mantissa(left, 10), high)
+        low = _remainder(left if is_narrow else keep_mantissa(left, 10), high)
         phases.append((low, right.whole if fidelity == "HiFi4" else right.high))
     return phases
 

@@ -12,6 +12,7 @@ from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.convolution import Convolution
 from opvary.arithmetic.matmul import is_on_one_line, matmul, tiles_per_block
 from opvary.arithmetic.rounding import round_half_away
+from opvary.catalog.cost import PRODUCT_OPERANDS
 
 # Silicon figures agree with the model on Wormhole, and the simulator on Blackhole.
 MODELLED_CHIPS = ("blackhole", "wormhole")
@@ -25,12 +26,7 @@ _TERMS_ON_ANY_GRID = 4096
 _SMALL_IMAGE, _TERMS_UNDER_ANY_SHARDING = 256, 4608
 # How ttnn fills up a few channels varies with its layout, which tells only in a larger window than this.
 _WHOLE_LANE, _SMALL_WINDOW = 16, 16
-_PRODUCT_OPERANDS = {
-    "mm": ("self", "mat2"),
-    "bmm": ("self", "mat2"),
-    "addmm": ("mat1", "mat2"),
-    "baddbmm": ("batch1", "batch2"),
-}
+_PREDICTED_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 
 @dataclass(frozen=True)
@@ -43,8 +39,8 @@ def predict(op_name: str, args: dict[str, Any], compute: Compute) -> Prediction 
     """None wherever the model is not known to follow ttnn. docs/model.md lists where it is."""
     if op_name == "convolution":
         return _convolution(args, compute)
-    if op_name in _PRODUCT_OPERANDS:
-        left, right = _PRODUCT_OPERANDS[op_name]
+    if op_name in _PREDICTED_PRODUCTS:
+        left, right = PRODUCT_OPERANDS[op_name]
         return _product(args[left], args[right], args, compute)
     return None
 

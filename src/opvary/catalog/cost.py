@@ -10,7 +10,7 @@ from opvary.variation import Variation, tensors_in
 _ELEMENT_COST = 100
 # What any case costs, in the same unit: mostly compiling its kernels.
 _CASE_COST = 50_000_000
-_PRODUCT_OPERANDS = {
+PRODUCT_OPERANDS = {
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),
     "matmul": ("self", "other"),
@@ -32,7 +32,7 @@ def product_length(name: str, args: dict[str, Any]) -> int | None:
     if name == "convolution_backward":
         gradient, weight = args["grad_output"].shape, args["weight"].shape
         return max(gradient[0] * math.prod(gradient[2:]), weight[0] * math.prod(weight[2:]) // args["groups"])
-    return args[_PRODUCT_OPERANDS[name][0]].shape[-1] if name in _PRODUCT_OPERANDS else None
+    return args[PRODUCT_OPERANDS[name][0]].shape[-1] if name in PRODUCT_OPERANDS else None
 
 
 def multiply_adds(variation: Variation) -> int:
@@ -44,8 +44,8 @@ def multiply_adds(variation: Variation) -> int:
             steps = 1 if args["transposed"] else math.prod(args["stride"])
             passes = 2 if name.endswith("backward") else 1
             return passes * shape[0] * max(math.prod(shape[2:]) // steps, 1) * weight.numel
-        if name in _PRODUCT_OPERANDS:
-            left, right = (args[operand] for operand in _PRODUCT_OPERANDS[name])
+        if name in PRODUCT_OPERANDS:
+            left, right = (args[operand] for operand in PRODUCT_OPERANDS[name])
             return left.numel * (right.shape[0 if name == "linear" else -1] if len(right.shape) > 1 else 1)
         if "attention" in name:
             return 2 * args["query"].numel * args["key"].shape[-2]

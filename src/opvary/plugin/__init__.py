@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from opvary.files import bundled
+from opvary.memory import lasting_objects
 from opvary.plugin import distribution
 from opvary.plugin.cases import Case, Cases
 from opvary.plugin.plan import Plan, add_plan_options, runs_optests, usage_errors
@@ -59,7 +60,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if not (is_controller or config.option.collectonly or config.option.in_process):
         supervisor = Supervisor()  # it imports torch while this process does
         config.add_cleanup(supervisor.close)
-    with usage_errors():
+    with usage_errors(), lasting_objects():
         plan = distribution.received_plan(config) if hasattr(config, "workerinput") else Plan.of(config)
         if not hasattr(config, "workerinput") and not config.option.collectonly:
             config.pluginmanager.register(Recorder(session, plan), "opvary-recorder")

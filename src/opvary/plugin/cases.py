@@ -12,6 +12,7 @@ import msgspec
 import pytest
 
 from opvary.errors import UserError
+from opvary.memory import lasting_objects
 from opvary.plugin.plan import Plan
 from opvary.result import FAILING, SKIPPING, Result, RunInfo
 from opvary.runner.supervisor import Supervisor
@@ -64,6 +65,11 @@ class Cases:
         self._worker_input: dict[str, Any] = getattr(config, "workerinput", {})
         self._upcoming: Variation | None = None
         self._described: str | None = ""  # the chip of the last description sent to the controller
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, Any, Any]:
+        with lasting_objects():
+            return (yield)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         variations = self._plan.variations

@@ -95,8 +95,6 @@ class Device:
             variables |= boards.board_environment(self._boards.held or self._acquire(self._boards))
         given = os.environ.get("OMP_NUM_THREADS", "")
         threads = max(int(given) if given.isdecimal() else cores() // self.crew.size, 1)
-        if options.target == "model":  # its steps last microseconds: threads would only wait for each other
-            threads = 1
         setup = Setup(
             options.target, options.kernel_folders, options.definitions, options.device_params, threads
         )

@@ -18,7 +18,10 @@ def skip_dynamo_import() -> None:
     if "torch._dynamo" in sys.modules or not hasattr(torch, "_disable_dynamo"):
         return
     wrapper_code = torch._disable_dynamo(len).__code__
-    for found in gc.get_objects():
+    gc.unfreeze()  # frozen objects are not listed
+    everything = gc.get_objects()
+    gc.freeze()
+    for found in everything:
         if type(found) is FunctionType and found.__code__ is wrapper_code:
             cells = dict(zip(wrapper_code.co_freevars, found.__closure__ or (), strict=True))
             inner = cells["fn"].cell_contents if "fn" in cells else None

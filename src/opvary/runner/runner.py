@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from opvary.arithmetic.threads import use_threads
 from opvary.catalog import functional_form, load_definitions
 from opvary.errors import UserError
+from opvary.memory import keep_freed_memory
 from opvary.result import FAILING, Outcome, Result
 from opvary.runner.device import Crew, Device, DeviceLost
 from opvary.runner.eager_meta import skip_dynamo_import
@@ -41,10 +43,12 @@ class Runner:
         for source in options.definitions:
             load_definitions(source)
         skip_dynamo_import()
+        keep_freed_memory()
         self.device = Device(self.options, crew, supervisor)
         if "OMP_NUM_THREADS" not in os.environ:  # on the model, the worker computes at the same time
             share = cores() // self.device.crew.size
             torch.set_num_threads(max(share if self.options.target == "card" else share // 2, 1))
+        use_threads(torch.get_num_threads())
         self._ahead: Prepared | None = None
 
     def __enter__(self) -> Self:

@@ -23,6 +23,8 @@ from typing import Any
 
 import psutil
 
+from opvary.memory import lasting_objects
+
 _WORKER = "opvary.runner.worker.main"
 _POLL_SECONDS = 0.02
 
@@ -83,7 +85,8 @@ class Supervisor:
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[2]))
     if sys.platform == "linux":  # on macOS, forking after torch has loaded is not safe
-        import_module(_WORKER)
+        with lasting_objects():
+            import_module(_WORKER)
     with suppress(OSError):
         while True:
             word, descriptors, *_ = socket.recv_fds(control, 1, 1)

@@ -10,6 +10,7 @@ import torch
 from opvary.catalog import Call
 from opvary.catalog.cost import product_length
 from opvary.catalog.kinds import Kind, kind_of, stem_of, unspecified_outputs
+from opvary.verdict.banded import banded_convolution
 
 _IN_OWN_DTYPE = ("exact", "fill", "random", "uninitialized")
 
@@ -56,7 +57,9 @@ def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_float
 
 def wide_outputs(call: Call) -> list[torch.Tensor | None]:
     try:
-        return widened(call, torch.float64).outputs()
+        wide = widened(call, torch.float64)
+        banded = banded_convolution(wide)
+        return wide.outputs() if banded is None else [banded]
     except RuntimeError as error:
         if "Double" not in str(error):
             raise

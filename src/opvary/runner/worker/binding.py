@@ -46,12 +46,7 @@ class Invoker:
             args, specs = _respelled(args, called, own), _respelled(specs, called, own)
             if "dtype" in args and "dtype" not in called.parameters:  # an `out` tensor stood for it
                 args["dtype"] = operands.declared[0].dtype
-
-        def place(value: Any, spec: Any, layout: str) -> Any:
-            if isinstance(value, list):
-                return [place(*pair, layout) for pair in zip(value, spec, strict=True)]
-            return self.transfer.upload(value, spec, layout) if isinstance(value, torch.Tensor) else value
-
+        place = self.transfer.place
         placed = {name: place(value, specs[name], kernel.layout_of(name)) for name, value in args.items()}
         shapes = {name: _without_values(value, specs[name]) for name, value in args.items()}
         return placed, Meta(kernel.op, shapes, operands.declared, self.transfer.device_dtype)

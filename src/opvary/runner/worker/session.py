@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 
+from opvary.arithmetic.threads import use_threads
 from opvary.catalog import find_op, functional_form, load_definitions
 from opvary.catalog.call import flat_outputs
 from opvary.errors import UserError
 from opvary.files import bundled
+from opvary.memory import keep_freed_memory
 from opvary.registry import Kernel
 from opvary.registry.loading import load_kernels
 from opvary.registry.sources import source_hash
@@ -39,7 +41,10 @@ class Session:
     def load(self, setup: Setup) -> dict[str, KernelInfo]:
         """Import ttnn and the kernels. No device is opened yet."""
         self.setup = setup
-        torch.set_num_threads(setup.threads)
+        torch.set_num_threads(1 if setup.target == "model" else setup.threads)
+        if setup.target == "model":
+            use_threads(setup.threads)
+            keep_freed_memory()  # real ttnn keeps the allocator that its users have
         for source in setup.definitions:
             load_definitions(source)
         try:

@@ -45,6 +45,12 @@ class Transfer:
         is_block = self.block_floats and dtype == torch.bfloat16
         return getattr(self.ttnn, "bfloat8_b" if is_block else _DEVICE_DTYPES[dtype])
 
+    def place(self, value: Any, spec: Any, layout: str) -> Any:
+        """An argument, with its tensors uploaded."""
+        if isinstance(value, list):
+            return [self.place(*pair, layout) for pair in zip(value, spec, strict=True)]
+        return self.upload(value, spec, layout) if isinstance(value, torch.Tensor) else value
+
     def upload(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
         """A meta tensor becomes one of the same size with any contents."""
         ttnn = self.ttnn
