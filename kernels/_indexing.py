@@ -100,11 +100,13 @@ def nonzero_at(x: ttnn.Tensor, count: int) -> ttnn.Tensor:
     """[count, 4] coordinates in `x` as a 4-D tensor.
 
     As in a compiled graph, the count is fixed beforehand. If ttnn finds another, every coordinate is off by
-    the difference, so that the verdict sees it.
+    the difference, so that the verdict sees it. Where none is expected, the shape shows what ttnn found.
     """
     found, coordinates = ttnn.nonzero(reshaped(rows(x), [1, 1, 1, 1, *x.shape][-4:]))
     if count == 0:
-        return ttnn.empty([0, 4], dtype=ttnn.int32, layout=ttnn.TILE_LAYOUT, device=x.device())
+        [[[[marks, *_]]]] = ttnn.to_torch(found).tolist()
+        shape = [min(marks, math.prod(x.shape)), 4]
+        return ttnn.empty(shape, dtype=ttnn.int32, layout=ttnn.TILE_LAYOUT, device=x.device())
     surplus = ttnn.subtract(reshaped(sliced(cast(found, ttnn.int32), -1, 0, 1), (1, 1)), count)
     coordinates = reshaped(sliced(coordinates, -1, 0, count * 4), (count, 4))
     return ttnn.add(tiles(cast(coordinates, ttnn.int32)), surplus)

@@ -111,3 +111,14 @@ def test_a_mask_beside_other_indices_is_declined(run):
 )
 def test_a_kernel_that_reads_tile_padding_sees_what_it_holds(run, more, outcome):
     assert run(call("amax", self=tensor(5, 33, **more), dim=[-1], keepdim=True)).outcome == outcome
+
+
+def test_marks_that_ttnn_finds_where_there_are_none_fail(tmp_path):
+    finds_all = """
+    real = ttnn.nonzero
+    ttnn.nonzero = lambda x: real(ttnn.ones_like(x))
+    """
+    options = RunOptions(target="model", no_retry=True, kernels=(str(save_kernels(tmp_path, finds_all)),))
+    with Runner(options) as runner:
+        result = runner.run(call("nonzero", self=mask(0, 0, 0))).result
+    assert (result.outcome, result.message) == ("wrong", "the output has shape [3, 1], not [0, 1]")
