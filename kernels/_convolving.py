@@ -37,8 +37,10 @@ def channels_last(x: ttnn.Tensor) -> ttnn.Tensor:
 def channels_first(y: ttnn.Tensor, shape: Sequence[int]) -> ttnn.Tensor:
     batch, channels, *extent = shape
     y = ttnn.to_layout(ttnn.to_memory_config(y, ttnn.DRAM_MEMORY_CONFIG), ttnn.ROW_MAJOR_LAYOUT)
+    if list(y.shape) != [batch, *extent, channels]:  # conv3d's rows are padded, and cannot be viewed anew
+        y = ttnn.reshape(y, (batch, *extent, channels))
     last = len(shape) - 1
-    return ttnn.permute(ttnn.reshape(y, (batch, *extent, channels)), (0, last, *range(1, last)))
+    return ttnn.permute(y, (0, last, *range(1, last)))
 
 
 def convolve(

@@ -36,6 +36,21 @@ def test_ttnn_accepts_every_complete_ssd_row():
 
 
 @needs("dry")
+def test_ttnn_accepts_a_volume_whose_channels_fill_no_tile():
+    geometry = {"stride": [1], "padding": [0], "dilation": [1], "output_padding": [0], "groups": 1}
+    volume = call(
+        "convolution",
+        input=tensor(1, 32, 3, 8, 8),
+        weight=tensor(45, 32, 1, 3, 3),
+        transposed=False,
+        **geometry,
+    )
+    with Runner(RunOptions(target="dry", no_retry=True)) as runner:
+        result = runner.run(volume).result
+    assert (result.outcome, result.message) == ("accepted", "")
+
+
+@needs("dry")
 def test_dry_checks_refusals_shapes_and_memory(tmp_path):
     source = """
     @kernel("aten.relu.default")
