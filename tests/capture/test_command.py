@@ -1,5 +1,6 @@
 import json
 import pickle
+import sys
 import zipfile
 
 import pytest
@@ -259,6 +260,12 @@ def test_bad_input_is_one_message_and_leaves_the_output(words, message, folder, 
     assert main(["capture", *words.split(), "-o", "notes.txt"]) == 2
     assert message in capsys.readouterr().err
     assert (folder / "notes.txt").read_text() == "kept"
+
+
+def test_a_missing_library_is_installed_by_this_python(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    assert main(["capture", "timm:resnet18"]) == 2
+    assert f"{sys.executable} -m pip install timm" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("size", ["", "1x", "0x3", "-1x3", "1x3:float7"])

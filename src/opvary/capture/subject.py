@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import shlex
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,7 +55,11 @@ def library(name: str, extra: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise UserError(f"this model needs {name} ({error}): pip install 'opvary[{extra}]'") from None
+        # By this Python, and by the library's own name: the pip on PATH may serve another environment.
+        command = shlex.join([sys.executable, "-m", "pip", "install", name.partition(".")[0]])
+        raise UserError(
+            f"this model needs {name} ({error}), of the extra `{extra}`. Run: {command}"
+        ) from None
 
 
 def unknown_model(source: str, name: str, known: Iterable[str]) -> UserError:
