@@ -50,6 +50,12 @@ def test_ttnn_accepts_a_volume_whose_channels_fill_no_tile():
     assert (result.outcome, result.message) == ("accepted", "")
 
 
+@needs("sim")
+def test_an_empty_tensor_has_no_padding_to_poison(sim):
+    result = sim.run(call("cat", tensors=[tensor(0, padding=16384), tensor(1, 1)])).result
+    assert (result.outcome, result.message) == ("pass", "")
+
+
 @needs("dry")
 def test_dry_checks_refusals_shapes_and_memory(tmp_path):
     source = """

@@ -68,7 +68,7 @@ class Transfer:
             return ttnn.empty(list(tensor.shape), dtype=dtype, layout=arrangement, **place)
         holder = getattr(torch, name)
         values = torch.zeros(tensor.shape, dtype=holder) if tensor.is_meta else tensor.to(holder).contiguous()
-        if spec.padding is None or layout != "tile":
+        if spec.padding is None or layout != "tile" or not tensor.numel():
             return ttnn.from_torch(values, dtype=dtype, layout=arrangement, **place)
         # ttnn cannot fill the padding of every sharded tensor, but moving one keeps its tiles whole.
         placed = ttnn.from_torch(values, dtype=dtype, layout=arrangement, device=self.device)
