@@ -113,6 +113,21 @@ def test_each_fault_is_explained(run, runner, capsys):
         assert case.name in ("neg", "rsqrt") or case.args["self"].numel <= 64
 
 
+def test_a_search_that_has_no_time_confirms_nothing(run):
+    groups = triaged(run, "--budget", "0.000001")
+    assert groups["relu silu"]["Pattern"].startswith("edge tiles")
+    assert "Not confirmed: 0 new cases" in groups["relu silu"]["Boundary"]
+
+
+def test_an_interrupted_search_keeps_every_group(run, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("opvary.triage.investigation.investigate", interrupt)
+    cut = [group.get("Cut short") for group in triaged(run).values()]
+    assert cut == ["it was interrupted", None, None, None, None]
+
+
 def test_a_boundary_of_two_conditions(runner):
     cases = [
         convolution(channels, 8, 8, 1, stride=[step] * 2) for channels in (64, 256, 1024) for step in (1, 2)

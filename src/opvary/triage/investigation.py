@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from opvary.catalog.cost import cost
 from opvary.reports import wording
@@ -58,9 +60,14 @@ def _observe(failure: Failure, runner: Runner) -> bool:
 
 
 def investigate(
-    finding: Finding, evidence: Evidence, runner: Runner, attempts: int, witness: Runner | None
+    finding: Finding,
+    evidence: Evidence,
+    runner: Runner,
+    attempts: int,
+    witness: Runner | None,
+    seconds: float = math.inf,
 ) -> None:
-    """Add what new cases show. `witness` is another target, to compare with."""
+    """Add what new cases show. `witness` is another target, to compare with. `seconds` limits the search."""
     group, facts = finding.group, finding.facts
     example = _example(group, runner)
     if isinstance(example, str):
@@ -80,9 +87,10 @@ def investigate(
         finding.heat = errors.heat() if errors else None
         if is_stale:
             finding.group, finding.rule = replace(group, pattern=patterns[0], unsteady="order"), None
-    probes = Probes(runner, attempts, is_alike, evidence.proves_a_pass(group))
+    probes = Probes(runner, attempts, is_alike, evidence.proves_a_pass(group), seconds)
     probes.failing.append(example.result)
-    smallest = shrink(example, probes.attempt, int(attempts * _SHRINK_SHARE), is_alike).result
+    attempt = partial(probes.attempt, share=_SHRINK_SHARE)
+    smallest = shrink(example, attempt, int(attempts * _SHRINK_SHARE), is_alike).result
     boundary = None if is_stale or group.unsteady else find_boundary(group, evidence, probes, smallest)
     smallest = boundary.smallest if boundary else smallest
     finding.smallest = smallest.variation()
@@ -163,4 +171,4 @@ def _boundary_text(boundary: Boundary, new_failures: int) -> str:
     exceptions = f", but for {wording.count(rule.exceptions, 'case')} that passed" if rule.exceptions else ""
     if failed and passed:
         return f"{rule}{exceptions}. Confirmed by new cases: {failed} failed and {passed} passed, as foretold"
-    return f"{rule}{exceptions}. Not confirmed: {failed} new cases failed and {passed} passed; try more --attempts"
+    return f"{rule}{exceptions}. Not confirmed: {failed} new cases failed and {passed} passed; raise --attempts or --budget"

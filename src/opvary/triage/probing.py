@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -40,23 +42,32 @@ class Probes:
         budget: int,
         is_alike: Callable[[Trial], bool],
         proves_a_pass: Callable[[Result], bool],
+        seconds: float = math.inf,
     ) -> None:
-        self.runner, self.left = runner, budget
+        self.runner, self._budget, self._spent = runner, budget, 0
+        self._seconds, self._started = seconds, time.monotonic()
         self.is_alike, self._proves_a_pass = is_alike, proves_a_pass
         self.failing: list[Result] = []
         self.passing: list[Result] = []
         self.tried: set[str] = set()
 
-    def attempt(self, variation: Variation) -> Trial:
-        if self.left <= 0:
+    @property
+    def left(self) -> int:
+        """How many more attempts there is room for, with the time judged by the pace so far."""
+        pace = max(time.monotonic() - self._started, 1e-9) / max(self._spent, 1)
+        return math.ceil(min(self._budget, self._seconds / pace) - self._spent)
+
+    def attempt(self, variation: Variation, share: float = 1) -> Trial:
+        """Nothing runs once `share` of the time has gone."""
+        if self.left <= 0 or time.monotonic() - self._started > share * self._seconds:
             return Trial(Result.of(variation, self.runner.options.target, "not_run", "no attempts are left"))
         trial = self.runner.attempt(variation)
-        self.left -= _HANG_COST if trial.result.outcome == "hang" else 1
         self.tried.add(variation.id)
         if self.is_alike(trial) or self._fails_with_other_values(variation, trial):
             self.failing.append(trial.result)
         elif trial.result.outcome in ("pass", "imprecise", "accepted") and self._proves_a_pass(trial.result):
             self.passing.append(trial.result)
+        self._spent += _HANG_COST if trial.result.outcome == "hang" else 1
         return trial
 
     def fails(self, variation: Variation) -> bool | None:

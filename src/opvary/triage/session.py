@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import fields, replace
@@ -62,9 +63,18 @@ def stored_findings(run: Run, failures: list[Failure]) -> list[Finding]:
 
 
 def investigated_findings(
-    run: Run, failures: list[Failure], options: RunOptions, top: int, attempts: int
+    run: Run,
+    failures: list[Failure],
+    options: RunOptions,
+    top: int,
+    attempts: int,
+    seconds: float = math.inf,
+    on_start: Callable[[int, Finding], None] = lambda rank, finding: None,
 ) -> Iterator[Finding]:
-    """In rank order, each as soon as it is ready. Only the first `top` are tried on the device."""
+    """In rank order, each as soon as it is ready. Only the first `top` are tried on the device.
+
+    After Ctrl-C, the rest come with what the run alone says.
+    """
     from opvary.runner.runner import Runner
     from opvary.triage.investigation import investigate, observe
     from opvary.triage.probing import measured_features
@@ -79,7 +89,10 @@ def investigated_findings(
         for rank, finding in enumerate(_findings(run, failures, evidence)):
             if rank < top and finding.group.outcome not in ("no_kernel", "incomplete", "not_run"):
                 try:
-                    investigate(finding, evidence, runner, attempts, witness)
+                    on_start(rank + 1, finding)
+                    investigate(finding, evidence, runner, attempts, witness, seconds)
+                except KeyboardInterrupt:
+                    finding.facts["Cut short"], top = "it was interrupted", 0
                 except UserError:
                     raise
                 except Exception as error:  # a fault of ours must cost one group's details, not the rest

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opvary.runner.options import add_run_options, count
+from opvary.runner.options import add_run_options, count, seconds
 
 if TYPE_CHECKING:
     from opvary.result import Run
@@ -26,6 +26,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--no-device", action="store_true", help="run nothing: group and rank from the stored results")
     add("--top", type=count, default=10, metavar="N", help="investigate the first N groups (default 10)")
     add("--attempts", type=count, default=80, metavar="N", help="new cases for each group (default 80)")
+    add(
+        "--budget",
+        type=seconds,
+        default=300,
+        metavar="SECONDS",
+        help="for each group's new cases (default 300)",
+    )
     add(
         "-o", "--output", type=Path, metavar="FILE", help="for the smallest cases (default RUN/smallest.json)"
     )
@@ -79,6 +86,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _findings(stored: Run, args: argparse.Namespace) -> tuple[str, Iterable[Finding]]:
     """A line on how they are found, and the findings."""
+    from opvary.reports.layout import printable
     from opvary.triage import session
 
     failures = session.failures_of(stored, strict=args.strict)
@@ -93,7 +101,14 @@ def _findings(stored: Run, args: argparse.Namespace) -> tuple[str, Iterable[Find
     if not (args.target or args.kernels or args.load) and (reason := session.why_no_device(options)):
         return f"Grouped from the stored results alone: {reason}.", session.stored_findings(stored, failures)
     code = "".join(f", with {source}" for source in (*options.kernels, *options.load))
-    findings = session.investigated_findings(stored, failures, options, args.top, args.attempts)
+
+    def announce(rank: int, finding: Finding) -> None:
+        if options.target != "model":  # there a group takes seconds
+            line = f"Searching for up to {args.budget:g} s around group {rank}: {finding.title}"
+            print(printable(line), file=sys.stderr, flush=True)
+
+    limits = (args.top, args.attempts, args.budget)
+    findings = session.investigated_findings(stored, failures, options, *limits, announce)
     return f"Trying the failures again on {options.target}{code}.", findings
 
 
