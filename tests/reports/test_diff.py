@@ -85,6 +85,7 @@ def test_another_cause_is_a_change():
         ({"rel_l2": 0.02}, {"rel_l2": 0.0206}, "drift"),  # 0.5 % of noise, added in quadrature
         ({"pcc": 0.9999}, {"pcc": 0.9995}, "drift"),
         ({"gain": 1.005, "rel_l2": 0.005}, {}, "improved"),
+        ({"pcc": 0.999998}, {"pcc": 0.999999, "gain": 1.0008, "rel_l2": 0.00201}, ""),
         ({"rel_l2": 1e-8}, {"rel_l2": 3e-8}, ""),
         ({}, {"rel_l2": 0.0026, "gain": 1.002, "input_digest": "other"}, ""),
         ({}, {"rel_l2": 0.0054, "gain": 1.005, "input_digest": "other"}, "drift"),

@@ -61,7 +61,8 @@ def accuracy_change(old: Result, new: Result) -> str | None:
     margin = _SAME_INPUTS if same_inputs else _OTHER_INPUTS
     if _worse(old, new, margin):
         return "drift"
-    if _worse(new, old, margin):
+    has_more_error = old.rel_l2 is not None and (new.rel_l2 or 0) > old.rel_l2  # PCC does not see a gain
+    if _worse(new, old, margin) and not has_more_error:
         return "improved"
     # A gain that moved from one side of 1 to the other is no nearer, but the kernel has changed.
     crossed = old.gain is not None and new.gain is not None and abs(new.gain - old.gain) > 2 * margin.gain

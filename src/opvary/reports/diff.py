@@ -11,6 +11,7 @@ from opvary.reports.cause import cause_of
 from opvary.reports.compare import SOUND, accuracy_change, outcome_change, slowdowns
 from opvary.result import RIGHT, Result, Run, RunInfo
 
+_HASH_DIGITS = 12
 PAGE = "page"  # the target of a run that stands for an imported page
 KINDS = {
     "regressions": "Regressions",
@@ -176,6 +177,8 @@ def differences(old: RunInfo, new: RunInfo) -> dict[str, tuple[Any, Any]]:
 
 def difference_text(name: str, values: tuple[Any, Any]) -> str:
     old, new = ("unset" if value is None else wording.setting_text(value) for value in values)
+    if name.endswith("_hash"):  # the JSON has them whole
+        old, new = old[:_HASH_DIGITS], new[:_HASH_DIGITS]
     return f"{name}: {old} → {new}"
 
 
