@@ -42,6 +42,7 @@ class Recorder:
         self._started = time.monotonic() - self.info.seconds
         self._writer: RunWriter | None = None
         self._progress = Progress({})
+        self._progress_line: str | None = None
         self._waiting: set[str] = set()
         self._stacks: list[RunInfo] = []
         self._problems: list[str] = []
@@ -87,7 +88,7 @@ class Recorder:
             return
         assert plan.folder is not None
         self._waiting = ids
-        self._progress = Progress({name: cost(self._variations[name]) for name in ids})
+        self._progress = Progress({name: cost(self._variations[name]) for name in ids}, plan.reusable)
         self.info.planned = len(ids | plan.done)
         try:
             self._writer = RunWriter(plan.folder, self.info, resume=plan.resumed is not None)
@@ -142,8 +143,14 @@ class Recorder:
             return
         self._results[result.id] = result
         self._waiting.discard(result.id)
-        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
-        if (line := self._progress.advance(result.id, was_run=not result.reused)) and terminal:
+        self._progress_line = (
+            self._progress.advance(result.id, was_run=not result.reused) or self._progress_line
+        )
+
+    def pytest_runtest_logfinish(self) -> None:
+        """After the case's own mark, so that the mark stays on its line."""
+        line, self._progress_line = self._progress_line, None
+        if line and (terminal := self._config.pluginmanager.get_plugin("terminalreporter")):
             terminal.write_line(
                 ("\n" if terminal._tw.width_of_current_line and not terminal.currentfspath else "") + line
             )
