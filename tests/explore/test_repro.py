@@ -1,12 +1,13 @@
 """Scripts and bug reports, on the model."""
 
 import ast
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from harness import ROOT, call, convolution, save_variations, tensor
+from harness import ROOT, call, convolution, save_kernels, save_variations, tensor
 
 from opvary.cli import main
 from opvary.formats.variation_file import load_variations
@@ -16,6 +17,7 @@ from opvary.runner.preparation import prepare
 from opvary.runner.runner import Runner
 from opvary.runner.worker.script_source import same_bits
 from opvary.targets import model
+from opvary.triage.repro import reproduce
 from opvary.triage.repro.calls import call_lines
 from opvary.triage.repro.confirm import Ending
 from opvary.triage.repro.inputs import evaluated, input_sources
@@ -188,6 +190,43 @@ def test_the_command_takes_the_options_of_the_run(tmp_path, capsys):
     assert "dtype=ttnn.float32" in script and script in report
     assert "seed 3" in report and "### Observed vs Expected" in report and "<b>" not in report
     assert str(tmp_path) not in script + report and str(ROOT) not in script + report
+
+
+SIDE_WORK = """
+@kernel("aten.tanh.default")
+def beside(x):
+    ttnn.exp(x)
+    return ttnn.sigmoid(x)
+
+@kernel("aten.relu.default")
+def in_place(x):
+    y = ttnn.clone(x)
+    ttnn.copy(ttnn.abs(x), y)
+    return y
+"""
+
+
+@pytest.mark.parametrize(
+    ("op", "calls", "title"),
+    [("tanh", {"sigmoid"}, "ttnn.sigmoid gives"), ("relu", {"abs", "copy"}, "relu (")],
+)
+def test_a_script_drops_the_calls_that_do_not_matter(tmp_path, op, calls, title):
+    options = RunOptions(target="model", kernels=(str(save_kernels(tmp_path / "kernels", SIDE_WORK)),))
+    done = reproduce(call(op, self=tensor(4, 32)), options, tmp_path / "fault.py")
+    assert done.confirmed
+    assert set(re.findall(r"ttnn\.(exp|sigmoid|abs|copy)\(", done.script.read_text())) == calls
+    assert done.report.read_text().replace("\\", "").startswith(f"# [ttnn]: {title}")
+
+
+def test_a_shorter_script_that_fails_otherwise_gives_way_to_the_whole(tmp_path, monkeypatch):
+    def spoilt(steps):
+        return [replace(step, source=step.source.replace("sigmoid", "neg")) for step in steps]
+
+    monkeypatch.setattr("opvary.triage.repro.calls._feeding_the_last", spoilt)
+    options = RunOptions(target="model", kernels=(str(save_kernels(tmp_path / "kernels", SIDE_WORK)),))
+    done = reproduce(call("tanh", self=tensor(4, 32)), options, tmp_path / "fault.py")
+    assert done.confirmed
+    assert "ttnn.sigmoid" in done.script.read_text()
 
 
 def test_a_crash_in_the_kernels_own_python_is_not_confirmed(tmp_path, capsys):

@@ -13,6 +13,7 @@ _INPUT = re.compile(r"\((in|earlier)_(\w+)")
 _EARLIER_CALL = (
     "# A first call fills the program cache. Its tensors stay alive, so the next gets other buffers."
 )
+_FAILING_CALL = "# The call that fails."
 
 
 @dataclass
@@ -23,9 +24,13 @@ class _Step:
     raised: bool = False
 
 
-def call_lines(events: list[Event], position: int) -> list[str]:
-    """The calls in order. If the kernel returned, the last line reads output `position` into `got`."""
+def call_lines(events: list[Event], position: int, *, trimmed: bool = False) -> list[str]:
+    """The calls in order. If the kernel returned, the last line reads output `position` into `got`.
+
+    `trimmed` leaves out the calls whose results never reach the last line.
+    """
     steps = _needed(_steps(events, position))
+    steps = _feeding_the_last(steps) if trimmed else steps
     names = _names(steps)
     lines = [step.source if step.target == "_" else f"{step.target} = {step.source}" for step in steps]
     return [_VARIABLE.sub(lambda found: names[found[0]], line) for line in lines]
@@ -39,7 +44,7 @@ def _steps(events: list[Event], position: int) -> list[_Step]:
             raise Unrecordable(text)
         if kind in ("uploads", "kernel"):
             if kind == "uploads" and (text or is_earlier):
-                steps.append(_Step(_EARLIER_CALL if text else "# The call that fails.", kind))
+                steps.append(_Step(_EARLIER_CALL if text else _FAILING_CALL, kind))
             part, is_earlier = kind, bool(text)
         elif kind == "call":
             steps.append(_Step(text, part))
@@ -66,6 +71,20 @@ def _needed(steps: list[_Step]) -> list[_Step]:
             kept.append(step)
             used.update(_VARIABLE.findall(step.source))
     return kept[::-1]
+
+
+def _feeding_the_last(steps: list[_Step]) -> list[_Step]:
+    """An earlier call stays whole, since it is there for the program cache."""
+    start = next((at + 1 for at, step in enumerate(steps) if step.source == _FAILING_CALL), 0)
+    kept: list[_Step] = []
+    used: set[str] = set()
+    for step in reversed(steps[start:]):
+        # A call that gives nothing is made for what it does to its arguments.
+        touched = _VARIABLE.findall(step.source if step.target == "_" else step.target)
+        if not kept or used.intersection(touched):
+            kept.append(step)
+            used.update(_VARIABLE.findall(step.source))
+    return steps[:start] + kept[::-1]
 
 
 def _names(steps: list[_Step]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import re
 import shlex
 
 from opvary.reports.layout import escape_markdown
-from opvary.result import RunInfo
+from opvary.result import Result, RunInfo
 from opvary.runner.trial import Trial
 from opvary.triage.patterns import pattern_of
 from opvary.triage.repro.script import Script, where_seen, without_folders
@@ -23,6 +23,8 @@ _VERBS = {
     "hang": "hangs",
 }
 _PLUMBING = ("to_layout", "to_memory_config", "from_torch", "reshape", "Config", "deallocate")
+_MOVES = (".pad", ".slice", ".permute", ".repeat", ".typecast")
+_CALLED = re.compile(r"ttnn\.[\w.]+(?=\()")
 _MAX_INLINE = 8000
 _MAX_LISTED = 5
 
@@ -32,7 +34,7 @@ def bug_report(
 ) -> str:
     """`said` is how the script ended."""
     result, variation = trial.result, trial.result.variation()
-    calls = [it for it in result.ttnn_calls if not it.endswith(_PLUMBING)] or result.ttnn_calls or [result.op]
+    calls = _suspects(result, script)
     pattern = pattern_of(trial)
     named = f": {pattern}" if pattern and pattern.name != UNNAMED else ""
     subject = calls[0] if len(calls) == 1 else f"{variation.name} ({', '.join(calls[:_MAX_LISTED])})"
@@ -90,6 +92,19 @@ def bug_report(
     title = "[ttnn]: " + _text(f"{subject} {_VERBS[result.outcome]}{named}")
     sections = (f"### {name}\n\n" + "\n\n".join(parts) for name, parts in fields.items())
     return "\n\n".join([f"# {title}", *sections]) + "\n"
+
+
+def _suspects(result: Result, script: Script) -> list[str]:
+    """The script's calls that the report is about: the one that raised, or those that compute."""
+    made = [found[0] for line in script.calls if (found := _CALLED.search(line))]
+    made = [name for name in made if name not in ("ttnn.to_torch", "ttnn.synchronize_device")]
+    if made and result.outcome in ("rejected", "out_of_memory"):
+        return made[-1:]
+    own = [name for name in dict.fromkeys(made) if name in (result.ttnn_calls or made)]
+    for ignored in (_PLUMBING + _MOVES, _PLUMBING):
+        if calls := [name for name in own if not name.endswith(ignored)]:
+            return calls
+    return own or [result.op]
 
 
 def _system() -> str:

@@ -19,9 +19,9 @@ from opvary.runner.runner import Runner
 from opvary.runner.supervisor import Supervisor
 from opvary.runner.worker.script import JOURNAL
 from opvary.runner.worker.script_source import Unrecordable
-from opvary.triage.repro.confirm import run_script
+from opvary.triage.repro.confirm import Ending, run_script
 from opvary.triage.repro.report import bug_report
-from opvary.triage.repro.script import write_script
+from opvary.triage.repro.script import Script, write_script
 from opvary.variation import Variation
 
 REPRODUCIBLE = ("wrong", "imprecise", "rejected", "out_of_memory", "crash", "hang")
@@ -61,13 +61,24 @@ def reproduce(
     info.chip = runner.device.chip
     timeout = options.case_timeout or default_timeout(options.target, cost(variation))
     try:
-        script = write_script(trial, events or [], options, info, timeout)
+        short, script = (
+            write_script(trial, events or [], options, info, timeout, trimmed=it) for it in (True, False)
+        )
     except Unrecordable as error:
         raise NothingToReproduce(
             f"its outcome is {result.outcome}, but no script can show it: {error}"
         ) from None
-    write_text(path, script.text)
-    ending = run_script(path, options, result, timeout)
+
+    def tried(script: Script) -> Ending:
+        write_text(path, script.text)
+        return run_script(path, options, result, timeout)
+
+    ending = tried(short)
+    # Without a call that worked in place, the values would be wrong too. So its figures must be the same.
+    if ending.is_like(result, short.said) and short.said in ending.said:
+        script = short
+    elif short != script:
+        ending = tried(script)
     confirmed = ending.is_like(result, script.said)
     report = path.with_suffix(".md")
     write_text(report, bug_report(trial, script, path.name, info, ending.said, confirmed=confirmed))

@@ -50,13 +50,19 @@ def where_seen(info: RunInfo) -> str:
 
 
 def write_script(
-    trial: Trial, events: list[Event], options: RunOptions, info: RunInfo, timeout: float
+    trial: Trial,
+    events: list[Event],
+    options: RunOptions,
+    info: RunInfo,
+    timeout: float,
+    *,
+    trimmed: bool = False,
 ) -> Script:
     """Raises `Unrecordable`."""
     assert trial.prepared is not None
     result, job = trial.result, trial.prepared.job
     check = check_for(trial, options.min_pcc) if result.outcome in ("wrong", "imprecise") else None
-    calls = call_lines(events, check.position if check else 0)
+    calls = call_lines(events, check.position if check else 0, trimmed=trimmed)
     inputs: dict[str, str] = {}
     for operands, suffix in ((job.before, "/before"), (job.operands, "")):
         if operands is not None:
