@@ -68,6 +68,30 @@ def test_the_same_gain_joins_ops_unless_their_boundaries_differ(tmp_path, capsys
     ]
 
 
+def garbled(number, op, **figures):
+    figures = {"gain": 0.4, "rel_l2": 1.2, "pcc": 0.3, "worst": {"got": 9, "expected": 0}, **figures}
+    return case(number, "wrong", "garbled", op=f"aten.{op}.default", device_ops=[op], **figures)
+
+
+def test_an_op_that_never_passes_lends_no_boundary_to_another(tmp_path, capsys):
+    results = [garbled(n, "exp") for n in range(100, 106)]
+    results += [garbled(99, "log"), *(case(n, op="aten.log.default") for n in range(1, 40))]
+    titles = [it["title"] for it in groups_of(stored(tmp_path, results), capsys, "--no-device")]
+    assert titles == ["exp: wrong values", "log: wrong values"]
+
+
+@pytest.mark.parametrize(
+    ("result", "title"),
+    [
+        (garbled(9, "exp", gain=1e9, rel_l2=2e9), "exp: wrong values"),
+        (wrong(9, 0.9995, "exp"), "exp: gain 0.9995"),
+    ],
+)
+def test_the_name_that_stored_figures_give(tmp_path, capsys, result, title):
+    (group,) = groups_of(stored(tmp_path, [result]), capsys, "--no-device")
+    assert group["title"] == title
+
+
 def test_a_rule_that_could_be_chance_is_not_given(tmp_path, capsys):
     (group,) = groups_of(stored(tmp_path, [case(1), wrong(2, 1.1, "relu")]), capsys, "--no-device")
     assert "Boundary" not in dict(group["facts"])

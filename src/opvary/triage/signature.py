@@ -29,7 +29,10 @@ class Pattern:
         return abs(self.amount - other.amount) <= self.margin + other.margin
 
     def __str__(self) -> str:
-        return self.name if self.amount is None else f"{self.name} {self.amount:.3g}"
+        if self.amount is None:
+            return self.name
+        digits = 6 if self.name == GAIN and f"{self.amount:.3g}" == "1" else 3
+        return f"{self.name} {self.amount:.{digits}g}"
 
 
 def ranked(fits: Iterable[tuple[Pattern, bool]], otherwise: Pattern) -> list[Pattern]:

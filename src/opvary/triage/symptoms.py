@@ -56,7 +56,7 @@ def _suggested(result: Result) -> Iterator[tuple[Pattern, bool]]:
     if abs(gain) < 1e-9 and spread < 1e-6:
         yield Pattern(names.ZERO), True
         return
-    is_linear = pcc is None or 1 - pcc**2 <= max(error / 5, rounding) ** 2
+    is_linear = pcc is None or 1 - pcc**2 <= max(min(error, 1) / 5, rounding) ** 2
     is_gain = spread <= max(abs(gain - 1) / 5, rounding) and spread < 1.2 * abs(gain - 1)
     if is_gain or (spread < 2 * abs(gain - 1) and error < 0.2):
         # The hardware's own gain is no part of the fault.
