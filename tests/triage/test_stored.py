@@ -9,8 +9,10 @@ from stored_runs import case, stored
 
 from opvary.cli import main
 from opvary.result import load_run
-from opvary.triage.rules import roundest
+from opvary.triage.features import features_of
+from opvary.triage.rules import roundest, rules_for
 from opvary.triage.session import options_for
+from opvary.variation import TensorSpec, Variation
 
 
 def assertion(number, file="matmul_op.cpp"):
@@ -90,6 +92,16 @@ def test_an_op_that_never_passes_lends_no_boundary_to_another(tmp_path, capsys):
 def test_the_name_that_stored_figures_give(tmp_path, capsys, result, title):
     (group,) = groups_of(stored(tmp_path, [result]), capsys, "--no-device")
     assert group["title"] == title
+
+
+def test_a_boundary_in_the_channels_of_a_group():
+    def features(each, groups):
+        args = {"input": TensorSpec((1, each * groups, 16), "bfloat16"), "C": each * groups, "group": groups}
+        return features_of(Variation("aten.native_group_norm.default", args))
+
+    failing = [features(8, 32), features(16, 3), features(8, 1)]
+    passing = [features(9, 32), features(4, 64), features(2, 4), features(12, 4)]
+    assert str(rules_for(failing, passing)[0]) == "channels per group a multiple of 8"
 
 
 def test_a_rule_that_could_be_chance_is_not_given(tmp_path, capsys):

@@ -21,6 +21,7 @@ BOARD = Feature("board")
 OUTPUT_ELEMENTS = Feature("number of elements of the output", True, 0.5)
 ELEMENTS = Feature("number of elements", True, 0.1)
 _MAX_TENSORS = 6
+_REPEATED_SIZES = ("N", "C", "HxW")  # group norm's, which only repeat its input's shape
 
 
 def features_of(
@@ -42,8 +43,12 @@ def features_of(
     if len(tensors) > 1:
         found[Feature("broadcasting", False, 0.3)] = len({tensor.shape for _, tensor in tensors}) > 1
         found[Feature("mixing of dtypes", False, 0.3)] = len({tensor.dtype for _, tensor in tensors}) > 1
+    shape = tensors[0][1].shape if tensors else ()
     for name, value in variation.args.items():
-        found.update(_of_argument(name, value, tensors[0][1].shape if tensors else ()))
+        if name not in _REPEATED_SIZES:
+            found.update(_of_argument(name, value, shape))
+        if name in ("group", "groups") and type(value) is int and value > 0 and len(shape) > 1:
+            found[Feature("channels per group", True, 0.35)] = shape[1] // value
     found.update({Feature(name, False, 0.1): value for name, value in variation.settings.to_json().items()})
     found[Feature("an earlier call")] = variation.before is not None
     return found
