@@ -6,14 +6,19 @@ tt-metal's cache must not be shared by two live processes, so each worker locks 
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from opvary.targets.stack import home
+
+_REWRITTEN = "*.xip.elf"  # at every use
+_SETTLED_SECONDS = 60
 
 
 class CacheSlot:
@@ -32,15 +37,30 @@ class CacheSlot:
         self.path.mkdir(exist_ok=True)
         for other in slots.iterdir():
             if other.is_dir() and other != self.path:
-                with suppress(Timeout, OSError), _lock_of(other):
-                    self._copy_missing_from(other)
+                self._copy_missing_from(other)
 
-    def _copy_missing_from(self, idle: Path) -> None:
+    def _copy_missing_from(self, other: Path) -> None:
         """Cases reach a different worker each night; none should compile what another already has."""
-        for kernel in idle.glob("*/kernels/*/*"):
-            own = self.path / kernel.relative_to(idle)
-            if not own.exists():
-                shutil.copytree(kernel, own, ignore=shutil.ignore_patterns("*.xip.elf"))
+        try:
+            with _lock_of(other):
+                self._copy(other, built_before=math.inf)
+        except Timeout:  # its worker is alive, so take only what it is no longer writing
+            self._copy(other, built_before=time.time() - _SETTLED_SECONDS)
+
+    def _copy(self, other: Path, built_before: float) -> None:
+        """Each kernel appears whole or not at all: tt-metal would trust half a binary."""
+        incoming = self.path / ".incoming"
+        for kernel in other.glob("*/kernels/*/*"):
+            own = self.path / kernel.relative_to(other)
+            if own.exists():
+                continue
+            shutil.rmtree(incoming, ignore_errors=True)
+            with suppress(OSError):  # then it is compiled instead
+                shutil.copytree(kernel, incoming, ignore=shutil.ignore_patterns(_REWRITTEN))
+                files = (it for it in kernel.rglob("*") if it.is_file() and not it.match(_REWRITTEN))
+                if all(it.stat().st_mtime < built_before for it in files):
+                    own.parent.mkdir(parents=True, exist_ok=True)
+                    incoming.rename(own)
 
     def release(self) -> None:
         self._lock.release()

@@ -1,0 +1,51 @@
+"""Workers pass compiled kernels to each other, and never half of one."""
+
+import os
+import shutil
+
+import pytest
+
+from opvary.targets.kernel_cache import CacheSlot
+
+
+@pytest.fixture
+def first(tmp_path, monkeypatch):
+    """A live slot, with a kernel built long ago and one built just now."""
+    monkeypatch.setenv("TT_METAL_CACHE", str(tmp_path))
+    slot = CacheSlot("sim")
+    for name in ("old", "new"):
+        binary = slot.path / "key" / "kernels" / name / "1" / "brisc" / "brisc.elf"
+        binary.parent.mkdir(parents=True)
+        binary.write_text(name)
+    os.utime(binary.parents[3] / "old" / "1" / "brisc" / "brisc.elf", (0, 0))
+    yield slot
+    slot.release()
+
+
+def kernels_of(slot):
+    slot.release()
+    return sorted(path.read_text() for path in slot.path.glob("key/kernels/*/1/brisc/brisc.elf"))
+
+
+def test_a_live_worker_lends_only_what_it_has_finished(first):
+    second = CacheSlot("sim")
+    assert second.path != first.path
+    assert kernels_of(second) == ["old"]
+
+
+def test_an_idle_slot_lends_everything(first):
+    first.release()
+    first.path.rename(first.path.with_name("1"))
+    assert kernels_of(CacheSlot("sim")) == ["new", "old"]
+
+
+def test_a_copy_that_is_cut_short_leaves_no_kernel(first, monkeypatch):
+    def cut_short(source, target, **_):
+        (target / "brisc").mkdir(parents=True)
+        (target / "brisc" / "brisc.elf").write_text("o")
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copytree", cut_short)
+        assert kernels_of(CacheSlot("sim")) == []
+    assert kernels_of(CacheSlot("sim")) == ["old"]
