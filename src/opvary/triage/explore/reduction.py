@@ -112,18 +112,27 @@ class Reducer:
             shrink(finding.trial, attempt, _SHRINK_ATTEMPTS, is_alike)
         if written_out := _with_data(best):
             is_alike(self.bench.attempt(written_out, fresh=self.bench.leaks))
-        return replace(finding, trial=best)
+        # A smaller case may show the same fault without an inf, and the title must fit the case.
+        is_blown = (
+            any(it.blown for it in self._alike(finding, best))
+            if best is not finding.trial
+            else finding.symptom.blown
+        )
+        return replace(finding, trial=best, symptom=replace(finding.symptom, blown=is_blown))
 
     def shows(self, finding: Finding, trial: Trial) -> bool:
+        return bool(self._alike(finding, trial))
+
+    def _alike(self, finding: Finding, trial: Trial) -> list[Symptom]:
         is_chosen = finding.case.has("values") and any(
             it.values for it in tensors_in(trial.result.variation().args)
         )
         found = symptoms(trial, elementwise=self.elementwise, ordinary=not is_chosen)
         # A zero where there was another number is likely to come from another path through ttnn.
         was_zero = finding.symptom.stuck == 0
-        return any(
-            it == finding.symptom and (it.region is None or (it.stuck == 0) == was_zero) for it in found
-        )
+        return [
+            it for it in found if it == finding.symptom and (it.region is None or (it.stuck == 0) == was_zero)
+        ]
 
 
 def _with_data(trial: Trial) -> Variation | None:
