@@ -4,7 +4,6 @@ usage: python benchmarks/ratios.py [--only model sim collect scale] [--max-cost 
 """
 
 import argparse
-import math
 import shutil
 import subprocess
 import sys
@@ -21,8 +20,13 @@ from opvary.targets.choice import obstacle
 
 ROOT = Path(__file__).resolve().parents[1]
 SSD = bundled("variations") / "ssd300_vgg16.json"
-REPEATS = 5  # of what takes only seconds; the fastest counts, since a busy host can only add time
+REPEATS = 7  # of what takes only seconds
 Row = tuple[str, float, str]
+
+
+def middle(pairs: list[tuple[float, float]]) -> tuple[float, float]:
+    """The pair of times with the median ratio. A machine's speed drifts, so only neighbours are compared."""
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
 
 
 class Bench:
@@ -43,11 +47,12 @@ class Bench:
         return self.seconds("-m", "opvary", "run", "-q", *words), load_run(self.folder / name).results
 
     def overhead(self, target: str, variations: Path, repeats: int = 1) -> tuple[Row, float, list[Result]]:
-        bare = ours = math.inf
+        pairs = []
         for _ in range(repeats):
-            bare = min(bare, self.seconds(ROOT / "benchmarks" / "bare.py", target, variations))
-            seconds, results = self.opvary(target, target, variations)
-            ours = min(ours, seconds)
+            bare = self.seconds(ROOT / "benchmarks" / "bare.py", target, variations)
+            ours, results = self.opvary(target, target, variations)
+            pairs.append((ours, bare))
+        ours, bare = middle(pairs)
         return (
             (
                 f"{len(results)} SSD rows on {target}, against the baseline",
@@ -101,14 +106,17 @@ def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
 def collecting(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
     zoo = load_variations(find_variation_files(["zoo"]))
     quick_import = "from opvary.memory import lasting_objects\nwith lasting_objects(): import torch"
-    torch = min(bench.seconds("-c", quick_import) for _ in range(REPEATS))
     (bench.folder / "test_bare.py").write_text(
         f"import pytest\n@pytest.mark.parametrize('n', range({len(zoo)}))\ndef test(n): pass\n"
     )
-    commands = ("pytest test_bare.py", "opvary run --target=model --variations=zoo")
-    rounds = [[bench.seconds("-m", *it.split(), "--co", "-q") for it in commands] for _ in range(REPEATS)]
-    bare, ours = map(min, zip(*rounds, strict=True))
-    ours -= torch
+
+    def pair() -> tuple[float, float]:
+        ours = bench.seconds("-m", "opvary", "run", "--target=model", "--variations=zoo", "--co", "-q")
+        return ours - bench.seconds("-c", quick_import), bench.seconds(
+            "-m", "pytest", "test_bare.py", "--co", "-q"
+        )
+
+    ours, bare = middle([pair() for _ in range(REPEATS)])
     yield f"Collecting {len(zoo):,} cases, against bare pytest", ours / bare, f"{ours:.1f} s / {bare:.1f} s"
 
 

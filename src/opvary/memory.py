@@ -6,7 +6,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # glibc's malloc.h
 _KEPT_BYTES = 2**29
 
 
@@ -28,3 +28,4 @@ def keep_freed_memory() -> None:
     if platform.system() == "Linux" and (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
         tune(_M_MMAP_THRESHOLD, _KEPT_BYTES)
         tune(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        tune(_M_ARENA_MAX, 1)  # a thread's own arena would not keep it

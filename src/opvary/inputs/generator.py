@@ -5,7 +5,7 @@ keeps fixed, and normal values are looked up in a table of quantiles.
 """
 
 import hashlib
-from functools import cache
+from functools import cache, lru_cache
 from statistics import NormalDist
 
 import numpy as np
@@ -78,6 +78,7 @@ def _standard_normal() -> np.ndarray:
     return np.concatenate([lower, -lower[::-1]])
 
 
+@lru_cache(maxsize=16, typed=True)  # typed, to tell 0 from -0.0
 def _quantiles(kind: str, first: float, second: float, dtype: torch.dtype) -> torch.Tensor:
     if kind == "normal":
         table = torch.from_numpy(float(first) + float(second) * _standard_normal())

@@ -48,9 +48,14 @@ class Device:
     """`options.target` must be a real target, not `auto`."""
 
     def __init__(
-        self, options: RunOptions, crew: Crew | None = None, supervisor: Supervisor | None = None
+        self,
+        options: RunOptions,
+        crew: Crew | None = None,
+        supervisor: Supervisor | None = None,
+        while_loading: Callable[[], None] | None = None,
     ) -> None:
-        self.options = options
+        """`while_loading` is work for the host, each time that it waits for a worker to start."""
+        self.options, self._while_loading = options, while_loading
         self.crew = crew or Crew()
         self.chip: str | None = None
         self.earlier_than_last: list[str] = []  # what the last case's worker had run before it
@@ -105,7 +110,7 @@ class Device:
                 self._supervisor = Supervisor()
             self._worker = WorkerProcess(self._supervisor, variables)
         try:
-            return self._worker.ask("load", setup, timeout=_START_SECONDS)
+            return self._worker.ask("load", setup, timeout=_START_SECONDS, meanwhile=self._while_loading)
         except WorkerLost as lost:
             raise UserError(
                 f"loading ttnn and the kernels failed: {lost}\n{self._worker.log()[-1500:]}"

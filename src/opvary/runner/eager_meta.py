@@ -12,6 +12,8 @@ from types import FunctionType
 
 import torch
 
+from opvary.memory import lasting_objects
+
 
 @cache
 def skip_dynamo_import() -> None:
@@ -27,3 +29,10 @@ def skip_dynamo_import() -> None:
             inner = cells["fn"].cell_contents if "fn" in cells else None
             if type(inner) is FunctionType:
                 vars(inner).setdefault("__dynamo_disable", inner)
+
+
+@cache
+def load_meta_kernels() -> None:
+    """The first of them to run imports sympy, which would otherwise hold up a case."""
+    with lasting_objects():
+        torch.empty(1, device="meta").add(1)

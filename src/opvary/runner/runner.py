@@ -17,7 +17,7 @@ from opvary.errors import UserError
 from opvary.memory import keep_freed_memory
 from opvary.result import FAILING, Outcome, Result
 from opvary.runner.device import Crew, Device, DeviceLost
-from opvary.runner.eager_meta import skip_dynamo_import
+from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import
 from opvary.runner.limits import cores
 from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
@@ -44,7 +44,7 @@ class Runner:
             load_definitions(source)
         skip_dynamo_import()
         keep_freed_memory()
-        self.device = Device(self.options, crew, supervisor)
+        self.device = Device(self.options, crew, supervisor, load_meta_kernels)
         if "OMP_NUM_THREADS" not in os.environ:  # on the model, the worker computes at the same time
             share = cores() // self.device.crew.size
             torch.set_num_threads(max(share if self.options.target == "card" else share // 2, 1))

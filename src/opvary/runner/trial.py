@@ -6,7 +6,9 @@ import hashlib
 import socket
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +31,7 @@ _REARRANGEMENTS = frozenset(
     """reshape view permute transpose t contiguous clone detach to float bfloat16 flatten squeeze unsqueeze
     getitem cpu""".split()  # noqa: SIM905
 )
+_WORTH_A_THREAD = 2**19  # elements
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,16 @@ def digest(tensors: Sequence[torch.Tensor | None]) -> str:
             hashed.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
             hashed.update(raw_bytes(tensor).data if tensor.numel() else b"")
     return hashed.hexdigest()
+
+
+def _digest_meanwhile(tensors: Sequence[torch.Tensor | None]) -> Callable[[], str]:
+    """Large outputs are hashed on the core that the waiting worker leaves idle."""
+    if sum(tensor.numel() for tensor in tensors if tensor is not None) < _WORTH_A_THREAD:
+        return partial(digest, tensors)
+    pool = ThreadPoolExecutor(1)
+    hashed = pool.submit(digest, tensors)
+    pool.shutdown(wait=False)
+    return hashed.result
 
 
 class Attempt:
@@ -107,12 +120,13 @@ class Attempt:
         is_applied = self.kernel.takes_settings and self.prepared.job.compute is not None
         compute = self.prepared.job.compute if is_applied else self.prepared.defaults
         is_modelled = self.device.chip in MODELLED_CHIPS and not self.kernel.decomposed
+        hashed = _digest_meanwhile(reply.outputs)
         verdict = judge(reference, reply.outputs, compute if is_modelled else None)
         self.timing["verdict"] = time.perf_counter() - started
         verdict, mend = self._explain(verdict, reference)
         outcome: Outcome = verdict.outcome
         message, figures = verdict.message, verdict.figures
-        output_digest = digest(reply.outputs) if reference.kind != "uninitialized" else None
+        output_digest = hashed() if reference.kind != "uninitialized" else None
         if figures and figures.pcc is not None and figures.pcc < (self.options.min_pcc or -1):
             outcome, mend = "wrong", None
             message = "; ".join(

@@ -39,7 +39,8 @@ def pointed_at(reference: Reference, indices: torch.Tensor) -> torch.Tensor:
     if stem in _DISTINCT and (flat.sort(dim).values.diff(dim=dim) == 0).any():
         raise BadIndices("an index stands twice")
     if stem.startswith("max_pool"):
-        _check_windows(args, indices.long(), _POOLS[stem])
+        narrow = torch.int32 if source.shape[dim] < 2**31 else torch.int64  # dividing is far faster
+        _check_windows(args, indices.to(narrow), _POOLS[stem])
     return source.gather(dim, flat).reshape(indices.shape)
 
 
@@ -48,7 +49,8 @@ def _check_windows(args: dict[str, Any], indices: torch.Tensor, dims: int) -> No
     geometry = (args["kernel_size"], stride, args["padding"], args["dilation"])
     for dim in range(-1, -dims - 1, -1):
         size, step, padding, gap = ((sizes * dims)[dim] for sizes in geometry)
-        starts = torch.arange(indices.shape[dim]).reshape(-1, *[1] * (-dim - 1)) * step - padding
+        places = torch.arange(indices.shape[dim], dtype=indices.dtype)
+        starts = places.reshape(-1, *[1] * (-dim - 1)) * step - padding
         offsets = indices % args["self"].shape[dim] - starts
         if ((offsets < 0) | (offsets >= size * gap) | (offsets % gap != 0)).any():
             raise BadIndices("an index lies outside its pooling window")
