@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from harness import call, save_variations, tensor
+from harness import call, save_kernels, save_variations, tensor
 
 from opvary.cli import main
 from opvary.errors import UserError
@@ -70,6 +70,18 @@ def test_one_wrong_starting_value_is_one_finding_for_all_kinds_of_values(runner)
     found = faults(runner, call("amax", self=X, dim=[-1]), 22)
     (finding,) = [it for it in found if it.symptom.group == "wrong values"]
     assert finding.needs == ["values that are all negative in self"]
+
+
+def test_a_fault_whose_example_is_zero_still_repeats(tmp_path):
+    source = """
+    @kernel("aten.sigmoid.default")
+    def sigmoid(x):
+        return ttnn.where(ttnn.gt(x, 1000.0), 5.0, ttnn.where(ttnn.gt(x, 16.0), 0.0, ttnn.sigmoid(x)))
+    """
+    with Runner(RunOptions(target="model", kernels=(str(save_kernels(tmp_path, source)),))) as runner:
+        found = faults(runner, call("sigmoid", self=X), 3)
+    (large,) = [it for it in found if "large positive" in it.title]
+    assert large.trial.result.worst["got"] == 0
 
 
 def test_the_search_goes_on_after_a_crash(runner):

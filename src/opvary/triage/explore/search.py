@@ -201,6 +201,7 @@ class _Search:
         for finding in [small] if small.trial is large.trial else [small, large]:
             trial = self._bench.attempt(finding.variation, fresh=self._bench.leaks)
             is_refused = finding.symptom.group == trial.result.outcome == "rejected"
-            if is_refused or reducer.shows(finding, trial):
+            is_same = trial.result.output_digest == (finding.trial.result.output_digest or "")
+            if is_refused or is_same or reducer.shows(finding, trial):
                 return replace(finding, trial=trial)
         return replace(large, repeats=False)
