@@ -57,6 +57,10 @@ class Probes:
         pace = max(time.monotonic() - self._started, 1e-9) / max(self._spent, 1)
         return math.ceil(min(self._budget, self._seconds / pace) - self._spent)
 
+    @left.setter
+    def left(self, attempts: int) -> None:
+        self._budget = self._spent + attempts
+
     def attempt(self, variation: Variation, share: float = 1) -> Trial:
         """Nothing runs once `share` of the time has gone."""
         if self.left <= 0 or time.monotonic() - self._started > share * self._seconds:

@@ -23,7 +23,7 @@ _VERBS = {
     "hang": "hangs",
 }
 _PLUMBING = ("to_layout", "to_memory_config", "from_torch", "reshape", "Config", "deallocate")
-_MOVES = (".pad", ".slice", ".permute", ".repeat", ".typecast")
+_MOVES = (".pad", ".slice", ".permute", ".repeat", ".expand", ".typecast", ".empty")
 _CALLED = re.compile(r"ttnn\.[\w.]+(?=\()")
 _MAX_INLINE = 8000
 _MAX_LISTED = 5
