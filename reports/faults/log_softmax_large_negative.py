@@ -1,0 +1,40 @@
+# A fault that opvary found.
+#
+# aten._log_softmax.default(self=bfloat16[1, 1] values={'data': [-198]}, dim=1, half_to_float=False)
+# wrong: NaN or inf in the wrong place, in 1 of 1 elements: at [0, 0] got inf, expected 0
+# Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
+#
+# Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.
+# On the simulator, put ttnn's tt_metal/soc_descriptors/blackhole_140_arch.yaml beside the library as
+# soc_descriptor.yaml, and set:
+#
+#     TT_METAL_SIMULATOR=<folder>/libttsim_bh.so
+#     TT_METAL_SLOW_DISPATCH_MODE=1
+#     TT_METAL_DISABLE_SFPLOADMACRO=1
+#
+# If ttnn does not find its compiler, SFPI, set TT_METAL_RUNTIME_ROOT to a ttnn root that has runtime/sfpi.
+
+import torch
+import ttnn
+
+in_self = torch.full([1, 1], -198.0, dtype=torch.bfloat16)
+
+device = ttnn.open_device(device_id=0, l1_small_size=32768)
+try:
+    tt_self = ttnn.from_torch(
+        in_self, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device,
+        memory_config=ttnn.DRAM_MEMORY_CONFIG
+    )
+    y = ttnn.moreh_logsoftmax(tt_self, 1, compute_kernel_config=None)
+    got = ttnn.to_torch(y)
+finally:
+    ttnn.close_device(device)
+
+expected = torch.ops.aten._log_softmax.default(in_self.double(), 1, False).to(torch.bfloat16).double()
+got = got.double()
+wrong = ~torch.isclose(got, expected, rtol=0.125, atol=1.18e-38, equal_nan=True)
+if wrong.any():
+    at = tuple(wrong.nonzero()[0].tolist())
+    count = f"{int(wrong.sum())} of {wrong.numel()} elements are wrong"
+    raise SystemExit(f"FAULT: {count}; at {list(at)} got {got[at]:.9g}, expected {expected[at]:.9g}")
+print("The fault did not show.")

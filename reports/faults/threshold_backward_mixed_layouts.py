@@ -1,0 +1,48 @@
+# A fault that opvary found.
+#
+# aten.threshold_backward.default(grad_output=bfloat16[2, 2] values={'data': [-0.859375, -1.421875, 1.2578125,
+#   0.9453125]} layout=row_major, self=bfloat16[2, 2] values={'data': [0.79296875, -0.208984375,
+#   -0.021728515625, 1.96875, threshold=0)
+# wrong: gain 0.4525 (budget 1 ± 0.01); relative L2 error 0.74 (budget 0.0117); worst element off by 0.8
+#   (budget 0.0195): at [1, 1] got 0, expected 0.9453125
+# Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
+#
+# Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.
+# On the simulator, put ttnn's tt_metal/soc_descriptors/blackhole_140_arch.yaml beside the library as
+# soc_descriptor.yaml, and set:
+#
+#     TT_METAL_SIMULATOR=<folder>/libttsim_bh.so
+#     TT_METAL_SLOW_DISPATCH_MODE=1
+#     TT_METAL_DISABLE_SFPLOADMACRO=1
+#
+# If ttnn does not find its compiler, SFPI, set TT_METAL_RUNTIME_ROOT to a ttnn root that has runtime/sfpi.
+
+import torch
+import ttnn
+
+in_grad_output = torch.tensor([[-0.859375, -1.421875], [1.2578125, 0.9453125]], dtype=torch.bfloat16)
+in_self = torch.tensor([[0.79296875, -0.208984375], [-0.021728515625, 1.96875]], dtype=torch.bfloat16)
+
+device = ttnn.open_device(device_id=0, l1_small_size=32768)
+try:
+    tt_grad_output = ttnn.from_torch(
+        in_grad_output, dtype=ttnn.bfloat16, layout=ttnn.ROW_MAJOR_LAYOUT, device=device,
+        memory_config=ttnn.DRAM_MEMORY_CONFIG
+    )
+    tt_self = ttnn.from_torch(
+        in_self, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device,
+        memory_config=ttnn.DRAM_MEMORY_CONFIG
+    )
+    [y] = ttnn.threshold_bw(tt_grad_output, tt_self, min=0.0, max=0.0)
+    got = ttnn.to_torch(y)
+finally:
+    ttnn.close_device(device)
+
+expected = torch.ops.aten.threshold_backward.default(in_grad_output.double(), in_self.double(), 0).to(torch.bfloat16).double()
+got = got.double()
+wrong = ~torch.isclose(got, expected, rtol=0.0195, atol=0.00462, equal_nan=True)
+if wrong.any():
+    at = tuple(wrong.nonzero()[0].tolist())
+    count = f"{int(wrong.sum())} of {wrong.numel()} elements are wrong"
+    raise SystemExit(f"FAULT: {count}; at {list(at)} got {got[at]:.9g}, expected {expected[at]:.9g}")
+print("The fault did not show.")
