@@ -49,5 +49,5 @@ wrong = ~torch.isclose(got, expected, rtol=0, atol=0, equal_nan=True)
 if wrong.any():
     at = tuple(wrong.nonzero()[0].tolist())
     count = f"{int(wrong.sum())} of {wrong.numel()} elements are wrong"
-    raise SystemExit(f"FAULT: {count}; at {list(at)} got {got[at]:.9g}, expected {expected[at]:.9g}")
+    raise SystemExit(f"FAULT: {count}; at {list(at)} got {got[at]:.10g}, expected {expected[at]:.10g}")
 print("The fault did not show.")

@@ -22,7 +22,7 @@ wrong = ~torch.isclose(got, expected, rtol={rtol:.3g}, atol={atol:.3g}, equal_na
 if wrong.any():
     at = tuple(wrong.nonzero()[0].tolist())
     count = f"{{int(wrong.sum())}} of {{wrong.numel()}} elements are wrong"
-    raise SystemExit(f"FAULT: {{count}}; at {{list(at)}} got {{got[at]:.9g}}, expected {{expected[at]:.9g}}")"""
+    raise SystemExit(f"FAULT: {{count}}; at {{list(at)}} got {{got[at]:.10g}}, expected {{expected[at]:.10g}}")"""
 _FIGURE = """\
 {name} = {formula}
 if not {test}:
