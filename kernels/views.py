@@ -4,7 +4,7 @@ from typing import Any
 
 import ttnn
 
-from opvary import Meta, kernel
+from opvary import Decline, Meta, kernel
 
 from ._movement import expanded, is_empty, nothing, permuted, reshaped
 
@@ -12,13 +12,25 @@ from ._movement import expanded, is_empty, nothing, permuted, reshaped
 @kernel(
     "aten.view.default",
     "aten._unsafe_view.default",
-    "aten._reshape_alias.default",
     "aten.reshape.default",
     "aten.flatten.using_ints",
     "aten.unflatten.int",
 )
 def view(x: ttnn.Tensor, *sizes: Any, meta: Meta) -> ttnn.Tensor:
     return nothing(x, meta.shape) if is_empty(meta.shape) else ttnn.reshape(x, meta.shape)
+
+
+@kernel("aten._reshape_alias.default")
+def reshape_alias(x: ttnn.Tensor, size: list[int], stride: list[int], *, meta: Meta) -> ttnn.Tensor:
+    """torch trusts the strides that it is given, so others than a view's pick other elements."""
+    try:
+        steps = zip(size, stride, meta.args["self"].view(size).stride(), strict=True)
+        is_view = all(length == 1 or given == own for length, given, own in steps)
+    except RuntimeError:
+        is_view = False
+    if not is_view and not is_empty(size):
+        raise Decline("the strides are not those of a reshape")
+    return view(x, meta=meta)
 
 
 @kernel("aten.squeeze.default", "aten.squeeze.dim", "aten.squeeze.dims")

@@ -97,6 +97,14 @@ def test_memory_outside_the_tensor_is_declined(run):
     assert run(call("as_strided", self=gaps, size=[8], stride=[1])).outcome == "fallback"
 
 
+@pytest.mark.parametrize(
+    ("size", "stride", "outcome"),
+    [([1, 6, 4], [7, 4, 1], "pass"), ([6, 4], [1, 6], "fallback"), ([5, 4], [4, 1], "fallback")],
+)
+def test_strides_that_are_no_reshape_are_declined(run, size, stride, outcome):
+    assert run(call("_reshape_alias", self=tensor(4, 6), size=size, stride=stride)).outcome == outcome
+
+
 def test_a_mask_beside_other_indices_is_declined(run):
     assert run(call("index.Tensor", self=X, indices=[mask(0, 1, 0), whole(4)])).outcome == "fallback"
 
