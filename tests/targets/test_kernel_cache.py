@@ -49,3 +49,10 @@ def test_a_copy_that_is_cut_short_leaves_no_kernel(first, monkeypatch):
         patch.setattr(shutil, "copytree", cut_short)
         assert kernels_of(CacheSlot("sim")) == []
     assert kernels_of(CacheSlot("sim")) == ["old"]
+
+
+def test_a_slot_that_cannot_be_locked_is_passed_over(first):
+    first.release()
+    first.path.with_name("7").mkdir()
+    first.path.with_name("7.lock").mkdir()
+    assert kernels_of(CacheSlot("sim")) == ["new", "old"]

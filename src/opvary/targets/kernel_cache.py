@@ -37,7 +37,8 @@ class CacheSlot:
         self.path.mkdir(exist_ok=True)
         for other in slots.iterdir():
             if other.is_dir() and other != self.path:
-                self._copy_missing_from(other)
+                with suppress(OSError):  # a slot that cannot be read lends nothing
+                    self._copy_missing_from(other)
 
     def _copy_missing_from(self, other: Path) -> None:
         """Cases reach a different worker each night; none should compile what another already has."""
