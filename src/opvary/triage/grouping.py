@@ -258,15 +258,13 @@ def _have_one_cause(group: Group, piece: Group, evidence: Evidence) -> bool:
     simplest = min((len(rule.conditions) for rule in rules if rule), default=None)
     if simplest is not None:
         return joint_rule is not None and len(joint_rule.conditions) <= simplest
-    # Where an op never passes, a rule would only tell its cases from those of the other op.
-    shares_a_boundary = all(map(evidence.passing, (group, piece))) and bool(
-        evidence.rule(joint, telling=True)
-    )
-    if group.pattern and piece.pattern and group.pattern.name != piece.pattern.name:
-        return shares_a_boundary
+    looks_differ = group.pattern and piece.pattern and group.pattern.name != piece.pattern.name
     is_specific = group.pattern is None or _is_specific(group.pattern)
     shares_device_ops = bool(group.device_ops) and group.device_ops == piece.device_ops
-    return is_specific or shares_device_ops or shares_a_boundary
+    if not looks_differ and (is_specific or shares_device_ops):
+        return True
+    # Where an op never passes, a rule would only tell its cases from those of the other op.
+    return all(map(evidence.passing, (group, piece))) and evidence.rule(joint, telling=True) is not None
 
 
 def _look_alike(first: Group, second: Group) -> bool:
