@@ -12,10 +12,9 @@ import torch
 from opvary.reports.triage_file import Heat
 from opvary.runner.trial import Trial
 from opvary.verdict import Reference
-from opvary.verdict.figures import measure, tile_sizes, tile_sums
+from opvary.verdict.figures import SMALLEST_NORMAL, measure, tile_sizes, tile_sums
 from opvary.verdict.floors import cancellation_floor, plain_floor
 
-_TINY = 2.0**-126
 _FAR = 1000.0  # stands for an infinite error, and for any error where none is allowed
 _MAX_TILES = 48  # across or down a map
 _MAX_PROBED = 2**22
@@ -68,7 +67,7 @@ class Errors:
             expected, worst, rounding, gain = rounded, 0, 0, 0
         else:  # a misplaced NaN ended the verdict before it chose a budget
             floor, worst, rounding, gain = finite.abs().mean(), 2**-3, 2**-5, 2**-5
-        allowed = worst * (finite.abs() + floor) + (_TINY if worst else 0)
+        allowed = worst * (finite.abs() + floor) + (SMALLEST_NORMAL if worst else 0)
         got, expected, allowed = (torch.atleast_2d(it) for it in (got.double(), expected, allowed))
         return cls(got, expected, allowed, rounding, gain, step, reference, position)
 
@@ -92,7 +91,10 @@ class Errors:
             expected = self.expected.nan_to_num(0, 0, 0)
             error = (self.got - self.expected).nan_to_num(0, 0, 0)
             sizes = tile_sizes(error.shape)
-            energy = torch.maximum(tile_sums(expected.square()), expected.square().mean() * sizes) + _TINY
+            energy = (
+                torch.maximum(tile_sums(expected.square()), expected.square().mean() * sizes)
+                + SMALLEST_NORMAL
+            )
             slope = (
                 tile_sums(error * expected).abs() / energy / (self.gain + 3 * self.rounding / sizes.sqrt())
             )

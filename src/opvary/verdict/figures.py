@@ -11,6 +11,7 @@ import torch
 
 from opvary.variation import from_number
 
+SMALLEST_NORMAL = 2.0**-126  # Tensix flushes anything below it to zero
 _CHUNK = 2**16  # the passes over one chunk stay in the cache
 
 
@@ -79,6 +80,10 @@ def measure(got: torch.Tensor, expected: torch.Tensor) -> Figures:
     variances = max(xx - sum_x**2 / count, 0) * max(yy - sum_y**2 / count, 0)
     pcc = max(-1.0, min(1.0, (xy - sum_x * sum_y / count) / math.sqrt(variances))) if variances else None
     return Figures(count, plain[0], plain[1], plain[2], plain[3], plain[4], pcc)
+
+
+def differs(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    return (got != expected) & ~(got.isnan() & expected.isnan())
 
 
 def element(got: torch.Tensor, expected: torch.Tensor, flat_index: int) -> dict[str, Any]:

@@ -10,10 +10,9 @@ import torch
 
 from opvary.arithmetic.prediction import Prediction
 from opvary.verdict.budgets import Budget
-from opvary.verdict.figures import Figures, describe, element, measure, tile_sizes, tile_sums
+from opvary.verdict.figures import SMALLEST_NORMAL, Figures, describe, element, measure, tile_sizes, tile_sums
 from opvary.verdict.reference import Reference
 
-_SMALLEST_NORMAL = 2.0**-126  # Tensix flushes anything below it to zero
 _PREDICTED_GAIN_MARGIN = 0.01
 _TILE_MARGIN = 2  # tiles differ honestly: those on a padded border sum fewer terms
 _LINE_MARGIN, _MIN_LINE = 3, 16  # rows and channels differ more: each has its own weights or statistics
@@ -36,12 +35,12 @@ class Comparison:
         """Each breach of the budget in words, and the worst element."""
         figures, count = self.figures, self.figures.count
         typical = float(floor.square().mean().sqrt()) if isinstance(floor, torch.Tensor) else floor
-        noise = budget.rel_l2 * max(figures.rms, typical) + _SMALLEST_NORMAL  # allowed, per element
+        noise = budget.rel_l2 * max(figures.rms, typical) + SMALLEST_NORMAL  # allowed, per element
         # A few elements may stray further than many may on average.
         leeway = 2 / math.sqrt(count) if budget.floor == "rms" else 0
         breaches = []
         if figures.gain is not None:
-            chance = max(leeway, 1 / math.sqrt(count)) * noise + _SMALLEST_NORMAL
+            chance = max(leeway, 1 / math.sqrt(count)) * noise + SMALLEST_NORMAL
             if (
                 abs(figures.gain - 1)
                 > budget.gain + (chance + budget.gain * max(typical - figures.rms, 0)) / figures.rms
@@ -87,9 +86,7 @@ class Comparison:
         for start in range(0, len(got), _CHUNK):
             chunk = slice(start, start + _CHUNK)
             wanted = expected[chunk].double()
-            scale = wanted.abs().add_(
-                (floor if floors is None else floors[chunk]) + _SMALLEST_NORMAL / budget
-            )
+            scale = wanted.abs().add_((floor if floors is None else floors[chunk]) + SMALLEST_NORMAL / budget)
             errors = torch.sub(got[chunk].double(), wanted, alpha=gain).abs_().div_(scale)
             if (error := float(errors.max())) > largest:
                 largest, place = error, start + int(errors.argmax())
@@ -115,9 +112,7 @@ class Comparison:
         for errors, energies in views:
             sizes = tile_sizes(errors.shape)
             allowed = (tile_sums(energies) / sizes).sqrt().clamp_min(scale) * spread * _TILE_MARGIN
-            excess = (tile_sums(errors) / sizes).sqrt() / (
-                allowed * (1 + 3 / sizes.sqrt()) + _SMALLEST_NORMAL
-            )
+            excess = (tile_sums(errors) / sizes).sqrt() / (allowed * (1 + 3 / sizes.sqrt()) + SMALLEST_NORMAL)
             if excess.max() > 1:
                 breaches.append(
                     f"one tile has {float(excess.max()):.2g} times the error that a tile may have"
@@ -129,7 +124,7 @@ class Comparison:
         """Saturation touches a few of the largest outputs, which have the most room in the budget."""
         top, wanted = (max(abs(float(end)) for end in torch.aminmax(it)) for it in (self.got, self.expected))
         wanted *= min(gain, self.figures.gain or 1)
-        if wanted - top <= max(top / 16, 6 * self.figures.spread) + _SMALLEST_NORMAL:
+        if wanted - top <= max(top / 16, 6 * self.figures.spread) + SMALLEST_NORMAL:
             return []
         count = int((self.got.abs() == top).sum())
         if count < _MIN_FOR_A_CEILING or self.reference.block_floats:
@@ -179,7 +174,7 @@ def _outlying_line(errors: torch.Tensor, energies: torch.Tensor, spread: float, 
             continue
         others = [other for other in range(errors.ndim) if other != dim]
         allowed = energies.mean(others).sqrt().clamp_min(scale) * spread * _LINE_MARGIN
-        excess = errors.mean(others).sqrt() / (allowed * (1 + 3 / math.sqrt(count)) + _SMALLEST_NORMAL)
+        excess = errors.mean(others).sqrt() / (allowed * (1 + 3 / math.sqrt(count)) + SMALLEST_NORMAL)
         if excess.max() > 1:
             place = f"index {int(excess.argmax())} of dimension {dim}"
             return [f"{place} has {float(excess.max()):.2g} times the error that a row or channel may have"]

@@ -12,7 +12,7 @@ from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.prediction import predict
 from opvary.catalog.kinds import Kind
 from opvary.verdict.budgets import Budget, budget_for
-from opvary.verdict.figures import Figures, describe, element, measure
+from opvary.verdict.figures import Figures, describe, differs, element, measure
 from opvary.verdict.floats import Comparison
 from opvary.verdict.floors import cancellation_floor, plain_floor
 from opvary.verdict.indices import BadIndices, holds_indices, pointed_at
@@ -110,7 +110,7 @@ def _judge_output(
     if not (_is_finite(got) and _is_finite(expected, torch.finfo(dtype).max)):
         rounded = expected.to(dtype)
         special = ~(got.isfinite() & rounded.isfinite())
-        mismatch = special & _differs(got, rounded)
+        mismatch = special & differs(got, rounded)
         if mismatch.any():
             worst = element(got, rounded, int(mismatch.flatten().nonzero()[0]))
             message = f"NaN or inf in the wrong place, in {int(mismatch.sum())} of {got.numel()} elements"
@@ -164,19 +164,15 @@ def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
         low, high = (float(end) for end in torch.aminmax(expected))
         energy = float(low != 0 or high != 0)  # only its being zero matters when there is no error
         return Verdict("pass", figures=Figures(got.numel(), energy, 0, 0, 0, 0, 1.0 if low < high else None))
-    differs = _differs(got, expected)
+    is_off = differs(got, expected)
     finite = got.isfinite() & expected.isfinite()
-    figures = measure(got[finite], expected[finite]) if not (differs & ~finite).any() else None
-    if not differs.any():
+    figures = measure(got[finite], expected[finite]) if not (is_off & ~finite).any() else None
+    if not is_off.any():
         return Verdict("pass", figures=figures)
     distance = (got.double() - expected.double()).abs().nan_to_num(torch.inf).clamp_min(1e-300)
-    worst = element(got, expected, int((distance * differs).nan_to_num(0).flatten().argmax()))
-    message = f"{int(differs.sum())} of {got.numel()} elements differ, and none may: {describe(worst)}"
+    worst = element(got, expected, int((distance * is_off).nan_to_num(0).flatten().argmax()))
+    message = f"{int(is_off.sum())} of {got.numel()} elements differ, and none may: {describe(worst)}"
     return Verdict("wrong", message, figures, worst)
-
-
-def _differs(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    return (got != expected) & ~(got.isnan() & expected.isnan())
 
 
 def _is_finite(values: torch.Tensor, limit: float = torch.finfo(torch.float64).max) -> bool:
@@ -205,7 +201,7 @@ def _kind_for(reference: Reference, dtype: torch.dtype) -> Kind:
     scalars = [float(value) for value in reference.call.args.values() if isinstance(value, int | float)]
     sources = [*reference.call.tensors(), torch.tensor(scalars, dtype=torch.float64)]
     rounds = any(
-        source.dtype != dtype and _differs(source.to(dtype).double(), source.double()).any()
+        source.dtype != dtype and differs(source.to(dtype).double(), source.double()).any()
         for source in sources
     )
     return "fill" if rounds else "exact"

@@ -15,19 +15,15 @@ from opvary.triage.explore.symptom import Symptom
 from opvary.triage.explore.values import tensors_of
 from opvary.verdict import Reference
 from opvary.verdict.budgets import budget_for
+from opvary.verdict.figures import SMALLEST_NORMAL, differs
 from opvary.verdict.reference import wide_outputs, widened
 
-SMALLEST_NORMAL = 2.0**-126
 GROSS = 0.25  # a relative error beyond this is no matter of precision
 _NUDGE = 2.0**-36
 _FLOAT32_STEP = 2.0**-20  # a few ulps
 _MILD = 16
 _EXTREME = 32  # as a power of two, up or down
 _NEGLIGIBLE = 2.0**-6  # for functions, whose results near zero are right in absolute terms only
-
-
-def differs(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    return (got != expected) & ~(got.isnan() & expected.isnan())
 
 
 def stuck_at(wrong: torch.Tensor) -> float | None:
