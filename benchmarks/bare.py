@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from opvary.catalog import Call
-from opvary.catalog.call import flat_outputs
 from opvary.formats.variation_file import load_variations
 from opvary.inputs import build_meta
+from opvary.ops import Call
+from opvary.ops.call import flat_outputs
 from opvary.registry import Meta
 from opvary.registry.loading import load_kernels
 from opvary.runner.eager_meta import skip_dynamo_import

@@ -12,9 +12,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from opvary.catalog.cost import cost
 from opvary.files import bundled
 from opvary.formats.variation_file import VariationFile, find_variation_files, load_variations
+from opvary.ops.cost import cost
 from opvary.result import Result, load_run
 from opvary.targets.choice import obstacle
 

@@ -7,8 +7,8 @@ from textwrap import dedent
 
 import pytest
 
-from opvary.catalog import canonical
 from opvary.formats.variation_file import VariationFile
+from opvary.ops import canonical
 from opvary.result import load_run
 from opvary.targets.choice import obstacle
 from opvary.variation import Variation

@@ -6,12 +6,12 @@ import pytest
 import torch
 from harness import call, tensor
 
+from opvary.explore import symptom as kinds
+from opvary.explore.diagnosis import symptoms
 from opvary.inputs import build, build_meta
 from opvary.result import Result
 from opvary.runner.messages import Reply
 from opvary.runner.trial import Trial
-from opvary.triage.explore import symptom as kinds
-from opvary.triage.explore.diagnosis import symptoms
 from opvary.verdict import judge, reference_of
 
 

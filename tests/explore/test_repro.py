@@ -11,17 +11,17 @@ from harness import ROOT, call, convolution, save_kernels, save_variations, tens
 
 from opvary.cli import main
 from opvary.formats.variation_file import load_variations
+from opvary.repro import reproduce
+from opvary.repro.calls import call_lines
+from opvary.repro.confirm import Ending
+from opvary.repro.inputs import evaluated, input_sources
+from opvary.repro.script import write_script
 from opvary.result import Result, RunInfo, RunWriter
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import prepare
 from opvary.runner.runner import Runner
 from opvary.runner.worker.script_source import same_bits
 from opvary.targets import model
-from opvary.triage.repro import reproduce
-from opvary.triage.repro.calls import call_lines
-from opvary.triage.repro.confirm import Ending
-from opvary.triage.repro.inputs import evaluated, input_sources
-from opvary.triage.repro.script import write_script
 
 PLANTED = str(Path(__file__).parent / "planted")
 OPTIONS = RunOptions(target="model", kernels=(PLANTED,))
@@ -222,7 +222,7 @@ def test_a_shorter_script_that_fails_otherwise_gives_way_to_the_whole(tmp_path, 
     def spoilt(steps):
         return [replace(step, source=step.source.replace("sigmoid", "neg")) for step in steps]
 
-    monkeypatch.setattr("opvary.triage.repro.calls._feeding_the_last", spoilt)
+    monkeypatch.setattr("opvary.repro.calls._feeding_the_last", spoilt)
     options = RunOptions(target="model", kernels=(str(save_kernels(tmp_path / "kernels", SIDE_WORK)),))
     done = reproduce(call("tanh", self=tensor(4, 32)), options, tmp_path / "fault.py")
     assert done.confirmed

@@ -9,13 +9,13 @@ from harness import call, save_kernels, save_variations, tensor
 
 from opvary.cli import main
 from opvary.errors import UserError
+from opvary.explore import explore, seeds_for
+from opvary.explore.schedule import Schedule
+from opvary.explore.values import is_elementwise
 from opvary.formats.variation_file import load_variations
 from opvary.result import load_run
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
-from opvary.triage.explore import explore, seeds_for
-from opvary.triage.explore.schedule import Schedule
-from opvary.triage.explore.values import is_elementwise
 
 PLANTED = str(Path(__file__).parent / "planted")
 X = tensor(1, 64, 128)

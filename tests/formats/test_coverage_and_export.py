@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchgen.selective_build.selector import SelectiveBuilder
 
-from opvary.catalog import canonical
 from opvary.cli import main
 from opvary.formats import read_any
 from opvary.formats.recognise import read_ops
 from opvary.formats.variation_file import VariationFile
+from opvary.ops import canonical
 from opvary.reports import coverage
 from opvary.reports.coverage_export import WRITERS, Source
 from opvary.reports.coverage_keys import kernel_key

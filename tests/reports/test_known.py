@@ -3,8 +3,8 @@ from stored_runs import case, run_of, stored
 
 from opvary.cli import main
 from opvary.errors import UserError
-from opvary.reports.cause import cause_of
 from opvary.reports.known import KnownFailures
+from opvary.result.cause import cause_of
 
 FATAL = "TT_FATAL @ /build/{}/ttnn/conv2d_op.cpp:{}: width % 32 == 0\ninfo:\nshape {} is not aligned"
 FILE = """\

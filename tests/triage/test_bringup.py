@@ -5,12 +5,12 @@ import json
 import pytest
 from harness import save_kernels
 
+from opvary.bringup.ladder import OPEN, climb, rungs
 from opvary.cli import main
 from opvary.result import load_run
 from opvary.runner.device import DeviceLost
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
-from opvary.triage.ladder import OPEN, climb, rungs
 
 BROKEN = """
     @kernel("aten.exp.default")

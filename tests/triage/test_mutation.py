@@ -4,7 +4,7 @@ import pytest
 from harness import call, convolution, tensor
 
 from opvary.inputs import build
-from opvary.triage.mutation import bulk, resized, simpler, sizes, with_args
+from opvary.search.mutation import bulk, resized, simpler, sizes, with_args
 
 CHANNELS = tensor(64)
 CASES = [

@@ -7,9 +7,9 @@ from harness import call, tensor
 from opvary.runner.messages import KernelInfo, Reply
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import prepare
-from opvary.triage.errors import Errors
-from opvary.triage.patterns import pattern_of, patterns_of
-from opvary.triage.selftest.scripted import judged
+from opvary.search.errors import Errors
+from opvary.search.patterns import pattern_of, patterns_of
+from opvary.selftest.scripted import judged
 from opvary.triage.symptoms import Failure
 
 OPTIONS = RunOptions(target="model")

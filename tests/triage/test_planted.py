@@ -15,12 +15,12 @@ from opvary.result import RunWriter, load_run
 from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
+from opvary.search.shrink import fails_like, shrink
 from opvary.triage.findings import Finding
 from opvary.triage.grouping import Evidence, grouped
 from opvary.triage.investigation import investigate
 from opvary.triage.precision import precision_or_bug, second_opinion
 from opvary.triage.probing import measured_features
-from opvary.triage.shrink import fails_like, shrink
 from opvary.triage.symptoms import Failure
 
 PLANTED = Path(__file__).with_name("planted")

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from opvary.cli import main
-from opvary.triage.selftest.faults import FAULTS
-from opvary.triage.selftest.sound import RECORDING
+from opvary.selftest.faults import FAULTS
+from opvary.selftest.sound import RECORDING
 
 
 def test_the_verdict_beside_pcc_and_assert_close(capsys):

@@ -2,10 +2,10 @@ import pytest
 import torch
 from harness import SSD, call, tensor
 
-from opvary.catalog import functional_form
-from opvary.catalog.cost import cost
 from opvary.formats.variation_file import load_variations
 from opvary.inputs import build, on_device_dtypes
+from opvary.ops import functional_form
+from opvary.ops.cost import cost
 from opvary.runner.selection import sample, shard
 from opvary.runner.trial import digest
 from opvary.variation import Invalid

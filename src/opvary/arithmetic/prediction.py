@@ -12,7 +12,7 @@ from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.convolution import Convolution
 from opvary.arithmetic.matmul import is_on_one_line, matmul, tiles_per_block
 from opvary.arithmetic.rounding import round_half_away
-from opvary.catalog.cost import PRODUCT_OPERANDS
+from opvary.ops.cost import PRODUCT_OPERANDS
 
 # Silicon figures agree with the model on Wormhole, and the simulator on Blackhole.
 MODELLED_CHIPS = ("blackhole", "wormhole")

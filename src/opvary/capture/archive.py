@@ -22,11 +22,11 @@ from opvary.capture.describe import plain
 from opvary.capture.hollow import Hollow, weightless
 from opvary.capture.options import MODEL_FORMS, Input
 from opvary.capture.session import Capture
-from opvary.catalog import canonical, find_op
 from opvary.errors import UserError
 from opvary.files import MAX_FILE_BYTES, parse_json
 from opvary.formats.variation_file import VariationFile
 from opvary.inputs import on_device_dtypes
+from opvary.ops import canonical, find_op
 from opvary.variation import Variation, merge
 
 Json = dict[str, Any]

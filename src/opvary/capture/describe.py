@@ -11,7 +11,7 @@ import torch
 from opvary.capture.calls import Layout, Opaque
 from opvary.capture.recorder import Record
 from opvary.capture.values import Place, needed_values
-from opvary.catalog import canonical, schema_of
+from opvary.ops import canonical, schema_of
 from opvary.variation import DTYPE_BYTES, Invalid, TensorSpec, Variation, from_number, tensors_in
 from opvary.variation.tensor import MAX_RANK
 

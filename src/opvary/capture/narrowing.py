@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from opvary.catalog import canonical, find_op, schema_of
 from opvary.inputs import build, build_meta, torch_dtype
+from opvary.ops import canonical, find_op, schema_of
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, Variation, tensors_in
 
 _MAX_PROBED = 2**23  # elements; a larger call is tried on meta tensors

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opvary.capture.calls import Layout, frozen, has_dynamic_shape, is_plain, map_tensors, tensors_of
 from opvary.capture.modules import ModuleTracker
 from opvary.capture.values import Place, Seen, exact_values, has_values, is_read
-from opvary.catalog import find_op, functional_form
+from opvary.ops import find_op, functional_form
 from opvary.variation import Values
 
 _NOT_TENSOR_WORK = ("prim", "profiler")

@@ -8,10 +8,10 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from opvary.catalog import find_op, schema_of
 from opvary.formats.renames import fits, in_todays_torch, old_parameters, renamed, sibling_overloads
 from opvary.formats.rows import Table, unreadable
 from opvary.formats.text import pieces, sections, split_commas, tidy
+from opvary.ops import find_op, schema_of
 from opvary.variation import Invalid, TensorSpec, Variation, from_number
 
 _HEADING = re.compile(r"\bOperator ?: ?(\S+)")

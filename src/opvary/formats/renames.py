@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opvary.catalog import canonical, find_op
+from opvary.ops import canonical, find_op
 from opvary.variation import Invalid, Variation
 
 # Removed ops: the one that computes the same today, and the old arguments under their new names.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opvary.catalog import canonical, find_op
 from opvary.formats.variation_file import VariationFile
+from opvary.ops import canonical, find_op
 from opvary.variation import Invalid, Variation, merge
 
 # Why torch refuses a complete variation, or None if it accepts it.

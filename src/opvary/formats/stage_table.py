@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opvary.catalog import find_op, schema_of
 from opvary.formats import stablehlo
 from opvary.formats.assumed import assumed_tensor
 from opvary.formats.page import ValueReader
 from opvary.formats.rows import Table, unreadable
 from opvary.formats.symbols import resolve
 from opvary.formats.text import pieces, sections, table_rows, without_markup
+from opvary.ops import find_op, schema_of
 from opvary.variation import Invalid, Variation
 
 _HEADING = re.compile(

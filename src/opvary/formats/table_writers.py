@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opvary.catalog import Parameter, find_op, schema_of
 from opvary.formats import exact
 from opvary.formats.op_list import OP, qualified
 from opvary.formats.page import read_page
 from opvary.formats.stage_table import read_stage_table
 from opvary.formats.text import cell, markdown_table
+from opvary.ops import Parameter, find_op, schema_of
 from opvary.variation import Invalid, TensorSpec, Variation
 
 _SUMMARY_COLUMNS = (

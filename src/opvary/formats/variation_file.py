@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from opvary.catalog import canonical
 from opvary.errors import UserError
 from opvary.files import bundled, parse_json, read_text, write_text
+from opvary.ops import canonical
 from opvary.variation import Invalid, Variation, merge
 
 FORMAT = 1

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from opvary.catalog import schema_of
 from opvary.inputs.build import build, build_meta
 from opvary.inputs.dtypes import on_device_dtypes
+from opvary.ops import schema_of
 from opvary.variation import TensorSpec, Variation, tensors_in
 
 _SMALL = 2**14  # elements; up to here, a call runs on the CPU as it is

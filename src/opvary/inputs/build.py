@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from opvary.arithmetic.rounding import to_bfloat8_b
-from opvary.catalog import Call, Parameter, schema_of
 from opvary.inputs.dtypes import torch_dtype
 from opvary.inputs.generator import generate
 from opvary.inputs.hints import suitable_values
+from opvary.ops import Call, Parameter, schema_of
 from opvary.variation import Invalid, TensorSpec, Values, Variation, to_number
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opvary.catalog import schema_of
+from opvary.ops import schema_of
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Variation, tensors_in
 
 # Tensix has neither of these, so the reference must start from what the device is given.

@@ -204,7 +204,7 @@ class Cases:
 
 
 def _longest_first(items: list[pytest.Item], workers: int) -> list[pytest.Item]:
-    from opvary.catalog.cost import cost
+    from opvary.ops.cost import cost
 
     ordered = sorted(items, key=lambda item: -cost(it) if (it := _variation_of(item)) else 0)
     if len(ordered) < 2 * workers:

@@ -76,8 +76,8 @@ class Plan:
 
     @classmethod
     def of(cls, config: pytest.Config) -> Plan:
-        from opvary.catalog import load_definitions
         from opvary.formats.variation_file import find_variation_files, load_variations
+        from opvary.ops import load_definitions
         from opvary.runner.provenance import is_reusable
         from opvary.runner.runner import DEVICE_LOST
 

@@ -78,7 +78,7 @@ class Recorder:
         self._begin(ids)
 
     def _begin(self, test_ids: list[str]) -> None:
-        from opvary.catalog.cost import cost
+        from opvary.ops.cost import cost
 
         plan = self._plan
         ids = {found[1] for test_id in test_ids if (found := _CASE_ID.search(test_id))} & set(

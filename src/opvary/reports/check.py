@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from opvary.reports import wording
-from opvary.reports.cause import cause_of
 from opvary.reports.layout import Document
 from opvary.result import FAILING, RIGHT, Result
+from opvary.result.cause import cause_of
 from opvary.variation import Variation
 
 STANDINGS = {

@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opvary.reports.cause import cause_of
 from opvary.result import FAILING, RIGHT, Result
+from opvary.result.cause import cause_of
 
 SOUND = RIGHT | {"accepted"}
 # Failures that `accepted` on dry says nothing about.

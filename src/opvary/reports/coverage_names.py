@@ -7,9 +7,9 @@ from functools import cache
 
 import torch
 
-from opvary.catalog import find_op, functional_form
 from opvary.formats.op_list import qualified
 from opvary.formats.renames import sibling_overloads, todays_name
+from opvary.ops import find_op, functional_form
 
 # TorchScript names its builtins' overloads after Python's types.
 _BUILTIN_OVERLOAD = re.compile(r"t|left_t|list|str|str_list|Dict_\w+|default_str")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opvary.reports import wording
-from opvary.reports.cause import cause_of
 from opvary.reports.compare import SOUND, accuracy_change, outcome_change, slowdowns
 from opvary.result import RIGHT, Result, Run, RunInfo
+from opvary.result.cause import cause_of
 
 _HASH_DIGITS = 12
 PAGE = "page"  # the target of a run that stands for an imported page

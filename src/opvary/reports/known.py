@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from opvary.files import read_text
-from opvary.reports.cause import cause_of
 from opvary.reports.known_file import Entry, parse_entries, wildcard_match
 from opvary.reports.layout import printable
 from opvary.reports.wording import count, some
 from opvary.result import FAILING, RIGHT, Result, Run, RunInfo
+from opvary.result.cause import cause_of
 
 __all__ = ["Entry", "KnownFailures"]
 

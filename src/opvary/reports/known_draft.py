@@ -11,11 +11,11 @@ from pathlib import Path
 from opvary.errors import UserError
 from opvary.files import read_text, write_text
 from opvary.reports import wording
-from opvary.reports.cause import cause_of
 from opvary.reports.known import KnownFailures
 from opvary.reports.known_file import FORMAT, parse_entries
 from opvary.reports.layout import printable
 from opvary.result import FAILING, SKIPPING, Result, Run, RunInfo
+from opvary.result.cause import cause_of
 
 _STRICT = (FAILING | SKIPPING | {"imprecise"}) - {"not_run"}
 _HEADER = f"""\

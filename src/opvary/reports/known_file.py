@@ -13,9 +13,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from opvary.errors import UserError
-from opvary.reports.cause import cause_of, masked
 from opvary.reports.wording import OUTCOMES
 from opvary.result import Result, RunInfo
+from opvary.result.cause import cause_of, masked
 
 FORMAT = 1
 _FIELDS = ("pattern", "outcome", "cause", "target", "chip", "versions", "reason", "link")

@@ -15,11 +15,11 @@ from typing import Any
 import jinja2
 
 from opvary.errors import UserError
+from opvary.formats.triage_file import Heat, TriageGroup
 from opvary.reports import diff_text, history_text, score, wording
 from opvary.reports.diff import KINDS, Diff, diff_runs, difference_text, models_of
 from opvary.reports.history import History, history_of, in_order
 from opvary.reports.page_data import case_data
-from opvary.reports.triage_file import Heat, TriageGroup
 from opvary.result import FAILING, SKIPPING, Run, load_run
 
 _TONES = {

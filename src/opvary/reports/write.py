@@ -6,9 +6,9 @@ from pathlib import Path
 
 from opvary.errors import UserError
 from opvary.files import write_text
+from opvary.formats.triage_file import load_triage
 from opvary.reports.collector import collector_paused
 from opvary.reports.score_markdown import score_markdown
-from opvary.reports.triage_file import load_triage
 from opvary.result import Run
 
 

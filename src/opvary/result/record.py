@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
 
+from opvary.result.reason import Reason, read_released, say
 from opvary.variation import Variation
 
 Outcome = Literal[
@@ -47,6 +49,8 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     input_digest: str | None
     output_digest: str | None
 
+    reasons: tuple[Reason, ...] = ()  # what `message` was written from, the deciding one first
+
     # The rest of the variation, as in its file: modules, baseline, settings, before, incomplete...
     source: dict[str, Any] = {}
     calls: dict[str, int] = {}  # by model
@@ -72,10 +76,29 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     fingerprint: str | None = None  # of everything that decides the result
     reused: bool = False
 
+    def __post_init__(self) -> None:
+        if self.message and not self.reasons:
+            msgspec.structs.force_setattr(self, "reasons", read_released(self.message))
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.reasons[0] if self.reasons else None
+
+    def has(self, *kinds: str) -> bool:
+        """Whether any of its reasons is of one of these kinds."""
+        return any(reason.kind in kinds for reason in self.reasons)
+
     @classmethod
     def of(
-        cls, variation: Variation, target: str, outcome: Outcome, message: str = "", **rest: Any
+        cls,
+        variation: Variation,
+        target: str,
+        outcome: Outcome,
+        message: str = "",
+        reasons: Sequence[Reason] = (),
+        **rest: Any,
     ) -> Result:
+        """Give `reasons`, and the message is written from them."""
         source = variation.to_json()
         source.pop("calls", None)
         figures = dict.fromkeys(("pcc", "gain", "rel_l2", "input_digest", "output_digest"))
@@ -88,7 +111,8 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
             calls=variation.models,
             target=target,
             outcome=outcome,
-            message=message.encode(errors="replace").decode(),
+            message=(message or say(reasons)).encode(errors="replace").decode(),
+            reasons=tuple(reasons),
             **{**figures, "seconds": 0.0, **rest},
         )
 
@@ -99,4 +123,8 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return replace(variation, models=models, calls=sum(models.values()) or 1)
 
     def changed(self, **fields: Any) -> Result:
+        if "reasons" in fields:
+            fields = {"message": say(fields["reasons"]), **fields, "reasons": tuple(fields["reasons"])}
+        elif "message" in fields:
+            fields["reasons"] = read_released(fields["message"])
         return msgspec.structs.replace(self, **fields)

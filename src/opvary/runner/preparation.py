@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from opvary.arithmetic.compute import Compute, default_compute
-from opvary.catalog import Call, find_op, schema_of
-from opvary.catalog.kinds import stem_of, unspecified_outputs
 from opvary.inputs import build, build_meta, on_device_dtypes
+from opvary.ops import Call, find_op, schema_of
+from opvary.ops.kinds import stem_of, unspecified_outputs
 from opvary.result import Outcome
 from opvary.runner.limits import element_limit
 from opvary.runner.messages import Job, Operands

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opvary.arithmetic.threads import use_threads
-from opvary.catalog import functional_form, load_definitions
 from opvary.errors import UserError
 from opvary.memory import keep_freed_memory
+from opvary.ops import functional_form, load_definitions
 from opvary.result import FAILING, Outcome, Result
 from opvary.runner.device import Crew, Device, DeviceLost
 from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import

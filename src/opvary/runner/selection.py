@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opvary.catalog.cost import cost
+from opvary.ops.cost import cost
 from opvary.variation import TensorSpec, Variation
 
 _TRAITS_PER_DOUBLING = 3  # how many new traits make up for twice the cost

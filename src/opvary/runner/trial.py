@@ -15,7 +15,7 @@ import torch
 
 from opvary.arithmetic.compute import HIGHEST
 from opvary.arithmetic.prediction import MODELLED_CHIPS
-from opvary.catalog.cost import cost
+from opvary.ops.cost import cost
 from opvary.result import Outcome, Result
 from opvary.runner.device import Device
 from opvary.runner.limits import default_timeout

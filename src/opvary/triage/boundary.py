@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from opvary.catalog.cost import cost
+from opvary.ops.cost import cost
 from opvary.result import Result
+from opvary.search.mutation import bulk, resized, sizes, with_args
+from opvary.search.slots import slots_of
 from opvary.triage.features import Features
 from opvary.triage.grouping import Evidence, Group
-from opvary.triage.mutation import bulk, resized, sizes, with_args
 from opvary.triage.probing import Probes, measured_features, neighbours
 from opvary.triage.rules import Condition, Rule, roundest, rules_for
-from opvary.triage.slots import slots_of
 from opvary.variation import Variation
 
 _RIVALS = 40

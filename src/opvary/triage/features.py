@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from opvary.triage.slots import SHAPE_ARGUMENTS
+from opvary.search.slots import SHAPE_ARGUMENTS
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Variation, tensors_in
 
 

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from opvary.formats.triage_file import Heat, TriageGroup
 from opvary.reports import wording
 from opvary.reports.layout import Terminal
-from opvary.reports.triage_file import Heat, TriageGroup
+from opvary.search.signature import UNNAMED
 from opvary.triage.grouping import Evidence, Group
 from opvary.triage.rules import Rule
-from opvary.triage.signature import UNNAMED
 from opvary.variation import Variation
 
 _UNSTEADY = {"order": "only after other cases", "flaky": "not every time"}

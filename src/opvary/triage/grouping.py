@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from statistics import median
 
-from opvary.reports.cause import Cause, cause_of
 from opvary.result import Result
-from opvary.triage import signature as names
+from opvary.result.cause import Cause, cause_of
+from opvary.search import signature as names
+from opvary.search.signature import Pattern
 from opvary.triage.features import ELEMENTS, OUTPUT_ELEMENTS, Features
 from opvary.triage.rules import Rule, is_telling, rules_for
-from opvary.triage.signature import Pattern
 from opvary.triage.symptoms import Failure
 
 _MAX_CASES = 400  # on each side of a rule; more say nothing new

@@ -8,21 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from opvary.catalog.cost import cost
+from opvary.ops.cost import cost
 from opvary.reports import wording
-from opvary.reports.cause import cause_of
+from opvary.result.cause import cause_of
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
-from opvary.triage import signature as names
+from opvary.search import signature as names
+from opvary.search.errors import Errors
+from opvary.search.mutation import bulk, checked
+from opvary.search.patterns import patterns_of
+from opvary.search.shrink import fails_like, shrink
 from opvary.triage.boundary import Boundary, find_boundary
-from opvary.triage.errors import Errors
 from opvary.triage.findings import Finding
 from opvary.triage.grouping import Evidence, Group
-from opvary.triage.mutation import bulk, checked
-from opvary.triage.patterns import patterns_of
 from opvary.triage.precision import precision_or_bug, second_opinion
 from opvary.triage.probing import Probes, other_scalars
-from opvary.triage.shrink import fails_like, shrink
 from opvary.triage.symptoms import Failure
 from opvary.variation import Variation
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from opvary.catalog import schema_of
 from opvary.inputs import build_meta
+from opvary.ops import schema_of
 from opvary.result import Result
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
+from opvary.search.mutation import bulk, checked, resized, simpler, sizes, with_args
+from opvary.search.slots import SHAPE_ARGUMENTS
 from opvary.triage.features import Features, features_of
-from opvary.triage.mutation import bulk, checked, resized, simpler, sizes, with_args
-from opvary.triage.slots import SHAPE_ARGUMENTS
 from opvary.variation import TensorSpec, Variation
 
 _HANG_COST = 10  # in attempts: a hang takes its whole timeout

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from opvary.result import Result
-from opvary.triage import signature as names
-from opvary.triage.signature import Pattern
+from opvary.search import signature as names
+from opvary.search.signature import Pattern
 from opvary.variation import to_number
 from opvary.variation.tensor import is_number
 

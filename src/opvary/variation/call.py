@@ -61,7 +61,7 @@ class Settings:
 class Variation:
     """`args` holds JSON values, but for tensors, which are `TensorSpec`s.
 
-    The id is stable only for canonical arguments: see `opvary.catalog.canonical`.
+    The id is stable only for canonical arguments: see `opvary.ops.canonical`.
     """
 
     op: str

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import Any
 
 DTYPE_BYTES = {
@@ -195,6 +196,22 @@ class TensorSpec:
         del extras["shape"], extras["dtype"]
         details = "".join(f" {key}={value!s:.60}" for key, value in extras.items())
         return f"{self.dtype}{list(self.shape)}{details}"
+
+
+def reshaped(tensor: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    """With another shape. Dimensions keep their order in memory, and listed values repeat."""
+    if shape == tensor.shape:
+        return tensor
+    stride, values = None, tensor.values
+    if tensor.stride is not None:
+        steps, reach = [0] * len(shape), 1
+        for old_step, dim in sorted(zip(tensor.stride, range(len(shape)), strict=True)):
+            if old_step:
+                steps[dim], reach = reach, reach * shape[dim]
+        stride = tuple(steps)
+    if values is not None and values.kind == "data":
+        values = Values("data", tuple(islice(cycle(values.params or (0,)), math.prod(shape))))
+    return replace(tensor, shape=shape, stride=stride, values=values, observed=None)
 
 
 def _sizes(name: str, raw: Any) -> tuple[int, ...]:

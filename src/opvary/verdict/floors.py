@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from opvary.catalog import Call
+from opvary.ops import Call
 from opvary.verdict.budgets import Floor
 from opvary.verdict.figures import Figures
 from opvary.verdict.reference import Reference, wide_outputs, widened

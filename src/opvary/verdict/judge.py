@@ -10,7 +10,7 @@ import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.prediction import predict
-from opvary.catalog.kinds import Kind
+from opvary.ops.kinds import Kind
 from opvary.verdict.budgets import Budget, budget_for
 from opvary.verdict.figures import Figures, describe, differs, element, measure
 from opvary.verdict.floats import Comparison

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from opvary.catalog import Call
-from opvary.catalog.cost import product_length
-from opvary.catalog.kinds import Kind, kind_of, stem_of, unspecified_outputs
+from opvary.ops import Call
+from opvary.ops.cost import product_length
+from opvary.ops.kinds import Kind, kind_of, stem_of, unspecified_outputs
 from opvary.verdict.banded import banded_convolution
 
 _IN_OWN_DTYPE = ("exact", "fill", "random", "uninitialized")

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from opvary.runner.options import RunOptions, add_run_options
 
 if TYPE_CHECKING:
-    from opvary.triage.ladder import Step
+    from opvary.bringup.ladder import Step
 
 _STYLES = {"ok": "good", "broken": "bad", "skipped": "dim", "untested": "warn"}
 
@@ -30,12 +30,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from opvary.bringup.ladder import climb
     from opvary.reports import wording, write_reports
     from opvary.result import RunWriter, load_run
     from opvary.runner.provenance import describe_run
     from opvary.runner.runner import Runner
     from opvary.targets.choice import choose
-    from opvary.triage.ladder import climb
 
     options, started, steps = RunOptions.from_namespace(args), time.perf_counter(), []
     target, reason = choose(options.target, options.arch)

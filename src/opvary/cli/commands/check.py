@@ -28,8 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opvary.catalog import load_definitions
     from opvary.formats.variation_file import read_variation_file
+    from opvary.ops import load_definitions
     from opvary.reports import check, write_reports
     from opvary.reports.layout import Terminal
     from opvary.runner.batch import run_batch
@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _without_kernel(variations: list[Variation], ops: set[str], target: str) -> dict[str, Result]:
-    from opvary.catalog import functional_form
+    from opvary.ops import functional_form
 
     return {
         it.id: Result.of(it, target, "no_kernel", f"there is no kernel for {it.op}")

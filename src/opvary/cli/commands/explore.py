@@ -51,8 +51,8 @@ def _check_outputs(args: argparse.Namespace, options: RunOptions) -> None:
 
 
 def _explore(args: argparse.Namespace, options: RunOptions, supervisor: Supervisor | None) -> int:
+    from opvary.explore import Finding, explore, saving, seeds_for, text, ulps
     from opvary.runner.runner import Runner
-    from opvary.triage.explore import Finding, explore, saving, seeds_for, text, ulps
 
     def announce(finding: Finding) -> None:
         print(printable(f"after {finding.seconds:.0f} s: {finding.title}"), file=sys.stderr, flush=True)

@@ -31,11 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
     from opvary.files import write_text
+    from opvary.formats.triage_file import load_triage
     from opvary.reports import terminal_summary
     from opvary.reports.layout import Terminal, show
     from opvary.reports.page import earlier_runs, page_html
     from opvary.reports.score_markdown import score_markdown
-    from opvary.reports.triage_file import load_triage
     from opvary.result import load_run
 
     stored = load_run(args.run)

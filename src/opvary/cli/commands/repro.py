@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     if args.output and (args.output.suffix == ".md" or (args.output.exists() and not args.output.is_file())):
         raise UserError(f"{args.output}: name the script's file, as in -o fault.py")
     variation, outcome = _case(args)
-    from opvary.triage.repro import NothingToReproduce, reproduce
+    from opvary.repro import NothingToReproduce, reproduce
 
     out = Terminal.for_stdout()
     try:
@@ -70,8 +70,8 @@ def run(args: argparse.Namespace) -> int:
 def _case(args: argparse.Namespace) -> tuple[Variation, str | None]:
     """The variation, and its outcome in the run. The run's options are filled into `args`."""
     if args.run.is_file() and args.run.name not in ("run.json", "results.jsonl"):
-        from opvary.catalog import load_definitions
         from opvary.formats.variation_file import load_variations
+        from opvary.ops import load_definitions
 
         for source in RunOptions.from_namespace(args).definitions:
             load_definitions(source)

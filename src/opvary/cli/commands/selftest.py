@@ -24,9 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from opvary.reports.layout import Terminal, show
     from opvary.runner.runner import Runner
-    from opvary.triage.selftest import sound
-    from opvary.triage.selftest.injection import injected, subjects
-    from opvary.triage.selftest.tally import Tally
+    from opvary.selftest import sound
+    from opvary.selftest.injection import injected, subjects
+    from opvary.selftest.tally import Tally
 
     options = replace(
         RunOptions.from_namespace(args), target=args.target or ("sim" if args.record else "model")
@@ -54,7 +54,7 @@ def _record(options: RunOptions, path: Path) -> int:
     from opvary.runner.device import DeviceLost
     from opvary.runner.runner import Runner
     from opvary.runner.trial import Trial
-    from opvary.triage.selftest.sound import record
+    from opvary.selftest.sound import record
 
     def report(trial: Trial) -> None:
         print(trial.result.outcome, trial.result.variation(), trial.result.message, flush=True)

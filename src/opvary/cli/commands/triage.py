@@ -44,9 +44,9 @@ def run(args: argparse.Namespace) -> int:
     import msgspec
 
     from opvary.files import write_text
+    from opvary.formats.triage_file import TRIAGE_FILE
     from opvary.reports import wording, write_reports
     from opvary.reports.layout import Terminal, printable, show
-    from opvary.reports.triage_file import TRIAGE_FILE
     from opvary.result import load_run
     from opvary.triage.findings import write_group
 

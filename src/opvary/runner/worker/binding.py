@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from opvary.arithmetic.compute import Compute
-from opvary.catalog import Schema, schema_of
-from opvary.catalog.call import flat_outputs
 from opvary.inputs.build import torch_value
+from opvary.ops import Schema, schema_of
+from opvary.ops.call import flat_outputs
 from opvary.registry import Decline, Kernel, Meta
 from opvary.runner.messages import Job, Operands
 from opvary.runner.worker.decomposition import run_decomposed

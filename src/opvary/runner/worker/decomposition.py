@@ -10,9 +10,9 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opvary.catalog import Call, functional_form, schema_of
-from opvary.catalog.call import flat_outputs
 from opvary.inputs.build import torch_value
+from opvary.ops import Call, functional_form, schema_of
+from opvary.ops.call import flat_outputs
 from opvary.registry import Decline, Kernel, Meta
 from opvary.variation import TensorSpec
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from opvary.arithmetic.threads import use_threads
-from opvary.catalog import find_op, functional_form, load_definitions
-from opvary.catalog.call import flat_outputs
 from opvary.errors import UserError
 from opvary.files import bundled
 from opvary.memory import keep_freed_memory
+from opvary.ops import find_op, functional_form, load_definitions
+from opvary.ops.call import flat_outputs
 from opvary.registry import Kernel
 from opvary.registry.loading import load_kernels
 from opvary.registry.sources import source_hash

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opvary.catalog.call import as_tensor
+from opvary.ops.call import as_tensor
 from opvary.registry import Decline
 from opvary.runner.worker.host_watch import unmarked
 from opvary.runner.worker.tracing import Tracer

@@ -1,0 +1,1 @@
+"""Bringing up a new chip or build."""

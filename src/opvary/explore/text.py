@@ -1,0 +1,65 @@
+"""What a search found, in words."""
+
+from __future__ import annotations
+
+from opvary.explore.cases import KINDS
+from opvary.explore.findings import Finding
+from opvary.explore.search import Exploration
+from opvary.reports.layout import Document
+from opvary.search.patterns import pattern_of
+from opvary.search.signature import UNNAMED
+
+_MAX_REFUSALS = 8
+_MAX_LINE = 400
+
+
+def write_findings(out: Document, done: Exploration) -> None:
+    for number, finding in enumerate(done.findings, 1):
+        out.heading(f"{number}. [{finding.rank}] {finding.title}", style="" if finding.is_known else "bad")
+        for line in details(finding):
+            out.item(line[:_MAX_LINE])
+
+
+def details(finding: Finding) -> list[str]:
+    result, symptom = finding.trial.result, finding.symptom
+    lines = [f"{result.id}: {finding.variation}", f"{result.outcome}: {result.message}"]
+    if finding.needs and not finding.is_known:
+        lines.append(f"Found with: {'; '.join(finding.needs)}")
+    if symptom.region is not None and symptom.extent and symptom.share < 1:
+        lines.append(f"First seen in {symptom.extent}")
+    if symptom.region is None and (pattern := pattern_of(finding.trial)) and pattern.name != UNNAMED:
+        lines.append(f"Pattern: {pattern}; {pattern.detail}")
+    if not finding.repeats:
+        lines.append("It did not repeat in a fresh worker, so it is not saved: suspect the cases before it.")
+    return lines
+
+
+def write_refusals(out: Document, done: Exploration) -> None:
+    if not done.refusals:
+        return
+    out.heading("Not computed, so not counted as faults")
+    refusals = sorted(done.refusals.values(), key=lambda pair: -pair[1])
+    for result, count in refusals[:_MAX_REFUSALS]:
+        out.item(f"{count} × {result.outcome}: {result.message}"[:_MAX_LINE])
+        out.item(f"such as {result.variation()}"[:_MAX_LINE], "dim", depth=1)
+    if len(refusals) > _MAX_REFUSALS:
+        out.item(f"and {len(refusals) - _MAX_REFUSALS} more causes")
+
+
+def write_summary(out: Document, done: Exploration, target: str, seed: int) -> None:
+    known = sum(finding.is_known for finding in done.findings)
+    faults = len(done.findings) - known
+    found = f"{faults or 'No'} distinct fault{'s' * (faults != 1)}" + f", and {known} of a known kind" * bool(
+        known
+    )
+    out.gap()
+    out.line(f"{found}{' (predicted by the model)' * (target == 'model')}.", "bad" if faults else "good")
+    out.line(
+        f"{done.outcomes.total():,} cases in {done.forms:,} forms on {target}, in {done.seconds:.0f} s, "
+        f"with seed {seed}: {', '.join(f'{count:,} {name}' for name, count in done.outcomes.most_common())}."
+    )
+    varied = ", ".join(f"{kind} {done.varied[kind]:,}" for kind in KINDS if done.varied[kind])
+    missed = ", ".join(kind for kind in KINDS if not done.varied[kind])
+    out.line(f"Varied: {varied or 'nothing'}." + f" Not varied: {missed}." * bool(missed), "dim")
+    if done.cut_short:
+        out.line(f"The search was cut short: {done.cut_short}.", "warn")

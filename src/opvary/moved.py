@@ -1,0 +1,50 @@
+"""Released import paths whose modules have moved."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+# Under `opvary.`, old path to new. A package brings its modules along, unless they have their own row.
+MOVED = {
+    "catalog": "ops",
+    "triage.constraints": "ops.constraints",
+    #
+    "reports.cause": "result.cause",
+    "reports.triage_file": "formats.triage_file",
+    #
+    "triage.ladder": "bringup.ladder",
+    "triage.repro": "repro",
+    "triage.selftest": "selftest",
+    #
+    "triage.explore": "explore",
+    **{f"triage.{name}": f"search.{name}" for name in ("cases", "errors", "mutation", "patterns")},
+    **{f"triage.{name}": f"search.{name}" for name in ("shrink", "signature", "slots")},
+}
+
+
+def _new_path(path: str) -> str | None:
+    old, rest = path.removeprefix("opvary."), ""
+    while old and old not in MOVED:
+        old, _, last = old.rpartition(".")
+        rest = f".{last}{rest}"
+    return f"opvary.{MOVED[old]}{rest}" if old else None
+
+
+class _OldPaths(MetaPathFinder, Loader):
+    """An old path gives the very module of the new one, so classes and patches are shared."""
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        new = _new_path(fullname) if fullname.startswith("opvary.") else None
+        return ModuleSpec(fullname, self, loader_state=new) if new and find_spec(new) else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        sys.modules[module.__name__] = import_module(module.__spec__.loader_state)
+
+
+def keep_old_paths() -> None:
+    sys.meta_path.insert(0, _OldPaths())

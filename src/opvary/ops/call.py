@@ -1,0 +1,64 @@
+"""An op with real arguments."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from opvary.ops.schemas import Schema, find_op
+from opvary.variation import Invalid
+
+
+@dataclass(frozen=True)
+class Call:
+    """An op with all its arguments as torch takes them, in schema order."""
+
+    schema: Schema
+    args: dict[str, Any]
+
+    def run(self) -> Any:
+        """Call torch. An in-place op changes `args`."""
+        overload = find_op(self.schema.op)
+        if overload is None:
+            raise Invalid(
+                f"{self.schema.op} is not defined; name the module or file that does so with --load"
+            )
+        keywords = {name for name, parameter in self.schema.parameters.items() if parameter.keyword_only}
+        positional = [value for name, value in self.args.items() if name not in keywords]
+        try:
+            return overload(*positional, **{name: self.args[name] for name in keywords})
+        except RuntimeError as error:
+            # Before torch 2.14, group norm refuses strides that a capture with 2.14 records.
+            if "X.is_contiguous" not in str(error) or all(it.is_contiguous() for it in self.tensors()):
+                raise
+            return self.with_tensors(torch.Tensor.contiguous).run()
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in tree_leaves(self.args) if isinstance(leaf, torch.Tensor)]
+
+    def with_tensors(self, convert: Any) -> Call:
+        """The same call with `convert` applied to each tensor."""
+        return Call(self.schema, tree_map_only(torch.Tensor, convert, self.args))
+
+    def outputs(self) -> list[torch.Tensor | None]:
+        """Run, and list what comes back, then any mutated argument that does not. `args` stay as they are."""
+        mutated = [name for name, parameter in self.schema.parameters.items() if parameter.mutated]
+        copies = {name: tree_map_only(torch.Tensor, torch.clone, self.args[name]) for name in mutated}
+        returned = flat_outputs(Call(self.schema, self.args | copies).run())
+        changed = [leaf for leaf in flat_outputs(list(copies.values())) if leaf is not None]
+        outputs = returned + [leaf for leaf in changed if not any(leaf is other for other in returned)]
+        return [as_tensor(leaf) if isinstance(leaf, int | float) else leaf for leaf in outputs]
+
+
+def flat_outputs(returned: Any) -> list[Any]:
+    """An op's tuple or list of results, or its one result, as a flat list."""
+    if not isinstance(returned, tuple | list):
+        return [] if returned is None else [returned]
+    return [leaf for item in returned for leaf in (flat_outputs(item) if item is not None else [None])]
+
+
+def as_tensor(number: float) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.float32 if isinstance(number, float) else None)

@@ -1,0 +1,85 @@
+"""Running a case with its ttnn calls recorded, then writing and confirming its script."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from opvary.errors import UserError
+from opvary.files import read_text, write_text
+from opvary.ops.cost import cost
+from opvary.repro.confirm import Ending, run_script
+from opvary.repro.report import bug_report
+from opvary.repro.script import Script, write_script
+from opvary.result import Result
+from opvary.runner.device import Crew
+from opvary.runner.limits import default_timeout
+from opvary.runner.options import RunOptions
+from opvary.runner.provenance import describe_run
+from opvary.runner.runner import Runner
+from opvary.runner.supervisor import Supervisor
+from opvary.runner.worker.script import JOURNAL
+from opvary.runner.worker.script_source import Unrecordable
+from opvary.variation import Variation
+
+REPRODUCIBLE = ("wrong", "imprecise", "rejected", "out_of_memory", "crash", "hang")
+
+
+class NothingToReproduce(Exception):
+    """The case does not fail now, or not through calls that a script can make."""
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    result: Result  # of the case, run just now
+    script: Path
+    report: Path
+    confirmed: bool  # the script failed in the same way
+    said: str  # how the script ended
+
+
+def reproduce(
+    variation: Variation, options: RunOptions, path: Path, supervisor: Supervisor | None = None
+) -> Reproduction:
+    """Write the script at `path` and the report beside it. Raises `NothingToReproduce`."""
+    with tempfile.TemporaryDirectory(prefix="opvary-") as evidence:
+        isolated = replace(options, in_process=False, repeat=1)
+        with Runner(isolated, Crew(evidence=Path(evidence)), supervisor) as runner:
+            trial, options = runner.attempt(variation, record_script=True), runner.options
+        events, journal = trial.reply.script, Path(evidence, variation.id, JOURNAL)
+        if events is None and journal.is_file():
+            events = [tuple(json.loads(line)) for line in read_text(journal).splitlines()]
+    result = trial.result
+    if result.outcome in ("not_run", "no_kernel", "error", "incomplete"):
+        raise UserError(f"{variation.id} cannot be run here: {result.message}")
+    if result.outcome not in REPRODUCIBLE:
+        why = f": {result.message}" if result.message else ""
+        raise NothingToReproduce(f"run by itself on {options.target}, its outcome is {result.outcome}{why}")
+    info = describe_run(options)
+    info.chip = runner.device.chip
+    timeout = options.case_timeout or default_timeout(options.target, cost(variation))
+    try:
+        short, script = (
+            write_script(trial, events or [], options, info, timeout, trimmed=it) for it in (True, False)
+        )
+    except Unrecordable as error:
+        raise NothingToReproduce(
+            f"its outcome is {result.outcome}, but no script can show it: {error}"
+        ) from None
+
+    def tried(script: Script) -> Ending:
+        write_text(path, script.text)
+        return run_script(path, options, result, timeout)
+
+    ending = tried(short)
+    # Without a call that worked in place, the values would be wrong too. So its figures must be the same.
+    if ending.is_like(result, short.said) and short.said in ending.said:
+        script = short
+    elif short != script:
+        ending = tried(script)
+    confirmed = ending.is_like(result, script.said)
+    report = path.with_suffix(".md")
+    write_text(report, bug_report(trial, script, path.name, info, ending.said, confirmed=confirmed))
+    return Reproduction(result, path, report, confirmed, ending.said)

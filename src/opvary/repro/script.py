@@ -1,0 +1,125 @@
+"""The text of the script."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from dataclasses import dataclass
+
+from opvary.reports.layout import printable
+from opvary.repro.calls import call_lines
+from opvary.repro.check import check_for
+from opvary.repro.inputs import helpers_for, input_sources
+from opvary.result import RunInfo
+from opvary.runner.options import RunOptions
+from opvary.runner.trial import Trial
+from opvary.runner.worker.script import Event
+from opvary.targets.stack import CHIPS
+
+_WIDTH = 108
+_FOLDERS = re.compile(r"(?<![\w.)\]:/])(?:/[\w.+~@-]+)+/(?=[\w.+-])")
+_RUNNING = """\
+Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.
+On the simulator, put ttnn's tt_metal/soc_descriptors/{chip.soc_descriptor} beside the library as
+soc_descriptor.yaml, and set:
+
+    TT_METAL_SIMULATOR=<folder>/{chip.library}
+    TT_METAL_SLOW_DISPATCH_MODE=1
+    TT_METAL_DISABLE_SFPLOADMACRO=1
+
+If ttnn does not find its compiler, SFPI, set TT_METAL_RUNTIME_ROOT to a ttnn root that has runtime/sfpi."""
+
+
+@dataclass(frozen=True)
+class Script:
+    text: str
+    calls: list[str]
+    said: str  # what it prints when it shows wrong values
+
+
+def without_folders(text: str) -> str:
+    return _FOLDERS.sub("", text)
+
+
+def where_seen(info: RunInfo) -> str:
+    if info.target == "model":
+        return "opvary's model of ttnn, so it is only predicted"
+    places = {"card": "a {} card", "sim": "the {} simulator", "dry": "ttnn's mock {} device"}
+    versions = [f"{name} {info.versions[name]}" for name in ("ttnn", "ttsim") if info.versions.get(name)]
+    return f"{places[info.target].format((info.chip or '').title())}, with {' and '.join(versions)}"
+
+
+def write_script(
+    trial: Trial,
+    events: list[Event],
+    options: RunOptions,
+    info: RunInfo,
+    timeout: float,
+    *,
+    trimmed: bool = False,
+) -> Script:
+    """Raises `Unrecordable`."""
+    assert trial.prepared is not None
+    result, job = trial.result, trial.prepared.job
+    check = check_for(trial, options.min_pcc) if result.outcome in ("wrong", "imprecise") else None
+    calls = call_lines(events, check.position if check else 0, trimmed=trimmed)
+    inputs: dict[str, str] = {}
+    for operands, suffix in ((job.before, "/before"), (job.operands, "")):
+        if operands is not None:
+            key, name = f"{options.seed}/{result.id}{suffix}", trial.prepared.variation.name
+            inputs |= input_sources(name, operands, key, earlier=bool(suffix), observed=options.observed)
+    if not calls or not calls[-1].startswith("got = "):
+        calls.append("ttnn.synchronize_device(device)")
+    ending = [check.source] if check else []
+    used = "\n".join(calls + ending)
+    params = ", ".join(
+        f"{name}={value}" for name, value in ({"device_id": 0} | options.device_params).items()
+    )
+    watchdog = f"faulthandler.dump_traceback_later({timeout:g}, exit=True)  # a hang ends here"
+    parts = [
+        [f"{name} = {source}" for name, source in inputs.items() if re.search(rf"\b{name}\b", used)],
+        [
+            f"device = ttnn.open_device({params})",
+            *([watchdog] if result.outcome == "hang" else []),
+            "try:",
+            *(textwrap.indent(_wrapped(line), "    ") for line in calls),
+            "finally:",
+            "    ttnn.close_device(device)",
+        ],
+        [*ending, 'print("The fault did not show.")'],
+    ]
+    body = "\n\n".join("\n".join(part) for part in parts if part)
+    imports, helpers = helpers_for(body)
+    imports = ["import faulthandler"] * (result.outcome == "hang") + imports
+    head = [_header(trial, options, info), "\n".join(imports), "import torch\nimport ttnn"]
+    gap = "\n\n\n" if helpers else "\n\n"
+    text = gap.join(["\n\n".join(filter(None, head)), *helpers, body]) + "\n"
+    return Script(text, calls, check.said if check else "")
+
+
+def _wrapped(line: str) -> str:
+    """A long call is broken between its arguments."""
+    head, bracket, arguments = line.partition("(")
+    if len(line) <= _WIDTH or not line.endswith(")") or line.startswith("#") or '"""' in line:
+        return line
+    rows = [""]
+    for piece in re.split(r"(?<=,) (?=\w+=)", arguments[:-1]) if "'" not in line else [arguments[:-1]]:
+        rows += (
+            [piece] if rows[-1] and len(rows[-1] + piece) > _WIDTH - 8 else [f"{rows.pop()} {piece}".strip()]
+        )
+    return "\n    ".join([head + bracket, *rows]) + "\n)"
+
+
+def _header(trial: Trial, options: RunOptions, info: RunInfo) -> str:
+    """As comments: no text of a variation or of an error can end one."""
+    result = trial.result
+    said = without_folders(result.message.partition("\n")[0])
+    prose = [f"{result.variation()}"[:600], f"{result.outcome}: {said}"[:600], f"Seen on {where_seen(info)}."]
+    lines = [
+        line for text in prose for line in textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ")
+    ]
+    running = _RUNNING.format(chip=CHIPS.get(info.chip or "", CHIPS[options.arch])).splitlines()
+    # Python reads `coding:` in the first two lines as the file's encoding.
+    return "\n".join(
+        f"# {line}".rstrip() for line in ["A fault that opvary found.", "", *lines, "", *running]
+    )

@@ -1,0 +1,59 @@
+"""Why a case failed, in words that are the same for every case that failed for that reason."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from opvary.result.reason import RELEASED_WORDING, WORDING, say
+from opvary.result.record import Result
+
+# Known-failure files quote causes, so a released kind keeps its words here, however messages change.
+_STEADY_WORDING = WORDING | RELEASED_WORDING
+_MAX_READ = 2000
+_MAX_TEXT = 300
+_PLACE = re.compile(r"([\w.+-]+\.(?:cpp|hpp|cc|h|c|py))(?::|\", line )\d+(?::\d+)?")
+_ASSERTION = re.compile(r"TT_(?:FATAL|THROW|ASSERT)\b")
+_NUMBER = r"(?<![\w.])[-+]?(?:0x[0-9a-fA-F]+|\d+(?:,\d{3})*(?:\.\d*)?(?:[eE][-+]?\d+)?)(?:x\d+)*"
+# In order. Names that hold digits (bfloat16, L1, conv2d) are kept: they tell causes apart.
+_MASKS = tuple(
+    (re.compile(pattern), mask)
+    for pattern, mask in (
+        (r"\x1b\[[0-9;]*m", ""),
+        (r"(?<![\w)\]])(?:[\w.+~-]*/)+(?=[\w.+-]+\.[a-z]+\b)", ""),  # folders differ between builds
+        (r"(?<=\w)-\d{12}\b", "-#"),  # a variation's id
+        (_NUMBER, "#"),
+        (r"#(?:\s*,\s*#)*,?(?=\s*[\])}])", "#"),  # a shape or an index, whatever its rank
+        (r"\s+", " "),
+    )
+)
+
+
+@dataclass(frozen=True, order=True)
+class Cause:
+    place: str  # the file of the assertion that fired, or empty; its line moves from build to build
+    text: str  # what was said, with `#` for each number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def cause_of(result: Result) -> Cause:
+    """Equal for two results that differ only in their sizes, figures, addresses and folders."""
+    return _cause(say(result.reasons, _STEADY_WORDING)[:_MAX_READ])
+
+
+def masked(text: str) -> str:
+    for pattern, mask in _MASKS:
+        text = pattern.sub(mask, text)
+    return text.strip()
+
+
+@lru_cache(maxsize=4096)
+def _cause(message: str) -> Cause:
+    # ttnn explains an assertion after `info:`. Other later lines, such as a retry's, are not the cause.
+    lines = message.replace("\ninfo:\n", ": ").strip().splitlines() or [""]
+    text = next(filter(_ASSERTION.search, lines), lines[0]).partition("backtrace:")[0]
+    place = _PLACE.search(text)
+    return Cause(place[1] if place else "", masked(text)[:_MAX_TEXT].rstrip())

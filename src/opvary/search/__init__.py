@@ -1,0 +1,1 @@
+"""What triage and explore share: mutating a case, running within a budget, shrinking, telling failures apart."""

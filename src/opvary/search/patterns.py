@@ -1,0 +1,249 @@
+"""Naming the pattern of a wrong output's error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+
+from opvary.inputs.build import torch_value
+from opvary.ops import Call
+from opvary.ops.kinds import kind_of
+from opvary.runner.trial import Trial
+from opvary.search import signature as names
+from opvary.search.errors import Errors
+from opvary.search.signature import Pattern
+from opvary.variation import tensors_in
+from opvary.verdict.reference import wide_outputs
+
+__all__ = ["Pattern", "pattern_of", "patterns_of"]
+
+_ENOUGH = 8  # with fewer wrong elements, a pattern may fit by chance
+_SHIFTS = (1, -1, 2, -2, 16, -16, 32, -32)
+_GLANCE = 2**12
+# A pattern, and whether the output shows it or is merely consistent with it.
+Fits = Iterator[tuple[Pattern, bool]]
+
+
+def pattern_of(trial: Trial) -> Pattern | None:
+    """The best name for the error; None unless the trial gave wrong values in the right shape."""
+    return next(iter(patterns_of(trial)), None)
+
+
+def patterns_of(trial: Trial) -> list[Pattern]:
+    """Every pattern that fits, the best first."""
+    errors = Errors.of(trial) if trial.result.outcome in ("wrong", "imprecise") else None
+    if errors is None or (trial.verdict and trial.verdict.outcome == "pass"):
+        return []
+    whole = [
+        *_special(errors),
+        *_blank(errors),
+        *_stale(errors, trial),
+        *_linear(errors, trial),
+        *_moved(errors),
+    ]
+    fits = [*whole[:1], *_saturated(errors), *_places(errors), *whole[1:]]
+    if whole and whole[0][0].name in (names.FALSE_INF, names.FALSE_NAN):  # where says more than what
+        fits = fits[1:] + fits[:1]
+    count = int(errors.bad.sum())
+    spread = f"{count} of {errors.bad.numel()} elements are over the budget" if count else "it is diffuse"
+    return names.ranked(fits, Pattern(names.UNNAMED, f"the error has no known pattern: {spread}"))
+
+
+def _special(errors: Errors) -> Fits:
+    got, expected = errors.got, errors.expected
+    if got.isfinite().all() and expected.isfinite().all():
+        return
+    kinds = {
+        names.FALSE_INF: expected.isfinite() & got.isinf(),
+        names.FALSE_NAN: ~expected.isnan() & got.isnan(),
+        names.NAN_LOST: expected.isnan() & got.isfinite(),
+        names.INF_LOST: expected.isinf() & ~got.isnan() & (got != expected),
+        names.NAN_TO_INF: expected.isnan() & got.isinf(),  # the commonest comes last, to hide no other
+    }
+    for name, places in kinds.items():
+        if places.any():
+            first = f"{float(got[places][0]):.6g} for {float(expected[places][0]):.6g}"
+            yield Pattern(name, f"in {int(places.sum())} of {got.numel()} elements, such as {first}"), True
+
+
+def _blank(errors: Errors) -> Fits:
+    got, expected = errors.got, errors.expected
+    if not got.any():
+        yield Pattern(names.ZERO, "every element is zero"), bool(errors.bad.any())
+    elif (got == got.flatten()[0]).all() and got.numel() >= _ENOUGH and expected.min() < expected.max():
+        yield Pattern(names.CONSTANT, f"every element is {float(got.flatten()[0]):.6g}"), True
+
+
+def _stale(errors: Errors, trial: Trial) -> Fits:
+    call = errors.reference.call
+    for name, value in call.args.items():
+        if isinstance(value, torch.Tensor) and torch.equal(torch.atleast_2d(value).double(), errors.got):
+            yield (
+                Pattern(names.STALE, f"the output is the input {name}, unchanged"),
+                errors.got.numel() >= _ENOUGH,
+            )
+            return
+    if trial.prepared is None or trial.prepared.job.before is None:
+        return
+    earlier, changed = trial.prepared.job.before.args, trial.prepared.variation.before or {}
+    scalars = {
+        name: torch_value(call.schema.parameters[name], value)
+        for name, value in changed.items()
+        if not any(tensors_in(value))
+    }
+    guesses = {"the earlier call's output": earlier}
+    guesses |= {
+        f"what the earlier call's {name} gives": call.args | {name: earlier[name]} for name in call.args
+    }
+    guesses["what the earlier call's scalars give"] = call.args | scalars
+    for words, args in guesses.items():
+        with suppress(RuntimeError, IndexError, ValueError):
+            guess = Call(call.schema, args)
+            is_exact = kind_of(call.schema.op, args) in ("exact", "fill")
+            output = (guess.outputs() if is_exact else wide_outputs(guess))[errors.position]
+            assert output is not None
+            output = torch.atleast_2d(output).double()
+            if output.shape == errors.got.shape and _explains(errors, output):
+                yield Pattern(names.STALE, f"the output is {words}"), True
+                return
+
+
+def _explains(errors: Errors, guess: torch.Tensor) -> bool:
+    """Whether the output is `guess`, but for rounding, and much closer to it than to the reference."""
+    left, whole = ((errors.got - it).nan_to_num(0).square().sum() for it in (guess, errors.expected))
+    return bool(left < whole / 16 and left <= errors.rounding**2 * guess.nan_to_num(0, 0, 0).square().sum())
+
+
+def _moved(errors: Errors) -> Fits:
+    got, expected = errors.got, errors.expected
+    is_shown = int(errors.bad.sum()) >= _ENOUGH
+    if errors.bad.sum() < 2 or not got.any():
+        return
+    *outer, height, width = got.shape
+    transposes = {"the last two dimensions are swapped": lambda: expected.mT.reshape(got.shape)}
+    transposes["the last two dimensions are left unswapped"] = lambda: (
+        expected.reshape(*outer, width, height).mT
+    )
+    for side in (32, 16):
+        if height % side == width % side == 0:
+            blocks = expected.reshape(-1, height // side, side, width // side, side)
+            transposes[f"each {side}×{side} block is transposed"] = (
+                lambda it=blocks: it.transpose(2, 4).reshape(got.shape)  # type: ignore[misc]
+            )
+    for words, guess in transposes.items():
+        if _explains(errors, guess()):
+            yield Pattern(names.TRANSPOSED, words), is_shown
+            return
+    for dim in (*range(-1, -got.ndim - 1, -1), None):
+        for shift in _SHIFTS:
+            if _is_shifted(errors, dim, shift):
+                along = "in memory" if dim is None else f"along dimension {dim}"
+                yield Pattern(names.SHIFTED, f"by {shift} {along}"), is_shown
+                return
+    if errors.bad.double().mean() > 0.25 and abs(got.sum() - expected.sum()) <= errors.allowed.sum() + 1e-6:
+        ours, theirs = got.flatten().sort().values, expected.flatten().sort().values
+        if (ours - theirs).norm() <= min(errors.rounding, 2 * errors.step) * theirs.norm():
+            yield Pattern(names.REARRANGED, "the right values are in the wrong places"), is_shown
+
+
+def _is_shifted(errors: Errors, dim: int | None, shift: int) -> bool:
+    """What is shifted in at the end may be anything."""
+    got, expected = (
+        it.flatten() if dim is None else it.movedim(dim, -1) for it in (errors.got, errors.expected)
+    )
+    kept = got.shape[-1] - abs(shift)
+    if kept < abs(shift):
+        return False
+    ours, moved = got.narrow(-1, max(shift, 0), kept), expected.narrow(-1, max(-shift, 0), kept)
+    unmoved = expected.narrow(-1, max(shift, 0), kept)
+    for part in ((0,) * (got.ndim - 1) + (slice(_GLANCE),), ...):  # one row rules most shifts out
+        left = (ours[part] - moved[part]).norm()
+        if not left <= errors.rounding * moved[part].norm():
+            return False
+    return bool(left < (ours - unmoved).norm() / 4)
+
+
+def _linear(errors: Errors, trial: Trial) -> Fits:
+    finite = errors.got.isfinite() & errors.expected.isfinite()
+    if not finite.all() or not errors.got.any():
+        return
+    got, expected, count = errors.got, errors.expected, errors.got.numel()
+    error = got - expected
+    energy, total = float(expected.square().sum()), float(error.square().sum())
+    slope = float((error * expected).sum()) / energy if energy else 0.0
+    fits = []
+    for name, amount, basis in ((names.GAIN, slope, expected), (names.OFFSET, float(error.mean()), 1.0)):
+        guess = expected + amount * basis
+        left = float((got - guess).square().sum())
+        noise = max(errors.rounding, 2 * errors.step) ** 2 * max(energy, float(guess.square().sum()))
+        strays = errors.excess(guess, 4 * errors.step * guess.abs())
+        strays /= max(abs(1 + amount), 1) if name == names.GAIN else 1
+        if (
+            not amount
+            or left > 0.6 * total
+            or not (left <= total / 25 or (left <= noise and strays.max() <= 2))
+        ):
+            continue
+        unit = math.sqrt(energy if name == names.GAIN else count)
+        margin = (4 * math.sqrt(left / count) + math.sqrt(noise / count)) / unit + abs(amount) / 10
+        if name == names.GAIN:
+            own = trial.result.predicted_gain or 1  # the hardware's gain is no part of the fault
+            own = own if trial.result.outcome == "wrong" else 1
+            detail = f"the output is {1 + amount:.4g} times the reference"
+            detail += f", where rounding would give {own:.4g}" if abs(own - 1) > 0.005 else ""
+            pattern = Pattern(name, detail, (1 + amount) / own, margin + 0.002)
+        else:
+            pattern = Pattern(name, f"the output is the reference {amount:+.4g}", amount, margin)
+        fits.append((left, pattern))
+    varies = count >= _ENOUGH and bool(expected.min() < expected.max())
+    for place, (_, pattern) in enumerate(sorted(fits, key=lambda fit: fit[0])):
+        yield pattern, varies and place == 0
+
+
+def _saturated(errors: Errors) -> Fits:
+    got, expected, bad = errors.got, errors.expected, errors.bad
+    if not bad.any() or not got.isfinite().all():
+        return
+    low, high = float(got.min()), float(got.max())
+    above, below = (bad & (got == high) & (expected > high)), (bad & (got == low) & (expected < low))
+    if torch.equal(above | below, bad) and got.any():
+        limits = [limit for limit, hit in ((low, below), (high, above)) if hit.any()]
+        pattern = Pattern(names.SATURATION, f"values stop at {' and '.join(f'{it:.6g}' for it in limits)}")
+        yield pattern, low < high and int(bad.sum()) > len(limits) + 1
+
+
+def _places(errors: Errors) -> Fits:
+    bad = errors.bad
+    count, (height, width) = int(bad.sum()), bad.shape[-2:]
+    if not count:
+        return
+    held = ", and are zero" if not errors.got[bad].any() else ""
+    rows, columns = height - height % 32, width - width % 32
+    edges = {"column": (height, columns), "row": (rows, width), "row and column": (rows, columns)}
+    fits = []
+    for words, (down, across) in edges.items():
+        if not bad[..., :down, :across].any():
+            share = 1 - down * across / (height * width)
+            detail = f"all {count} wrong elements lie in the last, partly filled {words} of tiles{held}"
+            fits.append((share, Pattern(names.EDGE, detail)))
+            break
+    spans = [bad.movedim(dim, 0).flatten(1).any(1).nonzero().flatten() for dim in range(bad.ndim)]
+    first = [int(span[0]) for span in spans]
+    last = [int(span[-1]) for span in spans]
+    if first[:-2] == last[:-2] and all(first[dim] // 32 == last[dim] // 32 for dim in (-2, -1)):
+        corner = [*first[:-2], first[-2] // 32 * 32, first[-1] // 32 * 32]
+        share = min(height, 32) * min(width, 32) / bad.numel()
+        fits.append(
+            (share, Pattern(names.ONE_TILE, f"all {count} wrong elements lie in the tile at {corner}{held}"))
+        )
+    for dim in sorted(range(bad.ndim), key=lambda dim: -bad.shape[dim]):
+        if first[dim] == last[dim] and bad.shape[dim] > 1:
+            detail = f"all {count} wrong elements have index {first[dim]} in dimension {dim}{held}"
+            fits.append((1 / bad.shape[dim], Pattern(names.ONE_CHANNEL, detail)))
+            break
+    # The smallest region is the best name. It shows if chance would hardly have put them all there.
+    for share, pattern in sorted(fits, key=lambda fit: fit[0]):
+        yield pattern, share ** (count - (pattern.name != names.EDGE)) < 0.01

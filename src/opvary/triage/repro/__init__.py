@@ -1,5 +1,0 @@
-"""From a failed case to a script that needs only torch and ttnn, confirmed, with its bug report."""
-
-from opvary.triage.repro.reproduction import NothingToReproduce, Reproduction, reproduce
-
-__all__ = ["NothingToReproduce", "Reproduction", "reproduce"]
