@@ -8,7 +8,7 @@ import shlex
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import pytest
 from opvary.errors import UserError
 from opvary.result import Result, Run, load_run
 from opvary.result.store import new_run_folder
-from opvary.runner.options import RunOptions, seconds
+from opvary.runner.options import RunOptions, anywhere, seconds
 from opvary.targets.choice import choose
 from opvary.variation import Variation
 
@@ -79,13 +79,19 @@ class Plan:
         from opvary.formats.variation_file import find_variation_files, load_variations
         from opvary.ops import load_definitions
         from opvary.runner.provenance import is_reusable
-        from opvary.runner.runner import DEVICE_LOST
 
         given = config.option
         resumed = load_run(Path(given.resume)) if given.resume else None
-        if resumed is not None:
-            _fill_in(given, resumed)
         options = RunOptions.from_namespace(given)
+        if resumed is not None:
+            for name in _SELECTING:
+                setattr(
+                    given,
+                    name,
+                    getattr(given, name) or resumed.info.invocation.get(name, getattr(given, name)),
+                )
+            target = None if given.target == "auto" else given.target
+            options = RunOptions.restored(resumed, {**vars(given), "target": target}, resuming=True)
         is_elsewhere = options.target != "auto" and remote_hosts(config)
         target, reason = (
             (options.target, "as asked") if is_elsewhere else choose(options.target, options.arch)
@@ -97,38 +103,22 @@ class Plan:
         variations = load_variations(find_variation_files(options.variations))
         plan = cls(options, variations, _folder(options, resumed), reason, resumed=resumed)
         plan.keyword, plan.shard, plan.known = given.keyword, given.shard, given.known
-        plan.rerun = rerun_command(options, "opvary run" if given.bundled_optests else "pytest optests")
+        program = "opvary run" if given.bundled_optests else "pytest optests"
+        plan.rerun = (
+            f"{program} {shlex.join(replace(options, report_dir=None, sample=None, cards=None).words())}"
+        )
         if resumed is not None:
-            plan.done = {it.id for it in resumed.results if not it.message.startswith(DEVICE_LOST)}
+            plan.done = {it.id for it in resumed.results if not it.has("device_lost")}
         if given.reuse and (target != "card" or given.reuse_on_card):
             plan.reusable = {it.id: it for it in load_run(Path(given.reuse)).results if is_reusable(it)}
         elif given.reuse:
             plan.reason += "; nothing is reused on a card without --reuse-on-card"
         return plan
 
-    def invocation(self) -> dict[str, Any]:
-        """The options as `--resume` needs them, from whatever folder."""
-
-        def anywhere(name: str) -> str:
-            return str(Path(name).resolve()) if name != "zoo" and Path(name).exists() else name
-
-        given = {**asdict(self.options), **{name: getattr(self, name) for name in _SELECTING}}
-        given |= {name: [anywhere(it) for it in given[name]] for name in ("variations", "kernels", "load")}
-        given["known"] = self.known and anywhere(self.known)
-        return {name: value for name, value in given.items() if value and name != "report_dir"}
-
-
-def _fill_in(given: argparse.Namespace, resumed: Run) -> None:
-    """Options that were not given again are those of the stored run."""
-    for name, value in resumed.info.invocation.items():
-        # A stored file never supplies a command to run.
-        if (
-            name != "on_hang"
-            and getattr(given, name, 1) in (None, False, "", "auto")
-            and name != "in_process"
-        ):
-            is_zero_seed = name == "seed" and given.seed == 0
-            setattr(given, name, 0 if is_zero_seed else value)
+    def selection(self) -> dict[str, str]:
+        """What `--resume` needs besides the run options."""
+        given = {"keyword": self.keyword, "shard": self.shard, "known": self.known and anywhere(self.known)}
+        return {name: value for name, value in given.items() if value}
 
 
 def _check_fit(options: RunOptions, given: argparse.Namespace) -> None:
@@ -148,14 +138,3 @@ def _folder(options: RunOptions, resumed: Run | None) -> Path:
     if resumed is not None and resumed.path is not None:
         return resumed.path.resolve()
     return Path(options.report_dir or new_run_folder(options.target)).resolve()
-
-
-def rerun_command(options: RunOptions, program: str) -> str:
-    words = []
-    defaults = asdict(RunOptions())
-    for name, value in asdict(options).items():
-        if value != defaults[name] and name not in ("report_dir", "sample", "cards"):
-            flag = f"--{name.replace('_', '-')}"
-            for item in value if isinstance(value, tuple) else [value]:
-                words += [flag] if item is True else [flag, str(item)]
-    return f"{program} {shlex.join(words)}"

@@ -34,7 +34,7 @@ class Recorder:
         self._variations = {variation.id: variation for variation in plan.variations}
         self._known = KnownFailures.load(plan.known) if plan.known else None
         self.info = describe_run(plan.options)
-        self.info.shard, self.info.invocation = plan.shard, plan.invocation()
+        self.info.shard, self.info.invocation = plan.shard, self.info.invocation | plan.selection()
         self._is_remote = bool(remote_hosts(self._config))
         self._results = {it.id: it for it in plan.resumed.results} if plan.resumed else {}
         if plan.resumed:

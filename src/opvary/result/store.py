@@ -5,8 +5,9 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import time
 import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -94,12 +95,16 @@ def encode_result(result: Result) -> bytes:
 
 
 class RunWriter:
-    """Appends to a run. Whatever stops the process, the lines already written still open."""
+    """Appends to a run. Whatever stops the process, the lines already written still open.
+
+    Leaving its `with` block finishes `run.json`.
+    """
 
     def __init__(self, folder: Path, info: RunInfo, *, resume: bool = False) -> None:
         self.folder = folder
         self.info = info
         self._path = folder / RESULTS_FILE
+        self._started = time.monotonic() - info.seconds
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
@@ -107,7 +112,39 @@ class RunWriter:
             os.ftruncate(self._file, self._whole_lines() if resume else 0)
         except OSError as error:
             raise UserError(f"{folder}: the run cannot be written here: {error.strerror}") from None
+        self._results = {it.id: it for it in _load_results(self._path)}
         self.save_info()
+
+    @classmethod
+    def store(cls, folder: Path, run: Run) -> Run:
+        """Write a run that is already over, with its `info` as it is."""
+        with closing(cls(folder, msgspec.structs.replace(run.info, finished=False))) as writer:
+            for result in run.results:
+                writer.append(result)
+            writer.info = run.info
+            writer.save_info()
+        return writer.run
+
+    def __enter__(self) -> RunWriter:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self.finish(cut_short=error is not None)
+
+    @property
+    def run(self) -> Run:
+        return Run(self.info, list(self._results.values()), self.folder)
+
+    def finish(self, *, cut_short: bool = False) -> None:
+        """A run is finished once each planned case has a result, and none is that the device was lost."""
+        results = self._results.values()
+        is_whole = len(results) >= (self.info.planned or 0) and not any(
+            it.has("device_lost") for it in results
+        )
+        self.info.finished = is_whole and not cut_short
+        self.info.seconds = round(time.monotonic() - self._started, 3)
+        with closing(self):
+            self.save_info()
 
     def _lock(self) -> None:
         try:
@@ -140,6 +177,7 @@ class RunWriter:
                 f"{self._path}: cannot be written: {error.strerror}. "
                 f"The finished results are kept; go on with --resume {self.folder}"
             ) from None
+        self._results[result.id] = result
 
     def close(self) -> None:
         os.close(self._file)

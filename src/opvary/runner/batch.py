@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,23 +18,15 @@ from opvary.variation import Variation
 
 
 def run_batch(variations: Sequence[Variation], options: RunOptions, folder: Path) -> Run:
-    started = time.monotonic()
     console = Console(stderr=True)
+    pairs = list(itertools.zip_longest(variations, variations[1:]))
     with Runner(options, Crew(evidence=folder / "evidence")) as runner:
         info = describe_run(runner.options)
         info.planned = len(variations)
-        writer = RunWriter(folder, info)
-        run = Run(info, [], folder)
-        pairs = list(itertools.zip_longest(variations, variations[1:]))
-        try:
+        with RunWriter(folder, info) as writer:
             for variation, upcoming in track(
                 pairs, info.target, console=console, disable=not console.is_terminal
             ):
-                run.results.append(runner.run(variation, upcoming).result)
-                writer.append(run.results[-1])
-            info.finished = True
-        finally:
-            info.chip, info.seconds = runner.device.chip or info.chip, round(time.monotonic() - started, 3)
-            writer.save_info()
-            writer.close()
-    return run
+                writer.append(runner.run(variation, upcoming).result)
+                info.chip = runner.device.chip or info.chip
+    return writer.run

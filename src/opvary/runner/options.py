@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from opvary.errors import UserError
 from opvary.registry.loading import OPS_FILE
+from opvary.result import Run
 from opvary.targets import TARGETS
 from opvary.targets.stack import CHIPS
 from opvary.variation import Settings
 from opvary.variation.call import FIDELITIES
+
+_DEVICE_PARAMS = {"l1_small_size": 32768}
+_NEVER_RESTORED = ("on_hang", "in_process", "report_dir")  # a stored file never supplies a command to run
+_ONLY_RESUMED = ("variations", "sample", "strict", "no_retry", "cards", "no_reset", "busy_timeout")
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,49 @@ class RunOptions:
         }
         return cls(**{name: value for name, value in frozen.items() if value is not None})
 
+    @classmethod
+    def checked(cls, values: Mapping[str, Any]) -> RunOptions:
+        """From plain values, which are checked as if they were typed."""
+        if unknown := sorted(set(values) - {field.name for field in fields(cls)}):
+            raise UserError(f"there is no run option {unknown[0]!r}")
+        parser = argparse.ArgumentParser(exit_on_error=False)
+        add_run_options(parser.add_argument)
+        try:
+            return cls.from_namespace(parser.parse_args(["=".join(flag) for flag in _flags(values)]))
+        except argparse.ArgumentError as error:
+            raise UserError(str(error)) from None
+
+    @classmethod
+    def restored(cls, run: Run, given: Mapping[str, Any], *, resuming: bool = False) -> RunOptions:
+        """A stored run's options, under those `given` on the command line, as `vars(args)` has them.
+
+        Which cases the run chose, and on which boards, is restored only for `resuming` it.
+        """
+        stored = {**run.info.invocation, **run.info.options}
+        if isinstance(params := stored.get("device_params"), dict):
+            stored["device_param"] = [
+                f"{key}={it}" for key, it in params.items() if _DEVICE_PARAMS.get(key) != it
+            ]
+        names = {field.name for field in fields(cls)}
+        left_out = {"target", *_NEVER_RESTORED, *(() if resuming else _ONLY_RESUMED)}
+        try:
+            old = cls.checked({name: it for name, it in stored.items() if name in names - left_out})
+        except UserError as error:
+            raise UserError(f"{run.path}: the run's options in run.json cannot be used: {error}") from None
+        new = {name: it for name, it in given.items() if name in names and it is not None and it is not False}
+        new["device_param"] = [*old.device_param, *new.get("device_param", ())]
+        return cls.from_namespace(argparse.Namespace(**{**asdict(old), "target": run.info.target, **new}))
+
+    def invocation(self) -> dict[str, Any]:
+        """What `restored` needs, from whatever folder."""
+        paths = {name: list(map(anywhere, getattr(self, name))) for name in ("variations", "kernels", "load")}
+        return {name: it for name, it in (asdict(self) | paths).items() if it and name != "report_dir"}
+
+    def words(self) -> list[str]:
+        """The command line that gives these options."""
+        changed = {name: it for name, it in asdict(self).items() if it != getattr(RunOptions, name)}
+        return [word for flag in _flags(changed) for word in flag]
+
     @property
     def settings(self) -> Settings:
         return Settings(self.fidelity, self.fp32_accumulate or None, False if self.no_approximate else None)
@@ -64,7 +112,7 @@ class RunOptions:
     @property
     def device_params(self) -> dict[str, int]:
         pairs = (param.partition("=") for param in self.device_param)
-        return {"l1_small_size": 32768, **{key: int(value, 0) for key, _, value in pairs}}
+        return _DEVICE_PARAMS | {key: int(value, 0) for key, _, value in pairs}
 
     @property
     def kernel_folders(self) -> list[Path]:
@@ -86,6 +134,19 @@ class RunOptions:
         names = ("arch", "seed", "observed", "dtype", "fidelity", "fp32_accumulate", "no_approximate")
         more = ("min_pcc", "compile", "repeat", "max_elements", "watcher", "device_params")
         return {name: getattr(self, name) for name in (*names, *more)}
+
+
+def anywhere(name: str) -> str:
+    return str(Path(name).resolve()) if name != "zoo" and Path(name).exists() else name
+
+
+def _flags(values: Mapping[str, Any]) -> list[list[str]]:
+    return [
+        [f"--{name.replace('_', '-')}", *([] if item is True else [str(item)])]
+        for name, value in values.items()
+        for item in (value if isinstance(value, list | tuple) else [value])
+        if item is not None and item is not False
+    ]
 
 
 def _number(kind: Callable[[str], Any], accepts: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:

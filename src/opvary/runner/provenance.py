@@ -52,6 +52,7 @@ def describe_run(options: RunOptions) -> RunInfo:
         versions=versions,
         stack=stack,
         options={**options.deciding(), "kernels": list(map(str, options.kernel_folders)), "load": loaded},
+        invocation=options.invocation(),
         environment={
             name: value for name, value in sorted(os.environ.items()) if name.startswith(("TT_", "TTNN_"))
         },
