@@ -1,4 +1,4 @@
-"""Two ways to spare a process needless work on its memory."""
+"""Ways to spare a process needless work on its memory."""
 
 import ctypes
 import gc
@@ -11,16 +11,23 @@ _KEPT_BYTES = 2**29
 
 
 @contextmanager
-def lasting_objects() -> Iterator[None]:
-    """For making what lives as long as the process, such as torch: the collector never has to walk it."""
+def collector_paused() -> Iterator[None]:
+    """For making much that holds no cycles, such as results: the collector would walk it again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For making what lives as long as the process, such as torch: the collector never has to walk it."""
+    with collector_paused():
+        yield
+        gc.freeze()
 
 
 def keep_freed_memory() -> None:

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from torchgen.selective_build.selector import SelectiveBuilder
 
 from opvary.cli import main
+from opvary.export import WRITERS, Source
 from opvary.formats import read_any
+from opvary.formats.kernel_keys import kernel_key
+from opvary.formats.op_names import is_tensor_op, out_form
 from opvary.formats.recognise import read_ops
 from opvary.formats.variation_file import VariationFile
 from opvary.ops import canonical
 from opvary.reports import coverage
-from opvary.reports.coverage_export import WRITERS, Source
-from opvary.reports.coverage_keys import kernel_key
-from opvary.reports.coverage_names import is_tensor_op, out_form
 from opvary.result import Result, RunInfo, RunWriter
 from opvary.variation import Settings, TensorSpec, Values, Variation, merge
 

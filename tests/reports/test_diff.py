@@ -5,7 +5,7 @@ import pytest
 from stored_runs import VERSIONS, case, run_of, stored
 
 from opvary.cli import main
-from opvary.reports.diff import diff_runs
+from opvary.reports.regressions.diff import diff_runs
 from opvary.reports.wording import OUTCOMES
 from opvary.result import load_run
 

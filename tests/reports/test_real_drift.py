@@ -4,7 +4,7 @@ import pytest
 from stored_runs import run_of
 
 from opvary.inputs.build import build
-from opvary.reports.diff import diff_runs
+from opvary.reports.regressions.diff import diff_runs
 from opvary.result import Result
 from opvary.variation import TensorSpec, Variation
 from opvary.verdict import judge, reference_of

@@ -4,13 +4,26 @@
 Importing it loads no torch.
 """
 
+from __future__ import annotations
+
+import argparse
 import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from opvary.capture.options import add_capture_options, capture_model
+from opvary.capture.options import DTYPES, add_capture_options
+
+if TYPE_CHECKING:
+    from opvary.formats.variation_file import VariationFile
 
 __all__ = ["add_capture_options", "capture_model"]
+
+
+def capture_model(spec: str, options: argparse.Namespace, dtype: str | None = None) -> VariationFile:
+    """The variations of the model that `spec` names. Floats become `dtype`, by default bfloat16."""
+    from opvary.capture.drive import capture_spec
+
+    return capture_spec(spec, options, dtype or DTYPES[0])
 
 
 class _CallablePackage(ModuleType):

@@ -6,12 +6,9 @@ import argparse
 import json
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opvary.variation import DTYPE_BYTES
-
-if TYPE_CHECKING:
-    from opvary.formats.variation_file import VariationFile
 
 DTYPES = ("bfloat16", "float32", "float16", "bfloat8_b", "keep")
 MODEL_FORMS = "torchvision:NAME, timm:NAME, hf:NAME, FILE.py:FUNCTION or a torch.export archive (.pt2)"
@@ -80,10 +77,3 @@ def add_capture_options(parser: argparse.ArgumentParser) -> None:
         help="a field of an hf config, or else a keyword for the function that builds the model",
     )
     add("--name", dest="model_name", metavar="NAME", help="the model's name in the file")
-
-
-def capture_model(spec: str, options: argparse.Namespace, dtype: str | None = None) -> VariationFile:
-    """The variations of the model that `spec` names. Floats become `dtype`, by default bfloat16."""
-    from opvary.capture.drive import capture_spec
-
-    return capture_spec(spec, options, dtype or DTYPES[0])

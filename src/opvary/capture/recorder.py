@@ -54,7 +54,7 @@ def _decompositions() -> dict[Any, Any]:
     return dict(core_aten_decompositions().items())
 
 
-class Recorder(TorchDispatchMode):
+class CallRecorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, *, decompose: bool, float_ranges: bool) -> None:

@@ -12,7 +12,7 @@ import torch
 from opvary.capture.describe import describe, describe_unopened
 from opvary.capture.narrowing import narrowed
 from opvary.capture.options import DTYPES
-from opvary.capture.recorder import Recorder
+from opvary.capture.recorder import CallRecorder
 from opvary.capture.thinning import thinned, without_long_loops
 from opvary.errors import UserError
 from opvary.formats.variation_file import VariationFile
@@ -40,7 +40,7 @@ class Capture:
         self._dtype = str(dtype).removeprefix("torch.")
         if self._dtype not in DTYPES:
             raise UserError(f"floats cannot be recorded as {dtype}; choose from {', '.join(DTYPES)}")
-        self._recorder = Recorder(decompose=decompose, float_ranges=float_ranges)
+        self._recorder = CallRecorder(decompose=decompose, float_ranges=float_ranges)
         self._cleanup: ExitStack | None = None
         self._variations: list[Variation] | None = None
 

@@ -205,7 +205,7 @@ def _options(line: str) -> tuple[str, argparse.Namespace]:
     add_capture_options(parser)
     spec, *words = line.split()
     options = parser.parse_args(words)
-    suffix = "_train" * options.train + "_core" * options.decompose
+    suffix = ("_train" if options.train else "") + ("_core" if options.decompose else "")
     options.model_name = options.model_name or spec.partition(":")[2].replace("-", "_") + suffix
     return spec, options
 

@@ -26,32 +26,32 @@ _MAX_MODULES = 3
 
 
 @dataclass(frozen=True)
-class Finding:
+class Evidence:
     variation: Variation
     standing: str
     result: Result | None  # the one that decided it
 
 
-def finding(variation: Variation, validated: Result | None, computed: Result | None) -> Finding:
+def finding(variation: Variation, validated: Result | None, computed: Result | None) -> Evidence:
     """Real ttnn's word counts before the model's, and values before mere acceptance."""
     is_real = computed is not None and computed.target != "model"
     if computed and is_real and computed.outcome in RIGHT:
-        return Finding(variation, "verified", computed)
+        return Evidence(variation, "verified", computed)
     for result in (computed, validated) if is_real else (validated, computed):
         if result and result.outcome in _BLOCKING:
-            return Finding(variation, "blocked", result)
+            return Evidence(variation, "blocked", result)
     if computed and computed.outcome in RIGHT:
-        return Finding(variation, "predicted", computed)
+        return Evidence(variation, "predicted", computed)
     if validated and validated.outcome == "accepted":
-        return Finding(variation, "accepted", validated)
-    return Finding(variation, "untested", computed or validated)
+        return Evidence(variation, "accepted", validated)
+    return Evidence(variation, "untested", computed or validated)
 
 
-def summary(model: str, findings: Sequence[Finding]) -> dict[str, Any]:
+def summary(model: str, findings: Sequence[Evidence]) -> dict[str, Any]:
     """As plain data, which is also what `--json` prints."""
     standings = {name: _amounts([it for it in findings if it.standing == name]) for name in STANDINGS}
-    blockers: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
-    imprecise: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
+    blockers: dict[tuple[str, ...], list[Evidence]] = defaultdict(list)
+    imprecise: dict[tuple[str, ...], list[Evidence]] = defaultdict(list)
     errors = []
     for it in findings:
         if it.result and it.standing == "blocked":
@@ -69,11 +69,11 @@ def summary(model: str, findings: Sequence[Finding]) -> dict[str, Any]:
     }
 
 
-def _amounts(findings: Sequence[Finding]) -> dict[str, int]:
+def _amounts(findings: Sequence[Evidence]) -> dict[str, int]:
     return {"variations": len(findings), "calls": sum(it.variation.calls for it in findings)}
 
 
-def _ranked(groups: dict[tuple[str, ...], list[Finding]], keys: tuple[str, ...]) -> list[dict[str, Any]]:
+def _ranked(groups: dict[tuple[str, ...], list[Evidence]], keys: tuple[str, ...]) -> list[dict[str, Any]]:
     rows = []
     for key, findings in groups.items():
         modules: Counter[str] = Counter()

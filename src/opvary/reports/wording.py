@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any, get_args
 
 from opvary.result import Outcome, Result, Run, RunInfo
+from opvary.words import count, setting_text
+from opvary.words import some as some
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
 UNDEFINED = "-"
@@ -16,15 +16,6 @@ _CAVEATS = {
     "model": "All figures are predicted by opvary's model of the arithmetic; none was measured on ttnn.",
     "dry": "No values were computed on dry: accepted means that ttnn took the call, not that it is right.",
 }
-
-
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-def some(names: Iterable[str], limit: int) -> str:
-    listed = list(names)
-    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")
 
 
 def pcc_text(pcc: float | None) -> str:
@@ -93,12 +84,6 @@ def target_text(info: RunInfo) -> str:
     details = [info.chip, {"model": "predicted", "dry": "no values computed"}.get(info.target)]
     said = ", ".join(filter(None, details))
     return f"{info.target} ({said})" if said else info.target
-
-
-def setting_text(value: Any) -> str:
-    if isinstance(value, dict) and value:
-        return " ".join(f"{name}={setting_text(item)}" for name, item in value.items())
-    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
 def title(run: Run) -> str:

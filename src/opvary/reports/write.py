@@ -7,8 +7,8 @@ from pathlib import Path
 from opvary.errors import UserError
 from opvary.files import write_text
 from opvary.formats.triage_file import load_triage
-from opvary.reports.collector import collector_paused
-from opvary.reports.score_markdown import score_markdown
+from opvary.memory import collector_paused
+from opvary.reports.score.markdown import score_markdown
 from opvary.result import Run
 
 

@@ -12,7 +12,8 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from opvary.capture.options import DTYPES, MODEL_FORMS, add_capture_options, capture_model
+from opvary.capture import add_capture_options, capture_model
+from opvary.capture.options import DTYPES, MODEL_FORMS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -33,9 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from opvary.export import WRITERS, Source
     from opvary.formats import read_any
     from opvary.formats.variation_file import find_variation_files
-    from opvary.reports.coverage_export import WRITERS, Source
     from opvary.reports.layout import printable, show
     from opvary.result import load_run
     from opvary.result.store import INFO_FILE, RESULTS_FILE

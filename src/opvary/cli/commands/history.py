@@ -6,11 +6,11 @@ Runs are put in the order in which they started. A folder of runs stands for all
 import argparse
 from pathlib import Path
 
-from opvary.reports.collector import collector_paused
+from opvary.memory import collector_paused
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    from opvary.reports.output import add_output_options
+    from opvary.cli.output import add_output_options
 
     parser.add_argument(
         "runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or a folder of runs"
@@ -20,10 +20,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-    from opvary.reports.history import history_of, in_order
-    from opvary.reports.history_text import history_json, write_history
-    from opvary.reports.output import deliver
+    from opvary.cli.output import deliver
+    from opvary.reports.regressions.history import history_of
+    from opvary.reports.regressions.history_text import history_json, write_history
     from opvary.result import load_run
+    from opvary.result.series import in_order
 
     deliver(args, history_of(map(load_run, in_order(args.runs))), write_history, history_json)
     return 0

@@ -7,7 +7,7 @@ entries and comments. With --check, the exit status is 1 if a failure is not exp
 import argparse
 from pathlib import Path
 
-from opvary.reports.collector import collector_paused
+from opvary.memory import collector_paused
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
     from opvary.reports.known import KnownFailures
-    from opvary.reports.known_draft import draft
+    from opvary.reports.known.draft import draft
     from opvary.reports.layout import printable, show
     from opvary.reports.wording import count, some
     from opvary.result import FAILING, load_run

@@ -7,7 +7,7 @@ If a shard is missing or unfinished, the rest are merged, marked unfinished, and
 import argparse
 from pathlib import Path
 
-from opvary.reports.collector import collector_paused
+from opvary.memory import collector_paused
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +26,10 @@ def run(args: argparse.Namespace) -> int:
 
     from opvary.errors import UserError
     from opvary.reports import wording, write_reports
-    from opvary.reports.history import in_order
     from opvary.reports.layout import Terminal, show
-    from opvary.reports.merge import merge_runs
     from opvary.result import RunWriter, load_run
+    from opvary.result.merge import merge_runs
+    from opvary.result.series import in_order
     from opvary.result.store import RESULTS_FILE
 
     folders = in_order(args.runs)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from opvary.reports.collector import collector_paused
+from opvary.memory import collector_paused
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     from opvary.reports import terminal_summary
     from opvary.reports.layout import Terminal, show
     from opvary.reports.page import earlier_runs, page_html
-    from opvary.reports.score_markdown import score_markdown
+    from opvary.reports.score.markdown import score_markdown
     from opvary.result import load_run
 
     stored = load_run(args.run)

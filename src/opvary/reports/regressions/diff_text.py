@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from opvary.reports import wording
-from opvary.reports.diff import KINDS, PAGE, Change, Diff, Group, difference_text, models_of
 from opvary.reports.layout import Document
+from opvary.reports.regressions.diff import KINDS, PAGE, Change, Diff, Group, models_of
 from opvary.reports.wording import count, error_text, gain_text, pcc_text, some
 from opvary.result import Result, Run
+from opvary.result.series import difference_text
 
 STYLES = {"regressions": "bad", "drift": "warn", "slowdowns": "warn", "fixes": "good", "improved": "good"}
 _MAX_GROUPS = 15

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from opvary.files import parse_json, read_text
 from opvary.reports import score
-from opvary.reports.compare import accuracy_change, outcome_change
-from opvary.reports.diff import Change
+from opvary.reports.regressions.compare import accuracy_change, outcome_change
+from opvary.reports.regressions.diff import Change
 from opvary.reports.score import Score
 from opvary.result import RIGHT, Result, Run, RunInfo
-from opvary.result.store import INFO_FILE, RESULTS_FILE
 
 
 @dataclass(frozen=True)
@@ -91,24 +88,3 @@ def history_of(runs: Iterable[Run]) -> History:
                     tracks[result.id] = Track(result, place)
                 tracks[result.id].add(place, result)
     return History(points, [tracks[name] for name in sorted(tracks)])
-
-
-def in_order(paths: Sequence[Path]) -> list[Path]:
-    """The runs at or directly under these paths, by their start; as given if that does not tell."""
-    folders: list[Path] = []
-    for path in paths:
-        path = path.parent if path.name in (INFO_FILE, RESULTS_FILE) else path
-        inside = [] if (path / INFO_FILE).exists() else sorted(path.glob(f"*/{INFO_FILE}"))
-        folders += [found.parent for found in inside] or [path]
-    real = {folder.resolve() for folder in folders if not folder.is_symlink()}
-    folders = [folder for folder in folders if not (folder.is_symlink() and folder.resolve() in real)]
-    starts = [_started(folder / INFO_FILE) for folder in folders]
-    if all(starts) and len(set(starts)) == len(starts):
-        return [folder for _, folder in sorted(zip(starts, folders, strict=True))]
-    return folders
-
-
-def _started(path: Path) -> str:
-    """Without loading the results. What is wrong with a run is said when it is loaded."""
-    info = parse_json(read_text(path), path) if path.is_file() else None
-    return str(info.get("started") or "") if isinstance(info, dict) else ""

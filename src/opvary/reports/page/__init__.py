@@ -16,11 +16,13 @@ import jinja2
 
 from opvary.errors import UserError
 from opvary.formats.triage_file import Heat, TriageGroup
-from opvary.reports import diff_text, history_text, score, wording
-from opvary.reports.diff import KINDS, Diff, diff_runs, difference_text, models_of
-from opvary.reports.history import History, history_of, in_order
-from opvary.reports.page_data import case_data
+from opvary.reports import score, wording
+from opvary.reports.page.data import case_data
+from opvary.reports.regressions import diff_text, history_text
+from opvary.reports.regressions.diff import KINDS, Diff, diff_runs, models_of
+from opvary.reports.regressions.history import History, history_of
 from opvary.result import FAILING, SKIPPING, Run, load_run
+from opvary.result.series import difference_text, in_order
 
 _TONES = {
     **dict.fromkeys(FAILING, "bad"),
@@ -104,7 +106,7 @@ def page_html(
 
 
 def _asset(name: str) -> str:
-    return (files("opvary.reports") / "assets" / name).read_text(encoding="utf-8")
+    return (files(__name__) / "assets" / name).read_text(encoding="utf-8")
 
 
 def _script_json(value: Any) -> str:

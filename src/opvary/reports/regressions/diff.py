@@ -6,12 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from opvary.reports import wording
-from opvary.reports.compare import SOUND, accuracy_change, outcome_change, slowdowns
-from opvary.result import RIGHT, Result, Run, RunInfo
+from opvary.reports.regressions.compare import SOUND, accuracy_change, outcome_change, slowdowns
+from opvary.result import RIGHT, Result, Run
 from opvary.result.cause import cause_of
+from opvary.result.series import differences
 
-_HASH_DIGITS = 12
 PAGE = "page"  # the target of a run that stands for an imported page
 KINDS = {
     "regressions": "Regressions",
@@ -163,27 +162,3 @@ def _outcome_text(result: Result) -> str:
 
 def models_of(changes: list[Change]) -> list[str]:
     return sorted({model for change in changes for model in change.case.models})
-
-
-def differences(old: RunInfo, new: RunInfo) -> dict[str, tuple[Any, Any]]:
-    """The versions, options and settings that are not the same, by names such as `versions.ttnn`."""
-    before, after = _setup(old), _setup(new)
-    return {
-        name: (before.get(name), after.get(name))
-        for name in {**before, **after}
-        if before.get(name) != after.get(name)
-    }
-
-
-def difference_text(name: str, values: tuple[Any, Any]) -> str:
-    old, new = ("unset" if value is None else wording.setting_text(value) for value in values)
-    if name.endswith("_hash"):  # the JSON has them whole
-        old, new = old[:_HASH_DIGITS], new[:_HASH_DIGITS]
-    return f"{name}: {old} → {new}"
-
-
-def _setup(info: RunInfo) -> dict[str, Any]:
-    setup: dict[str, Any] = {"target": info.target, "chip": info.chip}
-    for part in ("versions", "options", "stack", "environment"):
-        setup.update({f"{part}.{name}": value for name, value in getattr(info, part).items()})
-    return setup

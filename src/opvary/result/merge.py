@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import msgspec
 
 from opvary.errors import UserError
-from opvary.reports.diff import difference_text, differences
-from opvary.reports.wording import count, some
-from opvary.result import FAILING, Result, Run
+from opvary.result.record import FAILING, Result
+from opvary.result.series import difference_text, differences
+from opvary.result.store import Run
+from opvary.words import count, some
 
 _MAX_SHARDS_NAMED = 10
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from opvary.errors import UserError
-from opvary.reports.diff import PAGE
+from opvary.reports.regressions.diff import PAGE
 from opvary.reports.wording import finite
 from opvary.result import Outcome, Result, Run, RunInfo, load_run
 from opvary.result.store import INFO_FILE, RESULTS_FILE

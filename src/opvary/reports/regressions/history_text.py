@@ -7,10 +7,11 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 from opvary.reports import wording
-from opvary.reports.diff import difference_text, differences, models_of
-from opvary.reports.diff_text import change_json, figures_text
-from opvary.reports.history import History, Point, Track
 from opvary.reports.layout import Document
+from opvary.reports.regressions.diff import models_of
+from opvary.reports.regressions.diff_text import change_json, figures_text
+from opvary.reports.regressions.history import History, Point, Track
+from opvary.result.series import difference_text, differences
 
 TREND_COLUMNS = ("Run", "Cases", "Score", "Right", "Imprecise", "Failing", "Lowest PCC", "Worst gain")
 _MAX_LISTED = 10

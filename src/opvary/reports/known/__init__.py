@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from opvary.files import read_text
-from opvary.reports.known_file import Entry, parse_entries, wildcard_match
+from opvary.formats.known_file import Entry, parse_entries, wildcard_match
 from opvary.reports.layout import printable
 from opvary.reports.wording import count, some
 from opvary.result import FAILING, RIGHT, Result, Run, RunInfo

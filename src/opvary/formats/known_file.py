@@ -7,19 +7,19 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import get_args
 
 import yaml
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from opvary.errors import UserError
-from opvary.reports.wording import OUTCOMES
-from opvary.result import Result, RunInfo
+from opvary.result import Outcome, Result, RunInfo
 from opvary.result.cause import cause_of, masked
 
 FORMAT = 1
 _FIELDS = ("pattern", "outcome", "cause", "target", "chip", "versions", "reason", "link")
-_EXPECTABLE = tuple(outcome for outcome in OUTCOMES if outcome not in ("pass", "accepted"))
+_EXPECTABLE = tuple(outcome for outcome in get_args(Outcome) if outcome not in ("pass", "accepted"))
 _TARGETS = ("card", "sim", "dry", "model")
 _VERSIONED = ("opvary", "torch", "ttnn", "sfpi", "ttsim", "firmware", "driver")
 _START = re.compile(r"^(?:format\s*:|failures\s*:|\s*\{)", re.MULTILINE)

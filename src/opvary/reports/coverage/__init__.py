@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from opvary.formats.kernel_keys import kernel_key
 from opvary.formats.op_list import OpList
+from opvary.formats.op_names import is_tensor_op, spellings
 from opvary.formats.recognise import calls_by_op
 from opvary.inputs import on_device_dtypes
 from opvary.ops import functional_form
-from opvary.reports.coverage_keys import kernel_key
-from opvary.reports.coverage_names import is_tensor_op, spellings
 from opvary.result import FAILING, RIGHT, Result, Run
 from opvary.variation import Invalid, Variation
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from opvary.formats import op_list
+from opvary.formats.kernel_keys import kernel_key
 from opvary.formats.op_list import OpList
+from opvary.formats.op_names import out_form
 from opvary.formats.recognise import calls_by_op
 from opvary.formats.table_writers import PageRow, StageRow, page_text, stage_table_text
 from opvary.ops import functional_form
 from opvary.reports import coverage, score, wording
-from opvary.reports.coverage_keys import kernel_key
-from opvary.reports.coverage_names import out_form
 from opvary.result import FAILING, RIGHT, Result, Run
 from opvary.variation import Variation
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from opvary.errors import UserError
 from opvary.files import read_text, write_text
+from opvary.formats.known_file import FORMAT, parse_entries
 from opvary.reports import wording
 from opvary.reports.known import KnownFailures
-from opvary.reports.known_file import FORMAT, parse_entries
 from opvary.reports.layout import printable
 from opvary.result import FAILING, SKIPPING, Result, Run, RunInfo
 from opvary.result.cause import cause_of

@@ -1,0 +1,1 @@
+"""What changed between two runs, or over a series of them."""
