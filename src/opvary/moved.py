@@ -11,6 +11,7 @@ from typing import Any
 # Under `opvary.`, old path to new. A package brings its modules along, unless they have their own row.
 MOVED = {
     "catalog": "ops",
+    "verdict.banded": "ops.banded",
     "triage.constraints": "ops.constraints",
     #
     "reports.cause": "result.cause",

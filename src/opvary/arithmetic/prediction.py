@@ -12,7 +12,7 @@ from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.convolution import Convolution
 from opvary.arithmetic.matmul import is_on_one_line, matmul, tiles_per_block
 from opvary.arithmetic.rounding import round_half_away
-from opvary.ops.cost import PRODUCT_OPERANDS
+from opvary.ops import record_of
 
 # Silicon figures agree with the model on Wormhole, and the simulator on Blackhole.
 MODELLED_CHIPS = ("blackhole", "wormhole")
@@ -26,7 +26,6 @@ _TERMS_ON_ANY_GRID = 4096
 _SMALL_IMAGE, _TERMS_UNDER_ANY_SHARDING = 256, 4608
 # How ttnn fills up a few channels varies with its layout, which tells only in a larger window than this.
 _WHOLE_LANE, _SMALL_WINDOW = 16, 16
-_PREDICTED_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,12 @@ class Prediction:
 
 def predict(op_name: str, args: dict[str, Any], compute: Compute) -> Prediction | None:
     """None wherever the model is not known to follow ttnn. docs/model.md lists where it is."""
-    if op_name == "convolution":
+    product = record_of(op_name if "." in op_name else f"aten.{op_name}").product
+    if product is None or product.arithmetic is None:
+        return None
+    if product.arithmetic == "convolution":
         return _convolution(args, compute)
-    if op_name in _PREDICTED_PRODUCTS:
-        left, right = PRODUCT_OPERANDS[op_name]
-        return _product(args[left], args[right], args, compute)
-    return None
+    return _product(args[product.left], args[product.right], args, compute)
 
 
 def _spread_over(size: int, count: int) -> torch.Tensor:

@@ -6,6 +6,7 @@ import logging
 import re
 import warnings
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from opvary.inputs.build import build, build_meta
 from opvary.inputs.dtypes import on_device_dtypes
-from opvary.ops import schema_of
+from opvary.ops import record_of, schema_of
+from opvary.ops.record import MISFITS
 from opvary.variation import TensorSpec, Variation, tensors_in
 
 _SMALL = 2**14  # elements; up to here, a call runs on the CPU as it is
@@ -28,8 +30,6 @@ _NOT_ON_META = re.compile(r"\bmeta\b|data.dependent", re.IGNORECASE)
 _NOT_ABOUT_SHAPES = re.compile(
     r"not implemented|not supported|could not run|dtype|\btype\b|overflow", re.IGNORECASE
 )
-# A file must not be able to make an import touch other files or print.
-_SIDE_EFFECTS = frozenset({"from_file", "save", "_print", "warn"})
 _TRIED_NAMESPACES = ("aten.", "prims.", "torchvision.")
 
 
@@ -43,7 +43,7 @@ class Acceptance:
 
     def __call__(self, variation: Variation) -> str | None:
         """torch's reason to refuse the call, or None."""
-        if variation.name in _SIDE_EFFECTS:
+        if not record_of(variation.op).is_pure:  # a file must not make an import touch others
             return "it is not a computation on tensors"
         if variation.schema or not variation.op.startswith(_TRIED_NAMESPACES):
             return None
@@ -88,14 +88,10 @@ def _largest(variation: Variation) -> int:
 
 def _pieces(variation: Variation) -> int:
     """How many tensors the call returns: each costs time even on the meta device."""
-    args = variation.args
-    if not re.search("unbind|split|chunk", variation.name) or not isinstance(args.get("self"), TensorSpec):
-        return 1
-    shape, dim = args["self"].shape, args.get("dim", 0)
-    if "split_sizes" in args or not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
-        return 1
-    count, size = args.get("chunks", args.get("sections")), args.get("split_size", 1)
-    return count if isinstance(count, int) else shape[dim] // max(size, 1) if isinstance(size, int) else 1
+    pieces = record_of(variation.op).pieces
+    with suppress(*MISFITS):
+        return pieces(variation.args) if pieces else 1
+    return 1
 
 
 def _size_on_meta(variation: Variation) -> int:

@@ -12,7 +12,7 @@ from opvary.inputs.dtypes import torch_dtype
 from opvary.inputs.generator import generate
 from opvary.inputs.hints import suitable_values
 from opvary.ops import Call, Parameter, schema_of
-from opvary.variation import Invalid, TensorSpec, Values, Variation, to_number
+from opvary.variation import Invalid, TensorSpec, Variation, to_number
 
 
 def build(variation: Variation, seed: int = 0, *, key: str | None = None, observed: bool = False) -> Call:
@@ -21,13 +21,38 @@ def build(variation: Variation, seed: int = 0, *, key: str | None = None, observ
 
     def tensor(spec: TensorSpec, name: str, place: int) -> torch.Tensor:
         values = spec.values or (spec.observed if observed else None)
-        values = values or suitable_values(variation.name, name, place, spec, filled)
+        values = values or suitable_values(variation.op, name, place, spec, filled)
         try:
-            return _filled(spec, values, f"{seed}/{key or variation.id}/{name}/{place}")
+            return stored(
+                spec,
+                generate(
+                    values,
+                    spec.shape,
+                    torch_dtype(spec.dtype),
+                    f"{seed}/{key or variation.id}/{name}/{place}",
+                ),
+            )
         except Invalid as error:
             raise Invalid(f"argument {name!r}: {error}") from None
 
-    return _call(variation, tensor, "cpu")
+    return with_related(_call(variation, tensor, "cpu"), filled)
+
+
+def with_related(call: Call, specs: dict[str, Any]) -> Call:
+    """With the tensors that the op's record makes from the others, unless the variation gives their values."""
+    if call.record.related is None:
+        return call
+    args = dict(call.args)
+    for name, made in call.record.related(dict(call.args)).items():
+        if name not in specs:
+            raise Invalid(f"the op's `related` function gives {name!r}, which is not one of its arguments")
+        if isinstance(spec := specs[name], TensorSpec) and spec.values is None:
+            if made.shape != spec.shape:
+                raise Invalid(
+                    f"the op's `related` function gives {name!r} the shape {list(made.shape)}, not {list(spec.shape)}"
+                )
+            args[name] = stored(spec, made)
+    return Call(call.schema, args)
 
 
 def build_meta(variation: Variation) -> Call:
@@ -69,9 +94,10 @@ def _call(variation: Variation, tensor: Callable[[TensorSpec, str, int], torch.T
     return Call(schema, {name: convert(schema.parameters[name], value) for name, value in filled.items()})
 
 
-def _filled(spec: TensorSpec, values: Values, key: str) -> torch.Tensor:
+def stored(spec: TensorSpec, values: torch.Tensor) -> torch.Tensor:
+    """The values as this tensor holds them: rounded to its dtype, and with its strides."""
     dtype = torch_dtype(spec.dtype)
-    logical = generate(values, spec.shape, dtype, key)
+    logical = values.to(dtype).contiguous()
     if spec.dtype == "bfloat8_b":
         return to_bfloat8_b(logical)
     if spec.stride is None:

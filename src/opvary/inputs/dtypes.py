@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opvary.ops import schema_of
+from opvary.ops import record_of, schema_of
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Variation, tensors_in
 
 # Tensix has neither of these, so the reference must start from what the device is given.
@@ -32,8 +32,8 @@ def on_device_dtypes(variation: Variation, override: str | None = None) -> Varia
     args = {}
     for name, value in variation.args.items():
         is_dtype = schema.parameters[name].kind == "ScalarType" and isinstance(value, str)
-        # Attention keeps its logsumexp in float32 whatever its inputs are, and torch insists on that.
-        args[name] = mapped(value) if is_dtype else value if name == "logsumexp" else convert(value)
+        is_kept = name in record_of(variation.op).float32_arguments
+        args[name] = mapped(value) if is_dtype else value if is_kept else convert(value)
     narrowed = {tensor.dtype for tensor in tensors_in(args)} - {t.dtype for t in tensors_in(variation.args)}
     if narrowed & {"bfloat16", "bfloat8_b"}:
         args = {name: _within_bfloat16(value) for name, value in args.items()}

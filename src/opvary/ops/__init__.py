@@ -1,17 +1,22 @@
-"""What is known about each op: torch's schema, and the kind of arithmetic that it does."""
+"""What is known about each op: torch's schema, and opvary's record."""
 
-from opvary.ops import cpu_forms  # noqa: F401  (registers CPU forms of ops that torch has only for CUDA)
+from opvary.ops import cpu_forms, families  # noqa: F401  (importing them declares them)
 from opvary.ops.call import Call
+from opvary.ops.record import Op
 from opvary.ops.schemas import Parameter, Schema, canonical, find_op, load_definitions, schema_of
 from opvary.ops.spellings import functional_form
+from opvary.ops.table import op, record_of
 
 __all__ = [
     "Call",
+    "Op",
     "Parameter",
     "Schema",
     "canonical",
     "find_op",
     "functional_form",
     "load_definitions",
+    "op",
+    "record_of",
     "schema_of",
 ]

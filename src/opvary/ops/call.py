@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opvary.ops.record import Op
 from opvary.ops.schemas import Schema, find_op
+from opvary.ops.table import record_of
 from opvary.variation import Invalid
 
 
@@ -18,6 +20,10 @@ class Call:
 
     schema: Schema
     args: dict[str, Any]
+
+    @property
+    def record(self) -> Op:
+        return record_of(self.schema.op)
 
     def run(self) -> Any:
         """Call torch. An in-place op changes `args`."""

@@ -83,7 +83,9 @@ RELEASED_WORDING = {
     "said": "{text}",  # the words of ttnn, the simulator or a file; the outcome tells whose
 }
 # Today's words: new kinds, and released ones put otherwise.
-WORDING = RELEASED_WORDING | {}
+WORDING = RELEASED_WORDING | {
+    "element": _ELEMENT,
+}
 
 FORM = frozenset({"output_count", "missing", "shape", "dtype"})
 OVER_BUDGET = frozenset({"gain", "rel_l2", "worst"})

@@ -60,6 +60,7 @@ class Device:
         self.chip: str | None = None
         self.earlier_than_last: list[str] = []  # what the last case's worker had run before it
         self._earlier: list[str] = []
+        self._case: str | None = None  # submitted, and not yet collected
         self._supervisor = supervisor
         self._worker: WorkerProcess | WorkerInProcess | None = None
         self._cache: CacheSlot | None = None
@@ -110,7 +111,10 @@ class Device:
                 self._supervisor = Supervisor()
             self._worker = WorkerProcess(self._supervisor, variables)
         try:
-            return self._worker.ask("load", setup, timeout=_START_SECONDS, meanwhile=self._while_loading)
+            self._worker.send("load", setup, timeout=_START_SECONDS)
+            if self._while_loading:
+                self._while_loading()
+            return self._worker.receive()
         except WorkerLost as lost:
             raise UserError(
                 f"loading ttnn and the kernels failed: {lost}\n{self._worker.log()[-1500:]}"
@@ -134,8 +138,8 @@ class Device:
     def _open_worker(self) -> str | None:
         assert self._worker is not None
         try:
-            timeout = self.options.busy_timeout if self._boards else _START_SECONDS
-            self.chip = self._worker.ask("open", timeout=timeout)
+            self._worker.send("open", timeout=self.options.busy_timeout if self._boards else _START_SECONDS)
+            self.chip = self._worker.receive()
         except WorkerLost as lost:
             if "Waiting for lock" in self._worker.log():  # so it is never reset under its user
                 return "it is busy: another process holds it. Stop that one, or raise --busy-timeout"
@@ -166,19 +170,30 @@ class Device:
         """Whether the worker is still at work on the present case."""
         return self._worker is not None and not self._worker.has_answered()
 
-    def execute(
-        self, job: Job, case: str, timeout: float, meanwhile: Callable[[], None] | None = None
-    ) -> Reply:
+    def execute(self, job: Job, case: str, timeout: float) -> Reply:
+        self.submit(job, case, timeout)
+        return self.collect()
+
+    def submit(self, job: Job, case: str, timeout: float) -> None:
+        """Start the job. The host is free until it calls `collect`. Raises `DeviceLost`."""
+        if self._case is not None:
+            self.collect()  # or its answer would be taken for this one's
         if self._boards and self._boards.is_wanted():
             self.renew(other_board=True)
         self.open()
-        worker, board = self._worker, self.board
+        assert self._worker is not None
         self.earlier_than_last = [name for name in self._earlier[-50:] if name != case]
-        assert worker is not None
+        self._case = case
+        self._worker.send("run", job, timeout=timeout)
+
+    def collect(self) -> Reply:
+        worker, board, case = self._worker, self.board, self._case
+        assert worker is not None and case is not None
+        self._case = None
         try:
-            reply = worker.ask("run", job, timeout=timeout, meanwhile=meanwhile)
+            reply = worker.receive()
         except WorkerLost as lost:
-            reply = Reply(lost.outcome, str(lost), log=worker.log(), board=board)
+            reply = Reply(lost.outcome, str(lost), log=worker.log(), board=board, reason=lost.reason)
             if lost.outcome != "sim_limit":
                 reply.log += self._keep_evidence(worker, case, is_hung=lost.outcome == "hang")
             self._stop(gently=False)
@@ -244,18 +259,22 @@ class Device:
         if (problem := self._open_worker()) or self.options.target == "dry":  # the mock computes nothing
             return problem
         try:
-            return self._worker.ask("check_health", timeout=_START_SECONDS)
+            self._worker.send("check_health", timeout=_START_SECONDS)
+            return self._worker.receive()
         except WorkerLost as lost:
             return f"a small known case failed: {lost}"
 
     def _stop(self, *, gently: bool) -> None:
         worker, self._worker, self._is_open, self._earlier = self._worker, None, False, []
+        self._case = None
         if worker is not None:
             # Only silicon needs closing; a simulator's state dies with its process.
             worker.stop(gently=gently and self._boards is not None)
 
     def close(self, *, gently: bool = True) -> None:
         try:
+            if gently and self._case is not None:
+                self.collect()  # a board that it hung must still be recovered
             self._stop(gently=gently)
         finally:
             if self._supervisor is not None:

@@ -5,10 +5,10 @@ to switch that off. The import takes longer than most runs on the model. A runne
 wrappers are told that the work is done. If torch changes them, this finds nothing and costs those seconds.
 """
 
-import gc
 import sys
 from functools import cache
 from types import FunctionType
+from typing import Any
 
 import torch
 
@@ -20,15 +20,22 @@ def skip_dynamo_import() -> None:
     if "torch._dynamo" in sys.modules or not hasattr(torch, "_disable_dynamo"):
         return
     wrapper_code = torch._disable_dynamo(len).__code__
-    gc.unfreeze()  # frozen objects are not listed
-    everything = gc.get_objects()
-    gc.freeze()
-    for found in everything:
-        if type(found) is FunctionType and found.__code__ is wrapper_code:
-            cells = dict(zip(wrapper_code.co_freevars, found.__closure__ or (), strict=True))
-            inner = cells["fn"].cell_contents if "fn" in cells else None
-            if type(inner) is FunctionType:
+    tables: list[dict[Any, Any]] = list(torch._decomp.global_decomposition_table.values())
+    modules = (
+        torch._decomp.decompositions,
+        torch._meta_registrations,
+        torch._refs,
+        torch._refs.linalg,
+        torch._refs.nn.functional,
+        torch._refs.special,
+        torch._prims,
+    )
+    tables += map(vars, modules)
+    for found in (it for table in tables for it in table.values()):
+        while isinstance(found, FunctionType) and (inner := getattr(found, "__wrapped__", None)):
+            if found.__code__ is wrapper_code:
                 vars(inner).setdefault("__dynamo_disable", inner)
+            found = inner
 
 
 @cache

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opvary.arithmetic.compute import Compute
-from opvary.result import Outcome
+from opvary.result import Outcome, Reason, because
 
 
 @dataclass(frozen=True)
@@ -62,3 +62,8 @@ class Reply:
     script: Any = None  # the calls that were made, when the job asked for them
     log: str = ""
     board: str | None = None
+    reason: Reason | None = None  # of the failure, where `message` is not just ttnn's own words
+
+    @property
+    def reasons(self) -> list[Reason]:
+        return [self.reason or because("said", text=self.message)] if self.failure else []

@@ -218,9 +218,4 @@ def _fidelity(text: str) -> str:
     return next((name for name in FIDELITIES if name.lower() == text.lower()), text)
 
 
-def flags_for(settings: Settings) -> str:
-    """The options that ask for these settings."""
-    flags = [f"--fidelity {settings.fidelity}"] if settings.fidelity else []
-    flags += ["--fp32-accumulate"] if settings.fp32_accumulate else []
-    flags += ["--no-approximate"] if settings.approximate is False else []
-    return " ".join(flags)
+flags_for = Settings.flags

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from opvary.arithmetic.compute import Compute, default_compute
+from opvary.arithmetic.compute import Compute
 from opvary.inputs import build, build_meta, on_device_dtypes
 from opvary.ops import Call, find_op, schema_of
-from opvary.ops.kinds import stem_of, unspecified_outputs
-from opvary.result import Outcome
+from opvary.result import Outcome, Reason, because
 from opvary.runner.limits import element_limit
 from opvary.runner.messages import Job, Operands
 from opvary.runner.options import RunOptions
@@ -19,16 +18,16 @@ from opvary.variation import FLOAT_DTYPES, Invalid, Settings, Variation, tensors
 
 
 class Unrunnable(Exception):
-    def __init__(self, outcome: Outcome, message: str) -> None:
-        super().__init__(message)
-        self.outcome = outcome
+    def __init__(self, outcome: Outcome, reason: Reason) -> None:
+        super().__init__(str(reason))
+        self.outcome, self.reason = outcome, reason
 
 
 def torch_refusal(error: Exception) -> Unrunnable:
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-        return Unrunnable("not_run", "the host ran out of memory for the inputs or the reference")
-    said = str(error).strip().partition("\n")[0]
-    return Unrunnable("error", said if isinstance(error, Invalid) else f"torch refuses this call: {said}")
+        return Unrunnable("not_run", because("host_memory"))
+    kind = "said" if isinstance(error, Invalid) else "torch_refuses"
+    return Unrunnable("error", because(kind, text=str(error).strip().partition("\n")[0]))
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Prepared:
 
     @property
     def judged_outputs(self) -> list[Any]:
-        skipped = unspecified_outputs(self.job.op, self.call.args)
+        skipped = self.call.record.unspecified_for(self.call.args)
         return [None if place in skipped else it for place, it in enumerate(self.job.operands.declared)]
 
 
@@ -55,9 +54,7 @@ def prepare(variation: Variation, options: RunOptions, key: str | None = None) -
     `key` is the id from which inputs are drawn, by default the variation's own.
     """
     if find_op(variation.op) is None:
-        raise Unrunnable(
-            "not_run", f"{variation.op} is not defined here; name its module or file with --load"
-        )
+        raise Unrunnable("not_run", because("undefined_op", op=variation.op))
     key = key or variation.id
     resolved = on_device_dtypes(variation, options.dtype)
     call, operands = _operands(resolved, options, key)
@@ -70,19 +67,10 @@ def prepare(variation: Variation, options: RunOptions, key: str | None = None) -
     job = Job(
         variation.op, variation.schema, operands, before, block_floats=block_floats, compile=options.compile
     )
-    defaults = default_compute(stem_of(variation.op), _operand_dtype(resolved))
+    defaults = call.record.default_compute(resolved.args)
     return Prepared(variation, call, job, Settings(), defaults).under(
         variation.settings.over(options.settings)
     )
-
-
-def _operand_dtype(variation: Variation) -> str:
-    """ttnn changes its defaults for a dtype only when both operands have it. A bias is no operand."""
-    floats = [spec for spec in tensors_in(variation.args) if spec.dtype in FLOAT_DTYPES]
-    if variation.name.startswith(("addm", "baddbmm")):
-        floats = floats[1:]
-    dtypes = {spec.dtype for spec in floats[:2]}
-    return dtypes.pop() if len(dtypes) == 1 else "bfloat16"
 
 
 def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call, Operands]:
@@ -110,7 +98,7 @@ def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call
     if not is_dry and any(
         it.dtype == torch.int64 and not torch.equal(it, it.int().long()) for it in call.tensors()
     ):
-        raise Unrunnable("not_run", "an int64 input does not fit in int32, the widest integer that ttnn has")
+        raise Unrunnable("not_run", because("too_wide"))
     outputs = [None if output is None else output.to("meta") for output in declared]
     specs = schema_of(variation.op, variation.schema).filled(variation.args)
     return call, Operands(call.args, specs, outputs)
@@ -118,7 +106,4 @@ def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call
 
 def _check_size(elements: int, limit: int) -> None:
     if elements > limit:
-        raise Unrunnable(
-            "not_run",
-            f"too large: {elements:,} elements of input and output; the limit is {limit:,} (--max-elements)",
-        )
+        raise Unrunnable("not_run", because("too_large", elements=elements, limit=limit))

@@ -10,7 +10,6 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from typing import Any
 import psutil
 
 from opvary.errors import UserError
-from opvary.result import Outcome
+from opvary.result import Outcome, Reason, because
 from opvary.runner import wire
 from opvary.runner.limits import total_memory
 from opvary.runner.supervisor import Supervisor
@@ -35,9 +34,10 @@ _SIMULATOR_FAULT = re.compile(r"ERROR: (\w+:.*)")
 class WorkerLost(Exception):
     """The worker gave no answer. On a `hang` it is still alive, so that it can be examined."""
 
-    def __init__(self, outcome: Outcome, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, outcome: Outcome, message: str | Reason) -> None:
+        super().__init__(str(message))
         self.outcome = outcome
+        self.reason = because("said", text=message) if isinstance(message, str) else message
 
 
 class WorkerProcess:
@@ -54,21 +54,21 @@ class WorkerProcess:
         with theirs:
             self.pid = supervisor.spawn(theirs, environment, self.folder, self.log_path)
 
-    def ask(
-        self, method: str, *args: Any, timeout: float, meanwhile: Callable[[], None] | None = None
-    ) -> Any:
-        """Call a `Session` method in the worker. `meanwhile` runs here while it works."""
+    def send(self, method: str, *args: Any, timeout: float) -> None:
+        """Start a `Session` method in the worker."""
         self._log_start = self.log_path.stat().st_size
         self._channel.settimeout(timeout)
-        try:
+        with suppress(TimeoutError, ConnectionError):  # `receive` finds out what became of it
             wire.send(self._channel, (method, args))
-            deadline = time.monotonic() + timeout
-            if meanwhile:
-                meanwhile()
-            self._wait(deadline)
+        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+
+    def receive(self) -> Any:
+        """What that method returns. Raises `WorkerLost`."""
+        try:
+            self._wait()
             answer = wire.receive(self._channel)
         except TimeoutError:
-            raise WorkerLost("hang", f"no answer within {timeout:g} s") from None
+            raise WorkerLost("hang", because("timeout", seconds=float(self._timeout))) from None
         except (EOFError, ConnectionError):
             raise self._cause_of_death() from None
         if isinstance(answer, UserError):
@@ -78,11 +78,11 @@ class WorkerProcess:
     def has_answered(self) -> bool:
         return bool(select.select([self._channel], [], [], 0)[0])
 
-    def _wait(self, deadline: float) -> None:
+    def _wait(self) -> None:
         while not select.select([self._channel], [], [], _POLL_SECONDS)[0]:
             if self._supervisor.has_exited():
                 raise EOFError
-            if time.monotonic() > deadline:
+            if time.monotonic() > self._deadline:
                 raise TimeoutError
             with suppress(psutil.Error):
                 if psutil.Process(self.pid).memory_info().rss > total_memory() // 2:
@@ -132,11 +132,11 @@ class WorkerInProcess:
         self._outer_environment = dict(os.environ)
         _set_environment(environment)
 
-    def ask(
-        self, method: str, *args: Any, timeout: float, meanwhile: Callable[[], None] | None = None
-    ) -> Any:
-        if meanwhile:
-            meanwhile()
+    def send(self, method: str, *args: Any, timeout: float) -> None:
+        self._request = method, args
+
+    def receive(self) -> Any:
+        method, args = self._request
         outer = os.getcwd()
         os.chdir(self.folder)
         try:

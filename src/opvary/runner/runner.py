@@ -15,15 +15,16 @@ from opvary.arithmetic.threads import use_threads
 from opvary.errors import UserError
 from opvary.memory import keep_freed_memory
 from opvary.ops import functional_form, load_definitions
-from opvary.result import FAILING, Outcome, Result
+from opvary.ops.cost import cost
+from opvary.result import FAILING, Outcome, Reason, Result, because
 from opvary.runner.device import Crew, Device, DeviceLost
 from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import
-from opvary.runner.limits import cores
+from opvary.runner.limits import cores, default_timeout
 from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Prepared, Unrunnable, prepare
 from opvary.runner.supervisor import Supervisor
-from opvary.runner.trial import Attempt, Trial
+from opvary.runner.trial import Examination, Trial
 from opvary.targets.choice import choose
 from opvary.variation import Variation
 
@@ -89,36 +90,45 @@ class Runner:
     ) -> Trial:
         """One try. With `key`, inputs are those of the variation of that id, as far as the shapes agree."""
 
-        def ended(outcome: Outcome, message: str) -> Trial:
-            return Trial(Result.of(variation, self.options.target, outcome, message))
+        def ended(outcome: Outcome, reason: Reason) -> Trial:
+            return Trial(Result.of(variation, self.options.target, outcome, reasons=[reason]))
 
         if variation.incomplete:
-            return ended("incomplete", variation.incomplete)
+            return ended("incomplete", because("said", text=variation.incomplete))
         try:
             kernel = self.kernel_for(variation.op)
             if kernel is None:
-                return ended("no_kernel", f"there is no kernel for {variation.op}")
+                return ended("no_kernel", because("no_kernel", op=variation.op))
             started = time.perf_counter()
             prepared, self._ahead = self._ahead, None
             if prepared is None or prepared.variation is not variation or key:
                 prepared = prepare(variation, self.options, key)
-            attempt = Attempt(
-                self.device, replace(prepared, job=replace(prepared.job, record_script=record_script)), kernel
-            )
-            attempt.timing["inputs"] = time.perf_counter() - started
-            return attempt.run(lambda: self._prepare_ahead(upcoming))
+            timing = {"inputs": time.perf_counter() - started}
+            prepared = replace(prepared, job=replace(prepared.job, record_script=record_script))
+            trial = self._examine(prepared, kernel, upcoming)
+            return replace(trial, result=trial.result.changed(timing=timing | trial.result.timing))
         except Unrunnable as error:
-            return ended(error.outcome, str(error))
+            return ended(error.outcome, error.reason)
         except DeviceLost as error:
-            return ended("not_run", f"{DEVICE_LOST}: {error}")
+            return ended("not_run", because("device_lost", text=str(error)))
         except UserError:
             raise
         except Exception as error:  # a fault of ours must cost one case, and never read as the device's
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            return ended(
-                "error",
-                f"opvary failed in {frame.name}, line {frame.lineno}: {type(error).__name__}: {error}",
-            )
+            frame, text = traceback.extract_tb(error.__traceback__)[-1], f"{type(error).__name__}: {error}"
+            return ended("error", because("internal", function=frame.name, line=frame.lineno, text=text))
+
+    def _examine(self, prepared: Prepared, kernel: KernelInfo, upcoming: Variation | None) -> Trial:
+        """The way of a case. torch computes the reference while the device computes its answer."""
+        case, options = prepared.variation.id, self.options
+        timeout = options.case_timeout or default_timeout(options.target, cost(prepared.variation))
+        self.device.submit(prepared.job, case, timeout)
+        examination = Examination(prepared, kernel, options)
+        if self.device.is_working():
+            self._prepare_ahead(upcoming)
+        reply = self.device.collect()
+        return examination.conclude(
+            reply, self.device.chip, lambda job: self.device.execute(job, case, timeout)
+        )
 
     def _prepare_ahead(self, variation: Variation | None) -> None:
         if variation is not None and not variation.incomplete and self.kernel_for(variation.op):
@@ -140,16 +150,13 @@ class Runner:
             return first
         if (second.outcome, second.output_digest) == (first.outcome, first.output_digest):
             return first.changed(retry="steady")
-        again = f"In a fresh worker it was {second.outcome}"
         if second.outcome == first.outcome:
-            retry, said = "flaky", f"{again} too, with other values"
+            retry, reason = "flaky", because("retry_other_values", outcome=second.outcome)
         elif second.board != first.board:
-            retry, said = "board", f"{again} on board {second.board}: suspect board {first.board}"
+            retry = "board"
+            reason = because("retry_board", outcome=second.outcome, other=second.board, board=first.board)
         elif earlier:
-            retry, said = (
-                "order",
-                f"{again}: suspect the cases before it, the last of which was {earlier[-1]}",
-            )
+            retry, reason = "order", because("retry_order", outcome=second.outcome, last=earlier[-1])
         else:
-            retry, said = "flaky", f"{again}, and no case had run before it"
-        return first.changed(retry=retry, message=f"{first.message}\n{said}")
+            retry, reason = "flaky", because("retry_alone", outcome=second.outcome)
+        return first.changed(retry=retry, reasons=[*first.reasons, reason])

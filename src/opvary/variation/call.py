@@ -43,6 +43,15 @@ class Settings:
     def over(self, base: Settings) -> Settings:
         return replace(base, **self.to_json())
 
+    def flags(self) -> str:
+        """The options that ask for these settings."""
+        flags = {
+            f"--fidelity {self.fidelity}": self.fidelity,
+            "--fp32-accumulate": self.fp32_accumulate,
+            "--no-approximate": self.approximate is False,
+        }
+        return " ".join(flag for flag, is_asked in flags.items() if is_asked)
+
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value is not None}
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from opvary.ops.kinds import Kind
+from opvary.ops.record import Kind
 
 # An element's error is measured against its own size plus a floor, which is:
 #   none     nothing: the op has no excuse near zero

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from opvary.result import because
 from opvary.variation import from_number
 
 SMALLEST_NORMAL = 2.0**-126  # Tensix flushes anything below it to zero
@@ -94,11 +95,7 @@ def element(got: torch.Tensor, expected: torch.Tensor, flat_index: int) -> dict[
 
 
 def describe(worst: dict[str, Any]) -> str:
-    got, expected = (
-        worst[key] if isinstance(worst[key], int | str) else f"{worst[key]:.8g}"
-        for key in ("got", "expected")
-    )
-    return f"at {worst['index']} got {got}, expected {expected}"
+    return str(because("element", **worst))
 
 
 def tile_sums(values: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from opvary.arithmetic.prediction import Prediction
+from opvary.result import Reason, because
 from opvary.verdict.budgets import Budget
-from opvary.verdict.figures import SMALLEST_NORMAL, Figures, describe, element, measure, tile_sizes, tile_sums
+from opvary.verdict.figures import SMALLEST_NORMAL, Figures, element, measure, tile_sizes, tile_sums
 from opvary.verdict.reference import Reference
 
 _PREDICTED_GAIN_MARGIN = 0.01
@@ -19,7 +20,6 @@ _LINE_MARGIN, _MIN_LINE = 3, 16  # rows and channels differ more: each has its o
 _OFFSET_STEPS = {"product": 1, "attention": 2}  # the products in such an op; none has cause for an offset
 _MIN_FOR_A_SLOPE, _MIN_FOR_A_CEILING = 24, 3
 _CHUNK = 2**16
-_BIAS_ARGUMENTS = {"convolution": "bias", "linear": "bias", "addmm": "self", "baddbmm": "self"}
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,10 @@ class Comparison:
     figures: Figures
     reference: Reference
 
-    def against_budget(self, budget: Budget, floor: torch.Tensor | float) -> tuple[list[str], dict[str, Any]]:
-        """Each breach of the budget in words, and the worst element."""
+    def against_budget(
+        self, budget: Budget, floor: torch.Tensor | float
+    ) -> tuple[list[Reason], dict[str, Any]]:
+        """Each breach of the budget, and the worst element."""
         figures, count = self.figures, self.figures.count
         typical = float(floor.square().mean().sqrt()) if isinstance(floor, torch.Tensor) else floor
         noise = budget.rel_l2 * max(figures.rms, typical) + SMALLEST_NORMAL  # allowed, per element
@@ -45,37 +47,34 @@ class Comparison:
                 abs(figures.gain - 1)
                 > budget.gain + (chance + budget.gain * max(typical - figures.rms, 0)) / figures.rms
             ):
-                breaches.append(f"gain {figures.gain:.4f} (budget 1 ± {budget.gain:.2g})")
+                breaches.append(because("gain", gain=figures.gain, budget=budget.gain))
         if math.sqrt(figures.error_energy / count) > noise * (1 + leeway):
-            size = "undefined" if figures.rel_l2 is None else f"{figures.rel_l2:.3g}"
-            breaches.append(f"relative L2 error {size} (budget {budget.rel_l2:.3g})")
+            breaches.append(because("rel_l2", error=figures.rel_l2, budget=budget.rel_l2))
         worst = self._worst(floor, budget.worst, gain=1)
         if worst["error"] > budget.worst:
-            breaches.append(
-                f"worst element off by {worst['error']:.3g} (budget {budget.worst:.3g}): {describe(worst)}"
-            )
+            breaches.append(because("worst", budget=budget.worst, **worst))
         if not breaches and budget.floor in ("rms", "mean"):
             breaches += self._structure(budget.rel_l2, max(figures.rms, typical), gain=1, offset=0)
         return breaches, worst
 
-    def against_prediction(self, prediction: Prediction, budget: Budget) -> tuple[list[str], float | None]:
+    def against_prediction(self, prediction: Prediction, budget: Budget) -> tuple[list[Reason], float | None]:
         """Each way in which the error is not what the hardware's rounding gives, and the predicted gain."""
         expected = self.expected.reshape(-1)[prediction.places]
         if not prediction.values.isfinite().all():
-            return ["the hardware's rounding cannot be predicted for these values"], None
+            return [because("unpredictable")], None
         predicted, figures = measure(prediction.values, expected), self.figures
         if predicted.gain is None or figures.gain is None:
-            return ["no gain can be predicted for an output of zeros"], None
+            return [because("unpredictable_zeros")], None
         spread = max(predicted.spread / predicted.rms, budget.rel_l2)
         sampling = 3 * predicted.spread / predicted.rms * math.sqrt(1 / predicted.count + 1 / figures.count)
         if abs(figures.gain - predicted.gain) > _PREDICTED_GAIN_MARGIN + sampling:
-            return [f"the hardware's rounding would give a gain of {predicted.gain:.4f}"], predicted.gain
+            return [because("predicted_gain", gain=predicted.gain)], predicted.gain
         breaches = []
         if figures.spread > 1.5 * spread * figures.rms * (1 + 3 / math.sqrt(figures.count)):
-            breaches.append(f"the hardware's rounding would leave a spread of {spread:.3g}")
+            breaches.append(because("predicted_spread", spread=spread))
         worst = self._worst(figures.rms, 8 * spread, figures.gain)
         if worst["error"] > 8 * spread:
-            breaches.append(f"rounding does not explain the element {describe(worst)}")
+            breaches.append(because("unexplained_element", **worst))
         offset = abs(predicted.offset) + 3 * predicted.spread / math.sqrt(predicted.count)
         return breaches or self._structure(spread, figures.rms, figures.gain, offset), predicted.gain
 
@@ -92,7 +91,7 @@ class Comparison:
                 largest, place = error, start + int(errors.argmax())
         return {**element(self.got, self.expected, place), "error": float(f"{largest:.6g}")}
 
-    def _structure(self, spread: float, scale: float, gain: float, offset: float) -> list[str]:
+    def _structure(self, spread: float, scale: float, gain: float, offset: float) -> list[Reason]:
         """Error that is small enough overall, but is not shaped like rounding."""
         if not self.figures.error_energy:
             return []
@@ -103,24 +102,23 @@ class Comparison:
         rounding = min(spread / 2, 2**-8) * scale
         steps = _OFFSET_STEPS.get(self.reference.kind)
         if steps and abs(self.figures.offset) > offset + chance + steps * rounding:
-            breaches.append(f"a constant offset of {self.figures.offset:.3g}")
+            breaches.append(because("offset", offset=self.figures.offset))
         if self.reference.kind in ("reduction", "product") and not self.reference.block_floats:
             breaches += self._lost_variation()
         views = [(residual.square_(), expected.double().square())]
-        if self.reference.stem == "convolution":  # on the device, a tile is 32 positions of 32 channels
+        product = self.reference.record.product
+        if product and product.channels_first:  # on the device, a tile is 32 positions of 32 channels
             views.append((views[0][0].flatten(2), views[0][1].flatten(2)))
         for errors, energies in views:
             sizes = tile_sizes(errors.shape)
             allowed = (tile_sums(energies) / sizes).sqrt().clamp_min(scale) * spread * _TILE_MARGIN
             excess = (tile_sums(errors) / sizes).sqrt() / (allowed * (1 + 3 / sizes.sqrt()) + SMALLEST_NORMAL)
             if excess.max() > 1:
-                breaches.append(
-                    f"one tile has {float(excess.max()):.2g} times the error that a tile may have"
-                )
+                breaches.append(because("tile", excess=float(excess.max())))
                 break
         return breaches or _outlying_line(*views[0], spread, scale)
 
-    def _ceiling(self, gain: float) -> list[str]:
+    def _ceiling(self, gain: float) -> list[Reason]:
         """Saturation touches a few of the largest outputs, which have the most room in the budget."""
         top, wanted = (max(abs(float(end)) for end in torch.aminmax(it)) for it in (self.got, self.expected))
         wanted *= min(gain, self.figures.gain or 1)
@@ -129,9 +127,9 @@ class Comparison:
         count = int((self.got.abs() == top).sum())
         if count < _MIN_FOR_A_CEILING or self.reference.block_floats:
             return []
-        return [f"{count} outputs stop at {top:.4g}, where the reference goes on to {wanted:.4g}"]
+        return [because("ceiling", count=count, got=top, expected=wanted)]
 
-    def _lost_variation(self) -> list[str]:
+    def _lost_variation(self) -> list[Reason]:
         """Long sums of like values all come out about equal, so another call's output is within the budget.
 
         Noise alone leaves the slope about the mean at 1, however much it lowers the correlation.
@@ -146,16 +144,15 @@ class Comparison:
         noise = max(figures.error_energy / count - error_mean**2 - loss**2 * variance, 0)
         if loss < max(0.5, 4 * math.sqrt(noise / variance / (count - 2))):
             return []
-        return [f"the outputs do not follow the reference about their mean: the slope is {1 - loss:.2f}"]
+        return [because("flat", slope=1 - loss)]
 
-    def _lost_bias(self, residual: torch.Tensor) -> list[str]:
+    def _lost_bias(self, residual: torch.Tensor) -> list[Reason]:
         """After a long sum a bias is smaller than the rounding noise, so it is looked for by itself."""
-        args = self.reference.call.args
-        bias = args.get(_BIAS_ARGUMENTS.get(self.reference.stem, ""))
-        if bias is None:
+        args, product = self.reference.call.args, self.reference.record.product
+        if product is None or (bias := args.get(product.bias or "")) is None:
             return []
         bias = bias.double().nan_to_num(0, 0, 0) * args.get("beta", 1)
-        if self.reference.stem == "convolution":
+        if product.channels_first:
             bias = bias.reshape(-1, *[1] * (residual.ndim - 2))
         size = float(bias.square().mean().sqrt())
         if size <= self.figures.rms * 2**-8:  # under half an ulp, adding it may rightly change nothing
@@ -163,10 +160,10 @@ class Comparison:
         share = float((residual.sum_to_size(bias.shape) * bias).sum()) / (size**2 * residual.numel())
         if abs(share) < max(0.5, 5 * self.figures.spread / size / math.sqrt(residual.numel())):
             return []
-        return [f"the output holds the bias {1 + share:.2f} times"]
+        return [because("bias", times=1 + share)]
 
 
-def _outlying_line(errors: torch.Tensor, energies: torch.Tensor, spread: float, scale: float) -> list[str]:
+def _outlying_line(errors: torch.Tensor, energies: torch.Tensor, spread: float, scale: float) -> list[Reason]:
     """One wrong channel or row is a 32nd of each tile that it crosses. Both tensors hold squares."""
     for dim, size in enumerate(errors.shape):
         count = errors.numel() // size
@@ -176,6 +173,5 @@ def _outlying_line(errors: torch.Tensor, energies: torch.Tensor, spread: float, 
         allowed = energies.mean(others).sqrt().clamp_min(scale) * spread * _LINE_MARGIN
         excess = errors.mean(others).sqrt() / (allowed * (1 + 3 / math.sqrt(count)) + SMALLEST_NORMAL)
         if excess.max() > 1:
-            place = f"index {int(excess.argmax())} of dimension {dim}"
-            return [f"{place} has {float(excess.max()):.2g} times the error that a row or channel may have"]
+            return [because("line", place=int(excess.argmax()), dim=dim, excess=float(excess.max()))]
     return []

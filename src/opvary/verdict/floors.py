@@ -11,6 +11,7 @@ from opvary.verdict.budgets import Floor
 from opvary.verdict.figures import Figures
 from opvary.verdict.reference import Reference, wide_outputs, widened
 
+_CENTRING = ("normalization", "softmax")  # but not their gradients
 _NUDGE = 2.0**-20
 _MEDIAN_SAMPLE = 2**14
 # A result that is a step function of its arguments has no slope to measure.
@@ -40,7 +41,7 @@ def cancellation_floor(floor: Floor, reference: Reference, position: int) -> tor
 
     A sum of large terms may be tiny by chance, and is then allowed the rounding error of its terms.
     """
-    if floor not in ("terms", "rms") and reference.stem != "_log_softmax":
+    if floor not in ("terms", "rms") and not reference.record.cancels:
         return 0.0
     call = widened(reference.call, torch.float64)
     expected = reference.values[position]
@@ -69,16 +70,11 @@ def cancellation_floor(floor: Floor, reference: Reference, position: int) -> tor
             return tensor
         return tensor * (1 + _NUDGE * (2 * torch.randint(2, tensor.shape, generator=generator).double() - 1))
 
-    probes = 8 if expected.numel() < 8 else 1
+    tries = 8 if expected.numel() < 8 else 1
     size = math.sqrt(
-        sum(float(response(call.with_tensors(jitter)).square().mean()) for _ in range(probes)) / probes
+        sum(float(response(call.with_tensors(jitter)).square().mean()) for _ in range(tries)) / tries
     )
-    if reference.kind in ("normalization", "softmax") or reference.stem in (
-        "var",
-        "std",
-        "var_mean",
-        "std_mean",
-    ):
-        # A common offset in the input is no excuse here: subtracting it first is the op's job.
-        return min(size, 1.0) if not reference.stem.endswith("backward") else size
-    return size
+    is_centring = reference.record.centres or (
+        reference.kind in _CENTRING and not reference.record.trusts_sizes
+    )
+    return min(size, 1.0) if is_centring else size

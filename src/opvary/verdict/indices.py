@@ -6,41 +6,46 @@ from typing import Any
 
 import torch
 
+from opvary.ops.record import Indices
+from opvary.result import Reason, because
 from opvary.verdict.reference import Reference
-
-_ALONG_A_DIM = ("argmax", "argmin", "max", "min", "kthvalue", "median", "cummax", "cummin")
-_DISTINCT = ("sort", "argsort", "topk")
-_POOLS = {"max_pool2d_with_indices": 2, "adaptive_max_pool2d": 2, "max_pool3d_with_indices": 3}
 
 
 class BadIndices(Exception):
-    pass
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(str(reason))
+        self.reason = reason
 
 
 def holds_indices(reference: Reference, position: int) -> bool:
-    if reference.stem not in (*_ALONG_A_DIM, *_DISTINCT, *_POOLS) or reference.call.args.get("stable"):
-        return False
-    return position == (0 if reference.stem.startswith("arg") else 1)
+    """A stable sort leaves no choice, so its indices are judged as they are."""
+    indices = reference.record.indices
+    return indices is not None and indices.output == position and not reference.call.args.get("stable")
+
+
+def dim_of(indices: Indices, args: dict[str, Any]) -> int | None:
+    return indices.dim if isinstance(indices.dim, int) else args.get(indices.dim)
 
 
 def pointed_at(reference: Reference, indices: torch.Tensor) -> torch.Tensor:
     """The input's values at these indices. Raises `BadIndices` for ones that no tie could give."""
-    args, stem = reference.call.args, reference.stem
-    source, dim, flat = args["self"], args.get("dim"), indices.long()
-    if stem in _POOLS:
-        source, dim, flat = source.flatten(-_POOLS[stem]), -1, flat.flatten(-_POOLS[stem])
+    args, rule = reference.call.args, reference.record.indices
+    assert rule is not None
+    source, dim, flat = args[rule.source], dim_of(rule, args), indices.long()
+    if rule.plane:
+        source, dim, flat = source.flatten(-rule.plane), -1, flat.flatten(-rule.plane)
     elif dim is None or source.ndim == 0:
         source, dim, flat = source.flatten(), 0, flat.flatten()
     elif flat.ndim < source.ndim:
         flat = flat.unsqueeze(dim)
     outside = (flat < 0) | (flat >= source.shape[dim])
     if outside.any():
-        raise BadIndices(f"index {int(flat[outside][0])} is outside 0..{source.shape[dim] - 1}")
-    if stem in _DISTINCT and (flat.sort(dim).values.diff(dim=dim) == 0).any():
-        raise BadIndices("an index stands twice")
-    if stem.startswith("max_pool"):
+        raise BadIndices(because("index_outside", got=int(flat[outside][0]), last=source.shape[dim] - 1))
+    if rule.distinct and (flat.sort(dim).values.diff(dim=dim) == 0).any():
+        raise BadIndices(because("index_twice"))
+    if rule.windowed:
         narrow = torch.int32 if source.shape[dim] < 2**31 else torch.int64  # dividing is far faster
-        _check_windows(args, indices.to(narrow), _POOLS[stem])
+        _check_windows(args, indices.to(narrow), rule.plane)
     return source.gather(dim, flat).reshape(indices.shape)
 
 
@@ -53,5 +58,5 @@ def _check_windows(args: dict[str, Any], indices: torch.Tensor, dims: int) -> No
         starts = places.reshape(-1, *[1] * (-dim - 1)) * step - padding
         offsets = indices % args["self"].shape[dim] - starts
         if ((offsets < 0) | (offsets >= size * gap) | (offsets % gap != 0)).any():
-            raise BadIndices("an index lies outside its pooling window")
+            raise BadIndices(because("index_outside_window"))
         indices = indices // args["self"].shape[dim]

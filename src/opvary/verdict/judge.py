@@ -4,30 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.prediction import predict
-from opvary.ops.kinds import Kind
+from opvary.ops.record import Kind
+from opvary.result import Outcome, Reason, because
+from opvary.result.reason import say
 from opvary.verdict.budgets import Budget, budget_for
-from opvary.verdict.figures import Figures, describe, differs, element, measure
+from opvary.verdict.figures import Figures, differs, element, measure
 from opvary.verdict.floats import Comparison
 from opvary.verdict.floors import cancellation_floor, plain_floor
-from opvary.verdict.indices import BadIndices, holds_indices, pointed_at
+from opvary.verdict.indices import BadIndices, dim_of, holds_indices, pointed_at
 from opvary.verdict.randomness import random_faults
 from opvary.verdict.reference import Reference
 
 # Beyond this relative L2 error, low settings are not accepted as the whole explanation.
 MODERATE_ERROR = 0.25
 _SEVERITY = ("pass", "imprecise", "wrong")
-_CASTS = ("_to_copy", "convert_element_type")
 
 
 @dataclass(frozen=True)
 class Verdict:
-    outcome: Literal["pass", "imprecise", "wrong"]
+    outcome: Outcome  # of outputs alone: pass, imprecise or wrong
     message: str = ""
     figures: Figures | None = None
     worst: dict[str, Any] = field(default_factory=dict)
@@ -36,6 +37,27 @@ class Verdict:
     # Wrong by a moderate error that no model rules on: a rerun at the highest settings decides.
     unexplained: bool = False
     position: int = 0  # of the output that these figures are for
+    reasons: tuple[Reason, ...] = ()
+    mend: str | None = None  # the options under which an imprecise case passes
+
+    def because(self, *reasons: Reason, **changes: Any) -> Verdict:
+        """With these reasons in place of its own, and the message written from them."""
+        return replace(self, reasons=reasons, message=say(reasons), **changes)
+
+    @property
+    def pcc(self) -> float | None:
+        return self.figures.pcc if self.figures else None
+
+    @property
+    def gain(self) -> float | None:
+        return self.figures.gain if self.figures else None
+
+    @property
+    def rel_l2(self) -> float | None:
+        return self.figures.rel_l2 if self.figures else None
+
+
+WRONG = Verdict("wrong")
 
 
 def judge(
@@ -46,8 +68,8 @@ def judge(
         None if value is None else torch.empty(value.shape, dtype=dtype, device="meta")
         for value, dtype in zip(reference.values, reference.dtypes, strict=True)
     ]
-    if fault := judge_shapes(declared, outputs, cast=reference.stem in _CASTS and not reference.block_floats):
-        return Verdict("wrong", fault)
+    if fault := form_fault(declared, outputs, cast=reference.record.is_cast and not reference.block_floats):
+        return WRONG.because(fault)
     if reference.kind == "uninitialized":
         return Verdict("pass")
     pairs = [
@@ -57,35 +79,44 @@ def judge(
     ]
     if reference.kind == "random" and pairs:
         faults = random_faults(reference, [got for _, got, _ in pairs])
-        return Verdict("wrong" if faults else "pass", "; ".join(faults))
+        return Verdict("wrong" if faults else "pass").because(*faults)
     verdicts = [replace(_judge_output(reference, *pair, compute), position=pair[0]) for pair in pairs]
     worst = max(
         verdicts, key=lambda it: (_SEVERITY.index(it.outcome), not it.unexplained), default=Verdict("pass")
     )
-    if len(outputs) > 1 and worst.message:
-        return replace(worst, message=f"output {worst.position}: {worst.message}")
+    if len(outputs) > 1:
+        return worst.because(*(Reason(it.kind, it.figures, worst.position) for it in worst.reasons))
     return worst
 
 
 def judge_shapes(
     declared: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor | None], *, cast: bool = False
 ) -> str | None:
+    """`form_fault`, in words."""
+    fault = form_fault(declared, outputs, cast=cast)
+    return str(fault) if fault else None
+
+
+def form_fault(
+    declared: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor | None], *, cast: bool = False
+) -> Reason | None:
     """What is wrong with the outputs' number, shapes or dtypes, if anything."""
     if len(outputs) > len(declared):
-        return f"the kernel gave {len(outputs)} outputs; torch gives {len(declared)}"
+        return because("output_count", got=len(outputs), expected=len(declared))
     for position, wanted in enumerate(declared):
         got = outputs[position] if position < len(outputs) else None
         label = f"output {position}" if len(declared) > 1 else "the output"
         if wanted is None or (got is None and wanted.numel() == 0):
             continue
         if got is None:
-            return f"{label} is missing"
+            return because("missing", label=label)
         if got.shape != wanted.shape:
-            return f"{label} has shape {list(got.shape)}, not {list(wanted.shape)}"
+            return because("shape", label=label, got=list(got.shape), expected=list(wanted.shape))
         # The device has no bool: any dtype may hold its zeros and ones.
         other_class = wanted.dtype != torch.bool and got.is_floating_point() != wanted.is_floating_point()
         if other_class or (cast and wanted.is_floating_point() and got.dtype != wanted.dtype):
-            return f"{label} has dtype {got.dtype}, not {wanted.dtype}".replace("torch.", "")
+            had, declared_dtype = (str(it.dtype).removeprefix("torch.") for it in (got, wanted))
+            return because("dtype", label=label, got=had, expected=declared_dtype)
     return None
 
 
@@ -98,11 +129,9 @@ def _judge_output(
         try:
             got, expected = pointed_at(reference, got), pointed_at(reference, expected)
         except BadIndices as fault:
-            return Verdict("wrong", str(fault))
+            return WRONG.because(fault.reason)
         verdict = _judge_exactly(*_in_any_order(reference, got, expected))
-        return replace(
-            verdict, message=verdict.message and f"the indices point at other values: {verdict.message}"
-        )
+        return verdict.because(*(Reason("other_indices", it.figures) for it in verdict.reasons))
     got, expected = _in_any_order(reference, got, expected)
     kind = _kind_for(reference, dtype)
     if kind == "exact":
@@ -113,8 +142,8 @@ def _judge_output(
         mismatch = special & differs(got, rounded)
         if mismatch.any():
             worst = element(got, rounded, int(mismatch.flatten().nonzero()[0]))
-            message = f"NaN or inf in the wrong place, in {int(mismatch.sum())} of {got.numel()} elements"
-            return Verdict("wrong", f"{message}: {describe(worst)}", worst=worst)
+            reason = because("non_finite", count=int(mismatch.sum()), total=got.numel(), **worst)
+            return WRONG.because(reason, worst=worst)
         figures = measure(got[~special], expected[~special])
         got, expected = got.masked_fill(special, 0), expected.masked_fill(special, 0)  # they agree
     else:
@@ -142,17 +171,22 @@ def _judge_floats(comparison: Comparison, position: int, budget: Budget, compute
                 else max(terms, floor)
             )
             breaches, worst = comparison.against_budget(budget, floor)
-    verdict = Verdict("wrong" if breaches else "pass", "; ".join(breaches), figures, worst, budget)
+    verdict = Verdict("wrong" if breaches else "pass", "", figures, worst, budget).because(*breaches)
     if not breaches:
         return verdict
-    prediction = predict(reference.stem, reference.call.args, compute) if compute and position == 0 else None
+    prediction = (
+        predict(reference.call.schema.op, reference.call.args, compute) if compute and position == 0 else None
+    )
     if prediction is None:
         return replace(verdict, unexplained=figures.rel_l2 is not None and figures.rel_l2 <= MODERATE_ERROR)
     surprises, gain = comparison.against_prediction(prediction, budget)
     if surprises:
-        return replace(verdict, message="; ".join(dict.fromkeys(breaches + surprises)), predicted_gain=gain)
-    message = f"{breaches[0]}, as the hardware's rounding predicts (gain {gain:.4f})"
-    return replace(verdict, outcome="imprecise", message=message, predicted_gain=gain)
+        return verdict.because(
+            *breaches, *(it for it in surprises if it not in breaches), predicted_gain=gain
+        )
+    return verdict.because(
+        breaches[0], because("predicted", gain=gain), outcome="imprecise", predicted_gain=gain
+    )
 
 
 def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
@@ -171,8 +205,8 @@ def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
         return Verdict("pass", figures=figures)
     distance = (got.double() - expected.double()).abs().nan_to_num(torch.inf).clamp_min(1e-300)
     worst = element(got, expected, int((distance * is_off).nan_to_num(0).flatten().argmax()))
-    message = f"{int(is_off.sum())} of {got.numel()} elements differ, and none may: {describe(worst)}"
-    return Verdict("wrong", message, figures, worst)
+    reason = because("inexact", count=int(is_off.sum()), total=got.numel(), **worst)
+    return WRONG.because(reason, figures=figures, worst=worst)
 
 
 def _is_finite(values: torch.Tensor, limit: float = torch.finfo(torch.float64).max) -> bool:
@@ -182,9 +216,10 @@ def _is_finite(values: torch.Tensor, limit: float = torch.finfo(torch.float64).m
 def _in_any_order(
     reference: Reference, got: torch.Tensor, expected: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    args = reference.call.args
-    if reference.stem == "topk" and not args["sorted"]:
-        return got.sort(args["dim"]).values, expected.sort(args["dim"]).values
+    args, indices = reference.call.args, reference.record.indices
+    if indices and indices.ordered_if and not args[indices.ordered_if]:
+        dim = dim_of(indices, args) or 0
+        return got.sort(dim).values, expected.sort(dim).values
     return got, expected
 
 

@@ -6,42 +6,42 @@ import math
 
 import torch
 
+from opvary.result import Reason, because
 from opvary.verdict.reference import Reference
 
 _DEVIATIONS = 6
 _ROUNDING = 2**-7
 _MIN_SAMPLE = 32
-_WHOLE = ("bernoulli", "native_dropout", "randint", "randint_like", "randperm", "multinomial")
 _LOG_ODDS = 20  # a sound generator fails a bound that uses this once in e^20 cases
 
 
-def random_faults(reference: Reference, outputs: list[torch.Tensor]) -> list[str]:
-    args, stem = reference.call.args, reference.stem
-    drawn = -1 if stem == "native_dropout" else 0
+def random_faults(reference: Reference, outputs: list[torch.Tensor]) -> list[Reason]:
+    args, draws = reference.call.args, reference.record.draws
+    drawn = -1 if draws.form == "mask" else 0
     theirs = reference.values[drawn]
     assert theirs is not None
     got, sample = outputs[drawn].double(), theirs.double()
     if not got.isfinite().all():
-        return ["a value is not finite"]
+        return [because("random_not_finite")]
     low, high = _range(reference)
     if got.numel() and not low <= got.min() <= got.max() <= high:
-        return [f"values span {float(got.min()):g}..{float(got.max()):g}, outside {low:g}..{high:g}"]
-    if stem in _WHOLE and (got != got.round()).any():
-        return ["a value is not a whole number"]
-    if stem == "randperm":
+        return [because("random_range", least=float(got.min()), most=float(got.max()), low=low, high=high)]
+    if draws.whole and (got != got.round()).any():
+        return [because("random_fraction")]
+    if draws.form == "permutation":
         return _permutation_faults(got)
-    if stem == "multinomial":
+    if draws.form == "choice":
         return _choice_faults(args["self"].double(), got.long(), args["replacement"])
-    if stem == "native_dropout":
+    if draws.form == "mask":
         scale = 1 if args["train"] is False else 0 if args["p"] == 1 else 1 / (1 - args["p"])
         kept = args["input"].double() * got * scale
         if not torch.allclose(outputs[0].double(), kept, rtol=2 * _ROUNDING, atol=0, equal_nan=True):
-            return ["the output is not the scaled input under the mask"]
+            return [because("random_mask")]
     if got.min() == got.max() and _is_varied(sample):
-        return ["all values are the same"]
+        return [because("random_constant")]
     if got.numel() < _MIN_SAMPLE:
         return []
-    is_rounded = theirs.is_floating_point() and stem not in _WHOLE
+    is_rounded = theirs.is_floating_point() and not draws.whole
     return (
         _moment_faults(reference, got, sample)
         or _distribution_faults(got.flatten(), sample.flatten(), _ROUNDING if is_rounded else 0)
@@ -55,23 +55,23 @@ def _is_varied(sample: torch.Tensor) -> bool:
     return len(counts) >= 8 or sample.numel() - int(counts.max()) > _MIN_SAMPLE
 
 
-def _permutation_faults(got: torch.Tensor) -> list[str]:
+def _permutation_faults(got: torch.Tensor) -> list[Reason]:
     if len(got.unique()) < len(got):
-        return ["a value stands twice"]
+        return [because("random_twice")]
     rises, steps = int((got.diff() > 0).sum()), len(got) - 1
     if abs(rises - steps / 2) > _DEVIATIONS * math.sqrt((len(got) + 1) / 12):
-        return [f"the order is not random: {rises} of {steps} steps rise"]
+        return [because("random_order", rises=rises, steps=steps)]
     return []
 
 
-def _choice_faults(weights: torch.Tensor, picked: torch.Tensor, replacement: bool) -> list[str]:
+def _choice_faults(weights: torch.Tensor, picked: torch.Tensor, replacement: bool) -> list[Reason]:
     weights, picked = torch.atleast_2d(weights, picked)
     if not replacement and (picked.sort().values.diff() == 0).any():
-        return ["a value stands twice"]
+        return [because("random_twice")]
     # Without replacement, a row that runs out of possible classes has to go on with the others.
     can_avoid = (weights > 0).sum(-1, keepdim=True) >= (1 if replacement else picked.shape[1])
     if ((weights.gather(1, picked) == 0) & can_avoid).any():
-        return ["a class of weight zero was drawn"]
+        return [because("random_impossible")]
     independent = picked if replacement else picked[:, :1]
     chances, draws = weights / weights.sum(-1, keepdim=True), independent.shape[1]
     scores = {
@@ -83,24 +83,22 @@ def _choice_faults(weights: torch.Tensor, picked: torch.Tensor, replacement: boo
         variance = draws * float((chances * (score - mean) ** 2).sum())
         excess = float((score.gather(1, independent) - mean).sum())
         if abs(excess) > math.sqrt(2 * variance * _LOG_ODDS) + 2 * _LOG_ODDS / 3:  # Bernstein's inequality
-            return [f"classes of {'high' if excess > 0 else 'low'} {name} are drawn too often"]
+            return [because("random_classes", end="high" if excess > 0 else "low", score=name)]
     return []
 
 
-def _distribution_faults(got: torch.Tensor, sample: torch.Tensor, rounding: float) -> list[str]:
+def _distribution_faults(got: torch.Tensor, sample: torch.Tensor, rounding: float) -> list[Reason]:
     """Kolmogorov and Smirnov's test, with room for each value to be rounded another way."""
     got, sample = got.sort().values, sample.sort().values
     for ours, theirs, word in ((got, sample, "more"), (sample, got, "fewer")):
         at_most = torch.searchsorted(theirs, ours + ours.abs() * rounding, right=True)
         gap, place = (torch.arange(1, len(ours) + 1) - at_most).max(0)
         if (share := int(gap) / len(ours)) > math.sqrt(_LOG_ODDS / len(ours)) + 2 * _ROUNDING:
-            return [
-                f"{share:.0%} {word} of the values are at most {float(ours[place]):.4g} than in torch's sample"
-            ]
+            return [because("random_distribution", percent=100 * share, side=word, at=float(ours[place]))]
     return []
 
 
-def _repetition_faults(got: torch.Tensor, sample: torch.Tensor) -> list[str]:
+def _repetition_faults(got: torch.Tensor, sample: torch.Tensor) -> list[Reason]:
     """A stream that starts again, as when every core or tile has the same seed."""
     count, centre = len(got), sample.mean()
 
@@ -116,25 +114,19 @@ def _repetition_faults(got: torch.Tensor, sample: torch.Tensor) -> list[str]:
     if ours is None or theirs is None:
         return []
     repeats = (ours - theirs > 0.25 + 2 * _DEVIATIONS / math.sqrt(count)).nonzero()
-    return [f"values repeat after {int(repeats[0]) + 1} elements"] if len(repeats) else []
+    return [because("random_period", period=int(repeats[0]) + 1)] if len(repeats) else []
 
 
 def _range(reference: Reference) -> tuple[float, float]:
-    """Upper ends are included for floats, since rounding reaches them."""
-    args, stem = reference.call.args, reference.stem
-    if stem in ("rand", "rand_like", "bernoulli", "native_dropout"):
-        return 0, 1
-    if stem == "uniform":
-        low, high = torch.tensor([args["from"], args["to"]]).to(reference.dtypes[0]).tolist()
-        return min(low, args["from"]) - abs(low) * _ROUNDING, max(high, args["to"])
-    if stem in ("randint", "randint_like"):
-        return args.get("low", 0), args["high"] - 1
-    if stem in ("randperm", "multinomial"):
-        return 0, (args["n"] if stem == "randperm" else args["self"].shape[-1]) - 1
-    return (0 if stem == "exponential" else -math.inf), math.inf
+    """The op's bounds, with room for a value to be rounded across them."""
+    low, high = reference.record.draws.bounds(reference.call.args)
+    if reference.record.draws.whole:
+        return low, high
+    rounded_low, rounded_high = torch.tensor([float(low), float(high)]).to(reference.dtypes[0]).tolist()
+    return min(low, rounded_low) - abs(rounded_low) * _ROUNDING, max(high, rounded_high)
 
 
-def _moment_faults(reference: Reference, got: torch.Tensor, sample: torch.Tensor) -> list[str]:
+def _moment_faults(reference: Reference, got: torch.Tensor, sample: torch.Tensor) -> list[Reason]:
     centre = sample.mean()
     got, sample = got - centre, sample - centre
     statistics = {
@@ -163,6 +155,6 @@ def _moment_faults(reference: Reference, got: torch.Tensor, sample: torch.Tensor
         )
         if abs(float(ours.mean() - theirs.mean())) > _DEVIATIONS * error + bias:
             faults.append(
-                f"the {name} is {float(ours.mean()):.4g}; in torch's sample it is {float(theirs.mean()):.4g}"
+                because("random_moment", moment=name, got=float(ours.mean()), expected=float(theirs.mean()))
             )
     return faults

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from opvary.ops import Call
-from opvary.ops.cost import product_length
-from opvary.ops.kinds import Kind, kind_of, stem_of, unspecified_outputs
-from opvary.verdict.banded import banded_convolution
+from opvary.ops import Call, Op
+from opvary.ops.kinds import stem_of
+from opvary.ops.record import Kind
 
 _IN_OWN_DTYPE = ("exact", "fill", "random", "uninitialized")
 
@@ -24,29 +23,34 @@ class Reference:
     block_floats: bool  # the case is in bfloat8_b
 
     @property
+    def record(self) -> Op:
+        return self.call.record
+
+    @property
     def stem(self) -> str:
+        """`add` for `aten.add_.Tensor`."""
         return stem_of(self.call.schema.op)
 
     @property
     def terms(self) -> int | None:
         """How many values are summed for each output."""
-        if self.kind == "product":
-            return product_length(self.stem, self.call.args)
-        if self.kind != "reduction" or self.values[0] is None:
+        if self.record.terms:
+            return self.record.terms(self.call.args)
+        tensors = self.call.tensors()
+        if self.kind not in ("reduction", "product") or self.values[0] is None or not tensors:
             return None
-        first = self.call.tensors()[0]
-        if self.stem in ("cumsum", "cumprod"):
-            return first.shape[self.call.args["dim"]] if first.ndim else 1
-        return max(first.numel() // max(self.values[0].numel(), 1), 1)
+        if self.kind == "product":  # of a user's op: most sum over the last dimension of the first operand
+            return (tensors[0].shape or (1,))[-1]
+        return max(tensors[0].numel() // max(self.values[0].numel(), 1), 1)
 
 
 def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_floats: bool = False) -> Reference:
     """`declared` are the call's outputs on the meta device, which give the dtypes."""
-    kind = kind_of(call.schema.op, call.args)
+    kind = call.record.kind_for(call.args)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         values = call.outputs() if kind in _IN_OWN_DTYPE else wide_outputs(call)
-    skipped = unspecified_outputs(call.schema.op, call.args)
+    skipped = call.record.unspecified_for(call.args)
     dtypes = [None if output is None else output.dtype for output in declared]
     judged = [
         None if position in skipped or dtype is None else value
@@ -58,8 +62,8 @@ def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_float
 def wide_outputs(call: Call) -> list[torch.Tensor | None]:
     try:
         wide = widened(call, torch.float64)
-        banded = banded_convolution(wide)
-        return wide.outputs() if banded is None else [banded]
+        cheaper = call.record.reference(wide) if call.record.reference else None
+        return wide.outputs() if cheaper is None else [cheaper]
     except RuntimeError as error:
         if "Double" not in str(error):
             raise

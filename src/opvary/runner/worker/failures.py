@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opvary.files import bundled
 from opvary.registry import Decline
-from opvary.result import Outcome
+from opvary.result import Outcome, Reason, because
 from opvary.runner.worker.lacking import Lacking
 from opvary.targets.model import NotModelled
 
@@ -26,16 +26,17 @@ def reason_of(error: BaseException) -> str:
     return " ".join(text.split())[:_MAX_REASON] or type(error).__name__
 
 
-def classify(error: BaseException, *, in_ttnn: bool) -> tuple[Outcome, str]:
-    reason = reason_of(error)
+def classify(error: BaseException, *, in_ttnn: bool) -> tuple[Outcome, Reason]:
+    text = reason_of(error)
+    said = because("said", text=text)
     if isinstance(error, Decline):
-        return "fallback", f"the kernel declined: {reason}"
+        return "fallback", because("declined", text=text)
     if isinstance(error, NotModelled):
-        return "sim_limit", reason
-    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(reason)):
-        return "out_of_memory", reason
+        return "sim_limit", said
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
+        return "out_of_memory", said
     if in_ttnn and not isinstance(error, TypeError):  # a TypeError is the kernel's misuse of ttnn
-        return "rejected", reason
+        return "rejected", said
     frames = [
         (path, frame.lineno)
         for frame in traceback.extract_tb(error.__traceback__)
@@ -44,6 +45,6 @@ def classify(error: BaseException, *, in_ttnn: bool) -> tuple[Outcome, str]:
     ]
     # In a user's own kernel, a name that ttnn lacks is more likely a slip, and must not skip.
     if isinstance(error, Lacking) and all(path.parent == bundled("kernels") for path, _ in frames):
-        return "no_kernel", reason
+        return "no_kernel", said
     place = f" at {frames[-1][0].name}:{frames[-1][1]}" if frames else ""
-    return "error", f"the kernel raised {type(error).__name__}{place}: {reason}"
+    return "error", because("kernel_raised", error=f"{type(error).__name__}{place}", text=text)

@@ -46,7 +46,7 @@ _UNWATCHED_CLASSES = ("Tensor", "Shape", "Device", "MeshDevice", "ModuleType")
 class _WatchedClass:
     """Stands where one of ttnn's classes stood: a native constructor cannot be wrapped."""
 
-    def __init__(self, recorder: Recorder, name: str, recorded_class: type) -> None:
+    def __init__(self, recorder: Transcriber, name: str, recorded_class: type) -> None:
         self._recorder, self._name, self.recorded_class = recorder, name, recorded_class
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +59,7 @@ class _WatchedClass:
         return getattr(self.recorded_class, name)
 
 
-class Recorder:
+class Transcriber:
     """Knows a tensor only by its id: holding one would change when its memory is freed."""
 
     def __init__(self, ttnn: Any, device: Any) -> None:

@@ -26,7 +26,7 @@ from opvary.runner.messages import Job, KernelInfo, Operands, Reply, Setup
 from opvary.runner.worker.binding import Invoker, takes_settings
 from opvary.runner.worker.failures import classify, reason_of
 from opvary.runner.worker.lacking import tolerating_lacks
-from opvary.runner.worker.script import Recorder
+from opvary.runner.worker.script import Transcriber
 from opvary.runner.worker.tracing import Tracer
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets import model
@@ -101,13 +101,13 @@ class Session:
         reply = Reply()
         self.tracer.reset()
         if job.record_script:
-            self.tracer.recorder = Recorder(self.ttnn, self.device)
+            self.tracer.recorder = Transcriber(self.ttnn, self.device)
             reply.script = self.tracer.recorder.events
         try:
             self._run(job, reply)
         except (Exception, SystemExit) as error:
-            reply.failure, reply.message = classify(error, in_ttnn=error is self.tracer.raised)
-            reply.outputs = []
+            reply.failure, reply.reason = classify(error, in_ttnn=error is self.tracer.raised)
+            reply.message, reply.outputs = str(reply.reason), []
         reply.ttnn_calls = list(dict.fromkeys(self.tracer.calls))
         reply.host_trips, reply.host_work = self.tracer.host.trips, list(dict.fromkeys(self.tracer.host.work))
         self.tracer.reset()

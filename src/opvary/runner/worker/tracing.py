@@ -9,7 +9,7 @@ from typing import Any
 
 from opvary.runner.worker.host_watch import HostWatch, unmarked
 from opvary.runner.worker.lacking import namespaces
-from opvary.runner.worker.script import Recorder
+from opvary.runner.worker.script import Transcriber
 
 _READING_METHODS = ("cpu", "to_torch", "to_numpy", "to_list", "item")
 
@@ -31,7 +31,7 @@ class Tracer:
     def __init__(self, ttnn: ModuleType) -> None:
         self._inside = False  # ttnn's calls to itself are its own business
         self._watching = False
-        self.recorder: Recorder | None = None
+        self.recorder: Transcriber | None = None
         self.reset()
         for module in namespaces(ttnn):
             for name, value in list(vars(module).items()):

@@ -81,7 +81,7 @@ def attention(
     require(not (is_causal and attn_mask is not None), "causal attention takes no mask")
     query, key, value = (floats_of(it) for it in (input_tensor_q, input_tensor_k, input_tensor_v))
     key, value = (it.repeat_interleave(query.shape[1] // it.shape[1], 1) for it in (key, value))
-    compute = compute_kernel_config or default_compute("attention", dtype.value)
+    compute = compute_kernel_config or default_compute("scaled_dot_product_attention", dtype.value)
     scores = matmul(query, key.mT, compute) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         scores += torch.full(scores.shape[-2:], -torch.inf).triu(1)

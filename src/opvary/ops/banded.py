@@ -9,7 +9,7 @@ import math
 import torch
 from torch.nn.functional import pad
 
-from opvary.ops import Call
+from opvary.ops.call import Call
 
 _BAND_ELEMENTS = 2**20
 _MIN_POSITIONS = 512  # fewer would read the weights more often than the windows

@@ -1,0 +1,45 @@
+"""Attention and its gradients."""
+
+from opvary.ops.compute import Compute, product_defaults
+from opvary.ops.record import Args
+from opvary.ops.table import aten
+from opvary.variation import tensors_in
+
+
+def _fits(args: Args) -> bool:
+    query, key, value = (args[name].shape for name in ("query", "key", "value"))
+    if key != value or (query[0], query[-1]) != (key[0], key[-1]) or query[-3] % key[-3]:
+        return False
+    scores = (*query[:-1], key[-2])
+    masks = tensors_in([args.get("attn_mask"), args.get("attn_bias")])
+    return all(size in (1, scores[dim - len(it.shape)]) for it in masks for dim, size in enumerate(it.shape))
+
+
+def _work(args: Args) -> int:
+    return int(2 * args["query"].numel * args["key"].shape[-2])
+
+
+def _defaults(dtype: str) -> Compute:
+    return Compute("HiFi4" if dtype == "float32" else "HiFi2", dtype == "float32", approximate=True)
+
+
+aten(
+    """scaled_dot_product_attention _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
+    _scaled_dot_product_flash_attention_for_cpu""",
+    "attention",
+    fits=_fits,
+    work=_work,
+    defaults=_defaults,
+)
+aten("_scaled_dot_product_flash_attention", unspecified=range(2, 9))
+aten("_scaled_dot_product_efficient_attention", unspecified={2, 3})
+aten("_native_multi_head_attention", "attention", work=_work, defaults=_defaults)
+aten(
+    """_scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward""",
+    "attention",
+    fits=_fits,
+    work=_work,
+    defaults=product_defaults,
+    float32_arguments=("logsumexp",),  # torch insists on it
+)

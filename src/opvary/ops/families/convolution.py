@@ -1,0 +1,52 @@
+"""Convolution and its gradients."""
+
+import math
+
+from opvary.ops.banded import banded_convolution
+from opvary.ops.compute import approximate_defaults
+from opvary.ops.record import Args, Product
+from opvary.ops.table import aten
+
+
+def _terms(args: Args) -> int:
+    weight = args["weight"].shape
+    return int((weight[0] // args["groups"] if args["transposed"] else weight[1]) * math.prod(weight[2:]))
+
+
+def _gradient_terms(args: Args) -> int:
+    gradient, weight = args["grad_output"].shape, args["weight"].shape
+    return int(
+        max(gradient[0] * math.prod(gradient[2:]), weight[0] * math.prod(weight[2:]) // args["groups"])
+    )
+
+
+def _work(args: Args) -> int:
+    shape, steps = args["input"].shape, 1 if args["transposed"] else math.prod(args["stride"])
+    return int(shape[0] * max(math.prod(shape[2:]) // steps, 1) * args["weight"].numel)
+
+
+def _fits(args: Args) -> bool:
+    weight, groups, source = args["weight"].shape, args["groups"], args["input"].shape
+    taken, made = (weight[0], weight[1] * groups) if args["transposed"] else (weight[1] * groups, weight[0])
+    if source[1] != taken or weight[0] % groups or (args.get("bias") and args["bias"].shape != (made,)):
+        return False
+    if "grad_output" not in args:
+        return True
+    small, large = args["grad_output"].shape[2:], source[2:]
+    small, large = (large, small) if args["transposed"] else (small, large)
+    geometry = [(args[name] * len(small))[: len(small)] for name in ("padding", "dilation", "stride")]
+    return args["grad_output"].shape[:2] == (source[0], made) and small == tuple(
+        (size + 2 * padding - gap * (window - 1) - 1) // step + 1
+        for size, window, padding, gap, step in zip(large, weight[2:], *geometry, strict=True)
+    )
+
+
+aten("convolution _convolution convolution_backward", "product", fits=_fits, defaults=approximate_defaults)
+aten("convolution _convolution", terms=_terms, work=_work)
+aten("_convolution", product=Product("input", "weight", "bias", channels_first=True))
+aten(
+    "convolution",
+    product=Product("input", "weight", "bias", channels_first=True, arithmetic="convolution"),
+    reference=banded_convolution,
+)
+aten("convolution_backward", terms=_gradient_terms, work=lambda args: 2 * _work(args))

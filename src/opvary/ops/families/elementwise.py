@@ -1,0 +1,67 @@
+"""Ops whose every output comes from the inputs at the same place."""
+
+from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, Rule
+from opvary.ops.table import aten
+from opvary.variation import FLOAT_DTYPES, Values
+
+
+def _if_integer(name: str, low: int, high: int) -> Rule:
+    return lambda args, _: None if args[name].dtype in FLOAT_DTYPES else Values("uniform", (low, high))
+
+
+def _power_base(args: Args, _: int) -> Values | None:
+    exponent = args["exponent"]
+    if args["self"].dtype not in FLOAT_DTYPES:
+        return Values("uniform", (-5, 6))
+    return None if isinstance(exponent, int | float) and float(exponent).is_integer() else POSITIVE
+
+
+aten("eq ne lt le gt ge equal isin isnan isinf isfinite isposinf isneginf signbit sign sgn", "exact")
+aten("logical_and logical_or logical_xor logical_not", "exact")
+aten("bitwise_and bitwise_or bitwise_xor bitwise_not __and__ __or__ __xor__", "exact")
+aten("floor ceil trunc round.default", "exact")
+aten(
+    "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__",
+    "exact",
+    values={"other": Values("uniform", (0, 8))},
+    choices={"other": (0, 1, 7, 31)},
+)
+aten("gcd lcm", "exact", values={"other": _if_integer("other", 1, 20)})
+
+aten("_to_copy convert_element_type", "fill", is_cast=True)
+aten("copy masked_fill where nan_to_num", "fill")
+
+aten("add sub rsub mul true_divide reciprocal square neg abs copysign frac", "basic")
+aten("maximum minimum fmax fmin clamp clamp_min clamp_max", "basic")
+aten("relu relu6 hardtanh threshold leaky_relu _prelu_kernel hardshrink", "basic")
+aten("threshold_backward hardtanh_backward leaky_relu_backward native_dropout_backward", "basic")
+aten(
+    "div floor_divide remainder fmod",
+    "basic",
+    values={"other": _if_integer("other", 1, 20)},
+    divisor="other",
+    choices={"other": (3, -2, 7, 96)},  # torch divides the least integer by -1 and dies
+)
+
+aten("exp exp2 expm1 sin cos atan atan2 sinh cosh tanh asinh erf hypot", "function")
+aten("log log2 log10 log1p sqrt rsqrt", "function", values={"self": POSITIVE})
+aten("asin acos atanh erfinv", "function", values={"self": INSIDE_ONE})
+aten("acosh", "function", values={"self": Values("uniform", (1.05, 8))})
+aten("tan", "function", values={"self": Values("uniform", (-1.4, 1.4))})
+aten("pow", "function", values={"self": _power_base, "exponent": _if_integer("exponent", 0, 4)})
+
+aten("sigmoid silu gelu mish softplus elu celu selu erfc hardsigmoid hardswish softshrink", "activation")
+aten("log_sigmoid_forward", "activation", unspecified={1})
+aten("lgamma digamma", "activation", values={"self": POSITIVE})
+
+aten("addcmul addcdiv lerp glu round _thnn_fused_lstm_cell", "compound")
+aten("polygamma", "compound", values={"self": POSITIVE})
+aten("xlogy", "compound", values={"other": POSITIVE})
+# The logarithm of a rounded sum or quotient: where that is near 1, its rounding is all of the result.
+aten("logaddexp logaddexp2", "compound")
+aten("logit", "compound", values={"self": PROBABILITY})
+
+aten("elu_backward gelu_backward silu_backward mish_backward softplus_backward glu_backward", "compound")
+aten("hardsigmoid_backward hardswish_backward log_sigmoid_backward _prelu_kernel_backward", "compound")
+aten("sigmoid_backward", "compound", values={"output": PROBABILITY})
+aten("tanh_backward", "compound", values={"output": INSIDE_ONE})

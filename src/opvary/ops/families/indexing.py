@@ -1,0 +1,85 @@
+"""Ops that read or write where an index tensor says."""
+
+import math
+
+from opvary.ops.record import Args, Rule
+from opvary.ops.table import aten
+from opvary.variation import Values
+
+
+def _along_dim(kind: str) -> dict[str, Rule]:
+    return {"index": lambda args, _: Values(kind, (0, (args["self"].shape or (1,))[args["dim"]]))}
+
+
+def _list_index(kind: str) -> dict[str, Rule]:
+    def rule(args: Args, place: int) -> Values | None:
+        indices = args["indices"]
+        if indices[place].dtype in ("bool", "uint8"):
+            return Values("uniform", (0, 1 if indices[place].dtype == "bool" else 2))
+        dim = sum(len(index.shape) if index and index.dtype == "bool" else 1 for index in indices[:place])
+        # Values that are added may share a place.
+        return Values("uniform" if args.get("accumulate") else kind, (0, args["self"].shape[dim]))
+
+    return {"indices": rule}
+
+
+def _row(args: Args, _: int) -> Values:
+    return Values("uniform", (0, args["weight"].shape[0] if "weight" in args else args["num_weights"]))
+
+
+def _bag_offsets(args: Args, _: int) -> Values:
+    bags, total = args["offsets"].numel, args["indices"].numel
+    parts = max(bags - 1 if args.get("include_last_offset") else bags, 1)
+    return Values("data", tuple(bag * total // parts for bag in range(bags)))
+
+
+aten("gather index_select", "exact", values=_along_dim("uniform"))
+aten("index _unsafe_index", "exact", values=_list_index("uniform"))
+aten("take", "exact", values={"index": lambda args, _: Values("uniform", (0, args["self"].numel))})
+aten("take_along_dim masked_select masked_scatter nonzero _unique2", "exact")
+aten("searchsorted", "exact", values={"sorted_sequence": Values("sorted", (-3, 3))})
+aten("bucketize", "exact", values={"boundaries": Values("sorted", (-3, 3))})
+aten("bincount", "compound", values={"self": Values("uniform", (0, 16))})
+aten(
+    "one_hot",
+    "exact",
+    values={
+        "self": lambda args, _: Values("uniform", (0, args["num_classes"] if args["num_classes"] > 0 else 16))
+    },
+)
+aten(
+    "_sparse_coo_tensor_with_dims_and_tensors",
+    "exact",
+    values={
+        "indices": lambda args, _: Values("uniform", (0, min(args["size"][: args["sparse_dim"]], default=0)))
+    },
+)
+
+# Writing twice to one place has no defined winner.
+aten("scatter", "compound", values=_along_dim("distinct"))
+aten("scatter.src", "exact")
+aten("scatter.value", "fill")
+aten("index_copy", "exact", values=_along_dim("distinct"))
+aten("index_fill", "fill", values=_along_dim("distinct"))
+aten(
+    "index_put _unsafe_index_put _index_put_impl",
+    "exact",
+    values=_list_index("distinct"),
+    accumulates_if="accumulate",
+)
+aten("index_add scatter_add scatter_reduce", "compound", values=_along_dim("uniform"))
+aten(
+    "max_unpool2d max_unpool3d",
+    "exact",
+    values={"indices": lambda args, _: Values("distinct", (0, math.prod(args["output_size"])))},
+)
+
+aten("embedding", "exact", values={"indices": _row})
+aten("embedding_dense_backward", "reduction", values={"indices": _row})
+_BAGS: dict[str, Rule] = {"indices": _row, "offsets": _bag_offsets}
+aten("_embedding_bag _embedding_bag_forward_only", "reduction", values=_BAGS, unspecified={1, 2, 3})
+aten(
+    "_embedding_bag_per_sample_weights_backward",
+    "compound",
+    values=_BAGS | {"offset2bag": lambda args, _: Values("sorted", (0, args["grad"].shape[0]))},
+)

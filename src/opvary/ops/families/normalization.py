@@ -1,0 +1,65 @@
+"""Batch, group, layer and RMS norm, and softmax."""
+
+import math
+
+from opvary.ops.compute import approximate_defaults
+from opvary.ops.record import PROBABILITY, Args
+from opvary.ops.table import aten
+from opvary.variation import Values, tensors_in
+from opvary.variation.tensor import reshaped
+
+
+def _one_for_each_channel(args: Args) -> bool:
+    vectors = [tensor for tensor in tensors_in(args) if len(tensor.shape) == 1]
+    return all(tensor.numel in (0, args["input"].shape[1]) for tensor in vectors)
+
+
+def _group_sizes(old: Args, new: Args) -> Args:
+    batch, channels, *plane = new["input"].shape
+    statistics: Args = {
+        name: reshaped(new[name], (batch, new["group"])) for name in ("mean", "rstd") if name in new
+    }
+    return {"N": batch, "C": channels, "HxW": math.prod(plane), **statistics}
+
+
+def _layer_fits(args: Args) -> bool:
+    shape = tuple(args["normalized_shape"])
+    affine = tensors_in([args.get("weight"), args.get("bias")])
+    return args["input"].shape[-len(shape) :] == shape and all(tensor.shape == shape for tensor in affine)
+
+
+def _unused_statistics(args: Args) -> set[int]:
+    """Inference does not compute the batch's."""
+    return set() if args.get("training") else {1, 2}
+
+
+aten(
+    """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
+    _batch_norm_with_update _batch_norm_no_update""",
+    "normalization",
+    fits=_one_for_each_channel,
+    unspecified=_unused_statistics,
+)
+aten("cudnn_batch_norm", unspecified=lambda args: {3, *_unused_statistics(args)})
+aten("_batch_norm_with_update", unspecified={3})
+aten("native_batch_norm_backward cudnn_batch_norm_backward", "normalization", fits=_one_for_each_channel)
+aten(
+    "native_group_norm native_group_norm_backward",
+    "normalization",
+    fits=lambda args: _one_for_each_channel(args) and args["C"] % args["group"] == 0,
+    follows=_group_sizes,
+    defaults=approximate_defaults,
+)
+aten("native_layer_norm native_layer_norm_backward", "normalization", fits=_layer_fits)
+aten("rms_norm _fused_rms_norm _weight_norm_interface", "normalization")
+aten("native_layer_norm_backward rms_norm _fused_rms_norm", defaults=approximate_defaults)
+
+aten("_softmax _safe_softmax softmax _log_softmax log_softmax", "softmax", defaults=approximate_defaults)
+aten("_log_softmax", cancels=True)
+aten("_softmax_backward_data", "compound", values={"output": PROBABILITY}, defaults=approximate_defaults)
+aten(
+    "_log_softmax_backward_data",
+    "compound",
+    values={"output": Values("uniform", (-8, 0))},
+    defaults=approximate_defaults,
+)

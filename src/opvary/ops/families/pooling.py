@@ -1,0 +1,31 @@
+"""Pooling and resampling of images."""
+
+import math
+
+from opvary.ops.record import INSIDE_ONE, Indices, Rule
+from opvary.ops.table import aten
+from opvary.variation import Values
+
+
+def _in_plane(dims: int) -> dict[str, Rule]:
+    return {"indices": lambda args, _: Values("uniform", (0, math.prod(args["self"].shape[-dims:])))}
+
+
+aten("max_pool2d", "exact")
+aten("max_pool2d_with_indices", "exact", indices=Indices(plane=2, windowed=True))
+aten("max_pool3d_with_indices", "exact", indices=Indices(plane=3, windowed=True))
+aten("adaptive_max_pool2d", "exact", indices=Indices(plane=2))
+aten("max_pool2d_with_indices_backward adaptive_max_pool2d_backward", "compound", values=_in_plane(2))
+aten("max_pool3d_with_indices_backward", "compound", values=_in_plane(3))
+
+aten(
+    "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d",
+    "reduction",
+)
+aten("avg_pool2d_backward _adaptive_avg_pool2d_backward", "compound")
+
+aten("upsample_nearest1d upsample_nearest2d upsample_nearest3d", "exact")
+aten("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", "exact")
+aten("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d", "compound")
+aten("upsample_nearest2d_backward upsample_bilinear2d_backward", "compound")
+aten("grid_sampler_2d grid_sampler_2d_backward", "compound", values={"grid": INSIDE_ONE})

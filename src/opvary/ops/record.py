@@ -1,0 +1,143 @@
+"""All that is particular to one op. Other code asks the record, and names no op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from opvary.ops.compute import Compute, accurate_defaults
+from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, tensors_in
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from opvary.ops.call import Call
+
+Kind = Literal[
+    "exact",  # moves, selects or compares values
+    "fill",  # the same, but it may have to round a scalar or a wider dtype
+    "basic",  # one correctly rounded operation
+    "function",  # an approximated function of each element
+    "activation",  # such a function with tails that vanish
+    "compound",  # a few rounded steps in a row
+    "reduction",
+    "product",
+    "normalization",
+    "softmax",
+    "attention",
+    "random",
+    "uninitialized",
+]
+Args = dict[str, Any]
+# A function sees all the arguments and the tensor's place in its list.
+Rule = Values | Callable[[Args, int], Values | None]
+# What arguments that do not fit together raise in a record's functions. torch then says what is wrong.
+MISFITS = (AttributeError, IndexError, KeyError, TypeError, ValueError, ZeroDivisionError)
+
+SPREAD = Values("uniform", (0.5, 2))
+POSITIVE = Values("uniform", (0.1, 4))
+PROBABILITY = Values("uniform", (0.02, 0.98))
+INSIDE_ONE = Values("uniform", (-0.98, 0.98))
+_POSITIVE_IN_ANY_OP = ("running_var", "save_invstd", "save_var", "rstd", "total_weight")
+
+
+@dataclass(frozen=True)
+class Indices:
+    """An output that holds places in an input. Ties are common, so it is judged by the values there."""
+
+    output: int = 1
+    source: str = "self"
+    dim: int | str = "dim"  # or the argument that gives it
+    distinct: bool = False
+    plane: int = 0  # they count through this many last dimensions together
+    windowed: bool = False  # each lies in its own pooling window
+    ordered_if: str | None = None  # the argument without which outputs come in any order
+
+
+@dataclass(frozen=True)
+class Product:
+    """The arguments that are multiplied and summed, and the one that is added."""
+
+    left: str
+    right: str
+    bias: str | None = None
+    channels_first: bool = False  # as in an image: the bias runs along dimension 1
+    arithmetic: Literal["convolution", "matmul"] | None = None  # which model predicts its rounding
+
+
+@dataclass(frozen=True)
+class Draws:
+    """What a random op may give. Upper ends are included for floats, since rounding reaches them."""
+
+    bounds: Callable[[Args], tuple[float, float]] = lambda _: (-float("inf"), float("inf"))
+    whole: bool = False
+    form: Literal["plain", "permutation", "choice", "mask"] = "plain"
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op that nobody has declared gets these defaults. Functions take every argument, by name."""
+
+    kind: Kind = "compound"
+    is_declared: bool = False
+
+    # Inputs
+    values: Mapping[str, Rule] = field(default_factory=dict)  # valid values, by argument
+    related: Callable[[Args], Mapping[str, Tensor]] | None = None  # tensors made from the drawn ones
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # the only scalars with a meaning
+    divisor: str | None = None
+    float32_arguments: Collection[str] = ()  # whatever dtype the others have
+
+    # Sizes
+    tied: Sequence[Sequence[tuple[str, int]]] = ()  # groups of (argument, dimension) of one size
+    fits: Callable[[Args], bool] | None = None  # what torch's meta function leaves unchecked
+    follows: Callable[[Args, Args], Args] | None = None  # from old and resized arguments, those that follow
+    counts: Collection[str] = ()  # integer arguments that are sizes
+    trusts_sizes: bool = False  # torch reads out of bounds where they disagree
+    reads_storage: bool = False
+    pieces: Callable[[Args], int] | None = None  # how many tensors it returns, where that can be many
+
+    # Outputs
+    indices: Indices | None = None
+    unspecified: Collection[int] | Callable[[Args], Collection[int]] = ()  # left to the back end
+    draws: Draws = Draws()
+    is_cast: bool = False
+    is_pure: bool = True  # it touches no file and prints nothing
+
+    # Arithmetic
+    accumulates_if: str | None = None  # the argument that turns moving values into adding them
+    product: Product | None = None
+    terms: Callable[[Args], int] | None = None  # summed for each output, where not inputs per output
+    work: Callable[[Args], int] | None = None  # multiply-adds
+    centres: bool = False  # subtracting a common offset is its job, so that is no excuse for error
+    cancels: bool = False  # its outputs are differences of large terms, whatever its kind
+    defaults: Callable[[str], Compute] = accurate_defaults  # of the ttnn call that does most of its work
+    reference: Callable[[Call], Tensor | None] | None = None  # a cheaper way to torch's answer, or None
+
+    def kind_for(self, args: Args) -> Kind:
+        return "compound" if self.accumulates_if and args.get(self.accumulates_if) else self.kind
+
+    def unspecified_for(self, args: Args) -> Collection[int]:
+        return self.unspecified(args) if callable(self.unspecified) else self.unspecified
+
+    def suitable_values(self, name: str, place: int, tensor: TensorSpec, args: Args) -> Values | None:
+        """None where any values do. `place` is the tensor's index in a list."""
+        rule = self.values.get(name) or (SPREAD if name in _POSITIVE_IN_ANY_OP else None)
+        try:
+            values = rule(args, place) if callable(rule) else rule
+        except MISFITS:
+            return None
+        if values is None or tensor.dtype == "bool":
+            return None
+        is_integer = tensor.dtype not in FLOAT_DTYPES and not tensor.dtype.startswith("complex")
+        if is_integer and not all(isinstance(param, int) for param in values.params):
+            return Values("uniform", (1, 20))
+        return values
+
+    def default_compute(self, args: Args) -> Compute:
+        """ttnn changes its defaults for a dtype only when both operands have it. A bias is no operand."""
+        operands = [args.get(self.product.left), args.get(self.product.right)] if self.product else args
+        floats = [spec.dtype for spec in tensors_in(operands) if spec.dtype in FLOAT_DTYPES]
+        dtypes = set(floats[:2])
+        return self.defaults(dtypes.pop() if len(dtypes) == 1 else "bfloat16")

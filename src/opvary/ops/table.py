@@ -1,0 +1,100 @@
+"""Declaring ops, and finding an overload's record."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from functools import cache
+from typing import Any, get_args
+
+import torch
+
+from opvary.ops.record import Indices, Kind, Op
+from opvary.ops.schemas import find_op, schema_of
+from opvary.ops.spellings import functional_form
+from opvary.variation import Values
+from opvary.variation.tensor import check_choice, check_keys
+
+# By namespace.name. What is said of namespace.name.overload is laid over that.
+_FACTS: dict[str, dict[str, Any]] = {}
+
+
+def op(name: str, /, kind: Kind | None = None, **facts: Any) -> None:
+    """Say what opvary should know of an op: `mine.rope.default`, or `mine.rope` for all its overloads.
+
+    kind         decides its accuracy budget; docs/verdict.md lists the kinds
+    values       valid values by argument, as in a variation: `{"x": {"uniform": [0.1, 4]}}`
+    related      a function from the drawn arguments (a dict) to the tensors that must agree with them,
+                 or with each other: `lambda args: {"cos": args["cos"].cos(), "sin": args["cos"].sin()}`
+    indices      an output that holds places in an input: `{"output": 1, "source": "x", "dim": -1}`
+    unspecified  the positions of outputs whose contents may be anything
+    tied         groups of sizes that are equal: `[[("x", -1), ("cos", -1), ("sin", -1)]]`
+
+    `opvary.ops.record.Op` has the rest. A later declaration adds to an earlier one. Raises `ValueError`.
+    """
+    if name.count(".") not in (1, 2):
+        raise ValueError(f"{name!r}: name the op with its namespace, as in mine.swap.default")
+    check_keys(facts, [it.name for it in fields(Op)])
+    if kind is not None:
+        check_choice("kind", kind, get_args(Kind))
+        facts |= {"kind": kind, "is_declared": True}
+    if "values" in facts:
+        facts["values"] = {
+            argument: Values.from_json(rule) if isinstance(rule, dict) else rule
+            for argument, rule in facts["values"].items()
+        }
+    if isinstance(facts.get("indices"), Mapping):
+        check_keys(facts["indices"], [it.name for it in fields(Indices)])
+        facts["indices"] = Indices(**facts["indices"])
+    if not name.startswith("aten."):
+        _check_arguments(name, facts)
+    _FACTS.setdefault(name, {}).update(facts)
+    record_of.cache_clear()
+
+
+def _check_arguments(name: str, facts: dict[str, Any]) -> None:
+    """A misspelt argument would be ignored in silence."""
+    if find_op(name) is None:
+        return
+    named = [
+        *facts.get("values", ()),
+        *(argument for group in facts.get("tied", ()) for argument, _ in group),
+    ]
+    if facts.get("indices"):
+        named.append(facts["indices"].source)
+    for argument in named:
+        check_choice(f"argument of {name}", argument, schema_of(name).parameters)
+
+
+def aten(names: str, kind: Kind | None = None, **facts: Any) -> None:
+    """Declare a family of torch's own ops."""
+    for name in names.split():
+        if kind and "kind" in _FACTS.get(f"aten.{name}", ()):
+            raise ValueError(f"aten.{name} has been given a kind twice")
+        op(f"aten.{name}", kind, **facts)
+
+
+@cache
+def record_of(name: str) -> Op:
+    """In-place, `out` and `_copy` spellings share their functional form's record, and prims ATen's."""
+    record = Op(**ChainMap(*(_FACTS.get(key, {}) for key in _keys(name))))
+    found = None if record.is_declared else find_op(functional_form(name))
+    if found is not None and name.startswith(("aten.", "prims.")) and _is_view(found):
+        return replace(record, kind="exact", is_declared=True)
+    return replace(record, trusts_sizes=True) if "backward" in name else record
+
+
+def _is_view(overload: Any) -> bool:
+    return bool(overload.is_view) or torch.Tag.inplace_view in overload.tags
+
+
+def _keys(name: str) -> list[str]:
+    """Those that may hold facts about an overload, the most particular first."""
+    keys = [name]
+    for spelling in (functional_form(name), name):
+        namespace, short, *_ = (*spelling.split("."), "")
+        keys += [spelling, f"{namespace}.{short}"]
+        if namespace in ("aten", "prims"):
+            keys += [f"aten.{it}" for it in (short, short.rstrip("_"), short.removesuffix("_functional"))]
+    return keys
