@@ -1,8 +1,9 @@
-"""A wrong output beside its reference: which elements are wrong, and by how many budgets."""
+"""What went wrong in a trial: which elements and by how many budgets, or what ttnn's own words mean."""
 
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from opvary.formats.triage_file import Heat
+from opvary.result import Result
 from opvary.runner.trial import Trial
 from opvary.verdict import Reference
 from opvary.verdict.figures import SMALLEST_NORMAL, measure, tile_sizes, tile_sums
@@ -18,6 +20,27 @@ from opvary.verdict.floors import cancellation_floor, plain_floor
 _FAR = 1000.0  # stands for an infinite error, and for any error where none is allowed
 _MAX_TILES = 48  # across or down a map
 _MAX_PROBED = 2**22
+_ACCIDENT = re.compile(
+    r"build failed|failed to generate binaries|compile failure|_M_range_check|map::at|bad.(optional|variant)",
+    re.IGNORECASE,
+)
+_DEATH = re.compile(r"died of \w+|exited with status|(?<=the simulator stopped: )\w+")
+
+
+def said_by(result: Result) -> str:
+    """The words of ttnn, the simulator or the dying worker."""
+    return next((str(it.figures["text"]) for it in result.reasons if it.kind == "said"), "")
+
+
+def is_accident(result: Result) -> bool:
+    """A refusal that no check of ttnn's meant to give."""
+    return result.outcome == "rejected" and bool(_ACCIDENT.search(said_by(result)))
+
+
+def death_of(result: Result) -> str | None:
+    """How a crashed worker ended: its signal, or the simulator's kind of error."""
+    found = _DEATH.search(said_by(result))
+    return found[0] if found else None
 
 
 @dataclass(frozen=True)
@@ -81,6 +104,12 @@ class Errors:
     def bad(self) -> torch.Tensor:
         """The elements that are over the budget by themselves."""
         return self.excess(self.expected) > 1
+
+    @property
+    def stuck(self) -> float | None:
+        """The one number that all the wrong elements hold, if there is one."""
+        wrong = self.got[self.bad]
+        return float(wrong[0]) if len(wrong) and wrong[0].isfinite() and (wrong == wrong[0]).all() else None
 
     def heat(self) -> Heat:
         """The error of each 32×32 tile as a multiple of the budget: the worst over the outer dimensions."""

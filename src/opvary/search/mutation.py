@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, combinations, islice
 from typing import Any
 
+import torch
+
 from opvary.inputs import build_meta
 from opvary.inputs.acceptance import Acceptance
-from opvary.ops import canonical, schema_of
+from opvary.ops import canonical, find_op, record_of, schema_of
 from opvary.ops.constraints import is_consistent, repaired
+from opvary.runner.trial import Trial
 from opvary.search.slots import Slot, reshaped, slots_of, with_sizes
-from opvary.variation import Invalid, Settings, TensorSpec, Variation, tensors_in
+from opvary.variation import Invalid, Settings, TensorSpec, Values, Variation, from_number, tensors_in
 
 _MAX_TIE_TRIES = 64
 _PLAIN_ARGUMENTS = {"stride": 1, "dilation": 1, "padding": 0, "output_padding": 0}
@@ -58,7 +61,7 @@ def _ties(variation: Variation, slot: Slot, twins: list[Slot], value: int) -> It
     """The sets of twins that may have to change with a slot, likeliest first."""
     if value == 1:  # changing one alone would turn the call into a broadcast
         yield tuple(twin for twin in twins if (twin.dim, twin.rank) == (slot.dim, slot.rank))
-    elif "backward" in variation.name:  # these trust their caller, and read out of bounds
+    elif record_of(variation.op).trusts_sizes:
         yield tuple(twins)
         return
     subsets = chain.from_iterable(combinations(twins, count) for count in range(len(twins) + 1))
@@ -76,6 +79,28 @@ def resized(variation: Variation, changes: dict[Size, int]) -> Variation | None:
 def with_args(variation: Variation, **args: Any) -> Variation | None:
     """With these arguments in place of its own. None if torch refuses."""
     return checked(replace(variation, args=variation.args | args))
+
+
+def each_tensor(variation: Variation, change: Callable[[TensorSpec], TensorSpec]) -> Variation | None:
+    return with_args(variation, **{name: _each(it, change) for name, it in variation.args.items()})
+
+
+def pinned(trial: Trial, index: Sequence[int]) -> Variation | None:
+    """For an elementwise op, the call on only those values that gave the element at `index`."""
+    variation = trial.result.variation()
+    overload = find_op(variation.op)
+    if trial.prepared is None or overload is None or torch.Tag.pointwise not in overload.tags:
+        return None
+    args = dict(variation.args)
+    for name, spec in args.items():
+        if isinstance(spec, TensorSpec):
+            place = [min(at, size - 1) for at, size in zip(index[::-1], spec.shape[::-1], strict=False)]
+            values = Values("fill", (from_number(trial.prepared.call.args[name][tuple(place[::-1])].item()),))
+            args[name] = replace(spec, shape=(1,) * len(spec.shape), stride=None, values=values)
+    before = variation.before and {
+        name: it for name, it in variation.before.items() if not any(tensors_in(it))
+    }
+    return checked(replace(variation, args=args, before=before))
 
 
 def checked(variation: Variation) -> Variation | None:
@@ -126,7 +151,7 @@ def _simplifications(variation: Variation) -> Iterator[tuple[str, Variation]]:
                 yield f"the {field} of {name}", having(name, _each(value, _without(field)))
         if parameters[name].has_default or parameters[name].optional:
             yield f"the argument {name}", having(name, parameters[name].default)
-        if name in _PLAIN_ARGUMENTS and isinstance(value, list) and "as_strided" not in variation.name:
+        if name in _PLAIN_ARGUMENTS and isinstance(value, list) and not record_of(variation.op).reads_storage:
             yield f"the {name} {value}", having(name, [_PLAIN_ARGUMENTS[name]] * len(value))
         if isinstance(value, list) and len(value) > 2 and any(tensors_in(value)):
             yield f"more than two {name}", having(name, value[:2])

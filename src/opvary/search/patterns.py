@@ -11,20 +11,36 @@ import torch
 from opvary.inputs.build import torch_value
 from opvary.ops import Call
 from opvary.ops.kinds import kind_of
+from opvary.result.cause import cause_of
 from opvary.runner.trial import Trial
 from opvary.search import signature as names
 from opvary.search.errors import Errors
-from opvary.search.signature import Pattern
+from opvary.search.signature import Pattern, Signature
 from opvary.variation import tensors_in
 from opvary.verdict.reference import wide_outputs
-
-__all__ = ["Pattern", "pattern_of", "patterns_of"]
 
 _ENOUGH = 8  # with fewer wrong elements, a pattern may fit by chance
 _SHIFTS = (1, -1, 2, -2, 16, -16, 32, -32)
 _GLANCE = 2**12
 # A pattern, and whether the output shows it or is merely consistent with it.
 Fits = Iterator[tuple[Pattern, bool]]
+
+
+def signature_of(trial: Trial) -> Signature:
+    pattern = pattern_of(trial)
+    return Signature(trial.result.outcome, None if pattern else cause_of(trial.result), pattern)
+
+
+def shows(signature: Signature, trial: Trial) -> bool:
+    """Whether the trial fails in this way. A small output may fit several patterns, and any will do."""
+    if trial.result.outcome != signature.outcome:
+        return False
+    if signature.pattern is None:
+        return signature.cause in (None, cause_of(trial.result))
+    found = patterns_of(trial)
+    if signature.pattern.name == names.UNNAMED:
+        return bool(found) and found[0].name not in names.SPECIAL
+    return any(map(signature.pattern.matches, found))
 
 
 def pattern_of(trial: Trial) -> Pattern | None:

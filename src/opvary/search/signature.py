@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from opvary.result.cause import Cause
+
 GAIN, OFFSET, SATURATION = "gain", "offset", "saturation"
 EDGE, ONE_TILE, ONE_CHANNEL = "edge tiles", "one tile", "one channel"
 TRANSPOSED, SHIFTED, REARRANGED = "transposed", "shifted", "rearranged"
@@ -33,6 +35,30 @@ class Pattern:
             return self.name
         digits = 6 if self.name == GAIN and f"{self.amount:.3g}" == "1" else 3
         return f"{self.name} {self.amount:.{digits}g}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """One failure's identity. It names no op, since one fault may strike several."""
+
+    outcome: str
+    cause: Cause | None = None  # where there are no values to compare
+    pattern: Pattern | None = None  # where there are
+
+    def matches(self, other: Signature) -> bool:
+        if self.pattern and other.pattern:
+            return self.outcome == other.outcome and self.pattern.matches(other.pattern)
+        return self == other
+
+    def __str__(self) -> str:
+        return str(self.pattern or self.cause or "") or self.outcome
+
+
+def subject_of(op: str) -> str:
+    """The same for the spellings that one kernel serves: plain, in place and `out`."""
+    name, _, overload = op.rpartition(".")
+    name = name if name.endswith("__") else name.removesuffix("_")
+    return f"{name}.{'default' if overload == 'out' else overload.removesuffix('_out')}"
 
 
 def ranked(fits: Iterable[tuple[Pattern, bool]], otherwise: Pattern) -> list[Pattern]:

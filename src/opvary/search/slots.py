@@ -1,4 +1,4 @@
-"""The places in a variation that hold a size. Nothing here imports torch."""
+"""The places in a variation that hold a size. Importing this loads no torch."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class Slot(NamedTuple):
 
 def slots_of(variation: Variation) -> dict[Slot, int]:
     """Every positive size, tensors' first."""
+    from opvary.ops import record_of
+
     shapes: dict[tuple[str, int | None], Any] = {}
     for name, value in variation.args.items():
         for place, item in enumerate(value) if isinstance(value, list) else [(None, value)]:
@@ -49,7 +51,7 @@ def slots_of(variation: Variation) -> dict[Slot, int]:
         for (name, place), shape in shapes.items()
         for dim, size in enumerate(shape)
     }
-    counts = (*_COUNT_ARGUMENTS, "end") if variation.name == "arange" else _COUNT_ARGUMENTS
+    counts = (*_COUNT_ARGUMENTS, *record_of(variation.op).counts)
     slots |= {Slot(name, None, 0, 0): variation.args[name] for name in counts if name in variation.args}
     return {slot: size for slot, size in slots.items() if type(size) is int and size > 0}
 
