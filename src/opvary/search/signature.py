@@ -55,10 +55,9 @@ class Signature:
 
 
 def subject_of(op: str) -> str:
-    """The same for the spellings that one kernel serves: plain, in place and `out`."""
-    name, _, overload = op.rpartition(".")
-    name = name if name.endswith("__") else name.removesuffix("_")
-    return f"{name}.{'default' if overload == 'out' else overload.removesuffix('_out')}"
+    """The same for an op's overloads and its in-place spelling, which one kernel mostly serves."""
+    name = op if op.startswith("ttnn.") else op.rpartition(".")[0]
+    return name if name.endswith("__") else name.removesuffix("_")
 
 
 def ranked(fits: Iterable[tuple[Pattern, bool]], otherwise: Pattern) -> list[Pattern]:
