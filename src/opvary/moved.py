@@ -31,6 +31,7 @@ MOVED = {
     **{f"reports.{name}": f"reports.regressions.{name}" for name in ("diff_text", "history", "history_text")},
     #
     "triage.ladder": "bringup.ladder",
+    "triage.probing": "triage.features",
     "triage.repro": "repro",
     "triage.selftest": "selftest",
     #

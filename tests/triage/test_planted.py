@@ -16,11 +16,11 @@ from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
 from opvary.search.shrink import fails_like, shrink
-from opvary.triage.findings import Finding
+from opvary.triage.features import measured_features
+from opvary.triage.findings import Explanation
 from opvary.triage.grouping import Evidence, grouped
 from opvary.triage.investigation import investigate
 from opvary.triage.precision import precision_or_bug, second_opinion
-from opvary.triage.probing import measured_features
 from opvary.triage.symptoms import Failure
 
 PLANTED = Path(__file__).with_name("planted")
@@ -135,7 +135,7 @@ def test_a_boundary_of_two_conditions(runner):
     results = [runner.attempt(case).result for case in cases]
     evidence = Evidence(results, lambda result: measured_features(result.variation()))
     (group,) = grouped([Failure.stored(it) for it in results if it.outcome == "wrong"], evidence)
-    finding = Finding.stored(group, evidence, 0)
+    finding = Explanation.stored(group, evidence, 0)
     investigate(finding, evidence, runner, 80, None)
     assert sorted(map(str, finding.rule.conditions)) == ["channels (dimension 1) above 512", "stride is 2"]
     assert "Confirmed" in finding.facts["Boundary"]

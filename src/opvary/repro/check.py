@@ -49,7 +49,7 @@ def check_for(trial: Trial, min_pcc: float | None = None) -> Check:
         raise Unrecordable("the fault is in the number of outputs that the kernel returns")
     got, exact, dtype = outputs[position], reference.values[position], reference.dtypes[position]
     assert exact is not None and dtype is not None
-    if "has dtype" in trial.result.message:
+    if trial.result.has("dtype"):
         return _form_check(position, got, exact.to(dtype))
     expected = exact.to(dtype).double()
     for test in _tests(trial, got.double(), expected, min_pcc):
@@ -136,13 +136,14 @@ def _answer(trial: Trial, reference: Reference, position: int, expected: torch.T
         if name not in given and parameter.has_default:
             is_keyword = True
         else:
-            arguments.append(f"{name}=" * (is_keyword or parameter.keyword_only) + source(name, value))
+            text = source(name, value)
+            arguments.append(f"{name}={text}" if is_keyword or parameter.keyword_only else text)
     called = f"torch.ops.{call.schema.op}({', '.join(arguments)})"
     rounding = f".to({reference.dtypes[position]}).double()" if is_wide else ".double()"
     if call.schema.op.startswith(("aten.", "prims.")):
         returned = evaluated(called, **variables)
         if isinstance(returned, torch.Tensor | list | tuple) and position < len(flat_outputs(returned)):
-            answer = called + f"[{position}]" * (not isinstance(returned, torch.Tensor)) + rounding
+            answer = (called if isinstance(returned, torch.Tensor) else f"{called}[{position}]") + rounding
             again = evaluated(answer, **variables)
             if reference.kind == "random" or torch.allclose(again, expected, equal_nan=True):
                 return answer

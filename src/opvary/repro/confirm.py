@@ -21,6 +21,7 @@ from opvary.result.cause import masked
 from opvary.runner import boards
 from opvary.runner.options import RunOptions
 from opvary.runner.worker.failures import reason_of
+from opvary.search.errors import death_of, said_by
 from opvary.targets.environment import environment
 from opvary.targets.kernel_cache import CacheSlot
 
@@ -53,7 +54,7 @@ class Ending:
 
     def is_like(self, result: Result, expected: str) -> bool:
         """`expected` is what the script's check says of the kernel's own output."""
-        said, message = masked(self.said), masked(result.message.partition("\n")[0])
+        said = masked(self.said)
         if not self.status:
             return False
         if result.outcome in ("wrong", "imprecise"):
@@ -61,9 +62,9 @@ class Ending:
         if result.outcome == "hang":
             return said == "it hung"
         if result.outcome == "crash":
-            how = re.search(r"died of \w+|exited with status|(?<=the simulator stopped: )\w+", message)
-            return how is not None and how[0] in said
-        return message[:_COMPARED] in said
+            return (death := death_of(result)) is not None and death in said
+        words = masked(said_by(result).partition("\n")[0])[:_COMPARED]
+        return bool(words) and words in said
 
 
 def run_script(path: Path, options: RunOptions, result: Result, timeout: float) -> Ending:
@@ -88,7 +89,7 @@ def run_script(path: Path, options: RunOptions, result: Result, timeout: float) 
         finally:
             with suppress(OSError):  # with its compilers
                 os.killpg(process.pid, signal.SIGKILL)
-        ending = Ending(process.wait(), log.read_text(errors="replace") + "\nTimeout (" * is_stuck)
+        ending = Ending(process.wait(), log.read_text(errors="replace") + ("\nTimeout (" if is_stuck else ""))
         is_wedged = ending.said == "it hung" or ending.status < 0
         if is_wedged and result.board and not options.no_reset and (problem := boards.reset(result.board)):
             print(f"opvary: the script stopped the board, and a reset failed: {problem}", file=sys.stderr)

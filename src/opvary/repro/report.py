@@ -12,6 +12,7 @@ from opvary.result import Result, RunInfo
 from opvary.runner.trial import Trial
 from opvary.search.patterns import pattern_of
 from opvary.search.signature import UNNAMED
+from opvary.words import some
 
 _TYPES = {"wrong": "Wrong results", "imprecise": "Wrong results", "crash": "Crash", "hang": "Hang"}
 _VERBS = {
@@ -39,7 +40,7 @@ def bug_report(
     named = f": {pattern}" if pattern and pattern.name != UNNAMED else ""
     subject = calls[0] if len(calls) == 1 else f"{variation.name} ({', '.join(calls[:_MAX_LISTED])})"
     is_values = result.outcome in ("wrong", "imprecise")
-    models = ", ".join(result.models[:_MAX_LISTED]) + ", ..." * (len(result.models) > _MAX_LISTED)
+    models = some(result.models, _MAX_LISTED)
     frequency = "It failed in opvary's worker, and again in the script's own process."
     if not confirmed:
         frequency = f"NOT CONFIRMED. It failed in opvary's worker, but the script ended otherwise: {said}"

@@ -90,7 +90,7 @@ def write_script(
     ]
     body = "\n\n".join("\n".join(part) for part in parts if part)
     imports, helpers = helpers_for(body)
-    imports = ["import faulthandler"] * (result.outcome == "hang") + imports
+    imports = ["import faulthandler", *imports] if result.outcome == "hang" else imports
     head = [_header(trial, options, info), "\n".join(imports), "import torch\nimport ttnn"]
     gap = "\n\n\n" if helpers else "\n\n"
     text = gap.join(["\n\n".join(filter(None, head)), *helpers, body]) + "\n"

@@ -84,8 +84,8 @@ def _lists(value: list[int], rank: int, is_dim: bool) -> Iterator[list[int]]:
         yield from ([-2, -1], [0, -1], list(range(rank)), value[::-1], value[1:] + value[:1])
         yield value[:-2] + value[-2:][::-1]
     elif value:
+        yield from ([item + step for item in value] for step in (1, -1, 2))
         for step in (1, -1, 2):
-            yield [item + step for item in value]
             yield [*value[:-1], value[-1] + step]
             yield [value[0] + step, *value[1:]]
         yield from ([number] * len(value) for number in (0, 1, 2, 3))

@@ -63,7 +63,7 @@ class Bench:
         """`fresh` asks for a new worker. With `key`, the inputs are those of that id: that costs no attempt."""
         if self.left <= 0:
             raise Spent
-        if fresh and self.history:
+        if fresh and (self.history or not self.outcomes):  # others may have used the worker before
             self.renew()
         trial = self.runner.attempt(variation, key=key)
         result = trial.result

@@ -16,12 +16,15 @@ from opvary.inputs.acceptance import Acceptance
 from opvary.ops import canonical, find_op, record_of, schema_of
 from opvary.ops.constraints import is_consistent, repaired
 from opvary.runner.trial import Trial
+from opvary.search.arguments import alternatives
 from opvary.search.slots import Slot, reshaped, slots_of, with_sizes
 from opvary.variation import Invalid, Settings, TensorSpec, Values, Variation, from_number, tensors_in
 
 _MAX_TIE_TRIES = 64
 _PLAIN_ARGUMENTS = {"stride": 1, "dilation": 1, "padding": 0, "output_padding": 0}
 _DIM_ARGUMENTS = ("dim", "dims", "dim0", "dim1")
+_FREE_BULK = 2**16  # a neighbour may be this large, or four times the case that it comes from
+_OTHER_FLOAT = {"bfloat16": "float32", "float32": "bfloat16", "bfloat8_b": "bfloat16", "float16": "float32"}
 _refusal = Acceptance()
 
 
@@ -125,6 +128,23 @@ def _fits(variation: Variation) -> bool:
     except Exception as error:  # with no meta form, only the call with values can tell
         return isinstance(error, NotImplementedError) or "meta" in str(error).lower()
     return any(output is not None and output.numel() for output in outputs)
+
+
+def neighbours(variation: Variation) -> Iterator[Variation | None]:
+    """Cases that differ from this one in one respect; None for each that torch refuses."""
+    own = bulk(variation)
+    for size in sizes(variation):
+        value = size.of(variation)
+        whole = -(-value // 32) * 32
+        for other in dict.fromkeys(
+            (whole, whole + 1, whole + 16, whole + 32, value // 2, 2 * value, 1, 32, 50)
+        ):
+            if 0 < other != value and own * other <= max(_FREE_BULK, 4 * own) * value:
+                yield resized(variation, {size: other})
+    yield from (simple for _, simple in simpler(variation))
+    yield each_tensor(variation, lambda it: replace(it, dtype=_OTHER_FLOAT.get(it.dtype, it.dtype)))
+    for name, values in alternatives(variation).items():
+        yield from (with_args(variation, **{name: value}) for value in values[:2])
 
 
 def simpler(variation: Variation) -> Iterator[tuple[str, Variation]]:

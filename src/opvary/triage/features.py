@@ -1,4 +1,4 @@
-"""The properties of a case by which a boundary may be drawn. Nothing here imports torch."""
+"""The properties of a case by which a boundary may be drawn. Importing this loads no torch."""
 
 from __future__ import annotations
 
@@ -52,6 +52,17 @@ def features_of(
     found.update({Feature(name, False, 0.1): value for name, value in variation.settings.to_json().items()})
     found[Feature("an earlier call")] = variation.before is not None
     return found
+
+
+def measured_features(variation: Variation, board: str | None = None) -> Features:
+    """With the output's shape, which takes torch."""
+    from opvary.inputs import build_meta
+
+    try:
+        output = next(tuple(it.shape) for it in build_meta(variation).outputs() if it is not None)
+    except Exception:  # it depends on the values, or the op is not defined here
+        output = None
+    return features_of(variation, output, board)
 
 
 def _of_shape(shape: tuple[int, ...], owner: str, obscurity: float) -> Iterator[tuple[Feature, int]]:

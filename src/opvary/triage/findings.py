@@ -21,7 +21,7 @@ _MAX_OPS = 4
 
 
 @dataclass
-class Finding:
+class Explanation:
     """A group, and what has been learnt about it."""
 
     group: Group
@@ -31,7 +31,7 @@ class Finding:
     smallest: Variation | None = None
 
     @classmethod
-    def stored(cls, group: Group, evidence: Evidence, boards: int) -> Finding:
+    def stored(cls, group: Group, evidence: Evidence, boards: int) -> Explanation:
         """What the run alone says. `boards` is how many it used."""
         results = group.results
         facts = {"Example": f"{results[0].id}: {wording.first_line(results[0].message, 400)}"}
@@ -54,10 +54,10 @@ class Finding:
     @property
     def title(self) -> str:
         group = self.group
-        ops = wording.some(dict.fromkeys(op.split(".")[1] if "." in op else op for op in group.ops), 3)
+        ops = wording.some((it.split(".", 1)[-1] for it in group.subjects), 3)
         if group.unsteady == "board":
             return f"board {group.results[0].board} fails where another does not: {ops}"
-        title = f"{ops}: {group.pattern or str(group.cause) or group.outcome}"
+        title = f"{ops}: {group.signature}"
         if group.unsteady:
             return f"{title}, {_UNSTEADY[group.unsteady]}"
         return f"{title}; {self.rule}" if self.rule and self.rule.conditions else title
@@ -74,6 +74,9 @@ class Finding:
             list(self.facts.items()),
             self.heat,
         )
+
+
+Finding = Explanation  # its released name
 
 
 def _stored_boundary(group: Group, evidence: Evidence, rule: Rule | None) -> str | None:

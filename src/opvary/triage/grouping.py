@@ -9,9 +9,9 @@ from functools import reduce
 from statistics import median
 
 from opvary.result import Result
-from opvary.result.cause import Cause, cause_of
+from opvary.result.cause import cause_of
 from opvary.search import signature as names
-from opvary.search.signature import Pattern
+from opvary.search.signature import Pattern, Signature, subject_of
 from opvary.triage.features import ELEMENTS, OUTPUT_ELEMENTS, Features
 from opvary.triage.rules import Rule, is_telling, rules_for
 from opvary.triage.symptoms import Failure
@@ -32,8 +32,7 @@ _SPECIFIC = (
 @dataclass
 class Group:
     failures: list[Failure]
-    pattern: Pattern | None = None  # None where there are no values to compare; then the cause says why
-    cause: Cause | None = None
+    signature: Signature
     unsteady: str | None = None
 
     @property
@@ -42,7 +41,15 @@ class Group:
 
     @property
     def outcome(self) -> str:
-        return Counter(result.outcome for result in self.results).most_common(1)[0][0]
+        return self.signature.outcome
+
+    @property
+    def pattern(self) -> Pattern | None:
+        return self.signature.pattern
+
+    @property
+    def subjects(self) -> list[str]:
+        return list(dict.fromkeys(map(subject_of, self.ops)))
 
     @property
     def ops(self) -> list[str]:
@@ -75,7 +82,7 @@ class Evidence:
         self._passed: dict[str, list[Result]] = defaultdict(list)
         for result in results:
             if result.outcome in ("pass", "imprecise", "accepted"):
-                self._passed[result.op].append(result)
+                self._passed[subject_of(result.op)].append(result)
 
     def features(self, result: Result) -> Features:
         if result.id not in self._features:
@@ -86,7 +93,7 @@ class Evidence:
         return _thinned(group.results)
 
     def passing(self, group: Group) -> list[Result]:
-        results = [it for op in group.ops for it in self._passed[op] if it.outcome != group.outcome]
+        results = [it for op in group.subjects for it in self._passed[op] if it.outcome != group.outcome]
         return list(filter(self.proves_a_pass(group), _thinned(results)))
 
     def proves_a_pass(self, group: Group) -> Callable[[Result], bool]:
@@ -137,19 +144,20 @@ def _bucket(failure: Failure) -> tuple[object, ...]:
     if failure.unsteady == "board":
         return "board", result.board
     if failure.patterns:
-        return result.outcome, result.op, failure.unsteady is not None
-    return result.outcome, result.op, cause_of(result)
+        return result.outcome, subject_of(result.op), failure.unsteady is not None
+    return result.outcome, subject_of(result.op), cause_of(result)
 
 
 def _split(bucket: list[Failure], evidence: Evidence) -> Iterator[Group]:
     first = bucket[0]
     if first.unsteady == "board":
-        yield Group(bucket, unsteady="board")
+        commonest = Counter(it.result.outcome for it in bucket).most_common(1)[0][0]
+        yield Group(bucket, Signature(commonest), "board")
     elif not first.patterns:
-        yield Group(bucket, cause=cause_of(first.result))
+        yield Group(bucket, Signature(first.result.outcome, cause_of(first.result)))
     elif first.unsteady:
         kind = "order" if any(it.unsteady == "order" for it in bucket) else "flaky"
-        yield Group(bucket, Pattern(names.UNNAMED), unsteady=kind)
+        yield Group(bucket, Signature(first.result.outcome, None, Pattern(names.UNNAMED)), kind)
     else:
         yield from _with_strays_placed(_with_amounts_joined(_by_pattern(bucket)), evidence)
 
@@ -160,7 +168,7 @@ def _by_pattern(failures: list[Failure]) -> list[Group]:
     while failures:
         best = _widest(failures) or failures[0].patterns[0]
         taken = [failure for failure in failures if failure.fits(best)]
-        groups.append(Group(taken, _typical(best, taken)))
+        groups.append(Group(taken, Signature(taken[0].result.outcome, None, _typical(best, taken))))
         failures = [failure for failure in failures if not failure.fits(best)]
     return groups
 
@@ -195,7 +203,7 @@ def _joined(first: Group, second: Group) -> Group:
         return weight * sum(failure.fits(pattern) for failure in failures)
 
     patterns = (first.pattern, second.pattern, Pattern(first.pattern.name), Pattern(second.pattern.name))
-    return replace(first, failures=failures, pattern=max(patterns, key=share))
+    return Group(failures, replace(first.signature, pattern=max(patterns, key=share)), first.unsteady)
 
 
 def _typical(pattern: Pattern, failures: list[Failure]) -> Pattern:
@@ -242,10 +250,10 @@ def _is_stray(group: Group, main: Group, evidence: Evidence) -> bool:
 
 
 def _have_one_cause(group: Group, piece: Group, evidence: Evidence) -> bool:
-    kinds = [(it.outcome, it.cause, it.unsteady, it.pattern is None) for it in (group, piece)]
-    if kinds[0] != kinds[1] or group.unsteady == "board" or set(group.ops) & set(piece.ops):
+    kinds = [(it.outcome, it.signature.cause, it.unsteady) for it in (group, piece)]
+    if kinds[0] != kinds[1] or group.unsteady == "board" or set(group.subjects) & set(piece.subjects):
         return False
-    if group.cause and group.outcome not in ("crash", "hang", "wrong"):
+    if group.signature.cause and group.outcome not in ("crash", "hang", "wrong"):
         return True  # the message names the cause
     if group.pattern and piece.pattern and not _look_alike(group, piece):
         return False

@@ -11,6 +11,7 @@ from opvary.inputs import on_device_dtypes
 from opvary.runner.options import flags_for
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
+from opvary.search.bench import Bench
 from opvary.variation import Settings, tensors_in
 
 _CURES = (Settings(fidelity="HiFi4"), Settings(fp32_accumulate=True), Settings(approximate=False), HIGHEST)
@@ -25,13 +26,13 @@ _MEANINGS = {  # by the witness: what it means if it fails too, and if it passes
 
 def precision_or_bug(trial: Trial, runner: Runner) -> str:
     """Each try has the inputs of `trial`."""
-    case = trial.result.variation()
+    case, bench = trial.result.variation(), Bench(runner)
     if trial.reference is None or not (trial.verdict and (trial.verdict.budget or not trial.verdict.figures)):
         return "a bug: this op rounds nothing, so no setting can excuse a difference"
     kernel = runner.kernel_for(case.op)
     takes_settings = kernel is not None and kernel.takes_settings
     for cure in _CURES if takes_settings else ():
-        cured = runner.attempt(replace(case, settings=cure.over(case.settings)), key=case.id)
+        cured = bench.attempt(replace(case, settings=cure.over(case.settings)), key=case.id)
         if cured.result.outcome == "pass":
             return f"precision: {flags_for(cure)} mends it"
     tried = (
@@ -42,22 +43,22 @@ def precision_or_bug(trial: Trial, runner: Runner) -> str:
     is_narrow = any(it.dtype in ("bfloat16", "bfloat8_b", "float16") for it in tensors_in(case.args))
     if not is_narrow or runner.options.dtype:
         return f"a bug: {tried}"
-    wide = runner.attempt(on_device_dtypes(case, "float32"), key=case.id).result
+    wide = bench.attempt(on_device_dtypes(case, "float32"), key=case.id).result
     if wide.outcome == "pass":
         return f"precision, or a bug in the narrow dtype alone: {tried}, but it passes with --dtype float32"
-    return f"a bug: {tried}, and in float32 it is {wide.outcome}{' too' * (wide.outcome == 'wrong')}"
+    return f"a bug: {tried}, and in float32 it is {'wrong too' if wide.outcome == 'wrong' else wide.outcome}"
 
 
 def second_opinion(trial: Trial, witness: Runner, is_alike: Callable[[Trial], bool]) -> str:
     try:
-        other = witness.attempt(trial.result.variation())
+        other = Bench(witness).attempt(trial.result.variation())
     except UserError as error:
         return f"it cannot run: {error}"
     agrees, disagrees = _MEANINGS[witness.options.target]
     result = other.result
     if is_alike(other):
         same_bits = result.output_digest is not None and result.output_digest == trial.result.output_digest
-        return f"{result.outcome}{', bit for bit' * same_bits}: {agrees}"
+        return f"{result.outcome}, bit for bit: {agrees}" if same_bits else f"{result.outcome}: {agrees}"
     if result.outcome in ("pass", "imprecise"):
         return f"{result.outcome}: {disagrees}"
     return f"{result.outcome}, which says nothing either way"

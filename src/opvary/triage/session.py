@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import fields, replace
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from opvary.errors import UserError
 from opvary.result import FAILING, SKIPPING, Result, Run
 from opvary.runner.options import RunOptions
 from opvary.targets import TARGETS
 from opvary.targets.choice import obstacle
-from opvary.triage.features import Features, features_of
-from opvary.triage.findings import Finding
+from opvary.triage.features import Features, features_of, measured_features
+from opvary.triage.findings import Explanation
 from opvary.triage.grouping import Evidence, grouped
 from opvary.triage.symptoms import Failure
 from opvary.variation import Invalid, Variation
 
 _WITNESSES = {"card": "sim", "sim": "model"}
-_INHERITED = """arch seed observed dtype fidelity fp32_accumulate no_approximate min_pcc compile repeat max_elements
-    watcher kernels load""".split()  # noqa: SIM905
 
 
 def failures_of(run: Run, *, strict: bool = False) -> list[Failure]:
@@ -32,20 +27,7 @@ def failures_of(run: Run, *, strict: bool = False) -> list[Failure]:
     return [Failure.stored(result) for result in run.results if result.outcome in outcomes]
 
 
-def options_for(run: Run, given: dict[str, Any]) -> RunOptions:
-    """The run's own target and options, under those `given` on the command line."""
-    stored = run.info.options
-    own = {name: stored[name] for name in _INHERITED if stored.get(name) is not None}
-    if isinstance(params := stored.get("device_params"), dict):
-        own["device_param"] = [f"{key}={value}" for key, value in params.items()]
-    params = own.get("device_param", [])
-    names = {field.name for field in fields(RunOptions)}
-    own |= {name: it for name, it in given.items() if name in names and it is not None and it is not False}
-    own["device_param"] = [*params, *(given.get("device_param") or ())]
-    try:
-        return msgspec.convert({"target": run.info.target, **own}, RunOptions)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{run.path}: the options in run.json cannot be used: {error}") from None
+options_for = RunOptions.restored  # its released name
 
 
 def why_no_device(options: RunOptions) -> str | None:
@@ -58,7 +40,7 @@ def why_no_device(options: RunOptions) -> str | None:
     return obstacle(options.target, options.arch)
 
 
-def stored_findings(run: Run, failures: list[Failure]) -> list[Finding]:
+def stored_findings(run: Run, failures: list[Failure]) -> list[Explanation]:
     return _findings(run, failures, Evidence(run.results, _describer(run, features_of)))
 
 
@@ -69,15 +51,15 @@ def investigated_findings(
     top: int,
     attempts: int,
     seconds: float = math.inf,
-    on_start: Callable[[int, Finding], None] = lambda rank, finding: None,
-) -> Iterator[Finding]:
+    on_start: Callable[[int, Explanation], None] = lambda rank, finding: None,
+) -> Iterator[Explanation]:
     """In rank order, each as soon as it is ready. Only the first `top` are tried on the device.
 
     After Ctrl-C, the rest come with what the run alone says.
     """
     from opvary.runner.runner import Runner
+    from opvary.search.bench import Bench, Stopped
     from opvary.triage.investigation import investigate, observe
-    from opvary.triage.probing import measured_features
 
     with ExitStack() as stack:
         runner = stack.enter_context(Runner(options))
@@ -85,7 +67,8 @@ def investigated_findings(
         if other and not obstacle(other, options.arch) and not options.in_process:
             witness = stack.enter_context(Runner(replace(options, target=other, cards=None, watcher=False)))
         evidence = Evidence(run.results, _describer(run, measured_features))
-        observe(failures, runner)
+        with suppress(Stopped):
+            observe(failures, Bench(runner))
         for rank, finding in enumerate(_findings(run, failures, evidence)):
             if rank < top and finding.group.outcome not in ("no_kernel", "incomplete", "not_run"):
                 try:
@@ -93,16 +76,16 @@ def investigated_findings(
                     investigate(finding, evidence, runner, attempts, witness, seconds)
                 except KeyboardInterrupt:
                     finding.facts["Cut short"], top = "it was interrupted", 0
-                except UserError:
-                    raise
+                except (Stopped, UserError) as error:  # the device is lost
+                    finding.facts["Cut short"], top = str(error), 0
                 except Exception as error:  # a fault of ours must cost one group's details, not the rest
                     finding.facts["Cut short"] = f"opvary failed: {type(error).__name__}: {error}"
             yield finding
 
 
-def _findings(run: Run, failures: list[Failure], evidence: Evidence) -> list[Finding]:
+def _findings(run: Run, failures: list[Failure], evidence: Evidence) -> list[Explanation]:
     boards = len({result.board for result in run.results} - {None})
-    return [Finding.stored(group, evidence, boards) for group in grouped(failures, evidence)]
+    return [Explanation.stored(group, evidence, boards) for group in grouped(failures, evidence)]
 
 
 def _describer(run: Run, describe: Callable[..., Features]) -> Callable[[Result], Features]:

@@ -12,7 +12,6 @@ from opvary.search.signature import Pattern
 from opvary.variation import to_number
 from opvary.variation.tensor import is_number
 
-_MISPLACED = "NaN or inf in the wrong place"
 _GAIN_MARGIN = 0.004
 
 
@@ -40,7 +39,7 @@ def _suggested(result: Result) -> Iterator[tuple[Pattern, bool]]:
         float(to_number(value)) if is_number(value := result.worst.get(key, 0)) else 0.0
         for key in ("got", "expected")
     )
-    if _MISPLACED in result.message or not (math.isfinite(got) and math.isfinite(expected)):
+    if result.has("non_finite") or not (math.isfinite(got) and math.isfinite(expected)):
         if math.isnan(expected):
             yield Pattern(names.NAN_TO_INF if math.isinf(got) else names.NAN_LOST), True
         elif math.isnan(got):

@@ -10,17 +10,15 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from opvary.errors import UserError
 from opvary.reports.layout import Terminal, show
-from opvary.result import FAILING, Result, RunInfo, load_run
+from opvary.result import FAILING, Result, load_run
 from opvary.runner.options import RunOptions, add_run_options
 from opvary.variation import Invalid, Variation
 
 _Case = TypeVar("_Case", Result, Variation)
-_TAKEN_OVER = """target arch seed observed dtype fidelity fp32_accumulate no_approximate min_pcc compile
-max_elements watcher kernels load case_timeout""".split()  # noqa: SIM905
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,14 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.output and (args.output.suffix == ".md" or (args.output.exists() and not args.output.is_file())):
         raise UserError(f"{args.output}: name the script's file, as in -o fault.py")
-    variation, outcome = _case(args)
+    variation, options, outcome = _case(args)
     from opvary.repro import NothingToReproduce, reproduce
 
     out = Terminal.for_stdout()
     try:
-        done = reproduce(
-            variation, RunOptions.from_namespace(args), args.output or Path(f"{variation.id}.py")
-        )
+        done = reproduce(variation, options, args.output or Path(f"{variation.id}.py"))
     except NothingToReproduce as reason:
         out.line(f"{variation.id} is not reproduced: {reason}", "warn")
         show(out.text())
@@ -67,22 +63,22 @@ def run(args: argparse.Namespace) -> int:
     return int(not (done.confirmed and is_same))
 
 
-def _case(args: argparse.Namespace) -> tuple[Variation, str | None]:
-    """The variation, and its outcome in the run. The run's options are filled into `args`."""
+def _case(args: argparse.Namespace) -> tuple[Variation, RunOptions, str | None]:
+    """With its outcome in the run, if there is a run."""
     if args.run.is_file() and args.run.name not in ("run.json", "results.jsonl"):
         from opvary.formats.variation_file import load_variations
         from opvary.ops import load_definitions
 
-        for source in RunOptions.from_namespace(args).definitions:
+        options = RunOptions.from_namespace(args)
+        for source in options.definitions:
             load_definitions(source)
-        return replace(_chosen(load_variations([args.run]), args), models={}), None
+        return replace(_chosen(load_variations([args.run]), args), models={}), options, None
     stored = load_run(args.run)
     result = _chosen(stored.results, args)
     if result.outcome not in (FAILING | {"imprecise"}) - {"error"}:
         raise UserError(f"{result.id}: its outcome is {result.outcome}, so there is no fault to reproduce")
-    _take_over(stored.info, args)
     try:
-        return result.variation(), result.outcome
+        return result.variation(), RunOptions.restored(stored, vars(args)), result.outcome
     except Invalid as error:
         raise UserError(f"{args.run}: {result.id}: {error}") from None
 
@@ -99,27 +95,3 @@ def _chosen(cases: list[_Case], args: argparse.Namespace) -> _Case:
     if not found:
         raise UserError(f"{args.run}: no case has the id {args.id!r}")
     return found[0]
-
-
-def _take_over(info: RunInfo, args: argparse.Namespace) -> None:
-    stored: dict[str, Any] = {**info.invocation, **info.options, "target": info.target}
-    params = stored.get("device_params")
-    taken = {name: stored[name] for name in _TAKEN_OVER if stored.get(name) is not None}
-    if isinstance(params, dict):
-        taken["device_param"] = [f"{name}={value}" for name, value in params.items()]
-    parser = argparse.ArgumentParser(exit_on_error=False)
-    add_run_options(parser.add_argument)
-    words = [
-        f"--{name.replace('_', '-')}" + ("" if item is True else f"={item}")
-        for name, value in taken.items()
-        for item in (value if isinstance(value, list) else [value])
-        if item is not False
-    ]
-    try:  # as if they were typed, so that they are checked
-        old = vars(parser.parse_args(words))
-    except argparse.ArgumentError as error:
-        raise UserError(f"{args.run}: the run's options: {error}") from None
-    args.device_param = (old.pop("device_param") or []) + (args.device_param or [])
-    for name, value in old.items():
-        if getattr(args, name) is None or getattr(args, name) is False:
-            setattr(args, name, value)

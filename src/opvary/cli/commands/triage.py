@@ -13,11 +13,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opvary.runner.options import add_run_options, count, seconds
+from opvary.runner.options import RunOptions, add_run_options, count, seconds
 
 if TYPE_CHECKING:
     from opvary.result import Run
-    from opvary.triage.findings import Finding
+    from opvary.triage.findings import Explanation
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if findings else 0
 
 
-def _findings(stored: Run, args: argparse.Namespace) -> tuple[str, Iterable[Finding]]:
+def _findings(stored: Run, args: argparse.Namespace) -> tuple[str, Iterable[Explanation]]:
     """A line on how they are found, and the findings."""
     from opvary.reports.layout import printable
     from opvary.triage import session
@@ -96,13 +96,13 @@ def _findings(stored: Run, args: argparse.Namespace) -> tuple[str, Iterable[Find
         return "No case failed.", []
     if args.no_device:
         return "Grouped from the stored results alone.", session.stored_findings(stored, failures)
-    options = session.options_for(stored, vars(args))
+    options = RunOptions.restored(stored, vars(args))
     # What was asked for by name is never replaced.
     if not (args.target or args.kernels or args.load) and (reason := session.why_no_device(options)):
         return f"Grouped from the stored results alone: {reason}.", session.stored_findings(stored, failures)
     code = "".join(f", with {source}" for source in (*options.kernels, *options.load))
 
-    def announce(rank: int, finding: Finding) -> None:
+    def announce(rank: int, finding: Explanation) -> None:
         if options.target != "model":  # there a group takes seconds
             line = f"Searching for up to {args.budget:g} s around group {rank}: {finding.title}"
             print(printable(line), file=sys.stderr, flush=True)
@@ -112,7 +112,7 @@ def _findings(stored: Run, args: argparse.Namespace) -> tuple[str, Iterable[Find
     return f"Trying the failures again on {options.target}{code}.", findings
 
 
-def _save_smallest(findings: list[Finding], path: Path) -> None:
+def _save_smallest(findings: list[Explanation], path: Path) -> None:
     from opvary.formats.variation_file import VariationFile
 
     cases = [
