@@ -15,11 +15,12 @@ from opvary.result import RunWriter, load_run
 from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
+from opvary.search.bench import Bench
 from opvary.search.shrink import fails_like, shrink
 from opvary.triage.features import measured_features
 from opvary.triage.findings import Explanation
 from opvary.triage.grouping import Evidence, grouped
-from opvary.triage.investigation import investigate
+from opvary.triage.investigation import investigate, observe
 from opvary.triage.precision import precision_or_bug, second_opinion
 from opvary.triage.symptoms import Failure
 
@@ -40,6 +41,9 @@ def variations():
         *_, height, width = shape()
         yield call("mm", self=tensor(height, width), mat2=tensor(width, draw.choice((10, 64))))
     yield from (call("neg", self=tensor(*large)) for large in ((300, 300), (4, 256, 128)))
+    # As in real models: the in-place spellings are narrow, and never pass.
+    yield from (call(op, self=tensor(1, 8, side, side)) for op in ("relu_", "silu_") for side in (7, 14, 38))
+    yield from (call("sigmoid_", self=tensor(1, 8, side, side)) for side in (1, 20))
     yield call("rsqrt", self=tensor(1, 100_000))
     yield from (call("leaky_relu", self=tensor(40, 64), negative_slope=slope) for slope in (0.1, 0.2))
 
@@ -52,22 +56,21 @@ def runner():
 
 @pytest.fixture(scope="module")
 def run(runner, tmp_path_factory):
-    writer = RunWriter(tmp_path_factory.mktemp("planted"), describe_run(runner.options))
-    for case in {it.id: it for it in variations()}.values():
-        models = {"net": 1, "other": 2} if case.name == "neg" else {"net": 1}
-        # A retry takes a fresh worker, and only the stale scalar needs one.
-        how = runner.run if case.name == "leaky_relu" else runner.attempt
-        writer.append(how(replace(case, models=models)).result)
-    writer.info.finished = True
-    writer.save_info()
-    writer.close()
+    with RunWriter(tmp_path_factory.mktemp("planted"), describe_run(runner.options)) as writer:
+        for case in {it.id: it for it in variations()}.values():
+            models = {"net": 1, "other": 2} if case.name == "neg" else {"net": 1}
+            # A retry takes a fresh worker, and only the stale scalar needs one.
+            how = runner.run if case.name == "leaky_relu" else runner.attempt
+            writer.append(how(replace(case, models=models)).result)
     return writer.folder
 
 
 def triaged(run, *options):
     assert main(["triage", str(run), *options]) == 1
     groups = json.loads((run / "triage.json").read_text())["groups"]
-    by_ops = {" ".join(sorted(op.split(".")[1] for op in group["ops"])): group for group in groups}
+    by_ops = {
+        " ".join(sorted({op.split(".")[1].rstrip("_") for op in group["ops"]})): group for group in groups
+    }
     assert sorted(by_ops) == ["_softmax", "leaky_relu", "mm sigmoid", "neg rsqrt", "relu silu"]
     assert len(groups) == 5
     return {ops: group | dict(group["facts"]) for ops, group in by_ops.items()}
@@ -111,6 +114,33 @@ def test_each_fault_is_explained(run, runner, capsys):
             runner.device.renew()
         assert runner.attempt(case).result.outcome in ("wrong", "crash")
         assert case.name in ("neg", "rsqrt") or case.args["self"].numel <= 64
+
+
+@pytest.mark.parametrize(
+    "widths",
+    [
+        {"relu": (38, 75, 19), "relu_": (7, 14, 28), "silu": (10, 20, 64)},
+        {"relu": (3, 5, 10, 19), "relu_": (56,), "silu": (40, 32, 64)},
+        {"relu": (38, 64), "relu_": (7, 14, 28), "silu_": (14,)},
+    ],
+)
+def test_a_zeroed_last_tile_is_one_group_however_few_the_cases(runner, widths):
+    cases = [call(op, self=tensor(1, 4, it, it)) for op, sides in widths.items() for it in sides]
+    results = [runner.attempt(case).result for case in cases]
+    failures = [Failure.stored(it) for it in results if it.outcome == "wrong"]
+    observe(failures, Bench(runner))
+    (group,) = grouped(failures, Evidence(results, lambda result: measured_features(result.variation())))
+    assert (str(group.signature), group.subjects) == ("edge tiles", ["aten.relu", "aten.silu"])
+
+
+def test_a_budget_ends_its_block_and_no_outer_one(runner):
+    bench, case = Bench(runner), call("tanh", self=tensor(32, 32))
+    with bench.limited(attempts=5):
+        for inner in (2, 9):
+            with bench.limited(attempts=inner):
+                while True:
+                    bench.attempt(case)
+            assert bench.outcomes == {"pass": min(inner, 5)}
 
 
 def test_a_search_that_has_no_time_confirms_nothing(run):

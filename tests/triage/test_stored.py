@@ -129,6 +129,7 @@ def test_a_clean_run_has_no_groups(tmp_path):
 
 def test_the_runs_options_hold_unless_others_are_given(tmp_path):
     own = {"seed": 7, "fidelity": "LoFi", "fp32_accumulate": True, "device_params": {"l1_small_size": 8}}
+    own["case_timeout"] = 12.5
     run = load_run(tmp_path / stored(tmp_path, [case(1)], options=own))
     options = options_for(run, {"seed": 0, "fidelity": None, "fp32_accumulate": False, "target": None})
     assert (options.target, options.seed, options.fidelity, options.fp32_accumulate) == (
@@ -137,13 +138,25 @@ def test_the_runs_options_hold_unless_others_are_given(tmp_path):
         "LoFi",
         True,
     )
-    assert options.device_params == {"l1_small_size": 8}
+    assert (options.device_params, options.case_timeout) == ({"l1_small_size": 8}, 12.5)
+
+
+def test_triage_and_repro_keep_the_runs_timeout(tmp_path, monkeypatch):
+    def opened(self, options, *_):
+        raise SystemExit(options.case_timeout)
+
+    monkeypatch.setattr("opvary.runner.runner.Runner.__init__", opened)
+    hung = case(1, "hang")
+    run = stored(tmp_path, [hung], "model", invocation={"case_timeout": 12.5})
+    for words in (["triage", run], ["repro", run, hung.id]):
+        with pytest.raises(SystemExit, match=r"12\.5"):
+            main(words)
 
 
 @pytest.mark.parametrize(
     ("result", "options", "said"),
     [
-        (case(1, "crash"), {"seed": "x"}, "the options in run.json"),
+        (case(1, "crash"), {"seed": "x"}, "options in run.json"),
         (case(1, "crash").changed(args={"self": {"shape": "x"}}), {}, "a tensor needs 'dtype'"),
     ],
 )

@@ -266,10 +266,11 @@ def _have_one_cause(group: Group, piece: Group, evidence: Evidence) -> bool:
     simplest = min((len(rule.conditions) for rule in rules if rule), default=None)
     if simplest is not None:
         return joint_rule is not None and len(joint_rule.conditions) <= simplest
-    looks_differ = group.pattern and piece.pattern and group.pattern.name != piece.pattern.name
-    is_specific = group.pattern is None or _is_specific(group.pattern)
-    shares_device_ops = bool(group.device_ops) and group.device_ops == piece.device_ops
-    if not looks_differ and (is_specific or shares_device_ops):
+    looks = [it.pattern for it in (group, piece) if it.pattern]
+    if len({it.name for it in looks}) > 1:  # a narrow output of zeros is also a lost last tile
+        if any(_is_specific(it) and joint.share(it) == 1 for it in looks):
+            return joint_rule is not None
+    elif all(map(_is_specific, looks)) or (group.device_ops and group.device_ops == piece.device_ops):
         return True
     # Where an op never passes, a rule would only tell its cases from those of the other op.
     return all(map(evidence.passing, (group, piece))) and evidence.rule(joint, telling=True) is not None

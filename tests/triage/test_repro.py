@@ -4,7 +4,6 @@ import ast
 import re
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from harness import ROOT, call, convolution, save_kernels, save_variations, tensor
@@ -23,7 +22,7 @@ from opvary.runner.runner import Runner
 from opvary.runner.worker.script_source import same_bits
 from opvary.targets import model
 
-PLANTED = str(Path(__file__).parent / "planted")
+PLANTED = str(ROOT / "tests" / "explore" / "planted")
 OPTIONS = RunOptions(target="model", kernels=(PLANTED,))
 PADDED = call("sum.dim_IntList", self=tensor(5, 40, padding=100), dim=[-1])
 
@@ -174,10 +173,9 @@ def test_only_the_same_failure_confirms(outcome, message, alike, unlike):
 
 
 def stored_run(folder, *results, **options):
-    writer = RunWriter(folder, RunInfo(target="model", options={**OPTIONS.deciding(), **options}))
-    for result in results:
-        writer.append(result)
-    writer.close()
+    with RunWriter(folder, RunInfo(target="model", options={**OPTIONS.deciding(), **options})) as writer:
+        for result in results:
+            writer.append(result)
     return str(folder)
 
 
