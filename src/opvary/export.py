@@ -1,7 +1,5 @@
 """Variations or a run, in the formats of other tools. This loads torch."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +11,7 @@ from opvary.formats.op_list import OpList
 from opvary.formats.op_names import out_form
 from opvary.formats.recognise import calls_by_op
 from opvary.formats.table_writers import PageRow, StageRow, page_text, stage_table_text
+from opvary.groups import grouped
 from opvary.ops import functional_form
 from opvary.reports import coverage, score, wording
 from opvary.result import FAILING, RIGHT, Result, Run
@@ -46,14 +45,10 @@ class Source:
 def input_variations(source: Source) -> str:
     if source.run is None:
         rows = [_recorded(variation) for variation in source.variations]
-        scores: dict[str, score.Score] = {}
-        for row in rows:
-            entry = scores.setdefault(row.variation.op, score.Score(row.variation.op))
-            entry.variations += 1
-            entry.converted += row.status == "Done"
-            entry.removed += row.status == "Removed"
-            entry.fallback += row.status == "Fallback"
-        summary = [scores[op] for op in sorted(scores)]
+        summary = []
+        for op, cases in sorted(grouped(rows, lambda row: row.variation.op).items()):
+            states = Counter(row.status for row in cases)
+            summary.append(score.Score(op, len(cases), states["Done"], states["Removed"], states["Fallback"]))
     else:
         rows = list(map(_measured, source.variations, source.run.results))
         summary = score.by_op(source.run.results)

@@ -1,9 +1,11 @@
 """Reading files as people save them, and writing them without losing the old contents."""
 
 import codecs
+import io
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,15 @@ from opvary.errors import UserError
 
 MAX_FILE_BYTES = 256 * 2**20
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_PIECE = 2**16
+
+
+def _windows_letter(error: Any) -> tuple[str, int]:
+    """A byte that is not UTF-8 is read as Windows reads it, and changes no letter around it."""
+    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
+
+
+codecs.register_error("opvary.windows", _windows_letter)
 
 
 def bundled(name: str) -> Path:
@@ -29,35 +33,21 @@ def bundled(name: str) -> Path:
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     """The file's text with `\\n` line ends, whatever its encoding."""
+    pieces, length = [], 0
     try:
         with open(path, "rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > max_bytes
-            raw = b"" if too_large else file.read(max_bytes + 1)
+            size = os.fstat(file.fileno()).st_size  # a pipe has none, so its length is counted too
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="opvary.windows")
+            while max(size, length) <= max_bytes:
+                if not (piece := text.read(_PIECE)):
+                    return "".join(pieces)
+                if "\0" in piece:
+                    raise UserError(f"{path}: a binary file, not text")
+                pieces.append(piece)
+                length += len(piece)
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}") from None
-    if too_large or len(raw) > max_bytes:
-        raise UserError(f"{path}: too large: the limit is {max_bytes // 2**20} MiB")
-    encoding = _encoding_of(raw)
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise UserError(f"{path}: byte {error.start}: not valid {encoding} text") from None
-        text = raw.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise UserError(f"{path}: a binary file, not text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding_of(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    head = raw[:200]
-    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if high.count(0) > 0.8 * len(high) and 0 not in low:
-            return encoding
-    return "utf-8"
+    raise UserError(f"{path}: too large: the limit is {max_bytes // 2**20} MiB")
 
 
 def parse_json(text: str, source: object) -> Any:
@@ -103,3 +93,14 @@ def write_text(path: Path, text: str) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def files_in(paths: Iterable[Path], pattern: str, kind: str) -> list[Path]:
+    """Each file once. A folder stands for its files that match, but for the hidden ones."""
+    files = []
+    for path in paths:
+        found = sorted(filter(Path.is_file, path.glob(f"[!.]{pattern}"))) if path.is_dir() else [path]
+        if not found:
+            raise UserError(f"{path}: there are no {kind} in this folder")
+        files += found
+    return list({file.resolve(): file for file in files}.values())

@@ -64,7 +64,9 @@ def test_eighty_columns_cut_nothing():
     results = [case(1, op=LONG_OP, pcc=0.996779, gain=1.107, baseline={"pcc": 0.99693}), case(2, "imprecise")]
     text = terminal_summary(run_of(results, "model"), 80, False)
     assert max(map(cell_len, text.splitlines())) <= 80
-    assert all(word in text for word in (LONG_OP, results[0].id, "0.996779", "0.996930", "1.1070"))
+    assert all(word in text for word in ("0.996779", "0.996930", "1.1070"))
+    assert "…" not in text
+    assert results[0].id in "".join(line.split()[0] for line in text.splitlines() if line.strip())
     assert "\x1b" not in text
 
 

@@ -1,10 +1,12 @@
 import json
+import tracemalloc
 from collections import Counter
 
 import pytest
 from harness import SSD, call, tensor
 
 from opvary.errors import UserError
+from opvary.files import MAX_FILE_BYTES, read_text
 from opvary.formats.variation_file import load_variations, read_variation_file
 
 RELU = {"op": "aten.relu.default", "args": {"self": tensor(2, 3)}}
@@ -95,3 +97,21 @@ def test_bad_files_name_the_file_the_entry_and_the_cause(tmp_path, text, words):
         load_variations([tmp_path / "bad.json"])
     for word in ["bad.json", *words]:
         assert word in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("saved", "text"),
+    [
+        ("café ".encode() + b"\xe9 " + "naïve ✅".encode(), "café é naïve ✅"),
+        ("café – 5 €".encode("cp1252"), "café – 5 €"),
+        ("é\r\n".encode() * 50_000, "é\n" * 50_000),
+    ],
+    ids=["one stray byte", "windows", "several pieces"],
+)
+def test_accents_survive(tmp_path, saved, text):
+    (tmp_path / "file").write_bytes(saved)
+    tracemalloc.start()
+    assert read_text(tmp_path / "file") == text
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < MAX_FILE_BYTES / 100

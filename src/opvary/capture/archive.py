@@ -3,8 +3,6 @@
 `torch.export.load` unpickles, which can run any code. This reads only the archive's JSON graph.
 """
 
-from __future__ import annotations
-
 import argparse
 import math
 import operator
@@ -33,19 +31,18 @@ Json = dict[str, Any]
 
 _GRAPH_FILES = ("*models/*.json", "*serialized_exported_program.json")
 _ARITHMETIC = "add sub mul floordiv truediv mod pow neg pos eq ne lt le gt ge and_ or_ getitem"
+_SYMBOLIC = "int float max min not ite"
 _ON_SIZES: dict[str, Any] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
-    **{
-        f"torch.sym_{name}": getattr(torch, f"sym_{name}")
-        for name in ("int", "float", "max", "min", "not", "ite")
-    },
+    **{f"torch.sym_{name}": getattr(torch, f"sym_{name}") for name in _SYMBOLIC.split()},
 }
 _ENUMS: dict[str, Any] = {
     "as_scalar_type": serialize._SERIALIZE_TO_TORCH_DTYPE,
     "as_memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
     "as_layout": serialize._SERIALIZE_TO_TORCH_LAYOUT,
 }
+_LISTS = ("as_tensors", "as_floats", "as_optional_tensors", "as_sym_ints", "as_sym_floats", "as_sym_bools")
 _CHECKS = ("_assert", "_functional_assert", "sym_constrain", "_functional_sym_constrain", "_print")
 _SCHEMA_TYPES = {Hollow: "Tensor", torch.Tensor: "Tensor", torch.dtype: "ScalarType", type(None): "Tensor?"}
 
@@ -87,6 +84,12 @@ def _programs(path: Path) -> list[Json]:
 
 def _only(union: Json) -> tuple[str, Any]:
     return next(iter(union.items()))
+
+
+def _module_of(node: Json) -> str:
+    entry = node["metadata"].get("nn_module_stack", "").split(";")[-1]
+    _key, path, owner, *_ = [*entry.split(","), "", ""]
+    return path or owner.rpartition(".")[2]
 
 
 class _Replay:
@@ -145,10 +148,7 @@ class _Replay:
             raise UserError(
                 f"{self.path}: the graph uses a {value['class_fqn']}, which only unpickling gives"
             )
-        if kind in ("as_tensors", "as_floats", "as_optional_tensors") or (kind[:6], kind[-1]) == (
-            "as_sym",
-            "s",
-        ):
+        if kind in _LISTS:
             return [self._value({kind[:-1]: item}, known) for item in value]
         if kind.startswith(("as_sym", "as_optional")):
             return self._value(value, known)
@@ -170,11 +170,7 @@ class _Replay:
         for argument, value in zip(graph["inputs"], inputs, strict=True):
             self._bind(argument, value, known)
         for node in graph["nodes"]:
-            # The last entry of the stack is "key,path,class".
-            _, path, owner = [*node["metadata"].get("nn_module_stack", "").split(";")[-1].split(","), "", ""][
-                :3
-            ]
-            with self.tracker.inside(path or owner.rpartition(".")[2]):
+            with self.tracker.inside(_module_of(node)):
                 result = self._call(graph, node, [self._value(item["arg"], known) for item in node["inputs"]])
             outputs = node["outputs"]
             single = len(outputs) == 1 and (

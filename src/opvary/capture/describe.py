@@ -1,7 +1,5 @@
 """From a record of calls to a variation, in the dtypes that the model used."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 from typing import Any

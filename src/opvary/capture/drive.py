@@ -1,13 +1,12 @@
 """From a model's name and the options to its variation file."""
 
-from __future__ import annotations
-
 import argparse
 import random
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -43,15 +42,9 @@ def capture_spec(spec: str, options: argparse.Namespace, dtype: str) -> Variatio
         with mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]):
             with explained(spec), _seeded():
                 found = find_function(path, function)
-            request = make_request(spec, options, "own")
-            return capture_source(
-                lambda request: from_function(found, request),
-                request,
-                options,
-                dtype,
-                source=f"{path.name}:{function}",
-                name=f"{path.stem}_{function}",
-            )
+            build, request = partial(from_function, found), make_request(spec, options, "own")
+            source, name = f"{path.name}:{function}", f"{path.stem}_{function}"
+            return capture_source(build, request, options, dtype, source=source, name=name)
     if spec.endswith(".py"):
         raise UserError(f"{spec}: name the function that gives the model, as in {spec}:build")
     if Path(spec).is_file():

@@ -173,8 +173,7 @@ def _infer(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         mode = _fake_mode()
 
         def fake(tensor: torch.Tensor) -> torch.Tensor:
-            meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-            return fake_tensor.FakeTensor(mode, meta, torch.device("cpu"))
+            return fake_tensor.FakeTensor(mode, Layout.of(tensor).meta(), torch.device("cpu"))
 
         fake_args, fake_kwargs = map_tensors(fake, (args, kwargs))
         try:

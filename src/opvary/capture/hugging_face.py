@@ -1,7 +1,5 @@
 """Models from transformers, built from a config. Code in a model's repository is never run."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Sequence
 from functools import partial
@@ -88,14 +86,11 @@ def _config(transformers: Any, request: Request) -> Any:
     else:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **request.settings)
         blank = config
+    fields = inspect.signature(type(blank)).parameters
     for key in request.settings:
-        if not hasattr(blank, key) and not hasattr(blank, f"_{key}") and key not in _fields(blank):
+        if not hasattr(blank, key) and not hasattr(blank, f"_{key}") and key not in fields:
             raise UserError(f"--set {key}: {type(config).__name__} has no such field")
     return config
-
-
-def _fields(config: Any) -> Any:
-    return inspect.signature(type(config)).parameters
 
 
 def _model_class(transformers: Any, config: Any) -> Any:

@@ -1,7 +1,5 @@
 """Which module is making a call, in the forward and in the backward pass."""
 
-from __future__ import annotations
-
 import bisect
 import threading
 import weakref

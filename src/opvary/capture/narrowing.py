@@ -1,7 +1,5 @@
 """Recording floats in one dtype, without making a call invalid."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace

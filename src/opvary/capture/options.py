@@ -1,7 +1,5 @@
 """The capture options of a command line. Nothing here imports torch."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import re

@@ -1,7 +1,6 @@
 """The dispatch mode that sees each call, and what it keeps of one."""
 
-from __future__ import annotations
-
+import os
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
@@ -23,7 +22,7 @@ _NOT_TENSOR_WORK = ("prim", "profiler")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OBSERVED_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _OBSERVED_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_OWN_CODE = (str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parent))
+_OWN_CODE = (f"{Path(torch.__file__).parent}{os.sep}", str(Path(__file__).parent))
 
 
 @dataclass

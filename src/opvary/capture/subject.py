@@ -1,7 +1,5 @@
 """A model that is ready to be called, wherever it came from."""
 
-from __future__ import annotations
-
 import difflib
 import importlib
 import shlex

@@ -1,12 +1,11 @@
 """Keeping a few of many calls that differ only by accident, with the calls of the rest."""
 
-from __future__ import annotations
-
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from opvary.capture.narrowing import elements
+from opvary.groups import grouped
 from opvary.variation import Variation, merge
 
 KEPT = 3
@@ -29,13 +28,9 @@ def without_long_loops(variations: Sequence[Variation], longest: int = KEPT) -> 
 
 def thinned(variations: Sequence[Variation], families: Sequence[Hashable], why: str) -> list[Variation]:
     """Of each family, the smallest, the median and the largest. A family of None is left whole."""
-    members = defaultdict(list)
-    for place, family in enumerate(families):
-        if family is not None:
-            members[family].append(place)
     result = list(variations)
-    for places in members.values():
-        if len(places) <= KEPT:
+    for family, places in grouped(range(len(families)), families.__getitem__).items():
+        if family is None or len(places) <= KEPT:
             continue
         places.sort(key=lambda place: elements(variations[place]))
         step = (len(places) - 1) / (KEPT - 1)

@@ -1,7 +1,5 @@
 """Models from a function in a Python file."""
 
-from __future__ import annotations
-
 import importlib.util
 import inspect
 import sys

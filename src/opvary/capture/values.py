@@ -1,7 +1,5 @@
 """What a variation keeps of a tensor's values: what validity needs, and what was seen."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Models from torchvision and timm."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,11 +1,9 @@
 """The zoo's models. Each is what would follow `opvary capture`, or a function in `zoo_models`."""
 
-from __future__ import annotations
-
 import argparse
 import re
-from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 from opvary.capture import zoo_models
 from opvary.capture.drive import capture_source, capture_spec, make_request
@@ -13,6 +11,7 @@ from opvary.capture.options import add_capture_options
 from opvary.capture.thinning import without_long_loops
 from opvary.capture.user_code import from_function
 from opvary.formats.variation_file import VariationFile
+from opvary.groups import grouped
 
 _TABLE = """
 # Classifiers
@@ -217,16 +216,9 @@ ENTRIES = {_options(line)[1].model_name: line for line in _LINES}
 def capture_entry(name: str) -> VariationFile:
     spec, options = _options(ENTRIES[name])
     if spec.startswith("zoo:"):
-        function = getattr(zoo_models, spec.removeprefix("zoo:"))
+        build = partial(from_function, getattr(zoo_models, spec.removeprefix("zoo:")))
         request = make_request(spec, options, "none")
-        file = capture_source(
-            lambda request: from_function(function, request),
-            request,
-            options,
-            "bfloat16",
-            source=spec,
-            name=name,
-        )
+        file = capture_source(build, request, options, "bfloat16", source=spec, name=name)
     else:
         file = capture_spec(spec, options, "bfloat16")
     variations = without_long_loops(file.variations)
@@ -235,11 +227,8 @@ def capture_entry(name: str) -> VariationFile:
 
 def _by_pattern(modules: dict[str, int]) -> dict[str, int]:
     """`layers.*.mlp` for `layers.0.mlp` and `layers.1.mlp`, which keeps the files small."""
-    groups = defaultdict(list)
-    for name in modules:
-        groups[re.sub(r"\d+", "*", name)].append(name)
     patterns = {}
-    for names in groups.values():
+    for names in grouped(modules, lambda name: re.sub(r"\d+", "*", name)).values():
         columns = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)
         pattern = "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
         patterns[pattern] = sum(modules[name] for name in names)

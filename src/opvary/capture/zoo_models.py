@@ -1,7 +1,5 @@
 """Models of the zoo that no library builds from a name. Each function gives a model and its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any

@@ -1,15 +1,10 @@
 """The output options that `diff` and `history` share."""
 
-from __future__ import annotations
-
 import argparse
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
-
-import msgspec
 
 from opvary.files import write_text
 from opvary.reports.layout import Markdown, Terminal, show
@@ -33,7 +28,7 @@ def deliver(
 ) -> None:
     form = args.form or (args.output and {".md": "markdown", ".json": "json"}.get(args.output.suffix))
     if form == "json":
-        text = _ascii_json(msgspec.json.format(msgspec.json.encode(as_json(subject))).decode()) + "\n"
+        text = json.dumps(as_json(subject), indent=2) + "\n"
     else:
         plain = Terminal(_FILE_WIDTH, False) if args.output else Terminal.for_stdout()
         out = Markdown() if form == "markdown" else plain
@@ -43,8 +38,3 @@ def deliver(
         write_text(args.output, text)
     else:
         show(text)
-
-
-def _ascii_json(text: str) -> str:
-    """So that no terminal's encoding can spoil it."""
-    return re.sub(r"[^\x00-\x7e]+", lambda found: json.dumps(found[0])[1:-1], text)

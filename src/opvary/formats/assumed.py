@@ -1,7 +1,5 @@
 """Dtypes for files that give none: bfloat16, but for what the op requires otherwise."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

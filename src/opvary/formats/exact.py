@@ -5,8 +5,6 @@ variation, a comment below the tables holds the true one. It names the row by th
 as, so it lapses if the row is edited.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections import defaultdict, deque

@@ -1,7 +1,5 @@
 """ExecuTorch's kernel keys: the dtype and dim order of each of a call's tensors. This loads torch."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -61,19 +59,15 @@ def _key(call: Call) -> KernelKey:
             value = torch.empty((), dtype=torch.result_type(like, value), device="meta")
         inputs += _described(value)
     returned = call.run()
-    outputs = [
-        text
-        for value in (returned if isinstance(returned, tuple) else [returned])
-        for text in _described(value)
-    ]
+    results = returned if isinstance(returned, tuple) else [returned]
+    outputs = [text for value in results for text in _described(value)]
     return KernelKey(tuple(inputs), tuple(outputs))
 
 
 def _described(value: Any) -> list[str]:
     """A list gives its first tensor; anything but a tensor gives nothing."""
-    tensors = [
-        item for item in (value if isinstance(value, list) else [value]) if isinstance(item, torch.Tensor)
-    ]
+    items = value if isinstance(value, list) else [value]
+    tensors = [item for item in items if isinstance(item, torch.Tensor)]
     return [f"{_CODES[tensor.dtype]};{','.join(map(str, _dim_order(tensor)))}" for tensor in tensors[:1]]
 
 

@@ -1,7 +1,5 @@
 """The known-failures file: YAML, read as plain text and lists only. docs/regressions.md describes it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field

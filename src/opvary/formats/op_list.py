@@ -3,8 +3,6 @@
 The YAML ones are read as a stream of words, since a pasted one has lost its line ends and indentation.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter
@@ -142,11 +140,9 @@ def read_census_or_list(text: str) -> OpList | None:
     weights: Counter[str] = Counter()
     for name, count in entries:
         weights[dotted(name)] += 1 if count is None else count
-    found = (
-        OpList("op census", dict(weights), "calls")
-        if counted
-        else OpList("list of ops", dict.fromkeys(weights, 1))
-    )
+    found = OpList("op census", dict(weights), "calls")
+    if not counted:
+        found = OpList("list of ops", dict.fromkeys(weights, 1))
     found.written = _written(name for name, _ in entries)
     found.any_overload = {dotted(name) for name, _ in entries if not name.endswith(".default")}
     if stray:

@@ -1,7 +1,5 @@
 """Which spellings name one op, and which names are not tensor ops at all. This loads torch."""
 
-from __future__ import annotations
-
 import re
 from functools import cache
 

@@ -1,7 +1,5 @@
 """Reading operator logs: `Operator: aten.relu.default`, then a `cnt: N, (args, kwargs)` line per call."""
 
-from __future__ import annotations
-
 import ast
 import re
 import warnings
@@ -16,15 +14,13 @@ from opvary.variation import Invalid, TensorSpec, Variation, from_number
 
 _HEADING = re.compile(r"\bOperator ?: ?(\S+)")
 _ROW = re.compile(r"\bcnt ?: ?(?:(\d{1,18}) ?,)?")
-_NAMES: dict[str, Any] = {
+_DTYPES = {
     "b8": "bool",
     "u8": "uint8",
     "bf16": "bfloat16",
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"c{bits}": f"complex{bits}" for bits in (32, 64, 128)},
-    "inf": float("inf"),
-    "nan": float("nan"),
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "int": "int32", "long": "int64"}
 # CUDA saves a norm's statistics in float32. The CPU wants them in the dtype of the norm's parameters.
@@ -100,8 +96,8 @@ def _value(node: ast.expr | None, depth: int = 0) -> Any:
             return value
         case ast.List(elts=items) | ast.Tuple(elts=items) if depth < 2:
             return [_value(item, depth + 1) for item in items]
-        case ast.Name(id=name) if isinstance(_NAMES.get(name), str):
-            return _NAMES[name]
+        case ast.Name(id=name) if name in _DTYPES:
+            return _DTYPES[name]
         case ast.Attribute(value=ast.Name(id="torch"), attr=name):
             return _DTYPE_ALIASES.get(name, name)
         case ast.Call(func=ast.Name(id="T"), args=args, keywords=keywords):
@@ -123,7 +119,7 @@ def _number(node: ast.expr | None) -> int | float:
         case ast.Constant(value=int() as whole) if whole.bit_length() <= 64:
             return whole
         case ast.Name(id="inf" | "nan" as name):
-            return _NAMES[name]
+            return float(name)
     raise Invalid(f"column {getattr(node, 'col_offset', 0) + 1} of the call is not a tensor, number or list")
 
 

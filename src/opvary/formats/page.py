@@ -1,7 +1,5 @@
 """Reading input-variation pages: a summary, then one table of calls for each op."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Telling a file's format from its content, and reading it."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -64,15 +62,13 @@ def _recognised(path: Path) -> tuple[str | None, str]:
     if deep := _TOO_DEEP.search(head):
         line = head.count("\n", 0, deep.start()) + 1
         raise UserError(f"{path}: line {line}: nested too deeply")
-    return next(
-        (kind for kind, signs in _SIGNS.items() if any(re.search(s, head) for s in signs)), None
-    ), text
+    kinds = (kind for kind, signs in _SIGNS.items() if any(re.search(sign, head) for sign in signs))
+    return next(kinds, None), text
 
 
 def _list_in(kind: str | None, text: str) -> OpList | None:
-    if kind is None and op_list.read_census_or_list(text[:_HEAD]) is None:
-        return None
-    return _LISTS[kind](text)
+    is_prose = kind is None and op_list.read_census_or_list(text[:_HEAD]) is None
+    return None if is_prose else _LISTS[kind](text)
 
 
 def import_file(

@@ -1,7 +1,5 @@
 """Ops that torch has renamed since a file was written, and their calls in today's terms."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 from functools import cache

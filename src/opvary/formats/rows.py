@@ -1,7 +1,5 @@
 """From the rows of another tool's file to variations, with an account of every row."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The ATen call that computes what a StableHLO row describes, where the row says enough."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,6 +10,8 @@ from opvary.formats.assumed import assumed_tensor
 from opvary.variation import Invalid, Variation
 
 Shape = list[int]
+_PRODUCTS = {(1, 1): "dot", (2, 1): "mv", (2, 2): "mm", (3, 3): "bmm"}  # by the operands' ranks
+_SECOND_OPERAND = {"dot": "tensor", "mv": "vec", "mm": "mat2", "bmm": "mat2", "matmul": "other"}
 
 
 @dataclass(frozen=True)
@@ -75,19 +75,15 @@ def _convert(row: Row) -> Variation:
 def _clamp(row: Row) -> Variation:
     shapes = row.operands(1, 2, 3)
     if len(shapes) < 3:  # StableHLO prints operands of one type only once
-        shapes = [_one_shape(shapes)] * 3
+        if shapes[0] != shapes[-1]:
+            raise Invalid("it does not say which shape is which operand's")
+        shapes = shapes[:1] * 3
     return _call("clamp.Tensor", {"self": shapes[1], "min": shapes[0], "max": shapes[2]})
 
 
 def _select(row: Row) -> Variation:
     shapes = row.operands(2, 3)
     return _call("where.self", {"condition": shapes[0], "self": shapes[1], "other": shapes[-1]})
-
-
-def _one_shape(shapes: list[Shape]) -> Shape:
-    if any(shape != shapes[0] for shape in shapes):
-        raise Invalid("it does not say which shape is which operand's")
-    return shapes[0]
 
 
 def _reshape(row: Row) -> Variation:
@@ -138,16 +134,10 @@ def _product(row: Row) -> Variation:
         or len(right) > max(len(left), 2)
     ):
         raise Invalid("it contracts dims that no single ATen product does")
-    known = {
-        (1, 1): ("dot", "tensor"),
-        (2, 1): ("mv", "vec"),
-        (2, 2): ("mm", "mat2"),
-        (3, 3): ("bmm", "mat2"),
-    }
     if len(left) > 2 and len(right) != len(left):
         raise Invalid("its operands differ in rank")
-    op, second = known.get((len(left), len(right)), ("matmul", "other"))
-    return _call(op, {"self": left, second: right})
+    op = _PRODUCTS.get((len(left), len(right)), "matmul")
+    return _call(op, {"self": left, _SECOND_OPERAND[op]: right})
 
 
 def _convolution(row: Row) -> Variation:
@@ -176,12 +166,10 @@ def _reduce(op: str, row: Row) -> Variation:
     if not dims:  # ATen reads an empty list as every dim
         raise Invalid("it reduces no dim")
     tensors = {"self": row.operands(1, 2)[0]}
+    if op in ("all", "any") and len(dims) == 1:
+        return _call(f"{op}.dim", tensors, dim=dims[0])
     if op in ("all", "any"):
-        return (
-            _call(f"{op}.dim", tensors, dim=dims[0])
-            if len(dims) == 1
-            else _call(f"{op}.dims", tensors, dim=dims)
-        )
+        return _call(f"{op}.dims", tensors, dim=dims)
     return _call(op, tensors, dim=row.number("dim") if op == "prod.dim_int" else dims)
 
 

@@ -1,7 +1,5 @@
 """Reading stage tables: numbered rows of operands, ttnn op, Torch name and the stage reached."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -71,11 +69,8 @@ def _line(op: str | None, text: str, end: re.Match[str] | None, bindings: Mappin
     baseline = {"stage": int(end[3] or end[4]), "torch_name": end[2], "ttnn_op": end[1]}
     shapes, place = [], 0
     while operand := _OPERAND.match(text, place):
-        sizes = (
-            [resolve(size.strip(), bindings) for size in operand[1].split(",")]
-            if (operand[1] or "").strip()
-            else []
-        )
+        written = (operand[1] or "").strip()
+        sizes = [resolve(size.strip(), bindings) for size in written.split(",")] if written else []
         if None in sizes:
             return _Line(op, text, Invalid("it has a size that is not known"), baseline)
         shapes.append([size for size in sizes if size is not None])
@@ -88,11 +83,8 @@ def _line(op: str | None, text: str, end: re.Match[str] | None, bindings: Mappin
 
 
 def _variation(line: _Line, fallback: str | None, bindings: Mapping[str, int]) -> Variation:
-    op = (
-        line.op
-        or (stablehlo.evident_op(line.row) if isinstance(line.row, stablehlo.Row) else None)
-        or fallback
-    )
+    evident = stablehlo.evident_op(line.row) if isinstance(line.row, stablehlo.Row) else None
+    op = line.op or evident or fallback
     try:
         if isinstance(line.row, Invalid):
             raise line.row

@@ -1,7 +1,5 @@
 """Symbolic sizes, such as `s0 + 1`, worked out from the user's bindings."""
 
-from __future__ import annotations
-
 import ast
 import math
 import operator
@@ -27,15 +25,8 @@ _OPERATORS: dict[Any, Any] = {
     ast.GtE: operator.ge,
 }
 # As SymPy prints them.
-_FUNCTIONS: dict[str, Any] = {
-    "Max": max,
-    "Min": min,
-    "Mod": operator.mod,
-    "Eq": operator.eq,
-    "Ne": operator.ne,
-    "floor": math.floor,
-    "ceiling": math.ceil,
-}
+_FUNCTIONS: dict[str, Any] = {"Max": max, "Min": min, "floor": math.floor, "ceiling": math.ceil}
+_FUNCTIONS |= {"Mod": operator.mod, "Eq": operator.eq, "Ne": operator.ne}
 
 
 def resolve(expression: str, bindings: Mapping[str, int]) -> int | None:

@@ -1,9 +1,6 @@
 """Writing input-variation pages and stage tables, as their own tools lay them out."""
 
-from __future__ import annotations
-
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,18 +10,11 @@ from opvary.formats.op_list import OP, qualified
 from opvary.formats.page import read_page
 from opvary.formats.stage_table import read_stage_table
 from opvary.formats.text import cell, markdown_table
+from opvary.groups import grouped
 from opvary.ops import Parameter, find_op, schema_of
 from opvary.variation import Invalid, TensorSpec, Variation
 
-_SUMMARY_COLUMNS = (
-    "Operations",
-    "Input Variations",
-    "Converted",
-    "Removed",
-    "Fallback",
-    "Completed",
-    "Score",
-)
+_SCORE_COLUMNS = ("Input Variations", "Converted", "Removed", "Fallback", "Completed", "Score")
 _PAGE_COLUMNS = ("ATen Input Variations", "Status", "Isolated", "PCC", "Host")
 _STAGE_HEADER = "||ATen Input Variations|ttnn op|Torch Name|Status|\n| :--- | :--- | :--- | :--- | :--- |\n"
 _ENUMS = ("ScalarType", "MemoryFormat", "Layout")
@@ -49,7 +39,9 @@ class StageRow:
 
 def page_text(summary: Sequence[Sequence[object]], rows: Iterable[PageRow], remarks: Sequence[str]) -> str:
     text = "# High Level Operations Status\n"
-    text += markdown_table(_SUMMARY_COLUMNS, [[cell(value) for value in row] for row in summary]) + "***\n"
+    text += (
+        markdown_table(("Operations", *_SCORE_COLUMNS), [list(map(cell, row)) for row in summary]) + "***\n"
+    )
     written = []
     for op, group in _by_op(rows).items():
         lines = [
@@ -74,10 +66,7 @@ def stage_table_text(rows: Iterable[StageRow], remarks: Sequence[str]) -> str:
 
 
 def _by_op(rows: Iterable[Any]) -> dict[str, list[Any]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row.variation.op].append(row)
-    return dict(sorted(groups.items()))
+    return dict(sorted(grouped(rows, lambda row: row.variation.op).items()))
 
 
 def _paragraphs(remarks: Sequence[str]) -> str:
@@ -122,13 +111,9 @@ def _page_type(parameter: Parameter | None, value: Any) -> str:
     if parameter is None:
         return "Tensor" if isinstance(value, TensorSpec) else "Any"
     kind = _PAGE_TYPES.get(parameter.kind, parameter.kind)
-    for wrapper, used in (
-        ("Optional", parameter.optional_items),
-        ("List", parameter.is_list),
-        ("Optional", parameter.optional),
-    ):
-        kind = f"{wrapper}[{kind}]" if used else kind
-    return kind
+    kind = f"Optional[{kind}]" if parameter.optional_items else kind
+    kind = f"List[{kind}]" if parameter.is_list else kind
+    return f"Optional[{kind}]" if parameter.optional else kind
 
 
 def _stage_call(variation: Variation) -> str:

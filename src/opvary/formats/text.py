@@ -1,15 +1,16 @@
 """Tables as text, whether they are Markdown or were copied from the rendered page."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
+
+from tabulate import tabulate
 
 from opvary.variation import Invalid
 
 MAX_NESTING = 8
 MAX_ROW = 200_000
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
+_NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 _ENTITIES = {"&lt;": "<", "&gt;": ">", "&#124;": "|", "&nbsp;": " ", "&amp;": "&"}
 
 
@@ -90,16 +91,5 @@ def cell(text: object) -> str:
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """A numbered table as pandas writes one: padded, with columns of numbers to the right."""
     body = [[str(index), *map(str, row)] for index, row in enumerate(rows)]
-    titles = ["", *header]
-    columns = [[row[place] for row in body] for place in range(len(titles))]
-    widths = [
-        max(len(title) + 2, *map(len, column), 0) for title, column in zip(titles, columns, strict=True)
-    ]
-    right = [all(re.fullmatch(r"-?[\d.]+(e-?\d+)?", text) for text in column) for column in columns]
-
-    def line(cells: Sequence[str]) -> str:
-        padded = (c.rjust(w) if r else c.ljust(w) for c, w, r in zip(cells, widths, right, strict=True))
-        return f"| {' | '.join(padded)} |\n"
-
-    rules = ("-" * (w + 1) + ":" if r else ":" + "-" * (w + 1) for w, r in zip(widths, right, strict=True))
-    return line(titles) + f"|{'|'.join(rules)}|\n" + "".join(map(line, body))
+    sides = ["right" if all(map(_NUMBER.fullmatch, column)) else "left" for column in zip(*body, strict=True)]
+    return tabulate(body, ["", *header], "pipe", colalign=sides, disable_numparse=True) + "\n"

@@ -1,7 +1,5 @@
 """`triage.json`, which `opvary triage` leaves in a run's folder and the page shows."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import msgspec

@@ -1,7 +1,5 @@
 """opvary's own format: one JSON file per model, with one variation on each line."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opvary.errors import UserError
-from opvary.files import bundled, parse_json, read_text, write_text
+from opvary.files import bundled, files_in, parse_json, read_text, write_text
 from opvary.ops import canonical
 from opvary.variation import Invalid, Variation, merge
 
@@ -69,16 +67,10 @@ def find_variation_files(sources: Sequence[str]) -> list[Path]:
     if not sources:
         local = Path("variations")
         sources = [str(local if any(local.glob("*.json")) else bundled("variations"))]
-    files: list[Path] = []
-    for source in sources:
-        path = bundled("variations") / "zoo" if source == "zoo" else Path(source)
-        if not path.exists():
-            raise UserError(f"{source}: no such variation file or folder")
-        found = sorted(path.glob("[!.]*.json")) if path.is_dir() else [path]
-        if not found:
-            raise UserError(f"{path}: there are no variation files (*.json) in this folder")
-        files += found
-    return list({file.resolve(): file for file in files}.values())
+    paths = [bundled("variations") / "zoo" if source == "zoo" else Path(source) for source in sources]
+    if missing := [path for path in paths if not path.exists()]:
+        raise UserError(f"{missing[0]}: no such variation file or folder")
+    return files_in(paths, "*.json", "variation files (*.json)")
 
 
 def load_variations(files: Iterable[Path]) -> list[Variation]:

@@ -1,7 +1,5 @@
 """The answer of `opvary check`: how much is known about each of a model's calls, and what blocks it."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -79,14 +77,10 @@ def _ranked(groups: dict[tuple[str, ...], list[Evidence]], keys: tuple[str, ...]
         modules: Counter[str] = Counter()
         for it in findings:
             modules.update(it.variation.modules)
+        message = wording.first_line(findings[0].result.message) if findings[0].result else ""
+        row = {**dict(zip(keys, key, strict=False)), **_amounts(findings), "message": message}
         rows.append(
-            {
-                **dict(zip(keys, key, strict=False)),
-                **_amounts(findings),
-                "message": wording.first_line(findings[0].result.message) if findings[0].result else "",
-                "modules": dict(modules.most_common()),
-                "ids": [it.variation.id for it in findings],
-            }
+            {**row, "modules": dict(modules.most_common()), "ids": [it.variation.id for it in findings]}
         )
     return sorted(rows, key=lambda row: (-row["calls"], row["op"]))
 
@@ -94,31 +88,20 @@ def _ranked(groups: dict[tuple[str, ...], list[Evidence]], keys: tuple[str, ...]
 def write_summary(out: Document, answer: dict[str, Any]) -> None:
     total = sum(answer[name]["calls"] for name in STANDINGS) or 1
     out.heading(f"Check of {answer['model']}")
-    out.table(
-        ["", "Variations", "Calls", "Of calls", ""],
-        [
-            [
-                name,
-                f"{answer[name]['variations']:,}",
-                f"{answer[name]['calls']:,}",
-                f"{answer[name]['calls'] / total:.1%}",
-                meaning,
-            ]
-            for name, meaning in STANDINGS.items()
-        ],
-        left=(0, 4),
-    )
+    rows = []
+    for name, meaning in STANDINGS.items():
+        variations, calls = answer[name]["variations"], answer[name]["calls"]
+        rows.append([name, f"{variations:,}", f"{calls:,}", f"{calls / total:.1%}", meaning])
+    out.table(["", "Variations", "Calls", "Of calls", ""], rows, left=(0, 4))
     if answer["blockers"]:
         out.heading("What blocks it", style="bad")
-    for row in answer["blockers"][:_MAX_BLOCKERS]:
+    for row in out.first(answer["blockers"], _MAX_BLOCKERS, " causes, which --json lists"):
         where = "" if row["outcome"] == "no_kernel" else f" on {row['target']}{_predicted(row)}"
         out.item(f"{row['op']}: {row['outcome']}{where}, {_amounts_text(row)}", "bold")
         out.item(f"{row['ids'][0]}: {row['message']}", depth=1)
         if row["modules"]:
             named = (f"{module or 'the top module'} ({calls:,})" for module, calls in row["modules"].items())
             out.item(f"in {wording.some(named, _MAX_MODULES)}", depth=1)
-    if len(answer["blockers"]) > _MAX_BLOCKERS:
-        out.item(f"and {len(answer['blockers']) - _MAX_BLOCKERS} more causes, which --json lists", "dim")
     if answer["imprecise"]:
         out.heading("Right, but imprecise at these settings", style="warn")
     for row in answer["imprecise"]:

@@ -5,13 +5,19 @@ from __future__ import annotations
 import re
 import shutil
 import sys
-import textwrap
-from collections.abc import Collection, Sequence
-from os import environ
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from itertools import zip_longest
+from textwrap import TextWrapper
+from typing import TypeVar
 
-from rich.cells import cell_len
+from rich.console import Console
+from rich.style import Style
+from rich.table import Table
+from rich.text import Text
 
 Row = Sequence[str]
+_Item = TypeVar("_Item")
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # An underscore can end emphasis only at the end of a word, and a bracket makes a link only before `(` or `:`.
@@ -19,7 +25,7 @@ _MARKUP = re.compile(r"[\\`*|~$<>&]|_(?!_*[^\W_])|(?<=\])[(:]")
 _PLAIN = re.compile(r"[A-Za-z0-9.+-]*")
 _BLOCK_START = re.compile(r"^(\d*)([#+.)=-])(?=[\s#=-])")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
-_STYLES = {"bold": "1", "dim": "2", "bad": "31", "good": "32", "warn": "33"}
+_STYLES = {"bold": "bold", "dim": "dim", "bad": "red", "good": "green", "warn": "yellow"}
 
 
 def printable(text: str) -> str:
@@ -33,26 +39,32 @@ def escape_markdown(text: str) -> str:
     return _MARKUP.sub(lambda found: _ENTITIES.get(found[0], "\\" + found[0]), printable(text))
 
 
-class Document:
+class Document(ABC):
     """Collects a report's lines. A style is one of bold, dim, bad, good and warn."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
 
-    def heading(self, text: str, level: int = 2, style: str = "") -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def heading(self, text: str, level: int = 2, style: str = "") -> None: ...
 
-    def line(self, text: str, style: str = "") -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def line(self, text: str, style: str = "") -> None: ...
 
-    def item(self, text: str, style: str = "", depth: int = 0) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def item(self, text: str, style: str = "", depth: int = 0) -> None: ...
 
+    @abstractmethod
     def table(
         self, header: Row, rows: Sequence[Row], *, left: Collection[int] = (0,), styles: Sequence[str] = ()
     ) -> None:
         """Columns are set to the right, but for those in `left`. `styles` has one for each row."""
-        raise NotImplementedError
+
+    def first(self, items: Sequence[_Item], limit: int | None, where: str, depth: int = 0) -> Iterator[_Item]:
+        """The first few items. Once they are written, a line says `where` the others are."""
+        yield from items[:limit]
+        if limit is not None and len(items) > limit:
+            self.item(f"and {len(items) - limit:,} more{where}", "dim", depth)
 
     def gap(self) -> None:
         if self._lines and self._lines[-1]:
@@ -89,17 +101,19 @@ class Markdown(Document):
 
 
 class Terminal(Document):
-    """Nothing is ever cut to fit: prose wraps, and a name too long for its column gets its own line."""
+    """Nothing is ever cut to fit: prose wraps, and so does a cell that is too long for its column."""
 
     def __init__(self, width: int, color: bool) -> None:
         super().__init__()
         self.width = max(width, 40)
         self.color = color
+        # With a height too, rich asks the terminal nothing.
+        self._console = Console(width=self.width, height=25, color_system="standard" if color else None)
 
     @classmethod
     def for_stdout(cls) -> Terminal:
-        color = sys.stdout.isatty() and not environ.get("NO_COLOR") and environ.get("TERM") != "dumb"
-        return cls(shutil.get_terminal_size().columns, color)
+        console = Console()
+        return cls(shutil.get_terminal_size().columns, bool(console.color_system) and not console.no_color)
 
     def heading(self, text: str, level: int = 2, style: str = "") -> None:
         self.gap()
@@ -112,52 +126,30 @@ class Terminal(Document):
         self._wrapped(text, style, "  " * (depth + 1), "  " * (depth + 2))
 
     def fits(self, header: Row, rows: Sequence[Row]) -> bool:
-        widths = _widths(header, rows)
-        return sum(widths) + 2 * (len(widths) - 1) <= self.width
+        unlimited = self._console.options.update_width(10**6)
+        return self._console.measure(_table(header, rows), options=unlimited).maximum <= self.width
 
     def table(
         self, header: Row, rows: Sequence[Row], *, left: Collection[int] = (0,), styles: Sequence[str] = ()
     ) -> None:
-        rows = [[printable(cell) for cell in row] for row in rows]
-        widths = _widths(header, rows)
-        space = "  " if self.fits(header, rows) else " "
-        room = self.width - sum(widths[1:]) - len(space) * (len(widths) - 1)
-        widths[0] = min(widths[0], max(room, len(header[0])))
-        above = [name.rpartition(" ")[0] for name in header]
-        lines: list[tuple[Row, str]] = [(above, "dim")] if any(above) else []
-        lines.append(([name.rpartition(" ")[2] for name in header], "dim"))
-        for row, style in [*lines, *zip(rows, styles or [""] * len(rows), strict=True)]:
-            if cell_len(row[0]) > widths[0]:
-                self._add(row[0], style)
-                row = ["", *row[1:]]
-            cells = []
-            for column, cell in enumerate(row):
-                padding = " " * (widths[column] - cell_len(cell))
-                cells.append(cell + padding if column in left else padding + cell)
-            self._add(space.join(cells).rstrip(), style)
+        with self._console.capture() as drawn:
+            self._console.print(_table(header, rows, left, styles))
+        self._lines += [line.rstrip() for line in drawn.get().splitlines()]
 
     def _wrapped(self, text: str, style: str, first: str, later: str) -> None:
-        for line in textwrap.wrap(
-            printable(text),
-            self.width,
-            initial_indent=first,
-            subsequent_indent=later,
-            break_long_words=False,
-            break_on_hyphens=False,
-        ):
-            self._add(line, style)
-
-    def _add(self, line: str, style: str) -> None:
-        codes = ";".join(_STYLES[name] for name in style.split())
-        self._lines.append(f"\x1b[{codes}m{line}\x1b[0m" if self.color and codes else line)
+        wrapper = TextWrapper(self.width, first, later, break_long_words=False, break_on_hyphens=False)
+        paint = Style.parse(" ".join(_STYLES[name] for name in style.split()) if self.color else "")
+        self._lines += map(paint.render, wrapper.wrap(printable(text)))
 
 
-def _widths(header: Row, rows: Sequence[Row]) -> list[int]:
-    """A heading of several words takes two lines."""
-    return [
-        max(*map(len, name.rpartition(" ")), *(cell_len(row[column]) for row in rows))
-        for column, name in enumerate(header)
-    ]
+def _table(header: Row, rows: Sequence[Row], left: Collection[int] = (), styles: Sequence[str] = ()) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for place, name in enumerate(header):
+        two_lines = Text("\n".join(printable(name).rsplit(" ", 1)))
+        table.add_column(two_lines, justify="left" if place in left else "right", overflow="fold")
+    for row, style in zip_longest(rows, styles):
+        table.add_row(*(Text(printable(cell)) for cell in row), style=_STYLES.get(style))
+    return table
 
 
 def show(text: str) -> None:

@@ -1,8 +1,5 @@
 """How figures, calls and runs are put into words, the same way in every report."""
 
-from __future__ import annotations
-
-import math
 from collections import Counter
 from typing import Any, get_args
 
@@ -42,17 +39,14 @@ def baseline_pcc(result: Result) -> float | None:
 
 
 def finite(value: Any) -> float | None:
-    return (
-        float(value) if type(value) in (int, float) and abs(value) < 1e300 and not math.isnan(value) else None
-    )
+    return float(value) if type(value) in (int, float) and abs(value) < 1e300 else None
 
 
 def arguments_text(result: Result) -> str:
-    parts = [f"{name}={_value_text(value)}" for name, value in result.args.items()]
-    parts += [
-        f"{key}={_value_text(result.source[key])}" for key in ("settings", "before") if key in result.source
-    ]
-    return ", ".join(parts)
+    extras = {key: result.source[key] for key in ("settings", "before") if key in result.source}
+    return ", ".join(
+        f"{name}={_value_text(value)}" for name, value in (*result.args.items(), *extras.items())
+    )
 
 
 def shapes_text(result: Result) -> str:

@@ -1,7 +1,5 @@
 """The report files of a run."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from opvary.errors import UserError

@@ -1,7 +1,5 @@
 """Why a case failed, in words that are the same for every case that failed for that reason."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from functools import lru_cache

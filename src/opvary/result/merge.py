@@ -1,7 +1,5 @@
 """Joining the shards of a run, or any runs made in the same way, into one."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

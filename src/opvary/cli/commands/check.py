@@ -11,7 +11,10 @@ from pathlib import Path
 
 from opvary.capture import add_capture_options, capture_model
 from opvary.errors import UserError
+from opvary.reports import check, write_reports
+from opvary.reports.layout import Terminal
 from opvary.result import FAILING, Result
+from opvary.result.reason import because
 from opvary.result.store import new_run_folder, point_latest_at
 from opvary.runner.options import RunOptions, add_run_options
 from opvary.variation import Variation, merge
@@ -30,11 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from opvary.formats.variation_file import read_variation_file
     from opvary.ops import load_definitions
-    from opvary.reports import check, write_reports
-    from opvary.reports.layout import Terminal
     from opvary.runner.batch import run_batch
     from opvary.runner.kernel_index import kernel_ops
-    from opvary.runner.runner import DEVICE_LOST
     from opvary.runner.selection import sample
     from opvary.targets.choice import choose, obstacle
 
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     def results_on(where: str, cases: list[Variation], place: Path) -> dict[str, Result]:
         stored = run_batch(cases, replace(options, target=where), place)
         write_reports(stored, place)
-        if lost := next((it for it in stored.results if it.message.startswith(DEVICE_LOST)), None):
+        if lost := next((it for it in stored.results if it.has("device_lost")), None):
             raise UserError(f"{lost.message}. See `opvary doctor`; what did run is in {place}")
         return {result.id: result for result in stored.results}
 
@@ -97,7 +97,7 @@ def _without_kernel(variations: list[Variation], ops: set[str], target: str) -> 
     from opvary.ops import functional_form
 
     return {
-        it.id: Result.of(it, target, "no_kernel", f"there is no kernel for {it.op}")
+        it.id: Result.of(it, target, "no_kernel", reasons=[because("no_kernel", op=it.op)])
         for it in variations
         if not it.incomplete and not {it.op, functional_form(it.op)} & ops
     }

@@ -14,24 +14,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opvary.errors import UserError
+from opvary.formats import read_any
+from opvary.formats.op_list import OpList
+from opvary.reports.layout import Terminal, printable, show
+from opvary.reports.wording import count, some
+from opvary.result import load_run
+from opvary.variation import Invalid, Variation, merge
 
 if TYPE_CHECKING:
-    from opvary.formats.op_list import OpList
     from opvary.reports.coverage import Coverage
-    from opvary.variation import Variation
 
 _AGAINST = {"kernels": "have a kernel", "list": "are in the other list", "run": "were right in the run"}
 
 
 def add_kernels_option(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
-        "--kernels",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="DIR",
-        help="more kernel files; repeatable",
-    )
+    about = "more kernel files; repeatable"
+    parser.add_argument("--kernels", action="append", default=[], type=Path, metavar="DIR", help=about)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,9 +49,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from opvary.reports import coverage
-    from opvary.reports.layout import show
-    from opvary.result import load_run
-    from opvary.variation import Invalid
 
     if args.min is not None and not 0 <= args.min <= 100:
         raise UserError(f"--min {args.min}: expected a percentage from 0 to 100")
@@ -77,11 +72,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read(source: str) -> OpList | list[Variation]:
-    from opvary.formats import read_any
     from opvary.formats.recognise import read_ops
     from opvary.formats.variation_file import find_variation_files
-    from opvary.reports.layout import printable
-    from opvary.variation import merge
 
     if source == "zoo" or Path(source).is_dir():
         return merge(v for file in find_variation_files([source]) for v in read_any(file).variations)
@@ -92,8 +84,6 @@ def _read(source: str) -> OpList | list[Variation]:
 
 
 def _text(found: Coverage, source: str, top: int) -> str:
-    from opvary.reports.layout import Terminal
-    from opvary.reports.wording import count, some
 
     out = Terminal.for_stdout()
     figures, unit = found.to_json(), found.listed.unit

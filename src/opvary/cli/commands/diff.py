@@ -8,13 +8,17 @@ import argparse
 import sys
 from pathlib import Path
 
+from opvary.cli.output import add_output_options, deliver
+from opvary.errors import UserError
 from opvary.memory import collector_paused
+from opvary.reports.regressions.baseline import load_run_or_page
+from opvary.reports.regressions.diff import diff_runs
+from opvary.reports.regressions.diff_text import diff_json, write_diff
 
 _SKIP_THIS_COMMIT = 125
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    from opvary.cli.output import add_output_options
 
     parser.add_argument("old", type=Path, metavar="OLD", help="a run's folder, or an imported page")
     parser.add_argument("new", type=Path, metavar="NEW", help="likewise")
@@ -33,11 +37,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-    from opvary.cli.output import deliver
-    from opvary.errors import UserError
-    from opvary.reports.regressions.baseline import load_run_or_page
-    from opvary.reports.regressions.diff import diff_runs
-    from opvary.reports.regressions.diff_text import diff_json, write_diff
 
     try:
         diff = diff_runs(load_run_or_page(args.old), load_run_or_page(args.new))

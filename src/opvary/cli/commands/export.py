@@ -7,15 +7,19 @@ coverage             PyTorch mobile's coverage.yaml
 selected-operators   ExecuTorch's selective-build manifest
 """
 
-from __future__ import annotations
-
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 from opvary.cli.commands.coverage import add_kernels_option
 from opvary.errors import UserError
 from opvary.files import write_text
+from opvary.formats import read_any
+from opvary.reports.layout import printable, show
+from opvary.result import load_run
+from opvary.result.store import INFO_FILE, RESULTS_FILE
+from opvary.variation import Invalid, merge
 
 FORMATS = ("input-variations", "stage-table", "census", "coverage", "selected-operators")
 
@@ -34,18 +38,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from opvary.export import WRITERS, Source
-    from opvary.formats import read_any
     from opvary.formats.variation_file import find_variation_files
-    from opvary.reports.layout import printable, show
-    from opvary.result import load_run
-    from opvary.result.store import INFO_FILE, RESULTS_FILE
-    from opvary.variation import Invalid, merge
+    from opvary.runner.kernel_index import kernel_ops
 
-    def find_kernels() -> dict[str, bool]:
-        from opvary.runner.kernel_index import kernel_ops
-
-        return kernel_ops(args.kernels)
-
+    find_kernels = partial(kernel_ops, args.kernels)
     paths = [Path(source) for source in args.sources]
     runs = [path for path in paths if path.name in (INFO_FILE, RESULTS_FILE) or (path / INFO_FILE).is_file()]
     if runs and len(paths) > 1:

@@ -6,11 +6,15 @@ Runs are put in the order in which they started. A folder of runs stands for all
 import argparse
 from pathlib import Path
 
+from opvary.cli.output import add_output_options, deliver
 from opvary.memory import collector_paused
+from opvary.reports.regressions.history import history_of
+from opvary.reports.regressions.history_text import history_json, write_history
+from opvary.result import load_run
+from opvary.result.series import in_order
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    from opvary.cli.output import add_output_options
 
     parser.add_argument(
         "runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or a folder of runs"
@@ -20,11 +24,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-    from opvary.cli.output import deliver
-    from opvary.reports.regressions.history import history_of
-    from opvary.reports.regressions.history_text import history_json, write_history
-    from opvary.result import load_run
-    from opvary.result.series import in_order
 
     deliver(args, history_of(map(load_run, in_order(args.runs))), write_history, history_json)
     return 0

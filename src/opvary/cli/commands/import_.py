@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opvary.errors import UserError
+from opvary.files import files_in
+from opvary.reports.layout import printable
 
 if TYPE_CHECKING:
     from opvary.formats.rows import Imported
@@ -42,11 +44,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     bindings = _bindings(args.bind)
-    files = _files(args.files)
+    files = files_in(args.files, "*", "files")
 
     from opvary.formats.recognise import import_file
     from opvary.inputs.acceptance import Acceptance
-    from opvary.reports.layout import printable
 
     taken = {file.resolve() for file in files}
     done: list[Imported] = []
@@ -81,16 +82,6 @@ def _bindings(words: list[str]) -> dict[str, int]:
             raise UserError(f"--bind {word!r}: expected a symbol and a whole number, as in s0=32")
         bindings[found[1]] = int(found[2])
     return bindings
-
-
-def _files(paths: list[Path]) -> list[Path]:
-    files = []
-    for path in paths:
-        found = sorted(file for file in path.glob("[!.]*") if file.is_file()) if path.is_dir() else [path]
-        if not found:
-            raise UserError(f"{path}: there are no files in this folder")
-        files += found
-    return list({file.resolve(): file for file in files}.values())
 
 
 def _free_name(folder: Path, model: str, taken: set[Path]) -> Path:

@@ -8,6 +8,11 @@ import argparse
 from pathlib import Path
 
 from opvary.memory import collector_paused
+from opvary.reports.known import KnownFailures
+from opvary.reports.known.draft import draft
+from opvary.reports.layout import printable, show
+from opvary.reports.wording import count, some
+from opvary.result import FAILING, load_run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +25,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-    from opvary.reports.known import KnownFailures
-    from opvary.reports.known.draft import draft
-    from opvary.reports.layout import printable, show
-    from opvary.reports.wording import count, some
-    from opvary.result import FAILING, load_run
 
     stored = load_run(args.run)
     if args.output:

@@ -7,7 +7,14 @@ If a shard is missing or unfinished, the rest are merged, marked unfinished, and
 import argparse
 from pathlib import Path
 
+from opvary.errors import UserError
 from opvary.memory import collector_paused
+from opvary.reports import wording, write_reports
+from opvary.reports.layout import Terminal, show
+from opvary.result import RunWriter, load_run
+from opvary.result.merge import merge_runs
+from opvary.result.series import in_order
+from opvary.result.store import RESULTS_FILE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,17 +27,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-    from contextlib import closing
-
-    import msgspec
-
-    from opvary.errors import UserError
-    from opvary.reports import wording, write_reports
-    from opvary.reports.layout import Terminal, show
-    from opvary.result import RunWriter, load_run
-    from opvary.result.merge import merge_runs
-    from opvary.result.series import in_order
-    from opvary.result.store import RESULTS_FILE
 
     folders = in_order(args.runs)
     if args.output.resolve() in {folder.resolve() for folder in folders}:
@@ -39,11 +35,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"{args.output}: a run is already here; choose another folder, or give --force")
     merged = merge_runs([load_run(folder) for folder in folders])
     whole = merged.run
-    with closing(RunWriter(args.output, msgspec.structs.replace(whole.info, finished=False))) as writer:
-        for result in whole.results:
-            writer.append(result)
-        writer.info = whole.info
-        writer.save_info()
+    RunWriter.store(args.output, whole)
     write_reports(whole, args.output)
 
     out = Terminal.for_stdout()

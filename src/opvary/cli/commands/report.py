@@ -3,7 +3,14 @@
 import argparse
 from pathlib import Path
 
+from opvary.files import write_text
+from opvary.formats.triage_file import load_triage
 from opvary.memory import collector_paused
+from opvary.reports import terminal_summary
+from opvary.reports.layout import Terminal, show
+from opvary.reports.page import earlier_runs, page_html
+from opvary.reports.score.markdown import score_markdown
+from opvary.result import load_run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +37,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-    from opvary.files import write_text
-    from opvary.formats.triage_file import load_triage
-    from opvary.reports import terminal_summary
-    from opvary.reports.layout import Terminal, show
-    from opvary.reports.page import earlier_runs, page_html
-    from opvary.reports.score.markdown import score_markdown
-    from opvary.result import load_run
 
     stored = load_run(args.run)
     assert stored.path is not None

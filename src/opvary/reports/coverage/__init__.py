@@ -1,8 +1,6 @@
 """Which of the ops that someone needs are covered: by kernels, by another list, or by a run."""
 
-from __future__ import annotations
-
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +9,7 @@ from opvary.formats.kernel_keys import kernel_key
 from opvary.formats.op_list import OpList
 from opvary.formats.op_names import is_tensor_op, spellings
 from opvary.formats.recognise import calls_by_op
+from opvary.groups import grouped
 from opvary.inputs import on_device_dtypes
 from opvary.ops import functional_form
 from opvary.result import FAILING, RIGHT, Result, Run
@@ -107,9 +106,7 @@ def by_kernels(listed: OpList, kernels: Mapping[str, bool]) -> Coverage:
 
 def by_run(listed: OpList, run: Run, variations: Collection[Variation] = ()) -> Coverage:
     """An op is covered if a case of it was right and none failed."""
-    by_op: dict[str, list[Result]] = defaultdict(list)
-    for result in run.results:
-        by_op[functional_form(result.op)].append(result)
+    by_op = grouped(run.results, lambda result: functional_form(result.op))
 
     def judge(need: Need, forms: list[str]) -> Need:
         results = [result for form in forms for result in by_op.get(form, [])]

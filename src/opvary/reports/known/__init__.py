@@ -9,6 +9,7 @@ from pathlib import Path
 
 from opvary.files import read_text
 from opvary.formats.known_file import Entry, parse_entries, wildcard_match
+from opvary.groups import grouped
 from opvary.reports.layout import printable
 from opvary.reports.wording import count, some
 from opvary.result import FAILING, RIGHT, Result, Run, RunInfo
@@ -78,12 +79,11 @@ def _remarks(
         if again := [result.id for result in unexpected if entry.expects(result)]:
             yield f"does not apply ({mismatch}), but this failure is seen in {some(again, _MAX_NAMED)}"
         return
-    ways: dict[str, list[str]] = defaultdict(list)
-    for result in unexpected:
-        ways[_way(result.outcome, cause_of(result).text)].append(result.id)
+    ways = grouped(unexpected, lambda result: _way(result.outcome, cause_of(result).text))
     expected = _way(" or ".join(entry.outcomes), entry.cause)
-    for way, ids in list(ways.items())[:_MAX_NAMED]:
-        yield f"fails in a new way: {some(ids, _MAX_NAMED)}: expected {expected}, got {way}"
+    for way, failures in list(ways.items())[:_MAX_NAMED]:
+        ids = some((result.id for result in failures), _MAX_NAMED)
+        yield f"fails in a new way: {ids}: expected {expected}, got {way}"
     if len(ways) > _MAX_NAMED:
         yield f"fails in {count(len(ways) - _MAX_NAMED, 'more new way')}"
     mended = [name for name, results in named.items() if _mended(entry, results)]

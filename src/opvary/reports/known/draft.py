@@ -1,16 +1,14 @@
 """Drafting known-failure entries from a run."""
 
-from __future__ import annotations
-
 import json
 import re
 import textwrap
-from collections import defaultdict
 from pathlib import Path
 
 from opvary.errors import UserError
 from opvary.files import read_text, write_text
 from opvary.formats.known_file import FORMAT, parse_entries
+from opvary.groups import grouped
 from opvary.reports import wording
 from opvary.reports.known import KnownFailures
 from opvary.reports.layout import printable
@@ -37,9 +35,8 @@ def draft(run: Run, path: Path, *, strict: bool = False) -> list[Result]:
     known = KnownFailures(parse_entries(text, path), path)
     outcomes = _STRICT if strict else FAILING
     new = [r for r in run.results if r.outcome in outcomes and not known.expecting(r, run.info)]
-    groups: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
-    for result in sorted(new, key=lambda result: (result.op, result.id)):
-        groups[result.op, result.outcome, cause_of(result).text].append(result)
+    ordered = sorted(new, key=lambda result: (result.op, result.id))
+    groups = grouped(ordered, lambda result: (result.op, result.outcome, cause_of(result).text))
     first = re.search(r"^( *)- ", text.partition("failures")[2] if known.entries else "", re.MULTILINE)
     indent = first[1] if first else "  "
     if groups:

@@ -1,14 +1,11 @@
 """`index.html`: one file that works offline. Tables are written here; its script filters and plots."""
 
-from __future__ import annotations
-
-import json
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from importlib.resources import files
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +30,7 @@ _TONES = {
 }
 _MAX_GROUPS = 100
 _MAX_HEAT_SIDE = 64
+_SHADES = (0.5, 1, 2, 8, 32)  # errors, in budgets, above which the next shade begins
 
 
 @dataclass(frozen=True)
@@ -43,11 +41,8 @@ class Earlier:
 
 def earlier_runs(run: Run, paths: Sequence[Path]) -> Earlier | None:
     """The diff from the latest of these runs, and the trend over all. `run` may be among them."""
-    folders = in_order(paths)
-    places = [folder.resolve() for folder in folders]
-    if run.path and run.path.resolve() in places:
-        own = places.index(run.path.resolve())
-        folders = folders[:own]
+    own = run.path and run.path.resolve()
+    folders = list(takewhile(lambda folder: folder.resolve() != own, in_order(paths)))
     if not folders:
         if paths:
             raise UserError(f"{run.path}: none of the runs given is earlier than this one")
@@ -71,8 +66,13 @@ def page_html(
 
     outcomes = Counter[str](result.outcome for result in results)
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader(__name__, "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters["thousands"] = "{:,}".format
     environment.globals.update(
         wording=wording,
@@ -83,9 +83,9 @@ def page_html(
         heat_cells=_heat_cells,
         named_set=named_set,
         # Called last in the template, when every set has been named.
-        data=lambda: _script_json({**case_data(results), "sets": sets, "tones": _TONES}),
+        data=lambda: {**case_data(results), "sets": sets, "tones": _TONES},
     )
-    return environment.from_string(_asset("page.html")).render(
+    return environment.get_template("page.html").render(
         run=run,
         warnings=[*wording.caveats(run), *notices],
         predicted=run.info.target == "model",
@@ -100,40 +100,19 @@ def page_html(
         earlier=earlier,
         kinds=KINDS,
         max_groups=_MAX_GROUPS,
-        style=_asset("page.css"),
-        script=_asset("plot.js") + _asset("page.js"),
     )
-
-
-def _asset(name: str) -> str:
-    return (files(__name__) / "assets" / name).read_text(encoding="utf-8")
-
-
-def _script_json(value: Any) -> str:
-    """No text can end the script element, or open a comment in it."""
-    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def _heat_cells(heat: Heat) -> list[list[tuple[int, str]]]:
     """Each cell's shade, 0 to 6, and its text. A large map shrinks, keeping each block's worst tile."""
     rows, width = heat.tiles, max(map(len, heat.tiles), default=0)
     down, across = (math.ceil(size / _MAX_HEAT_SIDE) or 1 for size in (len(rows), width))
-    return [
-        [
-            _heat_cell(
-                [tile for row in rows[top : top + down] for tile in row[left : left + across]], top, left
-            )
-            for left in range(0, width, across)
-        ]
-        for top in range(0, len(rows), down)
-    ]
 
+    def cell(top: int, left: int) -> tuple[int, str]:
+        block = [tile for row in rows[top : top + down] for tile in row[left : left + across]]
+        errors = [math.inf if math.isnan(tile) else tile for tile in block if tile is not None]
+        if not errors:
+            return 0, f"tile {top}, {left}: no figure"
+        return 1 + bisect_left(_SHADES, max(errors)), f"tile {top}, {left}: {max(errors):.3g} × the budget"
 
-def _heat_cell(tiles: list[float | None], row: int, column: int) -> tuple[int, str]:
-    errors = [math.inf if math.isnan(tile) else tile for tile in tiles if tile is not None]
-    if not errors:
-        return 0, f"tile {row}, {column}: no figure"
-    worst = max(errors)
-    return 1 + sum(
-        worst > step for step in (0.5, 1, 2, 8, 32)
-    ), f"tile {row}, {column}: {worst:.3g} × the budget"
+    return [[cell(top, left) for left in range(0, width, across)] for top in range(0, len(rows), down)]

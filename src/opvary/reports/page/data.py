@@ -1,7 +1,5 @@
 """The cases as the page's script reads them: columns of places in one list of distinct texts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -52,9 +50,7 @@ _DETAILS: dict[str, Callable[[Result], str | None]] = {
     "Retry": lambda result: result.retry,
     "Budget": lambda result: _pairs(result.budget),
     "Worst element": lambda result: _pairs(result.worst),
-    "Predicted gain": lambda result: (
-        wording.gain_text(result.predicted_gain) if result.predicted_gain else ""
-    ),
+    "Predicted gain": lambda it: wording.gain_text(it.predicted_gain) if it.predicted_gain else "",
     "Settings": lambda result: "not applied by this kernel" if result.settings_applied is False else "",
     "ttnn calls": lambda result: _listed(result.ttnn_calls),
     "Device ops": lambda result: _listed(result.device_ops),

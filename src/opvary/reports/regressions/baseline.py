@@ -1,10 +1,9 @@
 """What an imported page recorded, in the form of a run, so that it can be diffed against one."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from opvary.errors import UserError
+from opvary.formats import read_any
 from opvary.reports.regressions.diff import PAGE
 from opvary.reports.wording import finite
 from opvary.result import Outcome, Result, Run, RunInfo, load_run
@@ -18,17 +17,10 @@ _ISOLATED: dict[str, Outcome] = {"fallback": "fallback", "failed": "rejected"}
 def load_run_or_page(path: Path) -> Run:
     if not path.is_file() or path.name in (INFO_FILE, RESULTS_FILE):
         return load_run(path)
-    variations = merge(_read_variations(path))
+    variations = merge(read_any(path).variations)
     if not any(variation.baseline for variation in variations):
         raise UserError(f"{path}: there is nothing to compare with: none of its variations has a baseline")
     return Run(RunInfo(target=PAGE, finished=True), [_recorded(variation) for variation in variations], path)
-
-
-def _read_variations(path: Path) -> list[Variation]:
-    # Ids need torch's schemas. No other work on stored runs may import torch.
-    from opvary.formats.recognise import import_file
-
-    return import_file(path).file.variations
 
 
 def _recorded(variation: Variation) -> Result:

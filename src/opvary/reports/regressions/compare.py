@@ -1,7 +1,5 @@
 """What it means when one case has two results."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

@@ -1,11 +1,9 @@
 """What changed between two runs, by variation id."""
 
-from __future__ import annotations
-
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from opvary.groups import grouped
 from opvary.reports.regressions.compare import SOUND, accuracy_change, outcome_change, slowdowns
 from opvary.result import RIGHT, Result, Run
 from opvary.result.cause import cause_of
@@ -86,14 +84,12 @@ class Diff:
 
     def groups(self, kind: str) -> list[Group]:
         """By op and cause, the largest first."""
-        grouped: dict[tuple[str, str, str], list[Change]] = defaultdict(list)
-        for change in self.changes[kind]:
-            cause = "" if kind in ("drift", "improved", "slowdowns") else change.cause
-            grouped[change.case.op, change.transition, cause].append(change)
-        groups = [Group(*key, changes) for key, changes in grouped.items()]
-        return sorted(
-            groups, key=lambda group: (-len(group.changes), group.op, group.transition, group.cause)
+        has_causes = kind not in ("drift", "improved", "slowdowns")
+        alike = grouped(
+            self.changes[kind], lambda it: (it.case.op, it.transition, it.cause if has_causes else "")
         )
+        groups = [Group(*key, alike[key]) for key in sorted(alike)]
+        return sorted(groups, key=lambda group: -len(group.changes))
 
     def differences(self) -> dict[str, tuple[Any, Any]]:
         return {} if self.against_page else differences(self.old.info, self.new.info)

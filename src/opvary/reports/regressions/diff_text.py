@@ -1,7 +1,5 @@
 """A diff for people, in a terminal or in Markdown, and for programs, as JSON."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from opvary.reports import wording
@@ -74,11 +72,10 @@ def write_diff(out: Document, diff: Diff, *, everything: bool = False) -> None:
         out.heading(f"{KINDS[kind]}: {len(changes):,}", style=STYLES.get(kind, ""))
         if models := models_of(changes):
             out.line(f"Models: {some(models, len(models) if everything else _MAX_MODELS)}")
-        groups = diff.groups(kind)
-        for group in groups if everything else groups[:_MAX_GROUPS]:
+        for group in out.first(
+            diff.groups(kind), None if everything else _MAX_GROUPS, " groups; --all lists them"
+        ):
             _write_group(out, group, kind, everything)
-        if not everything and len(groups) > _MAX_GROUPS:
-            out.item(f"and {count(len(groups) - _MAX_GROUPS, 'more group')}; --all lists them", "dim")
     if diff.against_page:
         _write_recorded(out, diff, everything)
     if (seconds := diff.seconds()) and (diff or diff.new.info.target == "card"):
@@ -90,8 +87,7 @@ def write_diff(out: Document, diff: Diff, *, everything: bool = False) -> None:
 def _write_group(out: Document, group: Group, kind: str, everything: bool) -> None:
     cause = f": {group.cause}" if group.cause else ""
     out.item(f"{group.op}, {count(len(group.changes), 'case')}, {group.transition}{cause}", "bold")
-    shown = group.changes if everything else group.changes[:_MAX_CASES]
-    for change in shown:
+    for change in out.first(group.changes, None if everything else _MAX_CASES, "", depth=1):
         case = change.case
         notes = (
             figures_text(change, kind),
@@ -99,8 +95,6 @@ def _write_group(out: Document, group: Group, kind: str, everything: bool) -> No
             f"known: {case.known}" if change.new and case.known else "",
         )
         out.item("; ".join([f"{case.id} {wording.shapes_text(case)}".strip(), *filter(None, notes)]), depth=1)
-    if len(shown) < len(group.changes):
-        out.item(f"and {len(group.changes) - len(shown):,} more", "dim", depth=1)
 
 
 def _with_both_pccs(diff: Diff) -> list[tuple[Result, Result]]:
@@ -148,12 +142,5 @@ def _result_json(result: Result | None) -> dict[str, Any] | None:
 
 
 def _run_json(run: Run) -> dict[str, Any]:
-    info = run.info
-    path = str(run.path) if run.path else None
-    return {
-        "path": path,
-        "target": info.target,
-        "chip": info.chip,
-        "started": info.started,
-        "finished": info.finished,
-    }
+    facts = {name: getattr(run.info, name) for name in ("target", "chip", "started", "finished")}
+    return {"path": str(run.path) if run.path else None, **facts}

@@ -1,7 +1,5 @@
 """A series of runs: the trend, the run in which each regression began, and the cases that flip."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,10 +1,8 @@
 """A history for people, in a terminal or in Markdown, and for programs, as JSON."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, TypeVar
+from itertools import groupby
+from typing import Any
 
 from opvary.reports import wording
 from opvary.reports.layout import Document
@@ -12,10 +10,10 @@ from opvary.reports.regressions.diff import models_of
 from opvary.reports.regressions.diff_text import change_json, figures_text
 from opvary.reports.regressions.history import History, Point, Track
 from opvary.result.series import difference_text, differences
+from opvary.words import count
 
 TREND_COLUMNS = ("Run", "Cases", "Score", "Right", "Imprecise", "Failing", "Lowest PCC", "Worst gain")
 _MAX_LISTED = 10
-_T = TypeVar("_T")
 
 
 def trend_row(point: Point) -> list[str]:
@@ -31,50 +29,36 @@ def cautions(history: History) -> list[str]:
 
 def outcomes_text(track: Track) -> str:
     """Such as `pass ×3, hang, pass`."""
-    streaks: list[tuple[str, int]] = []
-    for outcome in track.outcomes.values():
-        length = streaks.pop()[1] if streaks and streaks[-1][0] == outcome else 0
-        streaks.append((outcome, length + 1))
+    streaks = [(outcome, len(list(runs))) for outcome, runs in groupby(track.outcomes.values())]
     text = ", ".join(outcome if length == 1 else f"{outcome} ×{length}" for outcome, length in streaks)
     return text + ("; flaky on a retry" if track.flaky else "")
 
 
 def write_history(out: Document, history: History, *, everything: bool = False) -> None:
-    def some(items: Sequence[_T]) -> Sequence[_T]:
-        return items if everything else items[:_MAX_LISTED]
-
-    def rest(items: Sequence[Any]) -> None:
-        if left := len(items) - len(some(items)):
-            out.item(f"and {left:,} more; --all lists them", "dim")
-
+    limit, where = None if everything else _MAX_LISTED, "; --all lists them"
     points = history.points
-    out.heading(f"{wording.count(len(points), 'run')} on {wording.target_text(points[-1].info)}", 1)
+    out.heading(f"{count(len(points), 'run')} on {wording.target_text(points[-1].info)}", 1)
     for line in cautions(history):
         out.line(line, "warn")
     out.table(TREND_COLUMNS, [trend_row(point) for point in points])
     first_bad, flips, drift = history.first_bad(), history.flips(), history.drift()
     for (good, bad), changes in first_bad.items():
-        out.heading(
-            f"First bad run: {points[bad].name}, for {wording.count(len(changes), 'case')}", style="bad"
-        )
+        out.heading(f"First bad run: {points[bad].name}, for {count(len(changes), 'case')}", style="bad")
         out.line(f"Last good run: {points[good].name}")
         if models := models_of(changes):
-            out.line(f"Models: {wording.some(models, len(some(models)))}")
+            out.line(f"Models: {wording.some(models, limit or len(models))}")
         for name, values in differences(points[good].info, points[bad].info).items():
             out.line(difference_text(name, values))
-        for change in some(changes):
+        for change in out.first(changes, limit, where):
             out.item(f"{change.case.id}, {change.transition}{': ' if change.cause else ''}{change.cause}")
-        rest(changes)
     if flips:
         out.heading(f"Cases that flip: {len(flips):,}", style="warn")
-        for track in some(flips):
+        for track in out.first(flips, limit, where):
             out.item(f"{track.last.id}: {outcomes_text(track)}")
-        rest(flips)
     if drift:
         out.heading(f"Drift since each case's first right result: {len(drift):,}", style="warn")
-        for change in some(drift):
+        for change in out.first(drift, limit, where):
             out.item(f"{change.case.id}: {figures_text(change, 'drift')}")
-        rest(drift)
     if not (first_bad or flips or drift):
         out.gap()
         out.line("No case has regressed, flipped or drifted.", "good")

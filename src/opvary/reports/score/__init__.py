@@ -1,10 +1,9 @@
 """The score table's figures, by op and by model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from opvary.groups import grouped
 from opvary.reports.wording import gain_text, pcc_text
 from opvary.result import FAILING, RIGHT, Result
 
@@ -76,18 +75,10 @@ def total(results: Iterable[Result], name: str = "Total") -> Score:
 
 
 def by_op(results: Iterable[Result]) -> list[Score]:
-    return _grouped((result.op, result) for result in results)
+    return [total(cases, op) for op, cases in sorted(grouped(results, lambda result: result.op).items())]
 
 
 def by_model(results: Iterable[Result]) -> list[Score]:
     """A variation that several models use counts for each of them."""
-    return _grouped((model, result) for result in results for model in result.models)
-
-
-def _grouped(named: Iterable[tuple[str, Result]]) -> list[Score]:
-    scores: dict[str, Score] = {}
-    for name, result in named:
-        if name not in scores:
-            scores[name] = Score(name)
-        scores[name].add(result)
-    return [scores[name] for name in sorted(scores)]
+    uses = grouped(((model, result) for result in results for model in result.models), lambda use: use[0])
+    return [total((result for _, result in uses[model]), model) for model in sorted(uses)]

@@ -1,9 +1,6 @@
 """`score.md`: the score by op and by model, and under them each variation with its figures."""
 
-from __future__ import annotations
-
-from collections import defaultdict
-
+from opvary.groups import grouped
 from opvary.reports import score, wording
 from opvary.reports.layout import Markdown
 from opvary.result import Result, Run
@@ -31,12 +28,9 @@ def score_markdown(run: Run, *, tables_only: bool = False) -> str:
         out.table(["Model", *score.COLUMNS], [row.cells() for row in models])
     if run.results and not tables_only:
         out.heading(f"Variations{predicted}")
-        by_op: dict[str, list[Result]] = defaultdict(list)
-        for result in run.results:
-            by_op[result.op].append(result)
-        for op in sorted(by_op):
+        for op, cases in sorted(grouped(run.results, lambda result: result.op).items()):
             out.heading(op + predicted, 3)
-            _variations(out, sorted(by_op[op], key=lambda result: result.id))
+            _variations(out, sorted(cases, key=lambda result: result.id))
     return out.text()
 
 

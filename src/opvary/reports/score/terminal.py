@@ -1,9 +1,8 @@
 """The score in the terminal: whole for a small run, and only what needs attention for a large one."""
 
-from __future__ import annotations
+from collections import Counter
 
-from collections import Counter, defaultdict
-
+from opvary.groups import grouped
 from opvary.reports import score, wording
 from opvary.reports.layout import Terminal
 from opvary.reports.score import COLUMNS, COVERAGE_COLUMNS, Score
@@ -46,7 +45,7 @@ def _scores(out: Terminal, kind: str, scores: list[Score], total: list[Score], p
     header = [kind, *COLUMNS]
     rows = [row.cells() for row in scores + total]
     styles = ["bad" if row.failing else "warn" if row.imprecise else "" for row in scores]
-    styles += ["bold"] * len(total)
+    styles += ["bold" for _ in total]
     if out.fits(header, rows):
         out.table(header, rows, styles=styles)
         return
@@ -83,10 +82,7 @@ def _variations(out: Terminal, results: list[Result], predicted: str) -> None:
 
 
 def _imprecise(out: Terminal, results: list[Result], predicted: str) -> None:
-    by_mend: dict[str | None, list[Result]] = defaultdict(list)
-    for result in results:
-        if result.outcome == "imprecise":
-            by_mend[result.mend].append(result)
+    by_mend = grouped((it for it in results if it.outcome == "imprecise"), lambda it: it.mend)
     if not by_mend:
         return
     groups = sorted(by_mend.items(), key=lambda group: (-len(group[1]), group[0] or ""))
