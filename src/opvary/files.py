@@ -33,7 +33,8 @@ def bundled(name: str) -> Path:
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     """The file's text with `\\n` line ends, whatever its encoding."""
-    pieces, length = [], 0
+    pieces: list[str] = []
+    length = 0
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size  # a pipe has none, so its length is counted too

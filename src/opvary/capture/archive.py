@@ -87,8 +87,8 @@ def _only(union: Json) -> tuple[str, Any]:
 
 
 def _module_of(node: Json) -> str:
-    entry = node["metadata"].get("nn_module_stack", "").split(";")[-1]
-    _key, path, owner, *_ = [*entry.split(","), "", ""]
+    entry: str = node["metadata"].get("nn_module_stack", "").split(";")[-1]
+    _key, path, owner = f"{entry},,".split(",")[:3]
     return path or owner.rpartition(".")[2]
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from opvary.files import write_text
 from opvary.reports.layout import Markdown, Terminal, show
 
@@ -28,7 +30,7 @@ def deliver(
 ) -> None:
     form = args.form or (args.output and {".md": "markdown", ".json": "json"}.get(args.output.suffix))
     if form == "json":
-        text = json.dumps(as_json(subject), indent=2) + "\n"
+        text = msgspec.json.format(json.dumps(as_json(subject))) + "\n"
     else:
         plain = Terminal(_FILE_WIDTH, False) if args.output else Terminal.for_stdout()
         out = Markdown() if form == "markdown" else plain
