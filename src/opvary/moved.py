@@ -36,7 +36,7 @@ MOVED = {
     "triage.selftest": "selftest",
     #
     "triage.explore": "explore",
-    **{f"triage.{name}": f"search.{name}" for name in ("cases", "errors", "mutation", "patterns")},
+    **{f"triage.{name}": f"search.{name}" for name in ("errors", "mutation", "patterns")},
     **{f"triage.{name}": f"search.{name}" for name in ("shrink", "signature", "slots")},
 }
 

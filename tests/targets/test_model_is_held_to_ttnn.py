@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+import yaml
 from harness import needs
 
 from opvary.result import RIGHT, Result
@@ -69,19 +70,14 @@ def pairs():
         return [(it, runner.run(it.variation()).result) for it in recorded.values()]
 
 
-def agreement(pairs):
-    same = sum(real.outcome == predicted.outcome for real, predicted in pairs)
-    print(f"{same} of {len(pairs)}")
-    return same / len(pairs)
-
-
-def test_the_model_passes_what_the_simulator_passed(pairs):
-    assert agreement([pair for pair in pairs if pair[0].outcome == "pass"]) >= 0.95
-
-
-def test_the_model_finds_the_same_products_imprecise(pairs):
-    products = [pair for pair in pairs if re.search(r"convolution|mm\b|\.mv|\.dot", pair[0].op)]
-    assert agreement([pair for pair in products if pair[0].outcome == "imprecise"]) >= 0.9
+def test_the_model_gives_the_simulators_outcome_but_for_the_listed_exceptions(pairs):
+    groups = yaml.safe_load((RECORDED / "exceptions.yaml").read_text())
+    assert all(group["reason"] for group in groups)
+    listed = {name: (group["sim"], group["model"]) for group in groups for name in group["ids"]}
+    differing = {
+        real.id: (real.outcome, ours.outcome) for real, ours in pairs if real.outcome != ours.outcome
+    }
+    assert differing == listed
 
 
 def test_the_models_gain_is_the_simulators(pairs):

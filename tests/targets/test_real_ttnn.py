@@ -7,12 +7,14 @@ import pytest
 from harness import ROOT, SSD, call, convolution, needs, save_kernels, tensor
 
 from opvary.formats.variation_file import load_variations
+from opvary.ops import functional_form
+from opvary.ops.cost import cost
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 from opvary.targets.choice import obstacle
 from opvary.variation import Settings
 
-FIELD_CASES = ROOT.parent / "shared" / "field-cases"
+FIELD_CASES = ROOT / "tests" / "field"
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +35,18 @@ def test_ttnn_accepts_every_complete_ssd_row():
     assert [(it.id, it.message) for it in results if it.outcome != "accepted"] == []
     assert len(results) == 215
     assert all(it.device_ops and "ttnn.conv2d" in it.ttnn_calls for it in results if "convolution" in it.op)
+
+
+@needs("dry")
+def test_ttnn_accepts_a_case_of_every_kernel():
+    variations = load_variations(sorted((ROOT / "variations").rglob("*.json")))
+    variations = sorted((it for it in variations if not it.incomplete), key=cost, reverse=True)
+    with Runner(RunOptions(target="dry", no_retry=True)) as runner:
+        ops = runner.device.kernels
+        cheapest = {it.op if it.op in ops else functional_form(it.op): it for it in variations}
+        assert [op for op in ops if op not in cheapest] == []
+        results = [runner.run(cheapest[op]).result for op in ops]
+    assert [(it.id, it.outcome, it.message) for it in results if it.outcome != "accepted"] == []
 
 
 @needs("dry")
@@ -78,11 +92,17 @@ def test_dry_checks_refusals_shapes_and_memory(tmp_path):
 
 
 @needs("sim")
-@pytest.mark.skipif(not FIELD_CASES.is_dir(), reason="the field cases are not here")
 @pytest.mark.parametrize(("name", "outcome"), [("faulty", "wrong"), ("sound", "pass")])
 def test_field_cases(sim, name, outcome):
     results = [sim.run(it).result for it in load_variations([FIELD_CASES / f"{name}.json"])]
     assert [it.outcome for it in results] == [outcome] * 4, [it.message for it in results]
+
+
+@pytest.mark.parametrize("name", ["faulty", "sound"])
+def test_the_model_has_none_of_the_fields_faults(name):
+    with Runner(RunOptions(target="model", no_retry=True)) as runner:
+        results = [runner.run(it).result for it in load_variations([FIELD_CASES / f"{name}.json"])]
+    assert [it.outcome for it in results] == ["pass"] * 4, [it.message for it in results]
 
 
 @needs("sim")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opvary.arithmetic.rounding import to_bfloat8_b
+from opvary.ops import Call, record_of, schema_of
 
 Args = dict[str, Any]
 
@@ -18,7 +19,7 @@ Args = dict[str, Any]
 class Victim:
     """A working kernel on one call."""
 
-    name: str  # of the op
+    op: str
     args: Args
     other_args: Args  # the same call with other values
     run: Callable[[Args], Tensor]  # the kernel's first output on such arguments
@@ -116,43 +117,49 @@ def _stale_scalar(_: Tensor, victim: Victim) -> Tensor | None:
 
 
 def _reads_padding(right: Tensor, victim: Victim) -> Tensor | None:
-    """The zeros that fill up the last tile take part."""
-    if victim.name not in ("amax", "mean", "_softmax") or not (
-        missing := -victim.args["self"].shape[-1] % 32
-    ):
+    """The zeros that fill up the last tile take part, in an op along the last dimension."""
+    if victim.args.get("dim") not in (-1, [-1]):
         return None
-    padded = torch.nn.functional.pad(victim.args["self"].double(), (0, missing))
-    if victim.name == "_softmax":
-        return right * padded.softmax(-1)[..., :-missing].sum(-1, keepdim=True)
-    return right.clamp_min(0) if victim.name == "amax" else right.double() * (1 - missing / padded.shape[-1])
+    values = victim.args["self"].double()
+    plain, padded = (
+        torch.atleast_2d(Call(schema_of(victim.op), victim.args | {"self": it}).run())
+        for it in (values, torch.nn.functional.pad(values, (0, -values.shape[-1] % 32)))
+    )
+    return right + (padded[..., : plain.shape[-1]] - plain)
 
 
 def _lost_terms(_: Tensor, victim: Victim) -> Tensor | None:
     """The last tile of a sum is left out."""
-    summed = {"sum": ("self", -1), "mean": ("self", -1), "mm": ("self", -1), "bmm": ("self", -1)}
-    name, dim = (summed | {"addmm": ("mat1", -1), "convolution": ("input", 1)}).get(victim.name, ("", 0))
-    if not name or victim.args[name].shape[dim] <= 32:
+    record = record_of(victim.op)
+    if record.product:
+        name, dim = record.product.left, 1 if record.product.channels_first else -1
+    elif record.kind == "reduction":
+        name, dim = "self", -1
+    else:
         return None
     operand = victim.args[name].clone()
+    if operand.shape[dim] <= 32:
+        return None
     operand.movedim(dim, 0)[(operand.shape[dim] - 1) // 32 * 32 :] = 0
     return victim.run(victim.args | {name: operand})
 
 
 def _lost_bias(_: Tensor, victim: Victim) -> Tensor | None:
-    name = "self" if victim.name == "addmm" else "bias"
+    product = record_of(victim.op).product
+    name = (product and product.bias) or "bias"
     bias = victim.args.get(name)
     return None if bias is None else victim.run(victim.args | {name: torch.zeros_like(bias)})
 
 
 def _narrowed(right: Tensor, victim: Victim) -> Tensor | None:
-    """float32 passes through bfloat16; what is only moved passes through bfloat8_b."""
+    """float32 passes through bfloat16; what is only moved or selected passes through bfloat8_b."""
     if right.dtype == torch.float32:
         return right.bfloat16()
-    return to_bfloat8_b(right) if victim.name in ("clone", "transpose", "cat") else None
+    return to_bfloat8_b(right) if right.is_floating_point() and record_of(victim.op).kind == "exact" else None
 
 
 def _index_off(right: Tensor, victim: Victim) -> Tensor | None:
-    return right + (right >= 32) * -1 if victim.name == "argmax" else None
+    return torch.where(right >= 32, right - 1, right) if record_of(victim.op).indices else None
 
 
 def _if_nan(value: float) -> Callable[[Tensor], Tensor]:

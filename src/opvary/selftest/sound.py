@@ -5,8 +5,7 @@ from __future__ import annotations
 import io
 import json
 import zipfile
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,67 +13,21 @@ import numpy as np
 import torch
 
 from opvary.errors import UserError
+from opvary.formats.variation_file import read_variation_file
 from opvary.runner.messages import Job, KernelInfo, Reply
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import prepare
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial, digest
-from opvary.search.cases import case, convolution, layer_norm, softmax, tensor
 from opvary.selftest.scripted import judged, on_device
 from opvary.targets.stack import Ttnn
-from opvary.variation import TensorSpec, Values, Variation
+from opvary.variation import Variation
 
 RECORDING = Path(__file__).with_name("sound.npz")
-_PLAIN, _POSITIVE = Values("normal", (0, 1)), Values("uniform", (0, 1))
-_MODERATE = (
-    _PLAIN,
-    _POSITIVE,
-    Values("uniform", (-2, -1)),
-    Values("normal", (0, 0.02)),
-    Values("normal", (0, 3)),
-    Values("uniform", (-1, 1)),
-    Values("normal", (1, 0.5)),
-)
-_ANY = (*_MODERATE, Values("normal", (0, 1000)), Values("normal", (100, 1)))
-_WHOLE = (Values("uniform", (1, 100)), Values("uniform", (1, 2**30)), Values("uniform", (-1000, -1)))
 
 
-def sound_cases() -> Iterator[Variation]:
-    """Common ops with no known fault on such values. New values cost no compilation, so each shape has several."""
-    ragged, small = tensor(40, 70), (tensor(1, 1), tensor(1, 7), tensor(2, 33, 50))
-    wide, whole = tensor(40, 70, dtype="float32"), tensor(1, 32, dtype="int32")
-    families = [
-        (_ANY, [case("relu", self=ragged), case("add.Tensor", self=wide, other=wide)]),
-        (_ANY, [case(op, self=it, other=it) for op in ("add.Tensor", "mul.Tensor") for it in small]),
-        (_MODERATE, [case(op, self=it) for op in ("exp", "tanh", "sigmoid") for it in small]),
-        (_WHOLE, [case("add.Tensor", self=whole, other=whole)]),
-        (
-            _ANY,
-            [
-                case("sum.dim_IntList", self=tensor(32, 8192), dim=[-1]),
-                case("amax", self=tensor(5, 33), dim=[-1]),
-            ],
-        ),
-        (_ANY, [case("mm", self=tensor(40, 100), mat2=tensor(100, 70))]),
-        (_MODERATE, [softmax(tensor(1, 1, 1, 64)), layer_norm(tensor(1, 768))]),
-        (_ANY, [convolution(tensor(1, 32, 8, 8), 32, 3)]),
-        (_ANY, [case("transpose.int", self=ragged, dim0=0, dim1=1)]),
-        ((_POSITIVE,), [case("mm", self=tensor(256, 512), mat2=tensor(512, 256))]),
-        (_ANY, [case("mm", self=tensor(32, 2048), mat2=tensor(2048, 32))]),
-        (_ANY, [case("sum.dim_IntList", self=ragged, dim=[-1]), case("mean.dim", self=ragged, dim=[-1])]),
-    ]
-    for ranges, cases in families:
-        yield from (_filled(base, values) for base in cases for values in ranges)
-
-
-def _filled(base: Variation, values: Values) -> Variation:
-    """A layer's own parameters keep their usual values."""
-    names = [
-        name
-        for name, it in base.args.items()
-        if isinstance(it, TensorSpec) and name not in ("weight", "bias")
-    ]
-    return replace(base, args=base.args | {name: replace(base.args[name], values=values) for name in names})
+def sound_cases() -> list[Variation]:
+    return read_variation_file(RECORDING.with_suffix(".json")).variations
 
 
 def record(runner: Runner, path: Path, report: Callable[[Trial], None]) -> int:

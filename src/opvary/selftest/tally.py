@@ -66,7 +66,10 @@ class Tally:
     def write(self, terminal: Terminal, target: str, source: str) -> None:
         def row(name: str, counter: Counter[str], share: bool = True) -> list[str]:
             total = max(counter[_TOTAL], 1)
-            cells = [f"{counter[it]}" + f" ({counter[it] / total:.1%})" * share for it in DETECTORS]
+            cells = [
+                f"{counter[it]} ({counter[it] / total:.1%})" if share else str(counter[it])
+                for it in DETECTORS
+            ]
             return [name, str(counter[_TOTAL]), *cells]
 
         header = ["", "Cases", *(name.replace(" ", "\N{NO-BREAK SPACE}") for name in DETECTORS)]

@@ -8,8 +8,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,12 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from opvary.bringup.ladder import climb
     from opvary.reports import wording, write_reports
-    from opvary.result import RunWriter, load_run
+    from opvary.result import RunWriter
     from opvary.runner.provenance import describe_run
     from opvary.runner.runner import Runner
     from opvary.targets.choice import choose
 
-    options, started, steps = RunOptions.from_namespace(args), time.perf_counter(), []
+    options, steps = RunOptions.from_namespace(args), []
     target, reason = choose(options.target, options.arch)
     if not args.json:
         caveat = {"model": "; its results are predicted", "dry": "; it computes no values"}.get(target, "")
@@ -45,9 +44,7 @@ def run(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         runner, writer = stack.enter_context(Runner(options)), None
         if options.report_dir:
-            writer = stack.enter_context(
-                closing(RunWriter(Path(options.report_dir), describe_run(runner.options)))
-            )
+            writer = stack.enter_context(RunWriter(Path(options.report_dir), describe_run(runner.options)))
         for step in climb(
             runner, keep_going=args.keep_going, on_result=writer.append if writer else lambda _: None
         ):
@@ -55,17 +52,17 @@ def run(args: argparse.Namespace) -> int:
             if not args.json:
                 _show(step)
         if writer:
-            writer.info.finished, writer.info.seconds = True, round(time.perf_counter() - started, 1)
             writer.info.chip = runner.device.chip
-            writer.save_info()
-            write_reports(load_run(writer.folder), writer.folder)
+    if writer:
+        write_reports(writer.run, writer.folder)
     broken, untested = ([it.rung for it in steps if it.state == state] for state in ("broken", "untested"))
     if args.json:
         rungs = [{"name": step.rung, "state": step.state, "notes": step.notes} for step in steps]
         print(json.dumps({"target": target, "rungs": rungs}, indent=2))
     elif broken:
         more = not args.keep_going and any(it.state == "skipped" and not it.notes for it in steps)
-        print(f"Broken: {', '.join(broken)}." + " --keep-going tries the rungs that do not need it." * more)
+        advice = " --keep-going tries the rungs that do not need it." if more else ""
+        print(f"Broken: {', '.join(broken)}.{advice}")
     else:
         rest = f", and {wording.count(len(untested), 'is', 'are')} untested" if untested else ""
         print(f"No rung is broken{rest}.")

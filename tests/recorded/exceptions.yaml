@@ -1,0 +1,91 @@
+# Every recorded case on which the model's outcome is not the simulator's. An entry that no longer holds fails the test.
+- reason: "The model's depthwise convolution rounds more than ttnn's: its gain of 1.011 is just outside the budget."
+  sim: pass
+  model: imprecise
+  ids:
+    - convolution_backward-063138082562
+- reason: "The model computes softmax and exp exactly and then rounds. ttnn approximates them."
+  sim: imprecise
+  model: pass
+  ids:
+    - _log_softmax_backward_data-547238758549
+    - _safe_softmax-290231159582
+    - _safe_softmax-647870729320
+    - _softmax-405397267154
+- reason: "Sorting a row of over 2,048 values gets no answer on the simulator."
+  sim: hang
+  model: pass
+  ids:
+    - argsort-575620329956
+    - sort-543669215364
+- reason: "The simulator's random values repeat and correlate. The model draws from torch."
+  sim: wrong
+  model: pass
+  ids:
+    - bernoulli-118303186755
+    - bernoulli-399322788004
+    - bernoulli-547468907771
+    - bernoulli_-283144716047
+    - exponential-860293247411
+    - exponential-943655773858
+    - native_dropout-281066214188
+    - native_dropout-410298315745
+    - native_dropout-742645858389
+    - normal_functional-031787701665
+    - normal_functional-592196467086
+    - rand-482032492019
+    - rand-823908181714
+    - rand-651640184648
+    - rand-900145835594
+    - rand_like-428315893428
+    - rand_like-484990290922
+    - randint-021212848537
+    - randint-125222330294
+    - randint-235365551439
+    - randint-669536082967
+    - randn-452121125516
+    - randn-737498036300
+    - randn_like-387868351084
+    - uniform-119770897614
+    - uniform-846496492180
+- reason: "ttnn.lgamma is off by 0.0025 near its zeros. The model computes it exactly."
+  sim: wrong
+  model: pass
+  ids:
+    - lgamma-021142393999
+    - lgamma-064147703108
+    - lgamma-371842575036
+- reason: "ttnn.embedding_bw gave a few inf after other cases. The model keeps nothing between cases."
+  sim: wrong
+  model: pass
+  ids:
+    - embedding_dense_backward-031579188927
+- reason: "A fault of ttnn: integers divided by a scalar give the bits of a float."
+  sim: wrong
+  model: pass
+  ids:
+    - fmod-855870833500
+    - remainder-075951066400
+    - remainder-141260054277
+    - remainder-913629433117
+- reason: "Faults of ttnn on chosen values, listed in reports/faults."
+  sim: wrong
+  model: pass
+  ids:
+    - _softmax-196041719648
+    - add-437909956583
+    - hardswish_backward-234460560201
+    - hardswish_backward-236934328480
+    - logaddexp-451694663379
+    - softplus-452106838289
+- reason: "Faults of ttnn on these shapes, listed in reports/faults."
+  sim: wrong
+  model: pass
+  ids:
+    - _scaled_dot_product_flash_attention_for_cpu-019404104635
+    - convolution-416551217477
+    - native_group_norm-156064586586
+    - native_group_norm-961275650924
+    - native_group_norm_backward-189180311238
+    - native_group_norm_backward-284040921814
+    - native_group_norm_backward-497608287596
