@@ -15,6 +15,7 @@ from opvary.result import RunWriter, load_run
 from opvary.result.merge import merge_runs
 from opvary.result.series import in_order
 from opvary.result.store import RESULTS_FILE
+from opvary.words import count
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +40,7 @@ def run(args: argparse.Namespace) -> int:
     write_reports(whole, args.output)
 
     out = Terminal.for_stdout()
-    out.line(
-        f"Merged {wording.count(len(folders), 'run')} on {wording.target_text(whole.info)} into {args.output}"
-    )
+    out.line(f"Merged {count(len(folders), 'run')} on {wording.target_text(whole.info)} into {args.output}")
     out.line(wording.tally(whole), "bold")
     for line in merged.notes:
         out.line(line)

@@ -29,13 +29,9 @@ def headline(diff: Diff) -> str:
 
 
 def cautions(diff: Diff) -> list[str]:
-    lines = [
-        f"{side}: {line}"
-        for side, run in (("Old", diff.old), ("New", diff.new))
-        for line in wording.caveats(run)
-    ]
-    if diff.old.info.target == diff.new.info.target:
-        lines = [line.replace("Old: All", "All") for line in lines if not line.startswith("New: All")]
+    old, new = wording.caveats(diff.old), wording.caveats(diff.new)
+    lines = [line if line in new else f"Old: {line}" for line in old]
+    lines += [f"New: {line}" for line in new if line not in old]
     if diff.against_page:
         lines.append("The page's figures come from other inputs, and its Done is judged by PCC alone.")
     return lines

@@ -82,7 +82,5 @@ def history_of(runs: Iterable[Run]) -> History:
         points.append(Point(name, run.info, score.total(run.results, name)))
         for result in run.results:
             if result.outcome != "not_run":
-                if result.id not in tracks:
-                    tracks[result.id] = Track(result, place)
-                tracks[result.id].add(place, result)
+                tracks.setdefault(result.id, Track(result, place)).add(place, result)
     return History(points, [tracks[name] for name in sorted(tracks)])

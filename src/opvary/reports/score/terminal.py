@@ -71,14 +71,9 @@ def _variations(out: Terminal, results: list[Result], predicted: str) -> None:
     if not out.fits(list(columns), list(zip(*columns.values(), strict=True))):
         del columns["Shapes"]
     out.heading(f"Variations{predicted}")
-    out.table(
-        list(columns),
-        list(zip(*columns.values(), strict=True)),
-        left=[place for place, name in enumerate(columns) if name in ("Variation", "Outcome", "Shapes")],
-        styles=[
-            "bad" if r.outcome in FAILING else "warn" if r.outcome == "imprecise" else "" for r in results
-        ],
-    )
+    left = [place for place, name in enumerate(columns) if name in ("Variation", "Outcome", "Shapes")]
+    styles = ["bad" if r.outcome in FAILING else "warn" if r.outcome == "imprecise" else "" for r in results]
+    out.table(list(columns), list(zip(*columns.values(), strict=True)), left=left, styles=styles)
 
 
 def _imprecise(out: Terminal, results: list[Result], predicted: str) -> None:
