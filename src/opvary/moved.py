@@ -37,6 +37,8 @@ MOVED = {
     #
     "triage.explore": "explore",
     **{f"triage.{name}": f"search.{name}" for name in ("errors", "mutation", "patterns")},
+    **{f"triage.explore.{name}": f"search.{name}" for name in ("arguments", "bench", "seeds")},
+    "triage.explore.elements": "verdict.elements",
     **{f"triage.{name}": f"search.{name}" for name in ("shrink", "signature", "slots")},
 }
 

@@ -10,6 +10,7 @@ from harness import call, save_kernels, save_variations, tensor
 from opvary.cli import main
 from opvary.errors import UserError
 from opvary.explore import explore, seeds_for
+from opvary.explore.draws import smallest
 from opvary.explore.schedule import Schedule
 from opvary.explore.values import is_elementwise
 from opvary.formats.variation_file import load_variations
@@ -70,6 +71,72 @@ def test_one_wrong_starting_value_is_one_finding_for_all_kinds_of_values(runner)
     found = faults(runner, call("amax", self=X, dim=[-1]), 22)
     (finding,) = [it for it in found if it.symptom.group == "wrong values"]
     assert finding.needs == ["values that are all negative in self"]
+
+
+CLAMPS = """
+@kernel("aten.exp.default")
+def exp(x):
+    return ttnn.exp(ttnn.clamp(x, -10.0, 10.0))
+
+@kernel("aten.mul.Tensor")
+def mul(x, y):
+    return ttnn.clamp(ttnn.multiply(x, y), -50.0, 100.0)
+
+@kernel("aten.mm.default")
+def mm(x, y):
+    return ttnn.clamp(ttnn.matmul(x, y), -100.0, 100.0)
+
+@kernel("aten.mean.dim")
+def mean(x, dim, keepdim):
+    return ttnn.mean(ttnn.clamp(x, -12.0, 12.0), dim, keepdim)
+
+@kernel("aten.sigmoid.default")
+def only_with_two_changes(x):
+    is_rare = x.dtype == ttnn.float32 and x.layout == ttnn.ROW_MAJOR_LAYOUT
+    return ttnn.tanh(x) if is_rare else ttnn.sigmoid(x)
+"""
+
+
+@pytest.fixture(scope="module")
+def clamped(tmp_path_factory):
+    kernels = save_kernels(tmp_path_factory.mktemp("clamps"), CLAMPS)
+    with Runner(RunOptions(target="model", kernels=(str(kernels),))) as runner:
+        yield runner
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        call("exp", self=X),
+        call("mul.Tensor", self=X, other=X),
+        call("mm", self=tensor(32, 32), mat2=tensor(32, 32)),
+        call("mean.dim", self=X, dim=[-1]),
+    ],
+    ids=lambda seed: seed.name,
+)
+def test_one_stray_clamp_is_one_finding(clamped, seed):
+    (finding,) = faults(clamped, seed, 60)
+    assert finding.rank == "chosen values"
+    assert len(finding.also) >= 2
+
+
+def test_a_drawn_combination_is_shrunk_to_the_changes_that_matter(clamped):
+    (finding,) = faults(clamped, call("sigmoid", self=X), 150)
+    assert [edit.kind for edit in finding.case.edits] == ["dtype", "layout"]
+
+
+def test_a_seed_fixes_what_hypothesis_draws_and_it_shrinks_a_failure():
+    schedule = Schedule([call("softplus", self=X)], 0, settings=False)
+    schedule.working.append(call("softplus", self=X))
+
+    def drawn(seed):
+        forms = []
+        assert smallest(schedule.strategy(), lambda form: forms.append(form), seed) is None
+        return forms
+
+    assert drawn("0") == drawn("0") != drawn("1")
+    found = smallest(schedule.strategy(), lambda form: form.case.has("dtype"), "0")
+    assert (len(found.case.edits), found.drawn) == (2, None)
 
 
 def test_a_fault_whose_example_is_zero_still_repeats(tmp_path):

@@ -9,14 +9,13 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 from opvary.arithmetic.compute import HIGHEST
-from opvary.explore.arguments import FIXED, alternatives
-from opvary.explore.cases import Edit, Operand, operands, with_tensors
-from opvary.explore.seeds import is_in_tile
-from opvary.ops import schema_of
-from opvary.runner.options import flags_for
+from opvary.explore.cases import Edit
+from opvary.search.arguments import alternatives
 from opvary.search.mutation import Size, resized, sizes
+from opvary.search.operands import Operand, operands, with_tensors
+from opvary.search.seeds import is_in_tile
 from opvary.search.slots import reshaped
-from opvary.variation import FLOAT_DTYPES, Settings, Variation, tensors_in
+from opvary.variation import FLOAT_DTYPES, Settings, Variation
 from opvary.variation.tensor import MEMORIES
 
 _T = TypeVar("_T")
@@ -89,7 +88,7 @@ def argument(name: str, value: Any) -> Edit:
 
 
 def _settings(settings: Settings) -> Edit:
-    return Edit("settings", flags_for(settings) or "approximate math", partial(replace, settings=settings))
+    return Edit("settings", settings.flags() or "approximate math", partial(replace, settings=settings))
 
 
 def other_float(base: Variation) -> Edit | None:
@@ -112,7 +111,9 @@ def _dtypes(base: Variation) -> Iterator[Edit]:
 
 def _each_operand(base: Variation, field: str, value: str) -> Iterator[Edit]:
     tensors = [operand for operand, tensor in operands(base).items() if tensor.shape]
-    groups: list[list[Operand]] = [[it] for it in tensors[:_MAX_OPERANDS]] + [tensors] * (len(tensors) > 1)
+    groups: list[list[Operand]] = [[it] for it in tensors[:_MAX_OPERANDS]] + (
+        [tensors] if len(tensors) > 1 else []
+    )
     for group in groups:
         label = f"{group[0] if len(group) == 1 else 'every tensor'} in {value}"
         subject = "sharded" if "sharded" in value else value
@@ -135,22 +136,6 @@ def paddings(variation: Variation) -> list[Edit]:
 
     useful = (poison for poison in _POISONS if poisoned(poison, variation))
     return [Edit("padding", f"tile padding that holds {it}", partial(poisoned, it)) for it in useful]
-
-
-def earlier_call(variation: Variation, base: Variation) -> Edit:
-    """A call just before, which fills the program cache. The base's arguments have been compiled already."""
-    return after_call(other_arguments(variation, base.args))
-
-
-def other_arguments(variation: Variation, args: dict[str, Any]) -> dict[str, Any]:
-    """Those of `args` that differ from the variation's, but for tensors and sizes."""
-    schema = schema_of(variation.op, variation.schema)
-    own = schema.filled(variation.args)
-    return {
-        name: value
-        for name, value in schema.filled(args).items()
-        if value != own[name] and name not in FIXED and not any(tensors_in([value, own[name]]))
-    }
 
 
 def after_call(args: dict[str, Any]) -> Edit:

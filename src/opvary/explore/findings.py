@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from opvary.explore import symptom as kinds
 from opvary.explore.cases import Case
 from opvary.explore.symptom import Symptom
-from opvary.ops import functional_form
 from opvary.runner.trial import Trial
+from opvary.search.signature import subject_of
 from opvary.variation import Variation
 
 _STOPS = {"crash": "a crash", "hang": "a hang", "rejected": "an unintended refusal"}
+_BLOWN = "inf or NaN in place of a number"
 _CONDITIONS = {
     "argument": "for some values of {}",
     "dtype": "in {}",
@@ -22,24 +23,17 @@ _CONDITIONS = {
     "before": "on a second call",
 }
 RANKS = ("stops the device", "ordinary values", "chosen values", "special values", "accuracy", "known kind")
-_LARGE = 16
-_MIRRORED = 4  # a fault that starts at such like sizes on both sides of zero is one fault
-Cause = frozenset[tuple[str, str]]
-
-
-def causes_of(case: Case) -> Cause:
-    """Sizes are left out, since one fault shows at many. Chosen values are told apart by the symptom."""
-    return frozenset((edit.kind, edit.subject) for edit in case.without("shape", "values").edits)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Discovery:
     symptom: Symptom
     case: Case  # with only the edits that the fault needs
     trial: Trial  # of the smallest variation that shows it, under its own id
     elementwise: bool
     seconds: float  # into the search
     repeats: bool = True  # in a fresh worker
+    also: tuple[Discovery, ...] = ()  # other ways in which the same fault shows
 
     @property
     def is_known(self) -> bool:
@@ -48,99 +42,85 @@ class Finding:
 
     @property
     def rank(self) -> str:
-        symptom = self.symptom
-        tests = (
-            symptom.group in ("crash", "hang"),
-            symptom.region is None,
-            symptom.group == kinds.WRONG
-            and symptom.region not in (kinds.INFINITE, kinds.UNDEFINED)
-            and not symptom.extreme,
-            symptom.group == kinds.WRONG,
-            not self.is_known,
-        )
-        return next((rank for rank, holds in zip(RANKS, tests, strict=False) if holds), RANKS[-1])
+        symptom, is_gross = self.symptom, self.symptom.group == kinds.WRONG
+        stops, is_plain = symptom.group in ("crash", "hang"), is_gross and not symptom.is_special
+        return RANKS[[stops, symptom.region is None, is_plain, is_gross, not self.is_known, True].index(True)]
+
+    @property
+    def causes(self) -> list[tuple[str, str]]:
+        """Not sizes, since one fault shows at many. Stale padding or a stale cache is one, whatever lets it show."""
+        edits = self.case.only("padding", "before").edits or self.case.without("shape", "values").edits
+        return sorted({(edit.kind, edit.subject) for edit in edits})
 
     @property
     def title(self) -> str:
         symptom = self.symptom
+        what = _BLOWN if symptom.blown else _STOPS.get(symptom.group, symptom.group)
         if self.is_known:
             return symptom.group
-        what = (
-            "inf or NaN in place of a number" if symptom.blown else _STOPS.get(symptom.group, symptom.group)
-        )
         if symptom.region is None:
-            causes = [_CONDITIONS[kind].format(it) for kind, it in sorted(_roots(causes_of(self.case)))]
-            causes = causes or ["at some sizes"] * self.case.has("shape")
-            return " ".join([what, ", ".join(causes)]).strip()
+            causes = ", ".join(_CONDITIONS[kind].format(it) for kind, it in self.causes)
+            return f"{what} {causes or ('at some sizes' if self.case.has('shape') else '')}".strip()
         if symptom.extreme and symptom.region in (kinds.LARGE, kinds.SMALL):
             return f"{what} for inputs of extreme size"
         if symptom.region == kinds.LARGE and symptom.cause:
-            return f"{what} for {'large ' * (symptom.size >= _LARGE)}{symptom.cause} inputs"
+            return f"{what} for {'large ' if symptom.size >= 16 else ''}{symptom.cause} inputs"
         return f"{symptom.cause or what} for {symptom.region}"
 
     @property
     def needs(self) -> list[str]:
         """What the search changed in a real variation, and could not take back."""
-        is_pinned = self.elementwise and self.symptom.region is not None
-        return [
-            edit.label for edit in self.case.edits if not (is_pinned and edit.label == "the shape [1, 32]")
-        ]
+        return [edit.label for edit in self.case.edits if edit.label]
 
     @property
     def variation(self) -> Variation:
         return replace(self.trial.result.variation(), notes=(f"{self.rank}: {self.title}",))
 
+    @property
+    def ways(self) -> tuple[Discovery, ...]:
+        return (replace(self, also=()), *self.also)
 
-class Findings:
+    def is_like(self, other: Discovery) -> bool:
+        """The same symptom of the same op. For ordinary values, only reduced cases can be compared."""
+        old, new = self.symptom, other.symptom
+        if self.is_known or subject_of(self.case.base.op) != subject_of(other.case.base.op):
+            return self.is_known and old.group == new.group
+        if old.region or new.region or old.group in _STOPS:
+            return old == new
+        is_of_values = {old.group, new.group} <= {kinds.WRONG, kinds.INACCURATE}
+        return self.causes == other.causes and ((is_of_values and self.causes != []) or old == new)
+
+    def has_the_fault_of(self, other: Discovery) -> bool:
+        """A limit shows for inputs of many kinds, as does a wrong starting value or an overflow."""
+        old, new = self.symptom, other.symptom
+        if self.is_known or other.is_known or subject_of(self.case.base.op) != subject_of(other.case.base.op):
+            return False
+        is_chosen = bool(old.region and new.region)
+        if (old.stuck & new.stuck) - (set() if is_chosen and old.group == new.group else {0}):
+            return bool(old.region or new.region)
+        is_gross = any(it.group == kinds.WRONG and it.region != kinds.INFINITE for it in (old, new))
+        return is_gross and old.is_of_size and new.is_of_size and old.blown == new.blown
+
+
+class Discoveries:
     def __init__(self) -> None:
-        self.all: list[Finding] = []
+        self.all: list[Discovery] = []
 
-    def ranked(self) -> list[Finding]:
-        return sorted(self.all, key=lambda finding: (not finding.repeats, RANKS.index(finding.rank)))
+    def ranked(self) -> list[Discovery]:
+        return sorted(self.all, key=lambda it: (not it.repeats, RANKS.index(it.rank)))
 
-    def twin(self, symptom: Symptom, case: Case, *, is_reduced: bool) -> Finding | None:
-        """The finding of the same fault. A case that is not yet reduced may have edits that do not matter."""
-        return next((it for it in self.all if _is_same(it, symptom, case, is_reduced)), None)
+    def is_news(self, new: Discovery) -> bool:
+        """Also where it is a starker example of a symptom that needs chosen values."""
+        alike = [way.symptom for it in self.all for way in it.ways if way.is_like(new)]
+        return all(it.region is not None and new.symptom.severity > it.severity for it in alike)
 
-    def is_news(self, symptom: Symptom, case: Case, *, is_reduced: bool) -> bool:
-        twin = self.twin(symptom, case, is_reduced=is_reduced)
-        return twin is None or (symptom.region is not None and symptom.severity > twin.symptom.severity)
-
-    def may_explain(self, case: Case) -> bool:
-        return any(it.symptom.region is None and causes_of(it.case) <= causes_of(case) for it in self.all)
-
-    def add(self, finding: Finding) -> None:
-        """A starker example of a fault takes the place of the first."""
-        twin = self.twin(finding.symptom, finding.case, is_reduced=True)
-        self.all = [finding if it is twin else it for it in self.all] + [finding] * (twin is None)
-
-
-def _is_same(finding: Finding, symptom: Symptom, case: Case, is_reduced: bool) -> bool:
-    old = finding.symptom
-    if symptom.group in kinds.KNOWN:
-        return old.group == symptom.group
-    if functional_form(finding.case.base.op) != functional_form(case.base.op):
-        return False
-    if symptom.group in _STOPS or finding.is_known:
-        return old == symptom
-    if symptom.region is not None:
-        is_mirror = 0 < old.size / _MIRRORED <= symptom.size <= old.size * _MIRRORED
-        if old == symptom or (is_mirror and replace(old, cause=symptom.cause) == symptom):
-            return True
-        if old.group == symptom.group == kinds.WRONG and old.extreme and symptom.extreme:
-            return True
-        if old.group == symptom.group == kinds.INACCURATE:
-            return causes_of(finding.case) <= causes_of(case)
-        # A limit or a wrong starting value gives the same number for inputs of several kinds.
-        is_alike = old.region is not None and (old.group == symptom.group or symptom.stuck != 0)
-        return is_alike and symptom.stuck is not None and old.stuck == symptom.stuck
-    if old.region is not None or not is_reduced:
-        return False
-    causes, old_causes = _roots(causes_of(case)), _roots(causes_of(finding.case))
-    is_of_values = {old.group, symptom.group} <= {kinds.WRONG, kinds.INACCURATE}
-    return causes == old_causes and (old.group == symptom.group or (is_of_values and bool(causes)))
-
-
-def _roots(causes: Cause) -> Cause:
-    """Stale padding or a stale cache is one fault, whatever else lets it show."""
-    return frozenset(cause for cause in causes if cause[0] in ("padding", "before")) or causes
+    def add(self, new: Discovery) -> bool:
+        """It joins the findings of the same fault, and their starkest example leads. Whether there were none."""
+        same = [
+            it for it in self.all if any(way.is_like(new) or way.has_the_fault_of(new) for way in it.ways)
+        ]
+        ways = [way for it in same for way in it.ways if not way.is_like(new)] + [new]
+        first, *rest = sorted(ways, key=lambda it: (it.repeats, it.symptom.severity), reverse=True)
+        joined = replace(first, also=tuple(rest), seconds=min(it.seconds for it in (new, *same)))
+        self.all = [it for it in self.all if not any(it is old for old in same)] + [joined]
+        return not same

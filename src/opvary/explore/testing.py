@@ -27,9 +27,7 @@ def check_op(runner: Runner, seeds: list[Variation], budget: float) -> None:
     faults = [finding for finding in done.findings if runner.options.strict or not finding.is_known]
     if faults or done.cut_short or (runner.options.strict and done.refusals):
         entries = "".join(f"{json.dumps(finding.variation.to_json())}\n" for finding in faults)
-        pytest.fail(
-            out.text() + f"\nAs entries of a variation file:\n{entries}" * bool(faults), pytrace=False
-        )
+        pytest.fail(out.text() + (entries and f"\nAs entries of a variation file:\n{entries}"), pytrace=False)
     if not done.judged:
         pytest.skip(f"no case could be judged\n{out.text()}")
     print(out.text())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opvary.explore.cases import KINDS
-from opvary.explore.findings import Finding
+from opvary.explore.findings import Discovery
 from opvary.explore.search import Exploration
 from opvary.reports.layout import Document
 from opvary.search.patterns import pattern_of
@@ -20,7 +20,7 @@ def write_findings(out: Document, done: Exploration) -> None:
             out.item(line[:_MAX_LINE])
 
 
-def details(finding: Finding) -> list[str]:
+def details(finding: Discovery) -> list[str]:
     result, symptom = finding.trial.result, finding.symptom
     lines = [f"{result.id}: {finding.variation}", f"{result.outcome}: {result.message}"]
     if finding.needs and not finding.is_known:
@@ -29,6 +29,7 @@ def details(finding: Finding) -> list[str]:
         lines.append(f"First seen in {symptom.extent}")
     if symptom.region is None and (pattern := pattern_of(finding.trial)) and pattern.name != UNNAMED:
         lines.append(f"Pattern: {pattern}; {pattern.detail}")
+    lines += [f"Also {it.title}: {it.variation}" for it in finding.also]
     if not finding.repeats:
         lines.append("It did not repeat in a fresh worker, so it is not saved: suspect the cases before it.")
     return lines
@@ -49,17 +50,19 @@ def write_refusals(out: Document, done: Exploration) -> None:
 def write_summary(out: Document, done: Exploration, target: str, seed: int) -> None:
     known = sum(finding.is_known for finding in done.findings)
     faults = len(done.findings) - known
-    found = f"{faults or 'No'} distinct fault{'s' * (faults != 1)}" + f", and {known} of a known kind" * bool(
-        known
-    )
+    found = f"{faults or 'No'} distinct {'fault' if faults == 1 else 'faults'}"
+    found += f", and {known} of a known kind" if known else ""
     out.gap()
-    out.line(f"{found}{' (predicted by the model)' * (target == 'model')}.", "bad" if faults else "good")
+    out.line(
+        f"{found} (predicted by the model)." if target == "model" else f"{found}.",
+        "bad" if faults else "good",
+    )
     out.line(
         f"{done.outcomes.total():,} cases in {done.forms:,} forms on {target}, in {done.seconds:.0f} s, "
         f"with seed {seed}: {', '.join(f'{count:,} {name}' for name, count in done.outcomes.most_common())}."
     )
     varied = ", ".join(f"{kind} {done.varied[kind]:,}" for kind in KINDS if done.varied[kind])
     missed = ", ".join(kind for kind in KINDS if not done.varied[kind])
-    out.line(f"Varied: {varied or 'nothing'}." + f" Not varied: {missed}." * bool(missed), "dim")
+    out.line(f"Varied: {varied or 'nothing'}. Not varied: {missed or 'nothing'}.", "dim")
     if done.cut_short:
         out.line(f"The search was cut short: {done.cut_short}.", "warn")

@@ -8,13 +8,11 @@ from typing import Any
 
 import torch
 
-from opvary.explore.arguments import DIVISIONS
-from opvary.explore.cases import Edit, Operand, operands
+from opvary.explore.cases import Edit
 from opvary.explore.edits import same_shape
 from opvary.inputs import build
-from opvary.inputs.hints import suitable_values
-from opvary.ops import Call, schema_of
-from opvary.ops.kinds import kind_of, stem_of
+from opvary.ops import record_of, schema_of
+from opvary.search.operands import Operand, operands
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, Variation
 
 SWEEP = Values("sweep")
@@ -67,7 +65,7 @@ def is_elementwise(variation: Variation) -> bool:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             call = build(shaped)
-            if kind_of(variation.op, call.args) in ("random", "uninitialized"):
+            if call.record.kind in ("random", "uninitialized"):
                 return False
             whole = call.outputs()[0]
             part = call.with_tensors(lambda tensor: tensor.take(picks) if tensor.ndim else tensor).outputs()[
@@ -82,15 +80,14 @@ def is_elementwise(variation: Variation) -> bool:
 
 def free_operands(variation: Variation, *, elementwise: bool) -> dict[Operand, TensorSpec]:
     """Those whose values may be anything: not indices, variances or probabilities."""
-    filled = schema_of(variation.op, variation.schema).filled(variation.args)
+    filled, record = schema_of(variation.op, variation.schema).filled(variation.args), record_of(variation.op)
 
     def is_free(operand: Operand, tensor: TensorSpec) -> bool:
         if tensor.dtype not in (*FLOAT_DTYPES, "int32", "int64", "bool") or tensor.dtype == "bfloat8_b":
             return False
-        if elementwise and (tensor.dtype in FLOAT_DTYPES or stem_of(variation.op) in DIVISIONS):
+        if elementwise and (tensor.dtype in FLOAT_DTYPES or record.divisor):
             return True
-        hint = suitable_values(variation.name, operand.argument, operand.place or 0, tensor, filled)
-        is_hinted = hint != suitable_values("", "", 0, tensor, {})
+        is_hinted = record.suitable_values(operand.argument, operand.place or 0, tensor, filled)
         is_ranged = tensor.values is not None and tensor.dtype not in FLOAT_DTYPES
         return not (is_hinted or is_ranged or any(word in operand.argument for word in _SEMANTIC))
 
@@ -107,7 +104,7 @@ def notable(variation: Variation, more: tuple[Any, ...] = ()) -> Edit:
     def choice(operand: Operand, tensor: TensorSpec) -> Values:
         if tensor.dtype in FLOAT_DTYPES:
             return Values("choice", NOTABLE + more)
-        is_divisor = operand.argument == "other" and stem_of(variation.op) in DIVISIONS
+        is_divisor = operand.argument == record_of(variation.op).divisor
         numbers = (0, 1) if tensor.dtype == "bool" else _INTEGERS
         return Values("choice", tuple(it for it in numbers if not (is_divisor and it in (0, -1))))
 
@@ -118,14 +115,14 @@ def notable(variation: Variation, more: tuple[Any, ...] = ()) -> Edit:
 def sweeps(variation: Variation) -> list[Edit]:
     """All of bfloat16 in each floating operand, and in all of them at once."""
     floats = [at for at, it in operands(variation).items() if it.dtype in FLOAT_DTYPES and it.shape]
-    groups = [[operand] for operand in floats[:3]] + [floats] * (len(floats) > 1)
+    groups = [[operand] for operand in floats[:3]] + ([floats] if len(floats) > 1 else [])
     return [chosen("every bfloat16 value", dict.fromkeys(group, SWEEP)) for group in groups]
 
 
 def regimes(variation: Variation) -> list[list[Edit]]:
     """For an op that is not elementwise: for each free tensor, one edit for each kind of values."""
     edits = []
-    floats = _REGIMES | (_LEAST_MASK if kind_of(variation.op, {}) in ("softmax", "exact") else {})
+    floats = _REGIMES | (_LEAST_MASK if record_of(variation.op).kind in ("softmax", "exact") else {})
     for operand, tensor in list(free_operands(variation, elementwise=False).items())[:4]:
         table = _BOOL_REGIMES if tensor.dtype == "bool" else _INTEGER_REGIMES
         table = floats if tensor.dtype in FLOAT_DTYPES else table
@@ -137,12 +134,3 @@ def pinned(values: Mapping[Operand, Any]) -> Edit:
     """Each tensor holds one value throughout."""
     label = ", ".join(f"{operand} = {value:.9g}" for operand, value in values.items())
     return chosen(label, {operand: Values("fill", (value,)) for operand, value in values.items()})
-
-
-def tensors_of(call: Call) -> dict[Operand, torch.Tensor]:
-    return {
-        Operand(name, place): item
-        for name, value in call.args.items()
-        for place, item in (enumerate(value) if isinstance(value, list) else [(None, value)])
-        if isinstance(item, torch.Tensor)
-    }

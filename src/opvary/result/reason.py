@@ -84,6 +84,14 @@ RELEASED_WORDING = {
 }
 # Today's words: new kinds, and released ones put otherwise.
 WORDING = RELEASED_WORDING | {
+    # The faults that one wrong output is taken apart into
+    "gross": "wrong values",
+    "inaccurate": "inaccurate values",
+    "nan_to_inf": "NaN becomes inf",
+    "nan_lost": "a NaN input is read as a number",
+    "flushed": "subnormal numbers are flushed to zero",
+    "signed_zero": "the sign of zero is lost",
+    #
     "element": _ELEMENT,
 }
 

@@ -65,9 +65,14 @@ _GAIN_UNITS, _MAX_GAIN = 2.56, 0.01
 _TERMS_PER_DOUBLING, _MAX_GROWTH = 48**2, 4
 
 
+def unit_for(kind: Kind, dtype: str) -> float:
+    """The relative error of one rounding in such an op."""
+    return _UNITS.get(dtype, _BUDGETS[kind].float32_unit)
+
+
 def budget_for(kind: Kind, dtype: str, terms: int | None) -> Budget:
     row = _BUDGETS[kind]
-    unit = _UNITS.get(dtype, row.float32_unit)
+    unit = unit_for(kind, dtype)
     growth = min(1 + math.sqrt((terms or 0) / _TERMS_PER_DOUBLING), _MAX_GROWTH) if row.grows else 1
     gain = min(_GAIN_UNITS * unit, _MAX_GAIN)
     return Budget(gain, row.rel_l2 * unit * growth, row.worst * unit * growth, row.floor)

@@ -51,10 +51,10 @@ def _check_outputs(args: argparse.Namespace, options: RunOptions) -> None:
 
 
 def _explore(args: argparse.Namespace, options: RunOptions, supervisor: Supervisor | None) -> int:
-    from opvary.explore import Finding, explore, saving, seeds_for, text, ulps
+    from opvary.explore import Discovery, explore, saving, seeds_for, text, ulps
     from opvary.runner.runner import Runner
 
-    def announce(finding: Finding) -> None:
+    def announce(finding: Discovery) -> None:
         print(printable(f"after {finding.seconds:.0f} s: {finding.title}"), file=sys.stderr, flush=True)
 
     with Runner(options, supervisor=supervisor) as runner:
