@@ -8,7 +8,6 @@ wrappers are told that the work is done. If torch changes them, this finds nothi
 import sys
 from functools import cache
 from types import FunctionType
-from typing import Any
 
 import torch
 
@@ -20,22 +19,16 @@ def skip_dynamo_import() -> None:
     if "torch._dynamo" in sys.modules or not hasattr(torch, "_disable_dynamo"):
         return
     wrapper_code = torch._disable_dynamo(len).__code__
-    tables: list[dict[Any, Any]] = list(torch._decomp.global_decomposition_table.values())
-    modules = (
-        torch._decomp.decompositions,
-        torch._meta_registrations,
-        torch._refs,
-        torch._refs.linalg,
-        torch._refs.nn.functional,
-        torch._refs.special,
-        torch._prims,
-    )
-    tables += map(vars, modules)
-    for found in (it for table in tables for it in table.values()):
-        while isinstance(found, FunctionType) and (inner := getattr(found, "__wrapped__", None)):
-            if found.__code__ is wrapper_code:
-                vars(inner).setdefault("__dynamo_disable", inner)
-            found = inner
+    tables = (*torch._decomp.global_decomposition_table.values(), vars(torch._refs))
+    waiting, seen = [kernel for table in tables for kernel in table.values()], set()
+    while waiting:
+        function = waiting.pop()
+        if isinstance(function, FunctionType) and function not in seen:
+            seen.add(function)
+            wrapped = [cell.cell_contents for cell in function.__closure__ or ()]
+            waiting += wrapped
+            if function.__code__ is wrapper_code:
+                vars(wrapped[0]).setdefault("__dynamo_disable", wrapped[0])
 
 
 @cache
