@@ -12,6 +12,8 @@ from opvary.ops.table import _FACTS
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 
+# The watch on host work lists functions of torch, which are no ops under test.
+KNOWING = ("ops/", "targets/model/", "arithmetic/", "capture/", "formats/", "runner/worker/host_watch.py")
 DEFINITIONS = """
 import torch
 import opvary.ops
@@ -136,7 +138,7 @@ def test_only_the_places_that_must_know_ops_name_them():
     source, found = ROOT / "src" / "opvary", []
     for path in source.rglob("*.py"):
         place = path.relative_to(source).as_posix()
-        if place.startswith(("ops/", "targets/model/", "arithmetic/", "capture/", "formats/")):
+        if place.startswith(KNOWING):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             text = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
