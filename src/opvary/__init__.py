@@ -9,15 +9,34 @@ from typing import TYPE_CHECKING, Any
 from opvary.moved import keep_old_paths
 
 if TYPE_CHECKING:
+    from opvary.api.judging import assert_right, judge
+    from opvary.api.running import run
     from opvary.capture.session import Capture as capture
+    from opvary.errors import UserError
+    from opvary.ops import op
     from opvary.registry import Decline, Meta, decomposed, kernel
+    from opvary.result import load_run
+    from opvary.variation import Variation
 
 __version__ = "0.1.0"
-__all__ = ["Decline", "Meta", "capture", "decomposed", "kernel"]
+__all__ = ["Decline", "Meta", "UserError", "Variation", "assert_right", "capture", "decomposed"]
+__all__ += ["judge", "kernel", "load_run", "op", "run"]
 
-_HOMES = dict.fromkeys(("Decline", "Meta", "decomposed", "kernel"), "opvary.registry")
+_HOMES = {
+    **dict.fromkeys(("Decline", "Meta", "decomposed", "kernel"), "opvary.registry"),
+    **dict.fromkeys(("assert_right", "judge"), "opvary.api.judging"),
+    "run": "opvary.api.running",
+    "load_run": "opvary.result",
+    "op": "opvary.ops",
+    "Variation": "opvary.variation",
+    "UserError": "opvary.errors",
+}
 
 keep_old_paths()
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,8 @@ from typing import Any
 MOVED = {
     "catalog": "ops",
     "verdict.banded": "ops.banded",
+    "plugin.plan": "api.plan",
+    "plugin.recorder": "plugin.controller",
     "triage.constraints": "ops.constraints",
     #
     "reports.cause": "result.cause",

@@ -1,23 +1,31 @@
 """The pytest plugin. Load it from a `conftest.py` or with `-p opvary.plugin`.
 
-It does nothing until `optests/` is run, so it can sit beside any other tests.
+It does nothing until `optests/` is run, `--target` is given or a fixture is used.
 """
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+import argparse
+import os
+import sys
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from opvary.api.plan import Plan, add_plan_options, checked
+from opvary.errors import UserError
 from opvary.files import bundled
 from opvary.memory import lasting_objects
 from opvary.plugin import distribution
 from opvary.plugin.cases import Case, Cases
-from opvary.plugin.plan import Plan, add_plan_options, runs_optests, usage_errors
-from opvary.plugin.recorder import Recorder
-from opvary.runner.options import add_run_options
+from opvary.plugin.controller import Controller
+from opvary.plugin.invocation import remote_hosts, runs_optests, usage_errors
+from opvary.runner.options import RunOptions, add_run_options, seconds
 from opvary.runner.supervisor import Supervisor
+from opvary.targets.choice import choose
+from opvary.targets.environment import environment
 from opvary.variation import Variation
 
 if TYPE_CHECKING:
@@ -34,7 +42,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             group.addoption(flag, **how)
 
     add_run_options(add)
-    add_plan_options(group.addoption)
+    add_plan_options(add)
+    add("--explore", type=seconds, metavar="SECONDS", help="also search each op for faults, for this long")
+    add("--bundled-optests", action="store_true", help=argparse.SUPPRESS)
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
@@ -54,6 +64,9 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if not runs_optests(config):
+        if config.option.target:
+            with usage_errors():
+                _become_target(config)
         return
     is_controller = config.pluginmanager.has_plugin("dsession")
     supervisor = None
@@ -61,30 +74,83 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         supervisor = Supervisor()  # it imports torch while this process does
         config.add_cleanup(supervisor.close)
     with usage_errors(), lasting_objects():
-        plan = distribution.received_plan(config) if hasattr(config, "workerinput") else Plan.of(config)
-        if not hasattr(config, "workerinput") and not config.option.collectonly:
-            config.pluginmanager.register(Recorder(session, plan), "opvary-recorder")
+        if hasattr(config, "workerinput"):
+            plan = distribution.received_plan(config)
+        else:
+            plan = Plan.of(config.option, remote=bool(remote_hosts(config)))
+            if not config.option.collectonly:
+                config.pluginmanager.register(Controller(session, plan), "opvary-controller")
+    config.option.keyword = plan.keyword
     if is_controller:
         config.pluginmanager.register(distribution.Distributor(config, plan), "opvary-distributor")
     else:
         config.pluginmanager.register(Cases(config, plan, supervisor), "opvary-cases")
 
 
-def _cases(config: pytest.Config) -> Cases:
-    cases = config.pluginmanager.get_plugin("opvary-cases")
-    if not isinstance(cases, Cases):
-        pytest.fail("opvary's fixtures are for the tests in a folder named optests", pytrace=False)
-    return cases
+def _become_target(config: pytest.Config) -> None:
+    """Before users' tests are imported, so that their `ttnn` is the target's, whoever opens the device."""
+    options = RunOptions.from_namespace(config.option)
+    target = choose(options.target, options.arch)[0]
+    variables = environment(target, options.arch)
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    patch.setattr(config.option, "target", target)
+    for name in os.environ.keys() - variables.keys():
+        patch.delenv(name)
+    for name, value in variables.items():
+        patch.setenv(name, value)
+    if target == "model":
+        from opvary.targets import model
+
+        if "ttnn" in sys.modules:
+            raise UserError("--target model: ttnn has already been imported, as by a conftest.py")
+        patch.setitem(sys.modules, "ttnn", model.build())
 
 
 @pytest.fixture(scope="session")
-def runner(pytestconfig: pytest.Config) -> Iterator[Runner]:
+def runner(request: pytest.FixtureRequest) -> Iterator[Runner]:
     """This process's way to the device."""
-    with _cases(pytestconfig).start_runner() as started:
+    cases = request.config.pluginmanager.get_plugin("opvary-cases")
+    options = RunOptions.from_namespace(request.config.option)
+    # A card has one user at a time, so where tests hold the device, variations run beside them.
+    if any("opvary_device" in getattr(item, "fixturenames", ()) for item in request.session.items):
+        options = replace(options, in_process=True)
+    try:
+        started = cases.start_runner() if cases else Plan(options, []).start_runner()
+    except UserError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    with started:
         yield started
 
 
 @pytest.fixture
 def case(request: pytest.FixtureRequest, runner: Runner, variation: Variation) -> Case:
     """The variation, run. It runs here, in setup, so that an `error` is an error to pytest too."""
-    return _cases(request.config).run(request.node, runner, variation)
+    cases = request.config.pluginmanager.get_plugin("opvary-cases")
+    if cases is None:
+        return request.getfixturevalue("run_variation")(variation)
+    return cases.run(request.node, runner, variation)
+
+
+@pytest.fixture
+def run_variation(pytestconfig: pytest.Config, runner: Runner) -> Callable[[Any], Case]:
+    """Runs a `Variation`, or an entry of a variation file. Its `check()` passes, skips or fails the test."""
+    plan = Plan(runner.options, [], known=pytestconfig.option.known)
+    return lambda variation: Case.of(plan.run(runner, checked(variation)).result, plan)
+
+
+@pytest.fixture
+def opvary_device(runner: Runner) -> Iterator[Any]:
+    """ttnn's open device, on the chosen target."""
+    try:
+        opened = runner.device.in_this_process()
+    except UserError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    yield opened
+    opened.clear_program_cache()  # cached programs keep L1, which later tests would miss
+
+
+@pytest.fixture
+def device(opvary_device: Any) -> Any:
+    """The name that tt-metal's tests use. A `conftest.py` with a `device` of its own keeps it."""
+    return opvary_device

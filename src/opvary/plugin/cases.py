@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pytest
 
+from opvary.api.plan import Plan
 from opvary.errors import UserError
 from opvary.memory import lasting_objects
-from opvary.plugin.plan import Plan
-from opvary.result import FAILING, SKIPPING, Result, RunInfo
+from opvary.plugin.invocation import rerun_command
+from opvary.result import SKIPPING, Result
 from opvary.runner.supervisor import Supervisor
 from opvary.variation import Variation, tensors_in
 
@@ -33,20 +34,23 @@ class Case:
     explanation: str
     strict: bool
 
+    @classmethod
+    def of(cls, result: Result, plan: Plan, rerun: str = "") -> Case:
+        from opvary.plugin.explanation import explain
+
+        is_failing = result.fails(strict=plan.options.strict)
+        return cls(result, explain(result, rerun) if is_failing else "", plan.options.strict)
+
     def check(self) -> None:
         """Pass, skip or fail the test, by the outcome."""
         __tracebackhide__ = True
         result = self.result
         if result.known is not None:
             pytest.xfail(f"known: {result.known}")
-        if fails(result, strict=self.strict):
+        if result.fails(strict=self.strict):
             pytest.fail(self.explanation, pytrace=False)
         if result.outcome in SKIPPING:
             pytest.skip(f"{result.outcome}: {result.message}")
-
-
-def fails(result: Result, *, strict: bool) -> bool:
-    return result.outcome in FAILING or (strict and result.outcome not in ("pass", "accepted"))
 
 
 def _label(variation: Variation) -> str:
@@ -94,7 +98,9 @@ class Cases:
                 item.extra_keyword_matches.update((variation.op, *variation.models))
         yield
         variations = [_variation_of(item) for item in items]
-        chosen = {variation.id for variation in self._chosen([it for it in variations if it is not None])}
+        chosen = {
+            variation.id for variation in self._plan.chosen([it for it in variations if it is not None])
+        }
         keep = [variation is None or variation.id in chosen for variation in variations]
         if not all(keep):
             self._config.hook.pytest_deselected(
@@ -104,94 +110,39 @@ class Cases:
         if self._worker_input:
             items[:] = _longest_first(items, self._worker_input["workercount"])
 
-    def _chosen(self, variations: list[Variation]) -> list[Variation]:
-        from opvary.runner.selection import sample, shard
-
-        plan = self._plan
-        if plan.options.sample:
-            variations = sample(variations, plan.options.sample)
-        if plan.shard:
-            variations = shard(variations, *map(int, plan.shard.split("/")))
-        return [variation for variation in variations if variation.id not in plan.done]
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> None:
-        upcoming = _variation_of(nextitem)
-        self._upcoming = None if upcoming and upcoming.id in self._plan.reusable else upcoming
+        self._upcoming = _variation_of(nextitem)
 
     def start_runner(self) -> Runner:
-        from opvary.runner.device import Crew
-        from opvary.runner.runner import Runner
+        neighbours = self._worker_input.get("opvary", {}).get("neighbours", 1)
+        return self._plan.start_runner(neighbours, self._supervisor)
 
-        plan = self._plan
-        size = self._worker_input.get("opvary", {}).get("neighbours", 1)
-        crew = Crew(plan.name, size, plan.folder and plan.folder / "evidence")
-        try:
-            return Runner(plan.options, crew, self._supervisor)
-        except UserError as error:
-            pytest.fail(str(error), pytrace=False)
+    @cached_property
+    def _rerun(self) -> str:
+        """The command that runs these cases again, but for its -k."""
+        return self._worker_input.get("opvary", {}).get("rerun") or rerun_command(self._config, self._plan)
 
     def run(self, item: pytest.Item, runner: Runner, variation: Variation) -> Case:
-        from opvary.plugin.explanation import explain
-
-        strict = self._plan.options.strict
         try:
-            result = self._result(runner, variation, item)
+            trial = self._plan.run(runner, variation, self._upcoming)
         except UserError as error:  # such as a kernel file that does not load: no case can run
             item.stash[_MESSAGE] = {"fatal": str(error)}
             pytest.fail(str(error), pytrace=False)
-        self._info.chip = runner.device.chip or self._info.chip
-        if (
-            self._known
-            and fails(result, strict=strict)
-            and (entry := self._known.expecting(result, self._info))
-        ):
-            result = result.changed(known=entry.reason)
+        result, info = trial.result, self._plan.info
+        if trial.reply.log.strip():
+            item.add_report_section("setup", "worker output", trial.reply.log)
         item.stash[_MESSAGE] = {"result": msgspec.json.encode(result).decode()}
-        if self._described != self._info.chip:
-            self._described = self._info.chip
-            item.stash[_MESSAGE]["info"] = msgspec.json.encode(self._info).decode()
+        if self._described != info.chip:
+            self._described = info.chip
+            item.stash[_MESSAGE]["info"] = msgspec.json.encode(info).decode()
         for name in ("id", "target", "outcome", "pcc", "gain", "rel_l2"):  # for --junitxml
             if getattr(result, name) is not None:
                 item.user_properties.append((name, getattr(result, name)))
-        explanation = explain(result, variation, self._plan.rerun) if fails(result, strict=strict) else ""
+        case = Case.of(result, self._plan, self._rerun)
         if result.outcome == "error" and result.known is None:
-            pytest.fail(explanation, pytrace=False)
-        return Case(result, explanation, strict)
-
-    def _result(self, runner: Runner, variation: Variation, item: pytest.Item) -> Result:
-        kernel = None if variation.incomplete else runner.kernel_at_hand(variation.op)
-        observed = [it.observed for it in tensors_in(variation.args)] if self._plan.options.observed else None
-        fingerprint = kernel and self._fingerprints.of(variation.id, kernel.source_hash, observed)
-        old = self._plan.reusable.get(variation.id)
-        if old is not None and fingerprint and old.fingerprint == fingerprint:
-            now = Result.of(variation, old.target, old.outcome)
-            return old.changed(
-                reused=True, known=None, args=now.args, models=now.models, calls=now.calls, source=now.source
-            )
-        trial = runner.run(variation, self._upcoming)
-        if trial.reply.log.strip():
-            item.add_report_section("setup", "worker output", trial.reply.log)
-        return trial.result.changed(fingerprint=fingerprint)
-
-    @cached_property
-    def _info(self) -> RunInfo:
-        from opvary.runner.provenance import describe_run
-
-        recorder = self._config.pluginmanager.get_plugin("opvary-recorder")
-        return recorder.info if recorder else describe_run(self._plan.options)
-
-    @cached_property
-    def _fingerprints(self) -> Any:
-        from opvary.runner.provenance import Fingerprints
-
-        return Fingerprints(self._plan.options, self._info)
-
-    @cached_property
-    def _known(self) -> Any:
-        from opvary.reports.known import KnownFailures
-
-        return KnownFailures.load(self._plan.known) if self._plan.known else None
+            pytest.fail(case.explanation, pytrace=False)
+        return case
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:

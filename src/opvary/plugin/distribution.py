@@ -13,7 +13,8 @@ from typing import Any
 import msgspec
 import pytest
 
-from opvary.plugin.plan import Plan, remote_hosts
+from opvary.api.plan import Plan
+from opvary.plugin.invocation import remote_hosts, rerun_command
 from opvary.result import Result
 from opvary.runner.boards import chosen_boards
 from opvary.runner.limits import cores
@@ -46,7 +47,7 @@ class Distributor:
     """The controller's side."""
 
     def __init__(self, config: pytest.Config, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self._rerun = plan, rerun_command(config, plan)
         if remote_hosts(config):
             args = _without_paths(list(config.invocation_params.args), config)
             config.invocation_params = replace(config.invocation_params, args=args)
@@ -59,7 +60,8 @@ class Distributor:
             "variations": json.dumps([[it.to_json(), it.models] for it in plan.variations]),
             "reusable": msgspec.json.encode(plan.reusable),
             "done": sorted(plan.done),
-            **{name: getattr(plan, name) for name in ("name", "keyword", "shard", "known", "rerun")},
+            "rerun": self._rerun,
+            "plan": {name: getattr(plan, name) for name in ("name", "keyword", "shard", "known")},
         }
 
     @cached_property
@@ -113,12 +115,11 @@ def received_plan(config: Any) -> Plan:
     variations = [
         replace(Variation.from_json(raw), models=models) for raw, models in json.loads(message["variations"])
     ]
-    plan = Plan(options, variations, Path(message["folder"]) if "folder" in message else None)
-    for name in ("name", "keyword", "shard", "known", "rerun"):
-        setattr(plan, name, message[name])
+    plan = Plan(
+        options, variations, Path(message["folder"]) if "folder" in message else None, **message["plan"]
+    )
     plan.done = set(message["done"])
     plan.reusable = msgspec.json.decode(message["reusable"], type=dict[str, Result])
-    config.option.keyword = plan.keyword
     if "files" in message:
         _unpack(message["files"], plan, config)
     return plan

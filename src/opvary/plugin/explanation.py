@@ -5,7 +5,8 @@ from opvary.variation import Variation
 from opvary.verdict.figures import describe
 
 
-def explain(result: Result, variation: Variation, rerun: str) -> str:
+def explain(result: Result, rerun: str) -> str:
+    variation = result.variation()
     predicted = ", predicted" if result.target == "model" else ""
     lines = [
         f"{result.outcome} on {result.target}{predicted}: {result.message}",
@@ -37,8 +38,10 @@ def explain(result: Result, variation: Variation, rerun: str) -> str:
     if result.models:
         more = f" and {len(result.models) - 5} more" if len(result.models) > 5 else ""
         lines.append(f"  models  {', '.join(result.models[:5])}{more}")
-    board = f" (it ran on board {result.board} of {result.host})" if result.board else ""
-    lines.append(f"  rerun   {rerun} -k {result.id}" + (f"\n         {board}" if board else ""))
+    if rerun:
+        lines.append(f"  rerun   {rerun} -k {result.id}")
+    if result.board:
+        lines.append(f"          (it ran on board {result.board} of {result.host})")
     return "\n".join(lines)
 
 

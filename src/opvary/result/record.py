@@ -88,6 +88,9 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         """Whether any of its reasons is of one of these kinds."""
         return any(reason.kind in kinds for reason in self.reasons)
 
+    def fails(self, *, strict: bool = False) -> bool:
+        return self.outcome in FAILING or (strict and self.outcome not in ("pass", "accepted"))
+
     @classmethod
     def of(
         cls,

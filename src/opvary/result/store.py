@@ -18,6 +18,7 @@ import msgspec
 from opvary.errors import UserError
 from opvary.files import parse_json, read_text, write_text
 from opvary.result.record import Result
+from opvary.variation import tensors_in
 
 RUN_FORMAT = 1
 RESULTS_FILE = "results.jsonl"
@@ -48,9 +49,32 @@ class Run:
     results: list[Result]
     path: Path | None = None
 
+    def rows(self) -> list[dict[str, Any]]:
+        """One dict for each result, all with the same keys, holding only numbers, text, booleans and None."""
+        return [_row(result) | {"chip": self.info.chip} for result in self.results]
 
-def load_run(path: Path) -> Run:
+
+def _row(result: Result) -> dict[str, Any]:
+    variation = result.variation()
+    first = next(tensors_in(variation.args), None)
+    plain = "id op target outcome pcc gain rel_l2 seconds message mend predicted_gain reduction retry known reused"
+    return {
+        **{name: getattr(result, name) for name in (*plain.split(), "input_digest", "output_digest")},
+        "args": variation.describe_args(),
+        "shape": first and "x".join(map(str, first.shape)),
+        "dtype": first and first.dtype,
+        "models": ", ".join(result.models),
+        "calls": variation.calls,
+        "reason": result.reason and result.reason.kind,
+        "worst": result.worst.get("error"),
+        **{f"budget_{name}": result.budget.get(name) for name in ("gain", "rel_l2", "worst")},
+        **{f"{name}_seconds": result.timing.get(name) for name in ("compile", "device")},
+    }
+
+
+def load_run(path: Path | str) -> Run:
     """A stored run. A last line that a kill or a full disk cut short is left out."""
+    path = Path(path)
     folder = path.parent if path.name in (RESULTS_FILE, INFO_FILE) else path
     if not (folder / INFO_FILE).is_file():
         raise UserError(f"{path}: not a run: there is no {INFO_FILE} in it")

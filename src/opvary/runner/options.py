@@ -65,14 +65,7 @@ class RunOptions:
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> RunOptions:
         """From plain values, which are checked as if they were typed."""
-        if unknown := sorted(set(values) - {field.name for field in fields(cls)}):
-            raise UserError(f"there is no run option {unknown[0]!r}")
-        parser = argparse.ArgumentParser(exit_on_error=False)
-        add_run_options(parser.add_argument)
-        try:
-            return cls.from_namespace(parser.parse_args(["=".join(flag) for flag in _flags(values)]))
-        except argparse.ArgumentError as error:
-            raise UserError(str(error)) from None
+        return cls.from_namespace(parse_values(values))
 
     @classmethod
     def restored(cls, run: Run, given: Mapping[str, Any], *, resuming: bool = False) -> RunOptions:
@@ -136,6 +129,20 @@ class RunOptions:
         return {name: getattr(self, name) for name in (*names, *more)}
 
 
+def parse_values(values: Mapping[str, Any], *more: Callable[..., None]) -> argparse.Namespace:
+    """Options by name, as if they were typed. Each of `more` adds options, as `add_run_options` does."""
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    for add_options in (add_run_options, *more):
+        add_options(parser.add_argument)
+    names = vars(parser.parse_args([]))
+    if unknown := sorted(set(values) - set(names)):
+        raise UserError(f"there is no run option {unknown[0]!r}; there are {', '.join(names)}")
+    try:
+        return parser.parse_args(["=".join(flag) for flag in _flags(values)])
+    except argparse.ArgumentError as error:
+        raise UserError(str(error)) from None
+
+
 def anywhere(name: str) -> str:
     return str(Path(name).resolve()) if name != "zoo" and Path(name).exists() else name
 
@@ -144,9 +151,15 @@ def _flags(values: Mapping[str, Any]) -> list[list[str]]:
     return [
         [f"--{name.replace('_', '-')}", *([] if item is True else [str(item)])]
         for name, value in values.items()
-        for item in (value if isinstance(value, list | tuple) else [value])
+        for item in _items(value)
         if item is not None and item is not False
     ]
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return [f"{key}={it}" for key, it in value.items()]
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _number(kind: Callable[[str], Any], accepts: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:

@@ -1,0 +1,1 @@
+"""What `opvary` exports for use from Python. docs/python.md describes it."""

@@ -1,0 +1,131 @@
+"""The verdict on tensors that the caller has already computed."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from opvary import verdict as verdicts
+from opvary.errors import UserError
+from opvary.inputs import build_meta
+from opvary.ops import Call, Schema, canonical, schema_of
+from opvary.ops.call import as_tensor, flat_outputs
+from opvary.ops.compute import Compute
+from opvary.result import because
+from opvary.variation import Invalid, Settings, Variation
+from opvary.verdict import Verdict
+
+_SETTINGS = ("fidelity", "fp32_accumulate")
+
+
+def judge(op: Any, got: Any, /, *args: Any, compute_config: Any = None, **named: Any) -> Verdict:
+    """Judge `got` against torch's `op(*args, **named)`. Tensors are torch's or ttnn's. Raises `UserError`.
+
+    Say how `got` was computed, if not with ttnn's defaults: by ttnn's `compute_config`, or by the
+    keywords `fidelity` and `fp32_accumulate`. Give an in-place op its arguments as they were before it ran.
+    """
+    op = str(op)
+    is_block = any(_is_ttnn(it) and it.dtype.name == "BFLOAT8_B" for it in tree_leaves((got, args, named)))
+    try:
+        schema = schema_of(op)
+        asked = {it: named.pop(it) for it in _SETTINGS if it in named and it not in schema.parameters}
+        settings = Settings.from_json({name: it for name, it in asked.items() if it is not None})
+        given = _by_name(schema, args, named)
+        variation = canonical(
+            Variation.from_json({"op": op, "args": {k: _plain(v) for k, v in given.items()}})
+        )
+        outputs = [it if it is None else _on_host(it) for it in flat_outputs(got)]
+        tensors = {name: _on_host(it) for name, it in given.items() if any(map(_is_tensor, tree_leaves(it)))}
+        call = Call(schema, {k: _off_meta(v) for k, v in build_meta(variation).args.items()} | tensors)
+        compute = _compute(compute_config) or call.record.default_compute(variation.args)
+    except Invalid as error:
+        raise UserError(f"{op}: {error}") from None
+    try:
+        with torch.random.fork_rng(devices=[]):
+            reference = verdicts.reference_of(call, call.outputs(), block_floats=is_block)
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        raise UserError(f"torch refuses {variation}: {error}") from None
+    outputs = [as_tensor(it) if isinstance(it, int | float) else it for it in outputs]
+    verdict = verdicts.judge(reference, outputs, compute.under(settings))
+    dtypes = zip(outputs, reference.dtypes, strict=False)
+    if verdict.outcome != "wrong":
+        return verdict
+    if any(it is not None and (it.dtype, wanted) == (torch.bfloat16, torch.float32) for it, wanted in dtypes):
+        return verdict.because(*verdict.reasons, because("wider_arguments"))
+    return verdict.because(*verdict.reasons, because("settings_untried")) if verdict.unexplained else verdict
+
+
+def assert_right(op: Any, got: Any, /, *args: Any, strict: bool = False, **named: Any) -> Verdict:
+    """As `judge`, but `wrong` raises `AssertionError`. With `strict`, so does `imprecise`."""
+    __tracebackhide__ = True
+    verdict = judge(op, got, *args, **named)
+    if verdict.outcome == "wrong" or (strict and verdict.outcome != "pass"):
+        figures = {"PCC": verdict.pcc, "gain": verdict.gain, "rel L2": verdict.rel_l2}
+        said = ", ".join(
+            f"{name} {'undefined' if it is None else f'{it:.6g}'}" for name, it in figures.items()
+        )
+        raise AssertionError(f"{op} is {verdict.outcome}: {verdict.message}\n{said}")
+    return verdict
+
+
+def _by_name(schema: Schema, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    names = [name for name, parameter in schema.parameters.items() if not parameter.keyword_only]
+    if len(args) > len(names):
+        raise Invalid(f"{len(args)} arguments follow the result; by position it takes {', '.join(names)}")
+    if twice := [name for name in names[: len(args)] if name in named]:
+        raise Invalid(f"argument {twice[0]!r} is given twice")
+    return dict(zip(names, args, strict=False)) | named
+
+
+def _is_ttnn(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("ttnn"), "Tensor", ()))
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or _is_ttnn(value)
+
+
+def _plain(value: Any) -> Any:
+    """An argument as a variation file has it."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if _is_ttnn(value):
+        return {"shape": list(value.shape), "dtype": value.dtype.name.lower().replace("uint32", "int32")}
+    if isinstance(value, torch.Tensor):
+        return {"shape": list(value.shape), "dtype": _plain(value.dtype)}
+    is_named = isinstance(value, torch.dtype | torch.memory_format | torch.layout | torch.device)
+    return str(value).removeprefix("torch.") if is_named else value
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [item if item is None else _on_host(item) for item in value]
+    if not _is_tensor(value):
+        if isinstance(value, int | float):
+            return value
+        raise Invalid(f"expected a torch or ttnn tensor, not {type(value).__name__}")
+    if (name := _plain(value)["dtype"]) in ("float16", "bfloat4_b"):
+        raise Invalid(f"there is no accuracy budget for {name}")
+    if _is_ttnn(value):
+        value = sys.modules["ttnn"].to_torch(value).as_subclass(torch.Tensor)
+    if name == "bfloat8_b":
+        return value.bfloat16()
+    return value.long() if value.dtype in (torch.uint16, torch.uint32) else value.detach().cpu()
+
+
+def _off_meta(value: Any) -> Any:
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+def _compute(config: Any) -> Compute | None:
+    try:
+        return config and Compute(
+            config.math_fidelity.name, config.fp32_dest_acc_en, config.math_approx_mode, config.packer_l1_acc
+        )
+    except AttributeError:
+        raise Invalid(
+            f"compute_config is a {type(config).__name__}, not ttnn's compute kernel config"
+        ) from None

@@ -1,0 +1,36 @@
+"""What pytest was asked to do."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from opvary.api.plan import Plan
+from opvary.errors import UserError
+
+
+def runs_optests(config: pytest.Config) -> bool:
+    paths = [(config.invocation_params.dir / str(arg).partition("::")[0]).resolve() for arg in config.args]
+    return any("optests" in (path.name, path.parent.name) or (path / "optests").is_dir() for path in paths)
+
+
+def remote_hosts(config: pytest.Config) -> list[str]:
+    """xdist's `--tx` places that may not share this folder."""
+    return [spec for spec in getattr(config.option, "tx", []) if "popen" not in spec or "chdir" in spec]
+
+
+def rerun_command(config: pytest.Config, plan: Plan) -> str:
+    program = "opvary run" if config.option.bundled_optests else "pytest optests"
+    return f"{program} {shlex.join(replace(plan.options, report_dir=None, sample=None, cards=None).words())}"
+
+
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise pytest.UsageError(str(error)) from None
