@@ -18,6 +18,7 @@ from opvary.result import because
 from opvary.variation import Invalid, Settings, Variation
 from opvary.verdict import Verdict
 
+_TTNN_INTEGERS = {"uint16": "int32", "uint32": "int64"}
 _SETTINGS = ("fidelity", "fp32_accumulate")
 
 
@@ -27,6 +28,10 @@ def judge(op: Any, got: Any, /, *args: Any, compute_config: Any = None, **named:
     Say how `got` was computed, if not with ttnn's defaults: by ttnn's `compute_config`, or by the
     keywords `fidelity` and `fp32_accumulate`. Give an in-place op its arguments as they were before it ran.
     """
+    if not isinstance(op, str | torch._ops.OpOverload):
+        raise UserError(
+            f"the first argument names the op, as in 'aten.mm.default'; this is a {type(op).__name__}"
+        )
     op = str(op)
     is_block = any(_is_ttnn(it) and it.dtype.name == "BFLOAT8_B" for it in tree_leaves((got, args, named)))
     try:
@@ -93,7 +98,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if _is_ttnn(value):
-        return {"shape": list(value.shape), "dtype": value.dtype.name.lower().replace("uint32", "int32")}
+        name = value.dtype.name.lower()
+        if name == "bfloat4_b":
+            raise Invalid("there is no accuracy budget for bfloat4_b")
+        return {"shape": list(value.shape), "dtype": _TTNN_INTEGERS.get(name, name)}
     if isinstance(value, torch.Tensor):
         return {"shape": list(value.shape), "dtype": _plain(value.dtype)}
     is_named = isinstance(value, torch.dtype | torch.memory_format | torch.layout | torch.device)
@@ -107,8 +115,8 @@ def _on_host(value: Any) -> Any:
         if isinstance(value, int | float):
             return value
         raise Invalid(f"expected a torch or ttnn tensor, not {type(value).__name__}")
-    if (name := _plain(value)["dtype"]) in ("float16", "bfloat4_b"):
-        raise Invalid(f"there is no accuracy budget for {name}")
+    if (name := _plain(value)["dtype"]) == "float16":
+        raise Invalid("the device has no float16; give the tensors that it was given")
     if _is_ttnn(value):
         value = sys.modules["ttnn"].to_torch(value).as_subclass(torch.Tensor)
     if name == "bfloat8_b":
@@ -121,8 +129,10 @@ def _off_meta(value: Any) -> Any:
 
 
 def _compute(config: Any) -> Compute | None:
+    if config is None or isinstance(config, Compute):  # the latter is the model's config
+        return config
     try:
-        return config and Compute(
+        return Compute(
             config.math_fidelity.name, config.fp32_dest_acc_en, config.math_approx_mode, config.packer_l1_acc
         )
     except AttributeError:

@@ -116,6 +116,9 @@ def runner(request: pytest.FixtureRequest) -> Iterator[Runner]:
     if any("opvary_device" in getattr(item, "fixturenames", ()) for item in request.session.items):
         options = replace(options, in_process=True)
     try:
+        is_model = choose(options.target, options.arch)[0] == "model"
+        if is_model and options.in_process and not cases and not request.config.option.target:
+            raise UserError("there is no card and no simulator; give --target model, or see `opvary doctor`")
         started = cases.start_runner() if cases else Plan(options, []).start_runner()
     except UserError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None

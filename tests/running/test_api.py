@@ -1,0 +1,170 @@
+"""docs/python.md, as a user follows it."""
+
+import subprocess
+import sys
+from textwrap import dedent
+
+import pytest
+import torch
+from harness import call, needs, save_kernels, save_variations, tensor
+
+import opvary
+from opvary.targets import model
+
+RELU = {"op": "aten.relu.default", "args": {"self": tensor(3, 40)}}
+LOUD = "@kernel('aten.relu.default')\ndef relu(x):\n    return ttnn.multiply(ttnn.relu(x), 1.03)\n"
+
+
+def normal(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+
+
+A, B = normal(32, 64), normal(64, 48)
+PRODUCT = (A.double() @ B.double()).bfloat16()
+
+
+def test_a_gain_that_pcc_cannot_see_is_wrong():
+    assert opvary.assert_right("aten.mm.default", PRODUCT, A, B).outcome == "pass"
+    verdict = opvary.judge(torch.ops.aten.mm.default, PRODUCT * 1.1, A, mat2=B)
+    assert (verdict.outcome, verdict.reasons[0].kind) == ("wrong", "gain")
+    assert verdict.pcc > 0.9999
+    assert (verdict.gain, verdict.rel_l2) == pytest.approx((1.1, 0.1), abs=0.005)
+    with pytest.raises(AssertionError, match=r"(?s)aten.mm.default is wrong.*PCC 0.99.*gain 1.(1|099)"):
+        opvary.assert_right("aten.mm.default", PRODUCT * 1.1, A, B)
+
+
+@pytest.mark.parametrize(
+    ("op", "got", "args", "named"),
+    [
+        ("add.Tensor", A + 2 * A, (A, A), {"alpha": 2}),
+        ("add_.Tensor", A + 1, (A, 1), {}),
+        ("cat.default", torch.cat([A, A], 1), ((A, A), 1), {}),
+        ("topk.default", A.topk(3), (A, 3), {}),
+        ("gelu.default", torch.nn.functional.gelu(A, approximate="tanh"), (A,), {"approximate": "tanh"}),
+        ("_to_copy.default", A.float(), (A,), {"dtype": torch.float32, "device": torch.device("cpu")}),
+        (
+            "avg_pool2d.default",
+            torch.nn.functional.avg_pool2d(A[None].float(), 2).bfloat16(),
+            (A[None], 2),
+            {},
+        ),
+        ("full.default", torch.full((2, 3), -torch.inf), ([2, 3], -torch.inf), {}),
+        ("t.default", A.T, (A.clone().requires_grad_(),), {}),
+    ],
+)
+def test_arguments_are_taken_as_torch_takes_them(op, got, args, named):
+    kept = A.clone()
+    assert opvary.judge(f"aten.{op}", got, *args, **named).outcome == "pass"
+    spoilt = (
+        [it.nan_to_num().flip(-1) + 1 for it in got]
+        if isinstance(got, tuple)
+        else got.nan_to_num(0, 0, 0) + 1
+    )
+    assert opvary.judge(f"aten.{op}", spoilt, *args, **named).outcome == "wrong"
+    assert torch.equal(A, kept)
+
+
+def test_low_settings_explain_an_error_only_when_they_are_named(monkeypatch):
+    ttnn = model.build()
+    monkeypatch.setitem(sys.modules, "ttnn", ttnn)
+    device = ttnn.open_device(device_id=0)
+    a, b = (ttnn.from_torch(it, layout=ttnn.TILE_LAYOUT, device=device) for it in (A, B))
+    config = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.LoFi)
+    got = ttnn.matmul(a, b, compute_kernel_config=config)
+    assert opvary.judge("aten.mm.default", got, a, b).outcome == "wrong"
+    assert opvary.assert_right("aten.mm.default", got, a, b, compute_config=config).outcome == "imprecise"
+    with pytest.raises(AssertionError, match="is imprecise"):
+        opvary.assert_right("aten.mm.default", got, A, B, fidelity="LoFi", strict=True)
+
+
+def test_arguments_wider_than_the_result_are_pointed_out():
+    verdict = opvary.judge("aten.mm.default", PRODUCT, A.float(), B.float())
+    assert (verdict.outcome, verdict.reasons[-1].kind) == ("wrong", "wider_arguments")
+
+
+@pytest.mark.parametrize(
+    ("words", "named", "said"),
+    [
+        (("aten.mm", PRODUCT, A, B), {}, "did you mean aten.mm"),
+        (("aten.mm.default", PRODUCT, A), {}, "'mat2' is missing"),
+        (("aten.mm.default", PRODUCT, A, B, 0.99), {}, "by position it takes self, mat2"),
+        (("aten.mm.default", PRODUCT, A, B), {"mat2": B}, "given twice"),
+        (("aten.mm.default", PRODUCT, A, B), {"pcc": 0.99}, "unknown argument 'pcc'"),
+        (("aten.mm.default", PRODUCT, A, A), {}, "torch refuses"),
+        (("aten.mm.default", "nothing", A, B), {}, "not str"),
+        (("aten.mm.default", PRODUCT, A.half(), B.half()), {}, "no float16"),
+        (("aten.mm.default", PRODUCT, A, B), {"fidelity": "HiFi5"}, "HiFi5"),
+        (("aten.mm.default", PRODUCT, A, B), {"compute_config": "LoFi"}, "not ttnn's compute kernel config"),
+        ((PRODUCT, PRODUCT), {}, "first argument names the op"),
+    ],
+)
+def test_misuse_of_judge_is_explained(words, named, said):
+    with pytest.raises(opvary.UserError, match=said):
+        opvary.judge(*words, **named)
+
+
+def test_a_run_of_files_and_objects_is_stored_and_read_without_torch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = save_variations(tmp_path / "v.json", [call("neg", self=tensor(2, 2))])
+    given = [
+        file,
+        opvary.Variation("aten.relu.default", {"self": {"shape": (3, 40), "dtype": "bfloat16"}}),
+        RELU,
+    ]
+    threads, kernels = torch.get_num_threads(), save_kernels(tmp_path / "k", LOUD)
+    run = opvary.run(given, target="model", kernels=kernels, seed=2, device_param={"l1_small_size": 1024})
+    assert [(it.outcome, it.fails()) for it in run.results] == [("pass", False), ("wrong", True)]
+    assert run.results[1].id == call("relu", self=tensor(3, 40)).id
+    assert (run.info.finished, run.info.options["seed"], torch.get_num_threads()) == (True, 2, threads)
+    assert (run.path / "index.html").is_file()
+    first, second = rows = opvary.load_run("reports/latest").rows()
+    assert first.keys() == second.keys()
+    assert all(isinstance(it, str | float | int | None) for row in rows for it in row.values())
+    assert (second["shape"], second["reason"], first["models"]) == ("3x40", "inexact", "tiny")
+    script = "import opvary, sys; opvary.load_run('reports/latest').rows(); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    with pytest.raises(opvary.UserError, match="its variations are in no file"):
+        opvary.run(resume=run.path)
+
+
+@pytest.mark.parametrize(
+    ("variations", "options", "said"),
+    [
+        (RELU, {"fidelty": "LoFi"}, "no run option 'fidelty'"),
+        (RELU, {"target": "gpu"}, "invalid choice"),
+        (RELU, {"seed": "x"}, "--seed"),
+        ([], {}, "is empty"),
+        (3, {}, "must be an object"),
+        ({"op": "aten.relu.default", "args": {}}, {}, "'self' is missing"),
+        ("nowhere.json", {}, "no such variation file"),
+    ],
+)
+def test_misuse_of_run_is_explained(variations, options, said, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(opvary.UserError, match=said):
+        opvary.run(variations, **{"target": "model", **options})
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("target", ["model", pytest.param("sim", marks=needs("sim"))])
+def test_a_users_own_tests_get_the_target_and_the_fixtures(target, tmp_path):
+    own = f"""
+    import opvary, torch, ttnn
+
+    def test_right(device):
+        x = ttnn.from_torch(torch.randn(3, 40).bfloat16(), layout=ttnn.TILE_LAYOUT, device=device)
+        opvary.assert_right("aten.relu.default", ttnn.relu(x), x)
+        assert opvary.judge("aten.relu.default", x, x).outcome == "wrong"
+
+    def test_wrong(run_variation):
+        case = run_variation({RELU})
+        assert case.result.target == "{target}"
+        case.check()
+    """
+    (tmp_path / "test_own.py").write_text(dedent(own))
+    words = ["-p", "opvary.plugin", "--target", target, "--kernels", save_kernels(tmp_path / "k", LOUD)]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *words], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "1 failed, 1 passed" in done.stdout, done.stdout + done.stderr
+    assert f"wrong on {target}" in done.stdout
