@@ -78,7 +78,7 @@ def test_low_settings_explain_an_error_only_when_they_are_named(monkeypatch):
 
 
 def test_arguments_wider_than_the_result_are_pointed_out():
-    verdict = opvary.judge("aten.mm.default", PRODUCT, A.float(), B.float())
+    verdict = opvary.judge("aten.add.Tensor", A + 0.3, A.float(), 0.3)
     assert (verdict.outcome, verdict.reasons[-1].kind) == ("wrong", "wider_arguments")
 
 
@@ -120,7 +120,7 @@ def test_a_run_of_files_and_objects_is_stored_and_read_without_torch(tmp_path, m
     first, second = rows = opvary.load_run("reports/latest").rows()
     assert first.keys() == second.keys()
     assert all(isinstance(it, str | float | int | None) for row in rows for it in row.values())
-    assert (second["shape"], second["reason"], first["models"]) == ("3x40", "inexact", "tiny")
+    assert (second["shape"], second["reason"], first["models"]) == ("3x40", "gain", "tiny")
     script = "import opvary, sys; opvary.load_run('reports/latest').rows(); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
     with pytest.raises(opvary.UserError, match="its variations are in no file"):

@@ -93,6 +93,8 @@ WORDING = RELEASED_WORDING | {
     "signed_zero": "the sign of zero is lost",
     #
     "element": _ELEMENT,
+    "wider_arguments": "the arguments are float32 but the result is bfloat16; if the device was given bfloat16, give those tensors",
+    "settings_untried": "low compute settings may explain this; try the op at higher ones",
 }
 
 FORM = frozenset({"output_count", "missing", "shape", "dtype"})

@@ -135,6 +135,16 @@ class Device:
             if problem := self._open_worker():
                 self._give_up(problem)
 
+    def in_this_process(self) -> Any:
+        """ttnn's open device, under `--in-process`."""
+        try:
+            self.open()
+        except DeviceLost as lost:
+            raise UserError(str(lost)) from None
+        if not isinstance(self._worker, WorkerInProcess):
+            raise UserError("the device is open in a worker; name the fixture as an argument of the test")
+        return self._worker.session.device
+
     def _open_worker(self) -> str | None:
         assert self._worker is not None
         try:

@@ -128,7 +128,7 @@ class WorkerInProcess:
 
         self.pid = os.getpid()
         self.folder = Path(tempfile.mkdtemp(prefix="opvary-"))
-        self._session = Session()
+        self.session = Session()
         self._outer_environment = dict(os.environ)
         _set_environment(environment)
 
@@ -140,7 +140,7 @@ class WorkerInProcess:
         outer = os.getcwd()
         os.chdir(self.folder)
         try:
-            return getattr(self._session, method)(*args)
+            return getattr(self.session, method)(*args)
         finally:
             os.chdir(outer)
 
@@ -151,7 +151,7 @@ class WorkerInProcess:
         return ""
 
     def stop(self, *, gently: bool) -> None:
-        self._session.close()
+        self.session.close()
         _set_environment(self._outer_environment)
         shutil.rmtree(self.folder, ignore_errors=True)
 
