@@ -12,6 +12,7 @@ from typing import Any
 MOVED = {
     "catalog": "ops",
     "verdict.banded": "ops.banded",
+    "runner.batch": "api.running",
     "plugin.plan": "api.plan",
     "plugin.recorder": "plugin.controller",
     "triage.constraints": "ops.constraints",

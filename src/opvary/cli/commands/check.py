@@ -11,7 +11,7 @@ from pathlib import Path
 
 from opvary.capture import add_capture_options, capture_model
 from opvary.errors import UserError
-from opvary.reports import check, write_reports
+from opvary.reports import check
 from opvary.reports.layout import Terminal
 from opvary.result import FAILING, Result
 from opvary.result.reason import because
@@ -31,9 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from opvary.api.running import run_batch
     from opvary.formats.variation_file import read_variation_file
     from opvary.ops import load_definitions
-    from opvary.runner.batch import run_batch
     from opvary.runner.kernel_index import kernel_ops
     from opvary.runner.selection import sample
     from opvary.targets.choice import choose, obstacle
@@ -56,7 +56,6 @@ def run(args: argparse.Namespace) -> int:
 
     def results_on(where: str, cases: list[Variation], place: Path) -> dict[str, Result]:
         stored = run_batch(cases, replace(options, target=where), place)
-        write_reports(stored, place)
         if lost := next((it for it in stored.results if it.has("device_lost")), None):
             raise UserError(f"{lost.message}. See `opvary doctor`; what did run is in {place}")
         return {result.id: result for result in stored.results}
