@@ -47,16 +47,14 @@ def _flash_attention(
     scale: float | None = None,
 ) -> tuple[Any, ...]:
     """Only the first two outputs mean anything off a GPU."""
-    if is_causal and query.shape[-2] != key.shape[-2]:  # on a GPU, the last query sees the last key
-        lengths = query.shape[-2], key.shape[-2]
-        mask, is_causal = query.new_full(lengths, -torch.inf).triu(lengths[1] - lengths[0] + 1), False
-    else:
-        mask = None
+    rows, keys, mask = query.shape[-2], key.shape[-2], None
+    if is_causal and rows != keys:  # on a GPU, the last query sees the last key
+        mask, is_causal = query.new_full((rows, keys), -torch.inf).triu(keys - rows + 1), False
     results = aten._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, dropout_p, is_causal, attn_mask=mask, scale=scale
     )
     unused = [query.new_empty(0) for _ in range(5)]
-    return (*results, *unused[:2], query.shape[-2], key.shape[-2], *unused[2:])
+    return (*results, *unused[:2], rows, keys, *unused[2:])
 
 
 _FORMS: dict[str, Callable[..., Any]] = {

@@ -65,22 +65,12 @@ def measure(got: torch.Tensor, expected: torch.Tensor) -> Figures:
     for chunks in zip(got.split(_CHUNK), expected.split(_CHUNK), strict=True):
         x, y = (chunk.double() for chunk in chunks)
         error, dx, dy = x - y, x - origin[0], y - origin[1]
-        products = (
-            y @ y,
-            error @ error,
-            error @ y,
-            y.sum(),
-            error.sum(),
-            dx.sum(),
-            dy.sum(),
-            dx @ dx,
-            dy @ dy,
-        )
-        sums += torch.stack((*products, dx @ dy)).numpy()
-    *plain, sum_x, sum_y, xx, yy, xy = sums.tolist()
+        plain = (y @ y, error @ error, error @ y, y.sum(), error.sum())
+        sums += torch.stack((*plain, dx.sum(), dy.sum(), dx @ dx, dy @ dy, dx @ dy)).numpy()
+    *totals, sum_x, sum_y, xx, yy, xy = sums.tolist()
     variances = max(xx - sum_x**2 / count, 0) * max(yy - sum_y**2 / count, 0)
     pcc = max(-1.0, min(1.0, (xy - sum_x * sum_y / count) / math.sqrt(variances))) if variances else None
-    return Figures(count, plain[0], plain[1], plain[2], plain[3], plain[4], pcc)
+    return Figures(count, totals[0], totals[1], totals[2], totals[3], totals[4], pcc)
 
 
 def differs(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -43,10 +43,8 @@ class Comparison:
         breaches = []
         if figures.gain is not None:
             chance = max(leeway, 1 / math.sqrt(count)) * noise + SMALLEST_NORMAL
-            if (
-                abs(figures.gain - 1)
-                > budget.gain + (chance + budget.gain * max(typical - figures.rms, 0)) / figures.rms
-            ):
+            allowed = budget.gain + (chance + budget.gain * max(typical - figures.rms, 0)) / figures.rms
+            if abs(figures.gain - 1) > allowed:
                 breaches.append(because("gain", gain=figures.gain, budget=budget.gain))
         if math.sqrt(figures.error_energy / count) > noise * (1 + leeway):
             breaches.append(because("rel_l2", error=figures.rel_l2, budget=budget.rel_l2))

@@ -163,30 +163,21 @@ def _judge_floats(comparison: Comparison, position: int, budget: Budget, compute
     # Many sums cannot all cancel by chance, so a large product is spared a second reference.
     if breaches and not (reference.kind == "product" and figures.count > 1024):
         terms = cancellation_floor(budget.floor, reference, position)
-        if isinstance(terms, torch.Tensor) or terms > 0:
-            tensors = isinstance(terms, torch.Tensor) or isinstance(floor, torch.Tensor)
-            floor = (
-                torch.maximum(torch.as_tensor(terms), torch.as_tensor(floor))
-                if tensors
-                else max(terms, floor)
-            )
-            breaches, worst = comparison.against_budget(budget, floor)
+        is_each = isinstance(terms, torch.Tensor) or isinstance(floor, torch.Tensor)
+        floor = torch.as_tensor(terms).maximum(torch.as_tensor(floor)) if is_each else max(terms, floor)
+        breaches, worst = comparison.against_budget(budget, floor)
     verdict = Verdict("wrong" if breaches else "pass", "", figures, worst, budget).because(*breaches)
     if not breaches:
         return verdict
-    prediction = (
-        predict(reference.call.schema.op, reference.call.args, compute) if compute and position == 0 else None
-    )
+    call = reference.call
+    prediction = predict(call.schema.op, call.args, compute) if compute and position == 0 else None
     if prediction is None:
         return replace(verdict, unexplained=figures.rel_l2 is not None and figures.rel_l2 <= MODERATE_ERROR)
     surprises, gain = comparison.against_prediction(prediction, budget)
+    verdict = replace(verdict, predicted_gain=gain)
     if surprises:
-        return verdict.because(
-            *breaches, *(it for it in surprises if it not in breaches), predicted_gain=gain
-        )
-    return verdict.because(
-        breaches[0], because("predicted", gain=gain), outcome="imprecise", predicted_gain=gain
-    )
+        return verdict.because(*breaches, *(it for it in surprises if it not in breaches))
+    return verdict.because(breaches[0], because("predicted", gain=gain), outcome="imprecise")
 
 
 def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:

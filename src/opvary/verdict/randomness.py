@@ -133,28 +133,18 @@ def _moment_faults(reference: Reference, got: torch.Tensor, sample: torch.Tensor
         "mean": (got, sample),
         "variance": (got**2, sample**2),
         "fourth moment": (got**4, sample**4),
-        "correlation of neighbours": (
-            got.flatten()[1:] * got.flatten()[:-1],
-            sample.flatten()[1:] * sample.flatten()[:-1],
-        ),
+        "correlation of neighbours": tuple(it.flatten()[1:] * it.flatten()[:-1] for it in (got, sample)),
     }
     for name, parameter in reference.call.args.items():  # a probability or a mean for each element
-        if (
-            isinstance(parameter, torch.Tensor)
-            and parameter.shape == got.shape
-            and parameter.is_floating_point()
-        ):
+        if torch.is_tensor(parameter) and parameter.shape == got.shape and parameter.is_floating_point():
             weights = parameter.double().nan_to_num(0, 0, 0)
             weights = (weights - weights.mean()) / weights.std().clamp_min(1e-30)
             statistics[f"correlation with {name}"] = (got * weights, sample * weights)
     faults = []
     for name, (ours, theirs) in statistics.items():
         error = math.sqrt(float(ours.var() + theirs.var()) / ours.numel())
-        bias = 4 * _ROUNDING * float(theirs.abs().mean()) + (
-            _ROUNDING * abs(float(centre)) if name == "mean" else 0
-        )
-        if abs(float(ours.mean() - theirs.mean())) > _DEVIATIONS * error + bias:
-            faults.append(
-                because("random_moment", moment=name, got=float(ours.mean()), expected=float(theirs.mean()))
-            )
+        bias = _ROUNDING * (4 * float(theirs.abs().mean()) + (abs(float(centre)) if name == "mean" else 0))
+        found, expected = float(ours.mean()), float(theirs.mean())
+        if abs(found - expected) > _DEVIATIONS * error + bias:
+            faults.append(because("random_moment", moment=name, got=found, expected=expected))
     return faults

@@ -27,6 +27,14 @@ def _row(args: Args, _: int) -> Values:
     return Values("uniform", (0, args["weight"].shape[0] if "weight" in args else args["num_weights"]))
 
 
+def _class(args: Args, _: int) -> Values:
+    return Values("uniform", (0, args["num_classes"] if args["num_classes"] > 0 else 16))
+
+
+def _coordinate(args: Args, _: int) -> Values:
+    return Values("uniform", (0, min(args["size"][: args["sparse_dim"]], default=0)))
+
+
 def _bag_offsets(args: Args, _: int) -> Values:
     bags, total = args["offsets"].numel, args["indices"].numel
     parts = max(bags - 1 if args.get("include_last_offset") else bags, 1)
@@ -40,20 +48,8 @@ aten("take_along_dim masked_select masked_scatter nonzero _unique2", "exact")
 aten("searchsorted", "exact", values={"sorted_sequence": Values("sorted", (-3, 3))})
 aten("bucketize", "exact", values={"boundaries": Values("sorted", (-3, 3))})
 aten("bincount", "compound", values={"self": Values("uniform", (0, 16))})
-aten(
-    "one_hot",
-    "exact",
-    values={
-        "self": lambda args, _: Values("uniform", (0, args["num_classes"] if args["num_classes"] > 0 else 16))
-    },
-)
-aten(
-    "_sparse_coo_tensor_with_dims_and_tensors",
-    "exact",
-    values={
-        "indices": lambda args, _: Values("uniform", (0, min(args["size"][: args["sparse_dim"]], default=0)))
-    },
-)
+aten("one_hot", "exact", values={"self": _class})
+aten("_sparse_coo_tensor_with_dims_and_tensors", "exact", values={"indices": _coordinate})
 
 # Writing twice to one place has no defined winner.
 aten("scatter", "compound", values=_along_dim("distinct"))
@@ -61,12 +57,8 @@ aten("scatter.src", "exact")
 aten("scatter.value", "fill")
 aten("index_copy", "exact", values=_along_dim("distinct"))
 aten("index_fill", "fill", values=_along_dim("distinct"))
-aten(
-    "index_put _unsafe_index_put _index_put_impl",
-    "exact",
-    values=_list_index("distinct"),
-    accumulates_if="accumulate",
-)
+_PUTS = "index_put _unsafe_index_put _index_put_impl"
+aten(_PUTS, "exact", values=_list_index("distinct"), accumulates_if="accumulate")
 aten("index_add scatter_add scatter_reduce", "compound", values=_along_dim("uniform"))
 aten(
     "max_unpool2d max_unpool3d",

@@ -56,10 +56,6 @@ aten("native_layer_norm_backward rms_norm _fused_rms_norm", defaults=approximate
 
 aten("_softmax _safe_softmax softmax _log_softmax log_softmax", "softmax", defaults=approximate_defaults)
 aten("_log_softmax", cancels=True)
-aten("_softmax_backward_data", "compound", values={"output": PROBABILITY}, defaults=approximate_defaults)
-aten(
-    "_log_softmax_backward_data",
-    "compound",
-    values={"output": Values("uniform", (-8, 0))},
-    defaults=approximate_defaults,
-)
+aten("_softmax_backward_data _log_softmax_backward_data", "compound", defaults=approximate_defaults)
+aten("_softmax_backward_data", values={"output": PROBABILITY})
+aten("_log_softmax_backward_data", values={"output": Values("uniform", (-8, 0))})

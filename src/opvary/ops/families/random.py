@@ -14,15 +14,9 @@ aten("uniform", "random", draws=Draws(lambda args: (args["from"], args["to"])))
 aten("exponential", "random", draws=Draws(lambda _: (0, math.inf)))
 aten("bernoulli", "random", values=_CHANCES, draws=Draws(lambda _: (0, 1), whole=True))
 aten("native_dropout", "random", draws=Draws(lambda _: (0, 1), whole=True, form="mask"))
+aten("randint randint_like randperm multinomial", "random")
+aten("randint randint_like", draws=Draws(lambda args: (args.get("low", 0), args["high"] - 1), whole=True))
+aten("randperm", draws=Draws(lambda args: (0, args["n"] - 1), whole=True, form="permutation"))
 aten(
-    "randint randint_like",
-    "random",
-    draws=Draws(lambda args: (args.get("low", 0), args["high"] - 1), whole=True),
-)
-aten("randperm", "random", draws=Draws(lambda args: (0, args["n"] - 1), whole=True, form="permutation"))
-aten(
-    "multinomial",
-    "random",
-    values=_CHANCES,
-    draws=Draws(lambda args: (0, args["self"].shape[-1] - 1), whole=True, form="choice"),
+    "multinomial", values=_CHANCES, draws=Draws(lambda args: (0, args["self"].shape[-1] - 1), True, "choice")
 )
