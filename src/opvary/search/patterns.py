@@ -10,7 +10,6 @@ import torch
 
 from opvary.inputs.build import torch_value
 from opvary.ops import Call
-from opvary.ops.kinds import kind_of
 from opvary.result.cause import cause_of
 from opvary.runner.trial import Trial
 from opvary.search import signature as names
@@ -118,7 +117,7 @@ def _stale(errors: Errors, trial: Trial) -> Fits:
     for words, args in guesses.items():
         with suppress(RuntimeError, IndexError, ValueError):
             guess = Call(call.schema, args)
-            is_exact = kind_of(call.schema.op, args) in ("exact", "fill")
+            is_exact = call.record.kind_for(args) in ("exact", "fill")
             output = (guess.outputs() if is_exact else wide_outputs(guess))[errors.position]
             assert output is not None
             output = torch.atleast_2d(output).double()

@@ -8,7 +8,6 @@ from dataclasses import replace
 from opvary.arithmetic.compute import HIGHEST
 from opvary.errors import UserError
 from opvary.inputs import on_device_dtypes
-from opvary.runner.options import flags_for
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
 from opvary.search.bench import Bench
@@ -34,7 +33,7 @@ def precision_or_bug(trial: Trial, runner: Runner) -> str:
     for cure in _CURES if takes_settings else ():
         cured = bench.attempt(replace(case, settings=cure.over(case.settings)), key=case.id)
         if cured.result.outcome == "pass":
-            return f"precision: {flags_for(cure)} mends it"
+            return f"precision: {cure.flags()} mends it"
     tried = (
         "neither higher fidelity nor fp32 accumulation mends it"
         if takes_settings
