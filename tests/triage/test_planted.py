@@ -183,6 +183,12 @@ def test_shrinking_keeps_to_its_budget_and_to_the_failure(runner):
     assert not fails_like(start)(runner.attempt(call("relu", self=tensor(3, 70, 100))))
 
 
+def test_chosen_values_shrink_to_the_worst_element(runner):
+    start = runner.attempt(call("sigmoid", self=tensor(40, 40, values={"uniform": [1, 3]})))
+    smallest = shrink(start, runner.attempt, 3).result.variation().args["self"]
+    assert (smallest.shape, smallest.values.kind) == ((1, 1), "fill")
+
+
 def test_a_loss_of_precision_is_told_from_a_bug(runner):
     low = call(
         "bmm", self=tensor(1, 64, 64), mat2=tensor(1, 64, 64), extra={"settings": {"fidelity": "LoFi"}}

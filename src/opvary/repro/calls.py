@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from opvary.runner.worker.script import Event
@@ -29,7 +30,9 @@ def call_lines(events: list[Event], position: int, *, trimmed: bool = False) -> 
 
     `trimmed` leaves out the calls whose results never reach the last line.
     """
-    steps = _needed(_steps(events, position))
+    steps = _steps(events, position)
+    # Without the refusals that the kernel caught, and the configs that nothing uses.
+    steps = _backwards(steps, lambda it, used: not it.raised and (it.target[:2] != "_o" or it.target in used))
     steps = _feeding_the_last(steps) if trimmed else steps
     names = _names(steps)
     lines = [step.source if step.target == "_" else f"{step.target} = {step.source}" for step in steps]
@@ -61,13 +64,12 @@ def _steps(events: list[Event], position: int) -> list[_Step]:
     return steps
 
 
-def _needed(steps: list[_Step]) -> list[_Step]:
-    """Without the configs that nothing uses, and the refusals that the kernel caught."""
+def _backwards(steps: list[_Step], is_needed: Callable[[_Step, set[str]], bool]) -> list[_Step]:
+    """The last step, and each that `is_needed` for the variables that the later ones use."""
     kept: list[_Step] = []
     used: set[str] = set()
     for step in reversed(steps):
-        is_unused = step.target.startswith("_o") and step.target not in used
-        if not is_unused and not (step.raised and kept):
+        if not kept or is_needed(step, used):
             kept.append(step)
             used.update(_VARIABLE.findall(step.source))
     return kept[::-1]
@@ -75,16 +77,13 @@ def _needed(steps: list[_Step]) -> list[_Step]:
 
 def _feeding_the_last(steps: list[_Step]) -> list[_Step]:
     """An earlier call stays whole, since it is there for the program cache."""
-    start = next((at + 1 for at, step in enumerate(steps) if step.source == _FAILING_CALL), 0)
-    kept: list[_Step] = []
-    used: set[str] = set()
-    for step in reversed(steps[start:]):
+
+    def feeds(step: _Step, used: set[str]) -> bool:
         # A call that gives nothing is made for what it does to its arguments.
-        touched = _VARIABLE.findall(step.source if step.target == "_" else step.target)
-        if not kept or used.intersection(touched):
-            kept.append(step)
-            used.update(_VARIABLE.findall(step.source))
-    return steps[:start] + kept[::-1]
+        return not used.isdisjoint(_VARIABLE.findall(step.source if step.target == "_" else step.target))
+
+    start = next((at + 1 for at, step in enumerate(steps) if step.source == _FAILING_CALL), 0)
+    return steps[:start] + _backwards(steps[start:], feeds)
 
 
 def _names(steps: list[_Step]) -> dict[str, str]:

@@ -44,8 +44,7 @@ def bug_report(
     frequency = "It failed in opvary's worker, and again in the script's own process."
     if not confirmed:
         frequency = f"NOT CONFIRMED. It failed in opvary's worker, but the script ended otherwise: {said}"
-    versions = {
-        **info.versions,
+    versions = info.versions | {
         "ttnn commit": info.stack.get("ttnn_commit"),
         "Python": platform.python_version(),
     }
@@ -74,7 +73,7 @@ def bug_report(
         ],
         "Versions / SHAs": ["\n".join(f"- {name}: {_text(it)}" for name, it in versions.items() if it)],
         "Environment & Topology": [
-            f"- Device: {_text(where_seen(info))}\n- Host: {_text(_system())}"
+            f"- Device: {_text(where_seen(info))}\n- Host: {_text(platform.platform())}"
             + ("" if info.target == "card" else "\n- Not tried on a card.")
         ],
         "Is this a regression?": ["Unknown"],
@@ -106,14 +105,6 @@ def _suspects(result: Result, script: Script) -> list[str]:
         if calls := [name for name in own if not name.endswith(ignored)]:
             return calls
     return own or [result.op]
-
-
-def _system() -> str:
-    try:
-        name = platform.freedesktop_os_release()["PRETTY_NAME"]
-    except OSError:
-        name = platform.system()
-    return f"{name}, {platform.machine()}"
 
 
 def _text(text: str) -> str:

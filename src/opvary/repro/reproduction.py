@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from opvary.errors import UserError
@@ -61,9 +62,8 @@ def reproduce(
     info.chip = runner.device.chip
     timeout = options.case_timeout or default_timeout(options.target, cost(variation))
     try:
-        short, script = (
-            write_script(trial, events or [], options, info, timeout, trimmed=it) for it in (True, False)
-        )
+        write = partial(write_script, trial, events or [], options, info, timeout)
+        short, script = write(trimmed=True), write()
     except Unrecordable as error:
         raise NothingToReproduce(
             f"its outcome is {result.outcome}, but no script can show it: {error}"

@@ -66,8 +66,8 @@ def write_script(
     inputs: dict[str, str] = {}
     for operands, suffix in ((job.before, "/before"), (job.operands, "")):
         if operands is not None:
-            key, name = f"{options.seed}/{result.id}{suffix}", trial.prepared.variation.op
-            inputs |= input_sources(name, operands, key, earlier=bool(suffix), observed=options.observed)
+            key = f"{options.seed}/{result.id}{suffix}"
+            inputs |= input_sources(result.op, operands, key, earlier=bool(suffix), observed=options.observed)
     if not calls or not calls[-1].startswith("got = "):
         calls.append("ttnn.synchronize_device(device)")
     ending = [check.source] if check else []

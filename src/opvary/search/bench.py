@@ -32,7 +32,6 @@ class Bench:
         self.runner = runner
         self.outcomes: Counter[str] = Counter()
         self.history: list[Variation] = []  # of the present worker
-        self.tried: set[str] = set()
         self.lost: str | None = None
         self._started, self._spent = time.monotonic(), 0
         self._limit = (math.inf, math.inf)  # of `_spent` and of `seconds`
@@ -71,7 +70,6 @@ class Bench:
             self.lost = result.message
             raise Stopped(self.lost) if self.outcomes else UserError(self.lost)
         self.outcomes[result.outcome] += 1
-        self.tried.add(variation.id)
         self.history = [] if result.outcome in ("crash", "hang") else [*self.history, variation]
         if key is None:
             self._spent += _HANG_COST if result.outcome == "hang" else 1

@@ -24,7 +24,7 @@ def with_earlier_call(
     seen = [other_arguments(variation, it.args | more) for it in calls for more in (it.before or {}, {})]
     guessed = [{name: values[0]} for name, values in alternatives(variation).items()]
     pairs: dict[str, Variation] = {}
-    for source in (filter(None, seen), guessed, [{}]):
+    for source in ([it for it in seen if it], guessed, [{}]):
         distinct = {repr(args): args for args in source}.values()
         valid = filter(None, (checked(replace(variation, before=args)) for args in distinct))
         pairs |= {pair.id: pair for pair, _ in zip(valid, range(_TRIES), strict=False)}

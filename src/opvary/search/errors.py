@@ -65,11 +65,8 @@ class Errors:
         position = verdict.position
         if position >= min(len(trial.reply.outputs), len(reference.values)):
             return None
-        got, expected, dtype = (
-            trial.reply.outputs[position],
-            reference.values[position],
-            reference.dtypes[position],
-        )
+        got = trial.reply.outputs[position]
+        expected, dtype = reference.values[position], reference.dtypes[position]
         if got is None or expected is None or dtype is None or got.shape != expected.shape or not got.numel():
             return None
         if not verdict.figures and not verdict.worst and verdict.outcome == "wrong":
@@ -104,12 +101,6 @@ class Errors:
     def bad(self) -> torch.Tensor:
         """The elements that are over the budget by themselves."""
         return self.excess(self.expected) > 1
-
-    @property
-    def stuck(self) -> float | None:
-        """The one number that all the wrong elements hold, if there is one."""
-        wrong = self.got[self.bad]
-        return float(wrong[0]) if len(wrong) and wrong[0].isfinite() and (wrong == wrong[0]).all() else None
 
     def heat(self) -> Heat:
         """The error of each 32×32 tile as a multiple of the budget: the worst over the outer dimensions."""

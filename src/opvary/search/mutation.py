@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, combinations, islice
 from typing import Any
 
-import torch
-
 from opvary.inputs import build_meta
 from opvary.inputs.acceptance import Acceptance
-from opvary.ops import canonical, find_op, record_of, schema_of
+from opvary.ops import canonical, record_of, schema_of
 from opvary.ops.constraints import is_consistent, repaired
-from opvary.runner.trial import Trial
 from opvary.search.arguments import alternatives
 from opvary.search.slots import Slot, reshaped, slots_of, with_sizes
-from opvary.variation import Invalid, Settings, TensorSpec, Values, Variation, from_number, tensors_in
+from opvary.variation import Invalid, Settings, TensorSpec, Variation, tensors_in
 
 _MAX_TIE_TRIES = 64
 _PLAIN_ARGUMENTS = {"stride": 1, "dilation": 1, "padding": 0, "output_padding": 0}
@@ -84,28 +82,6 @@ def with_args(variation: Variation, **args: Any) -> Variation | None:
     return checked(replace(variation, args=variation.args | args))
 
 
-def each_tensor(variation: Variation, change: Callable[[TensorSpec], TensorSpec]) -> Variation | None:
-    return with_args(variation, **{name: _each(it, change) for name, it in variation.args.items()})
-
-
-def pinned(trial: Trial, index: Sequence[int]) -> Variation | None:
-    """For an elementwise op, the call on only those values that gave the element at `index`."""
-    variation = trial.result.variation()
-    overload = find_op(variation.op)
-    if trial.prepared is None or overload is None or torch.Tag.pointwise not in overload.tags:
-        return None
-    args = dict(variation.args)
-    for name, spec in args.items():
-        if isinstance(spec, TensorSpec):
-            place = [min(at, size - 1) for at, size in zip(index[::-1], spec.shape[::-1], strict=False)]
-            values = Values("fill", (from_number(trial.prepared.call.args[name][tuple(place[::-1])].item()),))
-            args[name] = replace(spec, shape=(1,) * len(spec.shape), stride=None, values=values)
-    before = variation.before and {
-        name: it for name, it in variation.before.items() if not any(tensors_in(it))
-    }
-    return checked(replace(variation, args=args, before=before))
-
-
 def checked(variation: Variation) -> Variation | None:
     """As a new case: canonical, and credited to no model. None if torch refuses it, or it is empty."""
     try:
@@ -142,7 +118,9 @@ def neighbours(variation: Variation) -> Iterator[Variation | None]:
             if 0 < other != value and own * other <= max(_FREE_BULK, 4 * own) * value:
                 yield resized(variation, {size: other})
     yield from (simple for _, simple in simpler(variation))
-    yield each_tensor(variation, lambda it: replace(it, dtype=_OTHER_FLOAT.get(it.dtype, it.dtype)))
+    yield with_args(
+        variation, **_each(variation.args, lambda it: replace(it, dtype=_OTHER_FLOAT.get(it.dtype, it.dtype)))
+    )
     for name, values in alternatives(variation).items():
         yield from (with_args(variation, **{name: value}) for value in values[:2])
 
@@ -168,7 +146,7 @@ def _simplifications(variation: Variation) -> Iterator[tuple[str, Variation]]:
     for name, value in variation.args.items():
         for field in ("padding", "memory", "layout", "stride", "values"):
             if any(getattr(tensor, field) is not None for tensor in tensors_in(value)):
-                yield f"the {field} of {name}", having(name, _each(value, _without(field)))
+                yield f"the {field} of {name}", having(name, _each(value, partial(replace, **{field: None})))
         if parameters[name].has_default or parameters[name].optional:
             yield f"the argument {name}", having(name, parameters[name].default)
         if name in _PLAIN_ARGUMENTS and isinstance(value, list) and not record_of(variation.op).reads_storage:
@@ -181,11 +159,9 @@ def _simplifications(variation: Variation) -> Iterator[tuple[str, Variation]]:
         yield f"rank {rank}", _without_leading_one(variation, rank)
 
 
-def _without(field: str) -> Callable[[TensorSpec], TensorSpec]:
-    return lambda tensor: replace(tensor, **{field: None})  # type: ignore[arg-type]
-
-
 def _each(value: Any, change: Callable[[TensorSpec], TensorSpec]) -> Any:
+    if isinstance(value, dict):
+        return {name: _each(item, change) for name, item in value.items()}
     if isinstance(value, list):
         return [_each(item, change) for item in value]
     return change(value) if isinstance(value, TensorSpec) else value

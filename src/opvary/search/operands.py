@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from opvary.ops import Call
+from opvary.ops import Call, find_op
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import prepare
+from opvary.search.arguments import other_arguments
 from opvary.search.mutation import checked
-from opvary.variation import TensorSpec, Values, Variation
+from opvary.variation import TensorSpec, Values, Variation, from_number
 
 _T = TypeVar("_T")
 _MAX_WRITTEN_OUT = 40
@@ -53,6 +54,19 @@ def with_tensors(variation: Variation, changes: Mapping[Operand, Mapping[str, An
         return replace(value, **fields) if fields and isinstance(value, TensorSpec) else value
 
     return replace(variation, args={name: changed(name, value) for name, value in variation.args.items()})
+
+
+def pinned(variation: Variation, call: Call, index: Sequence[int]) -> Variation | None:
+    """For an elementwise op, the call on only those values that gave the element at `index`."""
+    if torch.Tag.pointwise not in getattr(find_op(variation.op), "tags", ()):
+        return None
+    changes = {}
+    for operand, tensor in tensors_of(call).items():
+        place = [min(at, size - 1) for at, size in zip(index[::-1], tensor.shape[::-1], strict=False)]
+        values = Values("fill", (from_number(tensor[tuple(place[::-1])].item()),))
+        changes[operand] = {"shape": (1,) * tensor.ndim, "stride": None, "values": values}
+    before = variation.before and other_arguments(variation, variation.args | variation.before)
+    return checked(replace(with_tensors(variation, changes), before=before))
 
 
 def written_out(variation: Variation, options: RunOptions) -> Variation | None:

@@ -52,13 +52,8 @@ def patterns_of(trial: Trial) -> list[Pattern]:
     errors = Errors.of(trial) if trial.result.outcome in ("wrong", "imprecise") else None
     if errors is None or (trial.verdict and trial.verdict.outcome == "pass"):
         return []
-    whole = [
-        *_special(errors),
-        *_blank(errors),
-        *_stale(errors, trial),
-        *_linear(errors, trial),
-        *_moved(errors),
-    ]
+    whole = [*_special(errors), *_blank(errors), *_stale(errors, trial), *_linear(errors, trial)]
+    whole += _moved(errors)
     fits = [*whole[:1], *_saturated(errors), *_places(errors), *whole[1:]]
     if whole and whole[0][0].name in (names.FALSE_INF, names.FALSE_NAN):  # where says more than what
         fits = fits[1:] + fits[:1]
@@ -182,10 +177,9 @@ def _is_shifted(errors: Errors, dim: int | None, shift: int) -> bool:
 
 
 def _linear(errors: Errors, trial: Trial) -> Fits:
-    finite = errors.got.isfinite() & errors.expected.isfinite()
-    if not finite.all() or not errors.got.any():
-        return
     got, expected, count = errors.got, errors.expected, errors.got.numel()
+    if not (got.isfinite() & expected.isfinite()).all() or not got.any():
+        return
     error = got - expected
     energy, total = float(expected.square().sum()), float(error.square().sum())
     slope = float((error * expected).sum()) / energy if energy else 0.0
@@ -196,11 +190,8 @@ def _linear(errors: Errors, trial: Trial) -> Fits:
         noise = max(errors.rounding, 2 * errors.step) ** 2 * max(energy, float(guess.square().sum()))
         strays = errors.excess(guess, 4 * errors.step * guess.abs())
         strays /= max(abs(1 + amount), 1) if name == names.GAIN else 1
-        if (
-            not amount
-            or left > 0.6 * total
-            or not (left <= total / 25 or (left <= noise and strays.max() <= 2))
-        ):
+        is_fit = left <= total / 25 or (left <= min(noise, 0.6 * total) and strays.max() <= 2)
+        if not amount or not is_fit:
             continue
         unit = math.sqrt(energy if name == names.GAIN else count)
         margin = (4 * math.sqrt(left / count) + math.sqrt(noise / count)) / unit + abs(amount) / 10

@@ -9,7 +9,8 @@ from functools import partial
 
 from opvary.runner.trial import Trial
 from opvary.search.bench import Spent
-from opvary.search.mutation import Size, bulk, pinned, resized, simpler, sizes
+from opvary.search.mutation import Size, bulk, resized, simpler, sizes
+from opvary.search.operands import pinned
 from opvary.search.patterns import shows, signature_of
 from opvary.search.signature import Pattern
 from opvary.variation import Variation, tensors_in
@@ -51,8 +52,9 @@ class _Shrinker:
         for reduce in (lambda _: 1, _same_edge):
             if self._take(resized(self.case, {size: reduce(size.of(self.case)) for size in found})):
                 break
-        if "index" in self.best.result.worst and any(it.values for it in tensors_in(self.case.args)):
-            self._take(pinned(self.best, self.best.result.worst["index"]))
+        index, prepared = self.best.result.worst.get("index"), self.best.prepared
+        if index and prepared and any(it.values for it in tensors_in(self.case.args)):
+            self._take(pinned(self.case, prepared.call, index))
         for size in self._largest_first():
             value = size.of(self.case)
             steps = sorted({1, 2, value % 32 or 32, 32, 33, _same_edge(value)})

@@ -45,11 +45,6 @@ class Signature:
     cause: Cause | None = None  # where there are no values to compare
     pattern: Pattern | None = None  # where there are
 
-    def matches(self, other: Signature) -> bool:
-        if self.pattern and other.pattern:
-            return self.outcome == other.outcome and self.pattern.matches(other.pattern)
-        return self == other
-
     def __str__(self) -> str:
         return str(self.pattern or self.cause or "") or self.outcome
 

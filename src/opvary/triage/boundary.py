@@ -60,7 +60,7 @@ class Boundary:
         return any(shows(self._signature, it) for it in redrawn)
 
     def search(self, smallest: Variation) -> None:
-        """Raises `Spent`, and leaves the best rule so far."""
+        """When the budget ends it, `rule` is the best so far."""
         self._seeds = [smallest]
         for op in self._group.ops[:_MAX_OPS]:
             for side in (self._evidence.failing(self._group), self._evidence.passing(self._group)):
@@ -94,7 +94,7 @@ class Boundary:
         return sorted(left, key=lambda it: (bulk(it[0]) < 32, cost(it[0])))
 
     def _rules(self) -> list[Rule]:
-        failing, passing = (list(map(self._evidence.features, it)) for it in (self._failing, self._passing))
+        failing, passing = (self._evidence.described(it) for it in (self._failing, self._passing))
         rules = rules_for(failing, passing, _RIVALS)
         self.rule, self.foretold = next(iter(rules), None), [0, 0]
         return rules
@@ -169,15 +169,11 @@ class Boundary:
 
 
 def _traits(features: Features) -> set[tuple[object, object, float]]:
-    return {
-        (
-            feature,
-            (min(value, 2), value % 32 == 0, value > 32) if feature.is_size else value,
-            2**-feature.obscurity,
-        )
-        for feature, value in features.items()
-        if feature.obscurity < 0.4
-    }
+    def kind(size: int) -> tuple[int, bool, bool]:
+        return min(size, 2), size % 32 == 0, size > 32
+
+    plain = (it for it in features if it.obscurity < 0.4)
+    return {(it, kind(features[it]) if it.is_size else features[it], 2**-it.obscurity) for it in plain}
 
 
 def _scaled(seed: Variation, wanted: int, condition: Condition) -> Iterator[Variation]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from statistics import median
 
+from opvary import groups as sorting
 from opvary.result import Result
 from opvary.result.cause import cause_of
 from opvary.search import signature as names
@@ -79,10 +80,8 @@ class Evidence:
     def __init__(self, results: Iterable[Result], describe: Callable[[Result], Features]) -> None:
         self._describe = describe
         self._features: dict[str, Features] = {}
-        self._passed: dict[str, list[Result]] = defaultdict(list)
-        for result in results:
-            if result.outcome in ("pass", "imprecise", "accepted"):
-                self._passed[subject_of(result.op)].append(result)
+        passed = (it for it in results if it.outcome in ("pass", "imprecise", "accepted"))
+        self._passed = sorting.grouped(passed, lambda it: subject_of(it.op))
 
     def features(self, result: Result) -> Features:
         if result.id not in self._features:
@@ -93,7 +92,9 @@ class Evidence:
         return _thinned(group.results)
 
     def passing(self, group: Group) -> list[Result]:
-        results = [it for op in group.subjects for it in self._passed[op] if it.outcome != group.outcome]
+        results = [
+            it for op in group.subjects for it in self._passed.get(op, ()) if it.outcome != group.outcome
+        ]
         return list(filter(self.proves_a_pass(group), _thinned(results)))
 
     def proves_a_pass(self, group: Group) -> Callable[[Result], bool]:
@@ -110,13 +111,12 @@ class Evidence:
         return lambda result: not is_slight(result)
 
     def rule(self, group: Group, *, telling: bool = False) -> Rule | None:
-        failing, passing = (
-            list(map(self.features, side)) for side in (self.failing(group), self.passing(group))
-        )
-        rule = next(iter(rules_for(failing, passing)), None)
-        return (
-            None if rule is None or (telling and not is_telling(rule, len(failing), len(passing))) else rule
-        )
+        failing, passing = self.described(self.failing(group)), self.described(self.passing(group))
+        rules = rules_for(failing, passing)
+        return next((it for it in rules if not telling or is_telling(it, len(failing), len(passing))), None)
+
+    def described(self, results: Iterable[Result]) -> list[Features]:
+        return list(map(self.features, results))
 
 
 def _thinned(results: list[Result]) -> list[Result]:
@@ -125,9 +125,7 @@ def _thinned(results: list[Result]) -> list[Result]:
 
 def grouped(failures: Sequence[Failure], evidence: Evidence) -> list[Group]:
     """In rank order: by the models that each group blocks, then by their calls."""
-    buckets: dict[tuple[object, ...], list[Failure]] = defaultdict(list)
-    for failure in sorted(failures, key=lambda it: it.result.id):
-        buckets[_bucket(failure)].append(failure)
+    buckets = sorting.grouped(sorted(failures, key=lambda it: it.result.id), _bucket)
     pieces = [piece for bucket in buckets.values() for piece in _split(bucket, evidence)]
     groups: list[Group] = []
     for piece in sorted(pieces, key=lambda it: -len(it.failures)):
@@ -245,7 +243,7 @@ def _is_stray(group: Group, main: Group, evidence: Evidence) -> bool:
         return not kinds & set(names.SPECIAL) or str(rule) == str(evidence.rule(group, telling=True))
     if names.UNNAMED not in kinds or kinds & set(names.SPECIAL) or evidence.rule(main, telling=True):
         return False
-    ours, theirs = ([evidence.features(it) for it in evidence.failing(side)] for side in (group, main))
+    ours, theirs = (evidence.described(evidence.failing(side)) for side in (group, main))
     return not any(is_telling(it, len(ours), len(theirs)) for it in rules_for(ours, theirs))
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from opvary.groups import grouped
 from opvary.ops.cost import cost
 from opvary.reports import wording
 from opvary.runner.runner import Runner
@@ -33,11 +33,8 @@ _SHRINK_SHARE = 0.35
 
 def observe(failures: Sequence[Failure], bench: Bench) -> None:
     """Run wrong cases again, for the patterns that only their outputs show. The cheapest speak for the rest."""
-    alike: dict[tuple[str, str], list[Failure]] = defaultdict(list)
-    for failure in failures:
-        if failure.patterns and not failure.unsteady:
-            alike[failure.result.op, failure.patterns[0].name].append(failure)
-    for cases in alike.values():
+    steady = (it for it in failures if it.patterns and not it.unsteady)
+    for cases in grouped(steady, lambda it: (it.result.op, it.patterns[0].name)).values():
         cases.sort(key=lambda it: (cost(it.result.variation()), it.result.id))
         seen = [failure for failure in cases[:_OBSERVED] if _observe(failure, bench)]
         shared = [it for it in seen[0].patterns if all(other.fits(it) for other in seen)] if seen else []
@@ -115,13 +112,8 @@ def _example(group: Group, bench: Bench) -> Trial | str:
 
     def suitability(failure: Failure) -> tuple[bool, bool, int]:
         case, pattern = failure.result.variation(), group.pattern
-        if pattern is None:
-            return False, False, cost(case)
-        return (
-            not any(it.is_shown and pattern.matches(it) for it in failure.patterns),
-            bulk(case) < _MAP_BULK,
-            cost(case),
-        )
+        is_vague = not any(it.is_shown and pattern and pattern.matches(it) for it in failure.patterns)
+        return is_vague, pattern is not None and bulk(case) < _MAP_BULK, cost(case)
 
     cases = [it.result.variation() for it in sorted(group.failures, key=suitability)[:_EXAMPLE_TRIES]]
     outcomes = []

@@ -112,7 +112,7 @@ def is_telling(rule: Rule, failing: int, passing: int) -> bool:
 
 def _conditions(failing: Sequence[Features], passing: Sequence[Features]) -> Iterator[Condition]:
     for feature in dict.fromkeys(feature for case in (*failing, *passing) for feature in case):
-        bad, good = _values(failing, feature), _values(passing, feature)
+        bad, good = ([*dict.fromkeys(case.get(feature) for case in side)] for side in (failing, passing))
         if feature.is_size:
             for test in ("not a multiple of", "a multiple of"):
                 yield from (Condition(feature, test, modulus) for modulus in _MODULI)
@@ -127,10 +127,6 @@ def _conditions(failing: Sequence[Features], passing: Sequence[Features]) -> Ite
                 values = [it for it in values if it == 1 or (len(values) == 1 and it is not None)]
             if len(values) <= _MAX_CHOICES:
                 yield from (Condition(feature, test, value) for value in values)
-
-
-def _values(cases: Sequence[Features], feature: Feature) -> list[Any]:
-    return list(dict.fromkeys(case.get(feature) for case in cases))
 
 
 def _centred(rule: Rule, failing: Sequence[Features], passing: Sequence[Features]) -> Rule:

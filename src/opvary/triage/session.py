@@ -23,8 +23,9 @@ _WITNESSES = {"card": "sim", "sim": "model"}
 
 
 def failures_of(run: Run, *, strict: bool = False) -> list[Failure]:
+    """Raises `UserError` if one of them is no valid variation."""
     outcomes = FAILING | SKIPPING | {"imprecise"} if strict else FAILING
-    return [Failure.stored(result) for result in run.results if result.outcome in outcomes]
+    return [Failure.stored(it) for it in run.results if it.outcome in outcomes and variation_of(run, it)]
 
 
 options_for = RunOptions.restored  # its released name
@@ -40,8 +41,10 @@ def why_no_device(options: RunOptions) -> str | None:
     return obstacle(options.target, options.arch)
 
 
-def stored_findings(run: Run, failures: list[Failure]) -> list[Explanation]:
-    return _findings(run, failures, Evidence(run.results, _describer(run, features_of)))
+def stored_findings(run: Run, failures: list[Failure], evidence: Evidence | None = None) -> list[Explanation]:
+    evidence = evidence or _evidence(run, features_of)
+    boards = len({result.board for result in run.results} - {None})
+    return [Explanation.stored(group, evidence, boards) for group in grouped(failures, evidence)]
 
 
 def investigated_findings(
@@ -66,10 +69,10 @@ def investigated_findings(
         other, witness = _WITNESSES.get(runner.options.target), None
         if other and not obstacle(other, options.arch) and not options.in_process:
             witness = stack.enter_context(Runner(replace(options, target=other, cards=None, watcher=False)))
-        evidence = Evidence(run.results, _describer(run, measured_features))
+        evidence = _evidence(run, measured_features)
         with suppress(Stopped):
             observe(failures, Bench(runner))
-        for rank, finding in enumerate(_findings(run, failures, evidence)):
+        for rank, finding in enumerate(stored_findings(run, failures, evidence)):
             if rank < top and finding.group.outcome not in ("no_kernel", "incomplete", "not_run"):
                 try:
                     on_start(rank + 1, finding)
@@ -83,14 +86,11 @@ def investigated_findings(
             yield finding
 
 
-def _findings(run: Run, failures: list[Failure], evidence: Evidence) -> list[Explanation]:
-    boards = len({result.board for result in run.results} - {None})
-    return [Explanation.stored(group, evidence, boards) for group in grouped(failures, evidence)]
-
-
-def _describer(run: Run, describe: Callable[..., Features]) -> Callable[[Result], Features]:
+def _evidence(run: Run, describe: Callable[..., Features]) -> Evidence:
     has_boards = len({result.board for result in run.results} - {None}) > 1
-    return lambda result: describe(variation_of(run, result), board=result.board if has_boards else None)
+    return Evidence(
+        run.results, lambda it: describe(variation_of(run, it), board=it.board if has_boards else None)
+    )
 
 
 def variation_of(run: Run, result: Result) -> Variation:

@@ -16,7 +16,9 @@ from opvary.errors import UserError
 from opvary.reports.layout import Terminal, show
 from opvary.result import FAILING, Result, load_run
 from opvary.runner.options import RunOptions, add_run_options
-from opvary.variation import Invalid, Variation
+from opvary.triage.session import variation_of
+from opvary.variation import Variation
+from opvary.words import some
 
 _Case = TypeVar("_Case", Result, Variation)
 
@@ -77,21 +79,17 @@ def _case(args: argparse.Namespace) -> tuple[Variation, RunOptions, str | None]:
     result = _chosen(stored.results, args)
     if result.outcome not in (FAILING | {"imprecise"}) - {"error"}:
         raise UserError(f"{result.id}: its outcome is {result.outcome}, so there is no fault to reproduce")
-    try:
-        return result.variation(), RunOptions.restored(stored, vars(args)), result.outcome
-    except Invalid as error:
-        raise UserError(f"{args.run}: {result.id}: {error}") from None
+    return variation_of(stored, result), RunOptions.restored(stored, vars(args)), result.outcome
 
 
 def _chosen(cases: list[_Case], args: argparse.Namespace) -> _Case:
     # pytest's name for a case has its shapes after the id.
     found = [it for it in cases if it.id in args.id] or [it for it in cases if args.id in it.id]
-    if len(found) > 1:
-        failed = [it for it in found if not isinstance(it, Result) or it.outcome in FAILING]
-        if len(failed) != 1:
-            some = ", ".join(it.id for it in (failed or found)[:5])
-            raise UserError(f"{args.run}: {len(found)} cases match {args.id!r}, such as {some}")
-        return failed[0]
     if not found:
         raise UserError(f"{args.run}: no case has the id {args.id!r}")
-    return found[0]
+    best = [it for it in found if not isinstance(it, Result) or it.outcome in FAILING] or found
+    if len(best) > 1:
+        raise UserError(
+            f"{args.run}: {len(found)} cases match {args.id!r}: {some((it.id for it in best), 5)}"
+        )
+    return best[0]

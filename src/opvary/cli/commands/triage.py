@@ -11,13 +11,17 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import msgspec
+
+from opvary.files import write_text
+from opvary.formats.triage_file import TRIAGE_FILE
+from opvary.reports import wording, write_reports
+from opvary.reports.layout import Terminal, printable, show
+from opvary.result import Run, load_run
 from opvary.runner.options import RunOptions, add_run_options, count, seconds
-
-if TYPE_CHECKING:
-    from opvary.result import Run
-    from opvary.triage.findings import Explanation
+from opvary.triage import session
+from opvary.triage.findings import Explanation, write_group
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,30 +30,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--no-device", action="store_true", help="run nothing: group and rank from the stored results")
     add("--top", type=count, default=10, metavar="N", help="investigate the first N groups (default 10)")
     add("--attempts", type=count, default=80, metavar="N", help="new cases for each group (default 80)")
-    add(
-        "--budget",
-        type=seconds,
-        default=300,
-        metavar="SECONDS",
-        help="for each group's new cases (default 300)",
-    )
-    add(
-        "-o", "--output", type=Path, metavar="FILE", help="for the smallest cases (default RUN/smallest.json)"
-    )
+    add("--budget", type=seconds, default=300, metavar="SECONDS", help="for each group's cases (default 300)")
+    add("-o", "--output", type=Path, metavar="FILE", help="the smallest cases (default RUN/smallest.json)")
     add("--json", action="store_true", help="print triage.json instead of text")
     add_run_options(parser.add_argument_group("run options").add_argument)
 
 
 def run(args: argparse.Namespace) -> int:
-    import msgspec
-
-    from opvary.files import write_text
-    from opvary.formats.triage_file import TRIAGE_FILE
-    from opvary.reports import wording, write_reports
-    from opvary.reports.layout import Terminal, printable, show
-    from opvary.result import load_run
-    from opvary.triage.findings import write_group
-
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr if args.json else sys.stdout, flush=True)
 
@@ -86,12 +73,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _findings(stored: Run, args: argparse.Namespace) -> tuple[str, Iterable[Explanation]]:
     """A line on how they are found, and the findings."""
-    from opvary.reports.layout import printable
-    from opvary.triage import session
-
     failures = session.failures_of(stored, strict=args.strict)
-    for failure in failures:
-        session.variation_of(stored, failure.result)
     if not failures:
         return "No case failed.", []
     if args.no_device:
