@@ -185,7 +185,7 @@ def test_shrinking_keeps_to_its_budget_and_to_the_failure(runner):
 
 def test_chosen_values_shrink_to_the_worst_element(runner):
     start = runner.attempt(call("sigmoid", self=tensor(40, 40, values={"uniform": [1, 3]})))
-    smallest = shrink(start, runner.attempt, 3).result.variation().args["self"]
+    smallest = shrink(start, runner.attempt, 2).result.variation().args["self"]
     assert (smallest.shape, smallest.values.kind) == ((1, 1), "fill")
 
 

@@ -24,7 +24,8 @@ def with_earlier_call(
     seen = [other_arguments(variation, it.args | more) for it in calls for more in (it.before or {}, {})]
     guessed = [{name: values[0]} for name, values in alternatives(variation).items()]
     pairs: dict[str, Variation] = {}
-    for source in ([it for it in seen if it], guessed, [{}]):
+    sources: list[list[dict[str, object]]] = [[it for it in seen if it], guessed, [{}]]
+    for source in sources:
         distinct = {repr(args): args for args in source}.values()
         valid = filter(None, (checked(replace(variation, before=args)) for args in distinct))
         pairs |= {pair.id: pair for pair, _ in zip(valid, range(_TRIES), strict=False)}

@@ -112,6 +112,8 @@ def is_telling(rule: Rule, failing: int, passing: int) -> bool:
 
 def _conditions(failing: Sequence[Features], passing: Sequence[Features]) -> Iterator[Condition]:
     for feature in dict.fromkeys(feature for case in (*failing, *passing) for feature in case):
+        bad: list[Any]
+        good: list[Any]
         bad, good = ([*dict.fromkeys(case.get(feature) for case in side)] for side in (failing, passing))
         if feature.is_size:
             for test in ("not a multiple of", "a multiple of"):
