@@ -79,6 +79,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
+def check_writable(path: Path) -> None:
+    if path.is_dir() or any(folder.exists() and not folder.is_dir() for folder in path.parents):
+        raise UserError(f"{path}: cannot be written: name a file in a folder")
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace the file in one step: a crash or a full disk leaves the old one whole."""
     draft = path.parent / f".{path.name}.{os.getpid()}.part"

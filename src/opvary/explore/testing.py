@@ -1,13 +1,11 @@
 """A search as a pytest test."""
 
-from __future__ import annotations
-
 import json
 
 import pytest
 
-from opvary.explore import text
 from opvary.explore.search import INTERRUPTED, explore
+from opvary.explore.text import write_exploration
 from opvary.reports.layout import Terminal
 from opvary.runner.runner import Runner
 from opvary.variation import Variation
@@ -21,9 +19,7 @@ def check_op(runner: Runner, seeds: list[Variation], budget: float) -> None:
     if done.cut_short == INTERRUPTED:
         raise KeyboardInterrupt
     out = Terminal(110, color=False)
-    text.write_findings(out, done)
-    text.write_refusals(out, done)
-    text.write_summary(out, done, runner.options.target, runner.options.seed)
+    write_exploration(out, done, runner.options)
     faults = [finding for finding in done.findings if runner.options.strict or not finding.is_known]
     if faults or done.cut_short or (runner.options.strict and done.refusals):
         entries = "".join(f"{json.dumps(finding.variation.to_json())}\n" for finding in faults)

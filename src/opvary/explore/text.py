@@ -1,11 +1,10 @@
 """What a search found, in words."""
 
-from __future__ import annotations
-
 from opvary.explore.cases import KINDS
 from opvary.explore.findings import Discovery
 from opvary.explore.search import Exploration
 from opvary.reports.layout import Document
+from opvary.runner.options import RunOptions
 from opvary.search.patterns import pattern_of
 from opvary.search.signature import UNNAMED
 
@@ -13,14 +12,21 @@ _MAX_REFUSALS = 8
 _MAX_LINE = 400
 
 
-def write_findings(out: Document, done: Exploration) -> None:
+def write_exploration(out: Document, done: Exploration, options: RunOptions) -> None:
     for number, finding in enumerate(done.findings, 1):
         out.heading(f"{number}. [{finding.rank}] {finding.title}", style="" if finding.is_known else "bad")
-        for line in details(finding):
+        for line in _details(finding):
             out.item(line[:_MAX_LINE])
+    if done.refusals:
+        out.heading("Not computed, so not counted as faults")
+    refusals = sorted(done.refusals.values(), key=lambda pair: -pair[1])
+    for result, times in out.first(refusals, _MAX_REFUSALS, " causes"):
+        out.item(f"{times} × {result.outcome}: {result.message}"[:_MAX_LINE])
+        out.item(f"such as {result.variation()}"[:_MAX_LINE], "dim", depth=1)
+    _write_summary(out, done, options.target, options.seed)
 
 
-def details(finding: Discovery) -> list[str]:
+def _details(finding: Discovery) -> list[str]:
     result, symptom = finding.trial.result, finding.symptom
     lines = [f"{result.id}: {finding.variation}", f"{result.outcome}: {result.message}"]
     if finding.needs and not finding.is_known:
@@ -35,28 +41,14 @@ def details(finding: Discovery) -> list[str]:
     return lines
 
 
-def write_refusals(out: Document, done: Exploration) -> None:
-    if not done.refusals:
-        return
-    out.heading("Not computed, so not counted as faults")
-    refusals = sorted(done.refusals.values(), key=lambda pair: -pair[1])
-    for result, count in refusals[:_MAX_REFUSALS]:
-        out.item(f"{count} × {result.outcome}: {result.message}"[:_MAX_LINE])
-        out.item(f"such as {result.variation()}"[:_MAX_LINE], "dim", depth=1)
-    if len(refusals) > _MAX_REFUSALS:
-        out.item(f"and {len(refusals) - _MAX_REFUSALS} more causes")
-
-
-def write_summary(out: Document, done: Exploration, target: str, seed: int) -> None:
+def _write_summary(out: Document, done: Exploration, target: str, seed: int) -> None:
     known = sum(finding.is_known for finding in done.findings)
     faults = len(done.findings) - known
     found = f"{faults or 'No'} distinct {'fault' if faults == 1 else 'faults'}"
     found += f", and {known} of a known kind" if known else ""
+    found += " (predicted by the model)." if target == "model" else "."
     out.gap()
-    out.line(
-        f"{found} (predicted by the model)." if target == "model" else f"{found}.",
-        "bad" if faults else "good",
-    )
+    out.line(found, "bad" if faults else "good")
     out.line(
         f"{done.outcomes.total():,} cases in {done.forms:,} forms on {target}, in {done.seconds:.0f} s, "
         f"with seed {seed}: {', '.join(f'{count:,} {name}' for name, count in done.outcomes.most_common())}."

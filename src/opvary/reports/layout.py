@@ -152,6 +152,11 @@ def _table(header: Row, rows: Sequence[Row], left: Collection[int] = (), styles:
     return table
 
 
+def note(text: str) -> None:
+    """Progress and warnings, which stay out of a command's output."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
 def show(text: str) -> None:
     """Print, even where the terminal's encoding lacks a character."""
     encoding = sys.stdout.encoding or "utf-8"

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opvary.errors import UserError
 from opvary.formats import read_any
 from opvary.formats.op_list import OpList
-from opvary.reports.layout import Terminal, printable, show
+from opvary.reports.layout import Terminal, note, show
 from opvary.reports.wording import count, some
 from opvary.result import load_run
 from opvary.variation import Invalid, Variation, merge
@@ -79,12 +78,11 @@ def _read(source: str) -> OpList | list[Variation]:
         return merge(v for file in find_variation_files([source]) for v in read_any(file).variations)
     found = read_ops(Path(source))
     for warning in [] if isinstance(found, list) else found.warnings:
-        print(printable(f"opvary: warning: {source}: {warning}"), file=sys.stderr)
+        note(f"opvary: warning: {source}: {warning}")
     return found
 
 
 def _text(found: Coverage, source: str, top: int) -> str:
-
     out = Terminal.for_stdout()
     figures, unit = found.to_json(), found.listed.unit
     calls = f", {sum(found.listed.weights.values()):,} calls" if unit == "calls" else ""

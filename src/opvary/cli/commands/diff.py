@@ -19,7 +19,6 @@ _SKIP_THIS_COMMIT = 125
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-
     parser.add_argument("old", type=Path, metavar="OLD", help="a run's folder, or an imported page")
     parser.add_argument("new", type=Path, metavar="NEW", help="likewise")
     add_output_options(parser)
@@ -37,7 +36,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-
     try:
         diff = diff_runs(load_run_or_page(args.old), load_run_or_page(args.new))
     except UserError as error:

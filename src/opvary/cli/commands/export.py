@@ -8,7 +8,6 @@ selected-operators   ExecuTorch's selective-build manifest
 """
 
 import argparse
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from opvary.cli.commands.coverage import add_kernels_option
 from opvary.errors import UserError
 from opvary.files import write_text
 from opvary.formats import read_any
-from opvary.reports.layout import printable, show
+from opvary.reports.layout import note, show
 from opvary.result import load_run
 from opvary.result.store import INFO_FILE, RESULTS_FILE
 from opvary.variation import Invalid, merge
@@ -66,5 +65,5 @@ def run(args: argparse.Namespace) -> int:
     else:
         show(text)
     for warning in source.warnings:
-        print(printable(f"opvary: warning: {warning}"), file=sys.stderr)
+        note(f"opvary: warning: {warning}")
     return 0

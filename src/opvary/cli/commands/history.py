@@ -15,7 +15,6 @@ from opvary.result.series import in_order
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-
     parser.add_argument(
         "runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or a folder of runs"
     )
@@ -24,6 +23,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-
     deliver(args, history_of(map(load_run, in_order(args.runs))), write_history, history_json)
     return 0

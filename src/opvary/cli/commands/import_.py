@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import argparse
 import re
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opvary.errors import UserError
 from opvary.files import files_in
-from opvary.reports.layout import printable
+from opvary.reports.layout import note, printable
 
 if TYPE_CHECKING:
     from opvary.formats.rows import Imported
@@ -24,21 +23,17 @@ _REASONS_SHOWN = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="a file, or a folder of them")
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="where one variation file for each input is written",
+    add = parser.add_argument
+    add("files", nargs="+", type=Path, metavar="FILE", help="a file, or a folder of them")
+    add(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="gets a variation file for each input"
     )
-    parser.add_argument(
+    add(
         "--bind",
         action="append",
         default=[],
         metavar="SYMBOL=N",
-        help="the value of a symbolic size, as in s0=32; repeatable",
+        help="a symbolic size, as in s0=32; repeatable",
     )
 
 
@@ -55,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             imported = import_file(file, bindings, Acceptance())
         except UserError as error:  # one bad file must not cost the others
-            print(printable(f"opvary: error: {error}"), file=sys.stderr)
+            note(f"opvary: error: {error}")
             continue
         target = _free_name(args.output, imported.file.model, taken)
         imported.file.save(target)
@@ -68,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         if len(reasons) > _REASONS_SHOWN:
             print("         and others; each is in the file, under `incomplete`")
         for warning in imported.warnings:
-            print(printable(f"opvary: warning: {file}: {warning}"), file=sys.stderr)
+            note(f"opvary: warning: {file}: {warning}")
     if len(files) > 1:
         print(f"{len(done)} of {len(files)} files, {_counts(done)}")
     return 0 if len(done) == len(files) else 2

@@ -25,7 +25,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-
     stored = load_run(args.run)
     if args.output:
         added = draft(stored, args.output, strict=args.strict)

@@ -28,7 +28,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-
     folders = in_order(args.runs)
     if args.output.resolve() in {folder.resolve() for folder in folders}:
         raise UserError(f"{args.output}: this is one of the runs to merge; choose another folder")

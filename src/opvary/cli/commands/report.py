@@ -37,7 +37,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-
     stored = load_run(args.run)
     assert stored.path is not None
     output = args.output or stored.path

@@ -17,7 +17,7 @@ import msgspec
 from opvary.files import write_text
 from opvary.formats.triage_file import TRIAGE_FILE
 from opvary.reports import wording, write_reports
-from opvary.reports.layout import Terminal, printable, show
+from opvary.reports.layout import Terminal, note, printable, show
 from opvary.result import Run, load_run
 from opvary.runner.options import RunOptions, add_run_options, count, seconds
 from opvary.triage import session
@@ -87,7 +87,7 @@ def _findings(stored: Run, args: argparse.Namespace) -> tuple[str, Iterable[Expl
     def announce(rank: int, finding: Explanation) -> None:
         if options.target != "model":  # there a group takes seconds
             line = f"Searching for up to {args.budget:g} s around group {rank}: {finding.title}"
-            print(printable(line), file=sys.stderr, flush=True)
+            note(line)
 
     limits = (args.top, args.attempts, args.budget)
     findings = session.investigated_findings(stored, failures, options, *limits, announce)

@@ -8,16 +8,10 @@ from opvary.errors import UserError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="NAME", help="only these models (default: all)")
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("variations/zoo"),
-        metavar="DIR",
-        help="default: %(default)s",
-    )
-    parser.add_argument("--list", action="store_true", help="show the models, and capture nothing")
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="only these models (default: all)")
+    add("-o", "--output", type=Path, default="variations/zoo", metavar="DIR", help="default: %(default)s")
+    add("--list", action="store_true", help="show the models, and capture nothing")
 
 
 def run(args: argparse.Namespace) -> int:
