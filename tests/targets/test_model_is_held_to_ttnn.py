@@ -16,7 +16,7 @@ from opvary.result import RIGHT, Result
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 from opvary.targets import model
-from opvary.targets.model.api import PROVIDED
+from opvary.targets.model.api import PROVIDED, WITHOUT_MEMORY_CONFIG
 
 RECORDED = Path(__file__).parents[1] / "recorded"
 DESCRIBE = """
@@ -59,6 +59,12 @@ def test_every_name_and_keyword_of_the_model_is_ttnns(tmp_path):
         if parameter.kind == parameter.KEYWORD_ONLY and not re.search(rf"\b{name}\b", real[path])
     ]
     assert invented == []
+    on_device = [path for path, it in PROVIDED.items() if inspect.isfunction(it) and closure(it)["on_device"]]
+    assert {path for path in on_device if "memory_config" not in real[path]} <= set(WITHOUT_MEMORY_CONFIG)
+
+
+def closure(function):
+    return inspect.getclosurevars(function).nonlocals
 
 
 @pytest.fixture(scope="module")

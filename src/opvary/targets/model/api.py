@@ -9,6 +9,8 @@ Value = TypeVar("Value")
 
 PROVIDED: dict[str, Any] = {}  # by path under ttnn, such as "transformer.scaled_dot_product_attention"
 device_ops: list[str] = []
+# Every other device op takes `memory_config`. Where a result lives changes no value, so none sees it.
+WITHOUT_MEMORY_CONFIG = ("copy", "chunk", "stack", "roll", "uniform")
 
 
 class NotModelled(Exception):
@@ -43,6 +45,8 @@ def _strict(path: str, function: Callable[..., Any], on_device: bool) -> Callabl
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if on_device and path not in WITHOUT_MEMORY_CONFIG:
+            kwargs.pop("memory_config", None)
         try:
             bind(*args, **kwargs)
         except TypeError as error:

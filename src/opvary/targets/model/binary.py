@@ -7,7 +7,7 @@ import torch
 from opvary.targets.model.api import NotModelled, provide, require
 from opvary.targets.model.elementwise import Function, require_accurate, wide
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, Layout, MemoryConfig
+from opvary.targets.model.types import DataType, Layout
 
 Operand = Tensor | float
 
@@ -36,13 +36,7 @@ def _combine(function: Function, *operands: Operand, dtype: DataType | None = No
 
 def _provide_binary(name: str, function: Function) -> None:
     @provide(name)
-    def run(
-        input_tensor_a: Tensor,
-        input_tensor_b: Operand,
-        *,
-        dtype: DataType | None = None,
-        memory_config: MemoryConfig | None = None,
-    ) -> Tensor:
+    def run(input_tensor_a: Tensor, input_tensor_b: Operand, *, dtype: DataType | None = None) -> Tensor:
         if not isinstance(input_tensor_a, Tensor):
             raise TypeError(f"the first operand of ttnn.{name} must be a tensor")
         require(not (name.startswith("bitwise") and input_tensor_a.dtype.is_float), f"{name} takes integers")
@@ -60,7 +54,6 @@ def multiply(
     *,
     fast_and_approximate_mode: bool = False,
     dtype: DataType | None = None,
-    memory_config: MemoryConfig | None = None,
 ) -> Tensor:
     require_accurate("multiply", fast_and_approximate_mode)
     return _combine(torch.mul, input_tensor_a, input_tensor_b, dtype=dtype)
@@ -74,7 +67,6 @@ def divide(
     fast_and_approximate_mode: bool = False,
     rounding_mode: str | None = None,
     dtype: DataType | None = None,
-    memory_config: MemoryConfig | None = None,
 ) -> Tensor:
     require_accurate("divide", fast_and_approximate_mode)
     if rounding_mode is None and not input_tensor_a.dtype.is_float:
@@ -85,70 +77,44 @@ def divide(
 
 
 @provide("pow")
-def power(input_tensor: Operand, exponent: Operand, *, memory_config: MemoryConfig | None = None) -> Tensor:
+def power(input_tensor: Operand, exponent: Operand) -> Tensor:
     return _combine(torch.pow, input_tensor, exponent)
 
 
 @provide("addalpha")
-def addalpha(
-    input_tensor_a: Tensor, input_tensor_b: Tensor, alpha: float, *, memory_config: MemoryConfig | None = None
-) -> Tensor:
+def addalpha(input_tensor_a: Tensor, input_tensor_b: Tensor, alpha: float) -> Tensor:
     return _combine(lambda a, b: a + alpha * b, input_tensor_a, input_tensor_b)
 
 
 @provide("subalpha")
-def subalpha(
-    input_tensor_a: Tensor, input_tensor_b: Tensor, alpha: float, *, memory_config: MemoryConfig | None = None
-) -> Tensor:
+def subalpha(input_tensor_a: Tensor, input_tensor_b: Tensor, alpha: float) -> Tensor:
     return addalpha(input_tensor_a, input_tensor_b, -alpha)
 
 
 @provide("addcmul")
-def addcmul(
-    input_a: Tensor,
-    input_b: Tensor,
-    input_c: Tensor,
-    *,
-    value: float = 1.0,
-    memory_config: MemoryConfig | None = None,
-) -> Tensor:
+def addcmul(input_a: Tensor, input_b: Tensor, input_c: Tensor, *, value: float = 1.0) -> Tensor:
     return _combine(lambda a, b, c: a + value * b * c, input_a, input_b, input_c)
 
 
 @provide("addcdiv")
-def addcdiv(
-    input_a: Tensor,
-    input_b: Tensor,
-    input_c: Tensor,
-    *,
-    value: float = 1.0,
-    memory_config: MemoryConfig | None = None,
-) -> Tensor:
+def addcdiv(input_a: Tensor, input_b: Tensor, input_c: Tensor, *, value: float = 1.0) -> Tensor:
     return _combine(lambda a, b, c: a + value * b / c, input_a, input_b, input_c)
 
 
 @provide("lerp")
-def lerp(input: Tensor, end: Tensor, weight: Operand, *, memory_config: MemoryConfig | None = None) -> Tensor:
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return _combine(lambda a, b, weight: a + weight * (b - a), input, end, weight)
 
 
 @provide("clamp", "clip")
-def clamp(
-    input_tensor: Tensor,
-    min: Operand | None = None,
-    max: Operand | None = None,
-    *,
-    memory_config: MemoryConfig | None = None,
-) -> Tensor:
+def clamp(input_tensor: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     require(min is not None or max is not None, "clamp needs a bound")
     raised = input_tensor if min is None else _combine(torch.maximum, input_tensor, min)
     return raised if max is None else _combine(torch.minimum, raised, max)
 
 
 @provide("where")
-def where(
-    predicate: Tensor, true_value: Operand, false_value: Operand, *, memory_config: MemoryConfig | None = None
-) -> Tensor:
+def where(predicate: Tensor, true_value: Operand, false_value: Operand) -> Tensor:
     """The result has the dtype of the first value that is a tensor, or else the predicate's."""
     choices: list[Any] = [true_value, false_value]
     if not any(isinstance(choice, Tensor) for choice in choices):
@@ -157,7 +123,7 @@ def where(
 
 
 @provide("prelu")
-def prelu(input_tensor_a: Tensor, weight: Operand, *, memory_config: MemoryConfig | None = None) -> Tensor:
+def prelu(input_tensor_a: Tensor, weight: Operand) -> Tensor:
     if isinstance(weight, Tensor):
         require(weight.logical_volume() == input_tensor_a.shape[1], "prelu needs a weight for each channel")
         weight = weight.like(weight.values.reshape(-1, *[1] * (len(input_tensor_a.shape) - 2)))

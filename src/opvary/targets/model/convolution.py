@@ -13,7 +13,7 @@ from opvary.arithmetic.matmul import matmul
 from opvary.targets.model.api import NotModelled, provide, require
 from opvary.targets.model.packing import packed
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, Device, Layout, MemoryConfig
+from opvary.targets.model.types import DataType, Device, Layout
 
 
 def _sides(padding: Sequence[int]) -> Sequence[int]:
@@ -62,7 +62,6 @@ def conv2d(
     dtype: DataType | None = None,
     bias_tensor: Tensor | None = None,
     compute_config: Compute | None = None,
-    memory_config: MemoryConfig | None = None,
     return_output_dim: bool = False,
 ) -> Any:
     shapes = (
@@ -94,7 +93,6 @@ def conv_transpose2d(
     dtype: DataType | None = None,
     bias_tensor: Tensor | None = None,
     compute_config: Compute | None = None,
-    memory_config: MemoryConfig | None = None,
     return_output_dim: bool = False,
 ) -> Any:
     shapes = (
@@ -146,7 +144,6 @@ def conv3d(
     padding: Sequence[int] = (0, 0, 0),
     dilation: Sequence[int] = (1, 1, 1),
     groups: int = 1,
-    memory_config: MemoryConfig | None = None,
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
     weight = weight_tensor.host_values

@@ -69,7 +69,7 @@ for _name, _value in {"zeros": 0, "ones": 1, "empty": _LEFTOVER}.items():
 
 
 @provide("fill")
-def fill(input_tensor: Tensor, fill_value: float, *, memory_config: MemoryConfig | None = None) -> Tensor:
+def fill(input_tensor: Tensor, fill_value: float) -> Tensor:
     return input_tensor.like(torch.full_like(input_tensor.values, fill_value, dtype=torch.float64))
 
 

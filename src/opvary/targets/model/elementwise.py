@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from opvary.targets.model.api import NotModelled, provide, require
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, MemoryConfig
+from opvary.targets.model.types import DataType
 
 Function = Callable[..., torch.Tensor]
 
@@ -101,9 +101,7 @@ def require_accurate(name: str, fast: bool | None) -> None:
 
 def _provide_unary(name: str, function: Function, defaults: dict[str, Any]) -> None:
     @provide(name)
-    def run(
-        input_tensor: Tensor, *args: Any, memory_config: MemoryConfig | None = None, **named: Any
-    ) -> Tensor:
+    def run(input_tensor: Tensor, *args: Any, **named: Any) -> Tensor:
         if name in _WITH_FAST_MODE:
             require_accurate(name, named.pop("fast_and_approximate_mode", False))
         values = wide(input_tensor) if name in _ANY_DTYPE else floats(input_tensor, name)
@@ -128,26 +126,25 @@ def gelu(
     *,
     variant: GeluVariant = GeluVariant.Accurate,
     fast_and_approximate_mode: bool = False,
-    memory_config: MemoryConfig | None = None,
 ) -> Tensor:
     require_accurate("gelu", fast_and_approximate_mode)
     return input_tensor.like(functional.gelu(floats(input_tensor, "gelu"), approximate=variant.value))
 
 
 @provide("glu")
-def glu(input_tensor: Tensor, dim: int = -1, *, memory_config: MemoryConfig | None = None) -> Tensor:
+def glu(input_tensor: Tensor, dim: int = -1) -> Tensor:
     require(len(input_tensor.shape) == 4 and dim in (-1, 3), "glu splits the last of four dimensions")
     return input_tensor.like(functional.glu(floats(input_tensor, "glu")))
 
 
 @provide("bitwise_not")
-def bitwise_not(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None) -> Tensor:
+def bitwise_not(input_tensor: Tensor) -> Tensor:
     require(input_tensor.dtype == DataType.INT32, "bitwise_not takes only int32")
     return input_tensor.like(~input_tensor.values)
 
 
 @provide("typecast")
-def typecast(input_tensor: Tensor, dtype: DataType, *, memory_config: MemoryConfig | None = None) -> Tensor:
+def typecast(input_tensor: Tensor, dtype: DataType) -> Tensor:
     values = input_tensor.host_values
     if input_tensor.dtype.is_float and dtype == DataType.INT32:  # it saturates, where torch wraps
         values = values.double().clamp(-(2**31), 2**31 - 1)

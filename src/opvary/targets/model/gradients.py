@@ -7,7 +7,6 @@ import torch
 from opvary.targets.model.api import provide
 from opvary.targets.model.elementwise import Function, floats, parameter_values
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import MemoryConfig
 
 _aten = torch.ops.aten
 # By name: a function of the gradient and the forward input, and its parameters with ttnn's defaults.
@@ -29,13 +28,7 @@ _GRADIENTS: dict[str, tuple[Function, dict[str, Any]]] = {
 
 def _provide_gradient(name: str, function: Function, defaults: dict[str, Any]) -> None:
     @provide(name)
-    def run(
-        grad_tensor: Tensor,
-        input_tensor: Tensor,
-        *args: Any,
-        memory_config: MemoryConfig | None = None,
-        **named: Any,
-    ) -> list[Tensor]:
+    def run(grad_tensor: Tensor, input_tensor: Tensor, *args: Any, **named: Any) -> list[Tensor]:
         operands = floats(grad_tensor, name), floats(input_tensor, name)
         return [grad_tensor.like(function(*operands, *parameter_values(name, defaults, args, named)))]
 

@@ -7,7 +7,7 @@ import torch
 
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, Layout, MemoryConfig
+from opvary.targets.model.types import DataType, Layout
 
 _UNSIGNED = (DataType.UINT16, DataType.UINT32)
 
@@ -30,7 +30,6 @@ def embedding(
     padding_idx: int | None = None,
     layout: Layout | None = None,
     dtype: DataType | None = None,
-    memory_config: MemoryConfig | None = None,
 ) -> Tensor:
     require(weight.dtype == DataType.BFLOAT16, "the weights must be bfloat16")
     table = weight.values.reshape(-1, weight.shape[-1])
@@ -45,7 +44,6 @@ def embedding_bw(
     output_gradient_tensor: Tensor,
     *,
     dtype: DataType | None = None,
-    memory_config: MemoryConfig | None = None,
 ) -> Tensor:
     gradient, count = output_gradient_tensor, weight_tensor.shape[-2]
     require(input_tensor.shape[-1] % 32 == gradient.shape[-1] % 32 == 0, "the operands must be whole tiles")
@@ -55,21 +53,13 @@ def embedding_bw(
 
 
 @provide("gather")
-def gather(input: Tensor, dim: int, index: Tensor, *, memory_config: MemoryConfig | None = None) -> Tensor:
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     require(input.layout == index.layout, "the input and the index must have the same layout")
     return input.like(input.values.gather(dim, _positions(index, input.shape[dim], _UNSIGNED)))
 
 
 @provide("scatter")
-def scatter(
-    input: Tensor,
-    dim: int,
-    index: Tensor,
-    src: Tensor,
-    *,
-    reduce: str | None = None,
-    memory_config: MemoryConfig | None = None,
-) -> Tensor:
+def scatter(input: Tensor, dim: int, index: Tensor, src: Tensor, *, reduce: str | None = None) -> Tensor:
     require(input.dtype == src.dtype, "input_dtype differs from src_dtype")
     require(reduce in (None, "add", "multiply"), "reduce must be either 'add' or 'multiply'")
     for tensor in (input, index, src):
@@ -85,22 +75,18 @@ def scatter(
 
 
 @provide("scatter_add")
-def scatter_add(
-    input: Tensor, dim: int, index: Tensor, src: Tensor, *, memory_config: MemoryConfig | None = None
-) -> Tensor:
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter(input, dim, index, src, reduce="add")
 
 
 @provide("index_fill")
-def index_fill(
-    input: Tensor, dim: int, index: Tensor, value: float, *, memory_config: MemoryConfig | None = None
-) -> Tensor:
+def index_fill(input: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
     require(input.layout == Layout.ROW_MAJOR and dim >= 0, "index_fill takes rows, and a dim from the front")
     return input.like(input.values.index_fill(dim, _positions(index, input.shape[dim], _UNSIGNED), value))
 
 
 @provide("nonzero")
-def nonzero(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None) -> list[Tensor]:
+def nonzero(input_tensor: Tensor) -> list[Tensor]:
     """The count, and four coordinates for each find at the front of a row with room for all."""
     require(len(input_tensor.shape) == 4, "non_zero_indices: input must be rank-4")
     found = input_tensor.values.nonzero()
@@ -110,13 +96,7 @@ def nonzero(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None) 
 
 
 @provide("sort")
-def sort(
-    input_tensor: Tensor,
-    dim: int = -1,
-    descending: bool = False,
-    *,
-    memory_config: MemoryConfig | None = None,
-) -> list[Tensor]:
+def sort(input_tensor: Tensor, dim: int = -1, descending: bool = False) -> list[Tensor]:
     sortable = (DataType.BFLOAT16, DataType.UINT16, DataType.FLOAT32)
     require(input_tensor.dtype in sortable, "Input tensor data type must be BFLOAT16, UINT16, or FLOAT32")
     return _with_indices(input_tensor, dim, input_tensor.values.sort(dim, descending))
@@ -124,13 +104,7 @@ def sort(
 
 @provide("topk")
 def topk(
-    input_tensor: Tensor,
-    k: int = 32,
-    dim: int = -1,
-    largest: bool = True,
-    sorted: bool = True,
-    *,
-    memory_config: MemoryConfig | None = None,
+    input_tensor: Tensor, k: int = 32, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Tensor]:
     require(input_tensor.dtype.is_float and input_tensor.layout == Layout.TILE, "topk takes floats in tiles")
     return _with_indices(input_tensor, dim, input_tensor.values.topk(k, dim, largest))

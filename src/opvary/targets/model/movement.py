@@ -76,22 +76,14 @@ def unsqueeze_to_4d(tensor: Tensor) -> Tensor:
 
 
 @provide("fill_implicit_tile_padding")
-def fill_implicit_tile_padding(
-    input_tensor: Tensor, fill_value: float, *, memory_config: MemoryConfig | None = None
-) -> Tensor:
+def fill_implicit_tile_padding(input_tensor: Tensor, fill_value: float) -> Tensor:
     require(input_tensor.layout == Layout.TILE, "only tiles have implicit padding")
     input_tensor.padding = fill_value  # in place, as in ttnn
     return input_tensor
 
 
 @provide("clone")
-def clone(
-    input: Tensor,
-    *,
-    dtype: DataType | None = None,
-    memory_config: MemoryConfig | None = None,
-    compute_kernel_config: Any = None,
-) -> Tensor:
+def clone(input: Tensor, *, dtype: DataType | None = None, compute_kernel_config: Any = None) -> Tensor:
     require(dtype in (None, input.dtype) or input.layout == Layout.TILE, "a conversion needs the tile layout")
     result = input.like(input.values.clone(), dtype)
     result.padding = input.padding
@@ -99,25 +91,12 @@ def clone(
 
 
 @provide("permute")
-def permute(
-    input_tensor: Tensor,
-    dims: Sequence[int],
-    *,
-    memory_config: MemoryConfig | None = None,
-    pad_value: float = 0.0,
-) -> Tensor:
+def permute(input_tensor: Tensor, dims: Sequence[int], *, pad_value: float = 0.0) -> Tensor:
     return input_tensor.like(input_tensor.values.permute(tuple(dims)))
 
 
 @provide("transpose")
-def transpose(
-    input_tensor: Tensor,
-    dim1: int,
-    dim2: int,
-    *,
-    memory_config: MemoryConfig | None = None,
-    pad_value: float = 0.0,
-) -> Tensor:
+def transpose(input_tensor: Tensor, dim1: int, dim2: int, *, pad_value: float = 0.0) -> Tensor:
     return input_tensor.like(input_tensor.values.transpose(dim1, dim2))
 
 
@@ -128,7 +107,6 @@ def slice_(
     slice_end: Sequence[int],
     slice_step: Sequence[int] | None = None,
     *,
-    memory_config: MemoryConfig | None = None,
     pad_value: float | None = None,
 ) -> Tensor:
     steps = slice_step or [1] * len(slice_start)
@@ -143,13 +121,7 @@ def slice_(
 
 
 @provide("split")
-def split(
-    input_tensor: Tensor,
-    split_size: int | Sequence[int],
-    dim: int = 0,
-    *,
-    memory_config: MemoryConfig | None = None,
-) -> list[Tensor]:
+def split(input_tensor: Tensor, split_size: int | Sequence[int], dim: int = 0) -> list[Tensor]:
     sizes = split_size if isinstance(split_size, int) else list(split_size)
     parts = torch.split(input_tensor.values, sizes, dim)
     require(all(part.shape[dim] for part in parts), "every part of a split must have elements")
@@ -162,7 +134,7 @@ def chunk(input_tensor: Tensor, chunks: int, dim: int) -> list[Tensor]:
 
 
 @provide("concat")
-def concat(tensors: Sequence[Tensor], dim: int = 0, *, memory_config: MemoryConfig | None = None) -> Tensor:
+def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     require(len({tensor.dtype for tensor in tensors}) == 1, "all tensors must have the same dtype")
     require(len({tensor.layout for tensor in tensors}) == 1, "all tensors must have the same layout")
     require(len({len(tensor.shape) for tensor in tensors}) == 1, "all tensors must have the same rank")
@@ -175,36 +147,25 @@ def stack(input_tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 
 @provide("repeat")
-def repeat(
-    input_tensor: Tensor, repeat_dims: Sequence[int], *, memory_config: MemoryConfig | None = None
-) -> Tensor:
+def repeat(input_tensor: Tensor, repeat_dims: Sequence[int]) -> Tensor:
     return input_tensor.like(
         input_tensor.values.repeat((1,) * (len(input_tensor.shape) - len(repeat_dims)) + tuple(repeat_dims))
     )
 
 
 @provide("repeat_interleave")
-def repeat_interleave(
-    input_tensor: Tensor, repeats: int, dim: int, *, memory_config: MemoryConfig | None = None
-) -> Tensor:
+def repeat_interleave(input_tensor: Tensor, repeats: int, dim: int) -> Tensor:
     return input_tensor.like(input_tensor.values.repeat_interleave(repeats, dim))
 
 
 @provide("expand", "experimental.broadcast_to")
-def expand(
-    input_tensor: Tensor, output_shape: Sequence[int], *, memory_config: MemoryConfig | None = None
-) -> Tensor:
+def expand(input_tensor: Tensor, output_shape: Sequence[int]) -> Tensor:
     return input_tensor.like(input_tensor.values.expand(tuple(output_shape)).contiguous())
 
 
 @provide("pad")
 def pad(
-    input_tensor: Tensor,
-    padding: Sequence[Sequence[int]],
-    value: float,
-    *,
-    use_multicore: bool = True,
-    memory_config: MemoryConfig | None = None,
+    input_tensor: Tensor, padding: Sequence[Sequence[int]], value: float, *, use_multicore: bool = True
 ) -> Tensor:
     require(len(padding) <= len(input_tensor.shape), "there is more padding than there are dimensions")
     require(all(min(sides) >= 0 for sides in padding), "padding cannot be negative")
@@ -227,12 +188,12 @@ def roll(input_tensor: Tensor, shifts: int | Sequence[int], dim: int | Sequence[
 
 
 @provide("tril")
-def tril(input_tensor: Tensor, *, diagonal: int = 0, memory_config: MemoryConfig | None = None) -> Tensor:
+def tril(input_tensor: Tensor, *, diagonal: int = 0) -> Tensor:
     return _masked(input_tensor, torch.ones(tuple(input_tensor.shape)[-2:]).tril(diagonal))
 
 
 @provide("triu")
-def triu(input_tensor: Tensor, *, diagonal: int = 0, memory_config: MemoryConfig | None = None) -> Tensor:
+def triu(input_tensor: Tensor, *, diagonal: int = 0) -> Tensor:
     return _masked(input_tensor, torch.ones(tuple(input_tensor.shape)[-2:]).triu(diagonal))
 
 

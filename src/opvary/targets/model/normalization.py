@@ -8,7 +8,6 @@ from opvary.arithmetic.compute import Compute
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import floats_of, packed, refuse_low_fidelity
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import MemoryConfig
 
 _PER_CHANNEL = (1, -1, 1, 1)
 
@@ -29,7 +28,6 @@ def _offer_row_norm(name: str, centres: bool) -> None:
         weight: Tensor | None = None,
         bias: Tensor | None = None,
         residual_input_tensor: Tensor | None = None,
-        memory_config: MemoryConfig | None = None,
         compute_kernel_config: Compute | None = None,
     ) -> Tensor:
         refuse_low_fidelity(compute_kernel_config)
@@ -51,11 +49,10 @@ def batch_norm(
     running_mean: Tensor | None = None,
     running_var: Tensor | None = None,
     training: bool = False,
-    eps: float = 1e-5,
+    eps: float = 1e-05,
     momentum: float = 0.1,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    memory_config: MemoryConfig | None = None,
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
     refuse_low_fidelity(compute_kernel_config)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from opvary.targets.model.api import NotModelled, provide, require
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, Layout, MemoryConfig
+from opvary.targets.model.types import DataType, Layout
 
 
 def _image(tensor: Tensor, batch: int, height: int, width: int, channels: int) -> torch.Tensor:
@@ -40,7 +40,6 @@ def max_pool2d(
     dilation: Sequence[int],
     ceil_mode: bool = False,
     *,
-    memory_config: MemoryConfig | None = None,
     applied_shard_scheme: Any = None,
     return_indices: bool = False,
     dtype: DataType = DataType.BFLOAT16,
@@ -69,7 +68,6 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
     *,
-    memory_config: MemoryConfig | None = None,
     applied_shard_scheme: Any = None,
     compute_kernel_config: Any = None,
     dtype: DataType = DataType.BFLOAT16,
@@ -98,7 +96,6 @@ def adaptive_avg_pool2d(
     channels: int,
     output_size: Sequence[int],
     *,
-    memory_config: MemoryConfig | None = None,
     compute_kernel_config: Any = None,
 ) -> Tensor:
     image = _image(input_tensor, batch_size, input_h, input_w, channels)

@@ -7,7 +7,7 @@ from opvary.arithmetic.compute import Compute, default_compute
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import floats_of, packed
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, MemoryConfig
+from opvary.targets.model.types import DataType
 
 
 @provide("linear")
@@ -18,7 +18,6 @@ def linear(
     bias: Tensor | None = None,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    memory_config: MemoryConfig | None = None,
     dtype: DataType | None = None,
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
@@ -43,7 +42,6 @@ def matmul(
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    memory_config: MemoryConfig | None = None,
     dtype: DataType | None = None,
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
@@ -65,7 +63,6 @@ def addmm(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    memory_config: MemoryConfig | None = None,
     dtype: DataType | None = None,
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:

@@ -12,7 +12,7 @@ from opvary.arithmetic.rounding import keep_mantissa
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import packed
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, Layout, MemoryConfig
+from opvary.targets.model.types import DataType, Layout
 
 Reducer = Callable[[torch.Tensor, list[int], Compute, bool], torch.Tensor]
 
@@ -56,7 +56,6 @@ def _offer_reduction(name: str, reducer: Reducer) -> None:
         dim: int | Sequence[int] | None = None,
         keepdim: bool = False,
         *,
-        memory_config: MemoryConfig | None = None,
         compute_kernel_config: Compute | None = None,
         scalar: float = 1.0,
         correction: bool = True,
@@ -79,26 +78,14 @@ for _entry in _REDUCERS.items():
 
 
 @provide("prod")
-def prod(
-    input_tensor: Tensor,
-    dim: int | None = None,
-    keepdim: bool = False,
-    *,
-    memory_config: MemoryConfig | None = None,
-) -> Tensor:
+def prod(input_tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     require(input_tensor.dtype.is_float, f"prod does not take {input_tensor.dtype.value}")
     values = input_tensor.values.float()
     return packed(values.prod() if dim is None else values.prod(dim, keepdim), input_tensor.dtype)
 
 
 @provide("argmax")
-def argmax(
-    input_tensor: Tensor,
-    dim: int | None = None,
-    keepdim: bool = False,
-    *,
-    memory_config: MemoryConfig | None = None,
-) -> Tensor:
+def argmax(input_tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     require(dim is not None or input_tensor.layout == Layout.ROW_MAJOR, "without a dim, it must be row-major")
     return Tensor(input_tensor.values.argmax(dim, keepdim), DataType.UINT32, Layout.ROW_MAJOR)
 
@@ -106,12 +93,7 @@ def argmax(
 def _offer_running(name: str) -> None:
     @provide(name)
     def accumulate(
-        input: Tensor,
-        dim: int,
-        *,
-        dtype: DataType | None = None,
-        reverse_order: bool = False,
-        memory_config: MemoryConfig | None = None,
+        input: Tensor, dim: int, *, dtype: DataType | None = None, reverse_order: bool = False
     ) -> Tensor:
         require(input.layout == Layout.TILE, "the tensor must be in the tile layout")
         dtype = dtype or input.dtype
@@ -138,7 +120,6 @@ def _offer_loss(name: str, of_difference: Callable[[torch.Tensor], torch.Tensor]
         input_prediction: Tensor,
         *,
         reduction: LossReductionMode = LossReductionMode.NONE,
-        memory_config: MemoryConfig | None = None,
     ) -> Tensor:
         each = input_reference.like(
             of_difference(input_reference.values.float() - input_prediction.values.float())

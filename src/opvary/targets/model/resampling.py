@@ -16,7 +16,6 @@ def upsample(
     scale_factor: float | Sequence[float],
     *,
     mode: str = "nearest",
-    memory_config: MemoryConfig | None = None,
     compute_kernel_config: Any = None,
 ) -> Tensor:
     factors = [
@@ -38,7 +37,6 @@ def grid_sample(
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool = False,
-    memory_config: MemoryConfig | None = None,
 ) -> Tensor:
     require(input_tensor.layout == grid.layout == Layout.ROW_MAJOR, "grid_sample takes rows")
     require(input_tensor.shape[-1] % 32 == 0, "the channels must be a multiple of 32")

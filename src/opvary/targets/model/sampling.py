@@ -9,7 +9,7 @@ from opvary.targets.model.api import provide, require
 from opvary.targets.model.creation import overwrite
 from opvary.targets.model.elementwise import floats
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, Device, Layout, MemoryConfig
+from opvary.targets.model.types import DataType, Device, Layout
 
 
 def _generator(seed: int | None) -> torch.Generator | None:
@@ -29,7 +29,6 @@ def rand(
     *,
     dtype: DataType = DataType.BFLOAT16,
     layout: Layout = Layout.TILE,
-    memory_config: MemoryConfig | None = None,
     low: float = 0.0,
     high: float = 1.0,
     seed: int = 0,
@@ -44,7 +43,6 @@ def randn(
     *,
     dtype: DataType = DataType.BFLOAT16,
     layout: Layout = Layout.TILE,
-    memory_config: MemoryConfig | None = None,
     compute_kernel_config: Compute | None = None,
     seed: int | None = None,
 ) -> Tensor:
@@ -57,21 +55,12 @@ def uniform(input: Tensor, low: float = 0.0, high: float = 1.0, /, seed: int = 0
 
 
 @provide("bernoulli")
-def bernoulli(
-    input: Tensor, seed: int = 0, *, dtype: DataType | None = None, memory_config: MemoryConfig | None = None
-) -> Tensor:
+def bernoulli(input: Tensor, seed: int = 0, *, dtype: DataType | None = None) -> Tensor:
     drawn = _between(input.shape, 0, 1, seed) < floats(input, "bernoulli")
     return input.like(drawn, dtype or DataType.FLOAT32)
 
 
 @provide("experimental.dropout")
-def dropout(
-    input_tensor: Tensor,
-    probability: float,
-    scale: float,
-    seed: int,
-    *,
-    memory_config: MemoryConfig | None = None,
-) -> Tensor:
+def dropout(input_tensor: Tensor, probability: float, scale: float, seed: int) -> Tensor:
     kept = _between(input_tensor.shape, 0, 1, seed) >= probability
     return input_tensor.like(torch.where(kept, floats(input_tensor, "dropout") * scale, 0))

@@ -8,7 +8,7 @@ from opvary.arithmetic.rounding import round_half_away
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import floats_of, packed, refuse_low_fidelity
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, MemoryConfig
+from opvary.targets.model.types import DataType
 
 
 def _exponentials(values: torch.Tensor, dim: int, dtype: DataType) -> torch.Tensor:
@@ -21,7 +21,6 @@ def softmax(
     input_tensor: Tensor,
     dim: int = -1,
     *,
-    memory_config: MemoryConfig | None = None,
     compute_kernel_config: Compute | None = None,
     numeric_stable: bool = True,
 ) -> Tensor:
@@ -73,7 +72,6 @@ def attention(
     attn_mask: Tensor | None = None,
     is_causal: bool = True,
     scale: float | None = None,
-    memory_config: MemoryConfig | None = None,
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
     dtype = input_tensor_q.dtype
