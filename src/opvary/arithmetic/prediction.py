@@ -34,14 +34,24 @@ class Prediction:
     places: torch.Tensor  # their flat indices in it
 
 
-def predict(op_name: str, args: dict[str, Any], compute: Compute) -> Prediction | None:
-    """None wherever the model is not known to follow ttnn. docs/model.md lists where it is."""
+def predict(
+    op_name: str,
+    args: dict[str, Any],
+    compute: Compute,
+    *,
+    outputs: int = _SAMPLE_OUTPUTS,
+    anywhere: bool = False,
+) -> Prediction | None:
+    """None wherever the model is not known to follow ttnn closely enough to judge it: see docs/model.md.
+
+    With `anywhere` it also predicts where it is only near, which is enough for choosing settings.
+    """
     product = record_of(op_name if "." in op_name else f"aten.{op_name}").product
     if product is None or product.arithmetic is None:
         return None
     if product.arithmetic == "convolution":
-        return _convolution(args, compute)
-    return _product(args[product.left], args[product.right], args, compute)
+        return _convolution(args, compute, outputs, anywhere)
+    return _product(args[product.left], args[product.right], args, compute, outputs, anywhere)
 
 
 def _spread_over(size: int, count: int) -> torch.Tensor:
@@ -51,9 +61,13 @@ def _spread_over(size: int, count: int) -> torch.Tensor:
     return (torch.arange(count, dtype=torch.float64) * 0.6180339887498949 % 1 * size).long().unique()
 
 
-def _convolution(args: dict[str, Any], compute: Compute) -> Prediction | None:
+def _convolution(args: dict[str, Any], compute: Compute, outputs: int, anywhere: bool) -> Prediction | None:
     image, weight, groups = args["input"], args["weight"], args["groups"]
-    if image.ndim not in (3, 4) or compute.packer_l1_accumulate or image.dtype != weight.dtype:
+    if (
+        image.ndim not in (3, 4)
+        or (compute.packer_l1_accumulate and not anywhere)
+        or image.dtype != weight.dtype
+    ):
         return None
     if image.ndim == 3:
         image, weight = image.unsqueeze(2), weight.unsqueeze(2)
@@ -79,25 +93,30 @@ def _convolution(args: dict[str, Any], compute: Compute) -> Prediction | None:
         return None
     if groups == 1 and channels_each % _WHOLE_LANE and math.prod(window) > _SMALL_WINDOW:
         return None
-    channels = _spread_over(width, max(_SAMPLE_CHANNELS, _SAMPLE_OUTPUTS // convolution.positions))
-    positions = _spread_over(convolution.positions, _SAMPLE_OUTPUTS // len(channels))[:, None]
+    channels = _spread_over(width, max(_SAMPLE_CHANNELS, outputs // convolution.positions))
+    positions = _spread_over(convolution.positions, outputs // len(channels))[:, None]
     plane = convolution.positions // len(image)
     places = (positions // plane * width + channels) * plane + positions % plane
     return Prediction(convolution.at(positions[:, 0], channels, compute).flatten(), places.flatten())
 
 
 def _product(
-    left: torch.Tensor, right: torch.Tensor, args: dict[str, Any], compute: Compute
+    left: torch.Tensor,
+    right: torch.Tensor,
+    args: dict[str, Any],
+    compute: Compute,
+    outputs: int,
+    anywhere: bool,
 ) -> Prediction | None:
     left, right = (it if it.ndim == 3 else it[None] for it in (left, right))
     (depth, height, terms), width = left.shape, right.shape[-1]
     depends_on_grid = (
         compute.packer_l1_accumulate and not compute.fp32_accumulate and not is_on_one_line(height, width)
     )
-    if left.dtype != right.dtype or (depends_on_grid and terms > _TERMS_ON_ANY_GRID):
+    if left.dtype != right.dtype or (depends_on_grid and terms > _TERMS_ON_ANY_GRID and not anywhere):
         return None
-    batches = _spread_over(depth, max(_SAMPLE_BATCHES, _SAMPLE_OUTPUTS // (height * width)))
-    share = _SAMPLE_OUTPUTS // len(batches)
+    batches = _spread_over(depth, max(_SAMPLE_BATCHES, outputs // (height * width)))
+    share = outputs // len(batches)
     columns = _spread_over(width, max(_SAMPLE_CHANNELS, share // height))
     rows = _spread_over(height, max(share // len(columns), 1))
     sample = batches[:, None, None], rows[:, None], columns

@@ -12,7 +12,7 @@ from opvary.inputs.dtypes import torch_dtype
 from opvary.inputs.generator import generate
 from opvary.inputs.hints import suitable_values
 from opvary.ops import Call, Parameter, schema_of
-from opvary.variation import Invalid, TensorSpec, Variation, to_number
+from opvary.variation import FLOAT_DTYPES, Invalid, TensorSpec, Variation, to_number
 
 
 def build(variation: Variation, seed: int = 0, *, key: str | None = None, observed: bool = False) -> Call:
@@ -46,13 +46,18 @@ def with_related(call: Call, specs: dict[str, Any]) -> Call:
     for name, made in call.record.related(dict(call.args)).items():
         if name not in specs:
             raise Invalid(f"the op's `related` function gives {name!r}, which is not one of its arguments")
-        if isinstance(spec := specs[name], TensorSpec) and spec.values is None:
+        if isinstance(spec := specs[name], TensorSpec) and not _is_given(spec):
             if made.shape != spec.shape:
                 raise Invalid(
                     f"the op's `related` function gives {name!r} the shape {list(made.shape)}, not {list(spec.shape)}"
                 )
             args[name] = stored(spec, made)
     return Call(call.schema, args)
+
+
+def _is_given(spec: TensorSpec) -> bool:
+    """The range of an index only says which are valid."""
+    return spec.values is not None and (spec.dtype in FLOAT_DTYPES or spec.values.kind != "uniform")
 
 
 def build_meta(variation: Variation) -> Call:

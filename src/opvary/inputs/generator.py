@@ -21,7 +21,7 @@ _INDEX_CHUNK = 2**16  # NumPy widens indices to 64 bits; in chunks, that copy st
 def generate(values: Values, shape: tuple[int, ...], dtype: torch.dtype, key: str) -> torch.Tensor:
     """A contiguous tensor that depends only on these arguments."""
     count = int(np.prod(shape, dtype=np.int64))
-    stream = np.random.PCG64(int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "big"))
+    stream = _stream(key)
     params = [to_number(param) for param in values.params]
     integral = not (dtype.is_floating_point or dtype.is_complex)
     if values.kind == "fill":
@@ -44,6 +44,18 @@ def generate(values: Values, shape: tuple[int, ...], dtype: torch.dtype, key: st
     else:
         flat = _looked_up(_quantiles(values.kind, params[0], params[1], dtype), stream, count)
     return flat.reshape(shape)
+
+
+def drawn_from(pool: torch.Tensor, shape: tuple[int, ...], key: str) -> torch.Tensor:
+    """Elements of the pool, about equally likely. It is quick for large shapes."""
+    count, stream = int(np.prod(shape, dtype=np.int64)), _stream(key)
+    if count < _LEVELS:
+        return pool[torch.from_numpy(_below(stream, len(pool), count))].reshape(shape)
+    return _looked_up(pool[torch.arange(_LEVELS) % len(pool)], stream, count).reshape(shape)
+
+
+def _stream(key: str) -> np.random.PCG64:
+    return np.random.PCG64(int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "big"))
 
 
 def _literal(numbers: list[float], dtype: torch.dtype) -> torch.Tensor:

@@ -39,6 +39,12 @@ SPREAD = Values("uniform", (0.5, 2))
 POSITIVE = Values("uniform", (0.1, 4))
 PROBABILITY = Values("uniform", (0.02, 0.98))
 INSIDE_ONE = Values("uniform", (-0.98, 0.98))
+# How far probes go where typical values are these: Adam's second moments reach 1e-12, and sigmoids saturate.
+DOMAINS = {
+    POSITIVE: (2.0**-40, 2.0**14),
+    PROBABILITY: (2.0**-14, 1 - 2**-8),
+    INSIDE_ONE: (2**-8 - 1, 1 - 2**-8),
+}
 _POSITIVE_IN_ANY_OP = ("running_var", "save_invstd", "save_var", "rstd", "total_weight")
 
 
@@ -64,6 +70,17 @@ class Product:
     bias: str | None = None
     channels_first: bool = False  # as in an image: the bias runs along dimension 1
     arithmetic: Literal["convolution", "matmul"] | None = None  # which model predicts its rounding
+    summed: Callable[[Args], Sequence[int]] = lambda _: (-2,)  # the dimensions of `right` that are
+    window: Callable[[Args], list[int]] = lambda _: []  # the extent of `left` that one output sees
+
+
+@dataclass(frozen=True)
+class Telling:
+    """A probe of one op's own. `make` turns typical arguments into the tensors that replace some of them."""
+
+    purpose: str
+    make: Callable[[Args], Mapping[str, Tensor]]
+    is_finite: bool = True
 
 
 @dataclass(frozen=True)
@@ -88,6 +105,24 @@ class Op:
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # the only scalars with a meaning
     divisor: str | None = None
     float32_arguments: Collection[str] = ()  # whatever dtype the others have
+
+    # Probes
+    pointwise: bool = False  # as the kinds basic, function and activation are without saying
+    kinks: Callable[[Args], Sequence[float]] = lambda _: ()  # where it changes branch, beside its scalars
+    limits: Collection[str] = ()  # the scalars that inputs are compared with
+    domain: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # where `values` say too little
+    reach: float = 128  # the largest input that real models give it
+    integer_reach: Callable[[Args], int] = lambda _: 2**28
+    source: str | None = None  # the operand that it reduces, searches or normalises, if not the first
+    along: Callable[[Args], Sequence[int] | int] | None = None  # those dimensions, if `dim` does not say
+    seeks: Sequence[int] = ()  # 1 if it looks for the largest element, -1 for the smallest
+    compares: bool = False  # elements with each other, so that ties matter
+    exponentiates: bool = False
+    is_sum: bool = False  # it only adds, so whole numbers give whole numbers
+    units: Mapping[str, int] = field(default_factory=dict)  # statistics, by the power of the input's scale
+    special: Mapping[str, str] = field(default_factory=dict)  # for an index tensor, the scalar that names one
+    attends: Sequence[str] | None = None  # query, key and mask, if not the first two tensors and none
+    telling: Mapping[str, Telling] = field(default_factory=dict)
 
     # Sizes
     tied: Sequence[Sequence[tuple[str, int]]] = ()  # groups of (argument, dimension) of one size

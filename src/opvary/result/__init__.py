@@ -1,13 +1,14 @@
 """Results and stored runs, as plain data. Nothing here imports torch."""
 
 from opvary.result.reason import Reason, because
-from opvary.result.record import FAILING, RIGHT, SKIPPING, Outcome, Result
+from opvary.result.record import FAILING, RIGHT, SKIPPING, TYPICAL, Outcome, Result
 from opvary.result.store import Run, RunInfo, RunWriter, load_run
 
 __all__ = [
     "FAILING",
     "RIGHT",
     "SKIPPING",
+    "TYPICAL",
     "Outcome",
     "Reason",
     "Result",

@@ -93,10 +93,17 @@ WORDING = RELEASED_WORDING | {
     "signed_zero": "the sign of zero is lost",
     #
     "element": _ELEMENT,
+    "worst": "worst element off by {error:.1%} of its scale (budget {budget:.1%}): " + _ELEMENT,
+    "probe": 'on the probe "{name}" ({purpose})',
+    "mend_predicted": "{flags} mends it (predicted)",
+    "mend_of_kernel": "{flags} would mend it (predicted), but the kernel takes no settings",
+    "no_mend": "no compute setting mends it",
+    "unmended": "it stays so under settings that remove that rounding",
     "wider_arguments": "the arguments are float32 but the result is bfloat16; if the device was given bfloat16, give those tensors",
     "settings_untried": "low compute settings may explain this; try the op at higher ones",
 }
 
+MENDS = frozenset({"mend", "passes_with", "mend_predicted", "mend_of_kernel", "no_mend"})
 FORM = frozenset({"output_count", "missing", "shape", "dtype"})
 OVER_BUDGET = frozenset({"gain", "rel_l2", "worst"})
 

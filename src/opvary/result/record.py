@@ -27,6 +27,7 @@ Outcome = Literal[
     "not_run",
     "error",
 ]
+TYPICAL = "typical"  # the first probe
 RIGHT = frozenset({"pass", "imprecise"})
 FAILING = frozenset({"wrong", "rejected", "out_of_memory", "crash", "hang", "error"})
 SKIPPING = frozenset({"sim_limit", "fallback", "no_kernel", "incomplete", "not_run"})
@@ -55,8 +56,13 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     source: dict[str, Any] = {}
     calls: dict[str, int] = {}  # by model
 
+    # The figures above and below are the first probe's. If another decided, this has its name, its purpose
+    # and its own pcc, gain, rel_l2, worst, budget and digests.
+    probe: dict[str, Any] = {}
+    probes: list[str] = []  # those that ran, unless it was only the first
+
     worst: dict[str, Any] = {}  # index, got, expected, error
-    budget: dict[str, float] = {}  # gain, rel_l2, worst
+    budget: dict[str, float] = {}  # gain, rel_l2, worst, as they were applied
     reduction: int | None = None  # terms summed for each output
     predicted_gain: float | None = None
     mend: str | None = None  # the options that make an imprecise case pass
@@ -83,6 +89,12 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     @property
     def reason(self) -> Reason | None:
         return self.reasons[0] if self.reasons else None
+
+    @property
+    def deciding(self) -> Result:
+        """This result with the figures of the probe that decided it."""
+        figures = {name: it for name, it in self.probe.items() if name in self.__struct_fields__}
+        return self.changed(**figures) if figures else self
 
     def has(self, *kinds: str) -> bool:
         """Whether any of its reasons is of one of these kinds."""

@@ -53,6 +53,8 @@ class RunOptions:
     no_reset: bool = False
     watcher: bool = False
     busy_timeout: float = 600
+    packer_accumulate: bool = False
+    quick: bool = False
 
     @classmethod
     def from_namespace(cls, parsed: argparse.Namespace) -> RunOptions:
@@ -100,7 +102,10 @@ class RunOptions:
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.fidelity, self.fp32_accumulate or None, False if self.no_approximate else None)
+        approximate = False if self.no_approximate else None
+        return Settings(
+            self.fidelity, self.fp32_accumulate or None, approximate, self.packer_accumulate or None
+        )
 
     @property
     def device_params(self) -> dict[str, int]:
@@ -126,7 +131,7 @@ class RunOptions:
         """The options that can change a case's result."""
         names = ("arch", "seed", "observed", "dtype", "fidelity", "fp32_accumulate", "no_approximate")
         more = ("min_pcc", "compile", "repeat", "max_elements", "watcher", "device_params")
-        return {name: getattr(self, name) for name in (*names, *more)}
+        return {name: getattr(self, name) for name in (*names, *more, "packer_accumulate", "quick")}
 
 
 def parse_values(values: Mapping[str, Any], *more: Callable[..., None]) -> argparse.Namespace:
@@ -212,8 +217,10 @@ def add_run_options(add: Callable[..., Any]) -> None:
     add("--dtype", choices=("bfloat16", "float32", "bfloat8_b"), help="override the floating dtype")
     add("--fidelity", choices=FIDELITIES, type=_fidelity, help="override the math fidelity")
     switch("--fp32-accumulate", "accumulate in float32")
+    switch("--packer-accumulate", "let the packer add up a product's partial sums, in L1")
     switch("--no-approximate", "turn off approximate math")
     add("--min-pcc", type=_correlation, metavar="X", help="also call a result wrong when its PCC is below X")
+    switch("--quick", "run only the first probe of each variation")
     switch("--strict", "also fail on imprecise and on every outcome that skips")
     switch("--in-process", "no worker process, for --pdb and gdb")
     switch("--compile", "on dry, also compile each case's device kernels")

@@ -9,6 +9,7 @@ import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.inputs import build, build_meta, on_device_dtypes
+from opvary.inputs.probes import Probe
 from opvary.ops import Call, find_op, schema_of
 from opvary.result import Outcome, Reason, because
 from opvary.runner.limits import element_limit
@@ -37,6 +38,8 @@ class Prepared:
     job: Job
     settings: Settings  # the variation's own, over the run's
     defaults: Compute
+    key: str | None = None  # from which further probes are drawn; None where there can be none
+    probe: Probe | None = None  # None for the first
 
     def under(self, settings: Settings) -> Prepared:
         job = replace(self.job, compute=self.defaults.under(settings) if settings else None)
@@ -57,23 +60,25 @@ def prepare(variation: Variation, options: RunOptions, key: str | None = None) -
         raise Unrunnable("not_run", because("undefined_op", op=variation.op))
     key = key or variation.id
     resolved = on_device_dtypes(variation, options.dtype)
-    call, operands = _operands(resolved, options, key)
+    call, operands, is_shaped = _operands(resolved, options, key)
     before = None
     if variation.before is not None:
         earlier = on_device_dtypes(replace(variation, args=variation.args | variation.before), options.dtype)
-        _, before = _operands(earlier, options, f"{key}/before")
+        _, before, _ = _operands(earlier, options, f"{key}/before")
     floats = [spec.dtype for spec in tensors_in(resolved.args) if spec.dtype in FLOAT_DTYPES]
     block_floats = "bfloat8_b" in (*floats, *(it for it in resolved.args.values() if isinstance(it, str)))
     job = Job(
         variation.op, variation.schema, operands, before, block_floats=block_floats, compile=options.compile
     )
     defaults = call.record.default_compute(resolved.args)
-    return Prepared(variation, call, job, Settings(), defaults).under(
-        variation.settings.over(options.settings)
-    )
+    # Where the outputs' shapes depend on the values, other values would be another case.
+    drawn = f"{options.seed}/{key}" if is_shaped and options.target != "dry" else None
+    prepared = Prepared(variation, call, job, Settings(), defaults, drawn)
+    return prepared.under(variation.settings.over(options.settings))
 
 
-def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call, Operands]:
+def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call, Operands, bool]:
+    """The last tells whether the outputs' shapes follow from the inputs' alone."""
     is_dry = options.target == "dry"
     limit = options.max_elements or element_limit(with_values=not is_dry)
     size = sum(max(spec.numel, spec.storage_size) for spec in tensors_in(variation.args))
@@ -88,6 +93,7 @@ def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call
     else:
         _check_size(size + sum(output.numel() for output in shaped if output is not None), limit)
         declared = shaped
+    is_shaped = declared is not None
     try:
         if not is_dry or declared is None:
             real = build(variation, options.seed, key=key, observed=options.observed)
@@ -101,7 +107,7 @@ def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call
         raise Unrunnable("not_run", because("too_wide"))
     outputs = [None if output is None else output.to("meta") for output in declared]
     specs = schema_of(variation.op, variation.schema).filled(variation.args)
-    return call, Operands(call.args, specs, outputs)
+    return call, Operands(call.args, specs, outputs), is_shaped
 
 
 def _check_size(elements: int, limit: int) -> None:

@@ -7,6 +7,7 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,13 +17,15 @@ from opvary.errors import UserError
 from opvary.memory import keep_freed_memory
 from opvary.ops import functional_form, load_definitions
 from opvary.ops.cost import cost
-from opvary.result import FAILING, Outcome, Reason, Result, because
+from opvary.result import FAILING, RIGHT, TYPICAL, Outcome, Reason, Result, because
 from opvary.runner.device import Crew, Device, DeviceLost
 from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import
 from opvary.runner.limits import cores, default_timeout
+from opvary.runner.mending import mended
 from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Prepared, Unrunnable, prepare
+from opvary.runner.probing import combined, forms, is_fair
 from opvary.runner.supervisor import Supervisor
 from opvary.runner.trial import Examination, Trial
 from opvary.targets.choice import choose
@@ -87,8 +90,13 @@ class Runner:
         key: str | None = None,
         record_script: bool = False,
         upcoming: Variation | None = None,
+        probe: str | None = None,
+        timeout: float | None = None,
     ) -> Trial:
-        """One try. With `key`, inputs are those of the variation of that id, as far as the shapes agree."""
+        """One try. With `key`, inputs are those of the variation of that id, as far as the shapes agree.
+
+        With `probe`, only the one of that name runs, or the typical one if the variation has no such probe.
+        """
 
         def ended(outcome: Outcome, reason: Reason) -> Trial:
             return Trial(Result.of(variation, self.options.target, outcome, reasons=[reason]))
@@ -105,7 +113,7 @@ class Runner:
                 prepared = prepare(variation, self.options, key)
             timing = {"inputs": time.perf_counter() - started}
             prepared = replace(prepared, job=replace(prepared.job, record_script=record_script))
-            trial = self._examine(prepared, kernel, upcoming)
+            trial = self._examine(prepared, kernel, upcoming, probe, timeout)
             return replace(trial, result=trial.result.changed(timing=timing | trial.result.timing))
         except Unrunnable as error:
             return ended(error.outcome, error.reason)
@@ -117,18 +125,33 @@ class Runner:
             frame, text = traceback.extract_tb(error.__traceback__)[-1], f"{type(error).__name__}: {error}"
             return ended("error", because("internal", function=frame.name, line=frame.lineno, text=text))
 
-    def _examine(self, prepared: Prepared, kernel: KernelInfo, upcoming: Variation | None) -> Trial:
-        """The way of a case. torch computes the reference while the device computes its answer."""
+    def _examine(
+        self,
+        prepared: Prepared,
+        kernel: KernelInfo,
+        upcoming: Variation | None,
+        only: str | None,
+        timeout: float | None,
+    ) -> Trial:
+        """The way of a case: probe after probe until one fails, and then what would mend a loss of precision."""
         case, options = prepared.variation.id, self.options
-        timeout = options.case_timeout or default_timeout(options.target, cost(prepared.variation))
-        self.device.submit(prepared.job, case, timeout)
-        examination = Examination(prepared, kernel, options)
-        if self.device.is_working():
-            self._prepare_ahead(upcoming)
-        reply = self.device.collect()
-        return examination.conclude(
-            reply, self.device.chip, lambda job: self.device.execute(job, case, timeout)
-        )
+        timeout = timeout or options.case_timeout or default_timeout(options.target, cost(prepared.variation))
+        rerun = partial(self.device.execute, case=case, timeout=timeout)
+        trials: list[Trial] = []
+        for form in forms(prepared, only or (TYPICAL if options.quick else None)):
+            if trials and not is_fair(form, trials[0]):
+                continue
+            self.device.submit(form.job, case, timeout)
+            examination = Examination(form, kernel, options)  # torch works while the device does
+            if upcoming and self._ahead is None and self.device.is_working():
+                self._prepare_ahead(upcoming)
+            reply = self.device.collect()
+            if examination.is_in_range or not trials:
+                trials.append(examination.conclude(reply, self.device.chip, rerun))
+            if trials[-1].result.outcome not in RIGHT:
+                break
+        decided = combined(trials)
+        return mended(decided, trials, kernel, rerun) if decided.result.outcome == "imprecise" else decided
 
     def _prepare_ahead(self, variation: Variation | None) -> None:
         if variation is not None and not variation.incomplete and self.kernel_for(variation.op):
@@ -148,7 +171,7 @@ class Runner:
         second = self.attempt(variation).result
         if second.outcome == "not_run":
             return first
-        if (second.outcome, second.output_digest) == (first.outcome, first.output_digest):
+        if (second.outcome, second.deciding.output_digest) == (first.outcome, first.deciding.output_digest):
             return first.changed(retry="steady")
         if second.outcome == first.outcome:
             retry, reason = "flaky", because("retry_other_values", outcome=second.outcome)

@@ -7,13 +7,13 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from opvary.arithmetic.compute import HIGHEST
+from opvary.arithmetic.compute import HIGHEST, Compute
 from opvary.arithmetic.prediction import MODELLED_CHIPS
 from opvary.result import Result, because
 from opvary.runner.messages import Job, KernelInfo, Reply
@@ -36,6 +36,7 @@ class Trial:
     reference: Reference | None = None
     reply: Reply = field(default_factory=Reply)
     verdict: Verdict | None = None
+    compute: Compute | None = None  # the settings under which it was judged
 
 
 def digest(tensors: Sequence[torch.Tensor | None]) -> str:
@@ -73,7 +74,15 @@ class Examination:
             self.reference = reference_of(prepared.call, job.operands.declared, block_floats=job.block_floats)
         except Exception as error:
             raise torch_refusal(error) from None
+        if prepared.probe and prepared.probe.is_exact:  # unless a factor or an activation rounds after all
+            self.reference = replace(self.reference, is_exact=self.reference.fits_its_dtypes(exactly=True))
         self.timing["reference"] = time.perf_counter() - started
+
+    @property
+    def is_in_range(self) -> bool:
+        """A probe that takes torch itself to NaN, inf or beyond int32 has left what real models reach."""
+        probe = self.prepared.probe
+        return not (probe and probe.is_finite and self.reference) or self.reference.fits_its_dtypes()
 
     def conclude(self, reply: Reply, chip: str | None, rerun: Rerun) -> Trial:
         if reply.failure:
@@ -87,31 +96,35 @@ class Examination:
             return self._trial(reply, verdict, is_judged=False)
         kind, hashed = self.reference.kind, _digest_later(reply.outputs)
         verdict = self._explained(self._judged(self.reference, reply, chip), self.reference, rerun)
-        verdict = conduct.held_to_pcc(verdict, self.options.min_pcc)
         output_digest = hashed()
-        if kind not in ("random", "uninitialized"):
+        if self.prepared.probe is None:
+            verdict = conduct.held_to_pcc(verdict, self.options.min_pcc)
+        if self.prepared.probe is None and kind not in ("random", "uninitialized"):
             verdict = self._repeated(verdict, output_digest, rerun)
         verdict = conduct.with_host_work(verdict, reply.host_work, moves_values=kind in ("exact", "fill"))
         if verdict.outcome != "fallback" and kind != "uninitialized":
             self._digests["output_digest"] = output_digest
         return self._trial(reply, verdict, is_judged=verdict.outcome != "fallback")
 
+    @property
+    def compute(self) -> Compute:
+        asked = self.prepared.job.compute
+        return asked if asked and self.kernel.takes_settings else self.prepared.defaults
+
     def _judged(self, reference: Reference, reply: Reply, chip: str | None) -> Verdict:
-        started, asked = time.perf_counter(), self.prepared.job.compute
-        compute = asked if asked and self.kernel.takes_settings else self.prepared.defaults
+        started = time.perf_counter()
         is_modelled = chip in MODELLED_CHIPS and not self.kernel.decomposed
-        verdict = judge(reference, reply.outputs, compute if is_modelled else None)
+        verdict = judge(reference, reply.outputs, self.compute if is_modelled else None)
         self.timing["verdict"] = time.perf_counter() - started
         return verdict
 
     def _explained(self, verdict: Verdict, reference: Reference, rerun: Rerun) -> Verdict:
-        job, highest = self.prepared.job, self.prepared.under(HIGHEST).job
-        if verdict.outcome == "imprecise":
-            return conduct.with_predicted_mend(verdict, job.compute or self.prepared.defaults)
-        if verdict.unexplained and self.kernel.takes_settings and highest.compute != job.compute:
-            reply = rerun(highest)
+        """A moderate error that goes away at the highest settings is `imprecise`."""
+        job, highest = self.prepared.job, self.compute.under(HIGHEST)
+        if verdict.unexplained and self.kernel.takes_settings and highest != job.compute:
+            reply = rerun(replace(job, compute=highest))
             if not reply.failure and judge(reference, reply.outputs).outcome == "pass":
-                return conduct.with_tested_mend(verdict, HIGHEST)
+                return replace(verdict, outcome="imprecise")
         return verdict
 
     def _repeated(self, verdict: Verdict, first: str, rerun: Rerun) -> Verdict:
@@ -120,9 +133,9 @@ class Examination:
             reply = rerun(self.prepared.job)
             if reply.failure:
                 when = because("on_repeat", run=run, runs=runs)
-                return verdict.because(when, *reply.reasons, outcome=reply.failure, mend=None)
+                return verdict.because(when, *reply.reasons, outcome=reply.failure)
             if digest(reply.outputs) != first:
-                return verdict.because(because("unsteady", run=run, runs=runs), outcome="wrong", mend=None)
+                return verdict.because(because("unsteady", run=run, runs=runs), outcome="wrong")
         return verdict
 
     def _trial(self, reply: Reply, verdict: Verdict, *, is_judged: bool) -> Trial:
@@ -144,7 +157,9 @@ class Examination:
             **self._digests,
             **_figures_of(verdict),
         )
-        return Trial(result, self.prepared, self.reference, reply, verdict if is_judged else None)
+        return Trial(
+            result, self.prepared, self.reference, reply, verdict if is_judged else None, self.compute
+        )
 
 
 def _figures_of(verdict: Verdict) -> dict[str, Any]:
@@ -153,6 +168,6 @@ def _figures_of(verdict: Verdict) -> dict[str, Any]:
         figures = {name: getattr(source, name) for name in names}
         return {name: None if it is None else float(f"{it:.10g}") for name, it in figures.items()}
 
-    budget = rounded(verdict.budget, "gain", "rel_l2", "worst") if verdict.budget else {}
+    budget = rounded(verdict.applied, "gain", "rel_l2", "worst") if verdict.applied else {}
     figures = rounded(verdict, "pcc", "gain", "rel_l2", "predicted_gain")
-    return {"worst": verdict.worst, "budget": budget, "mend": verdict.mend, **figures}
+    return {"worst": verdict.worst, "budget": budget, **figures}

@@ -36,6 +36,7 @@ class Settings:
     fidelity: str | None = None
     fp32_accumulate: bool | None = None
     approximate: bool | None = None
+    packer_l1_accumulate: bool | None = None
 
     def __bool__(self) -> bool:
         return bool(self.to_json())
@@ -49,6 +50,7 @@ class Settings:
             f"--fidelity {self.fidelity}": self.fidelity,
             "--fp32-accumulate": self.fp32_accumulate,
             "--no-approximate": self.approximate is False,
+            "--packer-accumulate": self.packer_l1_accumulate,
         }
         return " ".join(flag for flag, is_asked in flags.items() if is_asked)
 
@@ -57,7 +59,7 @@ class Settings:
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> Settings:
-        check_keys(raw, ("fidelity", "fp32_accumulate", "approximate"))
+        check_keys(raw, ("fidelity", "fp32_accumulate", "approximate", "packer_l1_accumulate"))
         for key, value in raw.items():
             if key == "fidelity":
                 check_choice(key, value, FIDELITIES)

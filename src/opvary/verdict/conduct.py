@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opvary.ops.compute import Compute
 from opvary.result import because
-from opvary.variation import Settings
 from opvary.verdict.judge import Verdict
 
 # On the host these only prepare a tensor, as for a convolution's weights, unless moving values is the op.
@@ -16,25 +14,11 @@ _REARRANGEMENTS = frozenset(
 )
 
 
-def with_predicted_mend(verdict: Verdict, compute: Compute) -> Verdict:
-    fidelity = "HiFi4" if compute.fidelity != "HiFi4" else None
-    mend = Settings(fidelity, not compute.fp32_accumulate or None).flags() or "--dtype float32"
-    return verdict.because(*verdict.reasons, because("mend", flags=mend), mend=mend)
-
-
-def with_tested_mend(verdict: Verdict, passing: Settings) -> Verdict:
-    """A moderate error that goes away at higher settings is `imprecise`."""
-    mend = passing.flags()
-    return verdict.because(
-        *verdict.reasons, because("passes_with", flags=mend), outcome="imprecise", mend=mend
-    )
-
-
 def held_to_pcc(verdict: Verdict, least: float | None) -> Verdict:
     if least is None or verdict.pcc is None or verdict.pcc >= least:
         return verdict
     reason = because("min_pcc", pcc=verdict.pcc, least=least)
-    return verdict.because(reason, *verdict.reasons, outcome="wrong", mend=None)
+    return verdict.because(reason, *verdict.reasons, outcome="wrong")
 
 
 def with_host_work(verdict: Verdict, calls: Sequence[str], *, moves_values: bool) -> Verdict:

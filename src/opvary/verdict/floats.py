@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,27 +33,28 @@ class Comparison:
 
     def against_budget(
         self, budget: Budget, floor: torch.Tensor | float
-    ) -> tuple[list[Reason], dict[str, Any]]:
-        """Each breach of the budget, and the worst element."""
+    ) -> tuple[list[Reason], dict[str, Any], Budget]:
+        """Each breach of the budget, the worst element, and the budget as it was applied."""
         figures, count = self.figures, self.figures.count
         typical = float(floor.square().mean().sqrt()) if isinstance(floor, torch.Tensor) else floor
         noise = budget.rel_l2 * max(figures.rms, typical) + SMALLEST_NORMAL  # allowed, per element
         # A few elements may stray further than many may on average.
         leeway = 2 / math.sqrt(count) if budget.floor == "rms" else 0
-        breaches = []
+        breaches, applied = [], budget
         if figures.gain is not None:
             chance = max(leeway, 1 / math.sqrt(count)) * noise + SMALLEST_NORMAL
             allowed = budget.gain + (chance + budget.gain * max(typical - figures.rms, 0)) / figures.rms
+            applied = replace(budget, gain=allowed, rel_l2=noise * (1 + leeway) / figures.rms)
             if abs(figures.gain - 1) > allowed:
-                breaches.append(because("gain", gain=figures.gain, budget=budget.gain))
+                breaches.append(because("gain", gain=figures.gain, budget=applied.gain))
         if math.sqrt(figures.error_energy / count) > noise * (1 + leeway):
-            breaches.append(because("rel_l2", error=figures.rel_l2, budget=budget.rel_l2))
+            breaches.append(because("rel_l2", error=figures.rel_l2, budget=applied.rel_l2))
         worst = self._worst(floor, budget.worst, gain=1)
         if worst["error"] > budget.worst:
             breaches.append(because("worst", budget=budget.worst, **worst))
         if not breaches and budget.floor in ("rms", "mean"):
             breaches += self._structure(budget.rel_l2, max(figures.rms, typical), gain=1, offset=0)
-        return breaches, worst
+        return breaches, worst, applied
 
     def against_prediction(self, prediction: Prediction, budget: Budget) -> tuple[list[Reason], float | None]:
         """Each way in which the error is not what the hardware's rounding gives, and the predicted gain."""

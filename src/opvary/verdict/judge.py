@@ -38,7 +38,7 @@ class Verdict:
     unexplained: bool = False
     position: int = 0  # of the output that these figures are for
     reasons: tuple[Reason, ...] = ()
-    mend: str | None = None  # the options under which an imprecise case passes
+    applied: Budget | None = None  # `budget`, with the room that a floor or few elements added
 
     def because(self, *reasons: Reason, **changes: Any) -> Verdict:
         """With these reasons in place of its own, and the message written from them."""
@@ -159,14 +159,16 @@ def _judge_floats(comparison: Comparison, position: int, budget: Budget, compute
     floor: Any = plain_floor(budget.floor, reference, comparison.expected, figures)
     if reference.block_floats:
         floor = _largest_neighbour(comparison.expected).clamp_min(floor)
-    breaches, worst = comparison.against_budget(budget, floor)
+    breaches, worst, applied = comparison.against_budget(budget, floor)
     # Many sums cannot all cancel by chance, so a large product is spared a second reference.
     if breaches and not (reference.kind == "product" and figures.count > 1024):
         terms = cancellation_floor(budget.floor, reference, position)
         is_each = isinstance(terms, torch.Tensor) or isinstance(floor, torch.Tensor)
         floor = torch.as_tensor(terms).maximum(torch.as_tensor(floor)) if is_each else max(terms, floor)
-        breaches, worst = comparison.against_budget(budget, floor)
-    verdict = Verdict("wrong" if breaches else "pass", "", figures, worst, budget).because(*breaches)
+        breaches, worst, applied = comparison.against_budget(budget, floor)
+    verdict = Verdict("wrong" if breaches else "pass", "", figures, worst, budget, applied=applied).because(
+        *breaches
+    )
     if not breaches:
         return verdict
     call = reference.call
@@ -218,6 +220,8 @@ def _kind_for(reference: Reference, dtype: torch.dtype) -> Kind:
     """The kind of this one output: a fill that has nothing to round is exact."""
     if not dtype.is_floating_point:
         return "exact"
+    if reference.is_exact:
+        return "basic" if reference.block_floats else "exact"
     if reference.kind not in ("exact", "fill"):
         return reference.kind
     if reference.block_floats:  # moving values among blocks rounds them again

@@ -21,6 +21,7 @@ class Reference:
     values: list[torch.Tensor | None]  # float64 for arithmetic; None for an output that is not judged
     dtypes: list[torch.dtype | None]  # what each output should be
     block_floats: bool  # the case is in bfloat8_b
+    is_exact: bool = False  # the inputs are such that nothing rounds
 
     @property
     def record(self) -> Op:
@@ -30,6 +31,18 @@ class Reference:
     def stem(self) -> str:
         """`add` for `aten.add_.Tensor`."""
         return stem_of(self.call.schema.op)
+
+    def fits_its_dtypes(self, *, exactly: bool = False) -> bool:
+        """Whether the device can hold every output as a finite number. It has no integer wider than int32."""
+        for value, dtype in zip(self.values, self.dtypes, strict=True):
+            if value is None or dtype is None or dtype == torch.bool or not value.numel():
+                continue
+            limit = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(torch.int32).max
+            if not all(abs(float(end)) <= limit for end in value.aminmax()):
+                return False
+            if exactly and not torch.equal(value.to(dtype).to(value.dtype), value):
+                return False
+        return True
 
     @property
     def terms(self) -> int | None:

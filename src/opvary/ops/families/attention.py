@@ -1,5 +1,6 @@
 """Attention and its gradients."""
 
+from opvary.ops import saved
 from opvary.ops.compute import Compute, product_defaults
 from opvary.ops.record import Args
 from opvary.ops.table import aten
@@ -30,10 +31,11 @@ aten(
     fits=_fits,
     work=_work,
     defaults=_defaults,
+    attends=("query", "key", "attn_mask"),
 )
 aten("_scaled_dot_product_flash_attention", unspecified=range(2, 9))
 aten("_scaled_dot_product_efficient_attention", unspecified={2, 3})
-aten("_native_multi_head_attention", "attention", work=_work, defaults=_defaults)
+aten("_native_multi_head_attention", "attention", work=_work, defaults=_defaults, attends=())
 aten(
     """_scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward""",
@@ -41,5 +43,7 @@ aten(
     fits=_fits,
     work=_work,
     defaults=product_defaults,
+    attends=("query", "key", "attn_mask"),
+    related=saved.attention,
     float32_arguments=("logsumexp",),  # torch insists on it
 )

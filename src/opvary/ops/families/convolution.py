@@ -1,6 +1,7 @@
 """Convolution and its gradients."""
 
 import math
+from dataclasses import replace
 
 from opvary.ops.banded import banded_convolution
 from opvary.ops.compute import approximate_defaults
@@ -11,6 +12,14 @@ from opvary.ops.table import aten
 def _terms(args: Args) -> int:
     weight = args["weight"].shape
     return int((weight[0] // args["groups"] if args["transposed"] else weight[1]) * math.prod(weight[2:]))
+
+
+def _summed(args: Args) -> list[int]:
+    return [0 if args["transposed"] else 1, *range(2, args["weight"].ndim)]
+
+
+def _window(args: Args) -> list[int]:
+    return [(size - 1) * max(args["dilation"], default=1) + 1 for size in args["weight"].shape[2:]]
 
 
 def _gradient_terms(args: Args) -> int:
@@ -43,10 +52,7 @@ def _fits(args: Args) -> bool:
 
 aten("convolution _convolution convolution_backward", "product", fits=_fits, defaults=approximate_defaults)
 aten("convolution _convolution", terms=_terms, work=_work)
-aten("_convolution", product=Product("input", "weight", "bias", channels_first=True))
-aten(
-    "convolution",
-    product=Product("input", "weight", "bias", channels_first=True, arithmetic="convolution"),
-    reference=banded_convolution,
-)
+_PRODUCT = Product("input", "weight", "bias", channels_first=True, summed=_summed, window=_window)
+aten("_convolution", product=_PRODUCT)
+aten("convolution", product=replace(_PRODUCT, arithmetic="convolution"), reference=banded_convolution)
 aten("convolution_backward", terms=_gradient_terms, work=lambda args: 2 * _work(args))

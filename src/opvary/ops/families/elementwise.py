@@ -1,12 +1,28 @@
 """Ops whose every output comes from the inputs at the same place."""
 
+from functools import partial
+from math import inf, nan
+
+from opvary.ops import saved, table
 from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, Rule
-from opvary.ops.table import aten
+from opvary.ops.telling import non_finite, scaled
 from opvary.variation import FLOAT_DTYPES, Values
+
+aten = partial(table.aten, pointwise=True)
 
 
 def _if_integer(name: str, low: int, high: int) -> Rule:
     return lambda args, _: None if args[name].dtype in FLOAT_DTYPES else Values("uniform", (low, high))
+
+
+def _factor_reach(args: Args) -> int:
+    """Products must fit int32."""
+    other = args.get("other")
+    return 2**30 // max(abs(other), 1) if isinstance(other, int) else 2**15
+
+
+def _halves(args: Args) -> list[float]:
+    return [it * 10.0 ** -args.get("decimals", 0) for it in (0.5, 2.5, -0.5, -1.5, 2, -2)]
 
 
 def _power_base(args: Args, _: int) -> Values | None:
@@ -16,7 +32,8 @@ def _power_base(args: Args, _: int) -> Values | None:
     return None if isinstance(exponent, int | float) and float(exponent).is_integer() else POSITIVE
 
 
-aten("eq ne lt le gt ge equal isin isnan isinf isfinite isposinf isneginf signbit sign sgn", "exact")
+table.aten("equal isin", "exact", compares=True)
+aten("eq ne lt le gt ge isnan isinf isfinite isposinf isneginf signbit sign sgn", "exact")
 aten("logical_and logical_or logical_xor logical_not", "exact")
 aten("bitwise_and bitwise_or bitwise_xor bitwise_not __and__ __or__ __xor__", "exact")
 aten("floor ceil trunc round.default", "exact")
@@ -65,3 +82,34 @@ aten("elu_backward gelu_backward silu_backward mish_backward softplus_backward g
 aten("hardsigmoid_backward hardswish_backward log_sigmoid_backward _prelu_kernel_backward", "compound")
 aten("sigmoid_backward", "compound", values={"output": PROBABILITY})
 aten("tanh_backward", "compound", values={"output": INSIDE_ONE})
+
+# What probes should know of them.
+aten("eq ne lt le gt ge", limits=("other",))
+aten("clamp clamp_min clamp_max", limits=("min", "max"))
+aten("hardtanh hardtanh_backward", limits=("min_val", "max_val"))
+aten("threshold threshold_backward", limits=("threshold",))
+aten("hardshrink softshrink", limits=("lambd",))
+aten("floor ceil trunc round frac _to_copy convert_element_type", kinks=_halves, reach=2**17)
+aten("relu6", kinks=lambda _: (6,))
+aten("hardsigmoid hardswish hardsigmoid_backward hardswish_backward", kinks=lambda _: (3, -3))
+aten("softplus softplus_backward", kinks=lambda args: (args["threshold"] / (args["beta"] or 1),))
+aten("logit", kinks=lambda args: (1 - args["eps"],) if args["eps"] else ())
+aten("exp exp2 expm1 sinh cosh", reach=80)  # beyond 88, float32 overflows
+aten("sin cos", reach=4096)  # positions, in rotary embeddings
+aten("reciprocal", divisor="self")
+aten("addcdiv", divisor="tensor2")
+aten("sqrt", domain={"self": (0, 2.0**14)})
+aten("log1p", domain={"self": (2**-8 - 1, 2.0**14)})
+aten("pow", domain={"exponent": (-4, 4)})
+aten("lgamma digamma polygamma", domain={"self": (2.0**-6, 128)})
+aten("sigmoid_backward", domain={"output": (0, 1)})
+aten("tanh_backward", domain={"output": (-1, 1)})
+aten("mul square lcm", integer_reach=_factor_reach)
+aten("bitwise_left_shift __lshift__", integer_reach=lambda _: 2**22)
+aten("log_sigmoid_backward", related=saved.log_sigmoid)
+aten("add sub", telling=scaled("alpha", "other"))
+aten("rsub", telling=scaled("alpha", "self"))
+aten("addcmul addcdiv", telling=scaled("value", "tensor1"))
+aten("lerp", telling=scaled("weight", "end", rest="self"))
+aten("isnan isinf isfinite isposinf isneginf nan_to_num", telling=non_finite(nan, inf, -inf))
+aten("_thnn_fused_lstm_cell", reach=8)

@@ -4,6 +4,7 @@ import math
 
 from opvary.ops.record import Args, Rule
 from opvary.ops.table import aten
+from opvary.ops.telling import scaled
 from opvary.variation import Values
 
 
@@ -75,3 +76,12 @@ aten(
     "compound",
     values=_BAGS | {"offset2bag": lambda args, _: Values("sorted", (0, args["grad"].shape[0]))},
 )
+
+aten("searchsorted bucketize", compares=True)
+aten(
+    "embedding embedding_dense_backward _embedding_bag _embedding_bag_forward_only",
+    special={"indices": "padding_idx"},
+)
+aten("embedding_dense_backward", is_sum=True)
+aten("scatter_add", is_sum=True, source="src")
+aten("index_add", is_sum=True, source="source", telling=scaled("alpha", "source"))

@@ -1,7 +1,8 @@
 """Losses and their gradients."""
 
+from opvary.ops import saved
 from opvary.ops.compute import approximate_defaults
-from opvary.ops.record import PROBABILITY, SPREAD, Args, Rule
+from opvary.ops.record import PROBABILITY, SPREAD, Args, Rule, Telling
 from opvary.ops.table import aten
 from opvary.variation import FLOAT_DTYPES, Values
 
@@ -12,6 +13,12 @@ def _target(args: Args, _: int) -> Values | None:
     return Values("uniform", (0, args["self"].shape[min(1, len(args["self"].shape) - 1)]))
 
 
+def _near_the_bend(args: Args) -> Args:
+    bend = args.get("beta", args.get("delta")) or 1
+    return {"self": args["self"] * bend, "target": args["target"] * bend}
+
+
+_NEAR = Telling("differences on both sides of the bend", _near_the_bend)
 _CLASSES: dict[str, Rule] = {"target": _target, "weight": SPREAD}
 _PROBABILITIES = {"self": PROBABILITY, "target": PROBABILITY}
 
@@ -23,3 +30,17 @@ aten("binary_cross_entropy_with_logits", "reduction", values={"target": PROBABIL
 aten("nll_loss_forward nll_loss2d_forward", "reduction", values=_CLASSES, defaults=approximate_defaults)
 aten("nll_loss_backward nll_loss2d_backward", "compound", values=_CLASSES, defaults=approximate_defaults)
 aten("cross_entropy_loss", "compound", values=_CLASSES)
+
+aten("smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits", pointwise=True)
+aten(
+    "mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward",
+    pointwise=True,
+)
+aten("smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward", telling={"near": _NEAR})
+aten("binary_cross_entropy_with_logits", domain={"target": (0, 1)})
+aten(
+    "nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward cross_entropy_loss",
+    special={"target": "ignore_index"},
+)
+aten("nll_loss_backward nll_loss2d_backward", related=saved.total_weight)
+aten("cross_entropy_loss", exponentiates=True, along=lambda args: [min(1, args["self"].ndim - 1)])

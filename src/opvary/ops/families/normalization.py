@@ -2,8 +2,9 @@
 
 import math
 
+from opvary.ops import saved
 from opvary.ops.compute import approximate_defaults
-from opvary.ops.record import PROBABILITY, Args
+from opvary.ops.record import PROBABILITY, Args, Telling
 from opvary.ops.table import aten
 from opvary.variation import Values, tensors_in
 from opvary.variation.tensor import reshaped
@@ -26,6 +27,13 @@ def _layer_fits(args: Args) -> bool:
     shape = tuple(args["normalized_shape"])
     affine = tensors_in([args.get("weight"), args.get("bias")])
     return args["input"].shape[-len(shape) :] == shape and all(tensor.shape == shape for tensor in affine)
+
+
+def _with_closed_rows(args: Args) -> Args:
+    logits = args["self"].movedim(args["dim"], -1).clone()
+    logits[..., 1::3] = -math.inf
+    logits[(0,) * (logits.ndim - 1)] = -math.inf
+    return {"self": logits.movedim(-1, args["dim"])}
 
 
 def _unused_statistics(args: Args) -> set[int]:
@@ -59,3 +67,28 @@ aten("_log_softmax", cancels=True)
 aten("_softmax_backward_data _log_softmax_backward_data", "compound", defaults=approximate_defaults)
 aten("_softmax_backward_data", values={"output": PROBABILITY})
 aten("_log_softmax_backward_data", values={"output": Values("uniform", (-8, 0))})
+
+aten(
+    """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
+    _batch_norm_with_update _batch_norm_no_update native_batch_norm_backward cudnn_batch_norm_backward""",
+    source="input",
+    along=lambda args: [0, *range(2, args["input"].ndim)],
+    units={"running_mean": 1, "running_var": 2},
+)
+aten("native_batch_norm_backward cudnn_batch_norm_backward", related=saved.channel_statistics)
+aten(
+    "native_group_norm native_group_norm_backward",
+    along=lambda args: args["C"] // args["group"] * args["HxW"],
+)
+aten(
+    "native_layer_norm native_layer_norm_backward rms_norm _fused_rms_norm",
+    along=lambda args: math.prod(args["normalized_shape"]),
+)
+aten("native_group_norm_backward native_layer_norm_backward", source="input", related=saved.row_statistics)
+aten(
+    "_weight_norm_interface",
+    along=lambda args: [it for it in range(args["v"].ndim) if it != args["dim"] % args["v"].ndim],
+)
+aten("_softmax_backward_data", related=saved.softmax)
+aten("_log_softmax_backward_data", related=saved.log_softmax)
+aten("_safe_softmax", telling={"closed": Telling("a row with every logit masked by -inf", _with_closed_rows)})

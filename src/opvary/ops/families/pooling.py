@@ -1,8 +1,12 @@
 """Pooling and resampling of images."""
 
 import math
+from functools import partial
 
-from opvary.ops.record import INSIDE_ONE, Indices, Rule
+import torch
+
+from opvary.ops import saved
+from opvary.ops.record import INSIDE_ONE, Indices, Rule, Telling
 from opvary.ops.table import aten
 from opvary.variation import Values
 
@@ -29,3 +33,13 @@ aten("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exac
 aten("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d", "compound")
 aten("upsample_nearest2d_backward upsample_bilinear2d_backward", "compound")
 aten("grid_sampler_2d grid_sampler_2d_backward", "compound", values={"grid": INSIDE_ONE})
+
+aten("max_pool2d max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d", compares=True)
+for _dims in (1, 2, 3):
+    _names = f"avg_pool{_dims}d adaptive_avg_pool{_dims}d _adaptive_avg_pool{_dims}d"
+    aten(_names, along=partial(lambda dims, _: range(-dims, 0), _dims))
+for _pool in ("max_pool2d_with_indices", "max_pool3d_with_indices"):
+    aten(f"{_pool}_backward", related=partial(saved.pool_indices, getattr(torch.ops.aten, _pool)))
+aten("adaptive_max_pool2d_backward", related=saved.adaptive_pool_indices)
+_OUTSIDE = Telling("points outside the image", lambda args: {"grid": args["grid"] * 2})
+aten("grid_sampler_2d grid_sampler_2d_backward", telling={"outside": _OUTSIDE})

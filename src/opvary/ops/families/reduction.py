@@ -1,8 +1,11 @@
 """Ops that sum, multiply, search or sort along dimensions."""
 
+from math import nan
+
 from opvary.ops.families.movement import within
-from opvary.ops.record import Args, Indices
+from opvary.ops.record import Args, Indices, Telling
 from opvary.ops.table import aten
+from opvary.ops.telling import non_finite
 from opvary.variation import Values
 
 _NEAR_ONE = {"self": Values("uniform", (0.9, 1.1))}
@@ -10,6 +13,15 @@ _NEAR_ONE = {"self": Values("uniform", (0.9, 1.1))}
 
 def _length(args: Args) -> int:
     return int((args["self"].shape or (1,))[args["dim"]])
+
+
+def _signed(args: Args) -> Args:
+    """A third of the factors become negative, and the last one zero where there are other rows."""
+    factors = args["self"].flatten().clone()
+    factors[::3] *= -1
+    if args.get("dim") is not None and len(factors) > _length(args):
+        factors[-1] = 0
+    return {"self": factors}
 
 
 aten("sum nansum mean norm linalg_vector_norm logsumexp trace", "reduction")
@@ -25,3 +37,13 @@ aten("max min kthvalue median cummax cummin", "exact", indices=Indices())
 aten("argsort", "exact", indices=Indices(output=0, distinct=True))
 aten("sort", "exact", indices=Indices(distinct=True))
 aten("topk", "exact", indices=Indices(distinct=True, ordered_if="sorted"), follows=within("k", -1, 0))
+
+aten("sum nansum cumsum", is_sum=True)
+aten("nansum", telling=non_finite(nan))
+aten("logsumexp", exponentiates=True)
+aten("prod cumprod", telling={"signs": Telling("negative factors and a zero", _signed)})
+aten("amax argmax max cummax any", seeks=(1,))
+aten("amin argmin min cummin all", seeks=(-1,))
+aten("aminmax argsort sort topk", seeks=(1, -1))
+aten("argmax argmin max min kthvalue median cummax cummin argsort sort topk", compares=True)
+aten("max.other min.other", pointwise=True, seeks=(), indices=None)

@@ -1,0 +1,57 @@
+"""Scores as sharp and as large as trained models make them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from opvary.inputs.probes.sketch import (
+    Dice,
+    Filling,
+    Operand,
+    Probe,
+    Sketch,
+    edge_places,
+    nearest_power_of_two,
+)
+
+_OFFSET, _ACTIVE_CHANNELS, _MASKED = 96, 6, -10000.0
+
+
+def probes(sketch: Sketch) -> Iterator[Probe]:
+    names = sketch.record.attends
+    query, key, mask = [
+        *(sketch.floats[:2] if names is None else map(sketch.named, names)),
+        None,
+        None,
+        None,
+    ][:3]
+    if sketch.kind == "attention" and query and key and query.shape[-1] == key.shape[-1] >= 4:
+        fill = partial(_scores, sketch, query, key, mask)
+        yield Probe("sharp", "a few keys decide, the first and last among them", partial(fill, 0))
+        if not sketch.has_block_floats:
+            yield Probe("logits", f"scores near ±{_OFFSET}", partial(fill, _OFFSET))
+
+
+def _scores(
+    sketch: Sketch, query: Operand, key: Operand, mask: Operand | None, offset: int, dice: Dice
+) -> Filling:
+    """Every product of a query and a key is a small whole number of steps, so none of them rounds."""
+    width = query.shape[-1]
+    scale = sketch.scalars.get("scale") or width**-0.5
+    step = nearest_power_of_two(1 / scale)
+    queries = dice.pick(
+        [-1.0, 1.0] * _ACTIVE_CHANNELS + [0.0] * max(2 * width - 2 * _ACTIVE_CHANNELS, 0), query.shape
+    )
+    keys = dice.signs(key.shape) * step
+    sides = 1 - 2 * (torch.arange(query.spec.numel // width) % 2).reshape(query.shape[:-1])
+    queries[..., 0], keys[..., 0] = sides * round(offset / (8 * step * abs(scale))), 8 * step if offset else 0
+    queries[..., 1], keys[..., 1] = 2, 0
+    keys[..., edge_places(key.shape[-2]), 1] = 2 * step
+    filling = {query: queries, key: keys}
+    if mask and mask.is_float:
+        filling[mask] = dice.pick([0, 0, 0, _MASKED], mask.shape)
+        filling[mask][..., 0] = 0
+    return filling

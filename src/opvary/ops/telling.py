@@ -1,0 +1,49 @@
+"""Probes that only some ops need, for their records."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opvary.ops.record import Args, Telling
+
+
+def scaled(coefficient: str, operand: str, *, rest: str | None = None) -> dict[str, Telling]:
+    """`operand` is multiplied by the coefficient, and `rest` by what that leaves of one."""
+
+    def make(args: Args) -> dict[str, Tensor]:
+        factor = args[coefficient]
+        if isinstance(factor, Tensor):
+            return {}
+        return {
+            name: args[name] * 2.0 ** -round(math.log2(abs(weight)))
+            for name, weight in ((operand, factor), (rest, 1 - factor))
+            if name and isinstance(args[name], Tensor) and args[name].is_floating_point()
+            if 2**-40 < abs(weight) < 0.5 or 2 < abs(weight) < 2**40
+        }
+
+    return {"scaled": Telling(f"{operand} scaled until its term matters beside {coefficient}", make)}
+
+
+def sprinkled(
+    name: str, purpose: str, operand: str, values: Sequence[float], every: int = 3
+) -> dict[str, Telling]:
+    """These values in turn, in place of every third of the typical ones."""
+
+    def make(args: Args) -> dict[str, Tensor]:
+        if not args[operand].is_floating_point():
+            return {}
+        flat = args[operand].flatten().clone()
+        places = torch.arange(0, len(flat), every)
+        flat[places] = torch.tensor(values, dtype=flat.dtype)[torch.arange(len(places)) % len(values)]
+        return {operand: flat}
+
+    return {name: Telling(purpose, make, is_finite=all(map(math.isfinite, values)))}
+
+
+def non_finite(*values: float) -> dict[str, Telling]:
+    """For an op whose job they are. For any other, they belong to `explore`."""
+    return sprinkled("non-finite", "the NaN and infinities that it is there for", "self", values)
