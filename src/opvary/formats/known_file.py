@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from opvary.errors import UserError
 from opvary.result import Outcome, Result, RunInfo
-from opvary.result.cause import cause_of, masked
+from opvary.result.cause import cause_of, masked, without_mend
 
 FORMAT = 1
 _FIELDS = ("pattern", "outcome", "cause", "target", "chip", "versions", "reason", "link")
@@ -47,8 +47,8 @@ class Entry:
             return False
         if self.cause is None:
             return True
-        found = cause_of(result).text
-        return found == self.cause or wildcard_match(masked(self.cause), found)
+        found, expected = cause_of(result).text, without_mend(self.cause)
+        return found == expected or wildcard_match(masked(expected), found)
 
     def mismatch(self, info: RunInfo) -> str:
         """Why the entry is not for this run; empty when it is."""

@@ -37,7 +37,7 @@ def channel_statistics(args: Args) -> dict[str, Tensor]:
     if args["save_mean"] is None or not args["save_mean"].numel() or args.get("train") is False:
         return {}
     names = ("save_mean", "save_invstd" if "save_invstd" in args else "save_var")
-    epsilon = args.get("eps", args.get("epsilon"))
+    epsilon = args["eps" if "eps" in args else "epsilon"]
     return dict(zip(names, _moments(args["input"].transpose(0, 1), args["save_mean"], epsilon), strict=True))
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from opvary.result.reason import RELEASED_WORDING, WORDING, say
+from opvary.result.reason import MENDS, RELEASED_WORDING, WORDING, say
 from opvary.result.record import Result
 
 # Known-failure files quote causes, so a released kind keeps its words here, however messages change.
@@ -39,7 +39,13 @@ class Cause:
 
 def cause_of(result: Result) -> Cause:
     """Equal for two results that differ only in their sizes, figures, addresses and folders."""
-    return _cause(say(result.reasons, _STEADY_WORDING)[:_MAX_READ])
+    reasons = [it for it in result.reasons if it.kind not in (*MENDS, "probe")]
+    return _cause(say(reasons, _STEADY_WORDING)[:_MAX_READ])
+
+
+def without_mend(cause: str) -> str:
+    """In format 1, the cause of an imprecise case ended with its mend, and known-failure files quote that."""
+    return re.sub(r"; (--[^;]* mends it|it passes with --[^;]*)$", "", cause)
 
 
 def masked(text: str) -> str:

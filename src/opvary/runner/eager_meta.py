@@ -8,6 +8,7 @@ wrappers are told that the work is done. If torch changes them, this finds nothi
 import sys
 from functools import cache
 from types import FunctionType
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ def skip_dynamo_import() -> None:
     if "torch._dynamo" in sys.modules or not hasattr(torch, "_disable_dynamo"):
         return
     wrapper_code = torch._disable_dynamo(len).__code__
-    tables = (*torch._decomp.global_decomposition_table.values(), vars(torch._refs))
+    tables: list[dict[Any, Any]] = [*torch._decomp.global_decomposition_table.values(), vars(torch._refs)]
     waiting, seen = [kernel for table in tables for kernel in table.values()], set()
     while waiting:
         function = waiting.pop()

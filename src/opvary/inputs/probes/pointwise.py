@@ -82,7 +82,7 @@ def _essentials(sketch: Sketch, operand: Operand) -> Tensor:
     """Each mark and its two sides, the call's own scalars first."""
     scalars = list(sketch.scalars.values())
     marks = [*scalars, *sketch.record.kinks(sketch.call.args), 0, *(-it for it in scalars), 1, -1]
-    values = []
+    values: list[float] = []
     for mark in dict.fromkeys(it for it in marks if abs(it) < _LARGEST_MARK):
         if operand.is_integer:
             values += [round(mark), round(mark) + 1, round(mark) - 1]

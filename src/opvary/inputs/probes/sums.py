@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -101,7 +102,7 @@ def _one_term(
 
 def _spaced(image: Tensor, window: list[int]) -> Tensor:
     """With zeros between its pixels, so that no window holds two."""
-    places = (..., *(slice(None, None, step) for step in window))
+    places: tuple[Any, ...] = (..., *(slice(None, None, step) for step in window))
     spaced = torch.zeros_like(image)
     spaced[places] = image[places]
     return spaced
