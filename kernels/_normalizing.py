@@ -13,7 +13,13 @@ def inverse_root(variance: ttnn.Tensor, eps: float) -> ttnn.Tensor:
     return ttnn.rsqrt(ttnn.add(variance, float(eps)))
 
 
-def statistics(x: ttnn.Tensor, dim: Dims, eps: float, config: Any) -> tuple[ttnn.Tensor, ttnn.Tensor]:
-    """The mean, and the reciprocal of the standard deviation. The reduced dimensions stay."""
+def moments(x: ttnn.Tensor, dim: Dims, config: Any) -> tuple[ttnn.Tensor, ttnn.Tensor]:
+    """The mean and the variance. The reduced dimensions stay."""
     variance = reduce(ttnn.var, x, dim, True, config, correction=False)
-    return reduce(ttnn.mean, x, dim, True, config), inverse_root(variance, eps)
+    return reduce(ttnn.mean, x, dim, True, config), variance
+
+
+def statistics(x: ttnn.Tensor, dim: Dims, eps: float, config: Any) -> tuple[ttnn.Tensor, ttnn.Tensor]:
+    """The mean, and the reciprocal of the standard deviation."""
+    mean, variance = moments(x, dim, config)
+    return mean, inverse_root(variance, eps)

@@ -90,7 +90,7 @@ def power(x: Operand, exponent: Operand, *, device: Any, meta: Meta) -> ttnn.Ten
 def _integer_power(x: ttnn.Tensor, exponent: int) -> ttnn.Tensor:
     """ttnn.pow is for floats."""
     if exponent < 2:
-        return x if exponent else ttnn.ones_like(x)
+        return ttnn.clone(x) if exponent else ttnn.ones_like(x)
     even = _integer_power(ttnn.multiply(x, x), exponent // 2)
     return ttnn.multiply(even, x) if exponent % 2 else even
 

@@ -85,7 +85,7 @@ def flash_attention(*values: Any, meta: Meta, compute_config: Any) -> tuple[ttnn
         raise Decline("its causal mask would start from the last key, and ttnn's starts from the first")
     # The fused op keeps its normalisers to itself, so the scores are formed again.
     normalisers = log_sum_exp(attention.scores(), -1, compute_config)
-    return attention.output(), reshaped(normalisers, meta.outputs[1].shape)
+    return attention.output(), cast(reshaped(normalisers, meta.outputs[1].shape), ttnn.float32)
 
 
 @kernel("aten._scaled_dot_product_flash_attention_for_cpu_backward.default")

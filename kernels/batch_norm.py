@@ -9,7 +9,7 @@ import ttnn
 from opvary import Meta, kernel
 
 from ._movement import cast, permuted, reshaped
-from ._normalizing import Optional, inverse_root, statistics
+from ._normalizing import Optional, inverse_root, moments
 from ._reducing import count, reduce, scaled
 
 _ALL_BUT_CHANNELS = (0, 2, 3)
@@ -46,24 +46,37 @@ def batch_norm(*values: Any, meta: Meta, compute_config: Any) -> list[Optional]:
     args = dict(zip(meta.args, values, strict=True))
     x, training = _as_image(args["input"]), args.get("training", False)
     eps = args["eps" if "eps" in args else "epsilon"]
+    is_functional = "functional" in meta.op
     running = {name: _per_channel(args.get(name)) for name in ("running_mean", "running_var")}
+    if is_functional:  # ttnn updates them in place
+        running = {name: ttnn.clone(it) for name, it in running.items()}
+    momentum = args.get("momentum", args.get("exponential_average_factor"))
     y = ttnn.batch_norm(
         x,
         **running,
         training=training,
         eps=eps,
-        momentum=args.get("momentum", args.get("exponential_average_factor")),
+        momentum=momentum,
         weight=_per_channel(args["weight"]),
         bias=_per_channel(args["bias"]),
         compute_kernel_config=compute_config,
     )
-    saved = map(_flat, statistics(x, _ALL_BUT_CHANNELS, eps, compute_config)) if training else (None, None)
-    results = [_from_image(y, meta.shape), *saved]
-    if "functional" in meta.op:
+    results = [_from_image(y, meta.shape), None, None]
+    if training:
+        mean, variance = moments(x, _ALL_BUT_CHANNELS, compute_config)
+        results[1:] = _flat(mean), _flat(inverse_root(variance, eps))
+        if (
+            kept := running["running_var"]
+        ) is not None:  # torch's has Bessel's correction, and ttnn's has not
+            correction = scaled(
+                cast(variance, kept.dtype), momentum / max(count(x, _ALL_BUT_CHANNELS) - 1, 1)
+            )
+            running["running_var"] = ttnn.add(kept, correction)
+    if is_functional:
         return [*results, *map(_flat, running.values())]
     for name, updated in running.items():
         if training and updated is not None:
-            ttnn.copy(_flat(updated), args[name])
+            ttnn.copy(ttnn.to_layout(_flat(updated), args[name].layout), args[name])
     return results
 
 

@@ -7,6 +7,7 @@ import ttnn
 
 from opvary import Meta, kernel
 
+from ._copying import copying
 from ._movement import cast
 from ._promotion import Operand, broadcast, filled, stored, truth
 
@@ -36,6 +37,7 @@ def copy(x: ttnn.Tensor, source: Operand, non_blocking: bool = False, *, meta: M
 
 
 @kernel("aten._local_scalar_dense.default")
+@copying
 def local_scalar(x: ttnn.Tensor) -> ttnn.Tensor:
     """Reading the one value back is the op, and the harness does that to every output."""
     return ttnn.reshape(x, [])

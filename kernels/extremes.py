@@ -7,6 +7,7 @@ import ttnn
 
 from opvary import Meta, kernel
 
+from ._copying import copying
 from ._movement import cast, permuted, reshaped, rows
 from ._reducing import Dims, count, reduce
 
@@ -53,6 +54,7 @@ def aminmax(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> list[tt
 
 
 @kernel(*(f"aten.{name}.{overload}" for name in ("any", "all") for overload in ("default", "dim", "dims")))
+@copying
 def any_or_all(
     x: ttnn.Tensor, dim: Dims = None, keepdim: bool = False, *, meta: Meta, device: Any
 ) -> ttnn.Tensor:

@@ -7,6 +7,7 @@ import ttnn
 
 from opvary import Decline, Meta, kernel
 
+from ._copying import copying
 from ._indexing import nonzero_at, taken, written
 from ._movement import (
     cast,
@@ -63,16 +64,19 @@ def take(x: ttnn.Tensor, index: ttnn.Tensor) -> ttnn.Tensor:
 
 
 @kernel("aten.index_add.default", layout="row_major")
+@copying
 def index_add(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor, alpha: float) -> ttnn.Tensor:
     return written(x, dim, index, source if alpha == 1 else ttnn.multiply(tiles(source), alpha), add=True)
 
 
 @kernel("aten.index_copy.default", layout="row_major")
+@copying
 def index_copy(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor) -> ttnn.Tensor:
     return written(x, dim, index, source)
 
 
 @kernel("aten.index_fill.int_Scalar", layout=_SELF_IN_ROWS)
+@copying
 def index_fill(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, value: float) -> ttnn.Tensor:
     if is_empty(index.shape) or is_empty(x.shape):
         return x
@@ -100,6 +104,7 @@ def masked_select(x: ttnn.Tensor, mask: ttnn.Tensor, *, meta: Meta) -> ttnn.Tens
 
 
 @kernel("aten.masked_scatter.default")
+@copying
 def masked_scatter(x: ttnn.Tensor, mask: ttnn.Tensor, source: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
     if is_empty(meta.shape) or is_empty(source.shape):
         return expanded(x, meta.shape)
@@ -125,6 +130,7 @@ def index(x: ttnn.Tensor, indices: Indices, *, meta: Meta) -> ttnn.Tensor:
     "aten._index_put_impl.default",
     layout=_SELF_IN_ROWS,
 )
+@copying
 def index_put(
     x: ttnn.Tensor, indices: Indices, values: ttnn.Tensor, accumulate: bool, *unsafe: bool, meta: Meta
 ) -> ttnn.Tensor:

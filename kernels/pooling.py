@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from opvary import Decline, Meta, kernel
 
+from ._copying import copying
 from ._movement import (
     cast,
     channels_first,
@@ -217,20 +218,24 @@ def _adaptive_weights(old: Sequence[int], new: Sequence[int], axes: int) -> list
 
 
 @kernel("aten.avg_pool3d.default")
+@copying
 def avg_pool3d(x: ttnn.Tensor, *geometry: Any) -> ttnn.Tensor:
     return mixed(x, _average_weights(x.shape, 3, geometry))
 
 
 @kernel("aten._adaptive_avg_pool3d.default")
+@copying
 def adaptive_avg_pool3d(x: ttnn.Tensor, size: Sizes, *, meta: Meta) -> ttnn.Tensor:
     return mixed(x, _adaptive_weights(x.shape, meta.shape, 3))
 
 
 @kernel("aten.avg_pool2d_backward.default")
+@copying
 def avg_pool2d_backward(grad: ttnn.Tensor, x: ttnn.Tensor, *geometry: Any) -> ttnn.Tensor:
     return mixed(grad, [matrix.T for matrix in _average_weights(x.shape, 2, geometry)])
 
 
 @kernel("aten._adaptive_avg_pool2d_backward.default")
+@copying
 def adaptive_avg_pool2d_backward(grad: ttnn.Tensor, x: ttnn.Tensor) -> ttnn.Tensor:
     return mixed(grad, [matrix.T for matrix in _adaptive_weights(x.shape, grad.shape, 2)])

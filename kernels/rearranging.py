@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from opvary import Decline, Meta, kernel
 
+from ._copying import copying
 from ._indexing import pixels_moved, positions, rearranged, taken
 from ._movement import is_empty, padded, per_axis, permuted, reshaped, rows, sliced
 
@@ -15,6 +16,7 @@ Sizes = list[int]
 
 
 @kernel("aten.flip.default", layout="row_major")
+@copying
 def flip(x: ttnn.Tensor, dims: Sizes) -> ttnn.Tensor:
     for dim in dims if len(x.shape) else []:
         if x.shape[dim] > 1:
@@ -23,6 +25,7 @@ def flip(x: ttnn.Tensor, dims: Sizes) -> ttnn.Tensor:
 
 
 @kernel("aten.roll.default", layout="row_major")
+@copying
 def roll(x: ttnn.Tensor, shifts: Sizes, dims: Sizes) -> ttnn.Tensor:
     if math.prod(x.shape) <= 1:
         return x
@@ -36,6 +39,7 @@ def triangle(x: ttnn.Tensor, diagonal: int, *, meta: Meta) -> ttnn.Tensor:
 
 
 @kernel("aten.repeat_interleave.self_int")
+@copying
 def repeat_interleave(
     x: ttnn.Tensor, repeats: int, dim: int | None, *size: int | None, meta: Meta
 ) -> ttnn.Tensor:
@@ -61,6 +65,7 @@ def as_strided(x: ttnn.Tensor, size: Sizes, stride: Sizes, offset: int | None, *
 
 
 @kernel("aten.resize.default", layout="row_major")
+@copying
 def resize(x: ttnn.Tensor, size: Sizes, *, meta: Meta) -> ttnn.Tensor:
     if math.prod(size) > math.prod(x.shape) or not meta.args["self"].is_contiguous():
         raise Decline("it reads memory that is not part of the tensor")
@@ -85,12 +90,14 @@ def unfold(x: ttnn.Tensor, dim: int, size: int, step: int, *, meta: Meta) -> ttn
 
 
 @kernel("aten.pixel_shuffle.default", layout="row_major")
+@copying
 def pixel_shuffle(x: ttnn.Tensor, factor: int, *, meta: Meta) -> ttnn.Tensor:
     blocks = reshaped(x, (math.prod(meta.shape[:-2]), factor, factor, *list(x.shape)[-2:]))
     return reshaped(permuted(blocks, (0, 3, 1, 4, 2)), meta.shape)
 
 
 @kernel("aten.pixel_unshuffle.default", layout="row_major")
+@copying
 def pixel_unshuffle(x: ttnn.Tensor, factor: int, *, meta: Meta) -> ttnn.Tensor:
     height, width = meta.shape[-2:]
     blocks = reshaped(x, (math.prod(list(x.shape)[:-2]), height, factor, width, factor))
@@ -98,6 +105,7 @@ def pixel_unshuffle(x: ttnn.Tensor, factor: int, *, meta: Meta) -> ttnn.Tensor:
 
 
 @kernel("aten.channel_shuffle.default", layout="row_major")
+@copying
 def channel_shuffle(x: ttnn.Tensor, groups: int) -> ttnn.Tensor:
     batch, channels, *extent = x.shape
     grouped = reshaped(x, (batch, groups, channels // groups, *extent))
@@ -105,6 +113,7 @@ def channel_shuffle(x: ttnn.Tensor, groups: int) -> ttnn.Tensor:
 
 
 @kernel("aten.im2col.default", layout="row_major")
+@copying
 def im2col(
     x: ttnn.Tensor, window: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, *, meta: Meta
 ) -> ttnn.Tensor:

@@ -8,6 +8,7 @@ import ttnn
 
 from opvary import Meta, kernel
 
+from ._copying import copying
 from ._movement import cast, reshaped, rows, sliced, tiles
 from ._reducing import Dims, count, log_sum_exp, reduce, scaled
 
@@ -60,12 +61,14 @@ def logsumexp(x: ttnn.Tensor, dim: Dims, _keepdim: bool, *, meta: Meta, compute_
 
 
 @kernel("aten.cumsum.default", "aten.cumprod.default")
+@copying
 def running(x: ttnn.Tensor, dim: int, *, meta: Meta) -> ttnn.Tensor:
     x = cast(x, meta.dtype)
     return getattr(ttnn, meta.op.split(".")[1])(x, dim) if meta.shape else x
 
 
 @kernel("aten.prod.default", "aten.prod.dim_int")
+@copying
 def product(x: ttnn.Tensor, *_: Any, meta: Meta) -> ttnn.Tensor:
     x, dim = cast(x, meta.dtype), meta.args.get("dim")
     if not len(x.shape):

@@ -7,6 +7,7 @@ import ttnn
 
 from opvary import Decline, Meta, kernel
 
+from ._copying import copying
 from ._movement import cast, constant, filled, is_empty, nothing, reshaped, rows, sliced, tiles
 
 _NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}
@@ -23,6 +24,7 @@ def gather(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, sparse_grad: bool) -> t
 
 
 @kernel("aten.scatter.src", "aten.scatter.reduce", layout="row_major")
+@copying
 def scatter(
     x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor, reduce: str | None = None
 ) -> ttnn.Tensor:
@@ -35,6 +37,7 @@ def scatter(
 
 
 @kernel("aten.scatter.value", "aten.scatter.value_reduce", layout="row_major")
+@copying
 def scatter_value(
     x: ttnn.Tensor, dim: int, index: ttnn.Tensor, value: float, reduce: str | None = None, *, meta: Meta
 ) -> ttnn.Tensor:
@@ -50,6 +53,7 @@ def scatter_add(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tenso
 
 
 @kernel("aten.scatter_reduce.two", layout="row_major")
+@copying
 def scatter_reduce(
     x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor, reduce: str, include_self: bool
 ) -> ttnn.Tensor:

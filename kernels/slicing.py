@@ -5,6 +5,7 @@ import ttnn
 
 from opvary import Meta, kernel
 
+from ._copying import copying
 from ._indexing import written
 from ._movement import (
     cast,
@@ -57,6 +58,7 @@ def split(x: ttnn.Tensor, sizes: int | list[int], dim: int, *, meta: Meta) -> li
 
 
 @kernel("aten.slice_scatter.default")
+@copying
 def slice_scatter(
     x: ttnn.Tensor, source: ttnn.Tensor, dim: int, start: int | None, end: int | None, step: int
 ) -> ttnn.Tensor:
@@ -71,6 +73,7 @@ def slice_scatter(
 
 
 @kernel("aten.slice_backward.default", layout="row_major")
+@copying
 def slice_backward(
     grad: ttnn.Tensor, shape: list[int], dim: int, start: int, end: int, step: int
 ) -> ttnn.Tensor:
@@ -93,6 +96,7 @@ def select_scatter(x: ttnn.Tensor, source: ttnn.Tensor, dim: int, index: int) ->
 
 
 @kernel("aten.cat.default")
+@copying
 def cat(tensors: list[ttnn.Tensor], dim: int, *, meta: Meta) -> ttnn.Tensor:
     if is_empty(meta.shape):
         return ttnn.empty(meta.shape, dtype=meta.dtype, layout=ttnn.TILE_LAYOUT, device=tensors[0].device())
@@ -100,6 +104,7 @@ def cat(tensors: list[ttnn.Tensor], dim: int, *, meta: Meta) -> ttnn.Tensor:
 
 
 @kernel("aten.stack.default")
+@copying
 def stack(tensors: list[ttnn.Tensor], dim: int, *, meta: Meta) -> ttnn.Tensor:
     if is_empty(meta.shape):
         return nothing(tensors[0], meta.shape)
@@ -107,10 +112,12 @@ def stack(tensors: list[ttnn.Tensor], dim: int, *, meta: Meta) -> ttnn.Tensor:
 
 
 @kernel("aten.repeat.default")
+@copying
 def repeat(x: ttnn.Tensor, repeats: list[int]) -> ttnn.Tensor:
     return repeated(x, repeats)
 
 
 @kernel("aten.tile.default")
+@copying
 def tile(x: ttnn.Tensor, repeats: list[int]) -> ttnn.Tensor:
     return repeated(x, [1] * (len(x.shape) - len(repeats)) + repeats)

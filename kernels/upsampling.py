@@ -9,6 +9,7 @@ import ttnn
 
 from opvary import Decline, Meta, kernel
 
+from ._copying import copying
 from ._indexing import pixels_moved
 from ._movement import channels_first, channels_last, rows
 from ._resampling import mixed, weights_of
@@ -43,6 +44,7 @@ def _weights(name: str, old: Sequence[int], new: Sequence[int], scales: Scales, 
 
 def _register_nearest(name: str, axes: int) -> None:
     @kernel(f"aten.{name}.default", layout="row_major")
+    @copying
     def nearest(x: ttnn.Tensor, size: Any, *scales: float | None, meta: Meta) -> ttnn.Tensor:
         if factors := _whole_factors(x, meta, scales):
             return channels_first(ttnn.upsample(channels_last(x, 1), factors), meta.shape)
@@ -62,6 +64,7 @@ def _picked(sources: list[torch.Tensor], image: torch.Tensor) -> torch.Tensor:
 
 def _register_smooth(name: str, axes: int) -> None:
     @kernel(f"aten.{name}.default")
+    @copying
     def smooth(x: ttnn.Tensor, size: Any, corners: bool, *scales: float | None, meta: Meta) -> ttnn.Tensor:
         factors = _whole_factors(x, meta, scales)
         if name == "upsample_bilinear2d" and factors and not corners and x.dtype == ttnn.bfloat16:
@@ -78,6 +81,7 @@ def _register_smooth(name: str, axes: int) -> None:
 
 def _register_backward(name: str, axes: int) -> None:
     @kernel(f"aten.{name}_backward.default")
+    @copying
     def backward(grad: ttnn.Tensor, size: list[int], input_shape: list[int], *rest: Any) -> ttnn.Tensor:
         weights = _weights(name, input_shape, grad.shape, rest[-axes:], *rest[:-axes])
         return mixed(grad, [matrix.T for matrix in weights])

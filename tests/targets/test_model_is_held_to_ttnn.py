@@ -61,6 +61,8 @@ def test_every_name_and_keyword_of_the_model_is_ttnns(tmp_path):
     assert invented == []
     on_device = [path for path, it in PROVIDED.items() if inspect.isfunction(it) and closure(it)["on_device"]]
     assert {path for path in on_device if "memory_config" not in real[path]} <= set(WITHOUT_MEMORY_CONFIG)
+    into = {path: closure(PROVIDED[path])["into"] for path in on_device}
+    assert [path for path, name in into.items() if name and not re.search(rf"\b{name}\b", real[path])] == []
 
 
 def closure(function):

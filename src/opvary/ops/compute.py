@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from opvary.variation import Settings
+from opvary.variation.call import FIDELITIES
 
 HIGHEST = Settings(fidelity="HiFi4", fp32_accumulate=True, approximate=False)
 
@@ -20,6 +22,17 @@ class Compute:
 
     def under(self, settings: Settings) -> Compute:
         return replace(self, **settings.to_json())
+
+
+def compute_of(config: Any) -> Compute | None:
+    """From ttnn's compute kernel config, or the model's. None for anything else."""
+    if isinstance(config, Compute):
+        return config
+    if getattr(getattr(config, "math_fidelity", None), "name", None) not in FIDELITIES:
+        return None
+    return Compute(
+        config.math_fidelity.name, config.fp32_dest_acc_en, config.math_approx_mode, config.packer_l1_acc
+    )
 
 
 def accurate_defaults(dtype: str) -> Compute:

@@ -138,6 +138,10 @@ class Op:
     unspecified: Collection[int] | Callable[[Args], Collection[int]] = ()  # left to the back end
     draws: Draws = Draws()
     is_cast: bool = False
+    updates: Callable[[Args], Collection[str]] = (
+        lambda _: ()
+    )  # arguments that it writes, unmarked in its schema
+    may_alias: bool = False  # an output may share an argument's memory, whatever its schema says
     is_pure: bool = True  # it touches no file and prints nothing
 
     # Arithmetic

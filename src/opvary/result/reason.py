@@ -99,6 +99,16 @@ WORDING = RELEASED_WORDING | {
     "mend_of_kernel": "{flags} would mend it (predicted), but the kernel takes no settings",
     "no_mend": "no compute setting mends it",
     "unmended": "it stays so under settings that remove that rounding",
+    # Side effects
+    "narrow_dtype": "{label} is held in {got}, which is narrower than {expected}",
+    "argument_freed": "the argument {name} was deallocated",
+    "argument_changed": "the argument {name} was overwritten, in {count} of {total} elements: " + _ELEMENT,
+    "argument_not_updated": "the argument {name} was left as it was, where torch updates it",
+    "argument_misupdated": "the argument {name} was not updated as torch does it: ",
+    "aliased": "{label} shares its buffer with {other}, and torch's does not",
+    "refused_call": "the call was {call}",
+    "refused_helper": "the call was {call}, a helper of the kernel and not the op itself",
+    #
     "wider_arguments": "the arguments are float32 but the result is bfloat16; if the device was given bfloat16, give those tensors",
     "settings_untried": "low compute settings may explain this; try the op at higher ones",
 }

@@ -72,6 +72,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     device_ops: list[str] = []  # none, on a right or accepted case, is "Removed"
     host_trips: int = 0
     decomposed: bool = False
+    emulated: bool = False  # an in-place, `out` or `_copy` spelling ran as its functional op
     compiled: bool = False  # on dry: its device kernels were also built
     timing: dict[str, float] = {}  # seconds: inputs, reference, compile, device, verdict
 

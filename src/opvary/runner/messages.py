@@ -8,6 +8,7 @@ from typing import Any
 
 from opvary.arithmetic.compute import Compute
 from opvary.result import Outcome, Reason, because
+from opvary.verdict.effects import Effects
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,13 @@ class Reply:
     log: str = ""
     board: str | None = None
     reason: Reason | None = None  # of the failure, where `message` is not just ttnn's own words
+    refused: Reason | None = None  # which of the kernel's calls ttnn refused
+    effects: Effects | None = None
+    compute: Compute | None = None  # the config that its ttnn calls were given; None is ttnn's defaults
+    emulated: bool = False  # an in-place, `out` or `_copy` spelling ran as its functional op
 
     @property
     def reasons(self) -> list[Reason]:
-        return [self.reason or because("said", text=self.message)] if self.failure else []
+        if not self.failure:
+            return []
+        return [self.reason or because("said", text=self.message), *([self.refused] if self.refused else [])]

@@ -50,6 +50,10 @@ aten(
 )
 aten("cudnn_batch_norm", unspecified=lambda args: {3, *_unused_statistics(args)})
 aten("_batch_norm_with_update", unspecified={3})
+aten(
+    "native_batch_norm cudnn_batch_norm",
+    updates=lambda args: ("running_mean", "running_var") if args["training"] else (),
+)
 aten("native_batch_norm_backward cudnn_batch_norm_backward", "normalization", fits=_one_for_each_channel)
 aten(
     "native_group_norm native_group_norm_backward",

@@ -33,30 +33,46 @@ def _keywords(function: Callable[..., Any]) -> list[str]:
 
 
 @dataclass(frozen=True)
+class Bound:
+    """A job's operands, on the device."""
+
+    placed: dict[str, Any]  # as the job's op names them
+    args: dict[str, Any]  # as the kernel's op does
+    meta: Meta
+    destination: Any = None  # the one tensor that an in-place or `out` spelling writes
+
+
+@dataclass(frozen=True)
 class Invoker:
     kernels: dict[str, Kernel]
     transfer: Transfer
     compute: Compute | None
 
-    def prepare(self, kernel: Kernel, job: Job, operands: Operands) -> tuple[dict[str, Any], Meta]:
-        """The kernel's arguments, with tensors on the device."""
-        args, specs = operands.args, operands.specs
-        if kernel.op != job.op:
-            called, own = schema_of(job.op, job.schema), schema_of(kernel.op)
-            args, specs = _respelled(args, called, own), _respelled(specs, called, own)
-            if "dtype" in args and "dtype" not in called.parameters:  # an `out` tensor stood for it
-                args["dtype"] = operands.declared[0].dtype
-        place = self.transfer.place
-        placed = {name: place(value, specs[name], kernel.layout_of(name)) for name, value in args.items()}
-        shapes = {name: _without_values(value, specs[name]) for name, value in args.items()}
-        return placed, Meta(kernel.op, shapes, operands.declared, self.transfer.device_dtype)
+    def prepare(self, kernel: Kernel, job: Job, operands: Operands) -> Bound:
+        called, specs = schema_of(job.op, job.schema), operands.specs
+        is_own = kernel.op == job.op
+        sources = {name: name for name in operands.args} if is_own else _sources(called, schema_of(kernel.op))
+        layouts = {source: kernel.layout_of(name) for name, source in sources.items() if source}
+        destination = None if is_own else _destination(called, operands)
+        if destination and kernel.function and "output_tensor" in _keywords(kernel.function):
+            layouts.setdefault(destination, "tile")
+        placed = {
+            name: self.transfer.place(operands.args[name], specs[name], it) for name, it in layouts.items()
+        }
+        args = {name: source and placed[source] for name, source in sources.items()}
+        shapes = {name: it and _without_values(operands.args[it], specs[it]) for name, it in sources.items()}
+        if "dtype" in args and "dtype" not in called.parameters:  # an `out` tensor stood for it
+            args["dtype"] = shapes["dtype"] = operands.declared[0].dtype
+        meta = Meta(kernel.op, shapes, operands.declared, self.transfer.device_dtype)
+        return Bound(placed, args, meta, placed.get(destination or ""))
 
-    def invoke(self, kernel: Kernel, args: dict[str, Any], meta: Meta) -> Any:
+    def invoke(self, kernel: Kernel, args: dict[str, Any], meta: Meta, output_tensor: Any = None) -> Any:
         """`args` are all of the op's, in schema order. A function may leave out those at their defaults."""
         if kernel.function is None:
             return run_decomposed(self, args, meta)
         parameters = _signature(kernel.function).parameters.values()
         offered = {"device": self.transfer.device, "compute_config": self._config(), "meta": meta}
+        offered["output_tensor"] = output_tensor
         keywords = {
             name: (args | offered)[name] for name in _keywords(kernel.function) if name in args | offered
         }
@@ -115,9 +131,18 @@ def _check_unneeded(schema: Schema, args: dict[str, Any], has_meta: bool) -> Non
             raise Decline(f"it does not take the argument {name!r}")
 
 
-def _respelled(values: dict[str, Any], called: Schema, own: Schema) -> dict[str, Any]:
-    """The arguments of an in-place or `out` spelling, as its functional overload names them."""
+def _sources(called: Schema, own: Schema) -> dict[str, Any]:
+    """For each parameter of a functional overload, its name in an in-place or `out` spelling, or None."""
     given = [name for name, it in called.parameters.items() if not (it.mutated and it.keyword_only)]
     renamed = iter(name for name in given if name not in own.parameters)
-    sources = {name: name if name in given else next(renamed, None) for name in own.parameters}
-    return {name: None if source is None else values[source] for name, source in sources.items()}
+    return {name: name if name in given else next(renamed, None) for name in own.parameters}
+
+
+def _destination(called: Schema, operands: Operands) -> str | None:
+    """None where several tensors are written, or torch would first resize the one."""
+    written = [name for name, it in called.parameters.items() if it.mutated]
+    if len(written) != 1 or len(operands.declared) != 1:
+        return None
+    tensor = operands.args[written[0]]
+    fits = isinstance(tensor, torch.Tensor) and tensor.shape == operands.declared[0].shape and tensor.numel()
+    return written[0] if fits else None

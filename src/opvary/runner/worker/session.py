@@ -17,15 +17,17 @@ from opvary.arithmetic.threads import use_threads
 from opvary.errors import UserError
 from opvary.files import bundled
 from opvary.memory import keep_freed_memory
-from opvary.ops import find_op, functional_form, load_definitions
+from opvary.ops import find_op, functional_form, load_definitions, schema_of
 from opvary.ops.call import flat_outputs
 from opvary.registry import Kernel
+from opvary.registry.buffers import buffer_of
 from opvary.registry.loading import load_kernels
 from opvary.registry.sources import source_hash
 from opvary.runner.messages import Job, KernelInfo, Operands, Reply, Setup
 from opvary.runner.worker.binding import Invoker, takes_settings
 from opvary.runner.worker.failures import classify, reason_of
 from opvary.runner.worker.lacking import tolerating_lacks
+from opvary.runner.worker.readback import read_back
 from opvary.runner.worker.script import Transcriber
 from opvary.runner.worker.tracing import Tracer
 from opvary.runner.worker.transfer import Transfer
@@ -108,7 +110,7 @@ class Session:
         except (Exception, SystemExit) as error:
             reply.failure, reply.reason = classify(error, in_ttnn=error is self.tracer.raised)
             reply.message, reply.outputs = str(reply.reason), []
-        reply.ttnn_calls = list(dict.fromkeys(self.tracer.calls))
+        reply.ttnn_calls, reply.compute = list(dict.fromkeys(self.tracer.calls)), self.tracer.compute
         reply.host_trips, reply.host_work = self.tracer.host.trips, list(dict.fromkeys(self.tracer.host.work))
         self.tracer.reset()
         self.tracer.recorder = None
@@ -137,23 +139,45 @@ class Session:
         transfer, recorder = invoker.transfer, self.tracer.recorder
         self.tracer.reset()
         with recorder.recording("uploads", operands, job) if recorder else nullcontext():
-            placed, meta = invoker.prepare(kernel, job, operands)
+            bound = invoker.prepare(kernel, job, operands)
         with _timed(reply.timing):
             with (
                 self._captured(reply.device_ops, dispatch=not is_dry or job.compile),
                 self.tracer.watching(),
                 recorder.recording("kernel", operands, job) if recorder else nullcontext(),
             ):
-                returned = flat_outputs(invoker.invoke(kernel, placed, meta))
-                if kernel.op == job.op:
-                    returned = invoker.with_mutated(job, placed, returned, len(operands.declared))
+                returned = flat_outputs(invoker.invoke(kernel, bound.args, bound.meta, bound.destination))
+            if kernel.op == job.op:
+                returned = invoker.with_mutated(job, bound.args, returned, len(operands.declared))
+            elif self._has_written(bound.destination, returned):
+                returned = [bound.destination]  # whatever ttnn returned, this is what the caller reads
+            else:
+                reply.emulated = True
             if recorder:
                 recorder.note_outputs(returned)
             self.tracer.host.check_outputs(returned)
             reply.outputs = [transfer.describe(it) if is_dry else transfer.download(it) for it in returned]
+        reply.effects = read_back(
+            transfer,
+            operands.args,
+            bound.placed,
+            returned,
+            written=[name for name, it in schema_of(job.op, job.schema).parameters.items() if it.mutated],
+            place_again=lambda: invoker.prepare(kernel, job, operands).placed,
+        )
+        if reply.emulated:  # the spelling stands for a copy of what the kernel gave
+            reply.effects.aliases.clear()
         if is_dry and not job.compile and reply.device_ops:
             transfer.check_room_for(returned)
-        return placed, returned
+        return bound, returned
+
+    def _has_written(self, destination: Any, returned: list[Any]) -> bool:
+        if destination is None:
+            return False
+        if id(destination) in self.tracer.destinations:
+            return True
+        buffers = [buffer_of(it) for it in returned if isinstance(it, self.ttnn.Tensor)]
+        return None not in buffers and buffers == [buffer_of(destination)]
 
     @contextmanager
     def _captured(self, device_ops: list[str], *, dispatch: bool) -> Iterator[None]:

@@ -7,11 +7,16 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from opvary.ops.compute import Compute, compute_of
 from opvary.runner.worker.host_watch import HostWatch, unmarked
 from opvary.runner.worker.lacking import namespaces
 from opvary.runner.worker.script import Transcriber
+from opvary.variation.call import FIDELITIES
 
 _READING_METHODS = ("cpu", "to_torch", "to_numpy", "to_list", "item")
+_CONFIG_KEYWORDS = ("compute_kernel_config", "compute_config")
+_OUTPUT_KEYWORDS = ("output_tensor", "optional_output_tensor", "optional_tensor", "output", "out")
+_PRODUCTS = ("ttnn.matmul", "ttnn.linear", "ttnn.addmm", "ttnn.conv")
 
 
 class _Traced:
@@ -45,6 +50,16 @@ class Tracer:
         self.calls: list[str] = []
         self.host = HostWatch()
         self.raised: BaseException | None = None  # the last exception that came out of ttnn
+        self.raised_by = ""
+        self.destinations: set[int] = set()  # the ids of the tensors that ttnn was told to write into
+        self._configs: list[tuple[str, Compute | None]] = []
+
+    @property
+    def compute(self) -> Compute | None:
+        """The least exact config that the kernel gave. Where it multiplied matrices, only those calls count."""
+        products = [config for path, config in self._configs if path.startswith(_PRODUCTS)]
+        given = filter(None, products or [config for _, config in self._configs])
+        return min(given, key=lambda it: (FIDELITIES.index(it.fidelity), it.fp32_accumulate), default=None)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -64,6 +79,9 @@ class Tracer:
         first = args[0] if args else next(iter(kwargs.values()), None)
         if self._watching:
             self.calls.append(path)
+            self.destinations.update(id(kwargs[key]) for key in _OUTPUT_KEYWORDS if key in kwargs)
+            config = next((kwargs[key] for key in _CONFIG_KEYWORDS if key in kwargs), None)
+            self._configs.append((path, compute_of(config)))
             args, kwargs = (
                 unmarked((args, kwargs)) if "from_torch" in path or "as_tensor" in path else (args, kwargs)
             )
@@ -74,7 +92,7 @@ class Tracer:
             else:
                 result = function(*args, **kwargs)
         except Exception as error:
-            self.raised = error
+            self.raised, self.raised_by = error, path if self._watching else ""
             raise
         finally:
             self._inside = False

@@ -9,7 +9,7 @@ Value = TypeVar("Value")
 
 PROVIDED: dict[str, Any] = {}  # by path under ttnn, such as "transformer.scaled_dot_product_attention"
 device_ops: list[str] = []
-# Every other device op takes `memory_config`. Where a result lives changes no value, so none sees it.
+# Every other device op takes `memory_config`, which is applied to its result.
 WITHOUT_MEMORY_CONFIG = ("copy", "chunk", "stack", "roll", "uniform")
 
 
@@ -23,36 +23,43 @@ def require(condition: object, reason: str) -> None:
         raise RuntimeError(reason)
 
 
-def provide(*paths: str, on_device: bool = True) -> Callable[[Value], Value]:
+def provide(*paths: str, on_device: bool = True, into: str | None = None) -> Callable[[Value], Value]:
     """Offer a function, class or constant as `ttnn.<path>`.
 
     A function refuses arguments that its signature lacks. Each call counts as a device op, unless
     `on_device` is false; a function that only sometimes needs one appends to `device_ops` itself.
+    `into` is the keyword by which it takes a tensor to write its result into.
     """
 
     def register(value: Value) -> Value:
         for path in paths:
             if path in PROVIDED:
                 raise ValueError(f"ttnn.{path} is modelled twice")
-            PROVIDED[path] = _strict(path, value, on_device) if inspect.isfunction(value) else value
+            PROVIDED[path] = _strict(path, value, on_device, into) if inspect.isfunction(value) else value
         return value
 
     return register
 
 
-def _strict(path: str, function: Callable[..., Any], on_device: bool) -> Callable[..., Any]:
+def _strict(path: str, function: Callable[..., Any], on_device: bool, into: str | None) -> Callable[..., Any]:
     bind = inspect.signature(function).bind
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if on_device and path not in WITHOUT_MEMORY_CONFIG:
-            kwargs.pop("memory_config", None)
+        memory = (
+            kwargs.pop("memory_config", None) if on_device and path not in WITHOUT_MEMORY_CONFIG else None
+        )
+        destination = kwargs.pop(into, None) if into else None
         try:
             bind(*args, **kwargs)
         except TypeError as error:
             raise NotModelled(f"the model's ttnn.{path} does not take this call: {error}") from None
         if on_device:
             device_ops.append(path)
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if destination is not None:
+            require(destination.layout == result.layout, "the output tensor must have the result's layout")
+            return destination.overwrite(result.values)
+        return result.placed_in(memory) if memory and not isinstance(result, list | tuple) else result
 
     return call

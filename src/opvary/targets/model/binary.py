@@ -20,6 +20,7 @@ _BINARY: dict[str, Function] = {name: getattr(torch, name) for name in _TORCH_NA
     "squared_difference": lambda a, b: (a - b) ** 2,
     "floor_div": torch.floor_divide,
 }
+_WITHOUT_OUTPUT_TENSOR = ("fmod", "atan2", "hypot", "floor_div")
 
 
 def _combine(function: Function, *operands: Operand, dtype: DataType | None = None) -> Tensor:
@@ -35,7 +36,7 @@ def _combine(function: Function, *operands: Operand, dtype: DataType | None = No
 
 
 def _provide_binary(name: str, function: Function) -> None:
-    @provide(name)
+    @provide(name, into=None if name in _WITHOUT_OUTPUT_TENSOR else "output_tensor")
     def run(input_tensor_a: Tensor, input_tensor_b: Operand, *, dtype: DataType | None = None) -> Tensor:
         if not isinstance(input_tensor_a, Tensor):
             raise TypeError(f"the first operand of ttnn.{name} must be a tensor")
@@ -47,7 +48,7 @@ for _name, _function in _BINARY.items():
     _provide_binary(_name, _function)
 
 
-@provide("multiply", "mul")
+@provide("multiply", "mul", into="output_tensor")
 def multiply(
     input_tensor_a: Tensor,
     input_tensor_b: Operand,
@@ -59,7 +60,7 @@ def multiply(
     return _combine(torch.mul, input_tensor_a, input_tensor_b, dtype=dtype)
 
 
-@provide("divide", "div")
+@provide("divide", "div", into="output_tensor")
 def divide(
     input_tensor_a: Tensor,
     input_tensor_b: Operand,
@@ -76,44 +77,45 @@ def divide(
     )
 
 
-@provide("pow")
+@provide("pow", into="output_tensor")
 def power(input_tensor: Operand, exponent: Operand) -> Tensor:
     return _combine(torch.pow, input_tensor, exponent)
 
 
-@provide("addalpha")
+@provide("addalpha", into="output_tensor")
 def addalpha(input_tensor_a: Tensor, input_tensor_b: Tensor, alpha: float) -> Tensor:
     return _combine(lambda a, b: a + alpha * b, input_tensor_a, input_tensor_b)
 
 
-@provide("subalpha")
+@provide("subalpha", into="output_tensor")
 def subalpha(input_tensor_a: Tensor, input_tensor_b: Tensor, alpha: float) -> Tensor:
     return addalpha(input_tensor_a, input_tensor_b, -alpha)
 
 
-@provide("addcmul")
+@provide("addcmul", into="output_tensor")
 def addcmul(input_a: Tensor, input_b: Tensor, input_c: Tensor, *, value: float = 1.0) -> Tensor:
     return _combine(lambda a, b, c: a + value * b * c, input_a, input_b, input_c)
 
 
-@provide("addcdiv")
+@provide("addcdiv", into="output_tensor")
 def addcdiv(input_a: Tensor, input_b: Tensor, input_c: Tensor, *, value: float = 1.0) -> Tensor:
     return _combine(lambda a, b, c: a + value * b / c, input_a, input_b, input_c)
 
 
-@provide("lerp")
+@provide("lerp", into="output_tensor")
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return _combine(lambda a, b, weight: a + weight * (b - a), input, end, weight)
 
 
-@provide("clamp", "clip")
+@provide("clip")
+@provide("clamp", into="output_tensor")
 def clamp(input_tensor: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     require(min is not None or max is not None, "clamp needs a bound")
     raised = input_tensor if min is None else _combine(torch.maximum, input_tensor, min)
     return raised if max is None else _combine(torch.minimum, raised, max)
 
 
-@provide("where")
+@provide("where", into="output_tensor")
 def where(predicate: Tensor, true_value: Operand, false_value: Operand) -> Tensor:
     """The result has the dtype of the first value that is a tensor, or else the predicate's."""
     choices: list[Any] = [true_value, false_value]

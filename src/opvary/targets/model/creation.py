@@ -68,7 +68,7 @@ for _name, _value in {"zeros": 0, "ones": 1, "empty": _LEFTOVER}.items():
     _provide_constant(_name, _value)
 
 
-@provide("fill")
+@provide("fill", into="output_tensor")
 def fill(input_tensor: Tensor, fill_value: float) -> Tensor:
     return input_tensor.like(torch.full_like(input_tensor.values, fill_value, dtype=torch.float64))
 
@@ -92,10 +92,4 @@ def arange(
 def copy(input_a: Tensor, input_b: Tensor) -> Tensor:
     require(input_a.shape == input_b.shape, "copy needs tensors of one shape")
     require(input_a.layout == input_b.layout, "copy needs tensors of one layout")
-    return overwrite(input_b, input_a.values)
-
-
-def overwrite(tensor: Tensor, values: torch.Tensor) -> Tensor:
-    """Other tensors may share the old values without sharing a buffer in ttnn, so those stay as they are."""
-    vars(tensor).update(vars(tensor.like(values)))
-    return tensor
+    return input_b.overwrite(input_a.values)

@@ -100,7 +100,7 @@ def require_accurate(name: str, fast: bool | None) -> None:
 
 
 def _provide_unary(name: str, function: Function, defaults: dict[str, Any]) -> None:
-    @provide(name)
+    @provide(name, into="output_tensor")
     def run(input_tensor: Tensor, *args: Any, **named: Any) -> Tensor:
         if name in _WITH_FAST_MODE:
             require_accurate(name, named.pop("fast_and_approximate_mode", False))
@@ -120,7 +120,7 @@ class GeluVariant(Enum):
     Tanh = "tanh"
 
 
-@provide("gelu")
+@provide("gelu", into="output_tensor")
 def gelu(
     input_tensor: Tensor,
     *,
@@ -137,13 +137,13 @@ def glu(input_tensor: Tensor, dim: int = -1) -> Tensor:
     return input_tensor.like(functional.glu(floats(input_tensor, "glu")))
 
 
-@provide("bitwise_not")
+@provide("bitwise_not", into="output_tensor")
 def bitwise_not(input_tensor: Tensor) -> Tensor:
     require(input_tensor.dtype == DataType.INT32, "bitwise_not takes only int32")
     return input_tensor.like(~input_tensor.values)
 
 
-@provide("typecast")
+@provide("typecast", into="output_tensor")
 def typecast(input_tensor: Tensor, dtype: DataType) -> Tensor:
     values = input_tensor.host_values
     if input_tensor.dtype.is_float and dtype == DataType.INT32:  # it saturates, where torch wraps

@@ -27,8 +27,9 @@ def reshape(
     (height, width), (new_height, new_width) = ((1, 1, *it.shape)[-2:] for it in (input_tensor, result))
     same_tiles = height == new_height or height % 32 == new_height % 32 == 0
     if width == new_width and (same_tiles or result.layout != Layout.TILE):
-        result.padding = input_tensor.padding
-    elif input_tensor.on_device:
+        view = input_tensor.alias(result.shape)
+        return view.placed_in(memory_config) if memory_config else view
+    if input_tensor.on_device:
         device_ops.append("reshape")
         result.padding = pad_value or 0
     return result
@@ -92,12 +93,15 @@ def clone(input: Tensor, *, dtype: DataType | None = None, compute_kernel_config
 
 @provide("permute")
 def permute(input_tensor: Tensor, dims: Sequence[int], *, pad_value: float = 0.0) -> Tensor:
-    return input_tensor.like(input_tensor.values.permute(tuple(dims)))
+    values = input_tensor.values.permute(tuple(dims))
+    stays = all(dim % values.ndim == place for place, dim in enumerate(dims))
+    return input_tensor.alias() if stays else input_tensor.like(values)
 
 
 @provide("transpose")
 def transpose(input_tensor: Tensor, dim1: int, dim2: int, *, pad_value: float = 0.0) -> Tensor:
-    return input_tensor.like(input_tensor.values.transpose(dim1, dim2))
+    values = input_tensor.values.transpose(dim1, dim2)
+    return input_tensor.alias() if (dim1 - dim2) % max(values.ndim, 1) == 0 else input_tensor.like(values)
 
 
 @provide("slice")
@@ -115,8 +119,14 @@ def slice_(
         "a slice needs one start, end and step for each dimension",
     )
     require(input_tensor.dtype != DataType.BFLOAT8_B or set(steps) == {1}, "bfloat8_b has no strided slice")
-    result = input_tensor.like(input_tensor.host_values[tuple(map(slice, slice_start, slice_end, steps))])
-    result.padding = pad_value or 0
+    values = input_tensor.host_values[tuple(map(slice, slice_start, slice_end, steps))]
+    return _with_padding(input_tensor, values, pad_value or 0)
+
+
+def _with_padding(tensor: Tensor, values: torch.Tensor, padding: float) -> Tensor:
+    result = tensor.part(values)
+    if result.shape != tensor.shape:
+        result.padding = padding
     return result
 
 
@@ -125,12 +135,12 @@ def split(input_tensor: Tensor, split_size: int | Sequence[int], dim: int = 0) -
     sizes = split_size if isinstance(split_size, int) else list(split_size)
     parts = torch.split(input_tensor.values, sizes, dim)
     require(all(part.shape[dim] for part in parts), "every part of a split must have elements")
-    return [input_tensor.like(part) for part in parts]
+    return [input_tensor.part(part) for part in parts]
 
 
 @provide("chunk")
 def chunk(input_tensor: Tensor, chunks: int, dim: int) -> list[Tensor]:
-    return [input_tensor.like(part) for part in input_tensor.values.chunk(chunks, dim)]
+    return [input_tensor.part(part) for part in input_tensor.values.chunk(chunks, dim)]
 
 
 @provide("concat")
@@ -138,7 +148,7 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     require(len({tensor.dtype for tensor in tensors}) == 1, "all tensors must have the same dtype")
     require(len({tensor.layout for tensor in tensors}) == 1, "all tensors must have the same layout")
     require(len({len(tensor.shape) for tensor in tensors}) == 1, "all tensors must have the same rank")
-    return tensors[0].like(torch.cat([tensor.values for tensor in tensors], dim))
+    return tensors[0].part(torch.cat([tensor.values for tensor in tensors], dim))
 
 
 @provide("stack")
@@ -148,19 +158,19 @@ def stack(input_tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 @provide("repeat")
 def repeat(input_tensor: Tensor, repeat_dims: Sequence[int]) -> Tensor:
-    return input_tensor.like(
+    return input_tensor.part(
         input_tensor.values.repeat((1,) * (len(input_tensor.shape) - len(repeat_dims)) + tuple(repeat_dims))
     )
 
 
 @provide("repeat_interleave")
 def repeat_interleave(input_tensor: Tensor, repeats: int, dim: int) -> Tensor:
-    return input_tensor.like(input_tensor.values.repeat_interleave(repeats, dim))
+    return input_tensor.part(input_tensor.values.repeat_interleave(repeats, dim))
 
 
 @provide("expand", "experimental.broadcast_to")
 def expand(input_tensor: Tensor, output_shape: Sequence[int]) -> Tensor:
-    return input_tensor.like(input_tensor.values.expand(tuple(output_shape)).contiguous())
+    return input_tensor.part(input_tensor.values.expand(tuple(output_shape)).contiguous())
 
 
 @provide("pad")
@@ -174,15 +184,16 @@ def pad(
         "ttnn.pad: on device tile padding does not support front padding",
     )
     sides = [side for pair in reversed(padding) for side in pair]
-    result = input_tensor.like(torch.nn.functional.pad(input_tensor.host_values, sides, value=value))
-    result.padding = value
-    return result
+    values = torch.nn.functional.pad(input_tensor.host_values, sides, value=value)
+    return _with_padding(input_tensor, values, value)
 
 
 @provide("roll")
 def roll(input_tensor: Tensor, shifts: int | Sequence[int], dim: int | Sequence[int] | None = None) -> Tensor:
     values = input_tensor.values
     steps = shifts if isinstance(shifts, int) else tuple(shifts)
+    if steps in (0, (0,)):
+        return input_tensor.alias()
     dims = dim if dim is None or isinstance(dim, int) else tuple(dim)
     return input_tensor.like(values.roll(steps) if dims is None else values.roll(steps, dims))
 

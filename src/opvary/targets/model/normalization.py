@@ -64,7 +64,7 @@ def batch_norm(
         # Unlike torch, ttnn keeps the running variance without Bessel's correction.
         for running, fresh in ((running_mean, mean), (running_var, variance)):
             if running is not None:
-                running._values = running.like(floats_of(running).lerp(fresh, momentum)).values
+                running.overwrite(floats_of(running).lerp(fresh, momentum))
     elif running_mean is None or running_var is None:
         raise RuntimeError("inference needs the running mean and variance")
     else:
@@ -146,5 +146,5 @@ def layer_norm_backward(
     results = _gradients(output_grad, input, mean, rstd, gamma, list(input.shape)[-normalized_dims:])
     for place, values in zip(places, results, strict=True):
         if place is not None:
-            place._values = packed(values.reshape(place.shape), place.dtype).values
+            place.overwrite(packed(values.reshape(place.shape), place.dtype).values)
     return places

@@ -10,7 +10,7 @@ from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType
 
 
-@provide("linear")
+@provide("linear", into="optional_output_tensor")
 def linear(
     input_tensor_a: Tensor,
     input_tensor_b: Tensor,
@@ -35,7 +35,7 @@ def linear(
     return packed(torch.squeeze(values, vectors), dtype or input_tensor_a.dtype)
 
 
-@provide("matmul")
+@provide("matmul", into="optional_output_tensor")
 def matmul(
     input_tensor_a: Tensor,
     input_tensor_b: Tensor,
@@ -55,7 +55,7 @@ def matmul(
     )
 
 
-@provide("addmm")
+@provide("addmm", into="optional_output_tensor")
 def addmm(
     input_tensor: Tensor,
     mat1_tensor: Tensor,

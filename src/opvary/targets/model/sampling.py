@@ -6,7 +6,6 @@ import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.targets.model.api import provide, require
-from opvary.targets.model.creation import overwrite
 from opvary.targets.model.elementwise import floats
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, Device, Layout
@@ -51,7 +50,7 @@ def randn(
 
 @provide("uniform")
 def uniform(input: Tensor, low: float = 0.0, high: float = 1.0, /, seed: int = 0) -> Tensor:
-    return overwrite(input, _between(floats(input, "uniform").shape, low, high, seed))
+    return input.overwrite(_between(floats(input, "uniform").shape, low, high, seed))
 
 
 @provide("bernoulli")

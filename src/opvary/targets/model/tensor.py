@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -34,6 +37,21 @@ def _operator(name: str) -> Callable[..., Any]:
     return call
 
 
+@dataclass
+class _Buffer:
+    """What views share. Its values are replaced and never edited, so two buffers may hold the same ones."""
+
+    values: torch.Tensor
+    memory: MemoryConfig | None = None  # None where an op chose it
+    padding: float = 0  # what its tiles hold beyond the shape
+    sharers: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)
+
+
+@dataclass
+class _Claim:
+    is_held: bool = True
+
+
 @provide("Tensor")
 class Tensor(Partial):
     def __init__(self, values: torch.Tensor, dtype: DataType, layout: Layout, on_device: bool = True) -> None:
@@ -42,14 +60,20 @@ class Tensor(Partial):
             raise NotModelled("the model makes tensors only with ttnn.from_torch")
         require(dtype != DataType.BFLOAT8_B or layout == Layout.TILE, "bfloat8_b needs the tile layout")
         values = to_bfloat8_b(values) if dtype == DataType.BFLOAT8_B else values.to(dtype.holder)
-        self._values: torch.Tensor | None = (
-            values & _UNSIGNED_MASKS[dtype] if dtype in _UNSIGNED_MASKS else values
-        )
+        self._buffer = _Buffer(values & _UNSIGNED_MASKS[dtype] if dtype in _UNSIGNED_MASKS else values)
+        self._claims = [_Claim()]  # its own, then those of the tensors that it is a view of
         self.shape = Shape(values.shape)
         self.dtype = dtype
         self.layout = layout
         self.on_device = on_device
-        self.padding: float = 0  # what its tiles hold beyond its shape
+
+    @property
+    def padding(self) -> float:
+        return self._buffer.padding
+
+    @padding.setter
+    def padding(self, value: float) -> None:
+        self._buffer.padding = value
 
     @property
     def padded_shape(self) -> Shape:
@@ -66,9 +90,9 @@ class Tensor(Partial):
 
     @property
     def host_values(self) -> torch.Tensor:
-        if self._values is None:
-            raise RuntimeError("the tensor was deallocated")
-        return self._values
+        require(self.is_allocated(), "the tensor was deallocated")
+        values = self._buffer.values
+        return values if values.shape == tuple(self.shape) else values.reshape(tuple(self.shape))
 
     @property
     def values(self) -> torch.Tensor:
@@ -82,17 +106,49 @@ class Tensor(Partial):
         """A tensor in the same place that holds these values."""
         return Tensor(values, dtype or self.dtype, layout or self.layout, self.on_device)
 
+    def alias(self, shape: Sequence[int] | None = None) -> Tensor:
+        """Another tensor in this buffer. As in ttnn, freeing a view frees its base, but not the other way."""
+        require(self.is_allocated(), "the tensor was deallocated")
+        other = copy.copy(self)
+        if shape is not None and self.shape != list(shape):
+            other.shape, other._claims = Shape(shape), [_Claim(), *self._claims]
+        self._buffer.sharers.update({id(self): self, id(other): other})
+        return other
+
+    def part(self, values: torch.Tensor) -> Tensor:
+        """The result of cutting, padding or repeating. ttnn hands back its input if the shape stays."""
+        return self.alias() if self.shape == values.shape else self.like(values)
+
+    def placed_in(self, memory: MemoryConfig) -> Tensor:
+        if memory == self._buffer.memory and not memory.is_sharded():  # the model has no shard specs
+            return self.alias()
+        moved = self.like(self.host_values)
+        moved._buffer.memory, moved.padding = memory, self.padding
+        return moved
+
+    def overwrite(self, values: torch.Tensor) -> Tensor:
+        require(self.shape == values.shape, "the output tensor must have the result's shape")
+        require(self.is_allocated(), "the tensor was deallocated")
+        self._buffer.values = self.like(values).host_values
+        return self
+
+    def is_allocated(self) -> bool:
+        return self._claims[0].is_held
+
+    def buffer_address(self) -> int:
+        return id(self._buffer)
+
     def device(self) -> Device | None:
         return DEVICE if self.on_device else None
 
     def memory_config(self) -> MemoryConfig:
-        return DRAM
+        return self._buffer.memory or DRAM
 
     def is_sharded(self) -> bool:
         return False
 
     def logical_volume(self) -> int:
-        return self.host_values.numel()
+        return self._buffer.values.numel()
 
     def cpu(self) -> Tensor:
         return from_device(self)
@@ -107,7 +163,9 @@ class Tensor(Partial):
         return self.host_values.item()
 
     def deallocate(self, force: bool = False) -> None:
-        self._values = None
+        if force or len(self._buffer.sharers) < 2:
+            for claim in self._claims:
+                claim.is_held = False
 
     __hash__ = object.__hash__
     __add__ = __radd__ = _operator("add")
@@ -125,7 +183,7 @@ class Tensor(Partial):
 
     def __getitem__(self, index: Any) -> Tensor:
         device_ops.append("slice")
-        return self.like(self.values[index])
+        return self.part(self.values[index])
 
 
 @provide("from_torch", on_device=False)
@@ -140,7 +198,9 @@ def from_torch(
     require(dtype or tensor.dtype in _INFERRED, f"ttnn has no dtype for {tensor.dtype}")
     dtype = dtype or _INFERRED[tensor.dtype]
     layout = layout or (Layout.TILE if dtype == DataType.BFLOAT8_B else Layout.ROW_MAJOR)
-    return Tensor(tensor.detach().clone(), dtype, layout, device is not None)
+    made = Tensor(tensor.detach().clone(), dtype, layout, device is not None)
+    made._buffer.memory = memory_config or DRAM
+    return made
 
 
 @provide("to_torch", on_device=False)
@@ -156,13 +216,16 @@ def from_device(tensor: Tensor) -> Tensor:
 
 @provide("to_device", on_device=False)
 def to_device(tensor: Tensor, device: Device, memory_config: MemoryConfig | None = None) -> Tensor:
-    return Tensor(tensor.host_values, tensor.dtype, tensor.layout)
+    placed = tensor if tensor.on_device else Tensor(tensor.host_values, tensor.dtype, tensor.layout)
+    return placed.placed_in(memory_config or tensor.memory_config())
 
 
 @provide("to_layout", on_device=False)
 def to_layout(
     tensor: Tensor, layout: Layout, dtype: DataType | None = None, memory_config: MemoryConfig | None = None
 ) -> Tensor:
+    if layout == tensor.layout and dtype in (None, tensor.dtype):
+        return tensor.placed_in(memory_config) if memory_config else tensor.alias()
     if tensor.on_device and layout != tensor.layout:
         device_ops.append("to_layout")
     unpacked = tensor.dtype == DataType.BFLOAT8_B and layout == Layout.ROW_MAJOR
@@ -171,7 +234,8 @@ def to_layout(
 
 @provide("to_memory_config", on_device=False)
 def to_memory_config(tensor: Tensor, memory_config: MemoryConfig, dtype: DataType | None = None) -> Tensor:
-    return tensor.like(tensor.values, dtype)
+    converted = tensor.like(tensor.values, dtype)
+    return (tensor if converted.dtype == tensor.dtype else converted).placed_in(memory_config)
 
 
 @provide("sharded_to_interleaved", on_device=False)
@@ -186,4 +250,4 @@ def is_tensor_storage_on_device(tensor: Tensor) -> bool:
 
 @provide("deallocate", on_device=False)
 def deallocate(tensor: Tensor, force: bool = True) -> None:
-    tensor.deallocate()
+    tensor.deallocate(force)

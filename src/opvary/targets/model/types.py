@@ -53,6 +53,10 @@ class MemoryConfig:
 
     name: str
 
+    @property
+    def buffer_type(self) -> str:
+        return "dram" if self.name == "dram" else "l1"
+
     def is_sharded(self) -> bool:
         return self.name.endswith("_sharded")
 

@@ -1,0 +1,151 @@
+"""What a call did besides returning values: to its arguments, to memory, and to its outputs' dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from opvary.ops import Call, find_op
+from opvary.result import Reason, because
+from opvary.verdict.figures import differs, element
+from opvary.verdict.judge import Verdict, judge
+from opvary.verdict.reference import reference_of
+
+# Of a float, the bits of its mantissa. ttnn has no integer wider than 32 bits.
+_BITS = {"bfloat4_b": 3, "bfloat8_b": 7, "bfloat16": 8, "float16": 8, "float32": 24, "float64": 24}
+_BITS |= {"uint8": 8, "int8": 8, "uint16": 16, "int16": 16, "uint32": 32, "int32": 32, "int64": 32}
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What the worker found after the call. Arguments go by their labels."""
+
+    freed: list[str] = field(default_factory=list)
+    changed: dict[str, torch.Tensor] = field(default_factory=dict)  # with what they hold now
+    aliases: list[tuple[int, str]] = field(default_factory=list)  # an output, and whose buffer it shares
+    dtypes: list[str | None] = field(default_factory=list)  # ttnn's, of each output
+
+
+def labelled(args: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """Each argument, or each item of a list: its label, as in `tensors[1]`, its parameter and its value."""
+    for name, value in args.items():
+        if isinstance(value, list):
+            yield from ((f"{name}[{place}]", name, item) for place, item in enumerate(value))
+        else:
+            yield name, name, value
+
+
+def with_effects(
+    verdict: Verdict,
+    call: Call,
+    declared: Sequence[torch.Tensor | None],
+    effects: Effects | None,
+    *,
+    block_floats: bool = False,
+) -> Verdict:
+    """`declared` are torch's outputs, on the meta device; None for one that is not judged."""
+    if effects is None:
+        return verdict
+    faults = [
+        *narrow_outputs(call, declared, effects.dtypes, block_floats=block_floats),
+        *(because("argument_freed", name=label) for label in effects.freed),
+        *_changes(call, declared, effects, block_floats),
+        *_forbidden_aliases(call, effects),
+    ]
+    if not faults:
+        return verdict
+    # They come last, so that a failure that was known before keeps its cause.
+    known = verdict.reasons if verdict.outcome == "wrong" else ()
+    return verdict.because(*known, *faults, outcome="wrong", unexplained=False, mend=None)
+
+
+def narrow_outputs(
+    call: Call, declared: Sequence[torch.Tensor | None], dtypes: Sequence[str | None], *, block_floats: bool
+) -> Iterator[Reason]:
+    record = call.record
+    for position, (wanted, got) in enumerate(zip(declared, dtypes, strict=False)):
+        if wanted is None or got not in _BITS or not wanted.numel():
+            continue
+        expected = str(wanted.dtype).removeprefix("torch.")
+        if expected not in _BITS or wanted.is_floating_point() != ("float" in got):
+            continue  # any dtype holds a bool, and the wrong class is a fault of form
+        if record.indices and record.indices.output == position:
+            continue  # ttnn picks their width by the size of the input, and their values are judged
+        if record.kind == "normalization" and position and _is_from_bfloat16(call):
+            expected = "bfloat16"  # torch's own back ends differ on the dtype of these statistics
+        if block_floats and expected == "bfloat16":
+            expected = "bfloat8_b"
+        if _BITS[got] < _BITS[expected]:
+            label = f"output {position}" if len(declared) > 1 else "the output"
+            yield because("narrow_dtype", label=label, got=got, expected=expected)
+
+
+def _is_from_bfloat16(call: Call) -> bool:
+    return any(tensor.dtype == torch.bfloat16 for tensor in call.tensors())
+
+
+def _changes(
+    call: Call, declared: Sequence[torch.Tensor | None], effects: Effects, block_floats: bool
+) -> Iterator[Reason]:
+    updated = _updated(call)
+    for label, name, before in labelled(call.args):
+        if label in effects.changed and name not in updated:
+            after, before = effects.changed[label].double(), before.double()
+            is_off = differs(after, before).flatten()
+            first = element(after, before, int(is_off.nonzero()[0]))
+            yield because("argument_changed", name=label, count=int(is_off.sum()), total=len(is_off), **first)
+    if updated and not effects.freed and not any(it.is_meta for it in call.tensors()):
+        yield from _wrong_updates(call, len(declared), effects, block_floats)
+
+
+def _updated(call: Call) -> list[str]:
+    """The arguments that torch writes although the schema does not say so."""
+    names, parameters = call.record.updates(call.args), call.schema.parameters
+    return [
+        it for it in parameters if it in names and call.args[it] is not None and not parameters[it].mutated
+    ]
+
+
+def _marked(call: Call) -> Call:
+    """The call under a schema that marks all it writes. Its outputs end with those arguments."""
+    marks = {name: replace(call.schema.parameters[name], mutated=True) for name in _updated(call)}
+    return replace(call, schema=replace(call.schema, parameters=call.schema.parameters | marks))
+
+
+def _wrong_updates(call: Call, returned: int, effects: Effects, block_floats: bool) -> Iterator[Reason]:
+    names, skipped = _updated(call), [None] * returned
+    reference = reference_of(
+        _marked(call), [*skipped, *(call.args[name] for name in names)], block_floats=block_floats
+    )
+    for position, name in enumerate(names, returned):
+        before, expected = call.args[name], reference.values[position]
+        assert expected is not None
+        # A small step lies within any budget, so that none was made is a fault of its own.
+        if name not in effects.changed and differs(expected.to(before.dtype), before).double().mean() > 0.5:
+            yield because("argument_not_updated", name=name)
+            continue
+        alone = replace(reference, values=[it if it is expected else None for it in reference.values])
+        verdict = judge(alone, [*[None] * position, effects.changed.get(name, before)])
+        if verdict.outcome == "wrong":
+            yield because("argument_misupdated", name=name)
+            yield from (Reason(it.kind, it.figures) for it in verdict.reasons)
+
+
+def _forbidden_aliases(call: Call, effects: Effects) -> Iterator[Reason]:
+    if not effects.aliases or call.record.may_alias:
+        return
+    overload = find_op(call.schema.op)
+    marked = {it.name for it in overload._schema.arguments if it.alias_info} if overload else set()
+    tensors = {label: value for label, name, value in labelled(call.args) if name not in marked}
+    suspects = [(position, label) for position, label in effects.aliases if label.split("[")[0] not in marked]
+    # Some ops share memory although their schema does not say so.
+    outputs = _marked(call).outputs() if suspects else []
+    tensors |= {f"output {position}": output for position, output in enumerate(outputs)}
+    for position, label in suspects:
+        ours, other = outputs[position] if position < len(outputs) else None, tensors.get(label)
+        if ours is not None and other is not None and not torch._C._is_alias_of(ours, other):
+            output = f"output {position}" if len(effects.dtypes) > 1 else "the output"
+            yield because("aliased", label=output, other=label)
