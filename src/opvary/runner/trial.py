@@ -21,6 +21,7 @@ from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Prepared, torch_refusal
 from opvary.runner.wire import raw_bytes
 from opvary.verdict import Reference, Verdict, conduct, judge, reference_of
+from opvary.verdict.effects import with_effects
 from opvary.verdict.judge import WRONG, form_fault
 
 Rerun = Callable[[Job], Reply]
@@ -90,12 +91,11 @@ class Examination:
         if self.reference is None:
             if fault := form_fault(self.prepared.judged_outputs, reply.outputs):
                 return self._trial(reply, WRONG.because(fault), is_judged=False)
-            verdict = conduct.with_host_work(
-                Verdict("accepted"), reply.host_work, moves_values=not reply.device_ops
-            )
+            verdict = self._with_effects(Verdict("accepted"), reply)
+            verdict = conduct.with_host_work(verdict, reply.host_work, moves_values=not reply.device_ops)
             return self._trial(reply, verdict, is_judged=False)
         kind, hashed = self.reference.kind, _digest_later(reply.outputs)
-        verdict = self._explained(self._judged(self.reference, reply, chip), self.reference, rerun)
+        verdict = self._explained(self._judged(self.reference, reply, chip), self.reference, reply, rerun)
         output_digest = hashed()
         if self.prepared.probe is None:
             verdict = conduct.held_to_pcc(verdict, self.options.min_pcc)
@@ -106,21 +106,27 @@ class Examination:
             self._digests["output_digest"] = output_digest
         return self._trial(reply, verdict, is_judged=verdict.outcome != "fallback")
 
-    @property
-    def compute(self) -> Compute:
-        asked = self.prepared.job.compute
-        return asked if asked and self.kernel.takes_settings else self.prepared.defaults
+    def _compute(self, reply: Reply) -> Compute:
+        """What the kernel really ran under, whatever was asked of it."""
+        return reply.compute or self.prepared.defaults
+
+    def _with_effects(self, verdict: Verdict, reply: Reply) -> Verdict:
+        call, declared = self.prepared.call, self.prepared.judged_outputs
+        return with_effects(
+            verdict, call, declared, reply.effects, block_floats=self.prepared.job.block_floats
+        )
 
     def _judged(self, reference: Reference, reply: Reply, chip: str | None) -> Verdict:
         started = time.perf_counter()
         is_modelled = chip in MODELLED_CHIPS and not self.kernel.decomposed
-        verdict = judge(reference, reply.outputs, self.compute if is_modelled else None)
+        verdict = judge(reference, reply.outputs, self._compute(reply) if is_modelled else None)
+        verdict = self._with_effects(verdict, reply)
         self.timing["verdict"] = time.perf_counter() - started
         return verdict
 
-    def _explained(self, verdict: Verdict, reference: Reference, rerun: Rerun) -> Verdict:
+    def _explained(self, verdict: Verdict, reference: Reference, first: Reply, rerun: Rerun) -> Verdict:
         """A moderate error that goes away at the highest settings is `imprecise`."""
-        job, highest = self.prepared.job, self.compute.under(HIGHEST)
+        job, highest = self.prepared.job, self._compute(first).under(HIGHEST)
         if verdict.unexplained and self.kernel.takes_settings and highest != job.compute:
             reply = rerun(replace(job, compute=highest))
             if not reply.failure and judge(reference, reply.outputs).outcome == "pass":
@@ -138,6 +144,9 @@ class Examination:
                 return verdict.because(because("unsteady", run=run, runs=runs), outcome="wrong")
         return verdict
 
+    def _were_applied(self, reply: Reply) -> bool:
+        return self.kernel.takes_settings if reply.failure else reply.compute == self.prepared.job.compute
+
     def _trial(self, reply: Reply, verdict: Verdict, *, is_judged: bool) -> Trial:
         result = Result.of(
             self.prepared.variation,
@@ -145,7 +154,8 @@ class Examination:
             verdict.outcome,
             reasons=verdict.reasons,
             reduction=self.reference.terms if self.reference else None,
-            settings_applied=self.kernel.takes_settings if self.prepared.settings else None,
+            settings_applied=self._were_applied(reply) if self.prepared.settings else None,
+            emulated=reply.emulated,
             ttnn_calls=reply.ttnn_calls,
             device_ops=reply.device_ops,
             host_trips=reply.host_trips,
@@ -158,7 +168,7 @@ class Examination:
             **_figures_of(verdict),
         )
         return Trial(
-            result, self.prepared, self.reference, reply, verdict if is_judged else None, self.compute
+            result, self.prepared, self.reference, reply, verdict if is_judged else None, self._compute(reply)
         )
 
 

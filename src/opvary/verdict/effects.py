@@ -59,7 +59,7 @@ def with_effects(
         return verdict
     # They come last, so that a failure that was known before keeps its cause.
     known = verdict.reasons if verdict.outcome == "wrong" else ()
-    return verdict.because(*known, *faults, outcome="wrong", unexplained=False, mend=None)
+    return verdict.because(*known, *faults, outcome="wrong", unexplained=False)
 
 
 def narrow_outputs(
