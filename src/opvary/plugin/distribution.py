@@ -19,7 +19,7 @@ from opvary.result import Result
 from opvary.runner.boards import chosen_boards
 from opvary.runner.limits import cores
 from opvary.runner.options import RunOptions
-from opvary.targets.choice import card_count
+from opvary.targets.cards import card_count
 from opvary.variation import Variation
 
 _MAX_SHIPPED_BYTES = 64 * 2**20

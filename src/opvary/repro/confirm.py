@@ -8,26 +8,21 @@ import signal
 import subprocess
 import sys
 import tempfile
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from opvary.errors import UserError
 from opvary.repro.check import MARK
 from opvary.result import Result
 from opvary.result.cause import masked
-from opvary.runner import boards
-from opvary.runner.options import RunOptions
-from opvary.runner.worker.failures import reason_of
+from opvary.runner.device import WAITING, Device, DeviceLost
+from opvary.runner.worker.failures import DEVICE_TIMEOUT, reason_of
 from opvary.search.errors import death_of, said_by
-from opvary.targets.environment import environment
-from opvary.targets.kernel_cache import CacheSlot
 
 _START_SECONDS = 300
 _COMPARED = 160  # characters of ttnn's reason
 _LAUNCH = "import resource, runpy, sys; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {}runpy.run_path(sys.argv[1])"
+_HUNG = "it hung"
 _STAND_IN = "import opvary.targets.model as model; model.install(); "
 _SIMULATOR_STOP = re.compile(r"ERROR: \w+:.*")
 
@@ -41,8 +36,8 @@ class Ending:
 
     @property
     def said(self) -> str:
-        if "Timeout (" in self.output:
-            return "it hung"
+        if "Timeout (" in self.output or DEVICE_TIMEOUT in self.output:
+            return _HUNG
         if found := re.search(f"^{MARK}.*", self.output, re.MULTILINE) or _SIMULATOR_STOP.search(self.output):
             return found[0]
         if self.status < 0:
@@ -60,17 +55,21 @@ class Ending:
         if result.outcome in ("wrong", "imprecise"):
             return said == masked(expected)
         if result.outcome == "hang":
-            return said == "it hung"
+            return said == _HUNG
         if result.outcome == "crash":
             return (death := death_of(result)) is not None and death in said
         words = masked(said_by(result).partition("\n")[0])[:_COMPARED]
         return bool(words) and words in said
 
 
-def run_script(path: Path, options: RunOptions, result: Result, timeout: float) -> Ending:
-    """In a process of its own, on the target, and on the board, where the case failed."""
-    launch = _LAUNCH.format(_STAND_IN if options.target == "model" else "")
-    with _device(options, result) as variables, tempfile.TemporaryDirectory(prefix="opvary-") as folder:
+def run_script(path: Path, device: Device, timeout: float) -> Ending:
+    """In a process of its own, on the target, and on the board that `device` holds."""
+    launch = _LAUNCH.format(_STAND_IN if device.options.target == "model" else "")
+    try:
+        variables = device.vacated()
+    except DeviceLost as lost:
+        return Ending(1, f"Error: it was not run: {lost}")
+    with tempfile.TemporaryDirectory(prefix="opvary-") as folder:
         log = Path(folder, "output")
         with log.open("wb") as output:
             process = subprocess.Popen(
@@ -89,31 +88,10 @@ def run_script(path: Path, options: RunOptions, result: Result, timeout: float) 
         finally:
             with suppress(OSError):  # with its compilers
                 os.killpg(process.pid, signal.SIGKILL)
-        ending = Ending(process.wait(), log.read_text(errors="replace") + ("\nTimeout (" if is_stuck else ""))
-        is_wedged = ending.said == "it hung" or ending.status < 0
-        if is_wedged and result.board and not options.no_reset and (problem := boards.reset(result.board)):
-            print(f"opvary: the script stopped the board, and a reset failed: {problem}", file=sys.stderr)
+        ending = Ending(process.wait(), log.read_text(errors="replace"))
+    if is_stuck and WAITING in ending.output:
+        return Ending(1, "Error: it waited for a board that another process holds")
+    ending = Ending(ending.status, f"{ending.output}\nTimeout (") if is_stuck else ending
+    if ending.said == _HUNG or ending.status < 0:
+        device.recover(is_hung=ending.said == _HUNG)
     return ending
-
-
-@contextmanager
-def _device(options: RunOptions, result: Result) -> Iterator[dict[str, str]]:
-    """The environment that opens the target, with its kernel cache and its board held."""
-    variables = environment(options.target, options.arch)
-    if options.target == "model":
-        yield variables
-        return
-    if options.watcher:
-        variables["TT_METAL_WATCHER"] = "5"
-    cache = CacheSlot(options.target)
-    pool = boards.BoardPool([result.board], uuid.uuid4().hex, options.busy_timeout) if result.board else None
-    try:
-        if pool:
-            variables |= boards.board_environment(pool.acquire())
-        yield variables | {"TT_METAL_CACHE": str(cache.path)}
-    except boards.NoBoard as error:
-        raise UserError(f"the script cannot be run: {error}") from None
-    finally:
-        cache.release()
-        if pool:
-            pool.release()

@@ -21,7 +21,8 @@ from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
 from opvary.runner.supervisor import Supervisor
-from opvary.runner.worker.script import JOURNAL
+from opvary.runner.trial import Trial
+from opvary.runner.worker.script import JOURNAL, Event
 from opvary.runner.worker.script_source import Unrecordable
 from opvary.variation import Variation
 
@@ -45,13 +46,22 @@ def reproduce(
     variation: Variation, options: RunOptions, path: Path, supervisor: Supervisor | None = None
 ) -> Reproduction:
     """Write the script at `path` and the report beside it. Raises `NothingToReproduce`."""
-    with tempfile.TemporaryDirectory(prefix="opvary-") as evidence:
-        isolated = replace(options, in_process=False, repeat=1)
-        with Runner(isolated, Crew(evidence=Path(evidence)), supervisor) as runner:
-            trial, options = runner.attempt(variation, record_script=True), runner.options
+    isolated = replace(options, in_process=False, repeat=1)
+    with (
+        tempfile.TemporaryDirectory(prefix="opvary-") as evidence,
+        Runner(isolated, Crew(evidence=Path(evidence)), supervisor) as runner,
+    ):
+        trial = runner.attempt(variation, record_script=True)
         events, journal = trial.reply.script, Path(evidence, variation.id, JOURNAL)
         if events is None and journal.is_file():
             events = [tuple(json.loads(line)) for line in read_text(journal).splitlines()]
+        return _written(variation, trial, events or [], runner, path)
+
+
+def _written(
+    variation: Variation, trial: Trial, events: list[Event], runner: Runner, path: Path
+) -> Reproduction:
+    options = runner.options
     result = trial.result
     if result.outcome in ("not_run", "no_kernel", "error", "incomplete"):
         raise UserError(f"{variation.id} cannot be run here: {result.message}")
@@ -62,7 +72,7 @@ def reproduce(
     info.chip = runner.device.chip
     timeout = options.case_timeout or default_timeout(options.target, cost(variation))
     try:
-        write = partial(write_script, trial, events or [], options, info, timeout)
+        write = partial(write_script, trial, events, options, info, timeout)
         short, script = write(trimmed=True), write()
     except Unrecordable as error:
         raise NothingToReproduce(
@@ -71,7 +81,7 @@ def reproduce(
 
     def tried(script: Script) -> Ending:
         write_text(path, script.text)
-        return run_script(path, options, result, timeout)
+        return run_script(path, runner.device, timeout)
 
     ending = tried(short)
     # Without a call that worked in place, the values would be wrong too. So its figures must be the same.

@@ -1,11 +1,9 @@
-"""The cards of this host: which may be used, who holds each, and resetting one."""
+"""The boards that a run may use, and which of its workers holds each."""
 
 from __future__ import annotations
 
-import json
 import os
-import shlex
-import subprocess
+import re
 import tempfile
 import time
 from contextlib import suppress
@@ -14,24 +12,47 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from opvary.errors import UserError
-from opvary.targets.choice import card_count
-from opvary.targets.stack import output_of
+from opvary.targets.cards import card_at, cards_at_start, driver_version
+from opvary.targets.stack import Ttnn
 
 _FIRST_INSPECTOR_PORT = 50051
-_RESET_SECONDS = 300
 _POLL_SECONDS = 0.05
 _SWAP_SECONDS = 60
+_ONE_CHIP_MESH = "tt_metal/fabric/mesh_graph_descriptors/p150_mesh_graph_descriptor.textproto"
+_ADDRESS = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
 def visible_boards() -> list[str]:
-    """As tt-metal and tt-smi both name them: by index, or by PCI address."""
-    inherited = [name.strip() for name in os.environ.get("TT_VISIBLE_DEVICES", "").split(",") if name.strip()]
-    return inherited or [str(index) for index in range(card_count())]
+    """By PCI address, since numbers shift when a board drops out. By number only where the driver gives none."""
+    addresses = [card.address for card in cards_at_start()]
+    given = os.environ.get("TT_VISIBLE_DEVICES")
+    if given is None:
+        return [address or str(place) for place, address in enumerate(addresses)]
+    words = filter(None, map(str.strip, given.split(",")))
+    return list(dict.fromkeys(board for word in words for board in _named(word, addresses)))
+
+
+def _named(word: str, addresses: list[str | None]) -> list[str]:
+    """As UMD reads it: a place among the boards, or any part of their addresses."""
+    known = [address for address in addresses if address]
+    if not known or len(known) < len(addresses):
+        found = [word] if word.isdecimal() or _ADDRESS.fullmatch(word) else []
+    elif word.isdecimal():
+        found = known[int(word) : int(word) + 1]
+    else:
+        found = [address for address in known if word in address and (":" in word or "." in word)]
+    if not found:
+        raise UserError(
+            f"TT_VISIBLE_DEVICES: {word!r} names no board; there are {', '.join(known) or 'none'}"
+        )
+    return found
 
 
 def chosen_boards(cards: str | None) -> list[str]:
     """`--cards` counts within the visible boards, so it can never reach one that a scheduler withheld."""
     visible = visible_boards()
+    if not visible:
+        raise UserError("no board is visible; check TT_VISIBLE_DEVICES, and your rights to /dev/tenstorrent")
     if cards in (None, "all"):
         return visible if cards else visible[:1]
     places = [place.strip() for place in str(cards).split(",")]
@@ -45,47 +66,28 @@ def chosen_boards(cards: str | None) -> list[str]:
 
 
 def board_environment(board: str) -> dict[str, str]:
-    number = int(board) if board.isdecimal() else int((board.split(":") * 2)[-2], 16)  # the PCI bus
-    return {
+    card, ttnn = card_at(board), Ttnn.find()
+    number = card.node if card else int(board) if board.isdecimal() else int(board.split(":")[-2], 16)
+    port = _FIRST_INSPECTOR_PORT + number
+    variables = {
         "TT_VISIBLE_DEVICES": board,
-        "TT_METAL_INSPECTOR_RPC_SERVER_ADDRESS": f"localhost:{_FIRST_INSPECTOR_PORT + number}",
+        "TT_METAL_INSPECTOR_RPC_SERVER_ADDRESS": f"localhost:{port}",
+        "OPVARY_INSPECTOR_PORT": str(port),
     }
+    if card and card.has_twin and ttnn and "TT_MESH_GRAPH_DESC_PATH" not in os.environ:
+        # Half a p300 is no cluster that tt-metal knows.
+        variables["TT_MESH_GRAPH_DESC_PATH"] = str(ttnn.root / _ONE_CHIP_MESH)
+    return variables
 
 
-def reset(board: str) -> str | None:
-    """Reset this board alone. Returns why that failed, if it did."""
-    given = os.environ.get("TT_SMI_RESET_COMMAND")
-    command = given.replace("{board}", shlex.quote(board)) if given else f"tt-smi -r {shlex.quote(board)}"
-    # tt-smi numbers the boards that it can see, so it must see them all.
-    environment = {name: value for name, value in os.environ.items() if name != "TT_VISIBLE_DEVICES"}
-    try:
-        done = subprocess.run(
-            command,
-            shell=True,
-            env=environment | {"OPVARY_BOARD": board},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=_RESET_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return f"`{command}` did not end"
-    return (
-        f"`{command}` exited with {done.returncode}: {done.stderr.strip()[-200:]}"
-        if done.returncode
-        else None
-    )
+def hardware(cards: str | None) -> dict[str, str | None]:
+    """Of the chosen boards, from the driver: tt-smi's snapshot would open every board."""
+    chosen = list(filter(None, map(card_at, chosen_boards(cards))))
 
+    def each(attribute: str) -> str | None:
+        return ", ".join(sorted({it for card in chosen if (it := card.attribute(attribute))})) or None
 
-def firmware_and_driver() -> dict[str, str | None]:
-    """From tt-smi's snapshot; None for what it does not give."""
-    text = output_of("tt-smi", "-s", "--snapshot_no_tty", timeout=60) or ""
-    try:
-        snapshot, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
-        bundles = {board["firmwares"]["fw_bundle_version"] for board in snapshot["device_info"]}
-        return {"firmware": ", ".join(sorted(bundles)), "driver": snapshot["host_info"]["Driver"]}
-    except (ValueError, KeyError, TypeError):
-        return {"firmware": None, "driver": None}
+    return {"card": each("tt_card_type"), "firmware": each("tt_fw_bundle_ver"), "driver": driver_version()}
 
 
 class NoBoard(Exception):
@@ -95,14 +97,18 @@ class NoBoard(Exception):
 class BoardPool:
     """Boards are held through locks, so that no two workers, of this run or another, open the same one."""
 
-    def __init__(self, boards: list[str], run_name: str, busy_timeout: float) -> None:
-        self.boards = boards
+    def __init__(self, cards: str | None, run_name: str, busy_timeout: float) -> None:
         self.held: str | None = None
         self._lock: FileLock | None = None
         self._busy_timeout = busy_timeout
         self._locks = Path(tempfile.gettempdir()) / f"opvary-boards-{os.getuid()}"
         self._notes = self._locks / run_name  # what the workers of this run tell each other
         self._notes.mkdir(parents=True, exist_ok=True)
+        # A worker that starts after a board has dropped out would count its way to another.
+        with FileLock(self._notes / "chosen.lock"):
+            if not (chosen := self._notes / "chosen").exists():
+                chosen.write_text(" ".join(chosen_boards(cards)))
+            self.boards = chosen.read_text().split()
 
     def _note(self, kind: str, board: str) -> Path:
         return self._notes / f"{kind}-{board}"

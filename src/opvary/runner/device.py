@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +20,7 @@ from opvary.runner.limits import cores
 from opvary.runner.messages import Job, KernelInfo, Reply, Setup
 from opvary.runner.options import RunOptions
 from opvary.runner.process import WorkerInProcess, WorkerLost, WorkerProcess
+from opvary.runner.reset import reset
 from opvary.runner.supervisor import Supervisor
 from opvary.targets.environment import environment
 from opvary.targets.kernel_cache import CacheSlot
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 _START_SECONDS = 300
 _ON_HANG_SECONDS = 900
 _WATCHER_PERIOD_SECONDS = "5"
+WAITING = "Waiting for lock"  # UMD's warning that another process holds the board
 
 
 class DeviceLost(Exception):
@@ -65,12 +68,11 @@ class Device:
         self._worker: WorkerProcess | WorkerInProcess | None = None
         self._cache: CacheSlot | None = None
         self._is_open = False
+        self._has_waited = False  # the last worker, for another job on its board
         self._lost: str | None = None
         self._boards: boards.BoardPool | None = None
         if options.target == "card":
-            self._boards = boards.BoardPool(
-                boards.chosen_boards(options.cards), self.crew.name, options.busy_timeout
-            )
+            self._boards = boards.BoardPool(options.cards, self.crew.name, options.busy_timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -86,7 +88,8 @@ class Device:
     def kernels(self) -> dict[str, KernelInfo]:
         return self._start()
 
-    def _start(self) -> dict[str, KernelInfo]:
+    def vacated(self) -> dict[str, str]:
+        """The worker ends, and its board stays ours. Returns the environment in which a process opens it."""
         if self._lost:
             raise DeviceLost(self._lost)
         options = self.options
@@ -99,6 +102,10 @@ class Device:
             variables["TT_METAL_WATCHER"] = _WATCHER_PERIOD_SECONDS
         if self._boards:
             variables |= boards.board_environment(self._boards.held or self._acquire(self._boards))
+        return variables
+
+    def _start(self) -> dict[str, KernelInfo]:
+        options, variables = self.options, self.vacated()
         given = os.environ.get("OMP_NUM_THREADS", "")
         threads = max(int(given) if given.isdecimal() else cores() // self.crew.size, 1)
         setup = Setup(
@@ -150,20 +157,21 @@ class Device:
         try:
             self._worker.send("open", timeout=self.options.busy_timeout if self._boards else _START_SECONDS)
             self.chip = self._worker.receive()
+            problem = None
         except WorkerLost as lost:
-            if "Waiting for lock" in self._worker.log():  # so it is never reset under its user
-                return "it is busy: another process holds it. Stop that one, or raise --busy-timeout"
-            return (
-                f"the {self.options.target} device does not open: {lost}. {self._worker.log().strip()[-400:]}"
-            )
+            log = self._worker.log().strip()
+            problem = f"the {self.options.target} device does not open: {lost}. {log[-400:]}"
+            if WAITING in log and lost.outcome == "hang":
+                problem = "it is busy: another process holds it. Stop that one, or raise --busy-timeout"
         except UserError as error:
-            return str(error)
-        self._is_open = True
-        return None
+            problem = str(error)
+        self._is_open, self._has_waited = problem is None, WAITING in self._worker.log()
+        return problem
 
     def _give_up(self, problem: str) -> None:
         self._stop(gently=False)
         if self._boards:
+            print(f"opvary: board {self.board} is given up: {problem}", file=sys.stderr)
             self._boards.release(lost=problem)
         else:
             self._lost = problem
@@ -204,17 +212,19 @@ class Device:
             reply = worker.receive()
         except WorkerLost as lost:
             reply = Reply(lost.outcome, str(lost), log=worker.log(), board=board, reason=lost.reason)
-            if lost.outcome != "sim_limit":
-                reply.log += self._keep_evidence(worker, case, is_hung=lost.outcome == "hang")
-            self._stop(gently=False)
-            if self._boards and lost.outcome in ("hang", "crash"):
-                self._recover(is_hung=lost.outcome == "hang")
-            return reply
         except BaseException:
             self._stop(gently=False)  # its answer would be taken for the next case's
             raise
-        self._earlier.append(case)
-        reply.log, reply.board = worker.log(), board
+        else:
+            reply.log, reply.board = worker.log(), board
+            if reply.failure != "hang":  # which ttnn reports itself, when it is given a timeout
+                self._earlier.append(case)
+                return reply
+        if reply.failure != "sim_limit":
+            reply.log += self._keep_evidence(worker, case, is_hung=reply.failure == "hang")
+        self._stop(gently=False)
+        if reply.failure in ("hang", "crash"):
+            self.recover(is_hung=reply.failure == "hang")
         return reply
 
     def _keep_evidence(self, worker: WorkerProcess | WorkerInProcess, case: str, *, is_hung: bool) -> str:
@@ -252,14 +262,19 @@ class Device:
         except subprocess.TimeoutExpired:
             return f"--on-hang did not end within {_ON_HANG_SECONDS} s"
 
-    def _recover(self, *, is_hung: bool) -> None:
-        """A reset can exit 0 and fail, so only a small known case shows that the board is back."""
-        if not is_hung and self.check_health() is None:
+    def recover(self, *, is_hung: bool) -> None:
+        """After a process of ours hung or died on the board that we hold."""
+        board = self.board
+        if board is None or not (problem := "it hung" if is_hung else self.check_health()):
             return
         self._stop(gently=False)
-        if self.options.no_reset:
-            self._give_up("it stopped working, and --no-reset was given")
-        elif problem := boards.reset(str(self.board)) or self.check_health():
+        if not is_hung and self._has_waited:  # whatever ails it now, another job has had it since
+            self._give_up(problem)
+        elif self.options.no_reset:
+            self._give_up(f"it stopped working, and --no-reset was given; `tt-smi -r {board}` resets it")
+        elif problem := reset(board):
+            self._give_up(f"it stopped working: {problem}")
+        elif problem := self.check_health():  # a reset can exit 0 and fail
             self._give_up(f"it stopped working, and a reset did not mend it: {problem}")
 
     def check_health(self) -> str | None:

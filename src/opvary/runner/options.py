@@ -80,6 +80,8 @@ class RunOptions:
             stored["device_param"] = [
                 f"{key}={it}" for key, it in params.items() if _DEVICE_PARAMS.get(key) != it
             ]
+        if run.info.chip in CHIPS and not resuming:  # a card's chip is not in its options
+            stored["arch"] = run.info.chip
         names = {field.name for field in fields(cls)}
         left_out = {"target", *_NEVER_RESTORED, *(() if resuming else _ONLY_RESUMED)}
         try:

@@ -14,7 +14,7 @@ from pathlib import Path
 import opvary
 from opvary.registry.sources import source_hash
 from opvary.result import Result, RunInfo
-from opvary.runner.boards import firmware_and_driver
+from opvary.runner.boards import hardware
 from opvary.runner.options import RunOptions
 from opvary.targets.stack import COMPILER, Ttnn, file_hash, sfpi_version, simulator_library, simulator_version
 
@@ -44,7 +44,7 @@ def describe_run(options: RunOptions) -> RunInfo:
     if options.target == "sim" and (library := simulator_library(options.arch)):
         versions["ttsim"], stack["ttsim_hash"] = simulator_version(library), file_hash(library)
     if options.target == "card":
-        versions |= firmware_and_driver()
+        versions |= hardware(options.cards)
     loaded = options.definitions[: len(options.load)]
     return RunInfo(
         target=options.target,

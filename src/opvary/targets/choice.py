@@ -5,22 +5,18 @@ from __future__ import annotations
 import os
 import platform
 import sys
-from pathlib import Path
 
 from opvary.errors import UserError
+from opvary.targets.cards import card_count
 from opvary.targets.stack import Ttnn, simulator_library
-
-
-def card_count() -> int:
-    """How many boards the kernel driver shows."""
-    nodes = Path(os.environ.get("OPVARY_DEVICE_DIR", "/dev/tenstorrent"))
-    return sum(node.name.isdigit() for node in nodes.iterdir()) if nodes.is_dir() else 0
 
 
 def obstacle(target: str, arch: str = "blackhole") -> str | None:
     """Why the target cannot run, and the next step; None if it can."""
     if target == "model":
         return None
+    if target == "card" and os.environ.get("TT_VISIBLE_DEVICES") == "":
+        return "TT_VISIBLE_DEVICES is empty, which hides every card; name a board in it, or unset it"
     if target == "card" and not card_count():
         return "there is no card under /dev/tenstorrent; fit one and load the tt-kmd driver"
     ttnn = Ttnn.find()

@@ -29,6 +29,8 @@ def environment(target: str, arch: str) -> dict[str, str]:
         return variables
     for switch in _TARGET_SWITCHES:  # left over from elsewhere, one would pass a simulator off as a card
         variables.pop(switch, None)
+    if target == "card" and variables.get("TT_LOGGER_LEVEL", "").lower() not in ("trace", "debug", "info"):
+        variables["TT_LOGGER_LEVEL"] = "warning"  # only a warning says that another job holds the board
     variables.setdefault("TT_LOGGER_LEVEL", "error")
     variables.setdefault("LOGURU_LEVEL", "ERROR")
     if ttnn.own_sfpi is None and ttnn.sfpi is not None:

@@ -15,6 +15,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|available memory|exceeds? (the )?(available )?L1",
     re.IGNORECASE,
 )
+DEVICE_TIMEOUT = "potential hang detected"  # raised under TT_METAL_OPERATION_TIMEOUT_SECONDS
 _PACKAGE = Path(__file__).resolve().parents[2]
 _MAX_REASON = 1200
 
@@ -33,6 +34,8 @@ def classify(error: BaseException, *, in_ttnn: bool) -> tuple[Outcome, Reason]:
         return "fallback", because("declined", text=text)
     if isinstance(error, NotModelled):
         return "sim_limit", said
+    if DEVICE_TIMEOUT in text:
+        return "hang", said
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
         return "out_of_memory", said
     if in_ttnn and not isinstance(error, TypeError):  # a TypeError is the kernel's misuse of ttnn
