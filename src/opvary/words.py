@@ -18,3 +18,7 @@ def setting_text(value: Any) -> str:
     if isinstance(value, dict) and value:
         return " ".join(f"{name}={setting_text(item)}" for name, item in value.items())
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"

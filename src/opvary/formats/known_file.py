@@ -1,7 +1,9 @@
 """The known-failures file: YAML, read as plain text and lists only. docs/regressions.md describes it."""
 
+import math
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,9 +16,10 @@ from packaging.version import InvalidVersion, Version
 from opvary.errors import UserError
 from opvary.result import Outcome, Result, RunInfo
 from opvary.result.cause import cause_of, masked, without_mend
+from opvary.result.size import Size, Span
 
 FORMAT = 1
-_FIELDS = ("pattern", "outcome", "cause", "target", "chip", "versions", "reason", "link")
+_FIELDS = ("pattern", "outcome", "cause", "gain", "rel_l2", "target", "chip", "versions", "reason", "link")
 _EXPECTABLE = tuple(outcome for outcome in get_args(Outcome) if outcome not in ("pass", "accepted"))
 _TARGETS = ("card", "sim", "dry", "model")
 _VERSIONED = ("opvary", "torch", "ttnn", "sfpi", "ttsim", "firmware", "driver")
@@ -41,8 +44,13 @@ class Entry:
     chips: tuple[str, ...] = ()
     versions: dict[str, SpecifierSet] = field(default_factory=dict)
     line: int = 0
+    size: Size = field(default_factory=Size)
 
     def expects(self, result: Result) -> bool:
+        return self.describes(result) and self.size.holds(result)
+
+    def describes(self, result: Result) -> bool:
+        """The same outcome and cause, of whatever size."""
         if result.outcome not in self.outcomes:
             return False
         if self.cause is None:
@@ -127,6 +135,7 @@ def _entry(node: yaml.Node) -> Entry:
         chips=tuple(chip.lower() for chip in _texts(fields.get("chip"))),
         versions={name: _range(value) for name, value in versions.items()},
         line=node.start_mark.line + 1,
+        size=Size(_span(fields.get("gain")), _span(fields.get("rel_l2"))),
     )
 
 
@@ -159,6 +168,16 @@ def _texts(node: yaml.Node | None, choices: Collection[str] = ()) -> tuple[str, 
         if choices and _text(item).lower() not in choices:
             raise _Misplaced(item, f"{_text(item)!r:.60} is not one of {', '.join(choices)}")
     return tuple(dict.fromkeys(_text(item).lower() if choices else _text(item) for item in items))
+
+
+def _span(node: yaml.Node | None) -> Span | None:
+    if node is None or not node.value:
+        return None
+    with suppress(ValueError):
+        ends = sorted(map(float, _texts(node)))
+        if len(ends) <= 2 and all(map(math.isfinite, ends)):
+            return ends[0], ends[-1]
+    raise _Misplaced(node, "expected a number, or a range such as [0.49, 0.51]")
 
 
 def _range(node: yaml.Node) -> SpecifierSet:

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import threading
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -159,12 +160,14 @@ class Controller:
             passed = session.exitstatus if is_empty else pytest.ExitCode.OK
             session.exitstatus = pytest.ExitCode.TESTS_FAILED if self._problems else passed
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        yield  # pytest's own list of failures may be thousands of lines long, and would bury the answer
         if self._writer is None:
             return
         run, out = self._in_order(self._writer.run), terminalreporter
         out.write_line("")
-        out.write_line(terminal_summary(run, out._tw.fullwidth, out.hasmarkup).rstrip())
+        out.write_line(terminal_summary(run, out._tw.fullwidth, out.hasmarkup, out.verbosity).rstrip())
         for line in self._plan.known_failures.review(run) if self._plan.known_failures else []:
             out.write_line(line, yellow=True)
         if self._plan.reason != "as asked":

@@ -6,9 +6,11 @@ import ast
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
+
+from opvary.files import bundled
 
 _NATIVE_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp", ".inl")
 _PART_OF_THE_STACK = ("opvary", "torch", "ttnn", "numpy")  # these are hashed or versioned with the run
@@ -25,6 +27,17 @@ def source_hash(file: Path) -> str:
         waiting += found
     digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in seen)
     return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def kernel_files(folders: Sequence[Path]) -> dict[str, str]:
+    """A hash of each source file, named within its folder, so that two checkouts compare."""
+    prefixes = ["bundled/", "", *(f"folder {place}/" for place in range(2, len(folders) + 1))]
+    return {
+        f"{prefix}{path.relative_to(folder)}": hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        for prefix, folder in zip(prefixes, [bundled("kernels"), *folders], strict=False)
+        for path in sorted([*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")])
+        if path.suffix in (".py", *_NATIVE_SUFFIXES) and path.is_file()
+    }
 
 
 @cache

@@ -126,14 +126,17 @@ class Terminal(Document):
         self._wrapped(text, style, "  " * (depth + 1), "  " * (depth + 2))
 
     def fits(self, header: Row, rows: Sequence[Row]) -> bool:
-        unlimited = self._console.options.update_width(10**6)
-        return self._console.measure(_table(header, rows), options=unlimited).maximum <= self.width
+        return self._width_of(_table(header, rows, gap=1)) <= self.width
+
+    def _width_of(self, table: Table) -> int:
+        return self._console.measure(table, options=self._console.options.update_width(10**6)).maximum
 
     def table(
         self, header: Row, rows: Sequence[Row], *, left: Collection[int] = (0,), styles: Sequence[str] = ()
     ) -> None:
+        gap = 2 if self._width_of(_table(header, rows, gap=2)) <= self.width else 1
         with self._console.capture() as drawn:
-            self._console.print(_table(header, rows, left, styles))
+            self._console.print(_table(header, rows, left, styles, gap=gap))
         self._lines += [line.rstrip() for line in drawn.get().splitlines()]
 
     def _wrapped(self, text: str, style: str, first: str, later: str) -> None:
@@ -142,8 +145,10 @@ class Terminal(Document):
         self._lines += map(paint.render, wrapper.wrap(printable(text)))
 
 
-def _table(header: Row, rows: Sequence[Row], left: Collection[int] = (), styles: Sequence[str] = ()) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
+def _table(
+    header: Row, rows: Sequence[Row], left: Collection[int] = (), styles: Sequence[str] = (), *, gap: int
+) -> Table:
+    table = Table(box=None, padding=(0, 0, 0, gap), pad_edge=False, header_style="dim")
     for place, name in enumerate(header):
         two_lines = Text("\n".join(printable(name).rsplit(" ", 1)))
         table.add_column(two_lines, justify="left" if place in left else "right", overflow="fold")

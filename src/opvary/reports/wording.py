@@ -1,14 +1,16 @@
 """How figures, calls and runs are put into words, the same way in every report."""
 
 from collections import Counter
+from datetime import datetime
 from typing import Any, get_args
 
 from opvary.result import Outcome, Result, Run, RunInfo
-from opvary.words import count, setting_text
+from opvary.words import count, setting_text, shortened
 from opvary.words import some as some
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
 UNDEFINED = "-"
+NO_CORRELATION = "undefined"  # the PCC of a wrong output that has none, which is worse than any number
 _CAVEATS = {
     "model": "All figures are predicted by opvary's model of the arithmetic; none was measured on ttnn.",
     "dry": "No values were computed on dry: accepted means that ttnn took the call, not that it is right.",
@@ -20,6 +22,33 @@ def pcc_text(pcc: float | None) -> str:
     if pcc is None:
         return UNDEFINED
     return f"{pcc if pcc > 1 - 1e-12 else min(pcc, 0.999999):.6f}"
+
+
+def is_uncorrelated(result: Result) -> bool:
+    """Wrong values that are constant or not finite."""
+    return (
+        result.outcome == "wrong"
+        and result.deciding.pcc is None
+        and (result.deciding.gain is not None or result.has("non_finite"))
+    )
+
+
+def case_pcc_text(result: Result) -> str:
+    return NO_CORRELATION if is_uncorrelated(result) else pcc_text(result.pcc)
+
+
+def probe_text(result: Result) -> str:
+    """The probe that decided, if it was not the first, with its purpose and figures."""
+    if not result.probe:
+        return ""
+    seen = result.deciding
+    figures = {
+        "PCC": pcc_text(seen.pcc),
+        "gain": gain_text(seen.gain),
+        "relative L2": error_text(seen.rel_l2),
+    }
+    said = ", ".join(f"{name} {text}" for name, text in figures.items() if text != UNDEFINED)
+    return f'"{result.probe.get("name")}" ({result.probe.get("purpose")})' + (f": {said}" if said else "")
 
 
 def gain_text(gain: float | None) -> str:
@@ -80,6 +109,14 @@ def target_text(info: RunInfo) -> str:
     return f"{info.target} ({said})" if said else info.target
 
 
+def date_text(info: RunInfo) -> str:
+    """Such as `2026-03-01 02:00 UTC`."""
+    try:
+        return f"{datetime.fromisoformat(info.started.replace('Z', '+00:00')):%Y-%m-%d %H:%M %Z}".strip()
+    except ValueError:
+        return info.started
+
+
 def title(run: Run) -> str:
     return f"Score on {target_text(run.info)}"
 
@@ -88,6 +125,8 @@ def caveats(run: Run) -> list[str]:
     """What a reader must know before trusting the run's figures."""
     info = run.info
     lines = [_CAVEATS[info.target]] if info.target in _CAVEATS else []
+    if info.options.get("quick"):
+        lines.append("This run was --quick: each case ran on its first probe only, which misses many faults.")
     if not info.finished:
         planned = f" of {info.planned:,}" if info.planned is not None else ""
         lines.append(f"This run is unfinished: {len(run.results):,}{planned} cases have a result.")
@@ -96,7 +135,7 @@ def caveats(run: Run) -> list[str]:
     return lines
 
 
-def facts(run: Run) -> list[str]:
+def facts(run: Run, *, with_options: bool = True) -> list[str]:
     """The versions and options that the run was made with."""
     info = run.info
     versions = ", ".join(f"{name} {version}" for name, version in info.versions.items() if version)
@@ -107,7 +146,8 @@ def facts(run: Run) -> list[str]:
         and value not in (None, "", [], {})
         and (name, value) not in (("arch", info.chip), ("repeat", 1))
     )
-    return [f"{label}: {text}" for label, text in (("Versions", versions), ("Options", options)) if text]
+    lines = {"Versions": versions, "Options": options if with_options else ""}
+    return [f"{label}: {text}" for label, text in lines.items() if text]
 
 
 def tally(run: Run) -> str:
@@ -126,5 +166,4 @@ def tally(run: Run) -> str:
 
 
 def first_line(message: str, limit: int = 200) -> str:
-    line = message.strip().partition("\n")[0]
-    return line if len(line) <= limit else line[: limit - 1] + "…"
+    return shortened(message.strip().partition("\n")[0], limit)

@@ -13,18 +13,16 @@ _MAX_READ = 2000
 _MAX_TEXT = 300
 _PLACE = re.compile(r"([\w.+-]+\.(?:cpp|hpp|cc|h|c|py))(?::|\", line )\d+(?::\d+)?")
 _ASSERTION = re.compile(r"TT_(?:FATAL|THROW|ASSERT)\b")
-_NUMBER = r"(?<![\w.])[-+]?(?:0x[0-9a-fA-F]+|\d+(?:,\d{3})*(?:\.\d*)?(?:[eE][-+]?\d+)?)(?:x\d+)*"
+NUMBER = r"(?<![\w.])[-+]?(?:0x[0-9a-fA-F]+|\d+(?:,\d{3})*(?:\.\d*)?(?:[eE][-+]?\d+)?)(?:x\d+)*"
+_CLUTTER = (
+    re.compile(r"\x1b\[[0-9;]*m"),
+    re.compile(r"(?<![\w)\]])(?:[\w.+~-]*/)+(?=[\w.+-]+\.[a-z]+\b)"),  # folders differ between builds
+)
 # In order. Names that hold digits (bfloat16, L1, conv2d) are kept: they tell causes apart.
-_MASKS = tuple(
-    (re.compile(pattern), mask)
-    for pattern, mask in (
-        (r"\x1b\[[0-9;]*m", ""),
-        (r"(?<![\w)\]])(?:[\w.+~-]*/)+(?=[\w.+-]+\.[a-z]+\b)", ""),  # folders differ between builds
-        (r"(?<=\w)-\d{12}\b", "-#"),  # a variation's id
-        (_NUMBER, "#"),
-        (r"#(?:\s*,\s*#)*,?(?=\s*[\])}])", "#"),  # a shape or an index, whatever its rank
-        (r"\s+", " "),
-    )
+_MASKS = (
+    (re.compile(r"(?<=\w)-\d{12}\b"), "-#"),  # a variation's id
+    (re.compile(NUMBER), "#"),
+    (re.compile(r"#(?:\s*,\s*#)*,?(?=\s*[\])}])"), "#"),  # a shape or an index, whatever its rank
 )
 
 
@@ -49,15 +47,26 @@ def without_mend(cause: str) -> str:
 
 
 def masked(text: str) -> str:
+    text = _tidy(text)
     for pattern, mask in _MASKS:
         text = pattern.sub(mask, text)
-    return text.strip()
+    return text
+
+
+def telling_line(message: str) -> str:
+    """ttnn explains an assertion after `info:`. Other later lines, such as a retry's, are not the cause."""
+    lines = message[:_MAX_READ].replace("\ninfo:\n", ": ").strip().splitlines() or [""]
+    return _tidy(next(filter(_ASSERTION.search, lines), lines[0]).partition("backtrace:")[0])
+
+
+def _tidy(text: str) -> str:
+    for clutter in _CLUTTER:
+        text = clutter.sub("", text)
+    return " ".join(text.split())
 
 
 @lru_cache(maxsize=4096)
 def _cause(message: str) -> Cause:
-    # ttnn explains an assertion after `info:`. Other later lines, such as a retry's, are not the cause.
-    lines = message.replace("\ninfo:\n", ": ").strip().splitlines() or [""]
-    text = next(filter(_ASSERTION.search, lines), lines[0]).partition("backtrace:")[0]
+    text = telling_line(message)
     place = _PLACE.search(text)
     return Cause(place[1] if place else "", masked(text)[:_MAX_TEXT].rstrip())

@@ -8,11 +8,11 @@ import msgspec
 
 from opvary.errors import UserError
 from opvary.result.record import FAILING, Result
-from opvary.result.series import difference_text, differences
+from opvary.result.series import difference_text, differences, kernel_changes
 from opvary.result.store import Run
 from opvary.words import count, some
 
-_MAX_SHARDS_NAMED = 10
+_MAX_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ def _tolerated_differences(first: Run, other: Run) -> list[str]:
         raise UserError(
             f"{first.path} and {other.path} cannot be merged, as they differ: {'; '.join(refused)}"
         )
+    if files := kernel_changes(first.info, other.info):
+        tolerated.append(f"the kernel files {some(files, _MAX_NAMED)}")
     return [f"The runs differ in {text}; the first is recorded." for text in tolerated]
 
 
@@ -96,4 +98,4 @@ def _missing_shards(runs: Sequence[Run]) -> list[str]:
             raise UserError(f"shard {run.info.shard} is given twice: {seen[index].path} and {run.path}")
         seen[index], total = run, int(shard[2])
     missing = [f"{index}/{total}" for index in range(1, total + 1) if index not in seen]
-    return [f"Missing {count(len(missing), 'shard')}: {some(missing, _MAX_SHARDS_NAMED)}."] if missing else []
+    return [f"Missing {count(len(missing), 'shard')}: {some(missing, _MAX_NAMED)}."] if missing else []

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from opvary.files import parse_json, read_text
+from opvary.groups import grouped
 from opvary.result.store import INFO_FILE, RESULTS_FILE, RunInfo
-from opvary.words import setting_text
+from opvary.words import setting_text, some
 
 _HASH_DIGITS = 12
+_MAX_FILES = 20
 
 
 def in_order(paths: Sequence[Path]) -> list[Path]:
@@ -38,8 +40,32 @@ def differences(old: RunInfo, new: RunInfo) -> dict[str, tuple[Any, Any]]:
     return {
         name: (before.get(name), after.get(name))
         for name in {**before, **after}
+        # An older run lacks a newer switch, and so had it off.
+        if before.get(name) != after.get(name)
+        and not (_is_off(before.get(name)) and _is_off(after.get(name)))
+    }
+
+
+def _is_off(value: Any) -> bool:
+    return value is None or value is False
+
+
+def kernel_changes(old: RunInfo, new: RunInfo) -> dict[str, str]:
+    """Each kernel file that was `changed`, `added` or `removed`. A run of the first release records none."""
+    before, after = old.kernel_files, new.kernel_files
+    return {
+        name: "added" if name not in before else "removed" if name not in after else "changed"
+        for name in (sorted({*before, *after}) if before and after else ())
         if before.get(name) != after.get(name)
     }
+
+
+def what_differs(old: RunInfo, new: RunInfo) -> list[str]:
+    files = kernel_changes(old, new)
+    lines = [
+        f"kernel files {how}: {some(names, _MAX_FILES)}" for how, names in grouped(files, files.get).items()
+    ]
+    return lines + [difference_text(*item) for item in differences(old, new).items()]
 
 
 def difference_text(name: str, values: tuple[Any, Any]) -> str:

@@ -32,6 +32,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     chip: str | None = None
     versions: dict[str, str | None] = {}  # opvary, torch, ttnn, sfpi, ttsim, firmware, driver
     stack: dict[str, str | None] = {}  # ttnn's path, commit and library hash; the simulator's hash
+    kernel_files: dict[str, str] = {}  # a hash of each
     options: dict[str, Any] = {}  # those that decide results; runs that differ here do not merge
     invocation: dict[str, Any] = {}  # every option that was given, so that --resume needs no others
     environment: dict[str, str] = {}  # the TT_* settings

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 import opvary
-from opvary.registry.sources import source_hash
+from opvary.registry.sources import kernel_files, source_hash
 from opvary.result import Result, RunInfo
 from opvary.runner.boards import hardware
 from opvary.runner.options import RunOptions
@@ -51,6 +51,7 @@ def describe_run(options: RunOptions) -> RunInfo:
         chip=None if options.target == "card" else options.arch,
         versions=versions,
         stack=stack,
+        kernel_files=kernel_files(options.kernel_folders),
         options={**options.deciding(), "kernels": list(map(str, options.kernel_folders)), "load": loaded},
         invocation=options.invocation(),
         environment={

@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--fail-on",
         action="append",
         default=[],
-        choices=("drift", "slowdowns", "missing", "changed"),
+        choices=("new_probes", "drift", "slowdowns", "missing", "changed"),
         help="also exit 1 on these; repeatable",
     )
     parser.add_argument(

@@ -25,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tables-only", action="store_true", help="leave the single variations out of the Markdown"
     )
+    parser.add_argument("-v", "--verbose", action="store_true", help="also print each variation and model")
     parser.add_argument(
         "--against",
         type=Path,
@@ -49,6 +50,6 @@ def run(args: argparse.Namespace) -> int:
         else:
             write_text(path, page_html(stored, load_triage(stored.path), earlier))
     terminal = Terminal.for_stdout()
-    show(terminal_summary(stored, terminal.width, terminal.color))
+    show(terminal_summary(stored, terminal.width, terminal.color, int(args.verbose)))
     show(f"Wrote {' and '.join(map(str, paths))}\n")
     return 0

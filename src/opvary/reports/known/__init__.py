@@ -9,11 +9,11 @@ from pathlib import Path
 
 from opvary.files import read_text
 from opvary.formats.known_file import Entry, parse_entries, wildcard_match
-from opvary.groups import grouped
 from opvary.reports.layout import printable
 from opvary.reports.wording import count, some
 from opvary.result import FAILING, RIGHT, Result, Run, RunInfo
-from opvary.result.cause import cause_of
+from opvary.result.gist import alike, gist_of
+from opvary.result.size import Size
 
 __all__ = ["Entry", "KnownFailures"]
 
@@ -40,7 +40,7 @@ class KnownFailures:
         return cls(parse_entries(read_text(Path(path)), Path(path)), Path(path))
 
     def expecting(self, result: Result, info: RunInfo) -> Entry | None:
-        """The entry that expects exactly this failure: the same outcome and, if it gives one, cause."""
+        """The entry that expects exactly this failure: its outcome and, if it gives them, cause and size."""
         for _, entry in self._naming(result):
             if entry.expects(result) and not entry.mismatch(info):
                 return entry
@@ -79,11 +79,17 @@ def _remarks(
         if again := [result.id for result in unexpected if entry.expects(result)]:
             yield f"does not apply ({mismatch}), but this failure is seen in {some(again, _MAX_NAMED)}"
         return
-    ways = grouped(unexpected, lambda result: _way(result.outcome, cause_of(result).text))
-    expected = _way(" or ".join(entry.outcomes), entry.cause)
-    for way, failures in list(ways.items())[:_MAX_NAMED]:
+    if resized := [result for result in unexpected if entry.describes(result) and not entry.expects(result)]:
+        ids = some((result.id for result in resized), _MAX_NAMED)
+        yield f"has changed size: {ids}: expected {entry.size}; got {Size.of(resized)}"
+    ways = alike(result for result in unexpected if not entry.describes(result))
+    for failures in ways[:_MAX_NAMED]:
         ids = some((result.id for result in failures), _MAX_NAMED)
-        yield f"fails in a new way: {ids}: expected {expected}, got {way}"
+        expected, got = (
+            _way(" or ".join(entry.outcomes), entry.reason),
+            _way(failures[0].outcome, gist_of(failures)),
+        )
+        yield f"fails in a new way: {ids}: expected {expected}, got {got}"
     if len(ways) > _MAX_NAMED:
         yield f"fails in {count(len(ways) - _MAX_NAMED, 'more new way')}"
     mended = [name for name, results in named.items() if _mended(entry, results)]
@@ -104,4 +110,6 @@ def _mended(entry: Entry, results: list[Result]) -> bool:
     """A case that was skipped, or whose values were not computed, shows nothing."""
     sound = RIGHT | {"accepted"} if _SEEN_ON_DRY.issuperset(entry.outcomes) else RIGHT
     telling = [result for result in results if result.outcome != "incomplete" or entry.expects(result)]
-    return bool(telling) and all(result.outcome in sound and not entry.expects(result) for result in telling)
+    return bool(telling) and all(
+        result.outcome in sound and not entry.describes(result) for result in telling
+    )

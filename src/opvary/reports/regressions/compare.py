@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from opvary.result import FAILING, RIGHT, Result
 from opvary.result.cause import cause_of
+from opvary.result.size import Size
 
 SOUND = RIGHT | {"accepted"}
 # Failures that `accepted` on dry says nothing about.
@@ -35,10 +36,14 @@ _OTHER_INPUTS = _Margin(0.004, 1.5, 0.003, 2.0, 2e-5)
 
 
 def outcome_change(old: Result, new: Result) -> str | None:
-    """`regressions`, `fixes`, `changed` (neither better nor worse), or None."""
+    """`regressions`, `new_probes`, `fixes`, `changed` (neither better nor worse), or None."""
     before, after = old.outcome, new.outcome
     if before == after:
-        return "changed" if after in FAILING and cause_of(old) != cause_of(new) else None
+        return _failure_change(old, new) if after in FAILING else None
+    if before in RIGHT and _only_a_new_probe_shows(old, new):
+        return "new_probes"
+    if after in RIGHT and old.probe and old.probe.get("name") not in new.probes:
+        return "changed"  # what failed was not tried again
     if before in SOUND:
         if after not in SOUND or (before, after) == ("pass", "imprecise"):
             return "regressions"
@@ -51,12 +56,30 @@ def outcome_change(old: Result, new: Result) -> str | None:
     return "changed"
 
 
+def _failure_change(old: Result, new: Result) -> str | None:
+    size = Size.of([old])
+    if old.probe.get("name") == new.probe.get("name") and not size.holds(new):
+        return "regressions" if size.is_exceeded_by(new) else "changed"
+    return "changed" if cause_of(old) != cause_of(new) else None
+
+
+def _only_a_new_probe_shows(old: Result, new: Result) -> bool:
+    """The old run never tried the probe that decided, and the first probe's figures are no worse."""
+    is_worse = new.outcome not in RIGHT or old.outcome == "pass"
+    is_new = bool(new.probe) and new.probe.get("name") not in old.probes
+    return is_worse and is_new and not _worse(old, new, _margin(old, new))
+
+
+def _margin(old: Result, new: Result) -> _Margin:
+    same_inputs = old.input_digest == new.input_digest and (old.target == "page") == (new.target == "page")
+    return _SAME_INPUTS if same_inputs else _OTHER_INPUTS
+
+
 def accuracy_change(old: Result, new: Result) -> str | None:
     """`drift`, `improved` or None, for a case that is right in both runs."""
     if old.outcome not in RIGHT or new.outcome not in RIGHT:
         return None
-    same_inputs = old.input_digest == new.input_digest and (old.target == "page") == (new.target == "page")
-    margin = _SAME_INPUTS if same_inputs else _OTHER_INPUTS
+    margin = _margin(old, new)
     if _worse(old, new, margin):
         return "drift"
     has_more_error = old.rel_l2 is not None and (new.rel_l2 or 0) > old.rel_l2  # PCC does not see a gain
@@ -64,7 +87,7 @@ def accuracy_change(old: Result, new: Result) -> str | None:
         return "improved"
     # A gain that moved from one side of 1 to the other is no nearer, but the kernel has changed.
     crossed = old.gain is not None and new.gain is not None and abs(new.gain - old.gain) > 2 * margin.gain
-    return "drift" if crossed and same_inputs else None
+    return "drift" if crossed and margin is _SAME_INPUTS else None
 
 
 def _worse(old: Result, new: Result, margin: _Margin) -> bool:

@@ -1,17 +1,22 @@
 """What changed between two runs, by variation id."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from opvary.groups import grouped
 from opvary.reports.regressions.compare import SOUND, accuracy_change, outcome_change, slowdowns
-from opvary.result import RIGHT, Result, Run
+from opvary.result import FAILING, RIGHT, Result, Run
 from opvary.result.cause import cause_of
-from opvary.result.series import differences
+from opvary.result.gist import form_of, gist_of
+from opvary.result.series import differences, what_differs
 
 PAGE = "page"  # the target of a run that stands for an imported page
-KINDS = {
+STANDING = "standing"
+TITLES = {
     "regressions": "Regressions",
+    "new_probes": "Shown only by a new probe",
+    STANDING: "Still failing",
     "drift": "Drift",
     "slowdowns": "Slowdowns",
     "fixes": "Fixes",
@@ -21,6 +26,7 @@ KINDS = {
     "missing": "Missing",
     "added": "Added",
 }
+KINDS = {kind: title for kind, title in TITLES.items() if kind != STANDING}  # of change
 PHASES = ("compile", "reference", "device")
 # These options say what is being tested, so they may differ between the two ends of a bisection.
 _SUBJECT_OPTIONS = ("kernel", "variation", "known")
@@ -43,24 +49,57 @@ class Change:
         return " → ".join(dict.fromkeys(_outcome_text(result) for result in (self.old, self.new) if result))
 
     @property
+    def unsound(self) -> Result | None:
+        """The new result if it is not sound, or else the old one if that was not."""
+        sides = (it for it in (self.new, self.old) if it and it.target != PAGE)
+        return next((it for it in sides if it.outcome not in ("pass", "accepted")), None)
+
+    @property
     def cause(self) -> str:
-        """Why the case is not sound now or, if it is, why it was not."""
-        for result in (self.new, self.old):
-            if result and result.outcome not in ("pass", "accepted") and result.target != PAGE:
-                return cause_of(result).text
-        return ""
+        """A key for programs, with its numbers masked."""
+        return cause_of(self.unsound).text if self.unsound else ""
 
 
 @dataclass(frozen=True)
 class Group:
     op: str
     transition: str
-    cause: str
+    cause: str  # in words, with the range of its figures
     changes: list[Change]
 
     @property
     def models(self) -> list[str]:
         return models_of(self.changes)
+
+
+def by_cause(changes: list[Change], *, with_causes: bool = True) -> list[Group]:
+    """By op, outcomes and cause, the largest first."""
+
+    def key(change: Change) -> tuple[str, str, str]:
+        return (
+            change.case.op,
+            change.transition,
+            form_of(change.unsound) if with_causes and change.unsound else "",
+        )
+
+    groups = [
+        Group(op, transition, _what_happened(alike) if form else "", alike)
+        for (op, transition, form), alike in sorted(grouped(changes, key).items())
+    ]
+    return sorted(groups, key=lambda group: -len(group.changes))
+
+
+def _what_happened(changes: list[Change]) -> str:
+    """Such as `gain 49.8 (was gain 0.498)`."""
+    now = gist_of(it.new for it in changes if it.new and it.new is it.unsound)
+    then = gist_of(
+        it.old
+        for it in changes
+        if it.old and it.old.target != PAGE and it.old.outcome not in ("pass", "accepted")
+    )
+    if not now:
+        return f"was {then}" if changes[0].new else then
+    return f"{now} (was {then})" if then and then != now else now
 
 
 @dataclass(frozen=True)
@@ -83,13 +122,24 @@ class Diff:
         return not self.new.info.finished and bool(self.changes["missing"])
 
     def groups(self, kind: str) -> list[Group]:
-        """By op and cause, the largest first."""
-        has_causes = kind not in ("drift", "improved", "slowdowns")
-        alike = grouped(
-            self.changes[kind], lambda it: (it.case.op, it.transition, it.cause if has_causes else "")
-        )
-        groups = [Group(*key, alike[key]) for key in sorted(alike)]
-        return sorted(groups, key=lambda group: -len(group.changes))
+        changes = self.standing if kind == STANDING else self.changes[kind]
+        return by_cause(changes, with_causes=kind not in ("drift", "improved", "slowdowns"))
+
+    @cached_property
+    def standing(self) -> list[Change]:
+        """The failures that were there before, and are in no list of changes."""
+        listed = {change.case.id for changes in self.changes.values() for change in changes}
+        return [
+            Change(old, new) for old, new in self.pairs if new.outcome in FAILING and new.id not in listed
+        ]
+
+    def lists(self) -> dict[str, list[Change]]:
+        """Those that are not empty, in the order of TITLES."""
+        every = {**self.changes, STANDING: self.standing}
+        return {kind: every[kind] for kind in TITLES if every[kind]}
+
+    def what_differs(self) -> list[str]:
+        return [] if self.against_page else what_differs(self.old.info, self.new.info)
 
     def differences(self) -> dict[str, tuple[Any, Any]]:
         return {} if self.against_page else differences(self.old.info, self.new.info)

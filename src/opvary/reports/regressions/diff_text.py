@@ -4,12 +4,18 @@ from typing import Any
 
 from opvary.reports import wording
 from opvary.reports.layout import Document
-from opvary.reports.regressions.diff import KINDS, PAGE, Change, Diff, Group, models_of
+from opvary.reports.regressions.diff import PAGE, STANDING, TITLES, Change, Diff, Group, models_of
+from opvary.reports.score import total
 from opvary.reports.wording import count, error_text, gain_text, pcc_text, some
 from opvary.result import Result, Run
-from opvary.result.series import difference_text
+from opvary.result.gist import gist
+from opvary.result.series import kernel_changes
 
-STYLES = {"regressions": "bad", "drift": "warn", "slowdowns": "warn", "fixes": "good", "improved": "good"}
+STYLES = {
+    **dict.fromkeys(("regressions", STANDING), "bad"),
+    **dict.fromkeys(("new_probes", "drift", "slowdowns"), "warn"),
+    **dict.fromkeys(("fixes", "improved"), "good"),
+}
 _MAX_GROUPS = 15
 _MAX_CASES = 3
 _MAX_MODELS = 8
@@ -19,13 +25,15 @@ _PHASE_NAMES = {"compile": "compilation", "reference": "reference", "device": "w
 
 def run_name(run: Run) -> str:
     target = "imported page" if run.info.target == PAGE else wording.target_text(run.info)
-    return f"{run.path.resolve().name}, {target}" if run.path else target
+    return ", ".join(
+        filter(None, (run.path.resolve().name if run.path else "", target, wording.date_text(run.info)))
+    )
 
 
 def headline(diff: Diff) -> str:
     compared = f"{count(len(diff.pairs), 'variation')} compared"
-    counts = [f"{KINDS[kind]}: {len(changes):,}" for kind, changes in diff.changes.items() if changes]
-    return f"{'. '.join(counts) or 'No differences'}. {compared}."
+    counts = [f"{TITLES[kind]}: {len(changes):,}" for kind, changes in diff.lists().items()]
+    return ". ".join([*([] if diff else ["No differences"]), *counts, compared]) + "."
 
 
 def cautions(diff: Diff) -> list[str]:
@@ -55,17 +63,17 @@ def figures_text(change: Change, kind: str) -> str:
 
 def write_diff(out: Document, diff: Diff, *, everything: bool = False) -> None:
     out.heading(f"From {run_name(diff.old)} to {run_name(diff.new)}", 1)
+    if diff.new.info.target != PAGE:
+        out.line(f"Now {total(diff.new.results).answer(diff.new.info.target)}.", "bold")
     out.line(headline(diff), "bad" if diff.changes["regressions"] else "bold")
     for line in cautions(diff):
         out.line(line, "warn")
-    if differences := diff.differences():
+    if lines := diff.what_differs():
         out.heading("What differs")
-        for name, values in differences.items():
-            out.item(difference_text(name, values))
-    for kind, changes in diff.changes.items():
-        if not changes:
-            continue
-        out.heading(f"{KINDS[kind]}: {len(changes):,}", style=STYLES.get(kind, ""))
+        for line in lines:
+            out.item(line)
+    for kind, changes in diff.lists().items():
+        out.heading(f"{TITLES[kind]}: {len(changes):,}", style=STYLES.get(kind, ""))
         if models := models_of(changes):
             out.line(f"Models: {some(models, len(models) if everything else _MAX_MODELS)}")
         for group in out.first(
@@ -114,6 +122,8 @@ def diff_json(diff: Diff) -> dict[str, Any]:
         "new": _run_json(diff.new),
         "compared": len(diff.pairs),
         "cautions": cautions(diff),
+        "kernel_files": kernel_changes(diff.old.info, diff.new.info),
+        STANDING: [change_json(change) for change in diff.standing],
         "seconds": {phase: {"old": old, "new": new} for phase, (old, new) in diff.seconds().items()},
     }
     if diff.against_page:
@@ -129,14 +139,17 @@ def diff_json(diff: Diff) -> dict[str, Any]:
 def change_json(change: Change) -> dict[str, Any]:
     case = change.case
     sides = {"old": _result_json(change.old), "new": _result_json(change.new)}
-    return {"id": case.id, "op": case.op, "models": case.models, "cause": change.cause, **sides}
+    why = {"cause": change.cause, "gist": gist(change.unsound) if change.unsound else ""}
+    return {"id": case.id, "op": case.op, "models": case.models, **why, **sides}
 
 
 def _result_json(result: Result | None) -> dict[str, Any] | None:
-    fields = ("outcome", "pcc", "gain", "rel_l2", "message", "timing", "retry", "known")
+    fields = ("outcome", "pcc", "gain", "rel_l2", "message", "timing", "retry", "known", "probe")
     return {name: getattr(result, name) for name in fields} if result else None
 
 
 def _run_json(run: Run) -> dict[str, Any]:
     facts = {name: getattr(run.info, name) for name in ("target", "chip", "started", "finished")}
-    return {"path": str(run.path) if run.path else None, **facts}
+    score = total(run.results)
+    counts = {name: getattr(score, name) for name in ("variations", "right", "imprecise", "failing")}
+    return {"path": str(run.path) if run.path else None, **facts, **counts}

@@ -8,7 +8,7 @@ from opvary.reports import score
 from opvary.reports.regressions.compare import accuracy_change, outcome_change
 from opvary.reports.regressions.diff import Change
 from opvary.reports.score import Score
-from opvary.result import RIGHT, Result, Run, RunInfo
+from opvary.result import FAILING, RIGHT, Result, Run, RunInfo
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,11 @@ class History:
             if track.last_good:
                 found[track.last_good[0], track.first_bad].append(Change(track.last_good[1], track.last))
         return dict(sorted(found.items(), reverse=True))
+
+    def standing(self) -> list[Change]:
+        """The last run's failures that no earlier run had right, on the same probes."""
+        latest = (it for it in self.tracks if it.last_seen == len(self.points) - 1 and not it.last_good)
+        return [Change(None, track.last) for track in latest if track.last.outcome in FAILING]
 
     def flips(self) -> list[Track]:
         flipping = [track for track in self.tracks if track.turns > 1 or track.flaky]

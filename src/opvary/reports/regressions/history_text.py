@@ -6,20 +6,28 @@ from typing import Any
 
 from opvary.reports import wording
 from opvary.reports.layout import Document
-from opvary.reports.regressions.diff import models_of
+from opvary.reports.regressions.diff import Change, by_cause, models_of
 from opvary.reports.regressions.diff_text import change_json, figures_text
 from opvary.reports.regressions.history import History, Point, Track
-from opvary.result.series import difference_text, differences
+from opvary.result.series import what_differs
 from opvary.words import count
 
-TREND_COLUMNS = ("Run", "Cases", "Score", "Right", "Imprecise", "Failing", "Lowest PCC", "Worst gain")
+TREND_COLUMNS = ("Run", "Cases", "Share right", "Failing", "Imprecise", "Score", "Lowest PCC", "Worst gain")
 _MAX_LISTED = 10
+_MAX_IDS = 3
 
 
 def trend_row(point: Point) -> list[str]:
-    name, variations, *_, score, right, imprecise, failing, pcc, gain = point.score.cells()
-    name += "" if point.info.finished else " (unfinished)"
-    return [name, variations, score, right, imprecise, failing, pcc, gain]
+    score = point.score
+    cells = {
+        "Cases": str(score.variations),
+        "Share right": score.share_text(score.right),
+        **score.by_column(),
+    }
+    return [
+        point.name + ("" if point.info.finished else " (unfinished)"),
+        *(cells[it] for it in TREND_COLUMNS[1:]),
+    ]
 
 
 def cautions(history: History) -> list[str]:
@@ -38,6 +46,7 @@ def write_history(out: Document, history: History, *, everything: bool = False) 
     limit, where = None if everything else _MAX_LISTED, "; --all lists them"
     points = history.points
     out.heading(f"{count(len(points), 'run')} on {wording.target_text(points[-1].info)}", 1)
+    out.line(f"Now {points[-1].score.answer(points[-1].info.target)}.", "bold")
     for line in cautions(history):
         out.line(line, "warn")
     out.table(TREND_COLUMNS, [trend_row(point) for point in points])
@@ -47,10 +56,12 @@ def write_history(out: Document, history: History, *, everything: bool = False) 
         out.line(f"Last good run: {points[good].name}")
         if models := models_of(changes):
             out.line(f"Models: {wording.some(models, limit or len(models))}")
-        for name, values in differences(points[good].info, points[bad].info).items():
-            out.line(difference_text(name, values))
-        for change in out.first(changes, limit, where):
-            out.item(f"{change.case.id}, {change.transition}{': ' if change.cause else ''}{change.cause}")
+        for line in what_differs(points[good].info, points[bad].info):
+            out.line(line)
+        _write_groups(out, changes, limit)
+    if standing := history.standing():
+        out.heading(f"Failing, with no good run to compare: {len(standing):,}", style="bad")
+        _write_groups(out, standing, limit)
     if flips:
         out.heading(f"Cases that flip: {len(flips):,}", style="warn")
         for track in out.first(flips, limit, where):
@@ -62,6 +73,13 @@ def write_history(out: Document, history: History, *, everything: bool = False) 
     if not (first_bad or flips or drift):
         out.gap()
         out.line("No case has regressed, flipped or drifted.", "good")
+
+
+def _write_groups(out: Document, changes: list[Change], limit: int | None) -> None:
+    for group in out.first(by_cause(changes), limit, " groups; --all lists them"):
+        ids = [change.case.id for change in group.changes]
+        cause = f": {group.cause}" if group.cause else ""
+        out.item(f"{wording.some(ids, _MAX_IDS if limit else len(ids))}, {group.transition}{cause}")
 
 
 def history_json(history: History) -> dict[str, Any]:
@@ -90,5 +108,6 @@ def history_json(history: History) -> dict[str, Any]:
             }
             for track in history.flips()
         ],
+        "standing": [change_json(change) for change in history.standing()],
         "drift": [change_json(change) for change in history.drift()],
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opvary.groups import grouped
-from opvary.reports.wording import gain_text, pcc_text
+from opvary.reports.wording import NO_CORRELATION, gain_text, is_uncorrelated, pcc_text
 from opvary.result import FAILING, RIGHT, Result
 
 COVERAGE_COLUMNS = ("Input Variations", "Converted", "Removed", "Fallback", "Completed", "Score")
@@ -27,19 +27,29 @@ class Score:
     failing: int = 0
     lowest_pcc: float | None = None
     worst_gain: float | None = None  # the furthest from 1
+    accepted: int = 0
+    known: int = 0  # of the failing
+    uncorrelated: int = 0  # wrong, with no PCC to show it
 
     def add(self, result: Result) -> None:
         outcome = result.outcome
         self.variations += 1
         if outcome in _SOUND and not result.device_ops:
             self.removed += 1
-        elif outcome in _SOUND or outcome == "wrong":
+        elif outcome in _SOUND or outcome in ("wrong", "unjudged"):
             self.converted += 1
         self.fallback += outcome in ("fallback", "no_kernel")
         self.right += outcome == "pass"
         self.imprecise += outcome == "imprecise"
         self.failing += outcome in FAILING
-        pcc, gain = result.pcc, result.gain
+        self.accepted += outcome == "accepted"
+        self.known += outcome in FAILING and result.known is not None
+        self.uncorrelated += is_uncorrelated(result)
+        self._add_figures(result.pcc, result.gain)
+        if result.probe and outcome == "wrong":
+            self._add_figures(result.deciding.pcc, result.deciding.gain)
+
+    def _add_figures(self, pcc: float | None, gain: float | None) -> None:
         if pcc is not None and (self.lowest_pcc is None or pcc < self.lowest_pcc):
             self.lowest_pcc = pcc
         if gain is not None and (self.worst_gain is None or abs(gain - 1) > abs(self.worst_gain - 1)):
@@ -62,9 +72,29 @@ class Score:
             self.completed,
             f"{score:.2f}",
             *map(str, (self.right, self.imprecise, self.failing)),
-            pcc_text(self.lowest_pcc),
+            NO_CORRELATION if self.uncorrelated else pcc_text(self.lowest_pcc),
             gain_text(self.worst_gain),
         ]
+
+    def by_column(self) -> dict[str, str]:
+        return dict(zip(COLUMNS, self.cells()[1:], strict=True))
+
+    def share_text(self, part: int) -> str:
+        """Only all is 100 %, and only none is 0 %."""
+        if part in (0, self.variations):
+            return "100 %" if part else "0 %"
+        return f"{min(max(100 * part / self.variations, 0.1), 99.9):.1f} %"
+
+    def answer(self, target: str) -> str:
+        """Such as `96.7 % right (29 of 30), 1 failing`."""
+        word, good = ("accepted", self.accepted) if target == "dry" else ("right", self.right)
+        skipped = self.variations - self.right - self.accepted - self.imprecise - self.failing
+        parts = [
+            f"{self.share_text(good)} {word} ({good:,} of {self.variations:,})",
+            f"{self.failing:,} failing" + (f" ({self.known:,} known)" if self.known else ""),
+        ]
+        parts += [f"{n:,} {name}" for name, n in (("imprecise", self.imprecise), ("skipped", skipped)) if n]
+        return ", ".join(parts)
 
 
 def total(results: Iterable[Result], name: str = "Total") -> Score:

@@ -3,8 +3,11 @@
 from opvary.groups import grouped
 from opvary.reports import score, wording
 from opvary.reports.layout import Markdown
+from opvary.reports.score.attention import write_attention
 from opvary.result import Result, Run
+from opvary.result.gist import advice
 
+_MAX_GROUPS = 30
 _LEGEND = (
     "Score is (Converted + Removed) / Input Variations, whether or not the values were right. "
     "Right, Imprecise and Failing say how they were. Each case ran alone."
@@ -14,10 +17,12 @@ _LEGEND = (
 def score_markdown(run: Run, *, tables_only: bool = False) -> str:
     out = Markdown()
     out.heading(wording.title(run), 1)
+    out.line(score.total(run.results).answer(run.info.target), "bold")
     for line in wording.caveats(run):
         out.line(line, "warn")
     for line in (*wording.facts(run), wording.tally(run)):
         out.item(line)
+    write_attention(out, run.results, _MAX_GROUPS)
     predicted = " (predicted)" if run.info.target == "model" else ""
     ops = [*score.by_op(run.results), score.total(run.results)]
     out.heading(f"By op{predicted}")
@@ -42,7 +47,7 @@ def _variations(out: Markdown, results: list[Result]) -> None:
             result.id,
             wording.arguments_text(result),
             result.outcome,
-            wording.pcc_text(result.pcc),
+            wording.case_pcc_text(result),
             *([wording.pcc_text(wording.baseline_pcc(result))] if baseline else []),
             wording.gain_text(result.gain),
             wording.error_text(result.rel_l2),
@@ -58,11 +63,13 @@ def _note(result: Result) -> str:
     message = wording.first_line(result.message)
     notes = (
         message,
-        result.mend and result.mend not in message and f"mended by {result.mend}",
+        result.probe and f"probe {wording.probe_text(result)}",
+        result.mend and advice(result) not in message and advice(result),
+        result.emulated and "emulated spelling",
         result.known and f"known: {result.known}",
         result.retry and f"retry: {result.retry}",
         result.settings_applied is False and "settings not applied",
         result.decomposed and "decomposed",
         result.reused and "reused",
     )
-    return "; ".join(note for note in notes if note)
+    return "; ".join(str(note) for note in notes if note)
