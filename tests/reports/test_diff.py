@@ -33,7 +33,9 @@ def test_two_runs_of_the_same_thing_give_an_empty_diff(tmp_path, capsys):
     assert {"regressions", "fixes", "drift", "missing"} <= set(diff)
     assert not any(value for name, value in diff.items() if name not in ("format", "about"))
     main(["diff", old, new])
-    assert "No differences. 14 variations compared." in capsys.readouterr().out
+    assert (
+        f"No differences. Still failing: 6. {len(OUTCOMES)} variations compared." in capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,7 +153,7 @@ def test_regressions_are_grouped_with_their_models_and_versions(tmp_path):
     main(["diff", old, new, "-o", str(tmp_path / "diff.md")])
     text = (tmp_path / "diff.md").read_text()
     for line in (
-        "- aten.relu.default, 5 cases, pass → rejected: width #",
+        "- aten.relu.default, 5 cases, pass → rejected: width 0 to 4",
         "Models: m0, m1",
         "0.76.0 → 0.81.1",
     ):
@@ -218,7 +220,7 @@ def test_two_shards_merged_equal_the_whole(tmp_path):
     assert main(words) == 0
     merged = load_run(tmp_path / "all")
     assert merged.results == sorted(results, key=lambda result: result.id)
-    assert (merged.info.finished, merged.info.planned, merged.info.shard) == (True, 14, None)
+    assert (merged.info.finished, merged.info.planned, merged.info.shard) == (True, len(OUTCOMES), None)
     assert (tmp_path / "all" / "index.html").exists()
     assert (main(words), main([*words, "--force"])) == (2, 0)
 

@@ -19,16 +19,16 @@ LONG_OP = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 def reports(run, folder):
     write_reports(run, folder)
     return [
-        terminal_summary(run, 200, False),
+        terminal_summary(run, 200, False, 1),
         *((folder / n).read_text() for n in ("score.md", "index.html")),
     ]
 
 
 def test_each_outcome_counts_in_its_columns():
-    results = [case(number, outcome) for number, outcome in enumerate(OUTCOMES)]
+    results = [case(number, outcome) for number, outcome in enumerate(OUTCOMES) if outcome != "unjudged"]
     results += [
         case(20, device_ops=[], pcc=0.5, gain=0.8),
-        case(21, "wrong", device_ops=[], gain=1.1, pcc=None),
+        case(21, "wrong", device_ops=[], gain=1.1),
     ]
     (row,) = score.by_op(results)
     assert row.cells()[1:] == ["16", "5", "1", "2", "🚧", "0.38", "2", "1", "7", "0.500000", "0.8000"]
@@ -62,7 +62,7 @@ def test_every_report_says(tmp_path, run, words):
 
 def test_eighty_columns_cut_nothing():
     results = [case(1, op=LONG_OP, pcc=0.996779, gain=1.107, baseline={"pcc": 0.99693}), case(2, "imprecise")]
-    text = terminal_summary(run_of(results, "model"), 80, False)
+    text = terminal_summary(run_of(results, "model"), 80, False, 1)
     assert max(map(cell_len, text.splitlines())) <= 80
     assert all(word in text for word in ("0.996779", "0.996930", "1.1070"))
     assert "…" not in text
