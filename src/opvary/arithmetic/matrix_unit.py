@@ -1,5 +1,8 @@
 """A matrix product as Tensix's matrix unit rounds it. docs/model.md gives the method."""
 
+from collections.abc import Iterable, Iterator
+from functools import cached_property, reduce
+
 import torch
 
 from opvary.arithmetic.compute import Compute
@@ -7,36 +10,80 @@ from opvary.arithmetic.rounding import keep_mantissa
 
 TILE = 32
 _LANES = 16
-_PHASES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
+PHASES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 # Rounding half away to three bits below an ulp, and then half away to the ulp, is one step on the bits.
 _DOUBLE_ROUNDING = torch.tensor(0x9000, dtype=torch.int32)
 _BFLOAT16_MASK = torch.tensor(-0x10000, dtype=torch.int32)
 # An accumulator of this many elements stays in the L2 cache through its thousands of steps.
 BLOCK_ELEMENTS = 128 * 1024
+_FEW_ROWS = 64
+
+Step = tuple[torch.Tensor, torch.Tensor]  # activations and weights
 
 
 class Weights:
-    """The right-hand operand, [..., K, N], split once into the parts that the multipliers take."""
+    """The right-hand operand, [..., K, N], and the parts of it that the multipliers take, each made once."""
 
     def __init__(self, values: torch.Tensor) -> None:
-        self.whole = keep_mantissa(values, 9)
-        self.high = keep_mantissa(values, 4)
-        self.low = _remainder(self.whole, self.high)
+        self.values = values
+
+    @cached_property
+    def whole(self) -> torch.Tensor:
+        return _as_read(self.values, 9)
+
+    @cached_property
+    def high(self) -> torch.Tensor:
+        return keep_mantissa(self.whole, 4)
+
+    @cached_property
+    def low(self) -> torch.Tensor:
+        return _remainder(self.whole, self.high)
+
+
+def _as_read(values: torch.Tensor, bits: int) -> torch.Tensor:
+    """As float32, cut to the bits that the unit reads. A bfloat16 has fewer."""
+    return values.contiguous().float() if values.dtype == torch.bfloat16 else keep_mantissa(values, bits)
 
 
 def _remainder(whole: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
     return (whole - high).nan_to_num_(0, 0, 0)
 
 
-def _phases(left: torch.Tensor, right: Weights, fidelity: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    is_narrow, left = left.dtype == torch.bfloat16, left.float()
+def _phases(left: torch.Tensor, right: Weights, fidelity: str) -> list[Step]:
+    left = _as_read(left, 10)
     high = keep_mantissa(left, 6)
-    phases = [(high, right.high), (high, right.low)][: _PHASES[fidelity]]
-    if _PHASES[fidelity] > 2:
+    phases = [(high, right.high)]
+    if PHASES[fidelity] > 1:
+        phases.append((high, right.low))
+    if PHASES[fidelity] > 2:
         # The fourth phase, low by low, is too small to move a rounding, so it joins the third.
-        low = _remainder(left if is_narrow else keep_mantissa(left, 10), high)
-        phases.append((low, right.whole if fidelity == "HiFi4" else right.high))
+        phases.append((_remainder(left, high), right.whole if fidelity == "HiFi4" else right.high))
     return phases
+
+
+def _tiles(left: torch.Tensor, right: Weights, fidelity: str, tile: int) -> Iterator[list[Step]]:
+    """For each tile of the sum, the operands of its dot products, in the order in which they are added."""
+    terms = left.shape[-1]
+    # Under few rows, splitting the weights is most of the work. A slab of them stays in the cache for it.
+    slab = max(BLOCK_ELEMENTS * terms // max(right.values.numel(), 1) // tile, 1) * tile
+    slabs: Iterable[tuple[torch.Tensor, Weights]] = [(left, right)]
+    if left.shape[-2] <= _FEW_ROWS and slab < terms:
+        slabs = zip(left.split(slab, -1), map(Weights, right.values.split(slab, -2)), strict=True)
+    lanes_per_tile = -(-tile // _LANES)
+    for some_left, some_right in slabs:
+        length = some_left.shape[-1]
+        widths = [
+            min(_LANES, end - lane)
+            for start in range(0, length, tile)
+            for end in [min(start + tile, length)]
+            for lane in range(start, end, _LANES)
+        ]
+        phases = [
+            list(zip(activations.split(widths, -1), weights.split(widths, -2), strict=True))
+            for activations, weights in _phases(some_left, some_right, fidelity)
+        ]
+        for first in range(0, len(widths), lanes_per_tile):
+            yield [step for phase in phases for step in phase[first : first + lanes_per_tile]]
 
 
 def _round_accumulator(bits: torch.Tensor) -> None:
@@ -51,34 +98,24 @@ def product(
     `tile` is how many of the terms share a tile; the rest of it holds zeros. With packer accumulation, the
     accumulator is emptied after `packed_every` tiles into a sum in L1, which rounds to nearest even.
     """
-    phases = _phases(left, right, compute.fidelity)
     if compute.fp32_accumulate or left.numel() == 0:
-        return torch.stack([activations @ weights for activations, weights in phases]).sum(0)
-    total = torch.zeros(*left.shape[:-1], right.whole.shape[-1])
+        sums = (activations @ weights for activations, weights in _phases(left, right, compute.fidelity))
+        return reduce(torch.Tensor.add_, sums)
+    total = torch.zeros(*left.shape[:-1], right.values.shape[-1])
     bits = total.view(torch.int32)
     add_product = total.addmm_ if total.ndim == 2 else total.baddbmm_
-    starts = range(0, left.shape[-1], tile)
-    widths = [
-        min(_LANES, end - lane)
-        for start in starts
-        for end in [min(start + tile, left.shape[-1])]
-        for lane in range(start, end, _LANES)
-    ]
-    lanes = [list(zip(a.split(widths, -1), w.split(widths, -2), strict=True)) for a, w in phases]
-    lanes_per_tile = -(-tile // _LANES)
     packed = (
         torch.zeros_like(total, dtype=torch.bfloat16)
         if packed_every and compute.packer_l1_accumulate
         else None
     )
-    for index in range(len(starts)):
+    for index, steps in enumerate(_tiles(left, right, compute.fidelity, tile)):
         if packed is not None and index and index % packed_every == 0:
             packed += total.bfloat16()
             total.zero_()
-        for phase in lanes:
-            for activations, weights in phase[index * lanes_per_tile : (index + 1) * lanes_per_tile]:
-                add_product(activations, weights)
-                _round_accumulator(bits)
+        for activations, weights in steps:
+            add_product(activations, weights)
+            _round_accumulator(bits)
     return total if packed is None else packed.add_(total.bfloat16()).float()
 
 
