@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -30,23 +31,50 @@ Source = Callable[[Request], Subject]
 _LIBRARIES: dict[str, Source] = {"torchvision": from_torchvision, "timm": from_timm, "hf": from_hugging_face}
 
 
-def capture_spec(spec: str, options: argparse.Namespace, dtype: str) -> VariationFile:
+@dataclass(frozen=True)
+class Found:
+    """A model that can be built."""
+
+    build: Source
+    argument: str  # what `build` knows it by
+    source: str
+    name: str
+    has_own_weights: bool = False
+
+
+@contextmanager
+def found_model(spec: str) -> Iterator[Found | None]:
+    """None where `spec` names neither a library's model nor a function."""
     prefix, _, name = spec.partition(":")
     file, _, function = spec.rpartition(":")
     if prefix in _LIBRARIES and name:
         short = Path(name).resolve().name if Path(name).is_dir() else name.rpartition("/")[2]
-        request = make_request(name, options, "none")
-        return capture_source(_LIBRARIES[prefix], request, options, dtype, source=spec, name=short)
-    if file.endswith(".py"):
+        yield Found(_LIBRARIES[prefix], name, spec, short)
+    elif file.endswith(".py"):
         path = Path(file)
-        with mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]):
-            with explained(spec), _seeded():
-                found = find_function(path, function)
-            build, request = partial(from_function, found), make_request(spec, options, "own")
+        with imported(path, function) as found:
             source, name = f"{path.name}:{function}", f"{path.stem}_{function}"
-            return capture_source(build, request, options, dtype, source=source, name=name)
-    if spec.endswith(".py"):
+            yield Found(partial(from_function, found), spec, source, name, has_own_weights=True)
+    elif spec.endswith(".py"):
         raise UserError(f"{spec}: name the function that gives the model, as in {spec}:build")
+    else:
+        yield None
+
+
+@contextmanager
+def imported(path: Path, function: str) -> Iterator[Callable[..., Any]]:
+    """A user's function, with its folder on the path for as long as it may be called."""
+    with mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]):
+        with explained(f"{path}:{function}"), seeded():
+            found = find_function(path, function)
+        yield found
+
+
+def capture_spec(spec: str, options: argparse.Namespace, dtype: str) -> VariationFile:
+    with found_model(spec) as found:
+        if found:
+            request = make_request(found.argument, options, "own" if found.has_own_weights else "none")
+            return capture_source(found.build, request, options, dtype, source=found.source, name=found.name)
     if Path(spec).is_file():
         from opvary.capture.archive import capture_archive
 
@@ -68,7 +96,7 @@ def capture_source(
     capture = Capture(dtype=dtype, decompose=options.decompose, float_ranges=real)
     fake = request.weights == "none"
     hint = "; if the model needs real values, try --weights random" if fake else ""
-    with explained(source, hint), _seeded(), weightless() if fake else nullcontext():
+    with explained(source, hint), seeded(), weightless() if fake else nullcontext():
         with explained(source):
             subject = build(request)
         if options.decode and subject.next_step is None:
@@ -129,7 +157,7 @@ def _loss(result: torch.Tensor, classifies: bool) -> torch.Tensor:
 
 
 @contextmanager
-def _seeded() -> Iterator[None]:
+def seeded() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

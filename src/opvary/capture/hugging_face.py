@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,35 @@ def from_hugging_face(request: Request) -> Subject:
 
     attends = hasattr(config.get_text_config(), "num_attention_heads")  # a recurrent model takes no mask
     next_step = partial(_next_step, attends=attends) if model.can_generate() else None
-    return Subject(model, arguments, ("transformers",), next_step, classifies=True)
+
+    @cache
+    def own(kind: str) -> Any:
+        return getattr(transformers, kind).from_pretrained(request.name, trust_remote_code=False)
+
+    def processed(kind: str, given: Any) -> Arguments:
+        keywords = {
+            name: it for name, it in own(kind)(given, return_tensors="pt").items() if name in parameters
+        }
+        if "decoder_input_ids" in usual:
+            keywords["decoder_input_ids"] = torch.tensor([[config.decoder_start_token_id]])
+        return (), keywords | ({"use_cache": True} if "use_cache" in parameters else {})
+
+    def name_of(index: int) -> str | None:
+        if model.get_output_embeddings() is not None:
+            return own("AutoTokenizer").decode([index]) if own.cache_info().currsize else None
+        return config.id2label.get(index) if "Classification" in model_class.__name__ else None
+
+    needed = usual.keys() - {"decoder_input_ids"}
+    return Subject(
+        model,
+        arguments,
+        ("transformers",),
+        next_step,
+        classifies=True,
+        from_image=partial(processed, "AutoImageProcessor") if needed == {"pixel_values"} else None,
+        from_text=partial(processed, "AutoTokenizer") if needed == {"input_ids"} else None,
+        name_of=name_of,
+    )
 
 
 def _config(transformers: Any, request: Request) -> Any:

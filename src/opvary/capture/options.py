@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,9 +46,8 @@ def _setting(text: str) -> tuple[str, Any]:
         return key, value
 
 
-def add_capture_options(parser: argparse.ArgumentParser) -> None:
-    """Every option of `opvary capture` but the model, `-o` and `--dtype`."""
-    add = parser.add_argument_group("capture").add_argument
+def add_model_options(add: Callable[..., Any]) -> None:
+    """Those that any command which builds a model takes."""
     add(
         "--input",
         type=_inputs,
@@ -57,15 +57,6 @@ def add_capture_options(parser: argparse.ArgumentParser) -> None:
         help="such as 1x3x480x640, or 1x64,1x8:int64 for two arguments; repeat it for several sizes",
     )
     add(
-        "--weights",
-        choices=("none", "random", "pretrained"),
-        help="none runs on fake tensors, and is the default but for FILE.py; pretrained downloads them",
-    )
-    add("--train", action="store_true", help="record a training step: forward, backward and update")
-    add("--optimizer", choices=("sgd", "adamw"), default="sgd", help="the update of --train (default: sgd)")
-    add("--decode", action="store_true", help="after the prompt, also record one step with the KV cache")
-    add("--decompose", action="store_true", help="record core ATen ops in place of the others")
-    add(
         "--set",
         type=_setting,
         action="append",
@@ -74,4 +65,19 @@ def add_capture_options(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="a field of an hf config, or else a keyword for the function that builds the model",
     )
+
+
+def add_capture_options(parser: argparse.ArgumentParser) -> None:
+    """Every option of `opvary capture` but the model, `-o` and `--dtype`."""
+    add = parser.add_argument_group("capture").add_argument
+    add_model_options(add)
+    add(
+        "--weights",
+        choices=("none", "random", "pretrained"),
+        help="none runs on fake tensors, and is the default but for FILE.py; pretrained downloads them",
+    )
+    add("--train", action="store_true", help="record a training step: forward, backward and update")
+    add("--optimizer", choices=("sgd", "adamw"), default="sgd", help="the update of --train (default: sgd)")
+    add("--decode", action="store_true", help="after the prompt, also record one step with the KV cache")
+    add("--decompose", action="store_true", help="record core ATen ops in place of the others")
     add("--name", dest="model_name", metavar="NAME", help="the model's name in the file")

@@ -9,17 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opvary.capture.calls import Layout, frozen, has_dynamic_shape, is_plain, map_tensors, tensors_of
-from opvary.capture.modules import ModuleTracker
+from opvary.capture.dispatch import CallMode, by_name
 from opvary.capture.values import Place, Seen, exact_values, has_values, is_read
 from opvary.ops import find_op, functional_form
 from opvary.variation import Values
 
-_NOT_TENSOR_WORK = ("prim", "profiler")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OBSERVED_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _OBSERVED_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _OWN_CODE = (f"{Path(torch.__file__).parent}{os.sep}", str(Path(__file__).parent))
@@ -39,41 +36,22 @@ class Record:
 
 
 @cache
-def _is_composite(op: Any) -> bool:
-    """Autograd takes these apart before a mode sees them, except in inference mode."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    known = op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name())
-    return known and has_kernel(op.name(), _COMPOSITE) and not has_kernel(op.name(), "CPU")
-
-
-@cache
 def _decompositions() -> dict[Any, Any]:
     from torch._decomp import core_aten_decompositions
 
     return dict(core_aten_decompositions().items())
 
 
-class CallRecorder(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class CallRecorder(CallMode):
     def __init__(self, *, decompose: bool, float_ranges: bool) -> None:
         super().__init__()
         self.records: dict[Any, Record] = {}
         self.unopened: dict[str, Counter[str]] = {}  # calls of higher-order ops, by module
-        self.tracker = ModuleTracker()
         self._decompose, self._float_ranges = decompose, float_ranges
         self._decomposing: list[Any] = []
         self._data_sized = WeakIdKeyDictionary()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if isinstance(op, torch._ops.HigherOrderOperator):
-            return self._higher_order(op, args, kwargs)
-        if op.namespace in _NOT_TENSOR_WORK:
-            return op(*args, **kwargs)
-        if _is_composite(op):
-            with self:
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
+    def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_of((args, kwargs))
         data_sized = [tensor in self._data_sized for tensor in tensors] if self._data_sized else []
         if self._decompose and (parts := self._parts(op, args, kwargs)) is not NotImplemented:
@@ -95,13 +73,8 @@ class CallRecorder(TorchDispatchMode):
             self._data_sized.update({t: None for t in tensors_of(result) if t.shape not in fixed})
         return result
 
-    def _higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op.name() == "cond":
-            branch = args[1] if args[0] else args[2]
-            with self:
-                return branch(*args[3])
-        self.unopened.setdefault(op.name(), Counter())[self.tracker.current] += 1
-        return op(*args, **kwargs)
+    def note_unopened(self, name: str) -> None:
+        self.unopened.setdefault(name, Counter())[self.tracker.current] += 1
 
     def _parts(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Record the op as core ATen ops, changing no argument. NotImplemented if it is to stay whole."""
@@ -131,7 +104,7 @@ class CallRecorder(TorchDispatchMode):
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any], data_sized: bool) -> Record:
         arguments = op._schema.arguments
-        named = {argument.name: value for argument, value in zip(arguments, args, strict=False)} | kwargs
+        named = by_name(op, args, kwargs)
         if op._opname in ("as_strided", "as_strided_", "as_strided_copy"):
             named = _within_own_storage(named)
         exact, readable = {}, {}

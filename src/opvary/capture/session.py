@@ -49,13 +49,7 @@ class Capture:
             raise UserError("this capture is already recording")
         self._variations = None
         with ExitStack() as cleanup:
-            # The fast path runs a whole transformer layer as one op that only torch has.
-            cleanup.callback(
-                torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-            )
-            torch.backends.mha.set_fastpath_enabled(False)
-            self._recorder.tracker.install(cleanup)
-            cleanup.enter_context(self._recorder)
+            self._recorder.install(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 

@@ -47,6 +47,10 @@ class Subject:
     # The keywords of the next step of generation, from those of the last one and its output.
     next_step: Callable[[dict[str, Any], Any], dict[str, Any]] | None = None
     classifies: bool = False
+    # The model's own preprocessing, of a PIL image and of a text.
+    from_image: Callable[[Any], Arguments] | None = None
+    from_text: Callable[[str], Arguments] | None = None
+    name_of: Callable[[int], str | None] = lambda _: None  # a class or a token
 
 
 def library(name: str, extra: str) -> Any:

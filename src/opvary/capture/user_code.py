@@ -50,15 +50,19 @@ def from_function(function: Callable[..., Any], request: Request) -> Subject:
     def arguments(sizes: Sequence[Input]) -> Arguments:
         if sizes:
             return [request.tensor(size) for size in sizes], {}
-        if isinstance(example, Mapping):
-            return (), dict(example)
         if example is not None:
-            return example if isinstance(example, tuple | list) else (example,), {}
+            return as_arguments(example)
         if _needs_arguments(model.forward if isinstance(model, torch.nn.Module) else model):
             raise UserError(f"{request.name} needs inputs: give --input, or return (model, inputs)")
         return (), {}
 
     return Subject(model, arguments)
+
+
+def as_arguments(example: Any) -> Arguments:
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    return example if isinstance(example, tuple | list) else (example,), {}
 
 
 def _needs_arguments(function: Callable[..., Any]) -> bool:

@@ -38,7 +38,20 @@ def from_torchvision(request: Request) -> Subject:
         return [images, [_target(image) for image in images] if request.train else None], {}
 
     classifies = family not in ("detection", "optical_flow")
-    return Subject(builder(**keywords | request.settings), arguments, ("torchvision",), classifies=classifies)
+    published = models.get_model_weights(request.name).DEFAULT
+
+    def from_image(image: Any) -> Arguments:
+        tensor = published.transforms()(image)
+        return [[tensor] if family == "detection" else tensor[None]], {}
+
+    return Subject(
+        builder(**keywords | request.settings),
+        arguments,
+        ("torchvision",),
+        classifies=classifies,
+        from_image=None if family in ("video", "optical_flow") else from_image,
+        name_of=dict(enumerate(published.meta.get("categories", ()) if keywords["weights"] else ())).get,
+    )
 
 
 def _target(image: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -62,4 +75,12 @@ def from_timm(request: Request) -> Subject:
         tensors = [request.tensor(size) for size in sizes or [usual]]
         return [tensor[None] if tensor.dim() == 3 else tensor for tensor in tensors], {}
 
-    return Subject(model, arguments, ("timm",), classifies=True)
+    def from_image(image: Any) -> Arguments:
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        return [transform(image)[None]], {}
+
+    def name_of(index: int) -> str | None:
+        subset = timm.data.infer_imagenet_subset(model) if request.weights == "pretrained" else None
+        return subset and timm.data.ImageNetInfo(subset).index_to_description(index).partition(",")[0]
+
+    return Subject(model, arguments, ("timm",), classifies=True, from_image=from_image, name_of=name_of)
