@@ -1,8 +1,10 @@
 """opvary's own format: one JSON file per model, with one variation on each line."""
 
 import json
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from opvary.errors import UserError
 from opvary.files import bundled, files_in, parse_json, read_text, write_text
 from opvary.ops import canonical
 from opvary.variation import Invalid, Variation, merge
+from opvary.variation.stored import file_digest, with_stored
 
 FORMAT = 1
 
@@ -20,13 +23,17 @@ class VariationFile:
     variations: list[Variation]
     about: dict[str, Any] = field(default_factory=dict)  # the header's other fields, such as `source`
 
-    def text(self) -> str:
+    def text(self, folder: Path | None = None) -> str:
+        """Files of tensors are named from `folder`, so that both can move together."""
+        entries = [variation.to_json() for variation in self.variations]
+        if folder:
+            entries = with_stored(entries, lambda it: it | {"file": os.path.relpath(it["file"], folder)})
         header = json.dumps({"format": FORMAT, "model": self.model, **self.about})[:-1]
-        lines = ",\n".join(json.dumps(variation.to_json(), allow_nan=False) for variation in self.variations)
+        lines = ",\n".join(json.dumps(entry, allow_nan=False) for entry in entries)
         return f'{header}, "variations": [\n{lines}\n]}}\n'
 
     def save(self, path: Path) -> None:
-        write_text(path, self.text())
+        write_text(path, self.text(path.parent.resolve()))
 
 
 def read_variation_file(path: Path) -> VariationFile:
@@ -51,15 +58,24 @@ def parse_variation_file(text: str, path: Path) -> VariationFile:
     if not isinstance(model, str):
         raise UserError(f"{path}: the model's name must be text, not {model!r:.40}")
     model = model.encode(errors="replace").decode()
-    variations = []
+    variations, has_files = [], '"stored"' in text
     for number, entry in enumerate(entries, 1):
         try:
-            variation = Variation.from_json(entry)
+            variation = Variation.from_json(with_stored(entry, partial(_found, path)) if has_files else entry)
             variations.append(canonical(replace(variation, models={model: variation.calls})))
         except Invalid as error:
             op = f" ({entry['op']!s:.100})" if isinstance(entry, dict) and "op" in entry else ""
             raise UserError(f"{path}: entry {number}{op}: {error}") from None
     return VariationFile(model, variations, raw)
+
+
+def _found(beside: Path, stored: dict[str, Any]) -> dict[str, Any]:
+    """With the file's whole path, so that a result is enough to find it, and with its digest."""
+    try:
+        file = (beside.parent / stored["file"]).resolve()
+        return stored | {"file": str(file), "sha256": stored.get("sha256") or file_digest(file)}
+    except (OSError, ValueError) as error:
+        raise Invalid(f"{stored['file']!r:.200} cannot be read: {error.args[-1]}") from None
 
 
 def find_variation_files(sources: Sequence[str]) -> list[Path]:

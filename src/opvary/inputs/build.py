@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -69,6 +69,12 @@ def build_meta(variation: Variation) -> Call:
         return torch.empty_strided(spec.shape, spec.stride, dtype=torch_dtype(spec.dtype), device="meta")
 
     return _call(variation, tensor, "meta")
+
+
+def build_on(variation: Variation, tensors: Iterable[torch.Tensor]) -> Call:
+    """The call on these tensors, which are in the order of its arguments."""
+    given = iter(tensors)
+    return _call(variation, lambda *_: next(given), "cpu")
 
 
 def torch_value(parameter: Parameter, value: Any, device: str = "cpu") -> Any:

@@ -11,6 +11,7 @@ from statistics import NormalDist
 import numpy as np
 import torch
 
+from opvary.inputs.stored import stored_values
 from opvary.variation import Invalid, Values, to_number
 
 GENERATOR_VERSION = 1
@@ -20,6 +21,8 @@ _INDEX_CHUNK = 2**16  # NumPy widens indices to 64 bits; in chunks, that copy st
 
 def generate(values: Values, shape: tuple[int, ...], dtype: torch.dtype, key: str) -> torch.Tensor:
     """A contiguous tensor that depends only on these arguments."""
+    if values.source:
+        return stored_values(values.source, shape).to(dtype)
     count = int(np.prod(shape, dtype=np.int64))
     stream = _stream(key)
     params = [to_number(param) for param in values.params]

@@ -23,6 +23,7 @@ from opvary.variation import tensors_in
 RUN_FORMAT = 1
 RESULTS_FILE = "results.jsonl"
 INFO_FILE = "run.json"
+SAVED_FOLDER = "saved"  # the tensors of its failing cases, where those come from files
 _MAX_RESULTS_BYTES = 4 * 2**30
 
 

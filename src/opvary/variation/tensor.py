@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
+from opvary.variation.stored import Stored
+
 DTYPE_BYTES = {
     "bool": 1,
     "uint8": 1,
@@ -84,6 +86,7 @@ class Values:
 
     kind: str
     params: tuple[Number, ...] = ()
+    source: Stored | None = None  # of the kind `stored`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "params", tuple(_element(param) for param in self.params))
@@ -93,7 +96,12 @@ class Values:
         if not isinstance(raw, dict) or len(raw) != 1:
             raise Invalid('values must have one key, as in {"fill": 0}')
         ((kind, given),) = raw.items()
-        check_choice("kind of values", kind, ("fill", *_PAIR_KINDS, *_LIST_KINDS, "sweep"))
+        check_choice("kind of values", kind, ("fill", *_PAIR_KINDS, *_LIST_KINDS, "sweep", "stored"))
+        if kind == "stored":
+            is_text = isinstance(given, dict) and all(isinstance(it, str) for it in given.values())
+            if not is_text or given.keys() - {"sha256"} != {"file", "name"}:
+                raise Invalid('stored takes {"file": "x.safetensors", "name": "x"}, and optionally "sha256"')
+            return cls(kind, source=Stored(**given))
         if kind == "fill":
             return cls(kind, (given,))
         if kind == "sweep":
@@ -111,7 +119,9 @@ class Values:
                 raise Invalid(f"{kind} has its low end, {given[0]}, above its high end, {given[1]}")
         return values
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
+        if self.source:
+            return {"stored": self.source.to_json(hashed_only=hashed_only)}
         if self.kind == "sweep":
             return {"sweep": "bfloat16"}
         return {self.kind: self.params[0] if self.kind == "fill" else list(self.params)}
@@ -181,7 +191,7 @@ class TensorSpec:
         if self.stride is not None:
             raw["stride"] = list(self.stride)
         if self.values is not None:
-            raw["values"] = self.values.to_json()
+            raw["values"] = self.values.to_json(hashed_only=hashed_only)
         for key in ("layout", "memory", "padding"):
             if getattr(self, key) is not None:
                 raw[key] = getattr(self, key)
