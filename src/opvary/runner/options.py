@@ -184,7 +184,7 @@ def _number(kind: Callable[[str], Any], accepts: Callable[[Any], bool], wanted: 
 count = _number(int, lambda value: value > 0, "a whole number above 0")
 seconds = _number(float, lambda value: 0 < value < math.inf, "a number of seconds above 0")
 _size = _number(lambda text: int(float(text)), lambda value: value > 0, "a number above 0, such as 1e8")
-_correlation = _number(float, lambda value: -1 <= value <= 1, "a number from -1 to 1")
+correlation = _number(float, lambda value: -1 <= value <= 1, "a number from -1 to 1")
 _device_param = _number(
     str,
     lambda text: text.partition("=")[0].isidentifier() and int(text.partition("=")[2], 0) >= 0,
@@ -221,7 +221,7 @@ def add_run_options(add: Callable[..., Any]) -> None:
     switch("--fp32-accumulate", "accumulate in float32")
     switch("--packer-accumulate", "let the packer add up a product's partial sums, in L1")
     switch("--no-approximate", "turn off approximate math")
-    add("--min-pcc", type=_correlation, metavar="X", help="also call a result wrong when its PCC is below X")
+    add("--min-pcc", type=correlation, metavar="X", help="also call a result wrong when its PCC is below X")
     switch("--quick", "run only the first probe of each variation")
     switch("--strict", "also fail on imprecise and on every outcome that skips")
     switch("--in-process", "no worker process, for --pdb and gdb")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.inputs import build, build_meta, on_device_dtypes
+from opvary.inputs.build import build_on
 from opvary.inputs.probes import Probe
 from opvary.ops import Call, find_op, schema_of
 from opvary.result import Outcome, Reason, because
@@ -32,6 +34,14 @@ def torch_refusal(error: Exception) -> Unrunnable:
 
 
 @dataclass(frozen=True)
+class Given:
+    """A call's own tensors, in the order of its arguments. One that is not judged is at best `accepted`."""
+
+    tensors: Sequence[torch.Tensor]
+    is_judged: bool = True
+
+
+@dataclass(frozen=True)
 class Prepared:
     variation: Variation
     call: Call  # with values, except on `dry`
@@ -40,6 +50,13 @@ class Prepared:
     defaults: Compute
     key: str | None = None  # from which further probes are drawn; None where there can be none
     probe: Probe | None = None  # None for the first
+    given: Given | None = None
+
+    @property
+    def is_real(self) -> bool:
+        """Whether its tensors are a model's own."""
+        specs = tensors_in(self.variation.args)
+        return self.given is not None or any(it.values and it.values.source for it in specs)
 
     def under(self, settings: Settings) -> Prepared:
         job = replace(self.job, compute=self.defaults.under(settings) if settings else None)
@@ -51,16 +68,18 @@ class Prepared:
         return [None if place in skipped else it for place, it in enumerate(self.job.operands.declared)]
 
 
-def prepare(variation: Variation, options: RunOptions, key: str | None = None) -> Prepared:
+def prepare(
+    variation: Variation, options: RunOptions, key: str | None = None, given: Given | None = None
+) -> Prepared:
     """Raises `Unrunnable`. Nothing is allocated for a case that is over the size limit.
 
-    `key` is the id from which inputs are drawn, by default the variation's own.
+    `key` is the id from which inputs are drawn, by default the variation's own. With `given`, none is.
     """
     if find_op(variation.op) is None:
         raise Unrunnable("not_run", because("undefined_op", op=variation.op))
     key = key or variation.id
     resolved = on_device_dtypes(variation, options.dtype)
-    call, operands, is_shaped = _operands(resolved, options, key)
+    call, operands, is_shaped = _operands(resolved, options, key, given)
     before = None
     if variation.before is not None:
         earlier = on_device_dtypes(replace(variation, args=variation.args | variation.before), options.dtype)
@@ -72,12 +91,14 @@ def prepare(variation: Variation, options: RunOptions, key: str | None = None) -
     )
     defaults = call.record.default_compute(resolved.args)
     # Where the outputs' shapes depend on the values, other values would be another case.
-    drawn = f"{options.seed}/{key}" if is_shaped and options.target != "dry" else None
-    prepared = Prepared(variation, call, job, Settings(), defaults, drawn)
+    drawn = f"{options.seed}/{key}" if is_shaped and options.target != "dry" and not given else None
+    prepared = Prepared(variation, call, job, Settings(), defaults, drawn, given=given)
     return prepared.under(variation.settings.over(options.settings))
 
 
-def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call, Operands, bool]:
+def _operands(
+    variation: Variation, options: RunOptions, key: str, given: Given | None = None
+) -> tuple[Call, Operands, bool]:
     """The last tells whether the outputs' shapes follow from the inputs' alone."""
     is_dry = options.target == "dry"
     limit = options.max_elements or element_limit(with_values=not is_dry)
@@ -96,7 +117,10 @@ def _operands(variation: Variation, options: RunOptions, key: str) -> tuple[Call
     is_shaped = declared is not None
     try:
         if not is_dry or declared is None:
-            real = build(variation, options.seed, key=key, observed=options.observed)
+            if given is None:
+                real = build(variation, options.seed, key=key, observed=options.observed)
+            else:
+                real = build_on(variation, given.tensors)
             declared = real.outputs() if declared is None else declared
             call = real.with_tensors(lambda tensor: tensor.to("meta")) if is_dry else real
     except Exception as error:

@@ -24,7 +24,7 @@ from opvary.runner.limits import cores, default_timeout
 from opvary.runner.mending import mended
 from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
-from opvary.runner.preparation import Prepared, Unrunnable, prepare
+from opvary.runner.preparation import Given, Prepared, Unrunnable, prepare
 from opvary.runner.probing import combined, forms, is_fair
 from opvary.runner.supervisor import Supervisor
 from opvary.runner.trial import Examination, Trial
@@ -92,6 +92,7 @@ class Runner:
         upcoming: Variation | None = None,
         probe: str | None = None,
         timeout: float | None = None,
+        given: Given | None = None,
     ) -> Trial:
         """One try. With `key`, inputs are those of the variation of that id, as far as the shapes agree.
 
@@ -110,7 +111,7 @@ class Runner:
             started = time.perf_counter()
             prepared, self._ahead = self._ahead, None
             if prepared is None or prepared.variation is not variation or key:
-                prepared = prepare(variation, self.options, key)
+                prepared = prepare(variation, self.options, key, given)
             timing = {"inputs": time.perf_counter() - started}
             prepared = replace(prepared, job=replace(prepared.job, record_script=record_script))
             trial = self._examine(prepared, kernel, upcoming, probe, timeout)

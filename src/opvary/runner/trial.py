@@ -67,7 +67,7 @@ class Examination:
         self.timing: dict[str, float] = {}
         self.reference: Reference | None = None
         self._digests: dict[str, str] = {}
-        if options.target == "dry":
+        if options.target == "dry" or (prepared.given and not prepared.given.is_judged):
             return
         started, job = time.perf_counter(), prepared.job
         try:
@@ -75,6 +75,7 @@ class Examination:
             self.reference = reference_of(prepared.call, job.operands.declared, block_floats=job.block_floats)
         except Exception as error:
             raise torch_refusal(error) from None
+        self.reference = replace(self.reference, is_real=prepared.is_real)
         if prepared.probe and prepared.probe.is_exact:  # unless a factor or an activation rounds after all
             self.reference = replace(self.reference, is_exact=self.reference.fits_its_dtypes(exactly=True))
         self.timing["reference"] = time.perf_counter() - started

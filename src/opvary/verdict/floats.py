@@ -14,9 +14,9 @@ from opvary.verdict.budgets import Budget
 from opvary.verdict.figures import SMALLEST_NORMAL, Figures, element, measure, tile_sizes, tile_sums
 from opvary.verdict.reference import Reference
 
-_PREDICTED_GAIN_MARGIN = 0.01
-_TILE_MARGIN = 2  # tiles differ honestly: those on a padded border sum fewer terms
-_LINE_MARGIN, _MIN_LINE = 3, 16  # rows and channels differ more: each has its own weights or statistics
+PREDICTED_GAIN_MARGIN = 0.01
+TILE_MARGIN = 2  # tiles differ honestly: those on a padded border sum fewer terms
+LINE_MARGIN, MIN_LINE = 3, 16  # rows and channels differ more: each has its own weights or statistics
 _OFFSET_STEPS = {"product": 1, "attention": 2}  # the products in such an op; none has cause for an offset
 _MIN_FOR_A_SLOPE, _MIN_FOR_A_CEILING = 24, 3
 _CHUNK = 2**16
@@ -66,7 +66,7 @@ class Comparison:
             return [because("unpredictable_zeros")], None
         spread = max(predicted.spread / predicted.rms, budget.rel_l2)
         sampling = 3 * predicted.spread / predicted.rms * math.sqrt(1 / predicted.count + 1 / figures.count)
-        if abs(figures.gain - predicted.gain) > _PREDICTED_GAIN_MARGIN + sampling:
+        if abs(figures.gain - predicted.gain) > PREDICTED_GAIN_MARGIN + sampling:
             return [because("predicted_gain", gain=predicted.gain)], predicted.gain
         breaches = []
         if figures.spread > 1.5 * spread * figures.rms * (1 + 3 / math.sqrt(figures.count)):
@@ -96,7 +96,7 @@ class Comparison:
             return []
         got, expected = self.got, self.expected
         residual = torch.sub(got.double(), expected, alpha=gain)
-        breaches = self._lost_bias(residual) + self._ceiling(gain)
+        breaches = self.lost_bias(residual) + self._ceiling(gain)
         chance = 5 * self.figures.spread / math.sqrt(self.figures.count)
         rounding = min(spread / 2, 2**-8) * scale
         steps = _OFFSET_STEPS.get(self.reference.kind)
@@ -110,7 +110,7 @@ class Comparison:
             views.append((views[0][0].flatten(2), views[0][1].flatten(2)))
         for errors, energies in views:
             sizes = tile_sizes(errors.shape)
-            allowed = (tile_sums(energies) / sizes).sqrt().clamp_min(scale) * spread * _TILE_MARGIN
+            allowed = (tile_sums(energies) / sizes).sqrt().clamp_min(scale) * spread * TILE_MARGIN
             excess = (tile_sums(errors) / sizes).sqrt() / (allowed * (1 + 3 / sizes.sqrt()) + SMALLEST_NORMAL)
             if excess.max() > 1:
                 breaches.append(because("tile", excess=float(excess.max())))
@@ -145,7 +145,7 @@ class Comparison:
             return []
         return [because("flat", slope=1 - loss)]
 
-    def _lost_bias(self, residual: torch.Tensor) -> list[Reason]:
+    def lost_bias(self, residual: torch.Tensor) -> list[Reason]:
         """After a long sum a bias is smaller than the rounding noise, so it is looked for by itself."""
         args, product = self.reference.call.args, self.reference.record.product
         if product is None or (bias := args.get(product.bias or "")) is None:
@@ -166,10 +166,10 @@ def _outlying_line(errors: torch.Tensor, energies: torch.Tensor, spread: float, 
     """One wrong channel or row is a 32nd of each tile that it crosses. Both tensors hold squares."""
     for dim, size in enumerate(errors.shape):
         count = errors.numel() // size
-        if size == 1 or count < _MIN_LINE:
+        if size == 1 or count < MIN_LINE:
             continue
         others = [other for other in range(errors.ndim) if other != dim]
-        allowed = energies.mean(others).sqrt().clamp_min(scale) * spread * _LINE_MARGIN
+        allowed = energies.mean(others).sqrt().clamp_min(scale) * spread * LINE_MARGIN
         excess = errors.mean(others).sqrt() / (allowed * (1 + 3 / math.sqrt(count)) + SMALLEST_NORMAL)
         if excess.max() > 1:
             return [because("line", place=int(excess.argmax()), dim=dim, excess=float(excess.max()))]

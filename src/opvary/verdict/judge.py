@@ -20,6 +20,7 @@ from opvary.verdict.floors import cancellation_floor, plain_floor
 from opvary.verdict.indices import BadIndices, dim_of, holds_indices, pointed_at
 from opvary.verdict.randomness import random_faults
 from opvary.verdict.reference import Reference
+from opvary.verdict.uneven import against_whole_prediction
 
 # Beyond this relative L2 error, low settings are not accepted as the whole explanation.
 MODERATE_ERROR = 0.25
@@ -176,6 +177,9 @@ def _judge_floats(comparison: Comparison, position: int, budget: Budget, compute
     if prediction is None:
         return replace(verdict, unexplained=figures.rel_l2 is not None and figures.rel_l2 <= MODERATE_ERROR)
     surprises, gain = comparison.against_prediction(prediction, budget)
+    if surprises and reference.is_real and compute:
+        whole = predict(call.schema.op, call.args, compute, outputs=comparison.got.numel())
+        surprises, gain = against_whole_prediction(comparison, whole or prediction, budget)
     verdict = replace(verdict, predicted_gain=gain)
     if surprises:
         return verdict.because(*breaches, *(it for it in surprises if it not in breaches))

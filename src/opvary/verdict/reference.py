@@ -22,6 +22,7 @@ class Reference:
     dtypes: list[torch.dtype | None]  # what each output should be
     block_floats: bool  # the case is in bfloat8_b
     is_exact: bool = False  # the inputs are such that nothing rounds
+    is_real: bool = False  # the tensors are a model's own
 
     @property
     def record(self) -> Op:
