@@ -21,7 +21,7 @@ from opvary.reports.regressions.history import History, history_of
 from opvary.result import FAILING, SKIPPING, Run, load_run
 from opvary.result.series import difference_text, in_order
 
-_TONES = {
+TONES = {
     **dict.fromkeys(FAILING, "bad"),
     **dict.fromkeys(SKIPPING, "skip"),
     "pass": "good",
@@ -51,6 +51,19 @@ def earlier_runs(run: Run, paths: Sequence[Path]) -> Earlier | None:
     return Earlier(diff_runs(latest, run), history_of(chain(map(load_run, folders[:-1]), (latest, run))))
 
 
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters["thousands"] = "{:,}".format
+    return environment
+
+
 def page_html(
     run: Run, triage: Sequence[TriageGroup] = (), earlier: Earlier | None = None, notices: Sequence[str] = ()
 ) -> str:
@@ -65,15 +78,7 @@ def page_html(
         return f"#set={key}" if cases else ""
 
     outcomes = Counter[str](result.outcome for result in results)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__name__, "assets"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters["thousands"] = "{:,}".format
+    environment = templates()
     environment.globals.update(
         wording=wording,
         diff_text=diff_text,
@@ -83,14 +88,14 @@ def page_html(
         heat_cells=_heat_cells,
         named_set=named_set,
         # Called last in the template, when every set has been named.
-        data=lambda: {**case_data(results), "sets": sets, "tones": _TONES},
+        data=lambda: {**case_data(results), "sets": sets, "tones": TONES},
     )
     return environment.get_template("page.html").render(
         run=run,
         warnings=[*wording.caveats(run), *notices],
         predicted=run.info.target == "model",
         outcomes={name: outcomes[name] for name in wording.OUTCOMES if outcomes[name]},
-        tones=_TONES,
+        tones=TONES,
         total=score.total(run.results),
         columns=score.COLUMNS,
         by_op=score.by_op(run.results),

@@ -1,0 +1,74 @@
+"""`impact.html`: the answer, the plot and every layer. It needs no script."""
+
+import math
+from dataclasses import dataclass
+
+from opvary.groups import grouped
+from opvary.impact import wording
+from opvary.impact.answer import Answer, Layer
+from opvary.reports.page import TONES, templates
+from opvary.reports.wording import facts
+from opvary.result import FAILING, Run
+
+PAGE_FILE = "impact.html"
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 1200, 320, 56, 1188, 12, 284
+_LOWEST, _HIGHEST = -6, 3  # powers of ten; an error beyond them is drawn at the edge
+
+
+@dataclass(frozen=True)
+class _Plot:
+    """Errors on a logarithmic axis, over the layers of one phase."""
+
+    phase: str | None
+    layers: list[Layer]
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, phase: str | None, layers: list[Layer]) -> "_Plot":
+        errors = [it for layer in layers for it in (layer.rel_l2, layer.accumulated) if it] or [0.01]
+        low = min(max(math.floor(math.log10(min(errors))), _LOWEST), _HIGHEST - 1)
+        return cls(phase, layers, low, min(max(math.ceil(math.log10(max(errors))), low + 1), _HIGHEST))
+
+    def x(self, place: int) -> float:
+        return round(_LEFT + (place + 0.5) / len(self.layers) * (_RIGHT - _LEFT), 1)
+
+    def y(self, error: float) -> float:
+        share = (math.log10(error) - self.low) / (self.high - self.low)
+        return round(_BOTTOM - min(max(share, 0), 1) * (_BOTTOM - _TOP), 1)
+
+    def line(self, field: str) -> str:
+        errors = (getattr(layer, field) for layer in self.layers)
+        return " ".join(f"{self.x(place)},{self.y(error)}" for place, error in enumerate(errors) if error)
+
+    def marks(self) -> list[tuple[float, float, Layer]]:
+        """A failure with no figure stands at the top."""
+        return [
+            (self.x(place), self.y(layer.rel_l2 or math.inf), layer)
+            for place, layer in enumerate(self.layers)
+            if layer.rel_l2 or layer.outcome in FAILING
+        ]
+
+    def ticks(self) -> list[tuple[float, str]]:
+        return [(self.y(10.0**power), f"{10.0**power:g}") for power in range(self.low, self.high + 1)]
+
+    def names(self) -> list[tuple[float, str]]:
+        step = math.ceil(len(self.layers) / 5)
+        places = range(step // 2, len(self.layers), step)
+        return [(self.x(it), self.layers[it].name[-34:]) for it in places]
+
+
+def impact_html(answer: Answer, run: Run) -> str:
+    return (
+        templates()
+        .get_template("impact.html")
+        .render(
+            answer=answer,
+            facts=facts(run),
+            tables=wording.tables(answer),
+            plots=[_Plot.of(*it) for it in grouped(answer.layers, lambda it: it.phase).items()],
+            frame={"width": _WIDTH, "height": _HEIGHT, "left": _LEFT, "right": _RIGHT, "bottom": _BOTTOM},
+            figure=wording.figure,
+            tones=TONES,
+        )
+    )
