@@ -58,7 +58,10 @@ def sliced(x: ttnn.Tensor, dim: int, start: int | None, end: int | None, step: i
     if len(kept) == 1 or step == 1:
         return ttnn.slice(x, starts, ends)
     return ttnn.slice(
-        rows(x) if x.dtype == ttnn.bfloat8_b else x, starts, ends, resized([1] * rank, dim, step)
+        rows(x) if x.dtype in (ttnn.bfloat8_b, ttnn.bfloat4_b) else x,
+        starts,
+        ends,
+        resized([1] * rank, dim, step),
     )
 
 

@@ -18,7 +18,7 @@ _INT32 = range(-(2**31), 2**31)
 
 
 def is_float(dtype: Any) -> bool:
-    return dtype in (ttnn.bfloat16, ttnn.float32, ttnn.bfloat8_b)
+    return dtype in (ttnn.bfloat16, ttnn.float32, ttnn.bfloat8_b, ttnn.bfloat4_b)
 
 
 def number(value: float, dtype: Any) -> float:

@@ -103,7 +103,7 @@ def _stage(result: Result, source: Source) -> int:
         return IS_RIGHT
     if outcome == "accepted" or (outcome == "wrong" and result.target == "dry"):
         return COMPILED if result.compiled else ACCEPTED
-    if outcome == "wrong":
+    if outcome in ("wrong", "unjudged"):
         return EXECUTED
     untried = outcome in ("incomplete", "not_run", "error")
     return (

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opvary.capture.thinning import elements
 from opvary.inputs import build, build_meta, torch_dtype
 from opvary.ops import canonical, find_op, schema_of
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, Variation, tensors_in
@@ -38,10 +39,6 @@ def narrowed(variations: Sequence[Variation], dtype: str) -> list[Variation]:
         new if new.args == old.args or takes_dtype[_kind(old)] else replace(old, notes=(*old.notes, note))
         for old, new in pairs
     ]
-
-
-def elements(variation: Variation) -> int:
-    return sum(tensor.numel for tensor in tensors_in(variation.args))
 
 
 def _kind(variation: Variation) -> Any:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from opvary.variation import DTYPE_BYTES
+from opvary.variation.tensor import BLOCK_FLOATS
 
 DTYPES = ("bfloat16", "float32", "float16", "bfloat8_b", "keep")
-MODEL_FORMS = "torchvision:NAME, timm:NAME, hf:NAME, FILE.py:FUNCTION or a torch.export archive (.pt2)"
+MODEL_FORMS = "torchvision:NAME, timm:NAME, hf:NAME, FILE.py:FUNCTION, ttnn:FILE.py:FUNCTION or a torch.export archive (.pt2)"
 _SHAPE = re.compile(r"(\d{1,9}(?:[x×]\d{1,9}){0,15})(?::(\w+))?", re.IGNORECASE)
 
 
@@ -30,7 +31,7 @@ def _inputs(text: str) -> tuple[Input, ...]:
         shape = tuple(map(int, re.findall(r"\d+", match[1]))) if match else (0,)
         if match is None or 0 in shape:
             raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 1x3x224x224 or 1x128:int64")
-        if match[2] and (match[2] not in DTYPE_BYTES or match[2] == "bfloat8_b"):
+        if match[2] and (match[2] not in DTYPE_BYTES or match[2] in BLOCK_FLOATS):
             raise argparse.ArgumentTypeError(f"{match[2]!r} is not a torch dtype")
         inputs.append(Input(shape, match[2]))
     return tuple(inputs)

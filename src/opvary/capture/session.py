@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ import torch
 
 from opvary.capture.describe import describe, describe_unopened
 from opvary.capture.narrowing import narrowed
+from opvary.capture.native.hooks import when_imported
+from opvary.capture.native.recorder import Recorder
+from opvary.capture.native.tally import Tally
 from opvary.capture.options import DTYPES
 from opvary.capture.recorder import CallRecorder
 from opvary.capture.thinning import thinned, without_long_loops
@@ -26,6 +30,9 @@ class Capture:
 
     Floats are recorded as `dtype`; "keep" leaves them as they are. `decompose` records core ATen ops.
     Turn `float_ranges` off when the weights are not real.
+
+    ttnn's calls are recorded too. Beside them, torch's count only inside a module: the others prepare
+    inputs. `output` is a file that is written before each new ttnn call, and so outlives a crash.
     """
 
     def __init__(
@@ -35,12 +42,15 @@ class Capture:
         dtype: str | torch.dtype = "bfloat16",
         decompose: bool = False,
         float_ranges: bool = True,
+        output: str | os.PathLike[str] | None = None,
     ) -> None:
         self.model = model
         self._dtype = str(dtype).removeprefix("torch.")
         if self._dtype not in DTYPES:
             raise UserError(f"floats cannot be recorded as {dtype}; choose from {', '.join(DTYPES)}")
         self._recorder = CallRecorder(decompose=decompose, float_ranges=float_ranges)
+        self._output, self._tally = output, Tally(self._save_ttnn_calls)
+        self._ttnn = Recorder(self._tally)
         self._cleanup: ExitStack | None = None
         self._variations: list[Variation] | None = None
 
@@ -50,6 +60,8 @@ class Capture:
         self._variations = None
         with ExitStack() as cleanup:
             self._recorder.install(cleanup)
+            cleanup_later = cleanup.enter_context(ExitStack())
+            when_imported(lambda ttnn: self._ttnn.install(ttnn, cleanup_later), cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -57,6 +69,10 @@ class Capture:
         if self._cleanup is not None:
             self._cleanup.close()
             self._cleanup = None
+            for remark in self._tally.remarks() if self._ttnn.saw_ttnn else ():
+                warnings.warn(remark, stacklevel=2)
+            if self._output:
+                self.save(self._output)
 
     @property
     def variations(self) -> list[Variation]:
@@ -65,13 +81,21 @@ class Capture:
             raise UserError("a capture's variations are ready only after its `with` block")
         if self._variations is None:
             records = [record for record in self._recorder.records.values() if record.modules]
+            if len(self._tally):
+                records = [record for record in records if any(record.modules)]
             variations = narrowed([describe(record) for record in records], self._dtype)
             families = [record.site and (record.op, record.site) for record in records]
             variations = thinned(variations, families, "their sizes depend on the data")
             self._variations = without_long_loops(variations, _LONGEST_LOOP)
             self._variations += [describe_unopened(*item) for item in self._recorder.unopened.items()]
+            self._variations += self._tally.variations()
         return list(self._variations)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a variation file. The model's name defaults to the file's."""
-        VariationFile(self.model or Path(path).stem, self.variations).save(Path(path))
+        VariationFile(self.model or Path(path).stem, self.variations, self._tally.about()).save(Path(path))
+
+    def _save_ttnn_calls(self) -> None:
+        if self._output:
+            path = Path(self._output)
+            VariationFile(self.model or path.stem, self._tally.variations(), self._tally.about()).save(path)

@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from opvary.capture.narrowing import elements
 from opvary.groups import grouped
-from opvary.variation import Variation, merge
+from opvary.variation import Variation, merge, tensors_in
 
 KEPT = 3
 # A loop over classes, experts or time steps calls one op many times, with only these changed.
 _POSITIONS = ("index", "start", "end", "storage_offset")
+
+
+def elements(variation: Variation) -> int:
+    return sum(tensor.numel for tensor in tensors_in(variation.args))
 
 
 def without_long_loops(variations: Sequence[Variation], longest: int = KEPT) -> list[Variation]:

@@ -10,11 +10,11 @@ from typing import Any
 
 from opvary.errors import UserError
 from opvary.files import bundled, files_in, parse_json, read_text, write_text
-from opvary.ops import canonical
 from opvary.variation import Invalid, Variation, merge
 from opvary.variation.stored import file_digest, with_stored
 
 FORMAT = 1
+BUNDLED_SETS = ("zoo", "ttnn")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,14 @@ class VariationFile:
         lines = ",\n".join(json.dumps(entry, allow_nan=False) for entry in entries)
         return f'{header}, "variations": [\n{lines}\n]}}\n'
 
+    def summary(self) -> str:
+        variations = self.variations
+        return (
+            f"{len(variations):,} variations of {len({it.op for it in variations})} ops, "
+            f"{sum(it.calls for it in variations):,} calls, "
+            f"{sum(bool(it.incomplete) for it in variations)} incomplete"
+        )
+
     def save(self, path: Path) -> None:
         write_text(path, self.text(path.parent.resolve()))
 
@@ -42,6 +50,8 @@ def read_variation_file(path: Path) -> VariationFile:
 
 def parse_variation_file(text: str, path: Path) -> VariationFile:
     """The file's variations: checked, canonical, and credited to its model."""
+    from opvary.ops import canonical  # which loads torch, as writing a file does not
+
     raw = parse_json(text, path)
     if not isinstance(raw, dict):
         raise UserError(f'{path}: not a variation file: expected an object with a "variations" list')
@@ -83,7 +93,7 @@ def find_variation_files(sources: Sequence[str]) -> list[Path]:
     if not sources:
         local = Path("variations")
         sources = [str(local if any(local.glob("*.json")) else bundled("variations"))]
-    paths = [bundled("variations") / "zoo" if source == "zoo" else Path(source) for source in sources]
+    paths = [bundled("variations") / source if source in BUNDLED_SETS else Path(source) for source in sources]
     if missing := [path for path in paths if not path.exists()]:
         raise UserError(f"{missing[0]}: no such variation file or folder")
     return files_in(paths, "*.json", "variation files (*.json)")

@@ -7,17 +7,19 @@ from typing import Any
 
 import torch
 
-from opvary.arithmetic.rounding import to_bfloat8_b
+from opvary.arithmetic.rounding import to_block_float
 from opvary.inputs.dtypes import torch_dtype
 from opvary.inputs.generator import generate
 from opvary.inputs.hints import suitable_values
-from opvary.ops import Call, Parameter, schema_of
-from opvary.variation import FLOAT_DTYPES, Invalid, TensorSpec, Variation, to_number
+from opvary.native import filled as filled_in
+from opvary.ops import Call, Parameter, schema_for
+from opvary.variation import DTYPE_BYTES, FLOAT_DTYPES, Invalid, TensorSpec, Variation
+from opvary.variation.tensor import BLOCK_FLOATS
 
 
 def build(variation: Variation, seed: int = 0, *, key: str | None = None, observed: bool = False) -> Call:
     """The call with values that depend only on `seed` and `key`, by default the variation's id."""
-    filled = schema_of(variation.op, variation.schema).filled(variation.args)
+    filled = schema_for(variation).specs
 
     def tensor(spec: TensorSpec, name: str, place: int) -> torch.Tensor:
         values = spec.values or (spec.observed if observed else None)
@@ -40,10 +42,8 @@ def build(variation: Variation, seed: int = 0, *, key: str | None = None, observ
 
 def with_related(call: Call, specs: dict[str, Any]) -> Call:
     """With the tensors that the op's record makes from the others, unless the variation gives their values."""
-    if call.record.related is None:
-        return call
     args = dict(call.args)
-    for name, made in call.record.related(dict(call.args)).items():
+    for name, made in (call.record.related(dict(call.args)) if call.record.related else {}).items():
         if name not in specs:
             raise Invalid(f"the op's `related` function gives {name!r}, which is not one of its arguments")
         if isinstance(spec := specs[name], TensorSpec) and not _is_given(spec):
@@ -52,7 +52,10 @@ def with_related(call: Call, specs: dict[str, Any]) -> Call:
                     f"the op's `related` function gives {name!r} the shape {list(made.shape)}, not {list(spec.shape)}"
                 )
             args[name] = stored(spec, made)
-    return Call(call.schema, args)
+    twins = {
+        name: args[it.same_as] for name, it in specs.items() if isinstance(it, TensorSpec) and it.same_as
+    }
+    return Call(call.schema, args | twins)
 
 
 def _is_given(spec: TensorSpec) -> bool:
@@ -89,7 +92,7 @@ def torch_value(parameter: Parameter, value: Any, device: str = "cpu") -> Any:
         return torch_dtype(value)
     if parameter.kind in ("MemoryFormat", "Layout"):
         return getattr(torch, value)
-    return value if parameter.kind == "str" else to_number(value)
+    return value if parameter.kind == "str" else filled_in(value)
 
 
 def _call(variation: Variation, tensor: Callable[[TensorSpec, str, int], torch.Tensor], device: str) -> Call:
@@ -100,17 +103,22 @@ def _call(variation: Variation, tensor: Callable[[TensorSpec, str, int], torch.T
             return tensor(value, parameter.name, place)
         return torch_value(parameter, value, device)
 
-    schema = schema_of(variation.op, variation.schema)
-    filled = schema.filled(variation.args)
-    return Call(schema, {name: convert(schema.parameters[name], value) for name, value in filled.items()})
+    schema = schema_for(variation)
+    return Call(
+        schema, {name: convert(schema.parameters[name], value) for name, value in schema.specs.items()}
+    )
 
 
 def stored(spec: TensorSpec, values: torch.Tensor) -> torch.Tensor:
     """The values as this tensor holds them: rounded to its dtype, and with its strides."""
     dtype = torch_dtype(spec.dtype)
     logical = values.to(dtype).contiguous()
-    if spec.dtype == "bfloat8_b":
-        return to_bfloat8_b(logical)
+    if spec.dtype in BLOCK_FLOATS:
+        return to_block_float(logical, spec.dtype)
+    if spec.dtype in ("uint16", "uint32") and (logical >> 8 * DTYPE_BYTES[spec.dtype]).any():
+        raise Invalid(
+            f"{int(logical.min() if logical.min() < 0 else logical.max())} is not a value of {spec.dtype}"
+        )
     if spec.stride is None:
         return logical
     # Elements that share a place, as in an expanded tensor, all take the first one's value.

@@ -7,14 +7,15 @@ import torch
 
 from opvary.ops import record_of, schema_of
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Variation, tensors_in
+from opvary.variation.tensor import BLOCK_FLOATS, HOLDERS
 
 # Tensix has neither of these, so the reference must start from what the device is given.
 _DEVICE_FLOATS = {"float16": "bfloat16", "float64": "float32"}
 
 
 def torch_dtype(name: str) -> torch.dtype:
-    """bfloat8_b values are held in bfloat16, which represents all of them."""
-    return getattr(torch, "bfloat16" if name == "bfloat8_b" else name)
+    """The one that holds this dtype's values."""
+    return getattr(torch, HOLDERS.get(name, name))
 
 
 def on_device_dtypes(variation: Variation, override: str | None = None) -> Variation:
@@ -31,11 +32,11 @@ def on_device_dtypes(variation: Variation, override: str | None = None) -> Varia
     schema = schema_of(variation.op, variation.schema)
     args = {}
     for name, value in variation.args.items():
-        is_dtype = schema.parameters[name].kind == "ScalarType" and isinstance(value, str)
+        is_dtype = schema.parameters[name].kind in ("ScalarType", "DataType") and isinstance(value, str)
         is_kept = name in record_of(variation.op).float32_arguments
         args[name] = mapped(value) if is_dtype else value if is_kept else convert(value)
     narrowed = {tensor.dtype for tensor in tensors_in(args)} - {t.dtype for t in tensors_in(variation.args)}
-    if narrowed & {"bfloat16", "bfloat8_b"}:
+    if narrowed & {"bfloat16", *BLOCK_FLOATS}:
         args = {name: _within_bfloat16(value) for name, value in args.items()}
     if args.get("half_to_float"):  # only CUDA's float16 has it
         args["half_to_float"] = False

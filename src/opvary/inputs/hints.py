@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from opvary.native.signatures import is_operand
 from opvary.ops import record_of
-from opvary.variation import FLOAT_DTYPES, TensorSpec, Values
+from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, is_native
+
+_INTEGERS = {"bool": (0, 1), "uint8": (0, 100), "uint16": (0, 100), "uint32": (0, 100)}
 
 
 def suitable_values(op: str, name: str, place: int, tensor: TensorSpec, args: dict[str, Any]) -> Values:
@@ -12,4 +15,6 @@ def suitable_values(op: str, name: str, place: int, tensor: TensorSpec, args: di
         return values
     if tensor.dtype in FLOAT_DTYPES or tensor.dtype.startswith("complex"):
         return Values("normal", (0, 1))
-    return Values("uniform", {"bool": (0, 1), "uint8": (0, 100)}.get(tensor.dtype, (-100, 100)))
+    if is_native(op) and not is_operand(op, name):
+        return Values("fill", (0,))  # it may be an index into anything
+    return Values("uniform", _INTEGERS.get(tensor.dtype, (-100, 100)))

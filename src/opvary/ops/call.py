@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opvary.ops.native import run_reference
 from opvary.ops.record import Op
 from opvary.ops.schemas import Schema, find_op
 from opvary.ops.table import record_of
-from opvary.variation import Invalid
+from opvary.variation import Invalid, is_native
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,24 @@ class Call:
     def record(self) -> Op:
         return record_of(self.schema.op)
 
+    @property
+    def specs(self) -> dict[str, Any]:
+        """The arguments as the variation has them, with each tensor's real dtype, layout and memory."""
+        return self.schema.specs
+
+    @property
+    def written(self) -> list[str]:
+        """The arguments whose tensors the op writes."""
+        return [
+            name
+            for name, parameter in self.schema.parameters.items()
+            if (parameter.mutated or name in self.record.mutates) and self.args[name] is not None
+        ]
+
     def run(self) -> Any:
-        """Call torch. An in-place op changes `args`."""
+        """Call torch, or a ttnn call's reference. An in-place op of torch's changes `args`."""
+        if is_native(self.schema.op):
+            return run_reference(self)
         overload = find_op(self.schema.op)
         if overload is None:
             raise Invalid(
@@ -51,6 +68,8 @@ class Call:
 
     def outputs(self) -> list[torch.Tensor | None]:
         """Run, and list what comes back, then any mutated argument that does not. `args` stay as they are."""
+        if is_native(self.schema.op):
+            return flat_outputs(self.run())
         mutated = [name for name, parameter in self.schema.parameters.items() if parameter.mutated]
         copies = {name: tree_map_only(torch.Tensor, torch.clone, self.args[name]) for name in mutated}
         returned = flat_outputs(Call(self.schema, self.args | copies).run())

@@ -3,10 +3,13 @@
 from opvary.ops.record import Args, Kind
 from opvary.ops.spellings import functional_form
 from opvary.ops.table import record_of
+from opvary.variation import is_native
 
 
 def stem_of(op: str) -> str:
     """`add` for `aten.add_.Tensor`."""
+    if is_native(op):
+        return op.rpartition(".")[2]
     return functional_form(op).split(".")[1].removesuffix("_functional")
 
 

@@ -12,8 +12,6 @@ from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, tensors_in
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from opvary.ops.call import Call
-
 Kind = Literal[
     "exact",  # moves, selects or compares values
     "fill",  # the same, but it may have to round a scalar or a wider dtype
@@ -152,7 +150,13 @@ class Op:
     centres: bool = False  # subtracting a common offset is its job, so that is no excuse for error
     cancels: bool = False  # its outputs are differences of large terms, whatever its kind
     defaults: Callable[[str], Compute] = accurate_defaults  # of the ttnn call that does most of its work
-    reference: Callable[[Call], Tensor | None] | None = None  # a cheaper way to torch's answer, or None
+    # Of torch's op: from the Call, a cheaper way to its answer, or None. Of a ttnn call: the answer, from
+    # the arguments that it names.
+    reference: Callable[..., Any] | None = None
+
+    # ttnn calls
+    ignores: Collection[str] = ()  # arguments that change no value
+    mutates: Collection[str] = ()  # arguments that it writes, where their names do not say so
 
     def kind_for(self, args: Args) -> Kind:
         return "compound" if self.accumulates_if and args.get(self.accumulates_if) else self.kind

@@ -6,7 +6,7 @@ import difflib
 import importlib
 import importlib.util
 import runpy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,10 @@ from typing import Any
 import torch
 
 from opvary.errors import UserError
-from opvary.variation import DTYPE_BYTES, Invalid, TensorSpec, Variation, from_number
+from opvary.native import canonical_call
+from opvary.native.values import checked_tensor
+from opvary.ops.native import parameter_facts
+from opvary.variation import DTYPE_BYTES, Invalid, TensorSpec, Variation, from_number, is_native
 from opvary.variation.tensor import check_choice, is_number
 
 MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
@@ -53,6 +56,7 @@ class Parameter:
 class Schema:
     op: str
     parameters: dict[str, Parameter]  # in schema order
+    specs: dict[str, Any] = field(default_factory=dict, compare=False)  # of one variation: see `schema_for`
 
     def filled(self, args: dict[str, Any]) -> dict[str, Any]:
         """Every argument, in schema order, with defaults for those left out."""
@@ -88,7 +92,9 @@ def find_op(op: str) -> Any:
 
 @cache
 def schema_of(op: str, declared: str | None = None) -> Schema:
-    """The op's schema: the `declared` one of a custom op, or else torch's."""
+    """The op's schema: the `declared` one of a custom op, or else torch's or ttnn's."""
+    if is_native(op):
+        return _native_schema(op, declared, None)
     if declared is not None:
         try:
             native = torch._C.parse_schema(declared)
@@ -99,6 +105,19 @@ def schema_of(op: str, declared: str | None = None) -> Schema:
     else:
         raise Invalid(f"unknown op {op!r:.100}{_suggestion(op)}")
     return Schema(op, {argument.name: _parameter(argument) for argument in native.arguments})
+
+
+def schema_for(variation: Variation) -> Schema:
+    """With the variation's arguments, filled in, as its `specs`. A ttnn call's defaults are its overload's."""
+    if variation.is_native:
+        schema = _native_schema(variation.op, variation.schema, variation.args)
+    else:
+        schema = schema_of(variation.op, variation.schema)
+    return replace(schema, specs=schema.filled(variation.args))
+
+
+def _native_schema(op: str, declared: str | None, given: dict[str, Any] | None) -> Schema:
+    return Schema(op, {facts["name"]: Parameter(**facts) for facts in parameter_facts(op, declared, given)})
 
 
 def _suggestion(op: str) -> str:
@@ -141,6 +160,8 @@ def canonical(variation: Variation) -> Variation:
     """
     if variation.incomplete:
         return variation
+    if variation.is_native:
+        return canonical_call(variation)
     schema = schema_of(variation.op, variation.schema)
     args = _canonical_args(schema, variation.args)
     before = variation.before
@@ -194,7 +215,9 @@ def _checked_item(kind: str, value: Any) -> Any:
     if kind == "int" and type(value) is int:
         return value
     if kind == "Tensor" and isinstance(value, TensorSpec):
-        return value
+        if value.memory == "host" or value.same_as:
+            raise Invalid("only a ttnn call's tensor can be on the host, or the same as another")
+        return checked_tensor(value)
     if kind in ("Tensor", "Scalar") and is_number(value):
         return from_number(value)
     if kind == "float" and is_number(value):

@@ -10,10 +10,11 @@ from typing import Any, get_args
 
 import torch
 
+from opvary.native.signatures import is_known
 from opvary.ops.record import Indices, Kind, Op
 from opvary.ops.schemas import find_op, schema_of
 from opvary.ops.spellings import functional_form
-from opvary.variation import Values
+from opvary.variation import Values, is_native
 from opvary.variation.tensor import check_choice, check_keys
 
 # By namespace.name. What is said of namespace.name.overload is laid over that.
@@ -30,10 +31,12 @@ def op(name: str, /, kind: Kind | None = None, **facts: Any) -> None:
     indices      an output that holds places in an input: `{"output": 1, "source": "x", "dim": -1}`
     unspecified  the positions of outputs whose contents may be anything
     tied         groups of sizes that are equal: `[[("x", -1), ("cos", -1), ("sin", -1)]]`
+    reference    of a ttnn call: its outputs in torch, from the arguments that the function names
+    ignores      of a ttnn call: the other arguments that change no value. Any more give `unjudged`
 
     `opvary.ops.record.Op` has the rest. A later declaration adds to an earlier one. Raises `ValueError`.
     """
-    if name.count(".") not in (1, 2):
+    if name.count(".") not in (1, 2) and not is_native(name):
         raise ValueError(f"{name!r}: name the op with its namespace, as in mine.swap.default")
     check_keys(facts, [it.name for it in fields(Op)])
     if kind is not None:
@@ -55,7 +58,7 @@ def op(name: str, /, kind: Kind | None = None, **facts: Any) -> None:
 
 def _check_arguments(name: str, facts: dict[str, Any]) -> None:
     """A misspelt argument would be ignored in silence."""
-    if find_op(name) is None:
+    if find_op(name) is None and not is_known(name):
         return
     named = [
         *facts.get("values", ()),
@@ -92,6 +95,8 @@ def _is_view(overload: Any) -> bool:
 def _keys(name: str) -> list[str]:
     """Those that may hold facts about an overload, the most particular first."""
     keys = [name]
+    if is_native(name):
+        return keys
     for spelling in (functional_form(name), name):
         namespace, short, *_ = (*spelling.split("."), "")
         keys += [spelling, f"{namespace}.{short}"]

@@ -40,6 +40,8 @@ def finding(variation: Variation, validated: Result | None, computed: Result | N
             return Evidence(variation, "blocked", result)
     if computed and computed.outcome in RIGHT:
         return Evidence(variation, "predicted", computed)
+    if computed and is_real and computed.outcome == "unjudged":
+        return Evidence(variation, "accepted", computed)
     if validated and validated.outcome == "accepted":
         return Evidence(variation, "accepted", validated)
     return Evidence(variation, "untested", computed or validated)
@@ -64,6 +66,10 @@ def summary(model: str, findings: Sequence[Evidence]) -> dict[str, Any]:
         "blockers": _ranked(blockers, ("op", "outcome", "target")),
         "imprecise": _ranked(imprecise, ("op", "mend", "target")),
         "errors": errors,
+        "unjudged": sorted(
+            {it.variation.op for it in findings if it.result and it.result.outcome == "unjudged"}
+        ),
+        "is_ttnn": all(it.variation.is_native for it in findings),
     }
 
 
@@ -111,9 +117,13 @@ def write_summary(out: Document, answer: dict[str, Any]) -> None:
         out.heading(f"Untested after an error: {len(answer['errors']):,}", style="warn")
         out.item(f"{first['id']}: {wording.first_line(first['message'])}")
     out.gap()
-    out.line(
-        "These are results for ATen calls. They do not predict a model that is ported to ttnn by hand.", "dim"
-    )
+    if answer["unjudged"]:
+        out.line(f"Ran, but with no reference to judge by: {wording.some(answer['unjudged'], 5)}.", "warn")
+    if not answer["is_ttnn"]:
+        out.line(
+            "These are results for ATen calls. For a model that is ported by hand, check ttnn:FILE.py:FUNCTION.",
+            "dim",
+        )
 
 
 def _predicted(row: dict[str, Any]) -> str:

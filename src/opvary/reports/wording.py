@@ -83,7 +83,11 @@ def shapes_text(result: Result) -> str:
     items = [
         item for value in result.args.values() for item in (value if isinstance(value, list) else [value])
     ]
-    shapes = [str(item.get("shape")).replace(" ", "") for item in items if isinstance(item, dict)]
+    shapes = [
+        str(item.get("shape")).replace(" ", "")
+        for item in items
+        if isinstance(item, dict) and "type" not in item
+    ]
     return " ".join(shapes[:4]) + (f" and {len(shapes) - 4} more" if len(shapes) > 4 else "")
 
 

@@ -111,6 +111,15 @@ WORDING = RELEASED_WORDING | {
     #
     "wider_arguments": "the arguments are float32 but the result is bfloat16; if the device was given bfloat16, give those tensors",
     "settings_untried": "low compute settings may explain this; try the op at higher ones",
+    # ttnn calls
+    "no_reference": "it ran, but opvary has no reference for {op}; add one with opvary.op",
+    "not_understood": "it ran, but the reference does not understand {argument}",
+    "reference_raised": "it ran, but the reference cannot compute it: {text}",
+    "other_chip": "made for {other}: it needs {needs}, and {chip} has {has}",
+    "mesh": "made for a mesh of {shape} chips, and opvary runs on one",
+    "not_registered": "{op} is not one of the operations that this ttnn registers",
+    "not_rebuilt": "ttnn does not take one of its configs: {text}",
+    "not_reopened": "the device does not open with {params}: {text}",
 }
 
 MENDS = frozenset({"mend", "passes_with", "mend_predicted", "mend_of_kernel", "no_mend"})

@@ -23,6 +23,7 @@ Outcome = Literal[
     "sim_limit",
     "fallback",
     "no_kernel",
+    "unjudged",
     "incomplete",
     "not_run",
     "error",
@@ -30,7 +31,7 @@ Outcome = Literal[
 TYPICAL = "typical"  # the first probe
 RIGHT = frozenset({"pass", "imprecise"})
 FAILING = frozenset({"wrong", "rejected", "out_of_memory", "crash", "hang", "error"})
-SKIPPING = frozenset({"sim_limit", "fallback", "no_kernel", "incomplete", "not_run"})
+SKIPPING = frozenset({"sim_limit", "fallback", "no_kernel", "unjudged", "incomplete", "not_run"})
 
 
 class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):

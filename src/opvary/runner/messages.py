@@ -8,6 +8,7 @@ from typing import Any
 
 from opvary.arithmetic.compute import Compute
 from opvary.result import Outcome, Reason, because
+from opvary.variation import Origin, TensorSpec
 from opvary.verdict.effects import Effects
 
 
@@ -34,6 +35,8 @@ class Operands:
     args: dict[str, Any]  # as torch takes them
     specs: dict[str, Any]  # as the variation has them: each tensor's dtype, layout and memory
     declared: list[Any]  # the outputs, on the meta device
+    given: dict[str, Any] = field(default_factory=dict)  # `specs`, without those at their defaults
+    written: list[str] = field(default_factory=list)  # the arguments that the op writes
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Job:
     block_floats: bool = False
     compile: bool = False
     record_script: bool = False
+    dtypes: frozenset[str] = frozenset()  # all that the variation names
+    origin: Origin = field(default_factory=Origin)  # of a ttnn call, with the device params to run it under
 
 
 @dataclass
@@ -55,6 +60,7 @@ class Reply:
     failure: Outcome | None = None
     message: str = ""
     outputs: list[Any] = field(default_factory=list)
+    placements: list[TensorSpec] = field(default_factory=list)  # of a ttnn call's outputs; none on the model
     ttnn_calls: list[str] = field(default_factory=list)
     device_ops: list[str] = field(default_factory=list)
     host_trips: int = 0

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opvary.errors import UserError
+from opvary.formats.variation_file import BUNDLED_SETS
 from opvary.registry.loading import OPS_FILE
 from opvary.result import Run
 from opvary.targets import TARGETS
@@ -151,7 +152,7 @@ def parse_values(values: Mapping[str, Any], *more: Callable[..., None]) -> argpa
 
 
 def anywhere(name: str) -> str:
-    return str(Path(name).resolve()) if name != "zoo" and Path(name).exists() else name
+    return str(Path(name).resolve()) if name not in BUNDLED_SETS and Path(name).exists() else name
 
 
 def _flags(values: Mapping[str, Any]) -> list[list[str]]:
@@ -192,6 +193,12 @@ _device_param = _number(
 )
 
 
+def add_device_options(add: Callable[..., Any]) -> None:
+    add("--arch", choices=tuple(CHIPS), help="the chip for sim and dry (default blackhole)")
+    about = "an argument for opening the device; repeatable"
+    add("--device-param", action="append", metavar="KEY=VALUE", help=about, type=_device_param)
+
+
 def add_run_options(add: Callable[..., Any]) -> None:
     """`add` is argparse's `add_argument` or pytest's `addoption`. Defaults are those of `RunOptions`."""
 
@@ -206,9 +213,8 @@ def add_run_options(add: Callable[..., Any]) -> None:
         choices=("auto", *TARGETS),
         help="where kernels run; auto takes card, else sim, else model",
     )
-    add("--arch", choices=tuple(CHIPS), help="the chip for sim and dry (default blackhole)")
-    many("--device-param", "KEY=VALUE", "an argument for opening the device", type=_device_param)
-    many("--variations", "PATH", "a variation file, a folder of them, or zoo")
+    add_device_options(add)
+    many("--variations", "PATH", "a variation file, a folder of them, zoo or ttnn")
     many("--kernels", "DIR", "more kernel files, which take precedence over the bundled ones")
     many("--load", "MODULE", "a module or Python file that defines custom torch ops")
     add("--report-dir", metavar="DIR", help="where the run is written (default: a new folder under reports/)")
@@ -216,7 +222,11 @@ def add_run_options(add: Callable[..., Any]) -> None:
     switch("--observed", "draw inputs from the ranges that the capture observed")
     add("--case-timeout", type=seconds, metavar="S", help="when a case counts as hung (default: by its work)")
     add("--max-elements", type=_size, metavar="N", help="larger cases are not run (default: by the memory)")
-    add("--dtype", choices=("bfloat16", "float32", "bfloat8_b"), help="override the floating dtype")
+    add(
+        "--dtype",
+        choices=("bfloat16", "float32", "bfloat8_b", "bfloat4_b"),
+        help="override the floating dtype",
+    )
     add("--fidelity", choices=FIDELITIES, type=_fidelity, help="override the math fidelity")
     switch("--fp32-accumulate", "accumulate in float32")
     switch("--packer-accumulate", "let the packer add up a product's partial sums, in L1")

@@ -12,12 +12,14 @@ from opvary.arithmetic.compute import Compute
 from opvary.inputs import build, build_meta, on_device_dtypes
 from opvary.inputs.build import build_on
 from opvary.inputs.probes import Probe
-from opvary.ops import Call, find_op, schema_of
+from opvary.ops import Call, Unjudged, find_op
 from opvary.result import Outcome, Reason, because
 from opvary.runner.limits import element_limit
 from opvary.runner.messages import Job, Operands
+from opvary.runner.native import origin_for
 from opvary.runner.options import RunOptions
-from opvary.variation import FLOAT_DTYPES, Invalid, Settings, Variation, tensors_in
+from opvary.variation import Invalid, Settings, Variation, tensors_in
+from opvary.variation.tensor import BLOCK_FLOATS
 
 
 class Unrunnable(Exception):
@@ -31,6 +33,13 @@ def torch_refusal(error: Exception) -> Unrunnable:
         return Unrunnable("not_run", because("host_memory"))
     kind = "said" if isinstance(error, Invalid) else "torch_refuses"
     return Unrunnable("error", because(kind, text=str(error).strip().partition("\n")[0]))
+
+
+def why_unjudged(error: Exception) -> Reason:
+    """From what a ttnn call's reference raised. The call is still made: ttnn may well refuse it too."""
+    if isinstance(error, Unjudged):
+        return error.reason
+    return because("reference_raised", text=f"{type(error).__name__}: {error}".partition("\n")[0][:300])
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,7 @@ class Prepared:
     defaults: Compute
     key: str | None = None  # from which further probes are drawn; None where there can be none
     probe: Probe | None = None  # None for the first
+    unjudged: Reason | None = None  # why this ttnn call has no reference
     given: Given | None = None
 
     @property
@@ -75,39 +85,53 @@ def prepare(
 
     `key` is the id from which inputs are drawn, by default the variation's own. With `given`, none is.
     """
-    if find_op(variation.op) is None:
+    if mesh := variation.device.mesh:
+        raise Unrunnable("not_run", because("mesh", shape="x".join(map(str, mesh))))
+    if not variation.is_native and find_op(variation.op) is None:
         raise Unrunnable("not_run", because("undefined_op", op=variation.op))
     key = key or variation.id
     resolved = on_device_dtypes(variation, options.dtype)
-    call, operands, is_shaped = _operands(resolved, options, key, given)
+    call, operands, is_shaped, unjudged = _operands(resolved, options, key, given)
     before = None
     if variation.before is not None:
         earlier = on_device_dtypes(replace(variation, args=variation.args | variation.before), options.dtype)
-        _, before, _ = _operands(earlier, options, f"{key}/before")
-    floats = [spec.dtype for spec in tensors_in(resolved.args) if spec.dtype in FLOAT_DTYPES]
-    block_floats = "bfloat8_b" in (*floats, *(it for it in resolved.args.values() if isinstance(it, str)))
+        _, before, *_ = _operands(earlier, options, f"{key}/before")
+    dtypes = {it.dtype for it in tensors_in(resolved.args)} | {
+        it for it in resolved.args.values() if isinstance(it, str)
+    }
     job = Job(
-        variation.op, variation.schema, operands, before, block_floats=block_floats, compile=options.compile
+        variation.op,
+        variation.schema,
+        operands,
+        before,
+        block_floats=not dtypes.isdisjoint(BLOCK_FLOATS),
+        compile=options.compile,
+        dtypes=frozenset(dtypes),
+        origin=origin_for(variation, options),
     )
     defaults = call.record.default_compute(resolved.args)
-    # Where the outputs' shapes depend on the values, other values would be another case.
-    drawn = f"{options.seed}/{key}" if is_shaped and options.target != "dry" and not given else None
-    prepared = Prepared(variation, call, job, Settings(), defaults, drawn, given=given)
+    # Where the outputs' shapes depend on the values, other values would be another case. No ttnn call's do.
+    has_probes = not unjudged if variation.is_native else is_shaped
+    drawn = f"{options.seed}/{key}" if has_probes and options.target != "dry" and not given else None
+    prepared = Prepared(variation, call, job, Settings(), defaults, drawn, unjudged=unjudged, given=given)
     return prepared.under(variation.settings.over(options.settings))
 
 
 def _operands(
     variation: Variation, options: RunOptions, key: str, given: Given | None = None
-) -> tuple[Call, Operands, bool]:
-    """The last tells whether the outputs' shapes follow from the inputs' alone."""
+) -> tuple[Call, Operands, bool, Reason | None]:
+    """Then whether the outputs' shapes follow from the inputs' alone, and why there is no reference."""
     is_dry = options.target == "dry"
     limit = options.max_elements or element_limit(with_values=not is_dry)
     size = sum(max(spec.numel, spec.storage_size) for spec in tensors_in(variation.args))
     _check_size(size, limit)
     declared: list[torch.Tensor | None] | None
+    unjudged = None
     try:
         call = build_meta(variation)
         shaped = call.outputs()
+    except Unjudged as error:
+        declared, unjudged = [], error.reason
     except Exception:  # the outputs depend on the values, or the call is wrong: real torch decides
         _check_size(size, min(limit, element_limit(with_values=True)))
         declared = None
@@ -121,17 +145,27 @@ def _operands(
                 real = build(variation, options.seed, key=key, observed=options.observed)
             else:
                 real = build_on(variation, given.tensors)
-            declared = real.outputs() if declared is None else declared
+            if declared is None:
+                declared, unjudged = _real_outputs(real, variation)
             call = real.with_tensors(lambda tensor: tensor.to("meta")) if is_dry else real
     except Exception as error:
         raise torch_refusal(error) from None
     if not is_dry and any(
-        it.dtype == torch.int64 and not torch.equal(it, it.int().long()) for it in call.tensors()
+        spec.dtype == "int64" and not torch.equal(it, it.int().long())
+        for it, spec in zip(call.tensors(), tensors_in(call.specs), strict=True)
     ):
         raise Unrunnable("not_run", because("too_wide"))
     outputs = [None if output is None else output.to("meta") for output in declared]
-    specs = schema_of(variation.op, variation.schema).filled(variation.args)
-    return call, Operands(call.args, specs, outputs), is_shaped
+    return call, Operands(call.args, call.specs, outputs, variation.args, call.written), is_shaped, unjudged
+
+
+def _real_outputs(call: Call, variation: Variation) -> tuple[list[torch.Tensor | None], Reason | None]:
+    try:
+        return call.outputs(), None
+    except Exception as error:
+        if not variation.is_native:
+            raise
+        return [], why_unjudged(error)
 
 
 def _check_size(elements: int, limit: int) -> None:

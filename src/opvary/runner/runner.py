@@ -23,13 +23,14 @@ from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import
 from opvary.runner.limits import cores, default_timeout
 from opvary.runner.mending import mended
 from opvary.runner.messages import KernelInfo
+from opvary.runner.native import kernel_info
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Given, Prepared, Unrunnable, prepare
 from opvary.runner.probing import combined, forms, is_fair
 from opvary.runner.supervisor import Supervisor
 from opvary.runner.trial import Examination, Trial
 from opvary.targets.choice import choose
-from opvary.variation import Variation
+from opvary.variation import Variation, is_native
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -63,7 +64,7 @@ class Runner:
 
     def kernel_for(self, op: str) -> KernelInfo | None:
         kernels = self.device.kernels
-        return kernels.get(op) or kernels.get(functional_form(op))
+        return kernel_info(op) if is_native(op) else kernels.get(op) or kernels.get(functional_form(op))
 
     def kernel_at_hand(self, op: str) -> KernelInfo | None:
         """As `kernel_for`, but None too when the device is lost."""
@@ -102,7 +103,7 @@ class Runner:
         def ended(outcome: Outcome, reason: Reason) -> Trial:
             return Trial(Result.of(variation, self.options.target, outcome, reasons=[reason]))
 
-        if variation.incomplete:
+        if variation.incomplete and not variation.device.mesh:
             return ended("incomplete", because("said", text=variation.incomplete))
         try:
             kernel = self.kernel_for(variation.op)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opvary.ops.cost import cost
-from opvary.variation import TensorSpec, Variation
+from opvary.variation import Config, TensorSpec, Variation
 
 _TRAITS_PER_DOUBLING = 3  # how many new traits make up for twice the cost
 _SIZE_ARGUMENTS = ("size", "shape", "output_size", "input_sizes", "normalized_shape", "bias_sizes")
@@ -51,6 +51,7 @@ def _traits(args: dict[str, Any]) -> Iterator[Any]:
                     (name, "strided", bool(item.stride)),
                 )
                 yield name, tuple("one" if size == 1 else size % 32 == 0 for size in item.shape[-2:])
+                yield name, item.layout, _kind_of(item.memory)
                 if name == "weight":
                     yield name, item.shape[2:]
         items = value if isinstance(value, list) else [value]
@@ -60,9 +61,19 @@ def _traits(args: dict[str, Any]) -> Iterator[Any]:
             yield (
                 name,
                 tuple(
-                    max(-8, min(item, 8)) if isinstance(item, int | float) else str(item) for item in items
+                    max(-8, min(item, 8)) if isinstance(item, int | float) else _kind_of(item)
+                    for item in items
                 ),
             )
+
+
+def _kind_of(value: Any) -> str:
+    """Configs that differ only in their sizes are alike."""
+    if not isinstance(value, Config):
+        return str(value)
+    return " ".join(
+        [value.type, *(_kind_of(it) for it in value.values() if isinstance(it, str | bool | Config))]
+    )
 
 
 def shard(variations: Sequence[Variation], index: int, total: int) -> list[Variation]:

@@ -18,7 +18,7 @@ from opvary.arithmetic.prediction import MODELLED_CHIPS
 from opvary.result import Result, because
 from opvary.runner.messages import Job, KernelInfo, Reply
 from opvary.runner.options import RunOptions
-from opvary.runner.preparation import Prepared, torch_refusal
+from opvary.runner.preparation import Prepared, torch_refusal, why_unjudged
 from opvary.runner.wire import raw_bytes
 from opvary.verdict import Reference, Verdict, conduct, judge, reference_of
 from opvary.verdict.effects import with_effects
@@ -67,14 +67,18 @@ class Examination:
         self.timing: dict[str, float] = {}
         self.reference: Reference | None = None
         self._digests: dict[str, str] = {}
-        if options.target == "dry" or (prepared.given and not prepared.given.is_judged):
+        self.unjudged = prepared.unjudged
+        if options.target == "dry" or self.unjudged or (prepared.given and not prepared.given.is_judged):
             return
         started, job = time.perf_counter(), prepared.job
         try:
             self._digests["input_digest"] = digest(prepared.call.tensors())
             self.reference = reference_of(prepared.call, job.operands.declared, block_floats=job.block_floats)
         except Exception as error:
-            raise torch_refusal(error) from None
+            if not prepared.variation.is_native:
+                raise torch_refusal(error) from None
+            self.unjudged = why_unjudged(error)
+            return
         self.reference = replace(self.reference, is_real=prepared.is_real)
         if prepared.probe and prepared.probe.is_exact:  # unless a factor or an activation rounds after all
             self.reference = replace(self.reference, is_exact=self.reference.fits_its_dtypes(exactly=True))
@@ -89,8 +93,11 @@ class Examination:
     def conclude(self, reply: Reply, chip: str | None, rerun: Rerun) -> Trial:
         if reply.failure:
             return self._trial(reply, Verdict(reply.failure).because(*reply.reasons), is_judged=False)
+        if self.unjudged and self.options.target != "dry":
+            self._digests["output_digest"] = digest(reply.outputs)
+            return self._trial(reply, Verdict("unjudged").because(self.unjudged), is_judged=False)
         if self.reference is None:
-            if fault := form_fault(self.prepared.judged_outputs, reply.outputs):
+            if not self.unjudged and (fault := form_fault(self.prepared.judged_outputs, reply.outputs)):
                 return self._trial(reply, WRONG.because(fault), is_judged=False)
             verdict = self._with_effects(Verdict("accepted"), reply)
             verdict = conduct.with_host_work(verdict, reply.host_work, moves_values=not reply.device_ops)

@@ -1,6 +1,16 @@
 """A variation: one call of one op, as plain data. Nothing here imports torch."""
 
-from opvary.variation.call import Settings, Variation, args_from_json, args_to_json, merge, tensors_in
+from opvary.variation.call import (
+    Settings,
+    Variation,
+    args_from_json,
+    args_to_json,
+    is_native,
+    merge,
+    tensors_in,
+)
+from opvary.variation.config import Config
+from opvary.variation.origin import Origin
 from opvary.variation.tensor import (
     DTYPE_BYTES,
     FLOAT_DTYPES,
@@ -14,7 +24,9 @@ from opvary.variation.tensor import (
 __all__ = [
     "DTYPE_BYTES",
     "FLOAT_DTYPES",
+    "Config",
     "Invalid",
+    "Origin",
     "Settings",
     "TensorSpec",
     "Values",
@@ -22,6 +34,7 @@ __all__ = [
     "args_from_json",
     "args_to_json",
     "from_number",
+    "is_native",
     "merge",
     "tensors_in",
     "to_number",

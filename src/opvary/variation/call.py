@@ -10,7 +10,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from opvary.variation.tensor import Invalid, TensorSpec, check_choice, check_keys, from_number
+from opvary.variation.config import Config
+from opvary.variation.origin import Origin
+from opvary.variation.tensor import (
+    MAX_NESTING,
+    Invalid,
+    TensorSpec,
+    check_choice,
+    check_keys,
+    from_number,
+    plain_from_json,
+)
 
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
@@ -24,9 +34,14 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     "schema": str,
     "settings": dict,
     "before": dict,
+    "device": dict,
 }
-_MAX_NESTING = 4
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def is_native(op: str) -> bool:
+    """Whether the op is one of ttnn's own calls, which runs with no kernel between."""
+    return op.startswith("ttnn.")
 
 
 @dataclass(frozen=True)
@@ -86,12 +101,17 @@ class Variation:
     settings: Settings = field(default_factory=Settings)
     before: dict[str, Any] | None = None  # arguments that differ in a call made just before this one
     models: dict[str, int] = field(default_factory=dict)  # calls by model; set when files are read
+    device: Origin = field(default_factory=Origin)  # of a ttnn call; only a mesh is in the id
+
+    @property
+    def is_native(self) -> bool:
+        return is_native(self.op)
 
     @property
     def name(self) -> str:
-        """`relu` for `aten.relu.default`."""
+        """`relu` for `aten.relu.default` and for `ttnn.relu`."""
         parts = self.op.split(".")
-        return parts[1] if len(parts) > 1 else self.op
+        return parts[1] if len(parts) > 1 and not self.is_native else parts[-1]
 
     @cached_property
     def id(self) -> str:
@@ -105,6 +125,8 @@ class Variation:
             raw["settings"] = settings
         if self.before is not None:
             raw["before"] = args_to_json(self.before, hashed_only=hashed_only)
+        if device := self.device.to_json(hashed_only=hashed_only):
+            raw["device"] = device
         if hashed_only:
             return raw
         if self.calls != 1:
@@ -137,6 +159,8 @@ class Variation:
             raise Invalid("'modules' must map each module to its number of calls")
         if "settings" in fields:
             fields["settings"] = Settings.from_json(raw["settings"])
+        if "device" in fields:
+            fields["device"] = Origin.from_json(raw["device"])
         if "notes" in fields:
             fields["notes"] = tuple(map(str, raw["notes"]))
         return cls(**fields)
@@ -164,9 +188,9 @@ def args_from_json(raw: dict[str, Any]) -> dict[str, Any]:
 
 def _from_json(value: Any, depth: int) -> Any:
     if isinstance(value, dict):
-        return TensorSpec.from_json(value)
+        return plain_from_json(value) if "type" in value else TensorSpec.from_json(value)
     if isinstance(value, list):
-        if depth == _MAX_NESTING:
+        if depth == MAX_NESTING:
             raise Invalid("lists are nested too deeply")
         return [item if type(item) is int else _from_json(item, depth + 1) for item in value]
     return from_number(value) if isinstance(value, float) else value
@@ -176,6 +200,8 @@ def args_to_json(args: dict[str, Any], *, hashed_only: bool = False) -> dict[str
     def convert(value: Any) -> Any:
         if isinstance(value, TensorSpec):
             return value.to_json(hashed_only=hashed_only)
+        if isinstance(value, Config):
+            return value.to_json()
         return [convert(item) for item in value] if isinstance(value, list) else value
 
     return {name: convert(value) for name, value in args.items()}

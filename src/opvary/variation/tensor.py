@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
+from opvary.variation.config import Config
 from opvary.variation.stored import Stored
 
 DTYPE_BYTES = {
@@ -15,8 +16,11 @@ DTYPE_BYTES = {
     "uint8": 1,
     "int8": 1,
     "int16": 2,
+    "uint16": 2,
     "int32": 4,
+    "uint32": 4,
     "int64": 8,
+    "bfloat4_b": 1,
     "bfloat8_b": 1,
     "bfloat16": 2,
     "float16": 2,
@@ -26,15 +30,20 @@ DTYPE_BYTES = {
     "complex64": 8,
     "complex128": 16,
 }
-FLOAT_DTYPES = frozenset({"bfloat8_b", "bfloat16", "float16", "float32", "float64"})
+BLOCK_FLOATS = ("bfloat4_b", "bfloat8_b")
+# ttnn's dtypes that torch lacks or hardly computes in, each with one that holds all its values.
+HOLDERS = {"bfloat4_b": "bfloat16", "bfloat8_b": "bfloat16", "uint16": "int32", "uint32": "int64"}
+FLOAT_DTYPES = frozenset({*BLOCK_FLOATS, "bfloat16", "float16", "float32", "float64"})
 LAYOUTS = ("tile", "row_major")
-MEMORIES = ("dram", "l1", "height_sharded", "width_sharded", "block_sharded")
+MEMORIES = ("dram", "l1", "height_sharded", "width_sharded", "block_sharded", "host")
 MAX_RANK = 16
+MAX_NESTING = 4
 _NON_FINITE = ("nan", "inf", "-inf")
 _PAIR_KINDS = ("normal", "uniform", "distinct", "sorted")
 _LIST_KINDS = ("data", "choice")
 _TENSOR_KEYS = frozenset(
     {"shape", "dtype", "stride", "values", "observed", "assumed", "layout", "memory", "padding"}
+    | {"padded_shape", "tile", "same_as"}
 )
 
 Number = bool | int | float | str  # the string is one of _NON_FINITE
@@ -66,6 +75,20 @@ def check_keys(raw: dict[str, Any], known: Collection[str]) -> None:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise Invalid(f"unknown {name} {value!r:.60}; choose from {', '.join(choices)}")
+
+
+def plain_from_json(value: Any, depth: int = 0) -> Any:
+    """Numbers, text, lists and configs."""
+    if not isinstance(value, list | dict):
+        return from_number(value) if isinstance(value, float) else value
+    if depth > MAX_NESTING:
+        raise Invalid("a config is nested too deeply")
+    if isinstance(value, list):
+        return [plain_from_json(item, depth + 1) for item in value]
+    if not isinstance(value.get("type"), str):
+        raise Invalid('a config needs a "type", the name of its class')
+    fields = {name: plain_from_json(item, depth + 1) for name, item in value.items() if name != "type"}
+    return Config(value["type"], **fields)
 
 
 def _element(value: Any) -> Number:
@@ -138,8 +161,11 @@ class TensorSpec:
     observed: Values | None = None  # what a capture saw; not in the id, and used only on request
     assumed: bool = False  # the source gave no dtype; not in the id
     layout: str | None = None  # None leaves it to the kernel
-    memory: str | None = None  # None is interleaved DRAM
+    memory: str | Config | None = None  # None is interleaved DRAM
     padding: Number | None = None  # what the tile padding holds before the call
+    padded_shape: tuple[int, ...] | None = None  # where it is not what the layout implies
+    tile: tuple[int, ...] | None = None  # None is 32 by 32
+    same_as: str | None = None  # the argument of a ttnn call that is this very tensor
 
     def __post_init__(self) -> None:
         if self.stride is not None and _is_contiguous(self.shape, self.stride):
@@ -180,8 +206,14 @@ class TensorSpec:
                         f"data has {len(values.params)} numbers; the shape needs {math.prod(shape)}"
                     )
         for key, choices in (("layout", LAYOUTS), ("memory", MEMORIES)):
-            if key in optional:
+            if key == "memory" and isinstance(raw.get(key), dict):
+                optional[key] = plain_from_json(raw[key])
+            elif key in optional:
                 check_choice(key, raw[key], choices)
+        for key in optional.keys() & ("padded_shape", "tile"):
+            optional[key] = _sizes("size", raw[key])
+        if not isinstance(optional.get("same_as", ""), str):
+            raise Invalid("same_as must be the name of an argument")
         if "padding" in optional:
             optional["padding"] = _element(raw["padding"])
         return cls(shape, raw["dtype"], **optional)
@@ -192,9 +224,11 @@ class TensorSpec:
             raw["stride"] = list(self.stride)
         if self.values is not None:
             raw["values"] = self.values.to_json(hashed_only=hashed_only)
-        for key in ("layout", "memory", "padding"):
-            if getattr(self, key) is not None:
-                raw[key] = getattr(self, key)
+        for key in ("layout", "memory", "padding", "padded_shape", "tile", "same_as"):
+            if (value := getattr(self, key)) is not None:
+                raw[key] = list(value) if isinstance(value, tuple) else value
+        if isinstance(self.memory, Config):
+            raw["memory"] = self.memory.to_json()
         if self.observed is not None and not hashed_only:
             raw["observed"] = self.observed.to_json()
         if self.assumed and not hashed_only:
@@ -204,6 +238,8 @@ class TensorSpec:
     def __str__(self) -> str:
         extras = self.to_json(hashed_only=True)
         del extras["shape"], extras["dtype"]
+        if isinstance(self.memory, Config):
+            extras["memory"] = " ".join(str(it).lower() for it in self.memory.values())
         details = "".join(f" {key}={value!s:.60}" for key, value in extras.items())
         return f"{self.dtype}{list(self.shape)}{details}"
 
@@ -221,7 +257,7 @@ def reshaped(tensor: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
         stride = tuple(steps)
     if values is not None and values.kind == "data":
         values = Values("data", tuple(islice(cycle(values.params or (0,)), math.prod(shape))))
-    return replace(tensor, shape=shape, stride=stride, values=values, observed=None)
+    return replace(tensor, shape=shape, stride=stride, values=values, observed=None, padded_shape=None)
 
 
 def _sizes(name: str, raw: Any) -> tuple[int, ...]:

@@ -10,6 +10,8 @@ import torch
 from opvary.ops import Call, Op
 from opvary.ops.kinds import stem_of
 from opvary.ops.record import Kind
+from opvary.variation import DTYPE_BYTES, is_native, tensors_in
+from opvary.variation.tensor import HOLDERS
 
 _IN_OWN_DTYPE = ("exact", "fill", "random", "uninitialized")
 
@@ -64,6 +66,7 @@ def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_float
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         values = call.outputs() if kind in _IN_OWN_DTYPE else wide_outputs(call)
+    values = [_wrapped(call, it) for it in values]
     skipped = call.record.unspecified_for(call.args)
     dtypes = [None if output is None else output.dtype for output in declared]
     judged = [
@@ -73,10 +76,20 @@ def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_float
     return Reference(call, kind, judged, dtypes, block_floats)
 
 
+def _wrapped(call: Call, value: torch.Tensor | None) -> torch.Tensor | None:
+    """torch computes uint16 and uint32 in a wider dtype, which does not wrap around as they do."""
+    first = next((it.dtype for it in tensors_in(call.specs) if it.dtype != "bool"), None)
+    dtype = call.specs.get("dtype") or first
+    if value is None or is_native(call.schema.op) or dtype not in ("uint16", "uint32"):
+        return value
+    return value % 256 ** DTYPE_BYTES[dtype] if value.dtype == getattr(torch, HOLDERS[dtype]) else value
+
+
 def wide_outputs(call: Call) -> list[torch.Tensor | None]:
     try:
         wide = widened(call, torch.float64)
-        cheaper = call.record.reference(wide) if call.record.reference else None
+        shortcut = None if is_native(call.schema.op) else call.record.reference
+        cheaper = shortcut(wide) if shortcut else None
         return wide.outputs() if cheaper is None else [cheaper]
     except RuntimeError as error:
         if "Double" not in str(error):

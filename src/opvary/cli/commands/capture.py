@@ -3,8 +3,10 @@
   opvary capture torchvision:ssd300_vgg16 --input 1x3x480x640 -o ssd.json
   opvary capture hf:llama --input 1x128 --decode -o llama.json
   opvary capture net.py:build --train -o net.json
+  opvary capture ttnn:port.py:run -o port.json
 
 Library models run on fake tensors by default, with no weights and no download.
+A ttnn function is given the device, which is the mock unless --target says otherwise.
 """
 
 import argparse
@@ -13,7 +15,10 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from opvary.capture import add_capture_options, capture_model
+from opvary.capture.native.function import capture_function
 from opvary.capture.options import DTYPES, MODEL_FORMS
+from opvary.runner.options import RunOptions, add_device_options
+from opvary.targets import TARGETS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,19 +26,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
     parser.add_argument("--dtype", choices=DTYPES, help="what floats are recorded as (default: bfloat16)")
     add_capture_options(parser)
+    add = parser.add_argument_group("the device of a ttnn function").add_argument
+    add("--target", choices=("auto", *TARGETS), dest="capture_target", help="default: dry")
+    add_device_options(add)
 
 
 def run(args: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):  # a model may print
-        file = capture_model(args.model, args, args.dtype)
+        if args.model.startswith("ttnn:"):
+            save = args.output and (lambda file: file.save(args.output))
+            file = capture_function(args.model, args, RunOptions.from_namespace(args).device_params, save)
+        else:
+            file = capture_model(args.model, args, args.dtype)
     if args.output is None:
         sys.stdout.write(file.text())
         return 0
     file.save(args.output)
-    variations = file.variations
-    incomplete = sum(bool(v.incomplete) for v in variations)
-    print(
-        f"{args.output}: {len(variations):,} variations of {len({v.op for v in variations})} ops, "
-        f"{sum(v.calls for v in variations):,} calls, {incomplete} incomplete"
-    )
+    print(f"{args.output}: {file.summary()}")
     return 0

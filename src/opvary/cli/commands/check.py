@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from opvary.capture import add_capture_options, capture_model
+from opvary.capture.native.function import capture_function
 from opvary.errors import UserError
 from opvary.reports import check
 from opvary.reports.layout import Terminal
@@ -18,6 +19,7 @@ from opvary.result.reason import because
 from opvary.result.store import new_run_folder, point_latest_at
 from opvary.runner.options import RunOptions, add_run_options
 from opvary.variation import Variation, merge
+from opvary.variation.tensor import BLOCK_FLOATS
 
 _DEFAULT_SAMPLE = 3
 
@@ -44,8 +46,10 @@ def run(args: argparse.Namespace) -> int:
         load_definitions(source)
     if args.model.endswith(".json"):
         captured = read_variation_file(Path(args.model))
-    else:  # a capture has no bfloat8_b, which the run then makes of bfloat16
-        captured = capture_model(args.model, args, None if options.dtype == "bfloat8_b" else options.dtype)
+    elif args.model.startswith("ttnn:"):
+        captured = capture_function(args.model, args, options.device_params)
+    else:  # a capture has no block floats, which the run then makes of bfloat16
+        captured = capture_model(args.model, args, None if options.dtype in BLOCK_FLOATS else options.dtype)
     variations = merge(replace(it, models={captured.model: it.calls}) for it in captured.variations)
     if not variations:
         raise UserError(f"{args.model}: it makes no call, so there is nothing to check")
@@ -98,5 +102,5 @@ def _without_kernel(variations: list[Variation], ops: set[str], target: str) -> 
     return {
         it.id: Result.of(it, target, "no_kernel", reasons=[because("no_kernel", op=it.op)])
         for it in variations
-        if not it.incomplete and not {it.op, functional_form(it.op)} & ops
+        if not it.incomplete and not it.is_native and not {it.op, functional_form(it.op)} & ops
     }

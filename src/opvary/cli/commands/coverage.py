@@ -72,9 +72,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _read(source: str) -> OpList | list[Variation]:
     from opvary.formats.recognise import read_ops
-    from opvary.formats.variation_file import find_variation_files
+    from opvary.formats.variation_file import BUNDLED_SETS, find_variation_files
 
-    if source == "zoo" or Path(source).is_dir():
+    if source in BUNDLED_SETS or Path(source).is_dir():
         return merge(v for file in find_variation_files([source]) for v in read_any(file).variations)
     found = read_ops(Path(source))
     for warning in [] if isinstance(found, list) else found.warnings:

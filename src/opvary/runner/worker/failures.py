@@ -5,6 +5,7 @@ import traceback
 from pathlib import Path
 
 from opvary.files import bundled
+from opvary.native.errors import reason_of
 from opvary.registry import Decline
 from opvary.result import Outcome, Reason, because
 from opvary.runner.worker.lacking import Lacking
@@ -17,17 +18,19 @@ _OUT_OF_MEMORY = re.compile(
 )
 DEVICE_TIMEOUT = "potential hang detected"  # raised under TT_METAL_OPERATION_TIMEOUT_SECONDS
 _PACKAGE = Path(__file__).resolve().parents[2]
-_MAX_REASON = 1200
 
 
-def reason_of(error: BaseException) -> str:
-    """ttnn's own words and the place of its assertion, without the native backtrace."""
-    text = re.split(r"\n\s*backtrace:", str(error))[0]
-    text = re.sub(r"@ \S*?/((?:ttnn|tt_metal)/)", r"@ \1", text).replace("\ninfo:\n", ": ")
-    return " ".join(text.split())[:_MAX_REASON] or type(error).__name__
+class Stop(Exception):
+    """Ends a case with an outcome that is already known."""
+
+    def __init__(self, outcome: Outcome, reason: Reason) -> None:
+        super().__init__(str(reason))
+        self.outcome, self.reason = outcome, reason
 
 
 def classify(error: BaseException, *, in_ttnn: bool) -> tuple[Outcome, Reason]:
+    if isinstance(error, Stop):
+        return error.outcome, error.reason
     text = reason_of(error)
     said = because("said", text=text)
     if isinstance(error, Decline):

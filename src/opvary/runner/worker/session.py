@@ -17,21 +17,25 @@ from opvary.arithmetic.threads import use_threads
 from opvary.errors import UserError
 from opvary.files import bundled
 from opvary.memory import keep_freed_memory
-from opvary.ops import find_op, functional_form, load_definitions, schema_of
+from opvary.native.encode import chip_of
+from opvary.ops import find_op, functional_form, load_definitions
 from opvary.ops.call import flat_outputs
 from opvary.registry import Kernel
 from opvary.registry.buffers import buffer_of
 from opvary.registry.loading import load_kernels
 from opvary.registry.sources import source_hash
+from opvary.result import because
 from opvary.runner.messages import Job, KernelInfo, Operands, Reply, Setup
 from opvary.runner.worker.binding import Invoker, takes_settings
-from opvary.runner.worker.failures import classify, reason_of
+from opvary.runner.worker.failures import Stop, classify, reason_of
 from opvary.runner.worker.lacking import tolerating_lacks
+from opvary.runner.worker.native import NativeCall
 from opvary.runner.worker.readback import read_back
 from opvary.runner.worker.script import Transcriber
 from opvary.runner.worker.tracing import Tracer
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets import model
+from opvary.variation import is_native
 
 
 class Session:
@@ -76,13 +80,30 @@ class Session:
     def open(self) -> str:
         """Open the device, and name its chip."""
         try:
-            self.device = self.ttnn.open_device(**{"device_id": 0, **self.setup.device_params})
+            self._open_with(self.setup.device_params)
         except TypeError:
             given = ", ".join(self.setup.device_params)
             raise UserError(f"--device-param: ttnn.open_device does not take all of {given}") from None
         except Exception as error:
             raise UserError(f"the {self.setup.target} device does not open: {reason_of(error)}") from None
-        return str(self.device.arch()).rpartition(".")[2].lower().removesuffix("_b0")
+        return chip_of(self.device)
+
+    def _open_with(self, params: dict[str, Any]) -> None:
+        self.device = self.ttnn.open_device(**{"device_id": 0, **params})
+        self._params = params
+
+    def _suit_device_to(self, job: Job) -> None:
+        """A ttnn call runs under the device params of the program that made it."""
+        earlier, params = self._params, self.setup.device_params | job.origin.params
+        if params == earlier:
+            return
+        self.close()
+        try:
+            self._open_with(params)
+        except Exception as error:
+            self._open_with(earlier)
+            given = ", ".join(f"{name}={value}" for name, value in job.origin.params.items())
+            raise Stop("not_run", because("not_reopened", params=given, text=reason_of(error))) from None
 
     def close(self) -> None:
         if self.device is not None:
@@ -102,10 +123,11 @@ class Session:
     def run(self, job: Job) -> Reply:
         reply = Reply()
         self.tracer.reset()
-        if job.record_script:
-            self.tracer.recorder = Transcriber(self.ttnn, self.device)
-            reply.script = self.tracer.recorder.events
         try:
+            self._suit_device_to(job)
+            if job.record_script:
+                self.tracer.recorder = Transcriber(self.ttnn, self.device)
+                reply.script = self.tracer.recorder.events
             self._run(job, reply)
         except (Exception, SystemExit) as error:
             reply.failure, reply.reason = classify(error, in_ttnn=error is self.tracer.raised)
@@ -120,34 +142,51 @@ class Session:
         return reply
 
     def _run(self, job: Job, reply: Reply) -> None:
-        kernel = self.kernels.get(job.op) or self.kernels[functional_form(job.op)]
-        transfer = Transfer(self.ttnn, self.device, self.tracer, job.block_floats)
+        kernel = (
+            None if is_native(job.op) else self.kernels.get(job.op) or self.kernels[functional_form(job.op)]
+        )
+        transfer = Transfer(self.ttnn, self.device, self.tracer, job.block_floats, job.dtypes)
         invoker = Invoker(self.kernels, transfer, job.compute)
         # Its tensors stay allocated, so the real call gets other buffers.
         earlier = job.before and self._call(job, job.before, kernel, invoker, Reply())
         self._call(job, job.operands, kernel, invoker, reply)
         del earlier
         self.tracer.recorder = None
-        if self.setup.target == "card" and kernel.function:  # microseconds there, and the one true warm time
+        if self.setup.target == "card" and (
+            kernel is None or kernel.function
+        ):  # microseconds there, and the one true warm time
             first, warm = sum(reply.timing.values()), Reply()
             self._call(job, job.operands, kernel, invoker, warm)
             reply.timing = {"compile": max(first - warm.timing["device"], 0), "device": warm.timing["device"]}
 
-    def _call(self, job: Job, operands: Operands, kernel: Kernel, invoker: Invoker, reply: Reply) -> Any:
-        """Returns the device tensors that it used."""
+    def _call(
+        self, job: Job, operands: Operands, kernel: Kernel | None, invoker: Invoker, reply: Reply
+    ) -> Any:
+        """Returns the device tensors that it used. A ttnn call has no kernel."""
         is_dry = self.setup.target == "dry"
         transfer, recorder = invoker.transfer, self.tracer.recorder
         self.tracer.reset()
+        native = NativeCall(transfer, job, operands, is_model=self.setup.target == "model")
+
+        def prepare() -> Any:
+            return invoker.prepare(kernel, job, operands) if kernel else native.upload()
+
         with recorder.recording("uploads", operands, job) if recorder else nullcontext():
-            bound = invoker.prepare(kernel, job, operands)
+            bound = prepare()
         with _timed(reply.timing):
             with (
                 self._captured(reply.device_ops, dispatch=not is_dry or job.compile),
                 self.tracer.watching(),
                 recorder.recording("kernel", operands, job) if recorder else nullcontext(),
             ):
-                returned = flat_outputs(invoker.invoke(kernel, bound.args, bound.meta, bound.destination))
-            if kernel.op == job.op:
+                returned = flat_outputs(
+                    invoker.invoke(kernel, bound.args, bound.meta, bound.destination)
+                    if kernel
+                    else native.invoke(bound.placed)
+                )
+            if kernel is None:
+                reply.placements = native.placements(returned)
+            elif kernel.op == job.op:
                 returned = invoker.with_mutated(job, bound.args, returned, len(operands.declared))
             elif self._has_written(bound.destination, returned):
                 returned = [bound.destination]  # whatever ttnn returned, this is what the caller reads
@@ -162,8 +201,8 @@ class Session:
             operands.args,
             bound.placed,
             returned,
-            written=[name for name, it in schema_of(job.op, job.schema).parameters.items() if it.mutated],
-            place_again=lambda: invoker.prepare(kernel, job, operands).placed,
+            written=operands.written,
+            place_again=lambda: prepare().placed,
         )
         if reply.emulated:  # the spelling stands for a copy of what the kernel gave
             reply.effects.aliases.clear()

@@ -70,6 +70,9 @@ class Tracer:
         finally:
             self._watching = False
 
+    def traced(self, path: str, function: Any) -> Callable[..., Any]:
+        return function if isinstance(function, _Traced) else _Traced(self, path, function)
+
     def _method(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.call(f"ttnn.Tensor.{name}", function, args, kwargs)
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from opvary.native.rebuild import rebuild
 from opvary.ops.call import as_tensor
 from opvary.registry import Decline
 from opvary.runner.worker.host_watch import unmarked
 from opvary.runner.worker.tracing import Tracer
-from opvary.variation import TensorSpec, to_number
+from opvary.variation import Config, TensorSpec, to_number
+from opvary.variation.tensor import BLOCK_FLOATS, HOLDERS
 
 # ttnn's logical ops refuse uint8, so a bool travels as bfloat16 zeros and ones.
 _DEVICE_DTYPES = {
@@ -27,7 +29,9 @@ _DEVICE_DTYPES = {
     torch.float32: "float32",
     torch.float64: "float32",
 }
-_HOST_DTYPES = {"BFLOAT16": torch.bfloat16, "FLOAT32": torch.float32, "BFLOAT8_B": torch.float32}
+_HOST_DTYPES = {"BFLOAT16": torch.bfloat16} | dict.fromkeys(
+    ("FLOAT32", "BFLOAT8_B", "BFLOAT4_B"), torch.float32
+)
 _SHARD_GRIDS = {"height_sharded": (4, 1), "width_sharded": (1, 4), "block_sharded": (2, 2)}
 
 
@@ -37,13 +41,16 @@ class Transfer:
     device: Any
     tracer: Tracer
     block_floats: bool
+    dtypes: frozenset[str] = frozenset()  # those that the case names
 
     def device_dtype(self, dtype: torch.dtype) -> Any:
         """The ttnn dtype that holds a torch dtype in this case."""
         if dtype not in _DEVICE_DTYPES:
             raise Decline(f"ttnn has no dtype for {dtype}")
-        is_block = self.block_floats and dtype == torch.bfloat16
-        return getattr(self.ttnn, "bfloat8_b" if is_block else _DEVICE_DTYPES[dtype])
+        holder = str(dtype).removeprefix("torch.")
+        named = self.dtypes - {"uint16", "uint32"} if holder in self.dtypes else self.dtypes
+        held = max((name for name in named if HOLDERS.get(name) == holder), default=None)
+        return getattr(self.ttnn, held or _DEVICE_DTYPES[dtype])
 
     def place(self, value: Any, spec: Any, layout: str) -> Any:
         """An argument, with its tensors uploaded."""
@@ -56,27 +63,41 @@ class Transfer:
         ttnn = self.ttnn
         if tensor.dtype not in _DEVICE_DTYPES:
             raise Decline(f"ttnn has no dtype for {tensor.dtype}")
+        is_on_host = "host" in (layout, spec.memory)
         layout = layout if layout == "host" else spec.layout or layout
         name = _DEVICE_DTYPES[tensor.dtype]
-        # bfloat8_b exists only in tiles. Elsewhere its values, already rounded, travel as bfloat16.
-        dtype = getattr(ttnn, "bfloat8_b" if spec.dtype == "bfloat8_b" and layout == "tile" else name)
+        # Block floats exist only in tiles. Elsewhere their values, already rounded, travel as bfloat16.
+        is_own = spec.dtype in HOLDERS and (layout == "tile" or spec.dtype not in BLOCK_FLOATS)
+        dtype = getattr(ttnn, spec.dtype if is_own else name)
         arrangement = ttnn.TILE_LAYOUT if layout == "tile" else ttnn.ROW_MAJOR_LAYOUT
-        place = (
-            {} if layout == "host" else {"device": self.device, "memory_config": self._memory(spec, layout)}
-        )
-        if tensor.is_meta and place:
+        place = {} if is_on_host else {"device": self.device, "memory_config": self._memory(spec, layout)}
+        if spec.padded_shape:
+            return self._upload_padded(tensor, spec, layout)
+        if spec.tile:
+            place["tile"] = ttnn.Tile(list(spec.tile))
+        elif tensor.is_meta and place:
             return ttnn.empty(list(tensor.shape), dtype=dtype, layout=arrangement, **place)
-        holder = getattr(torch, name)
+        holder = getattr(torch, name)  # uint32 travels as the int32 of the same bits
         values = torch.zeros(tensor.shape, dtype=holder) if tensor.is_meta else tensor.to(holder).contiguous()
-        if spec.padding is None or layout != "tile" or not tensor.numel():
+        if spec.padding is None or layout != "tile" or is_on_host or spec.tile or not tensor.numel():
             return ttnn.from_torch(values, dtype=dtype, layout=arrangement, **place)
         # ttnn cannot fill the padding of every sharded tensor, but moving one keeps its tiles whole.
         placed = ttnn.from_torch(values, dtype=dtype, layout=arrangement, device=self.device)
         placed = ttnn.fill_implicit_tile_padding(placed, _held_by(holder, to_number(spec.padding)))
         return ttnn.to_memory_config(placed, place["memory_config"]) if spec.memory else placed
 
+    def _upload_padded(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
+        """Only a reshape gives a tensor more padding than its layout needs."""
+        ttnn, padded = self.ttnn, spec.padded_shape or ()
+        whole = tensor.new_zeros(padded)
+        whole[(..., *map(slice, spec.shape))] = tensor
+        placed = self.upload(whole, replace(spec, shape=padded, padded_shape=None), layout)
+        return ttnn.reshape(placed, ttnn.Shape(list(spec.shape)), ttnn.Shape(list(padded)))
+
     def _memory(self, spec: TensorSpec, layout: str) -> Any:
         ttnn = self.ttnn
+        if isinstance(spec.memory, Config):
+            return rebuild(ttnn, "MemoryConfig", spec.memory)
         if spec.memory is None or spec.memory == "l1":
             return ttnn.L1_MEMORY_CONFIG if spec.memory else ttnn.DRAM_MEMORY_CONFIG
         *outer, height, width = (1, 1, *spec.shape)

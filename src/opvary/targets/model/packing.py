@@ -3,15 +3,15 @@
 import torch
 
 from opvary.arithmetic.compute import Compute
-from opvary.arithmetic.rounding import round_half_away, to_bfloat8_b
+from opvary.arithmetic.rounding import round_half_away, to_block_float
 from opvary.targets.model.api import NotModelled, require
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, Layout
 
 
 def packed(values: torch.Tensor, dtype: DataType, layout: Layout = Layout.TILE) -> Tensor:
-    if dtype == DataType.BFLOAT8_B:  # from bfloat16, ties are common, and add half a per cent to the gain
-        values = to_bfloat8_b(round_half_away(values), ties_away=True)
+    if dtype.is_block:  # from bfloat16, ties are common, and add half a per cent to the gain
+        values = to_block_float(round_half_away(values), dtype.value, ties_away=True)
     return Tensor(round_half_away(values) if dtype == DataType.BFLOAT16 else values, dtype, layout)
 
 

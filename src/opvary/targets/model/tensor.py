@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from opvary.arithmetic.rounding import to_bfloat8_b
+from opvary.arithmetic.rounding import to_block_float
 from opvary.targets.model.api import PROVIDED, NotModelled, device_ops, provide, require
 from opvary.targets.model.types import DEVICE, DRAM, DataType, Device, Layout, MemoryConfig, Partial, Shape
 
@@ -58,8 +58,8 @@ class Tensor(Partial):
         """Rounds `values` to `dtype`, to nearest; an op that rounds otherwise does so first."""
         if not isinstance(values, torch.Tensor) or not isinstance(layout, Layout):
             raise NotModelled("the model makes tensors only with ttnn.from_torch")
-        require(dtype != DataType.BFLOAT8_B or layout == Layout.TILE, "bfloat8_b needs the tile layout")
-        values = to_bfloat8_b(values) if dtype == DataType.BFLOAT8_B else values.to(dtype.holder)
+        require(not dtype.is_block or layout == Layout.TILE, f"{dtype.value} needs the tile layout")
+        values = to_block_float(values, dtype.value) if dtype.is_block else values.to(dtype.holder)
         self._buffer = _Buffer(values & _UNSIGNED_MASKS[dtype] if dtype in _UNSIGNED_MASKS else values)
         self._claims = [_Claim()]  # its own, then those of the tensors that it is a view of
         self.shape = Shape(values.shape)
@@ -197,7 +197,7 @@ def from_torch(
 ) -> Tensor:
     require(dtype or tensor.dtype in _INFERRED, f"ttnn has no dtype for {tensor.dtype}")
     dtype = dtype or _INFERRED[tensor.dtype]
-    layout = layout or (Layout.TILE if dtype == DataType.BFLOAT8_B else Layout.ROW_MAJOR)
+    layout = layout or (Layout.TILE if dtype.is_block else Layout.ROW_MAJOR)
     made = Tensor(tensor.detach().clone(), dtype, layout, device is not None)
     made._buffer.memory = memory_config or DRAM
     return made
@@ -205,7 +205,7 @@ def from_torch(
 
 @provide("to_torch", on_device=False)
 def to_torch(tensor: Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    native = torch.float32 if tensor.dtype == DataType.BFLOAT8_B else tensor.dtype.holder
+    native = torch.float32 if tensor.dtype.is_block else tensor.dtype.holder
     return tensor.host_values.to(dtype or native, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -228,7 +228,7 @@ def to_layout(
         return tensor.placed_in(memory_config) if memory_config else tensor.alias()
     if tensor.on_device and layout != tensor.layout:
         device_ops.append("to_layout")
-    unpacked = tensor.dtype == DataType.BFLOAT8_B and layout == Layout.ROW_MAJOR
+    unpacked = tensor.dtype.is_block and layout == Layout.ROW_MAJOR
     return tensor.like(tensor.host_values, dtype or (DataType.BFLOAT16 if unpacked else None), layout)
 
 

@@ -10,11 +10,13 @@ import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.targets.model.api import NotModelled, device_ops, provide
+from opvary.variation.tensor import BLOCK_FLOATS, HOLDERS
 
 
 @provide("DataType")
 class DataType(Enum):
     BFLOAT16 = "bfloat16"
+    BFLOAT4_B = "bfloat4_b"
     BFLOAT8_B = "bfloat8_b"
     FLOAT32 = "float32"
     INT32 = "int32"
@@ -27,10 +29,13 @@ class DataType(Enum):
         return "float" in self.value
 
     @property
+    def is_block(self) -> bool:
+        return self.value in BLOCK_FLOATS
+
+    @property
     def holder(self) -> torch.dtype:
         """The torch dtype in which the model keeps such values."""
-        wider = {"bfloat8_b": torch.bfloat16, "uint32": torch.int64, "uint16": torch.int32}
-        return wider.get(self.value) or getattr(torch, self.value)
+        return getattr(torch, HOLDERS.get(self.value, self.value))
 
 
 @provide("Layout")

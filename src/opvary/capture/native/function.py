@@ -1,0 +1,97 @@
+"""`ttnn:FILE.py:FUNCTION`. The function runs in a process of its own, which a fault of ttnn may end."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from opvary.capture.native.command import run_command
+from opvary.capture.native.tally import Tally
+from opvary.errors import UserError
+from opvary.formats.variation_file import VariationFile
+from opvary.native.errors import reason_of
+from opvary.targets.choice import choose
+
+_TORCH_OPTIONS = ("input", "weights", "train", "decode", "decompose")
+
+
+def capture_function(
+    spec: str,
+    options: argparse.Namespace,
+    device_params: dict[str, int],
+    meanwhile: Callable[[VariationFile], None] | None = None,
+) -> VariationFile:
+    """Says on standard error what the file lacks. `meanwhile` gets the file as it grows."""
+    file, _, name = spec.removeprefix("ttnn:").rpartition(":")
+    if not file.endswith(".py"):
+        raise UserError(f"{spec}: name a file and its function of the device, as in ttnn:model.py:run")
+    if unused := [f"--{it}" for it in _TORCH_OPTIONS if getattr(options, it)]:
+        raise UserError(f"{unused[0]} is for torch models; give a ttnn function its keywords with --set")
+    path, arch = Path(file), options.arch or "blackhole"
+    target = choose(getattr(options, "capture_target", None) or "dry", arch)[0]
+
+    def file_of(tally: Tally, **more: str) -> VariationFile:
+        about = {"source": f"ttnn:{path.name}:{name}", **tally.about(), **more}
+        return VariationFile(options.model_name or f"{path.stem}_{name}", tally.variations(), about)
+
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as failure:
+        request = json.dumps([file, name, dict(options.model_settings), device_params, failure.name])
+        ending = run_command(
+            [sys.executable, "-m", __name__, request],
+            target,
+            arch,
+            on_calls=lambda tally: meanwhile and meanwhile(file_of(tally)),  # type: ignore[arg-type]
+            stdout=sys.__stderr__,
+        )
+        why = failure.read() or f"the process of {name} ended with status {ending.status}"
+    if ending.status and ending.last is None:
+        raise UserError(why)
+    remarks, stopped = ending.tally.remarks(), {}
+    if ending.status and ending.last:
+        stopped["stopped"] = why
+        last, line = ending.last
+        remarks.append(f"{why}\nThe file ends with the last call that was made: {last.id}, at {line}")
+    for remark in remarks:
+        print(f"opvary: warning: {remark}", file=sys.stderr)
+    return file_of(ending.tally, **stopped)
+
+
+def _call(file: str, name: str, keywords: dict[str, Any], device_params: dict[str, int], failure: str) -> int:
+    from opvary.capture.drive import seeded
+    from opvary.capture.user_code import find_function
+
+    folder = Path(file).resolve().parent
+    sys.path.insert(0, str(folder))
+    try:
+        with seeded():
+            function, ttnn = find_function(Path(file), name), import_module("ttnn")
+            device = ttnn.open_device(**{"device_id": 0, **device_params})
+            try:
+                function(device, **keywords)
+            finally:
+                ttnn.close_device(device)
+    except (Exception, SystemExit) as error:
+        frames = [
+            it
+            for it in traceback.extract_tb(error.__traceback__)
+            if Path(it.filename).resolve().is_relative_to(folder)
+        ]
+        place = "".join(f" at {Path(it.filename).name}:{it.lineno}" for it in frames[-1:])
+        lead = "" if isinstance(error, UserError) else f"{name} raised {type(error).__name__}{place}: "
+        Path(failure).write_text(lead + reason_of(error), encoding="utf-8")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    _status = _call(*json.loads(sys.argv[1]))
+    sys.stdout.flush()
+    os._exit(_status)  # ttnn prints pages about leaks at a normal exit
