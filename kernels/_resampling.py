@@ -24,7 +24,9 @@ def mixed(x: ttnn.Tensor, weights: Sequence[torch.Tensor]) -> ttnn.Tensor:
     if is_empty(shape):
         return nothing(x, shape)
     # Partial results stay in float32, since the steps are this lowering's own and not the op's.
-    settings = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi4, fp32_dest_acc_en=True)
+    is_wormhole = "wormhole" in str(x.device().arch()).lower()  # where HiFi4 would corrupt single outputs
+    fidelity = ttnn.MathFidelity.HiFi3 if is_wormhole else ttnn.MathFidelity.HiFi4
+    settings = ttnn.WormholeComputeKernelConfig(math_fidelity=fidelity, fp32_dest_acc_en=True)
     x = reshaped(tiles(x), [1, *x.shape][-max(len(x.shape), 2) :])
     for axis, matrix in zip(range(-1, -len(weights) - 1, -1), reversed(weights), strict=True):
         if torch.equal(matrix, torch.eye(matrix.shape[0])):

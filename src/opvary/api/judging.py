@@ -11,22 +11,27 @@ from torch.utils._pytree import tree_leaves
 from opvary import verdict as verdicts
 from opvary.errors import UserError
 from opvary.inputs import build_meta
+from opvary.native.encode import chip_of
 from opvary.ops import Call, Schema, canonical, schema_of
 from opvary.ops.call import as_tensor, flat_outputs
-from opvary.ops.compute import Compute
+from opvary.ops.compute import GRIDS, Compute, compute_of
 from opvary.result import because
 from opvary.variation import Invalid, Settings, Variation
+from opvary.variation.tensor import check_choice
 from opvary.verdict import Verdict
 
 _TTNN_INTEGERS = {"uint16": "int32", "uint32": "int64"}
 _SETTINGS = ("fidelity", "fp32_accumulate")
 
 
-def judge(op: Any, got: Any, /, *args: Any, compute_config: Any = None, **named: Any) -> Verdict:
+def judge(
+    op: Any, got: Any, /, *args: Any, compute_config: Any = None, arch: str | None = None, **named: Any
+) -> Verdict:
     """Judge `got` against torch's `op(*args, **named)`. Tensors are torch's or ttnn's. Raises `UserError`.
 
     Say how `got` was computed, if not with ttnn's defaults: by ttnn's `compute_config`, or by the
     keywords `fidelity` and `fp32_accumulate`. Give an in-place op its arguments as they were before it ran.
+    `arch` is the chip: by default that of the ttnn tensors' device, or else blackhole.
     """
     if not isinstance(op, str | torch._ops.OpOverload):
         raise UserError(
@@ -45,7 +50,9 @@ def judge(op: Any, got: Any, /, *args: Any, compute_config: Any = None, **named:
         outputs = [it if it is None else _on_host(it) for it in flat_outputs(got)]
         tensors = {name: _on_host(it) for name, it in given.items() if any(map(_is_tensor, tree_leaves(it)))}
         call = Call(schema, {k: _off_meta(v) for k, v in build_meta(variation).args.items()} | tensors)
-        compute = _compute(compute_config) or call.record.default_compute(variation.args)
+        chip = arch or _chip((got, args, named))
+        check_choice("arch", chip, GRIDS)
+        compute = (_compute(compute_config) or call.record.default_compute(variation.args, chip)).on(chip)
     except Invalid as error:
         raise UserError(f"{op}: {error}") from None
     try:
@@ -129,13 +136,12 @@ def _off_meta(value: Any) -> Any:
 
 
 def _compute(config: Any) -> Compute | None:
-    if config is None or isinstance(config, Compute):  # the latter is the model's config
-        return config
-    try:
-        return Compute(
-            config.math_fidelity.name, config.fp32_dest_acc_en, config.math_approx_mode, config.packer_l1_acc
-        )
-    except AttributeError:
-        raise Invalid(
-            f"compute_config is a {type(config).__name__}, not ttnn's compute kernel config"
-        ) from None
+    compute = compute_of(config)
+    if compute is None and config is not None:
+        raise Invalid(f"compute_config is a {type(config).__name__}, not ttnn's compute kernel config")
+    return compute
+
+
+def _chip(tensors: Any) -> str:
+    devices = (it.device() for it in tree_leaves(tensors) if _is_ttnn(it))
+    return next((chip_of(it) for it in devices if it is not None), "blackhole")

@@ -6,6 +6,6 @@ from opvary.ops.compute import HIGHEST, Compute
 __all__ = ["HIGHEST", "Compute", "default_compute"]
 
 
-def default_compute(op_name: str, dtype: str) -> Compute:
+def default_compute(op_name: str, dtype: str, chip: str = "blackhole") -> Compute:
     """What ttnn uses when it is given no config, and so what a single override is laid over."""
-    return record_of(f"aten.{op_name}").defaults(dtype)
+    return record_of(f"aten.{op_name}").defaults_on(chip, dtype)

@@ -7,29 +7,29 @@ import torch
 from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, TILE, Weights, product
 from opvary.arithmetic.threads import in_threads
+from opvary.ops.compute import GRIDS
 
-_GRID_WIDTH, _GRID_HEIGHT = 13, 10  # Blackhole's, in cores
 _CORE_TILES = 16  # the side of the largest block of outputs that one core takes
 _NARROW = 8
 _MAX_BLOCK_COLUMNS = 256
 
 
-def is_on_one_line(rows: int, columns: int) -> bool:
+def is_on_one_line(rows: int, columns: int, chip: str) -> bool:
     """Whether ttnn spreads an output of this size along one line of cores, not over the whole grid."""
     shorter, longer = sorted(-(-size // TILE) for size in (rows, columns))
     return (
         shorter <= 1
         or longer // shorter > _NARROW
-        or shorter <= _CORE_TILES < longer <= _CORE_TILES * _GRID_HEIGHT
+        or shorter <= _CORE_TILES < longer <= _CORE_TILES * GRIDS[chip][1]
     )
 
 
-def tiles_per_block(rows: int, terms: int, columns: int) -> int:
+def tiles_per_block(rows: int, terms: int, columns: int, chip: str = "blackhole") -> int:
     """How many tiles of a sum ttnn adds in the accumulator before it hands them to the packer."""
-    length = -(-terms // TILE)
-    if is_on_one_line(rows, columns):
+    length, grid_width = -(-terms // TILE), GRIDS[chip][0]
+    if is_on_one_line(rows, columns, chip):
         return 1 if length % 2 else 2
-    return 1 if length % _GRID_WIDTH else length // _GRID_WIDTH
+    return 1 if length % grid_width else length // grid_width
 
 
 def matmul(
@@ -41,7 +41,7 @@ def matmul(
     """
     *_, rows, terms = left.shape
     columns = right.shape[-1]
-    block = block or tiles_per_block(rows, terms, columns)
+    block = block or tiles_per_block(rows, terms, columns, compute.chip)
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     if not (left.numel() and right.numel()):
         return torch.zeros(*batch, rows, columns)

@@ -13,9 +13,9 @@ from opvary.arithmetic.convolution import Convolution
 from opvary.arithmetic.matmul import is_on_one_line, matmul, tiles_per_block
 from opvary.arithmetic.rounding import round_half_away
 from opvary.ops import record_of
+from opvary.ops.compute import GRIDS
 
-# Silicon figures agree with the model on Wormhole, and the simulator on Blackhole.
-MODELLED_CHIPS = ("blackhole", "wormhole")
+MODELLED_CHIPS = tuple(GRIDS)
 _SAMPLE_OUTPUTS = 8192
 _SAMPLE_CHANNELS = 32
 _SAMPLE_BATCHES = 8
@@ -111,7 +111,9 @@ def _product(
     left, right = (it if it.ndim == 3 else it[None] for it in (left, right))
     (depth, height, terms), width = left.shape, right.shape[-1]
     depends_on_grid = (
-        compute.packer_l1_accumulate and not compute.fp32_accumulate and not is_on_one_line(height, width)
+        compute.packer_l1_accumulate
+        and not compute.fp32_accumulate
+        and not is_on_one_line(height, width, compute.chip)
     )
     if left.dtype != right.dtype or (depends_on_grid and terms > _TERMS_ON_ANY_GRID and not anywhere):
         return None
@@ -120,7 +122,7 @@ def _product(
     columns = _spread_over(width, max(_SAMPLE_CHANNELS, share // height))
     rows = _spread_over(height, max(share // len(columns), 1))
     sample = batches[:, None, None], rows[:, None], columns
-    block = tiles_per_block(height, terms, width)
+    block = tiles_per_block(height, terms, width, compute.chip)
     values = matmul(left[batches[:, None], rows], right.mT[batches[:, None], columns].mT, compute, block)
     if "beta" in args:
         values *= args["alpha"]

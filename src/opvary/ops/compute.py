@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opvary.variation import Settings
 from opvary.variation.call import FIDELITIES
 
-HIGHEST = Settings(fidelity="HiFi4", fp32_accumulate=True, approximate=False)
+HIGHEST = Settings(fidelity="HiFi4", fp32_accumulate=True, approximate=False)  # see `Compute.highest`
+GRIDS = {"blackhole": (13, 10), "wormhole": (8, 8)}  # the cores that compute: columns and rows
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,28 @@ class Compute:
     fp32_accumulate: bool = False
     approximate: bool = False
     packer_l1_accumulate: bool = False
+    chip: str = field(default="blackhole", compare=False)  # where it runs, which ttnn's config does not say
+
+    @property
+    def corrupts(self) -> bool:
+        """Wormhole's matrix unit spoils single outputs under this pair (tt-metal 38306)."""
+        return (self.chip, self.fidelity, self.fp32_accumulate) == ("wormhole", "HiFi4", True)
+
+    @property
+    def highest(self) -> Settings:
+        """The most accurate settings that are sound on this chip."""
+        return replace(HIGHEST, fidelity=replace(self, **HIGHEST.to_json()).sound().fidelity)
+
+    def sound(self) -> Compute:
+        return replace(self, fidelity="HiFi3") if self.corrupts else self
+
+    def on(self, chip: str) -> Compute:
+        return replace(self, chip=chip)
 
     def under(self, settings: Settings) -> Compute:
-        return replace(self, **settings.to_json())
+        """Asking for float32 accumulation alone gives the fidelity that ttnn itself pairs with it."""
+        changed = replace(self, **settings.to_json())
+        return changed.sound() if settings.fp32_accumulate and not settings.fidelity else changed
 
 
 def compute_of(config: Any) -> Compute | None:

@@ -178,9 +178,12 @@ class Op:
             return Values("uniform", (1, 20))
         return values
 
-    def default_compute(self, args: Args) -> Compute:
+    def default_compute(self, args: Args, chip: str = "blackhole") -> Compute:
         """ttnn changes its defaults for a dtype only when both operands have it. A bias is no operand."""
         operands = [args.get(self.product.left), args.get(self.product.right)] if self.product else args
         floats = [spec.dtype for spec in tensors_in(operands) if spec.dtype in FLOAT_DTYPES]
         dtypes = set(floats[:2])
-        return self.defaults(dtypes.pop() if len(dtypes) == 1 else "bfloat16")
+        return self.defaults_on(chip, dtypes.pop() if len(dtypes) == 1 else "bfloat16")
+
+    def defaults_on(self, chip: str, dtype: str) -> Compute:
+        return self.defaults(dtype).on(chip).sound()

@@ -104,7 +104,7 @@ def _become_target(config: pytest.Config) -> None:
 
         if "ttnn" in sys.modules:
             raise UserError("--target model: ttnn has already been imported, as by a conftest.py")
-        patch.setitem(sys.modules, "ttnn", model.build())
+        patch.setitem(sys.modules, "ttnn", model.build(options.arch))
 
 
 @pytest.fixture(scope="session")

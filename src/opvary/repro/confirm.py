@@ -23,7 +23,7 @@ _START_SECONDS = 300
 _COMPARED = 160  # characters of ttnn's reason
 _LAUNCH = "import resource, runpy, sys; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {}runpy.run_path(sys.argv[1])"
 _HUNG = "it hung"
-_STAND_IN = "import opvary.targets.model as model; model.install(); "
+_STAND_IN = "import opvary.targets.model as model; model.install({!r}); "
 _SIMULATOR_STOP = re.compile(r"ERROR: \w+:.*")
 
 
@@ -64,7 +64,7 @@ class Ending:
 
 def run_script(path: Path, device: Device, timeout: float) -> Ending:
     """In a process of its own, on the target, and on the board that `device` holds."""
-    launch = _LAUNCH.format(_STAND_IN if device.options.target == "model" else "")
+    launch = _LAUNCH.format(_STAND_IN.format(device.options.arch) if device.options.target == "model" else "")
     try:
         variables = device.vacated()
     except DeviceLost as lost:

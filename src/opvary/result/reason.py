@@ -99,6 +99,7 @@ WORDING = RELEASED_WORDING | {
     "mend_of_kernel": "{flags} would mend it (predicted), but the kernel takes no settings",
     "no_mend": "no compute setting mends it",
     "unmended": "it stays so under settings that remove that rounding",
+    "corrupting_settings": "HiFi4 with float32 accumulation corrupts single outputs on Wormhole, and HiFi3 passes",
     # Side effects
     "narrow_dtype": "{label} is held in {got}, which is narrower than {expected}",
     "argument_freed": "the argument {name} was deallocated",

@@ -109,7 +109,12 @@ class Device:
         given = os.environ.get("OMP_NUM_THREADS", "")
         threads = max(int(given) if given.isdecimal() else cores() // self.crew.size, 1)
         setup = Setup(
-            options.target, options.kernel_folders, options.definitions, options.device_params, threads
+            options.target,
+            options.kernel_folders,
+            options.definitions,
+            options.device_params,
+            threads,
+            options.arch,
         )
         if options.in_process:
             self._worker = WorkerInProcess(variables)

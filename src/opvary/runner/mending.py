@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from opvary.ops.compute import HIGHEST
 from opvary.ops.cost import multiply_adds
 from opvary.result import Reason, because
 from opvary.runner.messages import KernelInfo
@@ -37,7 +36,7 @@ def mended(decided: Trial, trials: Sequence[Trial], kernel: KernelInfo, rerun: R
         return all(_outcome_under(it, settings, rerun) == "pass" for it in in_order)
 
     works: Callable[[Settings], bool] = should_pass if is_predicted else does_pass
-    choices = candidates(compute, HIGHEST, has_product=reference.kind in ("product", "attention"))
+    choices = candidates(compute, has_product=reference.kind in ("product", "attention"))
     if is_modelled:  # approximation has no part in a product
         choices = [it for it in choices if it.approximate is None]
     if mend := next(filter(works, choices), None):

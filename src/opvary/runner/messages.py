@@ -19,6 +19,7 @@ class Setup:
     definitions: list[str] = field(default_factory=list)  # modules and files that define custom ops
     device_params: dict[str, int] = field(default_factory=dict)
     threads: int = 1
+    arch: str = "blackhole"  # the chip that the model stands in for
 
 
 @dataclass(frozen=True)

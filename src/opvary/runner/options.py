@@ -194,7 +194,7 @@ _device_param = _number(
 
 
 def add_device_options(add: Callable[..., Any]) -> None:
-    add("--arch", choices=tuple(CHIPS), help="the chip for sim and dry (default blackhole)")
+    add("--arch", choices=tuple(CHIPS), help="the chip for sim, dry and model (default blackhole)")
     about = "an argument for opening the device; repeatable"
     add("--device-param", action="append", metavar="KEY=VALUE", help=about, type=_device_param)
 

@@ -109,7 +109,7 @@ def prepare(
         dtypes=frozenset(dtypes),
         origin=origin_for(variation, options),
     )
-    defaults = call.record.default_compute(resolved.args)
+    defaults = call.record.default_compute(resolved.args, options.arch)
     # Where the outputs' shapes depend on the values, other values would be another case. No ttnn call's do.
     has_probes = not unjudged if variation.is_native else is_shaped
     drawn = f"{options.seed}/{key}" if has_probes and options.target != "dry" and not given else None

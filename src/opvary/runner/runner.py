@@ -112,7 +112,7 @@ class Runner:
             started = time.perf_counter()
             prepared, self._ahead = self._ahead, None
             if prepared is None or prepared.variation is not variation or key:
-                prepared = prepare(variation, self.options, key, given)
+                prepared = prepare(variation, self._options_for_chip(), key, given)
             timing = {"inputs": time.perf_counter() - started}
             prepared = replace(prepared, job=replace(prepared.job, record_script=record_script))
             trial = self._examine(prepared, kernel, upcoming, probe, timeout)
@@ -155,10 +155,16 @@ class Runner:
         decided = combined(trials)
         return mended(decided, trials, kernel, rerun) if decided.result.outcome == "imprecise" else decided
 
+    def _options_for_chip(self) -> RunOptions:
+        if self.options.target != "card":
+            return self.options
+        self.device.open()  # ttnn's defaults depend on the chip, which only the card can tell
+        return replace(self.options, arch=str(self.device.chip))
+
     def _prepare_ahead(self, variation: Variation | None) -> None:
         if variation is not None and not variation.incomplete and self.kernel_for(variation.op):
             with suppress(Unrunnable):  # its own turn will say why
-                self._ahead = prepare(variation, self.options)
+                self._ahead = prepare(variation, self._options_for_chip())
 
     def _deserves_retry(self, result: Result) -> bool:
         if result.outcome not in FAILING - {"error"} or self.options.no_retry or self.options.in_process:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from opvary.arithmetic.compute import HIGHEST, Compute
+from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.prediction import MODELLED_CHIPS
 from opvary.result import Result, because
 from opvary.runner.messages import Job, KernelInfo, Reply
@@ -116,7 +116,8 @@ class Examination:
 
     def _compute(self, reply: Reply) -> Compute:
         """What the kernel really ran under, whatever was asked of it."""
-        return reply.compute or self.prepared.defaults
+        defaults = self.prepared.defaults
+        return reply.compute.on(defaults.chip) if reply.compute else defaults
 
     def _with_effects(self, verdict: Verdict, reply: Reply) -> Verdict:
         call, declared = self.prepared.call, self.prepared.judged_outputs
@@ -133,12 +134,21 @@ class Examination:
         return verdict
 
     def _explained(self, verdict: Verdict, reference: Reference, first: Reply, rerun: Rerun) -> Verdict:
-        """A moderate error that goes away at the highest settings is `imprecise`."""
-        job, highest = self.prepared.job, self._compute(first).under(HIGHEST)
-        if verdict.unexplained and self.kernel.takes_settings and highest != job.compute:
-            reply = rerun(replace(job, compute=highest))
-            if not reply.failure and judge(reference, reply.outputs).outcome == "pass":
-                return replace(verdict, outcome="imprecise")
+        """A moderate error that goes away at the highest settings is `imprecise`. Corruption never is."""
+        job, compute = self.prepared.job, self._compute(first)
+        if verdict.outcome != "wrong" or not self.kernel.takes_settings:
+            return verdict
+
+        def passes_under(other: Compute) -> bool:
+            reply = rerun(replace(job, compute=other))
+            again = None if reply.failure else self._with_effects(judge(reference, reply.outputs), reply)
+            return again is not None and again.outcome == "pass"
+
+        if compute.corrupts and passes_under(compute.sound()):
+            return verdict.because(*verdict.reasons, because("corrupting_settings"))
+        highest = compute.under(compute.highest)
+        if verdict.unexplained and highest != job.compute and passes_under(highest):
+            return replace(verdict, outcome="imprecise")
         return verdict
 
     def _repeated(self, verdict: Verdict, first: str, rerun: Rerun) -> Verdict:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from opvary.arithmetic.compute import HIGHEST
 from opvary.errors import UserError
 from opvary.inputs import on_device_dtypes
 from opvary.runner.runner import Runner
@@ -13,7 +12,7 @@ from opvary.runner.trial import Trial
 from opvary.search.bench import Bench
 from opvary.variation import Settings, tensors_in
 
-_CURES = (Settings(fidelity="HiFi4"), Settings(fp32_accumulate=True), Settings(approximate=False), HIGHEST)
+_CURES = (Settings(fidelity="HiFi4"), Settings(fp32_accumulate=True), Settings(approximate=False))
 _MEANINGS = {  # by the witness: what it means if it fails too, and if it passes
     "sim": ("the simulator agrees, so suspect the software", "the simulator disagrees, so suspect the card"),
     "model": (
@@ -30,7 +29,9 @@ def precision_or_bug(trial: Trial, runner: Runner) -> str:
         return "a bug: this op rounds nothing, so no setting can excuse a difference"
     kernel = runner.kernel_for(case.op)
     takes_settings = kernel is not None and kernel.takes_settings
-    for cure in _CURES if takes_settings else ():
+    assert trial.compute
+    cures = [it for it in (*_CURES, trial.compute.highest) if not trial.compute.under(it).corrupts]
+    for cure in cures if takes_settings else ():
         cured = bench.attempt(replace(case, settings=cure.over(case.settings)), key=case.id)
         if cured.result.outcome == "pass":
             return f"precision: {cure.flags()} mends it"

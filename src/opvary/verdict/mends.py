@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import product
 
 from opvary.arithmetic.prediction import predict
@@ -16,18 +17,26 @@ from opvary.verdict.reference import Reference
 _ROOM, _SAMPLE = 0.8, 2048
 
 
-def candidates(compute: Compute, highest: Settings, *, has_product: bool) -> list[Settings]:
-    """Each raises something and lowers nothing. A phase of the matrix unit costs most; then float32
+def candidates(compute: Compute, *, has_product: bool) -> list[Settings]:
+    """Each raises something. A phase of the matrix unit costs most; then float32
     accumulation, which halves the registers; then exact functions; the packer's accumulation is nearly free.
+
+    None corrupts values on this chip. Where a lower fidelity avoids that, the mend names it.
     """
-    ceiling = max(FIDELITIES.index(highest.fidelity or "HiFi4"), FIDELITIES.index(compute.fidelity))
     choices = product(
-        [None, *FIDELITIES[FIDELITIES.index(compute.fidelity) + 1 : ceiling + 1]],
+        [None, *FIDELITIES[FIDELITIES.index(compute.fidelity) + 1 :]],
         [None] if compute.fp32_accumulate else [None, True],
         [None, False] if compute.approximate else [None],
         [None, True] if has_product and not compute.packer_l1_accumulate else [None],
     )
-    return [settings for choice in choices if (settings := Settings(*choice))]
+    mends = [_sound(settings, compute) for choice in choices if (settings := Settings(*choice))]
+    return list(dict.fromkeys(filter(None, mends)))
+
+
+def _sound(mend: Settings, compute: Compute) -> Settings:
+    asked = replace(compute, **mend.to_json())
+    fidelity = asked.sound().fidelity
+    return replace(mend, fidelity=None if fidelity == compute.fidelity else fidelity)
 
 
 def is_predicted_to_pass(reference: Reference, verdict: Verdict, compute: Compute) -> bool:

@@ -54,7 +54,9 @@ class Session:
         for source in setup.definitions:
             load_definitions(source)
         try:
-            self.ttnn = model.install() if setup.target == "model" else importlib.import_module("ttnn")
+            self.ttnn = (
+                model.install(setup.arch) if setup.target == "model" else importlib.import_module("ttnn")
+            )
         except Exception as error:
             raise UserError(f"ttnn does not import: {error}. Reinstall it, or use --target model") from None
         self.tracer = Tracer(self.ttnn)

@@ -9,12 +9,14 @@ from importlib import import_module
 from types import ModuleType
 
 from opvary.targets.model.api import PROVIDED, NotModelled
+from opvary.targets.model.types import DEVICE
 
 __all__ = ["NotModelled", "build", "install"]
 
 
-def build() -> ModuleType:
-    """A module that looks like `ttnn`."""
+def build(chip: str = "blackhole") -> ModuleType:
+    """A module that looks like `ttnn`. A process models one chip at a time."""
+    DEVICE.chip = chip
     for family in pkgutil.iter_modules(__path__):
         import_module(f"{__name__}.{family.name}")
     ttnn = ModuleType("ttnn")
@@ -27,7 +29,7 @@ def build() -> ModuleType:
     return ttnn
 
 
-def install() -> ModuleType:
+def install(chip: str = "blackhole") -> ModuleType:
     """Make `import ttnn` give the stand-in in this process."""
-    ttnn = sys.modules["ttnn"] = build()
+    ttnn = sys.modules["ttnn"] = build(chip)
     return ttnn

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from opvary.arithmetic.compute import Compute, default_compute
+from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.convolution import Convolution
 from opvary.arithmetic.matmul import matmul
 from opvary.targets.model.api import NotModelled, provide, require
 from opvary.targets.model.packing import packed
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, Device, Layout
+from opvary.targets.model.types import DataType, Device, Layout, default_compute
 
 
 def _sides(padding: Sequence[int]) -> Sequence[int]:

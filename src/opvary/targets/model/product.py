@@ -3,11 +3,11 @@
 import torch
 
 from opvary.arithmetic import matmul as arithmetic
-from opvary.arithmetic.compute import Compute, default_compute
+from opvary.arithmetic.compute import Compute
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import floats_of, packed
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType
+from opvary.targets.model.types import DataType, default_compute
 
 
 @provide("linear", into="optional_output_tensor")

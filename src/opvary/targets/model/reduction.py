@@ -6,13 +6,13 @@ from enum import Enum
 
 import torch
 
-from opvary.arithmetic.compute import Compute, default_compute
+from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.reduction import total
 from opvary.arithmetic.rounding import keep_mantissa
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import packed
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType, Layout
+from opvary.targets.model.types import DataType, Layout, default_compute
 
 Reducer = Callable[[torch.Tensor, list[int], Compute, bool], torch.Tensor]
 

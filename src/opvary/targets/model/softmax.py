@@ -2,13 +2,13 @@
 
 import torch
 
-from opvary.arithmetic.compute import Compute, default_compute
+from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.matmul import matmul
 from opvary.arithmetic.rounding import round_half_away
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import floats_of, packed, refuse_low_fidelity
 from opvary.targets.model.tensor import Tensor
-from opvary.targets.model.types import DataType
+from opvary.targets.model.types import DataType, default_compute
 
 
 def _exponentials(values: torch.Tensor, dim: int, dtype: DataType) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opvary.arithmetic import compute
 from opvary.arithmetic.compute import Compute
 from opvary.targets.model.api import NotModelled, device_ops, provide
 from opvary.variation.tensor import BLOCK_FLOATS, HOLDERS
@@ -111,14 +112,20 @@ class Partial:
 
 @provide("Device", "MeshDevice")
 class Device(Partial):
+    chip = "blackhole"
+
     def arch(self) -> str:
-        return "blackhole"
+        return self.chip
 
     def clear_program_cache(self) -> None:
         """The model compiles nothing."""
 
 
 DEVICE = Device()
+
+
+def default_compute(op_name: str, dtype: str) -> Compute:
+    return compute.default_compute(op_name, dtype, DEVICE.chip)
 
 
 @provide("open_device", on_device=False)
@@ -139,7 +146,7 @@ def compute_config(
     fp32_dest_acc_en: bool = False,
     packer_l1_acc: bool = False,
 ) -> Compute:
-    return Compute(math_fidelity.value, fp32_dest_acc_en, math_approx_mode, packer_l1_acc)
+    return Compute(math_fidelity.value, fp32_dest_acc_en, math_approx_mode, packer_l1_acc, DEVICE.chip)
 
 
 @provide("init_device_compute_kernel_config", on_device=False)
@@ -152,7 +159,7 @@ def compute_config_for(
     packer_l1_acc: bool = False,
 ) -> Compute:
     return device_kernel_config or Compute(
-        math_fidelity.value, fp32_dest_acc_en, math_approx_mode, packer_l1_acc
+        math_fidelity.value, fp32_dest_acc_en, math_approx_mode, packer_l1_acc, DEVICE.chip
     )
 
 

@@ -1,0 +1,63 @@
+"""What depends on the chip: defaults, the highest settings, the grid and the mends."""
+
+import itertools
+
+import pytest
+from harness import call, save_kernels, tensor
+
+from opvary.arithmetic.compute import Compute, default_compute
+from opvary.arithmetic.matmul import tiles_per_block
+from opvary.runner.options import RunOptions
+from opvary.runner.runner import Runner
+from opvary.variation import Settings
+from opvary.variation.call import FIDELITIES
+from opvary.verdict.mends import candidates
+
+SPOILT = """
+@kernel("aten.bmm.default")
+def bmm(a, b, *, compute_config):
+    y = ttnn.matmul(a, b, compute_kernel_config=compute_config)
+    if compute_config.fidelity == "HiFi4":
+        y.values[0, 3, 5] += 8
+    return y
+"""
+
+
+@pytest.mark.parametrize("op", ["mm", "convolution", "_softmax", "sum", "native_batch_norm"])
+def test_float32_defaults_to_hifi3_only_on_wormhole(op):
+    assert default_compute(op, "float32", "wormhole").fidelity == "HiFi3"
+    assert default_compute(op, "float32", "blackhole").fidelity == "HiFi4"
+
+
+def test_float32_accumulation_lowers_only_a_fidelity_that_was_not_asked_for():
+    default = default_compute("convolution", "bfloat16", "wormhole")
+    assert default.fidelity == "HiFi4"
+    assert default.under(Settings(fp32_accumulate=True)).fidelity == "HiFi3"
+    assert default.under(Settings("HiFi4", True)).corrupts
+    assert (default.highest.fidelity, default.on("blackhole").highest.fidelity) == ("HiFi3", "HiFi4")
+
+
+def test_no_mend_is_the_corrupting_pair_even_when_typed_into_ttnn():
+    for fidelity, fp32, approximate in itertools.product(FIDELITIES, (False, True), (False, True)):
+        compute = Compute(fidelity, fp32, approximate, chip="wormhole")
+        mends = candidates(compute, has_product=True)
+        assert mends
+        for mend in mends:
+            assert (mend.fidelity or fidelity, mend.fp32_accumulate or fp32) != ("HiFi4", True)
+
+
+def test_blocks_of_a_product_follow_the_grid():
+    assert [tiles_per_block(1024, 1024, 1024, chip) for chip in ("wormhole", "blackhole")] == [4, 1]
+    assert [tiles_per_block(512, 3328, 512, chip) for chip in ("wormhole", "blackhole")] == [13, 8]
+
+
+def test_a_run_on_wormhole_is_judged_for_that_chip(tmp_path):
+    save_kernels(tmp_path, SPOILT)
+    options = RunOptions(target="model", arch="wormhole", kernels=(str(tmp_path),), quick=True, no_retry=True)
+    pair = {"settings": {"fidelity": "HiFi4", "fp32_accumulate": True}}
+    with Runner(options) as runner:
+        total = runner.run(call("sum", self=tensor(32, 32)))
+        spoilt = runner.run(call("bmm", self=tensor(1, 32, 64), mat2=tensor(1, 64, 32), extra=pair)).result
+    assert (total.compute.chip, total.compute.fidelity, total.result.outcome) == ("wormhole", "HiFi3", "pass")
+    assert spoilt.outcome == "wrong"
+    assert spoilt.has("corrupting_settings")
