@@ -16,6 +16,8 @@ def copying(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def run(*args: Any, **keywords: Any) -> Any:
         given = {buffer_of(it) for it in tree_leaves(args) if isinstance(it, ttnn.Tensor)} - {None}
+        if (output := keywords.get("output_tensor")) is not None:
+            given.discard(buffer_of(output))
         results = function(*args, **keywords)
         return tree_map_only(
             ttnn.Tensor, lambda it: ttnn.clone(it) if buffer_of(it) in given else it, results

@@ -9,11 +9,13 @@ import ttnn
 from opvary import Decline, Meta
 
 from ._movement import cast
+from ._writing import Output, beside, into
 
 Operand = Any  # a ttnn.Tensor, or a Python number where torch got one
 
 _BROADCAST_RANK = 5  # ttnn broadcasts only over this many trailing dimensions
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+_WITHOUT_OUTPUT_TENSOR = (ttnn.fmod, ttnn.atan2, ttnn.hypot)
 _INT32 = range(-(2**31), 2**31)
 
 
@@ -81,22 +83,42 @@ def promoted(meta: Meta, dtype: Any, *operands: Operand) -> list[Operand]:
     return [convert(operand) for operand in operands]
 
 
+def last_call(
+    function: Callable[..., Any], meta: Meta, output: Output, dtype: Any, *operands: Operand, **options: Any
+) -> ttnn.Tensor:
+    """The result in the output's dtype. ttnn writes `output` itself if it computes in that, which is `dtype`."""
+    if meta.outputs[0].dtype not in _NARROW_INTEGERS and (writing := into(output, dtype, *operands)):
+        options |= beside(output) if function in _WITHOUT_OUTPUT_TENSOR else writing
+    return stored(function(*operands, **options), meta)
+
+
 def unary(
-    function: Callable[..., Any], meta: Meta, x: ttnn.Tensor, *args: Any, **options: Any
+    function: Callable[..., Any],
+    meta: Meta,
+    x: ttnn.Tensor,
+    *args: Any,
+    output: Output = None,
+    **options: Any,
 ) -> ttnn.Tensor:
     """Call a ttnn function in the output's dtype."""
     x = cast(x, computing_dtype(meta, meta.outputs[0].dtype))
-    return stored(function(x, *args, **options), meta)
+    return last_call(function, meta, output, x.dtype, x, *args, **options)
 
 
 def binary(
-    function: Callable[..., Any], meta: Meta, device: Any, x: Operand, y: Operand, **options: Any
+    function: Callable[..., Any],
+    meta: Meta,
+    device: Any,
+    x: Operand,
+    y: Operand,
+    output: Output = None,
+    **options: Any,
 ) -> ttnn.Tensor:
     """Call a ttnn function in the operands' common dtype, or in the output's where that is wider."""
     dtype = computing_dtype(meta, torch.promote_types(common_dtype(meta), meta.outputs[0].dtype))
     if not isinstance(x, ttnn.Tensor):
         x = filled([], x, dtype, device)  # ttnn takes a scalar only in second place
-    return stored(function(*promoted(meta, dtype, x, y), **options), meta)
+    return last_call(function, meta, output, dtype, *promoted(meta, dtype, x, y), **options)
 
 
 def truth(x: ttnn.Tensor, dtype: torch.dtype) -> ttnn.Tensor:

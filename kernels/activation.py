@@ -9,6 +9,7 @@ from opvary import Decline, Meta, decomposed, kernel
 
 from ._movement import cast, permuted, reshaped, sliced
 from ._promotion import broadcast, promoted
+from ._writing import Output, beside, into
 
 # By op: ttnn's function, and its names for the op's scalars.
 _ACTIVATIONS = {
@@ -36,24 +37,33 @@ def _named(names: str, scalars: tuple[float, ...]) -> dict[str, float]:
 
 
 def _activation_kernel(function: Callable[..., Any], names: str) -> Callable[..., ttnn.Tensor]:
-    def run(x: ttnn.Tensor, *scalars: float, meta: Meta) -> ttnn.Tensor:
+    def run(x: ttnn.Tensor, *scalars: float, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
         if not meta.outputs[0].is_floating_point():
             raise Decline("ttnn's activations take only floats")
-        return function(x, **_named(names, scalars))
+        return function(x, **_named(names, scalars), **into(output_tensor, x.dtype, x))
 
     return run
 
 
 def _gradient(
-    function: Callable[..., Any], meta: Meta, grad: ttnn.Tensor, x: ttnn.Tensor, **options: Any
+    function: Callable[..., Any],
+    meta: Meta,
+    grad: ttnn.Tensor,
+    x: ttnn.Tensor,
+    output: Output = None,
+    **options: Any,
 ) -> ttnn.Tensor:
     operands = [broadcast(operand, meta.shape) for operand in promoted(meta, meta.dtype, grad, x)]
+    if writing := into(output, meta.dtype, *operands, keyword="input_grad"):
+        options |= writing if function in (ttnn.gelu_bw, ttnn.silu_bw) else beside(output)
     return function(*operands, **options)[0]
 
 
 def _gradient_kernel(function: Callable[..., Any], names: str) -> Callable[..., ttnn.Tensor]:
-    def run(grad: ttnn.Tensor, x: ttnn.Tensor, *scalars: float, meta: Meta) -> ttnn.Tensor:
-        return _gradient(function, meta, grad, x, **_named(names, scalars))
+    def run(
+        grad: ttnn.Tensor, x: ttnn.Tensor, *scalars: float, meta: Meta, output_tensor: Output = None
+    ) -> ttnn.Tensor:
+        return _gradient(function, meta, grad, x, output_tensor, **_named(names, scalars))
 
     return run
 
@@ -65,15 +75,16 @@ for _name, _row in _GRADIENTS.items():
 
 
 @kernel("aten.gelu.default")
-def gelu(x: ttnn.Tensor, approximate: str) -> ttnn.Tensor:
-    return ttnn.gelu(x, variant=ttnn.GeluVariant.Tanh) if approximate == "tanh" else ttnn.gelu(x)
+def gelu(x: ttnn.Tensor, approximate: str, *, output_tensor: Output = None) -> ttnn.Tensor:
+    variant = {"variant": ttnn.GeluVariant.Tanh} if approximate == "tanh" else {}
+    return ttnn.gelu(x, **variant, **into(output_tensor, x.dtype, x))
 
 
 @kernel("aten.elu.default")
-def elu(x: ttnn.Tensor, alpha: float, scale: float) -> ttnn.Tensor:
+def elu(x: ttnn.Tensor, alpha: float, scale: float, *, output_tensor: Output = None) -> ttnn.Tensor:
     if scale == 1:
-        return ttnn.elu(x, alpha=float(alpha))
-    return ttnn.selu(x, scale=float(scale), alpha=float(alpha))
+        return ttnn.elu(x, alpha=float(alpha), **into(output_tensor, x.dtype, x))
+    return ttnn.selu(x, scale=float(scale), alpha=float(alpha), **into(output_tensor, x.dtype, x))
 
 
 @kernel("aten.log_sigmoid_forward.default")
@@ -108,14 +119,18 @@ def prelu(x: ttnn.Tensor, weight: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
 
 
 @kernel("aten.gelu_backward.default")
-def gelu_backward(grad: ttnn.Tensor, x: ttnn.Tensor, approximate: str, *, meta: Meta) -> ttnn.Tensor:
-    return _gradient(ttnn.gelu_bw, meta, grad, x, approximate=approximate)
+def gelu_backward(
+    grad: ttnn.Tensor, x: ttnn.Tensor, approximate: str, *, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
+    return _gradient(ttnn.gelu_bw, meta, grad, x, output_tensor, approximate=approximate)
 
 
 @kernel("aten.threshold_backward.default")
-def threshold_backward(grad: ttnn.Tensor, x: ttnn.Tensor, threshold: float, *, meta: Meta) -> ttnn.Tensor:
+def threshold_backward(
+    grad: ttnn.Tensor, x: ttnn.Tensor, threshold: float, *, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
     # ttnn's `min` is the threshold, and `max` the forward op's value, on which no gradient depends.
-    return _gradient(ttnn.threshold_bw, meta, grad, x, min=float(threshold), max=0.0)
+    return _gradient(ttnn.threshold_bw, meta, grad, x, output_tensor, min=float(threshold), max=0.0)
 
 
 @kernel("aten.elu_backward.default")

@@ -8,8 +8,8 @@ import ttnn
 
 from opvary import Meta, kernel
 
-from ._movement import cast
-from ._promotion import Operand, binary, computing_dtype, is_float, number, promoted
+from ._promotion import Operand, binary, computing_dtype, is_float, last_call, number, promoted
+from ._writing import Output
 
 # By op: its overloads, and ttnn's function.
 _BINARY = {
@@ -27,8 +27,8 @@ _BINARY = {
 
 
 def _binary_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
-    def run(x: Operand, y: Operand, *, device: Any, meta: Meta) -> ttnn.Tensor:
-        return binary(function, meta, device, x, y)
+    def run(x: Operand, y: Operand, *, device: Any, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
+        return binary(function, meta, device, x, y, output_tensor)
 
     return run
 
@@ -46,44 +46,65 @@ def _scaled(operand: Operand, alpha: float) -> Operand:
 
 
 def _with_alpha(plain: Callable[..., Any], fused: Callable[..., Any], alpha: float) -> Callable[..., Any]:
-    def run(x: ttnn.Tensor, y: Operand) -> ttnn.Tensor:
+    def run(x: ttnn.Tensor, y: Operand, **options: Any) -> ttnn.Tensor:
         if alpha != 1 and isinstance(y, ttnn.Tensor) and is_float(y.dtype):
-            return fused(x, y, float(alpha))
-        return plain(x, _scaled(y, alpha))
+            return fused(x, y, float(alpha), **options)
+        return plain(x, _scaled(y, alpha), **options)
 
     return run
 
 
 @kernel("aten.add.Tensor", "aten.add.Scalar")
-def add(x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta) -> ttnn.Tensor:
+def add(
+    x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
     plain = ttnn.logical_or if meta.outputs[0].dtype == torch.bool else ttnn.add
-    return binary(_with_alpha(plain, ttnn.addalpha, alpha), meta, device, x, y)
+    return binary(_with_alpha(plain, ttnn.addalpha, alpha), meta, device, x, y, output_tensor)
 
 
 @kernel("aten.sub.Tensor", "aten.sub.Scalar")
-def sub(x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta) -> ttnn.Tensor:
-    return binary(_with_alpha(ttnn.subtract, ttnn.subalpha, alpha), meta, device, x, y)
+def sub(
+    x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
+    return binary(_with_alpha(ttnn.subtract, ttnn.subalpha, alpha), meta, device, x, y, output_tensor)
 
 
 @kernel("aten.rsub.Tensor", "aten.rsub.Scalar")
-def rsub(x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta) -> ttnn.Tensor:
-    return binary(lambda x, y: ttnn.rsub(_scaled(x, alpha), y), meta, device, x, y)
+def rsub(
+    x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
+    def run(x: ttnn.Tensor, y: Operand, **options: Any) -> ttnn.Tensor:
+        return ttnn.rsub(_scaled(x, alpha), y, **options)
+
+    return binary(run, meta, device, x, y, output_tensor)
 
 
 @kernel("aten.div.Tensor", "aten.div.Scalar", "aten.div.Tensor_mode", "aten.div.Scalar_mode")
-def div(x: Operand, y: Operand, rounding_mode: str | None = None, *, device: Any, meta: Meta) -> ttnn.Tensor:
-    return binary(ttnn.div, meta, device, x, y, rounding_mode=rounding_mode)
+def div(
+    x: Operand,
+    y: Operand,
+    rounding_mode: str | None = None,
+    *,
+    device: Any,
+    meta: Meta,
+    output_tensor: Output = None,
+) -> ttnn.Tensor:
+    return binary(ttnn.div, meta, device, x, y, output_tensor, rounding_mode=rounding_mode)
 
 
 @kernel("aten.floor_divide.default", "aten.floor_divide.Scalar")
-def floor_divide(x: Operand, y: Operand, *, device: Any, meta: Meta) -> ttnn.Tensor:
-    return div(x, y, "floor", device=device, meta=meta)
+def floor_divide(
+    x: Operand, y: Operand, *, device: Any, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
+    return div(x, y, "floor", device=device, meta=meta, output_tensor=output_tensor)
 
 
 @kernel("aten.pow.Tensor_Scalar", "aten.pow.Tensor_Tensor", "aten.pow.Scalar")
-def power(x: Operand, exponent: Operand, *, device: Any, meta: Meta) -> ttnn.Tensor:
+def power(
+    x: Operand, exponent: Operand, *, device: Any, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
     if meta.outputs[0].is_floating_point() or isinstance(exponent, ttnn.Tensor):
-        return binary(ttnn.pow, meta, device, x, exponent)
+        return binary(ttnn.pow, meta, device, x, exponent, output_tensor)
     return binary(_integer_power, meta, device, x, exponent)
 
 
@@ -96,26 +117,40 @@ def _integer_power(x: ttnn.Tensor, exponent: int) -> ttnn.Tensor:
 
 
 @kernel("aten.lerp.Scalar", "aten.lerp.Tensor")
-def lerp(start: ttnn.Tensor, end: ttnn.Tensor, weight: Operand, *, meta: Meta) -> ttnn.Tensor:
-    return ttnn.lerp(*promoted(meta, meta.dtype, start, end, weight))
+def lerp(
+    start: ttnn.Tensor, end: ttnn.Tensor, weight: Operand, *, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
+    return last_call(
+        ttnn.lerp, meta, output_tensor, meta.dtype, *promoted(meta, meta.dtype, start, end, weight)
+    )
 
 
 @kernel("aten.addcmul.default")
-def addcmul(x: ttnn.Tensor, y: ttnn.Tensor, z: ttnn.Tensor, value: float, *, meta: Meta) -> ttnn.Tensor:
-    return ttnn.addcmul(*promoted(meta, meta.dtype, x, y, z), value=number(value, meta.dtype))
+def addcmul(
+    x: ttnn.Tensor, y: ttnn.Tensor, z: ttnn.Tensor, value: float, *, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
+    operands = promoted(meta, meta.dtype, x, y, z)
+    return last_call(
+        ttnn.addcmul, meta, output_tensor, meta.dtype, *operands, value=number(value, meta.dtype)
+    )
 
 
 @kernel("aten.addcdiv.default")
-def addcdiv(x: ttnn.Tensor, y: ttnn.Tensor, z: ttnn.Tensor, value: float, *, meta: Meta) -> ttnn.Tensor:
-    return ttnn.addcdiv(*promoted(meta, meta.dtype, x, y, z), value=float(value))
+def addcdiv(
+    x: ttnn.Tensor, y: ttnn.Tensor, z: ttnn.Tensor, value: float, *, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
+    operands = promoted(meta, meta.dtype, x, y, z)
+    return last_call(ttnn.addcdiv, meta, output_tensor, meta.dtype, *operands, value=float(value))
 
 
 @kernel("aten.clamp.default", "aten.clamp.Tensor", "aten.clamp_min.default", "aten.clamp_min.Tensor")
-def clamp(x: ttnn.Tensor, low: Operand, high: Operand = None, *, meta: Meta) -> ttnn.Tensor:
+def clamp(
+    x: ttnn.Tensor, low: Operand, high: Operand = None, *, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
     dtype = computing_dtype(meta, meta.outputs[0].dtype)
-    return cast(ttnn.clamp(*promoted(meta, dtype, x, low, high)), meta.dtype)
+    return last_call(ttnn.clamp, meta, output_tensor, dtype, *promoted(meta, dtype, x, low, high))
 
 
 @kernel("aten.clamp_max.default", "aten.clamp_max.Tensor")
-def clamp_max(x: ttnn.Tensor, high: Operand, *, meta: Meta) -> ttnn.Tensor:
-    return clamp(x, None, high, meta=meta)
+def clamp_max(x: ttnn.Tensor, high: Operand, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
+    return clamp(x, None, high, meta=meta, output_tensor=output_tensor)

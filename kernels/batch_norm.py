@@ -65,13 +65,10 @@ def batch_norm(*values: Any, meta: Meta, compute_config: Any) -> list[Optional]:
     if training:
         mean, variance = moments(x, _ALL_BUT_CHANNELS, compute_config)
         results[1:] = _flat(mean), _flat(inverse_root(variance, eps))
-        if (
-            kept := running["running_var"]
-        ) is not None:  # torch's has Bessel's correction, and ttnn's has not
-            correction = scaled(
-                cast(variance, kept.dtype), momentum / max(count(x, _ALL_BUT_CHANNELS) - 1, 1)
-            )
-            running["running_var"] = ttnn.add(kept, correction)
+        # torch's running variance has Bessel's correction, and ttnn's has not.
+        if (kept := running["running_var"]) is not None:
+            share = momentum / max(count(x, _ALL_BUT_CHANNELS) - 1, 1)
+            running["running_var"] = ttnn.add(kept, scaled(cast(variance, kept.dtype), share))
     if is_functional:
         return [*results, *map(_flat, running.values())]
     for name, updated in running.items():

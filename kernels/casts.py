@@ -7,9 +7,9 @@ import ttnn
 
 from opvary import Meta, kernel
 
-from ._copying import copying
 from ._movement import cast
 from ._promotion import Operand, broadcast, filled, stored, truth
+from ._writing import Output, into
 
 
 def _converted(x: ttnn.Tensor, source: torch.dtype, meta: Meta) -> ttnn.Tensor:
@@ -27,17 +27,19 @@ def to_copy(x: ttnn.Tensor, *options: Any, meta: Meta) -> ttnn.Tensor:
 
 
 @kernel("aten.copy.default", "aten.fill.Tensor")
-def copy(x: ttnn.Tensor, source: Operand, non_blocking: bool = False, *, meta: Meta) -> ttnn.Tensor:
+def copy(
+    x: ttnn.Tensor, source: Operand, non_blocking: bool = False, *, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
     _, described, *_ = meta.args.values()
     if not isinstance(source, ttnn.Tensor):
         value = bool(source) if meta.outputs[0].dtype == torch.bool else source
         return filled(meta.shape, value, meta.dtype, x.device())
     source = _converted(broadcast(source, meta.shape), described.dtype, meta)
-    return ttnn.copy(source, ttnn.empty_like(source))
+    is_writable = into(output_tensor, source.dtype, source)
+    return ttnn.copy(source, output_tensor if is_writable else ttnn.empty_like(source))
 
 
 @kernel("aten._local_scalar_dense.default")
-@copying
 def local_scalar(x: ttnn.Tensor) -> ttnn.Tensor:
     """Reading the one value back is the op, and the harness does that to every output."""
     return ttnn.reshape(x, [])

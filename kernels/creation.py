@@ -10,6 +10,7 @@ from opvary import Meta, decomposed, kernel
 
 from ._movement import cast
 from ._promotion import computing_dtype, filled, number
+from ._writing import Output, into
 
 _CONSTANTS = {0: "zeros zeros_like new_zeros zero", 1: "ones ones_like new_ones"}
 # By op: the argument that holds the value.
@@ -28,11 +29,12 @@ _EMPTY = (
 def _fill_kernel(source: int | str) -> Callable[..., ttnn.Tensor]:
     """`source` is the value itself, or the name of the argument that holds it."""
 
-    def run(x: Any, *options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
+    def run(x: Any, *options: Any, device: Any, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
         value = meta.args[source] if isinstance(source, str) else source
         value = bool(value) if meta.outputs[0].dtype == torch.bool else value
         if isinstance(x, ttnn.Tensor) and "size" not in meta.args:
-            return ttnn.full_like(x, number(value, meta.dtype), dtype=meta.dtype)
+            writing = into(output_tensor, meta.dtype, x, keyword="optional_tensor")
+            return ttnn.full_like(x, number(value, meta.dtype), dtype=meta.dtype, **writing)
         return filled(meta.shape, value, meta.dtype, device)
 
     return run

@@ -9,7 +9,8 @@ import ttnn
 from opvary import Meta, decomposed, kernel
 
 from ._movement import cast
-from ._promotion import Operand, binary, common_dtype, computing_dtype, is_float, promoted, stored, truth
+from ._promotion import Operand, binary, common_dtype, computing_dtype, is_float, last_call, promoted, truth
+from ._writing import Output
 
 _COMPARISONS = "eq ne gt ge lt le"
 # By op: what it says of any integer.
@@ -22,28 +23,31 @@ _SHIFTS = {
 
 
 def _comparison_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
-    def run(x: ttnn.Tensor, y: Operand, *, meta: Meta) -> ttnn.Tensor:
+    def run(x: ttnn.Tensor, y: Operand, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
         dtype = common_dtype(meta)
         if dtype.is_floating_point and not isinstance(y, ttnn.Tensor):
             y = torch.tensor(y, dtype=dtype).item()  # torch compares with the rounded scalar
-        return cast(function(*promoted(meta, computing_dtype(meta, dtype), x, y)), meta.dtype)
+        dtype = computing_dtype(meta, dtype)
+        return last_call(function, meta, output_tensor, dtype, *promoted(meta, dtype, x, y))
 
     return run
 
 
 def _test_kernel(function: Callable[..., Any], of_integers: int) -> Callable[..., ttnn.Tensor]:
-    def run(x: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
+    def run(x: ttnn.Tensor, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
         if is_float(x.dtype):
-            return cast(function(x), meta.dtype)
+            return last_call(function, meta, output_tensor, x.dtype, x)
         return ttnn.full_like(x, float(of_integers), dtype=meta.dtype)
 
     return run
 
 
 def _logical_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
-    def run(*operands: ttnn.Tensor, meta: Meta) -> ttnn.Tensor:
+    def run(*operands: ttnn.Tensor, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
         truths = [truth(x, it.dtype) for x, it in zip(operands, meta.args.values(), strict=True)]
-        return cast(function(*promoted(meta, ttnn.bfloat16, *truths)), meta.dtype)
+        return last_call(
+            function, meta, output_tensor, ttnn.bfloat16, *promoted(meta, ttnn.bfloat16, *truths)
+        )
 
     return run
 
@@ -51,8 +55,9 @@ def _logical_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
 def _bitwise_kernel(
     of_integers: Callable[..., Any], of_bools: Callable[..., Any]
 ) -> Callable[..., ttnn.Tensor]:
-    def run(x: Operand, y: Operand, *, device: Any, meta: Meta) -> ttnn.Tensor:
-        return binary(of_bools if meta.outputs[0].dtype == torch.bool else of_integers, meta, device, x, y)
+    def run(x: Operand, y: Operand, *, device: Any, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
+        function = of_bools if meta.outputs[0].dtype == torch.bool else of_integers
+        return binary(function, meta, device, x, y, output_tensor)
 
     return run
 
@@ -73,28 +78,33 @@ kernel("aten.logical_not.default")(_logical_kernel(ttnn.logical_not))
 
 
 @kernel("aten.bitwise_not.default")
-def bitwise_not(x: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
+def bitwise_not(x: ttnn.Tensor, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
     if meta.outputs[0].dtype == torch.bool:
-        return ttnn.logical_not(x)
-    return stored(ttnn.bitwise_not(cast(x, ttnn.int32)), meta)
+        return last_call(ttnn.logical_not, meta, output_tensor, x.dtype, x)
+    return last_call(ttnn.bitwise_not, meta, output_tensor, ttnn.int32, cast(x, ttnn.int32))
 
 
 @kernel("aten.signbit.default")
-def signbit(x: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
-    return cast(ttnn.signbit(cast(x, computing_dtype(meta, meta.args["self"].dtype))), meta.dtype)
+def signbit(x: ttnn.Tensor, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
+    x = cast(x, computing_dtype(meta, meta.args["self"].dtype))
+    return last_call(ttnn.signbit, meta, output_tensor, x.dtype, x)
 
 
 @kernel("aten.where.self")
-def where(condition: ttnn.Tensor, x: Operand, y: Operand, *, meta: Meta) -> ttnn.Tensor:
+def where(
+    condition: ttnn.Tensor, x: Operand, y: Operand, *, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
     dtype = computing_dtype(meta, meta.outputs[0].dtype)
-    return cast(ttnn.where(*promoted(meta, dtype, condition, x, y)), meta.dtype)
+    return last_call(ttnn.where, meta, output_tensor, dtype, *promoted(meta, dtype, condition, x, y))
 
 
 @kernel("aten.masked_fill.Scalar", "aten.masked_fill.Tensor")
-def masked_fill(x: ttnn.Tensor, mask: ttnn.Tensor, value: Operand, *, meta: Meta) -> ttnn.Tensor:
+def masked_fill(
+    x: ttnn.Tensor, mask: ttnn.Tensor, value: Operand, *, meta: Meta, output_tensor: Output = None
+) -> ttnn.Tensor:
     if meta.outputs[0].dtype == torch.bool:
         value = truth(value, meta.args["value"].dtype) if isinstance(value, ttnn.Tensor) else bool(value)
-    return where(mask, value, x, meta=meta)
+    return where(mask, value, x, meta=meta, output_tensor=output_tensor)
 
 
 decomposed("aten.isin.Tensor_Tensor")

@@ -7,7 +7,7 @@ import ttnn
 
 from opvary import Meta, kernel
 
-from ._movement import cast, reshaped
+from ._movement import cast, reshaped, tiles
 from ._normalizing import Optional, inverse_root, statistics
 from ._reducing import reduce
 
@@ -17,6 +17,15 @@ def _flattened(x: Optional, normalized: list[int]) -> Optional:
     return (
         x if x is None else reshaped(x, [*(list(x.shape)[: -len(normalized)] or [1]), math.prod(normalized)])
     )
+
+
+def _as_affine(x: Optional, normalized: list[int]) -> Optional:
+    """ttnn reads a row-major weight or bias in rows of 32, and no other row-major one."""
+    x = _flattened(x, normalized)
+    if x is None or x.layout == ttnn.TILE_LAYOUT:
+        return x
+    lines, rest = divmod(math.prod(normalized), ttnn.TILE_SIZE)
+    return tiles(x) if rest else reshaped(x, [1, 1, lines, ttnn.TILE_SIZE])
 
 
 @kernel("aten.native_layer_norm.default")
@@ -30,7 +39,7 @@ def layer_norm(
     meta: Meta,
     compute_config: Any,
 ) -> list[ttnn.Tensor]:
-    x, weight, bias = (_flattened(it, normalized) for it in (x, weight, bias))
+    x, weight, bias = _flattened(x, normalized), *(_as_affine(it, normalized) for it in (weight, bias))
     y = ttnn.layer_norm(x, epsilon=eps, weight=weight, bias=bias, compute_kernel_config=compute_config)
     results = (y, *statistics(x, -1, eps, compute_config))
     return [reshaped(result, output.shape) for result, output in zip(results, meta.outputs, strict=True)]
@@ -47,7 +56,7 @@ def rms_norm(
     compute_config: Any,
 ) -> list[ttnn.Tensor]:
     eps = 2.0**-23 if eps is None else eps  # float32's, in which torch computes it
-    x, weight = (_flattened(it, normalized) for it in (x, weight))
+    x, weight = _flattened(x, normalized), _as_affine(weight, normalized)
     results = [ttnn.rms_norm(x, epsilon=eps, weight=weight, compute_kernel_config=compute_config)]
     if len(meta.outputs) > 1:
         results.append(inverse_root(reduce(ttnn.mean, ttnn.square(x), -1, True, compute_config), eps))

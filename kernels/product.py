@@ -8,15 +8,25 @@ from opvary import Decline, Meta, kernel
 
 from ._movement import is_empty, reshaped
 from ._reducing import scaled
+from ._writing import Output, into
+
+
+def _into(output: Output, left: ttnn.Tensor, right: ttnn.Tensor) -> dict[str, Any]:
+    """A product with a vector is reshaped afterwards."""
+    are_matrices = min(len(left.shape), len(right.shape)) > 1
+    return into(output, left.dtype, left, right, keyword="optional_output_tensor") if are_matrices else {}
 
 
 @kernel("aten.mm.default", "aten.bmm.default", "aten.mv.default", "aten.dot.default")
-def matmul(left: ttnn.Tensor, right: ttnn.Tensor, *, meta: Meta, compute_config: Any) -> ttnn.Tensor:
+def matmul(
+    left: ttnn.Tensor, right: ttnn.Tensor, *, meta: Meta, compute_config: Any, output_tensor: Output = None
+) -> ttnn.Tensor:
     if not meta.outputs[0].is_floating_point():
         raise Decline("ttnn has no matrix product of integers")
     if is_empty(left.shape) or is_empty(right.shape):
         return ttnn.zeros(meta.shape, dtype=left.dtype, layout=ttnn.TILE_LAYOUT, device=left.device())
-    return reshaped(ttnn.matmul(left, right, compute_kernel_config=compute_config), meta.shape)
+    y = ttnn.matmul(left, right, compute_kernel_config=compute_config, **_into(output_tensor, left, right))
+    return reshaped(y, meta.shape)
 
 
 @kernel("aten.addmm.default", "aten.baddbmm.default", "aten.addmv.default")
@@ -29,18 +39,29 @@ def add_product(
     *,
     meta: Meta,
     compute_config: Any,
+    output_tensor: Output = None,
 ) -> ttnn.Tensor:
     is_layer = len(meta.shape) == 2 and list(addend.shape) in (meta.shape[1:], [1, meta.shape[1]])
     if is_layer and alpha == beta == 1 and not (is_empty(left.shape) or is_empty(right.shape)):
         bias = reshaped(addend, [1, meta.shape[1]])
-        return ttnn.linear(left, right, bias=bias, compute_kernel_config=compute_config)
+        return ttnn.linear(
+            left, right, bias=bias, compute_kernel_config=compute_config, **_into(output_tensor, left, right)
+        )
     y = scaled(matmul(left, right, meta=meta, compute_config=compute_config), alpha)
-    return ttnn.add(y, scaled(addend, beta)) if beta else y  # with beta 0, even a NaN in it is ignored
+    if not beta:  # then even a NaN in the addend is ignored
+        return y
+    return ttnn.add(y, scaled(addend, beta), **into(output_tensor, y.dtype, y, addend))
 
 
 @kernel("aten.linear.default")
 def linear(
-    x: ttnn.Tensor, weight: ttnn.Tensor, bias: ttnn.Tensor | None, *, meta: Meta, compute_config: Any
+    x: ttnn.Tensor,
+    weight: ttnn.Tensor,
+    bias: ttnn.Tensor | None,
+    *,
+    meta: Meta,
+    compute_config: Any,
+    output_tensor: Output = None,
 ) -> ttnn.Tensor:
     if len(weight.shape) != 2:
         raise Decline("the weight is not a matrix")
@@ -50,5 +71,6 @@ def linear(
         bias=bias if bias is None or len(bias.shape) != 1 else reshaped(bias, [1, bias.shape[0]]),
         transpose_b=True,
         compute_kernel_config=compute_config,
+        **_into(output_tensor, x, weight),
     )
     return reshaped(y, meta.shape)

@@ -11,6 +11,7 @@ from opvary import Meta, kernel
 from ._copying import copying
 from ._movement import cast, reshaped, rows, sliced, tiles
 from ._reducing import Dims, count, log_sum_exp, reduce, scaled
+from ._writing import Output, beside, into
 
 
 def _over(meta: Meta) -> tuple[Dims, bool]:
@@ -19,8 +20,10 @@ def _over(meta: Meta) -> tuple[Dims, bool]:
 
 
 @kernel("aten.sum.default", "aten.sum.dim_IntList")
-def total(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
-    return reduce(ttnn.sum, cast(x, meta.dtype), *_over(meta), compute_config)
+def total(
+    x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any, output_tensor: Output = None
+) -> ttnn.Tensor:
+    return reduce(ttnn.sum, cast(x, meta.dtype), *_over(meta), compute_config, **beside(output_tensor))
 
 
 @kernel("aten.nansum.default")
@@ -31,8 +34,10 @@ def nansum(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Ten
 
 
 @kernel("aten.mean.default", "aten.mean.dim")
-def mean(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
-    return reduce(ttnn.mean, cast(x, meta.dtype), *_over(meta), compute_config)
+def mean(
+    x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any, output_tensor: Output = None
+) -> ttnn.Tensor:
+    return reduce(ttnn.mean, cast(x, meta.dtype), *_over(meta), compute_config, **beside(output_tensor))
 
 
 @kernel(
@@ -62,9 +67,10 @@ def logsumexp(x: ttnn.Tensor, dim: Dims, _keepdim: bool, *, meta: Meta, compute_
 
 @kernel("aten.cumsum.default", "aten.cumprod.default")
 @copying
-def running(x: ttnn.Tensor, dim: int, *, meta: Meta) -> ttnn.Tensor:
+def running(x: ttnn.Tensor, dim: int, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
     x = cast(x, meta.dtype)
-    return getattr(ttnn, meta.op.split(".")[1])(x, dim) if meta.shape else x
+    function = getattr(ttnn, meta.op.split(".")[1])
+    return function(x, dim, **into(output_tensor, x.dtype, x, keyword="out")) if meta.shape else x
 
 
 @kernel("aten.prod.default", "aten.prod.dim_int")

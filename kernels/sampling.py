@@ -9,6 +9,7 @@ from opvary import Decline, Meta, kernel
 
 from ._movement import cast, reshaped, rows
 from ._promotion import broadcast, filled
+from ._writing import Output, into
 
 _SEED = 1  # so that a case can be repeated: with 0, ttnn picks a seed itself
 
@@ -40,8 +41,11 @@ def randint(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
 
 
 @kernel("aten.uniform.default")
-def uniform(x: ttnn.Tensor, low: float, high: float, generator: Any) -> ttnn.Tensor:
-    return ttnn.uniform(ttnn.empty_like(x), float(low), float(high), _SEED)
+def uniform(
+    x: ttnn.Tensor, low: float, high: float, generator: Any, *, output_tensor: Output = None
+) -> ttnn.Tensor:
+    place = output_tensor if into(output_tensor, x.dtype) else ttnn.empty_like(x)
+    return ttnn.uniform(place, float(low), float(high), _SEED)
 
 
 @kernel("aten.normal_functional.default")

@@ -8,6 +8,7 @@ from opvary import Meta, kernel
 
 from ._movement import cast, reshaped
 from ._reducing import reduce
+from ._writing import Output, beside, into
 
 
 def _as_matrix(x: ttnn.Tensor, dim: int) -> tuple[ttnn.Tensor, int]:
@@ -17,9 +18,17 @@ def _as_matrix(x: ttnn.Tensor, dim: int) -> tuple[ttnn.Tensor, int]:
 
 @kernel("aten._softmax.default")
 def softmax(
-    x: ttnn.Tensor, dim: int, _half_to_float: bool, *, meta: Meta, compute_config: Any
+    x: ttnn.Tensor,
+    dim: int,
+    _half_to_float: bool,
+    *,
+    meta: Meta,
+    compute_config: Any,
+    output_tensor: Output = None,
 ) -> ttnn.Tensor:
-    return ttnn.softmax(cast(x, meta.dtype), dim, compute_kernel_config=compute_config)
+    return ttnn.softmax(
+        cast(x, meta.dtype), dim, compute_kernel_config=compute_config, **beside(output_tensor)
+    )
 
 
 @kernel("aten._safe_softmax.default")
@@ -32,16 +41,33 @@ def safe_softmax(x: ttnn.Tensor, dim: int, *, meta: Meta, compute_config: Any) -
 
 @kernel("aten._log_softmax.default")
 def log_softmax(
-    x: ttnn.Tensor, dim: int, _half_to_float: bool, *, meta: Meta, compute_config: Any
+    x: ttnn.Tensor,
+    dim: int,
+    _half_to_float: bool,
+    *,
+    meta: Meta,
+    compute_config: Any,
+    output_tensor: Output = None,
 ) -> ttnn.Tensor:
-    y = ttnn.moreh_logsoftmax(*_as_matrix(cast(x, meta.dtype), dim), compute_kernel_config=compute_config)
+    x = cast(x, meta.dtype)
+    writing = into(output_tensor, x.dtype, x) if len(x.shape) > 1 else {}
+    y = ttnn.moreh_logsoftmax(*_as_matrix(x, dim), compute_kernel_config=compute_config, **writing)
     return reshaped(y, meta.shape)
 
 
 @kernel("aten._softmax_backward_data.default", "aten._log_softmax_backward_data.default")
 def softmax_backward(
-    gradient: ttnn.Tensor, y: ttnn.Tensor, dim: int, *, meta: Meta, compute_config: Any
+    gradient: ttnn.Tensor,
+    y: ttnn.Tensor,
+    dim: int,
+    *,
+    meta: Meta,
+    compute_config: Any,
+    output_tensor: Output = None,
 ) -> ttnn.Tensor:
     backward = ttnn.moreh_logsoftmax_backward if "log" in meta.op else ttnn.moreh_softmax_backward
-    result = backward(_as_matrix(y, dim)[0], *_as_matrix(gradient, dim), compute_kernel_config=compute_config)
+    writing = into(output_tensor, y.dtype, y, gradient) if len(y.shape) > 1 else {}
+    result = backward(
+        _as_matrix(y, dim)[0], *_as_matrix(gradient, dim), compute_kernel_config=compute_config, **writing
+    )
     return cast(reshaped(result, meta.shape), meta.dtype)

@@ -8,6 +8,7 @@ import ttnn
 from opvary import Meta, decomposed, kernel
 
 from ._promotion import is_float, unary
+from ._writing import Output, into
 
 # ttnn has these under torch's names.
 _FUNCTIONS = """
@@ -19,15 +20,15 @@ _ROUNDINGS = "floor ceil trunc round"
 
 
 def _function_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
-    def run(x: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
-        return unary(function, meta, x)
+    def run(x: ttnn.Tensor, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
+        return unary(function, meta, x, output=output_tensor)
 
     return run
 
 
 def _rounding_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
-    def run(x: ttnn.Tensor) -> ttnn.Tensor:
-        return function(x) if is_float(x.dtype) else ttnn.clone(x)
+    def run(x: ttnn.Tensor, *, output_tensor: Output = None) -> ttnn.Tensor:
+        return function(x, **into(output_tensor, x.dtype, x)) if is_float(x.dtype) else ttnn.clone(x)
 
     return run
 
@@ -40,13 +41,13 @@ kernel("aten.sgn.default")(_function_kernel(ttnn.sign))
 
 
 @kernel("aten.round.decimals")
-def round_decimals(x: ttnn.Tensor, decimals: int) -> ttnn.Tensor:
-    return ttnn.round(x, decimals=decimals)
+def round_decimals(x: ttnn.Tensor, decimals: int, *, output_tensor: Output = None) -> ttnn.Tensor:
+    return ttnn.round(x, decimals=decimals, **into(output_tensor, x.dtype, x))
 
 
 @kernel("aten.logit.default")
-def logit(x: ttnn.Tensor, eps: float | None, *, meta: Meta) -> ttnn.Tensor:
-    return unary(ttnn.logit, meta, x, eps=eps)
+def logit(x: ttnn.Tensor, eps: float | None, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
+    return unary(ttnn.logit, meta, x, output=output_tensor, eps=eps)
 
 
 decomposed("aten.nan_to_num.default")

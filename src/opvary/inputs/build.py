@@ -111,19 +111,31 @@ def _call(variation: Variation, tensor: Callable[[TensorSpec, str, int], torch.T
 
 def stored(spec: TensorSpec, values: torch.Tensor) -> torch.Tensor:
     """The values as this tensor holds them: rounded to its dtype, and with its strides."""
-    dtype = torch_dtype(spec.dtype)
-    logical = values.to(dtype).contiguous()
-    if spec.dtype in BLOCK_FLOATS:
-        return to_block_float(logical, spec.dtype)
+    logical = values.to(torch_dtype(spec.dtype)).contiguous()
     if spec.dtype in ("uint16", "uint32") and (logical >> 8 * DTYPE_BYTES[spec.dtype]).any():
         raise Invalid(
             f"{int(logical.min() if logical.min() < 0 else logical.max())} is not a value of {spec.dtype}"
         )
+    held = _strided(spec, logical)
+    if spec.dtype not in BLOCK_FLOATS:
+        return held
+    # An element that lies in several blocks gets a step that suits them all.
+    if spec.stride is not None and held.numel() and _overlaps(_unexpanded(spec), spec.stride):
+        largest = held.nan_to_num(0, 0, 0).abs().amax().expand(held.shape)
+        return _strided(spec, to_block_float(torch.stack([held, largest], -1), spec.dtype)[..., 0])
+    return _strided(spec, to_block_float(held, spec.dtype))
+
+
+def _unexpanded(spec: TensorSpec) -> tuple[int, ...]:
+    return tuple(size if step else 1 for size, step in zip(spec.shape, spec.stride or (), strict=True))
+
+
+def _strided(spec: TensorSpec, logical: torch.Tensor) -> torch.Tensor:
     if spec.stride is None:
         return logical
     # Elements that share a place, as in an expanded tensor, all take the first one's value.
-    storage = torch.zeros(spec.storage_size, dtype=dtype)
-    own = tuple(size if step else 1 for size, step in zip(spec.shape, spec.stride, strict=True))
+    storage = torch.zeros(spec.storage_size, dtype=logical.dtype)
+    own = _unexpanded(spec)
     logical = logical[tuple(slice(size) for size in own)]
     if _overlaps(own, spec.stride):
         places = torch.arange(spec.storage_size).as_strided(own, spec.stride).flatten()

@@ -6,25 +6,52 @@ import importlib
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 from opvary.errors import UserError
 from opvary.files import bundled
 from opvary.registry.api import Kernel, registered
+from opvary.registry.sources import forget_sources
 
 # A file of this name in a kernel folder defines custom torch ops. It is loaded outside the worker too.
 OPS_FILE = "torch_ops.py"
 _BUNDLED_PACKAGE = "opvary_kernels"
+# What the last load added to sys.modules and to sys.path.
+_imported: list[str] = []
+_searched: list[str] = []
 
 
 def load_kernels(folders: Sequence[Path]) -> dict[str, Kernel]:
     """Each op's kernel. Users' folders win over the bundled one, and a later folder over an earlier one."""
-    kernels = _load_folder(bundled("kernels"), _BUNDLED_PACKAGE)
-    for number, folder in enumerate(folders):
-        sys.path.append(str(folder))  # last, so that a kernel file named select.py hides no library
-        kernels |= _load_folder(folder, f"{_BUNDLED_PACKAGE}_{number}")
+    _forget_earlier_load()
+    known = set(sys.modules)
+    try:
+        kernels = _load_folder(bundled("kernels"), _BUNDLED_PACKAGE)
+        for number, folder in enumerate(folders):
+            sys.path.append(str(folder))  # last, so that a kernel file named select.py hides no library
+            _searched.append(str(folder))
+            kernels |= _load_folder(folder, f"{_BUNDLED_PACKAGE}_{number}")
+    finally:
+        _imported.extend(name for name in set(sys.modules) - known if _is_kernel_code(name, folders))
     return kernels
+
+
+def _is_kernel_code(name: str, folders: Sequence[Path]) -> bool:
+    file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+    return name.startswith(_BUNDLED_PACKAGE) or (file.parent in folders and file.name != OPS_FILE)
+
+
+def _forget_earlier_load() -> None:
+    """A file registers its kernels while it is imported, and Python imports it only once."""
+    while _imported:
+        sys.modules.pop(_imported.pop(), None)
+    while _searched:
+        with suppress(ValueError):
+            sys.path.remove(_searched.pop())
+    importlib.invalidate_caches()
+    forget_sources()
 
 
 def _load_folder(folder: Path, package_name: str) -> dict[str, Kernel]:

@@ -40,6 +40,12 @@ def kernel_files(folders: Sequence[Path]) -> dict[str, str]:
     }
 
 
+def forget_sources() -> None:
+    """The files may have been edited since they were hashed."""
+    source_hash.cache_clear()
+    _uses.cache_clear()
+
+
 @cache
 def _uses(file: Path) -> list[Path]:
     if file.suffix in _NATIVE_SUFFIXES:

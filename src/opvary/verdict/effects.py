@@ -49,6 +49,8 @@ def with_effects(
     """`declared` are torch's outputs, on the meta device; None for one that is not judged."""
     if effects is None:
         return verdict
+    if _returns_a_number(call):  # which has neither a dtype nor a buffer
+        effects = replace(effects, aliases=[], dtypes=[])
     faults = [
         *narrow_outputs(call, declared, effects.dtypes, block_floats=block_floats),
         *(because("argument_freed", name=label) for label in effects.freed),
@@ -60,6 +62,12 @@ def with_effects(
     # They come last, so that a failure that was known before keeps its cause.
     known = verdict.reasons if verdict.outcome == "wrong" else ()
     return verdict.because(*known, *faults, outcome="wrong", unexplained=False)
+
+
+def _returns_a_number(call: Call) -> bool:
+    overload = find_op(call.schema.op)
+    returns = overload._schema.returns if overload else []
+    return bool(returns) and not any("Tensor" in str(it.type) for it in returns)
 
 
 def narrow_outputs(

@@ -15,7 +15,14 @@ from opvary.variation.call import FIDELITIES
 
 _READING_METHODS = ("cpu", "to_torch", "to_numpy", "to_list", "item")
 _CONFIG_KEYWORDS = ("compute_kernel_config", "compute_config")
-_OUTPUT_KEYWORDS = ("output_tensor", "optional_output_tensor", "optional_tensor", "output", "out")
+_OUTPUT_KEYWORDS = (
+    "output_tensor",
+    "optional_output_tensor",
+    "optional_tensor",
+    "output",
+    "out",
+    "input_grad",
+)
 _PRODUCTS = ("ttnn.matmul", "ttnn.linear", "ttnn.addmm", "ttnn.conv")
 
 
