@@ -139,6 +139,43 @@ def test_a_seed_fixes_what_hypothesis_draws_and_it_shrinks_a_failure():
     assert (len(found.case.edits), found.drawn) == (2, None)
 
 
+HARD_CASES = """
+import time
+
+@kernel("aten.relu.default")
+def hangs_in_row_major(x):
+    if x.layout == ttnn.ROW_MAJOR_LAYOUT:
+        time.sleep(1000)
+    return ttnn.relu(x)
+
+@kernel("aten.var.correction")
+def subtracts_a_rounded_mean(x, dim, correction, keepdim):
+    mean = ttnn.typecast(ttnn.typecast(ttnn.mean(x, dim, True), ttnn.bfloat16), x.dtype)
+    squares = ttnn.square(ttnn.subtract(x, mean))
+    return ttnn.multiply(ttnn.sum(squares, dim, keepdim), 1 / (x.shape[-1] - 1))
+"""
+
+
+def test_a_hang_costs_a_multiple_of_what_sound_cases_take(tmp_path, monkeypatch):
+    monkeypatch.setattr("opvary.search.patience._LEAST_SECONDS", 3)
+    with Runner(RunOptions(target="model", kernels=(str(save_kernels(tmp_path, HARD_CASES)),))) as runner:
+        done = explore(runner, [call("relu", self=X)], LONG, cases=40)
+        assert runner.device.patience is None
+    (hang,) = [it for it in done.findings if not it.is_known]
+    assert hang.title == "a hang in row_major layout"
+    assert hang.trial.result.reason.figures["seconds"] < 30  # a run waits 60 s
+    assert done.outcomes["hang"] == 2  # once more to confirm it
+
+
+def test_values_suit_the_dtype_that_runs(tmp_path):
+    options = RunOptions(target="model", dtype="float32", kernels=(str(save_kernels(tmp_path, HARD_CASES)),))
+    with Runner(options) as runner:
+        finding, *_ = faults(runner, call("var.correction", self=X, dim=[-1]), 12)
+    assert finding.rank == "chosen values"
+    assert "offset" in finding.needs[0]
+    assert finding.variation.args["self"].dtype == "float32"
+
+
 def test_a_fault_whose_example_is_zero_still_repeats(tmp_path):
     source = """
     @kernel("aten.sigmoid.default")

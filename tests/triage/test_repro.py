@@ -59,6 +59,7 @@ def imports_of(text):
         tensor(300, 33),
         tensor(300, 33, dtype="float32", values={"normal": [100, 0.3]}),
         tensor(300, 33, dtype="float32", values={"uniform": [-2, 7.5]}),
+        tensor(300, 33, dtype="float32", values={"quantiles": [-9, 0, 0.3, 1, 70]}),
         tensor(300, 33, dtype="int64"),
         tensor(300, 33, dtype="bool"),
         tensor(300, 33, dtype="bfloat8_b"),

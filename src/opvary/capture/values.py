@@ -1,14 +1,17 @@
 """What a variation keeps of a tensor's values: what validity needs, and what was seen."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import NormalDist
 from typing import Any
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from opvary.capture.calls import is_mask, is_plain
 from opvary.capture.hollow import is_hollow
+from opvary.inputs.generator import SCORES, interpolated
 from opvary.inputs.hints import suitable_values
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Values
 
@@ -23,6 +26,10 @@ _INDEX_NAMES = frozenset({"index", "indices", "target", "targets", "maximum_indi
 _PUTS = ("index_put", "_index_put_impl", "_unsafe_index_put")
 _OVERWRITES = ("copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential")
 _MASK_STEPS = 16
+_SHARES = [NormalDist().cdf(score) for score in SCORES]
+_SAMPLE, _FEW = 2**13, 64  # elements: of one call that are looked at, and too few to have a shape
+_MIXED_CALLS = 32
+_SCATTER = 2_654_435_761  # a prime, so that the sample keeps to no channel
 
 
 def has_values(tensor: torch.Tensor) -> bool:
@@ -66,6 +73,9 @@ class Seen:
     high: float = -math.inf
     true: int = 0
     count: int = 0
+    quantiles: list[np.ndarray] = field(default_factory=list)  # of each call, for floats
+    tops: list[float] = field(default_factory=list)  # of each call, the share of elements above the least
+    sampled: int = 0
 
     def add(self, tensor: torch.Tensor) -> None:
         tensor = tensor.detach()
@@ -80,21 +90,46 @@ class Seen:
                 return
             low, high = finite.amin().item(), finite.amax().item()
         self.low, self.high = min(self.low, low), max(self.high, high)
+        if tensor.is_floating_point():
+            places = torch.arange(min(tensor.numel(), _SAMPLE)) * _SCATTER % tensor.numel()
+            sample = tensor.take(places).double().numpy()
+            sample = sample[np.isfinite(sample)]
+            if len(sample):
+                self.quantiles.append(np.quantile(sample, _SHARES, method="nearest"))
+                self.tops.append(float((sample > low).mean()))
+                self.sampled += len(sample)
 
     def values(self, dtype: str) -> Values | None:
         if self.count:
-            if self.true in (0, self.count):
-                return Values("fill", (self.true > 0,))
-            true = min(max(round(_MASK_STEPS * self.true / self.count), 1), _MASK_STEPS - 1)
-            common = math.gcd(true, _MASK_STEPS)
-            return Values("choice", (0,) * ((_MASK_STEPS - true) // common) + (1,) * (true // common))
+            is_constant = self.true in (0, self.count)
+            return Values("fill", (self.true > 0,)) if is_constant else _either(0, 1, self.true / self.count)
         if self.low > self.high:
             return None
         if self.low == self.high:
             return Values("fill", (self.low,))
-        if dtype in FLOAT_DTYPES:  # the last digits differ between CPUs
-            return Values("uniform", (float(f"{self.low:.4g}"), float(f"{self.high:.4g}")))
-        return Values("uniform", (self.low, self.high + 1))
+        if dtype not in FLOAT_DTYPES:
+            return Values("uniform", (self.low, self.high + 1))
+        low, high = _short(self.low), _short(self.high)
+        if self.sampled < _FEW:
+            return Values("uniform", (low, high))
+        if np.isin(self.quantiles, (self.low, self.high)).all() and 0.01 < np.mean(self.tops) < 0.99:
+            return _either(low, high, float(np.mean(self.tops)))  # a mask, with nothing between its values
+        calls = self.quantiles[:: len(self.quantiles) // _MIXED_CALLS + 1]
+        mixed = (
+            np.quantile([interpolated(list(it))[2::4] for it in calls], _SHARES) if calls[1:] else calls[0]
+        )
+        return Values("quantiles", (low, *map(_short, mixed[1:-1]), high))
+
+
+def _short(number: float) -> float:
+    """The last digits differ between CPUs."""
+    return float(f"{number:.4g}")
+
+
+def _either(low: float, high: float, share: float) -> Values:
+    highs = min(max(round(_MASK_STEPS * share), 1), _MASK_STEPS - 1)
+    common = math.gcd(highs, _MASK_STEPS)
+    return Values("choice", (low,) * ((_MASK_STEPS - highs) // common) + (high,) * (highs // common))
 
 
 def needed_values(

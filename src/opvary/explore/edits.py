@@ -31,14 +31,16 @@ def interleaved(groups: Sequence[Sequence[_T]]) -> list[_T]:
     return [item for row in zip_longest(*groups) for item in row if item is not None]
 
 
-def form_edits(base: Variation, seeds: Sequence[Variation], *, settings: bool) -> dict[str, list[Edit]]:
+def form_edits(
+    base: Variation, seeds: Sequence[Variation], *, settings: bool, retypes: bool
+) -> dict[str, list[Edit]]:
     """By kind, and within a kind the likeliest to show a fault first."""
     by_kind = {
         "shape": _shapes(base),
         "argument": interleaved(
             [[argument(name, it) for it in values] for name, values in alternatives(base, seeds).items()]
         ),
-        "dtype": list(_dtypes(base)),
+        "dtype": [it for it in _dtypes(base) if retypes or it.subject == "int32"],
         "layout": list(_each_operand(base, "layout", "row_major")),
         "memory": interleaved([list(_each_operand(base, "memory", it)) for it in MEMORIES[1:]]),
         "settings": [_settings(it) for it in _SETTINGS] if settings else [],

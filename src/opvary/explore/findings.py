@@ -80,6 +80,12 @@ class Discovery:
     def ways(self) -> tuple[Discovery, ...]:
         return (replace(self, also=()), *self.also)
 
+    def foretells(self, case: Case) -> bool:
+        """The case has all that this fault needs."""
+        needs = [(edit.kind, edit.subject or edit.label) for edit in self.case.edits]
+        has = [(edit.kind, edit.subject or edit.label) for edit in case.edits]
+        return case.base.op == self.case.base.op and (set(needs) <= set(has) if needs else case == self.case)
+
     def is_like(self, other: Discovery) -> bool:
         """The same symptom of the same op. For ordinary values, only reduced cases can be compared."""
         old, new = self.symptom, other.symptom

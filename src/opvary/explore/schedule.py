@@ -31,8 +31,11 @@ class Form:
 class Schedule:
     """The same for the same seed, however fast the device is."""
 
-    def __init__(self, seeds: list[Variation], seed: int, *, settings: bool) -> None:
-        self._seeds, self._seed, self._settings = seeds, seed, settings
+    def __init__(
+        self, seeds: list[Variation], seed: int, *, settings: bool, dtype: str | None = None
+    ) -> None:
+        """`dtype` is the one that the run gives every float, if it does."""
+        self._seeds, self._seed, self._settings, self._dtype = seeds, seed, settings, dtype
         self._chosen = varied(seeds)
         self._edits: dict[str, dict[str, list[Edit]]] = {}
         self.working: list[Variation] = []  # the bases that the kernel took; the search fills it
@@ -48,7 +51,7 @@ class Schedule:
         else:
             return
         first = self._case(self.working[0])
-        retyped = [first.plus(edit) for edit in [edits.other_float(first.base)] if edit]
+        retyped = [first.plus(edit) for edit in [edits.other_float(first.base)] if edit and not self._dtype]
         if self.elementwise:
             yield from (Form(case.plus(_SWEPT), thorough=True) for case in (first, *retyped))
         else:
@@ -77,7 +80,9 @@ class Schedule:
 
     def _edits_of(self, base: Variation) -> dict[str, list[Edit]]:
         if base.id not in self._edits:
-            self._edits[base.id] = edits.form_edits(base, self._seeds, settings=self._settings)
+            self._edits[base.id] = edits.form_edits(
+                base, self._seeds, settings=self._settings, retypes=not self._dtype
+            )
         return self._edits[base.id]
 
     def values_for(self, form: Form, variation: Variation) -> Iterator[Edit]:

@@ -16,12 +16,14 @@ from opvary.explore.findings import Discoveries, Discovery
 from opvary.explore.reduction import Reducer
 from opvary.explore.schedule import Form, Schedule
 from opvary.explore.ulps import Sweep
+from opvary.inputs import on_device_dtypes
 from opvary.ops import functional_form
 from opvary.result import Result
 from opvary.result.cause import cause_of
 from opvary.runner.device import DeviceLost
 from opvary.runner.runner import Runner
 from opvary.search.bench import RAN, Bench, Spent, Stopped
+from opvary.search.patience import Patience
 from opvary.variation import Variation
 
 INTERRUPTED = "it was interrupted"
@@ -56,19 +58,24 @@ def explore(
     on_finding: Callable[[Discovery], None] = lambda finding: None,
 ) -> Exploration:
     """Search for `budget` seconds, or until `cases` have run. The seed is that of the runner's options."""
-    by_op, schedules = defaultdict(list), []
+    by_op, schedules, options = defaultdict(list), [], runner.options
     for seed in seeds:
-        by_op[functional_form(seed.op)].append(seed)
+        by_op[functional_form(seed.op)].append(
+            on_device_dtypes(seed, options.dtype) if options.dtype else seed
+        )
     try:
         for group in sorted(by_op.values(), key=lambda group: (-len(group), group[0].op)):
             if kernel := runner.kernel_for(group[0].op):
-                schedules.append(Schedule(group, runner.options.seed, settings=kernel.takes_settings))
+                schedules.append(
+                    Schedule(group, options.seed, settings=kernel.takes_settings, dtype=options.dtype)
+                )
         if not schedules:
             raise UserError(f"there is no kernel for {', '.join(by_op)}; name its folder with --kernels")
         runner.device.open()
     except DeviceLost as error:
         raise UserError(str(error)) from None
-    return _Explorer(Bench(runner), schedules, budget, cases, on_finding).run()
+    patience = None if options.case_timeout else Patience(options.target)
+    return _Explorer(Bench(runner, patience), schedules, budget, cases, on_finding).run()
 
 
 @dataclass
@@ -128,6 +135,8 @@ class _Explorer:
 
     def _sights(self, schedule: Schedule, form: Form) -> Iterator[Discovery]:
         """What the form shows, and then what only other values or another state of the device show on it."""
+        if any(it.symptom.group == "hang" and it.foretells(form.case) for it in self._found.all):
+            return
         result, plain = self._try(form.case, is_form=True)
         plain = [self._reducer.pinned(it) or it for it in plain]
         yield from plain

@@ -40,6 +40,12 @@ _REGIMES: dict[str, Values] = {
     "a few infinities": Values("choice", ("inf",) + _SOME * 8),
     "a few NaNs": Values("choice", ("nan",) + _SOME * 8),
 }
+# bfloat16 would round these to a constant.
+_FLOAT32_REGIMES = {
+    "a common offset of 1,000": Values("normal", (1e3, 1)),
+    "a common offset of -10,000": Values("normal", (-1e4, 1)),
+    "a spread of 0.001 about 1": Values("normal", (1, 1e-3)),
+}
 # A sum of these overflows in any implementation, so they are only for ops that compare or subtract first.
 _LEAST_MASK = {"values that are all -3e38": Values("fill", (-3e38,))}
 _INTEGER_REGIMES: dict[str, Values] = {
@@ -126,6 +132,8 @@ def regimes(variation: Variation) -> list[list[Edit]]:
     for operand, tensor in list(free_operands(variation, elementwise=False).items())[:4]:
         table = _BOOL_REGIMES if tensor.dtype == "bool" else _INTEGER_REGIMES
         table = floats if tensor.dtype in FLOAT_DTYPES else table
+        if tensor.dtype == "float32":
+            table = dict(list(table.items())[:3]) | _FLOAT32_REGIMES | table
         edits.append([chosen(f"{label} in {operand}", {operand: it}) for label, it in table.items()])
     return edits
 

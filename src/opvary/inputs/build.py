@@ -11,6 +11,7 @@ from opvary.arithmetic.rounding import to_block_float
 from opvary.inputs.dtypes import torch_dtype
 from opvary.inputs.generator import generate
 from opvary.inputs.hints import suitable_values
+from opvary.inputs.observed import observed_values
 from opvary.native import filled as filled_in
 from opvary.ops import Call, Parameter, schema_for
 from opvary.variation import DTYPE_BYTES, FLOAT_DTYPES, Invalid, TensorSpec, Variation
@@ -22,7 +23,7 @@ def build(variation: Variation, seed: int = 0, *, key: str | None = None, observ
     filled = schema_for(variation).specs
 
     def tensor(spec: TensorSpec, name: str, place: int) -> torch.Tensor:
-        values = spec.values or (spec.observed if observed else None)
+        values = spec.values or (observed_values(spec) if observed else None)
         values = values or suitable_values(variation.op, name, place, spec, filled)
         try:
             return stored(

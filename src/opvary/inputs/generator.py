@@ -5,6 +5,7 @@ keeps fixed, and normal values are looked up in a table of quantiles.
 """
 
 import hashlib
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from statistics import NormalDist
 
@@ -15,6 +16,7 @@ from opvary.inputs.stored import stored_values
 from opvary.variation import Invalid, Values, to_number
 
 GENERATOR_VERSION = 1
+SCORES = tuple(step / 2 for step in range(-8, 9))  # the normal scores at which a capture takes quantiles
 _LEVELS = 2**16
 _INDEX_CHUNK = 2**16  # NumPy widens indices to 64 bits; in chunks, that copy stays in the cache
 
@@ -45,7 +47,7 @@ def generate(values: Values, shape: tuple[int, ...], dtype: torch.dtype, key: st
         _literal([low, high - 1], dtype)
         flat = torch.from_numpy(_below(stream, high - low, count) + low).to(dtype)
     else:
-        flat = _looked_up(_quantiles(values.kind, params[0], params[1], dtype), stream, count)
+        flat = _looked_up(_quantiles(values.kind, dtype, *params), stream, count)
     return flat.reshape(shape)
 
 
@@ -93,9 +95,18 @@ def _standard_normal() -> np.ndarray:
     return np.concatenate([lower, -lower[::-1]])
 
 
+def interpolated(quantiles: Sequence[float]) -> np.ndarray:
+    """All the levels, from quantiles at evenly spaced normal scores."""
+    scores = np.linspace(SCORES[0], SCORES[-1], len(quantiles))
+    return np.interp(_standard_normal(), scores, np.array(quantiles, dtype=np.float64))
+
+
 @lru_cache(maxsize=16, typed=True)  # typed, to tell 0 from -0.0
-def _quantiles(kind: str, first: float, second: float, dtype: torch.dtype) -> torch.Tensor:
-    if kind == "normal":
+def _quantiles(kind: str, dtype: torch.dtype, *params: float) -> torch.Tensor:
+    first, second = params[:2]
+    if kind == "quantiles":
+        table = torch.from_numpy(interpolated(params))
+    elif kind == "normal":
         table = torch.from_numpy(float(first) + float(second) * _standard_normal())
     else:
         # The offset is irrational so that float32 values use their whole mantissa.

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from opvary.inputs.hints import suitable_values
+from opvary.inputs.observed import observed_values
 from opvary.runner.messages import Operands
 from opvary.runner.worker.script_source import input_name, plain_source, same_bits, tensor_source
 from opvary.variation import TensorSpec, Values, to_number
@@ -35,6 +36,13 @@ def normal(mean, std, count, *seed):
     half = [round(NormalDist().inv_cdf((level + 0.5) / 65536) * 2**26) / 2**26 for level in range(32768)]
     table = torch.tensor(half + [-value for value in reversed(half)], dtype=torch.float64)
     return mean + std * table[levels(count, *seed)]
+""",
+    "quantiles": """
+def quantiles(known, count, *seed):
+    known = torch.tensor(known, dtype=torch.float64)
+    place = (normal(0, 1, count, *seed).clamp(-4, 4) + 4) / 8 * (len(known) - 1)
+    below = place.long().clamp(max=len(known) - 2)
+    return known[below] + (known[below + 1] - known[below]) * (place - below)
 """,
     "uniform": """
 def uniform(low, high, count, *seed):
@@ -102,7 +110,7 @@ def input_sources(
             continue
         spec = operands.specs[name]
         spec = spec[place] if isinstance(spec, list) else spec
-        values = spec.values or (spec.observed if observed else None)
+        values = spec.values or (observed_values(spec) if observed else None)
         values = values or suitable_values(op_name, name, place, spec, operands.specs)
         recipe = _recipe(values, spec, tensor.dtype, f"{key}/{name}/{place}")
         is_right = (
@@ -125,6 +133,8 @@ def _recipe(values: Values, spec: TensorSpec, dtype: torch.dtype, key: str) -> s
         flat = (
             f"torch.tensor({listed}, dtype=torch.float64).to({dtype})[integers(0, {len(numbers)}, {drawn})]"
         )
+    elif values.kind == "quantiles":
+        flat = f"quantiles({listed}, {drawn})"
     elif values.kind not in ("normal", "uniform"):
         return None
     elif dtype.is_floating_point:

@@ -61,6 +61,7 @@ class Device:
         self.options, self._while_loading = options, while_loading
         self.crew = crew or Crew()
         self.chip: str | None = None
+        self.patience: float | None = None  # a search's own limit for a case, not counting compilation
         self.earlier_than_last: list[str] = []  # what the last case's worker had run before it
         self._earlier: list[str] = []
         self._case: str | None = None  # submitted, and not yet collected
@@ -207,7 +208,7 @@ class Device:
         assert self._worker is not None
         self.earlier_than_last = [name for name in self._earlier[-50:] if name != case]
         self._case = case
-        self._worker.send("run", job, timeout=timeout)
+        self._worker.send("run", job, timeout=timeout, patience=self.patience)
 
     def collect(self) -> Reply:
         worker, board, case = self._worker, self.board, self._case

@@ -54,13 +54,14 @@ class WorkerProcess:
         with theirs:
             self.pid = supervisor.spawn(theirs, environment, self.folder, self.log_path)
 
-    def send(self, method: str, *args: Any, timeout: float) -> None:
-        """Start a `Session` method in the worker."""
+    def send(self, method: str, *args: Any, timeout: float, patience: float | None = None) -> None:
+        """Start a `Session` method in the worker. `patience` is a second limit, which waits for compilers."""
         self._log_start = self.log_path.stat().st_size
         self._channel.settimeout(timeout)
         with suppress(TimeoutError, ConnectionError):  # `receive` finds out what became of it
             wire.send(self._channel, (method, args))
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        self._patience, self._compiled = patience, time.monotonic()
 
     def receive(self) -> Any:
         """What that method returns. Raises `WorkerLost`."""
@@ -85,6 +86,10 @@ class WorkerProcess:
             if time.monotonic() > self._deadline:
                 raise TimeoutError
             with suppress(psutil.Error):
+                if self._patience and psutil.Process(self.pid).children():
+                    self._compiled = time.monotonic()
+                if self._patience and time.monotonic() > self._compiled + self._patience:
+                    raise WorkerLost("hang", because("timeout", seconds=self._patience))
                 if psutil.Process(self.pid).memory_info().rss > total_memory() // 2:
                     raise WorkerLost("out_of_memory", "the worker took more than half of the host's memory")
 
@@ -132,7 +137,7 @@ class WorkerInProcess:
         self._outer_environment = dict(os.environ)
         _set_environment(environment)
 
-    def send(self, method: str, *args: Any, timeout: float) -> None:
+    def send(self, method: str, *args: Any, timeout: float, patience: float | None = None) -> None:
         self._request = method, args
 
     def receive(self) -> Any:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from opvary.errors import UserError
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
+from opvary.search.patience import Patience
 from opvary.variation import Variation
 
 RAN = ("pass", "imprecise", "wrong", "accepted")
@@ -28,8 +29,8 @@ class Spent(Stopped):
 class Bench:
     """Every case of a search runs through `attempt`."""
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, patience: Patience | None = None) -> None:
+        self.runner, self._patience = runner, patience
         self.outcomes: Counter[str] = Counter()
         self.history: list[Variation] = []  # of the present worker
         self.lost: str | None = None
@@ -64,8 +65,14 @@ class Bench:
             raise Spent
         if fresh and (self.history or not self.outcomes):  # others may have used the worker before
             self.renew()
-        trial = self.runner.attempt(variation, key=key)
+        self.runner.device.patience = self._patience.seconds_for(variation) if self._patience else None
+        try:
+            trial = self.runner.attempt(variation, key=key)
+        finally:
+            self.runner.device.patience = None
         result = trial.result
+        if self._patience and result.outcome in RAN:
+            self._patience.learn(variation, result.timing.get("device", 0))
         if result.has("device_lost"):
             self.lost = result.message
             raise Stopped(self.lost) if self.outcomes else UserError(self.lost)

@@ -40,7 +40,7 @@ MAX_RANK = 16
 MAX_NESTING = 4
 _NON_FINITE = ("nan", "inf", "-inf")
 _PAIR_KINDS = ("normal", "uniform", "distinct", "sorted")
-_LIST_KINDS = ("data", "choice")
+_LIST_KINDS = ("data", "choice", "quantiles")
 _TENSOR_KEYS = frozenset(
     {"shape", "dtype", "stride", "values", "observed", "assumed", "layout", "memory", "padding"}
     | {"padded_shape", "tile", "same_as"}
@@ -133,6 +133,10 @@ class Values:
         if not isinstance(given, list) or (kind == "choice" and not given):
             raise Invalid(f"{kind} takes a list of numbers")
         values = cls(kind, tuple(given))
+        if kind == "quantiles":
+            numbers = [param for param in values.params if not isinstance(param, str)]
+            if len(numbers) < max(len(given), 2) or numbers != sorted(numbers):
+                raise Invalid("quantiles takes two or more finite numbers, in rising order")
         if kind in _PAIR_KINDS:
             if len(given) != 2 or any(isinstance(param, str) for param in values.params):
                 raise Invalid(f"{kind} takes two finite numbers")

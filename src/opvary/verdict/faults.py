@@ -10,6 +10,7 @@ import torch
 from opvary.result.reason import OVER_BUDGET
 from opvary.verdict.budgets import unit_for
 from opvary.verdict.elements import Elements, is_subnormal, overflows
+from opvary.verdict.floors import centres
 from opvary.verdict.judge import MODERATE_ERROR, Verdict, judge
 from opvary.verdict.reference import Reference, wide_outputs, widened
 
@@ -93,9 +94,12 @@ def _has_no_answer(reference: Reference) -> bool:
 
 
 def _sensitivity(reference: Reference, verdict: Verdict) -> float:
-    """How far the answer moves when each input moves by what the matrix unit does not read of it."""
+    """How far the answer moves when each input moves by its rounding.
+
+    The matrix unit reads only 10 bits of a float32, but an op that centres must subtract the offset first.
+    """
     is_narrow = any(tensor.dtype == torch.bfloat16 for tensor in reference.call.tensors())
-    step = unit_for("product", "bfloat16" if is_narrow else "float32")
+    step = unit_for("basic" if centres(reference) else "product", "bfloat16" if is_narrow else "float32")
     generator = torch.Generator().manual_seed(0)
 
     def jitter(tensor: torch.Tensor) -> torch.Tensor:

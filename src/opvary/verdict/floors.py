@@ -74,7 +74,9 @@ def cancellation_floor(floor: Floor, reference: Reference, position: int) -> tor
     size = math.sqrt(
         sum(float(response(call.with_tensors(jitter)).square().mean()) for _ in range(tries)) / tries
     )
-    is_centring = reference.record.centres or (
-        reference.kind in _CENTRING and not reference.record.trusts_sizes
-    )
-    return min(size, 1.0) if is_centring else size
+    return min(size, 1.0) if centres(reference) else size
+
+
+def centres(reference: Reference) -> bool:
+    """Subtracting a common offset is the op's job, so that is no excuse for error."""
+    return reference.record.centres or (reference.kind in _CENTRING and not reference.record.trusts_sizes)
