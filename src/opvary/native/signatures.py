@@ -50,6 +50,7 @@ _OPERANDS = re.compile(
     r"(input_)?tensors?(_[abc])?|input(_[abc])?|other|predicate|(true|false)_value|(optional_)?output_tensor"
 )
 _MAX_SIGNATURE = 10_000
+_STAR = "_keywords_follow"
 
 
 @dataclass(frozen=True)
@@ -135,18 +136,21 @@ def compute_argument(overload: Overload) -> str | None:
 def parse(signature: str) -> Overload:
     """From Python's way to write parameters: `(x: Tensor, *, dim: int = -1)`. Nothing in it is run."""
     try:
-        (function,) = ast.parse(f"def _{signature[:_MAX_SIGNATURE]}: ...").body
+        # ttnn has required parameters after optional ones, which Python allows only among keywords.
+        inner = signature[:_MAX_SIGNATURE].removeprefix("(").replace("*,", f"{_STAR}: None,", 1)
+        (function,) = ast.parse(f"def _(*, _: None, {inner}: ...").body
         given = function.args  # type: ignore[attr-defined]
-        defaults = [None] * (len(given.args) - len(given.defaults)) + given.defaults + given.kw_defaults
+        names = [it.arg for it in given.kwonlyargs] + [_STAR]
         return {
             it.arg: Slot(
                 it.arg,
                 _types(it.annotation),
-                keyword_only=it in given.kwonlyargs,
+                keyword_only=place > names.index(_STAR),
                 is_required=default is None,
                 default=default and json.loads(json.dumps(ast.literal_eval(default))),
             )
-            for it, default in zip(given.args + given.kwonlyargs, defaults, strict=True)
+            for place, (it, default) in enumerate(zip(given.kwonlyargs, given.kw_defaults, strict=True))
+            if it.arg not in ("_", _STAR)
         }
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
         raise Invalid(f"the schema {signature!r:.100} is not a list of parameters with types") from None
@@ -155,6 +159,8 @@ def parse(signature: str) -> Overload:
 def _types(node: Any) -> tuple[Type, ...]:
     if isinstance(node, ast.BinOp):
         return _types(node.left) + _types(node.right)
+    if isinstance(node, ast.Tuple):
+        return sum(map(_types, node.elts), ())
     if isinstance(node, ast.Subscript):
         return (Type("list", _types(node.slice)),)
     return (Type("None" if isinstance(node, ast.Constant) else node.id),)
