@@ -13,6 +13,7 @@ TRIAGE_FILE = "triage.json"
 class Heat(msgspec.Struct):
     tiles: list[list[float | None]]  # error as a multiple of the budget
     caption: str = ""
+    case: str = ""  # the id of the case that it shows
 
 
 class TriageGroup(msgspec.Struct):

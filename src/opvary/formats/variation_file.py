@@ -10,6 +10,7 @@ from typing import Any
 
 from opvary.errors import UserError
 from opvary.files import bundled, files_in, parse_json, read_text, write_text
+from opvary.result.store import RESULTS_FILE, load_run
 from opvary.variation import Invalid, Variation, merge
 from opvary.variation.stored import file_digest, with_stored
 
@@ -96,9 +97,20 @@ def find_variation_files(sources: Sequence[str]) -> list[Path]:
     paths = [bundled("variations") / source if source in BUNDLED_SETS else Path(source) for source in sources]
     if missing := [path for path in paths if not path.exists()]:
         raise UserError(f"{missing[0]}: no such variation file or folder")
+    paths = [path / RESULTS_FILE if (path / RESULTS_FILE).is_file() else path for path in paths]
     return files_in(paths, "*.json", "variation files (*.json)")
 
 
 def load_variations(files: Iterable[Path]) -> list[Variation]:
     """The distinct variations of these files. A call that two models share is credited to both."""
-    return merge(variation for file in files for variation in read_variation_file(file).variations)
+    return merge(variation for file in files for variation in _variations_in(file))
+
+
+def _variations_in(file: Path) -> list[Variation]:
+    """A run's results hold their variations whole, so a case runs again even if it stands in no file."""
+    if file.name != RESULTS_FILE:
+        return read_variation_file(file).variations
+    try:
+        return [result.variation() for result in load_run(file).results]
+    except Invalid as error:
+        raise UserError(f"{file}: {error}") from None

@@ -214,7 +214,7 @@ def add_run_options(add: Callable[..., Any]) -> None:
         help="where kernels run; auto takes card, else sim, else model",
     )
     add_device_options(add)
-    many("--variations", "PATH", "a variation file, a folder of them, zoo or ttnn")
+    many("--variations", "PATH", "a variation file, a folder of them, a run, zoo or ttnn")
     many("--kernels", "DIR", "more kernel files, which take precedence over the bundled ones")
     many("--load", "MODULE", "a module or Python file that defines custom torch ops")
     add("--report-dir", metavar="DIR", help="where the run is written (default: a new folder under reports/)")

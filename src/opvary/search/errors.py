@@ -102,7 +102,7 @@ class Errors:
         """The elements that are over the budget by themselves."""
         return self.excess(self.expected) > 1
 
-    def heat(self) -> Heat:
+    def heat(self, case: str = "") -> Heat:
         """The error of each 32×32 tile as a multiple of the budget: the worst over the outer dimensions."""
         *outer, height, width = self.got.shape
         excess = self.excess(self.expected).reshape(-1, height, width)
@@ -125,4 +125,4 @@ class Errors:
         caption = f"Error by 32×32 tile of the output {list(self.got.shape)}"
         caption += f", the worst of {math.prod(outer)} planes" if math.prod(outer) > 1 else ""
         caption += f"; a cell is {block[0]}×{block[1]} tiles" if max(block) > 1 else ""
-        return Heat([[float(f"{cell:.3g}") for cell in row] for row in tiles.tolist()], caption)
+        return Heat([[float(f"{cell:.3g}") for cell in row] for row in tiles.tolist()], caption, case)

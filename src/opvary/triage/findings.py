@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from opvary.formats.triage_file import Heat, TriageGroup
 from opvary.reports import wording
 from opvary.reports.layout import Terminal
+from opvary.result.gist import gist_of
 from opvary.search.signature import UNNAMED
 from opvary.triage.grouping import Evidence, Group
 from opvary.triage.rules import Rule
@@ -57,7 +58,8 @@ class Explanation:
         ops = wording.some((it.split(".", 1)[-1] for it in group.subjects), 3)
         if group.unsteady == "board":
             return f"board {group.results[0].board} fails where another does not: {ops}"
-        title = f"{ops}: {group.signature}"
+        has_cause = group.signature.cause and not group.pattern  # its numbers are masked
+        title = f"{ops}: {(has_cause and gist_of(group.results)) or group.signature}"
         if group.unsteady:
             return f"{title}, {_UNSTEADY[group.unsteady]}"
         return f"{title}; {self.rule}" if self.rule and self.rule.conditions else title
@@ -106,7 +108,7 @@ def write_group(terminal: Terminal, rank: int, record: TriageGroup) -> None:
     for label, text in record.facts:
         terminal.item(f"{label}: {text}")
     if record.heat:
-        terminal.item(f"{record.heat.caption}. In budgets: · within, over ░ 1 ▒ 2 ▓ 8 █ 32")
+        terminal.item(f"{record.heat.case}: {record.heat.caption}. In budgets: · within, over ░ 1 ▒ 2 ▓ 8 █ 32")
         for row in _at_most(record.heat.tiles, _MAX_MAP_ROWS):
             terminal.item(
                 "".join(next(mark for top, mark in _SHADES if cell <= top) for cell in row), depth=1

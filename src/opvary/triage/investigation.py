@@ -79,7 +79,7 @@ def investigate(
         )
         facts["Pattern"] = f"{pattern.name}. In {example.result.id}, {pattern.detail}{more}"
         errors = Errors.of(example)
-        finding.heat = errors.heat() if errors else None
+        finding.heat = errors.heat(example.result.id) if errors else None
     if is_stale:
         finding.group, finding.rule = replace(group, signature=signature, unsteady="order"), None
     boundary, smallest = Boundary(group, evidence, bench, signature), example.result
