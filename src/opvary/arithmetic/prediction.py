@@ -12,7 +12,7 @@ from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.convolution import Convolution
 from opvary.arithmetic.matmul import is_on_one_line, matmul, tiles_per_block
 from opvary.arithmetic.rounding import round_half_away
-from opvary.ops import record_of
+from opvary.ops import Call, record_of
 from opvary.ops.compute import GRIDS
 
 MODELLED_CHIPS = tuple(GRIDS)
@@ -52,6 +52,18 @@ def predict(
     if product.arithmetic == "convolution":
         return _convolution(args, compute, outputs, anywhere)
     return _product(args[product.left], args[product.right], args, compute, outputs, anywhere)
+
+
+def predict_call(
+    call: Call, compute: Compute, *, outputs: int = _SAMPLE_OUTPUTS, anywhere: bool = False
+) -> Prediction | None:
+    """As `predict`, and for a ttnn call too."""
+    product = call.record.product
+    if product is None or product.plain is None:
+        return predict(call.schema.op, call.args, compute, outputs=outputs, anywhere=anywhere)
+    plain = product.plain(call)
+    found = plain and predict(call.schema.op, plain, compute, outputs=outputs, anywhere=anywhere)
+    return Prediction(plain["then"](found.values), found.places) if plain and found else None
 
 
 def _spread_over(size: int, count: int) -> torch.Tensor:
@@ -97,6 +109,8 @@ def _convolution(args: dict[str, Any], compute: Compute, outputs: int, anywhere:
     positions = _spread_over(convolution.positions, outputs // len(channels))[:, None]
     plane = convolution.positions // len(image)
     places = (positions // plane * width + channels) * plane + positions % plane
+    if args.get("channels_last"):
+        places = positions * width + channels
     return Prediction(convolution.at(positions[:, 0], channels, compute).flatten(), places.flatten())
 
 
@@ -114,6 +128,7 @@ def _product(
         compute.packer_l1_accumulate
         and not compute.fp32_accumulate
         and not is_on_one_line(height, width, compute.chip)
+        and not args.get("tiles_per_block")
     )
     if left.dtype != right.dtype or (depends_on_grid and terms > _TERMS_ON_ANY_GRID and not anywhere):
         return None
@@ -122,7 +137,7 @@ def _product(
     columns = _spread_over(width, max(_SAMPLE_CHANNELS, share // height))
     rows = _spread_over(height, max(share // len(columns), 1))
     sample = batches[:, None, None], rows[:, None], columns
-    block = tiles_per_block(height, terms, width, compute.chip)
+    block = args.get("tiles_per_block") or tiles_per_block(height, terms, width, compute.chip)
     values = matmul(left[batches[:, None], rows], right.mT[batches[:, None], columns].mT, compute, block)
     if "beta" in args:
         values *= args["alpha"]

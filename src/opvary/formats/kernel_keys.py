@@ -9,10 +9,10 @@ import torch
 from opvary.inputs import Call, build, build_meta
 from opvary.variation import Variation, tensors_in
 
-_CODES = {
-    getattr(torch, name): code
-    for code, name in enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"))
-} | {torch.complex32: 8, torch.complex64: 9, torch.complex128: 10, torch.bool: 11, torch.bfloat16: 15}
+# By the number that each has in torch's C++.
+DTYPES = dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")))
+DTYPES |= {8: "complex32", 9: "complex64", 10: "complex128", 11: "bool", 15: "bfloat16"}
+_CODES = {getattr(torch, name): code for code, name in DTYPES.items()}
 _MAX_ON_CPU = 2**24
 
 

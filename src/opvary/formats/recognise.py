@@ -1,6 +1,8 @@
 """Telling a file's format from its content, and reading it."""
 
+import gzip
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -11,9 +13,11 @@ from opvary.formats import exact, op_list
 from opvary.formats.op_list import OpList
 from opvary.formats.operator_log import read_operator_log
 from opvary.formats.page import read_page
+from opvary.formats.profile import read_profile
 from opvary.formats.rows import Check, Imported, distinct
 from opvary.formats.stage_table import read_stage_table
 from opvary.formats.text import MAX_NESTING, TooDeep
+from opvary.formats.ttnn_trace import call_files, read_calls, read_master
 from opvary.formats.variation_file import VariationFile, parse_variation_file
 from opvary.variation import Variation
 
@@ -25,6 +29,9 @@ _KEY_END = r"[\"' ]{0,9}:"
 # The first format with a sign that matches is the file's.
 _SIGNS = {
     "variations": (r'"variations"\s*:', r'\A\s*\{\s*"format"'),
+    "ttnn-master": (r'"configurations"\s*:', r'"unique_operations"\s*:'),
+    "ttnn-calls": (r'"operation_name"\s*:\s*"ttnn\.',),
+    "profile": (r'"traceEvents"\s*:',),
     "operator-log": (
         rf"\bOperator{_GAP}:{_GAP}[\w.]{{1,300}}\s+cnt{_GAP}:",
         rf"\bcnt{_GAP}:{_GAP}\d+{_GAP},{_GAP}\({_GAP}\(",
@@ -48,14 +55,36 @@ _LISTS: dict[str | None, Callable[[str], OpList | None]] = {
     "selected-operators": op_list.read_manifest,
     None: op_list.read_census_or_list,
 }
-_TABLES = "a variation file, an input-variation page, an operator log or a stage table"
+_TABLES = (
+    "a variation file, an input-variation page, an operator log, a stage table, or a trace of ttnn or torch"
+)
+# What `capture` takes for each kind of file that holds a program.
+_PROGRAMS = {
+    ".pt2": "an exported program; record its calls with `opvary capture {path} -o FILE`",
+    ".py": (
+        "a script; record its calls with `opvary capture {path}:FUNCTION -o FILE`, or its ttnn calls with "
+        "`opvary exec --capture FILE -- python {path}`"
+    ),
+}
 _TOO_DEEP = re.compile(
     rf"(?:[\[({{]\s{{0,9}}(?:[\w\"]{{1,20}}: ?)?){{{4 * MAX_NESTING}}}|(?:- ){{{4 * MAX_NESTING}}}"
 )
 
 
+def _unzipped(path: Path) -> str:
+    """torch's profiler writes its trace so, when the name ends in `.gz`."""
+    try:
+        with gzip.open(path, "rt", encoding="utf-8", errors="replace") as file:
+            text = file.read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: cannot be read: {error}") from None
+    if len(text) > MAX_BYTES:
+        raise UserError(f"{path}: too large: the limit is {MAX_BYTES // 2**20} MiB")
+    return text
+
+
 def _recognised(path: Path) -> tuple[str | None, str]:
-    text = read_text(path, MAX_BYTES)
+    text = _unzipped(path) if path.suffix == ".gz" else read_text(path, MAX_BYTES)
     head = re.sub(r"(?<!`)`[^`\n]{1,300}`(?!`)", "", text[:_HEAD])  # prose may quote a format
     if not text.strip():
         raise UserError(f"{path}: the file is empty")
@@ -75,6 +104,10 @@ def import_file(
     path: Path, bindings: Mapping[str, int] | None = None, check: Check | None = None
 ) -> Imported:
     """Any file that has calls with shapes. `check` says why torch refuses a call, if it does."""
+    if path.suffix in _PROGRAMS:
+        raise UserError(f"{path}: this is {_PROGRAMS[path.suffix].format(path=path)}")
+    if path.is_dir() and call_files(path):
+        return _imported(path, "ttnn-calls", "", {}, None)
     kind, text = _recognised(path)
     if kind is None or kind in _LISTS:
         found = _list_in(kind, text)
@@ -96,6 +129,12 @@ def _imported(path: Path, kind: str, text: str, bindings: Mapping[str, int], che
     try:
         if kind == "operator-log":
             table = read_operator_log(text)
+        elif kind == "ttnn-master":
+            table = read_master(text, path)
+        elif kind == "ttnn-calls":
+            table = read_calls(call_files(path) if path.is_dir() else [path])
+        elif kind == "profile":
+            table = read_profile(text, path)
         elif kind == "input-variations":
             table = exact.restore(read_page(shown, bindings), text)
         else:

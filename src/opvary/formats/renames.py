@@ -49,8 +49,8 @@ def todays_name(op: str) -> str:
 
 
 @cache
-def sibling_overloads(op: str) -> list[str]:
-    """The op's overloads in this torch, without the `out` forms and TorchScript's builtins."""
+def sibling_overloads(op: str, *, with_outs: bool = False) -> list[str]:
+    """The op's overloads in this torch, without TorchScript's builtins."""
     namespace, name = [*op.split("."), ""][:2]
     if not (namespace + name).isidentifier() or not op.isascii():
         return []
@@ -58,7 +58,7 @@ def sibling_overloads(op: str) -> list[str]:
     return [
         f"{namespace}.{name}.{schema.overload_name or 'default'}"
         for schema in schemas
-        if not any(argument.is_out for argument in schema.arguments)
+        if (with_outs or not any(argument.is_out for argument in schema.arguments))
         and torch._C._dispatch_has_kernel(f"{schema.name}.{schema.overload_name}".rstrip("."))
     ]
 

@@ -51,7 +51,7 @@ def settled(row: Variation) -> Variation:
     """The row in canonical form, or else marked with what is wrong with it."""
     if row.incomplete:
         return row
-    if find_op(row.op) is None:
+    if not row.is_native and find_op(row.op) is None:
         return replace(row, incomplete=f"this torch has no op {row.op}")
     try:
         return canonical(row)
@@ -62,7 +62,7 @@ def settled(row: Variation) -> Variation:
 def distinct(rows: Iterable[Variation], model: str, check: Check | None) -> list[Variation]:
     variations = []
     for variation in merge(map(settled, rows)):
-        refusal = check(variation) if check and not variation.incomplete else None
+        refusal = check(variation) if check and not (variation.incomplete or variation.is_native) else None
         reason = variation.incomplete or (refusal and f"torch refuses it: {refusal}")
         variations.append(replace(variation, incomplete=reason, models={model: variation.calls}))
     return variations

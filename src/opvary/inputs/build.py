@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from opvary.arithmetic.rounding import to_block_float
 from opvary.inputs.dtypes import torch_dtype
 from opvary.inputs.generator import generate
 from opvary.inputs.hints import suitable_values
 from opvary.inputs.observed import observed_values
 from opvary.native import filled as filled_in
 from opvary.ops import Call, Parameter, schema_for
+from opvary.ops.block_floats import to_block_float
 from opvary.variation import DTYPE_BYTES, FLOAT_DTYPES, Invalid, TensorSpec, Variation
 from opvary.variation.tensor import BLOCK_FLOATS
 
@@ -44,7 +44,9 @@ def build(variation: Variation, seed: int = 0, *, key: str | None = None, observ
 def with_related(call: Call, specs: dict[str, Any]) -> Call:
     """With the tensors that the op's record makes from the others, unless the variation gives their values."""
     args = dict(call.args)
-    for name, made in (call.record.related(dict(call.args)) if call.record.related else {}).items():
+    for name, made in (
+        call.record.related(call.args | {"specs": specs}) if call.record.related else {}
+    ).items():
         if name not in specs:
             raise Invalid(f"the op's `related` function gives {name!r}, which is not one of its arguments")
         if isinstance(spec := specs[name], TensorSpec) and not _is_given(spec):

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opvary.variation import Settings
+from opvary.native import filled
+from opvary.native.signatures import COMPUTE_CONFIG
+from opvary.variation import Config, Settings
 from opvary.variation.call import FIDELITIES
 
 HIGHEST = Settings(fidelity="HiFi4", fp32_accumulate=True, approximate=False)  # see `Compute.highest`
@@ -53,6 +55,18 @@ def compute_of(config: Any) -> Compute | None:
     return Compute(
         config.math_fidelity.name, config.fp32_dest_acc_en, config.math_approx_mode, config.packer_l1_acc
     )
+
+
+def given_compute(args: dict[str, Any]) -> Compute | None:
+    """From the config among a ttnn call's stored arguments. One that names no fidelity runs at the lowest."""
+    for value in args.values():
+        if isinstance(value, Config) and value.type == COMPUTE_CONFIG:
+            config = filled(value)
+            fidelity = config["math_fidelity"] if config["math_fidelity"] in FIDELITIES else "LoFi"
+            return Compute(
+                fidelity, config["fp32_dest_acc_en"], config["math_approx_mode"], config["packer_l1_acc"]
+            )
+    return None
 
 
 def accurate_defaults(dtype: str) -> Compute:

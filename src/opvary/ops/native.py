@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Unjudged", "named"]
 
-_OUTPUT_NAMES = frozenset(
+OUTPUT_NAMES = frozenset(
     """output_tensor output_tensors optional_output_tensor optional_output_tensors optional_tensor out output
     preallocated_output""".split()  # noqa: SIM905
 )
@@ -70,7 +70,7 @@ def _facts(slot: Slot, applies: bool, is_written: bool) -> dict[str, Any]:
 
 
 def _is_written(op: str, slot: Slot, is_first: bool) -> bool:
-    if slot.name in _OUTPUT_NAMES:  # a backward op's required `output` is the forward's, and only read
+    if slot.name in OUTPUT_NAMES:  # a backward op's required `output` is the forward's, and only read
         return not slot.is_required
     if slot.name in _CACHE_NAMES:
         return "update" in op or "fill" in op
@@ -96,7 +96,7 @@ def run_reference(call: Call) -> Any:
         is_understood = takes_all or name in (
             *names,
             *record.ignores,
-            *_OUTPUT_NAMES.intersection(call.written),
+            *OUTPUT_NAMES.intersection(call.written),
         )
         if value != parameters[name].default and not is_understood:
             raise Unjudged(name)

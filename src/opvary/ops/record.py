@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from opvary.ops.compute import Compute, accurate_defaults
+from opvary.ops.compute import Compute, accurate_defaults, given_compute
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, tensors_in
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from opvary.ops.call import Call
 
 Kind = Literal[
     "exact",  # moves, selects or compares values
@@ -70,6 +72,8 @@ class Product:
     arithmetic: Literal["convolution", "matmul"] | None = None  # which model predicts its rounding
     summed: Callable[[Args], Sequence[int]] = lambda _: (-2,)  # the dimensions of `right` that are
     window: Callable[[Args], list[int]] = lambda _: []  # the extent of `left` that one output sees
+    # Of a ttnn call: its operands as ATen's op has them, for that model. None where it does not apply.
+    plain: Callable[[Call], Args | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -157,9 +161,17 @@ class Op:
     # ttnn calls
     ignores: Collection[str] = ()  # arguments that change no value
     mutates: Collection[str] = ()  # arguments that it writes, where their names do not say so
+    consumes: Callable[[Args], Collection[str]] = lambda _: ()  # arguments that it may free or spoil
+    rounds_if: Callable[[Args], Any] | None = None  # it takes several rounded steps, as with an activation
+    layout: str | None = None  # of the output, where no argument says
+    places_shards: bool = False  # the output has the very shards that were asked for
+    unspecified_elements: Callable[[Args], Tensor | None] | None = None  # a mask over the first output
+    readings: Callable[[Call], Iterable[Args]] | None = None  # what else its arguments may rightly mean
+    adjusts_defaults: Callable[[Args, Compute], Compute] = lambda _, compute: compute
 
     def kind_for(self, args: Args) -> Kind:
-        return "compound" if self.accumulates_if and args.get(self.accumulates_if) else self.kind
+        accumulates = self.accumulates_if and args.get(self.accumulates_if)
+        return "compound" if accumulates or (self.rounds_if and self.rounds_if(args)) else self.kind
 
     def unspecified_for(self, args: Args) -> Collection[int]:
         return self.unspecified(args) if callable(self.unspecified) else self.unspecified
@@ -180,10 +192,13 @@ class Op:
 
     def default_compute(self, args: Args, chip: str = "blackhole") -> Compute:
         """ttnn changes its defaults for a dtype only when both operands have it. A bias is no operand."""
+        if own := given_compute(args):
+            return own.on(chip)
         operands = [args.get(self.product.left), args.get(self.product.right)] if self.product else args
         floats = [spec.dtype for spec in tensors_in(operands) if spec.dtype in FLOAT_DTYPES]
         dtypes = set(floats[:2])
-        return self.defaults_on(chip, dtypes.pop() if len(dtypes) == 1 else "bfloat16")
+        defaults = self.defaults_on(chip, dtypes.pop() if len(dtypes) == 1 else "bfloat16")
+        return self.adjusts_defaults(args, defaults).sound()
 
     def defaults_on(self, chip: str, dtype: str) -> Compute:
         return self.defaults(dtype).on(chip).sound()

@@ -113,6 +113,7 @@ WORDING = RELEASED_WORDING | {
     "wider_arguments": "the arguments are float32 but the result is bfloat16; if the device was given bfloat16, give those tensors",
     "settings_untried": "low compute settings may explain this; try the op at higher ones",
     # ttnn calls
+    "placement": "the output's {what} is {got}, but the call asked for {asked}",
     "no_reference": "it ran, but opvary has no reference for {op}; add one with opvary.op",
     "not_understood": "it ran, but the reference does not understand {argument}",
     "reference_raised": "it ran, but the reference cannot compute it: {text}",

@@ -6,9 +6,11 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from opvary.ops.approximations import exact_arguments
 from opvary.ops.cost import multiply_adds
 from opvary.result import Reason, because
 from opvary.runner.messages import KernelInfo
+from opvary.runner.native import without_approximations
 from opvary.runner.trial import Rerun, Trial
 from opvary.variation import Settings
 from opvary.verdict import judge
@@ -31,10 +33,14 @@ def mended(decided: Trial, trials: Sequence[Trial], kernel: KernelInfo, rerun: R
         assert all(it.reference and it.verdict for it in off)
         return all(is_predicted_to_pass(it.reference, it.verdict, compute.under(settings)) for it in off)  # type: ignore[arg-type]
 
-    def does_pass(settings: Settings) -> bool:
+    def does_pass(settings: Settings, *, exactly: bool = False) -> bool:
         in_order = sorted(trials, key=lambda it: it.result.outcome == "pass")
-        return all(_outcome_under(it, settings, rerun) == "pass" for it in in_order)
+        return all(_outcome_under(it, settings, rerun, exactly) == "pass" for it in in_order)
 
+    exact = exact_arguments(prepared.call.specs) if prepared.variation.is_native and not is_modelled else {}
+    arguments = " and ".join(f"{name}={value}" for name, value in exact.items())
+    if exact and does_pass(Settings(), exactly=True):
+        return _with(decided, because("passes_with", flags=arguments, settings={}), mend=arguments)
     works: Callable[[Settings], bool] = should_pass if is_predicted else does_pass
     choices = candidates(compute, has_product=reference.kind in ("product", "attention"))
     if is_modelled:  # approximation has no part in a product
@@ -49,15 +55,21 @@ def mended(decided: Trial, trials: Sequence[Trial], kernel: KernelInfo, rerun: R
             else "passes_with"
         )
         return _with(decided, because(kind, flags=words, settings=mend.to_json()), mend=words)
+    if exact and kernel.takes_settings and does_pass(compute.highest, exactly=True):
+        words = f"{arguments} and {_words(compute.highest, prepared.variation.settings)}"
+        return _with(
+            decided, because("passes_with", flags=words, settings=compute.highest.to_json()), mend=words
+        )
     # Rounding that the model explains goes away with the settings that cause it. This error has not.
     if not is_predicted and any(map(should_pass, choices[-1:])) and is_modelled:
         return _with(decided, because("unmended"), outcome="wrong")
     return _with(decided, because("no_mend"))
 
 
-def _outcome_under(trial: Trial, settings: Settings, rerun: Rerun) -> str:
+def _outcome_under(trial: Trial, settings: Settings, rerun: Rerun, exactly: bool) -> str:
     assert trial.prepared and trial.reference and trial.compute
-    reply = rerun(replace(trial.prepared.job, compute=trial.compute.under(settings)))
+    job = without_approximations(trial.prepared.job) if exactly else trial.prepared.job
+    reply = rerun(replace(job, compute=trial.compute.under(settings)) if settings else job)
     return reply.failure or judge(trial.reference, reply.outputs).outcome
 
 

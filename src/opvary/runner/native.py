@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opvary.native.signatures import compute_argument, is_known, overloads_of
-from opvary.runner.messages import KernelInfo
+from opvary.ops import Call
+from opvary.ops.approximations import exact_arguments
+from opvary.runner.messages import Job, KernelInfo
 from opvary.runner.options import RunOptions
-from opvary.variation import Origin, Variation
+from opvary.variation import Origin, Variation, is_native
+from opvary.verdict.effects import Effects
 
 # The options of a device that decide whether a call fits. The others only set memory aside for traces.
 _HEEDED = ("l1_small_size", "worker_l1_size")
@@ -16,6 +19,27 @@ _HEEDED = ("l1_small_size", "worker_l1_size")
 def kernel_info(op: str) -> KernelInfo:
     takes_settings = is_known(op) and any(map(compute_argument, overloads_of(op)))
     return KernelInfo(decomposed=False, takes_settings=takes_settings, source_hash="")
+
+
+def without_approximations(job: Job) -> Job:
+    """The job itself, unless it is a ttnn call that asks for one."""
+    exact = exact_arguments(job.operands.specs) if is_native(job.op) else None
+    return replace(job, operands=replace(job.operands, given=job.operands.given | exact)) if exact else job
+
+
+def unasked_effects(call: Call, effects: Effects) -> Effects:
+    """Without what the call allows. ttnn has rules of its own for dtypes: only one that is asked for counts."""
+    consumed = call.record.consumes(call.args)
+    consumed = [
+        *consumed,
+        *(name for name, it in call.specs.items() if getattr(it, "same_as", None) in consumed),
+    ]
+    return replace(
+        effects,
+        freed=[it for it in effects.freed if it not in consumed],
+        changed={label: it for label, it in effects.changed.items() if label not in consumed},
+        dtypes=[None] * len(effects.dtypes),
+    )
 
 
 def origin_for(variation: Variation, options: RunOptions) -> Origin:

@@ -17,10 +17,12 @@ from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.prediction import MODELLED_CHIPS
 from opvary.result import Result, because
 from opvary.runner.messages import Job, KernelInfo, Reply
+from opvary.runner.native import unasked_effects, without_approximations
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Prepared, torch_refusal, why_unjudged
 from opvary.runner.wire import raw_bytes
 from opvary.verdict import Reference, Verdict, conduct, judge, reference_of
+from opvary.verdict.delivery import as_delivered, placement_fault
 from opvary.verdict.effects import with_effects
 from opvary.verdict.judge import WRONG, form_fault
 
@@ -102,6 +104,8 @@ class Examination:
             verdict = self._with_effects(Verdict("accepted"), reply)
             verdict = conduct.with_host_work(verdict, reply.host_work, moves_values=not reply.device_ops)
             return self._trial(reply, verdict, is_judged=False)
+        if self.prepared.variation.is_native:
+            self.reference = as_delivered(self.reference, reply.outputs, reply.placements)
         kind, hashed = self.reference.kind, _digest_later(reply.outputs)
         verdict = self._explained(self._judged(self.reference, reply, chip), self.reference, reply, rerun)
         output_digest = hashed()
@@ -121,9 +125,13 @@ class Examination:
 
     def _with_effects(self, verdict: Verdict, reply: Reply) -> Verdict:
         call, declared = self.prepared.call, self.prepared.judged_outputs
-        return with_effects(
-            verdict, call, declared, reply.effects, block_floats=self.prepared.job.block_floats
-        )
+        effects = reply.effects
+        if self.prepared.variation.is_native and effects:
+            effects = unasked_effects(call, effects)
+            if fault := placement_fault(call, reply.placements):
+                known = verdict.reasons if verdict.outcome == "wrong" else ()
+                verdict = verdict.because(*known, fault, outcome="wrong", unexplained=False)
+        return with_effects(verdict, call, declared, effects, block_floats=self.prepared.job.block_floats)
 
     def _judged(self, reference: Reference, reply: Reply, chip: str | None) -> Verdict:
         started = time.perf_counter()
@@ -136,10 +144,11 @@ class Examination:
     def _explained(self, verdict: Verdict, reference: Reference, first: Reply, rerun: Rerun) -> Verdict:
         """A moderate error that goes away at the highest settings is `imprecise`. Corruption never is."""
         job, compute = self.prepared.job, self._compute(first)
-        if verdict.outcome != "wrong" or not self.kernel.takes_settings:
+        exact = without_approximations(job)
+        if verdict.outcome != "wrong" or not (self.kernel.takes_settings or exact is not job):
             return verdict
 
-        def passes_under(other: Compute) -> bool:
+        def passes_under(other: Compute, job: Job = job) -> bool:
             reply = rerun(replace(job, compute=other))
             again = None if reply.failure else self._with_effects(judge(reference, reply.outputs), reply)
             return again is not None and again.outcome == "pass"
@@ -147,7 +156,15 @@ class Examination:
         if compute.corrupts and passes_under(compute.sound()):
             return verdict.because(*verdict.reasons, because("corrupting_settings"))
         highest = compute.under(compute.highest)
-        if verdict.unexplained and highest != job.compute and passes_under(highest):
+        if (
+            verdict.unexplained
+            and self.kernel.takes_settings
+            and highest != job.compute
+            and passes_under(highest)
+        ):
+            return replace(verdict, outcome="imprecise")
+        # An approximation is made for ordinary values, and a further probe may well leave their range.
+        if exact is not job and (verdict.unexplained or self.prepared.probe) and passes_under(highest, exact):
             return replace(verdict, outcome="imprecise")
         return verdict
 

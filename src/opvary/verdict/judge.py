@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from opvary.arithmetic.compute import Compute
-from opvary.arithmetic.prediction import predict
+from opvary.arithmetic.prediction import predict_call
 from opvary.ops.record import Kind
 from opvary.result import Outcome, Reason, because
 from opvary.result.reason import say
 from opvary.verdict.budgets import Budget, budget_for
+from opvary.verdict.delivery import specified, without_coarse_rounding
 from opvary.verdict.figures import Figures, differs, element, measure
 from opvary.verdict.floats import Comparison
 from opvary.verdict.floors import cancellation_floor, plain_floor
@@ -133,7 +134,7 @@ def _judge_output(
             return WRONG.because(fault.reason)
         verdict = _judge_exactly(*_in_any_order(reference, got, expected))
         return verdict.because(*(Reason("other_indices", it.figures) for it in verdict.reasons))
-    got, expected = _in_any_order(reference, got, expected)
+    got, expected = _in_any_order(reference, *specified(reference, position, got, expected))
     kind = _kind_for(reference, dtype)
     if kind == "exact":
         return _judge_exactly(got, expected.to(dtype))
@@ -152,6 +153,10 @@ def _judge_output(
     if figures.count == 0:
         return Verdict("pass")
     budget = budget_for(kind, _narrowest_float(reference, kind, dtype), reference.terms)
+    if reference.is_coarse:
+        near = without_coarse_rounding(got, expected)
+        comparison = Comparison(near, expected, measure(near, expected), reference)
+        return replace(_judge_floats(comparison, position, budget, None), figures=figures)
     return _judge_floats(Comparison(got, expected, figures, reference), position, budget, compute)
 
 
@@ -173,12 +178,12 @@ def _judge_floats(comparison: Comparison, position: int, budget: Budget, compute
     if not breaches:
         return verdict
     call = reference.call
-    prediction = predict(call.schema.op, call.args, compute) if compute and position == 0 else None
+    prediction = predict_call(call, compute) if compute and position == 0 else None
     if prediction is None:
         return replace(verdict, unexplained=figures.rel_l2 is not None and figures.rel_l2 <= MODERATE_ERROR)
     surprises, gain = comparison.against_prediction(prediction, budget)
     if surprises and reference.is_real and compute:
-        whole = predict(call.schema.op, call.args, compute, outputs=comparison.got.numel())
+        whole = predict_call(call, compute, outputs=comparison.got.numel())
         surprises, gain = against_whole_prediction(comparison, whole or prediction, budget)
     verdict = replace(verdict, predicted_gain=gain)
     if surprises:

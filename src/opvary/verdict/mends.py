@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import product
 
-from opvary.arithmetic.prediction import predict
+from opvary.arithmetic.prediction import predict_call
 from opvary.ops.compute import Compute
 from opvary.variation import Settings
 from opvary.variation.call import FIDELITIES
@@ -41,7 +41,7 @@ def _sound(mend: Settings, compute: Compute) -> Settings:
 
 def is_predicted_to_pass(reference: Reference, verdict: Verdict, compute: Compute) -> bool:
     call, expected, budget = reference.call, reference.values[0], verdict.budget
-    prediction = predict(call.schema.op, call.args, compute, outputs=_SAMPLE, anywhere=True)
+    prediction = predict_call(call, compute, outputs=_SAMPLE, anywhere=True)
     if prediction is None or expected is None or budget is None:
         return False
     figures = measure(prediction.values, expected.reshape(-1)[prediction.places])

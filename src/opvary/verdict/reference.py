@@ -9,6 +9,7 @@ import torch
 
 from opvary.ops import Call, Op
 from opvary.ops.kinds import stem_of
+from opvary.ops.placement import usual_dtype
 from opvary.ops.record import Kind
 from opvary.variation import DTYPE_BYTES, is_native, tensors_in
 from opvary.variation.tensor import HOLDERS
@@ -25,6 +26,7 @@ class Reference:
     block_floats: bool  # the case is in bfloat8_b
     is_exact: bool = False  # the inputs are such that nothing rounds
     is_real: bool = False  # the tensors are a model's own
+    is_coarse: bool = False  # the output is in bfloat4_b
 
     @property
     def record(self) -> Op:
@@ -73,7 +75,8 @@ def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_float
         None if position in skipped or dtype is None else value
         for position, (value, dtype) in enumerate(zip(values, dtypes, strict=True))
     ]
-    return Reference(call, kind, judged, dtypes, block_floats)
+    is_coarse = block_floats and usual_dtype(call.specs) == "bfloat4_b"
+    return Reference(call, kind, judged, dtypes, block_floats, is_coarse=is_coarse)
 
 
 def _wrapped(call: Call, value: torch.Tensor | None) -> torch.Tensor | None:

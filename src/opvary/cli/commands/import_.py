@@ -1,6 +1,7 @@
 """Turn other tools' files into variation files.
 
-Reads input-variation pages, operator logs and stage tables, clean or pasted; the content tells which.
+Reads input-variation pages, operator logs and stage tables, clean or pasted; tt-metal's master files and
+--trace-params folders; and torch.profiler's traces. The content tells which.
 Every row becomes a variation, is merged with its twin, or is kept as incomplete with the reason.
 """
 
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING
 from opvary.errors import UserError
 from opvary.files import files_in
 from opvary.reports.layout import note, printable
+from opvary.variation import merge
 
 if TYPE_CHECKING:
     from opvary.formats.rows import Imported
@@ -35,15 +37,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SYMBOL=N",
         help="a symbolic size, as in s0=32; repeatable",
     )
+    parser.add_argument(
+        "--one-chip", action="store_true", help="of a ttnn call traced on a mesh, keep the work of one chip"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     bindings = _bindings(args.bind)
-    files = files_in(args.files, "*", "files")
 
     from opvary.formats.recognise import import_file
+    from opvary.formats.ttnn_trace import call_files, on_one_chip
     from opvary.inputs.acceptance import Acceptance
 
+    traces = [path for path in args.files if path.is_dir() and call_files(path)]  # each is one input
+    files = traces + files_in([path for path in args.files if path not in traces], "*", "files")
     taken = {file.resolve() for file in files}
     done: list[Imported] = []
     for file in files:
@@ -52,6 +59,8 @@ def run(args: argparse.Namespace) -> int:
         except UserError as error:  # one bad file must not cost the others
             note(f"opvary: error: {error}")
             continue
+        if args.one_chip:
+            imported.file.variations[:] = merge(map(on_one_chip, imported.file.variations))
         target = _free_name(args.output, imported.file.model, taken)
         imported.file.save(target)
         done.append(imported)

@@ -1,0 +1,168 @@
+"""Reading the trace that `torch.profiler` writes with `record_shapes=True`."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opvary.errors import UserError
+from opvary.files import parse_json
+from opvary.formats.kernel_keys import DTYPES
+from opvary.formats.renames import fits, sibling_overloads
+from opvary.formats.rows import Table, unreadable
+from opvary.ops import Parameter, find_op, schema_of
+from opvary.ops.schemas import MEMORY_FORMATS
+from opvary.variation import FLOAT_DTYPES, Invalid, TensorSpec, Variation, from_number
+
+_C_TYPES = {
+    "float": "float32",
+    "double": "float64",
+    "c10::Half": "float16",
+    "c10::BFloat16": "bfloat16",
+    "bool": "bool",
+    "unsigned char": "uint8",
+    "signed char": "int8",
+    **dict.fromkeys(("short", "short int"), "int16"),
+    "int": "int32",
+    **dict.fromkeys(("long", "long int", "long long", "__int64"), "int64"),
+    "c10::complex<float>": "complex64",
+    "c10::complex<double>": "complex128",
+}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# torch makes a Python number into a tensor of one of these before the profiler sees it.
+_STAND_INS = {"float64": 0.5, "int64": 2}
+Event = dict[str, Any]
+
+
+def read_profile(text: str, source: Path) -> Table:
+    trace = parse_json(text, source)
+    events = trace.get("traceEvents") if isinstance(trace, dict) else None
+    if not isinstance(events, list):
+        raise UserError(f"{source}: 'traceEvents' must be a list")
+    try:
+        calls = [
+            it
+            for it in events
+            if it.get("cat") in ("cpu_op", "Operator") and re.fullmatch(r"\w+::\w+", it["name"])
+        ]
+        shaped = [it for it in calls if "Input Dims" in it.get("args", {})]
+        shaped.sort(key=lambda it: (str(it["pid"]), str(it["tid"]), float(it["ts"]), -float(it["dur"])))
+        dtypes = Counter(_C_TYPES.get(name) for it in shaped for name in it["args"]["Input type"])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{source}: an event is damaged ({type(error).__name__}: {error})") from None
+    if not shaped:
+        raise UserError(
+            f"{source}: this trace has no shapes; profile with record_shapes=True and the CPU activity"
+        )
+    usual = next((name for name, _ in dtypes.most_common() if name in FLOAT_DTYPES - {"float64"}), "float32")
+    rows = list(_outermost(shaped, str(usual)))
+    lossy = sum(1 for row in rows if row.notes)
+    return Table(
+        rows, [f"{lossy} calls have an argument that the trace lost; their `notes` name it"] if lossy else []
+    )
+
+
+def _outermost(events: list[Event], usual: str) -> Iterator[Variation]:
+    """What a capture sees: an op that torch always decomposes gives way to its parts, and any other hides them."""
+    thread, end = None, 0.0
+    known: dict[str, Variation | None] = {}
+    for event in events:
+        if (event["pid"], event["tid"]) == thread and float(event["ts"]) < end:
+            continue
+        fields = [
+            event["args"].get(it) for it in ("Input type", "Input Dims", "Input Strides", "Concrete Inputs")
+        ]
+        if (key := f"{event['name']}{fields}") not in known:
+            known[key] = _row(event["name"].replace("::", "."), fields, usual)
+        if row := known[key]:
+            thread, end = (event["pid"], event["tid"]), float(event["ts"]) + float(event["dur"])
+            yield row
+
+
+def _row(name: str, fields: list[Any], usual: str) -> Variation | None:
+    """None for an op that is only its parts."""
+    types, shapes, strides, texts = (it or [None] * len(fields[0]) for it in fields)
+    overloads = sibling_overloads(f"{name}.default", with_outs=True)
+    if not overloads:
+        return (
+            None
+            if name.startswith(("aten.", "profiler."))
+            else unreadable(f"{name}.default", str(fields), f"this torch has no op {name}")
+        )
+    fitting = [op for op in overloads if len(schema_of(op).parameters) == len(types)]
+    reason = "no overload in this torch takes its arguments"
+    for op in fitting:
+        parameters = schema_of(op).parameters.values()
+        try:
+            row = _call(op, list(zip(parameters, types, shapes, strides, texts, strict=True)), usual)
+        except _OtherOverload:
+            continue
+        except (Invalid, ValueError, TypeError, KeyError, IndexError, SyntaxError, RecursionError) as error:
+            reason, fitting = str(error), [op]
+            continue
+        if fits(op, row.args):
+            return None if _is_composite(op) else row
+    op = (fitting or overloads)[0]
+    return None if _is_composite(op) else unreadable(op, str(fields), reason)
+
+
+def _is_composite(op: str) -> bool:
+    overload = find_op(op)
+    return bool(overload.has_kernel_for_dispatch_key(_COMPOSITE))
+
+
+class _OtherOverload(Exception):
+    pass
+
+
+def _call(op: str, inputs: list[tuple[Parameter, Any, Any, Any, Any]], usual: str) -> Variation:
+    args: dict[str, Any] = {}
+    notes = []
+    for parameter, c_type, shape, stride, text in inputs:
+        name, is_tensor = parameter.name, c_type in _C_TYPES or c_type == "TensorList"
+        if c_type and (
+            is_tensor != (parameter.kind == "Tensor") or c_type.endswith("List") > parameter.is_list
+        ):
+            raise _OtherOverload
+        if c_type == "TensorList":
+            args[name] = [replace(_tensor(it, usual, None), assumed=True) for it in shape]
+        elif (
+            is_tensor
+            and not shape
+            and args
+            and (number := _STAND_INS.get(_C_TYPES[c_type]))
+            and name == "other"
+        ):
+            args[name] = number
+            notes.append(f"the trace lost the value of {name}; {number} stands in")
+        elif is_tensor:
+            args[name] = _tensor(shape, _C_TYPES[c_type], stride)
+        elif text:
+            args[name] = _scalar(parameter, text)
+        elif not (parameter.is_placement or parameter.optional or parameter.has_default):
+            raise Invalid(f"the trace lost {name}, which has no default")
+        elif parameter.kind == "str" or (c_type and not parameter.is_placement):
+            notes.append(f"the trace lost {name}; torch's default stands in")
+    return Variation(op, args, notes=tuple(notes))
+
+
+def _tensor(shape: Any, dtype: str, stride: Any) -> TensorSpec:
+    return TensorSpec.from_json({"shape": shape, "dtype": dtype, "stride": stride or None})
+
+
+def _scalar(parameter: Parameter, text: str) -> Any:
+    value: Any = (
+        from_number(float(text)) if text.lstrip("-") in ("inf", "nan") else ast.literal_eval(text[:2000])
+    )
+    if parameter.kind == "ScalarType":
+        return DTYPES[value]
+    if parameter.kind == "Layout":
+        return "sparse_coo" if value else "strided"
+    return MEMORY_FORMATS[value] if parameter.kind == "MemoryFormat" else value

@@ -1,0 +1,128 @@
+"""Splitting and joining attention's heads, and rotary embeddings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opvary.ops.families.ttnn.declaring import TILE, X, is_sharded, taking, ttnn
+from opvary.ops.native import Unjudged
+from opvary.ops.record import Args
+from opvary.variation import Values
+
+_ANGLES = dict.fromkeys(("cos_cache", "sin_cache"), Values("uniform", (-1, 1)))
+
+
+def _split(fused: Tensor, heads: int, kv_heads: int | None) -> list[Tensor]:
+    """[..., all heads × width] to three of [..., heads, width]."""
+    counts = [heads, kv_heads or heads, kv_heads or heads]
+    return list(fused.unflatten(-1, (sum(counts), -1)).split(counts, -2))
+
+
+def _for_prefill(source: str) -> Any:
+    def reference(
+        x: Tensor, kv: Any, heads: int, kv_heads: int | None, transposes_keys: bool, specs: Args
+    ) -> list[Tensor]:
+        if is_sharded(specs[source]):
+            raise Unjudged(source, "the order of a sharded input's heads is not known")
+        fused = x if kv is None else torch.cat([x, kv], -1)
+        q, k, v = (
+            it.transpose(1, 2) for it in _split(fused.reshape(len(x), *fused.shape[-2:]), heads, kv_heads)
+        )
+        return [q, k.mT if transposes_keys else k, v]
+
+    return reference
+
+
+def _for_decode(input_tensor: Tensor, num_heads: int, num_kv_heads: int | None) -> list[Tensor]:
+    return _split(input_tensor[0], num_heads, num_kv_heads)
+
+
+def _joined(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+def _joined_for_decode(input_tensor: Tensor, num_heads: int) -> Tensor:
+    users = input_tensor[None, :, :, :num_heads].flatten(3)
+    return functional.pad(users, (0, 0, 0, max(TILE - users.shape[2], 0)))
+
+
+def _absent_users(args: Args) -> Tensor:
+    users = args[X].shape[1]
+    return torch.arange(max(users, TILE))[:, None] >= users
+
+
+def _half_turned(x: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def _rotary(input_tensor: Tensor, cos_cache: Tensor, sin_cache: Tensor, token_index: int | None) -> Tensor:
+    """The output's rows are filled up to whole tiles."""
+    rows = input_tensor.shape[-2]
+    places = slice(rows) if token_index is None else slice(token_index, token_index + 1)
+    turned = input_tensor * cos_cache[..., places, :] + _half_turned(input_tensor) * sin_cache[..., places, :]
+    return functional.pad(turned, (0, 0, 0, -rows % TILE)).to(input_tensor.dtype)
+
+
+def _absent_rows(args: Args) -> Tensor:
+    rows = args[X].shape[-2]
+    return torch.arange(rows + -rows % TILE)[:, None] >= rows
+
+
+def _rotary_llama(
+    input_tensor: Tensor, cos_cache: Tensor, sin_cache: Tensor, trans_mat: Tensor, is_decode_mode: bool
+) -> Tensor:
+    """Each tile is multiplied by `trans_mat`. In decode, each user has one row of angles and its own matrix."""
+    x = input_tensor
+    if is_decode_mode:
+        cos, sin = (it[:, : x.shape[1], :1] for it in (cos_cache, sin_cache))
+        matrix = trans_mat.reshape(-1, 1, TILE, TILE)[: x.shape[1]]
+    else:
+        cos, sin = (it[:, :, : x.shape[2]] for it in (cos_cache, sin_cache))
+        matrix = trans_mat.reshape(trans_mat.shape[-2:])[:TILE, :TILE]
+    turned = (x.unflatten(-1, (-1, TILE)) @ matrix.to(x.dtype)).flatten(-2)
+    return (x * cos + turned * sin).to(x.dtype)
+
+
+def _pair_swap(args: Args) -> dict[str, Tensor]:
+    """The matrix that models use: it turns each pair (a, b) into (-b, a)."""
+    *_, height, width = args["trans_mat"].shape
+    rows, columns = torch.arange(height)[:, None] % TILE, torch.arange(width)
+    return {"trans_mat": ((rows // 2 == columns // 2) * (columns - rows)).expand_as(args["trans_mat"])}
+
+
+_COUNTS = ("num_heads", "num_kv_heads")
+ttnn(
+    "experimental.nlp_create_qkv_heads",
+    taking(_for_prefill("input"), "input", "input_kv", *_COUNTS, "transpose_k_heads", "specs"),
+    kind="exact",
+)
+ttnn(
+    "transformer.split_query_key_value_and_split_heads",
+    taking(_for_prefill(X), X, "kv_input_tensor", *_COUNTS, "transpose_key", "specs"),
+    kind="exact",
+)
+ttnn("experimental.nlp_create_qkv_heads_decode", _for_decode, kind="exact", ignores="overlap_qk_coregrid")
+ttnn("experimental.nlp_concat_heads", taking(lambda x: _joined(x)[:, None], X), kind="exact")
+ttnn("transformer.concatenate_heads", taking(_joined, X), kind="exact")
+ttnn(
+    "experimental.nlp_concat_heads_decode",
+    _joined_for_decode,
+    kind="exact",
+    unspecified_elements=_absent_users,
+)
+ttnn("experimental.rotate_half", taking(_half_turned, "input"), kind="exact")
+ttnn(
+    "experimental.rotary_embedding",
+    _rotary,
+    kind="compound",
+    values=_ANGLES,
+    unspecified_elements=_absent_rows,
+)
+ttnn(
+    "experimental.rotary_embedding_llama", _rotary_llama, kind="compound", values=_ANGLES, related=_pair_swap
+)

@@ -1,0 +1,193 @@
+"""Ops that rearrange values, or move them to another memory, layout or dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opvary.ops.families.ttnn.declaring import X, like, taking, ttnn
+from opvary.ops.native import Unjudged
+from opvary.ops.record import POSITIVE, Args
+from opvary.variation import Values
+
+
+def _same(name: str) -> Any:
+    return taking(torch.clone, name)
+
+
+def _cropped(x: Tensor, shape: Sequence[int], argument: str) -> Tensor:
+    x = x.reshape(*[1] * (len(shape) - x.ndim), *x.shape)
+    if x.ndim != len(shape) or any(kept > size for kept, size in zip(shape, x.shape, strict=True)):
+        raise Unjudged(argument, "it reaches into the padding of the tiles")
+    return x[tuple(map(slice, shape))]
+
+
+def _reshape(input_tensor: Tensor, shape: Any, logical_shape: Any, padded_shape: Any) -> Tensor:
+    """With a padded shape, it may also declare the last rows or columns to be padding."""
+    if logical_shape is None or math.prod(logical_shape) == input_tensor.numel():
+        return input_tensor.reshape(shape if logical_shape is None else logical_shape)
+    if math.prod(padded_shape) == input_tensor.numel():
+        input_tensor = input_tensor.reshape(padded_shape)
+    elif list(padded_shape[:-2]) != list(input_tensor.shape[:-2]):
+        raise Unjudged("padded_shape", "it regroups the padding of the tiles")
+    return _cropped(input_tensor, logical_shape, "logical_shape")
+
+
+def _pad(
+    input_tensor: Tensor,
+    padding: Any,
+    output_padded_shape: Any,
+    input_tensor_start: Any,
+    value: float,
+    specs: Args,
+) -> Tensor:
+    if padding is None:
+        if specs[X].memory == "host" and not any(input_tensor_start):  # there only the padded shape grows
+            return input_tensor.clone()
+        input_tensor = input_tensor.reshape(
+            *[1] * (len(output_padded_shape) - input_tensor.ndim), *input_tensor.shape
+        )
+        places = zip(input_tensor_start, input_tensor.shape, output_padded_shape, strict=True)
+        padding = [(start, whole - start - size) for start, size, whole in places]
+    return functional.pad(input_tensor, [side for sides in reversed(padding) for side in sides], value=value)
+
+
+def _slice(
+    input_tensor: Tensor,
+    starts: Any,
+    ends: Any,
+    steps: Any,
+    slice_start: Any,
+    slice_end: Any,
+    slice_step: Any,
+) -> Tensor:
+    if isinstance(starts, Tensor):
+        raise Unjudged("starts", "the bounds are a tensor")
+    starts, ends = (slice_start, slice_end) if starts is None else (starts, ends)
+    return input_tensor[tuple(map(slice, starts, ends, steps or slice_step or [1] * len(starts)))]
+
+
+def _getitem(input_tensor: Tensor, slices: Any) -> Tensor:
+    def index(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return slice(item.get("start"), item.get("stop"), item.get("step"))
+        return ... if item == "..." else item
+
+    return input_tensor[tuple(map(index, slices if isinstance(slices, list) else [slices]))]
+
+
+def _concat(tensors: list[Tensor], dim: int, groups: int) -> Tensor:
+    dim %= tensors[0].ndim
+    return torch.cat([it.unflatten(dim, (groups, -1)) for it in tensors], dim + 1).flatten(dim, dim + 1)
+
+
+def _unpadded(input_tensor: Tensor, output_tensor_end: list[int]) -> Tensor:
+    return _cropped(
+        input_tensor, [last + 1 for last in output_tensor_end[-input_tensor.ndim :]], "output_tensor_end"
+    )
+
+
+def _squeeze(input_tensor: Tensor, dim: Any) -> Tensor:
+    return input_tensor.squeeze() if dim is None else input_tensor.squeeze(dim)
+
+
+def _embedding(input_tensor: Tensor, weight: Tensor) -> Tensor:
+    """`padding_idx` and `embeddings_type` only name rows that are worth keeping at hand."""
+    rows = weight.reshape(weight.shape[-2:])[input_tensor.long()]
+    return rows if input_tensor.ndim == 1 else rows.reshape(len(rows), -1, weight.shape[-1])
+
+
+def _row(args: Args, _: int) -> Values:
+    return Values("uniform", (0, 2 if args["embeddings_type"] == "BINARY" else args["weight"].shape[-2]))
+
+
+def _cast(input_tensor: Tensor, input_dtype: str | None, specs: Args) -> Tensor:
+    if input_dtype not in (None, specs[X].dtype):
+        raise Unjudged("input_dtype", "it is not the tensor's own")
+    return input_tensor.clone()
+
+
+def _cast_values(args: Args, _: int) -> Values | None:
+    """No rule says what a negative number becomes when it loses its sign."""
+    if str(args.get("dtype") or args.get("output_dtype")).startswith("uint"):
+        return Values("uniform", (0, 200)) if "int" in args[X].dtype else POSITIVE
+    return None
+
+
+_MOVES = {"kind": "fill"}  # exact, unless the call asks for a narrower dtype
+ttnn(
+    "interleaved_to_sharded",
+    _same(X),
+    ignores="grid shard_shape shard_scheme shard_orientation keep_l1_aligned",
+    places_shards=True,
+    **_MOVES,
+)
+ttnn("sharded_to_interleaved reshard", _same(X), places_shards=True, **_MOVES)
+ttnn("to_memory_config", _same("tensor"), places_shards=True, **_MOVES)
+ttnn("reallocate", _same("tensor"), consumes=lambda _: ["tensor"], **_MOVES)
+ttnn("move", _same(X), consumes=lambda _: [X], **_MOVES)
+ttnn("to_layout", _same("tensor"), ignores="pad_value", **_MOVES)
+ttnn("clone", _same("input"), may_alias=False, **_MOVES)
+ttnn("tilize tilize_with_zero_padding", _same(X), ignores="use_low_perf tile", layout="tile", **_MOVES)
+ttnn("tilize_with_val_padding", _same(X), ignores="output_tensor_shape pad_value", layout="tile", **_MOVES)
+ttnn("untilize", _same(X), layout="row_major", **_MOVES)
+ttnn("untilize_with_unpadding", _unpadded, layout="row_major", **_MOVES)
+ttnn("typecast", _cast, is_cast=True, **like("_to_copy") | {"values": {X: _cast_values}})
+ttnn(
+    "copy",
+    taking(lambda source, into: source.to(into.dtype), "input_a", "input_b"),
+    mutates=("input_b",),
+    **_MOVES,
+)
+
+ttnn("reshape", _reshape, kind="exact", ignores="pad_value reshape_tile_mode skip_padding_fill")
+ttnn("view", taking(torch.reshape, X, "shape"), kind="exact")
+ttnn("squeeze", _squeeze, kind="exact")
+ttnn("unsqueeze", taking(torch.unsqueeze, X, "dim"), kind="exact")
+ttnn("unsqueeze_to_4D", taking(lambda x: x.reshape(-1, *(1, 1, 1, *x.shape)[-3:]), "tensor"), kind="exact")
+ttnn("permute", taking(torch.permute, X, "dims"), kind="exact", ignores="pad_value")
+ttnn("transpose", taking(torch.transpose, X, "dim1", "dim2"), kind="exact", ignores="pad_value")
+ttnn("slice", _slice, kind="exact", ignores="pad_value")
+ttnn("Tensor.__getitem__", _getitem, kind="exact")
+ttnn("split", taking(torch.split, X, "split_size", "dim"), kind="exact")
+ttnn("chunk", taking(torch.chunk, X, "chunks", "dim"), kind="exact")
+ttnn("concat", _concat, kind="exact")
+ttnn("stack", taking(torch.stack, "input_tensors", "dim"), kind="exact")
+ttnn("repeat", taking(Tensor.repeat, X, "repeat_dims"), kind="exact")
+ttnn("repeat_interleave", taking(torch.repeat_interleave, X, "repeats", "dim"), kind="exact")
+ttnn("expand", taking(Tensor.expand, X, "output_shape"), kind="exact")
+ttnn(
+    "roll",
+    taking(lambda x, shifts, dim: x.roll(shifts, () if dim is None else dim), X, "shifts", "dim"),
+    kind="exact",
+)
+ttnn("tril", taking(torch.tril, X, "diagonal"), kind="exact")
+ttnn("triu", taking(torch.triu, X, "diagonal"), kind="exact")
+ttnn("pad", _pad, kind="fill")
+ttnn("zeros_like", taking(torch.zeros_like, "tensor"), kind="exact")
+ttnn("ones_like", taking(torch.ones_like, "tensor"), kind="exact")
+ttnn("full_like", taking(lambda x, value: torch.full_like(x, value), "tensor", "fill_value"), kind="fill")
+
+ttnn(
+    "embedding",
+    _embedding,
+    kind="fill",
+    ignores="padding_idx embeddings_type",
+    values={X: _row},
+    special={X: "padding_idx"},
+)
+ttnn(
+    "gather",
+    taking(lambda x, dim, index: x.gather(dim, index.long()), "input", "dim", "index"),
+    **like("gather", self="input", index="index"),
+)
+ttnn(
+    "scatter",
+    taking(lambda x, dim, index, src: x.scatter(dim, index.long(), src), "input", "dim", "index", "src"),
+    **like("scatter.src", self="input", index="index"),
+)

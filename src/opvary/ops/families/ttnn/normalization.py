@@ -1,0 +1,184 @@
+"""Layer, RMS, batch and group norm, and softmax."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opvary.ops.families.ttnn.declaring import TILE, X, given_up_if, like, taking, ttnn
+from opvary.ops.families.ttnn.functions import Function
+from opvary.ops.native import Unjudged
+from opvary.ops.record import Args, Telling
+from opvary.variation import Config
+
+_GROUP_OFFSETS = (
+    (3, 1),
+    (-3, 4),
+    (0, 0.25),
+)  # of successive groups: the mean in units of the scale, and the scale
+
+
+def _along_row(vector: Tensor, width: int) -> Tensor:
+    """A row-major weight comes folded into rows of one tile's width; a tiled one is its first row."""
+    is_folded = vector.shape[-1] < width
+    return (vector.flatten() if is_folded else vector.reshape(-1, vector.shape[-1])[0])[:width]
+
+
+def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None, unfold: Function) -> Tensor:
+    result = x if weight is None else x * unfold(weight)
+    return (result if bias is None else result + unfold(bias)).to(x.dtype)
+
+
+def _standardized(x: Tensor, dims: Any, epsilon: float, *, is_centred: bool = True) -> Tensor:
+    x = x - x.mean(dims, keepdim=True) if is_centred else x
+    return x * (x.square().mean(dims, keepdim=True) + epsilon).rsqrt()
+
+
+def _row_norm(*, is_centred: bool) -> Function:
+    def reference(
+        input_tensor: Tensor, epsilon: float, weight: Any, bias: Any, residual_input_tensor: Any
+    ) -> Tensor:
+        x = input_tensor if residual_input_tensor is None else input_tensor + residual_input_tensor
+        x = _standardized(x.to(input_tensor.dtype), -1, epsilon, is_centred=is_centred)
+        return _scaled(x, weight, bias, lambda it: _along_row(it, x.shape[-1]))
+
+    return reference
+
+
+def _batch_norm(
+    input: Tensor, running_mean: Any, running_var: Any, training: bool, eps: float, weight: Any, bias: Any
+) -> Tensor:
+    if training:
+        if running_mean is not None or running_var is not None:
+            raise Unjudged("training", "the update of the running statistics is not checked")
+        x = _standardized(input, (0, 2, 3), eps)
+    else:
+        x = ((input - running_mean) * (running_var + eps).rsqrt()).to(input.dtype)
+    return _scaled(x, weight, bias, lambda it: it)
+
+
+def _group_norm(
+    input_tensor: Tensor,
+    num_groups: int,
+    epsilon: float,
+    weight: Any,
+    bias: Any,
+    input_mask: Any,
+    specs: Args,
+) -> Tensor:
+    channels = input_tensor.shape[-1]
+    groups = _by_group(input_tensor, num_groups)
+    if input_mask is not None and not input_mask.is_meta:
+        masks = (_group_mask(input_mask, channels, num_groups, cores) for cores in _divisors(num_groups))
+        if not any(torch.equal(input_mask != 0, it) for it in masks):
+            raise Unjudged("input_mask", "it does not mark the groups")
+
+    def unfold(vector: Tensor) -> Tensor:
+        cores = _cores_across(specs)
+        return vector.reshape(cores, -1)[:, : channels // cores].flatten()
+
+    return _scaled(_standardized(groups, (1, 3), epsilon).reshape(input_tensor.shape), weight, bias, unfold)
+
+
+def _divisors(number: int) -> list[int]:
+    return [it for it in range(1, number + 1) if number % it == 0]
+
+
+def _cores_across(specs: Args) -> int:
+    """Each core's share of the channels is filled up to whole tiles in the weight and the bias."""
+    channels, memory, vector = specs[X].shape[-1], specs[X].memory, specs["weight"] or specs["bias"]
+    if isinstance(memory, Config) and "shard_shape" in memory:
+        return max(int(channels // memory["shard_shape"][-1]), 1)
+    if vector is None or vector.numel == channels:
+        return 1
+    fitting = [
+        it
+        for it in _divisors(specs["num_groups"])
+        if it * TILE * math.ceil(channels / it / TILE) == vector.numel
+    ]
+    if len(fitting) != 1:
+        raise Unjudged("weight", "its shape does not tell how the channels are dealt to the cores")
+    return fitting[0]
+
+
+def _group_mask(given: Tensor, channels: int, groups: int, cores: int) -> Tensor:
+    """Ones over each group's channels, counted from the start of the tile in which the group begins."""
+    size = channels // groups
+    starts = (torch.arange(groups) % (groups // cores) * size % TILE)[:, None, None]
+    columns = torch.arange(given.shape[-1])
+    return ((columns >= starts) & (columns < starts + size)).expand(1, -1, given.shape[-2], -1)
+
+
+def _with_mask(args: Args) -> dict[str, Tensor]:
+    if args.get("input_mask") is None:
+        return {}
+    channels, groups = args[X].shape[-1], args["num_groups"]
+    try:
+        cores = _cores_across(args["specs"])
+    except Unjudged:
+        cores = 1
+    return {"input_mask": _group_mask(args["input_mask"], channels, groups, cores)}
+
+
+def _masked_softmax(
+    input_tensor: Tensor, scale: float | None, mask: Tensor | None, is_causal_mask: bool
+) -> Tensor:
+    """Unless it is causal, a mask has one row for each batch."""
+    x = input_tensor * (1 if scale is None else scale)
+    if mask is None:
+        return x.softmax(-1)
+    if not is_causal_mask:
+        if mask.shape[-1] == x.shape[-1] and mask.shape[-2] != 1:
+            raise Unjudged("mask", "it has several rows, and is not called causal")
+        mask = mask.reshape(len(mask), *[1] * (x.ndim - 2), -1)
+    return (x + mask).softmax(-1).to(x.dtype)
+
+
+def _by_group(image: Tensor, groups: int) -> Tensor:
+    return image.reshape(len(image), -1, groups, image.shape[-1] // groups)
+
+
+def _groups_apart(args: Args) -> dict[str, Tensor]:
+    """Probes for rows run along whole dimensions, and a group is only a part of the last."""
+    groups = _by_group(args[X], args["num_groups"])
+    turns = torch.arange(len(groups) * groups.shape[2]).reshape(len(groups), 1, -1, 1) % len(_GROUP_OFFSETS)
+    mean, scale = torch.tensor(_GROUP_OFFSETS)[turns].unbind(-1)
+    return {X: (groups - groups.double().mean((1, 3), keepdim=True) + mean) * scale}
+
+
+def _attention_softmax(
+    tensor: Tensor, head_size: int | None, attention_mask: Any, causal_mask: bool
+) -> Tensor:
+    return _masked_softmax(tensor, head_size and head_size**-0.5, attention_mask, causal_mask)
+
+
+_IN_ROWS = {"ignores": "program_config", "consumes": given_up_if("inplace", "program_config")}
+ttnn("layer_norm", _row_norm(is_centred=True), **_IN_ROWS, **like("native_layer_norm"))
+ttnn("rms_norm", _row_norm(is_centred=False), **_IN_ROWS, **like("rms_norm"))
+ttnn(
+    "batch_norm",
+    _batch_norm,
+    ignores="momentum",
+    kind="normalization",
+    along=lambda _: (0, 2, 3),
+    units={"running_mean": 1, "running_var": 2},
+)
+ttnn(
+    "group_norm",
+    _group_norm,
+    ignores="core_grid inplace num_out_blocks use_welford",
+    related=_with_mask,
+    consumes=given_up_if("inplace"),
+    along=lambda args: range(1, args[X].ndim),
+    **like("native_group_norm")
+    | {"telling": {"groups": Telling("groups with their own mean and scale", _groups_apart)}},
+)
+_SOFTMAX = {"ignores": "numeric_stable program_config", **like("_softmax")}
+ttnn("softmax", taking(torch.softmax, X, "dim"), **_SOFTMAX)
+ttnn("softmax_in_place", taking(torch.softmax, X, "dim"), mutates=(X,), **_SOFTMAX)
+ttnn("scale_mask_softmax", _masked_softmax, **_SOFTMAX)
+ttnn("scale_mask_softmax_in_place", _masked_softmax, mutates=(X,), **_SOFTMAX)
+ttnn("transformer.attention_softmax_", _attention_softmax, **_SOFTMAX)

@@ -1,0 +1,111 @@
+"""Pooling and resampling of images, which ttnn holds with their channels last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from opvary.ops.families.ttnn.declaring import X, given_up_if, ttnn
+from opvary.ops.native import Unjudged
+from opvary.ops.record import Args
+
+_PLANNING = """dram_slice_config applied_shard_scheme deallocate_input reallocate_halo_output
+    config_tensor_in_dram"""
+
+
+def channels_first(x: Tensor, batch: int, height: int, width: int, channels: int) -> Tensor:
+    """ttnn takes an image in any shape, and with spare channels."""
+    return x.reshape(batch, height, width, -1)[..., :channels].permute(0, 3, 1, 2)
+
+
+def as_rows(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).reshape(1, 1, -1, image.shape[1])
+
+
+def four_sides(padding: Sequence[int]) -> list[int]:
+    """In torch's order: left, right, top, bottom."""
+    top, bottom, left, right = (
+        padding if len(padding) == 4 else (padding[0], padding[0], padding[1], padding[1])
+    )
+    return [left, right, top, bottom]
+
+
+def _even(padding: Sequence[int]) -> list[int] | None:
+    left, right, top, bottom = four_sides(padding)
+    return [top, left] if (left, top) == (right, bottom) else None
+
+
+def _max_pool(
+    input_tensor: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> Tensor:
+    image, even = channels_first(input_tensor, batch_size, input_h, input_w, channels), _even(padding)
+    if even is None:
+        if ceil_mode:
+            raise Unjudged("ceil_mode", "torch has no rule for it beside uneven padding")
+        image = functional.pad(image, four_sides(padding), value=-math.inf)
+    return as_rows(functional.max_pool2d(image, kernel_size, stride, even or 0, dilation, ceil_mode))
+
+
+def _average_pool(
+    input_tensor: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    image, even = channels_first(input_tensor, batch_size, input_h, input_w, channels), _even(padding)
+    if even is None:
+        if ceil_mode or not count_include_pad:
+            raise Unjudged("padding", "torch has no rule for the divisor beside uneven padding")
+        image = functional.pad(image, four_sides(padding))
+    options = (ceil_mode, count_include_pad, divisor_override)
+    return as_rows(functional.avg_pool2d(image, kernel_size, stride, even or 0, *options))
+
+
+def _global_average(input_tensor: Tensor) -> Tensor:
+    image = input_tensor[None, ..., None] if input_tensor.ndim == 2 else input_tensor
+    return image.reshape(-1, *image.shape[-3:]).mean((1, 2), keepdim=True)
+
+
+def _upsample(input_tensor: Tensor, scale_factor: Any, mode: str) -> Tensor:
+    if mode not in ("nearest", "bilinear"):
+        raise Unjudged("mode", f"{mode} is not known")
+    image = functional.interpolate(input_tensor.permute(0, 3, 1, 2), scale_factor=scale_factor, mode=mode)
+    return image.permute(0, 2, 3, 1)
+
+
+def _all_but_channels(args: Args) -> range:
+    return range(args[X].ndim - 1)
+
+
+_POOLS: dict[str, Any] = {"ignores": _PLANNING, "consumes": given_up_if("deallocate_input")}
+ttnn("max_pool2d", _max_pool, kind="exact", compares=True, **_POOLS)
+ttnn(
+    "avg_pool2d",
+    _average_pool,
+    kind="reduction",
+    terms=lambda args: math.prod(args["kernel_size"]),
+    along=_all_but_channels,
+    **_POOLS,
+)
+ttnn("global_avg_pool2d", _global_average, kind="reduction", along=_all_but_channels)
+ttnn("upsample", _upsample, kind="exact", rounds_if=lambda args: args.get("mode") == "bilinear")

@@ -1,0 +1,88 @@
+"""Ops that sum, multiply, search or sort along dimensions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opvary.ops.families.ttnn.declaring import X, like, taking, ttnn
+from opvary.ops.families.ttnn.functions import Function
+from opvary.ops.native import Unjudged
+from opvary.ops.record import Args
+
+
+def _dims(x: Tensor, dim: Any) -> list[int]:
+    return [dim] if isinstance(dim, int) else list(dim or range(x.ndim))
+
+
+def _scaled(reduce: Function, *more: str) -> Function:
+    """`scalar` multiplies the input, so a negative one turns a maximum into a minimum."""
+
+    def reference(x: Tensor, dim: Any, keepdim: bool, scalar: float, *others: Any) -> Tensor:
+        scaled = x if scalar == 1 else x * scalar
+        options = {name: int(it) for name, it in zip(more, others, strict=True)}
+        return reduce(scaled, _dims(x, dim), keepdim=keepdim, **options).to(x.dtype)
+
+    return taking(reference, X, "dim", "keepdim", "scalar", *more)
+
+
+def _running(accumulate: Function, argument: str) -> Function:
+    def reference(x: Tensor, dim: int, reverse_order: bool) -> Tensor:
+        running = accumulate(x.flip(dim), dim).flip(dim) if reverse_order else accumulate(x, dim)
+        return running.to(x.dtype)
+
+    return taking(reference, argument, "dim", "reverse_order")
+
+
+def _product(input_tensor: Tensor, dim: int | None, keepdim: bool, output_tensor: Tensor | None) -> Tensor:
+    if output_tensor is not None:
+        raise Unjudged("output_tensor", "this overload is not known")
+    return input_tensor.prod() if dim is None else input_tensor.prod(dim, keepdim)
+
+
+def _places(x: Tensor, dim: int) -> Tensor:
+    return torch.arange(x.shape[dim], device=x.device).expand_as(x.movedim(dim, -1)).movedim(-1, dim)
+
+
+def _topk(input_tensor: Tensor, k: int, dim: int, largest: bool, indices_tensor: Any) -> list[Tensor]:
+    if indices_tensor is not None and not input_tensor.is_meta:
+        places = _places(input_tensor, dim)
+        if indices_tensor.shape != places.shape or (indices_tensor != places).any():
+            raise Unjudged("indices_tensor", "it holds other numbers than the places themselves")
+    return [it.narrow(dim, 0, k) for it in input_tensor.sort(dim=dim, descending=largest, stable=True)]
+
+
+def _counting(args: Args) -> dict[str, Tensor]:
+    given = args["indices_tensor"]
+    return {} if given is None else {"indices_tensor": _places(given, args["dim"])}
+
+
+def _sort(input_tensor: Tensor, dim: int, descending: bool) -> list[Tensor]:
+    return list(input_tensor.sort(dim=dim, descending=descending, stable=True))
+
+
+def _is_scaled(args: Args) -> bool:
+    return bool(args.get("scalar", 1) != 1)
+
+
+for _name in ("sum", "mean"):
+    ttnn(_name, _scaled(getattr(torch, _name)), ignores="correction", **like(_name, self=X))
+for _name in ("max", "min"):
+    ttnn(
+        _name,
+        _scaled(getattr(torch, f"a{_name}")),
+        ignores="correction",
+        rounds_if=_is_scaled,
+        **like(f"a{_name}"),
+    )
+for _name in ("std", "var"):
+    ttnn(_name, _scaled(getattr(torch, _name), "correction"), **like(_name, self=X))
+ttnn("prod", _product, **like("prod", self=X))
+ttnn("cumsum", _running(torch.cumsum, "input"), **like("cumsum", self="input"))
+ttnn("cumprod", _running(torch.cumprod, X), **like("cumprod", self=X))
+ttnn("argmax", taking(torch.argmax, X, "dim", "keepdim"), **like("argmax", self=X))
+# The verdict reads `sorted` and `stable`: they decide which other answers are right too.
+ttnn("topk", _topk, ignores="sorted stable", related=_counting, **like("topk", self=X))
+ttnn("sort", _sort, ignores="stable", **like("sort", self=X))

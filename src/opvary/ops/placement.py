@@ -1,0 +1,39 @@
+"""What a ttnn call asks of its output, beyond the values: a dtype, a layout and a place in memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opvary.ops.native import OUTPUT_NAMES
+from opvary.ops.record import Args
+from opvary.variation import FLOAT_DTYPES, TensorSpec, tensors_in
+
+DTYPE_NAMES = ("dtype", "output_dtype")
+LAYOUT_NAMES = ("layout", "output_layout")
+MEMORY_NAMES = ("memory_config", "sharded_memory_config", "output_memory_config")
+
+
+def _first(args: Args, names: tuple[str, ...]) -> Any:
+    return next((args[name] for name in names if args.get(name) is not None), None)
+
+
+def given_output(args: Args) -> TensorSpec | None:
+    return next((args[name] for name in OUTPUT_NAMES if isinstance(args.get(name), TensorSpec)), None)
+
+
+def asked_dtype(args: Args) -> str | None:
+    output = given_output(args)
+    return output.dtype if output else _first(args, DTYPE_NAMES)
+
+
+def usual_dtype(args: Args) -> str | None:
+    """That of a floating output: as asked for, or else the first floating operand's."""
+    return asked_dtype(args) or next((it.dtype for it in tensors_in(args) if it.dtype in FLOAT_DTYPES), None)
+
+
+def asked_layout(args: Args) -> str | None:
+    return _first(args, LAYOUT_NAMES) or _first(args.get("conv_config") or {}, LAYOUT_NAMES)
+
+
+def asked_memory(args: Args) -> Any:
+    return _first(args, MEMORY_NAMES)
