@@ -55,14 +55,23 @@ def chosen_boards(cards: str | None) -> list[str]:
         raise UserError("no board is visible; check TT_VISIBLE_DEVICES, and your rights to /dev/tenstorrent")
     if cards in (None, "all"):
         return visible if cards else visible[:1]
-    places = [place.strip() for place in str(cards).split(",")]
-    for place in places:
-        if not place.isdecimal() or int(place) >= len(visible):
+    named = {board: board for board in visible if _ADDRESS.fullmatch(board)}
+    named |= {str(place): board for place, board in enumerate(visible)}
+    words = [word.strip() for word in str(cards).split(",")]
+    for word in words:
+        if word not in named:
             raise UserError(
-                f"--cards {cards}: {place!r} is not one of 0..{len(visible) - 1}, "
-                f"the places of the visible boards ({','.join(visible)})"
+                f"--cards {cards}: {word!r} is not one of 0..{len(visible) - 1}, "
+                f"the places of the visible boards ({','.join(visible)}), nor the address of one"
             )
-    return list(dict.fromkeys(visible[int(place)] for place in places))
+    return list(dict.fromkeys(named[word] for word in words))
+
+
+def lasting_choice(cards: str | None) -> dict[str, str]:
+    """`--cards` for resuming, by address: a board may have dropped out by then. A scheduler's choice stays its own."""
+    boards = chosen_boards(cards)
+    is_ours = cards != "all" and "TT_VISIBLE_DEVICES" not in os.environ
+    return {"cards": ",".join(boards)} if is_ours and all(map(_ADDRESS.fullmatch, boards)) else {}
 
 
 def board_environment(board: str) -> dict[str, str]:

@@ -239,7 +239,11 @@ def add_run_options(add: Callable[..., Any]) -> None:
     add("--sample", type=count, metavar="N", help="run N varied, cheap variations of each op")
     add("--repeat", type=count, metavar="N", help="run each case N times and compare the outputs bit for bit")
     switch("--no-retry", "do not try a failed case again in a fresh worker")
-    add("--cards", metavar="0,2", help="the boards to use, counted within TT_VISIBLE_DEVICES, or all")
+    add(
+        "--cards",
+        metavar="0,2",
+        help="the boards to use: places within TT_VISIBLE_DEVICES, addresses, or all",
+    )
     add("--on-hang", metavar="CMD", help="a command to run on a hung device, before anything is killed")
     switch("--no-reset", "after a hang, stop using the board instead of resetting it")
     switch("--watcher", "turn on tt-metal's watcher")

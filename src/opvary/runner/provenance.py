@@ -14,7 +14,7 @@ from pathlib import Path
 import opvary
 from opvary.registry.sources import kernel_files, source_hash
 from opvary.result import Result, RunInfo
-from opvary.runner.boards import hardware
+from opvary.runner.boards import hardware, lasting_choice
 from opvary.runner.options import RunOptions
 from opvary.targets.stack import COMPILER, Ttnn, file_hash, sfpi_version, simulator_library, simulator_version
 
@@ -53,7 +53,7 @@ def describe_run(options: RunOptions) -> RunInfo:
         stack=stack,
         kernel_files=kernel_files(options.kernel_folders),
         options={**options.deciding(), "kernels": list(map(str, options.kernel_folders)), "load": loaded},
-        invocation=options.invocation(),
+        invocation=options.invocation() | (lasting_choice(options.cards) if options.target == "card" else {}),
         environment={
             name: value for name, value in sorted(os.environ.items()) if name.startswith(("TT_", "TTNN_"))
         },
