@@ -138,8 +138,10 @@ def test_in_doubt_nothing_is_reset_and_the_command_is_given(new_host):
     host.set_other_job(C, True)
     assert "the driver does not say who holds it" in reset(A)
     assert f"a chip of the same board. When nobody uses it, run `tt-smi -r {B} --no_reinit`" in reset(B)
+    host.vanish(C)
+    assert "does not list the other chip" in reset(B)
     os.environ["TT_SMI_VERSION"] = VERSIONS[0]
-    assert "too old" in reset(C)
+    assert "too old" in reset(B)
     assert host.events() == []
 
 

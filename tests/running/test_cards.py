@@ -55,11 +55,12 @@ CASES = [call("clone", self=tensor(rows, 8)) for rows in range(1, 13)]
 
 @pytest.fixture
 def host(tmp_path):
-    """Its nodes are not in the order of their addresses, and the last card is half of a p300."""
+    """Its nodes are not in the order of their addresses, and the last card is a p300."""
     host = Host(tmp_path / "host")
     host.fit(2, A)
     host.fit(0, B)
-    host.fit(1, C, kind=P300)
+    host.fit(1, C, kind=P300, serial="p300")
+    host.fit(3, "0000:c2:00.0", kind=P300, serial="p300")
     host.describe("p150a", "19.1.0", "2.5.0")
     return host
 

@@ -54,6 +54,8 @@ def _command(card: Card, version: tuple[int, ...]) -> tuple[str, dict[str, str]]
 def _other_users(card: Card) -> str | None:
     """A job that waited for the board has it the moment that our worker dies."""
     chips = [other for other in host_cards() if card.shares_a_board_with(other)]
+    if card.has_twin and len(chips) == 1:  # it may have been passed to a virtual machine
+        return "the driver does not list the other chip of its board"
     deadline = time.monotonic() + _GLANCE_SECONDS
     while True:
         holders = [chip.holders() for chip in chips]
