@@ -4,15 +4,19 @@ from typing import Any, TypeAlias
 
 import ttnn
 
+from opvary import helper
+
 from ._reducing import Dims, reduce
 
 Optional: TypeAlias = "ttnn.Tensor | None"
 
 
+@helper()
 def inverse_root(variance: ttnn.Tensor, eps: float) -> ttnn.Tensor:
     return ttnn.rsqrt(ttnn.add(variance, float(eps)))
 
 
+@helper()
 def moments(x: ttnn.Tensor, dim: Dims, config: Any) -> tuple[ttnn.Tensor, ttnn.Tensor]:
     """The mean and the variance. The reduced dimensions stay."""
     variance = reduce(ttnn.var, x, dim, True, config, correction=False)

@@ -34,8 +34,11 @@ def number(value: float, dtype: Any) -> float:
     return int(value)
 
 
-def filled(shape: Sequence[int], value: float, dtype: Any, device: Any) -> ttnn.Tensor:
-    return ttnn.full(list(shape), number(value, dtype), dtype=dtype, layout=ttnn.TILE_LAYOUT, device=device)
+def filled(shape: Sequence[int], value: float, dtype: Any, device: Any, output: Output = None) -> ttnn.Tensor:
+    writing = into(output, dtype, keyword="optional_tensor")
+    return ttnn.full(
+        list(shape), number(value, dtype), dtype=dtype, layout=ttnn.TILE_LAYOUT, device=device, **writing
+    )
 
 
 def broadcast(x: ttnn.Tensor, shape: Sequence[int]) -> ttnn.Tensor:
@@ -68,14 +71,14 @@ def common_dtype(meta: Meta) -> torch.dtype:
     return torch.result_type(first, second)
 
 
-def promoted(meta: Meta, dtype: Any, *operands: Operand) -> list[Operand]:
+def promoted(meta: Meta, dtype: Any, *operands: Operand, casting: bool = True) -> list[Operand]:
     """The operands in one dtype, and in shapes that ttnn can broadcast to the output's."""
     outer = meta.shape[:-_BROADCAST_RANK]
 
     def convert(operand: Operand) -> Operand:
         if not isinstance(operand, ttnn.Tensor):
             return None if operand is None else number(operand, dtype)
-        operand = cast(operand, dtype)
+        operand = cast(operand, dtype) if casting else operand
         if all(size == 1 for size in outer):
             return operand
         return broadcast(operand, outer + ([1] * _BROADCAST_RANK + list(operand.shape))[-_BROADCAST_RANK:])
@@ -90,6 +93,29 @@ def last_call(
     if meta.outputs[0].dtype not in _NARROW_INTEGERS and (writing := into(output, dtype, *operands)):
         options |= beside(output) if function in _WITHOUT_OUTPUT_TENSOR else writing
     return stored(function(*operands, **options), meta)
+
+
+def promoting_call(
+    function: Callable[..., Any],
+    meta: Meta,
+    output: Output,
+    dtype: Any,
+    *operands: Operand,
+    mixes: bool = False,
+    **options: Any,
+) -> ttnn.Tensor:
+    """`last_call` on operands in `dtype`. If the function `mixes` floats, those reach it in their own."""
+    tensors = [it for it in operands if isinstance(it, ttnn.Tensor)]
+    are_floats = all(it.is_floating_point() for it in meta.args.values() if isinstance(it, torch.Tensor))
+    are_tiled = all(it.layout == ttnn.TILE_LAYOUT for it in tensors)
+    if not (mixes and are_floats and are_tiled and len({it.dtype for it in tensors}) > 1):
+        return last_call(function, meta, output, dtype, *promoted(meta, dtype, *operands), **options)
+    # ttnn's result has the first operand's dtype, unless it is given a tensor to write.
+    if not into(output, meta.dtype) and meta.dtype == ttnn.float32 != tensors[0].dtype:
+        output = ttnn.empty(meta.shape, dtype=meta.dtype, layout=ttnn.TILE_LAYOUT, device=tensors[0].device())
+    return last_call(
+        function, meta, output, meta.dtype, *promoted(meta, dtype, *operands, casting=False), **options
+    )
 
 
 def unary(
@@ -118,7 +144,7 @@ def binary(
     dtype = computing_dtype(meta, torch.promote_types(common_dtype(meta), meta.outputs[0].dtype))
     if not isinstance(x, ttnn.Tensor):
         x = filled([], x, dtype, device)  # ttnn takes a scalar only in second place
-    return last_call(function, meta, output, dtype, *promoted(meta, dtype, x, y), **options)
+    return promoting_call(function, meta, output, dtype, x, y, **options)
 
 
 def truth(x: ttnn.Tensor, dtype: torch.dtype) -> ttnn.Tensor:

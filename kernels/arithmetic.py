@@ -8,7 +8,14 @@ import ttnn
 
 from opvary import Meta, kernel
 
-from ._promotion import Operand, binary, computing_dtype, is_float, last_call, number, promoted
+from ._promotion import (
+    Operand,
+    binary,
+    computing_dtype,
+    is_float,
+    number,
+    promoting_call,
+)
 from ._writing import Output
 
 # By op: its overloads, and ttnn's function.
@@ -28,7 +35,7 @@ _BINARY = {
 
 def _binary_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
     def run(x: Operand, y: Operand, *, device: Any, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
-        return binary(function, meta, device, x, y, output_tensor)
+        return binary(function, meta, device, x, y, output_tensor, mixes=function is ttnn.multiply)
 
     return run
 
@@ -59,14 +66,16 @@ def add(
     x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
     plain = ttnn.logical_or if meta.outputs[0].dtype == torch.bool else ttnn.add
-    return binary(_with_alpha(plain, ttnn.addalpha, alpha), meta, device, x, y, output_tensor)
+    return binary(_with_alpha(plain, ttnn.addalpha, alpha), meta, device, x, y, output_tensor, mixes=True)
 
 
 @kernel("aten.sub.Tensor", "aten.sub.Scalar")
 def sub(
     x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    return binary(_with_alpha(ttnn.subtract, ttnn.subalpha, alpha), meta, device, x, y, output_tensor)
+    return binary(
+        _with_alpha(ttnn.subtract, ttnn.subalpha, alpha), meta, device, x, y, output_tensor, mixes=True
+    )
 
 
 @kernel("aten.rsub.Tensor", "aten.rsub.Scalar")
@@ -76,7 +85,7 @@ def rsub(
     def run(x: ttnn.Tensor, y: Operand, **options: Any) -> ttnn.Tensor:
         return ttnn.rsub(_scaled(x, alpha), y, **options)
 
-    return binary(run, meta, device, x, y, output_tensor)
+    return binary(run, meta, device, x, y, output_tensor, mixes=alpha == 1)
 
 
 @kernel("aten.div.Tensor", "aten.div.Scalar", "aten.div.Tensor_mode", "aten.div.Scalar_mode")
@@ -89,7 +98,8 @@ def div(
     meta: Meta,
     output_tensor: Output = None,
 ) -> ttnn.Tensor:
-    return binary(ttnn.div, meta, device, x, y, output_tensor, rounding_mode=rounding_mode)
+    mixes = rounding_mode is None  # a quotient that is rounded to a whole number needs all its bits first
+    return binary(ttnn.div, meta, device, x, y, output_tensor, mixes=mixes, rounding_mode=rounding_mode)
 
 
 @kernel("aten.floor_divide.default", "aten.floor_divide.Scalar")
@@ -120,18 +130,15 @@ def _integer_power(x: ttnn.Tensor, exponent: int) -> ttnn.Tensor:
 def lerp(
     start: ttnn.Tensor, end: ttnn.Tensor, weight: Operand, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    return last_call(
-        ttnn.lerp, meta, output_tensor, meta.dtype, *promoted(meta, meta.dtype, start, end, weight)
-    )
+    return promoting_call(ttnn.lerp, meta, output_tensor, meta.dtype, start, end, weight, mixes=True)
 
 
 @kernel("aten.addcmul.default")
 def addcmul(
     x: ttnn.Tensor, y: ttnn.Tensor, z: ttnn.Tensor, value: float, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    operands = promoted(meta, meta.dtype, x, y, z)
-    return last_call(
-        ttnn.addcmul, meta, output_tensor, meta.dtype, *operands, value=number(value, meta.dtype)
+    return promoting_call(
+        ttnn.addcmul, meta, output_tensor, meta.dtype, x, y, z, value=number(value, meta.dtype)
     )
 
 
@@ -139,8 +146,9 @@ def addcmul(
 def addcdiv(
     x: ttnn.Tensor, y: ttnn.Tensor, z: ttnn.Tensor, value: float, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    operands = promoted(meta, meta.dtype, x, y, z)
-    return last_call(ttnn.addcdiv, meta, output_tensor, meta.dtype, *operands, value=float(value))
+    return promoting_call(
+        ttnn.addcdiv, meta, output_tensor, meta.dtype, x, y, z, mixes=True, value=float(value)
+    )
 
 
 @kernel("aten.clamp.default", "aten.clamp.Tensor", "aten.clamp_min.default", "aten.clamp_min.Tensor")
@@ -148,7 +156,7 @@ def clamp(
     x: ttnn.Tensor, low: Operand, high: Operand = None, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
     dtype = computing_dtype(meta, meta.outputs[0].dtype)
-    return last_call(ttnn.clamp, meta, output_tensor, dtype, *promoted(meta, dtype, x, low, high))
+    return promoting_call(ttnn.clamp, meta, output_tensor, dtype, x, low, high)
 
 
 @kernel("aten.clamp_max.default", "aten.clamp_max.Tensor")

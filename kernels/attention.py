@@ -5,7 +5,7 @@ from typing import Any
 
 import ttnn
 
-from opvary import Decline, Meta, kernel
+from opvary import Decline, Meta, helper, kernel
 
 from ._movement import cast, expanded, permuted, reshaped, rows, sliced, tiles
 from ._reducing import log_sum_exp, reduce, scaled
@@ -84,7 +84,8 @@ def flash_attention(*values: Any, meta: Meta, compute_config: Any) -> tuple[ttnn
     if "cpu" not in meta.op and attention.is_causal and attention.query.shape[2] != attention.key.shape[2]:
         raise Decline("its causal mask would start from the last key, and ttnn's starts from the first")
     # The fused op keeps its normalisers to itself, so the scores are formed again.
-    normalisers = log_sum_exp(attention.scores(), -1, compute_config)
+    with helper():
+        normalisers = log_sum_exp(attention.scores(), -1, compute_config)
     return attention.output(), cast(reshaped(normalisers, meta.outputs[1].shape), ttnn.float32)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import ttnn
 
-from opvary import Meta, kernel
+from opvary import Meta, helper, kernel
 
 from ._movement import cast, permuted, reshaped
 from ._normalizing import Optional, inverse_root, moments
@@ -68,7 +68,8 @@ def batch_norm(*values: Any, meta: Meta, compute_config: Any) -> list[Optional]:
         # torch's running variance has Bessel's correction, and ttnn's has not.
         if (kept := running["running_var"]) is not None:
             share = momentum / max(count(x, _ALL_BUT_CHANNELS) - 1, 1)
-            running["running_var"] = ttnn.add(kept, scaled(cast(variance, kept.dtype), share))
+            with helper():
+                running["running_var"] = ttnn.add(kept, scaled(cast(variance, kept.dtype), share))
     if is_functional:
         return [*results, *map(_flat, running.values())]
     for name, updated in running.items():

@@ -33,7 +33,7 @@ def copy(
     _, described, *_ = meta.args.values()
     if not isinstance(source, ttnn.Tensor):
         value = bool(source) if meta.outputs[0].dtype == torch.bool else source
-        return filled(meta.shape, value, meta.dtype, x.device())
+        return filled(meta.shape, value, meta.dtype, x.device(), output_tensor)
     source = _converted(broadcast(source, meta.shape), described.dtype, meta)
     is_writable = into(output_tensor, source.dtype, source)
     return ttnn.copy(source, output_tensor if is_writable else ttnn.empty_like(source))

@@ -35,7 +35,7 @@ def _fill_kernel(source: int | str) -> Callable[..., ttnn.Tensor]:
         if isinstance(x, ttnn.Tensor) and "size" not in meta.args:
             writing = into(output_tensor, meta.dtype, x, keyword="optional_tensor")
             return ttnn.full_like(x, number(value, meta.dtype), dtype=meta.dtype, **writing)
-        return filled(meta.shape, value, meta.dtype, device)
+        return filled(meta.shape, value, meta.dtype, device, output_tensor)
 
     return run
 

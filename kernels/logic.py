@@ -9,7 +9,16 @@ import ttnn
 from opvary import Meta, decomposed, kernel
 
 from ._movement import cast
-from ._promotion import Operand, binary, common_dtype, computing_dtype, is_float, last_call, promoted, truth
+from ._promotion import (
+    Operand,
+    binary,
+    common_dtype,
+    computing_dtype,
+    is_float,
+    last_call,
+    promoting_call,
+    truth,
+)
 from ._writing import Output
 
 _COMPARISONS = "eq ne gt ge lt le"
@@ -28,7 +37,9 @@ def _comparison_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tenso
         if dtype.is_floating_point and not isinstance(y, ttnn.Tensor):
             y = torch.tensor(y, dtype=dtype).item()  # torch compares with the rounded scalar
         dtype = computing_dtype(meta, dtype)
-        return last_call(function, meta, output_tensor, dtype, *promoted(meta, dtype, x, y))
+        # torch rounds a float32 scalar tensor before it compares it with bfloat16.
+        mixes = dtype == ttnn.float32 or all(getattr(it, "dtype", None) != ttnn.float32 for it in (x, y))
+        return promoting_call(function, meta, output_tensor, dtype, x, y, mixes=mixes)
 
     return run
 
@@ -45,9 +56,7 @@ def _test_kernel(function: Callable[..., Any], of_integers: int) -> Callable[...
 def _logical_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
     def run(*operands: ttnn.Tensor, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
         truths = [truth(x, it.dtype) for x, it in zip(operands, meta.args.values(), strict=True)]
-        return last_call(
-            function, meta, output_tensor, ttnn.bfloat16, *promoted(meta, ttnn.bfloat16, *truths)
-        )
+        return promoting_call(function, meta, output_tensor, ttnn.bfloat16, *truths)
 
     return run
 
@@ -95,7 +104,7 @@ def where(
     condition: ttnn.Tensor, x: Operand, y: Operand, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
     dtype = computing_dtype(meta, meta.outputs[0].dtype)
-    return last_call(ttnn.where, meta, output_tensor, dtype, *promoted(meta, dtype, condition, x, y))
+    return promoting_call(ttnn.where, meta, output_tensor, dtype, condition, x, y)
 
 
 @kernel("aten.masked_fill.Scalar", "aten.masked_fill.Tensor")

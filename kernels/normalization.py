@@ -5,7 +5,7 @@ from typing import Any
 
 import ttnn
 
-from opvary import Meta, kernel
+from opvary import Meta, helper, kernel
 
 from ._movement import cast, reshaped, tiles
 from ._normalizing import Optional, inverse_root, statistics
@@ -59,7 +59,8 @@ def rms_norm(
     x, weight = _flattened(x, normalized), _as_affine(weight, normalized)
     results = [ttnn.rms_norm(x, epsilon=eps, weight=weight, compute_kernel_config=compute_config)]
     if len(meta.outputs) > 1:
-        results.append(inverse_root(reduce(ttnn.mean, ttnn.square(x), -1, True, compute_config), eps))
+        with helper():
+            results.append(inverse_root(reduce(ttnn.mean, ttnn.square(x), -1, True, compute_config), eps))
     return [reshaped(result, output.shape) for result, output in zip(results, meta.outputs, strict=True)]
 
 

@@ -9,6 +9,7 @@ from opvary import Decline, Meta, kernel
 
 from ._copying import copying
 from ._movement import cast, constant, filled, is_empty, nothing, reshaped, rows, sliced, tiles
+from ._writing import Output, into
 
 _NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}
 _EXTREMES = {"amax": (ttnn.max, ttnn.maximum), "amin": (ttnn.min, ttnn.minimum)}
@@ -16,10 +17,14 @@ _MOST_PAIRS = 2**27
 
 
 @kernel("aten.gather.default")
-def gather(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, sparse_grad: bool) -> ttnn.Tensor:
+def gather(
+    x: ttnn.Tensor, dim: int, index: ttnn.Tensor, sparse_grad: bool, *, output_tensor: Output = None
+) -> ttnn.Tensor:
     if is_empty(index.shape):
         return nothing(x, index.shape)
-    found = ttnn.gather(tiles(_in_2d(x)), _from_the_end(x, dim), tiles(_in_2d(cast(index, ttnn.uint32))))
+    writing = into(output_tensor, x.dtype, keyword="out") if len(index.shape) > 1 else {}
+    places = tiles(_in_2d(cast(index, ttnn.uint32)))
+    found = ttnn.gather(tiles(_in_2d(x)), _from_the_end(x, dim), places, **writing)
     return reshaped(found, index.shape)
 
 

@@ -66,7 +66,9 @@ def softmax_backward(
     output_tensor: Output = None,
 ) -> ttnn.Tensor:
     backward = ttnn.moreh_logsoftmax_backward if "log" in meta.op else ttnn.moreh_softmax_backward
-    writing = into(output_tensor, y.dtype, y, gradient) if len(y.shape) > 1 else {}
+    writing = (
+        into(output_tensor, y.dtype, y, gradient, keyword="input_grad_tensor") if len(y.shape) > 1 else {}
+    )
     result = backward(
         _as_matrix(y, dim)[0], *_as_matrix(gradient, dim), compute_kernel_config=compute_config, **writing
     )

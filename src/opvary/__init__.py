@@ -14,16 +14,16 @@ if TYPE_CHECKING:
     from opvary.capture.session import Capture as capture
     from opvary.errors import UserError
     from opvary.ops import op
-    from opvary.registry import Decline, Meta, decomposed, kernel
+    from opvary.registry import Decline, Meta, decomposed, helper, kernel
     from opvary.result import load_run
     from opvary.variation import Variation
 
 __version__ = "0.1.0"
 __all__ = ["Decline", "Meta", "UserError", "Variation", "assert_right", "capture", "decomposed"]
-__all__ += ["judge", "kernel", "load_run", "op", "run"]
+__all__ += ["helper", "judge", "kernel", "load_run", "op", "run"]
 
 _HOMES = {
-    **dict.fromkeys(("Decline", "Meta", "decomposed", "kernel"), "opvary.registry"),
+    **dict.fromkeys(("Decline", "Meta", "decomposed", "helper", "kernel"), "opvary.registry"),
     **dict.fromkeys(("assert_right", "judge"), "opvary.api.judging"),
     "run": "opvary.api.running",
     "load_run": "opvary.result",

@@ -3,17 +3,33 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _LAYOUTS = ("tile", "row_major", "host")
+_FROM_HELPER = "_opvary_helper"
 
 
 class Decline(Exception):
     """Raised by a kernel that cannot take a case, with the reason. The outcome is `fallback`."""
+
+
+@contextmanager
+def helper() -> Iterator[None]:
+    """Marks ttnn calls that only serve the op's own, as a `with` or a decorator. Their refusal says so."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)[_FROM_HELPER] = True
+        raise
+
+
+def is_from_helper(error: BaseException) -> bool:
+    return _FROM_HELPER in vars(error)
 
 
 @dataclass(frozen=True)

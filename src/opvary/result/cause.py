@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from opvary.result.reason import MENDS, RELEASED_WORDING, WORDING, say
+from opvary.result.reason import MENDS, REFUSED, RELEASED_WORDING, WORDING, say
 from opvary.result.record import Result
 
 # Known-failure files quote causes, so a released kind keeps its words here, however messages change.
@@ -37,7 +37,7 @@ class Cause:
 
 def cause_of(result: Result) -> Cause:
     """Equal for two results that differ only in their sizes, figures, addresses and folders."""
-    reasons = [it for it in result.reasons if it.kind not in (*MENDS, "probe")]
+    reasons = [it for it in result.reasons if it.kind not in (*MENDS, *REFUSED, "probe")]
     return _cause(say(reasons, _STEADY_WORDING)[:_MAX_READ])
 
 

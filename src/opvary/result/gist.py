@@ -34,7 +34,8 @@ def gist(result: Result) -> str:
     reasons = [*result.reasons[:leading], *(it for it in result.reasons[leading:] if it.kind in _HINTS)]
     if is_all_zero(result):
         reasons = [Reason("all_zero"), *(it for it in reasons if it.kind == "probe")]
-    return shortened(telling_line(say(reasons, _BRIEF)), _MAX_TEXT)
+    helpers = [f"; {it}" for it in result.reasons if it.kind == "refused_helper"]
+    return shortened(telling_line(say(reasons, _BRIEF)), _MAX_TEXT) + "".join(helpers)
 
 
 def is_all_zero(result: Result) -> bool:

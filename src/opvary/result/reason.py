@@ -124,6 +124,7 @@ WORDING = RELEASED_WORDING | {
     "not_reopened": "the device does not open with {params}: {text}",
 }
 
+REFUSED = frozenset({"refused_call", "refused_helper"})
 MENDS = frozenset({"mend", "passes_with", "mend_predicted", "mend_of_kernel", "no_mend"})
 FORM = frozenset({"output_count", "missing", "shape", "dtype"})
 OVER_BUDGET = frozenset({"gain", "rel_l2", "worst"})

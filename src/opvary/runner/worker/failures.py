@@ -6,7 +6,9 @@ from pathlib import Path
 
 from opvary.files import bundled
 from opvary.native.errors import reason_of
+from opvary.ops import record_of
 from opvary.registry import Decline
+from opvary.registry.api import is_from_helper
 from opvary.result import Outcome, Reason, because
 from opvary.runner.worker.lacking import Lacking
 from opvary.targets.model import NotModelled
@@ -17,6 +19,11 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 DEVICE_TIMEOUT = "potential hang detected"  # raised under TT_METAL_OPERATION_TIMEOUT_SECONDS
+# In an op that computes, these only bring tensors into the form that its own call wants.
+_ARRANGING = """
+    to_layout to_memory_config typecast reshape permute transpose slice pad concat repeat expand clone copy
+    from_torch empty full
+"""
 _PACKAGE = Path(__file__).resolve().parents[2]
 
 
@@ -54,3 +61,12 @@ def classify(error: BaseException, *, in_ttnn: bool) -> tuple[Outcome, Reason]:
         return "no_kernel", said
     place = f" at {frames[-1][0].name}:{frames[-1][1]}" if frames else ""
     return "error", because("kernel_raised", error=f"{type(error).__name__}{place}", text=text)
+
+
+def refused_call(op: str, call: str, error: BaseException) -> Reason:
+    """Which of a kernel's calls ttnn refused, and whether that was the op itself."""
+    only_arranges = call.removeprefix("ttnn.") in _ARRANGING.split() and record_of(op).kind not in (
+        "exact",
+        "fill",
+    )
+    return because("refused_helper" if only_arranges or is_from_helper(error) else "refused_call", call=call)

@@ -27,7 +27,7 @@ from opvary.registry.sources import source_hash
 from opvary.result import because
 from opvary.runner.messages import Job, KernelInfo, Operands, Reply, Setup
 from opvary.runner.worker.binding import Invoker, takes_settings
-from opvary.runner.worker.failures import Stop, classify, reason_of
+from opvary.runner.worker.failures import Stop, classify, reason_of, refused_call
 from opvary.runner.worker.lacking import tolerating_lacks
 from opvary.runner.worker.native import NativeCall
 from opvary.runner.worker.readback import read_back
@@ -134,6 +134,9 @@ class Session:
         except (Exception, SystemExit) as error:
             reply.failure, reply.reason = classify(error, in_ttnn=error is self.tracer.raised)
             reply.message, reply.outputs = str(reply.reason), []
+            call = self.tracer.raised_by if error is self.tracer.raised and not is_native(job.op) else ""
+            if call and reply.failure in ("rejected", "out_of_memory"):
+                reply.refused = refused_call(job.op, call, error)
         reply.ttnn_calls, reply.compute = list(dict.fromkeys(self.tracer.calls)), self.tracer.compute
         reply.host_trips, reply.host_work = self.tracer.host.trips, list(dict.fromkeys(self.tracer.host.work))
         self.tracer.reset()

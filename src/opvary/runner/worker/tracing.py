@@ -22,6 +22,7 @@ _OUTPUT_KEYWORDS = (
     "output",
     "out",
     "input_grad",
+    "input_grad_tensor",
 )
 _PRODUCTS = ("ttnn.matmul", "ttnn.linear", "ttnn.addmm", "ttnn.conv")
 

@@ -3,12 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
 
 PROVIDED: dict[str, Any] = {}  # by path under ttnn, such as "transformer.scaled_dot_product_attention"
 device_ops: list[str] = []
+# That of the tensor which the running call was given to write. A result is rounded once, to that.
+written_dtype: ContextVar[Any] = ContextVar("written_dtype", default=None)
 # Every other device op takes `memory_config`, which is applied to its result.
 WITHOUT_MEMORY_CONFIG = ("copy", "chunk", "stack", "roll", "uniform")
 
@@ -56,10 +59,13 @@ def _strict(path: str, function: Callable[..., Any], on_device: bool, into: str 
             raise NotModelled(f"the model's ttnn.{path} does not take this call: {error}") from None
         if on_device:
             device_ops.append(path)
+        written_dtype.set(None if destination is None else destination.dtype)
         result = function(*args, **kwargs)
         if destination is not None:
-            require(destination.layout == result.layout, "the output tensor must have the result's layout")
-            return destination.overwrite(result.values)
+            (only,) = result if isinstance(result, list) else [result]
+            require(destination.layout == only.layout, "the output tensor must have the result's layout")
+            destination.overwrite(only.values)
+            return [destination] if isinstance(result, list) else destination
         return result.placed_in(memory) if memory and not isinstance(result, list | tuple) else result
 
     return call

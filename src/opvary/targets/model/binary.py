@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opvary.targets.model.api import NotModelled, provide, require
+from opvary.targets.model.api import NotModelled, provide, require, written_dtype
 from opvary.targets.model.elementwise import Function, require_accurate, wide
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, Layout
@@ -32,6 +32,7 @@ def _combine(function: Function, *operands: Operand, dtype: DataType | None = No
     kind = torch.float32 if first.dtype.is_float else torch.int64
     values = [wide(it) if isinstance(it, Tensor) else torch.tensor(it).to(kind) for it in operands]
     is_tiled = any(tensor.layout == Layout.TILE for tensor in tensors)
+    dtype = written_dtype.get() or dtype
     return first.like(function(*values), dtype, Layout.TILE if is_tiled else Layout.ROW_MAJOR)
 
 

@@ -12,7 +12,7 @@ from opvary.targets.model.types import DataType, Device, Layout, MemoryConfig
 _LEFTOVER = 77
 
 
-@provide("full", on_device=False)
+@provide("full", on_device=False, into="optional_tensor")
 def full(
     shape: Sequence[int],
     fill_value: float,
@@ -26,7 +26,7 @@ def full(
     return Tensor(values, dtype or DataType.BFLOAT16, layout or Layout.ROW_MAJOR, device is not None)
 
 
-@provide("full_like", on_device=False)
+@provide("full_like", on_device=False, into="optional_tensor")
 def full_like(
     tensor: Tensor,
     fill_value: float,

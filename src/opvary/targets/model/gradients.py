@@ -27,7 +27,7 @@ _GRADIENTS: dict[str, tuple[Function, dict[str, Any]]] = {
 
 
 def _provide_gradient(name: str, function: Function, defaults: dict[str, Any]) -> None:
-    @provide(name)
+    @provide(name, into="input_grad" if name in ("gelu_bw", "silu_bw") else None)
     def run(grad_tensor: Tensor, input_tensor: Tensor, *args: Any, **named: Any) -> list[Tensor]:
         operands = floats(grad_tensor, name), floats(input_tensor, name)
         return [grad_tensor.like(function(*operands, *parameter_values(name, defaults, args, named)))]

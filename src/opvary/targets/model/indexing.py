@@ -52,7 +52,7 @@ def embedding_bw(
     return gradient.like(torch.zeros(count, rows.shape[1]).index_add_(0, index, rows)[None, None], dtype)
 
 
-@provide("gather")
+@provide("gather", into="out")
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     require(input.layout == index.layout, "the input and the index must have the same layout")
     return input.like(input.values.gather(dim, _positions(index, input.shape[dim], _UNSIGNED)))

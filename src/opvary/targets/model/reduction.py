@@ -91,7 +91,7 @@ def argmax(input_tensor: Tensor, dim: int | None = None, keepdim: bool = False) 
 
 
 def _offer_running(name: str) -> None:
-    @provide(name)
+    @provide(name, into="out")
     def accumulate(
         input: Tensor, dim: int, *, dtype: DataType | None = None, reverse_order: bool = False
     ) -> Tensor:

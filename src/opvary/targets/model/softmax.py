@@ -31,13 +31,13 @@ def softmax(
     return packed(powers / powers.sum(dim, keepdim=True), input_tensor.dtype)
 
 
-@provide("moreh_logsoftmax")
+@provide("moreh_logsoftmax", into="output_tensor")
 def log_softmax(input_tensor: Tensor, dim: int, *, compute_kernel_config: Compute | None = None) -> Tensor:
     refuse_low_fidelity(compute_kernel_config)
     return packed(floats_of(input_tensor).log_softmax(dim), input_tensor.dtype)
 
 
-@provide("moreh_softmax_backward")
+@provide("moreh_softmax_backward", into="input_grad_tensor")
 def softmax_backward(
     output_tensor: Tensor,
     output_grad_tensor: Tensor,
@@ -50,7 +50,7 @@ def softmax_backward(
     return packed(y * (gradient - (y * gradient).sum(dim, keepdim=True)), output_tensor.dtype)
 
 
-@provide("moreh_logsoftmax_backward")
+@provide("moreh_logsoftmax_backward", into="input_grad_tensor")
 def log_softmax_backward(
     output_tensor: Tensor,
     output_grad_tensor: Tensor,
