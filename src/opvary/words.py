@@ -9,6 +9,11 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def percent(share: float) -> str:
+    """Three digits however small it is, so that float32's budgets do not read as 0.0%."""
+    return f"{100 * share:,.0f}%" if abs(share) >= 1 else f"{100 * share:.3g}%"
+
+
 def some(names: Iterable[str], limit: int) -> str:
     listed = list(names)
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")

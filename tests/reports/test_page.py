@@ -1,113 +1,343 @@
-"""The page in a real browser. One visit does everything, since starting Chromium is the slow part."""
+"""The page in a real browser, by pointer and keyboard."""
 
-import html
-import json
 import os
-import re
 import shutil
 import subprocess
-from urllib.parse import urlencode
+import sys
+from pathlib import Path
+from urllib.parse import parse_qsl, urlencode
 
 import pytest
-from stored_runs import case, stored
+from harness import call, needs, opvary, results_in, save_kernels, save_variations, tensor
+from stored_runs import case
 
-from opvary.cli import main
+from opvary.result import FAILING
 
-ODD = "</script><img src=x onerror=\"document.title='ran'\"> a|b&c #1"
-BROKEN = case(7, "crash", ODD, op="aten.mm.default", models=[ODD])
-VISIT = """<script>
-const seen = {};
-const get = (selector) => document.querySelector(selector);
-const note = (name) => seen[name] = {
-  ids: [...document.querySelectorAll("#cases .case th")].map((cell) => cell.textContent),
-  matches: get("#matches").textContent, hash: location.hash, detail: get("#cases dl")?.textContent,
-};
-const enter = (selector, value) => {
-  get(selector).value = value;
-  get(selector).dispatchEvent(new Event("input"));
-};
-const visit = (href) => { location.hash = href; dispatchEvent(new Event("hashchange")); };
-const ink = () => get("#plot").toDataURL();
-note("pasted");
-get("#clear").click(); note("cleared");
-get("#next").click(); note("next");
-enter("#q", "RELU [12,"); note("searched");
-enter("#q", ""); enter("#outcome", "imprecise"); note("imprecise");
-visit(get("#changes a").getAttribute("href")); note("regressions");
-visit(get("#triage a").getAttribute("href")); note("triage");
-visit(get("#by-model a").getAttribute("href")); note("model");
-visit("#sort=pcc"); note("sorted");
-const before = [ink(), getComputedStyle(document.body).backgroundColor];
-const point = plotted.find(({index}) => text("outcome", index) === "imprecise");
-get("#plot").onclick({offsetX: point.x, offsetY: point.y}); note("point");
-get("#theme").click();
-seen.themed = [ink() !== before[0], getComputedStyle(document.body).backgroundColor !== before[1]];
-seen.page = {title: document.title, images: document.images.length, trend: get("#trend tbody").rows.length,
-  heat: [...document.querySelectorAll(".heat i")].map((cell) => cell.className),
-  fetched: performance.getEntriesByType("resource").length};
-document.body.replaceChildren(element("output", "", JSON.stringify(seen)));
-</script>"""
+LEAST_CONTRAST = """() => {
+  const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const luminance = (colors) => {
+    for (const color of colors) { pen.fillStyle = color; pen.fillRect(0, 0, 1, 1); }
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((it) => it / 255)
+      .map((it) => (it <= 0.04045 ? it / 12.92 : ((it + 0.055) / 1.055) ** 2.4));
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const behind = (node) => (node ? [...behind(node.parentElement), getComputedStyle(node).backgroundColor] : []);
+  const hasText = (node) => [...node.childNodes].some((it) => it.nodeType === 3 && it.data.trim());
+  const seen = [...document.querySelectorAll("body *")].filter((it) => it.checkVisibility() && (hasText(it) || it.placeholder));
+  return seen.map((node) => {
+    const style = getComputedStyle(node, node.placeholder && "::placeholder");
+    const [back, ink] = [luminance(behind(node)), luminance([node instanceof SVGElement ? style.fill : style.color])];
+    return [Math.max(back / ink, ink / back), node.outerHTML.slice(0, 80)];
+  }).sort((one, other) => one[0] - other[0])[0];
+}"""
+OVERFLOWING = """() => [...document.querySelectorAll("html, body *:not(svg *, option, .arguments)")]
+  .filter((it) => it.checkVisibility() && (it.getBoundingClientRect().right > innerWidth + 1
+    || (it.scrollWidth > it.clientWidth + 1 && it.clientWidth && !it.matches("select, input"))))
+  .map((it) => it.outerHTML.slice(0, 80))"""
 
 
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if browser is None:
-        pytest.skip("chromium is not on PATH")
-    folder = tmp_path_factory.mktemp("page")
-    rest = [case(n, reduction=n) for n in range(1, 120)]
-    rest.append(case(500, "imprecise", pcc=0.9, rel_l2=0.1, reduction=4096, mend="--fp32-accumulate"))
-    old = stored(folder / "old", [*rest, BROKEN.changed(outcome="pass")])
-    new = stored(folder / "new", [*rest, BROKEN])
-    group = {"title": ODD, "ids": [BROKEN.id], "heat": {"caption": ODD, "tiles": [[0.1, None, 100]]}}
-    (folder / "new" / "triage.json").write_text(json.dumps({"groups": [group]}))
-    assert main(["report", new, "--against", old]) == 0
-    page = folder / "new" / "index.html"
-    page.write_text(page.read_text("utf-8").replace("</body>", VISIT + "</body>"), "utf-8")
-    flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "disable-background-networking"]
-    flags += ["disable-component-update", "disable-sync", f"user-data-dir={folder / 'profile'}", "dump-dom"]
-    flags += ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    url = f"{page.as_uri()}#{urlencode({'model': ODD, 'case': BROKEN.id})}"
-    done = subprocess.run([browser, *(f"--{flag}" for flag in flags), url], capture_output=True, timeout=180)
-    output = re.search(r"<output>(.*)</output>", done.stdout.decode())
-    assert output, done.stderr.decode()[-2000:]
-    return json.loads(html.unescape(output[1]))
+def ids(page):
+    return page.locator("#cases .case th").all_text_contents()
 
 
-def test_a_pasted_link_opens_its_case(seen):
-    assert seen["pasted"]["ids"] == [BROKEN.id]
-    assert ODD in seen["pasted"]["detail"]
+def view(page):
+    return dict(parse_qsl(page.evaluate("location.hash")[1:]))
 
 
-def test_users_text_runs_nothing_and_nothing_is_fetched(seen):
-    assert [seen["page"][name] for name in ("title", "images", "fetched")] == [
-        "Score on sim (blackhole) · opvary",
+def focused(page):
+    return page.evaluate("document.activeElement.id || document.activeElement.textContent.trim()")
+
+
+def press(page, selector):
+    page.locator(selector).first.focus()
+    page.keyboard.press("Enter")
+
+
+def heading(table, name):
+    return f"#{table} thead button:text-is('{name}')"
+
+
+def fact(page, label, within="#cases"):
+    return page.locator(f"{within} dt:text-is('{label}') + dd").first
+
+
+def test_the_answer_comes_first(visit, night):
+    page = visit(night)
+    answer = "85.0 % right (119 of 140), 20 failing, 1 imprecise"
+    assert (page.inner_text("h1"), page.title()) == (answer, f"{answer} · sim (blackhole) · opvary")
+    changes = page.inner_text("#changes")
+    for words in (
+        "since old, sim (blackhole), 2026-03-01 02:00 UTC",
+        "kernel files changed: product.py",
+        "Regressions: 19. Still failing: 1. Missing: 5.",
+        "gain 1.03",
+        "all zero",
+        "width 33 to 35",
+    ):
+        assert words in changes
+    assert page.locator("#trend tbody .share").all_inner_texts() == ["85.0 %", "98.6 %"]
+
+
+def test_users_text_runs_nothing_and_nothing_is_fetched(visit, night, odd):
+    broken = case(7, op="aten.mm.default").id
+    page = visit(night, urlencode({"model": odd, "case": broken}))
+    assert (ids(page), fact(page, "Message").inner_text()) == ([broken], odd)
+    assert page.title() != "ran"
+    assert page.evaluate("[document.images.length, performance.getEntriesByType('resource').length]") == [
         0,
         0,
     ]
 
 
-def test_the_worst_come_first_a_page_at_a_time(seen):
-    assert seen["cleared"]["matches"] == "121 of 121 variations"
-    assert seen["cleared"]["ids"][:2] == [BROKEN.id, case(500).id]
-    assert len({*seen["cleared"]["ids"], *seen["next"]["ids"]}) == 100
-    assert seen["sorted"]["ids"][0] == case(500).id
+def test_back_gives_each_view_before(visit, recorded):
+    page = visit(recorded)
+    steps = [
+        lambda: page.select_option("#outcome", "imprecise"),
+        lambda: page.locator("#q").press_sequentially("CONV [1,"),
+        lambda: page.click(heading("cases", "Gain")),
+        lambda: page.click(".mark[href*='case=']"),
+        lambda: page.click(heading("by-op", "Imprecise")),
+        lambda: page.click("nav >> text=Score"),
+    ]
+
+    def seen():
+        controls = [page.input_value(it) for it in ("#outcome", "#q")]
+        first_op = page.locator("#by-op tbody th").first.inner_text()
+        return view(page), ids(page), controls, first_op, page.locator(".details").count()
+
+    views = []
+    for step in steps:
+        views.append(seen())
+        step()
+    last = seen()
+    assert set(last[0]) == {"outcome", "q", "sort", "case", "by-op", "at"}
+    assert last[2:] == (["imprecise", "CONV [1,"], "aten.convolution.default", 1)
+    for before in reversed(views):
+        page.go_back()
+        assert seen() == before
+    for _ in steps:
+        page.go_forward()
+    page.reload()
+    assert seen() == last
 
 
-def test_filters_go_into_the_link(seen):
-    assert seen["searched"]["ids"] == [case(12).id]
-    assert (seen["imprecise"]["ids"], seen["imprecise"]["hash"]) == ([case(500).id], "#outcome=imprecise")
+def test_back_returns_to_the_link_that_was_followed(visit, night):
+    page = visit(night)
+    press(page, "#triage dd a")
+    page.go_back()
+    assert focused(page).endswith("and 7 more")
+    page.wait_for_function("() => document.activeElement.getBoundingClientRect().top > 0")
 
 
-@pytest.mark.parametrize("link", ["regressions", "triage", "model"])
-def test_links_lead_to_their_cases(seen, link):
-    assert seen[link]["ids"] == [BROKEN.id]
+def test_sorting_and_paging_keep_the_filters_and_the_open_case(visit, night):
+    wanted = case(60).id
+    page = visit(night, f"outcome=pass&case={wanted}")
+    assert wanted in ids(page)
+    places = set()
+    for selector in (heading("cases", "Reduction"), "#next", "#next", "#previous", "nav >> text=Trend"):
+        page.click(selector)
+        assert (view(page)["outcome"], fact(page, "Id", "#variations").locator("code").inner_text()) == (
+            "pass",
+            wanted,
+        )
+        assert page.inner_text("#matches") == "119 of 140 variations"
+        places.add(page.is_visible("#elsewhere"))
+    assert (places, page.inner_text("#pages")) == ({True, False}, "Page 2 of 3")
 
 
-def test_the_plot_opens_a_case_and_follows_the_theme(seen):
-    assert "--fp32-accumulate" in seen["point"]["detail"]
-    assert seen["themed"] == [True, True]
+@pytest.mark.parametrize(
+    ("link", "count"),
+    [("nav >> text=Variations", 140), ("#triage dd a", 10), ("#changes .name a", 13), ("#by-model a", 1)],
+)
+def test_the_focus_follows_a_link(visit, night, link, count):
+    page = visit(night)
+    press(page, link)
+    assert page.inner_text("#matches").startswith(f"{count} of 140")
+    page.keyboard.press("Tab")
+    assert focused(page) == "q"
 
 
-def test_trend_and_heat_map(seen):
-    assert (seen["page"]["trend"], seen["page"]["heat"]) == (2, ["h1", "h0", "h6"])
+def test_the_focus_stays_on_what_was_pressed(visit, recorded):
+    page = visit(recorded)
+    for selector in (
+        heading("cases", "PCC"),
+        heading("by-op", "Score"),
+        "#cases .case a",
+        "#next",
+        "#previous",
+    ):
+        press(page, selector)
+        page.keyboard.press("Enter")
+        assert page.locator(selector).first.evaluate("it => it === document.activeElement"), selector
+
+
+@pytest.mark.parametrize("width", [390, 640, 1181])
+@pytest.mark.parametrize("run", ["night", "recorded", "planted"])
+def test_a_narrow_window_needs_no_sideways_scrolling(visit, request, run, width):
+    page = visit(request.getfixturevalue(run), width=width)
+    page.click("#cases .case >> nth=0")
+    page.evaluate("document.querySelectorAll('details').forEach((it) => (it.open = true))")
+    assert page.evaluate(OVERFLOWING) == []
+    assert page.locator(".details").bounding_box()["width"] > 0.8 * width
+    rows = page.locator(".groups li, tr:not(:has(.details))")
+    assert rows.evaluate_all("rows => Math.max(...rows.map((it) => it.offsetHeight))") < 300
+
+
+@pytest.mark.parametrize(("card", "more"), [("#changes details", 13), ("#triage details", 6)])
+def test_and_more_shows_every_model_as_a_link(visit, night, card, more):
+    page = visit(night)
+    card = page.locator(card).first
+    card.get_by_text(f"and {more} more", exact=True).first.click()
+    assert card.get_attribute("open") is not None
+    card.get_by_role("link", name="model_with_a_long_name_17").click()
+    assert (view(page), len(ids(page))) == ({"model": "model_with_a_long_name_17"}, 13)
+
+
+@pytest.mark.parametrize(
+    ("table", "name", "order", "worst"),
+    [
+        ("cases", "Relative L2", "descending", "1.00e+00"),
+        ("cases", "PCC", "ascending", "undefined"),
+        ("cases", "Gain", "descending", "0.0000"),
+        ("cases", "Reduction", "descending", "4096"),
+        ("by-op", "Lowest PCC", "ascending", "undefined"),
+        ("by-op", "Worst gain", "descending", "0.0000"),
+        ("by-op", "Failing", "descending", "13"),
+        ("by-op", "Score", "ascending", "0.00"),
+        ("by-op", "Completed", "ascending", "none"),
+        ("by-model", "Share right", "ascending", "0 %"),
+        ("by-model", "Imprecise", "descending", "1"),
+    ],
+)
+def test_the_first_click_gives_the_worst_first_and_the_arrow_tells_the_order(
+    visit, night, table, name, order, worst
+):
+    page = visit(night)
+    top, sorted_by = (
+        page.locator(f"#{table} tbody [data-label='{name}']").first,
+        f"#{table} [aria-sort] button",
+    )
+    arrows = ["↓", "↑"] if order == "descending" else ["↑", "↓"]
+    for arrow, is_worst in zip(arrows, (True, False), strict=True):
+        page.click(heading(table, name))
+        assert (page.inner_text(sorted_by), top.inner_text() == worst) == (name, is_worst)
+        assert arrow in page.eval_on_selector(sorted_by, "it => getComputedStyle(it, '::after').content")
+
+
+@pytest.mark.parametrize(
+    ("fragment", "words"),
+    [
+        ("model=gone", "model “gone”"),
+        ("op=aten.x.default", "op “aten.x.default”"),
+        ("set=triage.9", "such group of cases"),
+        (f"case={case(600).id}", f"case “{case(600).id}”"),
+    ],
+)
+def test_a_link_to_what_the_run_lacks_says_so(visit, night, fragment, words):
+    page = visit(night, fragment)
+    assert page.inner_text("#lacking") == f"This run has no {words}."
+    page.click("#clear")
+    assert (page.is_visible("#lacking"), page.inner_text("#matches")) == (False, "140 of 140 variations")
+
+
+@pytest.mark.parametrize(("width", "fragment"), [(1280, "outcome=failing"), (390, "outcome=failing&y=gain")])
+def test_every_failure_is_counted_in_the_plot_and_can_be_reached(visit, night, width, fragment):
+    page = visit(night, fragment, width)
+    failing, reached = ids(page), []
+    for link in page.locator("#figure a").all():
+        label = link.evaluate(
+            "it => it.querySelector('title') ? it.querySelector('text')?.textContent : it.text"
+        )
+        link.click()
+        found = [view(page)["case"]] if "case" in view(page) else ids(page)
+        assert len(found) == int((label or "1").split()[0])
+        reached += found
+    assert (len(failing), sorted(reached)) == (20, sorted(failing))
+
+
+def test_the_theme_is_kept_and_all_text_has_contrast_in_both(visit, night):
+    page, backgrounds = visit(night, f"case={case(200).id}"), set()
+    for _ in range(2):
+        page.click("#theme")
+        page.reload()
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        contrast, where = page.evaluate(LEAST_CONTRAST)
+        assert contrast >= 4.5, where
+    assert len(backgrounds) == 2
+
+
+def test_a_heat_map_names_its_case(visit, night):
+    page = visit(night)
+    assert page.locator(".heat i").evaluate_all("all => all.map((it) => it.className)") == ["h1", "h0", "h6"]
+    page.click("#triage figcaption a")
+    assert page.inner_text(".case.opened th") == case(203).id
+
+
+def test_an_id_can_be_selected_without_opening_its_case(visit, night):
+    page = visit(night, "outcome=pass")
+    link = page.locator("#cases .case a").first
+    link.scroll_into_view_if_needed()
+    box = link.bounding_box()
+    page.mouse.move(box["x"] + box["width"] + 3, box["y"] + 8)
+    page.mouse.down()
+    page.mouse.move(box["x"] - 3, box["y"] + 8, steps=3)
+    page.mouse.up()
+    assert (page.evaluate("getSelection().toString()").strip(), view(page).get("case")) == (
+        link.inner_text(),
+        None,
+    )
+
+
+def copied(page, label, within):
+    fact(page, label, within).get_by_role("button").click()
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def shell(command, cwd):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.run(
+        command, shell=True, cwd=cwd, env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+
+
+def assert_fails_again(command, run, wanted, cwd):
+    done = shell(command, cwd)
+    assert done.returncode == 1, done.stdout + done.stderr
+    then, now = results_in(run), results_in(cwd / "reports" / "latest")
+    assert set(now) == set(wanted)
+    for name, result in now.items():
+        assert result.outcome in FAILING
+        for field in ("target", "outcome", "reason", "probe", "input_digest", "output_digest"):
+            assert getattr(result, field) == getattr(then[name], field)
+
+
+def test_a_case_names_its_probe_and_its_commands_fail_in_the_same_way(visit, planted, tmp_path):
+    (result,) = (it for it in results_in(planted).values() if it.probe)
+    page = visit(planted, f"case={result.id}")
+    assert result.probe["purpose"] in fact(page, "Deciding probe").inner_text()
+    assert_fails_again(copied(page, "Rerun", "#cases"), planted, [result.id], tmp_path)
+    done = shell(copied(page, "Repro", "#cases"), tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (tmp_path / f"{result.id}.py").exists()
+
+
+def test_a_triage_group_runs_again_from_a_run_that_was_moved(visit, planted, tmp_path):
+    moved = shutil.copytree(planted, tmp_path / "from CI")
+    page, group = visit(moved), "#triage details:has(.tag:text-is('rejected'))"
+    page.eval_on_selector(group, "it => (it.open = true)")
+    command = copied(page, "Rerun", group)
+    assert str(moved) in command
+    rejected = [name for name, it in results_in(planted).items() if it.outcome == "rejected"]
+    assert len(rejected) == 2
+    assert_fails_again(command, planted, rejected, tmp_path)
+
+
+@needs("sim")
+def test_a_case_on_the_simulator_fails_again(visit, tmp_path):
+    variation = call("neg", self=tensor(32, 32))
+    save_variations(tmp_path / "calls.json", [variation])
+    save_kernels(tmp_path / "kernels", "kernel('aten.neg.default')(lambda x: ttnn.relu(x))")
+    words = ["--target", "sim", "--variations", "calls.json", "--kernels", "kernels", "--report-dir", "run"]
+    assert opvary("run", *words, "--seed", 2, "--no-retry", cwd=tmp_path).returncode == 1
+    command = copied(visit(tmp_path / "run", f"case={variation.id}"), "Rerun", "#cases")
+    assert_fails_again(command, tmp_path / "run", [variation.id], tmp_path)

@@ -1,8 +1,9 @@
 """A result in words, for the person who reads a failed test."""
 
+from opvary.reports.wording import figures_text, worst_text
 from opvary.result import Result
 from opvary.variation import Variation
-from opvary.verdict.figures import describe
+from opvary.words import percent
 
 
 def explain(result: Result, rerun: str) -> str:
@@ -19,18 +20,23 @@ def explain(result: Result, rerun: str) -> str:
         lines.append(
             f"  after   the same call with {Variation('', variation.before).describe_args() or 'other values'}"
         )
-    if result.gain is not None or result.budget:
-        budget = result.budget
+    seen = result.deciding
+    if result.probe:
+        lines.append(f'  probe   "{result.probe.get("name")}" ({result.probe.get("purpose")})')
+    if seen.gain is not None or seen.budget:
+        budget = seen.budget
         lines += [
-            f"  gain    {_figure(result.gain, '.5f'):<12}budget 1 ± {budget.get('gain', 0):.3g}",
-            f"  rel L2  {_figure(result.rel_l2, '.3g'):<12}budget {budget.get('rel_l2', 0):.3g}",
-            f"  PCC     {_figure(result.pcc, '.6f')}",
+            f"  gain    {_figure(seen.gain, '.5f'):<12}budget 1 ± {budget.get('gain', 0):.3g}",
+            f"  rel L2  {_figure(seen.rel_l2, '.3g'):<12}budget {budget.get('rel_l2', 0):.3g}",
+            f"  PCC     {_figure(seen.pcc, '.6f')}",
         ]
-    if result.worst:
-        size = _figure(result.worst.get("error"), ".3g") if "error" in result.worst else "differs"
-        lines.append(
-            f"  worst   {size:<12}budget {result.budget.get('worst', 0):.3g}, {describe(result.worst)}"
-        )
+    if seen.worst:
+        allowed = f" (budget {percent(seen.budget['worst'])})" if "worst" in seen.budget else ""
+        lines.append(f"  worst   {worst_text(seen)}{allowed}")
+    if result.probe and (figures := figures_text(result)):
+        lines.append(f"  typical {figures}, on the first probe")
+    if result.emulated:
+        lines.append("  note    this spelling was emulated by the functional op")
     if result.settings_applied is False:
         lines.append("  note    this kernel takes no compute settings, so they were not applied")
     if result.retry == "steady":

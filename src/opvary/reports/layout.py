@@ -60,6 +60,9 @@ class Document(ABC):
     ) -> None:
         """Columns are set to the right, but for those in `left`. `styles` has one for each row."""
 
+    def fits(self, header: Row, rows: Sequence[Row]) -> bool:
+        return True
+
     def first(self, items: Sequence[_Item], limit: int | None, where: str, depth: int = 0) -> Iterator[_Item]:
         """The first few items. Once they are written, a line says `where` the others are."""
         yield from items[:limit]

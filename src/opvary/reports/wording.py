@@ -4,13 +4,14 @@ from collections import Counter
 from datetime import datetime
 from typing import Any, get_args
 
-from opvary.result import Outcome, Result, Run, RunInfo
-from opvary.words import count, setting_text, shortened
+from opvary.result import Outcome, Reason, Result, Run, RunInfo
+from opvary.words import count, percent, setting_text, shortened
 from opvary.words import some as some
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
 UNDEFINED = "-"
 NO_CORRELATION = "undefined"  # the PCC of a wrong output that has none, which is worse than any number
+_MAX_DETAIL, _MAX_MEMORY = 60, 300
 _CAVEATS = {
     "model": "All figures are predicted by opvary's model of the arithmetic; none was measured on ttnn.",
     "dry": "No values were computed on dry: accepted means that ttnn took the call, not that it is right.",
@@ -34,21 +35,41 @@ def is_uncorrelated(result: Result) -> bool:
 
 
 def case_pcc_text(result: Result) -> str:
-    return NO_CORRELATION if is_uncorrelated(result) else pcc_text(result.pcc)
+    return NO_CORRELATION if result.pcc is None and is_uncorrelated(result) else pcc_text(result.pcc)
+
+
+def figures_text(result: Result) -> str:
+    """Such as `PCC 0.999990, gain 1.0300, relative L2 3.00e-02`, without those that are undefined."""
+    figures = {
+        "PCC": pcc_text(result.pcc),
+        "gain": gain_text(result.gain),
+        "relative L2": error_text(result.rel_l2),
+    }
+    return ", ".join(f"{name} {text}" for name, text in figures.items() if text != UNDEFINED)
 
 
 def probe_text(result: Result) -> str:
     """The probe that decided, if it was not the first, with its purpose and figures."""
     if not result.probe:
         return ""
-    seen = result.deciding
-    figures = {
-        "PCC": pcc_text(seen.pcc),
-        "gain": gain_text(seen.gain),
-        "relative L2": error_text(seen.rel_l2),
-    }
-    said = ", ".join(f"{name} {text}" for name, text in figures.items() if text != UNDEFINED)
+    said = figures_text(result.deciding)
     return f'"{result.probe.get("name")}" ({result.probe.get("purpose")})' + (f": {said}" if said else "")
+
+
+def budget_text(result: Result) -> str:
+    forms = {
+        "gain": "gain 1 ± {:.3g}".format,
+        "rel_l2": "relative L2 {:.3g}".format,
+        "worst": lambda share: f"an element may be off by {percent(share)} of its scale",
+    }
+    return ", ".join(form(result.budget[name]) for name, form in forms.items() if name in result.budget)
+
+
+def worst_text(result: Result) -> str:
+    if not result.worst:
+        return ""
+    error, element = finite(result.worst.get("error")), str(Reason("element", result.worst))
+    return element if error is None else f"off by {percent(error)} of its scale: {element}"
 
 
 def gain_text(gain: float | None) -> str:
@@ -96,10 +117,13 @@ def _value_text(value: Any) -> str:
         return f"[{', '.join(map(_value_text, value))}]"
     if not isinstance(value, dict):
         return str(value)
+    if "type" in value:  # one of ttnn's config objects
+        fields = (f"{key}={_value_text(item)}" for key, item in value.items() if key != "type")
+        return f"{value['type']}({', '.join(fields)})"
     if "shape" not in value:
         return "{" + ", ".join(f"{key}: {_value_text(item)}" for key, item in value.items()) + "}"
     details = "".join(
-        f" {key}={_value_text(item):.60}"
+        f" {key}={shortened(_value_text(item), _MAX_MEMORY if key == 'memory' else _MAX_DETAIL)}"
         for key, item in value.items()
         if key not in ("shape", "dtype", "observed", "assumed")
     )

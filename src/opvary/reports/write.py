@@ -20,4 +20,4 @@ def write_reports(run: Run, folder: Path) -> None:
         triage, notices = load_triage(run.path or folder), []
     except UserError as error:  # a spoilt triage must not cost a run its report
         triage, notices = [], [str(error)]
-    write_text(folder / "index.html", page_html(run, triage, notices=notices))
+    write_text(folder / "index.html", page_html(run, triage, notices=notices, folder=folder))

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from opvary.groups import grouped
 from opvary.result.cause import NUMBER, masked, telling_line
@@ -13,16 +14,18 @@ from opvary.words import count, shortened
 _BRIEF = WORDING | {
     "gain": "gain {gain:.4g}",
     "rel_l2": "relative L2 error {error:.2g}",
-    "worst": "worst element off by {error:.1%} of its scale",
+    "worst": "worst element off by {error:%} of its scale",
     "inexact": "{count} of {total} elements differ",
     "non_finite": "NaN or inf in the wrong place, in {count} of {total} elements",
     "other_indices": "{count} of {total} indices point at other values",
     "tile": "the error is in one tile",
     "line": "the error is in one row or channel",
     "all_zero": "all zero",
+    "argument_changed": "the argument {name} was overwritten, in {count} of {total} elements",
+    "mend": "{flags} mends it (predicted)",
 }
 # After the deciding reason, only these say more about the fault.
-_HINTS = frozenset({"offset", "ceiling", "flat", "bias", "tile", "line", "probe"})
+_HINTS = frozenset({"offset", "ceiling", "flat", "bias", "tile", "line", "refused_helper"})
 _NUMBERS = re.compile(f"({NUMBER})")
 _MAX_TEXT = 300
 _MAX_FORMS = 2
@@ -30,12 +33,14 @@ _MAX_FORMS = 2
 
 def gist(result: Result) -> str:
     """Such as `gain 1.03` or `all zero`."""
-    leading = 2 if result.reason and result.reason.kind == "on_repeat" else 1
-    reasons = [*result.reasons[:leading], *(it for it in result.reasons[leading:] if it.kind in _HINTS)]
+    lead_ins = takewhile(lambda it: WORDING.get(it.kind, "").endswith(": "), result.reasons)
+    leading = len(list(lead_ins)) + 1
+    first, hints = result.reasons[:leading], [it for it in result.reasons[leading:] if it.kind in _HINTS]
     if is_all_zero(result):
-        reasons = [Reason("all_zero"), *(it for it in reasons if it.kind == "probe")]
-    helpers = [f"; {it}" for it in result.reasons if it.kind == "refused_helper"]
-    return shortened(telling_line(say(reasons, _BRIEF)), _MAX_TEXT) + "".join(helpers)
+        first, hints = (Reason("all_zero"),), []
+    hints += [it for it in result.reasons[leading:] if it.kind == "probe"]
+    said = shortened(telling_line(say(first, _BRIEF)), _MAX_TEXT)  # ttnn's words may take many lines
+    return "; ".join([said, *(say([it], _BRIEF) for it in hints)])
 
 
 def is_all_zero(result: Result) -> bool:
@@ -82,5 +87,5 @@ def alike(results: Iterable[Result]) -> list[list[Result]]:
 
 def advice(result: Result) -> str:
     """What mends an imprecise case, and whether that was run or predicted."""
-    said = next((str(reason) for reason in result.reasons if reason.kind in MENDS), None)
+    said = next((say([reason], _BRIEF) for reason in result.reasons if reason.kind in MENDS), None)
     return said or (f"{result.mend} mends it" if result.mend else "no setting is known to mend it")

@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 
+from opvary.words import percent
+
 _ELEMENT = "at {index} got {got:.8g}, expected {expected:.8g}"
 # The words of format 1. Known-failure files quote them and its runs hold nothing else, so never edit a
 # row here: reword a kind in WORDING.
@@ -93,7 +95,7 @@ WORDING = RELEASED_WORDING | {
     "signed_zero": "the sign of zero is lost",
     #
     "element": _ELEMENT,
-    "worst": "worst element off by {error:.1%} of its scale (budget {budget:.1%}): " + _ELEMENT,
+    "worst": "worst element off by {error:%} of its scale (budget {budget:%}): " + _ELEMENT,
     "probe": 'on the probe "{name}" ({purpose})',
     "mend_predicted": "{flags} mends it (predicted)",
     "mend_of_kernel": "{flags} would mend it (predicted), but the kernel takes no settings",
@@ -159,6 +161,8 @@ class _Figures(string.Formatter):
         return kwargs.get(key)
 
     def format_field(self, value: Any, format_spec: str) -> str:
+        if format_spec == "%" and type(value) in (int, float):
+            return percent(value)
         if isinstance(value, float) or (type(value) is int and format_spec == ","):
             return format(value, format_spec)
         return "undefined" if value is None else str(value)

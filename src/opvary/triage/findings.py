@@ -108,7 +108,9 @@ def write_group(terminal: Terminal, rank: int, record: TriageGroup) -> None:
     for label, text in record.facts:
         terminal.item(f"{label}: {text}")
     if record.heat:
-        terminal.item(f"{record.heat.case}: {record.heat.caption}. In budgets: · within, over ░ 1 ▒ 2 ▓ 8 █ 32")
+        terminal.item(
+            f"{record.heat.case}: {record.heat.caption}. In budgets: · within, over ░ 1 ▒ 2 ▓ 8 █ 32"
+        )
         for row in _at_most(record.heat.tiles, _MAX_MAP_ROWS):
             terminal.item(
                 "".join(next(mark for top, mark in _SHADES if cell <= top) for cell in row), depth=1

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from opvary.result import because
 from opvary.variation import from_number
 
 SMALLEST_NORMAL = 2.0**-126  # Tensix flushes anything below it to zero
@@ -82,10 +81,6 @@ def element(got: torch.Tensor, expected: torch.Tensor, flat_index: int) -> dict[
     index = tuple(int(part) for part in np.unravel_index(flat_index, got.shape)) if got.ndim else ()
     values = {"got": got[index].item(), "expected": expected[index].item()}
     return {"index": list(index), **{name: from_number(value) for name, value in values.items()}}
-
-
-def describe(worst: dict[str, Any]) -> str:
-    return str(because("element", **worst))
 
 
 def tile_sums(values: torch.Tensor) -> torch.Tensor:

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         if path.suffix == ".md":
             write_text(path, score_markdown(stored, tables_only=args.tables_only))
         else:
-            write_text(path, page_html(stored, load_triage(stored.path), earlier))
+            write_text(path, page_html(stored, load_triage(stored.path), earlier, folder=path.parent))
     terminal = Terminal.for_stdout()
     show(terminal_summary(stored, terminal.width, terminal.color, int(args.verbose)))
     show(f"Wrote {' and '.join(map(str, paths))}\n")

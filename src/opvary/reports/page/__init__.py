@@ -1,6 +1,7 @@
 """`index.html`: one file that works offline. Tables are written here; its script filters and plots."""
 
 import math
+import zlib
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,12 +15,14 @@ import jinja2
 from opvary.errors import UserError
 from opvary.formats.triage_file import Heat, TriageGroup
 from opvary.reports import score, wording
-from opvary.reports.page.data import case_data
+from opvary.reports.page.data import case_data, rerun_options
 from opvary.reports.regressions import diff_text, history_text
-from opvary.reports.regressions.diff import KINDS, Diff, diff_runs, models_of
+from opvary.reports.regressions.diff import TITLES, Diff, diff_runs, models_of
 from opvary.reports.regressions.history import History, history_of
+from opvary.reports.score import attention
 from opvary.result import FAILING, SKIPPING, Run, load_run
-from opvary.result.series import difference_text, in_order
+from opvary.result.gist import gist_of
+from opvary.result.series import in_order
 
 TONES = {
     **dict.fromkeys(FAILING, "bad"),
@@ -65,33 +68,53 @@ def templates() -> jinja2.Environment:
 
 
 def page_html(
-    run: Run, triage: Sequence[TriageGroup] = (), earlier: Earlier | None = None, notices: Sequence[str] = ()
+    run: Run,
+    triage: Sequence[TriageGroup] = (),
+    earlier: Earlier | None = None,
+    notices: Sequence[str] = (),
+    folder: Path | None = None,
 ) -> str:
-    results = sorted(run.results, key=lambda result: (result.op, result.id))
+    """`folder` is where the page will be written."""
+    results = sorted(run.results, key=lambda result: result.id)
     places = {result.id: place for place, result in enumerate(results)}
     sets: dict[str, Any] = {}
 
-    def named_set(key: str, label: str, ids: Iterable[str]) -> str:
-        """Lets a link show just these cases. Empty if none of them is in this run."""
-        if cases := [places[name] for name in ids if name in places]:
-            sets[key] = {"label": label, "cases": cases}
-        return f"#set={key}" if cases else ""
+    def named_set(label: str, ids: Iterable[str]) -> str:
+        """A link to just these cases; empty if none of them is in this run.
 
+        It follows from the label, so that in another night's page it leads to the same group, or to none.
+        """
+        if not (cases := [places[name] for name in ids if name in places]):
+            return ""
+        key = f"{zlib.crc32(label.encode(errors='replace')):08x}"
+        while key in sets:
+            key += "x"
+        sets[key] = {"label": label, "cases": cases}
+        return f"#set={key}"
+
+    home = run.path and run.path.resolve()
+    source = home and {
+        "folder": str(home),
+        "holdsPage": folder is not None and folder.resolve() == home,
+        "options": rerun_options(run.info),
+    }
     outcomes = Counter[str](result.outcome for result in results)
     environment = templates()
     environment.globals.update(
         wording=wording,
+        attention=attention,
         diff_text=diff_text,
         history_text=history_text,
-        difference_text=difference_text,
+        gist_of=gist_of,
         models_of=models_of,
         heat_cells=_heat_cells,
         named_set=named_set,
         # Called last in the template, when every set has been named.
-        data=lambda: {**case_data(results), "sets": sets, "tones": TONES},
+        data=lambda: {**case_data(results), "sets": sets, "tones": TONES, "run": source},
     )
     return environment.get_template("page.html").render(
         run=run,
+        results=results,
         warnings=[*wording.caveats(run), *notices],
         predicted=run.info.target == "model",
         outcomes={name: outcomes[name] for name in wording.OUTCOMES if outcomes[name]},
@@ -103,7 +126,7 @@ def page_html(
         # A triage that an earlier run left in this folder says nothing about this one.
         triage=[group for group in triage if not group.ids or any(name in places for name in group.ids)],
         earlier=earlier,
-        kinds=KINDS,
+        titles=TITLES,
         max_groups=_MAX_GROUPS,
     )
 

@@ -1,19 +1,16 @@
 """The cases as the page's script reads them: columns of places in one list of distinct texts."""
 
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable
 from typing import Any
 
 from opvary.reports import wording
-from opvary.result import Result
+from opvary.result import Result, RunInfo
+from opvary.result.gist import advice
 
 _MAX_MESSAGE = 4000
-
-
-def _pairs(values: Mapping[str, Any], unit: str = "") -> str:
-    return ", ".join(
-        f"{name} {value:.4g}{unit}" if isinstance(value, float) else f"{name} {value}{unit}"
-        for name, value in values.items()
-    )
+# These decide no value, but may decide whether a case fails, or what becomes of its board.
+_ALSO_RERUN = ("device_param", "case_timeout", "strict", "no_reset")
 
 
 def _listed(value: Any) -> str:
@@ -22,12 +19,20 @@ def _listed(value: Any) -> str:
 
 def _marks(result: Result) -> str:
     marks = {
+        f"probe {result.probe.get('name')}": result.probe,
         "known": result.known is not None,
         "flaky": result.retry == "flaky",
         "reused": result.reused,
         "decomposed": result.decomposed,
+        "emulated": result.emulated,
+        "settings ignored": result.settings_applied is False,
     }
-    return " ".join(name for name, present in marks.items() if present)
+    return ",".join(name for name, present in marks.items() if present)
+
+
+def _seen(result: Result) -> Result:
+    """A wrong case is listed, sorted and plotted by the figures that show it."""
+    return result.deciding if result.outcome == "wrong" else result
 
 
 _COLUMNS: dict[str, Callable[[Result], str]] = {
@@ -37,25 +42,29 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "arguments": wording.arguments_text,
     "message": lambda result: result.message[:_MAX_MESSAGE],
     "marks": _marks,
-    "pcc": lambda result: wording.pcc_text(result.pcc),
+    "pcc": lambda result: wording.case_pcc_text(_seen(result)),
     "baseline": lambda result: wording.pcc_text(wording.baseline_pcc(result)),
-    "gain": lambda result: wording.gain_text(result.gain),
-    "error": lambda result: wording.error_text(result.rel_l2),
+    "gain": lambda result: wording.gain_text(_seen(result).gain),
+    "error": lambda result: wording.error_text(_seen(result).rel_l2),
     "reduction": lambda result: str(result.reduction or wording.UNDEFINED),
 }
 # Shown under a case when it is opened, where not empty.
 _DETAILS: dict[str, Callable[[Result], str | None]] = {
-    "Mended by": lambda result: result.mend,
+    "Deciding probe": wording.probe_text,
+    "First probe": lambda result: wording.figures_text(result) if result.probe else "",
+    "Probes run": lambda result: _listed(result.probes),
+    "Mend": lambda result: advice(result) if result.outcome == "imprecise" else "",
     "Known failure": lambda result: result.known,
     "Retry": lambda result: result.retry,
-    "Budget": lambda result: _pairs(result.budget),
-    "Worst element": lambda result: _pairs(result.worst),
+    "Budget applied": lambda result: wording.budget_text(result.deciding),
+    "Worst element": lambda result: wording.worst_text(result.deciding),
     "Predicted gain": lambda it: wording.gain_text(it.predicted_gain) if it.predicted_gain else "",
-    "Settings": lambda result: "not applied by this kernel" if result.settings_applied is False else "",
+    "Settings": lambda result: "ignored by this kernel" if result.settings_applied is False else "",
+    "Spelling": lambda result: "emulated by the functional op" if result.emulated else "",
     "ttnn calls": lambda result: _listed(result.ttnn_calls),
     "Device ops": lambda result: _listed(result.device_ops),
     "Trips to the host": lambda result: str(result.host_trips or ""),
-    "Modules": lambda result: _listed(result.source.get("modules")),
+    "Called from": lambda result: _listed(result.source.get("modules")),
     "Time": lambda result: ", ".join(f"{name} {seconds:.3g} s" for name, seconds in result.timing.items()),
     "Ran on": lambda result: ", board ".join(filter(None, (result.host, result.board))),
 }
@@ -79,3 +88,16 @@ def case_data(results: list[Result]) -> dict[str, Any]:
         "modelLists": list(model_lists),
         "texts": list(texts),
     }
+
+
+def rerun_options(info: RunInfo) -> str:
+    """The options of `opvary run` under which a case runs as it did here."""
+    options = {"target": info.target, **info.options, **{it: info.invocation.get(it) for it in _ALSO_RERUN}}
+    options.pop("device_params", None)  # `device_param` has those that were given
+    return shlex.join(
+        word
+        for name, value in options.items()
+        for item in (value if isinstance(value, list | tuple) else [value])
+        if item is not None and item is not False and (name, item) != ("repeat", 1)
+        for word in (f"--{name.replace('_', '-')}", *([] if item is True else [str(item)]))
+    )

@@ -44,6 +44,8 @@ def outcome_change(old: Result, new: Result) -> str | None:
         return "new_probes"
     if after in RIGHT and old.probe and old.probe.get("name") not in new.probes:
         return "changed"  # what failed was not tried again
+    if "unjudged" in (before, after) and (after in SOUND or before == "accepted"):
+        return "changed"  # a first verdict mends nothing, and dry never had one to lose
     if before in SOUND:
         if after not in SOUND or (before, after) == ("pass", "imprecise"):
             return "regressions"

@@ -5,29 +5,39 @@ from itertools import groupby
 from typing import Any
 
 from opvary.reports import wording
-from opvary.reports.layout import Document
+from opvary.reports.layout import Document, Row
 from opvary.reports.regressions.diff import Change, by_cause, models_of
 from opvary.reports.regressions.diff_text import change_json, figures_text
 from opvary.reports.regressions.history import History, Point, Track
 from opvary.result.series import what_differs
 from opvary.words import count
 
-TREND_COLUMNS = ("Run", "Cases", "Share right", "Failing", "Imprecise", "Score", "Lowest PCC", "Worst gain")
+TREND_COLUMNS: Row = (
+    "Run",
+    "Share right",
+    "Failing",
+    "Cases",
+    "Imprecise",
+    "Lowest PCC",
+    "Worst gain",
+    "Score",
+)
+_LEAST_COLUMNS = 4  # a narrow terminal drops the others, from the right
 _MAX_LISTED = 10
 _MAX_IDS = 3
 
 
 def trend_row(point: Point) -> list[str]:
     score = point.score
+    good, word = score.good(point.info.target)
+    marks = {" (unfinished)": not point.info.finished, " (quick)": point.info.options.get("quick")}
     cells = {
+        "Run": point.name + "".join(mark for mark, applies in marks.items() if applies),
         "Cases": str(score.variations),
-        "Share right": score.share_text(score.right),
+        "Share right": score.share_text(good) + ("" if word == "right" else f" {word}"),
         **score.by_column(),
     }
-    return [
-        point.name + ("" if point.info.finished else " (unfinished)"),
-        *(cells[it] for it in TREND_COLUMNS[1:]),
-    ]
+    return [cells[it] for it in TREND_COLUMNS]
 
 
 def cautions(history: History) -> list[str]:
@@ -49,7 +59,10 @@ def write_history(out: Document, history: History, *, everything: bool = False) 
     out.line(f"Now {points[-1].score.answer(points[-1].info.target)}.", "bold")
     for line in cautions(history):
         out.line(line, "warn")
-    out.table(TREND_COLUMNS, [trend_row(point) for point in points])
+    header, rows = TREND_COLUMNS, [trend_row(point) for point in points]
+    while len(header) > _LEAST_COLUMNS and not out.fits(header, rows):
+        header, rows = header[:-1], [row[:-1] for row in rows]
+    out.table(header, rows)
     first_bad, flips, drift = history.first_bad(), history.flips(), history.drift()
     for (good, bad), changes in first_bad.items():
         out.heading(f"First bad run: {points[bad].name}, for {count(len(changes), 'case')}", style="bad")

@@ -28,6 +28,7 @@ class Score:
     lowest_pcc: float | None = None
     worst_gain: float | None = None  # the furthest from 1
     accepted: int = 0
+    unjudged: int = 0
     known: int = 0  # of the failing
     uncorrelated: int = 0  # wrong, with no PCC to show it
 
@@ -43,6 +44,7 @@ class Score:
         self.imprecise += outcome == "imprecise"
         self.failing += outcome in FAILING
         self.accepted += outcome == "accepted"
+        self.unjudged += outcome == "unjudged"
         self.known += outcome in FAILING and result.known is not None
         self.uncorrelated += is_uncorrelated(result)
         self._add_figures(result.pcc, result.gain)
@@ -85,15 +87,20 @@ class Score:
             return "100 %" if part else "0 %"
         return f"{min(max(100 * part / self.variations, 0.1), 99.9):.1f} %"
 
+    def good(self, target: str) -> tuple[int, str]:
+        """How many cases are as good as this target can show, and the word for that."""
+        return (self.accepted, "accepted") if target == "dry" else (self.right, "right")
+
     def answer(self, target: str) -> str:
         """Such as `96.7 % right (29 of 30), 1 failing`."""
-        word, good = ("accepted", self.accepted) if target == "dry" else ("right", self.right)
-        skipped = self.variations - self.right - self.accepted - self.imprecise - self.failing
+        good, word = self.good(target)
+        others = {"imprecise": self.imprecise, "unjudged": self.unjudged}
+        others["skipped"] = self.variations - self.right - self.accepted - self.failing - sum(others.values())
         parts = [
             f"{self.share_text(good)} {word} ({good:,} of {self.variations:,})",
             f"{self.failing:,} failing" + (f" ({self.known:,} known)" if self.known else ""),
         ]
-        parts += [f"{n:,} {name}" for name, n in (("imprecise", self.imprecise), ("skipped", skipped)) if n]
+        parts += [f"{n:,} {name}" for name, n in others.items() if n]
         return ", ".join(parts)
 
 

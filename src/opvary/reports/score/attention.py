@@ -2,63 +2,95 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from opvary.groups import grouped
 from opvary.reports.layout import Document
-from opvary.reports.wording import probe_text
+from opvary.reports.wording import figures_text
 from opvary.result import FAILING, SKIPPING, Result
 from opvary.result.gist import advice, alike, gist_of
 from opvary.words import count, some
 
 _MAX_OPS = 3
+_SKIPPED = {"unjudged": "Ran, but unjudged for want of a reference"}
 
 
-def failure_groups(results: Sequence[Result]) -> list[list[Result]]:
+@dataclass(frozen=True)
+class Concern:
+    """Cases about which there is one thing to say."""
+
+    label: str
+    cases: list[Result]
+    text: str = ""
+
+    @property
+    def subject(self) -> str:
+        """One case by its id, and several by their ops."""
+        if len(self.cases) == 1:
+            return self.cases[0].id
+        ops = Counter(_short_op(case) for case in self.cases)
+        return f"{count(len(self.cases), 'case')} of {some((op for op, _ in ops.most_common()), _MAX_OPS)}"
+
+
+def _short_op(case: Result) -> str:
+    return case.op if case.op.startswith("ttnn.") else case.id.rpartition("-")[0]
+
+
+def failures(results: Sequence[Result]) -> list[Concern]:
     """By cause, the largest first, and the known ones last."""
     failing = grouped((it for it in results if it.outcome in FAILING), lambda it: it.known is not None)
-    return [*alike(failing.get(False, ())), *alike(failing.get(True, ()))]
+    return [
+        Concern(cases[0].outcome + mark, cases, gist_of(cases) or "no cause was given")
+        for is_known, mark in ((False, ""), (True, ", known"))
+        for cases in alike(failing.get(is_known, ()))
+    ]
+
+
+def imprecise(results: Sequence[Result]) -> list[Concern]:
+    """By mend, the largest first."""
+    off = (it for it in results if it.outcome == "imprecise")
+    mends = grouped(off, lambda it: (it.mend, it.has("mend_of_kernel")))
+    return [
+        Concern("imprecise", cases, "; ".join(filter(None, (gist_of(cases), _advice(cases)))))
+        for cases in sorted(mends.values(), key=len, reverse=True)
+    ]
+
+
+def _advice(cases: list[Result]) -> str:
+    tried = sum(it.has("passes_with") for it in cases)
+    if tried in (0, len(cases)):
+        return advice(cases[0])
+    return f"{cases[0].mend} mends it (run for {tried:,}, predicted for {len(cases) - tried:,})"
+
+
+def untested(results: Sequence[Result]) -> list[Concern]:
+    """What the run does not show, though it was asked to."""
+    ignored = [it for it in results if it.settings_applied is False]
+    emulated = [it for it in results if it.emulated]
+    skipped = grouped((it for it in results if it.outcome in SKIPPING), lambda it: it.outcome)
+    concerns = [
+        Concern("settings ignored", ignored, "The kernel ignored the compute settings"),
+        Concern("emulated", emulated, "The spelling was emulated by the functional op"),
+        *(Concern(name, cases, _SKIPPED.get(name, f"Skipped as {name}")) for name, cases in skipped.items()),
+    ]
+    return [it for it in concerns if it.cases]
 
 
 def write_attention(out: Document, results: Sequence[Result], limit: int | None, where: str = "") -> None:
     """At most `limit` groups of each kind; `where` says where the rest are."""
-    if groups := failure_groups(results):
-        out.heading(f"Failing: {sum(map(len, groups)):,}", style="bad")
-    for cases in out.first(groups, limit, f" causes{where}"):
-        first = cases[0]
-        outcome = first.outcome if first.known is None else f"{first.outcome}, known"
-        out.item(f"{outcome}, {cases_text(cases)}: {gist_of(cases) or 'no cause was given'}")
-        if len(cases) > 1 or first.probe:
-            out.item(
-                f"{first.id}, on {probe_text(first)}" if first.probe else f"such as {first.id}",
-                "dim",
-                depth=1,
-            )
-    mends = grouped((it for it in results if it.outcome == "imprecise"), advice)
-    if mends:
+    if concerns := failures(results):
+        out.heading(f"Failing: {sum(len(it.cases) for it in concerns):,}", style="bad")
+    for it in out.first(concerns, limit, f" causes{where}"):
+        out.item(f"{it.label}, {it.subject}: {it.text}")
+        if len(it.cases) > 1:
+            first = it.cases[0]
+            figures = figures_text(first.deciding)
+            out.item(f"such as {first.id}" + (f": {figures}" if figures else ""), "dim", depth=1)
+    if concerns := imprecise(results):
         out.heading("Imprecise: outside the budget, as right as these settings allow", style="warn")
-    for mend in out.first(sorted(mends, key=lambda it: -len(mends[it])), limit, f" mends{where}"):
-        out.item(
-            "; ".join(filter(None, (f"{cases_text(mends[mend])}: {gist_of(mends[mend])}".rstrip(": "), mend)))
-        )
-    if remarks := _remarks(results):
+    for it in out.first(concerns, limit, f" mends{where}"):
+        out.item(f"{it.subject}: {it.text}")
+    if concerns := untested(results):
         out.gap()
-    for remark in remarks:
-        out.line(remark, "warn")
-
-
-def _remarks(results: Sequence[Result]) -> list[str]:
-    skipped = grouped((it for it in results if it.outcome in SKIPPING), lambda it: it.outcome)
-    kinds = {
-        "The kernel ignored the compute settings": [it for it in results if it.settings_applied is False],
-        "The in-place or out spelling was emulated": [it for it in results if it.emulated],
-        **{f"Skipped as {outcome}": cases for outcome, cases in skipped.items()},
-    }
-    return [f"{said}: {cases_text(cases)}." for said, cases in kinds.items() if cases]
-
-
-def cases_text(cases: Sequence[Result]) -> str:
-    """One case by its id, and several by their ops."""
-    if len(cases) == 1:
-        return cases[0].id
-    ops = Counter(case.id.rpartition("-")[0] for case in cases)
-    return f"{count(len(cases), 'case')} of {some((op for op, _ in ops.most_common()), _MAX_OPS)}"
+    for it in concerns:
+        out.line(f"{it.text}: {it.subject}.", "warn")

@@ -64,7 +64,7 @@ def _note(result: Result) -> str:
     notes = (
         message,
         result.probe and f"probe {wording.probe_text(result)}",
-        result.mend and advice(result) not in message and advice(result),
+        result.outcome == "imprecise" and advice(result) not in message and advice(result),
         result.emulated and "emulated spelling",
         result.known and f"known: {result.known}",
         result.retry and f"retry: {result.retry}",

@@ -1,109 +1,116 @@
-// A log-log scatter plot on a canvas. Points that share a pixel are drawn once, so any number is quick.
+// A log-log scatter plot. Cases too close to tell apart share one mark, which counts them and leads to them all.
 
-const MARGIN = { left: 52, right: 16, top: 12, bottom: 40 };
-const TONE_ORDER = ["skip", "info", "good", "warn", "bad"]; // the last is drawn on top
+const MARGIN = { left: 52, right: 30, top: 12, bottom: 40 };
+const ROOM = { across: 30, down: 13 }; // for a mark and its count
+const NEGLIGIBLE = 1e-9; // below even float32's rounding; one such point would flatten the plot
+const SHAPES = { bad: "m-4.5 -4.5h9v9h-9z", warn: "m0 -5.5l5.5 10h-11z", other: "m-4 0a4 4 0 1 0 8 0a4 4 0 1 0 -8 0" };
 
-function toneColor(tone) {
-  const probe = document.body.appendChild(document.createElement("i"));
-  probe.style.color = `var(--${tone})`;
-  const color = getComputedStyle(probe).color;
-  probe.remove();
-  return color;
+const terms = (index) => Math.max(reduction[index] || 1, 1);
+const heights = (view) => (view.get("y") === "gain" ? gainError : error);
+
+// The cases that have no place on the axes. The failures among them are counted apart.
+const UNDRAWN = [
+  { name: "failing-none", label: "failing without a figure", isFailing: true, holds: Number.isNaN },
+  { name: "failing-zero", label: "failing at or near zero", isFailing: true, holds: (value) => value < NEGLIGIBLE },
+  { name: "zero", label: "at or near zero", isFailing: false, holds: (value) => value < NEGLIGIBLE },
+  { name: "none", label: "without a figure", isFailing: false, holds: Number.isNaN },
+];
+
+// A view's `spot` is one of UNDRAWN, or the bounds of one mark's cases.
+function spotOf(name, values) {
+  const undrawn = UNDRAWN.find((it) => it.name === name);
+  if (undrawn) return { ...undrawn, has: (index) => undrawn.holds(values[index]) && (toneOf(index) === "bad") === undrawn.isFailing };
+  const [left, right, low, high] = name.split("_").map(Number);
+  const has = (index) => terms(index) >= left && terms(index) <= right && values[index] >= low && values[index] <= high;
+  return { label: "at one mark of the plot", has };
 }
 
-// Each tone has its own shape as well as its colour.
-function marker(pen, tone, x, y, size) {
-  if (tone === "bad") return pen.rect(x - size, y - size, 2 * size, 2 * size);
-  if (tone === "warn") {
-    pen.moveTo(x, y - 1.3 * size);
-    pen.lineTo(x + 1.2 * size, y + size);
-    pen.lineTo(x - 1.2 * size, y + size);
-    return pen.closePath();
-  }
-  pen.arc(x, y, size, 0, 2 * Math.PI);
+function shape(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
 }
+
+const bounds = (values) => [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
 
 function logAxis(values, log, from, to) {
-  let low = Infinity;
-  let high = -Infinity;
-  for (const value of values) {
-    if (value < low) low = value;
-    if (value > high) high = value;
-  }
-  low = Math.floor(log(low));
-  high = Math.max(Math.ceil(log(high)), low + 1);
+  const [least, most] = bounds(values).map((value) => log(value));
+  const low = Math.floor(least);
+  const high = Math.max(Math.ceil(most), low + 1);
   const place = (power) => from + ((power - low) / (high - low)) * (to - from);
-  const step = Math.ceil((high - low) / Math.max(1, Math.abs(to - from) / 44));
+  const step = Math.ceil((high - low) / Math.max(1, Math.abs(to - from) / 48));
   const ticks = [];
   for (let power = low; power <= high; power += step) ticks.push([power, place(power)]);
   return { ticks, at: (value) => place(log(value)) };
 }
 
-// Returns the points drawn, as {index, x, y}, for the pointer to find.
-function scatter(canvas, indices, xOf, yOf, toneOf) {
-  const { clientWidth: width, clientHeight: height } = canvas;
-  canvas.width = width * devicePixelRatio;
-  canvas.height = height * devicePixelRatio;
-  const pen = canvas.getContext("2d");
-  pen.scale(devicePixelRatio, devicePixelRatio);
-  pen.font = "12px system-ui, sans-serif";
-  pen.fillStyle = toneColor("soft");
-  pen.strokeStyle = toneColor("line");
-  pen.textAlign = "center";
-  pen.textBaseline = "middle";
-  if (!indices.length) {
-    pen.fillText("None of these variations has an error to plot.", width / 2, height / 2);
-    return [];
+// In runs along one axis, each beginning at least `room` after the one before.
+function bands(points, axis, room) {
+  const found = [];
+  for (const point of points.sort((one, other) => one[axis] - other[axis])) {
+    if (found.length && point[axis] - found.at(-1).start < room) found.at(-1).points.push(point);
+    else found.push({ start: point[axis], points: [point] });
   }
-  const xs = indices.map(xOf);
-  const ys = indices.map(yOf);
-  const bottom = height - MARGIN.bottom;
-  const across = logAxis(xs, Math.log2, MARGIN.left + 10, width - MARGIN.right - 10);
-  const up = logAxis(ys, Math.log10, bottom, MARGIN.top);
-  pen.fillText("terms summed for each output", (MARGIN.left + width) / 2, height - 9);
-  pen.beginPath();
-  for (const [power, x] of across.ticks) {
-    pen.moveTo(Math.round(x) + 0.5, MARGIN.top);
-    pen.lineTo(Math.round(x) + 0.5, bottom);
-    pen.fillText(power < 17 ? (2 ** power).toLocaleString("en") : `2^${power}`, x, bottom + 14);
-  }
-  pen.textAlign = "right";
-  for (const [power, y] of up.ticks) {
-    pen.moveTo(MARGIN.left, Math.round(y) + 0.5);
-    pen.lineTo(width - MARGIN.right, Math.round(y) + 0.5);
-    pen.fillText(power >= -3 && power <= 2 ? (10 ** power).toFixed(Math.max(0, -power)) : `1e${power}`, MARGIN.left - 6, y);
-  }
-  pen.stroke();
+  return found;
+}
 
-  const size = indices.length > 2000 ? 2 : 4;
-  const cell = indices.length > 2000 ? 3 : 1;
-  const layers = new Map(TONE_ORDER.map((tone) => [tone, new Map()]));
-  indices.forEach((index, place) => {
-    const x = across.at(xs[place]);
-    const y = up.at(ys[place]);
-    const key = Math.round(x / cell) * 4096 + Math.round(y / cell);
-    const layer = layers.get(toneOf(index));
-    if (!layer.has(key)) layer.set(key, { index, x, y });
+// A mark stands at its largest error, in the tone of its worst case.
+function mark(cases, x, y, values, view) {
+  const counts = Object.entries(Object.groupBy(cases, (index) => text("outcome", index)));
+  const [tone] = counts.map(([outcome]) => tones[outcome]).sort((one, other) => SEVERITY[other] - SEVERITY[one]);
+  const [first] = cases;
+  const spot = [...bounds(cases.map(terms)), ...bounds(cases.map((index) => values[index]))].join("_");
+  const isAlone = cases.length === 1;
+  const [name, value] = isAlone ? ["case", text("id", first)] : ["spot", spot];
+  const about = `${text("id", first)}: relative L2 ${text("error", first)}, gain ${text("gain", first)}\n${text("arguments", first).slice(0, 200)}`;
+  const tally = counts.map(([outcome, alike]) => `${thousands(alike.length)} ${outcome}`).join(", ");
+  const count = cases.length < 1000 ? cases.length : `${Math.floor(cases.length / 1000)}k`;
+  return shape(
+    "a", // the table below is the keyboard's way to the same cases
+    { href: `#${new URLSearchParams({ [name]: value })}`, class: `mark ${tone}${view.get(name) === value ? " chosen" : ""}`, tabindex: -1 },
+    shape("title", {}, isAlone ? about : `${tally}. The largest error:\n${about}`),
+    shape("rect", { x: x - 6.5, y: y - ROOM.down / 2, width: isAlone ? ROOM.down : ROOM.across, height: ROOM.down, rx: 4 }),
+    shape("path", { d: `M${x} ${y}${SHAPES[tone] ?? SHAPES.other}` }),
+    isAlone ? "" : shape("text", { x: x + 6.5, y }, count),
+  );
+}
+
+function scatter(cases, values, view) {
+  const { clientWidth: width, clientHeight: height } = byId("plot");
+  const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
+  const across = logAxis(cases.map(terms), Math.log2, MARGIN.left + 12, right);
+  const up = logAxis(cases.map((index) => values[index]), Math.log10, bottom, MARGIN.top);
+  const label = (x, y, anchor, words) => shape("text", { x, y, "text-anchor": anchor }, words);
+  const columns = bands(cases.map((index) => ({ index, x: across.at(terms(index)), y: up.at(values[index]) })), "x", ROOM.across);
+  return [
+    label((MARGIN.left + right) / 2, height - 9, "middle", "terms summed for each output"),
+    ...across.ticks.flatMap(([power, x]) => [
+      shape("line", { x1: x, x2: x, y1: MARGIN.top, y2: bottom }),
+      label(x, bottom + 16, "middle", power < 17 ? thousands(2 ** power) : `2^${power}`),
+    ]),
+    ...up.ticks.flatMap(([power, y]) => [
+      shape("line", { x1: MARGIN.left, x2: right, y1: y, y2: y }),
+      label(MARGIN.left - 6, y, "end", power >= -3 && power <= 2 ? (10 ** power).toFixed(Math.max(0, -power)) : `1e${power}`),
+    ]),
+    ...columns.flatMap((column, place) =>
+      bands(column.points, "y", ROOM.down).map(({ start, points }) => {
+        const x = Math.min(points[0].x, (columns[place + 1]?.start ?? Infinity) - ROOM.across);
+        return mark(points.map(({ index }) => index), x, start, values, view);
+      }),
+    ),
+  ];
+}
+
+function drawPlot(cases, view) {
+  const values = heights(view);
+  const drawn = cases.filter((index) => values[index] >= NEGLIGIBLE);
+  byId("plot").toggleAttribute("hidden", !drawn.length);
+  byId("plot").replaceChildren(...(drawn.length ? scatter(drawn, values, view) : []));
+  const links = UNDRAWN.flatMap(({ name, label }) => {
+    const { length } = cases.filter(spotOf(name, values).has);
+    return length ? [Object.assign(linkTo({ spot: name }, `${thousands(length)} ${label}`), { id: `spot-${name}` })] : [];
   });
-  pen.globalAlpha = 0.75;
-  for (const [tone, layer] of layers) {
-    pen.fillStyle = toneColor(tone);
-    for (const { x, y } of layer.values()) {
-      pen.beginPath();
-      marker(pen, tone, x, y, size);
-      pen.fill();
-    }
-  }
-  return [...layers.values()].flatMap((layer) => [...layer.values()]);
+  const counted = byId("plot").querySelector(".mark text") ? "A number counts the cases at a mark, which takes the shape of the worst. " : "";
+  byId("undrawn").replaceChildren(counted, links.length ? "Not drawn: " : "", ...joined(links));
 }
-
-function nearest(points, x, y) {
-  let best = null;
-  let reach = 12;
-  for (const point of points) {
-    const distance = Math.hypot(point.x - x, point.y - y);
-    if (distance <= reach) [best, reach] = [point, distance];
-  }
-  return best;
-}
-

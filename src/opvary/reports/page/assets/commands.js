@@ -1,0 +1,42 @@
+// The commands that run cases again and write a repro, as rows of a list of facts.
+
+const MAX_RERUN = 20;
+const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+
+// A run that was moved, or downloaded from CI, is where its page now is.
+function runFolder() {
+  const isInRun = data.run.holdsPage && location.protocol === "file:" && location.pathname.endsWith("/index.html");
+  return isInRun ? decodeURIComponent(location.pathname).slice(0, -"/index.html".length) : data.run.folder;
+}
+
+async function copy(words, button) {
+  const label = (button.dataset.label ??= button.textContent);
+  try {
+    await navigator.clipboard.writeText(words);
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = label), 1500);
+  } catch {
+    prompt("Copy this", words); // browsers keep the clipboard from pages on plain HTTP
+  }
+}
+
+function copyable(words, what) {
+  const button = element("button", "", "Copy");
+  button.ariaLabel = `Copy ${what}`;
+  button.onclick = () => copy(words, button);
+  return element("span", "copyable", element("code", "", words), button);
+}
+
+const factRows = (facts) => facts.flatMap(([label, ...value]) => [element("dt", "", label), element("dd", "", ...value)]);
+
+function commandFacts(cases) {
+  if (!data.run) return [];
+  const folder = quoted(runFolder());
+  const ids = cases.slice(0, MAX_RERUN).map((index) => text("id", index));
+  const rerun = `opvary run --variations ${folder} ${data.run.options} -k ${quoted(ids.join(" or "))}`;
+  const facts = [[cases.length > MAX_RERUN ? `Rerun ${MAX_RERUN}` : "Rerun", copyable(rerun, "the command that reruns it")]];
+  const fault = cases.find((index) => SEVERITY[toneOf(index)] >= SEVERITY.warn && text("outcome", index) !== "error");
+  if (fault === undefined) return facts;
+  const id = text("id", fault);
+  return [...facts, ["Repro", copyable(`opvary repro ${folder} ${quoted(id)} -o ${quoted(`${id}.py`)}`, "the command that writes its repro")]];
+}
