@@ -323,13 +323,13 @@ def test_a_case_names_its_probe_and_its_commands_fail_in_the_same_way(visit, pla
 
 def test_a_triage_group_runs_again_from_a_run_that_was_moved(visit, planted, tmp_path):
     moved = shutil.copytree(planted, tmp_path / "from CI")
-    page, group = visit(moved), "#triage details:has(.tag:text-is('rejected'))"
+    page, group = visit(moved), "#triage details:has(.tag:text-is('error'))"
     page.eval_on_selector(group, "it => (it.open = true)")
     command = copied(page, "Rerun", group)
     assert str(moved) in command
-    rejected = [name for name, it in results_in(planted).items() if it.outcome == "rejected"]
-    assert len(rejected) == 2
-    assert_fails_again(command, planted, rejected, tmp_path)
+    raised = [name for name, it in results_in(planted).items() if it.outcome == "error"]
+    assert len(raised) == 2
+    assert_fails_again(command, planted, raised, tmp_path)
 
 
 @needs("sim")

@@ -65,8 +65,10 @@ class Document(ABC):
 
     def first(self, items: Sequence[_Item], limit: int | None, where: str, depth: int = 0) -> Iterator[_Item]:
         """The first few items. Once they are written, a line says `where` the others are."""
-        yield from items[:limit]
-        if limit is not None and len(items) > limit:
+        if limit is None or len(items) <= limit + 1:  # that line would take as much room as one item
+            yield from items
+        else:
+            yield from items[:limit]
             self.item(f"and {len(items) - limit:,} more{where}", "dim", depth)
 
     def gap(self) -> None:

@@ -8,7 +8,7 @@ from opvary.result import FAILING, Result, Run
 
 _MAX_WHOLE_TABLE = 20
 _MAX_WORST_ROWS = 10
-_MAX_GROUPS = 4
+_MAX_GROUPS = 5
 _MAX_LISTED = 500
 # A narrow table drops these in turn: the counts to keep names whole, the figures only to leave names some room.
 _COUNTS = ("Completed", "Fallback", "Removed", "Converted")
