@@ -11,7 +11,7 @@ from harness import ROOT, call, convolution, save_kernels, save_variations, tens
 from opvary.cli import main
 from opvary.formats.variation_file import load_variations
 from opvary.repro import reproduce
-from opvary.repro.calls import call_lines
+from opvary.repro.calls import Reading, call_lines
 from opvary.repro.confirm import Ending
 from opvary.repro.inputs import evaluated, input_sources
 from opvary.repro.script import write_script
@@ -141,7 +141,7 @@ def test_the_call_that_never_returned_is_the_last_line():
         ("bind", "_t2"),
     ]
     events += [("call", "ttnn.refused(_t2)"), ("raised", ""), ("call", "ttnn.stuck(_t2)")]
-    assert call_lines(events, 0) == ["y = ttnn.full([1])", "ttnn.stuck(y)"]
+    assert call_lines(events, Reading()) == ["y = ttnn.full([1])", "ttnn.stuck(y)"]
 
 
 REFUSED = "Traceback:\nRuntimeError: TT_FATAL @ /a/ttnn/cpp/b.cpp:7: w == 32\ninfo:\nBad width 33\nbacktrace:\n --- c"
@@ -183,11 +183,11 @@ def stored_run(folder, *results, **options):
 def test_the_command_takes_the_options_of_the_run(tmp_path, capsys):
     failed = Result.of(replace(PADDED, models={"<b>net</b>": 1}), "model", "wrong")
     run = stored_run(tmp_path / "run", failed, kernels=[PLANTED], seed=3, dtype="float32")
-    assert main(["repro", run, PADDED.id, "-o", str(tmp_path / "out" / "fault.py")]) == 0
+    assert main(["repro", run, PADDED.id, "-o", str(tmp_path / "out" / "fault.py"), "--always-report"]) == 0
     assert "only predicted" in " ".join(capsys.readouterr().out.split())
     script, report = ((tmp_path / "out" / name).read_text() for name in ("fault.py", "fault.md"))
     assert "dtype=ttnn.float32" in script and script in report
-    assert "seed 3" in report and "### Observed vs Expected" in report and "<b>" not in report
+    assert "seed 3" in report and "### Observed" in report and "<b>" not in report
     assert str(tmp_path) not in script + report and str(ROOT) not in script + report
 
 
@@ -214,7 +214,7 @@ def test_a_script_drops_the_calls_that_do_not_matter(tmp_path, op, calls, title)
     done = reproduce(call(op, self=tensor(4, 32)), options, tmp_path / "fault.py")
     assert done.confirmed
     assert set(re.findall(r"ttnn\.(exp|sigmoid|abs|copy)\(", done.script.read_text())) == calls
-    assert done.report.read_text().replace("\\", "").startswith(f"# [ttnn]: {title}")
+    assert done.report.read_text().replace("\\", "").startswith(f"# [kernel]: {title}")
 
 
 def test_a_shorter_script_that_fails_otherwise_gives_way_to_the_whole(tmp_path, monkeypatch):
@@ -236,7 +236,7 @@ def test_a_crash_in_the_kernels_own_python_is_not_confirmed(tmp_path, capsys):
     )
     assert "Not confirmed" in capsys.readouterr().out
     assert "ttnn.from_torch" in script.read_text()  # from the journal, since the worker sent no reply
-    assert "NOT CONFIRMED" in script.with_suffix(".md").read_text()
+    assert not script.with_suffix(".md").exists()
 
 
 @pytest.mark.parametrize(

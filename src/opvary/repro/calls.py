@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opvary.runner.worker.script import Event
 from opvary.runner.worker.script_source import Unrecordable
@@ -17,6 +19,15 @@ _EARLIER_CALL = (
 _FAILING_CALL = "# The call that fails."
 
 
+@dataclass(frozen=True)
+class Reading:
+    """The line after the calls. `labels` name the arguments and outputs that stand in `form`."""
+
+    variable: str = "got"
+    form: str = "ttnn.to_torch({})"
+    labels: tuple[str, ...] = ("output 0",)
+
+
 @dataclass
 class _Step:
     source: str
@@ -25,22 +36,23 @@ class _Step:
     raised: bool = False
 
 
-def call_lines(events: list[Event], position: int, *, trimmed: bool = False) -> list[str]:
-    """The calls in order. If the kernel returned, the last line reads output `position` into `got`.
+def call_lines(events: list[Event], reading: Reading, *, trimmed: bool = False) -> list[str]:
+    """The calls in order. If the kernel returned, the last line is the reading.
 
     `trimmed` leaves out the calls whose results never reach the last line.
     """
-    steps = _steps(events, position)
+    steps = _steps(events, reading)
     # Without the refusals that the kernel caught, and the configs that nothing uses.
     steps = _backwards(steps, lambda it, used: not it.raised and (it.target[:2] != "_o" or it.target in used))
-    steps = _feeding_the_last(steps) if trimmed else steps
+    steps = _with_parts_inlined(_feeding_the_last(steps) if trimmed else steps)
     names = _names(steps)
     lines = [step.source if step.target == "_" else f"{step.target} = {step.source}" for step in steps]
     return [_VARIABLE.sub(lambda found: names[found[0]], line) for line in lines]
 
 
-def _steps(events: list[Event], position: int) -> list[_Step]:
+def _steps(events: list[Event], reading: Reading) -> list[_Step]:
     steps: list[_Step] = []
+    held: dict[str, str] = {}
     part, is_earlier = "", False
     for kind, text in events:
         if kind == "unrecordable":
@@ -55,13 +67,35 @@ def _steps(events: list[Event], position: int) -> list[_Step]:
             steps[-1].target = text
         elif kind == "raised":
             steps[-1].raised = True
+        elif kind == "arguments":
+            held = json.loads(text)
         else:
-            outputs = text.split(",")
-            read = [
-                it for it in (outputs if is_earlier else outputs[position : position + 1]) if it[:1] == "_"
-            ]
-            steps += [_Step(f"ttnn.to_torch({it})", "reading", "_" if is_earlier else "got") for it in read]
+            outputs = {f"output {at}": it for at, it in enumerate(text.split(",")) if it[:1] == "_"}
+            held |= outputs
+            if is_earlier:
+                steps += [_Step(f"ttnn.to_torch({it})", "reading") for it in outputs.values()]
+            elif held.keys() >= set(reading.labels):
+                steps.append(
+                    _Step(reading.form.format(*map(held.get, reading.labels)), "reading", reading.variable)
+                )
     return steps
+
+
+def _with_parts_inlined(steps: list[_Step]) -> list[_Step]:
+    """A config that only goes into another, as a core's place does into a grid, needs no line of its own."""
+    kept: list[_Step] = []
+    uses = Counter(name for step in steps for name in _VARIABLE.findall(step.source))
+    for step in steps:
+        while _is_config(step) and kept and _is_config(part := kept[-1]) and uses[part.target] == 1:
+            if part.target not in _VARIABLE.findall(step.source):
+                break
+            step = replace(step, source=part.source.join(re.split(rf"\b{kept.pop().target}\b", step.source)))
+        kept.append(step)
+    return kept
+
+
+def _is_config(step: _Step) -> bool:
+    return step.target[:2] == "_o"
 
 
 def _backwards(steps: list[_Step], is_needed: Callable[[_Step, set[str]], bool]) -> list[_Step]:

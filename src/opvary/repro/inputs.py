@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -65,13 +66,39 @@ def block_rounded(values):
 def unpack(shape, dtype, text):
     return torch.frombuffer(bytearray(zlib.decompress(base64.b64decode(text))), dtype=dtype).reshape(shape)
 """,
+    "load": """
+def load(name, dtype):
+    data = Path(__file__).with_suffix(".safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    entry = json.loads(data[8:start])[name]
+    first, last = entry["data_offsets"]
+    return torch.frombuffer(bytearray(data[start + first : start + last]), dtype=dtype).reshape(entry["shape"])
+""",
 }
 _IMPORTS = {
     "base64.": "import base64",
+    "json.": "import json",
     "zlib.": "import zlib",
+    "Path(": "from pathlib import Path",
     "NormalDist": "from statistics import NormalDist",
 }
 _MAX_LISTED = 8  # a few values read better than their recipe
+_MAX_EMBEDDED = 2**20  # bytes of one tensor
+
+
+@dataclass
+class Spelling:
+    """Writes tensors out. Those that are too large for a script are kept in `apart`, for a file beside it."""
+
+    apart: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def __call__(self, name: str, tensor: torch.Tensor) -> str:
+        if tensor.nbytes <= _MAX_EMBEDDED or same_bits(
+            tensor.flatten()[:1].expand(tensor.numel()), tensor.flatten()
+        ):
+            return tensor_source(tensor)
+        self.apart[name] = tensor.clone(memory_format=torch.contiguous_format)
+        return f'load("{name}", {tensor.dtype})'
 
 
 def helpers_for(source: str) -> tuple[list[str], list[str]]:
@@ -101,7 +128,13 @@ def named_tensors(operands: Operands, *, earlier: bool = False) -> Iterator[tupl
 
 
 def input_sources(
-    op_name: str, operands: Operands, key: str, *, earlier: bool, observed: bool
+    op_name: str,
+    operands: Operands,
+    key: str,
+    *,
+    earlier: bool,
+    observed: bool,
+    spelled: Spelling | None = None,
 ) -> dict[str, str]:
     """By variable. `key` is the seed and the id from which the values were drawn."""
     sources = {}
@@ -116,7 +149,7 @@ def input_sources(
         is_right = (
             recipe is not None and tensor.numel() > _MAX_LISTED and same_bits(evaluated(recipe), tensor)
         )
-        sources[variable] = str(recipe) if is_right else tensor_source(tensor)
+        sources[variable] = str(recipe) if is_right else (spelled or Spelling())(variable, tensor)
     return sources
 
 

@@ -5,20 +5,30 @@ from __future__ import annotations
 import platform
 import re
 import shlex
+from pathlib import Path
 
 from opvary.reports.layout import escape_markdown
 from opvary.repro.script import Script, where_seen, without_folders
 from opvary.result import Result, RunInfo
+from opvary.result.reason import EFFECTS
 from opvary.runner.trial import Trial
 from opvary.search.patterns import pattern_of
 from opvary.search.signature import UNNAMED
+from opvary.variation import is_native
 from opvary.words import some
 
-_TYPES = {"wrong": "Wrong results", "imprecise": "Wrong results", "crash": "Crash", "hang": "Hang"}
+TITLES = ("# [ttnn]: ", "# [kernel]: ")
+_TYPES = {
+    "wrong": "Bad Outputs",
+    "imprecise": "Bad Outputs",
+    "crash": "Runtime Crash",
+    "out_of_memory": "Out of Memory",
+    "hang": "Deterministic Hang",
+}
 _VERBS = {
     "wrong": "gives wrong results",
     "imprecise": "is imprecise",
-    "rejected": "refuses a call that torch accepts",
+    "rejected": "refuses a call",
     "out_of_memory": "runs out of memory",
     "crash": "crashes",
     "hang": "hangs",
@@ -31,71 +41,102 @@ _MAX_LISTED = 5
 
 
 def bug_report(
-    trial: Trial, script: Script, file_name: str, info: RunInfo, said: str, *, confirmed: bool
+    trial: Trial,
+    script: Script,
+    file_name: str,
+    info: RunInfo,
+    said: str,
+    *,
+    confirmed: bool,
+    doubt: str | None = None,
 ) -> str:
-    """`said` is how the script ended."""
+    """`said` is how the script ended, and `doubt` why the kernel is the suspect instead of ttnn."""
     result, variation = trial.result, trial.result.variation()
     calls = _suspects(result, script)
     pattern = pattern_of(trial)
     named = f": {pattern}" if pattern and pattern.name != UNNAMED else ""
     subject = calls[0] if len(calls) == 1 else f"{variation.name} ({', '.join(calls[:_MAX_LISTED])})"
-    is_values = result.outcome in ("wrong", "imprecise")
     models = some(result.models, _MAX_LISTED)
-    frequency = "It failed in opvary's worker, and again in the script's own process."
+    frequency = "Twice out of two runs: in opvary's worker, and again in the script's own process."
     if not confirmed:
         frequency = f"NOT CONFIRMED. It failed in opvary's worker, but the script ended otherwise: {said}"
-    versions = info.versions | {
-        "ttnn commit": info.stack.get("ttnn_commit"),
-        "Python": platform.python_version(),
-    }
+    kind = _TYPES.get(result.outcome, "Other")
+    versions = {"OS": platform.platform(), "Python": platform.python_version()} | info.versions
+    versions |= {"ttnn commit": info.stack.get("ttnn_commit"), "card": None}
     fields: dict[str, list[str]] = {
-        "Component / Area": [_text(", ".join(calls))],
-        "Issue type": [_TYPES.get(result.outcome, "Functional bug")],
-        "Describe the bug": [
+        "Component / Area": [_text(f"ops: {', '.join(calls)}")],
+        "Issue Type (optional)": [f"Non-{kind}" if result.outcome == "hang" and not confirmed else kind],
+        "Observed": [
             _text(f"{subject} {_VERBS[result.outcome]} for this call, on {where_seen(info)}."),
             _block(str(variation)),
             *([] if variation.before is None else ["It follows a call that fills the program cache."]),
-        ],
-        "Observed vs Expected": [
-            _text(f"Observed: {result.message}"),
+            _text(result.message),
             *([_text(f"Pattern: {pattern}; {pattern.detail}")] if pattern and named else []),
-            f"Expected: {'what torch computes from the same inputs' if is_values else 'a result, as from torch'}.",
         ],
-        "Steps to reproduce the issue": [
-            "The script needs only torch and ttnn, and makes its own inputs. Its header gives the "
-            "simulator's settings.",
+        "Expected": [_expected(result)],
+        "1. Steps (exact commands)": [
+            "The script needs only torch and ttnn. Its header gives the simulator's settings.",
             _block(f"python {shlex.quote(file_name)}", "sh"),
             _block(
                 script.text if len(script.text) < _MAX_INLINE else "\n".join(script.calls)[:_MAX_INLINE],
                 "python",
             ),
-            _text(f"Frequency: {frequency}"),
         ],
-        "Versions / SHAs": ["\n".join(f"- {name}: {_text(it)}" for name, it in versions.items() if it)],
-        "Environment & Topology": [
-            f"- Device: {_text(where_seen(info))}\n- Host: {_text(platform.platform())}"
-            + ("" if info.target == "card" else "\n- Not tried on a card.")
+        "2. Input data / link or description": [_text(_input_data(trial, script, file_name, info))],
+        "3. Frequency": [_text(frequency)],
+        "1. Software Versions": ["\n".join(f"- {name}: {_text(it)}" for name, it in versions.items() if it)],
+        "2. Hardware Details": [
+            f"- Product: {_text((info.chip or 'unknown').title())}\n- Card/System: {_text(_system(info))}"
         ],
         "Is this a regression?": ["Unknown"],
-        "Impact & Priority": [
-            _text(f"Recorded for: {models}." if models else "No model is known to be affected.")
-        ],
-        "Logs & Diagnostics": [_block(said)],
-        "Technical Context": [
-            _text(f"Case {result.id}, seed {info.options.get('seed', 0)}."),
+        "Logs & Diagnostics": [
+            _block(said),
             *([_text(f"Device ops: {', '.join(result.device_ops)}")] if result.device_ops else []),
         ],
-        "Workarounds & Attempts": [
-            _text(f"It passes with {result.mend}.") if result.mend else "None is known."
+        "Impact": [
+            _text(f"Recorded for: {models}." if models else "No model is known to be affected."),
+            _text(f"It passes with {result.mend}.") if result.mend else "No workaround is known.",
         ],
     }
-    title = "[ttnn]: " + _text(f"{subject} {_VERBS[result.outcome]}{named}")
+    title = TITLES[bool(doubt)] + _text(f"{subject} {_VERBS[result.outcome]}{named}")
+    warning = [f"This is for the kernel's author, and not for tt-metal: {doubt}."] if doubt else []
     sections = (f"### {name}\n\n" + "\n\n".join(parts) for name, parts in fields.items())
-    return "\n\n".join([f"# {title}", *sections]) + "\n"
+    return "\n\n".join([title, *warning, *sections]) + "\n"
+
+
+def _expected(result: Result) -> str:
+    if result.has(*EFFECTS):
+        return "An output of its own, in the form that was asked for, and no other change to the arguments than torch makes."
+    if result.outcome in ("wrong", "imprecise"):
+        return "What torch computes from the same inputs."
+    return (
+        "A result, or an error that says what is not supported."
+        if is_native(result.op)
+        else "A result, as from torch."
+    )
+
+
+def _input_data(trial: Trial, script: Script, file_name: str, info: RunInfo) -> str:
+    result = trial.result
+    said = "The script holds or makes its own inputs."
+    if script.apart:
+        said = f"The script reads {Path(file_name).with_suffix('.safetensors')}, which must be beside it."
+    if trial.prepared and trial.prepared.is_real:
+        said += " They are a real model's own tensors."
+    probe = f', probe "{result.probe["name"]}" ({result.probe["purpose"]})' if result.probe else ""
+    return f"{said} Case {result.id}, seed {info.options.get('seed', 0)}{probe}."
+
+
+def _system(info: RunInfo) -> str:
+    if info.target == "card":
+        return info.versions.get("card") or "fill in the model that `tt-smi -ls` shows"
+    return f"{where_seen(info)}. Not tried on a card."
 
 
 def _suspects(result: Result, script: Script) -> list[str]:
     """The script's calls that the report is about: the one that raised, or those that compute."""
+    if is_native(result.op):
+        return [result.op]
     made = [found[0] for line in script.calls if (found := _CALLED.search(line))]
     made = [name for name in made if name not in ("ttnn.to_torch", "ttnn.synchronize_device")]
     if made and result.outcome in ("rejected", "out_of_memory"):

@@ -8,13 +8,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
 from opvary.errors import UserError
 from opvary.files import read_text, write_text
 from opvary.ops.cost import cost
+from opvary.repro.blame import against_the_kernel
 from opvary.repro.confirm import Ending, run_script
-from opvary.repro.report import bug_report
+from opvary.repro.report import TITLES, bug_report
 from opvary.repro.script import Script, write_script
-from opvary.result import Result
+from opvary.result import Result, RunInfo
 from opvary.runner.device import Crew
 from opvary.runner.limits import default_timeout
 from opvary.runner.options import RunOptions
@@ -27,6 +31,7 @@ from opvary.runner.worker.script_source import Unrecordable
 from opvary.variation import Variation
 
 REPRODUCIBLE = ("wrong", "imprecise", "rejected", "out_of_memory", "crash", "hang")
+_OURS = {"written by": "opvary repro"}
 
 
 class NothingToReproduce(Exception):
@@ -37,15 +42,36 @@ class NothingToReproduce(Exception):
 class Reproduction:
     result: Result  # of the case, run just now
     script: Path
-    report: Path
+    report: Path | None
     confirmed: bool  # the script failed in the same way
     said: str  # how the script ended
+    tensors: Path | None = None  # the file that the script reads, where they are too large for it
+    not_ttnns: str | None = None  # why the kernel is the suspect, and not ttnn
+
+
+@dataclass(frozen=True)
+class _Tried:
+    script: Script
+    info: RunInfo
+    said: str
+    confirmed: bool
 
 
 def reproduce(
-    variation: Variation, options: RunOptions, path: Path, supervisor: Supervisor | None = None
+    variation: Variation,
+    options: RunOptions,
+    path: Path,
+    supervisor: Supervisor | None = None,
+    *,
+    always_report: bool = True,
 ) -> Reproduction:
-    """Write the script at `path` and the report beside it. Raises `NothingToReproduce`."""
+    """Write the script at `path` and the report beside it. Raises `NothingToReproduce`.
+
+    Where the kernel is the suspect, the report is about the kernel, and only written with `always_report`.
+    """
+    report = path.with_suffix(".md")
+    if report.exists() and not read_text(report).startswith(TITLES):
+        raise UserError(f"{report} is not a report of opvary's, and would be overwritten; give another -o")
     isolated = replace(options, in_process=False, repeat=1)
     with (
         tempfile.TemporaryDirectory(prefix="opvary-") as evidence,
@@ -55,12 +81,34 @@ def reproduce(
         events, journal = trial.reply.script, Path(evidence, variation.id, JOURNAL)
         if events is None and journal.is_file():
             events = [tuple(json.loads(line)) for line in read_text(journal).splitlines()]
-        return _written(variation, trial, events or [], runner, path)
+        tried = _written(variation, trial, events or [], runner, path)
+        kernel = runner.kernel_at_hand(variation.op)
+    is_users, confirmed = bool(kernel and kernel.is_users), tried.confirmed
+    doubt = against_the_kernel(trial, runner.options, is_users=is_users, confirmed=confirmed)
+    if is_reported := always_report or not doubt:
+        text = bug_report(
+            trial, tried.script, path.name, tried.info, tried.said, confirmed=confirmed, doubt=doubt
+        )
+        write_text(report, text)
+    tensors = path.with_suffix(".safetensors") if tried.script.apart else None
+    return Reproduction(
+        trial.result, path, report if is_reported else None, confirmed, tried.said, tensors, doubt
+    )
 
 
-def _written(
-    variation: Variation, trial: Trial, events: list[Event], runner: Runner, path: Path
-) -> Reproduction:
+def _save_apart(script: Script, path: Path) -> None:
+    """The case's own tensors may well stand in a file of that name."""
+    try:
+        if path.exists():
+            with safe_open(path, "pt") as file:
+                if file.metadata() != _OURS:
+                    raise UserError(f"{path} is not a script's, and would be overwritten; give another -o")
+        save_file(script.apart, path, _OURS)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path}: the script's tensors cannot be written there: {error}") from None
+
+
+def _written(variation: Variation, trial: Trial, events: list[Event], runner: Runner, path: Path) -> _Tried:
     options = runner.options
     result = trial.result
     if result.outcome in ("not_run", "no_kernel", "error", "incomplete"):
@@ -81,6 +129,8 @@ def _written(
 
     def tried(script: Script) -> Ending:
         write_text(path, script.text)
+        if script.apart:
+            _save_apart(script, path.with_suffix(".safetensors"))
         return run_script(path, runner.device, timeout)
 
     ending = tried(short)
@@ -89,7 +139,4 @@ def _written(
         script = short
     elif short != script:
         ending = tried(script)
-    confirmed = ending.is_like(result, script.said)
-    report = path.with_suffix(".md")
-    write_text(report, bug_report(trial, script, path.name, info, ending.said, confirmed=confirmed))
-    return Reproduction(result, path, report, confirmed, ending.said)
+    return _Tried(script, info, ending.said, ending.is_like(result, script.said))

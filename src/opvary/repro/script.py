@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import ast
 import re
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import torch
 
 from opvary.reports.layout import printable
-from opvary.repro.calls import call_lines
-from opvary.repro.check import check_for
-from opvary.repro.inputs import helpers_for, input_sources
+from opvary.repro.calls import Reading, call_lines
+from opvary.repro.check import Check, check_for
+from opvary.repro.effects import effect_check
+from opvary.repro.inputs import Spelling, helpers_for, input_sources
 from opvary.result import RunInfo
 from opvary.runner.options import RunOptions
 from opvary.runner.trial import Trial
 from opvary.runner.worker.script import Event
 from opvary.targets.stack import CHIPS
+from opvary.words import some
 
 _WIDTH = 108
 _FOLDERS = re.compile(r"(?<![\w.)\]:/])(?:/[\w.+~@-]+)+/(?=[\w.+-])")
@@ -35,6 +40,7 @@ class Script:
     text: str
     calls: list[str]
     said: str  # what it prints when it shows wrong values
+    apart: dict[str, torch.Tensor] = field(compare=False)  # what it reads from the file beside it
 
 
 def without_folders(text: str) -> str:
@@ -61,19 +67,24 @@ def write_script(
     """Raises `Unrecordable`."""
     assert trial.prepared is not None
     result, job = trial.result, trial.prepared.job
-    check = check_for(trial, options.min_pcc) if result.outcome in ("wrong", "imprecise") else None
-    calls = call_lines(events, check.position if check else 0, trimmed=trimmed)
+    spelled = Spelling()
+    check = _check(trial, spelled, options) if result.outcome in ("wrong", "imprecise") else None
+    reading = check.reading if check else Reading()
+    calls = call_lines(events, reading, trimmed=trimmed)
     inputs: dict[str, str] = {}
     for operands, suffix in ((job.before, "/before"), (job.operands, "")):
         if operands is not None:
             key = f"{options.seed}/{result.id}{suffix}"
-            inputs |= input_sources(result.op, operands, key, earlier=bool(suffix), observed=options.observed)
-    if not calls or not calls[-1].startswith("got = "):
+            inputs |= input_sources(
+                result.op, operands, key, earlier=bool(suffix), observed=options.observed, spelled=spelled
+            )
+    if not calls or not calls[-1].startswith(f"{reading.variable} = "):
         calls.append("ttnn.synchronize_device(device)")
     ending = [check.source] if check else []
     used = "\n".join(calls + ending)
     params = ", ".join(
-        f"{name}={value}" for name, value in ({"device_id": 0} | options.device_params).items()
+        f"{name}={value}"
+        for name, value in ({"device_id": 0} | options.device_params | job.origin.params).items()
     )
     watchdog = f"faulthandler.dump_traceback_later({timeout:g}, exit=True)  # a hang ends here"
     parts = [
@@ -94,20 +105,27 @@ def write_script(
     head = [_header(trial, options, info), "\n".join(imports), "import torch\nimport ttnn"]
     gap = "\n\n\n" if helpers else "\n\n"
     text = gap.join(["\n\n".join(filter(None, head)), *helpers, body]) + "\n"
-    return Script(text, calls, check.said if check else "")
+    apart = {name: it for name, it in spelled.apart.items() if f'load("{name}"' in body}
+    return Script(text, calls, check.said if check else "", apart)
 
 
-def _wrapped(line: str) -> str:
-    """A long call is broken between its arguments."""
-    head, bracket, arguments = line.partition("(")
-    if len(line) <= _WIDTH or not line.endswith(")") or line.startswith("#") or '"""' in line:
+def _check(trial: Trial, spelled: Spelling, options: RunOptions) -> Check:
+    """A side effect is the surer sign: a narrow dtype, say, also spoils the values."""
+    return effect_check(trial) or check_for(trial, spelled, options.min_pcc)
+
+
+def _wrapped(line: str, width: int = _WIDTH - 4) -> str:
+    """A long call is broken between its arguments, and so is any of those that is too long."""
+    if len(line) <= width or line.startswith("#") or not line.isascii() or '"""' in line:
         return line
-    rows = [""]
-    for piece in re.split(r"(?<=,) (?=\w+=)", arguments[:-1]) if "'" not in line else [arguments[:-1]]:
-        rows += (
-            [piece] if rows[-1] and len(rows[-1] + piece) > _WIDTH - 8 else [f"{rows.pop()} {piece}".strip()]
-        )
-    return "\n    ".join([head + bracket, *rows]) + "\n)"
+    call = getattr(ast.parse(line).body[0], "value", None)  # a keyword reads as an assignment
+    if not isinstance(call, ast.Call):
+        return line
+    rows: list[str] = []
+    for node in (*call.args, *call.keywords):
+        piece = _wrapped(line[node.col_offset : node.end_col_offset], width - 5) + ","
+        rows += [f"{rows.pop()} {piece}" if rows and len(rows[-1] + piece) < width - 4 else piece]
+    return "\n".join([f"{line[: call.func.end_col_offset]}(", textwrap.indent("\n".join(rows), "    "), ")"])
 
 
 def _header(trial: Trial, options: RunOptions, info: RunInfo) -> str:
@@ -115,6 +133,8 @@ def _header(trial: Trial, options: RunOptions, info: RunInfo) -> str:
     result = trial.result
     said = without_folders(result.message.partition("\n")[0])
     prose = [f"{result.variation()}"[:600], f"{result.outcome}: {said}"[:600], f"Seen on {where_seen(info)}."]
+    if result.variation().is_native and (places := result.variation().modules):
+        prose.append(f"The call is made at {without_folders(some(places, 3))}.")
     lines = [
         line for text in prose for line in textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ")
     ]

@@ -129,6 +129,10 @@ WORDING = RELEASED_WORDING | {
 REFUSED = frozenset({"refused_call", "refused_helper"})
 MENDS = frozenset({"mend", "passes_with", "mend_predicted", "mend_of_kernel", "no_mend"})
 FORM = frozenset({"output_count", "missing", "shape", "dtype"})
+EFFECTS = frozenset(
+    {"narrow_dtype", "placement", "aliased"}
+    | {"argument_freed", "argument_changed", "argument_not_updated", "argument_misupdated"}
+)
 OVER_BUDGET = frozenset({"gain", "rel_l2", "worst"})
 
 

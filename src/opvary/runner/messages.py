@@ -27,6 +27,7 @@ class KernelInfo:
     decomposed: bool
     takes_settings: bool
     source_hash: str
+    is_users: bool = False  # it is, or may reach, a kernel from outside the bundled folder
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from opvary.formats.triage_file import Heat
+from opvary.ops.block_floats import block_steps
 from opvary.result import Result
 from opvary.runner.trial import Trial
 from opvary.verdict import Reference
+from opvary.verdict.delivery import specified
 from opvary.verdict.figures import SMALLEST_NORMAL, measure, tile_sizes, tile_sums
 from opvary.verdict.floors import cancellation_floor, plain_floor
 
@@ -71,6 +73,7 @@ class Errors:
             return None
         if not verdict.figures and not verdict.worst and verdict.outcome == "wrong":
             return None  # of the wrong dtype, or bad indices
+        got, expected = specified(reference, position, got, expected)
         step = torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0
         rounded = expected.to(dtype).double()
         expected = torch.where(rounded.isfinite(), expected.double(), rounded)
@@ -83,11 +86,13 @@ class Errors:
                     floor, torch.as_tensor(cancellation_floor(budget.floor, reference, position))
                 )
             worst, rounding, gain = budget.worst, budget.rel_l2, budget.gain
-        elif reference.kind in ("exact", "fill") or not step:
+        elif reference.kind in ("exact", "fill") or reference.is_exact or not step:
             expected, worst, rounding, gain = rounded, 0, 0, 0
         else:  # a misplaced NaN ended the verdict before it chose a budget
             floor, worst, rounding, gain = finite.abs().mean(), 2**-3, 2**-5, 2**-5
         allowed = worst * (finite.abs() + floor) + (SMALLEST_NORMAL if worst else 0)
+        if reference.is_coarse:
+            allowed = allowed + block_steps(finite, "bfloat4_b")
         got, expected, allowed = (torch.atleast_2d(it) for it in (got.double(), expected, allowed))
         return cls(got, expected, allowed, rounding, gain, step, reference, position)
 

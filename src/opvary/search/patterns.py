@@ -38,7 +38,7 @@ def shows(signature: Signature, trial: Trial) -> bool:
         return signature.cause in (None, cause_of(trial.result))
     found = patterns_of(trial)
     if signature.pattern.name == names.UNNAMED:
-        return bool(found) and found[0].name not in names.SPECIAL
+        return bool(found) and found[0].name not in (*names.SPECIAL, *names.EFFECTS.values())
     return any(map(signature.pattern.matches, found))
 
 
@@ -48,7 +48,9 @@ def pattern_of(trial: Trial) -> Pattern | None:
 
 
 def patterns_of(trial: Trial) -> list[Pattern]:
-    """Every pattern that fits, the best first."""
+    """Every pattern that fits, the best first. A side effect stands alone: it may well spoil the values too."""
+    if effects := names.effects_of(trial.result):
+        return effects
     errors = Errors.of(trial) if trial.result.outcome in ("wrong", "imprecise") else None
     if errors is None or (trial.verdict and trial.verdict.outcome == "pass"):
         return []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from opvary.result import Result
 from opvary.result.cause import Cause
 
 GAIN, OFFSET, SATURATION = "gain", "offset", "saturation"
@@ -15,6 +16,16 @@ NAN_TO_INF, NAN_LOST, INF_LOST = "NaN turned to inf", "NaN turned to a number", 
 FALSE_INF, FALSE_NAN = "unexpected inf", "unexpected NaN"
 UNNAMED = "wrong values"
 SPECIAL = (NAN_TO_INF, NAN_LOST, INF_LOST, FALSE_INF, FALSE_NAN)
+# What a call did beside its output's values, by the kind of reason.
+EFFECTS = {
+    "argument_freed": "freed input",
+    "argument_changed": "overwritten input",
+    "argument_not_updated": "argument not updated",
+    "argument_misupdated": "argument updated wrongly",
+    "aliased": "shared buffer",
+    "narrow_dtype": "narrow output",
+    "placement": "misplaced output",
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,11 @@ def subject_of(op: str) -> str:
     """The same for an op's overloads and its in-place spelling, which one kernel mostly serves."""
     name = op if op.startswith("ttnn.") else op.rpartition(".")[0]
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+def effects_of(result: Result) -> list[Pattern]:
+    found = (Pattern(EFFECTS[it.kind], str(it).rstrip(": ")) for it in result.reasons if it.kind in EFFECTS)
+    return list(dict.fromkeys(found))
 
 
 def ranked(fits: Iterable[tuple[Pattern, bool]], otherwise: Pattern) -> list[Pattern]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opvary.search.slots import SHAPE_ARGUMENTS
-from opvary.variation import FLOAT_DTYPES, TensorSpec, Variation, tensors_in
+from opvary.variation import FLOAT_DTYPES, Config, TensorSpec, Variation, tensors_in
 
 
 class Feature(NamedTuple):
@@ -87,12 +87,27 @@ def _of_storage(tensor: TensorSpec, owner: str, obscurity: float) -> Iterator[tu
         "dtype": tensor.dtype,
         "kind of dtype": "floating" if tensor.dtype in FLOAT_DTYPES else "integer or bool",
         "layout": tensor.layout or "the kernel's own",
-        "memory": tensor.memory or "dram",
+        "memory": _memory_kind(tensor.memory),
         "tile padding": "untouched" if tensor.padding is None else "filled",
         "choice of values": "the default" if tensor.values is None else "the case's own",
     }
     for name, value in values.items():
         yield Feature(name + owner, False, obscurity + 0.1 * (name != "dtype")), value
+    if isinstance(tensor.memory, Config):
+        yield from _of_shards(tensor.memory, owner, obscurity)
+
+
+def _memory_kind(memory: Any) -> str:
+    return str(memory["memory_layout"]).lower() if isinstance(memory, Config) else memory or "dram"
+
+
+def _of_shards(memory: Config, owner: str, obscurity: float) -> Iterator[tuple[Feature, Any]]:
+    *_, height, width = (1, 1, *memory.get("shard_shape", ()))
+    cores = sum((x1 - x0 + 1) * (y1 - y0 + 1) for x0, y0, x1, y1 in memory.get("grid", ()))
+    for name, size in {"shard width": width, "shard height": height, "number of cores": cores}.items():
+        if cores:
+            yield Feature(name + owner, True, round(obscurity + 0.15, 2)), size
+    yield Feature(f"shard orientation{owner}", False, obscurity + 0.3), memory.get("orientation", "ROW_MAJOR")
 
 
 def _of_argument(name: str, value: Any, shape: tuple[int, ...]) -> Iterator[tuple[Feature, Any]]:
@@ -102,6 +117,13 @@ def _of_argument(name: str, value: Any, shape: tuple[int, ...]) -> Iterator[tupl
             Feature(f"number of {name}" if items is value else name, False, 0.3),
             (len(items) if items is value else "a tensor"),
         )
+    elif isinstance(value, Config) and value.type == "MemoryConfig":
+        yield Feature(name, False, 0.1), _memory_kind(value)
+        yield from _of_shards(value, f" of {name}", 0.2)
+    elif isinstance(value, Config):
+        yield Feature(name, False, 0.1), value.type
+        for field, item in value.items():
+            yield from _of_argument(f"{name}.{field}", item, shape)
     elif name in SHAPE_ARGUMENTS and all(type(item) is int for item in items):
         yield from _of_shape(tuple(items), f" of {name}", 0.3)
     elif name == "dim" and items and all(type(it) is int and -len(shape) <= it < len(shape) for it in items):
@@ -111,5 +133,7 @@ def _of_argument(name: str, value: Any, shape: tuple[int, ...]) -> Iterator[tupl
     else:
         yield (
             Feature(name, False, 0.1),
-            items[0] if len(set(map(str, items))) == 1 and not isinstance(items[0], list) else str(value),
+            items[0]
+            if len(set(map(str, items))) == 1 and not isinstance(items[0], list | Config)
+            else str(value),
         )

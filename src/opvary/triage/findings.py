@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from opvary.formats.triage_file import Heat, TriageGroup
 from opvary.reports import wording
 from opvary.reports.layout import Terminal
+from opvary.result import Result
 from opvary.result.gist import gist_of
 from opvary.search.signature import UNNAMED
 from opvary.triage.grouping import Evidence, Group
 from opvary.triage.rules import Rule
-from opvary.variation import Variation
+from opvary.variation import Variation, is_native
 
 _UNSTEADY = {"order": "only after other cases", "flaky": "not every time"}
 _SHADES = ((1, "·"), (2, "░"), (8, "▒"), (32, "▓"), (float("inf"), "█"))
@@ -39,6 +40,10 @@ class Explanation:
         if group.pattern and group.pattern.name != UNNAMED:
             share = group.share(group.pattern)
             facts["Pattern"] = str(group.pattern) + (f", in {share:.0%} of the cases" if share < 1 else "")
+        if probes := _probes(results):
+            facts["Probe"] = probes
+        if places := [place for it in results if is_native(it.op) for place in it.variation().modules]:
+            facts["Called at"] = wording.some(dict.fromkeys(places), 3)
         if group.device_ops:
             facts["Device ops"] = wording.some(sorted(group.device_ops), 8)
         if boards > 1:
@@ -79,6 +84,14 @@ class Explanation:
 
 
 Finding = Explanation  # its released name
+
+
+def _probes(results: Sequence[Result]) -> str | None:
+    """Those that showed what typical values did not."""
+    named = Counter(f'"{it.probe["name"]}" ({it.probe["purpose"]})' for it in results if it.probe)
+    said = wording.some((name for name, _ in named.most_common()), 3)
+    cases = "" if named.total() == len(results) else f" in {named.total()} of {len(results)} cases"
+    return f"{said}; typical values do not show it{cases}" if named else None
 
 
 def _stored_boundary(group: Group, evidence: Evidence, rule: Rule | None) -> str | None:

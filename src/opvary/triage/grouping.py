@@ -27,6 +27,7 @@ _SPECIFIC = (
     names.TRANSPOSED,
     names.SHIFTED,
     names.SATURATION,
+    *names.EFFECTS.values(),
 )
 
 

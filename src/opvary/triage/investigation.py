@@ -78,7 +78,7 @@ def investigate(
             f"; also {it.name}: {it.detail}" for it in patterns[:2] if it.is_shown and it is not pattern
         )
         facts["Pattern"] = f"{pattern.name}. In {example.result.id}, {pattern.detail}{more}"
-        errors = Errors.of(example)
+        errors = None if names.effects_of(example.result) else Errors.of(example)
         finding.heat = errors.heat(example.result.id) if errors else None
     if is_stale:
         finding.group, finding.rule = replace(group, signature=signature, unsteady="order"), None
@@ -103,7 +103,7 @@ def investigate(
         facts["Nearest case that passes"] = str(nearest)
     if patterns and not is_stale:
         facts["Precision or bug"] = precision_or_bug(example, runner)
-    if witness:
+    if witness and not (witness.options.target == "model" and smallest.variation().is_native):
         facts[f"On {witness.options.target}"] = second_opinion(example, witness, is_alike)
 
 
@@ -123,7 +123,8 @@ def _example(group: Group, bench: Bench) -> Trial | str:
         # With another pattern, it is the stored figures that misled.
         if shows(group.signature, trial) or (group.pattern and trial.result.outcome == group.outcome):
             return trial
-        outcomes.append(f"{case.id} is now {trial.result.outcome}")
+        why = f" ({trial.result.message})" if trial.result.outcome in ("error", "not_run") else ""
+        outcomes.append(f"{case.id} is now {trial.result.outcome}{why}")
     if (group.pattern or group.unsteady == "order") and (
         pair := with_earlier_call(bench, cases[0], lambda it: it.result.outcome == group.outcome)
     ):

@@ -10,7 +10,9 @@ from opvary.inputs import on_device_dtypes
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
 from opvary.search.bench import Bench
+from opvary.search.signature import effects_of
 from opvary.variation import Settings, tensors_in
+from opvary.variation.tensor import BLOCK_FLOATS
 
 _CURES = (Settings(fidelity="HiFi4"), Settings(fp32_accumulate=True), Settings(approximate=False))
 _MEANINGS = {  # by the witness: what it means if it fails too, and if it passes
@@ -25,6 +27,8 @@ _MEANINGS = {  # by the witness: what it means if it fails too, and if it passes
 def precision_or_bug(trial: Trial, runner: Runner) -> str:
     """Each try has the inputs of `trial`."""
     case, bench = trial.result.variation(), Bench(runner)
+    if effects_of(trial.result):
+        return "a bug: no setting can excuse a side effect"
     if trial.reference is None or not (trial.verdict and (trial.verdict.budget or not trial.verdict.figures)):
         return "a bug: this op rounds nothing, so no setting can excuse a difference"
     kernel = runner.kernel_for(case.op)
@@ -38,9 +42,9 @@ def precision_or_bug(trial: Trial, runner: Runner) -> str:
     tried = (
         "neither higher fidelity nor fp32 accumulation mends it"
         if takes_settings
-        else "the kernel takes no compute settings"
+        else f"the {'call' if case.is_native else 'kernel'} takes no compute settings"
     )
-    is_narrow = any(it.dtype in ("bfloat16", "bfloat8_b", "float16") for it in tensors_in(case.args))
+    is_narrow = any(it.dtype in ("bfloat16", "float16", *BLOCK_FLOATS) for it in tensors_in(case.args))
     if not is_narrow or runner.options.dtype:
         return f"a bug: {tried}"
     wide = bench.attempt(on_device_dtypes(case, "float32"), key=case.id).result
@@ -57,7 +61,8 @@ def second_opinion(trial: Trial, witness: Runner, is_alike: Callable[[Trial], bo
     agrees, disagrees = _MEANINGS[witness.options.target]
     result = other.result
     if is_alike(other):
-        same_bits = result.output_digest is not None and result.output_digest == trial.result.output_digest
+        digest = result.deciding.output_digest
+        same_bits = digest is not None and digest == trial.result.deciding.output_digest
         return f"{result.outcome}, bit for bit: {agrees}" if same_bits else f"{result.outcome}: {agrees}"
     if result.outcome in ("pass", "imprecise"):
         return f"{result.outcome}: {disagrees}"

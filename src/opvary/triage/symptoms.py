@@ -26,9 +26,12 @@ class Failure:
     @classmethod
     def stored(cls, result: Result) -> Failure:
         unsteady = result.retry if result.retry != "steady" else None
-        if result.outcome not in ("wrong", "imprecise") or not (result.worst or result.rel_l2 is not None):
+        if effects := names.effects_of(result):
+            return cls(result, effects, unsteady)
+        figures = result.deciding
+        if result.outcome not in ("wrong", "imprecise") or not (figures.worst or figures.rel_l2 is not None):
             return cls(result, [], unsteady)
-        return cls(result, names.ranked(_suggested(result), Pattern(names.UNNAMED)), unsteady)
+        return cls(result, names.ranked(_suggested(figures), Pattern(names.UNNAMED)), unsteady)
 
     def fits(self, pattern: Pattern) -> bool:
         return any(pattern.matches(own) for own in self.patterns)

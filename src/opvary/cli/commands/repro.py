@@ -1,7 +1,8 @@
 """Write a script that shows a failed case with only torch and ttnn, confirm it, and draft the bug report.
 
 RUN is a run's folder, whose options apply unless they are given again, or a variation file such as
-`opvary explore` writes. The report goes beside the script, as Markdown. Nothing is sent anywhere.
+`opvary explore` writes. The report goes beside the script, as Markdown, unless the kernel is
+at fault and not ttnn. Nothing is sent anywhere.
 Exit status: 0 if the script fails as the case does, 1 if not.
 """
 
@@ -27,18 +28,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a variation file")
     parser.add_argument("id", metavar="ID", help="the case's id, or enough of it")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the script (default: ID.py)")
+    parser.add_argument("--always-report", action="store_true", help="also where the kernel is the suspect")
     add_run_options(parser.add_argument)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.output and (args.output.suffix == ".md" or (args.output.exists() and not args.output.is_file())):
+    if args.output and (
+        args.output.suffix in (".md", ".safetensors") or (args.output.exists() and not args.output.is_file())
+    ):
         raise UserError(f"{args.output}: name the script's file, as in -o fault.py")
     variation, options, outcome = _case(args)
     from opvary.repro import NothingToReproduce, reproduce
 
     out = Terminal.for_stdout()
     try:
-        done = reproduce(variation, options, args.output or Path(f"{variation.id}.py"))
+        path = args.output or Path(f"{variation.id}.py")
+        done = reproduce(variation, options, path, always_report=args.always_report)
     except NothingToReproduce as reason:
         out.line(f"{variation.id} is not reproduced: {reason}", "warn")
         show(out.text())
@@ -61,7 +66,10 @@ def run(args: argparse.Namespace) -> int:
         )
     else:
         out.line("Confirmed: the script fails in the same way.", "good")
-    show(f"{out.text()}Script: {done.script}\nReport: {done.report}\n")
+    if done.not_ttnns:
+        out.line(f"Suspect the kernel: {done.not_ttnns}. No report against ttnn is drafted.", "warn")
+    files = {"Script": done.script, "Its tensors": done.tensors, "Report": done.report}
+    show(out.text() + "".join(f"{name}: {file}\n" for name, file in files.items() if file))
     return int(not (done.confirmed and is_same))
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from opvary.native import overload_for
 from opvary.native.encode import chip_of, encode_tensor
-from opvary.native.rebuild import arguments, find
+from opvary.native.rebuild import arguments, call_source, find
 from opvary.native.signatures import COMPUTE_CONFIG, INDEXING, PYTHON_OPS, compute_argument, is_known
 from opvary.native.survey import registered
 from opvary.ops.call import flat_outputs
@@ -50,6 +51,22 @@ class NativeCall:
 
     def invoke(self, placed: dict[str, Any]) -> list[Any]:
         """Its outputs: the tensors that it writes, in place of the first that it returns."""
+        recorder = self.transfer.tracer.recorder
+
+        def source() -> str:
+            def variable(name: str, place: int | None) -> str:
+                assert recorder is not None
+                return recorder.source(placed[name] if place is None else placed[name][place])
+
+            return call_source(self.job.op, self._arguments(), variable, self.job.schema)
+
+        call = partial(self._call, placed)
+        returned = flat_outputs(recorder.made(source, call) if recorder else call())
+        written = flat_outputs([placed[name] for name in self.operands.written if name in placed])
+        tensors = [it for it in returned if isinstance(it, self.transfer.ttnn.Tensor)]
+        return written + tensors[len(written) :]
+
+    def _call(self, placed: dict[str, Any]) -> Any:
         ttnn, op = self.transfer.ttnn, self.job.op
         function = self._function()
         try:
@@ -61,14 +78,11 @@ class NativeCall:
         except Exception as error:
             raise Stop("error", because("not_rebuilt", text=reason_of(error))) from None
         try:
-            returned = flat_outputs(function(*positional, **keywords))
+            return function(*positional, **keywords)
         except (TypeError, AttributeError, IndexError, ValueError) as error:
             if self.is_model:
                 raise NotModelled(f"the model's {op} does not take this call: {error}") from None
             raise Stop("rejected", because("said", text=reason_of(error))) from None
-        written = flat_outputs([placed[name] for name in self.operands.written if name in placed])
-        tensors = [it for it in returned if isinstance(it, ttnn.Tensor)]
-        return written + tensors[len(written) :]
 
     def _arguments(self) -> dict[str, Any]:
         """With the run's settings, if it has any, laid over the call's own."""

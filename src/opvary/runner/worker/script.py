@@ -23,6 +23,7 @@ from opvary.runner.worker.script_source import (
     settable,
     tensor_source,
 )
+from opvary.verdict.effects import labelled
 
 JOURNAL = "ttnn-calls.jsonl"  # in the worker's folder, since a crash or a hang sends no reply
 # An event is a kind and a text:
@@ -30,6 +31,7 @@ JOURNAL = "ttnn-calls.jsonl"  # in the worker's folder, since a crash or a hang 
 #   call              the source of a call, written before it is made
 #   bind              the variables that took its result: `_t1` is a tensor, `_o1` another object
 #   raised            it raised instead
+#   arguments         the variables of the uploaded tensors by their labels, as JSON
 #   outputs           the kernel's outputs, between commas
 #   unrecordable      why no script can do the same
 Event = tuple[str, str]
@@ -106,12 +108,16 @@ class Transcriber:
         return lambda *args, **kwargs: self.call(f"ttnn.Tensor.{name}", function, args, kwargs)
 
     def call(self, path: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.made(lambda: self._call_source(path, args, kwargs), lambda: function(*args, **kwargs))
+
+    def made(self, source: Callable[[], str], function: Callable[[], Any]) -> Any:
+        """Whatever `function` does is written down as the one line that `source` gives."""
         if not self._is_on:
-            return function(*args, **kwargs)
+            return function()
         self._is_on = False  # ttnn's calls to itself are its own business
         try:
-            self._noting("call", lambda: self._call_source(path, args, kwargs))
-            result = function(*args, **kwargs)
+            self._noting("call", source)
+            result = function()
             self.note("bind", self._bound(result))
             return result
         except Exception:
@@ -120,11 +126,15 @@ class Transcriber:
         finally:
             self._is_on = True
 
+    def note_arguments(self, placed: dict[str, Any]) -> None:
+        held = {label: it for label, _, it in labelled(placed) if id(it) in self._tensors}
+        self.note("arguments", json.dumps({label: self._tensors[id(it)][0] for label, it in held.items()}))
+
     def note_outputs(self, outputs: list[Any]) -> None:
         def name(output: Any) -> str:
             if output is not None and not isinstance(output, self._ttnn.Tensor):
                 raise Unrecordable("the kernel made its output on the host")
-            return self._source(output)
+            return self.source(output)
 
         self._noting("outputs", lambda: ",".join(map(name, outputs)))
 
@@ -137,7 +147,7 @@ class Transcriber:
     def _call_source(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         if path == "ttnn.generic_op":
             raise Unrecordable("ttnn.generic_op needs device kernels and buffer addresses")
-        given = [*map(self._source, args), *(f"{name}={self._source(it)}" for name, it in kwargs.items())]
+        given = [*map(self.source, args), *(f"{name}={self.source(it)}" for name, it in kwargs.items())]
         owner, _, method = path.rpartition(".")
         if owner != "ttnn.Tensor":
             return f"{path}({', '.join(given)})"
@@ -145,7 +155,7 @@ class Transcriber:
             return _FORMS[method].format(*given)
         return f"{given[0]}.{method}({', '.join(given[1:])})"
 
-    def _source(self, value: Any) -> str:
+    def source(self, value: Any) -> str:
         return plain_source(value, self._other_source)
 
     def _other_source(self, value: Any) -> str:
@@ -159,7 +169,7 @@ class Transcriber:
         if isinstance(value, type(self._device)):
             return "device"
         if id(value) not in self._objects:
-            return object_source(self._ttnn, value, self._source)
+            return object_source(self._ttnn, value, self.source)
         name, _, fields = self._objects[id(value)]
         for field, source in self._fields(value).items():
             if fields.get(field) != source:
@@ -179,7 +189,7 @@ class Transcriber:
         fields = {}
         for name, field in settable(value).items():
             with suppress(Unrecordable):
-                fields[name] = self._source(field)
+                fields[name] = self.source(field)
         return fields
 
     def _bound(self, result: Any) -> str:

@@ -72,10 +72,11 @@ class Session:
     def _describe_kernels(self) -> dict[str, KernelInfo]:
         hashes = {op: source_hash(kernel.file) for op, kernel in self.kernels.items()}
         everything = hashlib.sha256(repr(sorted(hashes.items())).encode()).hexdigest()
+        users = {op for op, kernel in self.kernels.items() if kernel.file.parent != bundled("kernels")}
         return {
-            op: KernelInfo(False, takes_settings(kernel), hashes[op])
+            op: KernelInfo(False, takes_settings(kernel), hashes[op], op in users)
             if kernel.function
-            else KernelInfo(True, True, everything)  # a decomposition may reach any kernel
+            else KernelInfo(True, True, everything, bool(users))  # a decomposition may reach any kernel
             for op, kernel in self.kernels.items()
         }
 
@@ -178,6 +179,8 @@ class Session:
 
         with recorder.recording("uploads", operands, job) if recorder else nullcontext():
             bound = prepare()
+        if recorder:
+            recorder.note_arguments(bound.placed)
         with _timed(reply.timing):
             with (
                 self._captured(reply.device_ops, dispatch=not is_dry or job.compile),
