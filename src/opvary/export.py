@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from opvary.formats import op_list
+from opvary.formats.csv_file import csv_text
 from opvary.formats.kernel_keys import kernel_key
 from opvary.formats.op_list import OpList
 from opvary.formats.op_names import out_form
@@ -16,6 +17,7 @@ from opvary.ops import functional_form
 from opvary.reports import coverage, score, wording
 from opvary.result import FAILING, RIGHT, Result, Run
 from opvary.variation import Variation
+from opvary.variation.flat import flat, with_axes
 
 # 4 to 6 are as in tt-torch: taken by the compiler, compiled, executed.
 NO_KERNEL, HAS_KERNEL, ACCEPTED, COMPILED, EXECUTED, IS_RIGHT = 0, 3, 4, 5, 6, 7
@@ -170,10 +172,17 @@ def _selected_name(op: str) -> str:
     return out_form(op) or op
 
 
+def csv(source: Source) -> str:
+    if source.run:
+        return csv_text(source.run.rows())
+    return csv_text(with_axes([flat(it, {}) for it in source.variations], source.variations))
+
+
 WRITERS: dict[str, Callable[[Source], str]] = {
     "input-variations": input_variations,
     "stage-table": stage_table,
     "census": census,
     "coverage": coverage_report,
     "selected-operators": selected_operators,
+    "csv": csv,
 }

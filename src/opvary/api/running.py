@@ -34,18 +34,18 @@ def run(variations: Any = None, **options: Any) -> Run:
         raise UserError("the list of variations is empty")
     files = [it for it in sources if isinstance(it, str | os.PathLike)]
     given = parse_values(options | {"variations": files}, add_plan_options)
-    return _carry_out(Plan.of(given, [it for it in sources if not isinstance(it, str | os.PathLike)]))
+    return carry_out(Plan.of(given, [it for it in sources if not isinstance(it, str | os.PathLike)]))
 
 
 def run_batch(variations: Sequence[Variation], options: RunOptions, folder: Path) -> Run:
     """All of these variations, whatever `options.sample` says."""
     target = choose(options.target, options.arch)[0]
-    return _carry_out(
+    return carry_out(
         Plan(replace(options, target=target, sample=None, report_dir=str(folder)), [*variations], folder)
     )
 
 
-def _carry_out(plan: Plan) -> Run:
+def carry_out(plan: Plan) -> Run:
     cases, threads, console = plan.chosen(plan.variations), torch.get_num_threads(), Console(stderr=True)
     pairs = list(zip_longest(cases, cases[1:]))
     try:

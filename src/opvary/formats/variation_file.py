@@ -51,7 +51,8 @@ def read_variation_file(path: Path) -> VariationFile:
 
 def parse_variation_file(text: str, path: Path) -> VariationFile:
     """The file's variations: checked, canonical, and credited to its model."""
-    from opvary.ops import canonical  # which loads torch, as writing a file does not
+    from opvary.formats import grid  # these load torch, as writing a file does not
+    from opvary.ops import canonical
 
     raw = parse_json(text, path)
     if not isinstance(raw, dict):
@@ -70,13 +71,21 @@ def parse_variation_file(text: str, path: Path) -> VariationFile:
         raise UserError(f"{path}: the model's name must be text, not {model!r:.40}")
     model = model.encode(errors="replace").decode()
     variations, has_files = [], '"stored"' in text
-    for number, entry in enumerate(entries, 1):
-        try:
-            variation = Variation.from_json(with_stored(entry, partial(_found, path)) if has_files else entry)
-            variations.append(canonical(replace(variation, models={model: variation.calls})))
-        except Invalid as error:
-            op = f" ({entry['op']!s:.100})" if isinstance(entry, dict) and "op" in entry else ""
-            raise UserError(f"{path}: entry {number}{op}: {error}") from None
+    try:
+        combinations = 0
+        for number, entry in enumerate(entries, 1):  # noqa: B007  (the error names it)
+            if grid.has_grid(entry):
+                grid.check_count(combinations := combinations + grid.combinations(entry))
+        for number, entry in enumerate(entries, 1):
+            found = with_stored(entry, partial(_found, path)) if has_files else entry
+            if grid.has_grid(entry):
+                made = grid.expand(found, f"{path}: entry {number}: ")
+            else:
+                made = [canonical(Variation.from_json(found))]
+            variations += [replace(it, models={model: it.calls}) for it in made]
+    except Invalid as error:
+        op = f" ({entry['op']!s:.100})" if isinstance(entry, dict) and "op" in entry else ""
+        raise UserError(f"{path}: entry {number}{op}: {error}") from None
     return VariationFile(model, variations, raw)
 
 

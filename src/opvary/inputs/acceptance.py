@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from opvary.inputs.build import build, build_meta
 from opvary.inputs.dtypes import on_device_dtypes
-from opvary.ops import record_of, schema_of
+from opvary.ops import Unjudged, record_of, schema_of
 from opvary.ops.record import MISFITS
 from opvary.variation import TensorSpec, Variation, tensors_in
 
@@ -80,6 +80,23 @@ class Acceptance:
         if refusal is None:
             self._passed.add(pattern)
         return refusal if refusal and _NOT_ABOUT_SHAPES.search(refusal) else None
+
+
+def reference_refusal(variation: Variation) -> str | None:
+    """torch's reason to refuse the reference of a ttnn call. None too where there is no reference."""
+    try:
+        try:
+            build_meta(variation).outputs()
+        except Exception as error:
+            if _largest(variation) <= _SHRUNKEN:
+                build(variation).outputs()  # it may need values
+            elif not isinstance(error, NotImplementedError) and not _NOT_ON_META.search(str(error)):
+                raise
+    except Unjudged:
+        return None
+    except Exception as error:
+        return _reason(error)
+    return None
 
 
 def _largest(variation: Variation) -> int:

@@ -18,7 +18,8 @@ import msgspec
 from opvary.errors import UserError
 from opvary.files import parse_json, read_text, write_text
 from opvary.result.record import Result
-from opvary.variation import tensors_in
+from opvary.variation import Variation
+from opvary.variation.flat import flat, with_axes
 
 RUN_FORMAT = 1
 RESULTS_FILE = "results.jsonl"
@@ -53,24 +54,22 @@ class Run:
 
     def rows(self) -> list[dict[str, Any]]:
         """One dict for each result, all with the same keys, holding only numbers, text, booleans and None."""
-        return [_row(result) | {"chip": self.info.chip} for result in self.results]
+        variations = [result.variation() for result in self.results]
+        rows = [_row(*pair, self.info) for pair in zip(self.results, variations, strict=True)]
+        return with_axes(rows, variations)
 
 
-def _row(result: Result) -> dict[str, Any]:
-    variation = result.variation()
-    first = next(tensors_in(variation.args), None)
+def _row(result: Result, variation: Variation, info: RunInfo) -> dict[str, Any]:
     plain = "id op target outcome pcc gain rel_l2 seconds message mend predicted_gain reduction retry known reused"
     return {
         **{name: getattr(result, name) for name in (*plain.split(), "input_digest", "output_digest")},
-        "args": variation.describe_args(),
-        "shape": first and "x".join(map(str, first.shape)),
-        "dtype": first and first.dtype,
-        "models": ", ".join(result.models),
-        "calls": variation.calls,
+        **flat(variation, info.options),
+        "probe": result.probe.get("name"),
         "reason": result.reason and result.reason.kind,
         "worst": result.worst.get("error"),
         **{f"budget_{name}": result.budget.get(name) for name in ("gain", "rel_l2", "worst")},
         **{f"{name}_seconds": result.timing.get(name) for name in ("compile", "device")},
+        "chip": info.chip,
     }
 
 

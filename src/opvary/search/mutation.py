@@ -85,7 +85,9 @@ def with_args(variation: Variation, **args: Any) -> Variation | None:
 def checked(variation: Variation) -> Variation | None:
     """As a new case: canonical, and credited to no model. None if torch refuses it, or it is empty."""
     try:
-        fresh = canonical(replace(variation, calls=1, modules={}, baseline={}, notes=(), models={}))
+        fresh = canonical(
+            replace(variation, calls=1, modules={}, baseline={}, notes=(), models={}, point=None)
+        )
     except Invalid:
         return None
     calls = [fresh]

@@ -12,6 +12,7 @@ from typing import Any
 
 from opvary.variation.config import Config
 from opvary.variation.origin import Origin
+from opvary.variation.point import Point
 from opvary.variation.tensor import (
     MAX_NESTING,
     Invalid,
@@ -35,6 +36,7 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     "settings": dict,
     "before": dict,
     "device": dict,
+    "point": dict,
 }
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
@@ -102,6 +104,7 @@ class Variation:
     before: dict[str, Any] | None = None  # arguments that differ in a call made just before this one
     models: dict[str, int] = field(default_factory=dict)  # calls by model; set when files are read
     device: Origin = field(default_factory=Origin)  # of a ttnn call; only a mesh is in the id
+    point: Point | None = None  # in the grid that it came from
 
     @property
     def is_native(self) -> bool:
@@ -129,6 +132,8 @@ class Variation:
             raw["device"] = device
         if hashed_only:
             return raw
+        if self.point:
+            raw["point"] = self.point.to_json()
         if self.calls != 1:
             raw["calls"] = self.calls
         for key in ("modules", "incomplete", "baseline", "notes", "schema"):
@@ -161,6 +166,8 @@ class Variation:
             fields["settings"] = Settings.from_json(raw["settings"])
         if "device" in fields:
             fields["device"] = Origin.from_json(raw["device"])
+        if "point" in fields:
+            fields["point"] = Point.from_json(raw["point"])
         if "notes" in fields:
             fields["notes"] = tuple(map(str, raw["notes"]))
         return cls(**fields)
@@ -228,6 +235,7 @@ def merge(variations: Iterable[Variation]) -> list[Variation]:
                 modules=_added(first.modules, variation.modules),
                 models=_added(first.models, variation.models),
                 baseline=first.baseline or variation.baseline,
+                point=first.point or variation.point,
                 notes=tuple(dict.fromkeys(first.notes + variation.notes)),
             )
     return list(merged.values())

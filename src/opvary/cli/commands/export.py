@@ -5,6 +5,7 @@ stage-table          tt-torch's table of how far each case got
 census               calls by op, as `sort | uniq -c | sort -n` prints them
 coverage             PyTorch mobile's coverage.yaml
 selected-operators   ExecuTorch's selective-build manifest
+csv                  one flat row for each case, with a column for each axis of a sweep
 """
 
 import argparse
@@ -20,7 +21,7 @@ from opvary.result import load_run
 from opvary.result.store import INFO_FILE, RESULTS_FILE
 from opvary.variation import Invalid, merge
 
-FORMATS = ("input-variations", "stage-table", "census", "coverage", "selected-operators")
+FORMATS = ("input-variations", "stage-table", "census", "coverage", "selected-operators", "csv")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,9 @@
 import argparse
 from pathlib import Path
 
+from opvary.errors import UserError
 from opvary.files import write_text
+from opvary.formats.csv_file import csv_text
 from opvary.formats.triage_file import load_triage
 from opvary.memory import collector_paused
 from opvary.reports import terminal_summary
@@ -11,6 +13,8 @@ from opvary.reports.layout import Terminal, show
 from opvary.reports.page import earlier_runs, page_html
 from opvary.reports.score.markdown import score_markdown
 from opvary.result import load_run
+
+_OTHER_FILES = (".json", ".jsonl", ".pdf", ".tsv", ".txt", ".xls", ".xlsx", ".xml", ".yaml", ".yml")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=Path,
         metavar="PATH",
-        help="a folder for both files (default: RUN), or one .md or .html file",
+        help="a folder for both files (default: RUN), or one .md, .html or .csv file",
     )
     parser.add_argument(
         "--tables-only", action="store_true", help="leave the single variations out of the Markdown"
@@ -41,11 +45,15 @@ def run(args: argparse.Namespace) -> int:
     stored = load_run(args.run)
     assert stored.path is not None
     output = args.output or stored.path
-    one_file = output.suffix in (".md", ".html") and not output.is_dir()
+    one_file = output.suffix.lower() in (".md", ".html", ".htm", ".csv") and not output.is_dir()
+    if output.suffix.lower() in _OTHER_FILES and not output.is_dir():
+        raise UserError(f"{output}: a report is a .md, .html or .csv file, or a folder")
     paths = [output] if one_file else [output / "score.md", output / "index.html"]
     earlier = earlier_runs(stored, args.against)
     for path in paths:
-        if path.suffix == ".md":
+        if path.suffix.lower() == ".csv":
+            write_text(path, csv_text(stored.rows()))
+        elif path.suffix.lower() == ".md":
             write_text(path, score_markdown(stored, tables_only=args.tables_only))
         else:
             write_text(path, page_html(stored, load_triage(stored.path), earlier, folder=path.parent))

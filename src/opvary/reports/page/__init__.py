@@ -14,7 +14,7 @@ import jinja2
 
 from opvary.errors import UserError
 from opvary.formats.triage_file import Heat, TriageGroup
-from opvary.reports import score, wording
+from opvary.reports import pivot, score, wording
 from opvary.reports.page.data import case_data, rerun_options
 from opvary.reports.regressions import diff_text, history_text
 from opvary.reports.regressions.diff import TITLES, Diff, diff_runs, models_of
@@ -127,6 +127,7 @@ def page_html(
         triage=[group for group in triage if not group.ids or any(name in places for name in group.ids)],
         earlier=earlier,
         titles=TITLES,
+        sweeps=[pivot.map_data(it, run) for it in pivot.pivots_of(run.results)],
         max_groups=_MAX_GROUPS,
     )
 

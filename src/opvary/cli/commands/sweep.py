@@ -1,0 +1,127 @@
+"""Run one op over a grid of sizes, arguments, dtypes, layouts and settings, and show a pivot table.
+
+  opvary sweep mm --arg self=32xK --arg mat2=Kx32 --vary K=64..4096:x4 --vary fidelity=LoFi,HiFi2,HiFi4
+  opvary sweep ttnn.exp --arg input_tensor=32xW --vary W=32,33 --vary dtype=bfloat16,bfloat8_b
+  opvary sweep grids.json         the entries of a variation file that have a "grid"
+  opvary sweep reports/latest     a stored run's tables again, as with other --rows
+
+Combinations that torch refuses are counted and left out. Exit status: 1 if a case fails.
+"""
+
+import argparse
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from opvary.api.plan import Plan, add_plan_options
+from opvary.errors import UserError
+from opvary.formats.variation_file import VariationFile, find_variation_files, read_variation_file
+from opvary.reports import pivot, wording
+from opvary.reports.layout import Terminal, show
+from opvary.result import SKIPPING, Run, load_run
+from opvary.result.store import INFO_FILE
+from opvary.runner.options import RunOptions, add_run_options
+from opvary.variation import Invalid, Variation
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    def names(text: str) -> list[str]:
+        return text.replace("-", "_").split(",")
+
+    add = parser.add_argument
+    add(
+        "op",
+        nargs="?",
+        metavar="OP",
+        help="mm, aten.mm.default or ttnn.matmul; or a variation file; or a run",
+    )
+    about = "an argument: a tensor such as MxK or 1x64:int64, a number, a list, or JSON; repeatable"
+    add("--arg", action="append", default=[], metavar="NAME=VALUE", help=about)
+    about = "an axis: a size, an argument, dtype, layout, memory, NAME.FIELD or a setting; repeatable"
+    add("--vary", action="append", default=[], metavar="AXIS=A,B", help=about)
+    add("--rows", type=names, default=[], metavar="AXES", help="the axes down (default: those that matter)")
+    add("--columns", type=names, default=[], metavar="AXES", help="the axes across")
+    add("--show", choices=tuple(pivot.FIGURES), default="rel_l2", help="the figure (default: rel_l2)")
+    add_run_options(running := parser.add_argument_group("running").add_argument)
+    add_plan_options(running)
+
+
+def run(args: argparse.Namespace) -> int:
+    is_stored = args.op and not args.vary and (Path(args.op) / INFO_FILE).is_file()
+    is_filed = not args.op or is_stored or args.op.endswith(".json") or "/" in args.op
+    if is_filed and (args.arg or args.vary):
+        raise UserError("--arg and --vary need an op, as in: opvary sweep mm --arg self=MxK ...")
+    if args.resume and args.op:
+        raise UserError("--resume finishes the sweep that it names; leave out OP")
+    if not (args.op or args.variations or args.resume):
+        raise UserError("name an op, a variation file with a grid, or a run")
+    if is_stored:
+        done = load_run(args.op)
+    else:
+        done = _carried_out(args, [] if args.resume else _from_files(args) if is_filed else _from_words(args))
+    pivots, out = pivot.pivots_of(done.results, args.show), Terminal.for_stdout()
+    if is_stored and not pivots:
+        raise UserError(f"{args.op}: no case of this run comes from a grid")
+    _check_axes(args, [axis for it in pivots for axis in it.axes])
+    for it in pivots:
+        pivot.write_pivot(out, it, done, args.rows, args.columns)
+    out.gap()
+    for line in wording.caveats(done):
+        out.line(line, "warn")
+    folder = os.path.relpath(done.path or "")
+    show(f"{out.text()}Heat map: {folder}/index.html\nFlat rows: opvary export csv {shlex.quote(folder)}\n")
+    is_failed = any(it.fails(strict=args.strict) and it.known is None for it in done.results)
+    return int(is_failed or not done.info.finished or all(it.outcome in SKIPPING for it in done.results))
+
+
+def _from_words(args: argparse.Namespace) -> list[Variation]:
+    from opvary.formats.grid import expand
+    from opvary.ops import load_definitions
+    from opvary.runner.kernel_index import kernel_ops
+    from opvary.sweep import grid_entry
+
+    options = RunOptions.from_namespace(args)
+    if not args.vary or args.variations:
+        raise UserError("give an op its axes with --vary, as in --vary K=32,64, and no --variations")
+    for source in options.definitions:
+        load_definitions(source)
+    try:
+        return expand(grid_entry(args.op, args.arg, args.vary, lambda: kernel_ops(options.kernel_folders)))
+    except Invalid as error:
+        raise UserError(str(error)) from None
+
+
+def _from_files(args: argparse.Namespace) -> list[Variation]:
+    from opvary.ops import load_definitions
+
+    for source in RunOptions.from_namespace(args).definitions:
+        load_definitions(source)
+    sources = [*filter(None, [args.op]), *(args.variations or ())]
+    files = map(read_variation_file, find_variation_files(sources))
+    if variations := [it for file in files for it in file.variations if it.point]:
+        return variations
+    raise UserError(f'{", ".join(sources)}: no entry has a "grid"')
+
+
+def _carried_out(args: argparse.Namespace, variations: list[Variation]) -> Run:
+    """The cases are saved in the run's folder, where `--resume` finds them."""
+    from opvary.api.running import carry_out
+
+    if args.resume:
+        return carry_out(Plan.of(args))
+    axes = [axis for it in variations if it.point for axis in it.point.at]
+    _check_axes(args, axes)
+    if args.dtype and any(axis.endswith("dtype") for axis in axes):
+        raise UserError("--dtype would override the grid's own dtypes; leave out one of them")
+    plan = Plan.of(argparse.Namespace(**vars(args) | {"variations": None}), variations)
+    assert plan.folder is not None
+    VariationFile("sweep", variations).save(saved := plan.folder / "sweep-cases.json")
+    return carry_out(replace(plan, options=replace(plan.options, variations=(str(saved),)), is_unfiled=False))
+
+
+def _check_axes(args: argparse.Namespace, axes: list[str]) -> None:
+    for name in (it for it in (*args.rows, *args.columns) if it not in axes):
+        raise UserError(f"there is no axis {name!r:.60}; there are {', '.join(dict.fromkeys(axes))}")
+    for name in set(args.rows) & set(args.columns):
+        raise UserError(f"the axis {name!r} cannot run both down and across")

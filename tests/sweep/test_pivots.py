@@ -1,0 +1,111 @@
+"""The table, the heat map and the flat rows of a sweep."""
+
+import csv
+import io
+import re
+import shutil
+import subprocess
+from itertools import product
+
+import pytest
+from harness import save_kernels
+from stored_runs import case, stored
+
+from opvary.cli import main
+from opvary.reports.pivot import pivots_of
+from opvary.result import load_run
+
+ODD = '=HYPERLINK("x")</script><img src=x>,\n;=1'
+
+
+def grid(outcome_at, **axes):
+    results = []
+    for number, pairs in enumerate(product(*map(enumerate, axes.values()))):
+        place, values = zip(*pairs, strict=True)
+        at = dict(zip(axes, values, strict=True))
+        outcome, error = outcome_at(*values)
+        source = {"point": {"grid": "the op", "at": at, "place": list(place)}}
+        results.append(case(number, outcome).changed(rel_l2=error, source=source))
+    return results
+
+
+def test_the_axes_that_matter_are_shown_and_a_folded_failure_is_not_hidden(tmp_path, capsys):
+    results = grid(
+        lambda m, k, w: ("wrong" if w == 33 else "pass", k * 1e-5), M=[1, 2], K=[100, 400], W=[32, 33]
+    )
+    (pivot,) = pivots_of(results[::-1])
+    assert (pivot.mattering, pivot.layout()) == (["W", "K"], (["K"], ["W"]))
+    assert main(["sweep", stored(tmp_path / "run", results), "--rows", "K", "--columns", "M"]) == 1
+    said = capsys.readouterr().out
+    assert re.search(r"\n400 +1/2 wrong 4.00e-03 +1/2 wrong 4.00e-03\n", said)
+    assert "worst over W" in said and "4 wrong, as at M=1, K=100, W=33" in said
+
+
+def test_a_wide_table_continues_below(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    results = grid(lambda m, k: ("pass", m * k * 1e-5), M=range(1, 11), K=range(1, 11))
+    assert main(["sweep", stored(tmp_path / "run", results)]) == 0
+    assert len(re.findall(r"\d\.\d\de-0\d", capsys.readouterr().out)) == 100
+
+
+def test_text_stays_text_in_a_csv(tmp_path, capsys):
+    results = grid(lambda *_: ("wrong", None), reduction=[-1, ODD])
+    run = stored(tmp_path / "run", [it.changed(message=ODD) for it in results])
+    assert main(["report", run, "-o", str(tmp_path / "x.csv")]) == 0
+    capsys.readouterr()
+    assert main(["export", "csv", run]) == 0
+    text = capsys.readouterr().out
+    assert text == (tmp_path / "x.csv").read_text()
+    rows = [(it["axis_reduction"], it["message"], it["rel_l2"]) for it in csv.DictReader(io.StringIO(text))]
+    assert rows == [("-1", f"'{ODD}", ""), (f"'{ODD}", f"'{ODD}", "")]
+    assert main(["report", run, "-o", str(tmp_path / "x.xlsx")]) == 2
+    assert not (tmp_path / "x.xlsx").exists()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
+def test_the_heat_map_in_a_browser(tmp_path):
+    results = grid(
+        lambda k, name: ("wrong" if name == ODD and k > 1 else "pass", k / 100), K=[1, 2], name=["a", ODD]
+    )
+    assert main(["report", stored(tmp_path / "run", results)]) == 0
+    fold = """<script>
+    const role = document.querySelectorAll("#sweeps select")[1];
+    document.title = document.querySelectorAll("#sweeps td a").length + " cells";
+    role.value = "worst";
+    role.dispatchEvent(new Event("input", { bubbles: true }));
+    </script>"""
+    (page := tmp_path / "visit.html").write_text((tmp_path / "run" / "index.html").read_text() + fold)
+    words = [
+        "chromium",
+        "--headless",
+        "--no-sandbox",
+        f"--user-data-dir={tmp_path}/own",
+        "--dump-dom",
+        page.as_uri(),
+    ]
+    shown = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+    assert "<title>4 cells</title>" in shown
+    cells = re.findall(r'class="(pass|failing)" style="--depth[^>]*>(.*?)</a>', shown)
+    assert cells == [("pass", "2.00e-02"), ("failing", "2.00e-02<small>1/2 wrong</small>")]
+    assert "<img src=" not in re.sub(r'title="[^"]*"', "", shown)
+
+
+def test_the_command_finds_a_boundary_and_can_be_resumed(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    source = """
+    @kernel("aten.neg.default")
+    def neg(x):
+        return ttnn.abs(x) if x.shape[-1] % 32 else ttnn.neg(x)
+    """
+    words = "sweep aten.neg.default --arg self=HxW --vary H=1,32 --vary W=32,33 --vary fidelity=LoFi"
+    kernels = str(save_kernels(tmp_path / "kernels", source))
+    assert main([*words.split(), "--target=model", "--no-retry", "--kernels", kernels]) == 1
+    said = capsys.readouterr().out
+    assert "What matters: W (changes the outcome" in said and "settings were ignored in 4 cases" in said
+    lines = tmp_path / "reports/latest/results.jsonl"
+    lines.write_text(lines.read_text().partition("\n")[0] + "\n")
+    assert main(["sweep", "--resume", "reports/latest"]) == 1
+    rows = [(it["H"], it["W"], it["outcome"]) for it in load_run("reports/latest").rows()]
+    assert rows == [(1, 32, "pass"), (1, 33, "wrong"), (32, 32, "pass"), (32, 33, "wrong")]
+    assert main([*words.split(), "--rows", "Q"]) == 2
+    assert "there is no axis 'Q'" in capsys.readouterr().err
