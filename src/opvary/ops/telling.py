@@ -10,6 +10,8 @@ from torch import Tensor
 
 from opvary.ops.record import Args, Telling
 
+FAR = 2.0**40  # beyond it, a scalar stands for "no limit" or "masked"
+
 
 def scaled(coefficient: str, operand: str, *, rest: str | None = None) -> dict[str, Telling]:
     """`operand` is multiplied by the coefficient, and `rest` by what that leaves of one."""
@@ -36,10 +38,7 @@ def sprinkled(
     def make(args: Args) -> dict[str, Tensor]:
         if not args[operand].is_floating_point():
             return {}
-        flat = args[operand].flatten().clone()
-        places = torch.arange(0, len(flat), every)
-        flat[places] = torch.tensor(values, dtype=flat.dtype)[torch.arange(len(places)) % len(values)]
-        return {operand: flat}
+        return {operand: _with_every(every, args[operand], torch.tensor(values, dtype=torch.float64))}
 
     return {name: Telling(purpose, make, is_finite=all(map(math.isfinite, values)))}
 
@@ -47,3 +46,35 @@ def sprinkled(
 def non_finite(*values: float) -> dict[str, Telling]:
     """For an op whose job they are. For any other, they belong to `explore`."""
     return sprinkled("non-finite", "the NaN and infinities that it is there for", "self", values)
+
+
+def far_limit(operand: str, limit: str) -> dict[str, Telling]:
+    """Masks are compared with -inf, or with their dtype's least value, which no other probe reaches."""
+
+    def make(args: Args) -> dict[str, Tensor]:
+        value = args[limit]
+        if not isinstance(value, float) or not abs(value) >= FAR or not args[operand].is_floating_point():
+            return {}
+        return {operand: _with_every(3, args[operand], torch.tensor([value], dtype=torch.float64))}
+
+    return {"limit": Telling(f"values equal to {limit}", make)}
+
+
+def members(elements: str, among: str) -> dict[str, Telling]:
+    """Drawn values hardly ever meet."""
+
+    def make(args: Args) -> dict[str, Tensor]:
+        if not (isinstance(args.get(elements), Tensor) and isinstance(args.get(among), Tensor)):
+            return {}
+        if args["assume_unique"] or not args[among].numel():
+            return {}
+        return {elements: _with_every(2, args[elements], args[among].flatten().roll(1))}
+
+    return {"members": Telling(f"values that are in {among}, the last of them first", make)}
+
+
+def _with_every(step: int, tensor: Tensor, values: Tensor) -> Tensor:
+    flat = tensor.flatten().clone()
+    places = torch.arange(0, len(flat), step)
+    flat[places] = values.to(flat.dtype)[torch.arange(len(places)) % len(values)]
+    return flat

@@ -12,11 +12,12 @@ from torch import Tensor
 from opvary.inputs.probes.sketch import Dice, Filling, Operand, Probe, Sketch, rounds
 from opvary.ops import Call
 from opvary.ops.record import DOMAINS
+from opvary.ops.telling import FAR
 from opvary.variation import to_number
 
 _POOL = 1024  # values of each sort
 _ORDINARY, _SMALL, _TINY = 8.0, 2.0**-5, 2.0**-14
-_LEAST_DIVISOR, _LARGEST_MARK = 0.25, 2.0**40
+_LEAST_DIVISOR = 0.25
 _TIE_PERIOD = 5
 # These are judged element by element, so one tensor can hold all sizes. In others, large values hide the rest.
 _ALONE = ("exact", "fill", "basic", "function", "activation")
@@ -71,7 +72,7 @@ def _reach(sketch: Sketch, operand: Operand) -> float:
     else:
         reach = record.reach if sketch.kind in _ALONE else min(record.reach, _ORDINARY)
         if sketch.kind in ("exact", "fill", "basic"):  # a limit of 65,504 must be reached too
-            reach = max([reach, *(2 * abs(it) for it in sketch.scalars.values() if abs(it) < _LARGEST_MARK)])
+            reach = max([reach, *(2 * abs(it) for it in sketch.scalars.values() if abs(it) < FAR)])
     for dtype in (operand.dtype, output):
         if not dtype.is_floating_point and dtype != torch.bool:
             reach = min(reach, torch.iinfo(dtype).max // 2)
@@ -83,7 +84,7 @@ def _essentials(sketch: Sketch, operand: Operand) -> Tensor:
     scalars = list(sketch.scalars.values())
     marks = [*scalars, *sketch.record.kinks(sketch.call.args), 0, *(-it for it in scalars), 1, -1]
     values: list[float] = []
-    for mark in dict.fromkeys(it for it in marks if abs(it) < _LARGEST_MARK):
+    for mark in dict.fromkeys(it for it in marks if abs(it) < FAR):
         if operand.is_integer:
             values += [round(mark), round(mark) + 1, round(mark) - 1]
             continue

@@ -5,7 +5,7 @@ from math import inf, nan
 
 from opvary.ops import saved, table
 from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, Rule
-from opvary.ops.telling import non_finite, scaled
+from opvary.ops.telling import far_limit, members, non_finite, scaled
 from opvary.variation import FLOAT_DTYPES, Values
 
 aten = partial(table.aten, pointwise=True)
@@ -84,7 +84,8 @@ aten("sigmoid_backward", "compound", values={"output": PROBABILITY})
 aten("tanh_backward", "compound", values={"output": INSIDE_ONE})
 
 # What probes should know of them.
-aten("eq ne lt le gt ge", limits=("other",))
+aten("eq ne lt le gt ge", limits=("other",), telling=far_limit("self", "other"))
+table.aten("isin", telling=members("elements", "test_elements"))
 aten("clamp clamp_min clamp_max", limits=("min", "max"))
 aten("hardtanh hardtanh_backward", limits=("min_val", "max_val"))
 aten("threshold threshold_backward", limits=("threshold",))

@@ -54,7 +54,8 @@ aten("slice", "exact", follows=within("start", 0, 1))
 aten(
     "as_strided as_strided_scatter", "exact", reads_storage=True, choices={"stride": (), "storage_offset": ()}
 )
-aten("_reshape_alias resize clone contiguous lift lift_fresh _local_scalar_dense", "exact")
+aten("_reshape_alias", "exact", choices={"stride": ()})
+aten("resize clone contiguous lift lift_fresh _local_scalar_dense", "exact")
 aten("cat stack hstack vstack repeat tile flip fliplr flipud rot90 roll tril triu diag diag_embed", "exact")
 aten(
     "slice_scatter select_scatter diagonal_scatter slice_backward select_backward diagonal_backward", "exact"

@@ -15,6 +15,11 @@ def _one_for_each_channel(args: Args) -> bool:
     return all(tensor.numel in (0, args["input"].shape[1]) for tensor in vectors)
 
 
+def _has_statistics(args: Args) -> bool:
+    """Without them, inference reads a null pointer in torch."""
+    return _one_for_each_channel(args) and bool(args.get("training") or args.get("running_mean"))
+
+
 def _group_sizes(old: Args, new: Args) -> Args:
     batch, channels, *plane = new["input"].shape
     statistics: Args = {
@@ -45,7 +50,7 @@ aten(
     """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
     _batch_norm_with_update _batch_norm_no_update""",
     "normalization",
-    fits=_one_for_each_channel,
+    fits=_has_statistics,
     unspecified=_unused_statistics,
 )
 aten("cudnn_batch_norm", unspecified=lambda args: {3, *_unused_statistics(args)})
