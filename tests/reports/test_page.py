@@ -278,9 +278,9 @@ def test_an_id_can_be_selected_without_opening_its_case(visit, night):
     link = page.locator("#cases .case a").first
     link.scroll_into_view_if_needed()
     box = link.bounding_box()
-    page.mouse.move(box["x"] + box["width"] + 3, box["y"] + 8)
+    page.mouse.move(box["x"] + box["width"] - 1, box["y"] + 8)
     page.mouse.down()
-    page.mouse.move(box["x"] - 3, box["y"] + 8, steps=3)
+    page.mouse.move(box["x"] + 1, box["y"] + 8, steps=3)
     page.mouse.up()
     assert (page.evaluate("getSelection().toString()").strip(), view(page).get("case")) == (
         link.inner_text(),

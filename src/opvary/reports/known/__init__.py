@@ -93,7 +93,7 @@ def _remarks(
     if len(ways) > _MAX_NAMED:
         yield f"fails in {count(len(ways) - _MAX_NAMED, 'more new way')}"
     mended = [name for name, results in named.items() if _mended(entry, results)]
-    if mended:
+    if mended and not info.options.get("quick"):  # the probe that fails may not have run
         predicted = " (predicted)" if info.target == "model" else ""
         whole = len(mended) == len(entry.patterns)
         yield f"no longer fails{predicted}: remove {'the entry' if whole else some(mended, _MAX_NAMED)}"

@@ -99,10 +99,10 @@ def page_html(
         "options": rerun_options(run.info),
     }
     outcomes = Counter[str](result.outcome for result in results)
+    triaged = {name for group in triage for name in group.ids}
     environment = templates()
     environment.globals.update(
         wording=wording,
-        attention=attention,
         diff_text=diff_text,
         history_text=history_text,
         gist_of=gist_of,
@@ -114,7 +114,11 @@ def page_html(
     )
     return environment.get_template("page.html").render(
         run=run,
-        results=results,
+        concerns={
+            "bad": attention.failures([it for it in results if it.id not in triaged]),
+            "warn": attention.imprecise(results),
+            "skip": attention.untested(results),
+        },
         warnings=[*wording.caveats(run), *notices],
         predicted=run.info.target == "model",
         outcomes={name: outcomes[name] for name in wording.OUTCOMES if outcomes[name]},

@@ -33,14 +33,23 @@ class Track:
     flaky: bool = False  # within one run, by its retry
     last_good: tuple[int, Result] | None = None  # set while the case stands regressed
     first_bad: int = 0
+    probed: tuple[int, Result] | None = None  # the latest result on more than the first probe
 
     def add(self, place: int, result: Result) -> None:
-        kind = outcome_change(self.last, result)
+        """A quick run says nothing of what only a further probe shows."""
+        if self.last.probe and result.outcome in RIGHT and not result.probes:
+            return
+        before = (self.last_seen, self.last)
+        if result.probe and self.probed and self.last.outcome in RIGHT and not self.last.probes:
+            before = self.probed
+        if result.probes:
+            self.probed = (place, result)
+        kind = outcome_change(before[1], result)
         if kind in ("regressions", "fixes") and kind != self.direction:
             self.turns += 1
             self.direction = kind
         if kind == "regressions" and self.last_good is None:
-            self.last_good, self.first_bad = (self.last_seen, self.last), place
+            self.last_good, self.first_bad = before, place
         elif self.last_good and outcome_change(self.last_good[1], result) != "regressions":
             self.last_good = None
         if self.first_right is None and result.outcome in RIGHT:

@@ -44,8 +44,12 @@ def _scores(
     out.gap()
     totals = [total] if total and len(scores) > 1 else []
     if len(scores) > _MAX_WHOLE_TABLE and not everything:
-        out.line(f"The worst {_MAX_WORST_ROWS} of {len(scores):,} ops; -v and score.md have all.", "dim")
-        scores = sorted(scores, key=lambda row: (-row.failing, row.score, -row.imprecise))[:_MAX_WORST_ROWS]
+        flawed = [row for row in scores if row.right + row.accepted < row.variations]
+        worst = sorted(flawed, key=lambda row: (-row.failing, row.score, -row.imprecise))[:_MAX_WORST_ROWS]
+        said = f"{len(flawed):,} of {len(scores):,} ops fall short"
+        cut = f", these {len(worst)} the most" if len(worst) < len(flawed) else ""
+        out.line(f"{said}{cut}; -v and score.md have all.", "dim")
+        scores = worst
     styles = ["bad" if row.failing else "warn" if row.imprecise else "" for row in scores]
     rows = {row.name: row.by_column() for row in scores + totals}
 
