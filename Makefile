@@ -1,9 +1,12 @@
 # `make run` and `make test` need only Python 3.10 or later. They create .venv on first use.
 VENV ?= .venv
 ARGS ?=
+# TORCH=cpu takes torch's CPU build, without several gigabytes of CUDA libraries that opvary never uses.
+TORCH ?=
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN = $(VENV)/bin
 
-.PHONY: run test lint env
+.PHONY: run test lint env cpu-torch
 
 run: env
 	$(BIN)/python -m pytest optests -k convolution $(ARGS)
@@ -20,8 +23,13 @@ lint: env
 env: $(VENV)/installed
 
 # The constraints choose the ttnn that matches the simulator, without binding those who bring their own.
-$(VENV)/installed: pyproject.toml constraints.txt
-	@test -x $(BIN)/pip || { python=$$(PYTHON="$(PYTHON)" sh scripts/find-python) \
-		&& echo "Creating $(VENV) with $$python" && "$$python" -m venv --clear $(VENV); }
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/pip $(if $(filter cpu,$(TORCH)),cpu-torch)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
 	@touch $@
+
+cpu-torch: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-deps --index-url $(TORCH_INDEX) torch
+
+$(BIN)/pip:
+	@python=$$(PYTHON="$(PYTHON)" sh scripts/find-python) \
+		&& echo "Creating $(VENV) with $$python" && "$$python" -m venv --clear $(VENV)

@@ -14,6 +14,7 @@ concurrency:
 
 env:
   OPVARY_HOME: ${{ github.workspace }}/.opvary-home
+  TORCH_INDEX: https://download.pytorch.org/whl/cpu
 
 jobs:
   shard:
@@ -28,14 +29,17 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install .
+      - run: pip install --no-deps --index-url "$TORCH_INDEX" torch && pip install --constraint constraints.txt .
       - name: Restore the compiler, the simulator and the compiled kernels
         uses: actions/cache/restore@v4
         with:
           path: ${{ env.OPVARY_HOME }}
           key: home-${{ matrix.shard }}-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: home-${{ matrix.shard }}-
-      - run: opvary setup
+      - name: Install the simulator that matches the ttnn of constraints.txt
+        run: opvary setup
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
       - name: Run this shard
         timeout-minutes: 300 # less than the job's, so that what finished is still uploaded
         env:
@@ -72,7 +76,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install .
+      - run: pip install --no-deps --index-url "$TORCH_INDEX" torch && pip install --constraint constraints.txt .
       - uses: actions/download-artifact@v5
         with:
           pattern: shard-*

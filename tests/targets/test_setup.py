@@ -4,17 +4,24 @@ import functools
 import hashlib
 import http.server
 import json
+import os
 import platform
 import tarfile
 import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from harness import needs
 
 from opvary.cli import main
+from opvary.targets.choice import choose, missing_ttnn, obstacle
 from opvary.targets.environment import environment
-from opvary.targets.stack import COMPILER, Ttnn
+from opvary.targets.fitness import compiler_problem, simulated_chip
+from opvary.targets.stack import CHIPS, COMPILER, Ttnn, simulator_library
 
 LIBRARY = b"\x7fELF a simulator, with libttsim_init"
+WORMHOLE = LIBRARY + bytes.fromhex("521e1e40")  # its PCI ids
 SFPI_ASSET = f"tenstorrent/sfpi/releases/download/7.0.1/sfpi_7.0.1_{platform.machine()}_debian.txz"
 TTSIM_NAME = "libttsim_bh_aarch64.so" if platform.machine() == "aarch64" else "libttsim_bh.so"
 TTSIM_ASSET = f"tenstorrent/ttsim/releases/download/v1.10.0/{TTSIM_NAME}"
@@ -27,9 +34,17 @@ def put(path, content):
     return path
 
 
-def make_sfpi(folder, version="7.0.1"):
-    put(folder / COMPILER, f"#!/bin/sh\necho 'riscv-tt-elf-g++ (tenstorrent/sfpi:{version}[1]) 15.1.0'\n")
+def make_sfpi(folder, version="7.0.1", compiling=""):
+    says = f"echo 'riscv-tt-elf-g++ (tenstorrent/sfpi:{version}[1]) 15.1.0'"
+    put(folder / COMPILER, f'#!/bin/sh\n[ "$1" = --version ] && {says} && exit\n{compiling or "exit 0"}\n')
     return folder
+
+
+class Handler(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if token := self.headers["Authorization"]:
+            put(Path(self.directory, "authorised"), f"{self.path} {token}")
+        super().do_GET()
 
 
 @pytest.fixture
@@ -45,14 +60,20 @@ def site(tmp_path, monkeypatch):
     release = f"sfpi_version='7.0.1'\nsfpi_{platform.machine()}_debian_txz_hash='{checksum}'\n"
     put(tmp_path / "ttnn/tt_metal/sfpi-version", release)
 
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=site)
+    handler = functools.partial(Handler, directory=site)
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     monkeypatch.setattr(Ttnn, "find", lambda: Ttnn(tmp_path / "ttnn"))
     monkeypatch.setattr("opvary.targets.stack.SYSTEM_SFPI", tmp_path / "none")
     for name in ("OPVARY_GITHUB_URL", "OPVARY_GITHUB_API_URL"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
-    for name in ("TT_METAL_SIMULATOR", "TT_METAL_RUNTIME_ROOT"):
+    for name in (
+        "TT_METAL_SIMULATOR",
+        "TT_METAL_RUNTIME_ROOT",
+        "GITHUB_TOKEN",
+        "OPVARY_GITHUB_TOKEN",
+        "PYTEST_XDIST_WORKER",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("OPVARY_HOME", str(tmp_path / "home"))
@@ -115,3 +136,61 @@ def test_a_source_build_is_used_as_it_is(site, tmp_path, monkeypatch):
     before = Ttnn(package).library_hash()
     put(tmp_path / "tt-metal/tt_metal/hw/kernel.cpp", "edited")
     assert Ttnn(package).library_hash() != before
+
+
+def test_a_compiler_that_only_tells_its_version_is_found_out(site, tmp_path, capsys):
+    lacking = "echo 'cc1plus: error while loading shared libraries: libmpc.so.3: cannot open' >&2; exit 1"
+    assert main(["setup", "--sfpi", str(make_sfpi(tmp_path / "lacking", compiling=lacking))]) == 2
+    assert "lacks libmpc.so.3; on Debian or Ubuntu, run `apt install libmpc3`" in capsys.readouterr().err
+    assert "SFPI   not found" in doctor(capsys)
+    make_sfpi(tmp_path / "ttnn/runtime/sfpi", compiling=lacking)
+    assert (main(["setup"]), main(["doctor", "--quick"])) == (2, 1)
+    assert "dry    broken (wormhole): SFPI does not compile" in doctor(capsys)
+
+
+def test_a_library_is_filed_under_the_chip_that_it_simulates(site, tmp_path, capsys, monkeypatch):
+    given = str(put(tmp_path / "libttsim.so", WORMHOLE))
+    assert main(["setup", "--ttsim", given, "--arch", "blackhole"]) == 2
+    assert "it simulates wormhole, not blackhole" in capsys.readouterr().err
+    assert main(["setup", "--sfpi", str(tmp_path / "built"), "--ttsim", given]) == 0
+    said = doctor(capsys)
+    assert "sim    is installed (wormhole)" in said and "the blackhole simulator is missing" in said
+    put(tmp_path / "home/ttsim/libttsim_bh.so", WORMHOLE)
+    assert "simulates wormhole, not blackhole" in obstacle("sim")
+    assert (main(["setup"]), obstacle("sim")) == (0, None)
+    monkeypatch.setenv("TT_METAL_SIMULATOR", given)
+    assert "give --arch wormhole" in obstacle("sim")
+
+
+@needs("sim")
+def test_the_real_compiler_and_simulators_are_recognised():
+    assert compiler_problem(Ttnn.find().sfpi) is None
+    assert all(simulated_chip(simulator_library(it)) == it for it in CHIPS if not obstacle("sim", it))
+    assert simulated_chip(simulator_library("blackhole")) == "blackhole"
+
+
+@pytest.mark.parametrize(("version", "warns"), [("0.76.0", False), ("0.81.1", True)])
+def test_an_unknown_pair_gets_a_warning_with_the_one_that_matches(site, capsys, monkeypatch, version, warns):
+    monkeypatch.setattr(Ttnn, "version", version)
+    assert main(["setup"]) == 0
+    assert choose("sim", "blackhole")[0] == "sim"
+    pair = "ttnn 0.76.0 and ttsim 1.10.0 do"
+    assert (capsys.readouterr().err.count(pair), pair in doctor(capsys)) == (warns, warns)
+
+
+def test_githubs_token_goes_only_to_githubs_api(site, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", "made-up")
+    assert (main(["setup"]), (site / "authorised").exists()) == (0, False)
+    monkeypatch.setattr("opvary.targets.install._GITHUB_API", os.environ["OPVARY_GITHUB_API_URL"])
+    monkeypatch.delenv("OPVARY_GITHUB_API_URL")
+    assert main(["setup", "--ttsim-tag", "v1.10.0"]) == 0
+    assert (
+        site / "authorised"
+    ).read_text() == "/repos/tenstorrent/ttsim/releases/tags/v1.10.0 Bearer made-up"
+
+
+def test_an_old_glibc_is_named_as_the_reason_for_no_ttnn(monkeypatch):
+    machine = SimpleNamespace(machine=lambda: "x86_64", libc_ver=lambda: ("glibc", "2.31"))
+    monkeypatch.setattr("opvary.targets.choice.platform", machine)
+    monkeypatch.setattr("opvary.targets.choice.sys", SimpleNamespace(platform="linux", version_info=(3, 12)))
+    assert "needs glibc 2.34, and this machine has 2.31" in missing_ttnn()

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import platform
 import sys
+from functools import cache
 
 from opvary.errors import UserError
 from opvary.targets.cards import card_count
+from opvary.targets.fitness import MATCHING_TTNN, TTNN_GLIBC, mismatch, simulated_chip
 from opvary.targets.stack import Ttnn, simulator_library
 
 
@@ -27,12 +29,21 @@ def obstacle(target: str, arch: str = "blackhole") -> str | None:
         return (
             f"ttnn's compiler, SFPI {version}, is missing; run `opvary setup`, or `opvary setup --sfpi DIR`"
         )
-    if target == "sim" and simulator_library(arch) is None:
-        if given := os.environ.get("TT_METAL_SIMULATOR"):
-            return f"TT_METAL_SIMULATOR names {given}, which is not a file; correct it or unset it"
-        setup = "opvary setup" + (f" --arch {arch}" if arch != "blackhole" else "")
+    return _simulator_obstacle(arch) if target == "sim" else None
+
+
+def _simulator_obstacle(arch: str) -> str | None:
+    library, given = simulator_library(arch), os.environ.get("TT_METAL_SIMULATOR")
+    setup = "opvary setup" + (f" --arch {arch}" if arch != "blackhole" else "")
+    if library is None and given:
+        return f"TT_METAL_SIMULATOR names {given}, which is not a file; correct it or unset it"
+    if library is None:
         return f"the {arch} simulator is missing; run `{setup}`, or `{setup} --ttsim FILE`"
-    return None
+    if (chip := simulated_chip(library)) in (None, arch):
+        return None
+    if given:
+        return f"TT_METAL_SIMULATOR names the {chip} simulator, not {arch}'s; give --arch {chip}, or unset it"
+    return f"{library} simulates {chip}, not {arch}; run `{setup}`"
 
 
 def missing_ttnn() -> str:
@@ -43,13 +54,20 @@ def missing_ttnn() -> str:
             f"ttnn has no wheel for Python {sys.version_info[0]}.{sys.version_info[1]}; "
             "install opvary under Python 3.12 or 3.10"
         )
-    return "ttnn is not installed; run `pip install ttnn==0.76.0`"
+    library, version = platform.libc_ver()
+    if library != "glibc" or tuple(map(int, version.split(".")[:2])) < TTNN_GLIBC:
+        return (
+            f"ttnn's wheel needs glibc {'.'.join(map(str, TTNN_GLIBC))}, and this machine has {version or 'none'}; "
+            "use Ubuntu 22.04 or later, as in a container, or build tt-metal from source"
+        )
+    return f"ttnn is not installed; run `pip install ttnn=={MATCHING_TTNN}`"
 
 
 def choose(wanted: str, arch: str) -> tuple[str, str]:
     """The target to use, and why. A named target, or a card that is present, is never replaced."""
     if wanted == "auto" and not card_count():
         if (problem := obstacle("sim", arch)) is None:
+            warn_of_mismatch(arch)
             return "sim", "there is no card"
         return "model", f"there is no card, and {problem}"
     target = "card" if wanted == "auto" else wanted
@@ -57,4 +75,17 @@ def choose(wanted: str, arch: str) -> tuple[str, str]:
     if problem := obstacle(target, arch):
         present = "a card is present, but " if wanted == "auto" else ""
         raise UserError(f"{present}the target {target} is unavailable: {problem}")
+    if target == "sim":
+        warn_of_mismatch(arch)
     return target, reason
+
+
+def warn_of_mismatch(arch: str) -> None:
+    ttnn, library = Ttnn.find(), simulator_library(arch)
+    if ttnn and library and "PYTEST_XDIST_WORKER" not in os.environ and (warning := mismatch(ttnn, library)):
+        _warn_once(warning)
+
+
+@cache
+def _warn_once(warning: str) -> None:
+    print(f"opvary: warning: {warning}.", file=sys.stderr)

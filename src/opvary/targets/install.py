@@ -20,9 +20,11 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from opvary.errors import UserError
 from opvary.files import write_text
+from opvary.targets.fitness import MATCHING_TTSIM, compiler_problem, simulated_chip
 from opvary.targets.stack import CHIPS, COMPILER, Ttnn, home, output_of, sfpi_version
 
-TTSIM_TAG = "v1.10.0"
+TTSIM_TAG = f"v{MATCHING_TTSIM}"
+_GITHUB_API = "https://api.github.com"
 _TIMEOUT_SECONDS = 60
 
 
@@ -43,9 +45,12 @@ def _staging() -> Iterator[Path]:
 
 
 @contextmanager
-def _opened(url: str, otherwise: str) -> Iterator[http.client.HTTPResponse]:
+def _opened(url: str, otherwise: str, token: str | None = None) -> Iterator[http.client.HTTPResponse]:
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+        request = urllib.request.Request(url)
+        if token:
+            request.add_unredirected_header("Authorization", f"Bearer {token.strip()}")
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
             yield response
     except (OSError, http.client.HTTPException, ValueError) as error:
         raise UserError(f"{url}: the download failed: {error}. {otherwise}") from None
@@ -100,6 +105,8 @@ def _checked_sfpi(folder: Path, ttnn: Ttnn | None) -> str:
     version = sfpi_version(folder)
     if version is None:
         raise UserError(f"{folder}: not an SFPI folder: it has no {COMPILER} that runs")
+    if problem := compiler_problem(folder):
+        raise UserError(problem)
     needed = ttnn.sfpi_release.get("version", version) if ttnn else version
     if version != needed:  # a near version often works, and a run records the true one
         print(
@@ -123,9 +130,11 @@ def download_ttsim(arch: str, tag: str = TTSIM_TAG) -> Path:
     otherwise = "With a local copy, run `opvary setup --ttsim FILE`."
     name = CHIPS[arch].library
     asset = name.replace(".so", "_aarch64.so") if platform.machine() == "aarch64" else name
-    api = os.environ.get("OPVARY_GITHUB_API_URL", "https://api.github.com")
-    url = f"{api}/repos/tenstorrent/ttsim/releases/tags/{tag}"
-    with _opened(url, otherwise) as response:
+    mirror = os.environ.get("OPVARY_GITHUB_API_URL")
+    url = f"{mirror or _GITHUB_API}/repos/tenstorrent/ttsim/releases/tags/{tag}"
+    # Without a token, all who share an address share 60 calls an hour. GitHub's own is not for a mirror.
+    token = os.environ.get("OPVARY_GITHUB_TOKEN") or (None if mirror else os.environ.get("GITHUB_TOKEN"))
+    with _opened(url, otherwise, token) as response:
         release = json.load(response)
     assets = release.get("assets", []) if isinstance(release, dict) else []
     digest = next((item.get("digest") for item in assets if item.get("name") == asset), None) or ""
@@ -136,15 +145,22 @@ def download_ttsim(arch: str, tag: str = TTSIM_TAG) -> Path:
         return _place_ttsim(folder / name, tag)
 
 
-def adopt_ttsim(given: Path, arch: str, tag: str | None = None) -> Path:
-    """`tag` names its version. Without one, a ttsim checkout around the file is asked."""
+def adopt_ttsim(given: Path, arch: str | None, tag: str | None = None) -> Path:
+    """It is filed under the chip that it simulates. `tag` names its version, or else a checkout around it does."""
     content = given.read_bytes() if given.is_file() else b""
     if not content.startswith(b"\x7fELF") or b"libttsim_init" not in content:
-        raise UserError(f"{given}: not a ttsim library; give the path of {CHIPS[arch].library}")
+        raise UserError(
+            f"{given}: not a ttsim library; give the path of {CHIPS[arch or 'blackhole'].library}"
+        )
+    chip = simulated_chip(given) or arch or "blackhole"
+    if arch not in (None, chip):
+        raise UserError(
+            f"{given}: it simulates {chip}, not {arch}; leave --arch out, or give {CHIPS[str(arch)].library}"
+        )
     if tag is None and "_out" in given.resolve().parts:
         tag = output_of("git", "-C", given.resolve().parent, "describe", "--tags", "--dirty")
     with _staging() as folder:
-        return _place_ttsim(Path(shutil.copy(given, folder / CHIPS[arch].library)), tag)
+        return _place_ttsim(Path(shutil.copy(given, folder / CHIPS[chip].library)), tag)
 
 
 def _place_ttsim(staged: Path, tag: str | None) -> Path:

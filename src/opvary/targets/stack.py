@@ -24,11 +24,12 @@ COMPILER = Path("compiler/bin/riscv-tt-elf-g++")
 class Chip:
     library: str
     soc_descriptor: str
+    pci_id: int
 
 
 CHIPS = {
-    "blackhole": Chip("libttsim_bh.so", "blackhole_140_arch.yaml"),
-    "wormhole": Chip("libttsim_wh.so", "wormhole_b0_80_arch.yaml"),
+    "blackhole": Chip("libttsim_bh.so", "blackhole_140_arch.yaml", 0xB140),
+    "wormhole": Chip("libttsim_wh.so", "wormhole_b0_80_arch.yaml", 0x401E),
 }
 
 
