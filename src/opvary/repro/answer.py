@@ -11,7 +11,7 @@ import torch
 from opvary.ops.call import flat_outputs
 from opvary.repro.inputs import evaluated, named_tensors
 from opvary.runner.trial import Trial
-from opvary.runner.worker.script_source import Unrecordable, plain_source
+from opvary.runner.worker.script_source import Unrecordable, plain_source, tensor_source
 
 _NAMESPACES = ("torch", "torch.nn.functional", "torch.special")
 
@@ -48,6 +48,17 @@ def answer_source(trial: Trial, position: int, expected: torch.Tensor) -> str | 
             is_same = again.shape == expected.shape and torch.allclose(again, expected, equal_nan=True)
             if position < len(flat_outputs(returned)) and (is_same or reference.kind == "random"):
                 return answer
+    return _patched(variables, expected.to(reference.dtypes[position]))
+
+
+def _patched(variables: dict[str, torch.Tensor], expected: torch.Tensor) -> str | None:
+    """An input with a few other values, as a cache has after an update."""
+    for name, tensor in variables.items():
+        if (tensor.shape, tensor.dtype) == (expected.shape, expected.dtype):
+            places = (tensor != expected).flatten().nonzero().flatten()
+            if 8 * len(places) < expected.numel():
+                values = tensor_source(expected.flatten()[places])
+                return f"{name}.put({tensor_source(places)}, {values}).double()"
     return None
 
 

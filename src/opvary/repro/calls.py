@@ -8,10 +8,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from opvary.ops.native import OUTPUT_NAMES
 from opvary.runner.worker.script import Event
 from opvary.runner.worker.script_source import Unrecordable
 
 _VARIABLE = re.compile(r"(?<![\w./+])_[to]\d+\b")
+_DESTINATION = re.compile(rf"\b(?:{'|'.join(OUTPUT_NAMES)})=(_t\d+)")
 _INPUT = re.compile(r"\((in|earlier)_(\w+)")
 _EARLIER_CALL = (
     "# A first call fills the program cache. Its tensors stay alive, so the next gets other buffers."
@@ -112,9 +114,15 @@ def _backwards(steps: list[_Step], is_needed: Callable[[_Step, set[str]], bool])
 def _feeding_the_last(steps: list[_Step]) -> list[_Step]:
     """An earlier call stays whole, since it is there for the program cache."""
 
+    read = set(_VARIABLE.findall(steps[-1].source)) if steps and steps[-1].part == "reading" else set()
+
     def feeds(step: _Step, used: set[str]) -> bool:
-        # A call that gives nothing is made for what it does to its arguments.
-        return not used.isdisjoint(_VARIABLE.findall(step.source if step.target == "_" else step.target))
+        # A call that should write a tensor and does not is the fault, though the script fails without it too.
+        taken = _VARIABLE.findall(step.source)
+        written = (
+            taken if step.target == "_" else [*_DESTINATION.findall(step.source), *read.intersection(taken)]
+        )
+        return not used.isdisjoint([*written, *_VARIABLE.findall(step.target)])
 
     start = next((at + 1 for at, step in enumerate(steps) if step.source == _FAILING_CALL), 0)
     return steps[:start] + _backwards(steps[start:], feeds)

@@ -121,7 +121,7 @@ def _written(variation: Variation, trial: Trial, events: list[Event], runner: Ru
     timeout = options.case_timeout or default_timeout(options.target, cost(variation))
     try:
         write = partial(write_script, trial, events, options, info, timeout)
-        short, script = write(trimmed=True), write()
+        short, script = write(trimmed=not variation.is_native), write()
     except Unrecordable as error:
         raise NothingToReproduce(
             f"its outcome is {result.outcome}, but no script can show it: {error}"
