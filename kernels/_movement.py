@@ -20,6 +20,11 @@ def cast(x: ttnn.Tensor, dtype: Any) -> ttnn.Tensor:
     return x if x.dtype == dtype else ttnn.typecast(tiles(x), dtype)
 
 
+def unblocked(x: ttnn.Tensor) -> ttnn.Tensor:
+    """For a kernel's own steps. In a block float, each would lose the values beside a large one."""
+    return cast(x, ttnn.bfloat16) if x.dtype in (ttnn.bfloat8_b, ttnn.bfloat4_b) else x
+
+
 def is_empty(shape: Sequence[int]) -> bool:
     return math.prod(shape) == 0
 

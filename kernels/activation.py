@@ -7,7 +7,7 @@ import ttnn
 
 from opvary import Decline, Meta, decomposed, kernel
 
-from ._movement import cast, permuted, reshaped, sliced
+from ._movement import cast, permuted, reshaped, sliced, unblocked
 from ._promotion import broadcast, promoted
 from ._writing import Output, beside, into
 
@@ -115,7 +115,7 @@ def prelu(x: ttnn.Tensor, weight: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
     sizes = [1] * (len(x.shape) - len(weight.shape)) + list(weight.shape)
     if len(sizes) < 2 or weight.logical_volume() != sizes[1]:
         raise Decline("ttnn.prelu takes weights only along the second dimension")
-    return ttnn.prelu(x, broadcast(reshaped(cast(weight, meta.dtype), [sizes[1]]), [x.shape[1]]))
+    return ttnn.prelu(x, broadcast(reshaped(unblocked(cast(weight, meta.dtype)), [sizes[1]]), [x.shape[1]]))
 
 
 @kernel("aten.gelu_backward.default")
@@ -146,6 +146,7 @@ def elu_backward(
 ) -> ttnn.Tensor:
     if not is_result and scale == input_scale == 1:
         return _gradient(ttnn.elu_bw, meta, grad, x, alpha=float(alpha))
+    x = unblocked(x)
     if is_result:
         slope = ttnn.add(x, float(alpha * scale))
     else:

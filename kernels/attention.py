@@ -7,7 +7,7 @@ import ttnn
 
 from opvary import Decline, Meta, helper, kernel
 
-from ._movement import cast, expanded, permuted, reshaped, rows, sliced, tiles
+from ._movement import cast, expanded, permuted, reshaped, rows, sliced, tiles, unblocked
 from ._reducing import log_sum_exp, reduce, scaled
 
 
@@ -50,7 +50,8 @@ class _Attention:
         return causal if self.mask is None else ttnn.add(self.mask, causal)
 
     def scores(self) -> ttnn.Tensor:
-        scores = scaled(self.product(self.query, self.for_each_head(self.key), transpose_b=True), self.scale)
+        query, key = unblocked(self.query), self.for_each_head(self.key)
+        scores = scaled(self.product(query, key, transpose_b=True), self.scale)
         mask = self.whole_mask()
         return scores if mask is None else ttnn.add(scores, mask)
 

@@ -8,7 +8,7 @@ import ttnn
 
 from opvary import Meta, kernel
 
-from ._movement import cast, reshaped
+from ._movement import cast, reshaped, unblocked
 from ._reducing import reduce, scaled
 
 _NONE, _MEAN, _SUM = range(3)  # torch's reductions
@@ -78,16 +78,18 @@ _POINTWISE: dict[str, Callable[[Args], ttnn.Tensor]] = {
 @kernel(*(f"aten.{name}.default" for name in _POINTWISE))
 def pointwise_loss(*values: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
     args = dict(zip(meta.args, values, strict=True))
-    args |= {name: cast(it, meta.dtype) for name, it in args.items() if isinstance(it, ttnn.Tensor)}
+    args |= {
+        name: unblocked(cast(it, meta.dtype)) for name, it in args.items() if isinstance(it, ttnn.Tensor)
+    }
     each, reduction = _POINTWISE[meta.op.split(".")[1]](args), args["reduction"]
     if args.get("weight") is not None:
         each = ttnn.multiply(each, args["weight"])
     if "grad_output" in args:
         share = 1 / max(math.prod(args["self"].shape), 1) if reduction == _MEAN else 1
-        return ttnn.multiply(each, scaled(args["grad_output"], share))
-    if reduction == _NONE:
-        return each
-    return reduce(ttnn.mean if reduction == _MEAN else ttnn.sum, each, None, False, compute_config)
+        each = ttnn.multiply(each, scaled(args["grad_output"], share))
+    elif reduction != _NONE:
+        each = reduce(ttnn.mean if reduction == _MEAN else ttnn.sum, each, None, False, compute_config)
+    return cast(each, meta.dtype)
 
 
 @kernel("aten.mse_loss.default", "aten.l1_loss.default")

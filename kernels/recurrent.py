@@ -4,7 +4,7 @@ import ttnn
 
 from opvary import kernel
 
-from ._movement import joined, sliced
+from ._movement import cast, joined, sliced, unblocked
 
 
 @kernel("aten._thnn_fused_lstm_cell.default")
@@ -14,8 +14,8 @@ def lstm_cell(
     cell: ttnn.Tensor,
     input_bias: ttnn.Tensor | None,
     hidden_bias: ttnn.Tensor | None,
-) -> tuple[ttnn.Tensor, ttnn.Tensor, ttnn.Tensor]:
-    gates, width = ttnn.add(input_gates, hidden_gates), cell.shape[-1]
+) -> list[ttnn.Tensor]:
+    gates, width = ttnn.add(unblocked(input_gates), hidden_gates), cell.shape[-1]
     for bias in (input_bias, hidden_bias):
         gates = gates if bias is None else ttnn.add(gates, bias)
     activations = (ttnn.sigmoid, ttnn.sigmoid, ttnn.tanh, ttnn.sigmoid)
@@ -24,4 +24,5 @@ def lstm_cell(
     ]
     admit, keep, candidate, emit = opened
     cell = ttnn.add(ttnn.multiply(keep, cell), ttnn.multiply(admit, candidate))
-    return ttnn.multiply(emit, ttnn.tanh(cell)), cell, joined(opened, -1)
+    results = ttnn.multiply(emit, ttnn.tanh(cell)), cell, joined(opened, -1)
+    return [cast(it, input_gates.dtype) for it in results]

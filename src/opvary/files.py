@@ -25,7 +25,7 @@ codecs.register_error("opvary.windows", _windows_letter)
 
 
 def bundled(name: str) -> Path:
-    """The `kernels`, `variations` or `optests` folder of this installation or checkout."""
+    """The `kernels`, `faulty-kernels`, `variations` or `optests` folder of this installation or checkout."""
     package = Path(__file__).resolve().parent
     installed = package / "_bundled" / name
     return installed if installed.is_dir() else package.parents[1] / name

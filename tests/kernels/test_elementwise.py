@@ -148,3 +148,36 @@ def test_torchs_own_draws_pass_and_faulty_ones_do_not(variation, faulty, words):
         verdict = verdict_on(variation, lambda it: [faulty(it)])
     assert verdict.outcome == "wrong"
     assert words in verdict.message
+
+
+BLOCKS = tensor(32, 128, dtype="bfloat8_b")
+
+
+@pytest.mark.parametrize(
+    "variation",
+    [
+        call("as_strided", self=tensor(8, 64, dtype="bfloat8_b", stride=[1, 8]), size=[4, 8], stride=[16, 1]),
+        call("as_strided", self=tensor(8, 64, dtype="bfloat8_b", stride=[3, 1]), size=[4, 8], stride=[16, 1]),
+        call(
+            "_prelu_kernel",
+            self=tensor(1, 128, 4, 4, dtype="bfloat8_b"),
+            weight=tensor(1, 128, 1, 1, dtype="bfloat8_b"),
+        ),
+        call(
+            "elu_backward",
+            grad_output=BLOCKS,
+            alpha=1.67,
+            scale=1.05,
+            input_scale=1,
+            is_result=False,
+            self_or_result=BLOCKS,
+        ),
+        call("huber_loss_backward", grad_output=BLOCKS, self=BLOCKS, target=BLOCKS, reduction=0, delta=1.0),
+        call("clamp", self=BLOCKS, min=0.8, max=1.2),
+        call("native_dropout_backward", grad_output=BLOCKS, mask=tensor(32, 128, dtype="bool"), scale=1.25),
+    ],
+    ids=str,
+)
+def test_block_floats_raise_no_false_alarm(run, variation):
+    result = run(variation)
+    assert (result.outcome, result.message) == ("pass", "")

@@ -1,8 +1,10 @@
 """The verdict catches injected faults, and spares sound results of real ttnn."""
 
 import json
+import shutil
 
 import pytest
+from harness import ROOT, save_kernels
 
 from opvary.cli import main
 from opvary.selftest.faults import FAULTS
@@ -10,7 +12,10 @@ from opvary.selftest.sound import RECORDING
 
 
 def test_the_verdict_beside_pcc_and_assert_close(capsys):
-    status, said = main(["selftest", "--json"]), capsys.readouterr().out
+    status, said = (
+        main(["selftest", "--json", "--only", "injected", "--only", "sound"]),
+        capsys.readouterr().out,
+    )
     print(said)  # shown on failure
     counts = json.loads(said)
     assert status == 0
@@ -22,6 +27,23 @@ def test_the_verdict_beside_pcc_and_assert_close(capsys):
     assert counts["sound_source"].startswith("sim ")
     assert alarms["cases"] >= 200
     assert alarms["opvary"] == 0 < alarms["assert_close"]
+
+
+def test_a_faulty_kernel_is_caught_only_by_its_values_or_effects(tmp_path, capsys):
+    for name in ("clone_aliases", "relu6_no_ceiling", "relu_inplace_not_written"):
+        shutil.copytree(ROOT / "faulty-kernels" / name, tmp_path / name)
+    shutil.copytree(tmp_path / "clone_aliases", tmp_path / "raises")
+    save_kernels(tmp_path / "raises", "kernel('aten.clone.default')(lambda x: 1 / 0)", "kernel.py")
+    assert main(["selftest", "--json", "--faulty", str(tmp_path)]) == 1
+    counts = json.loads(capsys.readouterr().out)
+    expected = {"cases": 4, "opvary": 3, "opvary --quick": 2, "PCC ≥ 0.99": 1, "assert_close": 1}
+    assert counts["faulty_kernels_caught"] == expected
+    assert (counts["faulty_kernels_missed"], counts["left_out"]) == (["raises"], [])
+
+
+def test_a_folder_without_faulty_kernels_is_bad_input(tmp_path, capsys):
+    assert main(["selftest", "--faulty", str(tmp_path)]) == 2
+    assert "variations.json" in capsys.readouterr().err
 
 
 def test_the_recording_is_small():

@@ -62,6 +62,12 @@ class Runner:
     def __exit__(self, error_type: Any, *_: Any) -> None:
         self.device.close(gently=error_type is None)
 
+    def use_kernels(self, folders: tuple[str, ...]) -> None:
+        """From now on these stand for `--kernels`."""
+        self.options = self.device.options = replace(self.options, kernels=folders)
+        self.device.renew()
+        vars(self.device).pop("kernels", None)
+
     def kernel_for(self, op: str) -> KernelInfo | None:
         kernels = self.device.kernels
         return kernel_info(op) if is_native(op) else kernels.get(op) or kernels.get(functional_form(op))

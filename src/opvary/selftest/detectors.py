@@ -23,6 +23,8 @@ def _pairs(trial: Trial) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
 
 def _has_low_pcc(got: torch.Tensor, expected: torch.Tensor) -> bool:
     """NaN and inf count as zero. Where PCC is undefined, as for a constant, the values must agree to 1 %."""
+    if got.shape != expected.shape:
+        return True
     got, expected = (it.double().nan_to_num(0, 0, 0) for it in (got, expected))
     pcc = measure(got, expected).pcc
     return not torch.allclose(got, expected, rtol=0.01) if pcc is None else pcc < 0.99

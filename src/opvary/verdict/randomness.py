@@ -35,7 +35,14 @@ def random_faults(reference: Reference, outputs: list[torch.Tensor]) -> list[Rea
     if draws.form == "mask":
         scale = 1 if args["train"] is False else 0 if args["p"] == 1 else 1 / (1 - args["p"])
         kept = args["input"].double() * got * scale
-        if not torch.allclose(outputs[0].double(), kept, rtol=2 * _ROUNDING, atol=0, equal_nan=True):
+        # A block float is rounded to a step of its largest neighbour.
+        step = (
+            (16 if reference.is_coarse else 1) * 2 * _ROUNDING
+            if reference.block_floats and kept.numel()
+            else 0
+        )
+        slack = step and step * float(kept.nan_to_num(0, 0, 0).abs().max())
+        if not torch.allclose(outputs[0].double(), kept, rtol=2 * _ROUNDING, atol=slack, equal_nan=True):
             return [because("random_mask")]
     if got.min() == got.max() and _is_varied(sample):
         return [because("random_constant")]

@@ -1,4 +1,4 @@
-"""Test the verdict itself: inject faults into working kernels, and count what it catches.
+"""Test the verdict itself: run faulty kernels, inject faults into working ones, and count what it catches.
 
 PCC and torch.testing.assert_close judge the same outputs. False alarms are counted on sound results that
 were recorded from the simulator. Kernels run on the model unless --target names another.
@@ -10,12 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from opvary.errors import UserError
+from opvary.files import bundled
 from opvary.runner.options import RunOptions, add_run_options
+
+_PARTS = ("kernels", "injected", "sound")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print the counts as JSON")
+    add("--only", choices=_PARTS, action="append", help="run only this part; repeatable")
+    about = (
+        "run only these faulty kernels: a folder with a kernel and its variations.json, or a folder of such"
+    )
+    add("--faulty", type=Path, metavar="DIR", help=about)
     add("--record", type=Path, metavar="FILE", help="only record the sound results again, by default on sim")
     add("--sound", type=Path, metavar="FILE", help="use this recording instead of the bundled one")
     add_run_options(parser.add_argument_group("run options").add_argument)
@@ -26,6 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from opvary.runner.runner import Runner
     from opvary.selftest import sound
     from opvary.selftest.injection import injected, subjects
+    from opvary.selftest.mistakes import findings, mistakes_in
     from opvary.selftest.tally import Tally
 
     options = replace(
@@ -36,13 +45,17 @@ def run(args: argparse.Namespace) -> int:
     if args.record:
         return _record(options, args.record)
     tally = Tally()
-    source, trials = sound.replayed(args.sound or sound.RECORDING)
+    parts = args.only or (["kernels"] if args.faulty else _PARTS)
+    mistakes = mistakes_in(args.faulty or bundled("faulty-kernels")) if "kernels" in parts else []
+    source, trials = sound.replayed(args.sound or sound.RECORDING) if "sound" in parts else ("", [])
     for trial in trials:
         tally.add_sound(trial)
     with Runner(options) as runner:
-        for subject in subjects():
+        for subject in subjects() if "injected" in parts else ():
             for fault, trial in injected(runner, subject):
                 tally.add_injected(fault, trial)
+        for finding in findings(runner, mistakes):
+            tally.add_mistake(finding)
     terminal = Terminal.for_stdout()
     tally.write(terminal, runner.options.target, source)
     about = {"target": runner.options.target, "sound_source": source}

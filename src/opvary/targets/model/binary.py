@@ -111,9 +111,11 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 @provide("clip")
 @provide("clamp", into="output_tensor")
 def clamp(input_tensor: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    require(min is not None or max is not None, "clamp needs a bound")
-    raised = input_tensor if min is None else _combine(torch.maximum, input_tensor, min)
-    return raised if max is None else _combine(torch.minimum, raised, max)
+    bounds = {name: it for name, it in (("min", min), ("max", max)) if it is not None}
+    require(bounds, "clamp needs a bound")
+    return _combine(
+        lambda x, *at: x.clamp(**dict(zip(bounds, at, strict=True))), input_tensor, *bounds.values()
+    )
 
 
 @provide("where", into="output_tensor")

@@ -8,6 +8,7 @@ from opvary.arithmetic.compute import Compute
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import floats_of, packed, refuse_low_fidelity
 from opvary.targets.model.tensor import Tensor
+from opvary.targets.model.types import DataType
 
 _PER_CHANNEL = (1, -1, 1, 1)
 
@@ -96,6 +97,7 @@ def _gradients(
     gradient: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, gamma: Tensor | None, gamma_shape: Sequence[int]
 ) -> list[torch.Tensor]:
     """Of the input, the weight and the bias. Each statistic stands for one run of the flattened input."""
+    require(gradient.dtype == DataType.BFLOAT16, "the gradient of a normalisation takes only bfloat16")
     centre, factor = (floats_of(it).reshape(-1, 1) for it in (mean, rstd))
     normal = (floats_of(x).reshape(len(centre), -1) - centre) * factor
     of_normal = _affine(floats_of(gradient), gamma, None, gamma_shape).reshape(normal.shape)

@@ -1,0 +1,12 @@
+"""does not scale by 1/(1-p)"""
+
+import ttnn
+from opvary_kernels import sampling
+
+from opvary import kernel
+
+
+@kernel("aten.native_dropout.default")
+def k(x, p, t):
+    _, m = sampling.dropout(x, p, t)
+    return ttnn.multiply(x, m), m
