@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from opvary.capture.describe import describe, describe_unopened
 from opvary.capture.narrowing import narrowed
@@ -50,7 +51,7 @@ class Capture:
             raise UserError(f"floats cannot be recorded as {dtype}; choose from {', '.join(DTYPES)}")
         self._recorder = CallRecorder(decompose=decompose, float_ranges=float_ranges)
         self._output, self._tally = output, Tally(self._save_ttnn_calls)
-        self._ttnn = Recorder(self._tally)
+        self._ttnn = Recorder(self._tally, aside=_disable_current_modes)  # ttnn's own use of torch
         self._cleanup: ExitStack | None = None
         self._variations: list[Variation] | None = None
 
@@ -81,7 +82,7 @@ class Capture:
             raise UserError("a capture's variations are ready only after its `with` block")
         if self._variations is None:
             records = [record for record in self._recorder.records.values() if record.modules]
-            if len(self._tally):
+            if self._ttnn.saw_ttnn:
                 records = [record for record in records if any(record.modules)]
             variations = narrowed([describe(record) for record in records], self._dtype)
             families = [record.site and (record.op, record.site) for record in records]

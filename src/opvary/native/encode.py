@@ -44,6 +44,8 @@ def encode(value: Any) -> Any:
         return "..."
     if kind == "Tensor" and hasattr(value, "padded_shape"):
         return encode_tensor(value)
+    if hasattr(value, "tolist") and hasattr(value, "ndim") and value.ndim < 2:  # torch's or numpy's numbers
+        return encode(value.tolist())
     if kind in ("MeshDevice", "Device", "QueueId"):
         return None
     if kind == "CoreCoord":

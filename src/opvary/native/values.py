@@ -13,6 +13,7 @@ from opvary.variation import Config, Invalid, TensorSpec, from_number
 from opvary.variation.tensor import is_number
 
 INTERLEAVED = {"dram": "DRAM", "l1": "L1"}
+CORE_TYPES = ("CoreCoord", "CoreRange", "CoreRangeSet")
 _MAX_COORDINATE, _MAX_RANGES = 255, 1024
 
 
@@ -58,7 +59,9 @@ def _as(wanted: Type, value: Any, converts: bool) -> Any:
         return value
     if name == "Shape" and converts and _are_counts(value, 2**32):
         return value
-    if name in ("CoreCoord", "CoreRange", "CoreRangeSet") and isinstance(value, list):
+    if name in CORE_TYPES and isinstance(value, list):
+        if value and isinstance(value[0], list) != (name == "CoreRangeSet"):
+            raise OtherType
         return _cores(name, value)
     if name == "Index":
         return [_index(item) for item in (value if isinstance(value, list) else [value])]

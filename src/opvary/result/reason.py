@@ -123,6 +123,7 @@ WORDING = RELEASED_WORDING | {
     "mesh": "made for a mesh of {shape} chips, and opvary runs on one",
     "not_registered": "{op} is not one of the operations that this ttnn registers",
     "not_rebuilt": "ttnn does not take one of its configs: {text}",
+    "not_placed": "before the call, ttnn would not make its argument {name}: {text}",
     "not_reopened": "the device does not open with {params}: {text}",
 }
 

@@ -44,10 +44,8 @@ def unasked_effects(call: Call, effects: Effects) -> Effects:
 
 def origin_for(variation: Variation, options: RunOptions) -> Origin:
     """With the device params that it was recorded under, but for those that the run was given."""
-    usual = RunOptions().device_params
+    given = {param.partition("=")[0] for param in options.device_param}
     params = {
-        name: value
-        for name, value in variation.device.params.items()
-        if name in _HEEDED and options.device_params.get(name) == usual.get(name)
+        name: it for name, it in variation.device.params.items() if name in _HEEDED and name not in given
     }
     return replace(variation.device, params=params)

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from opvary.capture.native.journal import JournalReader
 from opvary.capture.native.tally import Tally
 from opvary.errors import UserError
 from opvary.targets.environment import environment
 from opvary.targets.kernel_cache import CacheSlot
-from opvary.variation import Variation
 
 _STARTUP = Path(__file__).with_name("startup")
 _POLL_SECONDS = 0.5
+_GRACE_SECONDS = 3  # for a ttnn call to end, once the command is interrupted
 
 
 @dataclass(frozen=True)
 class Ending:
     status: int  # as a shell gives it
     tally: Tally
-    last: tuple[Variation, str] | None  # the latest call, and its line
 
 
 def run_command(
@@ -61,37 +64,52 @@ def run_command(
             process = subprocess.Popen(words, env=variables, stdout=stdout)
         except OSError as error:
             raise UserError(f"{words[0]}: cannot be run: {error.strerror}") from None
-        cleanup.callback(process.kill)
-        journal, known = JournalReader(folder), 0
-        with _passing_signals_to(process):
-            while process.returncode is None:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_POLL_SECONDS)
-                journal.catch_up()
-                if on_calls and len(journal.tally) > known:
-                    known = len(journal.tally)
-                    on_calls(journal.tally)
+        stopper, journal, known = _Stopper(process, cleanup), JournalReader(folder), 0
+        while process.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_POLL_SECONDS)
+            journal.catch_up()
+            if on_calls and len(journal.tally) > known:
+                known = len(journal.tally)
+                on_calls(journal.tally)
+            if time.monotonic() > stopper.deadline and journal.tally.running():
+                stopper.kill()
         status = process.returncode
-        return Ending(status if status >= 0 else 128 - status, journal.tally, journal.last)
+        return Ending(status if status >= 0 else 128 - status, journal.tally)
 
 
-@contextmanager
-def _passing_signals_to(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    """The command gets Ctrl-C from the terminal. A hung ttnn call does not heed it, so a second one kills."""
-    interruptions = 0
+class _Stopper:
+    """The command gets Ctrl-C from the terminal. A hung ttnn call does not heed it, so a second one kills.
 
-    def handle(number: int, _: Any) -> None:
-        nonlocal interruptions
-        interruptions += 1
-        if interruptions > 1:
-            process.kill()
-        elif number != signal.SIGINT:
-            process.send_signal(number)
+    An interrupted command's children go with it, since a hung one would hold the device for good.
+    """
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+    def __init__(self, process: subprocess.Popen[bytes], cleanup: ExitStack) -> None:
+        self.deadline = math.inf
+        self._process = process
+        self._children: list[psutil.Process] = []
+        cleanup.callback(self.kill)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                cleanup.callback(signal.signal, number, signal.signal(number, self._interrupt))
+
+    def _interrupt(self, number: int, _: Any) -> None:
+        if self.deadline < math.inf:
+            self.kill()
+            return
+        self.deadline = time.monotonic() + _GRACE_SECONDS
+        self._find_children()
+        if number != signal.SIGINT:
+            self._process.send_signal(number)
+
+    def _find_children(self) -> None:
+        if self._process.returncode is None:
+            with suppress(psutil.Error):
+                self._children += psutil.Process(self._process.pid).children(recursive=True)
+
+    def kill(self) -> None:
+        self._find_children()
+        self._process.kill()
+        for child in self._children:
+            with suppress(psutil.Error):
+                child.kill()

@@ -52,13 +52,11 @@ def capture_function(
             stdout=sys.__stderr__,
         )
         why = failure.read() or f"the process of {name} ended with status {ending.status}"
-    if ending.status and ending.last is None:
+    if ending.status and not len(ending.tally):
         raise UserError(why)
-    remarks, stopped = ending.tally.remarks(), {}
-    if ending.status and ending.last:
-        stopped["stopped"] = why
-        last, line = ending.last
-        remarks.append(f"{why}\nThe file ends with the last call that was made: {last.id}, at {line}")
+    remarks, stopped = ending.tally.remarks(), {"stopped": why} if ending.status else {}
+    if stopped:
+        remarks.append(f"{why}\nThe capture ends there, and lacks any later calls.")
     for remark in remarks:
         print(f"opvary: warning: {remark}", file=sys.stderr)
     return file_of(ending.tally, **stopped)

@@ -27,6 +27,9 @@ class JournalWriter:
         )
         self._written.add(variation.id)
 
+    def ended(self, name: str, *, raised: bool) -> None:
+        self._write("raised" if raised else "returned", name, "", None)
+
     def unseen(self, name: str, line: str) -> None:
         self._follow_fork()
         self._write("unseen", name, line, None)
@@ -45,7 +48,6 @@ class JournalWriter:
 class JournalReader:
     def __init__(self, folder: Path) -> None:
         self.tally = Tally()
-        self.last: tuple[Variation, str] | None = None  # the latest call, and its line
         self._folder = folder
         self._read: dict[Path, int] = {}
         self._variations: dict[str, Variation] = {}
@@ -59,8 +61,9 @@ class JournalReader:
             for kind, name, line, raw in map(json.loads, whole.splitlines()):
                 if kind == "unseen":
                     self.tally.unseen(name, line)
-                    continue
-                if raw is not None:
-                    self._variations[name] = Variation.from_json(raw)
-                self.last = self._variations[name], line
-                self.tally.call(*self.last)
+                elif kind == "call":
+                    if raw is not None:
+                        self._variations[name] = Variation.from_json(raw)
+                    self.tally.call(self._variations[name], line)
+                else:
+                    self.tally.ended(name, raised=kind == "raised")

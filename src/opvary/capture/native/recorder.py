@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -31,15 +31,18 @@ _DEVICE_CLASSES = ("MeshDevice", "Device")
 class Sink(Protocol):
     def call(self, variation: Variation, line: str) -> None: ...
 
+    def ended(self, name: str, *, raised: bool) -> None: ...
+
     def unseen(self, name: str, line: str) -> None: ...
 
 
 class Recorder:
     """Tells the sink of each call before it is made, so that one which never returns is there too."""
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Sink, aside: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
+        """`aside` is entered around each operation."""
         self.saw_ttnn = False
-        self._sink, self._uploads = sink, Uploads()
+        self._sink, self._aside, self._uploads = sink, aside, Uploads()
         self._opened_with: dict[str, int | str] = {}
         self._origins: dict[int, Origin] = {}
 
@@ -56,22 +59,35 @@ class Recorder:
 
     def _around_operation(self, op: str, make: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.saw_ttnn = True
-        if op not in TRANSFERS:
-            try:
-                variation = self._variation(op, args, kwargs)
-            except Exception as error:  # recording must never stop the program
-                variation = _incomplete(op, args, kwargs, f"{type(error).__name__}: {error}")
-            if variation is not None:
-                self._sink.call(variation, self._calling_line())
-        result = make()
-        self._uploads.follow(op, [*args, *kwargs.values()], result)
+        with self._aside():
+            variation = None if op in TRANSFERS else self._described(op, args, kwargs)
+            result = self._recorded(variation, make) if variation else make()
+            with suppress(Exception):  # recording must never stop the program
+                self._uploads.follow(op, args, kwargs, result)
+        return result
+
+    def _described(self, op: str, args: Any, kwargs: dict[str, Any]) -> Variation | None:
+        try:
+            return self._variation(op, args, kwargs)
+        except Exception as error:
+            return _incomplete(op, args, kwargs, f"{type(error).__name__}: {error}")
+
+    def _recorded(self, variation: Variation, make: Callable[[], Any]) -> Any:
+        self._sink.call(variation, self._calling_line())
+        raised = True
+        try:
+            result, raised = make(), False
+        finally:
+            self._sink.ended(variation.id, raised=raised)
         return result
 
     def _around_unseen(self, name: str, make: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if not name.startswith("ttnn.Tensor.") or args[0].device() is not None:
-            self._sink.unseen(name, self._calling_line())
+        self.saw_ttnn = True
         result = make()
-        self._uploads.follow(name, list(args), result)
+        with suppress(Exception):
+            if not name.startswith("ttnn.Tensor.") or args[0].device() is not None:
+                self._sink.unseen(name, self._calling_line())
+            self._uploads.follow(name, args, kwargs, result)
         return result
 
     def _around_opening(self, name: str, make: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opvary.capture.thinning import thinned
@@ -25,32 +25,57 @@ _POSITIONS = (
 )
 
 
+@dataclass
+class _Seen:
+    variation: Variation
+    family: str
+    lines: Counter[str] = field(default_factory=Counter)
+    latest_line: str = ""
+    running: int = 0
+    has_raised: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.variation.id} at {self.latest_line}"
+
+
 class Tally:
     def __init__(self, on_new: Callable[[], None] | None = None) -> None:
         self._on_new = on_new
-        self._calls: dict[str, tuple[Variation, Counter[str]]] = {}
+        self._calls: dict[str, _Seen] = {}
         self._unseen: dict[str, Counter[str]] = defaultdict(Counter)
 
     def __len__(self) -> int:
         return len(self._calls)
 
     def call(self, variation: Variation, line: str) -> None:
-        is_new = variation.id not in self._calls
-        self._calls.setdefault(variation.id, (variation, Counter()))[1][line] += 1
+        if is_new := variation.id not in self._calls:
+            self._calls[variation.id] = _Seen(variation, _family(variation))
+        seen = self._calls[variation.id]
+        seen.lines[line] += 1
+        seen.latest_line, seen.running = line, seen.running + 1
         if is_new and self._on_new:
             self._on_new()
+
+    def ended(self, name: str, *, raised: bool) -> None:
+        self._calls[name].running -= 1
+        self._calls[name].has_raised |= raised
 
     def unseen(self, name: str, line: str) -> None:
         self._unseen[name][line] += 1
 
+    def running(self) -> list[str]:
+        """The calls that have not ended, each with its line."""
+        return [str(it) for it in self._calls.values() if it.running]
+
     def variations(self) -> list[Variation]:
-        """The distinct calls, in the order in which each was first made."""
-        variations = [
-            replace(it, calls=lines.total(), modules=dict(lines)) for it, lines in self._calls.values()
+        """The distinct calls, in the order in which each was first made. One that failed is always kept."""
+        seen = self._calls.values()
+        variations = [replace(it.variation, calls=it.lines.total(), modules=dict(it.lines)) for it in seen]
+        sizes = Counter(it.family for it in seen)
+        long = [
+            it.family if sizes[it.family] > _LONGEST_LOOP and not (it.running or it.has_raised) else None
+            for it in seen
         ]
-        families = [_family(it) for it in variations]
-        sizes = Counter(families)
-        long = [family if sizes[family] > _LONGEST_LOOP else None for family in families]
         return thinned(variations, long, "they differ only in positions or indices")
 
     def about(self) -> dict[str, Any]:
@@ -62,7 +87,9 @@ class Tally:
         for name, lines in self._unseen.items():
             mend = "; ttnn.reshape would be" if name == "ttnn.Tensor.reshape" else ""
             said.append(f"not recorded: {count(lines.total(), 'call')} of {name}, at {some(lines, 3)}{mend}")
-        return said
+        if raised := [str(it) for it in self._calls.values() if it.has_raised]:
+            said.append(f"ttnn raised in {some(raised, 3)}")
+        return said + [f"this call never returned: {it}" for it in self.running()]
 
 
 def _family(variation: Variation) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,19 +29,25 @@ class Uploads:
     def __init__(self) -> None:
         self._numbers: OrderedDict[int, list[int]] = OrderedDict()
 
-    def follow(self, op: str, given: list[Any], result: Any) -> None:
-        """See a call that has been made. `given` are its arguments, in order."""
+    def follow(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+        """See a call that has been made."""
         name = op.rpartition(".")[2]
+        # By name, each of these ops has its source before its destination, but for the one with a host tensor.
+        keywords = sorted(kwargs, key=lambda it: (it != "host_tensor", it))
+        given = [
+            it for it in (*args, *map(kwargs.get, keywords)) if hasattr(it, "shape") and hasattr(it, "dtype")
+        ]
         target = given[1] if name in _COPIES and len(given) > 1 else result
         for tensor in target if isinstance(target, list | tuple) else [target]:
             if not _holds_integers(tensor):
                 continue
             numbers = None
+            if name not in _KEEP_VALUES:  # whatever goes wrong below, these are stale
+                self._numbers.pop(tensor.tensor_id, None)
             if name in _FROM_TORCH and math.prod(tensor.shape) <= _MAX_ELEMENTS:
                 numbers = given[0].reshape(-1).tolist()
             elif name in _COPIES or name in _KEEP_VALUES:
                 numbers = self._numbers_of(given[0])
-            self._numbers.pop(tensor.tensor_id, None)
             if numbers and len(numbers) == math.prod(tensor.shape) and all(map(math.isfinite, numbers)):
                 self._numbers[tensor.tensor_id] = numbers
                 if len(self._numbers) > _MAX_TENSORS:

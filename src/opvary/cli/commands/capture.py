@@ -17,6 +17,7 @@ from pathlib import Path
 from opvary.capture import add_capture_options, capture_model
 from opvary.capture.native.function import capture_function
 from opvary.capture.options import DTYPES, MODEL_FORMS
+from opvary.errors import UserError
 from opvary.runner.options import RunOptions, add_device_options
 from opvary.targets import TARGETS
 
@@ -34,8 +35,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):  # a model may print
         if args.model.startswith("ttnn:"):
+            if args.dtype:
+                raise UserError("a ttnn function's dtypes are recorded as they are; give --dtype to the run")
             save = args.output and (lambda file: file.save(args.output))
             file = capture_function(args.model, args, RunOptions.from_namespace(args).device_params, save)
+        elif args.capture_target:
+            raise UserError("--target is for a ttnn function, which is named as in ttnn:FILE.py:FUNCTION")
         else:
             file = capture_model(args.model, args, args.dtype)
     if args.output is None:

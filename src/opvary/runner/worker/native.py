@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from opvary.native import overload_for
 from opvary.native.encode import chip_of, encode_tensor
+from opvary.native.grids import extents
 from opvary.native.rebuild import arguments, call_source, find
 from opvary.native.signatures import COMPUTE_CONFIG, INDEXING, PYTHON_OPS, compute_argument, is_known
 from opvary.native.survey import registered
 from opvary.ops.call import flat_outputs
 from opvary.result import because
 from opvary.runner.messages import Job, Operands
-from opvary.runner.worker.failures import Stop, reason_of
+from opvary.runner.worker.failures import Stop, classify, reason_of
 from opvary.runner.worker.lacking import Lacking
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets.model import NotModelled
 from opvary.variation import Config, TensorSpec, tensors_in
-
-_RANGE_SETS = ("grid", "core_grid", "sub_core_grids", "allowed_worker_cores", "hop_cores", "core_range_set")
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,17 @@ class NativeCall:
             self._check_chip()
         held = {name: spec for name, spec in specs.items() if any(tensors_in(spec))}
         twins = {name: spec.same_as for name, spec in held.items() if getattr(spec, "same_as", None)}
-        placed = {
-            name: self.transfer.place(self.operands.args[name], spec, "tile")
-            for name, spec in held.items()
-            if name not in twins
-        }
+        placed = {name: self._place(name, spec) for name, spec in held.items() if name not in twins}
         return Uploaded(placed | {name: placed[twin] for name, twin in twins.items()})
+
+    def _place(self, name: str, spec: Any) -> Any:
+        try:
+            return self.transfer.place(self.operands.args[name], spec, "tile")
+        except (RuntimeError, MemoryError) as error:
+            outcome, reason = classify(error, in_ttnn=True)
+            if outcome in ("rejected", "out_of_memory"):
+                reason = because("not_placed", name=name, text=reason_of(error))
+            raise Stop(outcome, reason) from None
 
     def invoke(self, placed: dict[str, Any]) -> list[Any]:
         """Its outputs: the tensors that it writes, in place of the first that it returns."""
@@ -115,38 +118,20 @@ class NativeCall:
 
     def _check_chip(self) -> None:
         """The mock device takes cores and DRAM banks that the chip lacks."""
-        device, made_for = self.transfer.device, self.job.origin.chip
+        device, given = self.transfer.device, self.operands.given
         chip, grid, banks = (
             chip_of(device),
             device.compute_with_storage_grid_size(),
             device.dram_grid_size().x,
         )
-        for is_dram, (x, y) in _extents(self.operands.given):
+        other = None if self.job.origin.chip == chip else self.job.origin.chip
+        for extent in extents(overload_for(self.job.op, given, self.job.schema), given):
             # Weights sharded in DRAM are spread over every bank that their own chip has.
-            if is_dram and (x > banks or (made_for not in (None, chip) and x < banks)):
-                needs, has = f"{x} DRAM banks", str(banks)
-            elif not is_dram and (x > grid.x or y > grid.y):
-                needs, has = f"a grid of {x}x{y} cores", f"{grid.x}x{grid.y}"
+            if extent.is_dram and (extent.x > banks or (other and extent.x < banks)):
+                needs, has = f"{extent.x} DRAM banks", str(banks)
+            elif not extent.is_dram and (extent.x > grid.x or extent.y > grid.y):
+                needs, has = f"a grid of {extent.x}x{extent.y} cores", f"{grid.x}x{grid.y}"
             else:
                 continue
-            other = made_for if made_for not in (None, chip) else "another chip"
-            raise Stop("not_run", because("other_chip", other=other, needs=needs, chip=chip, has=has))
-
-
-def _extents(value: Any, name: str = "", *, is_dram: bool = False) -> Iterator[tuple[bool, tuple[int, int]]]:
-    """How many columns and rows each grid reaches, and whether they are DRAM's."""
-    if isinstance(value, TensorSpec):
-        yield from _extents(value.memory)
-    elif isinstance(value, Config) and value.type == "CoreGrid":
-        yield False, (value["x"], value["y"])
-    elif isinstance(value, Config | dict):
-        for field, item in value.items():
-            yield from _extents(item, field, is_dram=value.get("buffer_type") == "DRAM")
-    elif isinstance(value, list) and value:
-        if name.endswith("grid_size") and len(value) == 2:
-            yield False, (value[0], value[1])
-        elif name in _RANGE_SETS and isinstance(value[0], list):
-            yield is_dram, (max(it[2] for it in value) + 1, max(it[3] for it in value) + 1)
-        else:
-            for item in value:
-                yield from _extents(item)
+            reason = because("other_chip", other=other or "another chip", needs=needs, chip=chip, has=has)
+            raise Stop("not_run", reason)

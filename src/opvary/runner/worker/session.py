@@ -35,7 +35,7 @@ from opvary.runner.worker.script import Transcriber
 from opvary.runner.worker.tracing import Tracer
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets import model
-from opvary.variation import is_native
+from opvary.variation import is_native, tensors_in
 
 
 class Session:
@@ -181,6 +181,13 @@ class Session:
             bound = prepare()
         if recorder:
             recorder.note_arguments(bound.placed)
+        elif (
+            is_dry and not job.compile and (not kernel or any(it.memory for it in tensors_in(operands.specs)))
+        ):
+            # They fit. But without dispatch, ttnn never frees real memory, and its pools refuse any in L1.
+            del bound
+            with self._captured([], dispatch=False):
+                bound = prepare()
         with _timed(reply.timing):
             with (
                 self._captured(reply.device_ops, dispatch=not is_dry or job.compile),

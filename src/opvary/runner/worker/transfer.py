@@ -138,10 +138,7 @@ class Transfer:
         self._allocate([it for it in outputs if isinstance(it, self.ttnn.Tensor) and it.logical_volume()])
 
     def _allocate(self, tensors: list[Any]) -> list[Any]:
-        return [
-            self.ttnn.empty(list(it.shape), dtype=it.dtype, layout=it.layout, device=self.device)
-            for it in tensors
-        ]
+        return [self.ttnn.allocate_tensor_on_device(it.spec, self.device) for it in tensors]
 
 
 def _held_by(dtype: torch.dtype, value: float) -> float:
