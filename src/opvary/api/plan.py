@@ -161,7 +161,8 @@ class Plan:
 
         kernel = None if variation.incomplete else runner.kernel_at_hand(variation.op)
         observed = [it.observed for it in tensors_in(variation.args)] if self.options.observed else None
-        fingerprint = kernel and self._fingerprints.of(variation.id, kernel.source_hash, observed)
+        unhashed = (observed, variation.device) if variation.is_native else observed
+        fingerprint = kernel and self._fingerprints.of(variation.id, kernel.source_hash, unhashed)
         old = self.reusable.get(variation.id)
         if old is not None and fingerprint and old.fingerprint == fingerprint:
             now = Result.of(variation, old.target, old.outcome)

@@ -29,15 +29,17 @@ def without_approximations(job: Job) -> Job:
 
 def unasked_effects(call: Call, effects: Effects) -> Effects:
     """Without what the call allows. ttnn has rules of its own for dtypes: only one that is asked for counts."""
-    consumed = call.record.consumes(call.args)
-    consumed = [
-        *consumed,
-        *(name for name, it in call.specs.items() if getattr(it, "same_as", None) in consumed),
-    ]
+    tensors = {name: getattr(it, "same_as", None) or name for name, it in call.specs.items()}
+    given_up = {tensors.get(name) for name in (*call.record.consumes(call.args), *call.written)}
+
+    def is_kept(label: str) -> bool:
+        return tensors.get(label.partition("[")[0], label) not in given_up
+
     return replace(
         effects,
-        freed=[it for it in effects.freed if it not in consumed],
-        changed={label: it for label, it in effects.changed.items() if label not in consumed},
+        freed=list(filter(is_kept, effects.freed)),
+        changed={label: it for label, it in effects.changed.items() if is_kept(label)},
+        aliases=[(position, label) for position, label in effects.aliases if is_kept(label)],
         dtypes=[None] * len(effects.dtypes),
     )
 
