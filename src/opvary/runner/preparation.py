@@ -18,7 +18,7 @@ from opvary.runner.limits import element_limit
 from opvary.runner.messages import Job, Operands
 from opvary.runner.native import origin_for
 from opvary.runner.options import RunOptions
-from opvary.variation import Invalid, Settings, Variation, tensors_in
+from opvary.variation import Invalid, Settings, Variation, dtypes_in, tensors_in
 from opvary.variation.tensor import BLOCK_FLOATS
 
 
@@ -96,9 +96,7 @@ def prepare(
     if variation.before is not None:
         earlier = on_device_dtypes(replace(variation, args=variation.args | variation.before), options.dtype)
         _, before, *_ = _operands(earlier, options, f"{key}/before")
-    dtypes = {it.dtype for it in tensors_in(resolved.args)} | {
-        it for it in resolved.args.values() if isinstance(it, str)
-    }
+    dtypes = dtypes_in(resolved.args)
     job = Job(
         variation.op,
         variation.schema,
@@ -106,7 +104,7 @@ def prepare(
         before,
         block_floats=not dtypes.isdisjoint(BLOCK_FLOATS),
         compile=options.compile,
-        dtypes=frozenset(dtypes),
+        dtypes=dtypes,
         origin=origin_for(variation, options),
     )
     defaults = call.record.default_compute(resolved.args, options.arch)

@@ -14,6 +14,7 @@ from opvary.variation.config import Config
 from opvary.variation.origin import Origin
 from opvary.variation.point import Point
 from opvary.variation.tensor import (
+    DTYPE_BYTES,
     MAX_NESTING,
     Invalid,
     TensorSpec,
@@ -221,6 +222,12 @@ def tensors_in(value: Any) -> Iterator[TensorSpec]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)
+
+
+def dtypes_in(args: dict[str, Any]) -> frozenset[str]:
+    """Those of the tensors, and those that arguments name."""
+    named = (it for it in args.values() if isinstance(it, str) and it in DTYPE_BYTES)
+    return frozenset([*(it.dtype for it in tensors_in(args)), *named])
 
 
 def merge(variations: Iterable[Variation]) -> list[Variation]:

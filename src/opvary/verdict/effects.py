@@ -10,6 +10,7 @@ import torch
 
 from opvary.ops import Call, find_op
 from opvary.result import Reason, because
+from opvary.variation import dtypes_in
 from opvary.verdict.figures import differs, element
 from opvary.verdict.judge import Verdict, judge
 from opvary.verdict.reference import reference_of
@@ -73,7 +74,7 @@ def _returns_a_number(call: Call) -> bool:
 def narrow_outputs(
     call: Call, declared: Sequence[torch.Tensor | None], dtypes: Sequence[str | None], *, block_floats: bool
 ) -> Iterator[Reason]:
-    record = call.record
+    record, named = call.record, dtypes_in(call.specs)
     for position, (wanted, got) in enumerate(zip(declared, dtypes, strict=False)):
         if wanted is None or got not in _BITS or not wanted.numel():
             continue
@@ -85,7 +86,9 @@ def narrow_outputs(
         if record.kind == "normalization" and position and _is_from_bfloat16(call):
             expected = "bfloat16"  # torch's own back ends differ on the dtype of these statistics
         if block_floats and expected == "bfloat16":
-            expected = "bfloat8_b"
+            expected = "bfloat4_b" if "bfloat4_b" in named else "bfloat8_b"
+        if expected == "int32" and "uint16" in named and "int32" not in named:
+            expected = "uint16"  # torch only holds it as int32
         if _BITS[got] < _BITS[expected]:
             label = f"output {position}" if len(declared) > 1 else "the output"
             yield because("narrow_dtype", label=label, got=got, expected=expected)

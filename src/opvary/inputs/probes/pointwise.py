@@ -62,6 +62,8 @@ def _domain(sketch: Sketch, operand: Operand) -> tuple[float, float]:
         not (operand.dtype.is_signed and sketch.output.dtype.is_signed) and sketch.output.dtype != torch.bool
     )
     reach = _reach(sketch, operand)
+    if limit := operand.unsigned_limit:  # only its upper half shows a comparison that is signed
+        return 0, min(reach, limit if sketch.kind == "exact" else limit // 2)
     return 0 if is_unsigned or not operand.dtype.is_signed else -reach, reach
 
 

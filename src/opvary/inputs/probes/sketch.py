@@ -14,7 +14,7 @@ from torch import Tensor
 from opvary.inputs.build import stored, with_related
 from opvary.inputs.generator import drawn_from, generate
 from opvary.ops import Call
-from opvary.variation import TensorSpec, Values
+from opvary.variation import DTYPE_BYTES, TensorSpec, Values
 
 Shape = Sequence[int]
 # A tensor too small to hold all that a probe has to show is run again with the rest, at most so often.
@@ -45,6 +45,11 @@ class Operand:
     @property
     def is_integer(self) -> bool:
         return not (self.is_float or self.dtype.is_complex or self.dtype == torch.bool)
+
+    @property
+    def unsigned_limit(self) -> int | None:
+        """The largest value of an unsigned dtype, which torch may hold in a wider, signed one."""
+        return 256 ** DTYPE_BYTES[self.spec.dtype] - 1 if self.spec.dtype.startswith("uint") else None
 
     @property
     def is_free(self) -> bool:
@@ -176,7 +181,8 @@ class Sketch:
         filling = probe.fill(Dice(f"{self.key}/{probe.name}"))
         args = {name: list(it) if isinstance(it, list) else it for name, it in self.call.args.items()}
         for operand, values in filling.items():
-            tensor = stored(operand.spec, values.reshape(operand.shape))
+            held = values.long() % (limit + 1) if (limit := operand.unsigned_limit) else values
+            tensor = stored(operand.spec, held.reshape(operand.shape))
             if isinstance(args[operand.name], list):
                 args[operand.name][operand.place] = tensor
             else:
