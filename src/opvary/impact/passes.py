@@ -33,6 +33,15 @@ class Baseline:
     loads: dict[str, Load] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Judged:
+    """A pass on the device, with a verdict on every call."""
+
+    compared: Compared
+    outputs: Outputs
+    errors: dict[Site, dict[int, torch.Tensor]]  # each call's own, by output
+
+
 def _first_output(visit: Visit) -> torch.Tensor | None:
     return next(
         (it for it in tensors_of(visit.outputs) if is_plain(it) and it.numel() and not it.is_complex()), None
@@ -79,7 +88,7 @@ class Passes:
         if visit.site.layer not in loads:
             weights = record.product and visit.named[record.product.right]
             loads[visit.site.layer] = Load(
-                record.default_compute(variation.args).under(self.kernels.settings),
+                record.default_compute(variation.args, self.kernels.chip).under(self.kernels.settings),
                 weights=weights.numel() if narrowing.is_weight(weights) else 0,
                 is_table=made.is_table,
                 takes_blocks=narrowing.blockable(visit.op, visit.named) is not None,
@@ -111,8 +120,7 @@ class Passes:
         """A pass in which no call is judged."""
         return pcc_of(self._on_device(baseline, plan, None)[0], baseline.expected)
 
-    def judged(self, baseline: Baseline, plan: Plan | None, ledger: Ledger, weight: float) -> Compared:
-        """`weight` is this input's part in each layer's share."""
+    def judged(self, baseline: Baseline, plan: Plan | None, ledger: Ledger) -> Judged:
         example, errors = baseline.example, {}
 
         def judge(made: Made) -> None:
@@ -126,16 +134,20 @@ class Passes:
             reason = "a higher-order op: the calls inside it are not seen"
             ledger.add_host_call(HostCall(site.layer, "higher_order", 1, "no_kernel", reason))
         found = agreement(got, baseline.expected, self.model, example)
-        try:
-            if found.fault:
-                raise NoGradients(f"the output {found.fault}")
-            for site, share in self._shares(baseline, got, errors):
-                ledger.add_share(key_of(site, example), share * weight)
-        except NoGradients as error:
-            self.unranked = str(error)
         figures = {name: getattr(found, name) for name in found.__struct_fields__}
         tokens = example.steps if example.generates else None
-        return Compared(name=example.name, tokens=tokens, bfloat16=baseline.bfloat16, **figures)
+        compared = Compared(name=example.name, tokens=tokens, bfloat16=baseline.bfloat16, **figures)
+        return Judged(compared, got, errors)
+
+    def rank(self, baseline: Baseline, judged: Judged, ledger: Ledger, weight: float) -> None:
+        """`weight` is this input's part in each layer's share."""
+        try:
+            if judged.compared.fault:
+                raise NoGradients(f"the output {judged.compared.fault}")
+            for site, share in self._shares(baseline, judged.outputs, judged.errors):
+                ledger.add_share(key_of(site, baseline.example), share * weight)
+        except NoGradients as error:
+            self.unranked = str(error)
 
     def _shares(
         self, baseline: Baseline, got: Outputs, errors: dict[Site, dict[int, torch.Tensor]]

@@ -1,5 +1,7 @@
 """From a model and its inputs to the answer, and the run that holds it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,16 +27,21 @@ from opvary.words import some
 PLAN_FILE = "plan.json"
 
 
-def study(
-    model: Model, options: RunOptions, folder: Path, meter: Meter, plan: Plan | None, goal: float | None
-) -> tuple[Answer, Run]:
-    """With a goal and no plan, the answer is for the plan that a search finds."""
+@contextmanager
+def passes_over(model: Model, options: RunOptions, folder: Path, meter: Meter) -> Iterator[Passes]:
     # Dtypes and settings go into each call's variation, so that a saved one needs no options.
     plain = replace(options, dtype=None, fidelity=None, fp32_accumulate=False, no_approximate=False)
     with Runner(plain, Crew(evidence=folder / "evidence")) as runner:
         kernels = Kernels(runner, Narrowing(model, options.dtype or "bfloat16"), options.settings)
-        passes, info = Passes(model, kernels, meter), describe_run(runner.options)
-        ledger = Ledger(model.name)
+        yield Passes(model, kernels, meter)
+
+
+def study(
+    model: Model, options: RunOptions, folder: Path, meter: Meter, plan: Plan | None, goal: float | None
+) -> tuple[Answer, Run]:
+    """With a goal and no plan, the answer is for the plan that a search finds."""
+    with passes_over(model, options, folder, meter) as passes:
+        info, ledger = describe_run(passes.kernels.runner.options), Ledger(model.name)
         meter.begin("In torch", len(model.examples))
         baselines = []
         for example in model.examples:
@@ -51,8 +58,12 @@ def study(
                 plan, search = Planner(passes, baselines, prices, goal).find()
             meter.begin(f"On {info.target}", sum(it.work for it in baselines))
             ledger.write_to(writer)
-            inputs = [passes.judged(it, plan, ledger, 1 / len(baselines)) for it in baselines]
-            layers, info.chip = ledger.close(), runner.device.chip or info.chip
+            inputs = []
+            for baseline in baselines:
+                judged = passes.judged(baseline, plan, ledger)
+                passes.rank(baseline, judged, ledger, 1 / len(baselines))
+                inputs.append(judged.compared)
+            layers, info.chip = ledger.close(), passes.kernels.chip
     worst = min(inputs, key=lambda it: lowest_first(it.pcc))
     failing = next((it.name for it in layers if it.outcome in FAILING), None)
     agreed = [it.top1_agrees for it in inputs if it.top1_agrees is not None]

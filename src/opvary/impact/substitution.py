@@ -6,6 +6,7 @@ writes to arguments are torch's, and the difference between the two is the layer
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from opvary.inputs.build import build_on
 from opvary.ops import record_of
 from opvary.result import Result
 from opvary.result.reason import FORM
+from opvary.runner.device import DeviceLost
 from opvary.runner.preparation import Given
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
@@ -47,6 +49,14 @@ class Kernels:
     def __init__(self, runner: Runner, narrowing: Narrowing, settings: Settings) -> None:
         self.runner, self.narrowing, self.settings = runner, narrowing, settings
         self.seen_views: set[Any] = set()  # of weights, that came back unchanged
+
+    @cached_property
+    def chip(self) -> str:
+        try:
+            self.runner.device.open()
+        except DeviceLost as error:
+            raise UserError(f"{error}. See `opvary doctor`") from None
+        return str(self.runner.device.chip)
 
     def settings_for(self, op: str, choice: Choice) -> Settings:
         kernel = self.runner.kernel_at_hand(op)

@@ -1,0 +1,133 @@
+"""Measure `opvary impact` on the model against float32 torch, all in one run. Use an otherwise idle machine.
+
+usage: python benchmarks/impact.py [--only passes search memory] -- MODEL --image FILE
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+from tabulate import tabulate
+
+from opvary.cli.commands.impact import configure
+from opvary.impact.examples import Model, loaded
+from opvary.impact.ledger import Ledger
+from opvary.impact.plans import Prices
+from opvary.impact.progress import metered
+from opvary.impact.search import Planner
+from opvary.impact.study import passes_over
+from opvary.runner.options import RunOptions
+
+_REPEATS = 3
+_THREADS = torch.get_num_threads()  # torch's own choice, which a runner lowers
+_GOAL = 0.99
+Row = tuple[str, str, str, str]
+
+
+class Times(NamedTuple):
+    wall: float
+    cpu: float  # of this process and the worker
+
+    def against(self, other: "Times", label: str) -> Row:
+        detail = f"{self.wall:.3f} s / {other.wall:.3f} s; CPU {self.cpu:.3f} s / {other.cpu:.3f} s"
+        return label, f"{self.wall / other.wall:.1f}", f"{self.cpu / other.cpu:.1f}", detail
+
+
+def cpu_seconds() -> float:
+    return time.process_time() + sum(sum(it.cpu_times()[:2]) for it in psutil.Process().children(True))
+
+
+def timed(
+    work: Callable[[], object], repeats: int = _REPEATS, clock: Callable[[], float] = cpu_seconds
+) -> Times:
+    found = []
+    for _ in range(repeats):
+        cpu, wall = clock(), time.perf_counter()
+        work()
+        found.append((time.perf_counter() - wall, clock() - cpu))
+    return Times(*map(statistics.median, zip(*found, strict=True)))
+
+
+def plain_pass(model: Model) -> None:
+    args, keywords = model.examples[0].arguments
+    with torch.no_grad():
+        model.subject.model(*args, **keywords)
+
+
+def in_torch(model: Model) -> Times:
+    shared = torch.get_num_threads()
+    torch.set_num_threads(_THREADS)
+    times = timed(lambda: plain_pass(model), 9, time.process_time)
+    torch.set_num_threads(shared)
+    return times
+
+
+def speed(args: argparse.Namespace, folder: Path, *, searches: bool) -> Iterator[Row]:
+    options = RunOptions.from_namespace(args)
+    with loaded(args) as model, metered() as meter, passes_over(model, options, folder, meter) as passes:
+        baseline = passes.baseline(model.examples[0], Ledger(model.name))
+        passes.pcc(baseline, None)  # the worker starts
+        plain, one = in_torch(model), timed(lambda: passes.pcc(baseline, None))
+        yield one.against(plain, "A pass on model, against one in float32 torch")
+        judged = timed(lambda: passes.judged(baseline, None, Ledger(model.name)))
+        yield judged.against(in_torch(model), "The same with a verdict on every call")
+        if searches:
+            planner = Planner(passes, [baseline], Prices(baseline.loads), _GOAL)
+            yield timed(planner.find, 1).against(one, f"The search for {_GOAL}, against a pass on model")
+
+
+def peak_bytes(*words: object) -> int:
+    """Of a command and all its processes. The libraries that they share count once."""
+    process, peak = psutil.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            own, *others = (it.memory_info() for it in (process, *process.children(True)))
+            peak = max(peak, own.rss + sum(it.rss - it.shared for it in others))
+        time.sleep(0.05)
+    if process.returncode:
+        sys.exit(f"{words} failed")
+    return peak
+
+
+def memory(words: list[str], folder: Path) -> Iterator[Row]:
+    own = peak_bytes(__file__, "--only", "torch", "--", *words)
+    for label, more in (("impact", []), ("impact with the search", [f"--goal-pcc={_GOAL}"])):
+        run = folder / str(len(more))
+        peak = peak_bytes("-m", "opvary", "impact", *words, *more, f"--report-dir={run}")
+        detail = f"{peak / 1e6:,.0f} MB / {own / 1e6:,.0f} MB"
+        yield f"Peak memory of {label}, against the model in torch", f"{peak / own:.1f}", "", detail
+
+
+def main() -> None:
+    parser, of_impact = argparse.ArgumentParser(description=__doc__), argparse.ArgumentParser()
+    parts = ["passes", "search", "memory"]
+    parser.add_argument("--only", nargs="+", choices=[*parts, "torch"], default=parts)
+    parser.add_argument("words", nargs="+", help="as for opvary impact")
+    configure(of_impact)
+    asked = parser.parse_args()
+    words = [*asked.words, "--target=model"]
+    args, rows = of_impact.parse_args(words), list[Row]()
+    if asked.only == ["torch"]:  # the model's own memory
+        with loaded(args) as model:
+            in_torch(model)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        if {"passes", "search"} & set(asked.only):
+            rows += speed(args, Path(folder), searches="search" in asked.only)
+        if "memory" in asked.only:
+            rows += memory(words, Path(folder))
+    print(f"torch has {_THREADS} of {psutil.cpu_count()} cores\n")
+    print(tabulate(rows, ["Measure", "Ratio", "In CPU time", "From"], "github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    main()
