@@ -4,10 +4,14 @@ import json
 import shutil
 
 import pytest
-from harness import ROOT, save_kernels
+from harness import ROOT, needs, save_kernels
 
 from opvary.cli import main
+from opvary.result import RIGHT
+from opvary.runner.options import RunOptions
+from opvary.runner.runner import Runner
 from opvary.selftest.faults import FAULTS
+from opvary.selftest.mistakes import mistakes_in
 from opvary.selftest.sound import RECORDING
 
 
@@ -39,6 +43,29 @@ def test_a_faulty_kernel_is_caught_only_by_its_values_or_effects(tmp_path, capsy
     expected = {"cases": 4, "opvary": 3, "opvary --quick": 2, "PCC ≥ 0.99": 1, "assert_close": 1}
     assert counts["faulty_kernels_caught"] == expected
     assert (counts["faulty_kernels_missed"], counts["left_out"]) == (["raises"], [])
+
+
+@needs("sim")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "relu6_no_ceiling",
+        "addcmul_noop",
+        "softmax_no_max",
+        "mm_one_term",
+        "argmax_skips_last_tile",
+        "relu_clobbers_input",
+        "mm_weights_in_bf8",
+    ],
+)
+def test_one_faulty_kernel_of_each_kind_is_caught_on_the_simulator(name):
+    (mistake,) = mistakes_in(ROOT / "faulty-kernels" / name)
+    with Runner(RunOptions(target="sim", case_timeout=900)) as runner:
+        sound = runner.attempt(mistake.variations[0]).result
+        runner.use_kernels((str(mistake.folder),))
+        faulty = runner.attempt(mistake.variations[0]).result
+    print(sound.outcome, sound.message, "\n", faulty.outcome, faulty.message)
+    assert (sound.outcome in RIGHT, faulty.outcome) == (True, "wrong")
 
 
 def test_a_folder_without_faulty_kernels_is_bad_input(tmp_path, capsys):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from opvary.errors import UserError
 from opvary.formats.variation_file import load_variations
@@ -32,6 +33,11 @@ class Finding:
     spoilt: list[Result]  # of the sound kernel, where that is not right either
 
 
+class _Seen(NamedTuple):
+    result: Result
+    alarms: set[str]
+
+
 def mistakes_in(source: Path) -> list[Mistake]:
     """The folder itself if it holds variations, or else each of its folders that does."""
     files = list(source.glob(_VARIATIONS)) or sorted(source.glob(f"*/{_VARIATIONS}"))
@@ -43,24 +49,39 @@ def mistakes_in(source: Path) -> list[Mistake]:
 def findings(runner: Runner, mistakes: list[Mistake]) -> Iterator[Finding]:
     """A check catches a mistake if, on some variation, it rejects that kernel and accepts the sound one."""
     sound_folders = runner.options.kernels
-    sound = {it.id: _alarms(runner, it) for mistake in mistakes for it in mistake.variations}
+    sound = {it.id: _first_probe(runner, it) for mistake in mistakes for it in mistake.variations}
+    seen = []
     for mistake in mistakes:
         runner.use_kernels((*sound_folders, str(mistake.folder)))
-        caught: set[str] = set()
-        for variation in mistake.variations:
-            result, false_alarms = sound[variation.id]
-            if result.outcome in RIGHT and set(CHECKS) - caught - false_alarms:
-                caught |= _alarms(runner, variation, probing="opvary" not in caught)[1] - false_alarms
-        results = (sound[it.id][0] for it in mistake.variations)
-        yield Finding(mistake.folder.name, caught, [it for it in results if it.outcome not in RIGHT])
+        seen.append(_caught(runner, mistake, sound))
     runner.use_kernels(sound_folders)
+    for mistake, (caught, shown_on) in zip(mistakes, seen, strict=True):
+        results = [sound[it.id].result for it in mistake.variations]
+        if shown_on is not None:
+            results.append(runner.attempt(shown_on).result)
+            caught |= {"opvary"} if results[-1].outcome in RIGHT else set()
+        yield Finding(mistake.folder.name, caught, [it for it in results if it.outcome not in RIGHT])
 
 
-def _alarms(runner: Runner, variation: Variation, *, probing: bool = True) -> tuple[Result, set[str]]:
-    """The other checks see the first probe, as in a test that draws once. A refusal or a crash is no catch."""
-    first = runner.attempt(variation, probe=TYPICAL)
-    result = runner.attempt(variation).result if probing and first.result.outcome in RIGHT else first.result
-    alarms = {name for name, it in (("opvary", result), (QUICK, first.result)) if it.outcome == "wrong"}
-    if first.verdict is not None:
-        alarms |= {name for name, is_alarmed in DETECTORS.items() if name != "opvary" and is_alarmed(first)}
-    return result, alarms
+def _caught(runner: Runner, mistake: Mistake, sound: dict[str, _Seen]) -> tuple[set[str], Variation | None]:
+    """The checks that catch it on the first probe, and the first variation that is wrong on any probe."""
+    caught: set[str] = set()
+    shown_on = None
+    for variation in mistake.variations:
+        result, false_alarms = sound[variation.id]
+        if result.outcome not in RIGHT or set(CHECKS[1:]) <= caught | false_alarms:
+            continue
+        alarms = _first_probe(runner, variation).alarms
+        caught |= alarms - false_alarms
+        if shown_on is None and (QUICK in alarms or runner.attempt(variation).result.outcome == "wrong"):
+            shown_on = variation
+    return caught, shown_on
+
+
+def _first_probe(runner: Runner, variation: Variation) -> _Seen:
+    """What a test sees that draws once. A refusal or a crash is no catch."""
+    trial = runner.attempt(variation, probe=TYPICAL)
+    alarms = {QUICK} if trial.result.outcome == "wrong" else set()
+    if trial.verdict is not None:
+        alarms |= {name for name in CHECKS[2:] if DETECTORS[name](trial)}
+    return _Seen(trial.result, alarms)

@@ -44,7 +44,7 @@ def record(runner: Runner, path: Path, report: Callable[[Trial], None]) -> int:
         def respond(job: Job) -> Reply:
             reply = on_device(runner.device, prepared)(job)  # noqa: B023
             if not reply.failure:
-                replies[repr(job.compute)] = [_stored(output, arrays) for output in reply.outputs]  # noqa: B023
+                replies[_settings_of(job)] = [_stored(output, arrays) for output in reply.outputs]  # noqa: B023
             return reply
 
         report(judged(prepared, kernel, runner.options, runner.device.chip, respond))
@@ -64,6 +64,14 @@ def record(runner: Runner, path: Path, report: Callable[[Trial], None]) -> int:
     except OSError as error:
         raise UserError(f"{path}: cannot be written: {error.strerror}") from None
     return len(entries)
+
+
+def _settings_of(job: Job) -> str:
+    """The key of an output. Recordings hold it, so it must not change with the class."""
+    names = ("fidelity", "fp32_accumulate", "approximate", "packer_l1_accumulate")
+    if job.compute is None:
+        return "None"
+    return f"Compute({', '.join(f'{name}={getattr(job.compute, name)!r}' for name in names)})"
 
 
 def _stored(output: torch.Tensor | None, arrays: dict[str, Any]) -> list[Any] | None:
@@ -97,7 +105,7 @@ def _replay(entry: dict[str, Any], arrays: Any, options: RunOptions, chip: str) 
         return torch.from_numpy(arrays[name]).T.flatten().view(getattr(torch, dtype)).reshape(shape)
 
     def respond(job: Job) -> Reply:
-        outputs = entry["replies"].get(repr(job.compute))
+        outputs = entry["replies"].get(_settings_of(job))
         if outputs is None:
             return Reply("not_run", "the recording has no output at these settings")
         return Reply(outputs=[it and loaded(*it) for it in outputs])
