@@ -31,18 +31,19 @@ def bundled(name: str) -> Path:
     return installed if installed.is_dir() else package.parents[1] / name
 
 
-def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
-    """The file's text with `\\n` line ends, whatever its encoding."""
+def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES, *, holes: bool = False) -> str:
+    """The file's text with `\\n` line ends, whatever its encoding. With `holes`, NULs may stand in it."""
     pieces: list[str] = []
     length = 0
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size  # a pipe has none, so its length is counted too
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="opvary.windows")
+            head = file.peek(4).replace(b"\0", b" ") if holes else file.peek(4)
+            text = io.TextIOWrapper(file, json.detect_encoding(head), errors="opvary.windows")
             while max(size, length) <= max_bytes:
                 if not (piece := text.read(_PIECE)):
                     return "".join(pieces)
-                if "\0" in piece:
+                if "\0" in piece and not holes:
                     raise UserError(f"{path}: a binary file, not text")
                 pieces.append(piece)
                 length += len(piece)

@@ -12,14 +12,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from opvary.errors import UserError
 from opvary.reports.known import KnownFailures
 from opvary.result import Result, Run, RunInfo, RunWriter, load_run
-from opvary.result.store import new_run_folder, point_latest_at
+from opvary.result.store import check_run_folder, encode_result, new_run_folder
 from opvary.runner.options import RunOptions, anywhere
 from opvary.runner.provenance import Fingerprints, describe_run, is_reusable
 from opvary.targets.choice import choose
 from opvary.variation import Invalid, Variation, merge, tensors_in
+from opvary.words import some
 
 if TYPE_CHECKING:
     from opvary.runner.runner import Runner
@@ -55,7 +58,7 @@ class Plan:
     shard: str | None = None
     known: str | None = None
     resumed: Run | None = None
-    done: set[str] = field(default_factory=set)
+    done: dict[str, Result] = field(default_factory=dict)  # of the resumed run; they stand if they still hold
     reusable: dict[str, Result] = field(default_factory=dict)
     is_unfiled: bool = False  # some variations were given as objects, which `--resume` cannot find again
 
@@ -83,11 +86,16 @@ class Plan:
             load_definitions(source)
         files = find_variation_files(options.variations) if options.variations or not more else []
         variations = merge([*load_variations(files), *map(checked, more)])
+        if not variations:
+            raise UserError(
+                f'{some(list(map(str, files)), 3)}: there is nothing to run: "variations" is empty'
+            )
         selection: dict[str, Any] = {it: getattr(given, it, "") or stored.get(it, "") for it in _SELECTING}
         plan = cls(options, variations, reason=reason, resumed=resumed, is_unfiled=bool(more), **selection)
         plan.folder = Path(
             (resumed and resumed.path) or options.report_dir or new_run_folder(target)
         ).resolve()
+        check_run_folder(plan.folder)
         if resumed is not None:
             plan._continue(resumed, remote=remote)
         if given.reuse and (target != "card" or given.reuse_on_card):
@@ -101,7 +109,9 @@ class Plan:
         def facts(info: RunInfo) -> dict[str, Any]:
             hashes = {name: value for name, value in info.stack.items() if name.endswith("hash")}
             stack = {} if remote else info.versions | hashes
-            return {"target": info.target, "shard": info.shard, **info.options, **stack}
+            # Wherever the kernels are now, each result's fingerprint tells whether they are the same.
+            options = {name: it for name, it in info.options.items() if name not in ("kernels", "load")}
+            return {"target": info.target, "shard": info.shard, **options, **stack}
 
         old, now = resumed.info, facts(self.info)
         for name, was in facts(old).items():
@@ -110,7 +120,7 @@ class Plan:
                     f"{resumed.path}: cannot be resumed: {name} was {was}, and is now {now[name]}"
                 )
         self.info.started, self.info.seconds, self.info.chip = old.started, old.seconds, old.chip
-        self.done = {it.id for it in resumed.results if not it.has("device_lost")}
+        self.done = {it.id: it for it in resumed.results if not it.has("device_lost")}
 
     @cached_property
     def info(self) -> RunInfo:
@@ -129,14 +139,14 @@ class Plan:
         return Fingerprints(self.options, self.info)
 
     def chosen(self, variations: list[Variation]) -> list[Variation]:
-        """Those of them that are still to run."""
+        """Those of them that --sample and --shard leave."""
         from opvary.runner.selection import sample, shard
 
         if self.options.sample:
             variations = sample(variations, self.options.sample)
         if self.shard:
             variations = shard(variations, *map(int, self.shard.split("/")))
-        return [variation for variation in variations if variation.id not in self.done]
+        return variations
 
     def start_runner(self, neighbours: int = 1, supervisor: Supervisor | None = None) -> Runner:
         from opvary.runner.device import Crew
@@ -147,13 +157,22 @@ class Plan:
 
     def start_writer(self, ids: Collection[str]) -> RunWriter:
         assert self.folder is not None
-        self.info.planned = len({*ids, *self.done})
+        planned = {*ids, *self._left_aside()}
+        self.info.planned = len(planned)
         writer = RunWriter(self.folder, self.info, resume=self.resumed is not None)
-        for stale in ("triage.json", "score.md", "index.html"):
-            (self.folder / stale).unlink(missing_ok=True)
+        writer.forget({it.id for it in writer.run.results} - planned)
         if not self.options.report_dir and not self.resumed:
-            point_latest_at(self.folder)
+            writer.become_latest()
         return writer
+
+    def _left_aside(self) -> set[str]:
+        """Finished cases that stay even if a narrower `-k` now passes them over."""
+        if self.resumed is None or self.resumed.info.kernel_files != self.info.kernel_files:
+            return set()
+        is_same_choice = self.keyword == self.resumed.info.invocation.get("keyword", "")
+        if is_same_choice and (self.shard or self.options.sample):  # an edited file is cut in another way
+            return set()
+        return self.done.keys() & {it.id for it in self.variations}
 
     def run(self, runner: Runner, variation: Variation, upcoming: Variation | None = None) -> Trial:
         """The case, run or taken over, and marked if its failure is known."""
@@ -163,13 +182,19 @@ class Plan:
         observed = [it.observed for it in tensors_in(variation.args)] if self.options.observed else None
         unhashed = (observed, variation.device) if variation.is_native else observed
         fingerprint = kernel and self._fingerprints.of(variation.id, kernel.source_hash, unhashed)
-        old = self.reusable.get(variation.id)
-        if old is not None and fingerprint and old.fingerprint == fingerprint:
-            now = Result.of(variation, old.target, old.outcome)
+        done, reusable = self.done.get(variation.id), self.reusable.get(variation.id)
+        earlier = (
+            it for it in (done, reusable) if it and fingerprint and self._fingerprints.holds(it, fingerprint)
+        )
+        if old := next(earlier, None):
+            now = msgspec.json.decode(
+                encode_result(Result.of(variation, old.target, old.outcome)), type=Result
+            )
             origin = {name: getattr(now, name) for name in ("args", "models", "calls", "source")}
-            trial = Trial(old.changed(reused=True, **origin))
+            trial = Trial(old.changed(reused=old.reused or old is not done, **origin))
         else:
-            trial = runner.run(variation, None if upcoming and upcoming.id in self.reusable else upcoming)
+            may_stand = upcoming and (upcoming.id in self.reusable or upcoming.id in self.done)
+            trial = runner.run(variation, None if may_stand else upcoming)
         self.info.chip = runner.device.chip or self.info.chip
         known = self.known_failures if trial.result.fails(strict=self.options.strict) else None
         entry = known and known.expecting(trial.result, self.info)

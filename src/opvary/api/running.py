@@ -56,5 +56,6 @@ def carry_out(plan: Plan) -> Run:
                 writer.append(plan.run(runner, variation, upcoming).result)
     finally:
         torch.set_num_threads(threads)  # a runner leaves cores to its worker
-    write_reports(writer.run, writer.folder)
+    if not writer.keeps_old:
+        write_reports(writer.run, writer.folder)
     return writer.run

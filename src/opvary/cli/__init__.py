@@ -8,12 +8,17 @@ import argparse
 import os
 import pkgutil
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from opvary import __version__
 from opvary.cli import commands
 from opvary.errors import UserError
+from opvary.result.store import check_run_folder
+
+_INTERNAL_ERROR, _SKIP_THIS_COMMIT = 3, 125  # as pytest and `git bisect run` have them
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
@@ -42,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == ["run"]:  # every option of `run` is pytest's to parse
             return import_module(f"{commands.__name__}.run").run(argparse.Namespace(options=words[1:]))
         args = _parser(words[0] if words else None).parse_args(words)
+        if folder := getattr(args, "report_dir", None):  # before the work, and not when it is to be stored
+            check_run_folder(Path(folder))
         return args.command.run(args)
     except UserError as error:
         print(f"opvary: error: {error}", file=sys.stderr)
@@ -51,3 +58,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except Exception as error:  # Python would exit with 1, which means findings
+        if not isinstance(error, MemoryError | OSError):
+            traceback.print_exc()
+        cause = "out of memory" if isinstance(error, MemoryError) else f"{type(error).__name__}: {error}"
+        print(f"opvary: error: opvary itself failed: {cause}", file=sys.stderr)
+        return _SKIP_THIS_COMMIT if "--bisect" in words else _INTERNAL_ERROR

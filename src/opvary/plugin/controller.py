@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import threading
+import traceback
 from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import replace
@@ -33,7 +34,9 @@ class Controller:
         self._writer: RunWriter | None = None
         self._progress = Progress({})
         self._progress_line: str | None = None
+        self._chosen: set[str] = set()
         self._waiting: set[str] = set()
+        self._standing = 0  # results of the resumed run that still hold
         self._stacks: list[RunInfo] = []
         self._problems: list[str] = []
         self._fatal: str | None = None
@@ -58,8 +61,10 @@ class Controller:
         ids = {found[1] for it in test_ids if (found := _CASE_ID.search(it))} & set(self._variations)
         if self._writer is not None or not (ids or plan.resumed or plan.shard):
             return
-        self._waiting = ids
-        self._progress = Progress({name: cost(self._variations[name]) for name in ids}, plan.reusable)
+        self._chosen, self._waiting = ids, set(ids)
+        self._progress = Progress(
+            {name: cost(self._variations[name]) for name in ids}, {*plan.reusable, *plan.done}
+        )
         with usage_errors():
             self._writer = plan.start_writer(ids)
 
@@ -106,9 +111,10 @@ class Controller:
             self._stop(str(error))
             return
         self._waiting.discard(result.id)
-        self._progress_line = (
-            self._progress.advance(result.id, was_run=not result.reused) or self._progress_line
-        )
+        stands = result == self._plan.done.get(result.id)
+        self._standing += stands and result.fingerprint is not None
+        line = self._progress.advance(result.id, was_run=not (result.reused or stands))
+        self._progress_line = line or self._progress_line
 
     def pytest_runtest_logfinish(self) -> None:
         """After the case's own mark, so that the mark stays on its line."""
@@ -133,9 +139,13 @@ class Controller:
         self._judge_run(session, self._writer.run.results)
         try:
             self._writer.finish(cut_short=bool(self._waiting))
-            write_reports(self._in_order(self._writer.run), self._writer.folder)
+            if not self._writer.keeps_old:
+                write_reports(self._in_order(self._writer.run), self._writer.folder)
         except UserError as error:
             self._fatal = self._fatal or str(error)
+        except Exception:  # pytest would let it through, and Python would exit as for a failed case
+            self._problems.append(f"opvary itself failed:\n{traceback.format_exc()}")
+            session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
         if self._fatal:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
@@ -144,13 +154,14 @@ class Controller:
         plan, strict = self._plan, self._plan.options.strict
         lost = [it.message for it in results if it.has("device_lost")]
         if lost:
+            then = "run again" if self._writer and self._writer.keeps_old and not plan.resumed else "--resume"
             self._problems.append(
-                f"{len(lost)} cases were not run, since {lost[0]}. See `opvary doctor`, then --resume"
+                f"{len(lost)} cases were not run, since {lost[0]}. See `opvary doctor`, then {then}"
             )
         elif results and not self._waiting and all(it.outcome in SKIPPING for it in results):
             self._problems.append("every case was skipped, so nothing was tested")
         if earlier := [
-            it for it in results if it.id in plan.done and it.fails(strict=strict) and not it.known
+            it for it in results if it.id not in self._chosen and it.fails(strict=strict) and not it.known
         ]:
             self._problems.append(
                 f"{len(earlier)} cases failed before the run was resumed, such as {earlier[0].id}"
@@ -173,8 +184,14 @@ class Controller:
         if self._plan.reason != "as asked":
             out.write_line(f"Target: {self.info.target}, since {self._plan.reason}.")
         folder = self._writer.folder
+        place = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else folder
+        if self._plan.resumed and not self._writer.keeps_old:
+            finished = sum(it.fingerprint is not None for it in self._plan.done.values())
+            out.write_line(f"Resumed: {self._standing:,} of {finished:,} earlier results were found to hold.")
         out.write_line(
-            f"Stored in {os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else folder}"
+            f"No case ran, so the run in {place} is as it was."
+            if self._writer.keeps_old
+            else f"Stored in {place}"
         )
         for problem in filter(None, [*self._problems, self._fatal]):
             out.write_line(f"opvary: error: {problem}", red=True, bold=True)

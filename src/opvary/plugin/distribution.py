@@ -59,7 +59,7 @@ class Distributor:
             "options": json.dumps(asdict(plan.options)),
             "variations": json.dumps([[it.to_json(), it.models] for it in plan.variations]),
             "reusable": msgspec.json.encode(plan.reusable),
-            "done": sorted(plan.done),
+            "done": msgspec.json.encode(plan.done),
             "rerun": self._rerun,
             "plan": {name: getattr(plan, name) for name in ("name", "keyword", "shard", "known")},
         }
@@ -118,7 +118,7 @@ def received_plan(config: Any) -> Plan:
     plan = Plan(
         options, variations, Path(message["folder"]) if "folder" in message else None, **message["plan"]
     )
-    plan.done = set(message["done"])
+    plan.done = msgspec.json.decode(message["done"], type=dict[str, Result])
     plan.reusable = msgspec.json.decode(message["reusable"], type=dict[str, Result])
     if "files" in message:
         _unpack(message["files"], plan, config)

@@ -7,8 +7,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
+from importlib.machinery import FileFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from opvary.errors import UserError
 from opvary.files import bundled
@@ -27,6 +29,8 @@ def load_kernels(folders: Sequence[Path]) -> dict[str, Kernel]:
     """Each op's kernel. Users' folders win over the bundled one, and a later folder over an earlier one."""
     _forget_earlier_load()
     known = set(sys.modules)
+    ours = str(bundled("kernels"))
+    sys.path_importer_cache[ours] = FileFinder(ours, (_CompiledOnce, [".py"]))
     try:
         kernels = _load_folder(bundled("kernels"), _BUNDLED_PACKAGE)
         for number, folder in enumerate(folders):
@@ -36,6 +40,23 @@ def load_kernels(folders: Sequence[Path]) -> dict[str, Kernel]:
     finally:
         _imported.extend(name for name in set(sys.modules) - known if _is_kernel_code(name, folders))
     return kernels
+
+
+def compile_bundled() -> None:
+    """So that the processes forked from this one need not."""
+    for file in bundled("kernels").glob("*.py"):
+        with suppress(OSError, SyntaxError, ValueError):  # loading it will say what is wrong
+            _compiled(file.read_bytes(), str(file))
+
+
+@cache
+def _compiled(source: bytes, path: str) -> CodeType:
+    return compile(source, path, "exec", dont_inherit=True)
+
+
+class _CompiledOnce(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return _compiled(self.get_data(self.path), self.path)
 
 
 def _is_kernel_code(name: str, folders: Sequence[Path]) -> bool:

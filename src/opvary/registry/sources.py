@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import hashlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -17,15 +18,20 @@ _PART_OF_THE_STACK = ("opvary", "torch", "ttnn", "numpy")  # these are hashed or
 
 
 @cache
-def source_hash(file: Path) -> str:
-    """Of the file, all that it imports, and the C++ and data files that any of those name."""
+def sources_of(file: Path) -> set[Path]:
+    """The file, all that it imports, and the C++ and data files that any of those name."""
     seen = {file}
     waiting = [file]
     while waiting:
         found = set(_uses(waiting.pop())) - seen
         seen |= found
         waiting += found
-    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in seen)
+    return seen
+
+
+@cache
+def source_hash(file: Path) -> str:
+    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in sources_of(file))
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
@@ -43,6 +49,7 @@ def kernel_files(folders: Sequence[Path]) -> dict[str, str]:
 def forget_sources() -> None:
     """The files may have been edited since they were hashed."""
     source_hash.cache_clear()
+    sources_of.cache_clear()
     _uses.cache_clear()
 
 
@@ -78,6 +85,9 @@ def _named_files(folder: Path, text: str) -> Iterator[Path]:
         yield from _native_files(folder)
     if text.isprintable() and 0 < len(text.encode()) < 255 and (folder / text).is_file():
         yield folder / text
+    if re.fullmatch(r"[\w-]{1,200}\.\w{1,20}", text):  # as in `HERE / "lib" / "tuning.json"`
+        below = [*folder.glob(f"[!.]*/{text}"), *folder.glob(f"[!.]*/[!.]*/{text}")]
+        yield from filter(Path.is_file, below)
 
 
 def _relative_files(folder: Path, name: str) -> list[Path]:

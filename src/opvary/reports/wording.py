@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, get_args
 
 from opvary.result import Outcome, Reason, Result, Run, RunInfo
+from opvary.result.store import loss_text
 from opvary.words import count, percent, setting_text, shortened
 from opvary.words import some as some
 
@@ -155,7 +156,9 @@ def caveats(run: Run) -> list[str]:
     lines = [_CAVEATS[info.target]] if info.target in _CAVEATS else []
     if info.options.get("quick"):
         lines.append("This run was --quick: each case ran on its first probe only, which misses many faults.")
-    if not info.finished:
+    if run.lost:
+        lines.append(loss_text(run))
+    elif not info.finished:
         planned = f" of {info.planned:,}" if info.planned is not None else ""
         lines.append(f"This run is unfinished: {len(run.results):,}{planned} cases have a result.")
     if info.shard:

@@ -10,6 +10,17 @@ from opvary.reports.score.markdown import score_markdown
 from opvary.result import Run
 
 
+def check_only_reports_in(paths: list[Path]) -> None:
+    """For files that the user did not name, but only their folder."""
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            start = file.read(4096)
+        if start and not (start.startswith(b"# Score on") or b"opvary</title>" in start):
+            raise UserError(
+                f"{path}: this is no report of opvary's, and would be lost; choose another folder"
+            )
+
+
 @collector_paused()
 def write_reports(run: Run, folder: Path) -> None:
     """Write `score.md` and `index.html`."""

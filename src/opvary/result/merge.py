@@ -13,6 +13,7 @@ from opvary.result.store import Run
 from opvary.words import count, some
 
 _MAX_NAMED = 10
+_PLACES = ("options.kernels", "options.load")
 
 
 @dataclass(frozen=True)
@@ -69,16 +70,24 @@ def _tolerated_differences(first: Run, other: Run) -> list[str]:
     """Hosts differ in their folders and in the boards that they see. Any other difference is refused."""
     tolerated: list[str] = []
     refused: list[str] = []
+    ours, theirs = (
+        {name: it for result in run.results for name, it in result.reads.items()} for run in (first, other)
+    )
+    files = [
+        *kernel_changes(first.info, other.info),
+        *(it for it in ours if theirs.get(it, ours[it]) != ours[it]),
+    ]
+    has_same_kernels = bool(first.info.kernel_files and other.info.kernel_files) and not files
     for name, values in differences(first.info, other.info).items():
-        if name.startswith("stack.") and name.endswith("path"):
+        if (name.startswith("stack.") and name.endswith("path")) or (name in _PLACES and has_same_kernels):
             continue
         (tolerated if name.startswith("environment.") else refused).append(difference_text(name, values))
+    if files:
+        (refused or tolerated).append(f"the kernel files {some(files, _MAX_NAMED)}")
     if refused:
         raise UserError(
             f"{first.path} and {other.path} cannot be merged, as they differ: {'; '.join(refused)}"
         )
-    if files := kernel_changes(first.info, other.info):
-        tolerated.append(f"the kernel files {some(files, _MAX_NAMED)}")
     return [f"The runs differ in {text}; the first is recorded." for text in tolerated]
 
 

@@ -102,6 +102,9 @@ WORDING = RELEASED_WORDING | {
     "no_mend": "no compute setting mends it",
     "unmended": "it stays so under settings that remove that rounding",
     "corrupting_settings": "HiFi4 with float32 accumulation corrupts single outputs on Wormhole, and HiFi3 passes",
+    "retry_at_once": "\nRun again at once it was {outcome}, with other values",
+    "warm_call": "on the second call, with its programs cached: ",
+    "warm_bits": "the second call, with its programs cached, gave other bits, which are right too",
     # Side effects
     "narrow_dtype": "{label} is held in {got}, which is narrower than {expected}",
     "argument_freed": "the argument {name} was deallocated",

@@ -82,6 +82,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     retry: str | None = None  # what a second try showed: steady, flaky, order or board
     known: str | None = None  # the reason of the known-failure entry that expects this outcome
     fingerprint: str | None = None  # of everything that decides the result
+    reads: dict[str, str] = {}  # the files that its kernel opened, each with a hash
     reused: bool = False
 
     def __post_init__(self) -> None:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import fcntl
 import json
+import logging
 import os
+import re
 import time
 import uuid
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -25,6 +28,7 @@ RUN_FORMAT = 1
 RESULTS_FILE = "results.jsonl"
 INFO_FILE = "run.json"
 SAVED_FOLDER = "saved"  # the tensors of its failing cases, where those come from files
+REPORT_FILES = ("score.md", "index.html", "triage.json")
 _MAX_RESULTS_BYTES = 4 * 2**30
 
 
@@ -51,6 +55,7 @@ class Run:
     info: RunInfo
     results: list[Result]
     path: Path | None = None
+    lost: int = 0  # results that it had when it finished, and that its file no longer holds
 
     def rows(self) -> list[dict[str, Any]]:
         """One dict for each result, all with the same keys, holding only numbers, text, booleans and None."""
@@ -74,12 +79,37 @@ def _row(result: Result, variation: Variation, info: RunInfo) -> dict[str, Any]:
 
 
 def load_run(path: Path | str) -> Run:
-    """A stored run. A last line that a kill or a full disk cut short is left out."""
+    """A stored run. A line that a kill, a full disk or a power cut left unfinished is left out."""
     path = Path(path)
     folder = path.parent if path.name in (RESULTS_FILE, INFO_FILE) else path
     if not (folder / INFO_FILE).is_file():
         raise UserError(f"{path}: not a run: there is no {INFO_FILE} in it")
-    return Run(_load_info(folder / INFO_FILE), _load_results(folder / RESULTS_FILE), folder)
+    info, results = _load_info(folder / INFO_FILE), _load_results(folder / RESULTS_FILE)
+    lost = max((info.planned or 0) - len(results), 0) if info.finished else 0
+    run = Run(info, results, folder, lost)
+    if lost:
+        info.finished = False
+        logging.getLogger("opvary").warning("opvary: warning: %s: %s", folder, loss_text(run))
+    return run
+
+
+def loss_text(run: Run) -> str:
+    return (
+        f"Results are missing: the run finished with {run.info.planned:,}, but {RESULTS_FILE} has been cut "
+        f"to {len(run.results):,}. It counts as unfinished; --resume runs the rest again."
+    )
+
+
+def check_run_folder(folder: Path) -> None:
+    """A run may replace another, but no file of anyone else's."""
+    with suppress(UserError):
+        _load_info(folder / INFO_FILE)
+        return
+    for path in (folder / name for name in (INFO_FILE, RESULTS_FILE, *REPORT_FILES)):
+        if os.path.isfile(path) and path.stat().st_size:
+            raise UserError(
+                f"{folder}: this folder holds no run, and its {path.name} would be lost; choose another folder"
+            )
 
 
 def _load_info(path: Path) -> RunInfo:
@@ -96,18 +126,18 @@ def _load_results(path: Path) -> list[Result]:
     if not path.exists():
         return []
     decode = msgspec.json.Decoder(Result).decode
-    lines = read_text(path, _MAX_RESULTS_BYTES).split("\n")
+    lines = read_text(path, _MAX_RESULTS_BYTES, holes=True).split("\n")
     results: dict[str, Result] = {}
     for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            result = decode(line)
-        except (msgspec.DecodeError, RecursionError) as error:
-            if number == len(lines) and not isinstance(error, msgspec.ValidationError):
-                break
-            raise UserError(f"{path}: line {number}: {error}") from None
-        results[result.id] = result  # a resumed run may hold a later word on a case that was not run
+        has_hole = "\0" in line  # blocks that never reached the disk
+        for piece in filter(str.strip, re.split("\0+", line) if has_hole else [line]):
+            try:
+                result = decode(piece)
+            except (msgspec.DecodeError, RecursionError) as error:
+                if has_hole or (number == len(lines) and not isinstance(error, msgspec.ValidationError)):
+                    continue
+                raise UserError(f"{path}: line {number}: {error}") from None
+            results[result.id] = result  # a resumed run may hold a later word on a case
     return list(results.values())
 
 
@@ -122,6 +152,7 @@ def encode_result(result: Result) -> bytes:
 class RunWriter:
     """Appends to a run. Whatever stops the process, the lines already written still open.
 
+    A run that is already in the folder stays as it is until a result shows that the new one has started.
     Leaving its `with` block finishes `run.json`.
     """
 
@@ -130,20 +161,23 @@ class RunWriter:
         self.info = info
         self._path = folder / RESULTS_FILE
         self._started = time.monotonic() - info.seconds
+        self._former_latest: Path | None = None
+        self._is_resumed, self._has_repeats = resume, False
+        check_run_folder(folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-            self._lock()
-            os.ftruncate(self._file, self._whole_lines() if resume else 0)
+            self._file = self._locked(self._path)
         except OSError as error:
             raise UserError(f"{folder}: the run cannot be written here: {error.strerror}") from None
-        self._results = {it.id: it for it in _load_results(self._path)}
+        self._results = {it.id: it for it in _load_results(self._path)} if resume else {}
+        self.keeps_old = (folder / INFO_FILE).is_file() and (folder / INFO_FILE).stat().st_size > 0
         self.save_info()
 
     @classmethod
     def store(cls, folder: Path, run: Run) -> Run:
         """Write a run that is already over, with its `info` as it is."""
         with closing(cls(folder, msgspec.structs.replace(run.info, finished=False))) as writer:
+            writer._take_over()
             for result in run.results:
                 writer.append(result)
             writer.info = run.info
@@ -168,40 +202,89 @@ class RunWriter:
         )
         self.info.finished = is_whole and not cut_short
         self.info.seconds = round(time.monotonic() - self._started, 3)
+        if self.info.finished:
+            self.info.planned = len(results)  # by which a later loss shows
         with closing(self):
+            if self.keeps_old and self.info.finished:
+                self._take_over()
+            elif self._has_repeats:
+                self._rewrite()
             self.save_info()
+        if self._former_latest and cut_short and not results:
+            point_latest_at(self._former_latest)
 
-    def _lock(self) -> None:
+    def become_latest(self) -> None:
+        link = self.folder.with_name("latest")
+        self._former_latest = link.with_name(link.resolve().name) if link.is_symlink() else None
+        point_latest_at(self.folder)
+
+    def forget(self, ids: Iterable[str]) -> None:
+        """Results of the resumed run that are no longer part of it."""
+        for name in ids:
+            self._results.pop(name, None)
+
+    def _locked(self, path: Path) -> int:
+        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(self._file)
+            os.close(file)
             raise UserError(f"{self.folder}: another run is writing here; choose another folder") from None
+        return file
 
-    def _whole_lines(self) -> int:
-        """The length of the file without a cut last line. A whole one gets back its line end."""
-        data = self._path.read_bytes()
-        end = data.rfind(b"\n") + 1
+    def _take_over(self) -> None:
+        """In this order, so that a kill never leaves one run's results under the other's description."""
+        if self._is_resumed:
+            self._rewrite()
+        else:
+            os.ftruncate(self._file, 0)
+            self._write(self._file, b"".join(map(encode_result, self._results.values())))
+        self.keeps_old = False
+        self.save_info()
+        for name in REPORT_FILES:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def _rewrite(self) -> None:
+        """One whole line for each result, replacing the file in one step."""
+        data, draft = b"".join(map(encode_result, self._results.values())), self.folder / f".{RESULTS_FILE}"
+        if data == self._path.read_bytes():
+            return
         try:
-            msgspec.json.decode(data[end:], type=Result)
-        except msgspec.DecodeError:
-            return end
-        return len(data) + os.write(self._file, b"\n")
+            draft.unlink(missing_ok=True)
+            file = self._locked(draft)
+            self._write(file, data)
+            os.fsync(file)
+            draft.replace(self._path)
+        except OSError as error:
+            raise UserError(f"{self._path}: cannot be written: {error.strerror}") from None
+        finally:
+            draft.unlink(missing_ok=True)
+        os.close(self._file)
+        self._file = file
 
-    def save_info(self) -> None:
-        text = msgspec.json.format(msgspec.json.encode(self.info)).decode()
-        write_text(self.folder / INFO_FILE, text + "\n")
-
-    def append(self, result: Result) -> None:
-        line = encode_result(result)
+    def _write(self, file: int, data: bytes) -> None:
         try:
-            while line:
-                line = line[os.write(self._file, line) :]
+            while data:
+                data = data[os.write(file, data) :]
         except OSError as error:
             raise UserError(
                 f"{self._path}: cannot be written: {error.strerror}. "
                 f"The finished results are kept; go on with --resume {self.folder}"
             ) from None
+
+    def save_info(self) -> None:
+        if not self.keeps_old:
+            text = msgspec.json.format(msgspec.json.encode(self.info)).decode()
+            write_text(self.folder / INFO_FILE, text + "\n")
+
+    def append(self, result: Result) -> None:
+        # These two come about without a kernel or a device, so they show no start.
+        if self.keeps_old and result.outcome != "incomplete" and not result.has("device_lost"):
+            self._take_over()
+        earlier = self._results.get(result.id)
+        if not self.keeps_old and result != earlier:
+            self._write(self._file, encode_result(result))
+            self._has_repeats |= earlier is not None
         self._results[result.id] = result
 
     def close(self) -> None:

@@ -63,6 +63,7 @@ class Device:
         self.chip: str | None = None
         self.patience: float | None = None  # a search's own limit for a case, not counting compilation
         self.earlier_than_last: list[str] = []  # what the last case's worker had run before it
+        self.reads: dict[str, str] = {}  # what the present case's kernel has opened
         self._earlier: list[str] = []
         self._case: str | None = None  # submitted, and not yet collected
         self._supervisor = supervisor
@@ -116,6 +117,7 @@ class Device:
             options.device_params,
             threads,
             options.arch,
+            is_restart="kernels" in vars(self),
         )
         if options.in_process:
             self._worker = WorkerInProcess(variables)
@@ -223,6 +225,7 @@ class Device:
             raise
         else:
             reply.log, reply.board = worker.log(), board
+            self.reads |= reply.reads
             if reply.failure != "hang":  # which ttnn reports itself, when it is given a timeout
                 self._earlier.append(case)
                 return reply

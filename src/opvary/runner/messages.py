@@ -20,6 +20,7 @@ class Setup:
     device_params: dict[str, int] = field(default_factory=dict)
     threads: int = 1
     arch: str = "blackhole"  # the chip that the model stands in for
+    is_restart: bool = False  # the runner already knows the kernels
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class Reply:
     log: str = ""
     board: str | None = None
     reason: Reason | None = None  # of the failure, where `message` is not just ttnn's own words
+    warm: Reply | None = None  # of the second call on a card, where its outputs have other bits
+    reads: dict[str, str] = field(default_factory=dict)  # the files that the kernel has opened
     refused: Reason | None = None  # which of the kernel's calls ttnn refused
     effects: Effects | None = None
     compute: Compute | None = None  # the config that its ttnn calls were given; None is ttnn's defaults

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
 import select
@@ -23,7 +24,7 @@ from opvary.runner.limits import total_memory
 from opvary.runner.supervisor import Supervisor
 
 _POLL_SECONDS = 0.2
-_LOG_TAIL_BYTES = 16_000
+_LOG_HEAD_BYTES, _LOG_TAIL_BYTES = 100, 16_000
 _CLOSING_SECONDS = 20
 _SIMULATOR_LIMIT = re.compile(
     r"ERROR: ((?:Unsupported|Unimplemented|Untested)\w*|MissingSpecification|AssertionFailure)(.*)"
@@ -46,7 +47,8 @@ class WorkerProcess:
         self.log_path = self.folder / "worker.log"
         self.log_path.touch()
         self._supervisor = supervisor
-        self._log_start = 0
+        self._log_start, self._log_head = 0, b""
+        self._ticket = 0
         self._exit_code: int | None = None
         self._channel, theirs = socket.socketpair()
         for end in (self._channel, theirs):
@@ -56,10 +58,12 @@ class WorkerProcess:
 
     def send(self, method: str, *args: Any, timeout: float, patience: float | None = None) -> None:
         """Start a `Session` method in the worker. `patience` is a second limit, which waits for compilers."""
-        self._log_start = self.log_path.stat().st_size
+        self._ticket += 1
+        with self.log_path.open("rb") as file:
+            self._log_head, self._log_start = file.read(_LOG_HEAD_BYTES), file.seek(0, os.SEEK_END)
         self._channel.settimeout(timeout)
         with suppress(TimeoutError, ConnectionError):  # `receive` finds out what became of it
-            wire.send(self._channel, (method, args))
+            wire.send(self._channel, (self._ticket, method, args))
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
         self._patience, self._compiled = patience, time.monotonic()
 
@@ -67,11 +71,13 @@ class WorkerProcess:
         """What that method returns. Raises `WorkerLost`."""
         try:
             self._wait()
-            answer = wire.receive(self._channel)
+            ticket, answer = wire.receive(self._channel)
         except TimeoutError:
             raise WorkerLost("hang", because("timeout", seconds=float(self._timeout))) from None
         except (EOFError, ConnectionError):
             raise self._cause_of_death() from None
+        if ticket != self._ticket:
+            raise WorkerLost("crash", "the worker answered another request than this one")
         if isinstance(answer, UserError):
             raise answer
         return answer
@@ -96,7 +102,10 @@ class WorkerProcess:
     def log(self) -> str:
         """The end of what the worker has printed since the last request."""
         with self.log_path.open("rb") as file:
-            file.seek(max(self._log_start, self.log_path.stat().st_size - _LOG_TAIL_BYTES))
+            fcntl.flock(file, fcntl.LOCK_SH)  # the supervisor may be cutting it
+            was_cut = file.read(len(self._log_head)) != self._log_head
+            start = 0 if was_cut else self._log_start
+            file.seek(max(start, self.log_path.stat().st_size - _LOG_TAIL_BYTES))
             return re.sub(r"\nExtension modules: .*\n", "", file.read().decode(errors="replace"))
 
     def _cause_of_death(self) -> WorkerLost:

@@ -8,10 +8,11 @@ import importlib.util
 import os
 import socket
 from datetime import datetime, timezone
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import opvary
+from opvary.registry.reads import path_of, state_of
 from opvary.registry.sources import kernel_files, source_hash
 from opvary.result import Result, RunInfo
 from opvary.runner.boards import hardware, lasting_choice
@@ -51,7 +52,8 @@ def describe_run(options: RunOptions) -> RunInfo:
         chip=None if options.target == "card" else options.arch,
         versions=versions,
         stack=stack,
-        kernel_files=kernel_files(options.kernel_folders),
+        kernel_files=kernel_files(options.kernel_folders)
+        | {f"load {n}": source_hash(file)[:16] for n, it in enumerate(loaded, 1) if (file := _file_of(it))},
         options={**options.deciding(), "kernels": list(map(str, options.kernel_folders)), "load": loaded},
         invocation=options.invocation() | (lasting_choice(options.cards) if options.target == "card" else {}),
         environment={
@@ -71,6 +73,7 @@ class Fingerprints:
 
     def __init__(self, options: RunOptions, info: RunInfo) -> None:
         self._options, self._info = options, info
+        self._state_of = cache(state_of)
 
     @cached_property
     def _surroundings(self) -> str:
@@ -95,10 +98,17 @@ class Fingerprints:
         """`observed` ranges are not in the id, so they are given here when a run uses them."""
         return _hash((self._surroundings, variation_id, kernel_hash, observed))[:24]
 
+    def holds(self, old: Result, fingerprint: str) -> bool:
+        """Whether it has this fingerprint, and the files that its kernel opened are as they were."""
+        folders = self._options.kernel_folders if old.reads else []
+        return old.fingerprint == fingerprint and all(
+            self._state_of(path_of(name, folders)) == state for name, state in old.reads.items()
+        )
+
 
 def _file_of(source: str) -> Path | None:
     if source.endswith(".py"):
-        return Path(source)
+        return Path(source) if Path(source).is_file() else None
     spec = importlib.util.find_spec(source)
     return Path(spec.origin) if spec and spec.origin else None
 

@@ -27,6 +27,7 @@ from opvary.runner.native import kernel_info
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Given, Prepared, Unrunnable, prepare
 from opvary.runner.probing import combined, forms, is_fair
+from opvary.runner.retrying import Retries
 from opvary.runner.supervisor import Supervisor
 from opvary.runner.trial import Examination, Trial
 from opvary.targets.choice import choose
@@ -55,6 +56,7 @@ class Runner:
             torch.set_num_threads(max(share if self.options.target == "card" else share // 2, 1))
         use_threads(torch.get_num_threads())
         self._ahead: Prepared | None = None
+        self._retries = Retries(is_fresh_cheap=self.options.target == "model")
 
     def __enter__(self) -> Self:
         return self
@@ -80,14 +82,15 @@ class Runner:
             return None
 
     def run(self, variation: Variation, upcoming: Variation | None = None) -> Trial:
-        """The case, retried once in a fresh worker if it fails. `upcoming` is prepared while it runs."""
-        started = time.perf_counter()
+        """The case, tried once more if it fails. `upcoming` is prepared while it runs."""
+        started, self.device.reads = time.perf_counter(), {}
         trial = self.attempt(variation, upcoming=upcoming)
         if self._deserves_retry(trial.result):
             trial = replace(trial, result=self._retried(variation, trial.result))
         timing = {name: round(seconds, 6) for name, seconds in trial.result.timing.items()}
+        seconds = round(time.perf_counter() - started, 6)
         return replace(
-            trial, result=trial.result.changed(seconds=round(time.perf_counter() - started, 6), timing=timing)
+            trial, result=trial.result.changed(seconds=seconds, timing=timing, reads=self.device.reads)
         )
 
     def attempt(
@@ -179,21 +182,7 @@ class Runner:
         return not (self.options.target == "dry" and result.outcome == "rejected")
 
     def _retried(self, variation: Variation, first: Result) -> Result:
-        """The failure stands whatever the second try gives: it did happen."""
-        earlier = self.device.earlier_than_last
-        self.device.renew(other_board=True)
-        second = self.attempt(variation).result
-        if second.outcome == "not_run":
-            return first
-        if (second.outcome, second.deciding.output_digest) == (first.outcome, first.deciding.output_digest):
-            return first.changed(retry="steady")
-        if second.outcome == first.outcome:
-            retry, reason = "flaky", because("retry_other_values", outcome=second.outcome)
-        elif second.board != first.board:
-            retry = "board"
-            reason = because("retry_board", outcome=second.outcome, other=second.board, board=first.board)
-        elif earlier:
-            retry, reason = "order", because("retry_order", outcome=second.outcome, last=earlier[-1])
-        else:
-            retry, reason = "flaky", because("retry_alone", outcome=second.outcome)
-        return first.changed(retry=retry, reasons=[*first.reasons, reason])
+        earlier, is_fresh = self.device.earlier_than_last, self._retries.wants_fresh_worker(first)
+        if is_fresh:
+            self.device.renew(other_board=True)
+        return self._retries.compared(first, self.attempt(variation).result, earlier, is_fresh=is_fresh)

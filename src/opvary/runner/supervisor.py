@@ -6,6 +6,7 @@ of ttnn, so it always notices that its owner has gone, even by `kill -9`, and ta
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import select
@@ -15,8 +16,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import datetime
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -27,6 +31,7 @@ from opvary.memory import lasting_objects
 
 _WORKER = "opvary.runner.worker.main"
 _POLL_SECONDS = 0.02
+MAX_LOG_BYTES, _KEPT_LOG_BYTES = 8 * 2**20, 2**18
 
 
 class Supervisor:
@@ -86,7 +91,7 @@ def main() -> None:
     control = socket.socket(fileno=int(sys.argv[2]))
     if sys.platform == "linux":  # on macOS, forking after torch has loaded is not safe
         with lasting_objects():
-            import_module(_WORKER)
+            import_module(_WORKER).warm_up()
     with suppress(OSError):
         while True:
             word, descriptors, *_ = socket.recv_fds(control, 1, 1)
@@ -112,6 +117,7 @@ def _run_worker(control: socket.socket, channel: int, request: dict[str, Any]) -
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 return os.waitstatus_to_exitcode(status)
+            _cap(request["log"], pid)
         family = {psutil.Process(pid), *psutil.Process(pid).children(recursive=True)}
     except (OSError, psutil.Error):
         pass
@@ -121,7 +127,37 @@ def _run_worker(control: socket.socket, channel: int, request: dict[str, Any]) -
         for process in family:  # those that left the process group
             with suppress(psutil.Error):
                 process.kill()
+        _cap(request["log"], None)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _cap(log: str, writer: int | None) -> None:
+    """In place, since the worker goes on appending. The first line differs each time, for who reads along."""
+    with suppress(OSError, psutil.Error):
+        if os.path.getsize(log) <= MAX_LOG_BYTES:
+            return
+        with open(log, "r+b") as file, _paused(writer) if writer else nullcontext():
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(-_KEPT_LOG_BYTES, os.SEEK_END)
+            end = file.read(_KEPT_LOG_BYTES)
+            file.seek(0)
+            note = f"[{datetime.now()}: over {MAX_LOG_BYTES // 2**20} MiB were printed; only the end is kept]"
+            file.write(f"{note}\n".encode() + end)
+            file.truncate()
+
+
+@contextmanager
+def _paused(pid: int) -> Iterator[None]:
+    """Or its last words, which say why it died, might fall into the cut."""
+    process = psutil.Process(pid)
+    process.suspend()
+    try:
+        deadline = time.monotonic() + 1
+        while process.status() not in ("stopped", "zombie") and time.monotonic() < deadline:
+            time.sleep(0.001)
+        yield
+    finally:
+        process.resume()
 
 
 def _become_worker(channel: int, request: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.prediction import MODELLED_CHIPS
-from opvary.result import Result, because
+from opvary.result import RIGHT, Result, because
 from opvary.runner.messages import Job, KernelInfo, Reply
 from opvary.runner.native import unasked_effects, without_approximations
 from opvary.runner.options import RunOptions
@@ -109,6 +109,10 @@ class Examination:
         kind, hashed = self.reference.kind, _digest_later(reply.outputs)
         verdict = self._explained(self._judged(self.reference, reply, chip), self.reference, reply, rerun)
         output_digest = hashed()
+        if reply.warm and verdict.outcome in RIGHT and kind != "uninitialized":
+            verdict = self._with_warm_call(
+                verdict, self.reference, replace(reply.warm, compute=reply.compute), chip
+            )
         if self.prepared.probe is None:
             verdict = conduct.held_to_pcc(verdict, self.options.min_pcc)
         if self.prepared.probe is None and kind not in ("random", "uninitialized"):
@@ -167,6 +171,13 @@ class Examination:
         if exact is not job and (verdict.unexplained or self.prepared.probe) and passes_under(highest, exact):
             return replace(verdict, outcome="imprecise")
         return verdict
+
+    def _with_warm_call(self, first: Verdict, reference: Reference, warm: Reply, chip: str | None) -> Verdict:
+        """Its outputs have other bits than the first call's."""
+        second = self._judged(reference, warm, chip)
+        if second.outcome == "wrong" and not (second.unexplained and first.unexplained):
+            return second.because(because("warm_call"), *second.reasons)
+        return first if reference.kind == "random" else first.because(*first.reasons, because("warm_bits"))
 
     def _repeated(self, verdict: Verdict, first: str, rerun: Rerun) -> Verdict:
         runs = self.options.repeat

@@ -31,6 +31,15 @@ def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
 
+def are_same_bits(some: list[Any], others: list[Any]) -> bool:
+    def bits(it: Any) -> Any:
+        if not isinstance(it, torch.Tensor):
+            return it
+        return it.dtype, it.shape, it.numel() and raw_bytes(it).tobytes()
+
+    return len(some) == len(others) and all(bits(a) == bits(b) for a, b in zip(some, others, strict=True))
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):

@@ -12,6 +12,7 @@ from opvary.reports import terminal_summary
 from opvary.reports.layout import Terminal, show
 from opvary.reports.page import earlier_runs, page_html
 from opvary.reports.score.markdown import score_markdown
+from opvary.reports.write import check_only_reports_in
 from opvary.result import load_run
 
 _OTHER_FILES = (".json", ".jsonl", ".pdf", ".tsv", ".txt", ".xls", ".xlsx", ".xml", ".yaml", ".yml")
@@ -49,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
     if output.suffix.lower() in _OTHER_FILES and not output.is_dir():
         raise UserError(f"{output}: a report is a .md, .html or .csv file, or a folder")
     paths = [output] if one_file else [output / "score.md", output / "index.html"]
+    if not one_file and output.resolve() != stored.path.resolve():
+        check_only_reports_in(paths)
     earlier = earlier_runs(stored, args.against)
     for path in paths:
         if path.suffix.lower() == ".csv":

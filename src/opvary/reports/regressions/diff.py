@@ -118,8 +118,12 @@ class Diff:
 
     @property
     def cut_short(self) -> bool:
-        """The new run stopped before cases that the old one has, so their regressions would be unseen."""
-        return not self.new.info.finished and bool(self.changes["missing"])
+        """The new run stopped before cases that the old one has, or either has lost results.
+
+        Regressions would then be unseen.
+        """
+        has_stopped = not self.new.info.finished and bool(self.changes["missing"])
+        return has_stopped or bool(self.old.lost or self.new.lost)
 
     def groups(self, kind: str) -> list[Group]:
         changes = self.standing if kind == STANDING else self.changes[kind]
@@ -171,7 +175,7 @@ class Diff:
             return None
         if regressions or any(change.case.outcome in SOUND for change in self.changes["missing"]):
             return "cases that were sound have no verdict in the new run"
-        return "the new run is unfinished" if self.cut_short else None
+        return f"the {'old' if self.old.lost else 'new'} run is unfinished" if self.cut_short else None
 
 
 def diff_runs(old: Run, new: Run) -> Diff:

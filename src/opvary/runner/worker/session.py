@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import hashlib
 import importlib
+import os
 import resource
 import time
 from collections.abc import Iterator
@@ -23,9 +24,11 @@ from opvary.ops.call import flat_outputs
 from opvary.registry import Kernel
 from opvary.registry.buffers import buffer_of
 from opvary.registry.loading import load_kernels
+from opvary.registry.reads import Reads
 from opvary.registry.sources import source_hash
 from opvary.result import because
 from opvary.runner.messages import Job, KernelInfo, Operands, Reply, Setup
+from opvary.runner.wire import are_same_bits
 from opvary.runner.worker.binding import Invoker, takes_settings
 from opvary.runner.worker.failures import Stop, classify, reason_of, refused_call
 from opvary.runner.worker.lacking import tolerating_lacks
@@ -60,14 +63,32 @@ class Session:
         except Exception as error:
             raise UserError(f"ttnn does not import: {error}. Reinstall it, or use --target model") from None
         self.tracer = Tracer(self.ttnn)
-        with tolerating_lacks(self.ttnn, modelled=setup.target == "model"):
+        self._reads, ours = Reads(setup.kernel_folders), bundled("kernels")
+        with tolerating_lacks(self.ttnn, modelled=setup.target == "model"), self._in_users_code():
             self.kernels = load_kernels(setup.kernel_folders)
+        self._kernel_files = {kernel.file for kernel in self.kernels.values()}
+        users = {file for file in self._kernel_files if file.parent != ours}
         for op, kernel in self.kernels.items():
             # A misspelt name would leave the bundled kernel to pass in its place.
-            if kernel.file.parent != bundled("kernels") and _is_misspelt(op):
+            if kernel.file in users and _is_misspelt(op):
                 raise UserError(f"{kernel.file}: unknown op {op!r}; write it in full, as in aten.add.Tensor")
         gc.freeze()  # so that collecting after a failure does not walk all of torch
-        return self._describe_kernels()
+        return {} if setup.is_restart else self._describe_kernels()
+
+    @contextmanager
+    def _in_users_code(self) -> Iterator[None]:
+        """A child that it forks ends here: it must neither use the device nor answer for the worker."""
+        worker, status = os.getpid(), 1
+        try:
+            with self._reads.watching():
+                yield
+            status = 0
+        except SystemExit as ending:
+            status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+            raise
+        finally:
+            if os.getpid() != worker:
+                os._exit(status)
 
     def _describe_kernels(self) -> dict[str, KernelInfo]:
         hashes = {op: source_hash(kernel.file) for op, kernel in self.kernels.items()}
@@ -142,28 +163,50 @@ class Session:
         reply.host_trips, reply.host_work = self.tracer.host.trips, list(dict.fromkeys(self.tracer.host.work))
         self.tracer.reset()
         self.tracer.recorder = None
+        if kernel := self._kernel_for(job):  # a decomposition may reach any other
+            reply.reads = self._reads.by(kernel.file if kernel.function else None, self._kernel_files)
         if reply.failure:
             gc.collect()  # the traceback held device tensors
         self.device.clear_program_cache()  # cached programs keep L1, which later cases would miss
         return reply
 
+    def _kernel_for(self, job: Job) -> Kernel | None:
+        if is_native(job.op):
+            return None
+        return self.kernels.get(job.op) or self.kernels.get(functional_form(job.op))
+
     def _run(self, job: Job, reply: Reply) -> None:
-        kernel = (
-            None if is_native(job.op) else self.kernels.get(job.op) or self.kernels[functional_form(job.op)]
-        )
+        kernel = self._kernel_for(job)
         transfer = Transfer(self.ttnn, self.device, self.tracer, job.block_floats, job.dtypes)
         invoker = Invoker(self.kernels, transfer, job.compute)
         # Its tensors stay allocated, so the real call gets other buffers.
         earlier = job.before and self._call(job, job.before, kernel, invoker, Reply())
-        self._call(job, job.operands, kernel, invoker, reply)
+        held = [self._call(job, job.operands, kernel, invoker, reply)]
         del earlier
         self.tracer.recorder = None
-        if self.setup.target == "card" and (
-            kernel is None or kernel.function
-        ):  # microseconds there, and the one true warm time
-            first, warm = sum(reply.timing.values()), Reply()
+        if self.setup.target == "card" and (kernel is None or kernel.function):
+            self._call_again(job, kernel, invoker, reply, held)
+
+    def _call_again(
+        self, job: Job, kernel: Kernel | None, invoker: Invoker, reply: Reply, held: list[Any]
+    ) -> None:
+        """On a card it takes microseconds, gives the one true warm time, and shows a stale program cache.
+
+        The first call's tensors are `held` if there is room: in their place, a stale address would be right.
+        """
+        first, warm = sum(reply.timing.values()), Reply()
+        try:
             self._call(job, job.operands, kernel, invoker, warm)
+        except Exception as error:
+            if not held or classify(error, in_ttnn=True)[0] != "out_of_memory":
+                raise
+        else:
             reply.timing = {"compile": max(first - warm.timing["device"], 0), "device": warm.timing["device"]}
+            reply.warm = None if are_same_bits(reply.outputs, warm.outputs) else warm
+            return
+        held.clear()
+        gc.collect()  # the traceback held device tensors
+        self._call_again(job, kernel, invoker, reply, held)
 
     def _call(
         self, job: Job, operands: Operands, kernel: Kernel | None, invoker: Invoker, reply: Reply
@@ -193,6 +236,7 @@ class Session:
                 self._captured(reply.device_ops, dispatch=not is_dry or job.compile),
                 self.tracer.watching(),
                 recorder.recording("kernel", operands, job) if recorder else nullcontext(),
+                self._in_users_code(),
             ):
                 returned = flat_outputs(
                     invoker.invoke(kernel, bound.args, bound.meta, bound.destination)

@@ -1,0 +1,116 @@
+"""The files that users' kernels open as they load and run, which their source cannot tell."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+import sysconfig
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.util import source_from_cache
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from opvary.files import bundled
+from opvary.registry.sources import sources_of
+
+_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
+_watching: list[Reads] = []
+
+
+def state_of(path: Path) -> str:
+    """A hash of a file's contents, or of the names in a folder."""
+    hashed = hashlib.sha256()
+    with suppress(OSError):
+        if path.is_dir():
+            hashed.update(repr(sorted(set(os.listdir(path)) - {"__pycache__"})).encode())
+            return hashed.hexdigest()[:16]
+        if path.is_file():  # reading a pipe would empty it
+            with path.open("rb") as file:
+                while piece := file.read(2**20):
+                    hashed.update(piece)
+            return hashed.hexdigest()[:16]
+    return "absent"
+
+
+def path_of(name: str, folders: Sequence[Path]) -> Path:
+    """A name is `N:PATH`, from the Nth kernel folder, so that it follows a folder that is moved or copied."""
+    number, _, relative = name.partition(":")
+    return {str(n): folder for n, folder in enumerate(folders, 1)}.get(number, Path(os.devnull)) / relative
+
+
+class Reads:
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = folders
+        self._seen: dict[tuple[Path, Path], str] = {}  # by the file and the source that opened it
+        self._own = tuple(f"{it}/" for it in folders)
+        packages = [Path(str(sys.modules[name].__file__)).parent for name in ("opvary", "torch", "numpy")]
+        packages += getattr(sys.modules.get("ttnn"), "__path__", [])
+        installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+        self._bundled = f"{bundled('kernels')}/"
+        self._stack = tuple(f"{it}/" for it in (*packages, *installed, "/proc", "/sys", "/dev"))
+        if folders:
+            _listen()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        _watching.append(self)
+        try:
+            yield
+        finally:
+            _watching.remove(self)
+
+    def by(self, file: Path | None, kernel_files: Collection[Path]) -> dict[str, str]:
+        """The state of all that this kernel file has read so far, since it may have kept it. None is any."""
+        if not self._seen:
+            return {}
+        known = {source for it in kernel_files if self._is_users(str(it)) for source in sources_of(it)}
+        if file is not None and not self._is_users(str(file)):
+            return {}
+        own = sources_of(file) if file else known
+        return {
+            self._name(path): state
+            for (path, reader), state in self._seen.items()
+            # Python opens a module only for the first who imports it.
+            if (path not in known if path.suffix == ".py" else reader in own or reader not in known)
+        }
+
+    def _name(self, path: Path) -> str:
+        names = (f"{n}:{os.path.relpath(path, folder)}" for n, folder in enumerate(self._folders, 1))
+        return min(names, key=lambda name: name.count("../"))
+
+    def _is_users(self, path: str) -> bool:
+        return path.startswith(self._own) or not path.startswith(("<", self._bundled, *self._stack))
+
+    def note(self, given: str, frame: FrameType | None) -> None:
+        path = Path(os.path.abspath(given))
+        if path.parent.name == "__pycache__":
+            with suppress(ValueError):
+                path = Path(source_from_cache(str(path)))
+        if not self._is_users(f"{path}/") or path.is_relative_to(Path.cwd()):  # the worker's scratch folder
+            return
+        while frame and not self._is_users(frame.f_code.co_filename):
+            if frame.f_globals.get("__name__") == "opvary.runner.worker.session":
+                return
+            frame = frame.f_back
+        if frame and (key := (path, Path(frame.f_code.co_filename))) not in self._seen:
+            self._seen[key] = ""  # hashing it opens it again
+            self._seen[key] = state_of(path)
+
+
+@cache
+def _listen() -> None:
+    sys.addaudithook(_hear)
+
+
+def _hear(event: str, args: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or not _watching or not isinstance(args[0], str | bytes | os.PathLike):
+        return
+    caller = sys._getframe(1)
+    if event == "open" and args[2] & (os.O_WRONLY | os.O_TRUNC):
+        return
+    if event == "open" or "importlib" not in caller.f_code.co_filename:  # an import lists every folder
+        _watching[-1].note(os.fsdecode(args[0]), caller)

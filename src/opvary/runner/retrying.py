@@ -1,0 +1,59 @@
+"""A failure's second try: where it runs, and what it shows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from opvary.result import Result, because
+
+_FRESH_AT = frozenset(4**power for power in range(16))
+
+
+class Retries:
+    """Only a fresh worker shows that earlier cases are to blame, and with real ttnn one costs seconds.
+
+    So of failures that are alike, the 1st, 4th, 16th… get one, and all do once one was not steady.
+    """
+
+    def __init__(self, *, is_fresh_cheap: bool) -> None:
+        self._is_fresh_cheap = is_fresh_cheap
+        self._seen: Counter[Any] = Counter()
+        self._unsteady: set[Any] = set()
+
+    def wants_fresh_worker(self, first: Result) -> bool:
+        kind = _kind_of(first)
+        self._seen[kind] += 1
+        is_gone = first.outcome in ("crash", "hang")
+        is_due = (
+            first.outcome == "out_of_memory" or self._seen[kind] in _FRESH_AT
+        )  # earlier cases may hold it
+        return self._is_fresh_cheap or is_gone or is_due or kind in self._unsteady
+
+    def compared(self, first: Result, second: Result, earlier: list[str], *, is_fresh: bool) -> Result:
+        """The failure stands whatever the second try gives: it did happen."""
+        if second.outcome == "not_run":
+            return first
+        if _are_alike(first, second):
+            return first.changed(retry="steady") if is_fresh else first
+        self._unsteady.add(_kind_of(first))
+        if not is_fresh:
+            retry, reason = "flaky", because("retry_at_once", outcome=second.outcome)
+        elif second.outcome == first.outcome:
+            retry, reason = "flaky", because("retry_other_values", outcome=second.outcome)
+        elif second.board != first.board:
+            retry = "board"
+            reason = because("retry_board", outcome=second.outcome, other=second.board, board=first.board)
+        elif earlier:
+            retry, reason = "order", because("retry_order", outcome=second.outcome, last=earlier[-1])
+        else:
+            retry, reason = "flaky", because("retry_alone", outcome=second.outcome)
+        return first.changed(retry=retry, reasons=[*first.reasons, reason])
+
+
+def _are_alike(first: Result, second: Result) -> bool:
+    return (second.outcome, second.deciding.output_digest) == (first.outcome, first.deciding.output_digest)
+
+
+def _kind_of(result: Result) -> Any:
+    return result.op, result.board, result.outcome, result.reason and result.reason.kind
