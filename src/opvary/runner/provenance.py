@@ -17,6 +17,7 @@ from opvary.registry.sources import kernel_files, source_hash
 from opvary.result import Result, RunInfo
 from opvary.runner.boards import hardware, lasting_choice
 from opvary.runner.options import RunOptions
+from opvary.targets.environment import simulated_header
 from opvary.targets.stack import COMPILER, Ttnn, file_hash, sfpi_version, simulator_library, simulator_version
 
 # These say nothing lasting about a case: they may come from the machine's load or memory.
@@ -31,7 +32,8 @@ def describe_run(options: RunOptions) -> RunInfo:
     }
     versions |= dict.fromkeys(("ttnn", "sfpi", "ttsim"))
     stack: dict[str, str | None] = {}
-    if options.target != "model" and (ttnn := Ttnn.find()):
+    ttnn = Ttnn.find()
+    if options.target != "model" and ttnn:
         versions["ttnn"] = ttnn.version
         stack = {"ttnn_path": str(ttnn.package), "ttnn_commit": ttnn.commit, "ttnn_hash": ttnn.library_hash()}
         if ttnn.sfpi:
@@ -44,6 +46,8 @@ def describe_run(options: RunOptions) -> RunInfo:
             stack["sfpi_hash"] = _hash(sorted(file_hash(part) for part in parts if part.is_file()))
     if options.target == "sim" and (library := simulator_library(options.arch)):
         versions["ttsim"], stack["ttsim_hash"] = simulator_version(library), file_hash(library)
+        if ttnn and (header := simulated_header(ttnn, options.arch)):
+            stack["edited_header_hash"] = _hash(header)
     if options.target == "card":
         versions |= hardware(options.cards)
     loaded = options.definitions[: len(options.load)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from opvary.files import write_text
 from opvary.targets.stack import CHIPS, Ttnn, file_hash, home, simulator_library
 
 _TARGET_SWITCHES = ("TT_METAL_SIMULATOR", "TT_METAL_MOCK_CLUSTER_DESC_PATH")
+_UNPACKER_HEADER = Path("tt_metal/tt-llk/tt_llk_wormhole_b0/common/inc/cunpack_common.h")
+_DUMMY_UNPACK = re.compile(r"(TEN-3868.*\n(?:.*\n){0,4}?) *TT_UNPACR\(SrcA,.*;")
 # chip: ttnn's name, board, board id, and the masks of the Tensix, Ethernet and PCIe parts that are off
 _MOCK_BOARDS = {
     "blackhole": ("blackhole", "p150", 0x400_0000_0001, 0, 0x120, 2),
@@ -42,6 +45,9 @@ def environment(target: str, arch: str) -> dict[str, str]:
         variables["TT_METAL_SIMULATOR"] = str(_simulator_beside_descriptor(ttnn, arch))
         variables["TT_METAL_SLOW_DISPATCH_MODE"] = "1"
         variables["TT_METAL_DISABLE_SFPLOADMACRO"] = "1"
+        if header := simulated_header(ttnn, arch):
+            root = Path(variables.get("TT_METAL_RUNTIME_ROOT", ttnn.root)).absolute()
+            variables["TT_METAL_RUNTIME_ROOT"] = str(_root_with_header(root, header))
     if target == "dry":
         variables.pop("TT_METAL_SLOW_DISPATCH_MODE", None)  # with it, the mock has a larger grid than sim
         variables["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = str(_mock_cluster(arch))
@@ -66,6 +72,32 @@ def _root_with_compiler(root: Path, sfpi: Path) -> Path:
     for part in ("tt_metal", "ttnn", "runtime/hw"):
         _link(mirror / part, root / part)
     _link(mirror / "runtime/sfpi", sfpi)
+    return mirror
+
+
+def simulated_header(ttnn: Ttnn, arch: str) -> str | None:
+    """Wormhole's unpacker header without its dummy instruction, if that is to be left out on the simulator.
+
+    It follows each unpacking of 32-bit values, for a fault of the silicon (TEN-3868) that ttsim does not have.
+    ttsim stops at it, so tt-metal's own CI deletes it too.
+    """
+    path = ttnn.root / _UNPACKER_HEADER
+    if arch != "wormhole" or os.environ.get("OPVARY_KEEP_TEN_3868") or not path.is_file():
+        return None
+    edited, count = _DUMMY_UNPACK.subn(r"\1", path.read_text())
+    return edited if count == 1 else None
+
+
+def _root_with_header(root: Path, header: str) -> Path:
+    """A mirror of the root in links, but for this one file."""
+    mirror = _folder_for(str(root), header)
+    for part in (*reversed(_UNPACKER_HEADER.parents[:-1]), _UNPACKER_HEADER):
+        (mirror / part.parent).mkdir(exist_ok=True)
+        for entry in (root / part.parent).iterdir():
+            if entry.name != part.name:
+                _link(mirror / part.parent / entry.name, entry)
+    if not (mirror / _UNPACKER_HEADER).exists():
+        write_text(mirror / _UNPACKER_HEADER, header)
     return mirror
 
 
