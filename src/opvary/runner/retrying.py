@@ -37,9 +37,10 @@ class Retries:
         if _are_alike(first, second):
             return first.changed(retry="steady") if is_fresh else first
         self._unsteady.add(_kind_of(first))
+        got_further = len(second.probes) > max(len(first.probes), 1)  # it passed the probe that had failed
         if not is_fresh:
             retry, reason = "flaky", because("retry_at_once", outcome=second.outcome)
-        elif second.outcome == first.outcome:
+        elif second.outcome == first.outcome and not (got_further and earlier):
             retry, reason = "flaky", because("retry_other_values", outcome=second.outcome)
         elif second.board != first.board:
             retry = "board"
