@@ -81,7 +81,9 @@ def test_a_ttnn_call_takes_configs_and_settings():
     assert cases[0].settings == Settings(fp32_accumulate=True)
 
 
-@pytest.mark.parametrize("words", [("mm", "self=4xK mat2=Jx4")])
+@pytest.mark.parametrize(
+    "words", [("mm", "self=4xK mat2=Jx4"), ("ttnn.matmul", "input_tensor_a=4xK input_tensor_b=Jx4")]
+)
 def test_what_torch_refuses_is_counted_and_left_out(words, capsys):
     cases = swept(*words, "K=2,3 J=2..4")
     assert [(it.point.at, it.point.refused) for it in cases] == [({"K": 2, "J": 2}, 4), ({"K": 3, "J": 3}, 4)]

@@ -19,7 +19,9 @@ def describe(record: Record) -> Variation:
     op = str(record.op)
     declared = None if record.op.namespace == "aten" else str(record.op._schema)
     modules = {name: calls for name, calls in record.modules.items() if name}
-    bare = Variation(op, {}, sum(record.modules.values()), modules, schema=declared)
+    bare = Variation(
+        op, {}, sum(record.modules.values()), modules, schema=declared, decode_calls=record.decode_calls
+    )
     try:
         schema = schema_of(op, declared)
         given = {

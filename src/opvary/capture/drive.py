@@ -111,7 +111,8 @@ def capture_source(
                 if options.train:
                     _finish_training_step(subject, output, options.optimizer)
                 elif options.decode and subject.next_step is not None:
-                    subject.model(**subject.next_step(keywords, output))
+                    with capture.decoding():
+                        subject.model(**subject.next_step(keywords, output))
     if not capture.variations:
         raise UserError(f"{source}: no torch op was called")
     about = {

@@ -33,6 +33,7 @@ class Record:
     site: tuple[str, int] | None = None  # the calling line, if data decided the sizes in every call
     modules: Counter[str] = field(default_factory=Counter)
     seen: dict[Place, Seen] = field(default_factory=dict)
+    decode_calls: int = 0
 
 
 @cache
@@ -48,6 +49,7 @@ class CallRecorder(CallMode):
         self.records: dict[Any, Record] = {}
         self.unopened: dict[str, Counter[str]] = {}  # calls of higher-order ops, by module
         self._decompose, self._float_ranges = decompose, float_ranges
+        self.is_decoding = False
         self._decomposing: list[Any] = []
         self._data_sized = WeakIdKeyDictionary()
 
@@ -61,6 +63,7 @@ class CallRecorder(CallMode):
             record = self._record(op, args, kwargs, any(data_sized))
             result = op(*args, **kwargs)
             record.modules[self.tracker.current] += 1
+            record.decode_calls += self.is_decoding
             record.makes_floats = isinstance(result, torch.Tensor) and result.is_floating_point()
             if "empty" in op._opname and op.namespace == "aten" and has_values(result):
                 result.zero_()  # whatever the memory held would show in the ranges

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,15 @@ class Capture:
                 warnings.warn(remark, stacklevel=2)
             if self._output:
                 self.save(self._output)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """torch's calls in this block count as decode, and the others as prefill."""
+        self._recorder.is_decoding = True
+        try:
+            yield
+        finally:
+            self._recorder.is_decoding = False
 
     @property
     def variations(self) -> list[Variation]:

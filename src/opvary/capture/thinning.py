@@ -41,5 +41,6 @@ def thinned(variations: Sequence[Variation], families: Sequence[Hashable], why: 
         for rank, place in enumerate(places):
             kept = variations[places[round(round(rank / step) * step)]]
             own = variations[place]
-            result[place] = replace(kept, calls=own.calls, modules=own.modules, notes=(*kept.notes, note))
+            counts = {name: getattr(own, name) for name in ("calls", "decode_calls", "modules")}
+            result[place] = replace(kept, **counts, notes=(*kept.notes, note))
     return merge(result)

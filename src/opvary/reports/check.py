@@ -1,15 +1,20 @@
 """The answer of `opvary check`: how much is known about each of a model's calls, and what blocks it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from opvary.groups import grouped
+from opvary.ops.cost import multiply_adds
 from opvary.reports import wording
 from opvary.reports.layout import Document
 from opvary.result import FAILING, RIGHT, Result
 from opvary.result.cause import cause_of
+from opvary.result.gist import advice
 from opvary.variation import Variation
+from opvary.variation.call import by_phase
+from opvary.words import count, some
 
 STANDINGS = {
     "verified": "real ttnn computed right values",
@@ -28,6 +33,11 @@ class Evidence:
     variation: Variation
     standing: str
     result: Result | None  # the one that decided it
+    skipped: str | None = None  # the outcome of an attempt at its values that gave none
+
+    @property
+    def work(self) -> int:
+        return 0 if self.variation.incomplete else self.variation.calls * multiply_adds(self.variation)
 
 
 def finding(variation: Variation, validated: Result | None, computed: Result | None) -> Evidence:
@@ -40,65 +50,133 @@ def finding(variation: Variation, validated: Result | None, computed: Result | N
             return Evidence(variation, "blocked", result)
     if computed and computed.outcome in RIGHT:
         return Evidence(variation, "predicted", computed)
+    skipped = computed.outcome if computed else None
     if computed and is_real and computed.outcome == "unjudged":
-        return Evidence(variation, "accepted", computed)
+        return Evidence(variation, "accepted", computed, skipped)
+    if computed and computed.outcome == "error":
+        return Evidence(variation, "untested", computed, skipped)
     if validated and validated.outcome == "accepted":
-        return Evidence(variation, "accepted", validated)
-    return Evidence(variation, "untested", computed or validated)
+        return Evidence(variation, "accepted", validated, skipped)
+    return Evidence(variation, "untested", computed or validated, skipped)
 
 
-def summary(model: str, findings: Sequence[Evidence]) -> dict[str, Any]:
-    """As plain data, which is also what `--json` prints."""
-    standings = {name: _amounts([it for it in findings if it.standing == name]) for name in STANDINGS}
-    blockers: dict[tuple[str, ...], list[Evidence]] = defaultdict(list)
-    imprecise: dict[tuple[str, ...], list[Evidence]] = defaultdict(list)
-    errors = []
-    for it in findings:
-        if it.result and it.standing == "blocked":
-            blockers[it.result.op, it.result.outcome, it.result.target, cause_of(it.result).text].append(it)
-        elif it.result and it.result.outcome == "imprecise":
-            imprecise[it.result.op, it.result.mend or "", it.result.target].append(it)
-        elif it.result and it.result.outcome == "error":
-            errors.append({"id": it.result.id, "message": it.result.message})
-    return {
+def summary(model: str, findings: Sequence[Evidence], about: Mapping[str, Any]) -> dict[str, Any]:
+    """As plain data, which is also what `--json` prints. `about` is the header of the capture."""
+    by_id = {it.variation.id: it for it in findings}
+    phases = {
+        name: [replace(by_id[it.id], variation=it) for it in variations]
+        for name, variations in by_phase([it.variation for it in findings]).items()
+        if name
+    }
+    ran = [(it, it.result) for it in findings if it.result]
+    answer = {
         "model": model,
-        **standings,
-        "blockers": _ranked(blockers, ("op", "outcome", "target")),
-        "imprecise": _ranked(imprecise, ("op", "mend", "target")),
-        "errors": errors,
-        "unjudged": sorted(
-            {it.variation.op for it in findings if it.result and it.result.outcome == "unjudged"}
-        ),
+        **_standings(findings),
+        "phases": {name: _standings(part) for name, part in phases.items()},
+        "blockers": _ranked([pair for pair in ran if pair[0].standing == "blocked"], phases),
+        "imprecise": _ranked([pair for pair in ran if pair[1].outcome == "imprecise"], phases),
+        "errors": [{"id": it.id, "message": it.message} for _, it in ran if it.outcome == "error"],
+        "unjudged": sorted({it.op for _, it in ran if it.outcome == "unjudged"}),
+        "stopped": str(about["stopped"]) if about.get("stopped") else None,
         "is_ttnn": all(it.variation.is_native for it in findings),
+    }
+    return {"verdict": _verdict(answer), **answer}
+
+
+def _standings(findings: Sequence[Evidence]) -> dict[str, Any]:
+    products = sorted((it for it in findings if it.work), key=lambda it: -it.work)
+    left = [it for it in products if it.standing in ("accepted", "untested")]
+    return {
+        **{name: _amounts([it for it in findings if it.standing == name]) for name in STANDINGS},
+        "products": len(products),
+        "products_not_computed": [
+            {"id": it.variation.id, **_amounts([it]), "modules": it.variation.modules, "outcome": it.skipped}
+            for it in left
+        ],
     }
 
 
 def _amounts(findings: Sequence[Evidence]) -> dict[str, int]:
-    return {"variations": len(findings), "calls": sum(it.variation.calls for it in findings)}
+    calls, work = sum(it.variation.calls for it in findings), sum(it.work for it in findings)
+    return {"variations": len(findings), "calls": calls, "multiply_adds": work}
 
 
-def _ranked(groups: dict[tuple[str, ...], list[Evidence]], keys: tuple[str, ...]) -> list[dict[str, Any]]:
-    rows = []
-    for key, findings in groups.items():
-        modules: Counter[str] = Counter()
-        for it in findings:
-            modules.update(it.variation.modules)
-        message = wording.first_line(findings[0].result.message) if findings[0].result else ""
-        row = {**dict(zip(keys, key, strict=False)), **_amounts(findings), "message": message}
+def _ranked(pairs: list[tuple[Evidence, Result]], phases: dict[str, list[Evidence]]) -> list[dict[str, Any]]:
+    """By op and cause, or by op and mend; those with the most calls first."""
+
+    def key(pair: tuple[Evidence, Result]) -> tuple[str, ...]:
+        it = pair[1]
+        return it.op, it.outcome, it.target, advice(it) if it.outcome == "imprecise" else cause_of(it).text
+
+    rows: list[dict[str, Any]] = []
+    for group in grouped(pairs, key).values():
+        findings, first = [it for it, _ in group], group[0][1]
+        ids = [it.variation.id for it in findings]
+        modules = sum((Counter(it.variation.modules) for it in findings), Counter[str]())
         rows.append(
-            {**row, "modules": dict(modules.most_common()), "ids": [it.variation.id for it in findings]}
+            {name: getattr(first, name) for name in ("op", "outcome", "target")}
+            | ({"mend": first.mend or "", "advice": advice(first)} if first.outcome == "imprecise" else {})
+            | _amounts(findings)
+            | {
+                "message": wording.first_line(first.message),
+                "modules": dict(modules.most_common()),
+                "ids": ids,
+            }
+            | {
+                "phases": [
+                    name for name, part in phases.items() if any(it.variation.id in ids for it in part)
+                ]
+            }
         )
     return sorted(rows, key=lambda row: (-row["calls"], row["op"]))
 
 
+def _total(standings: dict[str, Any], amount: str, names: Iterable[str] = STANDINGS) -> int:
+    return sum(standings[name][amount] for name in names)
+
+
+def _share(part: int, whole: int) -> str:
+    """Only all is 100 %, and only none is 0 %."""
+    share = part / (whole or 1)
+    return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
+
+
+def _verdict(answer: dict[str, Any]) -> str:
+    model, blockers = answer["model"], answer["blockers"]
+    if blockers:
+        ops = list(dict.fromkeys(row["op"] for row in blockers))
+        phases = [name for name, it in answer["phases"].items() if it["blocked"]["variations"]]
+        is_predicted = all(row["target"] == "model" and row["outcome"] != "no_kernel" for row in blockers)
+        where = f" in {' and '.join(phases)}" if phases else ""
+        calls = f"{answer['blocked']['calls']:,} of its {count(_total(answer, 'calls'), 'call')}"
+        return f"{model} is {'predicted to be ' if is_predicted else ''}blocked{where}: {calls}, by {some(ops, 3)}."
+    if answer["stopped"]:
+        return f"{model} could not be checked whole: it stopped during the capture, and its later calls are unknown."
+    total, untested = _total(answer, "variations"), answer["untested"]["variations"]
+    if untested == total:
+        return f"Nothing is known of {model}: none of its {count(total, 'variation')} could be run."
+    standing = next((it for it in ("verified", "predicted") if answer[it]["variations"]), None)
+    opening = f"Nothing that was run blocks {model}" if untested else f"Nothing blocks {model}"
+    if standing is None:
+        return f"{opening} from running, but no values were checked."
+    said = f"{opening}: {answer[standing]['variations']:,} of its {count(total, 'variation')}"
+    if work := _total(answer, "multiply_adds"):
+        said += f", with {_share(answer[standing]['multiply_adds'], work)} of the multiply-adds,"
+    said += (
+        " gave right values on real ttnn" if standing == "verified" else " are predicted to give right values"
+    )
+    imprecise = sum(row["variations"] for row in answer["imprecise"])
+    return said + (f", though {imprecise:,} only imprecisely." if imprecise else ".")
+
+
 def write_summary(out: Document, answer: dict[str, Any]) -> None:
-    total = sum(answer[name]["calls"] for name in STANDINGS) or 1
-    out.heading(f"Check of {answer['model']}")
-    rows = []
-    for name, meaning in STANDINGS.items():
-        variations, calls = answer[name]["variations"], answer[name]["calls"]
-        rows.append([name, f"{variations:,}", f"{calls:,}", f"{calls / total:.1%}", meaning])
-    out.table(["", "Variations", "Calls", "Of calls", ""], rows, left=(0, 4))
+    is_open = answer["stopped"] or answer["untested"]["variations"] or answer["imprecise"]
+    out.line(answer["verdict"], "bold bad" if answer["blockers"] else "bold warn" if is_open else "bold")
+    if answer["stopped"]:
+        out.line(f"The capture stopped: {wording.first_line(answer['stopped'])}", "warn")
+    for phase, standings in (answer["phases"] or {"": answer}).items():
+        out.heading(phase.capitalize() or f"Check of {answer['model']}")
+        _write_standings(out, standings)
     if answer["blockers"]:
         out.heading("What blocks it", style="bad")
     for row in out.first(answer["blockers"], _MAX_BLOCKERS, " causes, which --json lists"):
@@ -107,18 +185,18 @@ def write_summary(out: Document, answer: dict[str, Any]) -> None:
         out.item(f"{row['ids'][0]}: {row['message']}", depth=1)
         if row["modules"]:
             named = (f"{module or 'the top module'} ({calls:,})" for module, calls in row["modules"].items())
-            out.item(f"in {wording.some(named, _MAX_MODULES)}", depth=1)
+            out.item(f"in {some(named, _MAX_MODULES)}", depth=1)
     if answer["imprecise"]:
         out.heading("Right, but imprecise at these settings", style="warn")
     for row in answer["imprecise"]:
-        out.item(f"{row['op']}{_predicted(row)}: {_amounts_text(row)}; mended by {row['mend']}")
+        out.item(f"{row['op']}{_predicted(row)}: {_amounts_text(row)}; {row['advice']}")
     if answer["errors"]:
         first = answer["errors"][0]
         out.heading(f"Untested after an error: {len(answer['errors']):,}", style="warn")
         out.item(f"{first['id']}: {wording.first_line(first['message'])}")
     out.gap()
     if answer["unjudged"]:
-        out.line(f"Ran, but with no reference to judge by: {wording.some(answer['unjudged'], 5)}.", "warn")
+        out.line(f"Ran, but with no reference to judge by: {some(answer['unjudged'], 5)}.", "warn")
     if not answer["is_ttnn"]:
         out.line(
             "These are results for ATen calls. For a model that is ported by hand, check ttnn:FILE.py:FUNCTION.",
@@ -126,9 +204,28 @@ def write_summary(out: Document, answer: dict[str, Any]) -> None:
         )
 
 
+def _write_standings(out: Document, standings: dict[str, Any]) -> None:
+    calls, work = _total(standings, "calls"), _total(standings, "multiply_adds")
+    rows = []
+    for name, meaning in STANDINGS.items():
+        own = standings[name]
+        shares = [_share(own["calls"], calls), _share(own["multiply_adds"], work) if work else "-"]
+        rows.append([name, f"{own['variations']:,}", f"{own['calls']:,}", *shares, meaning])
+    out.table(["", "Variations", "Calls", "Of calls", "Of work", ""], rows, left=(0, 5))
+    if left := standings["products_not_computed"]:
+        share = _share(sum(it["multiply_adds"] for it in left), work)
+        products = f"{len(left):,} of {count(standings['products'], 'product')}"
+        out.line(f"No values were checked for {products}, with {share} of the work:", "warn")
+    for it in out.first(left, _MAX_MODULES, ", which --json lists"):
+        where = f", in {some(it['modules'], 1)}" if it["modules"] else ""
+        why = it["outcome"] or "outside the sample, see --all"
+        out.item(f"{it['id']}: {_share(it['multiply_adds'], work)}{where} ({why})")
+
+
 def _predicted(row: dict[str, Any]) -> str:
     return " (predicted)" if row["target"] == "model" else ""
 
 
 def _amounts_text(row: dict[str, Any]) -> str:
-    return f"{wording.count(row['variations'], 'variation')}, {wording.count(row['calls'], 'call')}"
+    where = f" in {' and '.join(row['phases'])}" if row["phases"] else ""
+    return f"{count(row['variations'], 'variation')}, {count(row['calls'], 'call')}{where}"

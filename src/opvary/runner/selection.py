@@ -8,9 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opvary.ops.cost import cost
+from opvary.groups import grouped
+from opvary.ops.cost import cost, multiply_adds
 from opvary.variation import Config, TensorSpec, Variation
+from opvary.variation.call import by_phase
 
+_USUAL_COUNT, _SHARE_OF_WORK = 3, 0.99
 _TRAITS_PER_DOUBLING = 3  # how many new traits make up for twice the cost
 _SIZE_ARGUMENTS = ("size", "shape", "output_size", "input_sizes", "normalized_shape", "bias_sizes")
 
@@ -21,6 +24,33 @@ def sample(variations: Sequence[Variation], count: int) -> list[Variation]:
     for variation in variations:
         by_op[variation.op].append(variation)
     chosen = {variation.id for group in by_op.values() for variation in _varied(group, count)}
+    return [variation for variation in variations if variation.id in chosen]
+
+
+def sample_by_work(variations: Sequence[Variation], count: int | None, limit: float) -> list[Variation]:
+    """In each phase, each op's heaviest variation and then unlike ones, `count` in all.
+
+    Without a `count` there are three, and also the products that do nearly all of the multiply-adds.
+    One that is chosen for its weight must fit into what is left of `limit`, a sum of costs for each phase.
+    """
+    chosen: set[str] = set()
+    for phase in by_phase(variations).values():
+        complete, left = [it for it in phase if not it.incomplete], limit
+        undone = sum(it.calls * multiply_adds(it) for it in complete)
+        enough, taken = undone * (1 - _SHARE_OF_WORK), defaultdict(list)
+        for it in sorted(
+            complete, key=lambda it: (-it.calls * multiply_adds(it), -it.calls * cost(it), it.id)
+        ):
+            work = it.calls * multiply_adds(it)
+            is_wanted = work and (len(taken[it.op]) < count if count else undone > enough)
+            if (is_wanted or not taken[it.op]) and cost(it) <= left:
+                taken[it.op].append(it.id)
+                undone, left = undone - work, left - cost(it)
+        for op, group in grouped(phase, lambda it: it.op).items():
+            rest = [it for it in group if it.id not in taken[op]]
+            chosen.update(
+                taken[op], (it.id for it in _varied(rest, (count or _USUAL_COUNT) - len(taken[op])))
+            )
     return [variation for variation in variations if variation.id in chosen]
 
 

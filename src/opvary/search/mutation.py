@@ -86,7 +86,9 @@ def checked(variation: Variation) -> Variation | None:
     """As a new case: canonical, and credited to no model. None if torch refuses it, or it is empty."""
     try:
         fresh = canonical(
-            replace(variation, calls=1, modules={}, baseline={}, notes=(), models={}, point=None)
+            replace(
+                variation, calls=1, modules={}, baseline={}, notes=(), models={}, point=None, decode_calls=0
+            )
         )
     except Invalid:
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -38,6 +38,7 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     "before": dict,
     "device": dict,
     "point": dict,
+    "decode_calls": int,
 }
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
@@ -106,6 +107,7 @@ class Variation:
     models: dict[str, int] = field(default_factory=dict)  # calls by model; set when files are read
     device: Origin = field(default_factory=Origin)  # of a ttnn call; only a mesh is in the id
     point: Point | None = None  # in the grid that it came from
+    decode_calls: int = 0  # those of `calls` that are made after the prompt
 
     @property
     def is_native(self) -> bool:
@@ -137,7 +139,7 @@ class Variation:
             raw["point"] = self.point.to_json()
         if self.calls != 1:
             raw["calls"] = self.calls
-        for key in ("modules", "incomplete", "baseline", "notes", "schema"):
+        for key in ("modules", "incomplete", "baseline", "notes", "schema", "decode_calls"):
             if value := getattr(self, key):
                 raw[key] = list(value) if key == "notes" else value
         return raw
@@ -159,6 +161,8 @@ class Variation:
                 fields[key] = args_from_json(raw[key])
         if fields.get("calls", 1) < 0:
             raise Invalid("'calls' is negative")
+        if fields.get("decode_calls", 0) < 0:
+            raise Invalid("'decode_calls' is negative")
         if isinstance(fields.get("modules"), list):
             fields["modules"] = dict.fromkeys(map(str, raw["modules"]), 1)
         if not all(type(count) is int for count in fields.get("modules", {}).values()):
@@ -239,6 +243,7 @@ def merge(variations: Iterable[Variation]) -> list[Variation]:
             merged[variation.id] = replace(
                 first,
                 calls=first.calls + variation.calls,
+                decode_calls=first.decode_calls + variation.decode_calls,
                 modules=_added(first.modules, variation.modules),
                 models=_added(first.models, variation.models),
                 baseline=first.baseline or variation.baseline,
@@ -246,6 +251,17 @@ def merge(variations: Iterable[Variation]) -> list[Variation]:
                 notes=tuple(dict.fromkeys(first.notes + variation.notes)),
             )
     return list(merged.values())
+
+
+def by_phase(variations: Sequence[Variation]) -> dict[str, list[Variation]]:
+    """Those of prefill and of decode, each with its calls there. Without decode there is one phase, unnamed."""
+    if not any(it.decode_calls for it in variations):
+        return {"": list(variations)}
+    phases = {
+        "prefill": [replace(it, calls=it.calls - it.decode_calls) for it in variations],
+        "decode": [replace(it, calls=it.decode_calls) for it in variations],
+    }
+    return {name: [it for it in calls if it.calls > 0] for name, calls in phases.items()}
 
 
 def _added(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
