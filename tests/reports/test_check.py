@@ -100,4 +100,5 @@ def test_a_ttnn_function_is_blocked_at_its_own_line(tmp_path, capsys):
     assert main(["check", f"ttnn:{script}:run", "--target=dry", "--json", f"--report-dir={tmp_path}"]) == 1
     answer = json.loads(capsys.readouterr().out)
     assert answer["verdict"].endswith("is blocked: 1 of its 1 call, by ttnn.add.")
-    assert list(answer["blockers"][0]["modules"]) == ["add_of_narrow_shards.py:15"]
+    (line,) = answer["blockers"][0]["modules"]
+    assert line.endswith("add_of_narrow_shards.py:15")
