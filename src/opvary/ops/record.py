@@ -123,6 +123,7 @@ class Op:
     is_sum: bool = False  # it only adds, so whole numbers give whole numbers
     units: Mapping[str, int] = field(default_factory=dict)  # statistics, by the power of the input's scale
     special: Mapping[str, str] = field(default_factory=dict)  # for an index tensor, the scalar that names one
+    wraps: bool = False  # a negative index counts from the end
     attends: Sequence[str] | None = None  # query, key and mask, if not the first two tensors and none
     telling: Mapping[str, Telling] = field(default_factory=dict)
 

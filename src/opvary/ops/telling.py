@@ -30,15 +30,32 @@ def scaled(coefficient: str, operand: str, *, rest: str | None = None) -> dict[s
     return {"scaled": Telling(f"{operand} scaled until its term matters beside {coefficient}", make)}
 
 
+def small_divisor(*operands: str) -> dict[str, Telling]:
+    """The divisor, last, and what it divides are as small as Adam's eps. A guard against zero then shows."""
+
+    def make(args: Args) -> dict[str, Tensor]:
+        floats = {
+            name: it for name in operands if isinstance(it := args[name], Tensor) and it.is_floating_point()
+        }
+        return {name: it * 2.0**-27 for name, it in floats.items()} if len(floats) == len(operands) else {}
+
+    return {"divisor": Telling("a divisor near 1e-8", make)}
+
+
 def sprinkled(
-    name: str, purpose: str, operand: str, values: Sequence[float], every: int = 3
+    name: str, purpose: str, operands: str, values: Sequence[float], every: int = 3
 ) -> dict[str, Telling]:
     """These values in turn, in place of every third of the typical ones."""
 
     def make(args: Args) -> dict[str, Tensor]:
-        if not args[operand].is_floating_point():
+        tensors = [args[operand] for operand in operands.split()]
+        if not all(
+            isinstance(it, Tensor) and it.is_floating_point() and it.shape == tensors[0].shape
+            for it in tensors
+        ):
             return {}
-        return {operand: _with_every(every, args[operand], torch.tensor(values, dtype=torch.float64))}
+        chosen = torch.tensor(values, dtype=torch.float64)
+        return {operand: _with_every(every, args[operand], chosen) for operand in operands.split()}
 
     return {name: Telling(purpose, make, is_finite=all(map(math.isfinite, values)))}
 

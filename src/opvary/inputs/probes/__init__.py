@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from opvary.inputs.probes import attention, indices, pointwise, rows, sums
+from opvary.inputs.probes import attention, indices, pointwise, rows, sizes, sums
 from opvary.inputs.probes.sketch import Dice, Filling, Probe, Sketch
 from opvary.ops.record import Telling
 
@@ -16,10 +16,10 @@ __all__ = ["Probe", "Sketch", "probes_of"]
 
 
 def probes_of(sketch: Sketch) -> Iterator[Probe]:
-    """Those after the typical one. A variation that gives floating values has none: it runs as written."""
+    """Those after the typical one. Floating values that a variation gives stay as written."""
     if sketch.is_written_out or sketch.kind in ("random", "uninitialized"):
         return
-    for family in (pointwise, sums, rows, attention, indices):
+    for family in (pointwise, sums, rows, sizes, attention, indices):
         yield from family.probes(sketch)
     for name, telling in sketch.record.telling.items():
         yield Probe(name, telling.purpose, partial(_told, sketch, telling), is_finite=telling.is_finite)

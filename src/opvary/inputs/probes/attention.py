@@ -28,7 +28,9 @@ def probes(sketch: Sketch) -> Iterator[Probe]:
         None,
         None,
     ][:3]
-    if sketch.kind == "attention" and query and key and query.shape[-1] == key.shape[-1] >= 4:
+    if not (sketch.kind == "attention" and query and key and query.is_free and key.is_free):
+        return
+    if query.shape[-1] == key.shape[-1] >= 4:
         fill = partial(_scores, sketch, query, key, mask)
         yield Probe("sharp", "a few keys decide, the first and last among them", partial(fill, 0))
         if not sketch.has_block_floats:

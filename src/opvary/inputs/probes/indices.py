@@ -23,6 +23,8 @@ def probes(sketch: Sketch) -> Iterator[Probe]:
                 f"{names}the first and last index, and repeats",
                 partial(_indices, sketch, wanted, first),
             )
+    if counted := [it for it in wanted if sketch.record.wraps and it.spec.values is None]:
+        yield Probe("negative", "indices that count from the end", partial(_from_the_end, counted))
     wide = [it for it in sketch.operands if it.is_free and it.dtype in (torch.int32, torch.int64)]
     if wide and sketch.kind in ("exact", "fill", "reduction", "compound"):
         yield Probe("integers", "integers that a float cannot hold", partial(_wide, sketch, wide))
@@ -49,6 +51,16 @@ def _indices(sketch: Sketch, wanted: dict[Operand, list[int]], first: int, _: Di
         chosen = torch.tensor(special).roll(-first)[: len(values)]
         values[len(values) - len(chosen) :] = chosen.flip(0)
         filling[operand] = values
+    return filling
+
+
+def _from_the_end(operands: list[Operand], _: Dice) -> Filling:
+    """Every other one names the same place as before, so distinct ones stay distinct."""
+    filling = {}
+    for operand in operands:
+        if operand.rule and operand.dtype.is_signed:
+            filling[operand] = operand.typical.flatten().clone()
+            filling[operand][::2] -= int(operand.rule.params[1])
     return filling
 
 

@@ -121,6 +121,11 @@ def _searches(sketch: Sketch, source: Operand, rows: Rows) -> Iterator[Probe]:
         for name, first in rounds("peak" if sign > 0 else "trough", len(places) + is_logical, rows.count):
             fill = partial(_flags if is_logical else _winners, source, rows, places, first, sign)
             yield Probe(name, "the deciding element first, last and at tile edges", fill)
+        if source.is_float and not is_logical:
+            fill = partial(_far_winners, source, rows, places, sign)
+            yield Probe(
+                "low" if sign > 0 else "high", f"nothing but masked values, near {-sign * 1e9:g}", fill
+            )
 
 
 def _winners(source: Operand, rows: Rows, places: list[int], first: int, sign: int, dice: Dice) -> Filling:
@@ -131,6 +136,11 @@ def _winners(source: Operand, rows: Rows, places: list[int], first: int, sign: i
     if source.is_integer:
         return {source: rows.folded(sign * (ranks - _BEYOND_FLOAT32))}
     return {source: rows.folded(sign * (ranks * (2**-6 if source.dtype == torch.bfloat16 else 2**-9) - 2))}
+
+
+def _far_winners(source: Operand, rows: Rows, places: list[int], sign: int, dice: Dice) -> Filling:
+    """A search that starts from a finite number never gets down to these."""
+    return {source: _winners(source, rows, places, 0, sign, dice)[source] * 2**29}
 
 
 def _flags(source: Operand, rows: Rows, places: list[int], first: int, sign: int, _: Dice) -> Filling:
@@ -168,11 +178,12 @@ def _offset(source: Operand, rows: Rows, dice: Dice) -> Filling:
 
 
 def _peaks(sketch: Sketch, source: Operand, rows: Rows, dice: Dice) -> Filling:
-    """One lost element is then a sixth of the answer, however long the row. A loss sums differences."""
+    """One lost element is then a tenth of the answer, however long the row. A loss sums differences."""
     places = edge_places(rows.length)
     peaks = torch.zeros(rows.size)
     peaks[torch.arange(rows.count), dice.below(rows.length, [rows.count])] = 1
     peaks[:, places] = dice.uniform(1, 2, [rows.count, len(places)])
+    peaks[torch.arange(rows.count), rows.cycled(places)] = 2.25  # where only the largest counts
     values = rows.folded(peaks).reshape(source.shape)
     if sketch.kind == "normalization":  # as in language models, whose few outliers carry the variance
         return {

@@ -19,6 +19,7 @@ from opvary.variation import DTYPE_BYTES, TensorSpec, Values
 Shape = Sequence[int]
 # A tensor too small to hold all that a probe has to show is run again with the rest, at most so often.
 MAX_ROUNDS = 6
+NINTH_BIT = 1 + 2**-8  # bfloat16 drops it, and the matrix unit reads it
 _TILE = 32
 
 
@@ -149,7 +150,9 @@ class Sketch:
 
     @property
     def is_written_out(self) -> bool:
-        return any(it.is_float and it.spec.values for it in self.operands)
+        """A range for one operand leaves the others free. Chosen values are chosen for the whole call."""
+        given = [it.spec.values for it in self.operands if it.is_float]
+        return any(it and (all(given) or it.kind not in ("uniform", "normal")) for it in given)
 
     @property
     def floats(self) -> list[Operand]:
@@ -178,7 +181,8 @@ class Sketch:
 
     def filled(self, probe: Probe) -> Call | None:
         """The call on the probe's values."""
-        filling = probe.fill(Dice(f"{self.key}/{probe.name}"))
+        made = probe.fill(Dice(f"{self.key}/{probe.name}"))
+        filling = {it: values for it, values in made.items() if not (it.is_float and it.spec.values)}
         args = {name: list(it) if isinstance(it, list) else it for name, it in self.call.args.items()}
         for operand, values in filling.items():
             held = values.long() % (limit + 1) if (limit := operand.unsigned_limit) else values

@@ -11,19 +11,20 @@ import torch
 from torch import Tensor
 
 from opvary.inputs.probes.rows import Rows, rows_of
-from opvary.inputs.probes.sketch import Dice, Filling, Operand, Probe, Sketch, edge_places, rounds
+from opvary.inputs.probes.sketch import NINTH_BIT, Dice, Filling, Operand, Probe, Sketch, edge_places, rounds
 
 # So many terms of ±1 keep every partial sum eight deviations inside ±256, or bfloat8_b's ±127.
 _TERMS, _TERMS_IN_BLOCKS = 1024, 200
 _BIASES = (2, 4, 6, 8, -2, -4, -6, -8)
-_POWERS = [sign * 2.0**-power for power in range(13) for sign in (1, -1)]
-_NINTH_BIT = 1 + 2**-8  # bfloat16 drops it, and the matrix unit reads it
+_POWERS = [sign * 2.0**power for power in range(-20, 12) for sign in (1, -1)]
 # A kernel's inner dtypes do not depend on its size, so products of more elements are spared these probes.
 _SMALL_PRODUCT = 2**28
 _PURPOSE = "small whole numbers, whose sums do not round"
 
 
 def probes(sketch: Sketch) -> Iterator[Probe]:
+    if any(it.is_float and it.spec.values for it in sketch.operands):
+        return  # one operand that keeps its values makes every sum round
     product, source = sketch.record.product, sketch.source
     left, right = (sketch.named(product.left), sketch.named(product.right)) if product else (None, None)
     if product and left in sketch.floats and right in sketch.floats:
@@ -83,7 +84,7 @@ def _narrow_dtypes(sketch: Sketch, left: Operand, right: Operand, weights: Rows)
         if left.dtype == right.dtype == torch.float32:
             purpose = f"values in {operand.name} that bfloat16 cannot hold"
             yield Probe(
-                f"bits-{operand.name}", purpose, partial(fill, _NINTH_BIT), is_exact=True, needs_all_bits=True
+                f"bits-{operand.name}", purpose, partial(fill, NINTH_BIT), is_exact=True, needs_all_bits=True
             )
 
 

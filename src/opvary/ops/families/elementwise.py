@@ -5,7 +5,7 @@ from math import inf, nan
 
 from opvary.ops import saved, table
 from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, Rule
-from opvary.ops.telling import far_limit, members, non_finite, scaled
+from opvary.ops.telling import far_limit, members, non_finite, scaled, small_divisor, sprinkled
 from opvary.variation import FLOAT_DTYPES, Values
 
 aten = partial(table.aten, pointwise=True)
@@ -97,7 +97,8 @@ aten("softplus softplus_backward", kinks=lambda args: (args["threshold"] / (args
 aten("logit", kinks=lambda args: (1 - args["eps"],) if args["eps"] else ())
 aten("exp exp2 expm1 sinh cosh", reach=80)  # beyond 88, float32 overflows
 aten("sin cos", reach=4096)  # positions, in rotary embeddings
-aten("reciprocal", divisor="self")
+aten("reciprocal", divisor="self", telling=small_divisor("self"))
+aten("div true_divide", telling=small_divisor("self", "other"))
 aten("addcdiv", divisor="tensor2")
 aten("sqrt", domain={"self": (0, 2.0**14)})
 aten("log1p", domain={"self": (2**-8 - 1, 2.0**14)})
@@ -110,7 +111,9 @@ aten("bitwise_left_shift __lshift__", integer_reach=lambda _: 2**22)
 aten("log_sigmoid_backward", related=saved.log_sigmoid)
 aten("add sub", telling=scaled("alpha", "other"))
 aten("rsub", telling=scaled("alpha", "self"))
-aten("addcmul addcdiv", telling=scaled("value", "tensor1"))
+aten("addcmul", telling=scaled("value", "tensor1"))
+aten("addcdiv", telling=scaled("value", "tensor1") | small_divisor("tensor1", "tensor2"))
+aten("xlogy", telling=sprinkled("zeros", "probabilities of zero, as in an entropy", "self other", [0]))
 aten("lerp", telling=scaled("weight", "end", rest="self"))
 aten("isnan isinf isfinite isposinf isneginf nan_to_num", telling=non_finite(nan, inf, -inf))
 aten("_thnn_fused_lstm_cell", reach=8)

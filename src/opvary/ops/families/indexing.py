@@ -78,6 +78,7 @@ aten(
 )
 
 aten("searchsorted bucketize", compares=True)
+aten(f"index _unsafe_index take index_fill {_PUTS}", wraps=True)
 aten(
     "embedding embedding_dense_backward _embedding_bag _embedding_bag_forward_only",
     special={"indices": "padding_idx"},

@@ -4,6 +4,7 @@ from opvary.ops import saved
 from opvary.ops.compute import approximate_defaults
 from opvary.ops.record import PROBABILITY, SPREAD, Args, Rule, Telling
 from opvary.ops.table import aten
+from opvary.ops.telling import sprinkled
 from opvary.variation import FLOAT_DTYPES, Values
 
 
@@ -37,7 +38,11 @@ aten(
     pointwise=True,
 )
 aten("smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward", telling={"near": _NEAR})
-aten("binary_cross_entropy_with_logits", domain={"target": (0, 1)})
+aten(
+    "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits",
+    domain={"target": (0, 1)},
+)
+aten("binary_cross_entropy", telling=sprinkled("certain", "probabilities of exactly 0 and 1", "self", [0, 1]))
 aten(
     "nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward cross_entropy_loss",
     special={"target": "ignore_index"},
