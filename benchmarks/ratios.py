@@ -42,30 +42,38 @@ class Bench:
             sys.exit(f"{words} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
         return time.perf_counter() - started
 
-    def opvary(self, name: str, target: str, variations: Path, *more: object) -> tuple[float, list[Result]]:
+    def opvary(
+        self, name: str, target: str, variations: Path, *more: object, quick: bool = True
+    ) -> tuple[float, list[Result]]:
         words = (f"--target={target}", f"--variations={variations}", f"--report-dir={name}", *more)
-        return self.seconds("-m", "opvary", "run", "-q", *words), load_run(self.folder / name).results
+        seconds = self.seconds("-m", "opvary", "run", "-q", *words, *(["--quick"] if quick else []))
+        return seconds, load_run(self.folder / name).results
 
-    def overhead(self, target: str, variations: Path, repeats: int = 1) -> tuple[Row, float, list[Result]]:
-        pairs = []
+    def overhead(
+        self, target: str, variations: Path, repeats: int = 1
+    ) -> tuple[list[Row], float, list[Result]]:
+        """With the time and the results of the last `--quick` run."""
+        against_bare, against_quick = [], []
         for _ in range(repeats):
             bare = self.seconds(ROOT / "benchmarks" / "bare.py", target, variations)
-            ours, results = self.opvary(target, target, variations)
-            pairs.append((ours, bare))
-        ours, bare = middle(pairs)
-        return (
-            (
-                f"{len(results)} SSD rows on {target}, against the baseline",
-                ours / bare,
-                f"{ours:.1f} s / {bare:.1f} s",
-            ),
-            ours,
-            results,
-        )
+            quick, results = self.opvary(target, target, variations)
+            probed, _ = self.opvary("probed", target, variations, quick=False)
+            against_bare.append((quick, bare))
+            against_quick.append((probed, quick))
+        name = f"{len(results)} SSD rows on {target}"
+        rows = [
+            ratio(f"{name} with --quick, against the baseline", *middle(against_bare)),
+            ratio(f"{name} with all probes, against --quick", *middle(against_quick)),
+        ]
+        return rows, quick, results
+
+
+def ratio(name: str, seconds: float, against: float) -> Row:
+    return name, seconds / against, f"{seconds:.1f} s / {against:.1f} s"
 
 
 def on_model(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
-    yield bench.overhead("model", SSD, REPEATS)[0]
+    yield from bench.overhead("model", SSD, REPEATS)[0]
 
 
 def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
@@ -74,11 +82,11 @@ def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
     suite = bench.folder / "suite.json"
     VariationFile("ssd", [it for it in load_variations([SSD]) if cost(it) <= args.max_cost]).save(suite)
     if not args.warm:
-        bench.opvary("warming", "sim", suite, "-n2")
-    row, serial, on_simulator = bench.overhead("sim", suite)
-    yield row
+        bench.opvary("warming", "sim", suite, "-n2", quick=False)
+    rows, serial, on_simulator = bench.overhead("sim", suite)
+    yield from rows
     parallel, _ = bench.opvary("parallel", "sim", suite, "-n2")
-    yield "-n 2 on sim, times faster", serial / parallel, f"{serial:.1f} s / {parallel:.1f} s"
+    yield ratio("-n 2 on sim, times faster", serial, parallel)
 
     _, modelled = bench.opvary("convolutions", "model", suite, "-kconvolution")
     slow = sum(it.seconds for it in on_simulator if "convolution" in it.op)
@@ -117,7 +125,7 @@ def collecting(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
         )
 
     ours, bare = middle([pair() for _ in range(REPEATS)])
-    yield f"Collecting {len(zoo):,} cases, against bare pytest", ours / bare, f"{ours:.1f} s / {bare:.1f} s"
+    yield ratio(f"Collecting {len(zoo):,} cases, against bare pytest", ours, bare)
 
 
 def scaling(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:

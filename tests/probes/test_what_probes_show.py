@@ -1,0 +1,98 @@
+"""Each probe shows a fault that the typical values hide, and leaves given values alone."""
+
+import pytest
+import torch
+from harness import call, tensor
+
+from opvary.arithmetic.rounding import to_bfloat8_b
+from opvary.runner.options import RunOptions
+from opvary.runner.preparation import prepare
+from opvary.runner.probing import forms
+from opvary.runner.trial import Examination
+from opvary.verdict import judge
+
+OPTIONS = RunOptions(target="model")
+X, WIDE = tensor(40, 96), tensor(40, 96, dtype="float32")
+PRODUCT = call("mm", self=tensor(40, 1024), mat2=tensor(1024, 64))
+
+
+def narrowed(x):
+    return to_bfloat8_b(x.float()).double()
+
+
+def row_norm(x, eps=1e-5):
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+FAULTS = [
+    ("edges", call("hardtanh", self=X, min_val=0.0, max_val=6.0), lambda x: x.relu()),
+    ("edges", call("ge.Tensor", self=WIDE, other=WIDE), lambda x, y: x > y),
+    ("divisor", call("div.Tensor", self=tensor(4, 8), other=tensor(4, 8)), lambda x, y: x / (y + 1e-8)),
+    ("zeros", call("xlogy.Tensor", self=X, other=X), lambda x, y: x * y.log()),
+    ("range-mat2", PRODUCT, lambda x, y: x @ narrowed(y)),
+    ("range-self", PRODUCT, lambda x, y: x.clamp(-100, 100) @ y),
+    ("exact", PRODUCT, lambda x, y: x @ y - torch.eye(40, 64) * x[:, -1:] * y[-1]),
+    ("bits", call("mean.dim", self=WIDE, dim=[1]), lambda x: x.bfloat16().double().mean(1)),
+    ("range", call("mean.dim", self=tensor(4096, 64), dim=[0]), lambda x: narrowed(x).mean(0)),
+    ("large", call("mean.dim", self=X, dim=[1]), lambda x: x.clamp(-500, 500).mean(1)),
+    ("small", call("mean.dim", self=X, dim=[1]), lambda x: (x * (x.abs() > 1e-4)).mean(1)),
+    ("peak", call("amax", self=tensor(1, 4000), dim=[1]), lambda x: x[:, :-1].amax(1)),
+    ("low", call("amax", self=X, dim=[1]), lambda x: x.amax(1).clamp_min(-1e4)),
+    (
+        "peaks",
+        call("linalg_vector_norm", self=tensor(1, 4000), ord="inf", dim=[1]),
+        lambda x: x[:, :-1].abs().amax(1),
+    ),
+    ("tiny", call("rms_norm", input=X, normalized_shape=[96], eps=1e-5), lambda x: row_norm(x, 1e-3)),
+    (
+        "logits",
+        call("_softmax", self=X, dim=1, half_to_float=False),
+        lambda x: x.float().exp() / x.float().exp().sum(1, keepdim=True),
+    ),
+    (
+        "negative",
+        call("index.Tensor", self=X, indices=[tensor(9, dtype="int64")]),
+        lambda x, index: x[index.relu()],
+    ),
+]
+
+
+def showing(variation, kernel):
+    """The probes on which this function of the call's tensors is wrong."""
+    found = []
+    for form in forms(prepare(variation, OPTIONS)):
+        examination = Examination(form, None, OPTIONS)
+        tensors = [it.double() if it.is_floating_point() else it for it in form.call.tensors()]
+        got = kernel(*tensors).to(examination.reference.dtypes[0])
+        if examination.is_in_range and judge(examination.reference, [got]).outcome == "wrong":
+            found.append(form.probe.name if form.probe else "typical")
+    return found
+
+
+@pytest.mark.parametrize(("probe", "variation", "kernel"), FAULTS, ids=[it[0] for it in FAULTS])
+def test_a_probe_shows_what_typical_values_hide(probe, variation, kernel):
+    found = showing(variation, kernel)
+    assert probe in found
+    assert "typical" not in found
+
+
+@pytest.mark.parametrize(("probe", "variation", "kernel"), FAULTS, ids=[it[0] for it in FAULTS])
+def test_torchs_own_answer_is_right_on_every_probe(probe, variation, kernel):
+    for form in forms(prepare(variation, OPTIONS)):
+        reference = Examination(form, None, OPTIONS).reference
+        assert judge(reference, form.call.outputs()).outcome == "pass", form.probe
+
+
+@pytest.mark.parametrize("values", [{"data": [1.5] * 8}, {"fill": 2}])
+def test_chosen_values_run_only_as_written(values):
+    variation = call("add.Tensor", self=tensor(8, values=values), other=tensor(8))
+    assert [it.probe for it in forms(prepare(variation, OPTIONS))] == [None]
+
+
+@pytest.mark.parametrize("op", ["add.Tensor", "div.Tensor", "xlogy.Tensor", "mse_loss"])
+def test_a_range_holds_on_every_probe_while_the_other_operand_varies(op):
+    name = "target" if op == "mse_loss" else "other"
+    variation = call(op, self=X, **{name: tensor(40, 96, values={"uniform": [1, 2]})})
+    first, *further = (it.call.args for it in forms(prepare(variation, OPTIONS)))
+    assert all(torch.equal(it[name], first[name]) for it in further)
+    assert any(not torch.equal(it["self"], first["self"]) for it in further)
