@@ -554,7 +554,36 @@ for size in (2, 3, 4):
     call("roll", input_tensor=rows(size, 32), shifts=1, dim=0)
     call("prelu", input_tensor_a=t(1, size, 32, 32), weight=0.25)
 
+for size in (2, 3, 4):
+    call("zeros", shape=[size, 32], layout="tile")
+    call("ones", shape=[size, 32], dtype="float32")
+    call("empty", shape=[size, 32], memory_config="l1")
+    call("full", shape=[size, 32], fill_value=0.3, layout="tile")
+    call("arange", start=size, end=300, step=3)
+    call("fill_implicit_tile_padding", input_tensor=t(size, 32), fill_value=2.0)
+    call("bcast", input_a=t(1, size, 32, 32), input_b=t(1, 1, 1, 32), math_op="ADD", dim="H")
+    call("experimental.fast_reduce_nc", input=t(2, 1, 32, 32 * size), dims=[0])
+    call(
+        "experimental.minimal_matmul",
+        input_tensor=t(8 * size, 64),
+        weight_tensor=t(64, 32),
+        bias_tensor=t(1, 32),
+    )
+for channels in (32, 16, 8):
+    for name in ("adaptive_avg_pool2d", "adaptive_max_pool2d"):
+        call(
+            name,
+            input_tensor=rows(1, 1, 36, channels),
+            batch_size=1,
+            input_h=6,
+            input_w=6,
+            channels=channels,
+            output_size=[2, 3],
+        )
+
 # The other overloads
+call("pow", input_tensor=t(32, 32), exponent=t(32, 32))
+call("transformer.attention_softmax_", tensor=t(1, 1, 32, 64), head_size=64, attention_mask=t(1, 1, 32, 64), causal_mask=True)
 for name in ("maximum", "minimum", "rsub"):
     call(name, **{A: t(32, 32)}, input_b=0.5)
 for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"):

@@ -23,8 +23,27 @@ for _raw in CALLS:
     SAMPLES[_variation.op].append(_variation)
 
 PLAIN = [
-    *(True, False, 0, 1, -1, 2, -2, 32, 0.25, "floor", "bilinear", "Tanh", "float32", "int32", "relu"),
-    *([unary("MUL_UNARY_SFPU", -3)], [unary("RELU")], [1, 1], [0, 1], [0]),
+    *(
+        True,
+        False,
+        0,
+        1,
+        -1,
+        2,
+        -2,
+        32,
+        0.25,
+        "floor",
+        "bilinear",
+        "Tanh",
+        "float32",
+        "int32",
+        "relu",
+        "MUL",
+        "HW",
+    ),
+    *([unary("MUL_UNARY_SFPU", -3)], [unary("RELU")], [1, 1], [0, 1], [0], [5, 32, 32]),
+    unary("RELU"),
     ONE_D,
     config("Conv2dConfig", activation=unary("RELU")),
 ]

@@ -111,6 +111,13 @@ def _mac(input_tensor_a: Tensor, input_tensor_b: Any, input_tensor_c: Any, value
     )
 
 
+def _broadcast(input_a: Tensor, input_b: Tensor, math_op: str, dim: str) -> Tensor:
+    """Only the first row, column or element of `input_b` is read."""
+    read = input_b[..., : 1 if "H" in dim else None, : 1 if "W" in dim else None]
+    result: Tensor = getattr(torch, math_op.lower())(input_a, read)
+    return result.to(input_a.dtype)
+
+
 def _prelu(input_tensor_a: Tensor, weight: Any) -> Tensor:
     slopes = torch.as_tensor(weight, dtype=input_tensor_a.dtype, device=input_tensor_a.device)
     return functional.prelu(input_tensor_a, slopes.flatten())
@@ -129,5 +136,6 @@ ttnn(
     taking(lambda a, b, weight: a + weight * (b - a), "input", "end", "weight"),
     **like("lerp", self="input"),
 )
+ttnn("bcast", _broadcast, **like("mul", self="input_a", other="input_b") | {"telling": {}})
 ttnn("mac", _mac, kind="compound", pointwise=True)
 ttnn("prelu", _prelu, **like("_prelu_kernel"))

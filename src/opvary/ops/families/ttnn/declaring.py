@@ -36,7 +36,7 @@ def ttnn(names: str, reference: Callable[..., Any], **facts: Any) -> None:
 
     `ignores` lists, with spaces between, the arguments that change no value.
     """
-    delivering = _delivering(reference, may_truncate=facts["kind"] in ("exact", "fill"))
+    delivering = _delivering(reference, may_truncate=facts["kind"] in ("exact", "fill", "uninitialized"))
     ignores = facts.pop("ignores", "")
     facts.setdefault("may_alias", True)  # ttnn hands its input back wherever it finds nothing to do
     for name in names.split():
@@ -122,6 +122,6 @@ def _in_dtype(result: Tensor, specs: Args, *, may_truncate: bool) -> Tensor:
             raise Unjudged("dtype", "a rounded result may rightly become either of two integers")
         result = result.to(holder)
     if not may_truncate and not result.is_floating_point():  # unsigned arithmetic wraps round
-        bits = _UNSIGNED_BITS.get(dtype or next(tensors_in(specs)).dtype)
+        bits = _UNSIGNED_BITS.get(dtype or next((it.dtype for it in tensors_in(specs)), ""))
         return result & (2**bits - 1) if bits else result
     return result

@@ -169,9 +169,7 @@ ttnn(
 ttnn("tril", taking(torch.tril, X, "diagonal"), kind="exact")
 ttnn("triu", taking(torch.triu, X, "diagonal"), kind="exact")
 ttnn("pad", _pad, kind="fill")
-ttnn("zeros_like", taking(torch.zeros_like, "tensor"), kind="exact")
-ttnn("ones_like", taking(torch.ones_like, "tensor"), kind="exact")
-ttnn("full_like", taking(lambda x, value: torch.full_like(x, value), "tensor", "fill_value"), kind="fill")
+ttnn("fill_implicit_tile_padding", _same(X), ignores="fill_value", **_MOVES)
 
 ttnn(
     "embedding",

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
-from opvary.ops.families.ttnn.declaring import X, given_up_if, ttnn
+from opvary.ops.families.ttnn.declaring import X, given_up_if, taking, ttnn
 from opvary.ops.native import Unjudged
 from opvary.ops.record import Args
 
 _PLANNING = """dram_slice_config applied_shard_scheme deallocate_input reallocate_halo_output
-    config_tensor_in_dram"""
+    reallocate_output config_tensor_in_dram"""
 
 
 def channels_first(x: Tensor, batch: int, height: int, width: int, channels: int) -> Tensor:
@@ -81,6 +81,13 @@ def _average_pool(
     return as_rows(functional.avg_pool2d(image, kernel_size, stride, even or 0, *options))
 
 
+def _adaptive(pool: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reference(x: Tensor, output_size: list[int], *sizes: int) -> Tensor:
+        return as_rows(pool(channels_first(x, *sizes), output_size))
+
+    return taking(reference, X, "output_size", "batch_size", "input_h", "input_w", "channels")
+
+
 def _global_average(input_tensor: Tensor) -> Tensor:
     image = input_tensor[None, ..., None] if input_tensor.ndim == 2 else input_tensor
     return image.reshape(-1, *image.shape[-3:]).mean((1, 2), keepdim=True)
@@ -104,6 +111,14 @@ ttnn(
     _average_pool,
     kind="reduction",
     terms=lambda args: math.prod(args["kernel_size"]),
+    along=_all_but_channels,
+    **_POOLS,
+)
+ttnn("adaptive_max_pool2d", _adaptive(functional.adaptive_max_pool2d), kind="exact", compares=True, **_POOLS)
+ttnn(
+    "adaptive_avg_pool2d",
+    _adaptive(functional.adaptive_avg_pool2d),
+    kind="reduction",
     along=_all_but_channels,
     **_POOLS,
 )

@@ -59,6 +59,11 @@ def _addmm(
     return product + beta * input_tensor.to(product.dtype) if beta else product
 
 
+def _minimal(input_tensor: Tensor, weight_tensor: Tensor, bias_tensor: Any, fused_activation: Any) -> Tensor:
+    result = _linear(input_tensor, weight_tensor, bias_tensor, False, False, None, None)
+    return activated(result, fused_activation, "fused_activation")
+
+
 def _as_batches(call: Call) -> Args | None:
     args = call.args
     dtype = asked_dtype(call.specs) or call.specs[_A].dtype
@@ -102,7 +107,7 @@ def _declare(names: str, reference: Any, product: Product) -> None:
     ttnn(
         names,
         reference,
-        ignores="core_grid output_tile",
+        ignores="core_grid output_tile config",
         kind="product",
         product=product,
         values=dict.fromkeys((left, right), lambda args, _: POSITIVE if needs_positive(args) else None),
@@ -118,4 +123,5 @@ _MATMUL = Product(
 )
 _declare("matmul", _linear, _MATMUL)
 _declare("linear", _linear, replace(_MATMUL, bias="bias"))
+_declare("experimental.minimal_matmul", _minimal, Product("input_tensor", "weight_tensor", "bias_tensor"))
 _declare("addmm", _addmm, Product("mat1_tensor", "mat2_tensor", "input_tensor"))

@@ -79,6 +79,12 @@ for _name in ("max", "min"):
     )
 for _name in ("std", "var"):
     ttnn(_name, _scaled(getattr(torch, _name), "correction"), **like(_name, self=X))
+ttnn(
+    "experimental.fast_reduce_nc",
+    taking(lambda x, dims: x.sum(dims, keepdim=True), "input", "dims"),
+    along=lambda args: args["dims"],
+    **like("sum", self="input"),
+)
 ttnn("prod", _product, **like("prod", self=X))
 ttnn("cumsum", _running(torch.cumsum, "input"), **like("cumsum", self="input"))
 ttnn("cumprod", _running(torch.cumprod, X), **like("cumprod", self=X))

@@ -1,0 +1,35 @@
+"""Tensors made from nothing, or from another's shape."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from opvary.ops.families.ttnn.declaring import taking, ttnn
+from opvary.ops.native import Unjudged
+from opvary.variation.tensor import HOLDERS
+
+_LONGEST_RANGE = 2**26
+
+
+def _full(shape: list[int], fill_value: float, dtype: str | None) -> Tensor:
+    """One element stands for all, so that a shape past the size limit allocates nothing."""
+    holder = getattr(torch, HOLDERS.get(dtype, dtype) if dtype else "bfloat16")
+    return torch.tensor(fill_value, dtype=torch.float64).to(holder).expand(shape)
+
+
+def _arange(start: int | None, end: int, step: int | None) -> Tensor:
+    numbers = range(start or 0, end, step or 1)
+    if len(numbers) > _LONGEST_RANGE:
+        raise Unjudged("end", "the range is too long")
+    return torch.arange(len(numbers)) * numbers.step + numbers.start
+
+
+ttnn("zeros", lambda shape, dtype: _full(shape, 0, dtype), kind="exact")
+ttnn("ones", lambda shape, dtype: _full(shape, 1, dtype), kind="exact")
+ttnn("empty", lambda shape, dtype: _full(shape, 0, dtype), kind="uninitialized")
+ttnn("full", _full, kind="fill")
+ttnn("arange", _arange, kind="basic")
+ttnn("zeros_like", taking(torch.zeros_like, "tensor"), kind="exact")
+ttnn("ones_like", taking(torch.ones_like, "tensor"), kind="exact")
+ttnn("full_like", taking(lambda x, value: torch.full_like(x, value), "tensor", "fill_value"), kind="fill")
