@@ -51,7 +51,7 @@ PLAIN = [
 TOGETHER = {
     "batch_size": [
         {"batch_size": 2, name: size}
-        for name, size in (("input_height", 2), ("input_h", 3), ("input_length", 8))
+        for name, size in (("input_height", 2), ("input_width", 2), ("input_h", 3), ("input_length", 8))
     ],
     "dilation": [{"dilation": [2, 2]}],
     "groups": [
