@@ -10,7 +10,7 @@ import torch
 
 from opvary.ops import Call
 from opvary.ops.block_floats import block_steps, to_block_float
-from opvary.ops.placement import asked_dtype, asked_layout, asked_memory, given_output, usual_dtype
+from opvary.ops.placement import asked_dtype, asked_layout, asked_memory, usual_dtype
 from opvary.result import Reason, because
 from opvary.variation import Config, TensorSpec, tensors_in
 from opvary.variation.tensor import BLOCK_FLOATS
@@ -20,8 +20,11 @@ Outputs = Sequence[torch.Tensor | None]
 
 
 def placement_fault(call: Call, placements: Sequence[TensorSpec]) -> Reason | None:
-    """How the first output differs from the dtype, layout or memory that the call asked for."""
-    if not placements or call.record.reference is None or given_output(call.specs):
+    """How the first output differs from the dtype, layout or memory that the call asked for.
+
+    A tensor that the call writes is already placed.
+    """
+    if not placements or call.record.reference is None or call.written:
         return None
     got, specs = placements[0], call.specs
     pairs = {

@@ -169,7 +169,7 @@ ttnn(
 ttnn("tril", taking(torch.tril, X, "diagonal"), kind="exact")
 ttnn("triu", taking(torch.triu, X, "diagonal"), kind="exact")
 ttnn("pad", _pad, kind="fill")
-ttnn("fill_implicit_tile_padding", _same(X), ignores="fill_value", **_MOVES)
+ttnn("fill_implicit_tile_padding", _same(X), ignores="fill_value", mutates=(X,), **_MOVES)
 
 ttnn(
     "embedding",
