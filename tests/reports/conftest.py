@@ -115,7 +115,8 @@ def browser():
     if path is None:
         pytest.skip("chromium is not on PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        with playwright.chromium.launch(executable_path=path) as browser:
+            yield browser
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,9 @@ from urllib.parse import parse_qsl, urlencode
 
 import pytest
 from harness import call, needs, opvary, results_in, save_kernels, save_variations, tensor
-from stored_runs import case
+from stored_runs import case, stored
 
+from opvary.cli import main
 from opvary.result import FAILING
 
 LEAST_CONTRAST = """() => {
@@ -253,6 +254,14 @@ def test_every_failure_is_counted_in_the_plot_and_can_be_reached(visit, night, w
         assert len(found) == int((label or "1").split()[0])
         reached += found
     assert (len(failing), sorted(reached)) == (20, sorted(failing))
+
+
+def test_a_mark_counts_its_failures_apart_from_the_sound_cases_under_them(visit, tmp_path):
+    assert main(["report", stored(tmp_path, [case(1), case(2), case(3, "wrong")])]) == 0
+    page = visit(tmp_path)
+    assert page.text_content(".mark.bad text") == "1+"
+    page.click(".mark")
+    assert (len(ids(page)), page.locator(".mark.chosen").count()) == (3, 1)
 
 
 def test_the_theme_is_kept_and_all_text_has_contrast_in_both(visit, night):

@@ -7,6 +7,7 @@ from typing import Any
 from opvary.reports import wording
 from opvary.result import Result, RunInfo
 from opvary.result.gist import advice
+from opvary.variation import is_native
 
 _MAX_MESSAGE = 4000
 # These decide no value, but may decide whether a case fails, or what becomes of its board.
@@ -19,13 +20,13 @@ def _listed(value: Any) -> str:
 
 def _marks(result: Result) -> str:
     marks = {
+        "ttnn": is_native(result.op),
         f"probe {result.probe.get('name')}": result.probe,
         "known": result.known is not None,
         "flaky": result.retry == "flaky",
         "reused": result.reused,
         "decomposed": result.decomposed,
         "emulated": result.emulated,
-        "settings ignored": result.settings_applied is False,
     }
     return ",".join(name for name, present in marks.items() if present)
 
@@ -59,7 +60,7 @@ _DETAILS: dict[str, Callable[[Result], str | None]] = {
     "Budget applied": lambda result: wording.budget_text(result.deciding),
     "Worst element": lambda result: wording.worst_text(result.deciding),
     "Predicted gain": lambda it: wording.gain_text(it.predicted_gain) if it.predicted_gain else "",
-    "Settings": lambda result: "ignored by this kernel" if result.settings_applied is False else "",
+    "Settings": lambda result: "ignored" if result.settings_applied is False else "",
     "Spelling": lambda result: "emulated by the functional op" if result.emulated else "",
     "ttnn calls": lambda result: _listed(result.ttnn_calls),
     "Device ops": lambda result: _listed(result.device_ops),

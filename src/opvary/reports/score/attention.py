@@ -9,6 +9,7 @@ from opvary.reports.layout import Document
 from opvary.reports.wording import figures_text
 from opvary.result import FAILING, SKIPPING, Result
 from opvary.result.gist import advice, alike, gist_of
+from opvary.variation import is_native
 from opvary.words import count, some
 
 _MAX_OPS = 3
@@ -33,7 +34,7 @@ class Concern:
 
 
 def _short_op(case: Result) -> str:
-    return case.op if case.op.startswith("ttnn.") else case.id.rpartition("-")[0]
+    return case.op if is_native(case.op) else case.id.rpartition("-")[0]
 
 
 def failures(results: Sequence[Result]) -> list[Concern]:

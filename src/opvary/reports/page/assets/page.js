@@ -12,6 +12,7 @@ let view;
 let matching = [];
 let page = 0;
 let pages = 1;
+let plotted;
 let plotTimer;
 let isTyping = false;
 
@@ -47,6 +48,15 @@ function renderList() {
   byId("next").ariaDisabled = page === pages - 1;
 }
 
+function renderPlot() {
+  const subject = JSON.stringify([...CONTROLS, "set"].map((name) => view.get(name)));
+  if (subject === plotted) return ringChosen(view);
+  plotted = subject;
+  clearTimeout(plotTimer);
+  if (matching.length > PLOTTED_AT_ONCE && isTyping) plotTimer = setTimeout(() => drawPlot(matching, view), 120);
+  else drawPlot(matching, view);
+}
+
 function render() {
   view = new URLSearchParams(location.hash.slice(1));
   for (const name of CONTROLS) if (byId(name).value !== (view.get(name) ?? "")) byId(name).value = view.get(name) ?? "";
@@ -56,9 +66,7 @@ function render() {
   byId("lacking").textContent = absent.length ? `This run has no ${absent.join(", and no ")}.` : "";
   byId("clear").ariaDisabled = !absent.length && !FILTERS.some((name) => view.has(name));
   matching = filtered(view);
-  clearTimeout(plotTimer);
-  if (matching.length > PLOTTED_AT_ONCE && isTyping) plotTimer = setTimeout(() => drawPlot(matching, view), 120);
-  else drawPlot(matching, view);
+  renderPlot();
   renderList();
 }
 

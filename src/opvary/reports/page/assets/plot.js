@@ -1,7 +1,7 @@
 // A log-log scatter plot. Cases too close to tell apart share one mark, which counts them and leads to them all.
 
 const MARGIN = { left: 52, right: 30, top: 12, bottom: 40 };
-const ROOM = { across: 30, down: 13 }; // for a mark and its count
+const ROOM = { across: 34, down: 13 }; // for a mark and its count
 const NEGLIGIBLE = 1e-9; // below even float32's rounding; one such point would flatten the plot
 const SHAPES = { bad: "m-4.5 -4.5h9v9h-9z", warn: "m0 -5.5l5.5 10h-11z", other: "m-4 0a4 4 0 1 0 8 0a4 4 0 1 0 -8 0" };
 
@@ -55,8 +55,8 @@ function bands(points, axis, room) {
   return found;
 }
 
-// A mark stands at its largest error, in the tone of its worst case.
-function mark(cases, x, y, values, view) {
+// A mark stands at its largest error. It shows and counts its worst cases, with a plus if it hides better ones.
+function mark(cases, x, y, values) {
   const counts = Object.entries(Object.groupBy(cases, (index) => text("outcome", index)));
   const [tone] = counts.map(([outcome]) => tones[outcome]).sort((one, other) => SEVERITY[other] - SEVERITY[one]);
   const [first] = cases;
@@ -65,10 +65,11 @@ function mark(cases, x, y, values, view) {
   const [name, value] = isAlone ? ["case", text("id", first)] : ["spot", spot];
   const about = `${text("id", first)}: relative L2 ${text("error", first)}, gain ${text("gain", first)}\n${text("arguments", first).slice(0, 200)}`;
   const tally = counts.map(([outcome, alike]) => `${thousands(alike.length)} ${outcome}`).join(", ");
-  const count = cases.length < 1000 ? cases.length : `${Math.floor(cases.length / 1000)}k`;
+  const worst = cases.filter((index) => toneOf(index) === tone).length;
+  const count = (worst < 1000 ? worst : `${Math.floor(worst / 1000)}k`) + (worst < cases.length ? "+" : "");
   return shape(
     "a", // the table below is the keyboard's way to the same cases
-    { href: `#${new URLSearchParams({ [name]: value })}`, class: `mark ${tone}${view.get(name) === value ? " chosen" : ""}`, tabindex: -1 },
+    { href: `#${new URLSearchParams({ [name]: value })}`, class: `mark ${tone}`, tabindex: -1 },
     shape("title", {}, isAlone ? about : `${tally}. The largest error:\n${about}`),
     shape("rect", { x: x - 6.5, y: y - ROOM.down / 2, width: isAlone ? ROOM.down : ROOM.across, height: ROOM.down, rx: 4 }),
     shape("path", { d: `M${x} ${y}${SHAPES[tone] ?? SHAPES.other}` }),
@@ -76,7 +77,7 @@ function mark(cases, x, y, values, view) {
   );
 }
 
-function scatter(cases, values, view) {
+function scatter(cases, values) {
   const { clientWidth: width, clientHeight: height } = byId("plot");
   const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
   const across = logAxis(cases.map(terms), Math.log2, MARGIN.left + 12, right);
@@ -96,21 +97,27 @@ function scatter(cases, values, view) {
     ...columns.flatMap((column, place) =>
       bands(column.points, "y", ROOM.down).map(({ start, points }) => {
         const x = Math.min(points[0].x, (columns[place + 1]?.start ?? Infinity) - ROOM.across);
-        return mark(points.map(({ index }) => index), x, start, values, view);
+        return mark(points.map(({ index }) => index), x, start, values);
       }),
     ),
   ];
+}
+
+function ringChosen(view) {
+  const chosen = ["case", "spot"].map((name) => `#${new URLSearchParams({ [name]: view.get(name) })}`);
+  for (const link of byId("plot").querySelectorAll(".mark")) link.classList.toggle("chosen", chosen.includes(link.getAttribute("href")));
 }
 
 function drawPlot(cases, view) {
   const values = heights(view);
   const drawn = cases.filter((index) => values[index] >= NEGLIGIBLE);
   byId("plot").toggleAttribute("hidden", !drawn.length);
-  byId("plot").replaceChildren(...(drawn.length ? scatter(drawn, values, view) : []));
+  byId("plot").replaceChildren(...(drawn.length ? scatter(drawn, values) : []));
   const links = UNDRAWN.flatMap(({ name, label }) => {
     const { length } = cases.filter(spotOf(name, values).has);
     return length ? [Object.assign(linkTo({ spot: name }, `${thousands(length)} ${label}`), { id: `spot-${name}` })] : [];
   });
-  const counted = byId("plot").querySelector(".mark text") ? "A number counts the cases at a mark, which takes the shape of the worst. " : "";
+  const counted = byId("plot").querySelector(".mark text") ? "Where cases overlap, a number counts the worst kind, and + stands for others. " : "";
   byId("undrawn").replaceChildren(counted, links.length ? "Not drawn: " : "", ...joined(links));
+  ringChosen(view);
 }
