@@ -77,6 +77,28 @@ def test_low_settings_explain_an_error_only_when_they_are_named(monkeypatch):
         opvary.assert_right("aten.mm.default", got, A, B, fidelity="LoFi", strict=True)
 
 
+def test_packer_accumulation_is_a_setting_that_can_be_named(monkeypatch):
+    ttnn = model.build()
+    monkeypatch.setitem(sys.modules, "ttnn", ttnn)
+    device, left, right = ttnn.open_device(device_id=0), normal(32, 4096), normal(4096, 32)
+    a, b = (ttnn.from_torch(it, layout=ttnn.TILE_LAYOUT, device=device) for it in (left, right))
+    config = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi2, packer_l1_acc=False)
+    got = ttnn.matmul(a, b, compute_kernel_config=config)
+    assert opvary.judge("aten.mm.default", got, a, b).outcome == "wrong"
+    assert opvary.judge("aten.mm.default", got, a, b, packer_accumulate=False).outcome == "imprecise"
+
+
+def test_only_a_result_in_bfloat4_b_gets_its_budget(monkeypatch):
+    ttnn = model.build()
+    monkeypatch.setitem(sys.modules, "ttnn", ttnn)
+    place = {"layout": ttnn.TILE_LAYOUT, "device": ttnn.open_device(device_id=0)}
+    a, b = (ttnn.from_torch(it, dtype=ttnn.bfloat4_b, **place) for it in (A, A.flip(0)))
+    total = ttnn.add(a, b)
+    assert opvary.judge("aten.add.Tensor", total, a, b).outcome == "pass"
+    assert opvary.judge("aten.add.Tensor", ttnn.subtract(a, b), a, b).outcome == "wrong"
+    assert opvary.judge("aten.add.Tensor", ttnn.to_torch(total).bfloat16(), a, b).outcome == "wrong"
+
+
 def test_arguments_wider_than_the_result_are_pointed_out():
     verdict = opvary.judge("aten.add.Tensor", A + 0.3, A.float(), 0.3)
     assert (verdict.outcome, verdict.reasons[-1].kind) == ("wrong", "wider_arguments")
@@ -95,6 +117,7 @@ def test_arguments_wider_than_the_result_are_pointed_out():
         (("aten.mm.default", PRODUCT, A.half(), B.half()), {}, "no float16"),
         (("aten.mm.default", PRODUCT, A, B), {"fidelity": "HiFi5"}, "HiFi5"),
         (("aten.mm.default", PRODUCT, A, B), {"compute_config": "LoFi"}, "not ttnn's compute kernel config"),
+        (("ttnn.matmul", PRODUCT, A, B), {}, "opvary exec --capture"),
         ((PRODUCT, PRODUCT), {}, "first argument names the op"),
     ],
 )

@@ -128,6 +128,16 @@ def test_reuse_follows_the_files_that_each_kernel_reads():
         ]
 
 
+def test_a_narrower_resume_keeps_no_result_whose_kernel_read_a_file_that_has_changed():
+    Path("shared").mkdir()
+    Path("shared/gain.txt").write_text("1")
+    save_kernels(Path("k"), READING.format(op="neg", factor="remembered('gain')", start=""), "narrow.py")
+    assert run("--kernels=k", "--report-dir=r", cases=[NEG, *RELUS[:2]]) == 0
+    Path("shared/gain.txt").write_text("2")
+    assert main(["run", "--resume=r", "--in-process", "-k", RELUS[0].id]) == 0
+    assert [it.id for it in load_run("r").results] == [it.id for it in RELUS[:2]]
+
+
 @pytest.mark.parametrize("name", ["index.html", "score.md", "results.jsonl", "run.json", "triage.json"])
 @pytest.mark.parametrize(
     "words",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,12 +17,13 @@ from opvary.ops import Call, Schema, canonical, schema_of
 from opvary.ops.call import as_tensor, flat_outputs
 from opvary.ops.compute import GRIDS, Compute, compute_of
 from opvary.result import because
-from opvary.variation import Invalid, Settings, Variation
-from opvary.variation.tensor import check_choice
+from opvary.variation import Invalid, Settings, Variation, is_native
+from opvary.variation.tensor import BLOCK_FLOATS, check_choice
 from opvary.verdict import Verdict
 
 _TTNN_INTEGERS = {"uint16": "int32", "uint32": "int64"}
-_SETTINGS = ("fidelity", "fp32_accumulate")
+_SETTINGS = {name: name for name in ("fidelity", "fp32_accumulate", "approximate")}
+_SETTINGS["packer_accumulate"] = "packer_l1_accumulate"
 
 
 def judge(
@@ -30,7 +32,8 @@ def judge(
     """Judge `got` against torch's `op(*args, **named)`. Tensors are torch's or ttnn's. Raises `UserError`.
 
     Say how `got` was computed, if not with ttnn's defaults: by ttnn's `compute_config`, or by the
-    keywords `fidelity` and `fp32_accumulate`. Give an in-place op its arguments as they were before it ran.
+    keywords `fidelity`, `fp32_accumulate`, `packer_accumulate` and `approximate` (unless the op has an
+    argument of that name). Give an in-place op its arguments as they were before it ran.
     `arch` is the chip: by default that of the ttnn tensors' device, or else blackhole.
     """
     if not isinstance(op, str | torch._ops.OpOverload):
@@ -38,11 +41,16 @@ def judge(
             f"the first argument names the op, as in 'aten.mm.default'; this is a {type(op).__name__}"
         )
     op = str(op)
-    is_block = any(_is_ttnn(it) and it.dtype.name == "BFLOAT8_B" for it in tree_leaves((got, args, named)))
+    if is_native(op):  # its verdict also needs the layouts, memory and configs that only a capture sees
+        raise UserError(
+            f"{op}: name torch's op, as in 'aten.mm.default'. To judge ttnn calls as they are made, "
+            "record them with `opvary exec --capture FILE`, and run that file"
+        )
+    is_block = not _ttnn_dtypes((got, args, named)).isdisjoint(BLOCK_FLOATS)
     try:
         schema = schema_of(op)
         asked = {it: named.pop(it) for it in _SETTINGS if it in named and it not in schema.parameters}
-        settings = Settings.from_json({name: it for name, it in asked.items() if it is not None})
+        settings = Settings.from_json({_SETTINGS[name]: it for name, it in asked.items() if it is not None})
         given = _by_name(schema, args, named)
         variation = canonical(
             Variation.from_json({"op": op, "args": {k: _plain(v) for k, v in given.items()}})
@@ -60,6 +68,7 @@ def judge(
             reference = verdicts.reference_of(call, call.outputs(), block_floats=is_block)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
         raise UserError(f"torch refuses {variation}: {error}") from None
+    reference = replace(reference, is_coarse="bfloat4_b" in _ttnn_dtypes(got))
     outputs = [as_tensor(it) if isinstance(it, int | float) else it for it in outputs]
     verdict = verdicts.judge(reference, outputs, compute.under(settings))
     dtypes = zip(outputs, reference.dtypes, strict=False)
@@ -96,6 +105,10 @@ def _is_ttnn(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("ttnn"), "Tensor", ()))
 
 
+def _ttnn_dtypes(values: Any) -> set[str]:
+    return {it.dtype.name.lower() for it in tree_leaves(values) if _is_ttnn(it)}
+
+
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or _is_ttnn(value)
 
@@ -106,8 +119,6 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if _is_ttnn(value):
         name = value.dtype.name.lower()
-        if name == "bfloat4_b":
-            raise Invalid("there is no accuracy budget for bfloat4_b")
         return {"shape": list(value.shape), "dtype": _TTNN_INTEGERS.get(name, name)}
     if isinstance(value, torch.Tensor):
         return {"shape": list(value.shape), "dtype": _plain(value.dtype)}
@@ -126,7 +137,7 @@ def _on_host(value: Any) -> Any:
         raise Invalid("the device has no float16; give the tensors that it was given")
     if _is_ttnn(value):
         value = sys.modules["ttnn"].to_torch(value).as_subclass(torch.Tensor)
-    if name == "bfloat8_b":
+    if name in BLOCK_FLOATS:
         return value.bfloat16()
     return value.long() if value.dtype in (torch.uint16, torch.uint32) else value.detach().cpu()
 

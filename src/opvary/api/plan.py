@@ -172,7 +172,8 @@ class Plan:
         is_same_choice = self.keyword == self.resumed.info.invocation.get("keyword", "")
         if is_same_choice and (self.shard or self.options.sample):  # an edited file is cut in another way
             return set()
-        return self.done.keys() & {it.id for it in self.variations}
+        finished = (self.done[it.id] for it in self.variations if it.id in self.done)
+        return {it.id for it in finished if self._fingerprints.are_reads_unchanged(it)}
 
     def run(self, runner: Runner, variation: Variation, upcoming: Variation | None = None) -> Trial:
         """The case, run or taken over, and marked if its failure is known."""

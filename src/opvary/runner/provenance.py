@@ -103,11 +103,12 @@ class Fingerprints:
         return _hash((self._surroundings, variation_id, kernel_hash, observed))[:24]
 
     def holds(self, old: Result, fingerprint: str) -> bool:
-        """Whether it has this fingerprint, and the files that its kernel opened are as they were."""
+        return old.fingerprint == fingerprint and self.are_reads_unchanged(old)
+
+    def are_reads_unchanged(self, old: Result) -> bool:
+        """Whether the files that its kernel opened are as they were."""
         folders = self._options.kernel_folders if old.reads else []
-        return old.fingerprint == fingerprint and all(
-            self._state_of(path_of(name, folders)) == state for name, state in old.reads.items()
-        )
+        return all(self._state_of(path_of(name, folders)) == state for name, state in old.reads.items())
 
 
 def _file_of(source: str) -> Path | None:
