@@ -16,8 +16,9 @@ from typing import Any
 
 from opvary.capture.native.hooks import CLOSERS, Interception, when_imported
 
-# The mock crashes when a trace is replayed. The calls in a trace are still made, once.
+# The mock crashes on these, and has no work to order or repeat. The calls in a trace are still made, once.
 _TRACING = ("begin_trace_capture", "end_trace_capture", "execute_trace", "release_trace")
+_EVENTS = ("record_event", "wait_for_event", "event_synchronize")
 _for_good = ExitStack()
 
 
@@ -69,7 +70,7 @@ class _MockDevice:
     def __init__(self, ttnn: Any, dispatches: bool) -> None:
         self._graph, self._is_on = ttnn._ttnn.graph, False
         hooks = Interception(ttnn, _for_good)
-        hooks.functions(_TRACING, lambda *_: None)
+        hooks.functions(_TRACING + _EVENTS, lambda *_: None)
         if not dispatches:
             hooks.operations(self._around_operation)
             hooks.functions(CLOSERS, self._around_closing)
