@@ -10,6 +10,8 @@ from opvary.native.signatures import Overload, Type, fields_of
 from opvary.native.values import matched
 from opvary.variation import Config, TensorSpec
 
+DRAM_BANKS = {"blackhole": 8, "wormhole": 12}
+
 
 @dataclass(frozen=True)
 class Extent:

@@ -22,7 +22,7 @@ MatmulMultiCoreReuseMultiCastProgramConfig MatmulMultiCoreReuseMultiCast1DProgra
 MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
 MinimalMatmulConfig Conv2dConfig Conv3dConfig Op2DSliceConfig SoftmaxDefaultProgramConfig
 SoftmaxShardedMultiCoreProgramConfig LayerNormDefaultProgramConfig LayerNormShardedMultiCoreProgramConfig
-SDPAProgramConfig PagedCacheGeometryOverride""".split()  # noqa: SIM905
+SDPAProgramConfig PagedCacheGeometryOverride IndexerScoreProgramConfig""".split()  # noqa: SIM905
 _INNER_ENUMS = "UnaryOpType ShardOrientation ShardDistributionStrategy TensorMemoryLayout BufferType"
 _UNSET_MEMBERS = ("INVALID", "Invalid", "FP8_E4M3")
 

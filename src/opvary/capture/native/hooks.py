@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from opvary.native.signatures import INDEXING, PYTHON_OPS
+from opvary.native.signatures import INDEXING, PYTHON_OPS, TRANSFERS, is_known, table
 
 # Takes the name, a function that makes the call, and the arguments.
 Around = Callable[[str, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -58,6 +58,12 @@ def when_imported(
     cleanup.callback(sys.meta_path.remove, finder)
 
 
+def _is_a_users_own(operation: Any) -> bool:
+    """One that a program has registered with ttnn cannot be replayed, but the calls that it makes can."""
+    name = operation.python_fully_qualified_name
+    return not (operation.is_cpp_operation or name in TRANSFERS or name in table()["aliases"] or is_known(name))
+
+
 class Interception:
     """Shows `around` each outermost call. What ttnn calls on its way is its own business."""
 
@@ -85,7 +91,7 @@ class Interception:
 
         @wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if getattr(thread, "is_inside", False):
+            if getattr(thread, "is_inside", False) or (name is None and _is_a_users_own(args[0])):
                 return function(*args, **kwargs)
             called, given = (name, args) if name else (args[0].python_fully_qualified_name, args[1:])
             thread.is_inside = True

@@ -138,7 +138,7 @@ class Recorder:
             raise
 
     def _with_values(self, op: str, arguments: dict[str, Any], tensors: dict[int, Any]) -> dict[str, Any]:
-        first_names: dict[int, str] = {}
+        first_names: dict[int, str] = {}  # by ttnn's id: an in-place op returns a new handle of its input
 
         def finished(name: str, value: Any, *, is_listed: bool = False) -> Any:
             if isinstance(value, list):
@@ -146,7 +146,7 @@ class Recorder:
             if not isinstance(value, TensorSpec):
                 return value
             tensor = tensors[int(value.padding or 0)]
-            first = name if is_listed else first_names.setdefault(id(tensor), name)
+            first = name if is_listed else first_names.setdefault(tensor.tensor_id, name)
             spec = replace(value, padding=None, same_as=None if first == name else first)
             return self._uploads.described(op, name, spec, tensor)
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from opvary.native import overload_for
 from opvary.native.encode import chip_of, encode_tensor
-from opvary.native.grids import extents
+from opvary.native.grids import DRAM_BANKS, extents
 from opvary.native.rebuild import arguments, call_source, find
 from opvary.native.signatures import COMPUTE_CONFIG, INDEXING, PYTHON_OPS, compute_argument, is_known
 from opvary.native.survey import registered
 from opvary.ops.call import flat_outputs
+from opvary.ops.compute import GRIDS
 from opvary.result import because
 from opvary.runner.messages import Job, Operands
 from opvary.runner.worker.failures import Stop, classify, reason_of
@@ -27,6 +28,11 @@ class Uploaded:
     placed: dict[str, Any]  # the arguments that hold tensors, with those on the device
 
 
+def _is_sharded(value: Any) -> bool:
+    memory = value.memory if isinstance(value, TensorSpec) else value
+    return isinstance(memory, Config) and memory.type == "MemoryConfig"
+
+
 @dataclass(frozen=True)
 class NativeCall:
     transfer: Transfer
@@ -36,8 +42,9 @@ class NativeCall:
 
     def upload(self) -> Uploaded:
         specs = self.operands.specs
-        if not self.is_model:
-            self._check_chip()
+        self._check_chip()
+        if self.is_model and any(map(_is_sharded, [*specs.values(), *tensors_in(specs)])):
+            raise NotModelled("the model lays out no shards")
         held = {name: spec for name, spec in specs.items() if any(tensors_in(spec))}
         twins = {name: spec.same_as for name, spec in held.items() if getattr(spec, "same_as", None)}
         placed = {name: self._place(name, spec) for name, spec in held.items() if name not in twins}
@@ -82,9 +89,11 @@ class NativeCall:
             raise Stop("error", because("not_rebuilt", text=reason_of(error))) from None
         try:
             return function(*positional, **keywords)
-        except (TypeError, AttributeError, IndexError, ValueError) as error:
-            if self.is_model:
+        except (TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
+            if self.is_model:  # its rules are those that the kernels meet, and ttnn takes more
                 raise NotModelled(f"the model's {op} does not take this call: {error}") from None
+            if isinstance(error, RuntimeError):
+                raise
             raise Stop("rejected", because("said", text=reason_of(error))) from None
 
     def _arguments(self) -> dict[str, Any]:
@@ -117,20 +126,21 @@ class NativeCall:
         return [] if self.is_model else [encode_tensor(it) for it in outputs]
 
     def _check_chip(self) -> None:
-        """The mock device takes cores and DRAM banks that the chip lacks."""
+        """The mock device takes cores and DRAM banks that the chip lacks, and the model takes any."""
         device, given = self.transfer.device, self.operands.given
-        chip, grid, banks = (
-            chip_of(device),
-            device.compute_with_storage_grid_size(),
-            device.dram_grid_size().x,
-        )
+        chip = chip_of(device)
+        if self.is_model:
+            (columns, rows), banks = GRIDS[chip], DRAM_BANKS[chip]
+        else:  # a card may have fewer cores than others of its kind
+            grid, banks = device.compute_with_storage_grid_size(), device.dram_grid_size().x
+            columns, rows = grid.x, grid.y
         other = None if self.job.origin.chip == chip else self.job.origin.chip
         for extent in extents(overload_for(self.job.op, given, self.job.schema), given):
-            # Weights sharded in DRAM are spread over every bank that their own chip has.
-            if extent.is_dram and (extent.x > banks or (other and extent.x < banks)):
+            # A product takes its weights to be spread over every bank, so fewer are as unfit as more.
+            if extent.is_dram and (extent.x > banks or extent.x == DRAM_BANKS.get(other or "") != banks):
                 needs, has = f"{extent.x} DRAM banks", str(banks)
-            elif not extent.is_dram and (extent.x > grid.x or extent.y > grid.y):
-                needs, has = f"a grid of {extent.x}x{extent.y} cores", f"{grid.x}x{grid.y}"
+            elif not extent.is_dram and (extent.x > columns or extent.y > rows):
+                needs, has = f"a grid of {extent.x}x{extent.y} cores", f"{columns}x{rows}"
             else:
                 continue
             reason = because("other_chip", other=other or "another chip", needs=needs, chip=chip, has=has)
