@@ -1,6 +1,6 @@
 """Measure opvary's speed as ratios, all in one run. Use an otherwise idle machine.
 
-usage: python benchmarks/ratios.py [--only model sim collect scale] [--max-cost N] [--warm]
+usage: python benchmarks/ratios.py [--only model sim collect scale capture] [--max-cost N] [--warm]
 """
 
 import argparse
@@ -134,7 +134,14 @@ def scaling(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
     yield from scale.growth(bench.folder)
 
 
-PARTS = {"model": on_model, "sim": on_sim, "collect": collecting, "scale": scaling}
+def capturing(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+    import capture_cost
+
+    for name, pairs in capture_cost.times(bench.folder).items():
+        yield ratio(name, *middle(pairs))
+
+
+PARTS = {"model": on_model, "sim": on_sim, "collect": collecting, "scale": scaling, "capture": capturing}
 
 
 def main() -> None:

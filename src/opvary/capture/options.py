@@ -10,7 +10,7 @@ from typing import Any
 from opvary.variation import DTYPE_BYTES
 from opvary.variation.tensor import BLOCK_FLOATS
 
-DTYPES = ("bfloat16", "float32", "float16", "bfloat8_b", "keep")
+DTYPES = ("bfloat16", "float32", "float16", "bfloat8_b", "bfloat4_b", "keep")
 MODEL_FORMS = "torchvision:NAME, timm:NAME, hf:NAME, FILE.py:FUNCTION, ttnn:FILE.py:FUNCTION or a torch.export archive (.pt2)"
 _SHAPE = re.compile(r"(\d{1,9}(?:[x×]\d{1,9}){0,15})(?::(\w+))?", re.IGNORECASE)
 

@@ -78,5 +78,5 @@ def approximate_defaults(dtype: str) -> Compute:
 
 
 def product_defaults(dtype: str) -> Compute:
-    fidelity = {"float32": "HiFi4", "bfloat8_b": "LoFi"}.get(dtype, "HiFi2")
+    fidelity = {"float32": "HiFi4", "bfloat8_b": "LoFi", "bfloat4_b": "LoFi"}.get(dtype, "HiFi2")
     return Compute(fidelity, fp32_accumulate=dtype == "float32", packer_l1_accumulate=dtype != "float32")

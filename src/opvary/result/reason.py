@@ -119,6 +119,7 @@ WORDING = RELEASED_WORDING | {
     "settings_untried": "low compute settings may explain this; try the op at higher ones",
     # ttnn calls
     "placement": "the output's {what} is {got}, but the call asked for {asked}",
+    "unwritten": "{name} still holds what it held before the call",
     "no_reference": "it ran, but opvary has no reference for {op}; add one with opvary.op",
     "not_understood": "it ran, but the reference does not understand {argument}",
     "reference_raised": "it ran, but the reference cannot compute it: {text}",

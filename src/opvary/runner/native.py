@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+
+import torch
 
 from opvary.native.signatures import compute_argument, is_known, overloads_of
 from opvary.ops import Call
 from opvary.ops.approximations import exact_arguments
+from opvary.result import Reason, because
 from opvary.runner.messages import Job, KernelInfo
 from opvary.runner.options import RunOptions
 from opvary.variation import Origin, Variation, is_native
@@ -42,6 +46,14 @@ def unasked_effects(call: Call, effects: Effects) -> Effects:
         aliases=[(position, label) for position, label in effects.aliases if is_kept(label)],
         dtypes=[None] * len(effects.dtypes),
     )
+
+
+def unwritten(call: Call, outputs: Sequence[torch.Tensor | None]) -> Iterator[Reason]:
+    """For a wrong result: the tensors that the call had to write, and left as they were."""
+    names = [name for name in call.written if isinstance(call.args.get(name), torch.Tensor)]
+    for name, output in zip(names, outputs, strict=False):
+        if output is not None and torch.equal(output, call.args[name].to(output.dtype)):
+            yield because("unwritten", name=name)
 
 
 def origin_for(variation: Variation, options: RunOptions) -> Origin:

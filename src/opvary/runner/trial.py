@@ -17,7 +17,7 @@ from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.prediction import MODELLED_CHIPS
 from opvary.result import RIGHT, Result, because
 from opvary.runner.messages import Job, KernelInfo, Reply
-from opvary.runner.native import unasked_effects, without_approximations
+from opvary.runner.native import unasked_effects, unwritten, without_approximations
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Prepared, torch_refusal, why_unjudged
 from opvary.runner.wire import raw_bytes
@@ -132,6 +132,8 @@ class Examination:
         effects = reply.effects
         if self.prepared.variation.is_native and effects:
             effects = unasked_effects(call, effects)
+            if verdict.outcome == "wrong" and (idle := list(unwritten(call, reply.outputs))):
+                verdict = verdict.because(*verdict.reasons, *idle, outcome="wrong", unexplained=False)
             if fault := placement_fault(call, reply.placements):
                 known = verdict.reasons if verdict.outcome == "wrong" else ()
                 verdict = verdict.because(*known, fault, outcome="wrong", unexplained=False)
