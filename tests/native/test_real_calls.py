@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from opvary.runner.runner import Runner
 from opvary.variation import Variation
 
 HERE = Path(__file__).parent
+FIELD = ROOT / "tests" / "field" / "ttnn"
 FIELD_OUTCOMES = {
     "addcdiv_into_output": {"wrong"},
     "cache_update_38_users": {"wrong"},
@@ -43,7 +45,7 @@ def ttnn_call(op, device=None, schema=None, **args):
 def captured(tmp_path_factory):
     """One pytest run of a user's: the field cases, the examples, a network, and a child process that dies."""
     folder = tmp_path_factory.mktemp("captured")
-    files = [HERE / "field" / f"{name}.py" for name in FIELD_OUTCOMES]
+    files = [FIELD / f"{name}.py" for name in FIELD_OUTCOMES]
     examples = ROOT / "examples" / "ttnn"
     functions = [
         (str(file), "run") for file in (*files, HERE / "ported_network.py", examples / "conv_block.py")
@@ -59,6 +61,13 @@ def captured(tmp_path_factory):
         ttnn.sin(x)
         ttnn.end_trace_capture(device, trace)
         ttnn.execute_trace(device, trace)
+        ttnn.wait_for_event(0, ttnn.record_event(device, 0))
+
+        @ttnn.register_python_operation(name="ttnn.own")
+        def own(x):
+            return ttnn.multiply(x, 3.0, output_tensor=ttnn.add_(x, 1.0))
+
+        own(x)
         object.__setattr__(ttnn.cos, "function", lambda *_: os.abort())
         ttnn.cos(x)
         """,
@@ -103,7 +112,9 @@ def test_exec_gives_the_commands_status_and_says_what_it_did_not_see(captured):
 
 def test_the_call_that_ends_a_child_process_is_in_the_file(captured):
     calls = made_in(captured[1], "dying")
-    assert [it.name for it in calls] == ["ones", "sin", "cos"]
+    assert [it.name for it in calls] == ["ones", "sin", "add_", "multiply", "cos"]
+    assert calls[-2].args["output_tensor"].same_as == "input_tensor_a"
+    assert f"this call never returned: {calls[-1].id} at dying.py:17" in captured[0].stderr
     assert calls[-1].device.to_json() == {
         "chip": "blackhole",
         "params": {"trace_region_size": 65536, "l1_small_size": 0},
@@ -158,6 +169,7 @@ def test_the_field_cases_on_the_simulator(captured, names):
             (variation,) = made_in(captured[1], name)
             result = runner.run(variation).result
             assert result.outcome in FIELD_OUTCOMES[name], (name, result.message)
+            assert result.has("unwritten") == (name == "addcdiv_into_output")
 
 
 def test_a_with_block(tmp_path):
@@ -200,7 +212,7 @@ def test_a_with_block(tmp_path):
 
 def test_a_function_that_ttnn_stops_is_captured_up_to_that_call(tmp_path, capfd):
     file = tmp_path / "add.json"
-    assert main(["capture", f"ttnn:{HERE}/field/add_of_narrow_shards.py:run", "-o", str(file)]) == 0
+    assert main(["capture", f"ttnn:{FIELD}/add_of_narrow_shards.py:run", "-o", str(file)]) == 0
     assert "run raised RuntimeError at add_of_narrow_shards.py:15: TT_FATAL" in capfd.readouterr().err
     assert [it.id for it in read_variation_file(file).variations] == ["add-860159446856"]
 
@@ -221,6 +233,29 @@ def test_a_command_that_fails_at_once_replaces_no_file(tmp_path, capsys):
     assert "holds no device work" in capsys.readouterr().err
     assert main(["exec", "--target=dry", "--capture", str(file), "--", "no-such-program"]) == 2
     assert file.read_text() == "earlier"
+
+
+def test_a_command_that_hangs_in_a_call_is_stopped_and_the_call_is_kept(tmp_path):
+    name = program(
+        tmp_path,
+        """
+        import json, os, pathlib, signal, time
+        from opvary.capture.native.journal import JournalWriter
+        from opvary.variation import TensorSpec, Variation
+
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as inside ttnn, where Python hears no signal
+        journal = JournalWriter(pathlib.Path(json.loads(os.environ["OPVARY_EXEC"])["journal"]))
+        journal.call(Variation("ttnn.relu", {"input_tensor": TensorSpec((32,), "bfloat16")}), "port.py:7")
+        while not os.path.exists("calls.json"):
+            time.sleep(0.1)
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(600)
+        """,
+    )
+    done = opvary("exec", "--target=dry", "--capture=calls.json", "--", sys.executable, name, cwd=tmp_path)
+    assert done.returncode == 128 + 9
+    assert re.search(r"this call never returned: relu-\d+ at port.py:7", done.stderr)
+    assert [it.op for it in read_variation_file(tmp_path / "calls.json").variations] == ["ttnn.relu"]
 
 
 def test_every_config_class_is_rebuilt_exactly_and_no_damage_aborts(tmp_path):

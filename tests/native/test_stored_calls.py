@@ -196,7 +196,20 @@ def test_on_the_model(tmp_path, monkeypatch):
 
     monkeypatch.setattr(records, "_FACTS", {name: dict(it) for name, it in records._FACTS.items()})
     (tmp_path / "references.py").write_text(REFERENCES)
-    wrapping = tensor(32, dtype="uint16", values={"uniform": [40000, 65536]})
+    ones = tensor(7, 32, values={"fill": 1})
+    into_itself = ones | {"same_as": "input_tensor"}
+
+    def in_dram(banks, chip):
+        memory = SHARDS | {"buffer_type": "DRAM", "grid": [[0, 0, banks - 1, 0]]}
+        return read("ttnn.abs", {"device": {"chip": chip}}, input_tensor=X | {"memory": memory})
+
+    uncovered = {
+        "made for wormhole: it needs 12 DRAM banks, and blackhole has 8": in_dram(12, "wormhole"),
+        "the model lays out no shards": in_dram(2, "wormhole"),
+        "the model's ttnn.layer_norm does not take this call: the tensor must be in the tile layout": read(
+            "ttnn.layer_norm", input_tensor=X | {"layout": "row_major"}
+        ),
+    }
     cases = {
         ("pass", None): read("ttnn.abs", input_tensor=X),
         ("wrong", "inexact"): read("ttnn.abs", input_tensor=tensor(7, 32)),
@@ -211,17 +224,14 @@ def test_on_the_model(tmp_path, monkeypatch):
         with Runner(options) as runner:
             results = [runner.run(it).result for it in cases.values()]
             unlisted = runner.run(read("ttnn.abs", input_tensor=X, memory_config="l1")).result
-            sharded = runner.run(read("ttnn.abs", input_tensor=X | {"memory": SHARDS})).result
-            of_torch = [
-                runner.run(call("add.Tensor", self=it, other=it)).result.outcome
-                for it in (wrapping, wrapping | {"dtype": "uint32"})
-            ]
-            moved = runner.run(call("clone", self=tensor(32, 32, dtype="bfloat4_b"))).result
+            idle = runner.run(read("ttnn.abs", input_tensor=ones, output_tensor=into_itself)).result
+            said = [runner.run(it).result.message for it in uncovered.values()]
     finally:
         record_of.cache_clear()
     assert [(it.outcome, it.reason and it.reason.kind) for it in results] == list(cases)
     assert unlisted.message == "it ran, but the reference does not understand memory_config"
-    assert (sharded.outcome, sharded.message[:21]) == ("sim_limit", "the model has no ttnn")
-    assert [*of_torch, moved.outcome] == ["pass"] * 3
+    assert said == list(uncovered)
+    assert idle.message.endswith("output_tensor still holds what it held before the call")
+    assert not results[1].has("unwritten")
     total = score.total(results)
     assert (total.converted, total.right, total.failing) == (5, 1, 1)

@@ -61,7 +61,9 @@ def when_imported(
 def _is_a_users_own(operation: Any) -> bool:
     """One that a program has registered with ttnn cannot be replayed, but the calls that it makes can."""
     name = operation.python_fully_qualified_name
-    return not (operation.is_cpp_operation or name in TRANSFERS or name in table()["aliases"] or is_known(name))
+    return not (
+        operation.is_cpp_operation or name in TRANSFERS or name in table()["aliases"] or is_known(name)
+    )
 
 
 class Interception:
