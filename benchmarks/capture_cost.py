@@ -1,7 +1,7 @@
 """What capturing adds to a ttnn program on the simulator, in CPU time. ratios.py runs this.
 
-The program is the example decoder layer. Its kernels are compiled beforehand, and its calls are small:
-both make capture's share as large as it gets.
+The program is the example decoder layer's decode step. Its kernels are compiled beforehand, and its calls
+are small: both make capture's share as large as it gets.
 """
 
 import json
@@ -48,7 +48,6 @@ def program(pairs: int) -> None:
 
     def bare() -> float:
         started = time.process_time()
-        example["prefill"](device)
         example["decode"](device)
         return time.process_time() - started
 

@@ -130,7 +130,7 @@ def test_a_schema_is_never_run(schema):
 
 
 def test_every_bundled_signature_is_understood():
-    assert sum(len(overloads_of(op)) for op in table()["ops"]) > 800
+    assert len(table()["ops"]) > 600 and all(map(overloads_of, table()["ops"]))
     assert all(isinstance(fields_of(name), dict) for name in table()["classes"])
 
 
