@@ -81,7 +81,9 @@ def speed(args: argparse.Namespace, folder: Path, *, searches: bool) -> Iterator
         judged = timed(lambda: passes.judged(baseline, None, Ledger(model.name)))
         yield judged.against(in_torch(model), "The same with a verdict on every call")
         if searches:
-            planner = Planner(passes, [baseline], Prices(baseline.loads), _GOAL)
+            planner = Planner(
+                passes, [baseline], Prices(baseline.loads, passes.kernels.narrowing.dtype), _GOAL
+            )
             yield timed(planner.find, 1).against(one, f"The search for {_GOAL}, against a pass on model")
 
 

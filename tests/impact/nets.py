@@ -51,3 +51,69 @@ def perceptron():
 
 def vectors():
     return [_seeded(8, 64, seed=seed) for seed in range(3)]
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def rectifier():
+    layers = [nn.Linear(512, 512, bias=False), nn.ReLU(), nn.Linear(512, 32, bias=False)]
+    return nn.Sequential(*layers), _seeded(8, 512)
+
+
+def loud_middle():
+    """Only the second tanh meets a value beyond 20."""
+    layers = [
+        nn.Linear(64, 32),
+        nn.Tanh(),
+        Lambda(lambda x: x * 100),
+        nn.Tanh(),
+        nn.Linear(32, 32),
+        nn.Tanh(),
+    ]
+    return nn.Sequential(*layers), _seeded(8, 64)
+
+
+class Aliasing(nn.Module):
+    """Its values are small integers, so any error is one of meaning."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(6, 8))
+
+    def forward(self, x):
+        whole = x.clone()
+        left, right = whole.split(4, 1)
+        left.add_(right)
+        whole.t()[::2].mul_(2)
+        x.sub_(1)
+        self.cache[1:5] += whole
+        if whole.amax().item() > 3:
+            torch.add(x, whole, out=whole)
+        return whole, right, self.cache, x[:1].expand(3, 8), whole.as_strided((2, 2), (9, 1), 3)
+
+
+def aliasing():
+    return Aliasing(), torch.arange(32.0).view(4, 8) % 7
+
+
+def inverting():
+    return nn.Sequential(nn.Linear(8, 8), Lambda(torch.linalg.matrix_exp)), _seeded(8, 8)
+
+
+def only_on_host():
+    return Lambda(torch.linalg.matrix_exp), _seeded(8, 8)
+
+
+def noisy_features():
+    return Lambda(lambda x: {"features": x + torch.rand_like(x)}), _seeded(8, 8)
+
+
+def silent():
+    return Lambda(lambda x: None), _seeded(1)

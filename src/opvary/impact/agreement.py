@@ -30,7 +30,7 @@ def _closeness(got: Outputs, expected: Outputs) -> Agreement:
 
 def agreement(got: Outputs, expected: Outputs, model: Model, example: Example) -> Agreement:
     found, first = _closeness(got, expected), expected[0][0]
-    if not (0 < first.ndim <= 3 and first.shape[-1] > 1 and first.is_floating_point()):  # so not scores
+    if not (example.has_scores and 0 < first.ndim <= 3 and first.shape[-1] > 1 and first.is_floating_point()):
         return found
     if found.fault:
         found.top1_agrees = False

@@ -119,6 +119,12 @@ class Answer(msgspec.Struct, kw_only=True):
     def failing(self) -> list[Layer]:
         return [it for it in self.layers if it.outcome in FAILING]
 
+    @property
+    def has_findings(self) -> bool:
+        """A call fails, an output is not even of the right form, or the device computed nothing."""
+        is_all_on_host = bool(self.host_calls) and all(it.host_calls == it.calls for it in self.layers)
+        return bool(self.failing) or any(it.fault for it in self.inputs) or is_all_on_host
+
     def shares(self) -> list[tuple[str, float]]:
         """The layers by what they add to the final error, in prefill and decode together."""
         ranked = grouped((it for it in self.layers if it.share is not None), lambda it: it.name)

@@ -7,27 +7,33 @@ import torch
 
 from opvary.capture.calls import map_tensors
 from opvary.impact.passes import Baseline, Passes
-from opvary.impact.plans import Choice, Load
+from opvary.impact.plans import WEIGHT_BYTES, Choice, Load
 from opvary.impact.sensitivity import Sensitivity
 from opvary.impact.walk import Site, Visit
 from opvary.inputs.generator import generate
+from opvary.ops.compute import Compute
 from opvary.ops.cost import cost
 from opvary.variation import Values
 from opvary.variation.call import FIDELITIES
 
 _DIRECTIONS = 16
-_ACCUMULATIONS = ((False, False), (False, True), (True, False))  # in float32, and in the packer
-# bfloat4_b has no bits for the second phase, and its rounding dwarfs what the third would add.
-_FIDELITIES_FOR = {"bfloat16": FIDELITIES, "bfloat8_b": FIDELITIES, "bfloat4_b": FIDELITIES[:1]}
-CHOICES = [
-    Choice(fidelity, *accumulation, weights)  # type: ignore[arg-type]
-    for weights, fidelities in _FIDELITIES_FOR.items()
-    for fidelity in fidelities
-    for accumulation in _ACCUMULATIONS
-]
+_ACCUMULATIONS = ((True, False), (False, True), (False, False))  # in float32, and in the packer
 
 # By layer and choice, the error along each of some random directions. Its square is in units of 1 - PCC.
 Estimates = dict[str, dict[Choice, torch.Tensor]]
+
+
+def choices_for(dtype: str, chip: str) -> list[Choice]:
+    """All that a search tries."""
+    blocks = [it for it in ("bfloat8_b", "bfloat4_b") if WEIGHT_BYTES[it] < WEIGHT_BYTES[dtype]]
+    return [
+        Choice(fidelity, in_float32, in_packer, weights)  # type: ignore[arg-type]
+        for weights in (dtype, *blocks)
+        # bfloat4_b has no bits for the second phase, and its rounding dwarfs what the third would add.
+        for fidelity in (FIDELITIES[:1] if weights == "bfloat4_b" != dtype else FIDELITIES[::-1])
+        for in_float32, in_packer in _ACCUMULATIONS
+        if not Compute(fidelity, in_float32, chip=chip).corrupts
+    ]
 
 
 def suited(choice: Choice, load: Load) -> Choice:
@@ -46,7 +52,7 @@ class _Kept:
     is_table: bool
 
 
-def estimates(passes: Passes, baseline: Baseline) -> Estimates:
+def estimates(passes: Passes, baseline: Baseline, choices: list[Choice]) -> Estimates:
     """Each layer runs on the device under each choice, on its float32 inputs in the first step.
 
     Raises `NoGradients`.
@@ -71,7 +77,7 @@ def estimates(passes: Passes, baseline: Baseline) -> Estimates:
         errors = {}
         exact = Visit(site, call.op, (), call.named)
         exact.run()
-        for choice in dict.fromkeys(suited(it, load) for it in CHOICES):
+        for choice in dict.fromkeys(suited(it, load) for it in choices):
             operands = kernels.operands(call.op, call.named, choice, is_table=call.is_table)
             trial = kernels.run(operands, judged=False)
             passes.spend(cost(operands.variation))

@@ -20,13 +20,14 @@ Outputs = list[list[torch.Tensor]]  # of each step
 _FORMS = "torchvision:NAME, timm:NAME, hf:NAME or FILE.py:FUNCTION"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Example:
     name: str
     arguments: Arguments
     generates: bool = False
     steps: int = 1  # one for each token that is generated
     tokens: list[torch.Tensor] = field(default_factory=list)  # what the first pass chose, and all are fed
+    has_scores: bool = True  # not where the model names its outputs, and none is `logits`
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Model:
                 with walk.step(step):
                     output = self.subject.model(*args, **keywords)
                 outputs.append(_results(output))
+                example.has_scores = not isinstance(output, Mapping) or "logits" in output
                 if step + 1 < example.steps and self.subject.next_step:
                     keywords = self.subject.next_step(keywords, output)
                     fed = "decoder_input_ids" if "decoder_input_ids" in keywords else "input_ids"

@@ -35,7 +35,7 @@ class Narrowing:
     """
 
     def __init__(self, model: Model, dtype: str) -> None:
-        self._dtype = dtype
+        self.dtype = dtype
         self._weights, self._constants = model.weights(), model.constants()
         self._tables = WeakIdKeyDictionary()  # by storage
         self._forms: dict[Any, Variation] = {}
@@ -71,7 +71,7 @@ class Narrowing:
         named = _on_whole_storage(named) if record.reads_storage else named
         # A view that rounded its values again could not share them with its source.
         dtype = (
-            "float32" if is_table else "bfloat16" if op.is_view and self._dtype != "float32" else self._dtype
+            "float32" if is_table else "bfloat16" if op.is_view and self.dtype != "float32" else self.dtype
         )
         key = op, frozen(named), dtype
         if key not in self._forms:
@@ -81,27 +81,27 @@ class Narrowing:
         variation = self._forms[key]
         if variation.incomplete:
             return Operands(variation, [])
-        blocked = self.blockable(op, named) if choice.weights_dtype not in (None, "bfloat16") else None
+        narrower = choice.narrower_weights(dtype)
+        blocked = self.blockable(op, named) if narrower else None
         channels = 0 if record.product and record.product.channels_first else -1
         tensors = [
-            self._held(
-                tensor, spec, choice.weights_dtype if tensor is blocked else None, channels, op.is_view
-            )
+            self._held(tensor, spec, narrower if tensor is blocked else None, channels, op.is_view)
             for tensor, spec in zip(tensors_of(named), tensors_in(variation.args), strict=True)
         ]
         return Operands(variation, tensors)
 
     def _held(
-        self, tensor: torch.Tensor, spec: TensorSpec, blocks: str | None, channels: int, once: bool
+        self, tensor: torch.Tensor, spec: TensorSpec, narrower: str | None, channels: int, once: bool
     ) -> torch.Tensor:
         """Weights are rounded once, not in every step and pass."""
         if once or not self.is_weight(tensor):
             return _rounded(tensor, spec)
-        place, state = (tensor.data_ptr(), Layout.of(tensor)), (tensor._version, spec.dtype, blocks)
+        place, state = (tensor.data_ptr(), Layout.of(tensor)), (tensor._version, spec.dtype, narrower)
         if self._rounded.get(place, (None,))[0] != state:
             values = _rounded(tensor, spec)
-            if blocks:
-                rows = to_block_float(values.movedim(channels, -1), blocks)
+            if narrower:
+                rows = values.movedim(channels, -1)
+                rows = rows.bfloat16() if narrower == "bfloat16" else to_block_float(rows, narrower)
                 values = rows.movedim(-1, channels).to(values.dtype).contiguous()
             self._rounded[place] = state, values
         return self._rounded[place][1]

@@ -18,10 +18,10 @@ from opvary.variation import Settings
 
 FORMAT = 1
 # A block format has one byte of exponent for 16 values.
-WEIGHT_BYTES = {"bfloat16": 2, "bfloat8_b": 17 / 16, "bfloat4_b": 9 / 16}
+WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "bfloat8_b": 17 / 16, "bfloat4_b": 9 / 16}
 COST_MEASURE = (
-    "Cost is the mean of two shares, matrix-unit phases and weight bytes, each against HiFi4 with bfloat16 "
-    "weights. It is an estimate, not a time."
+    "Cost is the mean of two shares, matrix-unit phases and weight bytes, each against HiFi4 with weights "
+    "in the run's dtype. It is an estimate, not a time."
 )
 
 
@@ -31,7 +31,12 @@ class Choice(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     math_fidelity: Literal["LoFi", "HiFi2", "HiFi3", "HiFi4"] | None = None
     fp32_dest_acc_en: bool | None = None
     packer_l1_acc: bool | None = None
-    weights_dtype: Literal["bfloat16", "bfloat8_b", "bfloat4_b"] | None = None
+    weights_dtype: Literal["float32", "bfloat16", "bfloat8_b", "bfloat4_b"] | None = None
+
+    def narrower_weights(self, dtype: str) -> str | None:
+        """Weights are never wider than the run's dtype."""
+        own = self.weights_dtype
+        return own if own and WEIGHT_BYTES[own] < WEIGHT_BYTES[dtype] else None
 
     @property
     def settings(self) -> Settings:
@@ -51,8 +56,10 @@ class Plan(msgspec.Struct, kw_only=True):
 
     def choice(self, layer: str) -> Choice:
         """A layer's own entry, else that of the first pattern that matches it."""
+        if layer in self.layers:
+            return self.layers[layer]
         matching = (choice for key, choice in self.layers.items() if fnmatchcase(layer, key))
-        return self.layers.get(layer) or next(matching, Choice())
+        return next(matching, Choice())
 
     def unused(self, layers: Iterable[str]) -> list[str]:
         names = set(layers)
@@ -102,16 +109,16 @@ class Cost(msgspec.Struct, frozen=True):
 
 
 class Prices:
-    def __init__(self, loads: Mapping[str, Load]) -> None:
-        self.loads = loads
+    def __init__(self, loads: Mapping[str, Load], dtype: str) -> None:
+        self.loads, self._dtype = loads, dtype
         dearest = [self._amounts(name, Choice("HiFi4")) for name in loads]
         self._most = [sum(it[kind] for it in dearest) for kind in (0, 1)]
 
     def _amounts(self, layer: str, choice: Choice) -> tuple[float, float]:
         load = self.loads[layer]
         phases = PHASES[choice.math_fidelity or load.default.fidelity] * load.multiply_adds / TILE**3
-        dtype = choice.weights_dtype if load.takes_blocks else None
-        return phases, load.weights * WEIGHT_BYTES[dtype or "bfloat16"]
+        narrower = choice.narrower_weights(self._dtype) if load.takes_blocks else None
+        return phases, load.weights * WEIGHT_BYTES[narrower or self._dtype]
 
     def share(self, layer: str, choice: Choice) -> float:
         shares = [

@@ -29,10 +29,12 @@ class Meter:
 
     def advance(self, work: float) -> None:
         self._done += work
+        if not self._done:
+            return
         now, share = time.monotonic(), min(self._done / max(self._total, 1), 1)
         left = f"{share:.0%}, about {timedelta(seconds=round((now - self._started) * (1 / share - 1)))} left"
         self._bar.update(self._task, completed=100 * share, left=left)
-        if self._bar.disable and now - self._logged > _LOG_SECONDS:
+        if self._bar.disable and share < 1 and now - self._logged > _LOG_SECONDS:
             self._logged = now
             self._bar.console.print(f"{self._stage}: {left}", markup=False)
 

@@ -6,12 +6,11 @@ from contextlib import suppress
 
 from opvary.groups import grouped
 from opvary.impact.answer import Search, Tried, lowest_first
-from opvary.impact.estimates import CHOICES, Estimates, estimates, suited
+from opvary.impact.estimates import Estimates, choices_for, estimates, suited
 from opvary.impact.passes import Baseline, Passes
 from opvary.impact.plans import Choice, Plan, Prices
 from opvary.impact.sensitivity import NoGradients
 
-HIGHEST = Choice("HiFi4", True, False, "bfloat16")
 # Inputs differ, so a plan may use only this much of the room between the highest settings and the goal.
 _ROOM_USED = 0.25
 _CLOSE_ENOUGH = 0.01  # of the cost
@@ -23,18 +22,21 @@ class Planner:
     def __init__(self, passes: Passes, baselines: Sequence[Baseline], prices: Prices, goal: float) -> None:
         self._passes, self._baselines, self._prices, self._goal = passes, baselines, prices, goal
         self._measured: dict[tuple[int, tuple[Choice, ...]], float | None] = {}
+        self._choices = choices_for(passes.kernels.narrowing.dtype, passes.kernels.chip)
+        self._highest = next(it for it in self._choices if it.fp32_dest_acc_en)
 
     def find(self) -> tuple[Plan, Search]:
         """The plan, or the highest settings where those miss the goal."""
-        passes, first, highest = self._passes, self._baselines[0], self._single(HIGHEST)
+        passes, first, highest = self._passes, self._baselines[0], self._single(self._highest)
         passes.meter.begin("Searching", _USUAL_PASSES * first.work + sum(it.work for it in self._baselines))
         started = passes.work
-        search = Search(start=self._tried("no plan", self._plan({})), best=self._tried(str(HIGHEST), highest))
+        start, best = self._tried("no plan", self._plan({})), self._tried(str(self._highest), highest)
+        search = Search(start=start, best=best)
         plan = highest
         if self._pcc(0, highest) >= self._goal:
             table: Estimates = {}
             with suppress(NoGradients):  # then only single settings are tried
-                table = estimates(passes, first)
+                table = estimates(passes, first, self._choices)
             plan, fitted_on = self._cheapest(self._ladder(table))
             search.fitted_on = [self._baselines[it].example.name for it in fitted_on]
             if single := self._cheapest_single(table):
@@ -67,12 +69,12 @@ class Planner:
         return Tried(label, self._prices.of(plan), min(found, key=lowest_first))
 
     def _has_room(self, example: int, plan: Plan) -> bool:
-        best = self._pcc(example, self._single(HIGHEST))
+        best = self._pcc(example, self._single(self._highest))
         return self._pcc(example, plan) >= best - _ROOM_USED * (best - self._goal)
 
     def _ladder(self, table: Estimates) -> list[Plan]:
         """From the cheapest plan to the highest. Each rung buys the most accuracy for its cost."""
-        highest = self._single(HIGHEST)
+        highest = self._single(self._highest)
         layers, steps = dict(highest.layers), []
         for name, options in table.items():
             points = [(self._price(name, it), float(error @ error), it) for it, error in options.items()]
@@ -130,10 +132,10 @@ class Planner:
             found = (table[name].get(it) for name, it in self._single(choice).layers.items() if name in table)
             return float(sum(it for it in found if it is not None).__pow__(2).sum()) if table else 0
 
-        by_cost = grouped(CHOICES, lambda it: self._cost(self._single(it)))
+        by_cost = grouped(self._choices, lambda it: self._cost(self._single(it)))
         for _, choices in sorted(by_cost.items()):
-            choice = min(reversed(choices), key=estimated)
-            is_hopeful = choice == HIGHEST or estimated(choice) <= _HOPELESS * (1 - self._goal)
+            choice = min(choices, key=estimated)
+            is_hopeful = choice == self._highest or estimated(choice) <= _HOPELESS * (1 - self._goal)
             plan = self._single(choice)
             if is_hopeful and all(self._pcc(it, plan) >= self._goal for it in range(len(self._baselines))):
                 return choice

@@ -17,6 +17,7 @@ from opvary.impact.progress import Meter
 from opvary.impact.search import Planner
 from opvary.impact.substitution import Kernels
 from opvary.impact.wording import obstacles, summary
+from opvary.ops import record_of
 from opvary.result import FAILING, Run, RunWriter
 from opvary.runner.device import Crew
 from opvary.runner.options import RunOptions
@@ -30,7 +31,8 @@ PLAN_FILE = "plan.json"
 @contextmanager
 def passes_over(model: Model, options: RunOptions, folder: Path, meter: Meter) -> Iterator[Passes]:
     # Dtypes and settings go into each call's variation, so that a saved one needs no options.
-    plain = replace(options, dtype=None, fidelity=None, fp32_accumulate=False, no_approximate=False)
+    switches = dict.fromkeys(("fp32_accumulate", "packer_accumulate", "no_approximate"), False)
+    plain = replace(options, dtype=None, fidelity=None, **switches)  # type: ignore[arg-type]
     with Runner(plain, Crew(evidence=folder / "evidence")) as runner:
         kernels = Kernels(runner, Narrowing(model, options.dtype or "bfloat16"), options.settings)
         yield Passes(model, kernels, meter)
@@ -47,7 +49,7 @@ def study(
         for example in model.examples:
             baselines.append(passes.baseline(example, ledger))
             meter.advance(1)
-        prices, search = _prices(baselines), None
+        prices, search = _prices(baselines, passes.kernels.narrowing.dtype), None
         if plan and (unused := plan.unused(prices.loads)):
             raise UserError(
                 f"the plan names {some(map(repr, unused), 3)}, which {model.name} has no product or attention "
@@ -66,12 +68,18 @@ def study(
             layers, info.chip = ledger.close(), passes.kernels.chip
     worst = min(inputs, key=lambda it: lowest_first(it.pcc))
     failing = next((it.name for it in layers if it.outcome in FAILING), None)
+    is_faulty = failing is not None or any(it.fault for it in inputs)
+    caveats = list(model.caveats)
+    if drawn := [it.name for it in layers if record_of(it.op).kind == "random"]:
+        caveats.append(f"Random values are torch's, so that passes can be compared: {some(drawn, 3)}.")
+    if passes.unranked:
+        caveats.append(f"No layer is ranked: {passes.unranked}.")
     agreed = [it.top1_agrees for it in inputs if it.top1_agrees is not None]
     goal = plan.goal_pcc if plan and goal is None else goal
     answer = Answer(
         model=model.name,
         target=info.target,
-        verified=info.target != "model" and bool(ledger.calls) and not (ledger.host_calls or failing),
+        verified=info.target != "model" and bool(ledger.calls) and not (ledger.host_calls or is_faulty),
         pcc=worst.pcc,
         rel_l2=worst.rel_l2,
         top1_agrees=all(agreed) if agreed else None,
@@ -85,7 +93,7 @@ def study(
         reached=None if goal is None else lowest_first(worst.pcc) >= goal,
         plan=plan,
         search=search,
-        caveats=model.caveats + ([f"No layer is ranked: {passes.unranked}."] if passes.unranked else []),
+        caveats=caveats,
         run=str(folder),
         layers=layers,
     )
@@ -101,9 +109,9 @@ def study(
     return answer, writer.run
 
 
-def _prices(baselines: list[Baseline]) -> Prices:
+def _prices(baselines: list[Baseline], dtype: str) -> Prices:
     """By the first input, and for a layer that it does not reach, by the next that does."""
     loads = dict(baselines[0].loads)
     for baseline in baselines[1:]:
         loads |= {name: load for name, load in baseline.loads.items() if name not in loads}
-    return Prices(loads)
+    return Prices(loads, dtype)

@@ -48,7 +48,7 @@ class Kernels:
 
     def __init__(self, runner: Runner, narrowing: Narrowing, settings: Settings) -> None:
         self.runner, self.narrowing, self.settings = runner, narrowing, settings
-        self.seen_views: set[Any] = set()  # of weights, that came back unchanged
+        self.seen_views: dict[Any, bool] = {}  # of weights, that came back unchanged; whether judged too
 
     @cached_property
     def chip(self) -> str:
@@ -112,7 +112,7 @@ class OnDevice(Walk):
     def visit(self, visit: Visit) -> Any:
         kernels, narrowing = self._kernels, self._kernels.narrowing
         weight_view = self._weight_view(visit)
-        if weight_view in kernels.seen_views:
+        if weight_view in kernels.seen_views and (kernels.seen_views[weight_view] or not self._judged):
             return visit.run()
         is_planned = self._plan and record_of(str(visit.op)).work
         choice = self._plan.choice(visit.site.layer) if self._plan and is_planned else Choice()
@@ -124,9 +124,9 @@ class OnDevice(Walk):
         values, errors = trial.reply.outputs, {}
         has_values = trial.prepared is not None and not trial.reply.failure and not trial.result.has(*FORM)
         if has_values and visit.is_view:
-            result = _view_result(visit, result, values, operands)
-            if weight_view and self._judged and trial.result.outcome == "pass":
-                kernels.seen_views.add(weight_view)
+            own, result = result, _view_result(visit, result, values, operands)
+            if weight_view and result is own and trial.result.outcome in ("pass", "accepted"):
+                kernels.seen_views[weight_view] = self._judged
         elif has_values and not _is_arbitrary(visit):
             errors = _overwrite(visit, values, with_errors=self._judged)
         on_host = not has_values or trial.result.outcome == "fallback"

@@ -240,7 +240,7 @@ def _ranking(answer: Answer) -> Table:
 
 
 def write_answer(out: Document, answer: Answer) -> None:
-    is_bad = answer.failing or answer.reached is False
+    is_bad = answer.has_findings or answer.reached is False
     out.line(
         answer.summary,
         "bad" if is_bad else "warn" if answer.host_calls or answer.top1_agrees is False else "bold",

@@ -85,6 +85,5 @@ def run(args: argparse.Namespace) -> int:
     is_strict_failure = options.strict and (
         answer.host_calls or any(it.outcome != "pass" for it in answer.layers)
     )
-    return int(
-        bool(answer.failing or is_strict_failure or (args.goal_pcc is not None and not answer.reached))
-    )
+    is_goal_missed = args.goal_pcc is not None and not answer.reached
+    return int(bool(answer.has_findings or is_strict_failure or is_goal_missed))
