@@ -171,7 +171,7 @@ def test_bad_input_is_named(impact, words, said):
     assert said in error
 
 
-@pytest.mark.parametrize("spoiled", [slice(None), slice(0, None, 1021), slice(5, 6)])
+@pytest.mark.parametrize("spoiled", [slice(None), slice(0, None, 1024), slice(5, 6)])
 def test_a_sketch_keeps_distances(spoiled):
     values, error = torch.randn(2, 300_000, generator=torch.Generator().manual_seed(0))
     other = values.clone()

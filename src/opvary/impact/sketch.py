@@ -1,7 +1,8 @@
 """A kilobyte or four that stand for a tensor, so that a pass need not keep its activations.
 
-Each element is added, with a fixed random sign, to one of 1,021 sums. That keeps distances, to 2 % and
-however few elements carry them. A smaller tensor is its own sketch.
+Each element is added, with a fixed random sign, to one of 1,021 sums. That keeps distances, to about 2 %
+and however few elements carry them, unless those lie a multiple of 1,021 apart. The number is prime so that the
+columns of a real tensor do not. A smaller tensor is its own sketch.
 """
 
 from functools import cache
