@@ -129,6 +129,18 @@ def test_a_schema_is_never_run(schema):
         read("ttnn.newer", {"schema": schema})
 
 
+@pytest.mark.parametrize("size", ["exit()", "16384", True, 1.5, None])
+def test_a_devices_size_is_a_number(size):
+    with pytest.raises(UserError, match="the device's param 'l1_small_size' cannot be"):
+        read("ttnn.relu", {"device": {"params": {"l1_small_size": size}}}, input_tensor=X)
+
+
+def test_the_manuals_example_is_read():
+    example = (ROOT / "docs" / "ttnn.md").read_text().partition("```json")[2].partition("```")[0]
+    (variation,) = parse_variation_file(example, ROOT / "calls.json").variations
+    assert variation.args["activations"] == [Config("UnaryWithParam", op_type="LEAKY_RELU", params=[0.1])]
+
+
 def test_every_bundled_signature_is_understood():
     assert len(table()["ops"]) > 600 and all(map(overloads_of, table()["ops"]))
     assert all(isinstance(fields_of(name), dict) for name in table()["classes"])

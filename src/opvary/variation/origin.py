@@ -25,8 +25,12 @@ class Origin:
         chip, params, mesh = raw.get("chip"), raw.get("params", {}), raw.get("mesh") or [1]
         if not isinstance(chip, str | None):
             raise Invalid(f"the device's chip cannot be {chip!r:.60}")
-        if not isinstance(params, dict) or not all(isinstance(it, int | str) for it in params.values()):
+        if not isinstance(params, dict):
             raise Invalid('the device\'s params must be as in {"l1_small_size": 16384}')
+        for name, value in params.items():
+            # The numbers are written into repro's scripts, where text would be code.
+            if type(value) is not (str if name == "dispatch_core_config" else int):
+                raise Invalid(f"the device's param {name!r:.60} cannot be {value!r:.60}")
         if not isinstance(mesh, list) or not all(type(size) is int and size > 0 for size in mesh):
             raise Invalid("the device's mesh must be a shape, as in [1, 2]")
         return cls(chip, params, tuple(mesh) if math.prod(mesh) > 1 else None)
