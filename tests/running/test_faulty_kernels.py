@@ -106,7 +106,7 @@ def relu_with(fault):
 @pytest.mark.parametrize("fault", EXPECTED)
 def test_outcome(planted, fault, monkeypatch):
     if fault == "endless loop":
-        monkeypatch.setattr("opvary.runner.trial.default_timeout", lambda *_: 1)
+        monkeypatch.setattr("opvary.runner.runner.default_timeout", lambda *_: 1)
     result = planted.run(relu_with(fault)).result
     outcome, words = EXPECTED[fault]
     assert (result.outcome, words in result.message) == (outcome, True), result.message
