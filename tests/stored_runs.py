@@ -1,5 +1,7 @@
 """Runs made by hand, for the tests of whatever works on stored runs."""
 
+from itertools import product
+
 from opvary.result import Result, Run, RunInfo, RunWriter
 from opvary.variation import TensorSpec, Variation
 
@@ -19,6 +21,18 @@ def case(number, outcome="pass", message="", *, op="aten.relu.default", models=(
     if outcome in ("pass", "imprecise", "wrong", "accepted"):
         fields = {"device_ops": ["Unary"], **fields}
     return Result.of(variation, fields.pop("target", "sim"), outcome, message, **fields)
+
+
+def grid(outcome_at, **axes):
+    """The results of a sweep. `outcome_at` gives the outcome and the error at each point."""
+    results = []
+    for number, pairs in enumerate(product(*map(enumerate, axes.values()))):
+        place, values = zip(*pairs, strict=True)
+        at = dict(zip(axes, values, strict=True))
+        outcome, error = outcome_at(*values)
+        source = {"point": {"grid": "the op", "at": at, "place": list(place)}}
+        results.append(case(number, outcome).changed(rel_l2=error, source=source))
+    return results
 
 
 def run_of(results, target="sim", **info):

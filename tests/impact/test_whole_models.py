@@ -131,7 +131,7 @@ def test_a_prompt_is_prefilled_and_decoded(impact, tmp_path):
     page = Path("run/impact.html").read_text()
     assert "&lt;b&gt; w7" in page
     assert "<b>" not in page
-    assert page.count("<svg") == 2
+    assert page.count("<figure") == 2
 
 
 def test_images_go_through_the_models_own_preprocessing(impact):

@@ -1,4 +1,4 @@
-"""Pages of three kinds of run, and a real browser to open them in."""
+"""Pages of several kinds of run, and a real browser to open them in."""
 
 import itertools
 import json
@@ -7,9 +7,12 @@ import shutil
 import msgspec
 import pytest
 from harness import ROOT, call, opvary, save_kernels, save_variations, tensor
-from stored_runs import case, stored
+from stored_runs import case, grid, run_of, stored
 
 from opvary.cli import main
+from opvary.impact.answer import Agreement, Answer, Compared, Layer
+from opvary.impact.page import PAGE_FILE, impact_html
+from opvary.impact.plans import Cost
 from opvary.result import Result, because
 
 _VISITS = itertools.count()
@@ -109,14 +112,65 @@ def night(tmp_path_factory, odd):
     return folder / "new"
 
 
+@pytest.fixture(scope="session")
+def swept(tmp_path_factory, odd):
+    """A grid with one wrong corner."""
+    folder = tmp_path_factory.mktemp("swept")
+    results = grid(
+        lambda k, name: ("wrong" if name == odd and k > 1 else "pass", k / 100), K=[1, 2], name=["a", odd]
+    )
+    assert main(["report", stored(folder, results)]) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def studied(tmp_path_factory):
+    """The page of `opvary impact` for 12 layers, of which the eighth is wrong."""
+    layers = [
+        Layer(
+            name=f"model.layers.{n}.self_attn.q_proj:mm",
+            op="aten.mm.default",
+            phase=None,
+            calls=1,
+            outcome="wrong" if n == 7 else "pass",
+            message="gain 1.3" if n == 7 else "",
+            rel_l2=0.3 if n == 7 else 0.002,
+            accumulated=0.002 * (n + 1) + 0.3 * (n >= 7),
+            accumulated_in_bfloat16=0.001 * (n + 1),
+        )
+        for n in range(12)
+    ]
+    figures = {"pcc": 0.95, "rel_l2": 0.32, "top1_agrees": False}
+    answer = Answer(
+        model="net",
+        target="sim",
+        verified=True,
+        **figures,
+        inputs=[Compared(name="cat.png", **figures, bfloat16=Agreement(pcc=0.9999, rel_l2=0.012))],
+        calls=12,
+        host_calls=[],
+        first_failing=layers[7].name,
+        ranking=[],
+        cost=Cost(1, 1, 0.5),
+        caveats=[],
+        run="run",
+        layers=layers,
+    )
+    folder = tmp_path_factory.mktemp("studied")
+    (folder / PAGE_FILE).write_text(impact_html(answer, run_of([])))
+    return folder
+
+
 @pytest.fixture(scope="module")
 def browser():
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if path is None:
         pytest.skip("chromium is not on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        with playwright.chromium.launch(executable_path=path) as browser:
-            yield browser
+    with (
+        pytest.importorskip("playwright.sync_api").sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=path) as browser,
+    ):
+        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -132,10 +186,10 @@ def visit(tab):
     def note(error):
         errors.append(error)
 
-    def visit(folder, fragment="", width=1280):
+    def visit(folder, fragment="", width=1280, name="index.html"):
         tab.set_viewport_size({"width": width, "height": 800})
         # With another query it is another document, and cheaper than another tab.
-        tab.goto(f"{(folder / 'index.html').as_uri()}?{next(_VISITS)}#{fragment}")
+        tab.goto(f"{(folder / name).as_uri()}?{next(_VISITS)}#{fragment}")
         return tab
 
     tab.on("pageerror", note)

@@ -73,6 +73,7 @@ def test_no_report_shows_a_masked_number(planted, tmp_path, capsys):
         said(capsys, "diff", planted, sound),
         said(capsys, "history", sound, planted),
         said(capsys, "known", planted, "--check", tmp_path / "known.yaml"),
+        said(capsys, "triage", planted, "--no-device"),
         (planted / "triage.json").read_text(),
         (planted.parent / "terminal.txt").read_text(),
         re.sub(r"(?m)^#+", "", score_markdown(run)),
@@ -139,6 +140,11 @@ def test_a_failure_is_explained_by_the_figures_and_budget_of_its_probe():
     assert "off by 25% of its scale: at [0] got 128, expected 6 (budget 6.25%)" in text
     assert "0.031" not in text
     assert score.total([on_edges()]).cells()[-2:] == ["0.500000", "4.0000"]
+
+
+def test_a_verbose_summary_lists_a_wrong_case_by_its_probe():
+    text = " ".join(terminal_summary(run_of([on_edges()]), 80, False, 1).split())
+    assert f"{case(1).id} wrong 0.500000 4.0000" in text
 
 
 def test_a_small_budget_does_not_read_as_zero():

@@ -282,6 +282,37 @@ def test_a_heat_map_names_its_case(visit, night):
     assert page.inner_text(".case.opened th") == case(203).id
 
 
+def test_a_sweeps_heat_map_folds_an_axis_and_leads_to_the_worst_case(visit, swept):
+    page, cells = visit(swept, width=390), "#sweeps td a"
+    assert page.locator(cells).count() == 4
+    assert page.evaluate("[document.images.length, document.documentElement.scrollWidth]") == [0, 390]
+    assert page.evaluate(LEAST_CONTRAST)[0] >= 4.5
+    page.locator("#sweeps select").nth(1).select_option("worst")
+    assert page.locator(cells).all_text_contents() == ["2.00e-02", "2.00e-021/2 wrong"]
+    page.click(f"{cells}.failing")
+    assert page.inner_text(".case.opened .tag") == "wrong"
+
+
+@pytest.mark.parametrize("width", [390, 640, 1181])
+def test_the_plot_of_layers_can_be_read_at_any_width(visit, studied, width):
+    page = visit(studied, width=width, name="impact.html")
+    assert page.evaluate(OVERFLOWING) == []
+    assert page.locator(".errors text").first.bounding_box()["height"] >= 12
+    marks = page.locator(".errors path").evaluate_all("all => all.map((it) => it.getBoundingClientRect())")
+    across, down = ([mark[axis] for mark in marks] for axis in "xy")
+    assert (len(marks), across, down.index(min(down))) == (12, sorted(across), 7)
+    assert width / 2 < across[-1] - across[0] < width
+
+
+def test_the_page_of_layers_shares_the_theme(visit, night, studied):
+    scheme = "document.documentElement.style.colorScheme"
+    page = visit(studied, name="impact.html")
+    page.click("#theme")
+    chosen = page.evaluate(scheme)
+    assert page.evaluate(LEAST_CONTRAST)[0] >= 4.5
+    assert chosen in ("light", "dark") and visit(night).evaluate(scheme) == chosen
+
+
 def test_an_id_can_be_selected_without_opening_its_case(visit, night):
     page = visit(night, "outcome=pass")
     link = page.locator("#cases .case a").first

@@ -3,30 +3,15 @@
 import csv
 import io
 import re
-import shutil
-import subprocess
-from itertools import product
 
-import pytest
 from harness import save_kernels
-from stored_runs import case, stored
+from stored_runs import grid, stored
 
 from opvary.cli import main
 from opvary.reports.pivot import pivots_of
 from opvary.result import load_run
 
 ODD = '=HYPERLINK("x")</script><img src=x>,\n;=1'
-
-
-def grid(outcome_at, **axes):
-    results = []
-    for number, pairs in enumerate(product(*map(enumerate, axes.values()))):
-        place, values = zip(*pairs, strict=True)
-        at = dict(zip(axes, values, strict=True))
-        outcome, error = outcome_at(*values)
-        source = {"point": {"grid": "the op", "at": at, "place": list(place)}}
-        results.append(case(number, outcome).changed(rel_l2=error, source=source))
-    return results
 
 
 def test_the_axes_that_matter_are_shown_and_a_folded_failure_is_not_hidden(tmp_path, capsys):
@@ -60,34 +45,6 @@ def test_text_stays_text_in_a_csv(tmp_path, capsys):
     assert rows == [("-1", f"'{ODD}", ""), (f"'{ODD}", f"'{ODD}", "")]
     assert main(["report", run, "-o", str(tmp_path / "x.xlsx")]) == 2
     assert not (tmp_path / "x.xlsx").exists()
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
-def test_the_heat_map_in_a_browser(tmp_path):
-    results = grid(
-        lambda k, name: ("wrong" if name == ODD and k > 1 else "pass", k / 100), K=[1, 2], name=["a", ODD]
-    )
-    assert main(["report", stored(tmp_path / "run", results)]) == 0
-    fold = """<script>
-    const role = document.querySelectorAll("#sweeps select")[1];
-    document.title = document.querySelectorAll("#sweeps td a").length + " cells";
-    role.value = "worst";
-    role.dispatchEvent(new Event("input", { bubbles: true }));
-    </script>"""
-    (page := tmp_path / "visit.html").write_text((tmp_path / "run" / "index.html").read_text() + fold)
-    words = [
-        "chromium",
-        "--headless",
-        "--no-sandbox",
-        f"--user-data-dir={tmp_path}/own",
-        "--dump-dom",
-        page.as_uri(),
-    ]
-    shown = subprocess.run(words, capture_output=True, text=True, check=True).stdout
-    assert "<title>4 cells</title>" in shown
-    cells = re.findall(r'class="(pass|failing)" style="--depth[^>]*>(.*?)</a>', shown)
-    assert cells == [("pass", "2.00e-02"), ("failing", "2.00e-02<small>1/2 wrong</small>")]
-    assert "<img src=" not in re.sub(r'title="[^"]*"', "", shown)
 
 
 def test_the_command_finds_a_boundary_and_can_be_resumed(tmp_path, monkeypatch, capsys):

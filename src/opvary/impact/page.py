@@ -1,4 +1,4 @@
-"""`impact.html`: the answer, the plot and every layer. It needs no script."""
+"""`impact.html`: the answer, the plot and every layer."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from opvary.reports.wording import facts
 from opvary.result import FAILING, Run
 
 PAGE_FILE = "impact.html"
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 1200, 320, 56, 1188, 12, 284
+_HEIGHT, _TOP, _BOTTOM = 320, 12, 284
 _LOWEST, _HIGHEST = -6, 3  # powers of ten; an error beyond them is drawn at the edge
 
 
@@ -31,7 +31,8 @@ class _Plot:
         return cls(phase, layers, low, min(max(math.ceil(math.log10(max(errors))), low + 1), _HIGHEST))
 
     def x(self, place: int) -> float:
-        return round(_LEFT + (place + 0.5) / len(self.layers) * (_RIGHT - _LEFT), 1)
+        """In per cent, so that the plot fits any window and its text keeps its size."""
+        return round((place + 0.5) / len(self.layers) * 100, 2)
 
     def y(self, error: float) -> float:
         share = (math.log10(error) - self.low) / (self.high - self.low)
@@ -67,7 +68,7 @@ def impact_html(answer: Answer, run: Run) -> str:
             facts=facts(run),
             tables=wording.tables(answer),
             plots=[_Plot.of(*it) for it in grouped(answer.layers, lambda it: it.phase).items()],
-            frame={"width": _WIDTH, "height": _HEIGHT, "left": _LEFT, "right": _RIGHT, "bottom": _BOTTOM},
+            frame={"height": _HEIGHT, "bottom": _BOTTOM},
             figure=wording.figure,
             tones=TONES,
         )

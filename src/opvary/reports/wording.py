@@ -35,6 +35,11 @@ def is_uncorrelated(result: Result) -> bool:
     )
 
 
+def as_listed(result: Result) -> Result:
+    """A wrong case is listed, sorted and plotted by the figures that show it."""
+    return result.deciding if result.outcome == "wrong" else result
+
+
 def case_pcc_text(result: Result) -> str:
     return NO_CORRELATION if result.pcc is None and is_uncorrelated(result) else pcc_text(result.pcc)
 

@@ -31,11 +31,6 @@ def _marks(result: Result) -> str:
     return ",".join(name for name, present in marks.items() if present)
 
 
-def _seen(result: Result) -> Result:
-    """A wrong case is listed, sorted and plotted by the figures that show it."""
-    return result.deciding if result.outcome == "wrong" else result
-
-
 _COLUMNS: dict[str, Callable[[Result], str]] = {
     "id": lambda result: result.id,
     "op": lambda result: result.op,
@@ -43,10 +38,10 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "arguments": wording.arguments_text,
     "message": lambda result: result.message[:_MAX_MESSAGE],
     "marks": _marks,
-    "pcc": lambda result: wording.case_pcc_text(_seen(result)),
+    "pcc": lambda result: wording.case_pcc_text(wording.as_listed(result)),
     "baseline": lambda result: wording.pcc_text(wording.baseline_pcc(result)),
-    "gain": lambda result: wording.gain_text(_seen(result).gain),
-    "error": lambda result: wording.error_text(_seen(result).rel_l2),
+    "gain": lambda result: wording.gain_text(wording.as_listed(result).gain),
+    "error": lambda result: wording.error_text(wording.as_listed(result).rel_l2),
     "reduction": lambda result: str(result.reduction or wording.UNDEFINED),
 }
 # Shown under a case when it is opened, where not empty.

@@ -73,7 +73,7 @@ def _variations(out: Terminal, results: list[Result]) -> None:
         results = sorted(results, key=lambda it: (it.outcome not in FAILING, it.outcome == "pass"))[
             :_MAX_LISTED
         ]
-    results = sorted(results, key=lambda result: (result.op, result.id))
+    results = sorted(map(wording.as_listed, results), key=lambda result: (result.op, result.id))
     columns: dict[str, list[str]] = {
         "Variation": [result.id for result in results],
         "Outcome": [result.outcome for result in results],

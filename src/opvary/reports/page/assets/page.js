@@ -149,22 +149,6 @@ function showRest(button) {
   (rest.querySelector("a") ?? rest).focus();
 }
 
-// Where the browser keeps nothing for this page, the choice lasts until it is closed.
-function theme(chosen) {
-  const { style } = document.documentElement;
-  try {
-    if (chosen) localStorage.setItem("opvary-theme", (style.colorScheme = chosen));
-    else style.colorScheme = localStorage.getItem("opvary-theme") ?? "";
-  } catch {
-    style.colorScheme = chosen ?? "";
-  }
-}
-
-function switchTheme() {
-  const { colorScheme } = document.documentElement.style;
-  theme((colorScheme ? colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches) ? "light" : "dark");
-}
-
 function closeCase() {
   go({ case: "" });
   show(byId("matches"), "nearest");
@@ -181,7 +165,6 @@ const ACTIONS = {
   "#clear": () => go(CLEARED),
   "#close": closeCase,
   "#copy": (button) => copy(location.href, button),
-  "#theme": switchTheme,
 };
 
 addEventListener("click", (event) => {
@@ -206,7 +189,6 @@ function enter() {
 }
 
 addEventListener("popstate", enter);
-theme();
 byId("cases").tHead.append(element("tr", "", ...caseHeadings()));
 byId("figure").hidden = !error.some(Number.isFinite);
 for (const list of document.querySelectorAll("dl[data-set]")) {
