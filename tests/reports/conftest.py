@@ -134,6 +134,7 @@ def studied(tmp_path_factory):
             calls=1,
             outcome="wrong" if n == 7 else "pass",
             message="gain 1.3" if n == 7 else "",
+            saved="run/saved/mm.json" if n == 7 else None,
             rel_l2=0.3 if n == 7 else 0.002,
             accumulated=0.002 * (n + 1) + 0.3 * (n >= 7),
             accumulated_in_bfloat16=0.001 * (n + 1),

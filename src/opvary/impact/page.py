@@ -12,6 +12,7 @@ from opvary.result import FAILING, Run
 
 PAGE_FILE = "impact.html"
 _HEIGHT, _TOP, _BOTTOM = 320, 12, 284
+_MAX_NAME = 34
 _LOWEST, _HIGHEST = -6, 3  # powers of ten; an error beyond them is drawn at the edge
 
 
@@ -56,7 +57,8 @@ class _Plot:
     def names(self) -> list[tuple[float, str]]:
         step = math.ceil(len(self.layers) / 5)
         places = range(step // 2, len(self.layers), step)
-        return [(self.x(it), self.layers[it].name[-34:]) for it in places]
+        names = [(self.x(it), self.layers[it].name) for it in places]
+        return [(x, name if len(name) <= _MAX_NAME else f"…{name[1 - _MAX_NAME :]}") for x, name in names]
 
 
 def impact_html(answer: Answer, run: Run) -> str:

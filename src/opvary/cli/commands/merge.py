@@ -9,7 +9,7 @@ from pathlib import Path
 
 from opvary.errors import UserError
 from opvary.memory import collector_paused
-from opvary.reports import wording, write_reports
+from opvary.reports import score, wording, write_reports
 from opvary.reports.layout import Terminal, show
 from opvary.result import RunWriter, load_run
 from opvary.result.merge import merge_runs
@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
 
     out = Terminal.for_stdout()
     out.line(f"Merged {count(len(folders), 'run')} on {wording.target_text(whole.info)} into {args.output}")
-    out.line(wording.tally(whole), "bold")
+    out.line(score.total(whole.results).answer(whole.info.target), "bold")
+    out.line(wording.tally(whole))
     for line in merged.notes:
         out.line(line)
     for line in merged.gaps:
