@@ -13,6 +13,7 @@ from opvary.verdict import judge
 
 OPTIONS = RunOptions(target="model")
 X, WIDE = tensor(40, 96), tensor(40, 96, dtype="float32")
+HEADS = tensor(1, 2, 32, 64)
 PRODUCT = call("mm", self=tensor(40, 1024), mat2=tensor(1024, 64))
 
 
@@ -50,6 +51,26 @@ FAULTS = [
         lambda x: x.float().exp() / x.float().exp().sum(1, keepdim=True),
     ),
     (
+        "towering",
+        call("_softmax", self=X, dim=1, half_to_float=False),
+        lambda x: (e := (x - x[:, :-1].amax(1, keepdim=True)).float().exp()) / e.sum(1, keepdim=True),
+    ),
+    (
+        "discarded",
+        call("masked_fill.Scalar", self=X, mask=tensor(40, 96, dtype="bool"), value=0.0),
+        lambda x, mask: x * ~mask,
+    ),
+    (
+        "range-self",
+        call("addmm", self=tensor(64), mat1=tensor(40, 256), mat2=tensor(256, 64)),
+        lambda bias, x, y: narrowed(bias) + x @ y,
+    ),
+    (
+        "range",
+        call("scaled_dot_product_attention", query=HEADS, key=HEADS, value=HEADS),
+        lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, narrowed(k), v),
+    ),
+    (
         "negative",
         call("index.Tensor", self=X, indices=[tensor(9, dtype="int64")]),
         lambda x, index: x[index.relu()],
@@ -81,6 +102,12 @@ def test_torchs_own_answer_is_right_on_every_probe(probe, variation, kernel):
     for form in forms(prepare(variation, OPTIONS)):
         reference = Examination(form, None, OPTIONS).reference
         assert judge(reference, form.call.outputs()).outcome == "pass", form.probe
+
+
+def test_float32_arithmetic_may_not_lose_a_thousandth():
+    average = call("lerp.Scalar", self=WIDE, end=WIDE, weight=0.001)
+    assert showing(average, lambda start, end: start + 0.001 * end)
+    assert not showing(average, lambda start, end: 0.999 * start.float() + 0.001 * end.float())
 
 
 @pytest.mark.parametrize("values", [{"data": [1.5] * 8}, {"fill": 2}])

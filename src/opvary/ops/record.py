@@ -99,6 +99,7 @@ class Op:
     """An op that nobody has declared gets these defaults. Functions take every argument, by name."""
 
     kind: Kind = "compound"
+    is_arithmetic: bool = False  # its steps are all basic ones, so float32 keeps its bits
     is_declared: bool = False
 
     # Inputs

@@ -65,6 +65,21 @@ def non_finite(*values: float) -> dict[str, Telling]:
     return sprinkled("non-finite", "the NaN and infinities that it is there for", "self", values)
 
 
+def discarded(mask: str, *, if_set: str, if_clear: str | None = None) -> dict[str, Telling]:
+    """Masks are there to discard infinities. A kernel that multiplies by the mask makes NaN of them."""
+
+    def make(args: Args) -> dict[str, Tensor]:
+        is_set = args[mask] != 0
+        return {
+            name: it.masked_fill(places, -math.inf)
+            for name, places in ((if_set, is_set), (if_clear, ~is_set))
+            if name and isinstance(it := args[name], Tensor) and it.is_floating_point()
+            if it.shape == torch.broadcast_shapes(it.shape, places.shape)
+        }
+
+    return {"discarded": Telling(f"-inf wherever {mask} discards it", make, is_finite=False)}
+
+
 def far_limit(operand: str, limit: str) -> dict[str, Telling]:
     """Masks are compared with -inf, or with their dtype's least value, which no other probe reaches."""
 

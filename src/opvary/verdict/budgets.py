@@ -70,9 +70,9 @@ def unit_for(kind: Kind, dtype: str) -> float:
     return _UNITS.get(dtype, _BUDGETS[kind].float32_unit)
 
 
-def budget_for(kind: Kind, dtype: str, terms: int | None) -> Budget:
+def budget_for(kind: Kind, dtype: str, terms: int | None, is_arithmetic: bool = False) -> Budget:
     row = _BUDGETS[kind]
-    unit = unit_for(kind, dtype)
+    unit = unit_for("basic" if is_arithmetic else kind, dtype)
     growth = min(1 + math.sqrt((terms or 0) / _TERMS_PER_DOUBLING), _MAX_GROWTH) if row.grows else 1
     gain = min(_GAIN_UNITS * unit, _MAX_GAIN)
     return Budget(gain, row.rel_l2 * unit * growth, row.worst * unit * growth, row.floor)

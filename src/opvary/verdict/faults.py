@@ -59,8 +59,9 @@ def _of_whole(
             yield Fault("nan_to_inf", places.flatten(), got.flatten(), exact.flatten())
     if verdict.outcome != "wrong":
         return
-    got, exact, dtype = (it[verdict.position] for it in (mended, reference.values, reference.dtypes))
-    got, expected = got.double().flatten(), exact.to(dtype).double().flatten()
+    exact, dtype = reference.values[verdict.position], reference.dtypes[verdict.position]
+    assert exact is not None and dtype is not None
+    got, expected = mended[verdict.position].double().flatten(), exact.to(dtype).double().flatten()
     inputs = torch.cat([torch.zeros(1), *(it.double().flatten() for it in reference.call.tensors())])
     budget, figures = verdict.budget, verdict.figures
     if inputs.isnan().any():

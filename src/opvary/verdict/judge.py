@@ -152,7 +152,8 @@ def _judge_output(
         figures = measure(got, expected)
     if figures.count == 0:
         return Verdict("pass")
-    budget = budget_for(kind, _narrowest_float(reference, kind, dtype), reference.terms)
+    width = _narrowest_float(reference, kind, dtype)
+    budget = budget_for(kind, width, reference.terms, reference.call.record.is_arithmetic)
     if reference.is_coarse:
         near = without_coarse_rounding(got, expected)
         comparison = Comparison(near, expected, measure(near, expected), reference)

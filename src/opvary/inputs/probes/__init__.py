@@ -22,7 +22,8 @@ def probes_of(sketch: Sketch) -> Iterator[Probe]:
     for family in (pointwise, sums, rows, sizes, attention, indices):
         yield from family.probes(sketch)
     for name, telling in sketch.record.telling.items():
-        yield Probe(name, telling.purpose, partial(_told, sketch, telling), is_finite=telling.is_finite)
+        if telling.is_finite or not sketch.has_block_floats:  # one infinity takes its whole block with it
+            yield Probe(name, telling.purpose, partial(_told, sketch, telling), is_finite=telling.is_finite)
 
 
 def _told(sketch: Sketch, telling: Telling, _: Dice) -> Filling:

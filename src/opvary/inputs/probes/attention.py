@@ -17,6 +17,7 @@ from opvary.inputs.probes.sketch import (
     nearest_power_of_two,
 )
 
+_BLOCK, _OUTLIER = 16, 256
 _OFFSET, _ACTIVE_CHANNELS, _MASKED = 96, 6, -10000.0
 
 
@@ -35,6 +36,8 @@ def probes(sketch: Sketch) -> Iterator[Probe]:
         yield Probe("sharp", "a few keys decide, the first and last among them", partial(fill, 0))
         if not sketch.has_block_floats:
             yield Probe("logits", f"scores near ±{_OFFSET}", partial(fill, _OFFSET))
+            purpose = "outlier channels in queries and keys, beside which block floats lose the rest"
+            yield Probe("range", purpose, partial(_with_outliers, sketch, query, key, mask))
 
 
 def _scores(
@@ -56,4 +59,14 @@ def _scores(
     if mask and mask.is_float:
         filling[mask] = dice.pick([0, 0, 0, _MASKED], mask.shape)
         filling[mask][..., 0] = 0
+    return filling
+
+
+def _with_outliers(sketch: Sketch, query: Operand, key: Operand, mask: Operand | None, dice: Dice) -> Filling:
+    """Each block has one, and it meets a zero, so the scores stay small."""
+    filling = _scores(sketch, query, key, mask, 0, dice)
+    for first, (own, other) in enumerate(((key, query), (query, key)), 2):
+        channels = filling[own][..., first::_BLOCK]
+        channels.copy_(dice.signs(channels.shape) * filling[own][..., 1].max() * _OUTLIER / 2)
+        filling[other][..., first::_BLOCK] = 0
     return filling

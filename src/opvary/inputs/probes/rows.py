@@ -25,7 +25,7 @@ from opvary.inputs.probes.sketch import (
 _OFFSETS = ((6, 1), (-6, 16), (3, 0.25), (-6, 4), (0, 1))
 # Of successive rows of logits: the mean and the deviation. exp overflows beyond 88.
 _LOGITS = ((100, 4), (-100, 2), (0, 10))
-_MASKED = -10000.0
+_TOWER, _MASKED = 100.0, -10000.0
 _LEAST_DEVIATION = 2.0**-13
 _BEYOND_FLOAT32 = 2**25
 
@@ -87,6 +87,10 @@ def probes(sketch: Sketch) -> Iterator[Probe]:
         for name, first in rounds("logits", len(_LOGITS), rows.count):
             yield Probe(
                 name, "logits near ±100, the largest at an edge", partial(_logits, source, rows, first)
+            )
+        for name, first in rounds("towering", len(edge_places(rows.length)), rows.count):
+            yield Probe(
+                name, "one logit far above the rest, at an edge", partial(_towering, source, rows, first)
             )
         yield Probe("masked", f"logits masked with {_MASKED:g}", partial(_masked, source, rows))
     elif (
@@ -159,6 +163,13 @@ def _logits(source: Operand, rows: Rows, first: int, dice: Dice) -> Filling:
     mean, deviation = rows.cycled(_LOGITS, first).T[..., None]
     values = dice.normal(rows.size) * deviation + mean
     values[torch.arange(rows.count), rows.cycled(edge_places(rows.length), first)] = values.amax(1) + 1
+    return {source: rows.folded(values)}
+
+
+def _towering(source: Operand, rows: Rows, first: int, dice: Dice) -> Filling:
+    """Any other element will do as the maximum until one lies so far above it that exp overflows."""
+    values = dice.normal(rows.size) - _TOWER / 2
+    values[torch.arange(rows.count), rows.cycled(edge_places(rows.length), first)] = _TOWER / 2
     return {source: rows.folded(values)}
 
 

@@ -77,11 +77,12 @@ def _sparse_anywhere(sketch: Sketch, dice: Dice) -> Filling:
 
 def _narrow_dtypes(sketch: Sketch, left: Operand, right: Operand, weights: Rows) -> Iterator[Probe]:
     """Each output is one element of an operand, which a narrower dtype inside the kernel would change."""
-    for operand, other in ((right, left), (left, right)):
+    biases = [(it, None) for it in sketch.floats if it not in (left, right)]
+    for operand, other in ((right, left), (left, right), *biases):
         fill = partial(_one_term, sketch, operand, other, weights if other is right else None)
         purpose = f"small beside large values in {operand.name}, which block floats lose"
         yield Probe(f"range-{operand.name}", purpose, partial(fill, 1), is_exact=True)
-        if left.dtype == right.dtype == torch.float32:
+        if left.dtype == right.dtype == operand.dtype == torch.float32:
             purpose = f"values in {operand.name} that bfloat16 cannot hold"
             yield Probe(
                 f"bits-{operand.name}", purpose, partial(fill, NINTH_BIT), is_exact=True, needs_all_bits=True
@@ -89,10 +90,12 @@ def _narrow_dtypes(sketch: Sketch, left: Operand, right: Operand, weights: Rows)
 
 
 def _one_term(
-    sketch: Sketch, dense: Operand, lone: Operand, weights: Rows | None, mantissa: float, dice: Dice
+    sketch: Sketch, dense: Operand, lone: Operand | None, weights: Rows | None, mantissa: float, dice: Dice
 ) -> Filling:
     filling = {it: torch.zeros(it.shape) for it in sketch.floats}
     filling[dense] = dice.pick(_POWERS, dense.shape) * mantissa
+    if lone is None:
+        return filling
     product = sketch.record.product
     assert product is not None
     rows = weights or Rows.of(lone, [1 if product.channels_first else -1])

@@ -5,7 +5,7 @@ from math import inf, nan
 
 from opvary.ops import saved, table
 from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, Rule
-from opvary.ops.telling import far_limit, members, non_finite, scaled, small_divisor, sprinkled
+from opvary.ops.telling import discarded, far_limit, members, non_finite, scaled, small_divisor, sprinkled
 from opvary.variation import FLOAT_DTYPES, Values
 
 aten = partial(table.aten, pointwise=True)
@@ -71,7 +71,8 @@ aten("sigmoid silu gelu mish softplus elu celu selu erfc hardsigmoid hardswish s
 aten("log_sigmoid_forward", "activation", unspecified={1})
 aten("lgamma digamma", "activation", values={"self": POSITIVE})
 
-aten("addcmul addcdiv lerp glu round _thnn_fused_lstm_cell", "compound")
+aten("addcmul addcdiv lerp", "compound", is_arithmetic=True)
+aten("glu round _thnn_fused_lstm_cell", "compound")
 aten("polygamma", "compound", values={"self": POSITIVE})
 aten("xlogy", "compound", values={"other": POSITIVE})
 # The logarithm of a rounded sum or quotient: where that is near 1, its rounding is all of the result.
@@ -114,6 +115,8 @@ aten("rsub", telling=scaled("alpha", "self"))
 aten("addcmul", telling=scaled("value", "tensor1"))
 aten("addcdiv", telling=scaled("value", "tensor1") | small_divisor("tensor1", "tensor2"))
 aten("xlogy", telling=sprinkled("zeros", "probabilities of zero, as in an entropy", "self other", [0]))
+aten("masked_fill", telling=discarded("mask", if_set="self"))
+aten("where", telling=discarded("condition", if_set="other", if_clear="self"))
 aten("lerp", telling=scaled("weight", "end", rest="self"))
 aten("isnan isinf isfinite isposinf isneginf nan_to_num", telling=non_finite(nan, inf, -inf))
 aten("_thnn_fused_lstm_cell", reach=8)

@@ -127,7 +127,8 @@ _THREE = {"self": "input_a", "tensor1": "input_b", "tensor2": "input_c"}
 ttnn("pow", _power, **like("pow", self=X))
 ttnn("addalpha", taking(lambda a, b, alpha: a + alpha * b, _A, _B, "alpha"), **like("add", self=_A, other=_B))
 ttnn("subalpha", taking(lambda a, b, alpha: a - alpha * b, _A, _B, "alpha"), **like("sub", self=_A, other=_B))
-ttnn("where", _where, **like("where") | {"values": {"predicate": Values("choice", (0, 1))}})
+_BRANCHES = {"condition": "predicate", "self": "true_value", "other": "false_value"}
+ttnn("where", _where, **like("where", **_BRANCHES) | {"values": {"predicate": Values("choice", (0, 1))}})
 for _name, _combine in (("addcmul", torch.mul), ("addcdiv", torch.div)):
     _reference = partial(lambda combine, a, b, c, value: a + value * combine(b, c), _combine)
     ttnn(_name, taking(_reference, *_THREE.values(), "value"), **like(_name, **_THREE))
@@ -137,5 +138,5 @@ ttnn(
     **like("lerp", self="input"),
 )
 ttnn("bcast", _broadcast, **like("mul", self="input_a", other="input_b") | {"telling": {}})
-ttnn("mac", _mac, kind="compound", pointwise=True)
+ttnn("mac", _mac, kind="compound", pointwise=True, is_arithmetic=True)
 ttnn("prelu", _prelu, **like("_prelu_kernel"))

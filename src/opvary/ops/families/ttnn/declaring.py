@@ -27,7 +27,18 @@ _NOT_OF_VALUES = (
     *("sub_core_grids", "sub_device_id", "use_multicore"),
 )
 # Facts of an ATen op that name none of its arguments.
-_AS_THEY_ARE = ("kind", "pointwise", "reach", "seeks", "compares", "is_sum", "centres", "cancels", "defaults")
+_AS_THEY_ARE = (
+    "kind",
+    "pointwise",
+    "is_arithmetic",
+    "reach",
+    "seeks",
+    "compares",
+    "is_sum",
+    "centres",
+    "cancels",
+    "defaults",
+)
 _UNSIGNED_BITS = {"uint8": 8, "uint16": 16, "uint32": 32}
 
 
