@@ -139,6 +139,14 @@ def test_the_text_says_predicted_and_min_sets_the_exit_status(tmp_path, capsys):
     assert "predicted" in out and "1 of 4 ops were right in the run: 25.00 %" in out
 
 
+@pytest.mark.parametrize("quick", [False, True])
+def test_a_quick_run_is_marked(tmp_path, capsys, quick):
+    run = stored_run(tmp_path, [(relu(1), "pass")], quick=quick)
+    assert covered(capsys, "--needs", FIXTURES / "census.txt", "--run", run)["quick"] is quick
+    main(["coverage", "--needs", str(FIXTURES / "census.txt"), "--run", str(run)])
+    assert ("--quick" in capsys.readouterr().out) is quick
+
+
 def test_more_kernels_raise_coverage(tmp_path, capsys):
     (tmp_path / "needs").write_text("aten::special_bessel_j0.out\n")
     (tmp_path / "kernels").mkdir()

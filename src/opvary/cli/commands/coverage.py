@@ -89,6 +89,8 @@ def _text(found: Coverage, source: str, top: int) -> str:
     out.line(f"{source}: {found.listed.kind}, {count(figures['listed'], 'op')}{calls}")
     if found.predicted:
         out.line("The run's results are predicted by opvary's model; none was measured on ttnn.", "warn")
+    if found.quick:
+        out.line("The run was --quick: each case ran on its first probe only.", "warn")
     if found.needs:
         share = f"{figures['covered']} of {figures['needed']} ops {_AGAINST[found.against]}"
         out.line(f"{share}: {figures['coverage']:.2f} %", "bold")

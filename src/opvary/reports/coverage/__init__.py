@@ -36,6 +36,7 @@ class Coverage:
     apart: list[Need]  # not tensor ops
     variations: dict[str, int] | None = None  # how many are needed, and how many of those a run got right
     predicted: bool = False
+    quick: bool = False
 
     @property
     def covered(self) -> list[Need]:
@@ -62,6 +63,7 @@ class Coverage:
             "listed": len(self.listed.weights),
             "against": self.against,
             "predicted": self.predicted,
+            "quick": self.quick,
             "variations": self.variations,
             "missing": [{"op": self._name(n), "weight": n.weight, "reason": n.missing} for n in self.missing],
             "covered_ops": [self._name(need) for need in self.covered],
@@ -117,7 +119,8 @@ def by_run(listed: OpList, run: Run, variations: Collection[Variation] = ()) -> 
     right = {result.id for result in run.results if result.outcome in RIGHT}
     counts = {"needed": len(variations), "right": sum(variation.id in right for variation in variations)}
     coverage = _across_spellings(listed, "run", judge)
-    return replace(coverage, variations=counts if variations else None, predicted=run.info.target == "model")
+    predicted, quick = run.info.target == "model", bool(run.info.options.get("quick"))
+    return replace(coverage, variations=counts if variations else None, predicted=predicted, quick=quick)
 
 
 def _across_spellings(listed: OpList, against: str, judge: Callable[[Need, list[str]], Need]) -> Coverage:
