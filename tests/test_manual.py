@@ -20,7 +20,7 @@ def commands_of(page):
 @pytest.mark.parametrize(
     ("page", "part"),
     [
-        *((page, slice(None)) for page in ("running", "check", "sweep", "nightly", "triage")),
+        *((page, slice(None)) for page in ("running", "check", "sweep", "nightly", "triage", "repro")),
         ("kernels", slice(1)),
         pytest.param("kernels", slice(1, None), marks=needs("sim")),
         pytest.param("explore", slice(None), marks=needs("sim")),

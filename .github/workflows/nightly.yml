@@ -34,8 +34,8 @@ jobs:
         uses: actions/cache/restore@v4
         with:
           path: ${{ env.OPVARY_HOME }}
-          key: home-${{ matrix.shard }}-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: home-${{ matrix.shard }}-
+          key: home-${{ hashFiles('constraints.txt') }}-${{ matrix.shard }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: home-${{ hashFiles('constraints.txt') }}-${{ matrix.shard }}-
       - name: Install the simulator that matches the ttnn of constraints.txt
         run: opvary setup
         env:
@@ -62,7 +62,7 @@ jobs:
         uses: actions/cache/save@v4
         with:
           path: ${{ env.OPVARY_HOME }}
-          key: home-${{ matrix.shard }}-${{ github.run_id }}-${{ github.run_attempt }}
+          key: home-${{ hashFiles('constraints.txt') }}-${{ matrix.shard }}-${{ github.run_id }}-${{ github.run_attempt }}
 
   report:
     needs: shard

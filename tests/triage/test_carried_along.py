@@ -17,13 +17,19 @@ from opvary.cli import main
 from opvary.formats.variation_file import load_variations
 from opvary.ops import canonical
 from opvary.repro import blame
+from opvary.repro.files import Files
 from opvary.repro.script import write_script
-from opvary.result import RunInfo, RunWriter
+from opvary.result import Run, RunInfo, RunWriter
+from opvary.result.store import SAVED_FOLDER
 from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
 from opvary.runner.worker.script_source import same_bits
 from opvary.targets import model
+from opvary.triage.grouping import Evidence
+from opvary.triage.investigation import investigate
+from opvary.triage.precision import precision_or_bug
+from opvary.triage.session import failures_of, stored_findings
 from opvary.variation import Variation
 
 HIDDEN = str(Path(__file__).with_name("hidden"))
@@ -66,13 +72,6 @@ def said_by(text, monkeypatch):
     return None
 
 
-def stored_run(runner, folder, cases):
-    with RunWriter(folder, describe_run(runner.options)) as writer:
-        for case in cases:
-            writer.append(runner.attempt(case).result)
-    return str(folder)
-
-
 def groups_of(run, *options):
     assert main(["triage", run, *options]) == 1
     groups = json.loads(Path(run, "triage.json").read_text())["groups"]
@@ -88,8 +87,8 @@ def groups_of(run, *options):
         (
             call("clone", self=tensor(7, 32)),
             "shares its buffer with self",
-            "= tt_self.b",
-            "= ttnn.clone(tt_self).b",
+            "== tt_self",
+            "== ttnn.clone(tt_self)",
         ),
         (
             call("neg", self=tensor(9, dtype="float32")),
@@ -131,71 +130,104 @@ def test_a_ttnn_call_is_one_line_as_it_was_written(runner):
     assert "expected = torch.matmul(" in script.text
 
 
-def test_each_fault_is_one_group_with_its_probe_or_its_side_effect(runner, tmp_path):
+def with_real_tensors(folder, op, **args):
+    """A file with one variation, whose values stand beside it."""
+    values = torch.linspace(-9, 9, 64 * 96).bfloat16().reshape(64, 96)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({"x": values}, folder / "real.safetensors")
+    given = tensor(64, 96, values={"stored": {"file": "real.safetensors", "name": "x"}})
+    entry = {"op": f"aten.{op}.default", "args": {"self": given, **args}}
+    (folder / "real.json").write_text(json.dumps({"variations": [entry]}))
+    return folder / "real.json", values
+
+
+@pytest.fixture(scope="module")
+def triaged(runner, tmp_path_factory):
+    """A run that has moved since it saved its tensors, and its groups by their first op."""
+    folder = tmp_path_factory.mktemp("runs") / "first"
     cases = [call(op, self=tensor(*shape)) for op in ("relu", "abs", "clone") for shape in SHAPES]
     cases += [call("add.Tensor", self=tensor(*shape), other=tensor(*shape)) for shape in SHAPES]
     cases += [
         call("neg", self=tensor(*it, dtype=dtype)) for it in SHAPES for dtype in ("float32", "bfloat16")
     ]
     cases += [call("hardtanh", self=tensor(*shape), min_val=0, max_val=6) for shape in SHAPES]
-    run = stored_run(runner, tmp_path / "run", cases)
-    assert sorted(len(it["ids"]) for it in groups_of(run, "--no-device")) == [4, 4, 4, 4, 8]
-    groups = {it["ops"][0].split(".")[1]: it for it in groups_of(run, "--attempts", "20")}
-    assert {op: it["Pattern"].partition(".")[0] for op, it in groups.items()} == {
+    cases += [lofi_product(32, inner, it) for inner in (32, 64, 96, 128, 160) for it in ("LoFi", "HiFi4")]
+    with RunWriter(folder, describe_run(runner.options)) as writer:
+        file, _ = with_real_tensors(folder / SAVED_FOLDER, "tanh")
+        for case in (*cases, *load_variations([file])):
+            writer.append(runner.attempt(case).result)
+    run = folder.rename(folder.with_name("moved"))
+    groups = groups_of(str(run), "--strict", "--attempts", "16")
+    return run, {it["ops"][0].split(".")[1]: it for it in groups}
+
+
+def test_each_fault_is_one_group_with_its_probe_or_its_side_effect(runner, triaged):
+    run, groups = triaged
+    assert {op: it["Pattern"].partition(".")[0] for op, it in groups.items() if op != "matmul"} == {
         "abs": "overwritten input",
         "add": "freed input",
         "clone": "shared buffer",
         "neg": "narrow output",
         "hardtanh": "wrong values",
+        "tanh": "zero output",
     }
     assert "max_val" in groups["hardtanh"]["Probe"]
     assert groups["neg"]["Boundary"].startswith("dtype is float32")
-    assert all(
-        runner.attempt(it).result.outcome == "wrong" for it in load_variations([Path(run, "smallest.json")])
-    )
+    again = [runner.attempt(it).result.outcome for it in load_variations([run / "smallest.json"])]
+    assert sorted(again) == ["imprecise"] + ["wrong"] * 6
+    assert sorted(len(it["ids"]) for it in groups_of(str(run), "--no-device")) == [1, 4, 4, 4, 4, 8]
 
 
-def test_a_boundary_may_lie_in_a_ttnn_calls_config(runner, tmp_path):
-    cases = [lofi_product(32, inner, it) for inner in (32, 64, 96, 128, 160) for it in ("LoFi", "HiFi4")]
-    (group,) = groups_of(stored_run(runner, tmp_path / "run", cases), "--strict", "--attempts", "20")
+def test_a_boundary_may_lie_in_a_ttnn_calls_config(triaged):
+    group = triaged[1]["matmul"]
     assert group["Boundary"].startswith("compute_kernel_config.math_fidelity is LoFi")
+    assert group["Precision or bug"] == "precision: it passes with --fidelity HiFi2"
 
 
-@pytest.fixture
-def real_case(tmp_path):
-    """A file with one variation, whose 2 MB of values stand beside it."""
-    values = torch.linspace(-9, 9, 2**20).bfloat16().reshape(1024, 1024)
-    save_file({"x": values}, tmp_path / "real.safetensors")
-    given = tensor(1024, 1024, values={"stored": {"file": "real.safetensors", "name": "x"}})
-    entry = {"op": RELU6.op, "args": {"self": given, "min_val": 0, "max_val": 6}}
-    (tmp_path / "real.json").write_text(json.dumps({"variations": [entry]}))
-    return tmp_path / "real.json", values
+def test_stored_tensors_are_found_in_a_run_that_has_moved(triaged):
+    assert "aten.tanh.default(self=bfloat16[1, 1]" in triaged[1]["tanh"]["Smallest case"]
 
 
-def test_stored_tensors_are_triaged_and_a_lost_file_is_named(runner, real_case, tmp_path):
-    run = stored_run(runner, tmp_path / "run", load_variations([real_case[0]]))
-    groups_of(run, "--attempts", "12")
-    (smallest,) = load_variations([Path(run, "smallest.json")])
-    assert smallest.args["self"].numel < 2**10 and runner.attempt(smallest).result.outcome == "wrong"
+def test_a_lost_file_of_tensors_is_named(runner, tmp_path):
+    (case,) = load_variations([with_real_tensors(tmp_path, "tanh")[0]])
+    run = Run(describe_run(runner.options), [runner.attempt(case).result])
     (tmp_path / "real.safetensors").unlink()
-    assert "real.safetensors cannot be read" in groups_of(run)[0]["Not reproduced"]
+    failures = failures_of(run)
+    (finding,) = stored_findings(run, failures)
+    investigate(finding, Evidence(run.results, lambda _: {}), runner, 1, None)
+    assert "real.safetensors cannot be read" in finding.facts["Not reproduced"]
 
 
-def test_large_tensors_go_beside_the_script_and_over_no_file_of_the_users(
-    real_case, tmp_path, capsys, monkeypatch
-):
-    file, values = real_case
-    words = ["repro", str(file), "hardtanh", "--target", "model", "--kernels", HIDDEN, "-o"]
-    (tmp_path / "notes.md").write_text("mine")
-    assert [main([*words, str(tmp_path / it)]) for it in ("real.py", "notes.py")] == [2, 2]
-    assert capsys.readouterr().err.count("would be overwritten") == 2
-    assert main([*words, str(tmp_path / "out/fault.py")]) == 0
+@pytest.mark.parametrize("name", ["fault.py", "fault.md", "fault.safetensors"])
+def test_repro_overwrites_no_file_of_the_users(tmp_path, capsys, name):
+    file = save_variations(tmp_path / "v.json", [RELU6])
+    (tmp_path / name).write_text("mine")
+    assert main(["repro", str(file), "hardtanh", "-o", str(tmp_path / "fault.py")]) == 2
+    assert f"{name} was not written by repro" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_large_tensors_go_beside_the_script_and_no_report_blames_ttnn(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("opvary.repro.inputs._MAX_EMBEDDED", 1000)
+    file, values = with_real_tensors(tmp_path, "hardtanh", min_val=0, max_val=6)
+    script = tmp_path / "out/fault.py"
+    script.parent.mkdir()
+    script.with_suffix(".md").write_text("# [ttnn]: from an earlier try")
+    assert main(["repro", str(file), "hardtanh", "--target=model", f"--kernels={HIDDEN}", f"-o{script}"]) == 0
     assert "No report against ttnn is drafted" in " ".join(capsys.readouterr().out.split())
-    script = (tmp_path / "out").rename(tmp_path / "moved") / "fault.py"
-    assert sorted(it.name for it in script.parent.iterdir()) == ["fault.py", "fault.safetensors"]
-    script.write_text(script.read_text().replace("ttnn.relu(", "ttnn.relu6("))
+    files = Files.claimed(script.parent.rename(tmp_path / "moved") / "fault.py")
+    assert files.tensors.exists() and files.report.read_text().startswith("# [kernel]: ")
+    files.script.write_text(files.script.read_text().replace("ttnn.relu(", "ttnn.relu6("))
     monkeypatch.setitem(sys.modules, "ttnn", model.build())
-    assert same_bits(runpy.run_path(str(script))["in_self"], values)
+    assert same_bits(runpy.run_path(str(files.script))["in_self"], values)
+
+
+def test_a_wrong_case_gets_the_cheapest_settings_that_pass(runner):
+    low = call("mm", self=tensor(32, 64), mat2=tensor(64, 32), extra={"settings": {"fidelity": "LoFi"}})
+    trial = runner.attempt(low)
+    unadvised = replace(trial, result=trial.result.changed(outcome="wrong", reasons=[]))
+    said = 'precision: it passes with "settings": {"fidelity": "HiFi2"} in the variation'
+    assert precision_or_bug(trial, runner) == precision_or_bug(unadvised, runner) == said
 
 
 @pytest.mark.parametrize(

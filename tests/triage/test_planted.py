@@ -21,7 +21,7 @@ from opvary.triage.features import measured_features
 from opvary.triage.findings import Explanation
 from opvary.triage.grouping import Evidence, grouped
 from opvary.triage.investigation import investigate, observe
-from opvary.triage.precision import precision_or_bug, second_opinion
+from opvary.triage.precision import second_opinion
 from opvary.triage.symptoms import Failure
 
 PLANTED = Path(__file__).with_name("planted")
@@ -187,13 +187,6 @@ def test_chosen_values_shrink_to_the_worst_element(runner):
     start = runner.attempt(call("sigmoid", self=tensor(40, 40, values={"uniform": [1, 3]})))
     smallest = shrink(start, runner.attempt, 2).result.variation().args["self"]
     assert (smallest.shape, smallest.values.kind) == ((1, 1), "fill")
-
-
-def test_a_loss_of_precision_is_told_from_a_bug(runner):
-    low = call(
-        "bmm", self=tensor(1, 64, 64), mat2=tensor(1, 64, 64), extra={"settings": {"fidelity": "LoFi"}}
-    )
-    assert precision_or_bug(runner.attempt(low), runner) == "precision: --fidelity HiFi4 mends it"
 
 
 def test_a_second_target_agrees_or_not(runner):

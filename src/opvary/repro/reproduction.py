@@ -8,15 +8,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-
 from opvary.errors import UserError
 from opvary.files import read_text, write_text
 from opvary.ops.cost import cost
 from opvary.repro.blame import against_the_kernel
 from opvary.repro.confirm import Ending, run_script
-from opvary.repro.report import TITLES, bug_report
+from opvary.repro.files import Files
+from opvary.repro.report import bug_report
 from opvary.repro.script import Script, write_script
 from opvary.result import Result, RunInfo
 from opvary.runner.device import Crew
@@ -28,10 +26,10 @@ from opvary.runner.supervisor import Supervisor
 from opvary.runner.trial import Trial
 from opvary.runner.worker.script import JOURNAL, Event
 from opvary.runner.worker.script_source import Unrecordable
+from opvary.targets.stack import CHIPS
 from opvary.variation import Variation
 
 REPRODUCIBLE = ("wrong", "imprecise", "rejected", "out_of_memory", "crash", "hang")
-_OURS = {"written by": "opvary repro"}
 
 
 class NothingToReproduce(Exception):
@@ -69,9 +67,7 @@ def reproduce(
 
     Where the kernel is the suspect, the report is about the kernel, and only written with `always_report`.
     """
-    report = path.with_suffix(".md")
-    if report.exists() and not read_text(report).startswith(TITLES):
-        raise UserError(f"{report} is not a report of opvary's, and would be overwritten; give another -o")
+    files = Files.claimed(path)
     isolated = replace(options, in_process=False, repeat=1)
     with (
         tempfile.TemporaryDirectory(prefix="opvary-") as evidence,
@@ -81,34 +77,26 @@ def reproduce(
         events, journal = trial.reply.script, Path(evidence, variation.id, JOURNAL)
         if events is None and journal.is_file():
             events = [tuple(json.loads(line)) for line in read_text(journal).splitlines()]
-        tried = _written(variation, trial, events or [], runner, path)
+        tried = _written(variation, trial, events or [], runner, files)
         kernel = runner.kernel_at_hand(variation.op)
     is_users, confirmed = bool(kernel and kernel.is_users), tried.confirmed
-    doubt = against_the_kernel(trial, runner.options, is_users=is_users, confirmed=confirmed)
-    if is_reported := always_report or not doubt:
+    on_its_chip = (
+        replace(runner.options, arch=tried.info.chip) if tried.info.chip in CHIPS else runner.options
+    )
+    doubt = against_the_kernel(trial, on_its_chip, is_users=is_users, confirmed=confirmed)
+    # An earlier report against ttnn must not stay beside this script.
+    if is_reported := always_report or not doubt or files.report.exists():
         text = bug_report(
             trial, tried.script, path.name, tried.info, tried.said, confirmed=confirmed, doubt=doubt
         )
-        write_text(report, text)
-    tensors = path.with_suffix(".safetensors") if tried.script.apart else None
+        write_text(files.report, text)
+    tensors = files.tensors if tried.script.apart else None
     return Reproduction(
-        trial.result, path, report if is_reported else None, confirmed, tried.said, tensors, doubt
+        trial.result, path, files.report if is_reported else None, confirmed, tried.said, tensors, doubt
     )
 
 
-def _save_apart(script: Script, path: Path) -> None:
-    """The case's own tensors may well stand in a file of that name."""
-    try:
-        if path.exists():
-            with safe_open(path, "pt") as file:
-                if file.metadata() != _OURS:
-                    raise UserError(f"{path} is not a script's, and would be overwritten; give another -o")
-        save_file(script.apart, path, _OURS)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{path}: the script's tensors cannot be written there: {error}") from None
-
-
-def _written(variation: Variation, trial: Trial, events: list[Event], runner: Runner, path: Path) -> _Tried:
+def _written(variation: Variation, trial: Trial, events: list[Event], runner: Runner, files: Files) -> _Tried:
     options = runner.options
     result = trial.result
     if result.outcome in ("not_run", "no_kernel", "error", "incomplete"):
@@ -128,10 +116,8 @@ def _written(variation: Variation, trial: Trial, events: list[Event], runner: Ru
         ) from None
 
     def tried(script: Script) -> Ending:
-        write_text(path, script.text)
-        if script.apart:
-            _save_apart(script, path.with_suffix(".safetensors"))
-        return run_script(path, runner.device, timeout)
+        files.write(script)
+        return run_script(files.script, runner.device, timeout)
 
     ending = tried(short)
     # Without a call that worked in place, the values would be wrong too. So its figures must be the same.

@@ -21,6 +21,7 @@ from opvary.runner.worker.script import Event
 from opvary.targets.stack import CHIPS
 from opvary.words import some
 
+TITLE = "A fault that opvary found."
 _WIDTH = 108
 _FOLDERS = re.compile(r"(?<![\w.)\]:/])(?:/[\w.+~@-]+)+/(?=[\w.+-])")
 _RUNNING = """\
@@ -32,7 +33,10 @@ soc_descriptor.yaml, and set:
     TT_METAL_SLOW_DISPATCH_MODE=1
     TT_METAL_DISABLE_SFPLOADMACRO=1
 
-If ttnn does not find its compiler, SFPI, set TT_METAL_RUNTIME_ROOT to a ttnn root that has runtime/sfpi."""
+If ttnn does not find its compiler, SFPI, set TT_METAL_RUNTIME_ROOT to a ttnn root that has runtime/sfpi.
+`opvary exec --target sim --arch {arch} -- python FILE` sets all this."""
+_WORMHOLE = """
+It also leaves out the dummy instruction for TEN-3868, at which this simulator stops on 32-bit values."""
 
 
 @dataclass(frozen=True)
@@ -138,8 +142,7 @@ def _header(trial: Trial, options: RunOptions, info: RunInfo) -> str:
     lines = [
         line for text in prose for line in textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ")
     ]
-    running = _RUNNING.format(chip=CHIPS.get(info.chip or "", CHIPS[options.arch])).splitlines()
+    arch = info.chip if info.chip in CHIPS else options.arch
+    running = (_RUNNING.format(chip=CHIPS[arch], arch=arch) + _WORMHOLE * (arch == "wormhole")).splitlines()
     # Python reads `coding:` in the first two lines as the file's encoding.
-    return "\n".join(
-        f"# {line}".rstrip() for line in ["A fault that opvary found.", "", *lines, "", *running]
-    )
+    return "\n".join(f"# {line}".rstrip() for line in [TITLE, "", *lines, "", *running])

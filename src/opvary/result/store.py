@@ -23,6 +23,7 @@ from opvary.files import parse_json, read_text, write_text
 from opvary.result.record import Result
 from opvary.variation import Variation
 from opvary.variation.flat import flat, with_axes
+from opvary.variation.stored import with_stored
 
 RUN_FORMAT = 1
 RESULTS_FILE = "results.jsonl"
@@ -85,12 +86,24 @@ def load_run(path: Path | str) -> Run:
     if not (folder / INFO_FILE).is_file():
         raise UserError(f"{path}: not a run: there is no {INFO_FILE} in it")
     info, results = _load_info(folder / INFO_FILE), _load_results(folder / RESULTS_FILE)
+    if (folder / SAVED_FOLDER).is_dir():
+        results = [_with_own_tensors(result, folder / SAVED_FOLDER) for result in results]
     lost = max((info.planned or 0) - len(results), 0) if info.finished else 0
     run = Run(info, results, folder, lost)
     if lost:
         info.finished = False
         logging.getLogger("opvary").warning("opvary: warning: %s: %s", folder, loss_text(run))
     return run
+
+
+def _with_own_tensors(result: Result, saved: Path) -> Result:
+    """The run may have moved since it saved them."""
+
+    def found(stored: dict[str, Any]) -> dict[str, Any]:
+        own = saved / Path(stored["file"]).name
+        return stored | {"file": str(own.resolve())} if os.path.isfile(own) else stored
+
+    return result.changed(args=with_stored(result.args, found))
 
 
 def loss_text(run: Run) -> str:

@@ -46,7 +46,7 @@ def mended(decided: Trial, trials: Sequence[Trial], kernel: KernelInfo, rerun: R
     if is_modelled:  # approximation has no part in a product
         choices = [it for it in choices if it.approximate is None]
     if mend := next(filter(works, choices), None):
-        words = _words(mend, prepared.variation.settings)
+        words = in_words(mend, prepared.variation.settings)
         kind = (
             "mend_of_kernel"
             if not kernel.takes_settings
@@ -56,7 +56,7 @@ def mended(decided: Trial, trials: Sequence[Trial], kernel: KernelInfo, rerun: R
         )
         return _with(decided, because(kind, flags=words, settings=mend.to_json()), mend=words)
     if exact and kernel.takes_settings and does_pass(compute.highest, exactly=True):
-        words = f"{arguments} and {_words(compute.highest, prepared.variation.settings)}"
+        words = f"{arguments} and {in_words(compute.highest, prepared.variation.settings)}"
         return _with(
             decided, because("passes_with", flags=words, settings=compute.highest.to_json()), mend=words
         )
@@ -73,7 +73,7 @@ def _outcome_under(trial: Trial, settings: Settings, rerun: Rerun, exactly: bool
     return reply.failure or judge(trial.reference, reply.outputs).outcome
 
 
-def _words(mend: Settings, own: Settings) -> str:
+def in_words(mend: Settings, own: Settings) -> str:
     """No option overrides what a variation sets itself."""
     if mend.to_json().keys() & own.to_json().keys():
         return f'"settings": {json.dumps(mend.over(own).to_json())} in the variation'

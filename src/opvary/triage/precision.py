@@ -7,14 +7,16 @@ from dataclasses import replace
 
 from opvary.errors import UserError
 from opvary.inputs import on_device_dtypes
+from opvary.result.reason import MENDS
+from opvary.runner.mending import in_words
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
 from opvary.search.bench import Bench
 from opvary.search.signature import effects_of
 from opvary.variation import Settings, tensors_in
 from opvary.variation.tensor import BLOCK_FLOATS
+from opvary.verdict.mends import candidates
 
-_CURES = (Settings(fidelity="HiFi4"), Settings(fp32_accumulate=True), Settings(approximate=False))
 _MEANINGS = {  # by the witness: what it means if it fails too, and if it passes
     "sim": ("the simulator agrees, so suspect the software", "the simulator disagrees, so suspect the card"),
     "model": (
@@ -29,16 +31,21 @@ def precision_or_bug(trial: Trial, runner: Runner) -> str:
     case, bench = trial.result.variation(), Bench(runner)
     if effects_of(trial.result):
         return "a bug: no setting can excuse a side effect"
+    if advice := next((it for it in trial.result.reasons if it.kind in MENDS), None):  # the run has tried
+        return f"precision: {advice}"
     if trial.reference is None or not (trial.verdict and (trial.verdict.budget or not trial.verdict.figures)):
         return "a bug: this op rounds nothing, so no setting can excuse a difference"
     kernel = runner.kernel_for(case.op)
     takes_settings = kernel is not None and kernel.takes_settings
     assert trial.compute
-    cures = [it for it in (*_CURES, trial.compute.highest) if not trial.compute.under(it).corrupts]
-    for cure in cures if takes_settings else ():
+
+    def passes(cure: Settings) -> bool:
         cured = bench.attempt(replace(case, settings=cure.over(case.settings)), key=case.id)
-        if cured.result.outcome == "pass":
-            return f"precision: {cure.flags()} mends it"
+        return cured.result.outcome == "pass"
+
+    if takes_settings and passes(highest := trial.compute.highest):  # so a bug costs one try
+        cures = candidates(trial.compute, has_product=trial.reference.kind in ("product", "attention"))
+        return f"precision: it passes with {in_words(next(filter(passes, cures), highest), case.settings)}"
     tried = (
         "neither higher fidelity nor fp32 accumulation mends it"
         if takes_settings
