@@ -6,12 +6,12 @@ import pytest
 import torch
 from harness import call, tensor
 
-from opvary.explore import symptom as kinds
-from opvary.explore.diagnosis import symptoms
+from opvary.explore.diagnosis import sightings
 from opvary.inputs import build, build_meta
 from opvary.result import Result
 from opvary.runner.messages import Reply
 from opvary.runner.trial import Trial
+from opvary.search import signature as names
 from opvary.verdict import judge, reference_of
 
 
@@ -32,16 +32,16 @@ def diagnosed(variation, got, *, elementwise=True):
         Reply(outputs=outputs),
         verdict,
     )
-    return symptoms(trial, elementwise=elementwise, ordinary=False)
+    return sightings(trial, elementwise=elementwise, chosen=True)
 
 
 def test_known_kinds_are_set_apart_from_a_fault_in_the_same_output():
     variation = call("log", self=data("nan", -1, 1e-39, 4, 1e7, 3e7, dtype="float32"))
     found = diagnosed(variation, [math.inf, math.inf, -math.inf, math.log(4), math.inf, 5])
-    assert [(it.group, it.region) for it in found] == [
-        (kinds.NAN_TO_INF, kinds.CHOSEN),
-        (kinds.FLUSHED, kinds.CHOSEN),
-        (kinds.WRONG, kinds.LARGE),
+    assert [(it.name, it.inputs) for it in found] == [
+        (names.NAN_TO_INF, names.CHOSEN),
+        (names.LIMITS["flushed"], names.CHOSEN),
+        (names.UNNAMED, names.POSITIVE),
     ]
     assert list(found[-1].pin.values()) == [1e7]
 
@@ -63,7 +63,7 @@ def test_an_element_with_no_one_right_answer_is_no_fault(variation, got):
 
 def test_a_step_is_no_excuse():
     (found,) = diagnosed(call("remainder.Tensor", self=data(6), other=data(3)), [3.0])
-    assert found.group == kinds.WRONG
+    assert found.name == names.UNNAMED
 
 
 def test_an_overflow_that_torch_has_too_is_no_fault():
@@ -74,6 +74,6 @@ def test_an_overflow_that_torch_has_too_is_no_fault():
 def test_a_masked_row_is_not_taken_for_nan_becoming_inf():
     variation = call("_softmax", self=data("-inf", "-inf"), dim=-1, half_to_float=False)
     (found,) = diagnosed(variation, [0.5, 0.5], elementwise=False)
-    assert (found.group, found.region) == (kinds.WRONG, kinds.INFINITE)
+    assert (found.name, found.inputs) == (names.NAN_LOST, names.INFINITE)
     (found,) = diagnosed(variation, [math.inf, math.inf], elementwise=False)
-    assert found.group == kinds.NAN_TO_INF
+    assert found.name == names.NAN_TO_INF

@@ -9,10 +9,13 @@ from typing import Any
 from opvary.ops.cost import cost
 from opvary.search.mutation import checked
 from opvary.search.operands import Operand, with_tensors
+from opvary.search.placement import refitted
 from opvary.variation import Variation
 
 # In the order in which they are applied.
-KINDS = ("shape", "argument", "dtype", "layout", "memory", "settings", "values", "padding", "before")
+NATIVE_KINDS = ("shards", "grid", "activation", "output")
+KINDS: tuple[str, ...] = ("shape", "argument", "dtype", "layout", "memory", *NATIVE_KINDS)
+KINDS += ("settings", "values", "padding", "before")
 _MAX_WORK = 150_000_000  # beyond that of an empty case: about three seconds on the simulator
 
 
@@ -22,6 +25,7 @@ class Edit:
     label: str  # completes "It needs ..."
     apply: Callable[[Variation], Variation | None] = field(compare=False, repr=False)
     subject: str = ""  # what tells it from other causes of its kind, such as the argument's name
+    is_early: bool = False  # it is tried before all others, as each dtype and layout is
 
     @classmethod
     def of_tensors(
@@ -55,8 +59,10 @@ class Case:
 
     def variation(self) -> Variation | None:
         """None if torch refuses it, or it is too much work."""
-        variation: Variation | None = self.base
+        variation = self.base
         for edit in self.edits:
-            variation = variation and edit.apply(variation)
-        is_affordable = variation and cost(variation) - cost(Variation(variation.op, {})) <= _MAX_WORK
-        return checked(variation) if variation and is_affordable else None
+            if (edited := edit.apply(variation)) is None:
+                return None
+            variation = refitted(variation, edited) if variation.is_native else edited
+        is_affordable = cost(variation) - cost(Variation(variation.op, {})) <= _MAX_WORK
+        return checked(variation) if is_affordable else None

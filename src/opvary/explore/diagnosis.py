@@ -1,4 +1,4 @@
-"""From a trial to its symptoms: each fault that the verdict finds, with the inputs that bring it about."""
+"""From a trial to each fault that the verdict finds in it, with the inputs that bring it about."""
 
 from __future__ import annotations
 
@@ -7,94 +7,105 @@ from dataclasses import replace
 
 import torch
 
-from opvary.explore import symptom as kinds
-from opvary.explore.symptom import Symptom
-from opvary.result.cause import cause_of
-from opvary.result.reason import FORM, WORDING
+from opvary.explore.sighting import Sighting
+from opvary.result.reason import FORM
 from opvary.runner.trial import Trial
+from opvary.search import signature as names
 from opvary.search.errors import is_accident
 from opvary.search.operands import operands, tensors_of
+from opvary.search.patterns import signature_of
+from opvary.search.signature import Pattern, Signature
 from opvary.verdict import Reference
 from opvary.verdict.elements import inputs_by_element
 from opvary.verdict.faults import Fault, faults_of
 from opvary.verdict.judge import MODERATE_ERROR
 
 _EXTREME = 32  # as a power of two, up or down
+_NAMES = names.LIMITS | {"gross": names.UNNAMED, "inaccurate": names.INACCURATE}
 
 
-def symptoms(trial: Trial, *, elementwise: bool, ordinary: bool) -> list[Symptom]:
-    """`ordinary` says that the search did not choose the values: they show one symptom of no known kind."""
+def sightings(trial: Trial, *, elementwise: bool, chosen: bool) -> list[Sighting]:
+    """`chosen` says that the search chose the values. Ordinary ones show one fault of no known kind."""
     result, reference, verdict = trial.result, trial.reference, trial.verdict
     if result.outcome in ("crash", "hang") or is_accident(result):
-        return [Symptom(result.outcome, cause=cause_of(result).text[:80])]
+        return [Sighting(signature_of(trial))]
     if result.outcome != "wrong":
         return []
-    if reference is None or result.has(*FORM):
-        return [Symptom(kinds.FORM)]
+    if reference is None or result.has(*FORM) or (names.effects_of(result) and not chosen):
+        return [Sighting(signature_of(trial))]
+    ordinary = not chosen and not result.probe
+    inputs = None if ordinary else names.CHOSEN
     if verdict is None or verdict.outcome != "wrong":  # by --repeat or --min-pcc
-        return [Symptom(kinds.INACCURATE)] if ordinary else []
+        return [] if chosen else [Sighting(_wrong(names.INACCURATE, inputs))]
     if reference.kind == "random" or reference.block_floats:  # an element says nothing by itself there
-        is_gross = reference.kind == "random" or (result.rel_l2 or 1) > MODERATE_ERROR
-        return [Symptom(kinds.WRONG)] if ordinary and is_gross else []
-    found: list[Symptom] = []
-    for fault in faults_of(reference, list(trial.reply.outputs), verdict, elementwise, ordinary):
+        is_gross = reference.kind == "random" or (verdict.rel_l2 or 1) > MODERATE_ERROR
+        return [] if chosen else [Sighting(_wrong(names.UNNAMED if is_gross else names.INACCURATE, inputs))]
+    found: list[Sighting] = []
+    for fault in faults_of(reference, list(trial.reply.outputs), verdict, elementwise, not chosen):
         found += (_of_elements if fault.by_element else _of_whole)(fault, reference, trial, ordinary)
-    return [it for it in found if it.region] + [it for it in found if not it.region][:1]
+    return [it for it in found if it.inputs] + [it for it in found if not it.inputs][:1]
 
 
-def _symptom(fault: Fault, places: torch.Tensor, region: str | None, cause: str = "") -> Symptom:
-    got, group = fault.got[places], WORDING[fault.kind]
+def _wrong(name: str, inputs: str | None) -> Signature:
+    return Signature("wrong", pattern=Pattern(name), inputs=inputs)
+
+
+def _sighting(fault: Fault, places: torch.Tensor, inputs: str | None, name: str | None = None) -> Sighting:
+    got = fault.got[places]
     is_blown = bool((~got.isfinite() & fault.expected[places].isfinite()).any())
     numbers = got.unique() if got.isfinite().all() else got[:0]
     stuck = frozenset(numbers.tolist() if len(numbers) <= 2 else ())
-    if group in kinds.KNOWN or (group == kinds.INACCURATE and region):
-        region, cause = kinds.CHOSEN, ""
-    return Symptom(group, region, cause, is_blown, stuck)
+    if fault.kind in names.LIMITS or (fault.kind == "inaccurate" and inputs):
+        inputs, name = names.CHOSEN, None
+    return Sighting(_wrong(name or _NAMES[fault.kind], inputs), is_blown, stuck)
 
 
-def _of_whole(fault: Fault, reference: Reference, trial: Trial, ordinary: bool) -> Iterator[Symptom]:
+def _of_whole(fault: Fault, reference: Reference, trial: Trial, ordinary: bool) -> Iterator[Sighting]:
     specs, tensors = operands(trial.result.variation()), tensors_of(reference.call)
-    chosen = [it.double().flatten() for at, it in tensors.items() if specs[at].values and it.numel()]
+    chosen = [
+        it.double().flatten()
+        for at, it in tensors.items()
+        if it.numel() and (specs[at].values or (trial.result.probe and it.is_floating_point()))
+    ]
     values = torch.cat(chosen or [torch.ones(1)])
     size, spread = float(values.abs().max()), float(values.std(correction=0))
     tests = {
-        kinds.CHOSEN: not chosen,
-        kinds.INFINITE: values.isinf().any(),
-        kinds.LARGE: size >= 64,
-        kinds.CONSTANT: spread == 0,
-        kinds.TINY: size < 0.01,
-        kinds.OFFSET: spread < abs(float(values.mean())) / 8,
+        names.CHOSEN: not chosen,
+        names.INFINITE: values.isinf().any(),
+        names.LARGE: size >= 64,
+        names.ALL_ALIKE: spread == 0,
+        names.TINY: size < 0.01,
+        names.SHARED_OFFSET: spread < abs(float(values.mean())) / 8,
     }
-    region = next((name for name, holds in tests.items() if holds), kinds.CHOSEN)
-    is_hidden = region == kinds.INFINITE and bool((fault.got.isfinite() & fault.expected.isnan()).any())
-    cause = "a number in place of NaN" if is_hidden else ""
-    yield replace(_symptom(fault, fault.places, None if ordinary else region, cause), size=size)
+    inputs = None if ordinary else next((name for name, holds in tests.items() if holds), names.CHOSEN)
+    is_hidden = inputs == names.INFINITE and bool((fault.got.isfinite() & fault.expected.isnan()).any())
+    yield replace(_sighting(fault, fault.places, inputs, names.NAN_LOST if is_hidden else None), size=size)
 
 
-def _of_elements(fault: Fault, reference: Reference, _: Trial, ordinary: bool) -> Iterator[Symptom]:
+def _of_elements(fault: Fault, reference: Reference, _: Trial, ordinary: bool) -> Iterator[Sighting]:
     tensors, left = tensors_of(reference.call), fault.places
     inputs, largest = inputs_by_element(reference)
-    regions: list[tuple[torch.Tensor, str | None, str]] = [(left, None if ordinary else kinds.CHOSEN, "")]
+    regions: dict[str | None, torch.Tensor] = {None if ordinary else names.CHOSEN: left}
     if fault.kind == "gross" and not ordinary:
-        regions = [
-            (inputs.isinf().any(0), kinds.INFINITE, ""),
-            (fault.expected.isnan(), kinds.UNDEFINED, ""),
-            (largest >= 1, kinds.LARGE, "positive"),
-            (largest <= -1, kinds.LARGE, "negative"),
-            ((inputs[[it.dtype != torch.bool for it in tensors.values()]] == 0).all(0), kinds.ZERO, ""),
-            (left, kinds.SMALL, ""),
-        ]
-    for mask, region, sign in regions:
+        regions = {
+            names.INFINITE: inputs.isinf().any(0),
+            names.UNDEFINED: fault.expected.isnan(),
+            names.POSITIVE: largest >= 1,
+            names.NEGATIVE: largest <= -1,
+            names.ZERO_INPUT: (inputs[[it.dtype != torch.bool for it in tensors.values()]] == 0).all(0),
+            names.SMALL: left,
+        }
+    for region, mask in regions.items():
         places, left = left & mask, left & ~mask
         if not places.any():
             continue
         at, is_extreme = _plainest(fault, inputs, places)
         pin = {name: _spelled(inputs[row, at], it.dtype) for row, (name, it) in enumerate(tensors.items())}
         sizes, extent = largest[places], f"{int(places.sum()):,} of {len(places):,} elements"
-        if len(inputs) == 1 and region in (kinds.LARGE, kinds.SMALL):
+        if len(inputs) == 1 and region in (names.POSITIVE, names.NEGATIVE, names.SMALL):
             extent += f", with inputs from {float(sizes.min()):.4g} to {float(sizes.max()):.4g}"
         is_blown = bool(fault.expected[at].isfinite() & ~fault.got[at].isfinite())
-        found = replace(_symptom(fault, places, region, sign), pin=pin, blown=is_blown, extreme=is_extreme)
+        found = replace(_sighting(fault, places, region), pin=pin, blown=is_blown, extreme=is_extreme)
         yield replace(found, size=float(sizes.abs().min()), share=len(sizes) / len(places), extent=extent)
 
 

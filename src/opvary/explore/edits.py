@@ -10,21 +10,24 @@ from typing import Any, TypeVar
 
 from opvary.arithmetic.compute import HIGHEST
 from opvary.explore.cases import Edit
+from opvary.explore.native import native_edits, retypings
 from opvary.search.arguments import alternatives
 from opvary.search.mutation import Size, resized, sizes
 from opvary.search.operands import Operand, operands, with_tensors
+from opvary.search.placement import is_rigid
 from opvary.search.seeds import is_in_tile
 from opvary.search.slots import reshaped
 from opvary.variation import FLOAT_DTYPES, Settings, Variation
-from opvary.variation.tensor import MEMORIES
 
 _T = TypeVar("_T")
 _INNER_SIZES = (33, 1, 31, 65, 64, 63, 2, 1025, 17, 96, 8192)
 _OUTER_SIZES = (3, 1, 33, 2, 32, 65)
 _BOTH_INNER = ((33, 33), (1, 1), (31, 65), (64, 64), (512, 1056))
 _SETTINGS = (HIGHEST, Settings(fp32_accumulate=True), Settings("HiFi2"), Settings(approximate=True))
+_MEMORIES = ("l1", "height_sharded", "width_sharded", "block_sharded")
 _POISONS = (16384, -16384, "nan", "inf")
 _MAX_OPERANDS = 3
+_TILE = 32
 
 
 def interleaved(groups: Sequence[Sequence[_T]]) -> list[_T]:
@@ -40,9 +43,12 @@ def form_edits(
         "argument": interleaved(
             [[argument(name, it) for it in values] for name, values in alternatives(base, seeds).items()]
         ),
-        "dtype": [it for it in _dtypes(base) if retypes or it.subject == "int32"],
-        "layout": list(_each_operand(base, "layout", "row_major")),
-        "memory": interleaved([list(_each_operand(base, "memory", it)) for it in MEMORIES[1:]]),
+        "dtype": [it for it in _dtypes(base) if retypes or "int" in it.subject],
+        "layout": [*_layouts(base, "row_major"), *(_layouts(base, "tile") if base.is_native else ())],
+        "memory": interleaved(
+            [_each_operand(base, "memory", it) for it in (_MEMORIES[:1] if base.is_native else _MEMORIES)]
+        ),
+        **(native_edits(base) if base.is_native else {}),
         "settings": [_settings(it) for it in _SETTINGS] if settings else [],
     }
     return {kind: edits for kind, edits in by_kind.items() if edits}
@@ -74,15 +80,30 @@ def _shapes(base: Variation) -> list[Edit]:
 def same_shape(*shape: int) -> Edit:
     """For an elementwise op: every tensor that has dimensions gets these."""
 
-    def apply(variation: Variation) -> Variation:
+    def apply(variation: Variation) -> Variation | None:
         tensors = {
             at: reshaped(replace(it, stride=None), shape)
             for at, it in operands(variation).items()
             if it.shape
         }
-        return with_tensors(variation, {at: vars(it) for at, it in tensors.items()})
+        return (
+            None
+            if is_rigid(variation)
+            else with_tensors(variation, {at: vars(it) for at, it in tensors.items()})
+        )
 
     return Edit("shape", f"the shape {list(shape)}", apply)
+
+
+def ragged(base: Variation) -> Edit:
+    """Every size within a tile that can be is one over it."""
+
+    def apply(variation: Variation) -> Variation:
+        for size in filter(is_in_tile, sizes(base)):
+            variation = (size.of(base) >= _TILE and resized(variation, {size: _TILE + 1})) or variation
+        return variation
+
+    return Edit("shape", f"sizes of {_TILE + 1}", apply)
 
 
 def argument(name: str, value: Any) -> Edit:
@@ -95,31 +116,42 @@ def _settings(settings: Settings) -> Edit:
 
 def other_float(base: Variation) -> Edit | None:
     """ttnn has other device kernels for float32 than for bfloat16."""
-    return next(_dtypes(base), None)
+    return next((it for it in _dtypes(base) if it.subject in ("float32", "bfloat16")), None)
 
 
 def _dtypes(base: Variation) -> Iterator[Edit]:
     floats = {at: it.dtype for at, it in operands(base).items() if it.dtype in FLOAT_DTYPES}
-    other = "bfloat16" if next(iter(floats.values()), "") in ("float32", "float64") else "float32"
-    for dtype in (other, "int32", "bfloat8_b") if floats else ():
-        fields: dict[str, Any] = {"dtype": dtype, "values": None, "observed": None}
-        fields = {"dtype": dtype} if dtype == other else fields
-        yield Edit.of_tensors("dtype", dtype, dict.fromkeys(floats, fields), dtype)
+    own = next(iter(floats.values()), "")
+    other = "float32" if own in ("bfloat16", "float16") else "bfloat16"
+    wholes = {dtype: list(floats) for dtype in (other, "bfloat8_b", "float32", "int32") if floats}
+    for dtype, changed in (retypings(base, other) if base.is_native else wholes).items():
+        fields: dict[str, Any] = {"dtype": dtype}
+        fields |= {} if floats and dtype in FLOAT_DTYPES else {"values": None, "observed": None}
+        if any(operands(base)[at].dtype != dtype for at in changed):
+            yield replace(
+                Edit.of_tensors("dtype", dtype, dict.fromkeys(changed, fields), dtype), is_early=True
+            )
     for operand in list(floats)[:_MAX_OPERANDS] if len(floats) > 1 else ():
-        yield Edit.of_tensors(
-            "dtype", f"{operand} alone in {other}", {operand: {"dtype": other}}, "mixed dtypes"
-        )
+        for dtype in (other, "bfloat8_b") if base.is_native else (other,):
+            label = f"{operand} alone in {dtype}"
+            yield Edit.of_tensors("dtype", label, {operand: {"dtype": dtype}}, "mixed dtypes")
 
 
-def _each_operand(base: Variation, field: str, value: str) -> Iterator[Edit]:
-    tensors = [operand for operand, tensor in operands(base).items() if tensor.shape]
-    groups: list[list[Operand]] = [[it] for it in tensors[:_MAX_OPERANDS]] + (
-        [tensors] if len(tensors) > 1 else []
-    )
-    for group in groups:
-        label = f"{group[0] if len(group) == 1 else 'every tensor'} in {value}"
-        subject = "sharded" if "sharded" in value else value
-        yield Edit.of_tensors(field, label, {operand: {field: value} for operand in group}, subject)
+def _layouts(base: Variation, layout: str) -> list[Edit]:
+    edits = _each_operand(base, "layout", layout)
+    return [*edits[:-1], *(replace(it, is_early=True) for it in edits[-1:])]
+
+
+def _each_operand(base: Variation, field: str, value: str) -> list[Edit]:
+    """For each tensor alone, and last for all."""
+    tensors = [at for at, it in operands(base).items() if it.shape and getattr(it, field) != value]
+    groups: dict[Operand | str, list[Operand]] = {it: [it] for it in tensors[:_MAX_OPERANDS]}
+    groups |= {"every tensor": tensors} if len(tensors) > 1 else {}
+    subject = "sharded" if "sharded" in value else value
+    return [
+        Edit.of_tensors(field, f"{name} in {value}", {operand: {field: value} for operand in group}, subject)
+        for name, group in groups.items()
+    ]
 
 
 def paddings(variation: Variation) -> list[Edit]:
@@ -127,7 +159,7 @@ def paddings(variation: Variation) -> list[Edit]:
 
     def poisoned(poison: Any, variation: Variation) -> Variation | None:
         changes = {
-            operand: {"padding": 1 if tensor.dtype in ("bool", "uint8") else poison}
+            operand: {"padding": 1 if tensor.dtype.startswith(("bool", "uint")) else poison}
             for operand, tensor in operands(variation).items()
             if tensor.shape
             and any(size % 32 for size in (1, *tensor.shape)[-2:])

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from opvary.explore import symptom as kinds
 from opvary.explore.cases import Case
-from opvary.explore.symptom import Symptom
+from opvary.explore.sighting import Sighting
 from opvary.runner.trial import Trial
+from opvary.search import signature as names
 from opvary.search.signature import subject_of
 from opvary.variation import Variation
 
 _STOPS = {"crash": "a crash", "hang": "a hang", "rejected": "an unintended refusal"}
+_TITLES = _STOPS | {"wrong": "wrong shape or dtype"}
 _BLOWN = "inf or NaN in place of a number"
 _CONDITIONS = {
     "argument": "for some values of {}",
     "dtype": "in {}",
     "layout": "in {} layout",
     "memory": "in {} memory",
+    "shards": "in {} memory",
+    "grid": "for some values of {}",
+    "activation": "with a function fused in {}",
+    "output": "with {}",
     "settings": "under other compute settings",
     "padding": "when the tile padding is dirty",
     "before": "on a second call",
@@ -27,24 +32,26 @@ RANKS = ("stops the device", "ordinary values", "chosen values", "special values
 
 @dataclass(frozen=True)
 class Discovery:
-    symptom: Symptom
+    sighting: Sighting
     case: Case  # with only the edits that the fault needs
     trial: Trial  # of the smallest variation that shows it, under its own id
     elementwise: bool
     seconds: float  # into the search
     repeats: bool = True  # in a fresh worker
     also: tuple[Discovery, ...] = ()  # other ways in which the same fault shows
+    cases: int = 0  # that had run when it was seen
 
     @property
     def is_known(self) -> bool:
-        """One of Tensix's limits, which most ops show."""
-        return self.symptom.group in kinds.KNOWN
+        return self.sighting.is_known
 
     @property
     def rank(self) -> str:
-        symptom, is_gross = self.symptom, self.symptom.group == kinds.WRONG
-        stops, is_plain = symptom.group in ("crash", "hang"), is_gross and not symptom.is_special
-        return RANKS[[stops, symptom.region is None, is_plain, is_gross, not self.is_known, True].index(True)]
+        seen = self.sighting
+        stops, is_plain = seen.name in ("crash", "hang"), seen.is_gross and not seen.is_special
+        return RANKS[
+            [stops, seen.inputs is None, is_plain, seen.is_gross, not seen.is_known, True].index(True)
+        ]
 
     @property
     def causes(self) -> list[tuple[str, str]]:
@@ -54,18 +61,18 @@ class Discovery:
 
     @property
     def title(self) -> str:
-        symptom = self.symptom
-        what = _BLOWN if symptom.blown else _STOPS.get(symptom.group, symptom.group)
-        if self.is_known:
-            return symptom.group
-        if symptom.region is None:
+        seen = self.sighting
+        what = _BLOWN if seen.blown else _TITLES.get(seen.name, seen.name)
+        if seen.is_known:
+            return seen.name
+        if seen.inputs is None:
             causes = ", ".join(_CONDITIONS[kind].format(it) for kind, it in self.causes)
-            return f"{what} {causes or ('at some sizes' if self.case.has('shape') else '')}".strip()
-        if symptom.extreme and symptom.region in (kinds.LARGE, kinds.SMALL):
+            sizes = "at some sizes" if self.case.has("shape") and not self.case.has("padding") else ""
+            return " ".join(filter(None, (what, causes, sizes)))
+        is_signed = seen.inputs in (names.POSITIVE, names.NEGATIVE)
+        if seen.extreme and (is_signed or seen.inputs == names.SMALL):
             return f"{what} for inputs of extreme size"
-        if symptom.region == kinds.LARGE and symptom.cause:
-            return f"{what} for {'large ' if symptom.size >= 16 else ''}{symptom.cause} inputs"
-        return f"{symptom.cause or what} for {symptom.region}"
+        return f"{what} for {'large ' if is_signed and seen.size >= 16 else ''}{seen.inputs}"
 
     @property
     def needs(self) -> list[str]:
@@ -87,24 +94,24 @@ class Discovery:
         return case.base.op == self.case.base.op and (set(needs) <= set(has) if needs else case == self.case)
 
     def is_like(self, other: Discovery) -> bool:
-        """The same symptom of the same op. For ordinary values, only reduced cases can be compared."""
-        old, new = self.symptom, other.symptom
+        """The same signature in the same op. For ordinary values, only reduced cases can be compared."""
+        old, new = self.sighting, other.sighting
         if self.is_known or subject_of(self.case.base.op) != subject_of(other.case.base.op):
-            return self.is_known and old.group == new.group
-        if old.region or new.region or old.group in _STOPS:
-            return old == new
-        is_of_values = {old.group, new.group} <= {kinds.WRONG, kinds.INACCURATE}
-        return self.causes == other.causes and ((is_of_values and self.causes != []) or old == new)
+            return self.is_known and old.name == new.name
+        if not (old.is_of_form and new.is_of_form):
+            return old.signature == new.signature
+        is_of_values = {old.name, new.name} <= {names.UNNAMED, names.INACCURATE} and self.causes != []
+        return self.causes == other.causes and (is_of_values or old.signature == new.signature)
 
     def has_the_fault_of(self, other: Discovery) -> bool:
         """A limit shows for inputs of many kinds, as does a wrong starting value or an overflow."""
-        old, new = self.symptom, other.symptom
+        old, new = self.sighting, other.sighting
         if self.is_known or other.is_known or subject_of(self.case.base.op) != subject_of(other.case.base.op):
             return False
-        is_chosen = bool(old.region and new.region)
-        if (old.stuck & new.stuck) - (set() if is_chosen and old.group == new.group else {0}):
-            return bool(old.region or new.region)
-        is_gross = any(it.group == kinds.WRONG and it.region != kinds.INFINITE for it in (old, new))
+        is_chosen = bool(old.inputs and new.inputs)
+        if (old.stuck & new.stuck) - (set() if is_chosen and old.is_gross == new.is_gross else {0}):
+            return bool(old.inputs or new.inputs)
+        is_gross = any(it.is_gross and it.inputs != names.INFINITE for it in (old, new))
         return is_gross and old.is_of_size and new.is_of_size and old.blown == new.blown
 
 
@@ -116,9 +123,9 @@ class Discoveries:
         return sorted(self.all, key=lambda it: (not it.repeats, RANKS.index(it.rank)))
 
     def is_news(self, new: Discovery) -> bool:
-        """Also where it is a starker example of a symptom that needs chosen values."""
-        alike = [way.symptom for it in self.all for way in it.ways if way.is_like(new)]
-        return all(it.region is not None and new.symptom.severity > it.severity for it in alike)
+        """Also where it is a starker example of a fault that needs chosen values."""
+        alike = [way.sighting for it in self.all for way in it.ways if way.is_like(new)]
+        return all(it.inputs is not None and new.sighting.severity > it.severity for it in alike)
 
     def add(self, new: Discovery) -> bool:
         """It joins the findings of the same fault, and their starkest example leads. Whether there were none."""
@@ -126,7 +133,7 @@ class Discoveries:
             it for it in self.all if any(way.is_like(new) or way.has_the_fault_of(new) for way in it.ways)
         ]
         ways = [way for it in same for way in it.ways if not way.is_like(new)] + [new]
-        first, *rest = sorted(ways, key=lambda it: (it.repeats, it.symptom.severity), reverse=True)
+        first, *rest = sorted(ways, key=lambda it: (it.repeats, it.sighting.severity), reverse=True)
         joined = replace(first, also=tuple(rest), seconds=min(it.seconds for it in (new, *same)))
         self.all = [it for it in self.all if not any(it is old for old in same)] + [joined]
         return not same

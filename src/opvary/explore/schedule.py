@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 from opvary.explore import draws, edits, values
 from opvary.explore.cases import Case, Edit
 from opvary.search.arguments import other_arguments
+from opvary.search.placement import is_rigid, loosened
 from opvary.search.seeds import made_small, varied
 from opvary.variation import Variation
 
 _SWEPT = edits.same_shape(256, 256)
+_NARROW = edits.same_shape(33, 7)
 _FEW = 2
 
 
@@ -26,6 +28,7 @@ class Form:
     case: Case
     thorough: bool = False  # try every kind of values on it, not just a few
     drawn: Edit | None = None  # values that no table lists
+    bare: bool = False  # try nothing more on it
 
 
 class Schedule:
@@ -39,6 +42,7 @@ class Schedule:
         self._chosen = varied(seeds)
         self._edits: dict[str, dict[str, list[Edit]]] = {}
         self.working: list[Variation] = []  # the bases that the kernel took; the search fills it
+        self.sound: set[str] = set()  # likewise, the ids of the forms that are right on ordinary values
         self.elementwise = values.is_elementwise(self._chosen[0])
         self._case = partial(Case, elementwise=self.elementwise)
 
@@ -51,16 +55,37 @@ class Schedule:
         else:
             return
         first = self._case(self.working[0])
-        retyped = [first.plus(edit) for edit in [edits.other_float(first.base)] if edit and not self._dtype]
-        if self.elementwise:
-            yield from (Form(case.plus(_SWEPT), thorough=True) for case in (first, *retyped))
-        else:
-            yield from (Form(case, thorough=True) for case in retyped)
-        singles = [[first.plus(edit) for edit in kind] for kind in self._edits_of(first.base).values()]
+        yield from self._opening(first)
+        bases = [first.base]
+        if is_rigid(first.base) and (loose := made_small(loosened(first.base), aligned=True)):
+            yield Form(self._case(loose))
+            if loose in self.working:
+                yield from self._opening(self._case(loose))
+                bases.append(loose)
+        singles = [
+            [self._case(base).plus(edit) for edit in kind if not edit.is_early]
+            for base in bases
+            for kind in self._edits_of(base).values()
+        ]
         others = [self._case(small) for seed in self._chosen if (small := made_small(seed))]
         real = [self._case(seed) for seed in self._chosen[:_FEW]]
         for case in edits.interleaved([*singles, others + real]):
             yield Form(case, thorough=not case.edits)
+
+    def _opening(self, first: Case) -> Iterator[Form]:
+        """Each dtype and layout has device kernels of its own, so each is tried before anything else is."""
+        if self.elementwise:
+            yield Form(first.plus(_SWEPT), thorough=True)
+        kinds = self._edits_of(first.base)
+        dtypes, layouts = ([it for it in kinds.get(kind, ()) if it.is_early] for kind in ("dtype", "layout"))
+        cheap = [_NARROW if self.elementwise else edits.ragged(first.base), *kinds.get("output", ())[:1]]
+        for edit in (*dtypes[:_FEW], *layouts, *dtypes[_FEW:]):
+            yield Form(case := first.plus(edit))
+            if (variation := case.variation()) and variation.id in self.sound:
+                shards = kinds.get("shards", ())[:1] if edit.kind == "layout" else ()
+                yield from (Form(case.plus(it), bare=True) for it in (*cheap, *shards))
+        if not self._dtype and (retype := edits.other_float(first.base)):
+            yield Form(first.plus(retype, *([_SWEPT] if self.elementwise else [])), thorough=True)
 
     def strategy(self) -> st.SearchStrategy[Form]:
         """Several changes at once, to any base that the kernel took."""

@@ -10,8 +10,7 @@ from itertools import count, zip_longest
 
 from opvary.errors import UserError
 from opvary.explore import draws
-from opvary.explore import symptom as kinds
-from opvary.explore.cases import Case
+from opvary.explore.cases import KINDS, NATIVE_KINDS, Case
 from opvary.explore.findings import Discoveries, Discovery
 from opvary.explore.reduction import Reducer
 from opvary.explore.schedule import Form, Schedule
@@ -24,6 +23,7 @@ from opvary.runner.device import DeviceLost
 from opvary.runner.runner import Runner
 from opvary.search.bench import RAN, Bench, Spent, Stopped
 from opvary.search.patience import Patience
+from opvary.search.signature import INACCURATE
 from opvary.variation import Variation
 
 INTERRUPTED = "it was interrupted"
@@ -43,6 +43,9 @@ class Exploration:
     forms: int = 0
     seconds: float = 0.0
     cut_short: str | None = None
+    kinds: tuple[str, ...] = KINDS  # of the edits that these ops could have
+    # By op and by what was changed: the first case that one change made imprecise, and that change.
+    imprecise: dict[tuple[str, ...], tuple[Result, str]] = field(default_factory=dict)
 
     @property
     def judged(self) -> int:
@@ -74,8 +77,11 @@ def explore(
         runner.device.open()
     except DeviceLost as error:
         raise UserError(str(error)) from None
+    kinds = tuple(it for it in KINDS if it not in NATIVE_KINDS or any(seed.is_native for seed in seeds))
     patience = None if options.case_timeout else Patience(options.target)
-    return _Explorer(Bench(runner, patience), schedules, budget, cases, on_finding).run()
+    return replace(
+        _Explorer(Bench(runner, patience), schedules, budget, cases, on_finding).run(), kinds=kinds
+    )
 
 
 @dataclass
@@ -126,7 +132,7 @@ class _Explorer:
             self._follow(schedule, form)
 
     def _check_budget(self) -> None:
-        is_shrinkable = any(it.symptom.pin is None or it.symptom.region is None for it in self._found.all)
+        is_shrinkable = any(it.sighting.pin is None or it.sighting.inputs is None for it in self._found.all)
         limit = self.budget * (_SHARE_FOR_SEARCH if is_shrinkable else 1)
         if self.bench.lost:
             raise Stopped
@@ -135,7 +141,7 @@ class _Explorer:
 
     def _sights(self, schedule: Schedule, form: Form) -> Iterator[Discovery]:
         """What the form shows, and then what only other values or another state of the device show on it."""
-        if any(it.symptom.group == "hang" and it.foretells(form.case) for it in self._found.all):
+        if any(it.sighting.name == "hang" and it.foretells(form.case) for it in self._found.all):
             return
         result, plain = self._try(form.case, is_form=True)
         plain = [self._reducer.pinned(it) or it for it in plain]
@@ -144,13 +150,16 @@ class _Explorer:
             return
         if not form.case.edits and form.case.base not in schedule.working:
             schedule.working.append(form.case.base)
-        spoilt = {it.symptom.group for it in plain if it.symptom.region is None}
-        spoilt |= {kinds.INACCURATE} if result.outcome == "imprecise" else set()
-        if spoilt - {kinds.INACCURATE} or result.outcome == "accepted":
+        spoilt = {it.sighting.name for it in plain if it.sighting.inputs is None}
+        spoilt |= {INACCURATE} if result.outcome == "imprecise" else set()
+        if spoilt - {INACCURATE}:
             return  # whatever else is tried on it, this would be the answer
+        schedule.sound.add(result.id)
+        if form.bare or result.outcome == "accepted":
+            return
         variation = result.variation()
         for edit in (*schedule.values_for(form, variation), *schedule.states_for(form, variation)):
-            yield from (it for it in self._try(form.case.plus(edit))[1] if it.symptom.group not in spoilt)
+            yield from (it for it in self._try(form.case.plus(edit))[1] if it.sighting.name not in spoilt)
 
     def _try(self, case: Case, *, is_form: bool = False) -> tuple[Result | None, list[Discovery]]:
         variation = case.variation()
@@ -168,24 +177,35 @@ class _Explorer:
             if not found and result.outcome not in RAN and not result.has("torch_refuses"):
                 first, times = self._done.refusals.get(cause := cause_of(result).text, (result, 0))
                 self._done.refusals[cause] = (first, times + 1)
+            if is_form and result.outcome == "imprecise":
+                self._note_imprecise(case, result)
         return result, found
+
+    def _note_imprecise(self, case: Case, result: Result) -> None:
+        """A single change is to blame only where its base passes."""
+        noted, op = self._done.imprecise, case.base.op
+        if not case.edits:
+            noted.setdefault((op,), (result, "as given"))
+        elif len(case.edits) == 1 and (op,) not in noted:
+            (edit,) = case.edits
+            noted.setdefault((op, edit.kind, edit.subject), (result, f"with {edit.label}"))
 
     def _is_new(self, seen: Discovery) -> bool:
         """For ordinary values: it needs more than the kinds of edits that some finding needs."""
-        if not seen.symptom.is_of_form:
+        if not seen.sighting.is_of_form:
             return self._found.is_news(seen) and self._reducer.pinned(seen) is not None
-        known = (way.case for it in self._found.all for way in it.ways if not way.symptom.region)
+        known = (way.case for it in self._found.all for way in it.ways if not way.sighting.inputs)
         narrowed = (seen.case.only("shape", *(edit.kind for edit in it.edits)) for it in known)
         return not any(self._reducer.moved(seen, case) for case in narrowed)
 
     def _follow(self, schedule: Schedule, form: Form) -> None:
         for seen in self._sights(schedule, form):
-            found = (seen.symptom.is_of_form or self._found.is_news(seen)) and self._reducer.pinned(seen)
+            found = (seen.sighting.is_of_form or self._found.is_news(seen)) and self._reducer.pinned(seen)
             if not found:
                 continue
             try:
                 found = self._reducer.reduced(found)
-                if found.symptom.is_of_form and self._found.is_news(found):
+                if found.sighting.is_of_form and self._found.is_news(found):
                     found = self._reducer.on_its_own(found, seen.case)
             finally:  # when the time is up, it is kept as it is
                 if self._found.is_news(found) and self._found.add(found):
@@ -201,6 +221,6 @@ class _Explorer:
         if found and self.bench.history:
             self.bench.renew()
         for place, large in enumerate(found):
-            if large.repeats and (large.symptom.group != "hang" or self.bench.seconds < deadline):
+            if large.repeats and (large.sighting.name != "hang" or self.bench.seconds < deadline):
                 found[place] = self._reducer.replayed(small[place], large)
         self._found.all = found

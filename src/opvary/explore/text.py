@@ -1,6 +1,5 @@
 """What a search found, in words."""
 
-from opvary.explore.cases import KINDS
 from opvary.explore.findings import Discovery
 from opvary.explore.search import Exploration
 from opvary.reports.layout import Document
@@ -17,6 +16,11 @@ def write_exploration(out: Document, done: Exploration, options: RunOptions) -> 
         out.heading(f"{number}. [{finding.rank}] {finding.title}", style="" if finding.is_known else "bad")
         for line in _details(finding):
             out.item(line[:_MAX_LINE])
+    if done.imprecise:
+        out.heading("Imprecise, so not counted as faults", style="warn")
+    for result, change in out.first(list(done.imprecise.values()), _MAX_REFUSALS, " changes"):
+        out.item(f"{change}: {result.message}"[:_MAX_LINE])
+        out.item(f"such as {result.variation()}"[:_MAX_LINE], "dim", depth=1)
     if done.refusals:
         out.heading("Not computed, so not counted as faults")
     refusals = sorted(done.refusals.values(), key=lambda pair: -pair[1])
@@ -27,13 +31,17 @@ def write_exploration(out: Document, done: Exploration, options: RunOptions) -> 
 
 
 def _details(finding: Discovery) -> list[str]:
-    result, symptom = finding.trial.result, finding.symptom
+    result, seen = finding.trial.result, finding.sighting
     lines = [f"{result.id}: {finding.variation}", f"{result.outcome}: {result.message}"]
     if finding.needs and not finding.is_known:
         lines.append(f"Found with: {'; '.join(finding.needs)}")
-    if symptom.region is not None and symptom.extent and symptom.share < 1:
-        lines.append(f"First seen in {symptom.extent}")
-    if symptom.region is None and (pattern := pattern_of(finding.trial)) and pattern.name != UNNAMED:
+    if seen.inputs is not None and seen.extent and seen.share < 1:
+        lines.append(f"First seen in {seen.extent}")
+    if (
+        seen.inputs is None
+        and (pattern := pattern_of(finding.trial))
+        and pattern.name not in (UNNAMED, seen.name)
+    ):
         lines.append(f"Pattern: {pattern}; {pattern.detail}")
     lines += [f"Also {it.title}: {it.variation}" for it in finding.also]
     if not finding.repeats:
@@ -53,8 +61,8 @@ def _write_summary(out: Document, done: Exploration, target: str, seed: int) -> 
         f"{done.outcomes.total():,} cases in {done.forms:,} forms on {target}, in {done.seconds:.0f} s, "
         f"with seed {seed}: {', '.join(f'{count:,} {name}' for name, count in done.outcomes.most_common())}."
     )
-    varied = ", ".join(f"{kind} {done.varied[kind]:,}" for kind in KINDS if done.varied[kind])
-    missed = ", ".join(kind for kind in KINDS if not done.varied[kind])
+    varied = ", ".join(f"{kind} {done.varied[kind]:,}" for kind in done.kinds if done.varied[kind])
+    missed = ", ".join(kind for kind in done.kinds if not done.varied[kind])
     out.line(f"Varied: {varied or 'nothing'}. Not varied: {missed or 'nothing'}.", "dim")
     if done.cut_short:
         out.line(f"The search was cut short: {done.cut_short}.", "warn")

@@ -11,9 +11,13 @@ import torch
 from opvary.explore.cases import Edit
 from opvary.explore.edits import same_shape
 from opvary.inputs import build
+from opvary.native.signatures import is_operand
 from opvary.ops import record_of, schema_of
+from opvary.ops.native import OUTPUT_NAMES
 from opvary.search.operands import Operand, operands
+from opvary.search.placement import loosened
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, Variation
+from opvary.variation.tensor import BLOCK_FLOATS
 
 SWEEP = Values("sweep")
 _SIZES = (1e-30, 1e-20, 1e-10, 1e-5, 1e-3, 0.1, 0.5, 0.999, 1, 1.001, 1.5, 2, 2.5, 3, 6, 7, 10, 20, 50, 100)
@@ -63,7 +67,7 @@ def is_elementwise(variation: Variation) -> bool:
     parameters = schema_of(variation.op, variation.schema).parameters.values()
     if any(it.kind == "int" and (it.is_list or it.name.startswith("dim")) for it in parameters):
         return False  # such as a slice that happens to take everything
-    shaped = same_shape(4, 8).apply(variation)
+    shaped = same_shape(4, 8).apply(loosened(variation) if variation.is_native else variation)
     if shaped is None or not any(tensor.shape for tensor in operands(shaped).values()):
         return False
     picks = torch.tensor([29, 3, 17, 8, 0, 22, 13, 30, 5, 11]).reshape(5, 2)
@@ -89,7 +93,15 @@ def free_operands(variation: Variation, *, elementwise: bool) -> dict[Operand, T
     filled, record = schema_of(variation.op, variation.schema).filled(variation.args), record_of(variation.op)
 
     def is_free(operand: Operand, tensor: TensorSpec) -> bool:
-        if tensor.dtype not in (*FLOAT_DTYPES, "int32", "int64", "bool") or tensor.dtype == "bfloat8_b":
+        if tensor.dtype not in (*FLOAT_DTYPES, "int32", "int64", "bool") or tensor.dtype in BLOCK_FLOATS:
+            return False
+        if variation.is_native and (operand.argument in OUTPUT_NAMES or tensor.same_as):
+            return False
+        if (
+            variation.is_native
+            and tensor.dtype not in FLOAT_DTYPES
+            and not is_operand(variation.op, operand.argument)
+        ):
             return False
         if elementwise and (tensor.dtype in FLOAT_DTYPES or record.divisor):
             return True
@@ -120,7 +132,8 @@ def notable(variation: Variation, more: tuple[Any, ...] = ()) -> Edit:
 
 def sweeps(variation: Variation) -> list[Edit]:
     """All of bfloat16 in each floating operand, and in all of them at once."""
-    floats = [at for at, it in operands(variation).items() if it.dtype in FLOAT_DTYPES and it.shape]
+    free = free_operands(variation, elementwise=True)
+    floats = [at for at, it in free.items() if it.dtype in FLOAT_DTYPES and it.shape]
     groups = [[operand] for operand in floats[:3]] + ([floats] if len(floats) > 1 else [])
     return [chosen("every bfloat16 value", dict.fromkeys(group, SWEEP)) for group in groups]
 

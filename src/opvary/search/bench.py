@@ -59,7 +59,9 @@ class Bench:
         finally:
             self._limit = outer
 
-    def attempt(self, variation: Variation, *, fresh: bool = False, key: str | None = None) -> Trial:
+    def attempt(
+        self, variation: Variation, *, fresh: bool = False, key: str | None = None, probe: str | None = None
+    ) -> Trial:
         """`fresh` asks for a new worker. With `key`, the inputs are those of that id: that costs no attempt."""
         if self.left <= 0:
             raise Spent
@@ -67,12 +69,12 @@ class Bench:
             self.renew()
         self.runner.device.patience = self._patience.seconds_for(variation) if self._patience else None
         try:
-            trial = self.runner.attempt(variation, key=key)
+            trial = self.runner.attempt(variation, key=key, probe=probe)
         finally:
             self.runner.device.patience = None
         result = trial.result
         if self._patience and result.outcome in RAN:
-            self._patience.learn(variation, result.timing.get("device", 0))
+            self._patience.learn(variation, result.timing.get("device", 0) / max(len(result.probes), 1))
         if result.has("device_lost"):
             self.lost = result.message
             raise Stopped(self.lost) if self.outcomes else UserError(self.lost)

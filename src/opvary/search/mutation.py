@@ -13,8 +13,9 @@ from typing import Any
 from opvary.inputs import build_meta
 from opvary.inputs.acceptance import Acceptance
 from opvary.ops import canonical, record_of, schema_of
-from opvary.ops.constraints import is_consistent, repaired
+from opvary.ops.constraints import is_consistent
 from opvary.search.arguments import alternatives
+from opvary.search.placement import is_placeable, is_rigid, refitted
 from opvary.search.slots import Slot, reshaped, slots_of, with_sizes
 from opvary.variation import Invalid, Settings, TensorSpec, Variation, tensors_in
 
@@ -44,18 +45,23 @@ class Size:
 
 def sizes(variation: Variation) -> list[Size]:
     """The sizes that can change by themselves, found by asking torch which places are tied."""
-    values, found = slots_of(variation), []
+    values, found = {} if is_rigid(variation) else slots_of(variation), []
     taken: set[Slot] = set()
     for slot, value in values.items():
-        if slot in taken:
+        if slot in taken or (variation.is_native and _follows(variation, slot, value)):
             continue
         twins = [other for other in values if other != slot and values[other] == value]
         for tied in _ties(variation, slot, twins, value):
-            if _fits(repaired(variation, with_sizes(variation, dict.fromkeys((slot, *tied), 2 * value)))):
+            if _fits(refitted(variation, with_sizes(variation, dict.fromkeys((slot, *tied), 2 * value)))):
                 found.append(Size((slot, *tied)))
                 taken |= {slot, *tied}
                 break
     return found
+
+
+def _follows(variation: Variation, slot: Slot, value: int) -> bool:
+    """It is worked out from the others, as an output tensor's is."""
+    return slots_of(refitted(variation, with_sizes(variation, {slot: 2 * value}))).get(slot) == value
 
 
 def _ties(variation: Variation, slot: Slot, twins: list[Slot], value: int) -> Iterator[tuple[Slot, ...]]:
@@ -74,7 +80,7 @@ def _ties(variation: Variation, slot: Slot, twins: list[Slot], value: int) -> It
 def resized(variation: Variation, changes: dict[Size, int]) -> Variation | None:
     """With these sizes, and whatever follows from them, such as a view's shape. None if torch refuses."""
     wanted = {slot: value for size, value in changes.items() for slot in size.slots}
-    return checked(repaired(variation, with_sizes(variation, wanted)))
+    return checked(refitted(variation, with_sizes(variation, wanted)))
 
 
 def with_args(variation: Variation, **args: Any) -> Variation | None:
@@ -99,7 +105,7 @@ def checked(variation: Variation) -> Variation | None:
 
 
 def _fits(variation: Variation) -> bool:
-    if not is_consistent(variation):
+    if not is_consistent(variation) or not is_placeable(variation):
         return False
     try:
         with warnings.catch_warnings():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from opvary.result import Result
 from opvary.result.cause import Cause
+from opvary.result.reason import WORDING
 
 GAIN, OFFSET, SATURATION = "gain", "offset", "saturation"
 EDGE, ONE_TILE, ONE_CHANNEL = "edge tiles", "one tile", "one channel"
@@ -14,7 +15,9 @@ TRANSPOSED, SHIFTED, REARRANGED = "transposed", "shifted", "rearranged"
 STALE, ZERO, CONSTANT = "stale output", "zero output", "constant output"
 NAN_TO_INF, NAN_LOST, INF_LOST = "NaN turned to inf", "NaN turned to a number", "inf lost"
 FALSE_INF, FALSE_NAN = "unexpected inf", "unexpected NaN"
-UNNAMED = "wrong values"
+UNNAMED, INACCURATE = "wrong values", "inaccurate values"
+# Tensix's limits, which most ops show, by the kind of fault.
+LIMITS = {kind: WORDING[kind] for kind in ("nan_lost", "flushed", "signed_zero")} | {"nan_to_inf": NAN_TO_INF}
 SPECIAL = (NAN_TO_INF, NAN_LOST, INF_LOST, FALSE_INF, FALSE_NAN)
 # What a call did beside its output's values, by the kind of reason.
 EFFECTS = {
@@ -26,6 +29,11 @@ EFFECTS = {
     "narrow_dtype": "narrow output",
     "placement": "misplaced output",
 }
+# The inputs that a fault needs.
+LARGE, SMALL, TINY, ZERO_INPUT = "large inputs", "small inputs", "tiny inputs", "an input of zero"
+POSITIVE, NEGATIVE, CHOSEN = "positive inputs", "negative inputs", "chosen inputs"
+SHARED_OFFSET, ALL_ALIKE = "inputs with a common offset", "constant inputs"
+INFINITE, UNDEFINED = "infinite inputs", "inputs outside the op's domain"
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,11 @@ class Signature:
     outcome: str
     cause: Cause | None = None  # where there are no values to compare
     pattern: Pattern | None = None  # where there are
+    inputs: str | None = None  # the kind that it needs, where a search has found that ordinary ones pass
+
+    @property
+    def name(self) -> str:
+        return self.pattern.name if self.pattern else self.outcome
 
     def __str__(self) -> str:
         return str(self.pattern or self.cause or "") or self.outcome

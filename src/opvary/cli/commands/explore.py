@@ -1,8 +1,9 @@
 """Search an op for the faults that replaying its variations would miss.
 
 It starts from the op's variations (by default, the bundled ones) and varies sizes, arguments, values,
-dtypes, layouts, memory, tile padding, compute settings and the call before. Each distinct fault is
-shrunk and reported once. Exit status: 1 if there are findings.
+dtypes, layouts, memory, tile padding, compute settings and the call before; for a ttnn call, also
+shards, grids, output tensors and fused activations. Each distinct fault is shrunk and reported once.
+Exit status: 1 if there are findings.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from opvary.runner.supervisor import Supervisor
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("op", metavar="OP", help="softplus, aten.softplus or aten.softplus.default")
+    add("op", metavar="OP", help="softplus, aten.softplus.default or ttnn.softplus")
     add("--budget", type=seconds, default=120, metavar="SECONDS", help="how long (default 120)")
     add("--cases", type=count, metavar="N", help="stop after N cases, to repeat a search exactly")
     add("-o", "--output", type=Path, metavar="FILE", help="save the findings as variations")
@@ -48,7 +49,7 @@ def _explore(args: argparse.Namespace, options: RunOptions, supervisor: Supervis
     from opvary.runner.runner import Runner
 
     def announce(finding: Discovery) -> None:
-        note(f"after {finding.seconds:.0f} s: {finding.title}")
+        note(f"after {finding.seconds:.0f} s, at case {finding.cases}: {finding.title}")
 
     with Runner(options, supervisor=supervisor) as runner:
         options, seeds = runner.options, seeds_for(args.op, options.variations)

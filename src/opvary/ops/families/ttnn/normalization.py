@@ -13,6 +13,7 @@ from opvary.ops.families.ttnn.functions import Function
 from opvary.ops.native import Unjudged
 from opvary.ops.record import Args, Telling
 from opvary.variation import Config
+from opvary.variation.tensor import reshaped
 
 _GROUP_OFFSETS = (
     (3, 1),
@@ -155,7 +156,22 @@ def _attention_softmax(
     return _masked_softmax(tensor, head_size and head_size**-0.5, attention_mask, causal_mask)
 
 
-_IN_ROWS = {"ignores": "program_config", "consumes": given_up_if("inplace", "program_config")}
+def _refolded(old: Args, new: Args) -> Args:
+    """The weight and the bias in the shape that ttnn wants for their layout and the input's width."""
+    width, shapes = new[X].shape[-1], {}
+    for name in {"weight", "bias"} & old.keys() & new.keys():
+        if new[name].layout == "row_major":
+            shapes[name] = (1, 1, math.ceil(width / TILE), TILE)
+        elif old[name].layout == "row_major":
+            shapes[name] = (1, 1, 1, width)
+    return {name: reshaped(new[name], shape) for name, shape in shapes.items()}
+
+
+_IN_ROWS = {
+    "ignores": "program_config",
+    "consumes": given_up_if("inplace", "program_config"),
+    "follows": _refolded,
+}
 ttnn("layer_norm", _row_norm(is_centred=True), **_IN_ROWS, **like("native_layer_norm"))
 ttnn("rms_norm", _row_norm(is_centred=False), **_IN_ROWS, **like("rms_norm"))
 ttnn(
