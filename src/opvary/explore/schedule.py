@@ -78,12 +78,14 @@ class Schedule:
             yield Form(first.plus(_SWEPT), thorough=True)
         kinds = self._edits_of(first.base)
         dtypes, layouts = ([it for it in kinds.get(kind, ()) if it.is_early] for kind in ("dtype", "layout"))
-        cheap = [_NARROW if self.elementwise else edits.ragged(first.base), *kinds.get("output", ())[:1]]
+        ragged = _NARROW if self.elementwise else edits.ragged(first.base)
+        cheap = [ragged, *kinds.get("output", ())[:1]]
         for edit in (*dtypes[:_FEW], *layouts, *dtypes[_FEW:]):
             yield Form(case := first.plus(edit))
             if (variation := case.variation()) and variation.id in self.sound:
                 shards = kinds.get("shards", ())[:1] if edit.kind == "layout" else ()
                 yield from (Form(case.plus(it), bare=True) for it in (*cheap, *shards))
+        yield Form(first.plus(ragged))
         if not self._dtype and (retype := edits.other_float(first.base)):
             yield Form(first.plus(retype, *([_SWEPT] if self.elementwise else [])), thorough=True)
 
