@@ -583,7 +583,13 @@ for channels in (32, 16, 8):
 
 # The other overloads
 call("pow", input_tensor=t(32, 32), exponent=t(32, 32))
-call("transformer.attention_softmax_", tensor=t(1, 1, 32, 64), head_size=64, attention_mask=t(1, 1, 32, 64), causal_mask=True)
+call(
+    "transformer.attention_softmax_",
+    tensor=t(1, 1, 32, 64),
+    head_size=64,
+    attention_mask=t(1, 1, 32, 64),
+    causal_mask=True,
+)
 for name in ("maximum", "minimum", "rsub"):
     call(name, **{A: t(32, 32)}, input_b=0.5)
 for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"):

@@ -109,7 +109,7 @@ class Grid:
 
     def _entry_at(self, chosen: dict[str, Any]) -> dict[str, Any]:
         """Whole arguments come first, then what holds for every tensor, then single fields."""
-        entry = {"args": {}} | self._entry
+        entry: dict[str, Any] = {"args": {}} | self._entry
         steps = sorted(self._paths.items(), key=lambda it: 2.5 if len(it[1]) == 1 else len(it[1]))
         for axis, path in steps:
             if len(path) == 1:
