@@ -11,7 +11,7 @@ import opvary
 from opvary.arithmetic.compute import default_compute
 from opvary.arithmetic.matmul import matmul
 from opvary.arithmetic.rounding import round_half_away
-from opvary.capture.drive import seeded
+from opvary.capture.seeding import seeded
 from opvary.cli import main
 from opvary.impact.sketch import sketch
 

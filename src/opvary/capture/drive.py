@@ -1,7 +1,6 @@
 """From a model's name and the options to its variation file."""
 
 import argparse
-import random
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -13,13 +12,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 
 from opvary.capture.calls import tensors_of
 from opvary.capture.hollow import weightless
 from opvary.capture.hugging_face import from_hugging_face
 from opvary.capture.options import MODEL_FORMS
+from opvary.capture.seeding import seeded
 from opvary.capture.session import Capture
 from opvary.capture.subject import Request, Subject
 from opvary.capture.user_code import find_function, from_function
@@ -155,20 +154,6 @@ def _loss(result: torch.Tensor, classifies: bool) -> torch.Tensor:
         labels = torch.zeros(result.shape[:1] + result.shape[2:], dtype=torch.int64)
         return torch.nn.functional.cross_entropy(result, labels)
     return torch.nn.functional.mse_loss(result, torch.zeros_like(result))
-
-
-@contextmanager
-def seeded() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            random.seed(0)
-            np.random.seed(0)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from opvary.capture.calls import map_tensors, tensors_of
-from opvary.capture.drive import explained, found_model, imported, seeded
+from opvary.capture.drive import explained, found_model, imported
+from opvary.capture.seeding import seeded
 from opvary.capture.subject import Arguments, Request, Subject, library
 from opvary.capture.user_code import as_arguments
 from opvary.errors import UserError

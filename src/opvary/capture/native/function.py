@@ -48,7 +48,7 @@ def capture_function(
             [sys.executable, "-m", __name__, request],
             target,
             arch,
-            on_calls=lambda tally: meanwhile and meanwhile(file_of(tally)),  # type: ignore[arg-type]
+            on_calls=lambda tally: meanwhile and meanwhile(file_of(tally)),
             stdout=sys.__stderr__,
         )
         why = failure.read() or f"the process of {name} ended with status {ending.status}"
@@ -63,7 +63,7 @@ def capture_function(
 
 
 def _call(file: str, name: str, keywords: dict[str, Any], device_params: dict[str, int], failure: str) -> int:
-    from opvary.capture.drive import seeded
+    from opvary.capture.seeding import seeded
     from opvary.capture.user_code import find_function
 
     folder = Path(file).resolve().parent

@@ -34,7 +34,7 @@ class Uploads:
         name = op.rpartition(".")[2]
         # By name, each of these ops has its source before its destination, but for the one with a host tensor.
         keywords = sorted(kwargs, key=lambda it: (it != "host_tensor", it))
-        given = [
+        given: list[Any] = [
             it for it in (*args, *map(kwargs.get, keywords)) if hasattr(it, "shape") and hasattr(it, "dtype")
         ]
         target = given[1] if name in _COPIES and len(given) > 1 else result
