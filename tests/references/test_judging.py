@@ -269,6 +269,20 @@ def test_every_probe_of_every_reference_can_be_built_and_computed():
             assert shapes == [it if it is None else it.shape for it in form.job.operands.declared], raw["op"]
 
 
+@pytest.mark.parametrize(
+    ("variation", "has_it"),
+    [
+        (ttnn("div", **PAIR), True),
+        (ttnn("rdiv", input_tensor=t(32, 32), value=2.0), True),
+        (ttnn("div", **{A: t(32, 32)}, value=2.0), False),
+        (ttnn("div", **PAIR, input_tensor_b_activations=[unary("GELU")]), False),
+    ],
+)
+def test_a_plain_division_is_probed_with_a_tiny_divisor(variation, has_it):
+    divisors = [list(form.call.tensors())[-1] for form in forms(prepare(variation, OPTIONS))]
+    assert any(it.abs().max() < 1e-7 for it in divisors) == has_it
+
+
 def test_no_two_users_share_a_page():
     table = build(
         ttnn(

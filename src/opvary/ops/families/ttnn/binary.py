@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.nn import functional
 from opvary.ops.families.ttnn.declaring import X, like, taking, ttnn
 from opvary.ops.families.ttnn.functions import Function, activated, fused_in, needs_positive
 from opvary.ops.native import Unjudged
-from opvary.ops.record import Args, Rule
+from opvary.ops.record import Args, Rule, Telling
 from opvary.variation import Values
 
 _A, _B = "input_tensor_a", "input_tensor_b"
@@ -53,13 +54,18 @@ def _binary(names: str, reference: Function, aten: str, second: Values | None = 
     """Operands stay positive, and the first the larger, where a fused function needs that."""
     for name in names.split():
         left, right = (_A, _B) if name in ("add_", "subtract_") or name[-1] != "_" else ("input_a", "input_b")
-        facts: dict[str, Any] = like(aten, self=left, other=" ".join([right, *_RIGHT])) | {
-            "telling": {}
-        }  # it has no alpha
+        facts = like(aten, self=left, other=" ".join([right, *_RIGHT]))
+        facts["telling"].pop("scaled", None)  # it has no alpha
+        facts["telling"] = {key: _unless_fused(it) for key, it in facts["telling"].items()}
         rules = facts["values"] | ({right: second} if second else {})
         ranges = {left: Values("uniform", (2, 4)), right: Values("uniform", (0.5, 1.5))}
         facts["values"] = {key: _positive_if_needed(it, rules.get(key)) for key, it in ranges.items()}
         ttnn(name, reference, rounds_if=fused_in, **facts)
+
+
+def _unless_fused(telling: Telling) -> Telling:
+    """Its values are meant for the op itself, not for a function before or after it."""
+    return replace(telling, make=lambda args: {} if fused_in(args) else telling.make(args))
 
 
 def _positive_if_needed(positive: Values, otherwise: Rule | None) -> Rule:
