@@ -130,6 +130,7 @@ def test_a_prompt_is_prefilled_and_decoded(impact, tmp_path):
     assert 0 < 100 * close["divergence"] < far["divergence"]
     page = Path("run/impact.html").read_text()
     assert "&lt;b&gt; w7" in page
+    assert f"token {far['first_different_token'] + 1} is " in page.partition("The generated tokens")[2]
     assert "<b>" not in page
     assert page.count("<figure") == 2
 

@@ -104,7 +104,8 @@ class Ledger:
 
     def _save(self, key: Key, operands: Operands, result: Result) -> tuple[str, str]:
         """The first failure of each form. A faulty kernel would otherwise have every weight written out."""
-        folder, given, tensors = self._writer.folder / SAVED_FOLDER, iter(operands.tensors), {}
+        folder, given = self._writer.folder / SAVED_FOLDER, iter(operands.tensors)
+        tensors: dict[str, torch.Tensor] = {}
 
         def each(name: str, value: Any, change: Any) -> Any:
             if isinstance(value, list):

@@ -86,7 +86,7 @@ class Passes:
         visit, variation, narrowing = made.visit, made.operands.variation, self.kernels.narrowing
         record = record_of(variation.op)
         if visit.site.layer not in loads:
-            weights = record.product and visit.named[record.product.right]
+            weights: Any = record.product and visit.named[record.product.right]
             loads[visit.site.layer] = Load(
                 record.default_compute(variation.args, self.kernels.chip).under(self.kernels.settings),
                 weights=weights.numel() if narrowing.is_weight(weights) else 0,

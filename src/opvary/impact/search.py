@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
+import torch
+
 from opvary.groups import grouped
 from opvary.impact.answer import Search, Tried, lowest_first
 from opvary.impact.estimates import Estimates, choices_for, estimates, suited
@@ -130,7 +132,7 @@ class Planner:
 
         def estimated(choice: Choice) -> float:
             found = (table[name].get(it) for name, it in self._single(choice).layers.items() if name in table)
-            return float(sum(it for it in found if it is not None).__pow__(2).sum()) if table else 0
+            return float(sum((it for it in found if it is not None), torch.zeros(1)).square().sum())
 
         by_cost = grouped(self._choices, lambda it: self._cost(self._single(it)))
         for _, choices in sorted(by_cost.items()):

@@ -135,7 +135,7 @@ class OnDevice(Walk):
 
     def _weight_view(self, visit: Visit) -> Any:
         """A model transposes the same weights in every step. The device is asked once."""
-        source = visit.named.get("self")
+        source: Any = visit.named.get("self")
         if not visit.op.is_view or not self._kernels.narrowing.is_weight(source):
             return None
         return visit.op, source.data_ptr(), frozen(visit.named)

@@ -1,10 +1,11 @@
 """An answer in words and tables, for the terminal and the page."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opvary.groups import grouped
-from opvary.impact.answer import Agreement, Answer, Compared, Tried, lowest_first
+from opvary.impact.answer import Agreement, Answer, Tried, lowest_first
 from opvary.impact.plans import COST_MEASURE
 from opvary.reports.layout import Document
 from opvary.words import count, some
@@ -117,31 +118,48 @@ def obstacles(answer: Answer) -> list[str]:
 
 
 def tables(answer: Answer) -> list[Table]:
-    made = [_outputs(answer), _failures(answer), _host_calls(answer), *_plan(answer), _ranking(answer)]
+    made = [_outputs(answer), _generation(answer), _failures(answer), _host_calls(answer)]
+    made += [*_plan(answer), _ranking(answer)]
     return [it for it in made if it.rows]
 
 
+def _compared(answer: Answer) -> Iterator[tuple[list[str], Agreement, int | None]]:
+    """Two rows for each input: their first cells, their figures, and how many tokens were generated."""
+    for it in answer.inputs:
+        yield [it.name, answer.target], it, it.tokens
+        yield ["", "bfloat16"], it.bfloat16, it.tokens
+
+
 def _outputs(answer: Answer) -> Table:
-    is_language = any(it.tokens for it in answer.inputs)
-
-    def row(label: str, where: str, found: Agreement, given: Compared) -> list[str]:
-        cells = [label, where, pcc_text(found.pcc), figure(found.rel_l2)]
-        cells += [figure(found.top1, ".0%"), figure(found.top5, ".0%")]
-        if is_language:
-            cells += [pcc_text(found.prefill_pcc), pcc_text(found.decode_pcc), figure(found.divergence)]
-        return [*cells, _top_text(found, given.tokens)]
-
     header = ["Input", "On", "PCC", "Rel. L2", "Top-1", "Top-5"]
-    header += ["Prefill PCC", "Decode PCC", "KL", "Tokens"] if is_language else ["Top class"]
+    has_classes = not all(it.tokens for it in answer.inputs)
     rows = [
-        cells
-        for it in answer.inputs
-        for cells in (row(it.name, answer.target, it, it), row("", "bfloat16", it.bfloat16, it))
+        [*first, pcc_text(it.pcc), figure(it.rel_l2), figure(it.top1, ".0%"), figure(it.top5, ".0%")]
+        + ["-" if tokens else _top_text(it, None)] * has_classes
+        for first, it, tokens in _compared(answer)
     ]
     outcomes = Counter(it.outcome for it in answer.layers)
     verdicts = ", ".join(f"{number:,} {outcome}" for outcome, number in outcomes.most_common())
     note = f"{count(answer.calls, 'call')} in {count(len(answer.layers), 'layer')}: {verdicts or 'none computes'}."
-    return Table("The output, against float32 torch", header, rows, (0, 1, len(header) - 1), (note,))
+    return Table(
+        "The output, against float32 torch", header + ["Top class"] * has_classes, rows, (0, 1, 6), (note,)
+    )
+
+
+def _generation(answer: Answer) -> Table:
+    header = ["Input", "On", "Prefill PCC", "Decode PCC", "KL", "Tokens"]
+    rows = [
+        [
+            *first,
+            pcc_text(it.prefill_pcc),
+            "-" if tokens == 1 else pcc_text(it.decode_pcc),
+            figure(it.divergence),
+            _top_text(it, tokens),
+        ]
+        for first, it, tokens in _compared(answer)
+        if tokens
+    ]
+    return Table("The generated tokens", header, rows, (0, 1, 5))
 
 
 def _failures(answer: Answer) -> Table:

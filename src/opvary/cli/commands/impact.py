@@ -20,13 +20,14 @@ from opvary.runner.options import RunOptions, add_run_options, correlation, coun
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="torchvision:NAME, timm:NAME, hf:NAME or FILE.py:FUNCTION")
-    several = {"action": "extend", "nargs": "+", "default": []}
     add(
         "--image",
+        action="extend",
+        nargs="+",
+        default=[],
         type=Path,
         metavar="FILE",
         help="an input, through the model's own preprocessing; repeatable",
-        **several,
     )
     add(
         "--prompt",
