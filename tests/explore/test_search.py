@@ -70,7 +70,8 @@ def test_a_fault_in_every_case_hides_no_other(runner):
 def test_one_wrong_starting_value_is_one_finding_for_all_kinds_of_values(runner):
     found = faults(runner, call("amax", self=X, dim=[-1]), 22)
     (finding,) = [it for it in found if it.sighting.name == "wrong values"]
-    assert finding.needs == ["values that are all negative in self"]
+    assert finding.trial.result.probe and len(finding.also) >= 2
+    assert all(way.sighting.stuck == {0} for way in finding.ways)
 
 
 CLAMPS = """

@@ -153,7 +153,7 @@ class Worker:
     def __init__(self, _supervisor, environment):
         self.host, self.environment, self.said = Host(environment["CARD_HOST"]), environment, ""
 
-    def send(self, method, *args, timeout):
+    def send(self, method, *args, timeout, patience=None):
         self.request = method, args
 
     def receive(self):

@@ -39,7 +39,11 @@ def sightings(trial: Trial, *, elementwise: bool, chosen: bool) -> list[Sighting
         return [] if chosen else [Sighting(_wrong(names.INACCURATE, inputs))]
     if reference.kind == "random" or reference.block_floats:  # an element says nothing by itself there
         is_gross = reference.kind == "random" or (verdict.rel_l2 or 1) > MODERATE_ERROR
-        return [] if chosen else [Sighting(_wrong(names.UNNAMED if is_gross else names.INACCURATE, inputs))]
+        if chosen or ordinary or not is_gross:
+            name = names.UNNAMED if is_gross else names.INACCURATE
+            return [] if chosen else [Sighting(_wrong(name, inputs))]
+        inputs, size = _kind_of_inputs(reference, trial)  # of the probe, as other dtypes would name them
+        return [Sighting(_wrong(names.UNNAMED, inputs), size=size)]
     found: list[Sighting] = []
     for fault in faults_of(reference, list(trial.reply.outputs), verdict, elementwise, not chosen):
         found += (_of_elements if fault.by_element else _of_whole)(fault, reference, trial, ordinary)
@@ -60,7 +64,8 @@ def _sighting(fault: Fault, places: torch.Tensor, inputs: str | None, name: str 
     return Sighting(_wrong(name or _NAMES[fault.kind], inputs), is_blown, stuck)
 
 
-def _of_whole(fault: Fault, reference: Reference, trial: Trial, ordinary: bool) -> Iterator[Sighting]:
+def _kind_of_inputs(reference: Reference, trial: Trial) -> tuple[str, float]:
+    """With the size of the largest."""
     specs, tensors = operands(trial.result.variation()), tensors_of(reference.call)
     chosen = [
         it.double().flatten()
@@ -77,7 +82,12 @@ def _of_whole(fault: Fault, reference: Reference, trial: Trial, ordinary: bool) 
         names.TINY: size < 0.01,
         names.SHARED_OFFSET: spread < abs(float(values.mean())) / 8,
     }
-    inputs = None if ordinary else next((name for name, holds in tests.items() if holds), names.CHOSEN)
+    return next((name for name, holds in tests.items() if holds), names.CHOSEN), size
+
+
+def _of_whole(fault: Fault, reference: Reference, trial: Trial, ordinary: bool) -> Iterator[Sighting]:
+    kind, size = _kind_of_inputs(reference, trial)
+    inputs = None if ordinary else kind
     is_hidden = inputs == names.INFINITE and bool((fault.got.isfinite() & fault.expected.isnan()).any())
     yield replace(_sighting(fault, fault.places, inputs, names.NAN_LOST if is_hidden else None), size=size)
 
