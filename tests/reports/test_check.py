@@ -102,3 +102,11 @@ def test_a_ttnn_function_is_blocked_at_its_own_line(tmp_path, capsys):
     assert answer["verdict"].endswith("is blocked: 1 of its 1 call, by ttnn.add.")
     (line,) = answer["blockers"][0]["modules"]
     assert line.endswith("add_of_narrow_shards.py:15")
+
+
+@pytest.mark.parametrize("name", ["variations.json", "index.html"])
+def test_no_file_of_the_users_is_overwritten(tmp_path, capsys, name):
+    (tmp_path / name).write_text("mine")
+    assert main(["check", "torchvision:alexnet", "--target=model", f"--report-dir={tmp_path}"]) == 2
+    assert f"its {name} would be lost" in capsys.readouterr().err
+    assert {it.name: it.read_text() for it in tmp_path.iterdir()} == {name: "mine"}

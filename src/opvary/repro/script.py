@@ -126,7 +126,8 @@ def _wrapped(line: str, width: int = _WIDTH - 4) -> str:
     if not isinstance(call, ast.Call):
         return line
     rows: list[str] = []
-    for node in (*call.args, *call.keywords):
+    nodes: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    for node in nodes:
         piece = _wrapped(line[node.col_offset : node.end_col_offset], width - 5) + ","
         rows += [f"{rows.pop()} {piece}" if rows and len(rows[-1] + piece) < width - 4 else piece]
     return "\n".join([f"{line[: call.func.end_col_offset]}(", textwrap.indent("\n".join(rows), "    "), ")"])

@@ -113,12 +113,12 @@ def loss_text(run: Run) -> str:
     )
 
 
-def check_run_folder(folder: Path) -> None:
-    """A run may replace another, but no file of anyone else's."""
+def check_run_folder(folder: Path, *more: str) -> None:
+    """A run may replace another, but no file of anyone else's. `more` names further files that it writes."""
     with suppress(UserError):
         _load_info(folder / INFO_FILE)
         return
-    for path in (folder / name for name in (INFO_FILE, RESULTS_FILE, *REPORT_FILES)):
+    for path in (folder / name for name in (INFO_FILE, RESULTS_FILE, *REPORT_FILES, *more)):
         if os.path.isfile(path) and path.stat().st_size:
             raise UserError(
                 f"{folder}: this folder holds no run, and its {path.name} would be lost; choose another folder"

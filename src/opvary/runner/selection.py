@@ -37,7 +37,8 @@ def sample_by_work(variations: Sequence[Variation], count: int | None, limit: fl
     for phase in by_phase(variations).values():
         complete, left = [it for it in phase if not it.incomplete], limit
         undone = sum(it.calls * multiply_adds(it) for it in complete)
-        enough, taken = undone * (1 - _SHARE_OF_WORK), defaultdict(list)
+        enough = undone * (1 - _SHARE_OF_WORK)
+        taken: dict[str, list[Variation]] = defaultdict(list)
         for it in sorted(
             complete, key=lambda it: (-it.calls * multiply_adds(it), -it.calls * cost(it), it.id)
         ):

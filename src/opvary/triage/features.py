@@ -102,7 +102,7 @@ def _memory_kind(memory: Any) -> str:
 
 
 def _of_shards(memory: Config, owner: str, obscurity: float) -> Iterator[tuple[Feature, Any]]:
-    *_, height, width = (1, 1, *memory.get("shard_shape", ()))
+    height, width = [1, 1, *memory.get("shard_shape", ())][-2:]
     cores = sum((x1 - x0 + 1) * (y1 - y0 + 1) for x0, y0, x1, y1 in memory.get("grid", ()))
     for name, size in {"shard width": width, "shard height": height, "number of cores": cores}.items():
         if cores:

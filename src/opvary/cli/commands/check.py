@@ -20,13 +20,14 @@ from opvary.errors import UserError
 from opvary.reports.layout import Terminal, show
 from opvary.result import FAILING, Result
 from opvary.result.reason import because
-from opvary.result.store import new_run_folder, point_latest_at
+from opvary.result.store import INFO_FILE, check_run_folder, new_run_folder, point_latest_at
 from opvary.runner.options import RunOptions, add_run_options
 from opvary.variation import Variation, merge
 from opvary.variation.tensor import BLOCK_FLOATS
 
 # In multiply-adds: ten minutes of the simulator for one probe, and a few minutes of the model.
 _WORK_LIMITS = {"sim": 3e10, "model": 1e12}
+_CAPTURE_FILE = "variations.json"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +55,9 @@ def run(args: argparse.Namespace) -> int:
     from opvary.targets.choice import choose, obstacle
 
     options = replace(RunOptions.from_namespace(args), dtype=None if args.dtype == "keep" else args.dtype)
+    if options.report_dir:
+        was_cut_short = Path(options.report_dir, "dry", INFO_FILE).is_file()  # so the capture is ours
+        check_run_folder(Path(options.report_dir), *([] if was_cut_short else [_CAPTURE_FILE]))
     target, reason = choose(options.target, options.arch)
     for source in options.definitions:
         load_definitions(source)
@@ -68,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     if not variations:
         raise UserError(f"{args.model}: it makes no call, so there is nothing to check")
     folder = Path(options.report_dir) if options.report_dir else new_run_folder(target)
-    captured.save(folder / "variations.json")
+    captured.save(folder / _CAPTURE_FILE)
     if not options.report_dir:
         point_latest_at(folder)
 
