@@ -106,9 +106,9 @@ def test_the_model_has_none_of_the_fields_faults(name):
 
 
 @needs("sim")
-def test_a_long_convolution_is_imprecise_until_it_accumulates_in_float32(sim):
+def test_a_long_convolution_is_imprecise_until_it_accumulates_in_the_packer(sim):
     plain = convolution(512, 10, 24)
     result = sim.run(plain).result
-    assert (result.outcome, result.mend) == ("imprecise", "--fp32-accumulate")
+    assert (result.outcome, result.mend) == ("imprecise", "--packer-accumulate")
     assert result.gain == pytest.approx(result.predicted_gain, abs=0.01)
-    assert sim.run(replace(plain, settings=Settings(fp32_accumulate=True))).result.outcome == "pass"
+    assert sim.run(replace(plain, settings=Settings(packer_l1_accumulate=True))).result.outcome == "pass"

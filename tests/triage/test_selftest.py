@@ -46,26 +46,25 @@ def test_a_faulty_kernel_is_caught_only_by_its_values_or_effects(tmp_path, capsy
 
 
 @needs("sim")
-@pytest.mark.parametrize(
-    "name",
-    [
+def test_one_faulty_kernel_of_each_kind_is_caught_on_the_simulator():
+    """Their ops differ, so that one worker serves them all."""
+    names = [
         "relu6_no_ceiling",
         "addcmul_noop",
         "softmax_no_max",
-        "mm_one_term",
+        "addmm_bias_last_tile",
         "argmax_skips_last_tile",
         "relu_clobbers_input",
         "mm_weights_in_bf8",
-    ],
-)
-def test_one_faulty_kernel_of_each_kind_is_caught_on_the_simulator(name):
-    (mistake,) = mistakes_in(ROOT / "faulty-kernels" / name)
+    ]
+    mistakes = [it for name in names for it in mistakes_in(ROOT / "faulty-kernels" / name)]
     with Runner(RunOptions(target="sim", case_timeout=900)) as runner:
-        sound = runner.attempt(mistake.variations[0]).result
-        runner.use_kernels((str(mistake.folder),))
-        faulty = runner.attempt(mistake.variations[0]).result
-    print(sound.outcome, sound.message, "\n", faulty.outcome, faulty.message)
-    assert (sound.outcome in RIGHT, faulty.outcome) == (True, "wrong")
+        sound = [runner.attempt(it.variations[0]).result for it in mistakes]
+        runner.use_kernels(tuple(str(it.folder) for it in mistakes))
+        faulty = [runner.attempt(it.variations[0]).result for it in mistakes]
+    print(*(f"{it.id}: {it.outcome} {it.message}" for it in sound + faulty), sep="\n")  # shown on failure
+    assert [it.id for it in sound if it.outcome not in RIGHT] == []
+    assert [it.outcome for it in faulty] == ["wrong"] * len(names)
 
 
 def test_a_folder_without_faulty_kernels_is_bad_input(tmp_path, capsys):
