@@ -16,7 +16,7 @@ from pathlib import Path
 import opvary
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "ttnn" / "decoder_layer.py"
-PAIRS = 3
+PAIRS, BLOCK_PAIRS = 3, 9
 Pairs = list[tuple[float, float]]  # with capture, and without
 
 
@@ -31,7 +31,7 @@ def times(folder: Path) -> dict[str, Pairs]:
         after = os.times()
         return after.children_user + after.children_system - before.children_user - before.children_system
 
-    seconds(pairs=PAIRS)  # also fills the kernel cache
+    seconds(pairs=BLOCK_PAIRS)  # also fills the kernel cache
     return {
         "A decoder layer on sim in `with opvary.capture()`, against bare, without start-up": json.loads(
             (folder / "blocks.json").read_text()

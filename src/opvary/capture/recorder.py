@@ -50,10 +50,13 @@ class CallRecorder(CallMode):
         self.unopened: dict[str, Counter[str]] = {}  # calls of higher-order ops, by module
         self._decompose, self._float_ranges = decompose, float_ranges
         self.is_decoding = False
+        self.only_in_modules = False
         self._decomposing: list[Any] = []
         self._data_sized = WeakIdKeyDictionary()
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.only_in_modules and not self.tracker.current:
+            return op(*args, **kwargs)
         tensors = tensors_of((args, kwargs))
         data_sized = [tensor in self._data_sized for tensor in tensors] if self._data_sized else []
         if self._decompose and (parts := self._parts(op, args, kwargs)) is not NotImplemented:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ class Capture:
             raise UserError(f"floats cannot be recorded as {dtype}; choose from {', '.join(DTYPES)}")
         self._recorder = CallRecorder(decompose=decompose, float_ranges=float_ranges)
         self._output, self._tally = output, Tally(self._save_ttnn_calls)
-        self._ttnn = Recorder(self._tally, aside=_disable_current_modes)  # ttnn's own use of torch
+        self._ttnn = Recorder(self._tally, aside=self._inside_ttnn)
         self._cleanup: ExitStack | None = None
         self._variations: list[Variation] | None = None
 
@@ -105,6 +105,11 @@ class Capture:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a variation file. The model's name defaults to the file's."""
         VariationFile(self.model or Path(path).stem, self.variations, self._tally.about()).save(Path(path))
+
+    def _inside_ttnn(self) -> AbstractContextManager[Any]:
+        """Hides ttnn's own use of torch. From now on, torch's calls outside a module would only cost time."""
+        self._recorder.only_in_modules = True
+        return _disable_current_modes()
 
     def _save_ttnn_calls(self) -> None:
         if self._output:
