@@ -19,6 +19,7 @@ from opvary.targets import model
 from opvary.targets.model.api import PROVIDED, WITHOUT_MEMORY_CONFIG
 
 RECORDED = Path(__file__).parents[1] / "recorded"
+FOLDERS = {"blackhole": RECORDED, "wormhole": RECORDED / "wormhole"}
 DESCRIBE = """
 import functools, inspect, json, sys, ttnn
 
@@ -69,17 +70,23 @@ def closure(function):
     return inspect.getclosurevars(function).nonlocals
 
 
+@pytest.fixture(scope="module", params=FOLDERS)
+def chip(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def pairs():
+def pairs(chip):
     """Each recorded result beside the model's."""
-    lines = [line for file in sorted(RECORDED.glob("*.jsonl")) for line in file.read_text().splitlines()]
+    files = sorted(FOLDERS[chip].glob("*.jsonl"))
+    lines = [line for file in files for line in file.read_text().splitlines()]
     recorded = {it.id: it for it in (msgspec.json.decode(line, type=Result) for line in lines)}
-    with Runner(RunOptions(target="model", no_retry=True)) as runner:
+    with Runner(RunOptions(target="model", arch=chip, no_retry=True)) as runner:
         return [(it, runner.run(it.variation()).result) for it in recorded.values()]
 
 
-def test_the_model_gives_the_simulators_outcome_but_for_the_listed_exceptions(pairs):
-    groups = yaml.safe_load((RECORDED / "exceptions.yaml").read_text())
+def test_the_model_gives_the_simulators_outcome_but_for_the_listed_exceptions(pairs, chip):
+    groups = yaml.safe_load((FOLDERS[chip] / "exceptions.yaml").read_text())
     assert all(group["reason"] for group in groups)
     listed = {name: (group["sim"], group["model"]) for group in groups for name in group["ids"]}
     differing = {
@@ -88,9 +95,9 @@ def test_the_model_gives_the_simulators_outcome_but_for_the_listed_exceptions(pa
     assert differing == listed
 
 
-def test_the_models_gain_is_the_simulators(pairs):
+def test_the_models_gain_is_the_simulators(pairs, chip):
     held = [(real, ours) for real, ours in pairs if real.outcome in RIGHT and real.predicted_gain]
-    assert len(held) >= 20
+    assert len(held) >= {"blackhole": 20, "wormhole": 5}[chip]
     assert [real.id for real, ours in held if abs(real.gain - ours.gain) > 0.015] == []
 
 
