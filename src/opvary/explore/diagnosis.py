@@ -39,11 +39,11 @@ def sightings(trial: Trial, *, elementwise: bool, chosen: bool) -> list[Sighting
         return [] if chosen else [Sighting(_wrong(names.INACCURATE, inputs))]
     if reference.kind == "random" or reference.block_floats:  # an element says nothing by itself there
         is_gross = reference.kind == "random" or (verdict.rel_l2 or 1) > MODERATE_ERROR
-        if chosen or ordinary or not is_gross:
-            name = names.UNNAMED if is_gross else names.INACCURATE
+        name = names.UNNAMED if is_gross else names.INACCURATE
+        if chosen or ordinary:
             return [] if chosen else [Sighting(_wrong(name, inputs))]
-        inputs, size = _kind_of_inputs(reference, trial)  # of the probe, as other dtypes would name them
-        return [Sighting(_wrong(names.UNNAMED, inputs), size=size)]
+        kind, size = _kind_of_inputs(reference, trial)  # of the probe, as other dtypes would name them
+        return [Sighting(_wrong(name, kind if is_gross else inputs), size=size)]
     found: list[Sighting] = []
     for fault in faults_of(reference, list(trial.reply.outputs), verdict, elementwise, not chosen):
         found += (_of_elements if fault.by_element else _of_whole)(fault, reference, trial, ordinary)
