@@ -255,7 +255,8 @@ def test_bad_input(tmp_path, capsys, name, options, said):
 
 def test_each_committed_fault_has_its_script_and_a_confirmed_report():
     folder = ROOT / "reports" / "faults"
-    findings, index = load_variations([folder / "findings.json"]), (folder / "README.md").read_text()
+    findings = load_variations([folder / "findings.json", folder / "native.json"])
+    index = (folder / "README.md").read_text()
     scripts = sorted(folder.glob("*.py"))
     assert len(scripts) == len(findings) >= 10
     for script in scripts:

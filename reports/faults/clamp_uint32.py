@@ -1,0 +1,41 @@
+# A fault that opvary found.
+#
+# ttnn.clamp(input_tensor=uint32[32, 32] values={'fill': 1} layout=tile, min=2, max=5)
+# wrong: 1024 of 1024 elements differ, and none may: at [0, 0] got 1073741824, expected 2
+# Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
+#
+# Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.
+# On the simulator, put ttnn's tt_metal/soc_descriptors/blackhole_140_arch.yaml beside the library as
+# soc_descriptor.yaml, and set:
+#
+#     TT_METAL_SIMULATOR=<folder>/libttsim_bh.so
+#     TT_METAL_SLOW_DISPATCH_MODE=1
+#     TT_METAL_DISABLE_SFPLOADMACRO=1
+#
+# If ttnn does not find its compiler, SFPI, set TT_METAL_RUNTIME_ROOT to a ttnn root that has runtime/sfpi.
+# `opvary exec --target sim --arch blackhole -- python FILE` sets all this.
+
+import torch
+import ttnn
+
+in_input_tensor = torch.full([32, 32], 1, dtype=torch.int64)
+
+device = ttnn.open_device(device_id=0, l1_small_size=32768)
+try:
+    tt_input_tensor = ttnn.from_torch(
+        in_input_tensor.to(torch.int32), dtype=ttnn.uint32, layout=ttnn.TILE_LAYOUT, device=device,
+        memory_config=ttnn.DRAM_MEMORY_CONFIG,
+    )
+    y = ttnn.clamp(tt_input_tensor, min=2, max=5)
+    got = ttnn.to_torch(y)
+finally:
+    ttnn.close_device(device)
+
+expected = torch.clamp(in_input_tensor, min=2, max=5).double()
+got = got.double()
+wrong = ~torch.isclose(got, expected, rtol=0, atol=0, equal_nan=True)
+if wrong.any():
+    at = tuple(wrong.nonzero()[0].tolist())
+    count = f"{int(wrong.sum())} of {wrong.numel()} elements are wrong"
+    raise SystemExit(f"FAULT: {count}; at {list(at)} got {got[at]:.10g}, expected {expected[at]:.10g}")
+print("The fault did not show.")
