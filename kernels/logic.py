@@ -37,6 +37,8 @@ def _comparison_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tenso
         if dtype.is_floating_point and not isinstance(y, ttnn.Tensor):
             y = torch.tensor(y, dtype=dtype).item()  # torch compares with the rounded scalar
         dtype = computing_dtype(meta, dtype)
+        if dtype == ttnn.bfloat8_b and any(getattr(it, "dtype", dtype) != dtype for it in (x, y)):
+            dtype = ttnn.bfloat16  # in blocks, the other operand would lose its small values
         # torch rounds a float32 scalar tensor before it compares it with bfloat16.
         mixes = dtype == ttnn.float32 or all(getattr(it, "dtype", None) != ttnn.float32 for it in (x, y))
         return promoting_call(function, meta, output_tensor, dtype, x, y, mixes=mixes)

@@ -156,6 +156,7 @@ BLOCKS = tensor(32, 128, dtype="bfloat8_b")
 @pytest.mark.parametrize(
     "variation",
     [
+        call("lt.Tensor", self=tensor(32, 128, dtype="int64"), other=BLOCKS),
         call("as_strided", self=tensor(8, 64, dtype="bfloat8_b", stride=[1, 8]), size=[4, 8], stride=[16, 1]),
         call("as_strided", self=tensor(8, 64, dtype="bfloat8_b", stride=[3, 1]), size=[4, 8], stride=[16, 1]),
         call(
