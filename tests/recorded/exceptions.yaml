@@ -4,11 +4,15 @@
   model: imprecise
   ids:
     - convolution_backward-063138082562
+- reason: "With packer accumulation, the model's convolution sums longer blocks than ttnn's, and drifts more."
+  sim: pass
+  model: imprecise
+  ids:
+    - convolution-294402151626
 - reason: "The model computes softmax and exp exactly and then rounds. ttnn approximates them."
   sim: imprecise
   model: pass
   ids:
-    - _log_softmax_backward_data-547238758549
     - _safe_softmax-290231159582
     - _safe_softmax-647870729320
     - _softmax-405397267154
@@ -86,6 +90,23 @@
     - convolution-416551217477
     - native_group_norm-156064586586
     - native_group_norm-961275650924
-    - native_group_norm_backward-189180311238
-    - native_group_norm_backward-284040921814
-    - native_group_norm_backward-497608287596
+- reason: "Faults of ttnn that a further probe shows, listed in reports/faults."
+  sim: wrong
+  model: pass
+  ids:
+    - _log_softmax-432728807037
+    - clamp-369616409073
+    - erfinv-117508708992
+    - erfinv-377590638434
+    - erfinv-666332098666
+    - logaddexp-370461030161
+    - logaddexp-555002759429
+    - logaddexp-565375953306
+    - logaddexp2-278107559470
+    - logaddexp2-382007347910
+    - native_group_norm-005365046493
+    - softplus-582362363636
+    - softplus-660554682641
+    - xlogy-217245736557
+    - xlogy-729535015235
+    - xlogy-844957443735

@@ -77,11 +77,15 @@ def chip(request):
 
 @pytest.fixture(scope="module")
 def pairs(chip):
-    """Each recorded result beside the model's."""
-    files = sorted(FOLDERS[chip].glob("*.jsonl"))
-    lines = [line for file in files for line in file.read_text().splitlines()]
+    """Each recorded result beside the model's, on the same probes."""
+    folder = FOLDERS[chip]
+    return [*replayed(folder, chip, quick=False), *replayed(folder / "quick", chip, quick=True)]
+
+
+def replayed(folder, chip, *, quick):
+    lines = [line for file in sorted(folder.glob("*.jsonl")) for line in file.read_text().splitlines()]
     recorded = {it.id: it for it in (msgspec.json.decode(line, type=Result) for line in lines)}
-    with Runner(RunOptions(target="model", arch=chip, no_retry=True)) as runner:
+    with Runner(RunOptions(target="model", arch=chip, no_retry=True, quick=quick)) as runner:
         return [(it, runner.run(it.variation()).result) for it in recorded.values()]
 
 
