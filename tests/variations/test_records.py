@@ -13,10 +13,19 @@ from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 
 # The watch on host work lists functions of torch, which are no ops under test.
-KNOWING = ("ops/", "targets/model/", "arithmetic/", "capture/", "formats/", "runner/worker/host_watch.py")
+# The table of ttnn's signatures says which integers a capture stores.
+KNOWING = (
+    "ops/",
+    "native/signatures.py",
+    "targets/model/",
+    "arithmetic/",
+    "capture/",
+    "formats/",
+    "runner/worker/host_watch.py",
+)
 DEFINITIONS = """
 import torch
-import opvary.ops
+import opvary
 
 def define(name, schema, function):
     torch.library.define(f"mine::{name}", schema)
@@ -28,15 +37,15 @@ define("topk", "(Tensor x) -> Tensor", lambda x: x * 2)
 define("best", "(Tensor x) -> (Tensor, Tensor, Tensor)", lambda x: (*x.max(-1), x.sum(-1)))
 define("rope", "(Tensor x, Tensor cos, Tensor sin) -> Tensor", lambda x, cos, sin: x * cos - x * sin)
 
-opvary.ops.op("mine.swap.default", kind="exact")
-opvary.ops.op(
+opvary.op("mine.swap.default", kind="exact")
+opvary.op(
     "mine.best.default",
     kind="exact",
     values={"x": {"choice": [0, 1]}},
     indices={"output": 1, "source": "x", "dim": -1},
     unspecified=[2],
 )
-opvary.ops.op(
+opvary.op(
     "mine.rope.default",
     values={"x": {"uniform": [3, 4]}},
     related=lambda args: {"cos": args["cos"].cos(), "sin": args["cos"].sin()},
