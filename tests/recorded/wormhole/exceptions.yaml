@@ -20,7 +20,7 @@
   ids:
     - fmod-855870833500
     - remainder-075951066400
-- reason: "Faults of ttnn that a probe shows, listed in reports/wormhole.md."
+- reason: "Faults of ttnn that a probe shows, listed in reports/faults."
   sim: wrong
   model: pass
   ids:
@@ -28,3 +28,4 @@
     - clamp-369616409073
     - erfinv-666332098666
     - native_group_norm-005365046493
+    - logaddexp-370461030161
