@@ -29,3 +29,4 @@
     - erfinv-666332098666
     - native_group_norm-005365046493
     - logaddexp-370461030161
+    - xlogy-217245736557
