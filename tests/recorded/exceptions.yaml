@@ -90,6 +90,7 @@
     - convolution-416551217477
     - native_group_norm-156064586586
     - native_group_norm-961275650924
+    - native_group_norm_backward-497608287596
 - reason: "Faults of ttnn that a further probe shows, listed in reports/faults."
   sim: wrong
   model: pass
