@@ -1,10 +1,10 @@
 """Handing ttnn the tensor that an in-place or `out` spelling writes."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import ttnn
 
-Output = ttnn.Tensor | None
+Output: TypeAlias = ttnn.Tensor | None
 
 
 def into(output: Output, dtype: Any, *operands: Any, keyword: str = "output_tensor") -> dict[str, Any]:

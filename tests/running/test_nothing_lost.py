@@ -30,7 +30,7 @@ def clone(x):
         pathlib.Path(os.environ["STUCK"]).touch()
         while True:
             pass
-    return x
+    return ttnn.clone(x)
 """
 
 

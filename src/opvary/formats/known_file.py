@@ -16,6 +16,7 @@ from packaging.version import InvalidVersion, Version
 from opvary.errors import UserError
 from opvary.result import Outcome, Result, RunInfo
 from opvary.result.cause import cause_of, masked, without_mend
+from opvary.result.reason import EFFECTS
 from opvary.result.size import Size, Span
 
 FORMAT = 1
@@ -55,8 +56,10 @@ class Entry:
             return False
         if self.cause is None:
             return True
-        found, expected = cause_of(result).text, without_mend(self.cause)
-        return found == expected or wildcard_match(masked(expected), found)
+        expected, causes = without_mend(self.cause), [cause_of(result).text]
+        if self.size == Size():  # entries without figures date from before side effects were checked
+            causes += filter(None, [cause_of(result, without=EFFECTS).text])
+        return any(found == expected or wildcard_match(masked(expected), found) for found in causes)
 
     def mismatch(self, info: RunInfo) -> str:
         """Why the entry is not for this run; empty when it is."""

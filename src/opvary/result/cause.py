@@ -1,6 +1,7 @@
 """Why a case failed, in words that are the same for every case that failed for that reason."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -35,9 +36,9 @@ class Cause:
         return self.text
 
 
-def cause_of(result: Result) -> Cause:
+def cause_of(result: Result, without: Collection[str] = ()) -> Cause:
     """Equal for two results that differ only in their sizes, figures, addresses and folders."""
-    reasons = [it for it in result.reasons if it.kind not in (*MENDS, *REFUSED, "probe")]
+    reasons = [it for it in result.reasons if it.kind not in (*MENDS, *REFUSED, "probe", *without)]
     return _cause(say(reasons, _STEADY_WORDING)[:_MAX_READ])
 
 

@@ -63,7 +63,6 @@ class Reply:
     failure: Outcome | None = None
     message: str = ""
     outputs: list[Any] = field(default_factory=list)
-    placements: list[TensorSpec] = field(default_factory=list)  # of a ttnn call's outputs; none on the model
     ttnn_calls: list[str] = field(default_factory=list)
     device_ops: list[str] = field(default_factory=list)
     host_trips: int = 0
@@ -72,6 +71,7 @@ class Reply:
     script: Any = None  # the calls that were made, when the job asked for them
     log: str = ""
     board: str | None = None
+    placements: list[TensorSpec] = field(default_factory=list)  # of a ttnn call's outputs; none on the model
     reason: Reason | None = None  # of the failure, where `message` is not just ttnn's own words
     warm: Reply | None = None  # of the second call on a card, where its outputs have other bits
     reads: dict[str, str] = field(default_factory=dict)  # the files that the kernel has opened

@@ -151,12 +151,17 @@ def _forbidden_aliases(call: Call, effects: Effects) -> Iterator[Reason]:
     overload = find_op(call.schema.op)
     marked = {it.name for it in overload._schema.arguments if it.alias_info} if overload else set()
     tensors = {label: value for label, name, value in labelled(call.args) if name not in marked}
-    suspects = [(position, label) for position, label in effects.aliases if label.split("[")[0] not in marked]
+    unspecified = call.record.unspecified_for(call.args)
+    suspects = [
+        (position, label)
+        for position, label in effects.aliases
+        if label.split("[")[0] not in marked and position not in unspecified
+    ]
     # Some ops share memory although their schema does not say so.
     outputs = _marked(call).outputs() if suspects else []
     tensors |= {f"output {position}": output for position, output in enumerate(outputs)}
     for position, label in suspects:
         ours, other = outputs[position] if position < len(outputs) else None, tensors.get(label)
-        if ours is not None and other is not None and not torch._C._is_alias_of(ours, other):
+        if ours is not None and other is not None and not torch._C._is_alias_of(ours, other):  # type: ignore[attr-defined]
             output = f"output {position}" if len(effects.dtypes) > 1 else "the output"
             yield because("aliased", label=output, other=label)

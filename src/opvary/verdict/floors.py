@@ -52,7 +52,10 @@ def cancellation_floor(floor: Floor, reference: Reference, position: int) -> tor
     limit = _MAX_AMPLIFICATION * max(float(t.nan_to_num(0, 0, 0).abs().max()) for t in operands)
 
     def response(nudged: Call) -> torch.Tensor:
-        moved = wide_outputs(nudged)[position]
+        try:
+            moved = wide_outputs(nudged)[position]
+        except RuntimeError:  # nudged out of the op's domain, as a probability of one is
+            return torch.zeros_like(expected)
         assert moved is not None
         change = (moved - expected).abs().nan_to_num(0, 0, 0) / _NUDGE
         return torch.where(change > limit + _MAX_AMPLIFICATION * expected.abs(), 0, change)

@@ -90,7 +90,8 @@ class Transfer:
         """Only a reshape gives a tensor more padding than its layout needs."""
         ttnn, padded = self.ttnn, spec.padded_shape or ()
         whole = tensor.new_zeros(padded)
-        whole[(..., *map(slice, spec.shape))] = tensor
+        filled: tuple[Any, ...] = (..., *map(slice, spec.shape))
+        whole[filled] = tensor
         placed = self.upload(whole, replace(spec, shape=padded, padded_shape=None), layout)
         return ttnn.reshape(placed, ttnn.Shape(list(spec.shape)), ttnn.Shape(list(padded)))
 
