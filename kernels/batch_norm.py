@@ -67,7 +67,7 @@ def batch_norm(*values: Any, meta: Meta, compute_config: Any) -> list[Optional]:
         results[1:] = _flat(mean), _flat(inverse_root(variance, eps))
         # torch's running variance has Bessel's correction, and ttnn's has not.
         if (kept := running["running_var"]) is not None:
-            share = momentum / max(count(x, _ALL_BUT_CHANNELS) - 1, 1)
+            share = (momentum or 0) / max(count(x, _ALL_BUT_CHANNELS) - 1, 1)
             with helper():
                 running["running_var"] = ttnn.add(kept, scaled(cast(variance, kept.dtype), share))
     if is_functional:

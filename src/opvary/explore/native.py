@@ -128,8 +128,9 @@ def _outputs(base: Variation, slots: Overload, may_shard: bool) -> Iterator[Edit
         return replace(variation, args=rest | {name: output})
 
     def placed(name: str, sharding: Sharding, variation: Variation) -> Variation | None:
-        made = output_of(variation)
-        return made and replace(variation, args=variation.args | {name: sharding.memory_for(made)})
+        if (made := output_of(variation)) is None:
+            return None
+        return replace(variation, args=variation.args | {name: sharding.memory_for(made)})
 
     if given_output(base.args):
         return

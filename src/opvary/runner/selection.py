@@ -38,7 +38,7 @@ def sample_by_work(variations: Sequence[Variation], count: int | None, limit: fl
         complete, left = [it for it in phase if not it.incomplete], limit
         undone = sum(it.calls * multiply_adds(it) for it in complete)
         enough = undone * (1 - _SHARE_OF_WORK)
-        taken: dict[str, list[Variation]] = defaultdict(list)
+        taken: dict[str, list[str]] = defaultdict(list)
         for it in sorted(
             complete, key=lambda it: (-it.calls * multiply_adds(it), -it.calls * cost(it), it.id)
         ):

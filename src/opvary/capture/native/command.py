@@ -40,7 +40,7 @@ def run_command(
     target: str,
     arch: str,
     *,
-    on_calls: Callable[[Tally], None] | None = None,
+    on_calls: Callable[[Tally], object] | None = None,
     compiles: bool = False,
     stdout: Any = None,
 ) -> Ending:

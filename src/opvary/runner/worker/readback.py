@@ -48,6 +48,7 @@ def read_back(
             if name in written or before[label].is_meta:
                 continue
             after = transfer.download(tensor)
+            assert after is not None
             # ttnn's way to the device and back may itself alter a value, which is not the call's doing.
             if _differ(after, before[label]) and _differ(after, transfer.download(untouched()[label])):
                 effects.changed[label] = after
