@@ -6,7 +6,7 @@ import pytest
 import torch
 from harness import call, tensor
 
-from opvary.explore.diagnosis import sightings
+from opvary.explore.diagnosis import symptoms
 from opvary.inputs import build, build_meta
 from opvary.result import Result
 from opvary.runner.messages import Reply
@@ -32,7 +32,7 @@ def diagnosed(variation, got, *, elementwise=True):
         Reply(outputs=outputs),
         verdict,
     )
-    return sightings(trial, elementwise=elementwise, chosen=True)
+    return symptoms(trial, elementwise=elementwise, ordinary=False)
 
 
 def test_known_kinds_are_set_apart_from_a_fault_in_the_same_output():

@@ -69,9 +69,9 @@ def test_a_fault_in_every_case_hides_no_other(runner):
 
 def test_one_wrong_starting_value_is_one_finding_for_all_kinds_of_values(runner):
     found = faults(runner, call("amax", self=X, dim=[-1]), 22)
-    (finding,) = [it for it in found if it.sighting.name == "wrong values"]
+    (finding,) = [it for it in found if it.symptom.name == "wrong values"]
     assert finding.trial.result.probe and len(finding.also) >= 2
-    assert all(way.sighting.stuck == {0} for way in finding.ways)
+    assert all(way.symptom.stuck == {0} for way in finding.ways)
 
 
 CLAMPS = """
@@ -117,7 +117,7 @@ def clamped(tmp_path_factory):
 )
 def test_one_stray_clamp_is_one_finding(clamped, seed):
     # mul's kernel has a second fault: for bfloat16 times float32 it returns bfloat16.
-    (finding,) = [it for it in faults(clamped, seed, 60) if it.sighting.name != "narrow output"]
+    (finding,) = [it for it in faults(clamped, seed, 60) if it.symptom.name != "narrow output"]
     assert finding.rank == "chosen values"
     assert len(finding.also) >= 2
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from opvary.explore.sighting import Sighting
+from opvary.explore.symptom import Symptom
 from opvary.result.reason import FORM
 from opvary.runner.trial import Trial
 from opvary.search import signature as names
@@ -24,27 +24,28 @@ _EXTREME = 32  # as a power of two, up or down
 _NAMES = names.LIMITS | {"gross": names.UNNAMED, "inaccurate": names.INACCURATE}
 
 
-def sightings(trial: Trial, *, elementwise: bool, chosen: bool) -> list[Sighting]:
-    """`chosen` says that the search chose the values. Ordinary ones show one fault of no known kind."""
+def symptoms(trial: Trial, *, elementwise: bool, ordinary: bool) -> list[Symptom]:
+    """`ordinary` says that the search did not choose the values. Those show one fault of no known kind."""
+    chosen = not ordinary
     result, reference, verdict = trial.result, trial.reference, trial.verdict
     if result.outcome in ("crash", "hang") or is_accident(result):
-        return [Sighting(signature_of(trial))]
+        return [Symptom(signature_of(trial))]
     if result.outcome != "wrong":
         return []
     if reference is None or result.has(*FORM) or (names.effects_of(result) and not chosen):
-        return [Sighting(signature_of(trial))]
-    ordinary = not chosen and not result.probe
+        return [Symptom(signature_of(trial))]
+    ordinary = ordinary and not result.probe
     inputs = None if ordinary else names.CHOSEN
     if verdict is None or verdict.outcome != "wrong":  # by --repeat or --min-pcc
-        return [] if chosen else [Sighting(_wrong(names.INACCURATE, inputs))]
+        return [] if chosen else [Symptom(_wrong(names.INACCURATE, inputs))]
     if reference.kind == "random" or reference.block_floats:  # an element says nothing by itself there
         is_gross = reference.kind == "random" or (verdict.rel_l2 or 1) > MODERATE_ERROR
         name = names.UNNAMED if is_gross else names.INACCURATE
         if chosen or ordinary:
-            return [] if chosen else [Sighting(_wrong(name, inputs))]
+            return [] if chosen else [Symptom(_wrong(name, inputs))]
         kind, size = _kind_of_inputs(reference, trial)  # of the probe, as other dtypes would name them
-        return [Sighting(_wrong(name, kind if is_gross else inputs), size=size)]
-    found: list[Sighting] = []
+        return [Symptom(_wrong(name, kind if is_gross else inputs), size=size)]
+    found: list[Symptom] = []
     for fault in faults_of(reference, list(trial.reply.outputs), verdict, elementwise, not chosen):
         found += (_of_elements if fault.by_element else _of_whole)(fault, reference, trial, ordinary)
     return [it for it in found if it.inputs] + [it for it in found if not it.inputs][:1]
@@ -54,14 +55,14 @@ def _wrong(name: str, inputs: str | None) -> Signature:
     return Signature("wrong", pattern=Pattern(name), inputs=inputs)
 
 
-def _sighting(fault: Fault, places: torch.Tensor, inputs: str | None, name: str | None = None) -> Sighting:
+def _symptom(fault: Fault, places: torch.Tensor, inputs: str | None, name: str | None = None) -> Symptom:
     got = fault.got[places]
     is_blown = bool((~got.isfinite() & fault.expected[places].isfinite()).any())
     numbers = got.unique() if got.isfinite().all() else got[:0]
     stuck = frozenset(numbers.tolist() if len(numbers) <= 2 else ())
     if fault.kind in names.LIMITS or (fault.kind == "inaccurate" and inputs):
         inputs, name = names.CHOSEN, None
-    return Sighting(_wrong(name or _NAMES[fault.kind], inputs), is_blown, stuck)
+    return Symptom(_wrong(name or _NAMES[fault.kind], inputs), is_blown, stuck)
 
 
 def _kind_of_inputs(reference: Reference, trial: Trial) -> tuple[str, float]:
@@ -85,14 +86,14 @@ def _kind_of_inputs(reference: Reference, trial: Trial) -> tuple[str, float]:
     return next((name for name, holds in tests.items() if holds), names.CHOSEN), size
 
 
-def _of_whole(fault: Fault, reference: Reference, trial: Trial, ordinary: bool) -> Iterator[Sighting]:
+def _of_whole(fault: Fault, reference: Reference, trial: Trial, ordinary: bool) -> Iterator[Symptom]:
     kind, size = _kind_of_inputs(reference, trial)
     inputs = None if ordinary else kind
     is_hidden = inputs == names.INFINITE and bool((fault.got.isfinite() & fault.expected.isnan()).any())
-    yield replace(_sighting(fault, fault.places, inputs, names.NAN_LOST if is_hidden else None), size=size)
+    yield replace(_symptom(fault, fault.places, inputs, names.NAN_LOST if is_hidden else None), size=size)
 
 
-def _of_elements(fault: Fault, reference: Reference, _: Trial, ordinary: bool) -> Iterator[Sighting]:
+def _of_elements(fault: Fault, reference: Reference, _: Trial, ordinary: bool) -> Iterator[Symptom]:
     tensors, left = tensors_of(reference.call), fault.places
     inputs, largest = inputs_by_element(reference)
     regions: dict[str | None, torch.Tensor] = {None if ordinary else names.CHOSEN: left}
@@ -115,7 +116,7 @@ def _of_elements(fault: Fault, reference: Reference, _: Trial, ordinary: bool) -
         if len(inputs) == 1 and region in (names.POSITIVE, names.NEGATIVE, names.SMALL):
             extent += f", with inputs from {float(sizes.min()):.4g} to {float(sizes.max()):.4g}"
         is_blown = bool(fault.expected[at].isfinite() & ~fault.got[at].isfinite())
-        found = replace(_sighting(fault, places, region), pin=pin, blown=is_blown, extreme=is_extreme)
+        found = replace(_symptom(fault, places, region), pin=pin, blown=is_blown, extreme=is_extreme)
         yield replace(found, size=float(sizes.abs().min()), share=len(sizes) / len(places), extent=extent)
 
 

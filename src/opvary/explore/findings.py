@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from opvary.explore.cases import Case
-from opvary.explore.sighting import Sighting
+from opvary.explore.symptom import Symptom
 from opvary.runner.trial import Trial
 from opvary.search import signature as names
 from opvary.search.signature import subject_of
@@ -32,7 +32,7 @@ RANKS = ("stops the device", "ordinary values", "chosen values", "special values
 
 @dataclass(frozen=True)
 class Discovery:
-    sighting: Sighting
+    symptom: Symptom
     case: Case  # with only the edits that the fault needs
     trial: Trial  # of the smallest variation that shows it, under its own id
     elementwise: bool
@@ -43,11 +43,11 @@ class Discovery:
 
     @property
     def is_known(self) -> bool:
-        return self.sighting.is_known
+        return self.symptom.is_known
 
     @property
     def rank(self) -> str:
-        seen = self.sighting
+        seen = self.symptom
         stops, is_plain = seen.name in ("crash", "hang"), seen.is_gross and not seen.is_special
         return RANKS[
             [stops, seen.inputs is None, is_plain, seen.is_gross, not seen.is_known, True].index(True)
@@ -61,7 +61,7 @@ class Discovery:
 
     @property
     def title(self) -> str:
-        seen = self.sighting
+        seen = self.symptom
         what = _BLOWN if seen.blown else _TITLES.get(seen.name, seen.name)
         if seen.is_known:
             return seen.name
@@ -95,7 +95,7 @@ class Discovery:
 
     def is_like(self, other: Discovery) -> bool:
         """The same signature in the same op. For ordinary values, only reduced cases can be compared."""
-        old, new = self.sighting, other.sighting
+        old, new = self.symptom, other.symptom
         if self.is_known or subject_of(self.case.base.op) != subject_of(other.case.base.op):
             return self.is_known and old.name == new.name
         if not (old.is_of_form and new.is_of_form):
@@ -105,7 +105,7 @@ class Discovery:
 
     def has_the_fault_of(self, other: Discovery) -> bool:
         """A limit shows for inputs of many kinds, as does a wrong starting value or an overflow."""
-        old, new = self.sighting, other.sighting
+        old, new = self.symptom, other.symptom
         if self.is_known or other.is_known or subject_of(self.case.base.op) != subject_of(other.case.base.op):
             return False
         is_chosen = bool(old.inputs and new.inputs)
@@ -124,8 +124,8 @@ class Discoveries:
 
     def is_news(self, new: Discovery) -> bool:
         """Also where it is a starker example of a fault that needs chosen values."""
-        alike = [way.sighting for it in self.all for way in it.ways if way.is_like(new)]
-        return all(it.inputs is not None and new.sighting.severity > it.severity for it in alike)
+        alike = [way.symptom for it in self.all for way in it.ways if way.is_like(new)]
+        return all(it.inputs is not None and new.symptom.severity > it.severity for it in alike)
 
     def add(self, new: Discovery) -> bool:
         """It joins the findings of the same fault, and their starkest example leads. Whether there were none."""
@@ -133,7 +133,7 @@ class Discoveries:
             it for it in self.all if any(way.is_like(new) or way.has_the_fault_of(new) for way in it.ways)
         ]
         ways = [way for it in same for way in it.ways if not way.is_like(new)] + [new]
-        first, *rest = sorted(ways, key=lambda it: (it.repeats, it.sighting.severity), reverse=True)
+        first, *rest = sorted(ways, key=lambda it: (it.repeats, it.symptom.severity), reverse=True)
         joined = replace(first, also=tuple(rest), seconds=min(it.seconds for it in (new, *same)))
         self.all = [it for it in self.all if not any(it is old for old in same)] + [joined]
         return not same

@@ -132,7 +132,7 @@ class _Explorer:
             self._follow(schedule, form)
 
     def _check_budget(self) -> None:
-        is_shrinkable = any(it.sighting.pin is None or it.sighting.inputs is None for it in self._found.all)
+        is_shrinkable = any(it.symptom.pin is None or it.symptom.inputs is None for it in self._found.all)
         limit = self.budget * (_SHARE_FOR_SEARCH if is_shrinkable else 1)
         if self.bench.lost:
             raise Stopped
@@ -141,7 +141,7 @@ class _Explorer:
 
     def _sights(self, schedule: Schedule, form: Form) -> Iterator[Discovery]:
         """What the form shows, and then what only other values or another state of the device show on it."""
-        if any(it.sighting.name == "hang" and it.foretells(form.case) for it in self._found.all):
+        if any(it.symptom.name == "hang" and it.foretells(form.case) for it in self._found.all):
             return
         result, plain = self._try(form.case, is_form=True)
         plain = [self._reducer.pinned(it) or it for it in plain]
@@ -150,7 +150,7 @@ class _Explorer:
             return
         if not form.case.edits and form.case.base not in schedule.working:
             schedule.working.append(form.case.base)
-        spoilt = {it.sighting.name for it in plain if it.sighting.inputs is None}
+        spoilt = {it.symptom.name for it in plain if it.symptom.inputs is None}
         spoilt |= {INACCURATE} if result.outcome == "imprecise" else set()
         if spoilt - {INACCURATE}:
             return  # whatever else is tried on it, this would be the answer
@@ -159,7 +159,7 @@ class _Explorer:
             return
         variation = result.variation()
         for edit in (*schedule.values_for(form, variation), *schedule.states_for(form, variation)):
-            yield from (it for it in self._try(form.case.plus(edit))[1] if it.sighting.name not in spoilt)
+            yield from (it for it in self._try(form.case.plus(edit))[1] if it.symptom.name not in spoilt)
 
     def _try(self, case: Case, *, is_form: bool = False) -> tuple[Result | None, list[Discovery]]:
         variation = case.variation()
@@ -192,20 +192,20 @@ class _Explorer:
 
     def _is_new(self, seen: Discovery) -> bool:
         """For ordinary values: it needs more than the kinds of edits that some finding needs."""
-        if not seen.sighting.is_of_form:
+        if not seen.symptom.is_of_form:
             return self._found.is_news(seen) and self._reducer.pinned(seen) is not None
-        known = (way.case for it in self._found.all for way in it.ways if not way.sighting.inputs)
+        known = (way.case for it in self._found.all for way in it.ways if not way.symptom.inputs)
         narrowed = (seen.case.only("shape", *(edit.kind for edit in it.edits)) for it in known)
         return not any(self._reducer.moved(seen, case) for case in narrowed)
 
     def _follow(self, schedule: Schedule, form: Form) -> None:
         for seen in self._sights(schedule, form):
-            found = (seen.sighting.is_of_form or self._found.is_news(seen)) and self._reducer.pinned(seen)
+            found = (seen.symptom.is_of_form or self._found.is_news(seen)) and self._reducer.pinned(seen)
             if not found:
                 continue
             try:
                 found = self._reducer.reduced(found)
-                if found.sighting.is_of_form and self._found.is_news(found):
+                if found.symptom.is_of_form and self._found.is_news(found):
                     found = self._reducer.on_its_own(found, seen.case)
             finally:  # when the time is up, it is kept as it is
                 if self._found.is_news(found) and self._found.add(found):
@@ -221,6 +221,6 @@ class _Explorer:
         if found and self.bench.history:
             self.bench.renew()
         for place, large in enumerate(found):
-            if large.repeats and (large.sighting.name != "hang" or self.bench.seconds < deadline):
+            if large.repeats and (large.symptom.name != "hang" or self.bench.seconds < deadline):
                 found[place] = self._reducer.replayed(small[place], large)
         self._found.all = found

@@ -31,7 +31,7 @@ def write_exploration(out: Document, done: Exploration, options: RunOptions) -> 
 
 
 def _details(finding: Discovery) -> list[str]:
-    result, seen = finding.trial.result, finding.sighting
+    result, seen = finding.trial.result, finding.symptom
     lines = [f"{result.id}: {finding.variation}", f"{result.outcome}: {result.message}"]
     if finding.needs and not finding.is_known:
         lines.append(f"Found with: {'; '.join(finding.needs)}")

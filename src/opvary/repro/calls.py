@@ -38,11 +38,12 @@ class _Step:
     raised: bool = False
 
 
-def call_lines(events: list[Event], reading: Reading, *, trimmed: bool = False) -> list[str]:
-    """The calls in order. If the kernel returned, the last line is the reading.
+def call_lines(events: list[Event], position: int | Reading, *, trimmed: bool = False) -> list[str]:
+    """The calls in order. If the kernel returned, the last line reads the output at `position`, or is that reading.
 
     `trimmed` leaves out the calls whose results never reach the last line.
     """
+    reading = position if isinstance(position, Reading) else Reading(labels=(f"output {position}",))
     steps = _steps(events, reading)
     # Without the refusals that the kernel caught, and the configs that nothing uses.
     steps = _backwards(steps, lambda it, used: not it.raised and (it.target[:2] != "_o" or it.target in used))

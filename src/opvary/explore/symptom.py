@@ -13,7 +13,7 @@ _ORDINARY = 4  # standard deviations
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class Symptom:
     signature: Signature
     blown: bool = False  # a number became inf or NaN
     stuck: frozenset[float] = frozenset()  # the one or two wrong numbers
@@ -30,6 +30,8 @@ class Sighting:
     @property
     def inputs(self) -> str | None:
         return self.signature.inputs
+
+    group, region = name, inputs  # their released names
 
     @property
     def is_known(self) -> bool:
