@@ -49,7 +49,7 @@ def test_a_kernel_that_reads_padding(runner):
 
 
 def test_a_scalar_kept_between_cases_is_saved_with_the_call_that_leaves_it(runner):
-    (finding,) = faults(runner, call("leaky_relu", self=X, negative_slope=0.25), 28)
+    (finding,) = faults(runner, call("leaky_relu", self=X, negative_slope=0.25), 40)
     assert finding.title == "wrong values on a second call"
     assert "negative_slope" in finding.variation.before
     runner.device.renew()

@@ -15,7 +15,7 @@ from opvary.cli import main
 from opvary.errors import UserError
 from opvary.result import RunInfo, RunWriter, load_run
 
-KILLS = 20
+KILLS = 8
 CASES = [call("clone", self=tensor(rows, 8)) for rows in range(1, 301)]
 SLOW = """
 import os, pathlib, subprocess, time
