@@ -301,3 +301,13 @@ def test_calls_are_judged_on_the_model():
     with Runner(RunOptions(target="model", no_retry=True)) as runner:
         results = [runner.run(it).result for it in (ttnn("add", **PAIR), ttnn("matmul", **FACTORS))]
     assert [(it.outcome, bool(it.probes)) for it in results] == [("pass", True)] * 2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat8_b", "bfloat4_b"])
+def test_weights_that_the_reference_rounds_excuse_no_error(dtype):
+    variation = ttnn(
+        "conv2d", **CONV, stride=[1, 1], padding=[0, 0], conv_config=conv_config(weights_dtype=dtype)
+    )
+    halved = judged(variation, lambda x, weight: as_rows(functional.conv2d(image(x), weight)) / 2)
+    assert halved.outcome == "wrong"
+    assert halved.has("gain")

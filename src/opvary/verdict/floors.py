@@ -7,12 +7,13 @@ import math
 import torch
 
 from opvary.ops import Call
+from opvary.variation import is_native
 from opvary.verdict.budgets import Floor
 from opvary.verdict.figures import Figures
 from opvary.verdict.reference import Reference, wide_outputs, widened
 
 _CENTRING = ("normalization", "softmax")  # but not their gradients
-_NUDGE = 2.0**-20
+_NUDGE, _COARSE_NUDGE = 2.0**-20, 2.0**-6
 _MEDIAN_SAMPLE = 2**14
 # A result that is a step function of its arguments has no slope to measure.
 _MAX_AMPLIFICATION = 2.0**10
@@ -51,13 +52,13 @@ def cancellation_floor(floor: Floor, reference: Reference, position: int) -> tor
         return 0.0
     limit = _MAX_AMPLIFICATION * max(float(t.nan_to_num(0, 0, 0).abs().max()) for t in operands)
 
-    def response(nudged: Call) -> torch.Tensor:
+    def response(nudged: Call, nudge: float = _NUDGE) -> torch.Tensor:
         try:
             moved = wide_outputs(nudged)[position]
         except RuntimeError:  # nudged out of the op's domain, as a probability of one is
             return torch.zeros_like(expected)
         assert moved is not None
-        change = (moved - expected).abs().nan_to_num(0, 0, 0) / _NUDGE
+        change = (moved - expected).abs().nan_to_num(0, 0, 0) / nudge
         return torch.where(change > limit + _MAX_AMPLIFICATION * expected.abs(), 0, change)
 
     if floor == "terms":
@@ -68,15 +69,21 @@ def cancellation_floor(floor: Floor, reference: Reference, position: int) -> tor
         return torch.stack([response(nudged) for nudged in each]).sum(0) / 4
     generator = torch.Generator().manual_seed(0)
 
-    def jitter(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point():
-            return tensor
-        return tensor * (1 + _NUDGE * (2 * torch.randint(2, tensor.shape, generator=generator).double() - 1))
+    def size_at(nudge: float) -> float:
+        def jitter(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            return tensor * (
+                1 + nudge * (2 * torch.randint(2, tensor.shape, generator=generator).double() - 1)
+            )
 
-    tries = 8 if expected.numel() < 8 else 1
-    size = math.sqrt(
-        sum(float(response(call.with_tensors(jitter)).square().mean()) for _ in range(tries)) / tries
-    )
+        tries = 8 if expected.numel() < 8 else 1
+        squares = (float(response(call.with_tensors(jitter), nudge).square().mean()) for _ in range(tries))
+        return math.sqrt(sum(squares) / tries)
+
+    size = size_at(_NUDGE)
+    if is_native(call.schema.op):  # its reference may round an operand, and a tiny nudge tips every tie
+        size = min(size, size_at(_COARSE_NUDGE))
     return min(size, 1.0) if centres(reference) else size
 
 
