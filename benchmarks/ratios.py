@@ -88,14 +88,14 @@ def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
     parallel, _ = bench.opvary("parallel", "sim", suite, "-n2")
     yield ratio("-n 2 on sim, times faster", serial, parallel)
 
-    _, modelled = bench.opvary("convolutions", "model", suite, "-kconvolution")
-    slow = sum(it.seconds for it in on_simulator if "convolution" in it.op)
-    fast = sum(it.seconds for it in modelled)
-    yield (
-        f"{len(modelled)} convolutions, model against sim, times faster",
-        slow / fast,
-        f"{slow:.1f} s / {fast:.2f} s",
-    )
+    if slow := sum(it.seconds for it in on_simulator if "convolution" in it.op):  # --max-cost may leave none
+        _, modelled = bench.opvary("convolutions", "model", suite, "-kconvolution")
+        fast = sum(it.seconds for it in modelled)
+        yield (
+            f"{len(modelled)} convolutions, model against sim, times faster",
+            slow / fast,
+            f"{slow:.1f} s / {fast:.2f} s",
+        )
 
     edited = bench.folder / "edited"
     edited.mkdir()
