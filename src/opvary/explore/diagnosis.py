@@ -39,10 +39,12 @@ def symptoms(trial: Trial, *, elementwise: bool, ordinary: bool) -> list[Symptom
     if verdict is None or verdict.outcome != "wrong":  # by --repeat or --min-pcc
         return [] if chosen else [Symptom(_wrong(names.INACCURATE, inputs))]
     if reference.kind == "random" or reference.block_floats:  # an element says nothing by itself there
+        if chosen:
+            return []
         is_gross = reference.kind == "random" or (verdict.rel_l2 or 1) > MODERATE_ERROR
         name = names.UNNAMED if is_gross else names.INACCURATE
-        if chosen or ordinary:
-            return [] if chosen else [Symptom(_wrong(name, inputs))]
+        if ordinary:
+            return [Symptom(_wrong(name, None))]
         kind, size = _kind_of_inputs(reference, trial)  # of the probe, as other dtypes would name them
         return [Symptom(_wrong(name, kind if is_gross else inputs), size=size)]
     found: list[Symptom] = []

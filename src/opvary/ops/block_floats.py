@@ -2,7 +2,7 @@
 
 import torch
 
-_BLOCK = 16
+BLOCK = 16
 _MAGNITUDE_BITS = {"bfloat8_b": 7, "bfloat4_b": 3}
 _EXPONENT_MASK = 0x7F800000
 
@@ -11,11 +11,11 @@ def block_steps(values: torch.Tensor, dtype: str) -> torch.Tensor:
     """The gap between two values at each place: 16 neighbours in a row share the largest's exponent."""
     rows = values.float().reshape(-1, values.shape[-1] if values.ndim else 1)
     width = rows.shape[1]
-    blocks = torch.nn.functional.pad(rows, (0, -width % _BLOCK)).reshape(len(rows), -1, _BLOCK)
+    blocks = torch.nn.functional.pad(rows, (0, -width % BLOCK)).reshape(len(rows), -1, BLOCK)
     largest = blocks.nan_to_num(0, 0, 0).abs().amax(-1)
     power = (largest.view(torch.int32) & _EXPONENT_MASK).view(torch.float32).clamp_min(2.0**-120)
     steps = power / 2 ** (_MAGNITUDE_BITS[dtype] - 1)
-    return steps.repeat_interleave(_BLOCK, -1)[:, :width].reshape(values.shape)
+    return steps.repeat_interleave(BLOCK, -1)[:, :width].reshape(values.shape)
 
 
 def to_block_float(values: torch.Tensor, dtype: str, *, ties_away: bool = False) -> torch.Tensor:

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from opvary.inputs.probes.sketch import (
+    MASKED,
     Dice,
     Filling,
     Operand,
@@ -16,9 +17,9 @@ from opvary.inputs.probes.sketch import (
     edge_places,
     nearest_power_of_two,
 )
+from opvary.ops.block_floats import BLOCK
 
-_BLOCK, _OUTLIER = 16, 256
-_OFFSET, _ACTIVE_CHANNELS, _MASKED = 96, 6, -10000.0
+_OFFSET, _ACTIVE_CHANNELS, _OUTLIER = 96, 6, 256
 
 
 def probes(sketch: Sketch) -> Iterator[Probe]:
@@ -57,7 +58,7 @@ def _scores(
     keys[..., edge_places(key.shape[-2]), 1] = 2 * step
     filling = {query: queries, key: keys}
     if mask and mask.is_float:
-        filling[mask] = dice.pick([0, 0, 0, _MASKED], mask.shape)
+        filling[mask] = dice.pick([0, 0, 0, MASKED], mask.shape)
         filling[mask][..., 0] = 0
     return filling
 
@@ -66,7 +67,7 @@ def _with_outliers(sketch: Sketch, query: Operand, key: Operand, mask: Operand |
     """Each block has one, and it meets a zero, so the scores stay small."""
     filling = _scores(sketch, query, key, mask, 0, dice)
     for first, (own, other) in enumerate(((key, query), (query, key)), 2):
-        channels = filling[own][..., first::_BLOCK]
+        channels = filling[own][..., first::BLOCK]
         channels.copy_(dice.signs(channels.shape) * filling[own][..., 1].max() * _OUTLIER / 2)
-        filling[other][..., first::_BLOCK] = 0
+        filling[other][..., first::BLOCK] = 0
     return filling

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opvary.inputs.probes.sketch import (
+    MASKED,
     Dice,
     Filling,
     Operand,
@@ -25,7 +26,7 @@ from opvary.inputs.probes.sketch import (
 _OFFSETS = ((6, 1), (-6, 16), (3, 0.25), (-6, 4), (0, 1))
 # Of successive rows of logits: the mean and the deviation. exp overflows beyond 88.
 _LOGITS = ((100, 4), (-100, 2), (0, 10))
-_TOWER, _MASKED = 100.0, -10000.0
+_TOWER = 100.0
 _LEAST_DEVIATION = 2.0**-13
 _BEYOND_FLOAT32 = 2**25
 
@@ -92,7 +93,7 @@ def probes(sketch: Sketch) -> Iterator[Probe]:
             yield Probe(
                 name, "one logit far above the rest, at an edge", partial(_towering, source, rows, first)
             )
-        yield Probe("masked", f"logits masked with {_MASKED:g}", partial(_masked, source, rows))
+        yield Probe("masked", f"logits masked with {MASKED:g}", partial(_masked, source, rows))
     elif (
         source.is_float
         and sketch.kind in ("reduction", "normalization")
@@ -176,9 +177,7 @@ def _towering(source: Operand, rows: Rows, first: int, dice: Dice) -> Filling:
 def _masked(source: Operand, rows: Rows, dice: Dice) -> Filling:
     """As under a causal mask: each row keeps its first elements."""
     kept = dice.below(rows.length, [rows.count, 1])
-    return {
-        source: rows.folded(dice.normal(rows.size).masked_fill(torch.arange(rows.length) > kept, _MASKED))
-    }
+    return {source: rows.folded(dice.normal(rows.size).masked_fill(torch.arange(rows.length) > kept, MASKED))}
 
 
 def _offset(source: Operand, rows: Rows, dice: Dice) -> Filling:

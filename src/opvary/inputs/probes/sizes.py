@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from opvary.inputs.probes.sketch import NINTH_BIT, Dice, Filling, Operand, Probe, Sketch
+from opvary.ops.block_floats import BLOCK
 
 # Powers of two, which change no rounding: a language model's outliers, and gradients.
 _LARGE, _SMALL = 10, -16
-_BLOCK, _OUTLIER = 16, 8.0
+_OUTLIER = 8.0
 # Beside the outlier, bfloat8_b has steps of an eighth. Each of these lies nearly half a step above one.
 _BETWEEN_STEPS = [(step + 15 / 32) / 8 for step in range(7)]
 
@@ -60,7 +61,7 @@ def _uneven(operands: list[Operand], dice: Dice) -> Filling:
 
 def _diagonals(operand: Operand, shift: int) -> Tensor:
     """One place in every block, along whichever dimension the kernel lays its blocks."""
-    total = torch.tensor(-shift % _BLOCK, dtype=torch.uint8)
+    total = torch.tensor(-shift % BLOCK, dtype=torch.uint8)
     for size in operand.shape:
-        total = total[..., None] + (torch.arange(size) % _BLOCK).to(torch.uint8)
-    return total % _BLOCK == 0
+        total = total[..., None] + (torch.arange(size) % BLOCK).to(torch.uint8)
+    return total % BLOCK == 0

@@ -20,6 +20,7 @@ Shape = Sequence[int]
 # A tensor too small to hold all that a probe has to show is run again with the rest, at most so often.
 MAX_ROUNDS = 6
 NINTH_BIT = 1 + 2**-8  # bfloat16 drops it, and the matrix unit reads it
+MASKED = -10000.0  # what attention masks are made with
 _TILE = 32
 
 
