@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import call, tensor
+from torch.nn.functional import scaled_dot_product_attention as attention
 
 from opvary.arithmetic.rounding import to_bfloat8_b
 from opvary.runner.options import RunOptions
@@ -68,13 +69,47 @@ FAULTS = [
     (
         "range",
         call("scaled_dot_product_attention", query=HEADS, key=HEADS, value=HEADS),
-        lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, narrowed(k), v),
+        lambda q, k, v: attention(q, narrowed(k), v),
     ),
     (
         "negative",
         call("index.Tensor", self=X, indices=[tensor(9, dtype="int64")]),
         lambda x, index: x[index.relu()],
     ),
+    ("edges", call("pow.Tensor_Scalar", self=X, exponent=2), lambda x: x.square().clamp_max(65504)),
+    ("sizes", call("t", self=X), lambda x: x.t().clamp(-1000, 1000)),
+    (
+        "peak",
+        call("max_pool2d", self=tensor(1, 8, 28, 28), kernel_size=[28, 28]),
+        lambda x: x.flatten(2)[..., :-1].amax(-1).reshape(1, 8, 1, 1),
+    ),
+    (
+        "damped",
+        call("tanh_backward", grad_output=X, output=X),
+        lambda grad, y: grad * (grad.abs() > 1e-4) * (1 - y * y),
+    ),
+    (
+        "amplified",
+        call("scaled_dot_product_attention", query=HEADS, key=HEADS, value=HEADS),
+        lambda q, k, v: attention(q, k, v.clamp(-500, 500)),
+    ),
+    (
+        "range-value",
+        call("scaled_dot_product_attention", query=HEADS, key=HEADS, value=HEADS),
+        lambda q, k, v: attention(q, k, narrowed(v)),
+    ),
+    (
+        "towering",
+        call("scaled_dot_product_attention", query=HEADS, key=HEADS, value=HEADS, attn_mask=tensor(1, 32)),
+        lambda q, k, v, mask: attention(q, k, v, mask.clamp_min(-30)),
+    ),
+    (
+        "bits-weight",
+        call("rms_norm", input=WIDE, normalized_shape=[96], weight=tensor(96, dtype="float32"), eps=1e-5),
+        lambda x, weight: row_norm(x) * weight.bfloat16(),
+    ),
+    ("bits-self", call("sum", self=WIDE), lambda x: x.bfloat16().double().sum()),
+    ("range", call("mean", self=X), lambda x: narrowed(x).mean()),
 ]
 
 

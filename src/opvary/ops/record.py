@@ -122,6 +122,7 @@ class Op:
     compares: bool = False  # elements with each other, so that ties matter
     exponentiates: bool = False
     is_sum: bool = False  # it only adds, so whole numbers give whole numbers
+    linear: Collection[str] = ()  # operands of which each output is a weighted sum, if not just a gradient
     units: Mapping[str, int] = field(default_factory=dict)  # statistics, by the power of the input's scale
     special: Mapping[str, str] = field(default_factory=dict)  # for an index tensor, the scalar that names one
     wraps: bool = False  # a negative index counts from the end

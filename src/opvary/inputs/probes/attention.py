@@ -39,6 +39,8 @@ def probes(sketch: Sketch) -> Iterator[Probe]:
             yield Probe("logits", f"scores near ±{_OFFSET}", partial(fill, _OFFSET))
             purpose = "outlier channels in queries and keys, beside which block floats lose the rest"
             yield Probe("range", purpose, partial(_with_outliers, sketch, query, key, mask))
+            purpose = f"a last key that scores {_OFFSET} above the rest, masked if there is a mask"
+            yield Probe("towering", purpose, partial(_towering, sketch, query, key, mask))
 
 
 def _scores(
@@ -60,6 +62,17 @@ def _scores(
     if mask and mask.is_float:
         filling[mask] = dice.pick([0, 0, 0, MASKED], mask.shape)
         filling[mask][..., 0] = 0
+    return filling
+
+
+def _towering(sketch: Sketch, query: Operand, key: Operand, mask: Operand | None, dice: Dice) -> Filling:
+    """A mask of −30 hides ordinary scores as well as the real one does, and lets this one through."""
+    filling = _scores(sketch, query, key, mask, _OFFSET, dice)
+    filling[query][..., 0].abs_()
+    filling[key][..., :-1, 0] = 0
+    if mask and mask.shape[-1:] > (1,):
+        filling[mask] = filling.get(mask, mask.typical).clone()
+        filling[mask][..., 0], filling[mask][..., -1] = (0, MASKED) if mask.is_float else (True, False)
     return filling
 
 

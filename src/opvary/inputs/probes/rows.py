@@ -29,6 +29,8 @@ _LOGITS = ((100, 4), (-100, 2), (0, 10))
 _TOWER = 100.0
 _LEAST_DEVIATION = 2.0**-13
 _BEYOND_FLOAT32 = 2**25
+_PLANES_PER_PIXEL = 8
+_DECIDING = "the deciding element first, last and at tile edges"
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ def probes(sketch: Sketch) -> Iterator[Probe]:
         return
     if record.seeks:
         yield from _searches(sketch, source, rows_of(sketch, source))
+    elif record.compares and record.along and source.is_float:
+        yield from _in_wide_windows(sketch, source, rows_of(sketch, source))
     elif source.is_float and (sketch.kind == "softmax" or record.exponentiates):
         rows = rows_of(sketch, source)
         for name, first in rounds("logits", len(_LOGITS), rows.count):
@@ -125,12 +129,20 @@ def _searches(sketch: Sketch, source: Operand, rows: Rows) -> Iterator[Probe]:
     for sign in sketch.record.seeks:
         for name, first in rounds("peak" if sign > 0 else "trough", len(places) + is_logical, rows.count):
             fill = partial(_flags if is_logical else _winners, source, rows, places, first, sign)
-            yield Probe(name, "the deciding element first, last and at tile edges", fill)
+            yield Probe(name, _DECIDING, fill)
         if source.is_float and not is_logical:
             fill = partial(_far_winners, source, rows, places, sign)
             yield Probe(
                 "low" if sign > 0 else "high", f"nothing but masked values, near {-sign * 1e9:g}", fill
             )
+
+
+def _in_wide_windows(sketch: Sketch, source: Operand, planes: Rows) -> Iterator[Probe]:
+    """For max pooling. Where planes far outnumber a window's pixels, each pixel wins in some by chance."""
+    if planes.count < _PLANES_PER_PIXEL * source.spec.numel / max(sketch.output.numel(), 1):
+        places = edge_places(planes.length)
+        for name, first in rounds("peak", len(places), planes.count):
+            yield Probe(name, _DECIDING, partial(_winners, source, planes, places, first, 1))
 
 
 def _winners(source: Operand, rows: Rows, places: list[int], first: int, sign: int, dice: Dice) -> Filling:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -14,26 +14,74 @@ from opvary.ops.block_floats import BLOCK
 # Powers of two, which change no rounding: a language model's outliers, and gradients.
 _LARGE, _SMALL = 10, -16
 _OUTLIER = 8.0
+# The limits inside a kernel do not depend on its size, so data movement of more elements is spared its probe.
+_SMALL_MOVEMENT = 2**20
 # Beside the outlier, bfloat8_b has steps of an eighth. Each of these lies nearly half a step above one.
 _BETWEEN_STEPS = [(step + 15 / 32) / 8 for step in range(7)]
 
 
 def probes(sketch: Sketch) -> Iterator[Probe]:
+    record, floats = sketch.record, sketch.floats
+    if sketch.kind in ("exact", "fill"):
+        is_small = max([sketch.output.numel(), *(it.spec.numel for it in floats)]) <= _SMALL_MOVEMENT
+        if floats and is_small and not (record.pointwise or sketch.has_block_floats):
+            yield Probe(
+                "sizes", "values of all sizes, from gradients to thousands", partial(_of_all_sizes, floats)
+            )
+    elif sketch.kind not in ("basic", "function", "activation") and floats:
+        if not (record.exponentiates or record.product or sketch.kind in ("softmax", "attention")):
+            yield from _together(sketch)
+        yield from _linear(sketch)
+
+
+def _together(sketch: Sketch) -> Iterator[Probe]:
     record, source, floats = sketch.record, sketch.source, sketch.floats
-    if record.exponentiates or sketch.kind not in ("reduction", "normalization", "compound") or not floats:
-        return
-    if source in floats and sketch.kind != "compound" and not record.pointwise:
+    if source in floats and sketch.kind in ("reduction", "normalization") and not record.pointwise:
         assert source
         yield Probe("large", "values in the thousands", partial(_scaled, sketch, source, _LARGE))
         if sketch.kind == "reduction":
             yield Probe("small", "values as small as gradients", partial(_scaled, sketch, source, _SMALL))
     floats = [it for it in floats if it.name not in (record.divisor, *record.domain)]
-    dtypes = {it.spec.dtype for it in floats}
-    if dtypes == {"float32"}:
-        fill = partial(_ninth_bits, sketch, floats)
-        yield Probe("bits", "values that bfloat16 cannot hold", fill, needs_all_bits=True)
+    yield from _narrow_dtypes(sketch, floats, [], named=None)
+
+
+def _linear(sketch: Sketch) -> Iterator[Probe]:
+    """Each is shown by itself, since the error of one is lost in the sum of all."""
+    linear = sketch.linear
+    is_affine = bool(sketch.record.linear) and sketch.kind == "normalization"  # whose weights stay near one
+    if linear and sketch.kind != "reduction" and not is_affine:
+        names = " and ".join(dict.fromkeys(it.name for it in linear))
+        yield Probe("amplified", f"{names} in the thousands", partial(_times, linear, 2.0**_LARGE))
+        yield Probe("damped", f"{names} as small as gradients", partial(_times, linear, 2.0**_SMALL))
+    if len(sketch.floats) > 1:
+        for operand in linear:
+            others = [it for it in linear if it is not operand]
+            yield from _narrow_dtypes(sketch, [operand], others, named=operand.name)
+
+
+def _narrow_dtypes(
+    sketch: Sketch, shown: list[Operand], zeroed: list[Operand], named: str | None
+) -> Iterator[Probe]:
+    def fill(values: Callable[[Sketch, list[Operand], Dice], Filling], dice: Dice) -> Filling:
+        return values(sketch, shown, dice) | {it: torch.zeros(it.shape) for it in zeroed}
+
+    suffix, place = (f"-{named}", f" in {named}") if named else ("", "")
+    dtypes = {it.spec.dtype for it in shown}
+    if dtypes == {"float32"} and sketch.kind != "attention":  # ttnn has attention in bfloat16 alone
+        purpose = f"values{place} that bfloat16 cannot hold"
+        yield Probe(f"bits{suffix}", purpose, partial(fill, _ninth_bits), needs_all_bits=True)
     elif dtypes == {"bfloat16"}:
-        yield Probe("range", "small beside large values, which block floats lose", partial(_uneven, floats))
+        purpose = f"small beside large values{place}, which block floats lose"
+        yield Probe(f"range{suffix}", purpose, partial(fill, _uneven))
+
+
+def _of_all_sizes(operands: list[Operand], dice: Dice) -> Filling:
+    sizes = (2.0 ** (_SMALL - 4), 2.0 ** (_LARGE + 2))
+    return {it: dice.magnitudes(*sizes, it.shape) * dice.signs(it.shape) for it in operands}
+
+
+def _times(operands: list[Operand], factor: float, _: Dice) -> Filling:
+    return {it: it.typical * factor for it in operands}
 
 
 def _scaled(sketch: Sketch, source: Operand, power: int, _: Dice) -> Filling:
@@ -48,15 +96,22 @@ def _ninth_bits(sketch: Sketch, operands: list[Operand], dice: Dice) -> Filling:
     """All would be rounded towards zero, which shows as a gain. A sum of one sign has no excuse."""
     sizes = [0.5, 1.0, 2.0]
     pool = sizes if sketch.kind == "reduction" else [*sizes, *(-it for it in sizes)]
-    return {it: dice.pick(pool, it.shape) * NINTH_BIT for it in operands}
+    filling = {it: dice.pick(pool, it.shape) * NINTH_BIT for it in operands}
+    if sketch.kind == "normalization" and (source := sketch.source) in operands:
+        assert source
+        filling[source] *= _OUTLIER  # under running statistics, it then outweighs the mean and the bias
+    return filling
 
 
-def _uneven(operands: list[Operand], dice: Dice) -> Filling:
-    return {
-        it: dice.pick(_BETWEEN_STEPS, it.shape).masked_fill(_diagonals(it, number), _OUTLIER)
-        * dice.signs(it.shape)
-        for number, it in enumerate(operands)
-    }
+def _uneven(sketch: Sketch, operands: list[Operand], dice: Dice) -> Filling:
+    """Where many are averaged, the outliers cancel and the roundings, all one way, do not."""
+    filling = {}
+    for number, operand in enumerate(operands):
+        is_outlier, signs = _diagonals(operand, number), dice.signs(operand.shape)
+        if sketch.kind in ("reduction", "attention"):
+            signs = signs.masked_fill(~is_outlier, 1)
+        filling[operand] = dice.pick(_BETWEEN_STEPS, operand.shape).masked_fill(is_outlier, _OUTLIER) * signs
+    return filling
 
 
 def _diagonals(operand: Operand, shift: int) -> Tensor:

@@ -22,6 +22,7 @@ MAX_ROUNDS = 6
 NINTH_BIT = 1 + 2**-8  # bfloat16 drops it, and the matrix unit reads it
 MASKED = -10000.0  # what attention masks are made with
 _TILE = 32
+_GRADIENTS = ("grad", "grad_out", "grad_output", "grad_tensor")
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +159,11 @@ class Sketch:
     @property
     def floats(self) -> list[Operand]:
         return [it for it in self.operands if it.is_float and it.is_free]
+
+    @property
+    def linear(self) -> list[Operand]:
+        """Scaling these together scales the result."""
+        return [it for it in self.floats if it.name in (self.record.linear or _GRADIENTS)]
 
     @property
     def has_block_floats(self) -> bool:

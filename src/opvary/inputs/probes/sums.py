@@ -37,7 +37,12 @@ def probes(sketch: Sketch) -> Iterator[Probe]:
         sketch.record.is_sum and source in sketch.floats and not any(it.is_integer for it in sketch.operands)
     ):
         assert source
-        yield from _exact(sketch, source, rows_of(sketch, source), None)
+        rows = rows_of(sketch, source)
+        yield from _exact(sketch, source, rows, None)
+        if source.dtype == torch.float32 and len(sketch.floats) == 1:
+            purpose = f"one term in each sum of {source.name}, which bfloat16 cannot hold"
+            fill = partial(_lone_terms, source, rows)
+            yield Probe(f"bits-{source.name}", purpose, fill, is_exact=True, needs_all_bits=True)
     elif sketch.floats and (sketch.record.is_sum or sketch.kind == "product"):
         yield Probe("exact", _PURPOSE, partial(_sparse_anywhere, sketch), is_exact=True)
 
@@ -63,6 +68,12 @@ def _exact(sketch: Sketch, sparse: Operand, rows: Rows, dense: Operand | None) -
 
     for name, first in rounds("exact", period, rows.count):
         yield Probe(name, _PURPOSE, partial(fill, first), is_exact=True)
+
+
+def _lone_terms(source: Operand, rows: Rows, dice: Dice) -> Filling:
+    """A sum of a few outputs has so much room in its budget that only an exact one shows a lost bit."""
+    chosen = torch.arange(rows.length) == dice.below(rows.length, [rows.count, 1])
+    return {source: rows.folded(chosen * dice.pick(_POWERS, [rows.count, 1]) * NINTH_BIT)}
 
 
 def _sparse_anywhere(sketch: Sketch, dice: Dice) -> Filling:

@@ -32,6 +32,7 @@ aten(
     work=_work,
     defaults=_defaults,
     attends=("query", "key", "attn_mask"),
+    linear=("value",),
 )
 aten("_scaled_dot_product_flash_attention", unspecified=range(2, 9))
 aten("_scaled_dot_product_efficient_attention", unspecified={2, 3})

@@ -97,6 +97,12 @@ aten("hardsigmoid hardswish hardsigmoid_backward hardswish_backward", kinks=lamb
 aten("softplus softplus_backward", kinks=lambda args: (args["threshold"] / (args["beta"] or 1),))
 aten("logit", kinks=lambda args: (1 - args["eps"],) if args["eps"] else ())
 aten("exp exp2 expm1 sinh cosh", reach=80)  # beyond 88, float32 overflows
+aten(
+    """eq ne lt le gt ge copy masked_fill where add sub rsub mul square neg abs pow maximum minimum fmax fmin clamp
+    clamp_min clamp_max relu threshold leaky_relu _prelu_kernel hardshrink softshrink threshold_backward
+    hardtanh_backward leaky_relu_backward native_dropout_backward silu gelu mish softplus elu celu selu hardswish""",
+    reach=4096,  # a language model's outliers pass through these
+)
 aten("sin cos", reach=4096)  # positions, in rotary embeddings
 aten("reciprocal", divisor="self", telling=small_divisor("self"))
 aten("div true_divide", telling=small_divisor("self", "other"))
@@ -114,6 +120,8 @@ aten("add sub", telling=scaled("alpha", "other"))
 aten("rsub", telling=scaled("alpha", "self"))
 aten("addcmul", telling=scaled("value", "tensor1"))
 aten("addcdiv", telling=scaled("value", "tensor1") | small_divisor("tensor1", "tensor2"))
+aten("addcmul addcdiv", linear=("self", "tensor1"))
+aten("lerp", linear=("self", "end"))
 aten("xlogy", telling=sprinkled("zeros", "probabilities of zero, as in an entropy", "self other", [0]))
 aten("masked_fill", telling=discarded("mask", if_set="self"))
 aten("where", telling=discarded("condition", if_set="other", if_clear="self"))

@@ -86,3 +86,4 @@ aten(
 aten("embedding_dense_backward", is_sum=True)
 aten("scatter_add", is_sum=True, source="src")
 aten("index_add", is_sum=True, source="source", telling=scaled("alpha", "source"))
+aten(f"index_add scatter_add scatter_reduce {_PUTS}", linear=("self", "source", "src", "values"))

@@ -68,6 +68,7 @@ aten("constant_pad_nd", "fill")
 # Where the forward op copied a value, these add up its copies.
 aten("col2im unfold_backward reflection_pad1d_backward reflection_pad2d_backward", "compound")
 aten("replication_pad1d_backward replication_pad2d_backward", "compound")
+aten("col2im", linear=("self",))
 
 aten("zeros zeros_like new_zeros zero ones ones_like new_ones eye tril_indices triu_indices", "exact")
 aten("full full_like new_full fill scalar_tensor", "fill")

@@ -93,6 +93,12 @@ aten(
     "native_layer_norm native_layer_norm_backward rms_norm _fused_rms_norm",
     along=lambda args: math.prod(args["normalized_shape"]),
 )
+aten(
+    """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
+    _batch_norm_with_update _batch_norm_no_update native_group_norm native_layer_norm rms_norm _fused_rms_norm
+    _weight_norm_interface""",
+    linear=("weight", "bias", "g"),
+)
 aten("native_group_norm_backward native_layer_norm_backward", source="input", related=saved.row_statistics)
 aten(
     "_weight_norm_interface",

@@ -38,6 +38,12 @@ aten("max_pool2d max_pool2d_with_indices max_pool3d_with_indices adaptive_max_po
 for _dims in (1, 2, 3):
     _names = f"avg_pool{_dims}d adaptive_avg_pool{_dims}d _adaptive_avg_pool{_dims}d"
     aten(_names, along=partial(lambda dims, _: range(-dims, 0), _dims))
+aten("max_pool2d max_pool2d_with_indices adaptive_max_pool2d", along=lambda _: (-2, -1))
+aten("max_pool3d_with_indices", along=lambda _: (-3, -2, -1))
+aten(
+    "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d grid_sampler_2d",
+    linear=("self", "input"),
+)
 for _pool in ("max_pool2d_with_indices", "max_pool3d_with_indices"):
     aten(f"{_pool}_backward", related=partial(saved.pool_indices, getattr(torch.ops.aten, _pool)))
 aten("adaptive_max_pool2d_backward", related=saved.adaptive_pool_indices)

@@ -91,6 +91,7 @@ def like(aten: str, /, **names: str) -> dict[str, Any]:
         "domain": {ours(name): ends for name, ends in record.domain.items()},
         "telling": {name: told(it) for name, it in record.telling.items()},
         "limits": [it for name in record.limits for it in names.get(name, name).split()],
+        "linear": [ours(name) for name in record.linear],
         "divisor": record.divisor and ours(record.divisor),
         "indices": record.indices and replace(record.indices, source=ours(record.indices.source)),
     }

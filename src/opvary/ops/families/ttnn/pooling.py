@@ -105,7 +105,8 @@ def _all_but_channels(args: Args) -> range:
 
 
 _POOLS: dict[str, Any] = {"ignores": _PLANNING, "consumes": given_up_if("deallocate_input")}
-ttnn("max_pool2d", _max_pool, kind="exact", compares=True, **_POOLS)
+_MAX_POOLS = _POOLS | {"kind": "exact", "compares": True, "along": _all_but_channels}
+ttnn("max_pool2d", _max_pool, **_MAX_POOLS)
 ttnn(
     "avg_pool2d",
     _average_pool,
@@ -114,7 +115,7 @@ ttnn(
     along=_all_but_channels,
     **_POOLS,
 )
-ttnn("adaptive_max_pool2d", _adaptive(functional.adaptive_max_pool2d), kind="exact", compares=True, **_POOLS)
+ttnn("adaptive_max_pool2d", _adaptive(functional.adaptive_max_pool2d), **_MAX_POOLS)
 ttnn(
     "adaptive_avg_pool2d",
     _adaptive(functional.adaptive_avg_pool2d),
