@@ -39,6 +39,7 @@ def probes(sketch: Sketch) -> Iterator[Probe]:
             yield Probe("logits", f"scores near ±{_OFFSET}", partial(fill, _OFFSET))
             purpose = "outlier channels in queries and keys, beside which block floats lose the rest"
             yield Probe("range", purpose, partial(_with_outliers, sketch, query, key, mask))
+        if not (sketch.has_block_floats or sketch.record.related):  # a gradient would be all cancellation
             purpose = f"a last key that scores {_OFFSET} above the rest, masked if there is a mask"
             yield Probe("towering", purpose, partial(_towering, sketch, query, key, mask))
 
