@@ -76,6 +76,11 @@ FAULTS = [
         call("index.Tensor", self=X, indices=[tensor(9, dtype="int64")]),
         lambda x, index: x[index.relu()],
     ),
+    (
+        "negative",
+        call("index.Tensor", self=X, indices=[tensor(9, dtype="int64", values={"uniform": [0, 40]})]),
+        lambda x, index: x[index.relu()],
+    ),
     ("edges", call("pow.Tensor_Scalar", self=X, exponent=2), lambda x: x.square().clamp_max(65504)),
     ("sizes", call("t", self=X), lambda x: x.t().clamp(-1000, 1000)),
     (

@@ -23,7 +23,8 @@ def probes(sketch: Sketch) -> Iterator[Probe]:
                 f"{names}the first and last index, and repeats",
                 partial(_indices, sketch, wanted, first),
             )
-    if counted := [it for it in wanted if sketch.record.wraps and it.spec.values is None]:
+    # Capture writes down the valid range, which says no more than the rule does.
+    if counted := [it for it in wanted if sketch.record.wraps and it.spec.values in (None, it.rule)]:
         yield Probe("negative", "indices that count from the end", partial(_from_the_end, counted))
     wide = [it for it in sketch.operands if it.is_free and it.dtype in (torch.int32, torch.int64)]
     if wide and sketch.kind in ("exact", "fill", "reduction", "compound"):
