@@ -81,6 +81,12 @@ FAULTS = [
         call("index.Tensor", self=X, indices=[tensor(9, dtype="int64", values={"uniform": [0, 40]})]),
         lambda x, index: x[index.relu()],
     ),
+    ("minute", call("expm1", self=X), lambda x: x.float().exp() - 1),
+    (
+        "indices",
+        call("cross_entropy_loss", self=tensor(512, 10), target=tensor(512, dtype="int64")),
+        lambda x, target: torch.nn.functional.cross_entropy(x, target, reduction="sum") / 512,
+    ),
     ("edges", call("pow.Tensor_Scalar", self=X, exponent=2), lambda x: x.square().clamp_max(65504)),
     ("sizes", call("t", self=X), lambda x: x.t().clamp(-1000, 1000)),
     (

@@ -39,16 +39,21 @@ def _special(sketch: Sketch, operand: Operand) -> list[int]:
     places = [low + place for place in edge_places(max(high - low, 1))]
     if "distinct" in (values.kind, operand.rule and operand.rule.kind):
         return [place for place in places if place not in operand.typical][: operand.spec.numel]
-    named = sketch.scalars.get(sketch.record.special.get(operand.name, ""))
-    # With every target ignored, a mean has no value.
-    is_usable = named is not None and named != -1 and operand.spec.numel > 1
-    return [*([int(named)] if named is not None and is_usable else []), places[0], *places]
+    return [*_named(sketch, operand), places[0], *places]
+
+
+def _named(sketch: Sketch, operand: Operand) -> list[int]:
+    """The index that an argument makes special, if any. With every target ignored, a mean has no value."""
+    named = sketch.scalars.get(sketch.record.special.get(operand.name, ""), -1)
+    return [int(named)] if named != -1 and operand.spec.numel > 1 else []
 
 
 def _indices(sketch: Sketch, wanted: dict[Operand, list[int]], first: int, _: Dice) -> Filling:
     filling = {}
     for operand, special in wanted.items():
         values = operand.typical.flatten().clone()
+        for named in _named(sketch, operand):
+            values[1::3] = named  # as much padding as a batch has; one place would hardly move a mean
         chosen = torch.tensor(special).roll(-first)[: len(values)]
         values[len(values) - len(chosen) :] = chosen.flip(0)
         filling[operand] = values

@@ -4,7 +4,7 @@ from functools import partial
 from math import inf, nan
 
 from opvary.ops import saved, table
-from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, Rule
+from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, Rule, Telling
 from opvary.ops.telling import discarded, far_limit, members, non_finite, scaled, small_divisor, sprinkled
 from opvary.variation import FLOAT_DTYPES, Values
 
@@ -109,6 +109,10 @@ aten("div true_divide", telling=small_divisor("self", "other"))
 aten("addcdiv", divisor="tensor2")
 aten("sqrt", domain={"self": (0, 2.0**14)})
 aten("log1p", domain={"self": (2**-8 - 1, 2.0**14)})
+_MINUTE = Telling(
+    "values that vanish beside 1, even in float32", lambda args: {"self": args["self"] * 2**-24}
+)
+aten("expm1 log1p", telling={"minute": _MINUTE})
 aten("pow", domain={"exponent": (-4, 4)})
 aten("lgamma digamma polygamma", domain={"self": (2.0**-6, 128)})
 aten("sigmoid_backward", domain={"output": (0, 1)})
