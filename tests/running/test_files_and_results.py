@@ -138,7 +138,9 @@ def test_a_narrower_resume_keeps_no_result_whose_kernel_read_a_file_that_has_cha
     assert [it.id for it in load_run("r").results] == [it.id for it in RELUS[:2]]
 
 
-@pytest.mark.parametrize("name", ["index.html", "score.md", "results.jsonl", "run.json", "triage.json"])
+@pytest.mark.parametrize(
+    "name", ["index.html", "score.md", "results.jsonl", "run.json", "triage.json", "impact.html"]
+)
 @pytest.mark.parametrize(
     "words",
     [
@@ -176,6 +178,14 @@ def test_the_old_run_stays_until_the_new_one_has_started(capsys):
     assert capsys.readouterr().out.count("is as it was") == 2
     assert run("--report-dir=reports/latest", cases=cases[:2]) == 0
     assert [it.outcome for it in load_run("reports/latest").results] == ["incomplete", "pass"]
+
+
+def test_no_report_outlives_the_run_that_it_describes():
+    stored(Path("r"), [case(1)])
+    for name in ("triage.json", "impact.html", "impact.json", "notes.txt"):
+        Path("r", name).write_text("of the old run")
+    stored(Path("r"), [case(2)])
+    assert set(contents("r")) == {"run.json", "results.jsonl", "notes.txt"}
 
 
 def test_a_device_that_never_opens_costs_no_old_run():

@@ -29,7 +29,7 @@ RUN_FORMAT = 1
 RESULTS_FILE = "results.jsonl"
 INFO_FILE = "run.json"
 SAVED_FOLDER = "saved"  # the tensors of its failing cases, where those come from files
-REPORT_FILES = ("score.md", "index.html", "triage.json")
+REPORT_FILES = ("score.md", "index.html", "triage.json", "impact.html", "impact.json")
 _MAX_RESULTS_BYTES = 4 * 2**30
 
 
