@@ -9,9 +9,10 @@ import torch
 from torch.nn.functional import pad
 
 from opvary.arithmetic.compute import Compute
-from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, TILE, Weights, diagonal_product, product
+from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, Weights, diagonal_product, product
 from opvary.arithmetic.rounding import round_half_away
 from opvary.arithmetic.threads import in_threads
+from opvary.variation.tensor import TILE
 
 _MAX_BLOCK_CHANNELS = 256
 _CHANNEL_ALIGNMENT = 8

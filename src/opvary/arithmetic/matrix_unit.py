@@ -7,8 +7,8 @@ import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.rounding import keep_mantissa
+from opvary.variation.tensor import TILE
 
-TILE = 32
 _LANES = 16
 PHASES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 # Rounding half away to three bits below an ulp, and then half away to the ulp, is one step on the bits.

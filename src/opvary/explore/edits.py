@@ -18,6 +18,7 @@ from opvary.search.placement import is_rigid
 from opvary.search.seeds import is_in_tile
 from opvary.search.slots import reshaped
 from opvary.variation import FLOAT_DTYPES, Settings, Variation
+from opvary.variation.tensor import TILE
 
 _T = TypeVar("_T")
 _INNER_SIZES = (33, 1, 31, 65, 64, 63, 2, 1025, 17, 96, 8192)
@@ -27,7 +28,6 @@ _SETTINGS = (HIGHEST, Settings(fp32_accumulate=True), Settings("HiFi2"), Setting
 _MEMORIES = ("l1", "height_sharded", "width_sharded", "block_sharded")
 _POISONS = (16384, -16384, "nan", "inf")
 _MAX_OPERANDS = 3
-_TILE = 32
 
 
 def interleaved(groups: Sequence[Sequence[_T]]) -> list[_T]:
@@ -100,10 +100,10 @@ def ragged(base: Variation) -> Edit:
 
     def apply(variation: Variation) -> Variation:
         for size in filter(is_in_tile, sizes(base)):
-            variation = (size.of(base) >= _TILE and resized(variation, {size: _TILE + 1})) or variation
+            variation = (size.of(base) >= TILE and resized(variation, {size: TILE + 1})) or variation
         return variation
 
-    return Edit("shape", f"sizes of {_TILE + 1}", apply)
+    return Edit("shape", f"sizes of {TILE + 1}", apply)
 
 
 def argument(name: str, value: Any) -> Edit:

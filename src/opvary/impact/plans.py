@@ -10,11 +10,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from opvary.arithmetic.matrix_unit import PHASES, TILE
+from opvary.arithmetic.matrix_unit import PHASES
 from opvary.errors import UserError
 from opvary.files import parse_json, read_text
 from opvary.ops.compute import Compute
 from opvary.variation import Settings
+from opvary.variation.tensor import TILE
 
 FORMAT = 1
 # A block format has one byte of exponent for 16 values.

@@ -13,9 +13,7 @@ from opvary.ops.constraints import repaired
 from opvary.ops.native import OUTPUT_NAMES
 from opvary.ops.placement import MEMORY_NAMES, asked_dtype, asked_layout
 from opvary.variation import FLOAT_DTYPES, Config, TensorSpec, Variation, tensors_in
-from opvary.variation.tensor import BLOCK_FLOATS, reshaped
-
-_TILE = 32
+from opvary.variation.tensor import BLOCK_FLOATS, TILE, reshaped
 
 
 @dataclass(frozen=True)
@@ -42,13 +40,13 @@ class Sharding:
         """On only the cores that get a shard. Those of a row-major tensor need not be whole tiles."""
         is_tiled, is_turned = tensor.layout != "row_major", self.orientation == "COL_MAJOR"
         *outer, height, width = (1, 1, *tensor.shape)
-        sizes = math.prod(outer) * _rounded_up(height, _TILE if is_tiled else 1), width
+        sizes = math.prod(outer) * _rounded_up(height, TILE if is_tiled else 1), width
         cores, block = (
             self.across * self.down,
             (self.across, self.down) if is_turned else (self.down, self.across),
         )
         parts = {"HEIGHT": (cores, 1), "WIDTH": (1, cores), "BLOCK": block}[self.scheme]
-        units = (_TILE, _TILE) if is_tiled else (1, 1 if parts[1] == 1 else _TILE // 2)
+        units = (TILE, TILE) if is_tiled else (1, 1 if parts[1] == 1 else TILE // 2)
         shard = [
             _rounded_up(-(-size // part), unit) for size, part, unit in zip(sizes, parts, units, strict=True)
         ]

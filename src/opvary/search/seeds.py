@@ -17,9 +17,9 @@ from opvary.ops import functional_form, record_of
 from opvary.runner.selection import sample
 from opvary.search.mutation import Size, bulk, checked, resized, sizes
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Variation, is_native, merge, tensors_in
+from opvary.variation.tensor import TILE
 
 _BASES = 6
-_TILE = 32
 _SMALL = 2**14  # elements
 _LARGEST_WINDOW = 7
 _OP_OF_LINE = re.compile(r'\{"op": "([^"]+)"')
@@ -116,8 +116,8 @@ def made_small(seed: Variation, *, aligned: bool = False) -> Variation | None:
     found = sorted(sizes(variation), key=lambda size: -size.of(seed))
     for size in found:
         value, is_inner = size.of(variation), is_in_tile(size)
-        if value > _TILE or (aligned and is_inner and value > _LARGEST_WINDOW):
-            edge = _TILE if aligned or not is_inner else _TILE + value % _TILE
+        if value > TILE or (aligned and is_inner and value > _LARGEST_WINDOW):
+            edge = TILE if aligned or not is_inner else TILE + value % TILE
             variation = _smallest(variation, size, edge)
     for size in sorted(found, key=is_in_tile):
         if bulk(variation) > (8 if is_in_tile(size) else 1) * _SMALL:

@@ -36,6 +36,7 @@ HOLDERS = {"bfloat4_b": "bfloat16", "bfloat8_b": "bfloat16", "uint16": "int32", 
 FLOAT_DTYPES = frozenset({*BLOCK_FLOATS, "bfloat16", "float16", "float32", "float64"})
 LAYOUTS = ("tile", "row_major")
 MEMORIES = ("dram", "l1", "height_sharded", "width_sharded", "block_sharded", "host")
+TILE = 32  # elements along each side
 MAX_RANK = 16
 MAX_NESTING = 4
 _NON_FINITE = ("nan", "inf", "-inf")

@@ -15,13 +15,13 @@ from opvary.inputs.build import stored, with_related
 from opvary.inputs.generator import drawn_from, generate
 from opvary.ops import Call
 from opvary.variation import DTYPE_BYTES, TensorSpec, Values
+from opvary.variation.tensor import TILE
 
 Shape = Sequence[int]
 # A tensor too small to hold all that a probe has to show is run again with the rest, at most so often.
 MAX_ROUNDS = 6
 NINTH_BIT = 1 + 2**-8  # bfloat16 drops it, and the matrix unit reads it
 MASKED = -10000.0  # what attention masks are made with
-_TILE = 32
 _GRADIENTS = ("grad", "grad_out", "grad_output", "grad_tensor")
 
 
@@ -119,7 +119,7 @@ def rounds(name: str, needed: int, room: int) -> Iterator[tuple[str, int]]:
 
 def edge_places(length: int) -> list[int]:
     """Where loops and tiles begin and end, the likeliest to be missed first."""
-    places = (length - 1, 0, (length - 1) // _TILE * _TILE, _TILE - 1, _TILE, length // 2)
+    places = (length - 1, 0, (length - 1) // TILE * TILE, TILE - 1, TILE, length // 2)
     return [place for place in dict.fromkeys(places) if place < length]
 
 

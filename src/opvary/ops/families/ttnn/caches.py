@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opvary.ops.families.ttnn.declaring import TILE, taking, ttnn
+from opvary.ops.families.ttnn.declaring import taking, ttnn
 from opvary.ops.native import Unjudged
 from opvary.ops.record import Args, Rule
 from opvary.variation import Values
+from opvary.variation.tensor import TILE
 
 # Positions that opvary makes up stay below this, since attention's work grows with them.
 MAX_POSITION = 1024

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from opvary.ops.block_floats import to_block_float
-from opvary.ops.families.ttnn.declaring import TILE, X, given_up_if, is_sharded, like, taking, ttnn
+from opvary.ops.families.ttnn.declaring import X, given_up_if, is_sharded, like, taking, ttnn
 from opvary.ops.families.ttnn.functions import activated
 from opvary.ops.families.ttnn.pooling import as_rows, channels_first, four_sides
 from opvary.ops.native import Unjudged
 from opvary.ops.placement import asked_dtype
 from opvary.ops.record import Args, Product
-from opvary.variation.tensor import BLOCK_FLOATS
+from opvary.variation.tensor import BLOCK_FLOATS, TILE
 
 if TYPE_CHECKING:
     from opvary.ops.call import Call

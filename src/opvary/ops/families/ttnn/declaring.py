@@ -17,7 +17,6 @@ from opvary.ops.table import op, record_of
 from opvary.variation import FLOAT_DTYPES, TensorSpec, tensors_in
 from opvary.variation.tensor import HOLDERS
 
-TILE = 32
 X = "input_tensor"
 # They say where and how precisely the work is done. The verdict checks the output's place by itself.
 _NOT_OF_VALUES = (

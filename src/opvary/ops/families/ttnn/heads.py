@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opvary.ops.families.ttnn.declaring import TILE, X, is_sharded, taking, ttnn
+from opvary.ops.families.ttnn.declaring import X, is_sharded, taking, ttnn
 from opvary.ops.native import Unjudged
 from opvary.ops.record import Args
 from opvary.variation import Values
+from opvary.variation.tensor import TILE
 
 _ANGLES = dict.fromkeys(("cos_cache", "sin_cache"), Values("uniform", (-1, 1)))
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opvary.ops.families.ttnn.declaring import TILE, X, given_up_if, like, taking, ttnn
+from opvary.ops.families.ttnn.declaring import X, given_up_if, like, taking, ttnn
 from opvary.ops.families.ttnn.functions import Function
 from opvary.ops.native import Unjudged
 from opvary.ops.record import Args, Telling
 from opvary.variation import Config
-from opvary.variation.tensor import reshaped
+from opvary.variation.tensor import TILE, reshaped
 
 _GROUP_OFFSETS = (
     (3, 1),
