@@ -41,7 +41,7 @@
 - reason: The gradient takes what the forward pass saved in its place.
   ops:
     cudnn_batch_norm_backward: [epsilon, running_mean, running_var]
-    max_pool2d_with_indices_backward: [ceil_mode]
+    max_pool2d_with_indices_backward: [ceil_mode, kernel_size]
     max_pool3d_with_indices_backward: [ceil_mode, dilation, kernel_size, padding, stride]
     native_batch_norm_backward: [eps, running_mean, running_var]
 - reason: With these variations' sizes, each value that torch takes describes the same call.
@@ -65,6 +65,3 @@
     gelu_backward: [approximate]
     std: [unbiased]
     var: [unbiased]
-- reason: Its one recorded variation subtracts 1e30, beside which no value of a real model counts.
-  ops:
-    sub: [self]

@@ -32,9 +32,8 @@ VARIATIONS, TRIES = 3, 4
 
 def smallest_variations():
     """By op, from those that have run on the simulator."""
-    found, recorded = defaultdict(list), ROOT / "tests" / "recorded"
-    paths = (recorded / "quick" / "kernels.jsonl", recorded / "kernels.jsonl")
-    for line in (line for path in paths for line in path.read_text().splitlines()):
+    found = defaultdict(list)
+    for line in (ROOT / "tests" / "recorded" / "kernels.jsonl").read_text().splitlines():
         result = msgspec.json.decode(line, type=Result)
         if record_of(result.op).kind not in ("random", "uninitialized"):
             found[result.op].append(result.variation())

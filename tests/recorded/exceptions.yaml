@@ -1,9 +1,9 @@
 # Every recorded case on which the model's outcome is not the simulator's. An entry that no longer holds fails the test.
-- reason: "The model's depthwise convolution rounds more than ttnn's: its gain of 1.011 is just outside the budget."
-  sim: pass
-  model: imprecise
+- reason: "The model computes log_softmax's gradient exactly and then rounds. ttnn sums in bfloat16."
+  sim: imprecise
+  model: pass
   ids:
-    - convolution_backward-063138082562
+    - _log_softmax_backward_data-547238758549
 - reason: "With packer accumulation, the model's convolution sums longer blocks than ttnn's, and drifts more."
   sim: pass
   model: imprecise
@@ -16,6 +16,7 @@
     - _safe_softmax-290231159582
     - _safe_softmax-647870729320
     - _softmax-405397267154
+    - _softmax-538724669945
 - reason: "Sorting a row of over 2,048 values gets no answer on the simulator."
   sim: hang
   model: pass
@@ -59,7 +60,7 @@
     - lgamma-021142393999
     - lgamma-064147703108
     - lgamma-371842575036
-- reason: "ttnn.embedding_bw gave a few inf after other cases. The model keeps nothing between cases."
+- reason: "ttnn.embedding_bw loses part of a sum of many tokens into one row. The model computes it exactly."
   sim: wrong
   model: pass
   ids:
@@ -90,22 +91,31 @@
     - convolution-416551217477
     - native_group_norm-156064586586
     - native_group_norm-961275650924
+    - native_group_norm_backward-189180311238
+    - native_group_norm_backward-284040921814
     - native_group_norm_backward-497608287596
 - reason: "Faults of ttnn that a further probe shows, listed in reports/faults."
   sim: wrong
   model: pass
   ids:
     - _log_softmax-432728807037
+    - _log_softmax-859673571916
+    - _safe_softmax-702899193118
+    - _softmax-256942343148
     - clamp-369616409073
     - erfinv-117508708992
     - erfinv-377590638434
     - erfinv-666332098666
+    - floor_divide-399780600497
+    - lerp-631898481552
     - logaddexp-370461030161
     - logaddexp-555002759429
     - logaddexp-565375953306
     - logaddexp2-278107559470
     - logaddexp2-382007347910
+    - native_batch_norm-880420001786
     - native_group_norm-005365046493
+    - remainder-916581171112
     - softplus-582362363636
     - softplus-660554682641
     - xlogy-217245736557

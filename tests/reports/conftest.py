@@ -65,8 +65,7 @@ def planted(tmp_path_factory):
 def recorded(tmp_path_factory):
     """SSD300 as it was recorded on the simulator."""
     folder = tmp_path_factory.mktemp("recorded")
-    paths = sorted((ROOT / "tests" / "recorded").glob("**/ssd300.jsonl"))
-    lines = [line for path in paths if "wormhole" not in path.parts for line in path.read_text().splitlines()]
+    lines = (ROOT / "tests" / "recorded" / "ssd300.jsonl").read_text().splitlines()
     assert main(["report", stored(folder, [msgspec.json.decode(it, type=Result) for it in lines])]) == 0
     return folder
 

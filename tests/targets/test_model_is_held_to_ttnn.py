@@ -77,15 +77,10 @@ def chip(request):
 
 @pytest.fixture(scope="module")
 def pairs(chip):
-    """Each recorded result beside the model's, on the same probes."""
-    folder = FOLDERS[chip]
-    return [*replayed(folder, chip, quick=False), *replayed(folder / "quick", chip, quick=True)]
-
-
-def replayed(folder, chip, *, quick):
-    lines = [line for file in sorted(folder.glob("*.jsonl")) for line in file.read_text().splitlines()]
+    """Each recorded result beside the model's."""
+    lines = [line for file in sorted(FOLDERS[chip].glob("*.jsonl")) for line in file.read_text().splitlines()]
     recorded = {it.id: it for it in (msgspec.json.decode(line, type=Result) for line in lines)}
-    with Runner(RunOptions(target="model", arch=chip, no_retry=True, quick=quick)) as runner:
+    with Runner(RunOptions(target="model", arch=chip, no_retry=True)) as runner:
         return [(it, runner.run(it.variation()).result) for it in recorded.values()]
 
 
@@ -99,9 +94,9 @@ def test_the_model_gives_the_simulators_outcome_but_for_the_listed_exceptions(pa
     assert differing == listed
 
 
-def test_the_models_gain_is_the_simulators(pairs, chip):
+def test_the_models_gain_is_the_simulators(pairs):
     held = [(real, ours) for real, ours in pairs if real.outcome in RIGHT and real.predicted_gain]
-    assert len(held) >= {"blackhole": 20, "wormhole": 5}[chip]
+    assert len(held) >= 30
     assert [real.id for real, ours in held if abs(real.gain - ours.gain) > 0.015] == []
 
 
