@@ -40,3 +40,9 @@
     - native_group_norm_backward-284040921814
     - logaddexp-370461030161
     - xlogy-217245736557
+    - _softmax-256942343148
+    - floor_divide-399780600497
+    - lerp-631898481552
+    - logaddexp2-278107559470
+    - native_batch_norm-880420001786
+    - softplus-660554682641
