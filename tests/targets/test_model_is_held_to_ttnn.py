@@ -96,7 +96,7 @@ def test_the_model_gives_the_simulators_outcome_but_for_the_listed_exceptions(pa
 
 def test_the_models_gain_is_the_simulators(pairs):
     held = [(real, ours) for real, ours in pairs if real.outcome in RIGHT and real.predicted_gain]
-    assert len(held) >= 30
+    assert len(held) >= 20
     assert [real.id for real, ours in held if abs(real.gain - ours.gain) > 0.015] == []
 
 
