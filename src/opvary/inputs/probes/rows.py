@@ -30,7 +30,6 @@ _TOWER = 100.0
 _LEAST_DEVIATION = 2.0**-13
 _BEYOND_FLOAT32 = 2**25
 _PLANES_PER_PIXEL = 8
-_DECIDING = "the deciding element first, last and at tile edges"
 
 
 @dataclass(frozen=True)
@@ -125,13 +124,10 @@ def _searches(sketch: Sketch, source: Operand, rows: Rows) -> Iterator[Probe]:
     is_logical = sketch.output.dtype == torch.bool
     if not (is_logical or source.is_float or source.dtype in (torch.int32, torch.int64)):
         return
-    places = edge_places(rows.length)
     for sign in sketch.record.seeks:
-        for name, first in rounds("peak" if sign > 0 else "trough", len(places) + is_logical, rows.count):
-            fill = partial(_flags if is_logical else _winners, source, rows, places, first, sign)
-            yield Probe(name, _DECIDING, fill)
+        yield from _deciding(source, rows, sign, is_logical=is_logical)
         if source.is_float and not is_logical:
-            fill = partial(_far_winners, source, rows, places, sign)
+            fill = partial(_far_winners, source, rows, edge_places(rows.length), sign)
             yield Probe(
                 "low" if sign > 0 else "high", f"nothing but masked values, near {-sign * 1e9:g}", fill
             )
@@ -140,9 +136,14 @@ def _searches(sketch: Sketch, source: Operand, rows: Rows) -> Iterator[Probe]:
 def _in_wide_windows(sketch: Sketch, source: Operand, planes: Rows) -> Iterator[Probe]:
     """For max pooling. Where planes far outnumber a window's pixels, each pixel wins in some by chance."""
     if planes.count < _PLANES_PER_PIXEL * source.spec.numel / max(sketch.output.numel(), 1):
-        places = edge_places(planes.length)
-        for name, first in rounds("peak", len(places), planes.count):
-            yield Probe(name, _DECIDING, partial(_winners, source, planes, places, first, 1))
+        yield from _deciding(source, planes, 1, is_logical=False)
+
+
+def _deciding(source: Operand, rows: Rows, sign: int, *, is_logical: bool) -> Iterator[Probe]:
+    places = edge_places(rows.length)
+    for name, first in rounds("peak" if sign > 0 else "trough", len(places) + is_logical, rows.count):
+        fill = partial(_flags if is_logical else _winners, source, rows, places, first, sign)
+        yield Probe(name, "the deciding element first, last and at tile edges", fill)
 
 
 def _winners(source: Operand, rows: Rows, places: list[int], first: int, sign: int, dice: Dice) -> Filling:

@@ -72,8 +72,11 @@ def _exact(sketch: Sketch, sparse: Operand, rows: Rows, dense: Operand | None) -
 
 def _lone_terms(source: Operand, rows: Rows, dice: Dice) -> Filling:
     """A sum of a few outputs has so much room in its budget that only an exact one shows a lost bit."""
-    chosen = torch.arange(rows.length) == dice.below(rows.length, [rows.count, 1])
-    return {source: rows.folded(chosen * dice.pick(_POWERS, [rows.count, 1]) * NINTH_BIT)}
+    return {source: rows.folded(_one_in_each(rows, dice) * dice.pick(_POWERS, [rows.count, 1]) * NINTH_BIT)}
+
+
+def _one_in_each(rows: Rows, dice: Dice) -> Tensor:
+    return torch.arange(rows.length) == dice.below(rows.length, [rows.count, 1])
 
 
 def _sparse_anywhere(sketch: Sketch, dice: Dice) -> Filling:
@@ -110,7 +113,7 @@ def _one_term(
     product = sketch.record.product
     assert product is not None
     rows = weights or Rows.of(lone, [1 if product.channels_first else -1])
-    chosen = rows.folded(torch.arange(rows.length) == dice.below(rows.length, [rows.count, 1]))
+    chosen = rows.folded(_one_in_each(rows, dice))
     filling[lone] = chosen if weights else _spaced(chosen, product.window(sketch.call.args))
     return filling
 
