@@ -45,9 +45,17 @@ def retries(runner, widths):
     return [runner.run(call("relu", self=tensor(n, it))).result.retry for n, it in enumerate(widths, 8)]
 
 
-def test_on_the_model_each_failure_gets_a_fresh_worker(runner):
+def test_on_the_model_each_of_a_few_failures_gets_a_fresh_worker(runner):
     widths = [STEADY] * 5 + [POISONING, POISONED, STEADY, FLAKY]
     assert retries(runner, widths) == ["steady"] * 5 + [None, "order", "steady", "flaky"]
+
+
+def test_on_the_model_many_like_failures_share_workers_until_one_is_unsteady(runner, monkeypatch):
+    monkeypatch.setattr(runner, "_retries", Retries(is_fresh_cheap=True))
+    found = retries(runner, [STEADY] * 62)
+    assert found == ["steady"] * 32 + [None] * 15 + ["steady"] + [None] * 14
+    found = retries(runner, [POISONING, POISONED, POISONED, POISONED, STEADY])
+    assert found == [None, None, "order", None, "steady"]
 
 
 def test_where_workers_are_dear_like_failures_share_them_until_one_is_unsteady(runner, monkeypatch):

@@ -238,7 +238,7 @@ def add_run_options(add: Callable[..., Any]) -> None:
     switch("--compile", "on dry, also compile each case's device kernels")
     add("--sample", type=count, metavar="N", help="run N varied, cheap variations of each op")
     add("--repeat", type=count, metavar="N", help="run each case N times and compare the outputs bit for bit")
-    switch("--no-retry", "do not try a failed case again in a fresh worker")
+    switch("--no-retry", "do not try a failed case again")
     add(
         "--cards",
         metavar="0,2",

@@ -8,12 +8,15 @@ from typing import Any
 from opvary.result import Result, because
 
 _FRESH_AT = frozenset(4**power for power in range(16))
+# Where a worker is cheap, it still costs as much as 15 small cases.
+_CHEAP_FIRST, _CHEAP_EVERY = 32, 16
 
 
 class Retries:
     """Only a fresh worker shows that earlier cases are to blame, and with real ttnn one costs seconds.
 
     So of failures that are alike, the 1st, 4th, 16th… get one, and all do once one was not steady.
+    Where it is cheap, so do a run's first failures, and every 16th of those that are alike.
     """
 
     def __init__(self, *, is_fresh_cheap: bool) -> None:
@@ -24,11 +27,13 @@ class Retries:
     def wants_fresh_worker(self, first: Result) -> bool:
         kind = _kind_of(first)
         self._seen[kind] += 1
-        is_gone = first.outcome in ("crash", "hang")
-        is_due = (
-            first.outcome == "out_of_memory" or self._seen[kind] in _FRESH_AT
-        )  # earlier cases may hold it
-        return self._is_fresh_cheap or is_gone or is_due or kind in self._unsteady
+        alike = self._seen[kind]
+        # The worker is gone already, or earlier cases may hold its memory.
+        if first.outcome in ("crash", "hang", "out_of_memory"):
+            return True
+        if self._is_fresh_cheap and (self._seen.total() <= _CHEAP_FIRST or alike % _CHEAP_EVERY == 0):
+            return True
+        return alike in _FRESH_AT or kind in self._unsteady
 
     def compared(self, first: Result, second: Result, earlier: list[str], *, is_fresh: bool) -> Result:
         """The failure stands whatever the second try gives: it did happen."""
