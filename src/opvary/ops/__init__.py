@@ -2,24 +2,38 @@
 
 from opvary.ops import cpu_forms, families  # noqa: F401  (importing them declares them)
 from opvary.ops.call import Call
-from opvary.ops.native import Unjudged
-from opvary.ops.record import Op
-from opvary.ops.schemas import Parameter, Schema, canonical, find_op, load_definitions, schema_for, schema_of
+from opvary.ops.native import OUTPUT_NAMES, Unjudged
+from opvary.ops.record import CustomProbe, Op
+from opvary.ops.schemas import (
+    Parameter,
+    Schema,
+    argument_names,
+    canonical,
+    find_op,
+    load_definitions,
+    schema_for,
+    schema_of,
+)
 from opvary.ops.spellings import functional_form
-from opvary.ops.table import op, record_of
+from opvary.ops.table import is_defined, op, record_of, stem_of
 
 __all__ = [
+    "OUTPUT_NAMES",
     "Call",
+    "CustomProbe",
     "Op",
     "Parameter",
     "Schema",
     "Unjudged",
+    "argument_names",
     "canonical",
     "find_op",
     "functional_form",
+    "is_defined",
     "load_definitions",
     "op",
     "record_of",
     "schema_for",
     "schema_of",
+    "stem_of",
 ]

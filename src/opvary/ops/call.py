@@ -12,7 +12,7 @@ from opvary.ops.native import run_reference
 from opvary.ops.record import Op
 from opvary.ops.schemas import Schema, find_op
 from opvary.ops.table import record_of
-from opvary.variation import Invalid, is_native
+from opvary.variation import Invalid
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Call:
 
     def run(self) -> Any:
         """Call torch, or a ttnn call's reference. An in-place op of torch's changes `args`."""
-        if is_native(self.schema.op):
+        if not self.record.torch_is_reference:
             return run_reference(self)
         overload = find_op(self.schema.op)
         if overload is None:
@@ -68,7 +68,7 @@ class Call:
 
     def outputs(self) -> list[torch.Tensor | None]:
         """Run, and list what comes back, then any mutated argument that does not. `args` stay as they are."""
-        if is_native(self.schema.op):
+        if not self.record.torch_is_reference:
             return flat_outputs(self.run())
         mutated = [name for name, parameter in self.schema.parameters.items() if parameter.mutated]
         copies = {name: tree_map_only(torch.Tensor, torch.clone, self.args[name]) for name in mutated}

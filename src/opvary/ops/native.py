@@ -44,10 +44,13 @@ def parameter_facts(op: str, declared: str | None, given: dict[str, Any] | None)
     slots = {name: slot for overload in reversed(overloads) for name, slot in overload.items()} | leading
     names = dict.fromkeys(name for overload in (leading, *overloads) for name in overload)
     first = next(iter(leading), None)
-    return [
-        _facts(slots[name], name in leading or given is None, _is_written(op, slots[name], name == first))
-        for name in names
-    ]
+    facts = []
+    for name in names:
+        applies = name in leading or given is None
+        fields = _facts(slots[name], applies, _is_written(op, slots[name], name == first))
+        takes_tensor = any(overload[name].takes("Tensor") for overload in overloads if name in overload)
+        facts.append(fields | {"takes_tensor": takes_tensor or fields["kind"] == "Tensor"})
+    return facts
 
 
 def _facts(slot: Slot, applies: bool, is_written: bool) -> dict[str, Any]:

@@ -77,12 +77,15 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Telling:
+class CustomProbe:
     """A probe of one op's own. `make` turns typical arguments into the tensors that replace some of them."""
 
     purpose: str
     make: Callable[[Args], Mapping[str, Tensor]]
     is_finite: bool = True
+
+
+Telling = CustomProbe
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,19 @@ class Op:
     kind: Kind = "compound"
     is_arithmetic: bool = False  # its steps are all basic ones, so float32 keeps its bits
     is_declared: bool = False
+
+    # What differs between torch's ops and ttnn's. `table.py` sets these for the whole `ttnn` namespace.
+    uses_kernel: bool = True  # a kernel implements it; otherwise the worker calls the op itself
+    takes_placement: bool = False  # its tensors' layouts and memory, and its configs, are part of the call
+    # Whether torch's op is the reference, so that an error from it makes the call invalid. Otherwise
+    # `reference` is, and an error leaves the call unjudged.
+    torch_is_reference: bool = True
+    has_static_shapes: bool = False  # its outputs' shapes are known never to depend on values
+    reference_rounds_operands: bool = False  # so a tiny change to an input can tip every tie
+    output_arguments: Collection[str] = ()  # the names under which it may take a preallocated output
+    may_hold_indices: Callable[[str], bool] = lambda _: False  # of an integer argument with no `values`
+    # The arguments that ask for an approximation, with the values that turn it off.
+    exact_arguments: Callable[[Args], Args] = lambda _: {}
 
     # Inputs
     values: Mapping[str, Rule] = field(default_factory=dict)  # valid values, by argument
@@ -127,7 +143,7 @@ class Op:
     special: Mapping[str, str] = field(default_factory=dict)  # for an index tensor, the scalar that names one
     wraps: bool = False  # a negative index counts from the end
     attends: Sequence[str] | None = None  # query, key and mask, if not the first two tensors and none
-    telling: Mapping[str, Telling] = field(default_factory=dict)
+    custom_probes: Mapping[str, CustomProbe] = field(default_factory=dict)
 
     # Sizes
     tied: Sequence[Sequence[tuple[str, int]]] = ()  # groups of (argument, dimension) of one size
@@ -157,11 +173,10 @@ class Op:
     centres: bool = False  # subtracting a common offset is its job, so that is no excuse for error
     cancels: bool = False  # its outputs are differences of large terms, whatever its kind
     defaults: Callable[[str], Compute] = accurate_defaults  # of the ttnn call that does most of its work
-    # Of torch's op: from the Call, a cheaper way to its answer, or None. Of a ttnn call: the answer, from
-    # the arguments that it names.
-    reference: Callable[..., Any] | None = None
+    fast_reference: Callable[[Args], Tensor | None] | None = None  # torch's output more cheaply, or None
 
     # ttnn calls
+    reference: Callable[..., Any] | None = None  # the outputs, from the arguments that it names
     ignores: Collection[str] = ()  # arguments that change no value
     mutates: Collection[str] = ()  # arguments that it writes, where their names do not say so
     consumes: Callable[[Args], Collection[str]] = lambda _: ()  # arguments that it may free or spoil
@@ -171,6 +186,31 @@ class Op:
     unspecified_elements: Callable[[Args], Tensor | None] | None = None  # a mask over the first output
     readings: Callable[[Call], Iterable[Args]] | None = None  # what else its arguments may rightly mean
     adjusts_defaults: Callable[[Args, Compute], Compute] = lambda _, compute: compute
+
+    @property
+    def has_reference(self) -> bool:
+        return self.torch_is_reference or self.reference is not None
+
+    @property
+    def telling(self) -> Mapping[str, CustomProbe]:
+        return self.custom_probes
+
+    def sizes_fit(self, args: Args) -> bool:
+        """Return False for sizes that the meta device accepts, but on which the CPU may read out of bounds."""
+        try:
+            for group in self.tied:
+                if len({args[name].shape[dim] for name, dim in group if args.get(name)}) > 1:
+                    return False
+            return self.fits is None or self.fits(args)
+        except MISFITS:
+            return False
+
+    def dependent_arguments(self, old: Args, resized: Args) -> Args:
+        """Return the arguments that must change when a call's tensors are resized."""
+        try:
+            return self.follows(old, resized) if self.follows else {}
+        except MISFITS:
+            return {}
 
     def kind_for(self, args: Args) -> Kind:
         accumulates = self.accumulates_if and args.get(self.accumulates_if)

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from opvary.errors import UserError
-from opvary.native import canonical_call
+from opvary.native import canonical_call, overload_for
 from opvary.native.values import checked_tensor
 from opvary.ops.native import parameter_facts
-from opvary.variation import DTYPE_BYTES, Invalid, TensorSpec, Variation, from_number, is_native
+from opvary.variation import DTYPE_BYTES, Invalid, TensorSpec, Variation, from_number
+from opvary.variation.names import TTNN, namespace_of
 from opvary.variation.tensor import check_choice, is_number
 
 MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
@@ -46,6 +47,7 @@ class Parameter:
     default: Any  # as in a variation
     keyword_only: bool
     mutated: bool
+    takes_tensor: bool  # in any overload of a ttnn op, whatever its `kind` is in the leading one
 
     @property
     def is_placement(self) -> bool:
@@ -93,7 +95,7 @@ def find_op(op: str) -> Any:
 @cache
 def schema_of(op: str, declared: str | None = None) -> Schema:
     """The op's schema: the `declared` one of a custom op, or else torch's or ttnn's."""
-    if is_native(op):
+    if namespace_of(op) == TTNN:
         return _native_schema(op, declared, None)
     if declared is not None:
         try:
@@ -109,11 +111,18 @@ def schema_of(op: str, declared: str | None = None) -> Schema:
 
 def schema_for(variation: Variation) -> Schema:
     """With the variation's arguments, filled in, as its `specs`. A ttnn call's defaults are its overload's."""
-    if variation.is_native:
+    if namespace_of(variation.op) == TTNN:
         schema = _native_schema(variation.op, variation.schema, variation.args)
     else:
         schema = schema_of(variation.op, variation.schema)
     return replace(schema, specs=schema.filled(variation.args))
+
+
+def argument_names(variation: Variation) -> list[str]:
+    """Return the arguments of the overload that a variation calls. A ttnn op's schema has all overloads'."""
+    if namespace_of(variation.op) == TTNN:
+        return list(overload_for(variation.op, variation.args, variation.schema))
+    return list(schema_of(variation.op, variation.schema).parameters)
 
 
 def _native_schema(op: str, declared: str | None, given: dict[str, Any] | None) -> Schema:
@@ -149,6 +158,7 @@ def _parameter(argument: Any) -> Parameter:
         has_default=argument.has_default_value(),
         default=from_number(default) if isinstance(default, float) else default,
         keyword_only=argument.kwarg_only,
+        takes_tensor=name == "Tensor",
         mutated=argument.alias_info is not None and argument.alias_info.is_write,
     )
 
@@ -160,7 +170,7 @@ def canonical(variation: Variation) -> Variation:
     """
     if variation.incomplete:
         return variation
-    if variation.is_native:
+    if namespace_of(variation.op) == TTNN:
         return canonical_call(variation)
     schema = schema_of(variation.op, variation.schema)
     args = _canonical_args(schema, variation.args)

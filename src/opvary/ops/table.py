@@ -10,11 +10,14 @@ from typing import Any, get_args
 
 import torch
 
-from opvary.native.signatures import is_known
+from opvary.native.signatures import is_known, is_operand
+from opvary.ops.approximations import exact_arguments
+from opvary.ops.native import OUTPUT_NAMES
 from opvary.ops.record import Indices, Kind, Op
 from opvary.ops.schemas import find_op, schema_of
 from opvary.ops.spellings import functional_form
-from opvary.variation import Values, is_native
+from opvary.variation import Values
+from opvary.variation.names import TTNN, namespace_of, short_name
 from opvary.variation.tensor import check_choice, check_keys
 
 # By namespace.name. What is said of namespace.name.overload is laid over that.
@@ -36,9 +39,12 @@ def op(name: str, /, kind: Kind | None = None, **facts: Any) -> None:
 
     `opvary.ops.record.Op` has the rest. A later declaration adds to an earlier one. Raises `ValueError`.
     """
-    if name.count(".") not in (1, 2) and not is_native(name):
+    is_ttnn = namespace_of(name) == TTNN
+    if name.count(".") not in (1, 2) and not is_ttnn:
         raise ValueError(f"{name!r}: name the op with its namespace, as in mine.swap.default")
     check_keys(facts, [it.name for it in fields(Op)])
+    if facts.get("reference") and not is_ttnn:
+        raise ValueError(f"{name}: only a ttnn op takes a reference; a torch op is its own reference")
     if kind is not None:
         check_choice("kind", kind, get_args(Kind))
         facts |= {"kind": kind, "is_declared": True}
@@ -81,11 +87,38 @@ def aten(names: str, kind: Kind | None = None, **facts: Any) -> None:
 @cache
 def record_of(name: str) -> Op:
     """In-place, `out` and `_copy` spellings share their functional form's record, and prims ATen's."""
-    record = Op(**ChainMap(*(_FACTS.get(key, {}) for key in _keys(name))))
+    if namespace_of(name) == TTNN:
+        record = Op(**_ttnn_facts(name) | _FACTS.get(name, {}))
+    else:
+        record = Op(**ChainMap(*(_FACTS.get(key, {}) for key in _keys(name))))
     found = None if record.is_declared else find_op(functional_form(name))
     if found is not None and name.startswith(("aten.", "prims.")) and _is_view(found):
         return replace(record, kind="exact", is_declared=True)
     return replace(record, trusts_sizes=True) if "backward" in name else record
+
+
+def stem_of(name: str) -> str:
+    """Return the name that an op's variants share: `add` for `aten.add_.Tensor`."""
+    return short_name(functional_form(name)).removesuffix("_functional")
+
+
+def is_defined(name: str) -> bool:
+    """Return False for an op that this torch lacks. Only a worker can tell which ops its ttnn has."""
+    return not record_of(name).torch_is_reference or find_op(name) is not None
+
+
+def _ttnn_facts(name: str) -> dict[str, Any]:
+    """Return what holds for every ttnn op, declared or not."""
+    return {
+        "uses_kernel": False,
+        "takes_placement": True,
+        "torch_is_reference": False,
+        "has_static_shapes": True,
+        "reference_rounds_operands": True,
+        "output_arguments": OUTPUT_NAMES,
+        "may_hold_indices": lambda argument: not is_operand(name, argument),
+        "exact_arguments": exact_arguments,
+    }
 
 
 def _is_view(overload: Any) -> bool:
@@ -95,8 +128,6 @@ def _is_view(overload: Any) -> bool:
 def _keys(name: str) -> list[str]:
     """Those that may hold facts about an overload, the most particular first."""
     keys = [name]
-    if is_native(name):
-        return keys
     for spelling in (functional_form(name), name):
         namespace, short, *_ = (*spelling.split("."), "")
         keys += [spelling, f"{namespace}.{short}"]

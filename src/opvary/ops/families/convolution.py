@@ -54,5 +54,6 @@ aten("convolution _convolution convolution_backward", "product", fits=_fits, def
 aten("convolution _convolution", terms=_terms, work=_work)
 _PRODUCT = Product("input", "weight", "bias", channels_first=True, summed=_summed, window=_window)
 aten("_convolution", product=_PRODUCT)
-aten("convolution", product=replace(_PRODUCT, arithmetic="convolution"), reference=banded_convolution)
+aten("convolution", product=replace(_PRODUCT, arithmetic="convolution"))
+aten("convolution", fast_reference=banded_convolution)
 aten("convolution_backward", terms=_gradient_terms, work=lambda args: 2 * _work(args))

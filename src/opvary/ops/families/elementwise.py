@@ -4,8 +4,8 @@ from functools import partial
 from math import inf, nan
 
 from opvary.ops import saved, table
-from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, Rule, Telling
-from opvary.ops.telling import discarded, far_limit, members, non_finite, scaled, small_divisor, sprinkled
+from opvary.ops.probes import discarded, far_limit, members, non_finite, scaled, small_divisor, sprinkled
+from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, CustomProbe, Rule
 from opvary.variation import FLOAT_DTYPES, Values
 
 aten = partial(table.aten, pointwise=True)
@@ -85,8 +85,8 @@ aten("sigmoid_backward", "compound", values={"output": PROBABILITY})
 aten("tanh_backward", "compound", values={"output": INSIDE_ONE})
 
 # What probes should know of them.
-aten("eq ne lt le gt ge", limits=("other",), telling=far_limit("self", "other"))
-table.aten("isin", telling=members("elements", "test_elements"))
+aten("eq ne lt le gt ge", limits=("other",), custom_probes=far_limit("self", "other"))
+table.aten("isin", custom_probes=members("elements", "test_elements"))
 aten("clamp clamp_min clamp_max", limits=("min", "max"))
 aten("hardtanh hardtanh_backward", limits=("min_val", "max_val"))
 aten("threshold threshold_backward", limits=("threshold",))
@@ -104,15 +104,15 @@ aten(
     reach=4096,  # a language model's outliers pass through these
 )
 aten("sin cos", reach=4096)  # positions, in rotary embeddings
-aten("reciprocal", divisor="self", telling=small_divisor("self"))
-aten("div true_divide", telling=small_divisor("self", "other"))
+aten("reciprocal", divisor="self", custom_probes=small_divisor("self"))
+aten("div true_divide", custom_probes=small_divisor("self", "other"))
 aten("addcdiv", divisor="tensor2")
 aten("sqrt", domain={"self": (0, 2.0**14)})
 aten("log1p", domain={"self": (2**-8 - 1, 2.0**14)})
-_MINUTE = Telling(
+_MINUTE = CustomProbe(
     "values that vanish beside 1, even in float32", lambda args: {"self": args["self"] * 2**-24}
 )
-aten("expm1 log1p", telling={"minute": _MINUTE})
+aten("expm1 log1p", custom_probes={"minute": _MINUTE})
 aten("pow", domain={"exponent": (-4, 4)})
 aten("lgamma digamma polygamma", domain={"self": (2.0**-6, 128)})
 aten("sigmoid_backward", domain={"output": (0, 1)})
@@ -120,15 +120,15 @@ aten("tanh_backward", domain={"output": (-1, 1)})
 aten("mul square lcm", integer_reach=_factor_reach)
 aten("bitwise_left_shift __lshift__", integer_reach=lambda _: 2**22)
 aten("log_sigmoid_backward", related=saved.log_sigmoid)
-aten("add sub", telling=scaled("alpha", "other"))
-aten("rsub", telling=scaled("alpha", "self"))
-aten("addcmul", telling=scaled("value", "tensor1"))
-aten("addcdiv", telling=scaled("value", "tensor1") | small_divisor("tensor1", "tensor2"))
+aten("add sub", custom_probes=scaled("alpha", "other"))
+aten("rsub", custom_probes=scaled("alpha", "self"))
+aten("addcmul", custom_probes=scaled("value", "tensor1"))
+aten("addcdiv", custom_probes=scaled("value", "tensor1") | small_divisor("tensor1", "tensor2"))
 aten("addcmul addcdiv", linear=("self", "tensor1"))
 aten("lerp", linear=("self", "end"))
-aten("xlogy", telling=sprinkled("zeros", "probabilities of zero, as in an entropy", "self other", [0]))
-aten("masked_fill", telling=discarded("mask", if_set="self"))
-aten("where", telling=discarded("condition", if_set="other", if_clear="self"))
-aten("lerp", telling=scaled("weight", "end", rest="self"))
-aten("isnan isinf isfinite isposinf isneginf nan_to_num", telling=non_finite(nan, inf, -inf))
+aten("xlogy", custom_probes=sprinkled("zeros", "probabilities of zero, as in an entropy", "self other", [0]))
+aten("masked_fill", custom_probes=discarded("mask", if_set="self"))
+aten("where", custom_probes=discarded("condition", if_set="other", if_clear="self"))
+aten("lerp", custom_probes=scaled("weight", "end", rest="self"))
+aten("isnan isinf isfinite isposinf isneginf nan_to_num", custom_probes=non_finite(nan, inf, -inf))
 aten("_thnn_fused_lstm_cell", reach=8)

@@ -2,9 +2,9 @@
 
 import math
 
+from opvary.ops.probes import scaled
 from opvary.ops.record import Args, Rule
 from opvary.ops.table import aten
-from opvary.ops.telling import scaled
 from opvary.variation import Values
 
 
@@ -85,5 +85,5 @@ aten(
 )
 aten("embedding_dense_backward", is_sum=True)
 aten("scatter_add", is_sum=True, source="src")
-aten("index_add", is_sum=True, source="source", telling=scaled("alpha", "source"))
+aten("index_add", is_sum=True, source="source", custom_probes=scaled("alpha", "source"))
 aten(f"index_add scatter_add scatter_reduce {_PUTS}", linear=("self", "source", "src", "values"))

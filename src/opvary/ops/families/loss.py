@@ -2,9 +2,9 @@
 
 from opvary.ops import saved
 from opvary.ops.compute import approximate_defaults
-from opvary.ops.record import PROBABILITY, SPREAD, Args, Rule, Telling
+from opvary.ops.probes import sprinkled
+from opvary.ops.record import PROBABILITY, SPREAD, Args, CustomProbe, Rule
 from opvary.ops.table import aten
-from opvary.ops.telling import sprinkled
 from opvary.variation import FLOAT_DTYPES, Values
 
 
@@ -19,7 +19,7 @@ def _near_the_bend(args: Args) -> Args:
     return {"self": args["self"] * bend, "target": args["target"] * bend}
 
 
-_NEAR = Telling("differences on both sides of the bend", _near_the_bend)
+_NEAR = CustomProbe("differences on both sides of the bend", _near_the_bend)
 _CLASSES: dict[str, Rule] = {"target": _target, "weight": SPREAD}
 _PROBABILITIES = {"self": PROBABILITY, "target": PROBABILITY}
 
@@ -37,12 +37,15 @@ aten(
     "mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward",
     pointwise=True,
 )
-aten("smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward", telling={"near": _NEAR})
+aten("smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward", custom_probes={"near": _NEAR})
 aten(
     "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits",
     domain={"target": (0, 1)},
 )
-aten("binary_cross_entropy", telling=sprinkled("certain", "probabilities of exactly 0 and 1", "self", [0, 1]))
+aten(
+    "binary_cross_entropy",
+    custom_probes=sprinkled("certain", "probabilities of exactly 0 and 1", "self", [0, 1]),
+)
 aten(
     "nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward cross_entropy_loss",
     special={"target": "ignore_index"},

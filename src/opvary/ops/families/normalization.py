@@ -4,7 +4,7 @@ import math
 
 from opvary.ops import saved
 from opvary.ops.compute import approximate_defaults
-from opvary.ops.record import PROBABILITY, Args, Telling
+from opvary.ops.record import PROBABILITY, Args, CustomProbe
 from opvary.ops.table import aten
 from opvary.variation import Values, tensors_in
 from opvary.variation.tensor import reshaped
@@ -106,4 +106,7 @@ aten(
 )
 aten("_softmax_backward_data", related=saved.softmax)
 aten("_log_softmax_backward_data", related=saved.log_softmax)
-aten("_safe_softmax", telling={"closed": Telling("a row with every logit masked by -inf", _with_closed_rows)})
+aten(
+    "_safe_softmax",
+    custom_probes={"closed": CustomProbe("a row with every logit masked by -inf", _with_closed_rows)},
+)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from opvary.ops import saved
-from opvary.ops.record import INSIDE_ONE, Indices, Rule, Telling
+from opvary.ops.record import INSIDE_ONE, CustomProbe, Indices, Rule
 from opvary.ops.table import aten
 from opvary.variation import Values
 
@@ -47,5 +47,5 @@ aten(
 for _pool in ("max_pool2d_with_indices", "max_pool3d_with_indices"):
     aten(f"{_pool}_backward", related=partial(saved.pool_indices, getattr(torch.ops.aten, _pool)))
 aten("adaptive_max_pool2d_backward", related=saved.adaptive_pool_indices)
-_OUTSIDE = Telling("points outside the image", lambda args: {"grid": args["grid"] * 2})
-aten("grid_sampler_2d grid_sampler_2d_backward", telling={"outside": _OUTSIDE})
+_OUTSIDE = CustomProbe("points outside the image", lambda args: {"grid": args["grid"] * 2})
+aten("grid_sampler_2d grid_sampler_2d_backward", custom_probes={"outside": _OUTSIDE})

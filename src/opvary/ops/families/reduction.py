@@ -3,9 +3,9 @@
 from math import nan
 
 from opvary.ops.families.movement import within
-from opvary.ops.record import Args, Indices, Telling
+from opvary.ops.probes import non_finite
+from opvary.ops.record import Args, CustomProbe, Indices
 from opvary.ops.table import aten
-from opvary.ops.telling import non_finite
 from opvary.variation import Values
 
 _NEAR_ONE = {"self": Values("uniform", (0.9, 1.1))}
@@ -39,9 +39,9 @@ aten("sort", "exact", indices=Indices(distinct=True))
 aten("topk", "exact", indices=Indices(distinct=True, ordered_if="sorted"), follows=within("k", -1, 0))
 
 aten("sum nansum cumsum", is_sum=True)
-aten("nansum", telling=non_finite(nan))
+aten("nansum", custom_probes=non_finite(nan))
 aten("logsumexp", exponentiates=True)
-aten("prod cumprod", telling={"signs": Telling("negative factors and a zero", _signed)})
+aten("prod cumprod", custom_probes={"signs": CustomProbe("negative factors and a zero", _signed)})
 aten("amax argmax max cummax any", seeks=(1,))
 aten("amin argmin min cummin all", seeks=(-1,))
 aten("aminmax argsort sort topk", seeks=(1, -1))

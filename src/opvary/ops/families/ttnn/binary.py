@@ -13,7 +13,7 @@ from torch.nn import functional
 from opvary.ops.families.ttnn.declaring import X, like, taking, ttnn
 from opvary.ops.families.ttnn.functions import Function, activated, fused_in, needs_positive
 from opvary.ops.native import Unjudged
-from opvary.ops.record import Args, Rule, Telling
+from opvary.ops.record import Args, CustomProbe, Rule
 from opvary.variation import Values
 
 _A, _B = "input_tensor_a", "input_tensor_b"
@@ -55,17 +55,17 @@ def _binary(names: str, reference: Function, aten: str, second: Values | None = 
     for name in names.split():
         left, right = (_A, _B) if name in ("add_", "subtract_") or name[-1] != "_" else ("input_a", "input_b")
         facts = like(aten, self=left, other=" ".join([right, *_RIGHT]))
-        facts["telling"].pop("scaled", None)  # it has no alpha
-        facts["telling"] = {key: _unless_fused(it) for key, it in facts["telling"].items()}
+        facts["custom_probes"].pop("scaled", None)  # it has no alpha
+        facts["custom_probes"] = {key: _unless_fused(it) for key, it in facts["custom_probes"].items()}
         rules = facts["values"] | ({right: second} if second else {})
         ranges = {left: Values("uniform", (2, 4)), right: Values("uniform", (0.5, 1.5))}
         facts["values"] = {key: _positive_if_needed(it, rules.get(key)) for key, it in ranges.items()}
         ttnn(name, reference, rounds_if=fused_in, **facts)
 
 
-def _unless_fused(telling: Telling) -> Telling:
+def _unless_fused(probe: CustomProbe) -> CustomProbe:
     """Its values are meant for the op itself, not for a function before or after it."""
-    return replace(telling, make=lambda args: {} if fused_in(args) else telling.make(args))
+    return replace(probe, make=lambda args: {} if fused_in(args) else probe.make(args))
 
 
 def _positive_if_needed(positive: Values, otherwise: Rule | None) -> Rule:
@@ -143,6 +143,6 @@ ttnn(
     taking(lambda a, b, weight: a + weight * (b - a), "input", "end", "weight"),
     **like("lerp", self="input"),
 )
-ttnn("bcast", _broadcast, **like("mul", self="input_a", other="input_b") | {"telling": {}})
+ttnn("bcast", _broadcast, **like("mul", self="input_a", other="input_b") | {"custom_probes": {}})
 ttnn("mac", _mac, kind="compound", pointwise=True, is_arithmetic=True)
 ttnn("prelu", _prelu, **like("_prelu_kernel"))

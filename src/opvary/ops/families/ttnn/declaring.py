@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opvary.ops.native import Unjudged
 from opvary.ops.placement import DTYPE_NAMES, LAYOUT_NAMES, MEMORY_NAMES, asked_dtype
-from opvary.ops.record import Args, Telling
+from opvary.ops.record import Args, CustomProbe
 from opvary.ops.table import op, record_of
 from opvary.variation import FLOAT_DTYPES, TensorSpec, tensors_in
 from opvary.variation.tensor import HOLDERS
@@ -79,16 +79,16 @@ def like(aten: str, /, **names: str) -> dict[str, Any]:
     def renamed(fact: Any) -> Any:
         return (lambda args, *more: fact(as_atens(args), *more)) if callable(fact) else fact
 
-    def told(telling: Telling) -> Telling:
-        make = renamed(telling.make)
-        return replace(telling, make=lambda args: {ours(name): it for name, it in make(args).items()})
+    def told(probe: CustomProbe) -> CustomProbe:
+        make = renamed(probe.make)
+        return replace(probe, make=lambda args: {ours(name): it for name, it in make(args).items()})
 
     return {
         **{name: getattr(record, name) for name in _AS_THEY_ARE},
         **{name: renamed(getattr(record, name)) for name in ("terms", "kinks", "integer_reach")},
         "values": {ours(name): renamed(rule) for name, rule in record.values.items()},
         "domain": {ours(name): ends for name, ends in record.domain.items()},
-        "telling": {name: told(it) for name, it in record.telling.items()},
+        "custom_probes": {name: told(it) for name, it in record.custom_probes.items()},
         "limits": [it for name in record.limits for it in names.get(name, name).split()],
         "linear": [ours(name) for name in record.linear],
         "divisor": record.divisor and ours(record.divisor),

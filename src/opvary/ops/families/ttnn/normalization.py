@@ -11,7 +11,7 @@ from torch import Tensor
 from opvary.ops.families.ttnn.declaring import X, given_up_if, like, taking, ttnn
 from opvary.ops.families.ttnn.functions import Function
 from opvary.ops.native import Unjudged
-from opvary.ops.record import Args, Telling
+from opvary.ops.record import Args, CustomProbe
 from opvary.variation import Config
 from opvary.variation.tensor import TILE, reshaped
 
@@ -190,7 +190,7 @@ ttnn(
     consumes=given_up_if("inplace"),
     along=lambda args: range(1, args[X].ndim),
     **like("native_group_norm")
-    | {"telling": {"groups": Telling("groups with their own mean and scale", _groups_apart)}},
+    | {"custom_probes": {"groups": CustomProbe("groups with their own mean and scale", _groups_apart)}},
 )
 _SOFTMAX = {"ignores": "numeric_stable program_config", **like("_softmax")}
 ttnn("softmax", taking(torch.softmax, X, "dim"), **_SOFTMAX)

@@ -11,8 +11,8 @@ from torch.nn import functional
 from opvary.ops.families.ttnn.declaring import X, like, taking, ttnn
 from opvary.ops.families.ttnn.functions import ALL_FACES, CONTINUOUS, Function, activated, needs_positive
 from opvary.ops.native import Unjudged
+from opvary.ops.probes import small_divisor
 from opvary.ops.record import POSITIVE
-from opvary.ops.telling import small_divisor
 from opvary.variation import Values
 
 _STEPS: dict[str, Function] = {
@@ -126,7 +126,7 @@ ttnn("sigmoid_accurate", taking(torch.sigmoid, X), **like("sigmoid", self=X))
 ttnn("swish", taking(functional.silu, X), **like("silu", self=X))
 ttnn("round", _round, **like("floor", self=X))
 ttnn("clamp clip", _clamp, **like("clamp", self=X))
-ttnn("rdiv", _rdiv, **like("div", other=X) | {"telling": small_divisor(X)})
+ttnn("rdiv", _rdiv, **like("div", other=X) | {"custom_probes": small_divisor(X)})
 ttnn(
     "unary_chain",
     _chain,
