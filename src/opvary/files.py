@@ -1,11 +1,17 @@
-"""Reading files as people save them, and writing them without losing the old contents."""
+"""Reading files as people save them, and writing them without losing anything.
+
+A command writes each of its files through `Output`, which it creates before the work starts.
+"""
 
 import codecs
 import io
 import json
 import os
 import re
-from collections.abc import Iterable
+import shutil
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +20,8 @@ from opvary.errors import UserError
 MAX_FILE_BYTES = 256 * 2**20
 
 _PIECE = 2**16
+_RUN_FILES = ("run.json", "results.jsonl")
+_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
 
 
 def _windows_letter(error: Any) -> tuple[str, int]:
@@ -85,17 +93,118 @@ def check_writable(path: Path) -> None:
         raise UserError(f"{path}: cannot be written: name a file in a folder")
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replace the file in one step: a crash or a full disk leaves the old one whole."""
-    draft = path.parent / f".{path.name}.{os.getpid()}.part"
-    try:
-        if path.exists() and not path.is_file():  # /dev/stdout and pipes must not be replaced
-            path.write_text(text, encoding="utf-8", errors="replace")
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
+@dataclass(frozen=True)
+class FileKind:
+    """A kind of file that opvary writes. An output may replace only a file of its own kind."""
+
+    name: str  # with its article, as in "a variation file"
+    recognises: Callable[[str], bool]
+
+    @classmethod
+    def starting(cls, name: str, pattern: str) -> "FileKind":
+        """Return the kind whose text starts with a match of this regular expression."""
+        return cls(name, lambda text: re.match(pattern, text) is not None)
+
+    @classmethod
+    def json_object(cls, name: str, *keys: str, **values: str) -> "FileKind":
+        """Return the kind that is a JSON object with these keys, and these values, at its top level."""
+
+        def recognises(text: str) -> bool:
+            try:
+                found = json.loads(text)
+            except (ValueError, RecursionError):
+                return False
+            return isinstance(found, dict) and found.keys() >= set(keys) and found.items() >= values.items()
+
+        return cls(name, recognises)
+
+
+class Output:
+    """A file that a command will write. Creating it raises `UserError` if writing would lose anything.
+
+    The file must be new, empty or of one of these `kinds`. It must not be one of the command's `inputs`
+    under any name, or the data of a stored run.
+    """
+
+    def __init__(self, path: str | Path, *kinds: FileKind, inputs: Iterable[str | Path | None] = ()) -> None:
+        self.path = Path(path)
+        self._kinds = kinds
+        self._inputs = [source for source in inputs if source and os.path.exists(source)]
+        self._check()
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def write(self, content: str | bytes, *, empty: bool = False) -> bool:
+        """Replace the file atomically, and return whether it was written.
+
+        `empty` says that the content holds nothing, as a variation file without variations does.
+        Such content never replaces a file that has any, and the user is told so.
+        """
+        has_content = self._check()  # again, since the file may have appeared during the work
+        if has_content and (empty or not content):
+            print(f"opvary: {self.path} is left as it was: there is nothing to write", file=sys.stderr)
+            return False
+        write_text(self.path, content)
+        return True
+
+    def _check(self) -> bool:
+        """Raise if the file must not be written. Otherwise return whether it has content."""
+        if _is_stream(self.path):
+            return False
+        target = Path(os.path.realpath(self.path))
+        if target.name in _RUN_FILES and os.path.exists(target.with_name(_RUN_FILES[0])):
+            raise UserError(f"{self.path}: this file belongs to a stored run; choose another output")
         try:
-            draft.write_text(text, encoding="utf-8", errors="replace", newline="\n")
-            draft.replace(path)
+            folder = next(parent for parent in target.parents if parent.exists())
+            if target.is_dir() or not folder.is_dir():
+                raise UserError(f"{self.path}: cannot be written: name a file in a folder")
+            if not os.access(folder, os.W_OK):
+                raise UserError(f"{self.path}: cannot be written: {folder} is not writable")
+            if not target.exists():
+                return False
+            if any(target.samefile(source) for source in self._inputs):
+                raise UserError(f"{self.path}: this is an input, and would be lost; choose another output")
+            with target.open("rb") as file:
+                text = _decode(file.read(min(target.stat().st_size, MAX_FILE_BYTES))).lstrip()
+        except OSError as error:
+            raise UserError(f"{self.path}: cannot be written: {error.strerror}") from None
+        if text and not any(kind.recognises(text) for kind in self._kinds):
+            raise UserError(
+                f"{self.path}: this is not {self._kinds[0].name}, and would be lost; "
+                "choose another output, or remove it"
+            )
+        return bool(text)
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def _is_stream(path: Path) -> bool:
+    is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return is_special or str(path).startswith(_STREAMS)
+
+
+def write_text(path: Path, content: str | bytes) -> None:
+    """Replace the file atomically, so that a crash or a full disk leaves the old one whole.
+
+    This checks nothing, and is only for files that opvary owns, such as its caches. See `Output`.
+    """
+    data = content.encode(errors="replace") if isinstance(content, str) else content
+    target = Path(os.path.realpath(path))  # a symbolic link stays a link
+    draft = target.parent / f".{target.name[:200]}.{os.getpid()}.part"
+    try:
+        if _is_stream(path):
+            with path.open("ab") as stream:
+                stream.write(data)
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(data)
+            if target.is_file():
+                shutil.copymode(target, draft)
+            draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

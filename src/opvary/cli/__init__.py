@@ -1,12 +1,12 @@
 """The `opvary` command.
 
-Each module in `commands/` is one subcommand: its docstring is the help, `configure(parser)` adds its
+Each module in `commands/` is one command: its docstring is the help, `configure(parser)` adds its
 arguments, and `run(args)` returns the exit status. Only the chosen one is imported.
 """
 
 import argparse
+import keyword
 import os
-import pkgutil
 import sys
 import traceback
 from collections.abc import Sequence
@@ -14,42 +14,91 @@ from importlib import import_module
 from pathlib import Path
 
 from opvary import __version__
-from opvary.cli import commands
 from opvary.errors import UserError
-from opvary.result.store import check_run_folder
 
 _INTERNAL_ERROR, _SKIP_THIS_COMMIT = 3, 125  # as pytest and `git bisect run` have them
 
+_COMMANDS_BY_TASK = {
+    "Test kernels": {
+        "run": "run variations against their torch references",
+        "sweep": "run one op over a grid of sizes, dtypes and settings",
+        "explore": "search an op for faults that its variations miss",
+        "coverage": "show which of the ops that you need have a kernel",
+    },
+    "Check a model or a ttnn program": {
+        "check": "say what works, and what blocks the rest",
+        "impact": "measure what the kernels' errors do to a model's output",
+        "exec": "run any command on a chosen target",
+    },
+    "Get variations": {
+        "capture": "record the calls that a model makes",
+        "import": "convert other tools' files to variation files",
+        "zoo": "capture the bundled models again",
+    },
+    "Understand failures": {
+        "triage": "group a run's failures by cause, and explain each",
+        "repro": "write a standalone script and a bug report for one case",
+        "known": "draft or check a file of known failures",
+    },
+    "Report and compare runs": {
+        "report": "print a run's score, and write its pages again",
+        "diff": "say what changed between two runs",
+        "history": "show the trend over several runs",
+        "merge": "join the shards of a run",
+        "export": "write variations or a run in another tool's format",
+    },
+    "Set up and verify a machine": {
+        "setup": "install the compiler and the simulator",
+        "doctor": "say which targets work here",
+        "bringup": "test a device in steps, from opening it to a convolution",
+        "selftest": "measure how many planted faults opvary catches",
+    },
+}
+COMMANDS = [name for commands in _COMMANDS_BY_TASK.values() for name in commands]
 
-def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="opvary", description="Per-op tests for Tenstorrent hardware.")
+
+def _main_parser() -> argparse.ArgumentParser:
+    lines = ["Per-op tests for Tenstorrent hardware."]
+    for task, commands in _COMMANDS_BY_TASK.items():
+        lines += ["", f"{task}:", *(f"  {name:<10}{summary}" for name, summary in commands.items())]
+    parser = argparse.ArgumentParser(
+        prog="opvary",
+        usage="opvary COMMAND [options]",
+        description="\n".join(lines),
+        epilog="`opvary COMMAND --help` describes a command.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=f"opvary {__version__}")
-    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    # `import` is a keyword, so its module is `import_`.
-    modules = {found.name.rstrip("_"): found.name for found in pkgutil.iter_modules(commands.__path__)}
-    for name in [chosen] if chosen in modules else modules:
-        module = import_module(f"{commands.__name__}.{modules[name]}")
-        about = module.__doc__ or ""
-        command = subparsers.add_parser(
-            name,
-            help=about.partition("\n")[0],
-            description=about,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-        module.configure(command)
-        command.set_defaults(command=module)
+    parser.add_argument("COMMAND", choices=COMMANDS, help=argparse.SUPPRESS)
     return parser
+
+
+def _run_command(name: str, words: list[str]) -> int:
+    from opvary.result.store import check_run_folder
+
+    module = import_module(f"opvary.cli.commands.{name}{'_' if keyword.iskeyword(name) else ''}")
+    if name == "run" and not {"-h", "--help"} & set(words):  # pytest parses its options
+        return module.run(argparse.Namespace(options=words))
+    parser = argparse.ArgumentParser(
+        prog=f"opvary {name}",
+        description=module.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    module.configure(parser)
+    args, unused = parser.parse_known_args(words)
+    if flags := [word.partition("=")[0] for word in unused if word.startswith("-") and word != "--"]:
+        raise UserError(f"`opvary {name}` has no option {', '.join(flags)}; see `opvary {name} --help`")
+    if unused:
+        parser.error(f"unrecognized arguments: {' '.join(unused)}")
+    if folder := getattr(args, "report_dir", None):  # before the work, and not when it is to be stored
+        check_run_folder(Path(folder))
+    return module.run(args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        if words[:1] == ["run"]:  # every option of `run` is pytest's to parse
-            return import_module(f"{commands.__name__}.run").run(argparse.Namespace(options=words[1:]))
-        args = _parser(words[0] if words else None).parse_args(words)
-        if folder := getattr(args, "report_dir", None):  # before the work, and not when it is to be stored
-            check_run_folder(Path(folder))
-        return args.command.run(args)
+        return _run_command(_main_parser().parse_args(words[:1]).COMMAND, words[1:])
     except UserError as error:
         print(f"opvary: error: {error}", file=sys.stderr)
         return 2

@@ -2,17 +2,25 @@
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from opvary.files import write_text
+from opvary.files import FileKind, Output
 from opvary.reports.layout import Markdown, Terminal, show
 
 _T = TypeVar("_T")
 _FILE_WIDTH = 120
+DIFF_FILES = (
+    FileKind.starting("a diff of runs", r"(# )?From \S.*\sto\s"),
+    FileKind.json_object("a diff of runs", "format", "regressions", "differences"),
+)
+HISTORY_FILES = (
+    FileKind.starting("a history of runs", r"(# )?[\d,]+ runs? on "),
+    FileKind.json_object("a history of runs", "format", "runs", "first_bad"),
+)
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:
@@ -25,10 +33,19 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def check_output(args: argparse.Namespace, kinds: Iterable[FileKind], inputs: Iterable[Path]) -> None:
+    """Check the file of `-o` before the work starts, and keep it in `args` for `deliver`."""
+    if args.output:
+        args.output = Output(args.output, *kinds, inputs=inputs)
+
+
 def deliver(
     args: argparse.Namespace, subject: _T, write: Callable[..., None], as_json: Callable[[_T], Any]
 ) -> None:
-    form = args.form or (args.output and {".md": "markdown", ".json": "json"}.get(args.output.suffix))
+    output = (
+        Output(args.output, *DIFF_FILES, *HISTORY_FILES) if isinstance(args.output, Path) else args.output
+    )
+    form = args.form or (output and {".md": "markdown", ".json": "json"}.get(output.path.suffix))
     if form == "json":
         text = msgspec.json.format(json.dumps(as_json(subject))) + "\n"
     else:
@@ -36,7 +53,7 @@ def deliver(
         out = Markdown() if form == "markdown" else plain
         write(out, subject, everything=args.all)
         text = out.text()
-    if args.output:
-        write_text(args.output, text)
+    if output:
+        output.write(text)
     else:
         show(text)

@@ -5,6 +5,9 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opvary.files import FileKind
+
+CSV_FILE = FileKind.starting("a table of opvary's cases", r'"id","op",')
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from opvary.errors import UserError
-from opvary.files import bundled, files_in, parse_json, read_text, write_text
+from opvary.files import FileKind, Output, bundled, files_in, parse_json, read_text
 from opvary.result.store import RESULTS_FILE, load_run
 from opvary.variation import Invalid, Variation, merge
 from opvary.variation.stored import file_digest, with_stored
 
 FORMAT = 1
 BUNDLED_SETS = ("zoo", "ttnn")
+VARIATION_FILE = FileKind.json_object("a variation file", "variations", "format")
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,10 @@ class VariationFile:
             f"{sum(bool(it.incomplete) for it in variations)} incomplete"
         )
 
-    def save(self, path: Path) -> None:
-        write_text(path, self.text(path.parent.resolve()))
+    def save(self, destination: Output | Path) -> bool:
+        """Write the file, and return whether it was written. One without variations replaces no other."""
+        output = destination if isinstance(destination, Output) else Output(destination, VARIATION_FILE)
+        return output.write(self.text(output.path.resolve().parent), empty=not self.variations)
 
 
 def read_variation_file(path: Path) -> VariationFile:

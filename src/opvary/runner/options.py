@@ -1,16 +1,20 @@
-"""The options of every command that runs kernels. Nothing here imports torch."""
+"""The table of options that commands share. Nothing here imports torch.
+
+Each command names the options that it honours, with `add_options`, and the others are refused.
+"""
 
 from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from opvary.errors import UserError
-from opvary.formats.variation_file import BUNDLED_SETS
+from opvary.formats.variation_file import BUNDLED_SETS, find_variation_files
 from opvary.registry.loading import OPS_FILE
 from opvary.result import Run
 from opvary.targets import TARGETS
@@ -25,7 +29,7 @@ _ONLY_RESUMED = ("variations", "sample", "strict", "no_retry", "cards", "no_rese
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Each field is the option of that name; see `add_run_options`."""
+    """Each field is the option of that name; see `OPTIONS`."""
 
     target: str = "auto"
     arch: str = "blackhole"
@@ -130,6 +134,19 @@ class RunOptions:
         named = [str(Path(source).resolve()) if source.endswith(".py") else source for source in self.load]
         return named + [str(file) for folder in self.kernel_folders if (file := folder / OPS_FILE).is_file()]
 
+    def input_files(self) -> list[Path]:
+        """Return the files that these options name, which no output may replace."""
+        variations = find_variation_files(self.variations) if self.variations else []
+        kernels = [file for folder in self.kernel_folders for file in folder.glob("*.py")]
+        return [*variations, *kernels, *map(Path, self.load)]
+
+    def check_target(self, target: str) -> None:
+        """Refuse the options that this target cannot honour."""
+        if self.cards and target != "card":
+            raise UserError(f"--cards needs the target card, not {target}")
+        if self.compile and target != "dry":
+            raise UserError(f"--compile is for the target dry; {target} does not need it")
+
     def deciding(self) -> dict[str, Any]:
         """The options that can change a case's result."""
         names = ("arch", "seed", "observed", "dtype", "fidelity", "fp32_accumulate", "no_approximate")
@@ -137,14 +154,13 @@ class RunOptions:
         return {name: getattr(self, name) for name in (*names, *more, "packer_accumulate", "quick")}
 
 
-def parse_values(values: Mapping[str, Any], *more: Callable[..., None]) -> argparse.Namespace:
-    """Options by name, as if they were typed. Each of `more` adds options, as `add_run_options` does."""
-    parser = argparse.ArgumentParser(exit_on_error=False)
-    for add_options in (add_run_options, *more):
-        add_options(parser.add_argument)
-    names = vars(parser.parse_args([]))
+def parse_values(values: Mapping[str, Any], names: Any = None) -> argparse.Namespace:
+    """Parse options that are given by name, as if they were typed. Any that is not in `names` is refused."""
+    names = RUN_OPTIONS if names is None or callable(names) else names
     if unknown := sorted(set(values) - set(names)):
-        raise UserError(f"there is no run option {unknown[0]!r}; there are {', '.join(names)}")
+        raise UserError(f"there is no run option {unknown[0]!r}; there are {', '.join(sorted(names))}")
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    add_options(parser, names)
     try:
         return parser.parse_args(["=".join(flag) for flag in _flags(values)])
     except argparse.ArgumentError as error:
@@ -157,7 +173,7 @@ def anywhere(name: str) -> str:
 
 def _flags(values: Mapping[str, Any]) -> list[list[str]]:
     return [
-        [f"--{name.replace('_', '-')}", *([] if item is True else [str(item)])]
+        [_flag(name), *([] if item is True else [str(item)])]
         for name, value in values.items()
         for item in _items(value)
         if item is not None and item is not False
@@ -193,65 +209,124 @@ _device_param = _number(
 )
 
 
-def add_device_options(add: Callable[..., Any]) -> None:
-    add("--arch", choices=tuple(CHIPS), help="the chip for sim, dry and model (default blackhole)")
-    about = "an argument for opening the device; repeatable"
-    add("--device-param", action="append", metavar="KEY=VALUE", help=about, type=_device_param)
-
-
-def add_run_options(add: Callable[..., Any]) -> None:
-    """`add` is argparse's `add_argument` or pytest's `addoption`. Defaults are those of `RunOptions`."""
-
-    def many(flag: str, metavar: str, text: str, **more: Any) -> None:
-        add(flag, action="append", metavar=metavar, help=f"{text}; repeatable", **more)
-
-    def switch(flag: str, text: str) -> None:
-        add(flag, action="store_true", help=text)
-
-    add(
-        "--target",
-        choices=("auto", *TARGETS),
-        help="where kernels run; auto takes card, else sim, else model",
-    )
-    add_device_options(add)
-    many("--variations", "PATH", "a variation file, a folder of them, a run, zoo or ttnn")
-    many("--kernels", "DIR", "more kernel files, which take precedence over the bundled ones")
-    many("--load", "MODULE", "a module or Python file that defines custom torch ops")
-    add("--report-dir", metavar="DIR", help="where the run is written (default: a new folder under reports/)")
-    add("--seed", type=int, metavar="N", help="inputs depend only on this and the variation's id (default 0)")
-    switch("--observed", "draw inputs from the ranges that the capture observed")
-    add("--case-timeout", type=seconds, metavar="S", help="when a case counts as hung (default: by its work)")
-    add("--max-elements", type=_size, metavar="N", help="larger cases are not run (default: by the memory)")
-    add(
-        "--dtype",
-        choices=("bfloat16", "float32", "bfloat8_b", "bfloat4_b"),
-        help="override the floating dtype",
-    )
-    add("--fidelity", choices=FIDELITIES, type=_fidelity, help="override the math fidelity")
-    switch("--fp32-accumulate", "accumulate in float32")
-    switch("--packer-accumulate", "let the packer add up a product's partial sums, in L1")
-    switch("--no-approximate", "turn off approximate math")
-    add("--min-pcc", type=correlation, metavar="X", help="also call a result wrong when its PCC is below X")
-    switch("--quick", "run only the first probe of each variation")
-    switch("--strict", "also fail on imprecise and on every outcome that skips")
-    switch("--in-process", "no worker process, for --pdb and gdb")
-    switch("--compile", "on dry, also compile each case's device kernels")
-    add("--sample", type=count, metavar="N", help="run N varied, cheap variations of each op")
-    add("--repeat", type=count, metavar="N", help="run each case N times and compare the outputs bit for bit")
-    switch("--no-retry", "do not try a failed case again")
-    add(
-        "--cards",
-        metavar="0,2",
-        help="the boards to use: places within TT_VISIBLE_DEVICES, addresses, or all",
-    )
-    add("--on-hang", metavar="CMD", help="a command to run on a hung device, before anything is killed")
-    switch("--no-reset", "after a hang, stop using the board instead of resetting it")
-    switch("--watcher", "turn on tt-metal's watcher")
-    add("--busy-timeout", type=seconds, metavar="S", help="how long to wait for a busy card (default 600)")
-
-
 def _fidelity(text: str) -> str:
     return next((name for name in FIDELITIES if name.lower() == text.lower()), text)
 
 
-flags_for = Settings.flags
+def _shard(text: str) -> str:
+    parts = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)
+    if parts is None or not 1 <= int(parts[1]) <= int(parts[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N")
+    return f"{int(parts[1])}/{int(parts[2])}"
+
+
+def _value(metavar: str | None, text: str, **more: Any) -> dict[str, Any]:
+    return {"metavar": metavar, "help": text, **more}
+
+
+def _repeatable(metavar: str, text: str, **more: Any) -> dict[str, Any]:
+    return _value(metavar, f"{text}; repeatable", action="append", **more)
+
+
+def _switch(text: str) -> dict[str, Any]:
+    return {"action": "store_true", "help": text}
+
+
+# The keywords for `add_argument`, by option. Defaults are those of `RunOptions`.
+_DEVICE = {
+    "target": _value(None, "where to run; auto takes card, else sim, else model", choices=("auto", *TARGETS)),
+    "arch": _value(None, "the chip for sim, dry and model (default blackhole)", choices=tuple(CHIPS)),
+    "device_param": _repeatable("KEY=VALUE", "an argument for opening the device", type=_device_param),
+    "in_process": _switch("no worker process, for --pdb and gdb"),
+    "case_timeout": _value("S", "when a case counts as hung (default: by its work)", type=seconds),
+    "cards": _value("0,2", "the boards to use: places within TT_VISIBLE_DEVICES, addresses, or all"),
+    "on_hang": _value("CMD", "a command to run on a hung device, before anything is killed"),
+    "no_reset": _switch("after a hang, stop using the board instead of resetting it"),
+    "watcher": _switch("turn on tt-metal's watcher"),
+    "busy_timeout": _value("S", "how long to wait for a busy card (default 600)", type=seconds),
+}
+_KERNELS = {
+    "kernels": _repeatable("DIR", "more kernel files, which take precedence over the bundled ones"),
+    "load": _repeatable("MODULE", "a module or Python file that defines custom torch ops"),
+}
+_PRECISION = {
+    "dtype": _value(
+        None, "override the floating dtype", choices=("bfloat16", "float32", "bfloat8_b", "bfloat4_b")
+    ),
+    "fidelity": _value(None, "override the math fidelity", choices=FIDELITIES, type=_fidelity),
+    "fp32_accumulate": _switch("accumulate in float32"),
+    "packer_accumulate": _switch("let the packer add up a product's partial sums, in L1"),
+    "no_approximate": _switch("turn off approximate math"),
+}
+_CASE = {
+    "seed": _value("N", "inputs depend only on this and the variation's id (default 0)", type=int),
+    "observed": _switch("draw inputs from the ranges that the capture observed"),
+    "max_elements": _value("N", "larger cases are not run (default: by the memory)", type=_size),
+    "min_pcc": _value("X", "also call a result wrong when its PCC is below X", type=correlation),
+    "quick": _switch("run only the first probe of each variation"),
+    "compile": _switch("on dry, also compile each case's device kernels"),
+    "repeat": _value("N", "run each case N times and compare the outputs bit for bit", type=count),
+    "no_retry": _switch("do not try a failed case again"),
+}
+_RUN = {
+    "variations": _repeatable("PATH", "a variation file, a folder of them, a run, zoo or ttnn"),
+    "sample": _value("N", "run N varied, cheap variations of each op", type=count),
+    "shard": _value("I/N", "run part I of N, balanced by cost; I counts from 1", type=_shard),
+    "report_dir": _value("DIR", "where the run is written (default: a new folder under reports/)"),
+    "strict": _switch("also fail on imprecise and on every outcome that skips"),
+    "known": _value("FILE", "expect the failures that this file lists"),
+    "resume": _value("DIR", "finish this interrupted run, with the options that it had"),
+    "reuse": _value("DIR", "take over this run's results whose inputs have not changed"),
+    "reuse_on_card": _switch("allow --reuse on a card, which may itself have changed"),
+}
+_PYTEST = {"explore": _value("SECONDS", "also search each op for faults, for this long", type=seconds)}
+OPTIONS = _RUN | _PYTEST | _KERNELS | _PRECISION | _CASE | _DEVICE
+
+DEVICE_OPTIONS = frozenset(_DEVICE)
+KERNEL_OPTIONS = frozenset(_KERNELS)
+PRECISION_OPTIONS = frozenset(_PRECISION)
+CASE_OPTIONS = frozenset(_CASE)
+RUNNER_OPTIONS = (
+    DEVICE_OPTIONS | KERNEL_OPTIONS | PRECISION_OPTIONS | CASE_OPTIONS
+)  # `Runner.run` honours these
+RUN_OPTIONS = RUNNER_OPTIONS | frozenset(_RUN)  # a whole run honours these
+
+
+def option_arguments(names: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each option's flag and its keywords for `add_argument` or pytest's `addoption`."""
+    for name in sorted(names, key=list(OPTIONS).index):
+        yield _flag(name), OPTIONS[name]
+
+
+def add_options(parser: argparse.ArgumentParser, names: Collection[str], title: str = "run options") -> None:
+    """Add the shared options that a command honours. Its help lists them after its own."""
+    group = parser.add_argument_group(title)
+    for flag, keywords in option_arguments(names):
+        group.add_argument(flag, **keywords)
+
+
+def refuse_options(args: argparse.Namespace, names: Iterable[str], situation: str) -> None:
+    """Refuse those of these options that were given, since they have no effect in this `situation`.
+
+    An option counts as given unless it is None, False or an empty list.
+    """
+    values = {name: getattr(args, name, None) for name in sorted(names)}
+    given = [
+        name for name, value in values.items() if value is not None and value is not False and value != []
+    ]
+    if given:
+        raise UserError(f"{', '.join(map(_flag, given))} cannot be used {situation}")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def add_device_options(add: Callable[..., Any]) -> None:
+    for flag, keywords in option_arguments({"arch", "device_param"}):
+        add(flag, **keywords)
+
+
+def add_run_options(add: Callable[..., Any]) -> None:
+    for flag, keywords in option_arguments({field.name for field in fields(RunOptions)}):
+        add(flag, **keywords)

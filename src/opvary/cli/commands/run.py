@@ -1,13 +1,29 @@
-"""Run variations, with opvary's options and all of pytest's (see `opvary run --help`)."""
+"""Run variations on a target, judge each against its torch reference, and store the run with its reports.
+
+This is `pytest optests`, so it also takes all of pytest's options, which `pytest --help` lists.
+"""
 
 import argparse
 import os
 
 from opvary.files import bundled
+from opvary.runner.options import OPTIONS, add_options
+
+_PYTEST_OPTIONS = """\
+some of pytest's options:
+  -k EXPRESSION         run only the cases whose names match
+  -x                    stop at the first failure
+  -n N, --tx SPEC       run in several processes, or on other hosts
+  -s, --capture=no      show what kernels print
+  --pdb, --trace        debug at a failure, or at the start of each case
+  --junitxml FILE       also write a JUnit report"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("options", nargs=argparse.REMAINDER)
+    """Describe the options for `--help`. pytest parses them."""
+    parser.usage = "opvary run [options] [pytest's options]"
+    parser.epilog = _PYTEST_OPTIONS
+    add_options(parser, OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
