@@ -15,8 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 from opvary.errors import UserError
 from opvary.result import Outcome, Result, RunInfo
-from opvary.result.cause import cause_of, masked, without_mend
-from opvary.result.reason import EFFECTS
+from opvary.result.migrate import cause_matches
 from opvary.result.size import Size, Span
 
 FORMAT = 1
@@ -56,10 +55,7 @@ class Entry:
             return False
         if self.cause is None:
             return True
-        expected, causes = without_mend(self.cause), [cause_of(result).text]
-        if self.size == Size():  # entries without figures date from before side effects were checked
-            causes += filter(None, [cause_of(result, without=EFFECTS).text])
-        return any(found == expected or wildcard_match(masked(expected), found) for found in causes)
+        return cause_matches(self.cause, result, has_size=self.size != Size())
 
     def mismatch(self, info: RunInfo) -> str:
         """Why the entry is not for this run; empty when it is."""

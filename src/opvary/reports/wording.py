@@ -5,25 +5,19 @@ from datetime import datetime
 from typing import Any, get_args
 
 from opvary.result import Outcome, Reason, Result, Run, RunInfo
+from opvary.result.messages import UNDEFINED as UNDEFINED
+from opvary.result.messages import pcc_text as pcc_text
 from opvary.result.store import loss_text
 from opvary.words import count, percent, setting_text, shortened
 from opvary.words import some as some
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
-UNDEFINED = "-"
 NO_CORRELATION = "undefined"  # the PCC of a wrong output that has none, which is worse than any number
 _MAX_DETAIL, _MAX_MEMORY = 60, 300
 _CAVEATS = {
     "model": "All figures are predicted by opvary's model of the arithmetic; none was measured on ttnn.",
     "dry": "No values were computed on dry: accepted means that ttnn took the call, not that it is right.",
 }
-
-
-def pcc_text(pcc: float | None) -> str:
-    """Six places. Only a perfect correlation reads as one."""
-    if pcc is None:
-        return UNDEFINED
-    return f"{pcc if pcc > 1 - 1e-12 else min(pcc, 0.999999):.6f}"
 
 
 def is_uncorrelated(result: Result) -> bool:

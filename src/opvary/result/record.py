@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from opvary.result.reason import Reason, read_released, say
+from opvary.result.messages import render_message
+from opvary.result.reason import SIDE_EFFECT_KINDS, Reason, because
+from opvary.result.signature import Signature
 from opvary.variation import Variation
 
 Outcome = Literal[
@@ -35,7 +37,7 @@ SKIPPING = frozenset({"sim_limit", "fallback", "no_kernel", "unjudged", "incompl
 
 
 class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """One line of `results.jsonl`. A figure that is undefined is None; other empty fields are left out."""
+    """One line of `results.jsonl`. A metric that is undefined is None; other empty fields are left out."""
 
     id: str
     op: str
@@ -52,12 +54,15 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     output_digest: str | None
 
     reasons: tuple[Reason, ...] = ()  # what `message` was written from, the deciding one first
+    # The text of its `Signature`, or None if it passed or was accepted. It is derived, never given.
+    signature: str | None = None
+    side_effects_checked: bool = True
 
     # The rest of the variation, as in its file: modules, baseline, settings, before, incomplete...
     source: dict[str, Any] = {}
     calls: dict[str, int] = {}  # by model
 
-    # The figures above and below are the first probe's. If another decided, this has its name, its purpose
+    # The metrics above and below are the first probe's. If another decided, this has its name, its purpose
     # and its own pcc, gain, rel_l2, worst, budget and digests.
     probe: dict[str, Any] = {}
     probes: list[str] = []  # those that ran, unless it was only the first
@@ -73,7 +78,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     device_ops: list[str] = []  # none, on a right or accepted case, is "Removed"
     host_trips: int = 0
     decomposed: bool = False
-    emulated: bool = False  # an in-place, `out` or `_copy` spelling ran as its functional op
+    emulated: bool = False  # an in-place, `out` or `_copy` variant ran as its functional op
     compiled: bool = False  # on dry: its device kernels were also built
     timing: dict[str, float] = {}  # seconds: inputs, reference, compile, device, verdict
 
@@ -87,7 +92,21 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.message and not self.reasons:
-            msgspec.structs.force_setattr(self, "reasons", read_released(self.message))
+            msgspec.structs.force_setattr(self, "reasons", (because("said", text=self.message),))
+        signature = self.signature_parts
+        msgspec.structs.force_setattr(self, "signature", str(signature) if signature else None)
+
+    @property
+    def signature_parts(self) -> Signature | None:
+        """The signature as fields, or None if the case passed or was accepted."""
+        if self.outcome in ("pass", "accepted"):
+            return None
+        return Signature.of(self.op, self.outcome, self.reasons)
+
+    @property
+    def side_effects(self) -> frozenset[str]:
+        """The kinds of its reasons that are about something other than the returned values."""
+        return SIDE_EFFECT_KINDS.intersection(reason.kind for reason in self.reasons)
 
     @property
     def reason(self) -> Reason | None:
@@ -95,9 +114,9 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def deciding(self) -> Result:
-        """This result with the figures of the probe that decided it."""
-        figures = {name: it for name, it in self.probe.items() if name in self.__struct_fields__}
-        return self.changed(**figures) if figures else self
+        """This result with the metrics of the probe that decided it."""
+        metrics = {name: value for name, value in self.probe.items() if name in self.__struct_fields__}
+        return self.changed(**metrics) if metrics else self
 
     def has(self, *kinds: str) -> bool:
         """Whether any of its reasons is of one of these kinds."""
@@ -116,10 +135,10 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         reasons: Sequence[Reason] = (),
         **rest: Any,
     ) -> Result:
-        """Give `reasons`, and the message is written from them."""
+        """Build the result of a variation. The message is rendered from `reasons` unless one is given."""
         source = variation.to_json()
         source.pop("calls", None)
-        figures = dict.fromkeys(("pcc", "gain", "rel_l2", "input_digest", "output_digest"))
+        metrics = dict.fromkeys(("pcc", "gain", "rel_l2", "input_digest", "output_digest"))
         return cls(
             id=variation.id,
             op=source.pop("op"),
@@ -129,9 +148,9 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
             calls=variation.models,
             target=target,
             outcome=outcome,
-            message=(message or say(reasons)).encode(errors="replace").decode(),
+            message=(message or render_message(reasons)).encode(errors="replace").decode(),
             reasons=tuple(reasons),
-            **{**figures, "seconds": 0.0, **rest},
+            **{**metrics, "seconds": 0.0, **rest},
         )
 
     def variation(self) -> Variation:
@@ -141,8 +160,10 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return replace(variation, models=models, calls=sum(models.values()) or 1)
 
     def changed(self, **fields: Any) -> Result:
+        """Return a copy with these fields replaced, and with the message and the signature up to date."""
         if "reasons" in fields:
-            fields = {"message": say(fields["reasons"]), **fields, "reasons": tuple(fields["reasons"])}
+            fields["reasons"] = tuple(fields["reasons"])
+            fields.setdefault("message", render_message(fields["reasons"]))
         elif "message" in fields:
-            fields["reasons"] = read_released(fields["message"])
-        return msgspec.structs.replace(self, **fields)
+            fields["reasons"] = ()
+        return Result(**(msgspec.structs.asdict(self) | fields))

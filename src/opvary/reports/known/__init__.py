@@ -12,7 +12,7 @@ from opvary.formats.known_file import Entry, parse_entries, wildcard_match
 from opvary.reports.layout import printable
 from opvary.reports.wording import count, some
 from opvary.result import FAILING, RIGHT, Result, Run, RunInfo
-from opvary.result.gist import alike, gist_of
+from opvary.result.failures import group_failures, summarize_results
 from opvary.result.size import Size
 
 __all__ = ["Entry", "KnownFailures"]
@@ -82,12 +82,12 @@ def _remarks(
     if resized := [result for result in unexpected if entry.describes(result) and not entry.expects(result)]:
         ids = some((result.id for result in resized), _MAX_NAMED)
         yield f"has changed size: {ids}: expected {entry.size}; got {Size.of(resized)}"
-    ways = alike(result for result in unexpected if not entry.describes(result))
+    ways = [group.results for group in group_failures(r for r in unexpected if not entry.describes(r))]
     for failures in ways[:_MAX_NAMED]:
         ids = some((result.id for result in failures), _MAX_NAMED)
         expected, got = (
             _way(" or ".join(entry.outcomes), entry.reason),
-            _way(failures[0].outcome, gist_of(failures)),
+            _way(failures[0].outcome, summarize_results(failures)),
         )
         yield f"fails in a new way: {ids}: expected {expected}, got {got}"
     if len(ways) > _MAX_NAMED:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opvary.result import FAILING, RIGHT, Result
-from opvary.result.cause import cause_of
 from opvary.result.size import Size
 
 SOUND = RIGHT | {"accepted"}
@@ -45,7 +44,7 @@ def outcome_change(old: Result, new: Result) -> str | None:
     if after in RIGHT and old.probe and old.probe.get("name") not in new.probes:
         return "changed"  # what failed was not tried again
     if "unjudged" in (before, after) and (after in SOUND or before == "accepted"):
-        return "changed"  # a first verdict mends nothing, and dry never had one to lose
+        return "changed"  # a first verdict fixes nothing, and dry never had one to lose
     if before in SOUND:
         if after not in SOUND or (before, after) == ("pass", "imprecise"):
             return "regressions"
@@ -62,7 +61,10 @@ def _failure_change(old: Result, new: Result) -> str | None:
     size = Size.of([old])
     if old.probe.get("name") == new.probe.get("name") and not size.holds(new):
         return "regressions" if size.is_exceeded_by(new) else "changed"
-    return "changed" if cause_of(old) != cause_of(new) else None
+    if old.signature != new.signature:
+        return "changed"
+    both_checked = old.side_effects_checked and new.side_effects_checked
+    return "changed" if both_checked and old.side_effects != new.side_effects else None
 
 
 def _only_a_new_probe_shows(old: Result, new: Result) -> bool:

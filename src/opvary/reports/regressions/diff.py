@@ -7,10 +7,11 @@ from typing import Any
 from opvary.groups import grouped
 from opvary.reports.regressions.compare import SOUND, accuracy_change, outcome_change, slowdowns
 from opvary.result import FAILING, RIGHT, Result, Run
-from opvary.result.cause import cause_of
-from opvary.result.gist import form_of, gist_of
+from opvary.result.failures import summarize_results
 from opvary.result.series import differences, what_differs
+from opvary.words import some
 
+_MAX_OPS = 3
 PAGE = "page"  # the target of a run that stands for an imported page
 STANDING = "standing"
 TITLES = {
@@ -51,21 +52,29 @@ class Change:
     @property
     def unsound(self) -> Result | None:
         """The new result if it is not sound, or else the old one if that was not."""
-        sides = (it for it in (self.new, self.old) if it and it.target != PAGE)
-        return next((it for it in sides if it.outcome not in ("pass", "accepted")), None)
+        results = (result for result in (self.new, self.old) if result and result.target != PAGE)
+        return next((result for result in results if result.signature), None)
 
     @property
-    def cause(self) -> str:
-        """A key for programs, with its numbers masked."""
-        return cause_of(self.unsound).text if self.unsound else ""
+    def signature(self) -> str | None:
+        return self.unsound.signature if self.unsound else None
 
 
 @dataclass(frozen=True)
 class Group:
-    op: str
-    transition: str
-    cause: str  # in words, with the range of its figures
+    """Changes that share a line of the report."""
+
+    cause: str  # what happened, with the range of each number
     changes: list[Change]
+
+    @property
+    def op(self) -> str:
+        """The ops of its cases, as text."""
+        return some(sorted({change.case.op for change in self.changes}), _MAX_OPS)
+
+    @property
+    def transition(self) -> str:
+        return ", ".join(dict.fromkeys(change.transition for change in self.changes))
 
     @property
     def models(self) -> list[str]:
@@ -73,33 +82,28 @@ class Group:
 
 
 def by_cause(changes: list[Change], *, with_causes: bool = True) -> list[Group]:
-    """By op, outcomes and cause, the largest first."""
+    """Group changes by signature, the largest group first. Those without one go by op and outcomes."""
 
-    def key(change: Change) -> tuple[str, str, str]:
-        return (
-            change.case.op,
-            change.transition,
-            form_of(change.unsound) if with_causes and change.unsound else "",
-        )
+    def key(change: Change) -> tuple[str, str]:
+        if with_causes and change.signature:
+            return change.signature, ""
+        return change.case.op, change.transition
 
     groups = [
-        Group(op, transition, _what_happened(alike) if form else "", alike)
-        for (op, transition, form), alike in sorted(grouped(changes, key).items())
+        Group(_what_happened(members) if with_causes and members[0].signature else "", members)
+        for _, members in sorted(grouped(changes, key).items())
     ]
     return sorted(groups, key=lambda group: -len(group.changes))
 
 
 def _what_happened(changes: list[Change]) -> str:
-    """Such as `gain 49.8 (was gain 0.498)`."""
-    now = gist_of(it.new for it in changes if it.new and it.new is it.unsound)
-    then = gist_of(
-        it.old
-        for it in changes
-        if it.old and it.old.target != PAGE and it.old.outcome not in ("pass", "accepted")
-    )
+    """Describe the new and the old failure, such as `gain 49.8 (was gain 0.498)`."""
+    now = summarize_results(change.new for change in changes if change.new and change.new is change.unsound)
+    old_results = (change.old for change in changes if change.old and change.old.target != PAGE)
+    before = summarize_results(result for result in old_results if result.signature)
     if not now:
-        return f"was {then}" if changes[0].new else then
-    return f"{now} (was {then})" if then and then != now else now
+        return f"was {before}" if before and changes[0].new else before
+    return f"{now} (was {before})" if before and before != now else now
 
 
 @dataclass(frozen=True)

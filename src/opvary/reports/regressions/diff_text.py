@@ -8,7 +8,7 @@ from opvary.reports.regressions.diff import PAGE, STANDING, TITLES, Change, Diff
 from opvary.reports.score import total
 from opvary.reports.wording import count, error_text, gain_text, pcc_text, some
 from opvary.result import Result, Run
-from opvary.result.gist import gist
+from opvary.result.failures import summarize_result
 from opvary.result.series import kernel_changes
 
 STYLES = {
@@ -139,7 +139,11 @@ def diff_json(diff: Diff) -> dict[str, Any]:
 def change_json(change: Change) -> dict[str, Any]:
     case = change.case
     sides = {"old": _result_json(change.old), "new": _result_json(change.new)}
-    why = {"cause": change.cause, "gist": gist(change.unsound) if change.unsound else ""}
+    why = {
+        "signature": change.signature,
+        "cause": change.signature or "",
+        "gist": summarize_result(change.unsound) if change.unsound else "",
+    }
     return {"id": case.id, "op": case.op, "models": case.models, **why, **sides}
 
 

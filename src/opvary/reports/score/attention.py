@@ -1,24 +1,25 @@
-"""What in a run needs a reader's attention: failures by cause, imprecise cases by mend, and what was not tested."""
+"""What in a run needs a reader's attention: failures, imprecise cases, and what was not tested."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from opvary.groups import grouped
 from opvary.reports.layout import Document
 from opvary.reports.wording import figures_text
-from opvary.result import FAILING, SKIPPING, Result
-from opvary.result.gist import advice, alike, gist_of
-from opvary.variation import is_native
+from opvary.result import SKIPPING, FailureGroup, Result, group_failures
+from opvary.result.failures import advice, summarize_results
+from opvary.variation.names import TTNN, namespace_of
 from opvary.words import count, some
 
 _MAX_OPS = 3
-_SKIPPED = {"unjudged": "Ran, but unjudged for want of a reference"}
+_SKIPPED = {"unjudged": "Ran, but has no reference to be judged by"}
 
 
 @dataclass(frozen=True)
 class Concern:
-    """Cases about which there is one thing to say."""
+    """A group of cases that share one line of a report."""
 
     label: str
     cases: list[Result]
@@ -26,7 +27,7 @@ class Concern:
 
     @property
     def subject(self) -> str:
-        """One case by its id, and several by their ops."""
+        """The id of a single case, or the number of cases and their ops."""
         if len(self.cases) == 1:
             return self.cases[0].id
         ops = Counter(_short_op(case) for case in self.cases)
@@ -34,64 +35,71 @@ class Concern:
 
 
 def _short_op(case: Result) -> str:
-    return case.op if is_native(case.op) else case.id.rpartition("-")[0]
+    return case.op if namespace_of(case.op) == TTNN else case.id.rpartition("-")[0]
 
 
 def failures(results: Sequence[Result]) -> list[Concern]:
-    """By cause, the largest first, and the known ones last."""
-    failing = grouped((it for it in results if it.outcome in FAILING), lambda it: it.known is not None)
-    return [
-        Concern(cases[0].outcome + mark, cases, gist_of(cases) or "no cause was given")
-        for is_known, mark in ((False, ""), (True, ", known"))
-        for cases in alike(failing.get(is_known, ()))
-    ]
+    """Return one concern for each signature: the largest first, and those that are wholly known last."""
+    groups = sorted(group_failures(results), key=lambda group: _count_known(group) == len(group.results))
+    return [Concern(_failure_label(group), group.results, group.description) for group in groups]
+
+
+def _count_known(group: FailureGroup) -> int:
+    return sum(result.known is not None for result in group.results)
+
+
+def _failure_label(group: FailureGroup) -> str:
+    known = _count_known(group)
+    if known == len(group.results):
+        return f"{group.outcome}, known"
+    return f"{group.outcome}, {known:,} known" if known else group.outcome
 
 
 def imprecise(results: Sequence[Result]) -> list[Concern]:
-    """By mend, the largest first."""
-    off = (it for it in results if it.outcome == "imprecise")
-    mends = grouped(off, lambda it: (it.mend, it.has("mend_of_kernel")))
+    """Group the imprecise cases by the settings that they pass with, the largest group first."""
+    selected = (result for result in results if result.outcome == "imprecise")
+    by_fix = grouped(selected, lambda result: (result.mend, result.has("mend_of_kernel")))
     return [
-        Concern("imprecise", cases, "; ".join(filter(None, (gist_of(cases), _advice(cases)))))
-        for cases in sorted(mends.values(), key=len, reverse=True)
+        Concern("imprecise", cases, "; ".join(filter(None, (summarize_results(cases), _advice(cases)))))
+        for cases in sorted(by_fix.values(), key=len, reverse=True)
     ]
 
 
 def _advice(cases: list[Result]) -> str:
-    tried = sum(it.has("passes_with") for it in cases)
+    tried = sum(case.has("passes_with") for case in cases)
     if tried in (0, len(cases)):
         return advice(cases[0])
-    return f"{cases[0].mend} mends it (run for {tried:,}, predicted for {len(cases) - tried:,})"
+    return f"they pass with {cases[0].mend} (run for {tried:,}, predicted for {len(cases) - tried:,})"
 
 
 def untested(results: Sequence[Result]) -> list[Concern]:
-    """What the run does not show, though it was asked to."""
-    ignored = [it for it in results if it.settings_applied is False]
-    emulated = [it for it in results if it.emulated]
-    skipped = grouped((it for it in results if it.outcome in SKIPPING), lambda it: it.outcome)
+    """Return what the run was asked to test but did not."""
+    ignored = [result for result in results if result.settings_applied is False]
+    emulated = [result for result in results if result.emulated]
+    skipped = grouped((result for result in results if result.outcome in SKIPPING), attrgetter("outcome"))
     concerns = [
         Concern("settings ignored", ignored, "The kernel ignored the compute settings"),
-        Concern("emulated", emulated, "The spelling was emulated by the functional op"),
+        Concern("emulated", emulated, "The variant was emulated by the functional op"),
         *(Concern(name, cases, _SKIPPED.get(name, f"Skipped as {name}")) for name, cases in skipped.items()),
     ]
-    return [it for it in concerns if it.cases]
+    return [concern for concern in concerns if concern.cases]
 
 
 def write_attention(out: Document, results: Sequence[Result], limit: int | None, where: str = "") -> None:
-    """At most `limit` groups of each kind; `where` says where the rest are."""
+    """Write at most `limit` groups of each kind. `where` tells the reader where to find the rest."""
     if concerns := failures(results):
-        out.heading(f"Failing: {sum(len(it.cases) for it in concerns):,}", style="bad")
-    for it in out.first(concerns, limit, f" causes{where}"):
-        out.item(f"{it.label}, {it.subject}: {it.text}")
-        if len(it.cases) > 1:
-            first = it.cases[0]
-            figures = figures_text(first.deciding)
-            out.item(f"such as {first.id}" + (f": {figures}" if figures else ""), "dim", depth=1)
+        out.heading(f"Failing: {sum(len(concern.cases) for concern in concerns):,}", style="bad")
+    for concern in out.first(concerns, limit, f" groups{where}"):
+        out.item(f"{concern.label}, {concern.subject}: {concern.text}")
+        if len(concern.cases) > 1:
+            example = concern.cases[0]
+            metrics = figures_text(example.deciding)
+            out.item(f"such as {example.id}" + (f": {metrics}" if metrics else ""), "dim", depth=1)
     if concerns := imprecise(results):
-        out.heading("Imprecise: outside the budget, as right as these settings allow", style="warn")
-    for it in out.first(concerns, limit, f" mends{where}"):
-        out.item(f"{it.subject}: {it.text}")
+        out.heading("Imprecise: outside the budget, but as accurate as these settings allow", style="warn")
+    for concern in out.first(concerns, limit, f" groups{where}"):
+        out.item(f"{concern.subject}: {concern.text}")
     if concerns := untested(results):
         out.gap()
-    for it in concerns:
-        out.line(f"{it.text}: {it.subject}.", "warn")
+    for concern in concerns:
+        out.line(f"{concern.text}: {concern.subject}.", "warn")
