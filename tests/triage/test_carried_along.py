@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 from opvary.cli import main
 from opvary.formats.variation_file import load_variations
 from opvary.ops import canonical
-from opvary.repro import blame
-from opvary.repro.files import Files
+from opvary.repro import report
+from opvary.repro.reproduction import Files
 from opvary.repro.script import write_script
 from opvary.result import Run, RunInfo, RunWriter
 from opvary.result.store import SAVED_FOLDER
@@ -250,8 +250,10 @@ def test_who_is_suspected_of_a_failure_on_sim(runner, monkeypatch, is_users, on_
         other = replace(trial, result=trial.result.changed(outcome=outcome))
         return nullcontext(SimpleNamespace(attempt=lambda _: other))
 
-    monkeypatch.setattr(blame, "Runner", second_runner)
-    doubt = blame.against_the_kernel(trial, replace(OPTIONS, target="sim"), is_users=is_users, confirmed=True)
+    monkeypatch.setattr(report, "Runner", second_runner)
+    doubt = report.against_the_kernel(
+        trial, replace(OPTIONS, target="sim"), is_users=is_users, confirmed=True
+    )
     assert ("kernel" if doubt else "ttnn") == suspect
 
 
@@ -264,8 +266,8 @@ def test_a_refused_ttnn_call_is_confirmed_with_its_shard_spec(tmp_path):
     file = save_variations(tmp_path / "v.json", [native("add", input_tensor_a=given, input_tensor_b=given)])
     assert main(["repro", str(file), "add", "--target", "dry", "-o", str(tmp_path / "fault.py")]) == 0
     assert "ttnn.CoreRange(ttnn.CoreCoord(0, 0), ttnn.CoreCoord(1, 1))" in (tmp_path / "fault.py").read_text()
-    report = (tmp_path / "fault.md").read_text()
+    text = (tmp_path / "fault.md").read_text()
     required = "Component / Area, Observed, Expected, Steps, Input data, Frequency, Software Versions, Hardware Details"
-    headings = [line for line in report.splitlines() if line.startswith("### ")]
-    assert report.startswith("# [ttnn]: ttnn.add refuses")
+    headings = [line for line in text.splitlines() if line.startswith("### ")]
+    assert text.startswith("# [ttnn]: ttnn.add refuses")
     assert all(any(field in it for it in headings) for field in required.split(", "))

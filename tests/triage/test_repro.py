@@ -11,10 +11,10 @@ from harness import ROOT, call, convolution, save_kernels, save_variations, tens
 from opvary.cli import main
 from opvary.formats.variation_file import load_variations
 from opvary.repro import reproduce
-from opvary.repro.calls import Reading, call_lines
-from opvary.repro.confirm import Ending
+from opvary.repro.checks import Reading
 from opvary.repro.inputs import evaluated, input_sources
-from opvary.repro.script import write_script
+from opvary.repro.reproduction import Ending
+from opvary.repro.script import call_lines, write_script
 from opvary.result import Result, RunInfo, RunWriter
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import prepare
@@ -221,7 +221,7 @@ def test_a_shorter_script_that_fails_otherwise_gives_way_to_the_whole(tmp_path, 
     def spoilt(steps):
         return [replace(step, source=step.source.replace("sigmoid", "neg")) for step in steps]
 
-    monkeypatch.setattr("opvary.repro.calls._feeding_the_last", spoilt)
+    monkeypatch.setattr("opvary.repro.script._feeding_the_last", spoilt)
     options = RunOptions(target="model", kernels=(str(save_kernels(tmp_path / "kernels", SIDE_WORK)),))
     done = reproduce(call("tanh", self=tensor(4, 32)), options, tmp_path / "fault.py")
     assert done.confirmed

@@ -1,35 +1,53 @@
-"""Running a case with its ttnn calls recorded, then writing and confirming its script."""
+"""Run a case with its ttnn calls recorded, write its script, and confirm that the script fails alike."""
 
 from __future__ import annotations
 
 import json
+import os
+import re
+import signal
+import subprocess
+import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
 from opvary.errors import UserError
 from opvary.files import read_text, write_text
 from opvary.ops.cost import cost
-from opvary.repro.blame import against_the_kernel
-from opvary.repro.confirm import Ending, run_script
-from opvary.repro.files import Files
-from opvary.repro.report import bug_report
-from opvary.repro.script import Script, write_script
+from opvary.repro.checks import MARK
+from opvary.repro.report import TITLES, against_the_kernel, bug_report
+from opvary.repro.script import TITLE, Script, write_script
 from opvary.result import Result, RunInfo
-from opvary.runner.device import Crew
+from opvary.result.cause import masked
+from opvary.runner.device import WAITING, Crew, Device, DeviceLost
 from opvary.runner.limits import default_timeout
 from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
 from opvary.runner.supervisor import Supervisor
 from opvary.runner.trial import Trial
+from opvary.runner.worker.failures import DEVICE_TIMEOUT, reason_of
 from opvary.runner.worker.script import JOURNAL, Event
 from opvary.runner.worker.script_source import Unrecordable
+from opvary.search.errors import death_of, said_by
 from opvary.targets.stack import CHIPS
 from opvary.variation import Variation
 
 REPRODUCIBLE = ("wrong", "imprecise", "rejected", "out_of_memory", "crash", "hang")
+_WRITER = "opvary repro"
+_HEAD_BYTES = 256
+_START_SECONDS = 300
+_COMPARED = 160  # characters of ttnn's reason
+_LAUNCH = "import resource, runpy, sys; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {}runpy.run_path(sys.argv[1])"
+_HUNG = "it hung"
+_STAND_IN = "import opvary.targets.model as model; model.install({!r}); "
+_SIMULATOR_STOP = re.compile(r"ERROR: \w+:.*")
 
 
 class NothingToReproduce(Exception):
@@ -126,3 +144,110 @@ def _written(variation: Variation, trial: Trial, events: list[Event], runner: Ru
     elif short != script:
         ending = tried(script)
     return _Tried(script, info, ending.said, ending.is_like(result, script.said))
+
+
+@dataclass(frozen=True)
+class Files:
+    script: Path
+    report: Path
+    tensors: Path
+
+    @classmethod
+    def claimed(cls, script: Path) -> Files:
+        """Each is new, empty, or from an earlier reproduction."""
+        files = cls(script, script.with_suffix(".md"), script.with_suffix(".safetensors"))
+        marks = {files.script: (TITLE,), files.report: TITLES, files.tensors: (_WRITER,)}
+        for path, ours in marks.items():
+            if (head := _head(path)) and not any(mark.encode() in head for mark in ours):
+                raise UserError(f"{path} was not written by repro, and would be overwritten; give another -o")
+        return files
+
+    def write(self, script: Script) -> None:
+        write_text(self.script, script.text)
+        try:
+            if script.apart:
+                save_file(script.apart, self.tensors, {"written by": _WRITER})
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"{self.tensors}: the script's tensors cannot be written there: {error}"
+            ) from None
+
+
+def _head(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(_HEAD_BYTES)
+    except FileNotFoundError:
+        return b""
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a script ended."""
+
+    status: int
+    output: str
+
+    @property
+    def said(self) -> str:
+        if "Timeout (" in self.output or DEVICE_TIMEOUT in self.output:
+            return _HUNG
+        if found := re.search(f"^{MARK}.*", self.output, re.MULTILINE) or _SIMULATOR_STOP.search(self.output):
+            return found[0]
+        if self.status < 0:
+            return f"it died of {signal.Signals(-self.status).name}"
+        raised = re.search(r"^[\w.]*(?:Error|Exception|NotModelled): (?s:.*)", self.output, re.MULTILINE)
+        if raised and self.status:
+            return reason_of(RuntimeError(raised[0].partition("\nnanobind:")[0]))
+        return f"it exited with status {self.status}"
+
+    def is_like(self, result: Result, expected: str) -> bool:
+        """`expected` is what the script's check says of the kernel's own output."""
+        said = masked(self.said)
+        if not self.status:
+            return False
+        if result.outcome in ("wrong", "imprecise"):
+            return said == masked(expected)
+        if result.outcome == "hang":
+            return said == _HUNG
+        if result.outcome == "crash":
+            return (death := death_of(result)) is not None and death in said
+        words = masked(said_by(result).partition("\n")[0])[:_COMPARED]
+        return bool(words) and words in said
+
+
+def run_script(path: Path, device: Device, timeout: float) -> Ending:
+    """In a process of its own, on the target, and on the board that `device` holds."""
+    launch = _LAUNCH.format(_STAND_IN.format(device.options.arch) if device.options.target == "model" else "")
+    try:
+        variables = device.vacated()
+    except DeviceLost as lost:
+        return Ending(1, f"Error: it was not run: {lost}")
+    with tempfile.TemporaryDirectory(prefix="opvary-") as folder:
+        log = Path(folder, "output")
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-c", launch, path.resolve()],
+                cwd=folder,  # ttnn writes into the current one
+                env=variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(timeout + _START_SECONDS)
+            is_stuck = process.returncode is None
+        finally:
+            with suppress(OSError):  # with its compilers
+                os.killpg(process.pid, signal.SIGKILL)
+        ending = Ending(process.wait(), log.read_text(errors="replace"))
+    if is_stuck and WAITING in ending.output:
+        return Ending(1, "Error: it waited for a board that another process holds")
+    ending = Ending(ending.status, f"{ending.output}\nTimeout (") if is_stuck else ending
+    if ending.said == _HUNG or ending.status < 0:
+        device.recover(is_hung=ending.said == _HUNG)
+    return ending
