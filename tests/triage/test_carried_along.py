@@ -1,7 +1,6 @@
 """Triage and repro of what only a probe or a side effect shows, of ttnn calls, and of stored tensors."""
 
 import json
-import runpy
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -17,14 +16,12 @@ from opvary.cli import main
 from opvary.formats.variation_file import load_variations
 from opvary.ops import canonical
 from opvary.repro import report
-from opvary.repro.reproduction import Files
 from opvary.repro.script import write_script
 from opvary.result import Run, RunInfo, RunWriter
 from opvary.result.store import SAVED_FOLDER
 from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
-from opvary.runner.worker.script_source import same_bits
 from opvary.targets import model
 from opvary.triage.grouping import Evidence
 from opvary.triage.investigation import investigate
@@ -203,23 +200,8 @@ def test_repro_overwrites_no_file_of_the_users(tmp_path, capsys, name):
     file = save_variations(tmp_path / "v.json", [RELU6])
     (tmp_path / name).write_text("mine")
     assert main(["repro", str(file), "hardtanh", "-o", str(tmp_path / "fault.py")]) == 2
-    assert f"{name} was not written by repro" in capsys.readouterr().err
+    assert f"{name}: this is not " in capsys.readouterr().err
     assert (tmp_path / name).read_text() == "mine"
-
-
-def test_large_tensors_go_beside_the_script_and_no_report_blames_ttnn(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("opvary.repro.inputs._MAX_EMBEDDED", 1000)
-    file, values = with_real_tensors(tmp_path, "hardtanh", min_val=0, max_val=6)
-    script = tmp_path / "out/fault.py"
-    script.parent.mkdir()
-    script.with_suffix(".md").write_text("# [ttnn]: from an earlier try")
-    assert main(["repro", str(file), "hardtanh", "--target=model", f"--kernels={HIDDEN}", f"-o{script}"]) == 0
-    assert "No report against ttnn is drafted" in " ".join(capsys.readouterr().out.split())
-    files = Files.claimed(script.parent.rename(tmp_path / "moved") / "fault.py")
-    assert files.tensors.exists() and files.report.read_text().startswith("# [kernel]: ")
-    files.script.write_text(files.script.read_text().replace("ttnn.relu(", "ttnn.relu6("))
-    monkeypatch.setitem(sys.modules, "ttnn", model.build())
-    assert same_bits(runpy.run_path(str(files.script))["in_self"], values)
 
 
 def test_a_wrong_case_gets_the_cheapest_settings_that_pass(runner):

@@ -217,7 +217,7 @@ def _answer_source(trial: Trial, position: int, expected: torch.Tensor) -> str |
     is_wide = exact is not None and exact.dtype == torch.float64
     variables = {name: it for name, _, _, it in named_tensors(trial.prepared.job.operands)}
     names = {id(tensor): name for name, tensor in reversed(variables.items())}
-    call, variation = trial.prepared.call, trial.prepared.variation
+    call = trial.prepared.call
 
     def tensor(it: Any, *, is_written: bool) -> str:
         if id(it) not in names:
@@ -234,7 +234,8 @@ def _answer_source(trial: Trial, position: int, expected: torch.Tensor) -> str |
             is_written = call.schema.parameters[name].mutated
             sources[name] = plain_source(value, lambda it: tensor(it, is_written=is_written))  # noqa: B023
     rounding = f".to({reference.dtypes[position]}).double()" if is_wide else ".double()"
-    for called in (_namesakes if variation.is_native else _own_call)(trial, sources):
+    candidates = _own_call if call.record.torch_is_reference else _namesakes
+    for called in candidates(trial, sources):
         with suppress(Exception):  # a namesake may take other arguments, or be missing
             returned = evaluated(called, **variables)
             answer = (called if isinstance(returned, torch.Tensor) else f"{called}[{position}]") + rounding

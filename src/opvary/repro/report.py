@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import platform
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from opvary.errors import UserError
+from opvary.ops import record_of
 from opvary.reports.layout import escape_markdown
 from opvary.repro.script import Script, where_seen, without_folders
 from opvary.result import RIGHT, Result, RunInfo
@@ -19,7 +19,8 @@ from opvary.runner.trial import Trial
 from opvary.search.errors import is_accident
 from opvary.search.patterns import pattern_of, shows, signature_of
 from opvary.search.signature import UNNAMED
-from opvary.variation import is_native, tensors_in
+from opvary.search.synthetic import real_arguments, real_values_warning
+from opvary.variation import tensors_in
 from opvary.words import some
 
 TITLES = ("# [ttnn]: ", "# [kernel]: ")
@@ -46,9 +47,9 @@ _MAX_LISTED = 5
 
 
 def against_the_kernel(trial: Trial, options: RunOptions, *, is_users: bool, confirmed: bool) -> str | None:
-    """Why ttnn is not the suspect; None if it is. The target's device must be free."""
+    """Return why the kernel is the suspect, or None if ttnn is. The target's device must be free."""
     result, variation = trial.result, trial.result.variation()
-    if variation.is_native:
+    if not record_of(result.op).uses_kernel:
         return None
 
     def tried(**changes: object) -> Trial | None:
@@ -93,7 +94,7 @@ def bug_report(
     confirmed: bool,
     doubt: str | None = None,
 ) -> str:
-    """`said` is how the script ended, and `doubt` why the kernel is the suspect instead of ttnn."""
+    """Draft the report. `said` is how the script ended, and `doubt` why the kernel is the suspect, if it is."""
     result, variation = trial.result, trial.result.variation()
     calls = _suspects(result, script)
     pattern = pattern_of(trial)
@@ -119,7 +120,7 @@ def bug_report(
         "Expected": [_expected(result)],
         "1. Steps (exact commands)": [
             "The script needs only torch and ttnn. Its header gives the simulator's settings.",
-            _block(f"python {shlex.quote(file_name)}", "sh"),
+            _block(script.command, "sh"),
             _block(
                 script.text if len(script.text) < _MAX_INLINE else "\n".join(script.calls)[:_MAX_INLINE],
                 "python",
@@ -142,9 +143,13 @@ def bug_report(
         ],
     }
     title = TITLES[bool(doubt)] + _text(f"{subject} {_VERBS[result.outcome]}{named}")
-    warning = [f"This is for the kernel's author, and not for tt-metal: {doubt}."] if doubt else []
+    warnings = []
+    if real := real_arguments(variation):
+        warnings.append(f"**Private data.** {_text(real_values_warning(real))}")
+    if doubt:
+        warnings.append(f"This is for the kernel's author, and not for tt-metal: {doubt}.")
     sections = (f"### {name}\n\n" + "\n\n".join(parts) for name, parts in fields.items())
-    return "\n\n".join([title, *warning, *sections]) + "\n"
+    return "\n\n".join([title, *warnings, *sections]) + "\n"
 
 
 def _expected(result: Result) -> str:
@@ -152,11 +157,9 @@ def _expected(result: Result) -> str:
         return "An output of its own, in the form that was asked for, and no other change to the arguments than torch makes."
     if result.outcome in ("wrong", "imprecise"):
         return "What torch computes from the same inputs."
-    return (
-        "A result, or an error that says what is not supported."
-        if is_native(result.op)
-        else "A result, as from torch."
-    )
+    if record_of(result.op).torch_is_reference:
+        return "A result, as from torch."
+    return "A result, or an error that says what is not supported."
 
 
 def _input_data(trial: Trial, script: Script, file_name: str, info: RunInfo) -> str:
@@ -164,8 +167,8 @@ def _input_data(trial: Trial, script: Script, file_name: str, info: RunInfo) -> 
     said = "The script holds or makes its own inputs."
     if script.apart:
         said = f"The script reads {Path(file_name).with_suffix('.safetensors')}, which must be beside it."
-    if trial.prepared and trial.prepared.is_real:
-        said += " They are a real model's own tensors."
+    if real := real_arguments(result.variation()):
+        said += f" The values of {', '.join(real)} are real ones."
     probe = f', probe "{result.probe["name"]}" ({result.probe["purpose"]})' if result.probe else ""
     return f"{said} Case {result.id}, seed {info.options.get('seed', 0)}{probe}."
 
@@ -178,7 +181,7 @@ def _system(info: RunInfo) -> str:
 
 def _suspects(result: Result, script: Script) -> list[str]:
     """The script's calls that the report is about: the one that raised, or those that compute."""
-    if is_native(result.op):
+    if not record_of(result.op).uses_kernel:
         return [result.op]
     made = [found[0] for line in script.calls if (found := _CALLED.search(line))]
     made = [name for name in made if name not in ("ttnn.to_torch", "ttnn.synchronize_device")]

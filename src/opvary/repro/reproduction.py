@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import re
@@ -9,39 +10,46 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+import safetensors.torch
 
 from opvary.errors import UserError
-from opvary.files import read_text, write_text
+from opvary.files import FileKind, Output, read_text
+from opvary.formats.variation_file import load_variations
+from opvary.ops import load_definitions, record_of
 from opvary.ops.cost import cost
 from opvary.repro.checks import MARK
 from opvary.repro.report import TITLES, against_the_kernel, bug_report
 from opvary.repro.script import TITLE, Script, write_script
-from opvary.result import Result, RunInfo
+from opvary.result import FAILING, Result, RunInfo, load_run
 from opvary.result.cause import masked
 from opvary.runner.device import WAITING, Crew, Device, DeviceLost
 from opvary.runner.limits import default_timeout
 from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
-from opvary.runner.supervisor import Supervisor
 from opvary.runner.trial import Trial
 from opvary.runner.worker.failures import DEVICE_TIMEOUT, reason_of
 from opvary.runner.worker.script import JOURNAL, Event
 from opvary.runner.worker.script_source import Unrecordable
 from opvary.search.errors import death_of, said_by
+from opvary.search.patterns import shows, signature_of
+from opvary.search.synthetic import real_arguments, real_values_warning, with_synthetic_values
 from opvary.targets.stack import CHIPS
-from opvary.variation import Variation
+from opvary.variation import Invalid, Variation, tensors_in
+from opvary.words import some
 
 REPRODUCIBLE = ("wrong", "imprecise", "rejected", "out_of_memory", "crash", "hang")
-_WRITER = "opvary repro"
-_HEAD_BYTES = 256
+_Case = TypeVar("_Case", Result, Variation)
+_TENSOR_METADATA = {"written by": "opvary repro"}
+_SCRIPT_FILE = FileKind.starting("a script that repro wrote", re.escape(f"# {TITLE}"))
+_REPORT_FILE = FileKind.starting("a report that repro wrote", "|".join(map(re.escape, TITLES)))
 _START_SECONDS = 300
 _COMPARED = 160  # characters of ttnn's reason
 _LAUNCH = "import resource, runpy, sys; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {}runpy.run_path(sys.argv[1])"
@@ -56,131 +64,171 @@ class NothingToReproduce(Exception):
 
 @dataclass(frozen=True)
 class Reproduction:
-    result: Result  # of the case, run just now
+    """What `reproduce` wrote and found."""
+
+    result: Result  # of the case that the script holds, run just now
     script: Path
+    command: str  # runs the script, from its folder
     report: Path | None
     confirmed: bool  # the script failed in the same way
     said: str  # how the script ended
     tensors: Path | None = None  # the file that the script reads, where they are too large for it
     not_ttnns: str | None = None  # why the kernel is the suspect, and not ttnn
 
+    @property
+    def warning(self) -> str | None:
+        """The notice that the files hold real values, if they do."""
+        real = real_arguments(self.result.variation())
+        return real_values_warning(real) if real else None
 
-@dataclass(frozen=True)
-class _Tried:
-    script: Script
-    info: RunInfo
-    said: str
-    confirmed: bool
+
+class _Files:
+    """The files of a reproduction. Creating this raises `UserError` if one would replace a user's file."""
+
+    def __init__(self, script: Path, inputs: Sequence[Path]) -> None:
+        if not script.name or script.suffix in (".md", ".safetensors") or script.is_dir():
+            raise UserError(f"{script}: name the script's file, as in -o fault.py")
+        self.script = Output(script, _SCRIPT_FILE, inputs=inputs)
+        if script.exists() and not script.is_file():
+            raise UserError(f"{script}: the script must be an ordinary file, since it is run")
+        self.report = Output(script.with_suffix(".md"), _REPORT_FILE, inputs=inputs)
+        tensors = script.with_suffix(".safetensors")
+        kind = FileKind("a file of tensors that repro wrote", lambda _text: _is_ours(tensors))
+        self.tensors = Output(tensors, kind, inputs=inputs)
+
+    def write(self, script: Script) -> None:
+        if script.apart:
+            self.tensors.write(safetensors.torch.save(script.apart, _TENSOR_METADATA))
+        self.script.write(script.text)
+        if not script.apart:  # an earlier script's tensors may be private, and must not pass for this one's
+            self.tensors.path.unlink(missing_ok=True)
+
+
+def _is_ours(tensors: Path) -> bool:
+    try:
+        with safetensors.safe_open(tensors, "pt") as file:
+            return bool(file.metadata() == _TENSOR_METADATA)
+    except safetensors.SafetensorError:
+        return False
 
 
 def reproduce(
     variation: Variation,
     options: RunOptions,
     path: Path,
-    supervisor: Supervisor | None = None,
     *,
     always_report: bool = True,
+    inputs: Sequence[Path] = (),
 ) -> Reproduction:
     """Write the script at `path` and the report beside it. Raises `NothingToReproduce`.
 
     Where the kernel is the suspect, the report is about the kernel, and only written with `always_report`.
+    No file in `inputs` is replaced.
     """
-    files = Files.claimed(path)
+    stored = [tensor.values.source for tensor in tensors_in(variation.args) if tensor.values]
+    files = _Files(
+        path, [*inputs, *options.input_files(), *(Path(source.file) for source in stored if source)]
+    )
     isolated = replace(options, in_process=False, repeat=1)
     with (
         tempfile.TemporaryDirectory(prefix="opvary-") as evidence,
-        Runner(isolated, Crew(evidence=Path(evidence)), supervisor) as runner,
+        Runner(isolated, Crew(evidence=Path(evidence))) as runner,
     ):
-        trial = runner.attempt(variation, record_script=True)
-        events, journal = trial.reply.script, Path(evidence, variation.id, JOURNAL)
-        if events is None and journal.is_file():
+        options = runner.options
+        trial = _shareable_trial(variation, runner)
+        events, journal = trial.reply.script, Path(evidence, trial.result.id, JOURNAL)
+        if events is None and journal.is_file():  # the worker died before it could reply
             events = [tuple(json.loads(line)) for line in read_text(journal).splitlines()]
-        tried = _written(variation, trial, events or [], runner, files)
+        info = describe_run(options)
+        info.chip = runner.device.chip
+        script, ending = _write_and_run(trial, events or [], runner, info, files)
         kernel = runner.kernel_at_hand(variation.op)
-    is_users, confirmed = bool(kernel and kernel.is_users), tried.confirmed
-    on_its_chip = (
-        replace(runner.options, arch=tried.info.chip) if tried.info.chip in CHIPS else runner.options
-    )
-    doubt = against_the_kernel(trial, on_its_chip, is_users=is_users, confirmed=confirmed)
+    confirmed = ending.is_like(trial.result, script.said)
+    if info.chip in CHIPS:
+        options = replace(options, arch=info.chip)
+    doubt = against_the_kernel(trial, options, is_users=bool(kernel and kernel.is_users), confirmed=confirmed)
+    report = None
     # An earlier report against ttnn must not stay beside this script.
-    if is_reported := always_report or not doubt or files.report.exists():
-        text = bug_report(
-            trial, tried.script, path.name, tried.info, tried.said, confirmed=confirmed, doubt=doubt
+    if always_report or not doubt or files.report.path.exists():
+        files.report.write(
+            bug_report(trial, script, path.name, info, ending.said, confirmed=confirmed, doubt=doubt)
         )
-        write_text(files.report, text)
-    tensors = files.tensors if tried.script.apart else None
-    return Reproduction(
-        trial.result, path, files.report if is_reported else None, confirmed, tried.said, tensors, doubt
-    )
+        report = files.report.path
+    tensors = files.tensors.path if script.apart else None
+    return Reproduction(trial.result, path, script.command, report, confirmed, ending.said, tensors, doubt)
 
 
-def _written(variation: Variation, trial: Trial, events: list[Event], runner: Runner, files: Files) -> _Tried:
-    options = runner.options
+def _shareable_trial(variation: Variation, runner: Runner) -> Trial:
+    """Run the case with its calls recorded, on synthetic values wherever those reproduce the fault."""
+    trial = runner.attempt(variation, record_script=True)
     result = trial.result
     if result.outcome in ("not_run", "no_kernel", "error", "incomplete"):
         raise UserError(f"{variation.id} cannot be run here: {result.message}")
     if result.outcome not in REPRODUCIBLE:
         why = f": {result.message}" if result.message else ""
-        raise NothingToReproduce(f"run by itself on {options.target}, its outcome is {result.outcome}{why}")
-    info = describe_run(options)
-    info.chip = runner.device.chip
-    timeout = options.case_timeout or default_timeout(options.target, cost(variation))
+        target = runner.options.target
+        raise NothingToReproduce(f"run by itself on {target}, its outcome is {result.outcome}{why}")
+
+    def attempt_alone(candidate: Variation) -> Trial:
+        runner.device.renew()  # the script, too, starts with an empty program cache
+        return runner.attempt(candidate, record_script=True)
+
+    return with_synthetic_values(trial, attempt_alone, partial(shows, signature_of(trial)))
+
+
+def _write_and_run(
+    trial: Trial, events: list[Event], runner: Runner, info: RunInfo, files: _Files
+) -> tuple[Script, Ending]:
+    """Leave on disk the trimmed script if it fails exactly as the case does, and else the whole one."""
+    result, options, path = trial.result, runner.options, files.script.path
+    timeout = options.case_timeout or default_timeout(options.target, cost(result.variation()))
     try:
-        write = partial(write_script, trial, events, options, info, timeout)
-        short, script = write(trimmed=not variation.is_native), write()
+        build = partial(write_script, trial, events, options, info, timeout, file_name=path.name)
+        short, whole = build(trimmed=record_of(result.op).uses_kernel), build()
     except Unrecordable as error:
         raise NothingToReproduce(
             f"its outcome is {result.outcome}, but no script can show it: {error}"
         ) from None
-
-    def tried(script: Script) -> Ending:
-        files.write(script)
-        return run_script(files.script, runner.device, timeout)
-
-    ending = tried(short)
-    # Without a call that worked in place, the values would be wrong too. So its figures must be the same.
-    if ending.is_like(result, short.said) and short.said in ending.said:
-        script = short
-    elif short != script:
-        ending = tried(script)
-    return _Tried(script, info, ending.said, ending.is_like(result, script.said))
+    files.write(short)
+    ending = run_script(path, runner.device, timeout)
+    # Without a call that worked in place, the values would be wrong too. So the metrics must be the same.
+    if short == whole or (ending.is_like(result, short.said) and short.said in ending.said):
+        return short, ending
+    files.write(whole)
+    return whole, run_script(path, runner.device, timeout)
 
 
-@dataclass(frozen=True)
-class Files:
-    script: Path
-    report: Path
-    tensors: Path
+def find_case(
+    source: Path, name: str, given: Mapping[str, Any]
+) -> tuple[Variation, RunOptions, Result | None]:
+    """Return the case of this id in a run or a variation file, its options, and its result if it has one.
 
-    @classmethod
-    def claimed(cls, script: Path) -> Files:
-        """Each is new, empty, or from an earlier reproduction."""
-        files = cls(script, script.with_suffix(".md"), script.with_suffix(".safetensors"))
-        marks = {files.script: (TITLE,), files.report: TITLES, files.tensors: (_WRITER,)}
-        for path, ours in marks.items():
-            if (head := _head(path)) and not any(mark.encode() in head for mark in ours):
-                raise UserError(f"{path} was not written by repro, and would be overwritten; give another -o")
-        return files
-
-    def write(self, script: Script) -> None:
-        write_text(self.script, script.text)
-        try:
-            if script.apart:
-                save_file(script.apart, self.tensors, {"written by": _WRITER})
-        except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"{self.tensors}: the script's tensors cannot be written there: {error}"
-            ) from None
-
-
-def _head(path: Path) -> bytes:
+    `given` are the options of the command line, which take precedence over a run's own.
+    """
+    if source.is_file() and source.name not in ("run.json", "results.jsonl"):
+        options = RunOptions.from_namespace(argparse.Namespace(**given))
+        for definitions in options.definitions:
+            load_definitions(definitions)
+        return replace(_choose(load_variations([source]), name, source), models={}), options, None
+    run = load_run(source)
+    result = _choose(run.results, name, source)
+    if result.outcome not in REPRODUCIBLE:
+        raise UserError(f"{result.id}: its outcome is {result.outcome}, so there is no fault to reproduce")
     try:
-        with path.open("rb") as file:
-            return file.read(_HEAD_BYTES)
-    except FileNotFoundError:
-        return b""
-    except OSError as error:
-        raise UserError(f"{path}: cannot be written: {error.strerror}") from None
+        return result.variation(), RunOptions.restored(run, given), result
+    except Invalid as error:
+        raise UserError(f"{run.path}: the result {result.id}: {error}") from None
+
+
+def _choose(cases: list[_Case], name: str, source: Path) -> _Case:
+    # pytest's name for a case has its shapes after the id.
+    found = [case for case in cases if case.id in name] or [case for case in cases if name in case.id]
+    if not found:
+        raise UserError(f"{source}: no case has the id {name!r}")
+    best = [case for case in found if not isinstance(case, Result) or case.outcome in FAILING] or found
+    if len(best) > 1:
+        raise UserError(f"{source}: {len(found)} cases match {name!r}: {some((case.id for case in best), 5)}")
+    return best[0]
 
 
 @dataclass(frozen=True)
@@ -204,7 +252,7 @@ class Ending:
         return f"it exited with status {self.status}"
 
     def is_like(self, result: Result, expected: str) -> bool:
-        """`expected` is what the script's check says of the kernel's own output."""
+        """Return whether this is the result's failure. `expected` is what the check says of the kernel's output."""
         said = masked(self.said)
         if not self.status:
             return False
@@ -219,7 +267,7 @@ class Ending:
 
 
 def run_script(path: Path, device: Device, timeout: float) -> Ending:
-    """In a process of its own, on the target, and on the board that `device` holds."""
+    """Run a script in a process of its own, on the target and the board that `device` holds."""
     launch = _LAUNCH.format(_STAND_IN.format(device.options.arch) if device.options.target == "model" else "")
     try:
         variables = device.vacated()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import json
 import re
+import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from opvary.ops.native import OUTPUT_NAMES
+from opvary.ops import OUTPUT_NAMES, record_of
 from opvary.reports.layout import printable
 from opvary.repro.checks import Reading, check_for
 from opvary.repro.inputs import Spelling, helpers_for, input_sources
@@ -21,6 +22,7 @@ from opvary.runner.options import RunOptions
 from opvary.runner.trial import Trial
 from opvary.runner.worker.script import Event
 from opvary.runner.worker.script_source import Unrecordable
+from opvary.search.synthetic import real_arguments, real_values_warning
 from opvary.targets.stack import CHIPS
 from opvary.words import some
 
@@ -28,16 +30,19 @@ TITLE = "A fault that opvary found."
 _WIDTH = 108
 _FOLDERS = re.compile(r"(?<![\w.)\]:/])(?:/[\w.+~@-]+)+/(?=[\w.+-])")
 _RUNNING = """\
-Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.
-On the simulator, put ttnn's tt_metal/soc_descriptors/{chip.soc_descriptor} beside the library as
-soc_descriptor.yaml, and set:
+Needs only torch and ttnn, and exits non-zero while the fault is there. This command shows it:
+
+    {command}
+
+On a card, run the script as it is. To use the simulator without opvary, put ttnn's
+tt_metal/soc_descriptors/{chip.soc_descriptor} beside the library as soc_descriptor.yaml, and set:
 
     TT_METAL_SIMULATOR=<folder>/{chip.library}
     TT_METAL_SLOW_DISPATCH_MODE=1
     TT_METAL_DISABLE_SFPLOADMACRO=1
 
 If ttnn does not find its compiler, SFPI, set TT_METAL_RUNTIME_ROOT to a ttnn root that has runtime/sfpi.
-`opvary exec --target sim --arch {arch} -- python FILE` sets all this."""
+`opvary exec --target sim` sets all this."""
 _WORMHOLE = """
 It also leaves out the dummy instruction for TEN-3868, at which this simulator stops on 32-bit values."""
 _VARIABLE = re.compile(r"(?<![\w./+])_[to]\d+\b")
@@ -53,6 +58,7 @@ _FAILING_CALL = "# The call that fails."
 class Script:
     text: str
     calls: list[str]
+    command: str  # runs it where the fault was seen
     said: str  # what it prints when it shows wrong values
     apart: dict[str, torch.Tensor] = field(compare=False)  # what it reads from the file beside it
 
@@ -76,9 +82,10 @@ def write_script(
     info: RunInfo,
     timeout: float,
     *,
+    file_name: str = "fault.py",
     trimmed: bool = False,
 ) -> Script:
-    """Raises `Unrecordable`."""
+    """Build the script for a failed trial. Raises `Unrecordable`."""
     assert trial.prepared is not None
     result, job = trial.result, trial.prepared.job
     spelled = Spelling()
@@ -116,11 +123,13 @@ def write_script(
     body = "\n\n".join("\n".join(part) for part in parts if part)
     imports, helpers = helpers_for(body)
     imports = ["import faulthandler", *imports] if result.outcome == "hang" else imports
-    head = [_header(trial, options, info), "\n".join(imports), "import torch\nimport ttnn"]
+    arch = info.chip if info.chip in CHIPS else options.arch
+    command = _command(replace(options, arch=arch), file_name)
+    head = [_header(trial, info, arch, command), "\n".join(imports), "import torch\nimport ttnn"]
     gap = "\n\n\n" if helpers else "\n\n"
     text = gap.join(["\n\n".join(filter(None, head)), *helpers, body]) + "\n"
     apart = {name: it for name, it in spelled.apart.items() if f'load("{name}"' in body}
-    return Script(text, calls, check.said if check else "", apart)
+    return Script(text, calls, command, check.said if check else "", apart)
 
 
 def _wrapped(line: str, width: int = _WIDTH - 4) -> str:
@@ -138,20 +147,42 @@ def _wrapped(line: str, width: int = _WIDTH - 4) -> str:
     return "\n".join([f"{line[: call.func.end_col_offset]}(", textwrap.indent("\n".join(rows), "    "), ")"])
 
 
-def _header(trial: Trial, options: RunOptions, info: RunInfo) -> str:
-    """As comments: no text of a variation or of an error can end one."""
+def _command(options: RunOptions, file_name: str) -> str:
+    """Return the shell command that runs the script on the target of `options`."""
+    words = ["python", f"./{file_name}" if file_name.startswith("-") else file_name]
+    if options.target != "card":
+        compiles = ["--compile"] if options.compile else []
+        words = [
+            "opvary",
+            "exec",
+            "--target",
+            options.target,
+            "--arch",
+            options.arch,
+            *compiles,
+            "--",
+            *words,
+        ]
+    return ("TT_METAL_WATCHER=5 " if options.watcher else "") + shlex.join(words)
+
+
+def _header(trial: Trial, info: RunInfo, arch: str, command: str) -> str:
+    """Describe the fault in comments, which no text of a variation or of an error can end."""
     result = trial.result
     said = without_folders(result.message.partition("\n")[0])
     prose = [f"{result.variation()}"[:600], f"{result.outcome}: {said}"[:600], f"Seen on {where_seen(info)}."]
-    if result.variation().is_native and (places := result.variation().modules):
+    if not record_of(result.op).uses_kernel and (places := result.variation().modules):
         prose.append(f"The call is made at {without_folders(some(places, 3))}.")
+    if real := real_arguments(result.variation()):
+        prose.insert(0, f"PRIVATE DATA: {real_values_warning(real)}")
     lines = [
         line for text in prose for line in textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ")
     ]
-    arch = info.chip if info.chip in CHIPS else options.arch
-    running = (_RUNNING.format(chip=CHIPS[arch], arch=arch) + _WORMHOLE * (arch == "wormhole")).splitlines()
+    running = _RUNNING.format(chip=CHIPS[arch], command=printable(command))
+    if arch == "wormhole":
+        running += _WORMHOLE
     # Python reads `coding:` in the first two lines as the file's encoding.
-    return "\n".join(f"# {line}".rstrip() for line in [TITLE, "", *lines, "", *running])
+    return "\n".join(f"# {line}".rstrip() for line in [TITLE, "", *lines, "", *running.splitlines()])
 
 
 @dataclass
