@@ -6,11 +6,14 @@ Known-failure entries of that time identify a failure by its `cause`: its messag
 
 from __future__ import annotations
 
+import json
 import re
 import string
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -22,7 +25,7 @@ from opvary.result.signature import error_line, mask_numbers
 
 RUN_FORMAT = 2
 
-# Users' files quote the two tables below, so they must never be edited. Today's wording is in messages.py.
+# Users' files quote the three tables below, so they must never be edited. Today's wording is in messages.py.
 _ELEMENT = "at {index} got {got:.8g}, expected {expected:.8g}"
 # The messages of the runs that stored no reasons.
 _FIRST_WORDING = {
@@ -87,46 +90,98 @@ _FIRST_WORDING = {
     "internal": "opvary failed in {function}, line {line}: {text}",
     "said": "{text}",
 }
-# Every kind of reason that a `cause` can quote.
-_FORMAT_1_WORDING = _FIRST_WORDING | {
-    "unmended": "it stays so under settings that remove that rounding",
-    "corrupting_settings": "HiFi4 with float32 accumulation corrupts single outputs on Wormhole, and HiFi3 passes",
-    "retry_at_once": "\nRun again at once it was {outcome}, with other values",
-    "warm_call": "on the second call, with its programs cached: ",
-    "warm_bits": "the second call, with its programs cached, gave other bits, which are right too",
-    "narrow_dtype": "{label} is held in {got}, which is narrower than {expected}",
-    "argument_freed": "the argument {name} was deallocated",
-    "argument_changed": "the argument {name} was overwritten, in {count} of {total} elements: " + _ELEMENT,
-    "argument_not_updated": "the argument {name} was left as it was, where torch updates it",
-    "argument_misupdated": "the argument {name} was not updated as torch does it: ",
-    "aliased": "{label} shares its buffer with {other}, and torch's does not",
-    "wider_arguments": "the arguments are float32 but the result is bfloat16; if the device was given bfloat16, give those tensors",
-    "settings_untried": "low compute settings may explain this; try the op at higher ones",
-    "placement": "the output's {what} is {got}, but the call asked for {asked}",
-    "unwritten": "{name} still holds what it held before the call",
-    "no_reference": "it ran, but opvary has no reference for {op}; add one with opvary.op",
-    "not_understood": "it ran, but the reference does not understand {argument}",
-    "reference_raised": "it ran, but the reference cannot compute it: {text}",
-    "other_chip": "made for {other}: it needs {needs}, and {chip} has {has}",
-    "mesh": "made for a mesh of {shape} chips, and opvary runs on one",
-    "not_registered": "{op} is not one of the operations that this ttnn registers",
-    "not_rebuilt": "ttnn does not take one of its configs: {text}",
-    "not_placed": "before the call, ttnn would not make its argument {name}: {text}",
-    "not_reopened": "the device does not open with {params}: {text}",
+# Format 1 stored these messages as quoted text, of the kind `said`.
+_WORKER_WORDING = {
+    "worker_died": "the worker died of {signal}{text}",
+    "worker_exited": "the worker exited with status {status}{text}",
+    "worker_killed": "the worker was killed, as happens when memory runs out",
+    "worker_memory": "the worker took more than half of the host's memory",
+    "worker_out_of_step": "the worker answered another request than this one",
+    "simulator_stopped": "the simulator stopped: {text}",
 }
+# Every kind of reason that a `cause` can quote.
+_FORMAT_1_WORDING = (
+    _FIRST_WORDING
+    | _WORKER_WORDING
+    | {
+        "unmended": "it stays so under settings that remove that rounding",
+        "corrupting_settings": "HiFi4 with float32 accumulation corrupts single outputs on Wormhole, and HiFi3 passes",
+        "retry_at_once": "\nRun again at once it was {outcome}, with other values",
+        "warm_call": "on the second call, with its programs cached: ",
+        "warm_bits": "the second call, with its programs cached, gave other bits, which are right too",
+        "narrow_dtype": "{label} is held in {got}, which is narrower than {expected}",
+        "argument_freed": "the argument {name} was deallocated",
+        "argument_changed": "the argument {name} was overwritten, in {count} of {total} elements: "
+        + _ELEMENT,
+        "argument_not_updated": "the argument {name} was left as it was, where torch updates it",
+        "argument_misupdated": "the argument {name} was not updated as torch does it: ",
+        "aliased": "{label} shares its buffer with {other}, and torch's does not",
+        "wider_arguments": "the arguments are float32 but the result is bfloat16; if the device was given bfloat16, give those tensors",
+        "settings_untried": "low compute settings may explain this; try the op at higher ones",
+        "placement": "the output's {what} is {got}, but the call asked for {asked}",
+        "unwritten": "{name} still holds what it held before the call",
+        "no_reference": "it ran, but opvary has no reference for {op}; add one with opvary.op",
+        "not_understood": "it ran, but the reference does not understand {argument}",
+        "reference_raised": "it ran, but the reference cannot compute it: {text}",
+        "other_chip": "made for {other}: it needs {needs}, and {chip} has {has}",
+        "mesh": "made for a mesh of {shape} chips, and opvary runs on one",
+        "not_registered": "{op} is not one of the operations that this ttnn registers",
+        "not_rebuilt": "ttnn does not take one of its configs: {text}",
+        "not_placed": "before the call, ttnn would not make its argument {name}: {text}",
+        "not_reopened": "the device does not open with {params}: {text}",
+    }
+)
 
 _NOT_IN_A_CAUSE = ADVICE_KINDS | REFUSED_CALL_KINDS | {"probe"}
 _MAX_CAUSE_LENGTH = 300
 _TRAILING_ADVICE = re.compile(r"; (--[^;]* mends it|it passes with --[^;]*)$")
 _FIELD_PATTERNS = {"text": r"(?s:.+?)(?=\nIn a fresh worker|\Z)", "label": r"the output|output \d+"}
+_WORKER_FIELD_PATTERNS = {"signal": r"\w+", "status": r"\d+", "text": r"(?s:.*)"}
 _ANY_FIELD = r"(?:(?!: )[^;]){1,200}?"
 
 _decode_current = msgspec.json.Decoder(Result).decode
 
 
-def upgrade_info(raw: dict[str, Any]) -> dict[str, Any]:
-    """Return the contents of a `run.json` in the current format."""
-    return raw | {"format": RUN_FORMAT}
+def upgrade_info(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Upgrade the `run.json` of a format 1 run in `folder`."""
+    return {"command": _writing_command(raw, folder), **raw, "format": RUN_FORMAT}
+
+
+def unedited_files(folder: Path) -> list[Path]:
+    """Return the further files of a format 1 run, which kept no list of them, that are provably unedited."""
+    plan = _json_object(folder / "plan.json")
+    return [folder / "plan.json"] if plan and plan == _json_object(folder / "impact.json").get("plan") else []
+
+
+def _writing_command(raw: dict[str, Any], folder: Path) -> str:
+    """Infer which command wrote a format 1 run from what it left in the folder."""
+    invocation = raw.get("invocation") if isinstance(raw.get("invocation"), dict) else {}
+    sources = {Path(str(source)).name for source in invocation.get("variations") or ()}
+    results = ""
+    with suppress(OSError), (folder / "results.jsonl").open(errors="replace") as file:
+        results = file.read(2**20)
+    if (folder / "impact.json").is_file():
+        return "impact"
+    if "sweep-cases.json" in sources and (folder / "sweep-cases.json").is_file():
+        return "sweep"
+    capture = (folder.parent if folder.name == "dry" else folder) / "variations.json"
+    model = None if capture.name in sources else _json_object(capture).get("model")
+    if model and (not results or f'"models":[{json.dumps(model)}]' in results):
+        return "check"
+    if invocation.get("shard") and not raw.get("shard"):
+        return "merge"
+    # Only `run`, `sweep` and `check` counted their cases beforehand and gave them fingerprints.
+    is_counted = bool(raw.get("planned") or raw.get("shard"))
+    lacks_fingerprints = '"input_digest":"' in results and '"fingerprint":' not in results
+    return "run" if is_counted and not lacks_fingerprints else "unknown"
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def decode_result(line: str | bytes, run_format: int) -> Result:
@@ -141,12 +196,23 @@ def decode_result(line: str | bytes, run_format: int) -> Result:
 
 def upgrade_result(raw: Any) -> Result:
     """Convert a result of any format from its decoded JSON. Its message stays as it was stored."""
-    if isinstance(raw, dict) and not raw.get("reasons"):
-        message = raw.get("message")
-        if message and isinstance(message, str):
-            reasons = msgspec.to_builtins(_parse_message(message))
-            raw = raw | {"reasons": reasons, "side_effects_checked": False}
-    return msgspec.convert(raw, Result)
+    result = msgspec.convert(raw, Result)
+    if result.message and not raw.get("reasons"):
+        reasons = _parse_message(result.message)
+        result = result.changed(reasons=reasons, message=result.message, side_effects_checked=False)
+    if result.outcome in ("crash", "sim_limit", "out_of_memory"):
+        result = result.changed(reasons=map(_typed_worker_reason, result.reasons), message=result.message)
+    return result
+
+
+def _typed_worker_reason(reason: Reason) -> Reason:
+    """Give a quoted message about a lost worker its own kind."""
+    if reason.kind == "said":
+        for kind, template in _WORKER_WORDING.items():
+            pattern = _template_pattern(template, _WORKER_FIELD_PATTERNS)
+            if found := re.fullmatch(pattern, str(reason.figures.get("text"))):
+                return Reason(kind, _parse_fields(found), reason.output)
+    return reason
 
 
 def cause_matches(cause: str, result: Result, *, has_size: bool) -> bool:
@@ -178,8 +244,7 @@ def _parse_message(message: str) -> tuple[Reason, ...]:
         if numbered := re.match(r"output (\d{1,6}): ", rest):
             rest, output = rest[numbered.end() :], int(numbered[1])
         kind, found = next((kind, found) for kind, pattern in _patterns() if (found := pattern.match(rest)))
-        fields = {name: _parse_field(name, text) for name, text in found.groupdict().items()}
-        reasons.append(Reason(kind, fields, output))
+        reasons.append(Reason(kind, _parse_fields(found), output))
         rest = rest[found.end() :].removeprefix("; ")
     return tuple(reasons)
 
@@ -189,15 +254,24 @@ def _patterns() -> list[tuple[str, re.Pattern[str]]]:
     """Return a regular expression for each kind's message. The last one matches any text."""
     patterns = []
     for kind, template in _FIRST_WORDING.items():
-        pattern = ""
-        for words, name, _, _ in string.Formatter().parse(template):
-            pattern += re.escape(words)
-            if name:
-                pattern += f"(?P<{name}>{_FIELD_PATTERNS.get(name, _ANY_FIELD)})"
+        pattern = _template_pattern(template, _FIELD_PATTERNS)
         if not template.endswith(": "):
             pattern += r"(?=; |, as the |\n|\Z)"
         patterns.append((kind, re.compile(pattern)))
     return [*patterns, ("said", re.compile(r"(?P<text>(?s:.*))"))]
+
+
+def _template_pattern(template: str, field_patterns: dict[str, str]) -> str:
+    pattern = ""
+    for words, name, _, _ in string.Formatter().parse(template):
+        pattern += re.escape(words)
+        if name:
+            pattern += f"(?P<{name}>{field_patterns.get(name, _ANY_FIELD)})"
+    return pattern
+
+
+def _parse_fields(found: re.Match[str]) -> dict[str, Any]:
+    return {name: _parse_field(name, text) for name, text in found.groupdict().items()}
 
 
 def _parse_field(name: str, text: str) -> Any:

@@ -22,7 +22,7 @@ _FAULT_NAMES = {
 }
 _NOT_DECIDING = CONTEXT_KINDS | REMARK_KINDS
 # The fields of a reason that tell one fault from another.
-_IDENTIFYING_FIELDS = ("name", "what", "argument", "function", "error", "text")
+_IDENTIFYING_FIELDS = ("name", "what", "argument", "function", "signal", "error", "text")
 
 _MAX_READ = 2000
 _MAX_DETAIL = 300
@@ -91,7 +91,8 @@ def _detail(reason: Reason) -> str:
     if reason.kind in VALUE_KINDS:  # their `error` is a metric, which is text when it is not finite
         return ""
     texts = [reason.figures.get(name) for name in _IDENTIFYING_FIELDS]
-    return _masked_line(": ".join(text for text in texts if isinstance(text, str))[:_MAX_READ])
+    joined = ": ".join(text.lstrip(": ") for text in texts if text and isinstance(text, str))
+    return _masked_line(joined[:_MAX_READ])
 
 
 @lru_cache(maxsize=4096)

@@ -1,11 +1,11 @@
-"""`score.md`: the score by op and by model, and under them each variation with its figures."""
+"""`score.md`: the score by op and by model, and under them each variation with its metrics."""
 
 from opvary.groups import grouped
 from opvary.reports import score, wording
 from opvary.reports.layout import Markdown
 from opvary.reports.score.attention import write_attention
 from opvary.result import Result, Run
-from opvary.result.gist import advice
+from opvary.result.failures import advice
 
 _MAX_GROUPS = 30
 _LEGEND = (
@@ -65,7 +65,7 @@ def _note(result: Result) -> str:
         message,
         result.probe and f"probe {wording.probe_text(result)}",
         result.outcome == "imprecise" and advice(result) not in message and advice(result),
-        result.emulated and "emulated spelling",
+        result.emulated and "emulated variant",
         result.known and f"known: {result.known}",
         result.retry and f"retry: {result.retry}",
         result.settings_applied is False and "settings not applied",
