@@ -204,5 +204,5 @@ def bulk(variation: Variation) -> int:
     """How large a case is: the elements of its tensors, and of the shapes that it asks for."""
     products: dict[tuple[str, int | None], list[int]] = {}
     for slot, value in slots_of(variation).items():
-        products.setdefault((slot.argument, slot.place), []).append(value)
+        products.setdefault((slot.argument, slot.position), []).append(value)
     return sum(map(math.prod, products.values()))
