@@ -6,8 +6,6 @@ Names load on first use, so that work on stored runs imports neither torch nor t
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from opvary.moved import keep_old_paths
-
 if TYPE_CHECKING:
     from opvary.api.judging import assert_right, judge
     from opvary.api.running import run
@@ -31,8 +29,6 @@ _HOMES = {
     "Variation": "opvary.variation",
     "UserError": "opvary.errors",
 }
-
-keep_old_paths()
 
 
 def __dir__() -> list[str]:

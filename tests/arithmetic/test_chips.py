@@ -11,7 +11,7 @@ from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 from opvary.variation import Settings
 from opvary.variation.call import FIDELITIES
-from opvary.verdict.mends import candidates
+from opvary.verdict.fixes import candidates
 
 SPOILT = """
 @kernel("aten.bmm.default")

@@ -12,7 +12,7 @@ from opvary.result import Result
 from opvary.runner.messages import Reply
 from opvary.runner.trial import Trial
 from opvary.search import signature as names
-from opvary.verdict import judge, reference_of
+from opvary.verdict import judge_outputs, reference_of
 
 
 def data(*values, dtype="bfloat16"):
@@ -23,7 +23,7 @@ def diagnosed(variation, got, *, elementwise=True):
     declared = build_meta(variation).outputs()
     reference = reference_of(build(variation), declared)
     outputs = [torch.tensor(got, dtype=declared[0].dtype)]
-    verdict = judge(reference, outputs)
+    verdict = judge_outputs(reference, outputs)
     assert verdict.outcome == "wrong"
     trial = Trial(
         Result.of(variation, "sim", "wrong", verdict.message),

@@ -7,7 +7,7 @@ from harness import call, save_kernels, tensor
 from opvary.inputs.build import build
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
-from opvary.verdict import judge, reference_of
+from opvary.verdict import judge_outputs, reference_of
 
 PLANTED = """
 from opvary import decomposed
@@ -116,7 +116,7 @@ def test_a_faulty_random_kernel_is_wrong(run, variation, words):
 
 def verdict_on(variation, draw):
     built = build(variation)
-    return judge(reference_of(built, built.outputs()), draw(built))
+    return judge_outputs(reference_of(built, built.outputs()), draw(built))
 
 
 WEIGHTS = tensor(400, 10, dtype="float32")

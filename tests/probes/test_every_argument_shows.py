@@ -17,12 +17,12 @@ from opvary.ops.cost import cost
 from opvary.ops.kinds import stem_of
 from opvary.ops.telling import FAR
 from opvary.result import Result
+from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
-from opvary.runner.preparation import prepare
-from opvary.runner.probing import forms
-from opvary.runner.trial import Examination
+from opvary.runner.preparation import prepare, with_each_probe
+from opvary.runner.trial import PendingTrial
 from opvary.search.arguments import alternatives
-from opvary.verdict import judge
+from opvary.verdict import judge_outputs
 from opvary.verdict.reference import reference_of
 
 EXCEPTIONS = Path(__file__).with_name("exceptions.yaml")
@@ -60,23 +60,26 @@ def mistakes(variation, call):
             yield f"{name} changed", name, fitting
 
 
-def is_caught(examination, name, value):
+def is_caught(pending, name, value):
     """None if torch refuses the mistaken call."""
-    form, reference = examination.prepared, examination.reference
+    form, reference = pending.prepared, pending.call.reference
     try:
         call = Call(form.call.schema, form.call.args | {name: value})
         values = reference_of(call, form.job.operands.declared).values
     except (RuntimeError, IndexError, ValueError):
         return None
     outputs = [it if it is None else it.to(dtype) for it, dtype in zip(values, reference.dtypes, strict=True)]
-    return judge(reference, outputs).outcome == "wrong"
+    return judge_outputs(reference, outputs).outcome == "wrong"
 
 
 def unseen_mistakes(variations, only=None):
     made, caught = set(), set()
     for variation in variations:
         prepared = prepare(variation, OPTIONS)
-        first, *further = (Examination(form, None, OPTIONS) for form in forms(prepared, only))
+        first, *further = (
+            PendingTrial.of(form, KernelInfo(False, False, ""), OPTIONS)
+            for form in with_each_probe(prepared, only)
+        )
         for mistake, name, values in mistakes(variation, prepared.call):
             for value in values:
                 if mistake in caught or (at_once := is_caught(first, name, value)) is None:

@@ -6,11 +6,11 @@ from harness import call, tensor
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from opvary.arithmetic.rounding import to_bfloat8_b
+from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
-from opvary.runner.preparation import prepare
-from opvary.runner.probing import forms
-from opvary.runner.trial import Examination
-from opvary.verdict import judge
+from opvary.runner.preparation import prepare, with_each_probe
+from opvary.runner.trial import PendingTrial
+from opvary.verdict import judge_outputs
 
 OPTIONS = RunOptions(target="model")
 X, WIDE = tensor(40, 96), tensor(40, 96, dtype="float32")
@@ -127,11 +127,11 @@ FAULTS = [
 def showing(variation, kernel):
     """The probes on which this function of the call's tensors is wrong."""
     found = []
-    for form in forms(prepare(variation, OPTIONS)):
-        examination = Examination(form, None, OPTIONS)
+    for form in with_each_probe(prepare(variation, OPTIONS)):
+        pending = PendingTrial.of(form, KernelInfo(False, False, ""), OPTIONS)
         tensors = [it.double() if it.is_floating_point() else it for it in form.call.tensors()]
-        got = kernel(*tensors).to(examination.reference.dtypes[0])
-        if examination.is_in_range and judge(examination.reference, [got]).outcome == "wrong":
+        got = kernel(*tensors).to(pending.call.reference.dtypes[0])
+        if pending.is_in_range and judge_outputs(pending.call.reference, [got]).outcome == "wrong":
             found.append(form.probe.name if form.probe else "typical")
     return found
 
@@ -145,9 +145,9 @@ def test_a_probe_shows_what_typical_values_hide(probe, variation, kernel):
 
 @pytest.mark.parametrize(("probe", "variation", "kernel"), FAULTS, ids=[it[0] for it in FAULTS])
 def test_torchs_own_answer_is_right_on_every_probe(probe, variation, kernel):
-    for form in forms(prepare(variation, OPTIONS)):
-        reference = Examination(form, None, OPTIONS).reference
-        assert judge(reference, form.call.outputs()).outcome == "pass", form.probe
+    for form in with_each_probe(prepare(variation, OPTIONS)):
+        reference = PendingTrial.of(form, KernelInfo(False, False, ""), OPTIONS).call.reference
+        assert judge_outputs(reference, form.call.outputs()).outcome == "pass", form.probe
 
 
 def test_float32_arithmetic_may_not_lose_a_thousandth():
@@ -159,13 +159,13 @@ def test_float32_arithmetic_may_not_lose_a_thousandth():
 @pytest.mark.parametrize("values", [{"data": [1.5] * 8}, {"fill": 2}])
 def test_chosen_values_run_only_as_written(values):
     variation = call("add.Tensor", self=tensor(8, values=values), other=tensor(8))
-    assert [it.probe for it in forms(prepare(variation, OPTIONS))] == [None]
+    assert [it.probe for it in with_each_probe(prepare(variation, OPTIONS))] == [None]
 
 
 @pytest.mark.parametrize("op", ["add.Tensor", "div.Tensor", "xlogy.Tensor", "mse_loss"])
 def test_a_range_holds_on_every_probe_while_the_other_operand_varies(op):
     name = "target" if op == "mse_loss" else "other"
     variation = call(op, self=X, **{name: tensor(40, 96, values={"uniform": [1, 2]})})
-    first, *further = (it.call.args for it in forms(prepare(variation, OPTIONS)))
+    first, *further = (it.call.args for it in with_each_probe(prepare(variation, OPTIONS)))
     assert all(torch.equal(it[name], first[name]) for it in further)
     assert any(not torch.equal(it["self"], first["self"]) for it in further)

@@ -13,15 +13,13 @@ from opvary.ops import canonical, record_of, table
 from opvary.ops.approximations import exact_arguments
 from opvary.ops.block_floats import to_block_float
 from opvary.ops.compute import Compute
-from opvary.runner.messages import Reply
-from opvary.runner.native import kernel_info
+from opvary.runner.messages import KernelInfo, Reply
 from opvary.runner.options import RunOptions
-from opvary.runner.preparation import prepare
-from opvary.runner.probing import forms
+from opvary.runner.preparation import prepare, with_each_probe
 from opvary.runner.runner import Runner
-from opvary.runner.trial import Examination
+from opvary.runner.trial import PendingTrial
 from opvary.variation import TensorSpec, Variation
-from opvary.verdict.effects import Effects
+from opvary.verdict.observation import Effects
 
 OPTIONS = RunOptions(target="sim")
 PAIR = {A: t(32, 64), B: t(32, 64)}
@@ -39,8 +37,8 @@ def judged(variation, compute, placement=None, effects=None):
     output = compute(*(it.float() if it.is_floating_point() else it for it in prepared.call.tensors()))
     placements = [TensorSpec.from_json(t(*output.shape, layout="tile") | (placement or {}))]
     reply = Reply(outputs=[output.bfloat16()], placements=placements, effects=effects or Effects())
-    examination = Examination(prepared, kernel_info(variation.op), OPTIONS)
-    return examination.conclude(reply, "blackhole", lambda _: reply).result
+    pending = PendingTrial.of(prepared, KernelInfo.of_ttnn_op(variation.op), OPTIONS)
+    return pending.finish(reply, lambda _: reply).result
 
 
 def image(x):
@@ -257,14 +255,15 @@ def test_approximations_are_found_wherever_a_call_asks_for_them():
 )
 def test_a_call_has_the_probes_of_its_aten_twin(native, aten):
     ours, theirs = (
-        [it.probe.name for it in forms(prepare(each, OPTIONS)) if it.probe] for each in (native, aten)
+        [it.probe.name for it in with_each_probe(prepare(each, OPTIONS)) if it.probe]
+        for each in (native, aten)
     )
     assert ours == theirs != []
 
 
 def test_every_probe_of_every_reference_can_be_built_and_computed():
     for raw in {it["op"]: it for it in CALLS}.values():
-        for form in forms(prepare(canonical(Variation.from_json(raw)), OPTIONS)):
+        for form in with_each_probe(prepare(canonical(Variation.from_json(raw)), OPTIONS)):
             shapes = [it if it is None else it.shape for it in form.call.outputs()]
             assert shapes == [it if it is None else it.shape for it in form.job.operands.declared], raw["op"]
 
@@ -279,7 +278,7 @@ def test_every_probe_of_every_reference_can_be_built_and_computed():
     ],
 )
 def test_a_plain_division_is_probed_with_a_tiny_divisor(variation, has_it):
-    divisors = [list(form.call.tensors())[-1] for form in forms(prepare(variation, OPTIONS))]
+    divisors = [list(form.call.tensors())[-1] for form in with_each_probe(prepare(variation, OPTIONS))]
     assert any(it.abs().max() < 1e-7 for it in divisors) == has_it
 
 

@@ -7,7 +7,7 @@ from opvary.inputs.build import build
 from opvary.reports.regressions.diff import diff_runs
 from opvary.result import Result
 from opvary.variation import TensorSpec, Variation
-from opvary.verdict import judge, reference_of
+from opvary.verdict import judge_outputs, reference_of
 
 
 def run_with_gain(op, other, gain):
@@ -17,7 +17,7 @@ def run_with_gain(op, other, gain):
     call = build(variation)
     x, y = (tensor.float() for tensor in call.tensors())
     output = ((x @ y if op == "mm.default" else x * y) * gain).bfloat16()
-    verdict = judge(reference_of(call, [output.to("meta")]), [output])
+    verdict = judge_outputs(reference_of(call, [output.to("meta")]), [output])
     assert verdict.outcome == "pass"
     figures = {name: getattr(verdict.figures, name) for name in ("pcc", "gain", "rel_l2")}
     return run_of([Result.of(variation, "sim", verdict.outcome, **figures)])

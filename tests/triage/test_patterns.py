@@ -26,7 +26,7 @@ def trial(case, spoil):
     prepared = prepare(case, OPTIONS)
     right = prepared.call.outputs()[0]
     wrong = spoil(right.double().clone()).to(right.dtype)
-    return judged(prepared, KernelInfo(False, False, ""), OPTIONS, None, lambda _: Reply(outputs=[wrong]))
+    return judged(prepared, KernelInfo(False, False, ""), OPTIONS, lambda _: Reply(outputs=[wrong]))
 
 
 def at(*place, value=0.0):

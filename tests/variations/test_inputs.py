@@ -7,8 +7,8 @@ from opvary.inputs import build, on_device_dtypes
 from opvary.ops import functional_form
 from opvary.ops.cost import cost
 from opvary.runner.selection import sample, shard
-from opvary.runner.trial import digest
 from opvary.variation import Invalid
+from opvary.verdict.observation import digest
 
 
 def first(variation, seed=0):

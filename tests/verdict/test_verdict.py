@@ -7,13 +7,13 @@ from harness import call, convolution, tensor
 from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.convolution import Convolution
 from opvary.inputs import build, build_meta
-from opvary.verdict import judge, reference_of
+from opvary.verdict import judge_outputs, reference_of
 
 
 def verdict_of(variation, spoil=lambda y: y, seed=0):
     reference = reference_of(build(variation, seed), build_meta(variation).outputs())
     outputs = [it.to(dtype).clone() for it, dtype in zip(reference.values, reference.dtypes, strict=True)]
-    return judge(reference, [*outputs[:-1], spoil(outputs[-1])], Compute())
+    return judge_outputs(reference, [*outputs[:-1], spoil(outputs[-1])], Compute())
 
 
 def with_tile(y, value):

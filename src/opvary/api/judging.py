@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ from opvary.ops.compute import GRIDS, Compute, compute_of
 from opvary.result import because
 from opvary.variation import Invalid, Settings, Variation, is_native
 from opvary.variation.tensor import BLOCK_FLOATS, check_choice
-from opvary.verdict import Verdict
+from opvary.verdict import CallUnderTest, Observation, Verdict
 
 _TTNN_INTEGERS = {"uint16": "int32", "uint32": "int64"}
 _SETTINGS = {name: name for name in ("fidelity", "fp32_accumulate", "approximate")}
@@ -63,20 +64,34 @@ def judge(
         compute = (_compute(compute_config) or call.record.default_compute(variation.args, chip)).on(chip)
     except Invalid as error:
         raise UserError(f"{op}: {error}") from None
+    outputs = [as_tensor(output) if isinstance(output, int | float) else output for output in outputs]
     try:
         with torch.random.fork_rng(devices=[]):
-            reference = verdicts.reference_of(call, call.outputs(), block_floats=is_block)
+            # Each run gets its own copies, since an op may write to arguments that its schema does not mark.
+            declared = call.with_tensors(copy.deepcopy).outputs()
+            tested = CallUnderTest(
+                call.with_tensors(copy.deepcopy), declared, compute.under(settings), block_floats=is_block
+            )
+            tested = tested.with_reference()
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
         raise UserError(f"torch refuses {variation}: {error}") from None
-    reference = replace(reference, is_coarse="bfloat4_b" in _ttnn_dtypes(got))
-    outputs = [as_tensor(it) if isinstance(it, int | float) else it for it in outputs]
-    verdict = verdicts.judge(reference, outputs, compute.under(settings))
-    dtypes = zip(outputs, reference.dtypes, strict=False)
-    if verdict.outcome != "wrong":
-        return verdict
-    if any(it is not None and (it.dtype, wanted) == (torch.bfloat16, torch.float32) for it, wanted in dtypes):
-        return verdict.because(*verdict.reasons, because("wider_arguments"))
-    return verdict.because(*verdict.reasons, because("settings_untried")) if verdict.unexplained else verdict
+    assert tested.reference is not None
+    if "bfloat4_b" in _ttnn_dtypes(got):
+        tested = replace(tested, reference=replace(tested.reference, is_coarse=True))
+    try:
+        verdict = verdicts.judge(tested, Observation(outputs=outputs))
+    except NotImplementedError as error:
+        raise UserError(f"{variation} cannot be judged: {error}") from None
+    dtypes = [
+        (output.dtype, wanted.dtype)
+        for output, wanted in zip(outputs, declared, strict=False)
+        if output is not None and wanted is not None
+    ]
+    if verdict.outcome == "wrong" and (torch.bfloat16, torch.float32) in dtypes:
+        # This is the likelier cause, so the hint about low settings gives way to it.
+        reasons = [reason for reason in verdict.reasons if reason.kind != "settings_untried"]
+        return verdict.because(*reasons, because("wider_arguments"))
+    return verdict
 
 
 def assert_right(op: Any, got: Any, /, *args: Any, strict: bool = False, **named: Any) -> Verdict:
@@ -135,6 +150,10 @@ def _on_host(value: Any) -> Any:
         raise Invalid(f"expected a torch or ttnn tensor, not {type(value).__name__}")
     if (name := _plain(value)["dtype"]) == "float16":
         raise Invalid("the device has no float16; give the tensors that it was given")
+    if name.startswith(("complex", "float8", "float4")):
+        raise Invalid(f"the device has no {name}")
+    if isinstance(value, torch.Tensor) and (value.is_meta or value.layout != torch.strided):
+        raise Invalid("a tensor is sparse or on the meta device; give dense tensors that hold values")
     if _is_ttnn(value):
         value = sys.modules["ttnn"].to_torch(value).as_subclass(torch.Tensor)
     if name in BLOCK_FLOATS:

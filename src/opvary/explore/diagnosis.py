@@ -18,7 +18,7 @@ from opvary.search.signature import Pattern, Signature
 from opvary.verdict import Reference
 from opvary.verdict.elements import inputs_by_element
 from opvary.verdict.faults import Fault, faults_of
-from opvary.verdict.judge import MODERATE_ERROR
+from opvary.verdict.outputs import MODERATE_ERROR
 
 _EXTREME = 32  # as a power of two, up or down
 _NAMES = names.LIMITS | {"gross": names.UNNAMED, "inaccurate": names.INACCURATE}

@@ -9,12 +9,13 @@ import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opvary.errors import UserError
+from opvary.result import because
 from opvary.runner import boards
 from opvary.runner.limits import cores
 from opvary.runner.messages import Job, KernelInfo, Reply, Setup
@@ -219,18 +220,20 @@ class Device:
         try:
             reply = worker.receive()
         except WorkerLost as lost:
-            reply = Reply(lost.outcome, str(lost), log=worker.log(), board=board, reason=lost.reason)
+            reason = lost.reason or because("said", text=str(lost))
+            reply = Reply(lost.outcome, (reason,), log=worker.log(), board=board)
         except BaseException:
             self._stop(gently=False)  # its answer would be taken for the next case's
             raise
         else:
-            reply.log, reply.board = worker.log(), board
+            reply = replace(reply, log=worker.log(), board=board)
             self.reads |= reply.reads
             if reply.failure != "hang":  # which ttnn reports itself, when it is given a timeout
                 self._earlier.append(case)
                 return reply
         if reply.failure != "sim_limit":
-            reply.log += self._keep_evidence(worker, case, is_hung=reply.failure == "hang")
+            note = self._keep_evidence(worker, case, is_hung=reply.failure == "hang")
+            reply = replace(reply, log=reply.log + note)
         self._stop(gently=False)
         if reply.failure in ("hang", "crash"):
             self.recover(is_hung=reply.failure == "hang")

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from opvary.arithmetic.compute import Compute
-from opvary.result import Outcome, Reason, because
-from opvary.variation import Origin, TensorSpec
-from opvary.verdict.effects import Effects
+from opvary.native.signatures import compute_argument, is_known, overloads_of
+from opvary.variation import Origin
+from opvary.verdict.observation import Observation
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,12 @@ class KernelInfo:
     takes_settings: bool
     source_hash: str
     is_users: bool = False  # it is, or may reach, a kernel from outside the bundled folder
+
+    @classmethod
+    def of_ttnn_op(cls, op: str) -> KernelInfo:
+        """Describe a ttnn op, which is called directly and has no kernel."""
+        takes_settings = is_known(op) and any(map(compute_argument, overloads_of(op)))
+        return cls(decomposed=False, takes_settings=takes_settings, source_hash="")
 
 
 @dataclass(frozen=True)
@@ -56,32 +62,15 @@ class Job:
     origin: Origin = field(default_factory=Origin)  # of a ttnn call, with the device params to run it under
 
 
-@dataclass
-class Reply:
-    """With no `failure`, `outputs` are the kernel's, as torch tensors."""
+@dataclass(frozen=True)
+class Reply(Observation):
+    """A worker's observation of one job, with the details that a result records but the judge does not need."""
 
-    failure: Outcome | None = None
-    message: str = ""
-    outputs: list[Any] = field(default_factory=list)
     ttnn_calls: list[str] = field(default_factory=list)
-    device_ops: list[str] = field(default_factory=list)
     host_trips: int = 0
-    host_work: list[str] = field(default_factory=list)  # what the kernel did to values on the host
     timing: dict[str, float] = field(default_factory=dict)
     script: Any = None  # the calls that were made, when the job asked for them
     log: str = ""
     board: str | None = None
-    placements: list[TensorSpec] = field(default_factory=list)  # of a ttnn call's outputs; none on the model
-    reason: Reason | None = None  # of the failure, where `message` is not just ttnn's own words
-    warm: Reply | None = None  # of the second call on a card, where its outputs have other bits
     reads: dict[str, str] = field(default_factory=dict)  # the files that the kernel has opened
-    refused: Reason | None = None  # which of the kernel's calls ttnn refused
-    effects: Effects | None = None
-    compute: Compute | None = None  # the config that its ttnn calls were given; None is ttnn's defaults
-    emulated: bool = False  # an in-place, `out` or `_copy` spelling ran as its functional op
-
-    @property
-    def reasons(self) -> list[Reason]:
-        if not self.failure:
-            return []
-        return [self.reason or because("said", text=self.message), *([self.refused] if self.refused else [])]
+    emulated: bool = False  # an in-place, `out` or `_copy` variant ran as its functional op

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from opvary.arithmetic.compute import Compute
 from opvary.inputs import build, build_meta, on_device_dtypes
 from opvary.inputs.build import build_on
-from opvary.inputs.probes import Probe
+from opvary.inputs.probes import Probe, Sketch, probes_of
 from opvary.ops import Call, Unjudged, find_op
-from opvary.result import Outcome, Reason, because
+from opvary.result import TYPICAL, Outcome, Reason, because
 from opvary.runner.limits import element_limit
 from opvary.runner.messages import Job, Operands
-from opvary.runner.native import origin_for
 from opvary.runner.options import RunOptions
-from opvary.variation import Invalid, Settings, Variation, dtypes_in, tensors_in
+from opvary.variation import Invalid, Origin, Settings, Variation, dtypes_in, tensors_in
 from opvary.variation.tensor import BLOCK_FLOATS
+from opvary.verdict.observation import unjudged_reason
+
+# The options of a device that decide whether a call fits. The others only set memory aside for traces.
+_DECIDING_DEVICE_PARAMS = ("l1_small_size", "worker_l1_size")
 
 
 class Unrunnable(Exception):
@@ -33,13 +35,6 @@ def torch_refusal(error: Exception) -> Unrunnable:
         return Unrunnable("not_run", because("host_memory"))
     kind = "said" if isinstance(error, Invalid) else "torch_refuses"
     return Unrunnable("error", because(kind, text=str(error).strip().partition("\n")[0]))
-
-
-def why_unjudged(error: Exception) -> Reason:
-    """From what a ttnn call's reference raised. The call is still made: ttnn may well refuse it too."""
-    if isinstance(error, Unjudged):
-        return error.reason
-    return because("reference_raised", text=f"{type(error).__name__}: {error}".partition("\n")[0][:300])
 
 
 @dataclass(frozen=True)
@@ -72,10 +67,11 @@ class Prepared:
         job = replace(self.job, compute=self.defaults.under(settings) if settings else None)
         return replace(self, job=job, settings=settings)
 
-    @property
-    def judged_outputs(self) -> list[Any]:
-        skipped = self.call.record.unspecified_for(self.call.args)
-        return [None if place in skipped else it for place, it in enumerate(self.job.operands.declared)]
+    def is_fair_under(self, compute: Compute | None) -> bool:
+        """False for a probe that would blame the kernel for bits that these settings drop."""
+        if not (self.probe and self.probe.needs_all_bits):
+            return True
+        return compute is not None and compute.fp32_accumulate and compute.fidelity in ("HiFi3", "HiFi4")
 
 
 def prepare(
@@ -105,7 +101,7 @@ def prepare(
         block_floats=not dtypes.isdisjoint(BLOCK_FLOATS),
         compile=options.compile,
         dtypes=dtypes,
-        origin=origin_for(variation, options),
+        origin=_origin_for(variation, options),
     )
     defaults = call.record.default_compute(resolved.args, options.arch)
     # Where the outputs' shapes depend on the values, other values would be another case. No ttnn call's do.
@@ -113,6 +109,39 @@ def prepare(
     drawn = f"{options.seed}/{key}" if has_probes and options.target != "dry" and not given else None
     prepared = Prepared(variation, call, job, Settings(), defaults, drawn, unjudged=unjudged, given=given)
     return prepared.under(variation.settings.over(options.settings))
+
+
+def with_each_probe(prepared: Prepared, only: str | None = None) -> Iterator[Prepared]:
+    """Yield the case on each of its probes, or `only` on the one of that name.
+
+    If the variation lacks that one, `edges` stands in for `edges-2`, and the typical values for the rest.
+    """
+    if only == TYPICAL or prepared.key is None:
+        yield prepared
+        return
+    if only is None:
+        yield prepared
+    operands = prepared.job.operands
+    sketch = Sketch(prepared.call, operands.specs, operands.declared, prepared.key)
+    probes = {probe.name: probe for probe in probes_of(sketch)}
+    named = only and (probes.get(only) or probes.get(only.rpartition("-")[0]))
+    for probe in probes.values() if only is None else [named]:
+        if probe and (call := sketch.filled(probe)) is not None:
+            job = replace(prepared.job, operands=replace(operands, args=call.args))
+            yield replace(prepared, call=call, job=job, probe=probe)
+        elif only:
+            yield prepared
+
+
+def _origin_for(variation: Variation, options: RunOptions) -> Origin:
+    """Keep the device params that the call was recorded under, except those that the run overrides."""
+    overridden = {param.partition("=")[0] for param in options.device_param}
+    params = {
+        name: value
+        for name, value in variation.device.params.items()
+        if name in _DECIDING_DEVICE_PARAMS and name not in overridden
+    }
+    return replace(variation.device, params=params)
 
 
 def _operands(
@@ -163,7 +192,7 @@ def _real_outputs(call: Call, variation: Variation) -> tuple[list[torch.Tensor |
     except Exception as error:
         if not variation.is_native:
             raise
-        return [], why_unjudged(error)
+        return [], unjudged_reason(error)
 
 
 def _check_size(elements: int, limit: int) -> None:

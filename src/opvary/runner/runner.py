@@ -21,22 +21,17 @@ from opvary.result import FAILING, RIGHT, TYPICAL, Outcome, Reason, Result, beca
 from opvary.runner.device import Crew, Device, DeviceLost
 from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import
 from opvary.runner.limits import cores, default_timeout
-from opvary.runner.mending import mended
 from opvary.runner.messages import KernelInfo
-from opvary.runner.native import kernel_info
 from opvary.runner.options import RunOptions
-from opvary.runner.preparation import Given, Prepared, Unrunnable, prepare
-from opvary.runner.probing import combined, forms, is_fair
+from opvary.runner.preparation import Given, Prepared, Unrunnable, prepare, with_each_probe
 from opvary.runner.retrying import Retries
 from opvary.runner.supervisor import Supervisor
-from opvary.runner.trial import Examination, Trial
+from opvary.runner.trial import PendingTrial, Trial, deciding_trial, with_fix
 from opvary.targets.choice import choose
 from opvary.variation import Variation, is_native
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-DEVICE_LOST = "the device was lost"
 
 
 class Runner:
@@ -72,7 +67,11 @@ class Runner:
 
     def kernel_for(self, op: str) -> KernelInfo | None:
         kernels = self.device.kernels
-        return kernel_info(op) if is_native(op) else kernels.get(op) or kernels.get(functional_form(op))
+        return (
+            KernelInfo.of_ttnn_op(op)
+            if is_native(op)
+            else kernels.get(op) or kernels.get(functional_form(op))
+        )
 
     def kernel_at_hand(self, op: str) -> KernelInfo | None:
         """As `kernel_for`, but None too when the device is lost."""
@@ -124,7 +123,7 @@ class Runner:
                 prepared = prepare(variation, self._options_for_chip(), key, given)
             timing = {"inputs": time.perf_counter() - started}
             prepared = replace(prepared, job=replace(prepared.job, record_script=record_script))
-            trial = self._examine(prepared, kernel, upcoming, probe, timeout)
+            trial = self._run_probes(prepared, kernel, upcoming, probe, timeout)
             return replace(trial, result=trial.result.changed(timing=timing | trial.result.timing))
         except Unrunnable as error:
             return ended(error.outcome, error.reason)
@@ -136,7 +135,7 @@ class Runner:
             frame, text = traceback.extract_tb(error.__traceback__)[-1], f"{type(error).__name__}: {error}"
             return ended("error", because("internal", function=frame.name, line=frame.lineno, text=text))
 
-    def _examine(
+    def _run_probes(
         self,
         prepared: Prepared,
         kernel: KernelInfo,
@@ -144,25 +143,25 @@ class Runner:
         only: str | None,
         timeout: float | None,
     ) -> Trial:
-        """The way of a case: probe after probe until one fails, and then what would mend a loss of precision."""
+        """The path of a case: run and judge each probe until one fails, then look for a fix if it is imprecise."""
         case, options = prepared.variation.id, self.options
         timeout = timeout or options.case_timeout or default_timeout(options.target, cost(prepared.variation))
-        rerun = partial(self.device.execute, case=case, timeout=timeout)
+        execute = partial(self.device.execute, case=case, timeout=timeout)
         trials: list[Trial] = []
-        for form in forms(prepared, only or (TYPICAL if options.quick else None)):
-            if trials and not is_fair(form, trials[0]):
+        for probed in with_each_probe(prepared, only or (TYPICAL if options.quick else None)):
+            if trials and not probed.is_fair_under(trials[0].compute):
                 continue
-            self.device.submit(form.job, case, timeout)
-            examination = Examination(form, kernel, options)  # torch works while the device does
+            self.device.submit(probed.job, case, timeout)
+            pending = PendingTrial.of(probed, kernel, options)  # torch works while the device does
             if upcoming and self._ahead is None and self.device.is_working():
                 self._prepare_ahead(upcoming)
             reply = self.device.collect()
-            if examination.is_in_range or not trials:
-                trials.append(examination.conclude(reply, self.device.chip, rerun))
+            if pending.is_in_range or not trials:
+                trials.append(pending.finish(reply, execute))
             if trials[-1].result.outcome not in RIGHT:
                 break
-        decided = combined(trials)
-        return mended(decided, trials, kernel, rerun) if decided.result.outcome == "imprecise" else decided
+        deciding = deciding_trial(trials)
+        return with_fix(deciding, trials, execute) if deciding.result.outcome == "imprecise" else deciding
 
     def _options_for_chip(self) -> RunOptions:
         if self.options.target != "card":

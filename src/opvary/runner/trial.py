@@ -1,10 +1,10 @@
-"""From a worker's reply to a result."""
+"""One try of a case: asking the judge about the worker's reply, and recording the answer as a result."""
 
 from __future__ import annotations
 
-import hashlib
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -13,47 +13,159 @@ from typing import Any
 
 import torch
 
-from opvary.arithmetic.compute import Compute
-from opvary.arithmetic.prediction import MODELLED_CHIPS
-from opvary.result import RIGHT, Result, because
+from opvary.ops.compute import Compute
+from opvary.ops.cost import multiply_adds
+from opvary.result import RIGHT, TYPICAL, Result, because
 from opvary.runner.messages import Job, KernelInfo, Reply
-from opvary.runner.native import unasked_effects, unwritten, without_approximations
 from opvary.runner.options import RunOptions
-from opvary.runner.preparation import Prepared, torch_refusal, why_unjudged
-from opvary.runner.wire import raw_bytes
-from opvary.verdict import Reference, Verdict, conduct, judge, reference_of
-from opvary.verdict.delivery import as_delivered, placement_fault
-from opvary.verdict.effects import with_effects
-from opvary.verdict.judge import WRONG, form_fault
+from opvary.runner.preparation import Prepared, torch_refusal
+from opvary.verdict import CallUnderTest, Observation, Reference, Verdict, judge
+from opvary.verdict.fixes import JudgedCall, find_fix
+from opvary.verdict.judge import applied_compute
+from opvary.verdict.observation import digest
 
-Rerun = Callable[[Job], Reply]
-_WORTH_A_THREAD = 2**19  # elements
+Execute = Callable[[Job], Reply]
+_ELEMENTS_WORTH_A_THREAD = 2**19
+# Multiply-adds: about a second of the simulator. Beyond it, a fix is predicted instead of being tried.
+_MAX_WORK_TO_TRY_FIXES = 6 * 10**7
+_PROBE_METRICS = ("pcc", "gain", "rel_l2", "worst", "budget", "input_digest", "output_digest")
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A result, with what lies behind it."""
+    """A result, with the tensors and the verdict behind it."""
 
     result: Result
     prepared: Prepared | None = None
     reference: Reference | None = None
     reply: Reply = field(default_factory=Reply)
-    verdict: Verdict | None = None
+    verdict: Verdict | None = None  # None where no values were compared
     compute: Compute | None = None  # the settings under which it was judged
+    call: CallUnderTest | None = None
 
 
-def digest(tensors: Sequence[torch.Tensor | None]) -> str:
-    hashed = hashlib.blake2b(digest_size=8)
-    for tensor in tensors:
-        if tensor is not None:
-            hashed.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-            hashed.update(raw_bytes(tensor).data if tensor.numel() else b"")
-    return hashed.hexdigest()
+@dataclass(frozen=True)
+class PendingTrial:
+    """A case whose reference is computed, and which waits for the worker's reply."""
+
+    prepared: Prepared
+    call: CallUnderTest
+    options: RunOptions
+    input_digest: str | None = None
+    timing: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, prepared: Prepared, kernel: KernelInfo, options: RunOptions) -> PendingTrial:
+        """Compute the reference, if the case is to be judged by its values. Raises `Unrunnable`."""
+        call = CallUnderTest(
+            prepared.call,
+            prepared.job.operands.declared,
+            prepared.defaults,
+            unjudged=prepared.unjudged,
+            has_values=options.target != "dry",
+            block_floats=prepared.job.block_floats,
+            asked=prepared.job.compute,
+            takes_settings=kernel.takes_settings,
+            is_decomposed=kernel.decomposed,
+            is_further_probe=prepared.probe is not None,
+            min_pcc=options.min_pcc,
+            repeat=options.repeat,
+        )
+        if not call.has_values or call.unjudged or (prepared.given and not prepared.given.is_judged):
+            return cls(prepared, call, options)
+
+        started = time.perf_counter()
+        try:
+            input_digest = digest(prepared.call.tensors())
+            call = call.with_reference()
+        except Exception as error:
+            raise torch_refusal(error) from None
+        if reference := call.reference:
+            # A probe meant to be exact is not if a factor or an activation rounds after all.
+            is_exact = bool(
+                prepared.probe and prepared.probe.is_exact and reference.fits_its_dtypes(exactly=True)
+            )
+            call = replace(call, reference=replace(reference, is_real=prepared.is_real, is_exact=is_exact))
+        return cls(prepared, call, options, input_digest, {"reference": time.perf_counter() - started})
+
+    @property
+    def is_in_range(self) -> bool:
+        """False for a probe that takes torch itself to NaN, inf or beyond int32, as no real model does."""
+        probe, reference = self.prepared.probe, self.call.reference
+        return not (probe and probe.is_finite and reference) or reference.fits_its_dtypes()
+
+    def finish(self, reply: Reply, execute: Execute) -> Trial:
+        """Judge the reply. `execute` runs the jobs that the judge asks for."""
+        output_digest = _start_digest(reply.outputs) if self._has_meaningful_outputs(reply) else None
+        rerun = _JobRerun(self.prepared.job, self.call, execute)
+        started = time.perf_counter()
+        verdict = judge(self.call, reply, rerun)
+        timing = dict(self.timing)
+        if verdict.reference:
+            timing["verdict"] = time.perf_counter() - started - rerun.seconds
+
+        is_fallback = verdict.outcome == "fallback"
+        reference = verdict.reference or self.call.reference
+        result = Result.of(
+            self.prepared.variation,
+            self.options.target,
+            verdict.outcome,
+            reasons=verdict.reasons,
+            reduction=reference.terms if reference else None,
+            settings_applied=self._were_settings_applied(reply),
+            emulated=reply.emulated,
+            ttnn_calls=reply.ttnn_calls,
+            device_ops=reply.device_ops,
+            host_trips=reply.host_trips,
+            decomposed=self.call.is_decomposed,
+            compiled=self.options.compile and verdict.outcome == "accepted",
+            timing=timing | reply.timing,
+            host=socket.gethostname(),
+            board=reply.board,
+            input_digest=self.input_digest,
+            output_digest=output_digest() if output_digest and not is_fallback else None,
+            worst=verdict.worst,
+            budget=_rounded(verdict.applied, "gain", "rel_l2", "worst") if verdict.applied else {},
+            **_rounded(verdict, "pcc", "gain", "rel_l2", "predicted_gain"),
+        )
+        compared = verdict if verdict.reference and not is_fallback else None
+        compute = applied_compute(self.call, reply)
+        return Trial(result, self.prepared, reference, reply, compared, compute, self.call)
+
+    def _has_meaningful_outputs(self, reply: Reply) -> bool:
+        if reply.failure or not self.call.has_values:
+            return False
+        if self.call.reference:
+            return self.call.reference.kind != "uninitialized"
+        return self.call.unjudged is not None
+
+    def _were_settings_applied(self, reply: Reply) -> bool | None:
+        if not self.prepared.settings:
+            return None
+        return self.call.takes_settings if reply.failure else reply.compute == self.prepared.job.compute
 
 
-def _digest_later(tensors: Sequence[torch.Tensor | None]) -> Callable[[], str]:
-    """Large outputs are hashed on the core that the waiting worker leaves idle."""
-    if sum(tensor.numel() for tensor in tensors if tensor is not None) < _WORTH_A_THREAD:
+class _JobRerun:
+    """The judge's `rerun` for a job. It keeps count of the time that the reruns take."""
+
+    def __init__(self, job: Job, call: CallUnderTest, execute: Execute) -> None:
+        self._job, self._call, self._execute = job, call, execute
+        self.seconds = 0.0
+
+    def __call__(self, compute: Compute | None = None, *, exact: bool = False) -> Observation:
+        job = replace(self._job, compute=compute) if compute else self._job
+        if exact:
+            given = job.operands.given | self._call.exact_arguments
+            job = replace(job, operands=replace(job.operands, given=given))
+        started = time.perf_counter()
+        reply = self._execute(job)
+        self.seconds += time.perf_counter() - started
+        return reply
+
+
+def _start_digest(tensors: Sequence[torch.Tensor | None]) -> Callable[[], str]:
+    """Return a function that gives the digest. Large outputs are hashed on the idle worker's core meanwhile."""
+    if sum(tensor.numel() for tensor in tensors if tensor is not None) < _ELEMENTS_WORTH_A_THREAD:
         return partial(digest, tensors)
     pool = ThreadPoolExecutor(1)
     hashed = pool.submit(digest, tensors)
@@ -61,171 +173,52 @@ def _digest_later(tensors: Sequence[torch.Tensor | None]) -> Callable[[], str]:
     return hashed.result
 
 
-class Examination:
-    """The host's side of one case. Making it computes the reference, and raises `Unrunnable`."""
+def _rounded(source: Any, *names: str) -> dict[str, Any]:
+    """Read these metrics to ten digits: the last ones of a float64 sum depend on the number of threads."""
+    metrics = {name: getattr(source, name) for name in names}
+    return {name: None if value is None else float(f"{value:.10g}") for name, value in metrics.items()}
 
-    def __init__(self, prepared: Prepared, kernel: KernelInfo, options: RunOptions) -> None:
-        self.prepared, self.kernel, self.options = prepared, kernel, options
-        self.timing: dict[str, float] = {}
-        self.reference: Reference | None = None
-        self._digests: dict[str, str] = {}
-        self.unjudged = prepared.unjudged
-        if options.target == "dry" or self.unjudged or (prepared.given and not prepared.given.is_judged):
-            return
-        started, job = time.perf_counter(), prepared.job
-        try:
-            self._digests["input_digest"] = digest(prepared.call.tensors())
-            self.reference = reference_of(prepared.call, job.operands.declared, block_floats=job.block_floats)
-        except Exception as error:
-            if not prepared.variation.is_native:
-                raise torch_refusal(error) from None
-            self.unjudged = why_unjudged(error)
-            return
-        self.reference = replace(self.reference, is_real=prepared.is_real)
-        if prepared.probe and prepared.probe.is_exact:  # unless a factor or an activation rounds after all
-            self.reference = replace(self.reference, is_exact=self.reference.fits_its_dtypes(exactly=True))
-        self.timing["reference"] = time.perf_counter() - started
 
-    @property
-    def is_in_range(self) -> bool:
-        """A probe that takes torch itself to NaN, inf or beyond int32 has left what real models reach."""
-        probe = self.prepared.probe
-        return not (probe and probe.is_finite and self.reference) or self.reference.fits_its_dtypes()
+def probe_name(trial: Trial) -> str:
+    return trial.prepared.probe.name if trial.prepared and trial.prepared.probe else TYPICAL
 
-    def conclude(self, reply: Reply, chip: str | None, rerun: Rerun) -> Trial:
-        if reply.failure:
-            return self._trial(reply, Verdict(reply.failure).because(*reply.reasons), is_judged=False)
-        if self.unjudged and self.options.target != "dry":
-            self._digests["output_digest"] = digest(reply.outputs)
-            return self._trial(reply, Verdict("unjudged").because(self.unjudged), is_judged=False)
-        if self.reference is None:
-            if not self.unjudged and (fault := form_fault(self.prepared.judged_outputs, reply.outputs)):
-                return self._trial(reply, WRONG.because(fault), is_judged=False)
-            verdict = self._with_effects(Verdict("accepted"), reply)
-            verdict = conduct.with_host_work(verdict, reply.host_work, moves_values=not reply.device_ops)
-            return self._trial(reply, verdict, is_judged=False)
-        if self.prepared.variation.is_native:
-            self.reference = as_delivered(self.reference, reply.outputs, reply.placements)
-        kind, hashed = self.reference.kind, _digest_later(reply.outputs)
-        verdict = self._explained(self._judged(self.reference, reply, chip), self.reference, reply, rerun)
-        output_digest = hashed()
-        if reply.warm and verdict.outcome in RIGHT and kind != "uninitialized":
-            verdict = self._with_warm_call(
-                verdict, self.reference, replace(reply.warm, compute=reply.compute), chip
-            )
-        if self.prepared.probe is None:
-            verdict = conduct.held_to_pcc(verdict, self.options.min_pcc)
-        if self.prepared.probe is None and kind not in ("random", "uninitialized"):
-            verdict = self._repeated(verdict, output_digest, rerun)
-        verdict = conduct.with_host_work(verdict, reply.host_work, moves_values=kind in ("exact", "fill"))
-        if verdict.outcome != "fallback" and kind != "uninitialized":
-            self._digests["output_digest"] = output_digest
-        return self._trial(reply, verdict, is_judged=verdict.outcome != "fallback")
 
-    def _compute(self, reply: Reply) -> Compute:
-        """What the kernel really ran under, whatever was asked of it."""
-        defaults = self.prepared.defaults
-        return reply.compute.on(defaults.chip) if reply.compute else defaults
-
-    def _with_effects(self, verdict: Verdict, reply: Reply) -> Verdict:
-        call, declared = self.prepared.call, self.prepared.judged_outputs
-        effects = reply.effects
-        if self.prepared.variation.is_native and effects:
-            effects = unasked_effects(call, effects)
-            if verdict.outcome == "wrong" and (idle := list(unwritten(call, reply.outputs))):
-                verdict = verdict.because(*verdict.reasons, *idle, outcome="wrong", unexplained=False)
-            if fault := placement_fault(call, reply.placements):
-                known = verdict.reasons if verdict.outcome == "wrong" else ()
-                verdict = verdict.because(*known, fault, outcome="wrong", unexplained=False)
-        return with_effects(verdict, call, declared, effects, block_floats=self.prepared.job.block_floats)
-
-    def _judged(self, reference: Reference, reply: Reply, chip: str | None) -> Verdict:
-        started = time.perf_counter()
-        is_modelled = chip in MODELLED_CHIPS and not self.kernel.decomposed
-        verdict = judge(reference, reply.outputs, self._compute(reply) if is_modelled else None)
-        verdict = self._with_effects(verdict, reply)
-        self.timing["verdict"] = time.perf_counter() - started
-        return verdict
-
-    def _explained(self, verdict: Verdict, reference: Reference, first: Reply, rerun: Rerun) -> Verdict:
-        """A moderate error that goes away at the highest settings is `imprecise`. Corruption never is."""
-        job, compute = self.prepared.job, self._compute(first)
-        exact = without_approximations(job)
-        if verdict.outcome != "wrong" or not (self.kernel.takes_settings or exact is not job):
-            return verdict
-
-        def passes_under(other: Compute, job: Job = job) -> bool:
-            reply = rerun(replace(job, compute=other))
-            again = None if reply.failure else self._with_effects(judge(reference, reply.outputs), reply)
-            return again is not None and again.outcome == "pass"
-
-        if compute.corrupts and passes_under(compute.sound()):
-            return verdict.because(*verdict.reasons, because("corrupting_settings"))
-        highest = compute.under(compute.highest)
-        if (
-            verdict.unexplained
-            and self.kernel.takes_settings
-            and highest != job.compute
-            and passes_under(highest)
-        ):
-            return replace(verdict, outcome="imprecise")
-        # An approximation is made for ordinary values, and a further probe may well leave their range.
-        if exact is not job and (verdict.unexplained or self.prepared.probe) and passes_under(highest, exact):
-            return replace(verdict, outcome="imprecise")
-        return verdict
-
-    def _with_warm_call(self, first: Verdict, reference: Reference, warm: Reply, chip: str | None) -> Verdict:
-        """Its outputs have other bits than the first call's."""
-        second = self._judged(reference, warm, chip)
-        if second.outcome == "wrong" and not (second.unexplained and first.unexplained):
-            return second.because(because("warm_call"), *second.reasons)
-        return first if reference.kind == "random" else first.because(*first.reasons, because("warm_bits"))
-
-    def _repeated(self, verdict: Verdict, first: str, rerun: Rerun) -> Verdict:
-        runs = self.options.repeat
-        for run in range(2, runs + 1):
-            reply = rerun(self.prepared.job)
-            if reply.failure:
-                when = because("on_repeat", run=run, runs=runs)
-                return verdict.because(when, *reply.reasons, outcome=reply.failure)
-            if digest(reply.outputs) != first:
-                return verdict.because(because("unsteady", run=run, runs=runs), outcome="wrong")
-        return verdict
-
-    def _were_applied(self, reply: Reply) -> bool:
-        return self.kernel.takes_settings if reply.failure else reply.compute == self.prepared.job.compute
-
-    def _trial(self, reply: Reply, verdict: Verdict, *, is_judged: bool) -> Trial:
-        result = Result.of(
-            self.prepared.variation,
-            self.options.target,
-            verdict.outcome,
-            reasons=verdict.reasons,
-            reduction=self.reference.terms if self.reference else None,
-            settings_applied=self._were_applied(reply) if self.prepared.settings else None,
-            emulated=reply.emulated,
-            ttnn_calls=reply.ttnn_calls,
-            device_ops=reply.device_ops,
-            host_trips=reply.host_trips,
-            decomposed=self.kernel.decomposed,
-            compiled=self.options.compile and verdict.outcome == "accepted",
-            timing=self.timing | reply.timing,
-            host=socket.gethostname(),
-            board=reply.board,
-            **self._digests,
-            **_figures_of(verdict),
+def deciding_trial(trials: Sequence[Trial]) -> Trial:
+    """Pick the first of the worst among a case's probes. Its result keeps the first probe's metrics."""
+    deciding = max(
+        trials, key=lambda trial: (trial.result.outcome not in RIGHT, trial.result.outcome != "pass")
+    )
+    first, result = trials[0].result, deciding.result
+    timing: Counter[str] = Counter()
+    for trial in trials:
+        timing.update(trial.result.timing)
+    names = [probe_name(trial) for trial in trials]
+    result = result.changed(timing=dict(timing), probes=names if names != [TYPICAL] else [])
+    if deciding.prepared and (probe := deciding.prepared.probe):
+        purpose, index = probe.purpose, result.worst.get("index")
+        if probe.purpose_at and index is not None:
+            purpose = probe.purpose_at(deciding.prepared.call, index) or purpose
+        named = {"name": probe.name, "purpose": purpose}
+        result = result.changed(
+            probe=named | {name: getattr(result, name) for name in _PROBE_METRICS},
+            reasons=[*result.reasons, because("probe", **named)],
+            **{name: getattr(first, name) for name in _PROBE_METRICS},
         )
-        return Trial(
-            result, self.prepared, self.reference, reply, verdict if is_judged else None, self._compute(reply)
+    return replace(deciding, result=result)
+
+
+def with_fix(deciding: Trial, trials: Sequence[Trial], execute: Execute) -> Trial:
+    """Add to an imprecise result the cheapest settings under which all of its probes pass."""
+
+    def judged(trial: Trial) -> JudgedCall:
+        assert trial.prepared and trial.call and trial.verdict and trial.compute
+        return JudgedCall(
+            trial.call, trial.verdict, trial.compute, _JobRerun(trial.prepared.job, trial.call, execute)
         )
 
-
-def _figures_of(verdict: Verdict) -> dict[str, Any]:
-    def rounded(source: Any, *names: str) -> dict[str, float | None]:
-        """The last digits of a float64 sum depend on the number of threads."""
-        figures = {name: getattr(source, name) for name in names}
-        return {name: None if it is None else float(f"{it:.10g}") for name, it in figures.items()}
-
-    budget = rounded(verdict.applied, "gain", "rel_l2", "worst") if verdict.applied else {}
-    figures = rounded(verdict, "pcc", "gain", "rel_l2", "predicted_gain")
-    return {"worst": verdict.worst, "budget": budget, **figures}
+    assert deciding.prepared
+    variation, result = deciding.prepared.variation, deciding.result
+    is_expensive = result.target != "card" and multiply_adds(variation) > _MAX_WORK_TO_TRY_FIXES
+    fix = find_fix(judged(deciding), list(map(judged, trials)), variation.settings, is_expensive=is_expensive)
+    result = result.changed(outcome=fix.outcome, reasons=[*result.reasons, fix.reason], mend=fix.options)
+    return replace(deciding, result=result)

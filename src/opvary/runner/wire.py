@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from opvary.verdict.observation import raw_bytes
+
 _COUNT = struct.Struct("<Q")
 
 
@@ -23,21 +25,6 @@ def _tensor(data: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tens
 
 def _empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
     return torch.empty_strided(shape, stride, dtype=dtype, device=device)
-
-
-def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
-    """The elements in logical order."""
-    flat = tensor.resolve_conj().resolve_neg().contiguous().reshape(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-
-
-def are_same_bits(some: list[Any], others: list[Any]) -> bool:
-    def bits(it: Any) -> Any:
-        if not isinstance(it, torch.Tensor):
-            return it
-        return it.dtype, it.shape, it.numel() and raw_bytes(it).tobytes()
-
-    return len(some) == len(others) and all(bits(a) == bits(b) for a, b in zip(some, others, strict=True))
 
 
 class _Pickler(pickle.Pickler):

@@ -14,10 +14,11 @@ from opvary.result import RIGHT
 from opvary.runner.messages import Job, Reply
 from opvary.runner.preparation import Prepared, prepare
 from opvary.runner.runner import Runner
-from opvary.runner.trial import Trial, digest
+from opvary.runner.trial import Trial
 from opvary.selftest.faults import FAULTS, Args, Fault, Victim
 from opvary.selftest.scripted import Respond, judged, on_device
 from opvary.variation import Variation
+from opvary.verdict.observation import digest
 
 
 def subjects() -> list[Variation]:
@@ -36,7 +37,7 @@ def injected(runner: Runner, subject: Variation) -> Iterator[tuple[Fault | None,
     for fault in FAULTS:
         respond = partial(_faulty, fault, run, subject.op, other)
         if digest(respond(prepared.job).outputs) != digest(working.reply.outputs):
-            yield fault, judged(prepared, kernel, runner.options, runner.device.chip, respond)
+            yield fault, judged(prepared, kernel, runner.options, respond)
 
 
 def _remembering(run: Respond, prepared: Prepared, first: Reply) -> Respond:

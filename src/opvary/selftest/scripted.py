@@ -6,16 +6,14 @@ from opvary.runner.device import Device
 from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Prepared
-from opvary.runner.trial import Examination, Rerun, Trial
+from opvary.runner.trial import Execute, PendingTrial, Trial
 
-Respond = Rerun
+Respond = Execute
 
 
-def judged(
-    prepared: Prepared, kernel: KernelInfo, options: RunOptions, chip: str | None, respond: Respond
-) -> Trial:
+def judged(prepared: Prepared, kernel: KernelInfo, options: RunOptions, respond: Respond) -> Trial:
     """`respond` is asked again if the verdict wants a second try at other settings."""
-    return Examination(prepared, kernel, options).conclude(respond(prepared.job), chip, respond)
+    return PendingTrial.of(prepared, kernel, options).finish(respond(prepared.job), respond)
 
 
 def on_device(device: Device, prepared: Prepared) -> Respond:

@@ -14,14 +14,16 @@ import torch
 
 from opvary.errors import UserError
 from opvary.formats.variation_file import read_variation_file
+from opvary.result import because
 from opvary.runner.messages import Job, KernelInfo, Reply
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import prepare
 from opvary.runner.runner import Runner
-from opvary.runner.trial import Trial, digest
+from opvary.runner.trial import Trial
 from opvary.selftest.scripted import judged, on_device
 from opvary.targets.stack import Ttnn
 from opvary.variation import Variation
+from opvary.verdict.observation import digest
 
 RECORDING = Path(__file__).with_name("sound.npz")
 
@@ -47,7 +49,7 @@ def record(runner: Runner, path: Path, report: Callable[[Trial], None]) -> int:
                 replies[_settings_of(job)] = [_stored(output, arrays) for output in reply.outputs]  # noqa: B023
             return reply
 
-        report(judged(prepared, kernel, runner.options, runner.device.chip, respond))
+        report(judged(prepared, kernel, runner.options, respond))
         if replies:
             inputs = digest(prepared.call.tensors())
             kind = [kernel.decomposed, kernel.takes_settings]
@@ -88,8 +90,8 @@ def replayed(path: Path = RECORDING) -> tuple[str, list[Trial]]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             index = json.loads(arrays["index"].tobytes())
-            options = RunOptions(target=index["target"], seed=index["seed"])
-            trials = [_replay(entry, arrays, options, index["chip"]) for entry in index["entries"]]
+            options = RunOptions(target=index["target"], arch=index["chip"], seed=index["seed"])
+            trials = [_replay(entry, arrays, options) for entry in index["entries"]]
         source = index["target"] + (
             f" ({index['chip']}, ttnn {index['ttnn']})" if index["target"] != "model" else ""
         )
@@ -100,18 +102,18 @@ def replayed(path: Path = RECORDING) -> tuple[str, list[Trial]]:
     return source, trials
 
 
-def _replay(entry: dict[str, Any], arrays: Any, options: RunOptions, chip: str) -> Trial:
+def _replay(entry: dict[str, Any], arrays: Any, options: RunOptions) -> Trial:
     def loaded(name: str, dtype: str, shape: list[int]) -> torch.Tensor:
         return torch.from_numpy(arrays[name]).T.flatten().view(getattr(torch, dtype)).reshape(shape)
 
     def respond(job: Job) -> Reply:
         outputs = entry["replies"].get(_settings_of(job))
         if outputs is None:
-            return Reply("not_run", "the recording has no output at these settings")
+            return Reply("not_run", (because("said", text="the recording has no output at these settings"),))
         return Reply(outputs=[it and loaded(*it) for it in outputs])
 
     prepared = prepare(Variation.from_json(entry["case"]), options)
     if digest(prepared.call.tensors()) != entry["inputs"]:
         raise ValueError("the inputs are no longer those that it was made with")
     decomposed, takes_settings = entry["kernel"]
-    return judged(prepared, KernelInfo(decomposed, takes_settings, ""), options, chip, respond)
+    return judged(prepared, KernelInfo(decomposed, takes_settings, ""), options, respond)

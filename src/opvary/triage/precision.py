@@ -8,14 +8,13 @@ from dataclasses import replace
 from opvary.errors import UserError
 from opvary.inputs import on_device_dtypes
 from opvary.result.reason import MENDS
-from opvary.runner.mending import in_words
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
 from opvary.search.bench import Bench
 from opvary.search.signature import effects_of
 from opvary.variation import Settings, tensors_in
 from opvary.variation.tensor import BLOCK_FLOATS
-from opvary.verdict.mends import candidates
+from opvary.verdict.fixes import candidates, options_text
 
 _MEANINGS = {  # by the witness: what it means if it fails too, and if it passes
     "sim": ("the simulator agrees, so suspect the software", "the simulator disagrees, so suspect the card"),
@@ -45,7 +44,9 @@ def precision_or_bug(trial: Trial, runner: Runner) -> str:
 
     if takes_settings and passes(highest := trial.compute.highest):  # so a bug costs one try
         cures = candidates(trial.compute, has_product=trial.reference.kind in ("product", "attention"))
-        return f"precision: it passes with {in_words(next(filter(passes, cures), highest), case.settings)}"
+        return (
+            f"precision: it passes with {options_text(next(filter(passes, cures), highest), case.settings)}"
+        )
     tried = (
         "neither higher fidelity nor fp32 accumulation mends it"
         if takes_settings

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,23 +11,15 @@ import torch
 from opvary.ops import Call, find_op
 from opvary.result import Reason, because
 from opvary.variation import dtypes_in
+from opvary.verdict.delivery import placement_fault
 from opvary.verdict.figures import differs, element
-from opvary.verdict.judge import Verdict, judge
+from opvary.verdict.observation import CallUnderTest, Effects, Observation
+from opvary.verdict.outputs import Verdict, judge_outputs
 from opvary.verdict.reference import reference_of
 
 # Of a float, the bits of its mantissa. ttnn has no integer wider than 32 bits.
 _BITS = {"bfloat4_b": 3, "bfloat8_b": 7, "bfloat16": 8, "float16": 8, "float32": 24, "float64": 24}
 _BITS |= {"uint8": 8, "int8": 8, "uint16": 16, "int16": 16, "uint32": 32, "int32": 32, "int64": 32}
-
-
-@dataclass(frozen=True)
-class Effects:
-    """What the worker found after the call. Arguments go by their labels."""
-
-    freed: list[str] = field(default_factory=list)
-    changed: dict[str, torch.Tensor] = field(default_factory=dict)  # with what they hold now
-    aliases: list[tuple[int, str]] = field(default_factory=list)  # an output, and whose buffer it shares
-    dtypes: list[str | None] = field(default_factory=list)  # ttnn's, of each output
 
 
 def labelled(args: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
@@ -39,30 +31,56 @@ def labelled(args: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
             yield name, name, value
 
 
-def with_effects(
-    verdict: Verdict,
-    call: Call,
-    declared: Sequence[torch.Tensor | None],
-    effects: Effects | None,
-    *,
-    block_floats: bool = False,
-) -> Verdict:
-    """`declared` are torch's outputs, on the meta device; None for one that is not judged."""
+def with_effects(verdict: Verdict, tested: CallUnderTest, observation: Observation) -> Verdict:
+    """Make the verdict `wrong` if the call had a side effect that it may not have."""
+    call, declared, effects = tested.call, tested.specified_outputs, observation.effects
     if effects is None:
         return verdict
+    faults: list[Reason] = []
+    if tested.is_ttnn_call:
+        effects = _without_allowed_effects(call, effects)
+        if verdict.outcome == "wrong":
+            faults += _unwritten_arguments(call, observation.outputs)
+        if fault := placement_fault(call, observation.placements):
+            faults.append(fault)
     if _returns_a_number(call):  # which has neither a dtype nor a buffer
         effects = replace(effects, aliases=[], dtypes=[])
-    faults = [
-        *narrow_outputs(call, declared, effects.dtypes, block_floats=block_floats),
-        *(because("argument_freed", name=label) for label in effects.freed),
-        *_changes(call, declared, effects, block_floats),
-        *_forbidden_aliases(call, effects),
-    ]
+    faults += narrow_outputs(call, declared, effects.dtypes, block_floats=tested.block_floats)
+    faults += (because("argument_freed", name=label) for label in effects.freed)
+    faults += _changes(call, declared, effects, tested.block_floats)
+    faults += _forbidden_aliases(call, effects)
     if not faults:
         return verdict
-    # They come last, so that a failure that was known before keeps its cause.
-    known = verdict.reasons if verdict.outcome == "wrong" else ()
-    return verdict.because(*known, *faults, outcome="wrong", unexplained=False)
+    # They come last, so that a fault in the values stays the deciding reason.
+    of_values = verdict.reasons if verdict.outcome == "wrong" else ()
+    return verdict.because(*of_values, *faults, outcome="wrong", unexplained=False)
+
+
+def _without_allowed_effects(call: Call, effects: Effects) -> Effects:
+    """Drop the effects on the tensors that a ttnn call writes or consumes.
+
+    Output dtypes are dropped too: ttnn has its own rules for them, so only one that was asked for counts.
+    """
+    tensors = {name: getattr(spec, "same_as", None) or name for name, spec in call.specs.items()}
+    given_up = {tensors.get(name) for name in (*call.record.consumes(call.args), *call.written)}
+
+    def is_kept(label: str) -> bool:
+        return tensors.get(label.partition("[")[0], label) not in given_up
+
+    return Effects(
+        freed=list(filter(is_kept, effects.freed)),
+        changed={label: values for label, values in effects.changed.items() if is_kept(label)},
+        aliases=[(position, label) for position, label in effects.aliases if is_kept(label)],
+        dtypes=[None] * len(effects.dtypes),
+    )
+
+
+def _unwritten_arguments(call: Call, outputs: Sequence[torch.Tensor | None]) -> Iterator[Reason]:
+    """Name each tensor that the call had to write, and left as it was."""
+    names = [name for name in call.written if isinstance(call.args.get(name), torch.Tensor)]
+    for name, output in zip(names, outputs, strict=False):
+        if output is not None and torch.equal(output, call.args[name].to(output.dtype)):
+            yield because("unwritten", name=name)
 
 
 def _returns_a_number(call: Call) -> bool:
@@ -139,7 +157,7 @@ def _wrong_updates(call: Call, returned: int, effects: Effects, block_floats: bo
             yield because("argument_not_updated", name=name)
             continue
         alone = replace(reference, values=[it if it is expected else None for it in reference.values])
-        verdict = judge(alone, [*[None] * position, effects.changed.get(name, before)])
+        verdict = judge_outputs(alone, [*[None] * position, effects.changed.get(name, before)])
         if verdict.outcome == "wrong":
             yield because("argument_misupdated", name=name)
             yield from (Reason(it.kind, it.figures) for it in verdict.reasons)

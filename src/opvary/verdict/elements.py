@@ -11,7 +11,7 @@ import torch
 from opvary.ops import Call
 from opvary.verdict.budgets import budget_for, unit_for
 from opvary.verdict.figures import SMALLEST_NORMAL, differs
-from opvary.verdict.judge import MODERATE_ERROR
+from opvary.verdict.outputs import MODERATE_ERROR
 from opvary.verdict.reference import Reference, wide_outputs, widened
 
 _NUDGE = 2.0**-36

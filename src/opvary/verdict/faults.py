@@ -11,7 +11,7 @@ from opvary.result.reason import OVER_BUDGET
 from opvary.verdict.budgets import unit_for
 from opvary.verdict.elements import Elements, is_subnormal, overflows
 from opvary.verdict.floors import centres
-from opvary.verdict.judge import MODERATE_ERROR, Verdict, judge
+from opvary.verdict.outputs import MODERATE_ERROR, Verdict, judge_outputs
 from opvary.verdict.reference import Reference, wide_outputs, widened
 
 _CLEARLY_OVER = 1.5  # budgets: among thousands of sound cases, a few go just over one by chance
@@ -55,7 +55,7 @@ def _of_whole(
     for position, (got, exact) in enumerate(zip(outputs, reference.values, strict=False)):
         if got is not None and exact is not None and (places := got.isinf() & exact.isnan()).any():
             mended[position] = got.masked_fill(places, torch.nan)
-            verdict = judge(reference, mended)
+            verdict = judge_outputs(reference, mended)
             yield Fault("nan_to_inf", places.flatten(), got.flatten(), exact.flatten())
     if verdict.outcome != "wrong":
         return
@@ -91,7 +91,7 @@ def _has_no_answer(reference: Reference) -> bool:
     for value, dtype in zip(reference.values, reference.dtypes, strict=True):
         if value is not None and dtype == torch.int64 and overflows(value, dtype).any():
             return True
-    return judge(reference, reference.call.outputs()).outcome == "wrong"
+    return judge_outputs(reference, reference.call.outputs()).outcome == "wrong"
 
 
 def _sensitivity(reference: Reference, verdict: Verdict) -> float:

@@ -1,262 +1,144 @@
-"""From a kernel's outputs to `pass`, `imprecise` or `wrong`."""
+"""The judge. Every verdict is made here, for runs, the Python API and `impact` alike."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
-import torch
+from opvary.arithmetic.prediction import MODELLED_CHIPS
+from opvary.ops.compute import Compute
+from opvary.result import RIGHT, because
+from opvary.verdict.delivery import as_delivered
+from opvary.verdict.effects import with_effects
+from opvary.verdict.observation import CallUnderTest, Observation, Rerun, digest
+from opvary.verdict.outputs import WRONG, Verdict, form_fault, judge_outputs
 
-from opvary.arithmetic.compute import Compute
-from opvary.arithmetic.prediction import predict_call
-from opvary.ops.record import Kind
-from opvary.result import Outcome, Reason, because
-from opvary.result.reason import say
-from opvary.verdict.budgets import Budget, budget_for
-from opvary.verdict.delivery import specified, without_coarse_rounding
-from opvary.verdict.figures import Figures, differs, element, measure
-from opvary.verdict.floats import Comparison
-from opvary.verdict.floors import cancellation_floor, plain_floor
-from opvary.verdict.indices import BadIndices, dim_of, holds_indices, pointed_at
-from opvary.verdict.randomness import random_faults
-from opvary.verdict.reference import Reference
-from opvary.verdict.uneven import against_whole_prediction
-
-# Beyond this relative L2 error, low settings are not accepted as the whole explanation.
-MODERATE_ERROR = 0.25
-_SEVERITY = ("pass", "imprecise", "wrong")
+# On the host these only prepare a tensor, as for a convolution's weights, unless moving values is the op.
+_REARRANGEMENTS = frozenset(
+    """reshape view permute transpose t contiguous clone detach to float bfloat16 flatten squeeze unsqueeze
+    getitem cpu""".split()  # noqa: SIM905
+)
+_MAX_HOST_CALLS_NAMED = 6
 
 
-@dataclass(frozen=True)
-class Verdict:
-    outcome: Outcome  # of outputs alone: pass, imprecise or wrong
-    message: str = ""
-    figures: Figures | None = None
-    worst: dict[str, Any] = field(default_factory=dict)
-    budget: Budget | None = None
-    predicted_gain: float | None = None
-    # Wrong by a moderate error that no model rules on: a rerun at the highest settings decides.
-    unexplained: bool = False
-    position: int = 0  # of the output that these figures are for
-    reasons: tuple[Reason, ...] = ()
-    applied: Budget | None = None  # `budget`, with the room that a floor or few elements added
+def judge(call: CallUnderTest, observation: Observation, rerun: Rerun | None = None) -> Verdict:
+    """Decide the outcome of one call from what it produced.
 
-    def because(self, *reasons: Reason, **changes: Any) -> Verdict:
-        """With these reasons in place of its own, and the message written from them."""
-        return replace(self, reasons=reasons, message=say(reasons), **changes)
+    `rerun` makes the call again. It tells an error that higher settings remove (`imprecise`) from one that
+    they do not (`wrong`). Without it, an error that the arithmetic model cannot explain is `wrong`.
+    """
+    if observation.failure:
+        return Verdict(observation.failure).because(*observation.reasons)
+    if call.unjudged and call.has_values:
+        return Verdict("unjudged").because(call.unjudged)
+    if call.reference is None:
+        return _judge_without_values(call, observation)
 
-    @property
-    def pcc(self) -> float | None:
-        return self.figures.pcc if self.figures else None
+    reference = call.reference
+    if call.is_ttnn_call:
+        reference = as_delivered(reference, observation.outputs, observation.placements)
+        call = replace(call, reference=reference)
 
-    @property
-    def gain(self) -> float | None:
-        return self.figures.gain if self.figures else None
-
-    @property
-    def rel_l2(self) -> float | None:
-        return self.figures.rel_l2 if self.figures else None
-
-
-WRONG = Verdict("wrong")
+    verdict = _judge_values(call, observation)
+    if verdict.outcome == "wrong":
+        verdict = _retry_at_higher_settings(verdict, call, observation, rerun)
+    if observation.warm and verdict.outcome in RIGHT and reference.kind != "uninitialized":
+        verdict = _check_warm_call(verdict, call, replace(observation.warm, compute=observation.compute))
+    if not call.is_further_probe:
+        verdict = _check_min_pcc(verdict, call.min_pcc)
+        if rerun and reference.kind not in ("random", "uninitialized"):
+            verdict = _check_repeats(verdict, call.repeat, observation, rerun)
+    verdict = _check_host_work(verdict, observation, moves_values=reference.kind in ("exact", "fill"))
+    return replace(verdict, reference=reference)
 
 
-def judge(
-    reference: Reference, outputs: Sequence[torch.Tensor | None], compute: Compute | None = None
-) -> Verdict:
-    """The verdict of the worst output. `compute` is the hardware's setup, where it is known and modelled."""
-    declared = [
-        None if value is None else torch.empty(value.shape, dtype=dtype, device="meta")
-        for value, dtype in zip(reference.values, reference.dtypes, strict=True)
-    ]
-    if fault := form_fault(declared, outputs, cast=reference.record.is_cast and not reference.block_floats):
+def applied_compute(call: CallUnderTest, observation: Observation) -> Compute:
+    """Return the settings that the call really ran under, whatever was asked of it."""
+    return observation.compute.on(call.defaults.chip) if observation.compute else call.defaults
+
+
+def _judge_without_values(call: CallUnderTest, observation: Observation) -> Verdict:
+    """Check the outputs' shapes and dtypes, and the side effects. At best the call is `accepted`."""
+    if not call.unjudged and (fault := form_fault(call.specified_outputs, observation.outputs)):
         return WRONG.because(fault)
-    if reference.kind == "uninitialized":
-        return Verdict("pass")
-    pairs = [
-        (position, got, expected)
-        for position, (got, expected) in enumerate(zip(outputs, reference.values, strict=False))
-        if got is not None and expected is not None and expected.numel()
-    ]
-    if reference.kind == "random" and pairs:
-        faults = random_faults(reference, [got for _, got, _ in pairs])
-        return Verdict("wrong" if faults else "pass").because(*faults)
-    verdicts = [replace(_judge_output(reference, *pair, compute), position=pair[0]) for pair in pairs]
-    worst = max(
-        verdicts, key=lambda it: (_SEVERITY.index(it.outcome), not it.unexplained), default=Verdict("pass")
-    )
-    if len(outputs) > 1:
-        return worst.because(*(Reason(it.kind, it.figures, worst.position) for it in worst.reasons))
-    return worst
+    verdict = with_effects(Verdict("accepted"), call, observation)
+    return _check_host_work(verdict, observation, moves_values=not observation.device_ops)
 
 
-def judge_shapes(
-    declared: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor | None], *, cast: bool = False
-) -> str | None:
-    """`form_fault`, in words."""
-    fault = form_fault(declared, outputs, cast=cast)
-    return str(fault) if fault else None
+def _judge_values(call: CallUnderTest, observation: Observation, *, predict: bool = True) -> Verdict:
+    """Check the outputs and the side effects. With `predict`, the hardware's rounding may explain an error."""
+    assert call.reference is not None
+    is_modelled = predict and call.defaults.chip in MODELLED_CHIPS and not call.is_decomposed
+    compute = applied_compute(call, observation) if is_modelled else None
+    return with_effects(judge_outputs(call.reference, observation.outputs, compute), call, observation)
 
 
-def form_fault(
-    declared: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor | None], *, cast: bool = False
-) -> Reason | None:
-    """What is wrong with the outputs' number, shapes or dtypes, if anything."""
-    if len(outputs) > len(declared):
-        return because("output_count", got=len(outputs), expected=len(declared))
-    for position, wanted in enumerate(declared):
-        got = outputs[position] if position < len(outputs) else None
-        label = f"output {position}" if len(declared) > 1 else "the output"
-        if wanted is None or (got is None and wanted.numel() == 0):
-            continue
-        if got is None:
-            return because("missing", label=label)
-        if got.shape != wanted.shape:
-            return because("shape", label=label, got=list(got.shape), expected=list(wanted.shape))
-        # The device has no bool: any dtype may hold its zeros and ones.
-        other_class = wanted.dtype != torch.bool and got.is_floating_point() != wanted.is_floating_point()
-        if other_class or (cast and wanted.is_floating_point() and got.dtype != wanted.dtype):
-            had, declared_dtype = (str(it.dtype).removeprefix("torch.") for it in (got, wanted))
-            return because("dtype", label=label, got=had, expected=declared_dtype)
-    return None
-
-
-def _judge_output(
-    reference: Reference, position: int, got: torch.Tensor, expected: torch.Tensor, compute: Compute | None
+def _retry_at_higher_settings(
+    verdict: Verdict, call: CallUnderTest, first: Observation, rerun: Rerun | None
 ) -> Verdict:
-    dtype = reference.dtypes[position]
-    assert dtype is not None
-    if holds_indices(reference, position):
-        try:
-            got, expected = pointed_at(reference, got), pointed_at(reference, expected)
-        except BadIndices as fault:
-            return WRONG.because(fault.reason)
-        verdict = _judge_exactly(*_in_any_order(reference, got, expected))
-        return verdict.because(*(Reason("other_indices", it.figures) for it in verdict.reasons))
-    got, expected = _in_any_order(reference, *specified(reference, position, got, expected))
-    kind = _kind_for(reference, dtype)
-    if kind == "exact":
-        return _judge_exactly(got, expected.to(dtype))
-    if not (_is_finite(got) and _is_finite(expected, torch.finfo(dtype).max)):
-        rounded = expected.to(dtype)
-        special = ~(got.isfinite() & rounded.isfinite())
-        mismatch = special & differs(got, rounded)
-        if mismatch.any():
-            worst = element(got, rounded, int(mismatch.flatten().nonzero()[0]))
-            reason = because("non_finite", count=int(mismatch.sum()), total=got.numel(), **worst)
-            return WRONG.because(reason, worst=worst)
-        figures = measure(got[~special], expected[~special])
-        got, expected = got.masked_fill(special, 0), expected.masked_fill(special, 0)  # they agree
-    else:
-        figures = measure(got, expected)
-    if figures.count == 0:
-        return Verdict("pass")
-    width = _narrowest_float(reference, kind, dtype)
-    budget = budget_for(kind, width, reference.terms, reference.call.record.is_arithmetic)
-    if reference.is_coarse:
-        near = without_coarse_rounding(got, expected)
-        comparison = Comparison(near, expected, measure(near, expected), reference)
-        return replace(_judge_floats(comparison, position, budget, None), figures=figures)
-    return _judge_floats(Comparison(got, expected, figures, reference), position, budget, compute)
-
-
-def _judge_floats(comparison: Comparison, position: int, budget: Budget, compute: Compute | None) -> Verdict:
-    reference, figures = comparison.reference, comparison.figures
-    floor: Any = plain_floor(budget.floor, reference, comparison.expected, figures)
-    if reference.block_floats:
-        floor = _largest_neighbour(comparison.expected).clamp_min(floor)
-    breaches, worst, applied = comparison.against_budget(budget, floor)
-    # Many sums cannot all cancel by chance, so a large product is spared a second reference.
-    if breaches and not (reference.kind == "product" and figures.count > 1024):
-        terms = cancellation_floor(budget.floor, reference, position)
-        is_each = isinstance(terms, torch.Tensor) or isinstance(floor, torch.Tensor)
-        floor = torch.as_tensor(terms).maximum(torch.as_tensor(floor)) if is_each else max(terms, floor)
-        breaches, worst, applied = comparison.against_budget(budget, floor)
-    verdict = Verdict("wrong" if breaches else "pass", "", figures, worst, budget, applied=applied).because(
-        *breaches
-    )
-    if not breaches:
+    """Make a wrong verdict `imprecise` if its error is moderate and the highest settings remove it."""
+    if rerun is None:
+        if verdict.unexplained:
+            return verdict.because(*verdict.reasons, because("settings_untried"))
         return verdict
-    call = reference.call
-    prediction = predict_call(call, compute) if compute and position == 0 else None
-    if prediction is None:
-        return replace(verdict, unexplained=figures.rel_l2 is not None and figures.rel_l2 <= MODERATE_ERROR)
-    surprises, gain = comparison.against_prediction(prediction, budget)
-    if surprises and reference.is_real and compute:
-        whole = predict_call(call, compute, outputs=comparison.got.numel())
-        surprises, gain = against_whole_prediction(comparison, whole or prediction, budget)
-    verdict = replace(verdict, predicted_gain=gain)
-    if surprises:
-        return verdict.because(*breaches, *(it for it in surprises if it not in breaches))
-    return verdict.because(breaches[0], because("predicted", gain=gain), outcome="imprecise")
+    approximates = bool(call.exact_arguments)
+    if not (call.takes_settings or approximates):
+        return verdict
+
+    def passes_under(compute: Compute, *, exact: bool = False) -> bool:
+        again = rerun(compute, exact=exact)
+        return not again.failure and _judge_values(call, again, predict=False).outcome == "pass"
+
+    compute = applied_compute(call, first)
+    if compute.corrupts and passes_under(compute.sound()):
+        return verdict.because(*verdict.reasons, because("corrupting_settings"))
+    highest = compute.under(compute.highest)
+    if verdict.unexplained and call.takes_settings and highest != call.asked and passes_under(highest):
+        return replace(verdict, outcome="imprecise")
+    # An approximation is made for ordinary values, and a further probe may well leave their range.
+    if approximates and (verdict.unexplained or call.is_further_probe) and passes_under(highest, exact=True):
+        return replace(verdict, outcome="imprecise")
+    return verdict
 
 
-def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
-    if got.dtype != expected.dtype:
-        common = torch.float64 if got.is_floating_point() or expected.is_floating_point() else torch.int64
-        got, expected = got.to(common), expected.to(common)
-    same = torch.equal(got, expected)
-    if same and _is_finite(expected):
-        low, high = (float(end) for end in torch.aminmax(expected))
-        energy = float(low != 0 or high != 0)  # only its being zero matters when there is no error
-        return Verdict("pass", figures=Figures(got.numel(), energy, 0, 0, 0, 0, 1.0 if low < high else None))
-    is_off = differs(got, expected)
-    finite = got.isfinite() & expected.isfinite()
-    figures = measure(got[finite], expected[finite]) if not (is_off & ~finite).any() else None
-    if not is_off.any():
-        return Verdict("pass", figures=figures)
-    distance = (got.double() - expected.double()).abs().nan_to_num(torch.inf).clamp_min(1e-300)
-    worst = element(got, expected, int((distance * is_off).nan_to_num(0).flatten().argmax()))
-    reason = because("inexact", count=int(is_off.sum()), total=got.numel(), **worst)
-    return WRONG.because(reason, figures=figures, worst=worst)
+def _check_warm_call(first: Verdict, call: CallUnderTest, warm: Observation) -> Verdict:
+    """Judge a second call that ran from the program cache and gave other bits than the first."""
+    assert call.reference is not None
+    second = _judge_values(call, warm)
+    if second.outcome == "wrong" and not (second.unexplained and first.unexplained):
+        return second.because(because("warm_call"), *second.reasons)
+    if call.reference.kind == "random":
+        return first
+    return first.because(*first.reasons, because("warm_bits"))
 
 
-def _is_finite(values: torch.Tensor, limit: float = torch.finfo(torch.float64).max) -> bool:
-    return not values.is_floating_point() or all(abs(float(end)) <= limit for end in torch.aminmax(values))
+def _check_min_pcc(verdict: Verdict, min_pcc: float | None) -> Verdict:
+    if min_pcc is None or verdict.pcc is None or verdict.pcc >= min_pcc:
+        return verdict
+    reason = because("min_pcc", pcc=verdict.pcc, least=min_pcc)
+    return verdict.because(reason, *verdict.reasons, outcome="wrong")
 
 
-def _in_any_order(
-    reference: Reference, got: torch.Tensor, expected: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    args, indices = reference.call.args, reference.record.indices
-    if indices and indices.ordered_if and not args[indices.ordered_if]:
-        dim = dim_of(indices, args) or 0
-        return got.sort(dim).values, expected.sort(dim).values
-    return got, expected
+def _check_repeats(verdict: Verdict, runs: int, first: Observation, rerun: Rerun) -> Verdict:
+    """Make the call `runs` times in all. Each run must give the bits of the first."""
+    if runs < 2:
+        return verdict
+    expected = digest(first.outputs)
+    for run in range(2, runs + 1):
+        again = rerun()
+        if again.failure:
+            when = because("on_repeat", run=run, runs=runs)
+            return verdict.because(when, *again.reasons, outcome=again.failure)
+        if digest(again.outputs) != expected:
+            return verdict.because(because("unsteady", run=run, runs=runs), outcome="wrong")
+    return verdict
 
 
-def _kind_for(reference: Reference, dtype: torch.dtype) -> Kind:
-    """The kind of this one output: a fill that has nothing to round is exact."""
-    if not dtype.is_floating_point:
-        return "exact"
-    if reference.is_exact:
-        return "basic" if reference.block_floats else "exact"
-    if reference.kind not in ("exact", "fill"):
-        return reference.kind
-    if reference.block_floats:  # moving values among blocks rounds them again
-        return "basic"
-    if reference.kind == "exact":
-        return "exact"
-    scalars = [float(value) for value in reference.call.args.values() if isinstance(value, int | float)]
-    sources = [*reference.call.tensors(), torch.tensor(scalars, dtype=torch.float64)]
-    rounds = any(
-        source.dtype != dtype and differs(source.to(dtype).double(), source.double()).any()
-        for source in sources
-    )
-    return "fill" if rounds else "exact"
-
-
-def _narrowest_float(reference: Reference, kind: Kind, dtype: torch.dtype) -> str:
-    """The dtype whose rounding sets the budget: float32 statistics of bfloat16 inputs need no more."""
-    if reference.block_floats:
-        return "bfloat8_b"
-    inputs = [] if kind in ("basic", "fill") else [tensor.dtype for tensor in reference.call.tensors()]
-    return "bfloat16" if torch.bfloat16 in (dtype, *inputs) else "float32"
-
-
-def _largest_neighbour(expected: torch.Tensor) -> torch.Tensor:
-    """In bfloat8_b, 16 neighbours in a row are rounded to the step of the largest."""
-    rows = expected.double().abs().reshape(-1, 1, expected.shape[-1] if expected.ndim else 1)
-    largest = torch.nn.functional.max_pool1d(rows, min(16, rows.shape[-1]), ceil_mode=True)
-    return largest.repeat_interleave(16, -1)[..., : rows.shape[-1]].reshape(expected.shape)
+def _check_host_work(verdict: Verdict, observation: Observation, *, moves_values: bool) -> Verdict:
+    """Turn right values that the host computed into `fallback`: they say nothing about the device."""
+    work = [name for name in observation.host_work if moves_values or name not in _REARRANGEMENTS]
+    if not work:
+        return verdict
+    reason = because("host_work", calls=", ".join(work[:_MAX_HOST_CALLS_NAMED]))
+    if verdict.outcome in ("pass", "imprecise", "accepted"):
+        return Verdict("fallback").because(reason)
+    return verdict.because(*verdict.reasons, reason)

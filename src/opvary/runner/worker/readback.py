@@ -10,8 +10,9 @@ import torch
 
 from opvary.registry.buffers import buffer_of
 from opvary.runner.worker.transfer import Transfer
-from opvary.verdict.effects import Effects, labelled
+from opvary.verdict.effects import labelled
 from opvary.verdict.figures import differs
+from opvary.verdict.observation import Effects
 
 
 def read_back(

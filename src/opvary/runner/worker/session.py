@@ -10,6 +10,7 @@ import resource
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,7 +29,6 @@ from opvary.registry.reads import Reads
 from opvary.registry.sources import source_hash
 from opvary.result import because
 from opvary.runner.messages import Job, KernelInfo, Operands, Reply, Setup
-from opvary.runner.wire import are_same_bits
 from opvary.runner.worker.binding import Invoker, takes_settings
 from opvary.runner.worker.failures import Stop, classify, reason_of, refused_call
 from opvary.runner.worker.lacking import tolerating_lacks
@@ -39,6 +39,7 @@ from opvary.runner.worker.tracing import Tracer
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets import model
 from opvary.variation import is_native, tensors_in
+from opvary.verdict.observation import digest
 
 
 class Session:
@@ -151,67 +152,91 @@ class Session:
             self._suit_device_to(job)
             if job.record_script:
                 self.tracer.recorder = Transcriber(self.ttnn, self.device)
-                reply.script = self.tracer.recorder.events
-            self._run(job, reply)
+                reply = Reply(script=self.tracer.recorder.events)
+            reply = self._run(job, reply)
         except (Exception, SystemExit) as error:
-            reply.failure, reply.reason = classify(error, in_ttnn=error is self.tracer.raised)
-            reply.message, reply.outputs = str(reply.reason), []
-            call = self.tracer.raised_by if error is self.tracer.raised and not is_native(job.op) else ""
-            if call and reply.failure in ("rejected", "out_of_memory"):
-                reply.refused = refused_call(job.op, call, error)
-        reply.ttnn_calls, reply.compute = list(dict.fromkeys(self.tracer.calls)), self.tracer.compute
-        reply.host_trips, reply.host_work = self.tracer.host.trips, list(dict.fromkeys(self.tracer.host.work))
+            reply = self._failed(job, reply, error)
+        reply = replace(
+            reply,
+            ttnn_calls=list(dict.fromkeys(self.tracer.calls)),
+            compute=self.tracer.compute,
+            host_trips=self.tracer.host.trips,
+            host_work=list(dict.fromkeys(self.tracer.host.work)),
+        )
         self.tracer.reset()
         self.tracer.recorder = None
         if kernel := self._kernel_for(job):  # a decomposition may reach any other
-            reply.reads = self._reads.by(kernel.file if kernel.function else None, self._kernel_files)
+            reads = self._reads.by(kernel.file if kernel.function else None, self._kernel_files)
+            reply = replace(reply, reads=reads)
         if reply.failure:
             gc.collect()  # the traceback held device tensors
         self.device.clear_program_cache()  # cached programs keep L1, which later cases would miss
         return reply
+
+    def _failed(self, job: Job, reply: Reply, error: BaseException) -> Reply:
+        """Add to the reply the failure that this exception stands for."""
+        in_ttnn = error is self.tracer.raised
+        failure, reason = classify(error, in_ttnn=in_ttnn)
+        reasons = [reason]
+        if (
+            in_ttnn
+            and self.tracer.raised_by
+            and self._kernel_for(job)
+            and failure in ("rejected", "out_of_memory")
+        ):
+            reasons.append(refused_call(job.op, self.tracer.raised_by, error))
+        return replace(reply, failure=failure, reasons=tuple(reasons))
 
     def _kernel_for(self, job: Job) -> Kernel | None:
         if is_native(job.op):
             return None
         return self.kernels.get(job.op) or self.kernels.get(functional_form(job.op))
 
-    def _run(self, job: Job, reply: Reply) -> None:
+    def _run(self, job: Job, reply: Reply) -> Reply:
         kernel = self._kernel_for(job)
         transfer = Transfer(self.ttnn, self.device, self.tracer, job.block_floats, job.dtypes)
         invoker = Invoker(self.kernels, transfer, job.compute)
         # Its tensors stay allocated, so the real call gets other buffers.
         earlier = job.before and self._call(job, job.before, kernel, invoker, Reply())
-        held = [self._call(job, job.operands, kernel, invoker, reply)]
+        reply, held = self._call(job, job.operands, kernel, invoker, reply)
         del earlier
         self.tracer.recorder = None
         if self.setup.target == "card" and (kernel is None or kernel.function):
-            self._call_again(job, kernel, invoker, reply, held)
+            return self._call_again(job, kernel, invoker, reply, held)
+        return reply
 
     def _call_again(
-        self, job: Job, kernel: Kernel | None, invoker: Invoker, reply: Reply, held: list[Any]
-    ) -> None:
-        """On a card it takes microseconds, gives the one true warm time, and shows a stale program cache.
+        self, job: Job, kernel: Kernel | None, invoker: Invoker, first: Reply, held: list[Any]
+    ) -> Reply:
+        """Repeat the call on a card, where that is cheap. It gives the warm time, and shows a stale program.
 
         The first call's tensors are `held` if there is room: in their place, a stale address would be right.
         """
-        first, warm = sum(reply.timing.values()), Reply()
         try:
-            self._call(job, job.operands, kernel, invoker, warm)
+            warm, _ = self._call(job, job.operands, kernel, invoker, Reply())
         except Exception as error:
             if not held or classify(error, in_ttnn=True)[0] != "out_of_memory":
                 raise
         else:
-            reply.timing = {"compile": max(first - warm.timing["device"], 0), "device": warm.timing["device"]}
-            reply.warm = None if are_same_bits(reply.outputs, warm.outputs) else warm
-            return
+            device_seconds = warm.timing["device"]
+            timing = {
+                "compile": max(sum(first.timing.values()) - device_seconds, 0),
+                "device": device_seconds,
+            }
+            return replace(
+                first, timing=timing, warm=None if digest(first.outputs) == digest(warm.outputs) else warm
+            )
         held.clear()
         gc.collect()  # the traceback held device tensors
-        self._call_again(job, kernel, invoker, reply, held)
+        return self._call_again(job, kernel, invoker, first, held)
 
     def _call(
         self, job: Job, operands: Operands, kernel: Kernel | None, invoker: Invoker, reply: Reply
-    ) -> Any:
-        """Returns the device tensors that it used. A ttnn call has no kernel."""
+    ) -> tuple[Reply, list[Any]]:
+        """Make one call, and return the reply and the device tensors that it used. A ttnn call has no kernel.
+
+        Times and device ops are added to `reply` in place, so that a call that raises still has them.
+        """
         is_dry = self.setup.target == "dry"
         transfer, recorder = invoker.transfer, self.tracer.recorder
         self.tracer.reset()
@@ -244,18 +269,18 @@ class Session:
                     else native.invoke(bound.placed)
                 )
             if kernel is None:
-                reply.placements = native.placements(returned)
+                reply = replace(reply, placements=native.placements(returned))
             elif kernel.op == job.op:
                 returned = invoker.with_mutated(job, bound.args, returned, len(operands.declared))
             elif self._has_written(bound.destination, returned):
                 returned = [bound.destination]  # whatever ttnn returned, this is what the caller reads
             else:
-                reply.emulated = True
+                reply = replace(reply, emulated=True)
             if recorder:
                 recorder.note_outputs(returned)
             self.tracer.host.check_outputs(returned)
-            reply.outputs = [transfer.describe(it) if is_dry else transfer.download(it) for it in returned]
-        reply.effects = read_back(
+            outputs = [transfer.describe(it) if is_dry else transfer.download(it) for it in returned]
+        effects = read_back(
             transfer,
             operands.args,
             bound.placed,
@@ -264,10 +289,10 @@ class Session:
             place_again=lambda: prepare().placed,
         )
         if reply.emulated:  # the spelling stands for a copy of what the kernel gave
-            reply.effects.aliases.clear()
+            effects = replace(effects, aliases=[])
         if is_dry and not job.compile and reply.device_ops:
             transfer.check_room_for(returned)
-        return bound, returned
+        return replace(reply, outputs=outputs, effects=effects), [bound, returned]
 
     def _has_written(self, destination: Any, returned: list[Any]) -> bool:
         if destination is None:

@@ -1,0 +1,130 @@
+"""Finding the cheapest settings under which an imprecise call passes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from opvary.arithmetic.prediction import predict_call
+from opvary.ops.compute import Compute
+from opvary.result import Outcome, Reason, because
+from opvary.variation import Settings
+from opvary.variation.call import FIDELITIES
+from opvary.verdict.figures import measure
+from opvary.verdict.observation import CallUnderTest, Rerun
+from opvary.verdict.outputs import Verdict, judge_outputs
+
+# A sample of the outputs says nothing of the worst one, so it has to be well inside the budget.
+_ROOM, _SAMPLE = 0.8, 2048
+
+
+@dataclass(frozen=True)
+class JudgedCall:
+    """One probe of a case, with its verdict and the means to run it again."""
+
+    call: CallUnderTest
+    verdict: Verdict
+    compute: Compute  # the settings that it ran under
+    rerun: Rerun
+
+    def passes_with(self, settings: Settings, *, exact: bool = False) -> bool:
+        assert self.verdict.reference is not None
+        again = self.rerun(self.compute.under(settings) if settings else None, exact=exact)
+        return not again.failure and judge_outputs(self.verdict.reference, again.outputs).outcome == "pass"
+
+
+@dataclass(frozen=True)
+class Fix:
+    """The result of the search. Without `options`, nothing was found."""
+
+    reason: Reason
+    options: str | None = None  # as the user would write them
+    outcome: Outcome = "imprecise"
+
+
+def find_fix(deciding: JudgedCall, probes: Sequence[JudgedCall], own: Settings, *, is_expensive: bool) -> Fix:
+    """Find the cheapest change under which every probe passes. `own` are the variation's own settings.
+
+    Each candidate is run, unless that `is_expensive` and the arithmetic model can predict the answer.
+    """
+    call, compute, reference = deciding.call, deciding.compute, deciding.verdict.reference
+    assert reference is not None
+    imprecise = [probe for probe in probes if probe.verdict.outcome == "imprecise"]
+    imprecise_first = sorted(probes, key=lambda probe: probe.verdict.outcome == "pass")
+    is_modelled = all(probe.verdict.predicted_gain is not None for probe in imprecise)
+    is_predicted = is_modelled and (is_expensive or not call.takes_settings)
+
+    def should_pass(settings: Settings) -> bool:
+        return all(_is_predicted_to_pass(probe.verdict, compute.under(settings)) for probe in imprecise)
+
+    def does_pass(settings: Settings, *, exact: bool = False) -> bool:
+        return all(probe.passes_with(settings, exact=exact) for probe in imprecise_first)
+
+    def found(kind: str, options: str, settings: Settings) -> Fix:
+        return Fix(because(kind, flags=options, settings=settings.to_json()), options)
+
+    exact_arguments = {} if is_modelled else call.exact_arguments
+    arguments = " and ".join(f"{name}={value}" for name, value in exact_arguments.items())
+    if exact_arguments and does_pass(Settings(), exact=True):
+        return found("passes_with", arguments, Settings())
+
+    choices = candidates(compute, has_product=reference.kind in ("product", "attention"))
+    if is_modelled:  # approximation has no part in a product
+        choices = [settings for settings in choices if settings.approximate is None]
+    for settings in choices:
+        if should_pass(settings) if is_predicted else does_pass(settings):
+            if not call.takes_settings:
+                return found("mend_of_kernel", options_text(settings, own), settings)
+            return found(
+                "mend_predicted" if is_predicted else "passes_with", options_text(settings, own), settings
+            )
+
+    if exact_arguments and call.takes_settings and does_pass(compute.highest, exact=True):
+        return found("passes_with", f"{arguments} and {options_text(compute.highest, own)}", compute.highest)
+    # Rounding that the model explains goes away with the settings that cause it. This error has not.
+    if is_modelled and not is_predicted and choices and should_pass(choices[-1]):
+        return Fix(because("unmended"), outcome="wrong")
+    return Fix(because("no_mend"))
+
+
+def options_text(settings: Settings, own: Settings) -> str:
+    """Write the settings as options, or as JSON where the variation sets them itself and no option applies."""
+    if settings.to_json().keys() & own.to_json().keys():
+        return f'"settings": {json.dumps(settings.over(own).to_json())} in the variation'
+    return settings.flags()
+
+
+def candidates(compute: Compute, *, has_product: bool) -> list[Settings]:
+    """List the ways to raise these settings, cheapest first, without those that corrupt values on this chip.
+
+    A phase of the matrix unit costs most; then float32 accumulation, which halves the registers; then exact
+    functions. The packer's accumulation is nearly free.
+    """
+    choices = product(
+        [None, *FIDELITIES[FIDELITIES.index(compute.fidelity) + 1 :]],
+        [None] if compute.fp32_accumulate else [None, True],
+        [None, False] if compute.approximate else [None],
+        [None, True] if has_product and not compute.packer_l1_accumulate else [None],
+    )
+    raised = [_without_corruption(settings, compute) for choice in choices if (settings := Settings(*choice))]
+    return list(dict.fromkeys(filter(None, raised)))
+
+
+def _without_corruption(settings: Settings, compute: Compute) -> Settings:
+    """Lower the fidelity where these settings would corrupt values."""
+    fidelity = replace(compute, **settings.to_json()).sound().fidelity
+    return replace(settings, fidelity=None if fidelity == compute.fidelity else fidelity)
+
+
+def _is_predicted_to_pass(verdict: Verdict, compute: Compute) -> bool:
+    assert verdict.reference is not None
+    expected, budget = verdict.reference.values[0], verdict.budget
+    prediction = predict_call(verdict.reference.call, compute, outputs=_SAMPLE, anywhere=True)
+    if prediction is None or expected is None or budget is None:
+        return False
+    metrics = measure(prediction.values, expected.reshape(-1)[prediction.places])
+    if metrics.gain is None or metrics.rel_l2 is None:
+        return False
+    return abs(metrics.gain - 1) <= _ROOM * budget.gain and metrics.rel_l2 <= _ROOM * budget.rel_l2

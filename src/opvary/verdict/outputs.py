@@ -1,0 +1,255 @@
+"""Comparing a call's outputs with its reference: the part of the verdict that values decide."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from opvary.arithmetic.compute import Compute
+from opvary.arithmetic.prediction import predict_call
+from opvary.ops.record import Kind
+from opvary.result import Outcome, Reason, because
+from opvary.result.reason import say
+from opvary.verdict.budgets import Budget, budget_for
+from opvary.verdict.delivery import specified, without_coarse_rounding
+from opvary.verdict.figures import Figures, differs, element, measure
+from opvary.verdict.floats import Comparison
+from opvary.verdict.floors import cancellation_floor, plain_floor
+from opvary.verdict.indices import BadIndices, dim_of, holds_indices, pointed_at
+from opvary.verdict.randomness import random_faults
+from opvary.verdict.reference import Reference
+from opvary.verdict.uneven import against_whole_prediction
+
+# Beyond this relative L2 error, low settings are not accepted as the whole explanation.
+MODERATE_ERROR = 0.25
+_SEVERITY = ("pass", "imprecise", "wrong")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome  # of outputs alone: pass, imprecise or wrong
+    message: str = ""
+    figures: Figures | None = None
+    worst: dict[str, Any] = field(default_factory=dict)
+    budget: Budget | None = None
+    predicted_gain: float | None = None
+    # Wrong by a moderate error that no model rules on: a rerun at the highest settings decides.
+    unexplained: bool = False
+    position: int = 0  # of the output that these figures are for
+    reasons: tuple[Reason, ...] = ()
+    applied: Budget | None = None  # `budget`, with the room that a floor or few elements added
+    reference: Reference | None = field(default=None, repr=False, compare=False)  # if values were compared
+
+    def because(self, *reasons: Reason, **changes: Any) -> Verdict:
+        """With these reasons in place of its own, and the message written from them."""
+        return replace(self, reasons=reasons, message=say(reasons), **changes)
+
+    @property
+    def pcc(self) -> float | None:
+        return self.figures.pcc if self.figures else None
+
+    @property
+    def gain(self) -> float | None:
+        return self.figures.gain if self.figures else None
+
+    @property
+    def rel_l2(self) -> float | None:
+        return self.figures.rel_l2 if self.figures else None
+
+
+WRONG = Verdict("wrong")
+
+
+def judge_outputs(
+    reference: Reference, outputs: Sequence[torch.Tensor | None], compute: Compute | None = None
+) -> Verdict:
+    """The verdict of the worst output. `compute` is the hardware's setup, where it is known and modelled."""
+    declared = [
+        None if value is None else torch.empty(value.shape, dtype=dtype, device="meta")
+        for value, dtype in zip(reference.values, reference.dtypes, strict=True)
+    ]
+    if fault := form_fault(declared, outputs, cast=reference.record.is_cast and not reference.block_floats):
+        return WRONG.because(fault)
+    if reference.kind == "uninitialized":
+        return Verdict("pass")
+    pairs = [
+        (position, got, expected)
+        for position, (got, expected) in enumerate(zip(outputs, reference.values, strict=False))
+        if got is not None and expected is not None and expected.numel()
+    ]
+    if reference.kind == "random" and pairs:
+        faults = random_faults(reference, [got for _, got, _ in pairs])
+        return Verdict("wrong" if faults else "pass").because(*faults)
+    verdicts = [replace(_judge_output(reference, *pair, compute), position=pair[0]) for pair in pairs]
+    worst = max(
+        verdicts, key=lambda it: (_SEVERITY.index(it.outcome), not it.unexplained), default=Verdict("pass")
+    )
+    if len(outputs) > 1:
+        return worst.because(*(Reason(it.kind, it.figures, worst.position) for it in worst.reasons))
+    return worst
+
+
+def form_fault(
+    declared: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor | None], *, cast: bool = False
+) -> Reason | None:
+    """What is wrong with the outputs' number, shapes or dtypes, if anything."""
+    if len(outputs) > len(declared):
+        return because("output_count", got=len(outputs), expected=len(declared))
+    for position, wanted in enumerate(declared):
+        got = outputs[position] if position < len(outputs) else None
+        label = f"output {position}" if len(declared) > 1 else "the output"
+        if wanted is None or (got is None and wanted.numel() == 0):
+            continue
+        if got is None:
+            return because("missing", label=label)
+        if got.shape != wanted.shape:
+            return because("shape", label=label, got=list(got.shape), expected=list(wanted.shape))
+        # The device has no bool: any dtype may hold its zeros and ones.
+        other_class = wanted.dtype != torch.bool and got.is_floating_point() != wanted.is_floating_point()
+        if other_class or (cast and wanted.is_floating_point() and got.dtype != wanted.dtype):
+            had, declared_dtype = (str(it.dtype).removeprefix("torch.") for it in (got, wanted))
+            return because("dtype", label=label, got=had, expected=declared_dtype)
+    return None
+
+
+def _judge_output(
+    reference: Reference, position: int, got: torch.Tensor, expected: torch.Tensor, compute: Compute | None
+) -> Verdict:
+    dtype = reference.dtypes[position]
+    assert dtype is not None
+    if holds_indices(reference, position):
+        try:
+            got, expected = pointed_at(reference, got), pointed_at(reference, expected)
+        except BadIndices as fault:
+            return WRONG.because(fault.reason)
+        verdict = _judge_exactly(*_in_any_order(reference, got, expected))
+        return verdict.because(*(Reason("other_indices", it.figures) for it in verdict.reasons))
+    got, expected = _in_any_order(reference, *specified(reference, position, got, expected))
+    kind = _kind_for(reference, dtype)
+    if kind == "exact":
+        return _judge_exactly(got, expected.to(dtype))
+    if not (_is_finite(got) and _is_finite(expected, torch.finfo(dtype).max)):
+        rounded = expected.to(dtype)
+        special = ~(got.isfinite() & rounded.isfinite())
+        mismatch = special & differs(got, rounded)
+        if mismatch.any():
+            worst = element(got, rounded, int(mismatch.flatten().nonzero()[0]))
+            reason = because("non_finite", count=int(mismatch.sum()), total=got.numel(), **worst)
+            return WRONG.because(reason, worst=worst)
+        figures = measure(got[~special], expected[~special])
+        got, expected = got.masked_fill(special, 0), expected.masked_fill(special, 0)  # they agree
+    else:
+        figures = measure(got, expected)
+    if figures.count == 0:
+        return Verdict("pass")
+    width = _narrowest_float(reference, kind, dtype)
+    budget = budget_for(kind, width, reference.terms, reference.call.record.is_arithmetic)
+    if reference.is_coarse:
+        near = without_coarse_rounding(got, expected)
+        comparison = Comparison(near, expected, measure(near, expected), reference)
+        return replace(_judge_floats(comparison, position, budget, None), figures=figures)
+    return _judge_floats(Comparison(got, expected, figures, reference), position, budget, compute)
+
+
+def _judge_floats(comparison: Comparison, position: int, budget: Budget, compute: Compute | None) -> Verdict:
+    reference, figures = comparison.reference, comparison.figures
+    floor: Any = plain_floor(budget.floor, reference, comparison.expected, figures)
+    if reference.block_floats:
+        floor = _largest_neighbour(comparison.expected).clamp_min(floor)
+    breaches, worst, applied = comparison.against_budget(budget, floor)
+    # Many sums cannot all cancel by chance, so a large product is spared a second reference.
+    if breaches and not (reference.kind == "product" and figures.count > 1024):
+        terms = cancellation_floor(budget.floor, reference, position)
+        is_each = isinstance(terms, torch.Tensor) or isinstance(floor, torch.Tensor)
+        floor = torch.as_tensor(terms).maximum(torch.as_tensor(floor)) if is_each else max(terms, floor)
+        breaches, worst, applied = comparison.against_budget(budget, floor)
+    verdict = Verdict("wrong" if breaches else "pass", "", figures, worst, budget, applied=applied).because(
+        *breaches
+    )
+    if not breaches:
+        return verdict
+    call = reference.call
+    prediction = predict_call(call, compute) if compute and position == 0 else None
+    if prediction is None:
+        return replace(verdict, unexplained=figures.rel_l2 is not None and figures.rel_l2 <= MODERATE_ERROR)
+    surprises, gain = comparison.against_prediction(prediction, budget)
+    if surprises and reference.is_real and compute:
+        whole = predict_call(call, compute, outputs=comparison.got.numel())
+        surprises, gain = against_whole_prediction(comparison, whole or prediction, budget)
+    verdict = replace(verdict, predicted_gain=gain)
+    if surprises:
+        return verdict.because(*breaches, *(it for it in surprises if it not in breaches))
+    return verdict.because(breaches[0], because("predicted", gain=gain), outcome="imprecise")
+
+
+def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
+    if got.dtype != expected.dtype:
+        common = torch.float64 if got.is_floating_point() or expected.is_floating_point() else torch.int64
+        got, expected = got.to(common), expected.to(common)
+    same = torch.equal(got, expected)
+    if same and _is_finite(expected):
+        low, high = (float(end) for end in torch.aminmax(expected))
+        energy = float(low != 0 or high != 0)  # only its being zero matters when there is no error
+        return Verdict("pass", figures=Figures(got.numel(), energy, 0, 0, 0, 0, 1.0 if low < high else None))
+    is_off = differs(got, expected)
+    finite = got.isfinite() & expected.isfinite()
+    figures = measure(got[finite], expected[finite]) if not (is_off & ~finite).any() else None
+    if not is_off.any():
+        return Verdict("pass", figures=figures)
+    distance = (got.double() - expected.double()).abs().nan_to_num(torch.inf).clamp_min(1e-300)
+    worst = element(got, expected, int((distance * is_off).nan_to_num(0).flatten().argmax()))
+    reason = because("inexact", count=int(is_off.sum()), total=got.numel(), **worst)
+    return WRONG.because(reason, figures=figures, worst=worst)
+
+
+def _is_finite(values: torch.Tensor, limit: float = torch.finfo(torch.float64).max) -> bool:
+    return not values.is_floating_point() or all(abs(float(end)) <= limit for end in torch.aminmax(values))
+
+
+def _in_any_order(
+    reference: Reference, got: torch.Tensor, expected: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    args, indices = reference.call.args, reference.record.indices
+    if indices and indices.ordered_if and not args[indices.ordered_if]:
+        dim = dim_of(indices, args) or 0
+        return got.sort(dim).values, expected.sort(dim).values
+    return got, expected
+
+
+def _kind_for(reference: Reference, dtype: torch.dtype) -> Kind:
+    """The kind of this one output: a fill that has nothing to round is exact."""
+    if not dtype.is_floating_point:
+        return "exact"
+    if reference.is_exact:
+        return "basic" if reference.block_floats else "exact"
+    if reference.kind not in ("exact", "fill"):
+        return reference.kind
+    if reference.block_floats:  # moving values among blocks rounds them again
+        return "basic"
+    if reference.kind == "exact":
+        return "exact"
+    scalars = [float(value) for value in reference.call.args.values() if isinstance(value, int | float)]
+    sources = [*reference.call.tensors(), torch.tensor(scalars, dtype=torch.float64)]
+    rounds = any(
+        source.dtype != dtype and differs(source.to(dtype).double(), source.double()).any()
+        for source in sources
+    )
+    return "fill" if rounds else "exact"
+
+
+def _narrowest_float(reference: Reference, kind: Kind, dtype: torch.dtype) -> str:
+    """The dtype whose rounding sets the budget: float32 statistics of bfloat16 inputs need no more."""
+    if reference.block_floats:
+        return "bfloat8_b"
+    inputs = [] if kind in ("basic", "fill") else [tensor.dtype for tensor in reference.call.tensors()]
+    return "bfloat16" if torch.bfloat16 in (dtype, *inputs) else "float32"
+
+
+def _largest_neighbour(expected: torch.Tensor) -> torch.Tensor:
+    """In bfloat8_b, 16 neighbours in a row are rounded to the step of the largest."""
+    rows = expected.double().abs().reshape(-1, 1, expected.shape[-1] if expected.ndim else 1)
+    largest = torch.nn.functional.max_pool1d(rows, min(16, rows.shape[-1]), ceil_mode=True)
+    return largest.repeat_interleave(16, -1)[..., : rows.shape[-1]].reshape(expected.shape)
