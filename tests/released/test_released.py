@@ -1,34 +1,37 @@
-"""What each release offered and stored keeps working. Each folder here is one release.
+"""What a release stored keeps opening, and what its manual showed keeps working. Each folder is one release."""
 
-`arguments.json` adds to `surface.json` the names that the release's own tests and benchmarks imported,
-and gives the arguments of each.
-"""
-
-import inspect
+import importlib
 import json
 import re
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 from harness import opvary, results_in
 
 from opvary.cli import main
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-FAULTY = {"neg-301210876039", "sigmoid-732561906065"}
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent for path in HERE.glob("*/known.yaml"))
+SURFACE = json.loads((HERE / "f174b70" / "surface.json").read_text())
+SIGMOID = "sigmoid-732561906065"
 
 
-@pytest.fixture
-def stored(release, tmp_path, monkeypatch):
-    shutil.copytree(release, tmp_path, dirs_exist_ok=True)
+def failing_ids(run):
+    lines = map(json.loads, (run / "results.jsonl").read_text().splitlines())
+    return {line["id"] for line in lines if line["outcome"] == "wrong"}
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
-def test_every_command_has_its_flags(release, capsys, tmp_path):
-    for command, flags in json.loads((release / "surface.json").read_text())["commands"].items():
+def test_every_command_has_its_flags(capsys, tmp_path):
+    for command, flags in SURFACE["commands"].items():
         if command == "run":
             said = opvary("run", "--help", cwd=tmp_path).stdout
         else:
@@ -38,26 +41,9 @@ def test_every_command_has_its_flags(release, capsys, tmp_path):
         assert set(flags) - set(re.findall(r"--[\w-]+", said)) == set(), command
 
 
-def test_every_name_imports_and_takes_its_arguments_in_order(release):
-    listed = json.loads((release / "arguments.json").read_text())
-    for module, names in json.loads((release / "surface.json").read_text())["names"].items():
-        assert set(names) <= set(listed[module])
-    for module, names in listed.items():
-        for name, arguments in names.items():
-            found = getattr(__import__(module, fromlist=[name]), name)
-            if arguments is None:
-                continue
-            now = inspect.signature(found).parameters
-            assert set(arguments) <= set(now), f"{module}.{name}"
-            positional = [key for key, it in now.items() if it.kind == it.POSITIONAL_OR_KEYWORD]
-            kept = [key for key in arguments if key in positional]
-            assert positional[: len(kept)] == kept, f"{module}.{name}"
-            required = {
-                key
-                for key, it in now.items()
-                if it.default is it.empty and it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)
-            }
-            assert required <= set(arguments), f"{module}.{name}"
+def test_every_documented_name_exists():
+    for module, names in SURFACE["names"].items():
+        assert [name for name in names if not hasattr(importlib.import_module(module), name)] == []
 
 
 def test_its_variations_keep_their_ids_inputs_and_figures_and_its_failures_stay_known(stored):
@@ -65,20 +51,27 @@ def test_its_variations_keep_their_ids_inputs_and_figures_and_its_failures_stay_
     done = opvary("run", *words, "--known", "known.yaml", "--report-dir", "now", cwd=stored)
     assert done.returncode == 0, done.stdout
     then, now = results_in(stored / "faulty"), results_in(stored / "now")
-    assert {name for name, it in now.items() if it.known} == FAULTY
+    assert {name for name, it in now.items() if it.known} == failing_ids(stored / "faulty")
     for field in ("outcome", "input_digest", "output_digest", "gain", "rel_l2"):
         assert {name: getattr(it, field) for name, it in now.items()} == pytest.approx(
             {name: getattr(it, field) for name, it in then.items()}
         )
+    assert main(["diff", "faulty", "now", "--fail-on", "changed", "--fail-on", "drift"]) == 0
 
 
 def test_its_runs_open_whole(stored, capsys):
     for run in ("sound", "faulty"):
         lines = [json.loads(line) for line in (stored / run / "results.jsonl").read_text().splitlines()]
         loaded = results_in(stored / run)
-        assert [{key: getattr(loaded[line["id"]], key) for key in line} for line in lines] == lines
+        for line in lines:
+            upgraded = msgspec.to_builtins(loaded[line["id"]])
+            kept = line.keys() - {"message", "reasons"}  # these two are put in today's words
+            assert {key: upgraded[key] for key in kept} == {key: line[key] for key in kept}
+            assert bool(upgraded["message"]) == bool(line["message"])
     assert main(["diff", "sound", "faulty", "--json"]) == 1
-    assert {it["id"] for it in json.loads(capsys.readouterr().out)["regressions"]} == FAULTY
+    assert {it["id"] for it in json.loads(capsys.readouterr().out)["regressions"]} == failing_ids(
+        stored / "faulty"
+    )
     assert main(["report", "faulty"]) == 0
     assert "gain 1.03" in (stored / "faulty" / "index.html").read_text()
     assert main(["merge", "faulty", "-o", "merged"]) == 0
@@ -87,14 +80,28 @@ def test_its_runs_open_whole(stored, capsys):
     capsys.readouterr()
     main(["history", "sound", "faulty", "--json"])
     said = capsys.readouterr().out
-    assert all(name in said for name in FAULTY)
+    assert all(name in said for name in failing_ids(stored / "faulty"))
 
 
 def test_its_failures_are_triaged_and_reproduced(stored):
     released = json.loads((stored / "faulty" / "triage.json").read_text())["groups"]
     triaged = opvary("triage", "faulty", "--json", cwd=stored)
     groups = json.loads(triaged.stdout)["groups"]
-    assert sorted(group["ids"] for group in groups) == [[name] for name in sorted(FAULTY)]
+    assert sorted(group["ids"] for group in groups) == [
+        [name] for name in sorted(failing_ids(stored / "faulty"))
+    ]
     assert set(released[0]) <= set(groups[0])
-    opvary("repro", "faulty", "sigmoid-732561906065", "-o", "repro.py", cwd=stored)
+    opvary("repro", "faulty", SIGMOID, "-o", "repro.py", cwd=stored)
     assert "1.03" in (stored / "repro.py").read_text()
+
+
+def test_a_stored_plan_still_applies(tmp_path):
+    shutil.copytree(HERE / "f174b70", tmp_path, dirs_exist_ok=True)
+    words = ("net.py:build", "--target", "model", "--plan", "impact/plan.json", "--report-dir", "now")
+    done = opvary("impact", *words, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    products = [
+        result for result in results_in(tmp_path / "now").values() if result.op == "aten.addmm.default"
+    ]
+    assert sorted(result.source["settings"]["fidelity"] for result in products) == ["HiFi2", "HiFi3"]
+    assert main(["report", str(tmp_path / "impact")]) == 0

@@ -191,3 +191,30 @@ def test_a_users_own_tests_get_the_target_and_the_fixtures(target, tmp_path):
     )
     assert "1 failed, 1 passed" in done.stdout, done.stdout + done.stderr
     assert f"wrong on {target}" in done.stdout
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_judging_a_training_batch_norm_changes_no_argument(dtype):
+    x, mean, variance = normal(4, 3, 5).to(dtype), torch.zeros(3, dtype=dtype), torch.ones(3, dtype=dtype)
+    got = torch.ops.aten.native_batch_norm(x, None, None, mean.clone(), variance.clone(), True, 0.1, 1e-5)
+    verdict = opvary.judge(
+        "aten.native_batch_norm.default", got, x, None, None, mean, variance, True, 0.1, 1e-5
+    )
+    assert verdict.outcome == "pass"
+    assert (mean.tolist(), variance.tolist()) == ([0, 0, 0], [1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("convert", "cause"),
+    [
+        (lambda x: x.to("meta"), "meta device"),
+        (torch.Tensor.to_sparse, "sparse"),
+        (torch.Tensor.cfloat, "no complex64"),
+        (lambda x: x.to(torch.float8_e4m3fn), "float8_e4m3fn"),
+    ],
+)
+def test_a_tensor_that_cannot_be_judged_is_a_user_error(convert, cause):
+    x = A.float()
+    for got, argument in ((convert(-x), x), (-x, convert(x))):
+        with pytest.raises(opvary.UserError, match=cause):
+            opvary.judge("aten.neg.default", got, argument)

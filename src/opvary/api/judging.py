@@ -14,11 +14,11 @@ from opvary import verdict as verdicts
 from opvary.errors import UserError
 from opvary.inputs import build_meta
 from opvary.native.encode import chip_of
-from opvary.ops import Call, Schema, canonical, schema_of
+from opvary.ops import Call, Schema, canonical, record_of, schema_of
 from opvary.ops.call import as_tensor, flat_outputs
 from opvary.ops.compute import GRIDS, Compute, compute_of
 from opvary.result import because
-from opvary.variation import Invalid, Settings, Variation, is_native
+from opvary.variation import Invalid, Settings, Variation
 from opvary.variation.tensor import BLOCK_FLOATS, check_choice
 from opvary.verdict import CallUnderTest, Observation, Verdict
 
@@ -42,7 +42,9 @@ def judge(
             f"the first argument names the op, as in 'aten.mm.default'; this is a {type(op).__name__}"
         )
     op = str(op)
-    if is_native(op):  # its verdict also needs the layouts, memory and configs that only a capture sees
+    if record_of(
+        op
+    ).takes_placement:  # its verdict also needs the layouts, memory and configs that only a capture sees
         raise UserError(
             f"{op}: name torch's op, as in 'aten.mm.default'. To judge ttnn calls as they are made, "
             "record them with `opvary exec --capture FILE`, and run that file"

@@ -11,7 +11,7 @@ from opvary.arithmetic.compute import Compute
 from opvary.inputs import build, build_meta, on_device_dtypes
 from opvary.inputs.build import build_on
 from opvary.inputs.probes import Probe, Sketch, probes_of
-from opvary.ops import Call, Unjudged, find_op
+from opvary.ops import Call, Unjudged, is_defined
 from opvary.result import TYPICAL, Outcome, Reason, because
 from opvary.runner.limits import element_limit
 from opvary.runner.messages import Job, Operands
@@ -83,7 +83,7 @@ def prepare(
     """
     if mesh := variation.device.mesh:
         raise Unrunnable("not_run", because("mesh", shape="x".join(map(str, mesh))))
-    if not variation.is_native and find_op(variation.op) is None:
+    if not is_defined(variation.op):
         raise Unrunnable("not_run", because("undefined_op", op=variation.op))
     key = key or variation.id
     resolved = on_device_dtypes(variation, options.dtype)
@@ -104,8 +104,8 @@ def prepare(
         origin=_origin_for(variation, options),
     )
     defaults = call.record.default_compute(resolved.args, options.arch)
-    # Where the outputs' shapes depend on the values, other values would be another case. No ttnn call's do.
-    has_probes = not unjudged if variation.is_native else is_shaped
+    # Where the outputs' shapes depend on the values, other values would be another case.
+    has_probes = not unjudged and (call.record.has_static_shapes or is_shaped)
     drawn = f"{options.seed}/{key}" if has_probes and options.target != "dry" and not given else None
     prepared = Prepared(variation, call, job, Settings(), defaults, drawn, unjudged=unjudged, given=given)
     return prepared.under(variation.settings.over(options.settings))
@@ -173,7 +173,7 @@ def _operands(
             else:
                 real = build_on(variation, given.tensors)
             if declared is None:
-                declared, unjudged = _real_outputs(real, variation)
+                declared, unjudged = _real_outputs(real)
             call = real.with_tensors(lambda tensor: tensor.to("meta")) if is_dry else real
     except Exception as error:
         raise torch_refusal(error) from None
@@ -186,11 +186,11 @@ def _operands(
     return call, Operands(call.args, call.specs, outputs, variation.args, call.written), is_shaped, unjudged
 
 
-def _real_outputs(call: Call, variation: Variation) -> tuple[list[torch.Tensor | None], Reason | None]:
+def _real_outputs(call: Call) -> tuple[list[torch.Tensor | None], Reason | None]:
     try:
         return call.outputs(), None
     except Exception as error:
-        if not variation.is_native:
+        if call.record.torch_is_reference:
             raise
         return [], unjudged_reason(error)
 

@@ -15,7 +15,7 @@ import torch
 from opvary.arithmetic.threads import use_threads
 from opvary.errors import UserError
 from opvary.memory import keep_freed_memory
-from opvary.ops import functional_form, load_definitions
+from opvary.ops import functional_form, load_definitions, record_of
 from opvary.ops.cost import cost
 from opvary.result import FAILING, RIGHT, TYPICAL, Outcome, Reason, Result, because
 from opvary.runner.device import Crew, Device, DeviceLost
@@ -28,7 +28,7 @@ from opvary.runner.retrying import Retries
 from opvary.runner.supervisor import Supervisor
 from opvary.runner.trial import PendingTrial, Trial, deciding_trial, with_fix
 from opvary.targets.choice import choose
-from opvary.variation import Variation, is_native
+from opvary.variation import Variation
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -67,11 +67,9 @@ class Runner:
 
     def kernel_for(self, op: str) -> KernelInfo | None:
         kernels = self.device.kernels
-        return (
-            KernelInfo.of_ttnn_op(op)
-            if is_native(op)
-            else kernels.get(op) or kernels.get(functional_form(op))
-        )
+        if not record_of(op).uses_kernel:
+            return KernelInfo.of_ttnn_op(op)
+        return kernels.get(op) or kernels.get(functional_form(op))
 
     def kernel_at_hand(self, op: str) -> KernelInfo | None:
         """As `kernel_for`, but None too when the device is lost."""

@@ -37,7 +37,7 @@ def with_effects(verdict: Verdict, tested: CallUnderTest, observation: Observati
     if effects is None:
         return verdict
     faults: list[Reason] = []
-    if tested.is_ttnn_call:
+    if call.record.takes_placement:
         effects = _without_allowed_effects(call, effects)
         if verdict.outcome == "wrong":
             faults += _unwritten_arguments(call, observation.outputs)

@@ -7,7 +7,6 @@ import math
 import torch
 
 from opvary.ops import Call
-from opvary.variation import is_native
 from opvary.verdict.budgets import Floor
 from opvary.verdict.figures import Figures
 from opvary.verdict.reference import Reference, wide_outputs, widened
@@ -82,7 +81,7 @@ def cancellation_floor(floor: Floor, reference: Reference, position: int) -> tor
         return math.sqrt(sum(squares) / tries)
 
     size = size_at(_NUDGE)
-    if is_native(call.schema.op):  # its reference may round an operand, and a tiny nudge tips every tie
+    if call.record.reference_rounds_operands:  # a tiny nudge would tip every tie
         size = min(size, size_at(_COARSE_NUDGE))
     return min(size, 1.0) if centres(reference) else size
 

@@ -34,7 +34,7 @@ def judge(call: CallUnderTest, observation: Observation, rerun: Rerun | None = N
         return _judge_without_values(call, observation)
 
     reference = call.reference
-    if call.is_ttnn_call:
+    if reference.record.takes_placement:
         reference = as_delivered(reference, observation.outputs, observation.placements)
         call = replace(call, reference=reference)
 

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from opvary.ops import Call, Unjudged
-from opvary.ops.approximations import exact_arguments
 from opvary.ops.compute import Compute
 from opvary.result import Outcome, Reason, because
-from opvary.variation import TensorSpec, is_native
+from opvary.variation import TensorSpec
 from opvary.verdict.reference import Reference, reference_of
 
 
@@ -41,14 +40,10 @@ class CallUnderTest:
         try:
             reference = reference_of(self.call, list(self.declared), block_floats=self.block_floats)
         except Exception as error:
-            if not self.is_ttnn_call:
+            if self.call.record.torch_is_reference:
                 raise
             return replace(self, unjudged=unjudged_reason(error))
         return replace(self, reference=reference)
-
-    @property
-    def is_ttnn_call(self) -> bool:
-        return is_native(self.call.schema.op)
 
     @property
     def specified_outputs(self) -> list[Any]:
@@ -59,7 +54,7 @@ class CallUnderTest:
     @property
     def exact_arguments(self) -> dict[str, Any]:
         """The arguments that ask for an approximation, with the values that would turn it off."""
-        return exact_arguments(self.call.specs) if self.is_ttnn_call else {}
+        return self.call.record.exact_arguments(self.call.specs)
 
 
 def unjudged_reason(error: Exception) -> Reason:

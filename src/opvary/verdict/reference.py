@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from opvary.ops import Call, Op
-from opvary.ops.kinds import stem_of
+from opvary.ops import Call, Op, stem_of
 from opvary.ops.placement import usual_dtype
 from opvary.ops.record import Kind
-from opvary.variation import DTYPE_BYTES, is_native, tensors_in
+from opvary.variation import DTYPE_BYTES, tensors_in
 from opvary.variation.tensor import HOLDERS
 
 _IN_OWN_DTYPE = ("exact", "fill", "random", "uninitialized")
@@ -83,7 +82,7 @@ def _wrapped(call: Call, value: torch.Tensor | None) -> torch.Tensor | None:
     """torch computes uint16 and uint32 in a wider dtype, which does not wrap around as they do."""
     first = next((it.dtype for it in tensors_in(call.specs) if it.dtype != "bool"), None)
     dtype = call.specs.get("dtype") or first
-    if value is None or is_native(call.schema.op) or dtype not in ("uint16", "uint32"):
+    if value is None or not call.record.torch_is_reference or dtype not in ("uint16", "uint32"):
         return value
     return value % 256 ** DTYPE_BYTES[dtype] if value.dtype == getattr(torch, HOLDERS[dtype]) else value
 
@@ -91,8 +90,8 @@ def _wrapped(call: Call, value: torch.Tensor | None) -> torch.Tensor | None:
 def wide_outputs(call: Call) -> list[torch.Tensor | None]:
     try:
         wide = widened(call, torch.float64)
-        shortcut = None if is_native(call.schema.op) else call.record.reference
-        cheaper = shortcut(wide) if shortcut else None
+        shortcut = call.record.fast_reference
+        cheaper = shortcut(wide.args) if shortcut else None
         return wide.outputs() if cheaper is None else [cheaper]
     except RuntimeError as error:
         if "Double" not in str(error):

@@ -69,7 +69,7 @@ class Invoker:
     def invoke(self, kernel: Kernel, args: dict[str, Any], meta: Meta, output_tensor: Any = None) -> Any:
         """`args` are all of the op's, in schema order. A function may leave out those at their defaults."""
         if kernel.function is None:
-            return run_decomposed(self, args, meta)
+            return run_decomposed(self.kernels, self.transfer, self.invoke, args, meta)
         parameters = _signature(kernel.function).parameters.values()
         offered = {"device": self.transfer.device, "compute_config": self._config(), "meta": meta}
         offered["output_tensor"] = output_tensor

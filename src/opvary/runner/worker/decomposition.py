@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
@@ -14,20 +14,24 @@ from opvary.inputs.build import torch_value
 from opvary.ops import Call, functional_form, schema_of
 from opvary.ops.call import flat_outputs
 from opvary.registry import Decline, Kernel, Meta
+from opvary.runner.worker.transfer import Transfer
 from opvary.variation import TensorSpec
 
-if TYPE_CHECKING:
-    from opvary.runner.worker.binding import Invoker
+# Calls a kernel with its op's arguments.
+Invoke = Callable[[Kernel, dict[str, Any], Meta], Any]
 
 
-def run_decomposed(invoker: Invoker, args: dict[str, Any], meta: Meta) -> Any:
-    module = _trace(invoker.kernels, meta)
+def run_decomposed(
+    kernels: Mapping[str, Kernel], transfer: Transfer, invoke: Invoke, args: dict[str, Any], meta: Meta
+) -> Any:
+    """Trace torch's decomposition of the call, and run each op in it on that op's kernel."""
+    module = _trace(kernels, meta)
     parts = [functional_form(str(node.target)) for node in module.graph.nodes if _is_op(node)]
     if meta.op in parts:
         raise Decline("torch has no decomposition of this call")
-    if lacking := [op for op in dict.fromkeys(parts) if not _has_function(invoker.kernels, op)]:
+    if lacking := [op for op in dict.fromkeys(parts) if not _has_function(kernels, op)]:
         raise Decline(f"its decomposition needs a kernel for {', '.join(lacking)}")
-    tensors = (leaf for leaf in tree_leaves(args) if isinstance(leaf, invoker.transfer.ttnn.Tensor))
+    tensors = (leaf for leaf in tree_leaves(args) if isinstance(leaf, transfer.ttnn.Tensor))
     last_user = {used: node for node in module.graph.nodes for used in node.all_input_nodes}
     values: dict[Node, Any] = {}
     *steps, output = module.graph.nodes
@@ -37,9 +41,9 @@ def run_decomposed(invoker: Invoker, args: dict[str, Any], meta: Meta) -> Any:
         elif node.op == "get_attr":  # a constant that the decomposition spells out
             constant = getattr(module, str(node.target))
             spec = TensorSpec(tuple(constant.shape), str(constant.dtype).removeprefix("torch."))
-            values[node] = invoker.transfer.upload(constant, spec, "tile")
+            values[node] = transfer.upload(constant, spec, "tile")
         elif _is_op(node):
-            values[node] = _run_part(invoker, node, values)
+            values[node] = _run_part(kernels, transfer, invoke, node, values)
         else:  # picking one of several outputs
             values[node] = values[node.args[0]][node.args[1]]
         for used in node.all_input_nodes:
@@ -96,8 +100,10 @@ def _trace(kernels: Mapping[str, Kernel], meta: Meta) -> GraphModule:
     return module
 
 
-def _run_part(invoker: Invoker, node: Any, values: dict[Node, Any]) -> Any:
-    ttnn, kernel = invoker.transfer.ttnn, invoker.kernels[functional_form(str(node.target))]
+def _run_part(
+    kernels: Mapping[str, Kernel], transfer: Transfer, invoke: Invoke, node: Any, values: dict[Node, Any]
+) -> Any:
+    ttnn, kernel = transfer.ttnn, kernels[functional_form(str(node.target))]
     parameters = schema_of(kernel.op).parameters
     given = {name: torch_value(it, it.default) for name, it in parameters.items()}
     given |= dict(zip(parameters, node.args, strict=False)) | node.kwargs
@@ -114,8 +120,8 @@ def _run_part(invoker: Invoker, node: Any, values: dict[Node, Any]) -> Any:
 
     args = {name: mapped(value, arranged, kernel.layout_of(name)) for name, value in given.items()}
     shapes = {name: mapped(value, _described) for name, value in given.items()}
-    meta = Meta(kernel.op, shapes, flat_outputs(_described(node)), invoker.transfer.device_dtype)
-    result = invoker.invoke(kernel, args, meta)
+    meta = Meta(kernel.op, shapes, flat_outputs(_described(node)), transfer.device_dtype)
+    result = invoke(kernel, args, meta)
     if node.target is torch.ops.aten.copy_.default:  # the op's last step: writing back into an argument
         return ttnn.copy(ttnn.to_layout(result, values[node.args[0]].layout), values[node.args[0]])
     return result

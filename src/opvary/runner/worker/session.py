@@ -20,7 +20,7 @@ from opvary.errors import UserError
 from opvary.files import bundled
 from opvary.memory import keep_freed_memory
 from opvary.native.encode import chip_of
-from opvary.ops import find_op, functional_form, load_definitions
+from opvary.ops import find_op, functional_form, load_definitions, record_of
 from opvary.ops.call import flat_outputs
 from opvary.registry import Kernel
 from opvary.registry.buffers import buffer_of
@@ -38,7 +38,7 @@ from opvary.runner.worker.script import Transcriber
 from opvary.runner.worker.tracing import Tracer
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets import model
-from opvary.variation import is_native, tensors_in
+from opvary.variation import tensors_in
 from opvary.verdict.observation import digest
 
 
@@ -188,7 +188,7 @@ class Session:
         return replace(reply, failure=failure, reasons=tuple(reasons))
 
     def _kernel_for(self, job: Job) -> Kernel | None:
-        if is_native(job.op):
+        if not record_of(job.op).uses_kernel:
             return None
         return self.kernels.get(job.op) or self.kernels.get(functional_form(job.op))
 
