@@ -15,6 +15,7 @@ import pytest
 from card_host import P150, P300, Busy, Host
 
 from opvary.errors import UserError
+from opvary.result import because
 from opvary.runner import device as device_module
 from opvary.runner import reset as reset_module
 from opvary.runner.boards import board_environment, chosen_boards
@@ -172,7 +173,7 @@ class Worker:
         if job in ("hang", "timeout", "wedging crash"):
             self.host.mark("wedged", self.board)
         if job == "hang" or "crash" in job:
-            raise WorkerLost(job.split()[-1], job)
+            raise WorkerLost(job.split()[-1], because("said", text=job))
         return Reply("hang" if job == "timeout" else None)
 
     def log(self):

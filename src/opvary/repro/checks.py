@@ -20,7 +20,7 @@ from opvary.runner.worker.script_source import Unrecordable, plain_source, tenso
 from opvary.search.errors import Errors
 from opvary.verdict.delivery import specified
 from opvary.verdict.effects import labelled
-from opvary.verdict.judge import judge_shapes
+from opvary.verdict.outputs import form_fault
 
 MARK = "FAULT: "
 _ELEMENTS = """\
@@ -66,13 +66,13 @@ def check_for(trial: Trial, spelled: Spelling, min_pcc: float | None = None) -> 
 
 def _output_check(trial: Trial, spelled: Spelling, min_pcc: float | None) -> Check:
     """Choose the simplest test that fails on the kernel's output and passes on torch's."""
-    assert trial.prepared is not None
+    assert trial.prepared is not None and trial.call is not None
     outputs = trial.reply.outputs
-    for position, (got, wanted) in enumerate(zip(outputs, trial.prepared.judged_outputs, strict=False)):
-        if got is not None and wanted is not None and judge_shapes([wanted], [got]):
+    for position, (got, wanted) in enumerate(zip(outputs, trial.call.specified_outputs, strict=False)):
+        if got is not None and wanted is not None and form_fault([wanted], [got]):
             return _form_check(position, got, wanted)
     reference, position = trial.reference, trial.verdict.position if trial.verdict else 0
-    if reference is None or judge_shapes(trial.prepared.judged_outputs, outputs):
+    if reference is None or form_fault(trial.call.specified_outputs, outputs):
         raise Unrecordable("the fault is in the number of outputs that the kernel returns")
     got, exact, dtype = outputs[position], reference.values[position], reference.dtypes[position]
     assert exact is not None and dtype is not None

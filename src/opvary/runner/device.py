@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opvary.errors import UserError
-from opvary.result import because
 from opvary.runner import boards
 from opvary.runner.limits import cores
 from opvary.runner.messages import Job, KernelInfo, Reply, Setup
@@ -220,8 +219,7 @@ class Device:
         try:
             reply = worker.receive()
         except WorkerLost as lost:
-            reason = lost.reason or because("said", text=str(lost))
-            reply = Reply(lost.outcome, (reason,), log=worker.log(), board=board)
+            reply = Reply(lost.outcome, (lost.reason,), log=worker.log(), board=board)
         except BaseException:
             self._stop(gently=False)  # its answer would be taken for the next case's
             raise

@@ -35,10 +35,10 @@ _SIMULATOR_FAULT = re.compile(r"ERROR: (\w+:.*)")
 class WorkerLost(Exception):
     """The worker gave no answer. On a `hang` it is still alive, so that it can be examined."""
 
-    def __init__(self, outcome: Outcome, message: str | Reason) -> None:
-        super().__init__(str(message))
+    def __init__(self, outcome: Outcome, reason: Reason) -> None:
+        super().__init__(str(reason))
         self.outcome = outcome
-        self.reason = because("said", text=message) if isinstance(message, str) else message
+        self.reason = reason
 
 
 class WorkerProcess:
@@ -77,7 +77,7 @@ class WorkerProcess:
         except (EOFError, ConnectionError):
             raise self._cause_of_death() from None
         if ticket != self._ticket:
-            raise WorkerLost("crash", "the worker answered another request than this one")
+            raise WorkerLost("crash", because("worker_out_of_step"))
         if isinstance(answer, UserError):
             raise answer
         return answer
@@ -97,7 +97,7 @@ class WorkerProcess:
                 if self._patience and time.monotonic() > self._compiled + self._patience:
                     raise WorkerLost("hang", because("timeout", seconds=self._patience))
                 if psutil.Process(self.pid).memory_info().rss > total_memory() // 2:
-                    raise WorkerLost("out_of_memory", "the worker took more than half of the host's memory")
+                    raise WorkerLost("out_of_memory", because("worker_memory"))
 
     def log(self) -> str:
         """The end of what the worker has printed since the last request."""
@@ -112,16 +112,18 @@ class WorkerProcess:
         code = self._exit_code = self._supervisor.reap(grace=5)
         log = self.log()
         if code == 1 and (limit := _SIMULATOR_LIMIT.search(log)):
-            return WorkerLost("sim_limit", f"the simulator stopped: {limit[1]}{limit[2]}")
+            return WorkerLost("sim_limit", because("simulator_stopped", text=limit[1] + limit[2]))
         if code == 1 and (fault := _SIMULATOR_FAULT.search(log)):
-            return WorkerLost("crash", f"the simulator stopped: {fault[1]}")
+            return WorkerLost("crash", because("simulator_stopped", text=fault[1]))
         if code == -signal.SIGKILL or "bad_alloc" in log:
-            return WorkerLost("out_of_memory", "the worker was killed, as happens when memory runs out")
-        how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            return WorkerLost("out_of_memory", because("worker_killed"))
         said = re.findall(r"(?:what\(\):|TT_FATAL|TT_THROW)\s*(.*)", log)
         where = re.search(r'File "[^"]*?([^/"]+)", line (\d+) in (?!call\b|__call__\b)', log)
         place = f" at {where[1]}:{where[2]}" if where else ""
-        return WorkerLost("crash", f"the worker {how}{place}" + (f": {said[-1][:400]}" if said else ""))
+        text = place + (f": {said[-1][:400]}" if said else "")
+        if code < 0:
+            return WorkerLost("crash", because("worker_died", signal=signal.Signals(-code).name, text=text))
+        return WorkerLost("crash", because("worker_exited", status=code, text=text))
 
     def stop(self, *, gently: bool) -> None:
         """`gently` lets an idle worker close its device first."""

@@ -62,4 +62,4 @@ def _are_alike(first: Result, second: Result) -> bool:
 
 
 def _kind_of(result: Result) -> Any:
-    return result.op, result.board, result.outcome, result.reason and result.reason.kind
+    return result.board, result.signature

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from opvary.result.reason import OVER_BUDGET
+from opvary.result.reason import BUDGET_KINDS
 from opvary.verdict.budgets import unit_for
 from opvary.verdict.elements import Elements, is_subnormal, overflows
 from opvary.verdict.floors import centres
@@ -78,7 +78,7 @@ def _of_whole(
     else:
         shares = [abs((figures.gain or 1) - 1) / budget.gain, (figures.rel_l2 or 0) / budget.rel_l2]
         shares.append(verdict.worst.get("error", 0) / budget.worst)
-        if inputs.isinf().any() or (verdict.reasons[0].kind in OVER_BUDGET and max(shares) < _CLEARLY_OVER):
+        if inputs.isinf().any() or (verdict.reasons[0].kind in BUDGET_KINDS and max(shares) < _CLEARLY_OVER):
             return
         kind = "inaccurate"
     share = budget.worst if budget else 0

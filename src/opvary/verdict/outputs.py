@@ -12,7 +12,7 @@ from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.prediction import predict_call
 from opvary.ops.record import Kind
 from opvary.result import Outcome, Reason, because
-from opvary.result.reason import say
+from opvary.result.messages import render_message
 from opvary.verdict.budgets import Budget, budget_for
 from opvary.verdict.delivery import specified, without_coarse_rounding
 from opvary.verdict.figures import Figures, differs, element, measure
@@ -45,7 +45,7 @@ class Verdict:
 
     def because(self, *reasons: Reason, **changes: Any) -> Verdict:
         """With these reasons in place of its own, and the message written from them."""
-        return replace(self, reasons=reasons, message=say(reasons), **changes)
+        return replace(self, reasons=reasons, message=render_message(reasons), **changes)
 
     @property
     def pcc(self) -> float | None:
