@@ -164,7 +164,7 @@ class Worker:
                 self.board = self.host.open(self.environment)
             except Busy as warning:
                 self.said = str(warning)
-                raise WorkerLost("hang", "no answer") from None
+                raise WorkerLost("hang", because("timeout", seconds=1.0)) from None
             except RuntimeError as error:
                 raise UserError(str(error)) from None
         return self.run(*args) if method == "run" else {"load": {}, "open": "blackhole"}.get(method)
