@@ -3,13 +3,13 @@
 A command writes each of its files through `Output`, which it creates before the work starts.
 """
 
-import codecs
 import io
 import json
 import os
 import re
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,17 +19,8 @@ from opvary.errors import UserError
 
 MAX_FILE_BYTES = 256 * 2**20
 
-_PIECE = 2**16
 _RUN_FILES = ("run.json", "results.jsonl")
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
-
-
-def _windows_letter(error: Any) -> tuple[str, int]:
-    """A byte that is not UTF-8 is read as Windows reads it, and changes no letter around it."""
-    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
-
-
-codecs.register_error("opvary.windows", _windows_letter)
 
 
 def bundled(name: str) -> Path:
@@ -40,24 +31,24 @@ def bundled(name: str) -> Path:
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES, *, holes: bool = False) -> str:
-    """The file's text with `\\n` line ends, whatever its encoding. With `holes`, NULs may stand in it."""
-    pieces: list[str] = []
-    length = 0
+    """Return the file's text with `\\n` line ends. With `holes`, it may hold NULs, as after a power cut."""
+    too_large = UserError(f"{path}: too large: the limit is {max_bytes // 2**20} MiB")
     try:
         with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size  # a pipe has none, so its length is counted too
-            head = file.peek(4).replace(b"\0", b" ") if holes else file.peek(4)
-            text = io.TextIOWrapper(file, json.detect_encoding(head), errors="opvary.windows")
-            while max(size, length) <= max_bytes:
-                if not (piece := text.read(_PIECE)):
-                    return "".join(pieces)
-                if "\0" in piece and not holes:
-                    raise UserError(f"{path}: a binary file, not text")
-                pieces.append(piece)
-                length += len(piece)
+            size = os.fstat(file.fileno()).st_size
+            if size > max_bytes:
+                raise too_large
+            encoding = json.detect_encoding(file.peek(4).replace(b"\0", b" ") if holes else file.peek(4))
+            text = io.TextIOWrapper(file, encoding, errors="replace").read(
+                -1 if os.path.isfile(path) else max_bytes + 1
+            )
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}") from None
-    raise UserError(f"{path}: too large: the limit is {max_bytes // 2**20} MiB")
+    if "\0" in text and not holes:
+        raise UserError(f"{path}: a binary file, not text")
+    if len(text) > max_bytes:
+        raise too_large
+    return text
 
 
 def parse_json(text: str, source: object) -> Any:
@@ -83,8 +74,8 @@ def parse_json(text: str, source: object) -> Any:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {next(k for k in keys if keys.count(k) > 1)!r} stands twice in one object")
+        ((repeated, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {repeated!r} appears twice in one object")
     return mapping
 
 
@@ -166,19 +157,16 @@ class Output:
             if any(target.samefile(source) for source in self._inputs):
                 raise UserError(f"{self.path}: this is an input, and would be lost; choose another output")
             with target.open("rb") as file:
-                text = _decode(file.read(min(target.stat().st_size, MAX_FILE_BYTES))).lstrip()
+                data = file.read(min(target.stat().st_size, MAX_FILE_BYTES))
         except OSError as error:
             raise UserError(f"{self.path}: cannot be written: {error.strerror}") from None
+        text = data.decode(json.detect_encoding(data), errors="replace").lstrip()
         if text and not any(kind.recognises(text) for kind in self._kinds):
             raise UserError(
                 f"{self.path}: this is not {self._kinds[0].name}, and would be lost; "
                 "choose another output, or remove it"
             )
         return bool(text)
-
-
-def _decode(data: bytes) -> str:
-    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _is_stream(path: Path) -> bool:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from opvary.formats.grid import MAX_COMBINATIONS, Grid, check_count
-from opvary.native.signatures import overloads_of
 from opvary.ops import Parameter, find_op, functional_form, schema_of
-from opvary.variation import DTYPE_BYTES, Invalid, is_native
+from opvary.variation import DTYPE_BYTES, Invalid
 from opvary.variation.call import FIDELITIES
+from opvary.variation.names import TTNN, namespace_of
 from opvary.variation.tensor import LAYOUTS, MEMORIES
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None} | {it.lower(): it for it in FIDELITIES}
@@ -47,7 +47,7 @@ def grid_entry(
 def _overloads(op: str) -> list[str]:
     """`softmax` also means `_softmax`, and `layer_norm` also `native_layer_norm`."""
     op = op.removeprefix("torch.ops.").replace("::", ".")
-    if is_native(op) or op.count(".") > 1:
+    if namespace_of(op) == TTNN or op.count(".") > 1:
         return [op]
     namespace, name = op.split(".") if "." in op else ("aten", op)
     if find_op(f"aten.{op}"):  # such as add.Tensor
@@ -123,7 +123,7 @@ def _entry(op: str, given: dict[str, str], varied: dict[str, list[str]]) -> dict
     def value(name: str, text: str) -> Any:
         if name not in parameters or text in owners:
             return _plain(text)
-        return _argument(parameters[name], _takes_tensor(op, parameters[name]), text)
+        return _argument(parameters[name], text)
 
     args = {name: value(name, text) for name, text in given.items()}
     flags = [it.name for it in parameters.values() if it.kind == "bool" and not it.is_list]
@@ -136,19 +136,14 @@ def _entry(op: str, given: dict[str, str], varied: dict[str, list[str]]) -> dict
     return {"op": op, "args": args, "grid": grid}
 
 
-def _takes_tensor(op: str, parameter: Parameter) -> bool:
-    slots = [it[parameter.name] for it in overloads_of(op) if parameter.name in it] if is_native(op) else []
-    return parameter.kind == "Tensor" or any(slot.takes("Tensor") for slot in slots)
-
-
-def _argument(parameter: Parameter, takes_tensor: bool, text: str) -> Any:
+def _argument(parameter: Parameter, text: str) -> Any:
     if parameter.kind == "str" and not parameter.optional:  # gelu's `none` is a word
         return text
     if text.lower() in _WORDS or text.startswith("{"):
         return _plain(text)
-    if takes_tensor and parameter.is_list:
+    if parameter.takes_tensor and parameter.is_list:
         return [_tensor(word) for word in _split(_unwrapped(text))]
-    if takes_tensor:
+    if parameter.takes_tensor:
         return _tensor(text)
     value = _plain(f"[{text}]" if len(list(_split(text))) > 1 else text)
     if parameter.is_list and not isinstance(value, list):

@@ -96,7 +96,7 @@ def test_what_torch_refuses_is_counted_and_left_out(words, capsys):
         (("relu", "self=MxK", "M=1,2"), "the size 'K' has no values"),
         (("relu", "self=Mx3", "M=1,2 Q=1,2"), "the axis 'Q' is no name"),
         (("relu", "x=Mx3", "M=1,2"), "unknown argument 'x'; it takes self"),
-        (("relu", "self=Mx3", "M=1,-2"), "at M=-2: .* negative size"),
+        (("relu", "self=Mx3", "M=1,-2"), "at M=-2: .* >= 0"),
         (("relu", "self=Mx3", "M=1 M=2"), "'M' twice"),
         (("relu", "self=Mx3", "M=4..1"), "gives no value"),
         (("relu", "self=Mx3", "M=[1,2"), "brackets"),
@@ -118,7 +118,7 @@ def test_bad_words_are_refused(words, said):
     [
         ({"grid": []}, "1 to 16 axes"),
         ({"grid": {"K": 32}}, "'K' needs a list"),
-        ({"grid": {"K": [1.5]}}, "at K=1.5: .* not an integer"),
+        ({"grid": {"K": [1.5]}}, "at K=1.5: .* Expected `int`, got `float`"),
         ({"grid": {"K": [1]}, "args": 3}, "'args' cannot be 3"),
         ({"grid": {"K": [1], "fidelity": ["HiFi9"]}}, "unknown fidelity"),
         ({"grid": {"K": list(range(1, 10_000))}}, "10,001 combinations"),

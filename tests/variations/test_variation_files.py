@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import tracemalloc
 from collections import Counter
 
@@ -10,6 +12,7 @@ from opvary.files import MAX_FILE_BYTES, read_text
 from opvary.formats.variation_file import load_variations, read_variation_file
 
 RELU = {"op": "aten.relu.default", "args": {"self": tensor(2, 3)}}
+SOFTPLUS = {"op": "aten.softplus.default", "args": {"self": tensor(2, 3), "beta": 2}}
 
 
 def text_of(*entries, **header):
@@ -80,14 +83,31 @@ def test_files_as_people_save_them(tmp_path, save):
         (text_of(RELU, {**RELU, "op": "aten.rellu.default"}), ["entry 2", "unknown op", "aten.relu.default"]),
         (text_of({**RELU, "args": {"self": tensor(2), "dim": 1}}), ["entry 1", "unknown argument 'dim'"]),
         (text_of({**RELU, "args": {}}), ["entry 1", "'self' is missing"]),
-        (text_of({**RELU, "args": {"self": tensor(2, -3)}}), ["entry 1", "'self'", "negative size -3"]),
+        (text_of({**RELU, "args": {"self": tensor(2, -3)}}), ["entry 1", "'self'", ">= 0", "shape[1]"]),
         (text_of({**RELU, "args": {"self": tensor(2, dtype="bf16")}}), ["entry 1", "unknown dtype 'bf16'"]),
         (text_of({**RELU, "args": {"self": tensor(2, values={"data": [1]})}}), ["data has 1 numbers"]),
         (text_of({**RELU, "args": {"self": "big"}}), ["expected Tensor"]),
         (text_of(RELU, format=2), ["format 2 is newer", "upgrade"]),
-        ('{"variations": [{"op": "a", "op": "b"}]}', ["'op' stands twice"]),
+        ('{"variations": [{"op": "a", "op": "b"}]}', ["'op' appears twice"]),
         ("[" * 100_000, ["nested too deeply"]),
         ("", ["empty"]),
+        (text_of(RELU, settings={"fidelity": "LoFi"}), ["'settings' has no effect at the top level"]),
+        (text_of(RELU, settings={"fidelity": "LoFi"}, versions={}, source="net.py:build"), ["'settings'"]),
+        (text_of(RELU, grid={"dtype": ["float32"]}), ["'grid' has no effect at the top level"]),
+        (text_of(RELU, dtype="float32"), ["top level", "unknown field 'dtype'"]),
+        (text_of(RELU, model=3), ["got `int`", "`model`"]),
+        (text_of({**RELU, "calls": -1}), ["entry 1", ">= 0", "`calls`"]),
+        (
+            text_of({**RELU, "settings": {"fidelty": "LoFi"}}),
+            ["entry 1", "settings: unknown field 'fidelty'"],
+        ),
+        (text_of({**RELU, "settings": {"approximate": "no"}}), ["entry 1", "`bool", "`approximate`"]),
+        (text_of({**RELU, "device": {"chip": "wormhole"}}), ["entry 1", "'device' is only for a ttnn call"]),
+        (text_of({**RELU, "device": {"meshes": [2]}}), ["entry 1", "device: unknown field 'meshes'"]),
+        (text_of({**RELU, "args": {"self": tensor(2, assumed="no")}}), ["'self'", "`assumed`"]),
+        (text_of({**RELU, "args": {"self": tensor(2, dtype="\ud800")}}), ["'self'", "unknown dtype"]),
+        (text_of({**RELU, "args": {"self": {"shape": [2]}}}), ["'self'", "missing required field `dtype`"]),
+        (text_of({**SOFTPLUS, "grid": {"beta.dtype": ["float32"]}}), ["'beta.dtype' has no effect"]),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
@@ -102,11 +122,11 @@ def test_bad_files_name_the_file_the_entry_and_the_cause(tmp_path, text, words):
 @pytest.mark.parametrize(
     ("saved", "text"),
     [
-        ("café ".encode() + b"\xe9 " + "naïve ✅".encode(), "café é naïve ✅"),
-        ("café – 5 €".encode("cp1252"), "café – 5 €"),
+        ("café ".encode() + b"\xe9 " + "naïve ✅".encode(), "café \ufffd naïve ✅"),
+        ("café – 5 €".encode("utf-16"), "café – 5 €"),
         ("é\r\n".encode() * 50_000, "é\n" * 50_000),
     ],
-    ids=["one stray byte", "windows", "several pieces"],
+    ids=["one stray byte", "utf-16", "long"],
 )
 def test_accents_survive(tmp_path, saved, text):
     (tmp_path / "file").write_bytes(saved)
@@ -115,3 +135,18 @@ def test_accents_survive(tmp_path, saved, text):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < MAX_FILE_BYTES / 100
+
+
+@pytest.mark.parametrize("keywords", [{"hidden_size": 64}, {"approximate": True}])
+def test_a_capture_s_record_of_its_model_keywords_still_opens(tmp_path, keywords):
+    header = {"source": "net.py:build", "settings": keywords, "weights": "none", "versions": {"torch": "2"}}
+    (tmp_path / "v.json").write_text(text_of(RELU, **header))
+    file = read_variation_file(tmp_path / "v.json")
+    assert file.about == header
+    assert file.variations[0].id == call("relu", self=tensor(2, 3)).id
+
+
+def test_recording_a_variation_needs_no_msgspec():
+    """`opvary exec` records inside the user's own Python."""
+    code = "import sys; sys.modules['msgspec'] = None; from opvary.variation import *; print(Variation('ttnn.exp', {}).id)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("exp-")

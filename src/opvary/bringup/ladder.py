@@ -17,6 +17,23 @@ from opvary.search.signature import UNNAMED
 from opvary.variation import Variation
 
 OPEN = "open the device"
+# A rung needs only what its own cases use, so that one fault hides as little as it can.
+_NEEDS = {
+    "bfloat16 round trips": (OPEN,),
+    "float32 round trips": (OPEN,),
+    "int32 round trips": (OPEN,),
+    "uint8 round trips": (OPEN,),
+    "bfloat8_b round trips": (OPEN,),
+    "L1 and sharded round trips": ("bfloat16 round trips",),
+    "data movement": ("bfloat16 round trips",),
+    "elementwise": ("bfloat16 round trips",),
+    "elementwise in float32": ("elementwise", "float32 round trips"),
+    "elementwise in int32": ("elementwise", "int32 round trips"),
+    "reductions": ("bfloat16 round trips",),
+    "softmax": ("elementwise", "reductions"),
+    "products": ("bfloat16 round trips",),
+    "convolution": ("data movement", "products"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,8 +56,8 @@ class Step:
 def rungs() -> list[Rung]:
     ladder = read_variation_file(Path(__file__).with_name("ladder.json"))
     return [
-        Rung(name, tuple(needs) or (OPEN,), [case for case in ladder.variations if name in case.modules])
-        for name, needs in ladder.about["needs"].items()
+        Rung(name, needs, [case for case in ladder.variations if name in case.modules])
+        for name, needs in _NEEDS.items()
     ]
 
 

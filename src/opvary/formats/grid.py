@@ -10,11 +10,9 @@ from dataclasses import fields, replace
 from itertools import product
 from typing import Any
 
-from msgspec import structs
-
 from opvary.groups import grouped
 from opvary.inputs.acceptance import Acceptance, reference_refusal
-from opvary.ops import canonical, schema_of
+from opvary.ops import canonical, record_of, schema_of
 from opvary.variation import FLOAT_DTYPES, Invalid, Settings, Variation, from_number
 from opvary.variation.point import Label, Point, point_text
 from opvary.variation.tensor import MAX_NESTING
@@ -51,7 +49,8 @@ def expand(entry: dict[str, Any], where: str = "") -> list[Variation]:
     grid, accepts = Grid(entry), Acceptance()
     taken, refused = [], []
     for variation, point in grid.variations():
-        if reason := (reference_refusal if variation.is_native else accepts)(variation):
+        refusal = accepts if record_of(variation.op).torch_is_reference else reference_refusal
+        if reason := refusal(variation):
             refused.append(f"{point_text(point.at)}: {reason}")
         else:
             taken.append((variation, point))
@@ -61,7 +60,7 @@ def expand(entry: dict[str, Any], where: str = "") -> list[Variation]:
     if refused:
         share = f"{len(refused):,} of {len(refused) + len(taken):,} combinations"
         print(f"{where}torch refuses {share}, such as {refused[0]}", file=sys.stderr)
-    return [replace(it, point=structs.replace(at, refused=len(refused))) for it, at in taken]
+    return [replace(it, point=replace(at, refused=len(refused))) for it, at in taken]
 
 
 def _check_distinct(taken: list[tuple[Variation, Point]]) -> None:
@@ -77,6 +76,8 @@ class Grid:
         check_count(combinations(entry))
         self._entry = {key: value for key, value in entry.items() if key != "grid"}
         plain = Variation.from_json(self._entry | {"args": {}, "before": None, "settings": None})
+        if plain.point:
+            raise Invalid("'point' cannot be given with 'grid', which sets it")
         for key in ("args", "settings"):
             if not isinstance(entry.get(key, {}), dict):
                 raise Invalid(f"{key!r} cannot be {entry[key]!r:.60}")
@@ -93,8 +94,17 @@ class Grid:
                 raise Invalid(
                     f"the size {size!r:.60} has no values: give it an axis, as with --vary {size:.60}=32,64"
                 )
+        for axis, path in self._paths.items():
+            if len(path) > 2 and not self._has_fields(path[1]):
+                raise Invalid(f"the axis {axis!r:.60} has no effect: {path[1]!r} is no tensor or config here")
         shown = ", ".join(f"{name}={_label(value)}" for name, value in args.items())
         self.title = shortened(f"{plain.op}({shown})", 300)
+
+    def _has_fields(self, argument: str) -> bool:
+        """Return whether the argument is a tensor or a config in some combination."""
+        value = self._entry.get("args", {}).get(argument)
+        values = [value, *(self.axes.get(name) for name in (argument, *_texts(value)))]
+        return any(isinstance(part, dict) for part in _parts(values))
 
     def variations(self) -> Iterator[tuple[Variation, Point]]:
         for pairs in product(*map(enumerate, self.axes.values())):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opvary.formats.variation_file import VariationFile
-from opvary.ops import canonical, find_op
+from opvary.ops import canonical, is_defined, record_of
 from opvary.variation import Invalid, Variation, merge
 
 # Why torch refuses a complete variation, or None if it accepts it.
@@ -51,7 +51,7 @@ def settled(row: Variation) -> Variation:
     """The row in canonical form, or else marked with what is wrong with it."""
     if row.incomplete:
         return row
-    if not row.is_native and find_op(row.op) is None:
+    if not is_defined(row.op):
         return replace(row, incomplete=f"this torch has no op {row.op}")
     try:
         return canonical(row)
@@ -62,7 +62,9 @@ def settled(row: Variation) -> Variation:
 def distinct(rows: Iterable[Variation], model: str, check: Check | None) -> list[Variation]:
     variations = []
     for variation in merge(map(settled, rows)):
-        refusal = check(variation) if check and not (variation.incomplete or variation.is_native) else None
+        refusal = None
+        if check and not variation.incomplete and record_of(variation.op).torch_is_reference:
+            refusal = check(variation)
         reason = variation.incomplete or (refusal and f"torch refuses it: {refusal}")
         variations.append(replace(variation, incomplete=reason, models={model: variation.calls}))
     return variations

@@ -9,7 +9,7 @@ from opvary.variation import Invalid
 
 MAX_NESTING = 8
 MAX_ROW = 200_000
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a")) | {0xFFFD: " "}
 _NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 _ENTITIES = {"&lt;": "<", "&gt;": ">", "&#124;": "|", "&nbsp;": " ", "&amp;": "&"}
 

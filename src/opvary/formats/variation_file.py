@@ -3,20 +3,54 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from opvary.errors import UserError
 from opvary.files import FileKind, Output, bundled, files_in, parse_json, read_text
 from opvary.result.store import RESULTS_FILE, load_run
-from opvary.variation import Invalid, Variation, merge
+from opvary.variation import Invalid, Origin, Settings, Variation, merge
+from opvary.variation.names import TTNN, namespace_of
 from opvary.variation.stored import file_digest, with_stored
+from opvary.variation.tensor import validated
 
 FORMAT = 1
 BUNDLED_SETS = ("zoo", "ttnn")
 VARIATION_FILE = FileKind.json_object("a variation file", "variations", "format")
+
+
+class _FileJson(msgspec.Struct):
+    """The top level of a variation file. No field but `variations` changes what runs."""
+
+    variations: list[Any]
+    format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT
+    model: str | None = None
+    # Remarks
+    about: Any = None
+    comment: Any = None
+    description: Any = None
+    notes: Any = None
+    # How the file was made
+    source: Any = None
+    inputs: list[str] = []
+    settings: dict[str, Any] = {}  # the keywords that built the captured model
+    weights: str = ""
+    train: str = ""
+    decode: bool = False
+    decompose: bool = False
+    versions: dict[str, str] = {}
+    target: str = ""
+    seed: int = 0
+    # What its capture lacks
+    finished: bool | None = None
+    read_back: str = ""
+    stopped: str = ""
+    unseen: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -58,21 +92,9 @@ def parse_variation_file(text: str, path: Path) -> VariationFile:
     from opvary.ops import canonical
 
     raw = parse_json(text, path)
-    if not isinstance(raw, dict):
-        raise UserError(f'{path}: not a variation file: expected an object with a "variations" list')
-    version = raw.pop("format", FORMAT)
-    if type(version) is not int or version < 1:
-        raise UserError(f"{path}: format {version!r:.40} is not a version number")
-    if version > FORMAT:
-        raise UserError(
-            f"{path}: format {version} is newer than this opvary reads ({FORMAT}); upgrade opvary"
-        )
-    entries, model = raw.pop("variations", None), raw.pop("model", path.stem)
-    if not isinstance(entries, list):
-        raise UserError(f'{path}: not a variation file: it has no "variations" list')
-    if not isinstance(model, str):
-        raise UserError(f"{path}: the model's name must be text, not {model!r:.40}")
-    model = model.encode(errors="replace").decode()
+    header = _checked_header(raw, path)
+    entries = header.variations
+    model = (path.stem if header.model is None else header.model).encode(errors="replace").decode()
     variations, has_files = [], '"stored"' in text
     try:
         combinations = 0
@@ -85,11 +107,43 @@ def parse_variation_file(text: str, path: Path) -> VariationFile:
                 made = grid.expand(found, f"{path}: entry {number}: ")
             else:
                 made = [canonical(Variation.from_json(found))]
+            first = made[0]
+            if first.device != Origin() and namespace_of(first.op) != TTNN and not first.incomplete:
+                raise Invalid("'device' is only for a ttnn call; use --arch and --device-param")
             variations += [replace(it, models={model: it.calls}) for it in made]
     except Invalid as error:
         op = f" ({entry['op']!s:.100})" if isinstance(entry, dict) and "op" in entry else ""
         raise UserError(f"{path}: entry {number}{op}: {error}") from None
-    return VariationFile(model, variations, raw)
+    about = {key: value for key, value in raw.items() if key not in ("format", "model", "variations")}
+    return VariationFile(model, variations, about)
+
+
+def _checked_header(raw: Any, path: Path) -> _FileJson:
+    if not isinstance(raw, dict) or "variations" not in raw:
+        raise UserError(f'{path}: not a variation file: expected an object with a "variations" list')
+    if type(version := raw.get("format")) is int and version > FORMAT:
+        raise UserError(
+            f"{path}: format {version} is newer than this opvary reads ({FORMAT}); upgrade opvary"
+        )
+    for key in raw:
+        if key in ("grid", "before", "device") or (key == "settings" and not _has_model_settings(raw)):
+            raise UserError(
+                f"{path}: {key!r} has no effect at the top level; put it in each entry that needs it"
+            )
+    try:
+        return validated(raw, _FileJson)
+    except Invalid as error:
+        raise UserError(f"{path}: at the top level: {error}") from None
+
+
+def _has_model_settings(raw: dict[str, Any]) -> bool:
+    """Return whether the top-level `settings` are a capture's record of `--set`, and not compute settings."""
+    if "versions" not in raw or not isinstance(raw["settings"], dict):
+        return False
+    if raw["settings"].keys().isdisjoint(setting.name for setting in fields(Settings)):
+        return True
+    # A user's own function may take a keyword of such a name. A capture writes them just before `weights`.
+    return ".py:" in str(raw.get("source")) and ("settings", "weights") in pairwise(raw)
 
 
 def _found(beside: Path, stored: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from opvary.variation.config import Config
+from opvary.variation.names import short_name
 from opvary.variation.origin import Origin
 from opvary.variation.point import Point
 from opvary.variation.tensor import (
@@ -19,27 +20,13 @@ from opvary.variation.tensor import (
     Invalid,
     TensorSpec,
     check_choice,
-    check_keys,
+    fields_of,
     from_number,
     plain_from_json,
+    validated,
 )
 
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
-_FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
-    "op": str,
-    "args": dict,
-    "calls": int,
-    "modules": (dict, list),
-    "incomplete": str,
-    "baseline": dict,
-    "notes": list,
-    "schema": str,
-    "settings": dict,
-    "before": dict,
-    "device": dict,
-    "point": dict,
-    "decode_calls": int,
-}
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
@@ -78,13 +65,12 @@ class Settings:
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> Settings:
-        check_keys(raw, ("fidelity", "fp32_accumulate", "approximate", "packer_l1_accumulate"))
-        for key, value in raw.items():
-            if key == "fidelity":
-                check_choice(key, value, FIDELITIES)
-            elif not isinstance(value, bool):
-                raise Invalid(f"the setting {key} must be true or false")
-        return cls(**raw)
+        from opvary.variation.json_types import SettingsJson
+
+        given = validated(raw, SettingsJson, "settings")
+        if given.fidelity is not None:
+            check_choice("fidelity", given.fidelity, FIDELITIES)
+        return cls(**fields_of(given))
 
 
 @dataclass(frozen=True, eq=True)
@@ -116,8 +102,7 @@ class Variation:
     @property
     def name(self) -> str:
         """`relu` for `aten.relu.default` and for `ttnn.relu`."""
-        parts = self.op.split(".")
-        return parts[1] if len(parts) > 1 and not self.is_native else parts[-1]
+        return short_name(self.op)
 
     @cached_property
     def id(self) -> str:
@@ -146,35 +131,19 @@ class Variation:
 
     @classmethod
     def from_json(cls, raw: Any) -> Variation:
-        if not isinstance(raw, dict):
-            raise Invalid("a variation must be an object with 'op' and 'args'")
-        check_keys(raw, _FIELD_TYPES)
-        fields = {key: value for key, value in raw.items() if value is not None}
-        for key, value in fields.items():
-            if not isinstance(value, _FIELD_TYPES[key]):
-                raise Invalid(f"{key!r} cannot be {value!r:.60}")
-        for required in ("op", "args"):
-            if required not in fields:
-                raise Invalid(f"{required!r} is missing")
-        for key in ("args", "before"):
-            if key in fields:
-                fields[key] = args_from_json(raw[key])
-        if fields.get("calls", 1) < 0:
-            raise Invalid("'calls' is negative")
-        if fields.get("decode_calls", 0) < 0:
-            raise Invalid("'decode_calls' is negative")
-        if isinstance(fields.get("modules"), list):
-            fields["modules"] = dict.fromkeys(map(str, raw["modules"]), 1)
-        if not all(type(count) is int for count in fields.get("modules", {}).values()):
-            raise Invalid("'modules' must map each module to its number of calls")
-        if "settings" in fields:
-            fields["settings"] = Settings.from_json(raw["settings"])
-        if "device" in fields:
-            fields["device"] = Origin.from_json(raw["device"])
-        if "point" in fields:
-            fields["point"] = Point.from_json(raw["point"])
-        if "notes" in fields:
-            fields["notes"] = tuple(map(str, raw["notes"]))
+        from opvary.variation.json_types import VariationJson
+
+        given = validated(raw, VariationJson)
+        fields = fields_of(given) | {
+            "args": args_from_json(given.args),
+            "before": given.before and args_from_json(given.before),
+            "notes": tuple(map(str, given.notes)),
+            "settings": Settings.from_json(given.settings) if given.settings else Settings(),
+            "device": Origin.from_json(given.device) if given.device else Origin(),
+            "point": None if given.point is None else Point.from_json(given.point),
+        }
+        if isinstance(given.modules, list):
+            fields["modules"] = dict.fromkeys(map(str, given.modules), 1)
         return cls(**fields)
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from opvary.variation.tensor import Invalid, check_keys
+from opvary.variation.tensor import Invalid, validated
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,11 @@ class Origin:
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> Origin:
-        check_keys(raw, ("chip", "params", "mesh"))
-        chip, params, mesh = raw.get("chip"), raw.get("params", {}), raw.get("mesh") or [1]
-        if not isinstance(chip, str | None):
-            raise Invalid(f"the device's chip cannot be {chip!r:.60}")
-        if not isinstance(params, dict):
-            raise Invalid('the device\'s params must be as in {"l1_small_size": 16384}')
-        for name, value in params.items():
+        from opvary.variation.json_types import OriginJson
+
+        given = validated(raw, OriginJson, "device")
+        for name, value in given.params.items():
             # The numbers are written into repro's scripts, where text would be code.
-            if type(value) is not (str if name == "dispatch_core_config" else int):
+            if isinstance(value, str) != (name == "dispatch_core_config"):
                 raise Invalid(f"the device's param {name!r:.60} cannot be {value!r:.60}")
-        if not isinstance(mesh, list) or not all(type(size) is int and size > 0 for size in mesh):
-            raise Invalid("the device's mesh must be a shape, as in [1, 2]")
-        return cls(chip, params, tuple(mesh) if math.prod(mesh) > 1 else None)
+        return cls(given.chip, given.params, given.mesh if math.prod(given.mesh) > 1 else None)

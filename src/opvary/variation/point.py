@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
-from opvary.variation.tensor import Invalid
+from opvary.variation.tensor import Invalid, fields_of, validated
 
 Label = bool | int | float | str
 
 
-class Point(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+@dataclass(frozen=True)
+class Point:
     """It is not in the id. Each result carries its own, so that any part of a run can show its grid."""
 
     grid: str  # the grid's title
@@ -20,15 +20,15 @@ class Point(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     refused: int = 0  # how many of the grid's combinations were left out
 
     def to_json(self) -> dict[str, Any]:
-        return msgspec.to_builtins(self)
+        raw: dict[str, Any] = {"grid": self.grid, "at": dict(self.at), "place": list(self.place)}
+        return raw | {"refused": self.refused} if self.refused else raw
 
     @classmethod
     def from_json(cls, raw: Any) -> Point:
-        try:
-            point = msgspec.convert(raw, cls)
-        except msgspec.ValidationError as error:
-            raise Invalid(f"'point': {error}") from None
-        if not point.at or len(point.at) != len(point.place):
+        from opvary.variation.json_types import PointJson
+
+        point = cls(**fields_of(validated(raw, PointJson, "point")))
+        if len(point.at) != len(point.place):
             raise Invalid("'point' needs one place for each axis")
         return point
 

@@ -6,10 +6,13 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from opvary.variation.config import Config
 from opvary.variation.stored import Stored
+
+if TYPE_CHECKING:
+    import msgspec
 
 DTYPE_BYTES = {
     "bool": 1,
@@ -42,12 +45,9 @@ MAX_NESTING = 4
 _NON_FINITE = ("nan", "inf", "-inf")
 _PAIR_KINDS = ("normal", "uniform", "distinct", "sorted")
 _LIST_KINDS = ("data", "choice", "quantiles")
-_TENSOR_KEYS = frozenset(
-    {"shape", "dtype", "stride", "values", "observed", "assumed", "layout", "memory", "padding"}
-    | {"padded_shape", "tile", "same_as"}
-)
 
 Number = bool | int | float | str  # the string is one of _NON_FINITE
+_Struct = TypeVar("_Struct", bound="msgspec.Struct")
 
 
 class Invalid(ValueError):
@@ -71,6 +71,27 @@ def check_keys(raw: dict[str, Any], known: Collection[str]) -> None:
     for key in raw:
         if key not in known:
             raise Invalid(f"unknown field {key!r}; the fields are {', '.join(sorted(known))}")
+
+
+def validated(raw: Any, struct: type[_Struct], name: str = "") -> _Struct:
+    """Convert a JSON object to `struct`, or raise `Invalid` with the field and the cause.
+
+    `name` is the object's own place, for the message. A field that is null counts as left out.
+    """
+    import msgspec  # see json_types
+
+    try:
+        if isinstance(raw, dict):
+            check_keys(raw, struct.__struct_fields__)  # msgspec would not list the known ones
+            raw = {key: value for key, value in raw.items() if value is not None}
+        return msgspec.convert(raw, struct)
+    except (Invalid, msgspec.ValidationError, UnicodeError) as error:
+        cause = str(error).replace("`$.", "`")
+        raise Invalid(f"{name}: {cause}" if name else cause) from None
+
+
+def fields_of(struct: msgspec.Struct) -> dict[str, Any]:
+    return {name: getattr(struct, name) for name in struct.__struct_fields__}
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -122,10 +143,9 @@ class Values:
         ((kind, given),) = raw.items()
         check_choice("kind of values", kind, ("fill", *_PAIR_KINDS, *_LIST_KINDS, "sweep", "stored"))
         if kind == "stored":
-            is_text = isinstance(given, dict) and all(isinstance(it, str) for it in given.values())
-            if not is_text or given.keys() - {"sha256"} != {"file", "name"}:
-                raise Invalid('stored takes {"file": "x.safetensors", "name": "x"}, and optionally "sha256"')
-            return cls(kind, source=Stored(**given))
+            from opvary.variation.json_types import StoredJson
+
+            return cls(kind, source=Stored(**fields_of(validated(given, StoredJson, kind))))
         if kind == "fill":
             return cls(kind, (given,))
         if kind == "sweep":
@@ -191,37 +211,29 @@ class TensorSpec:
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> TensorSpec:
-        check_keys(raw, _TENSOR_KEYS)
-        for required in ("shape", "dtype"):
-            if required not in raw:
-                raise Invalid(f"a tensor needs {required!r}")
-        check_choice("dtype", raw["dtype"], DTYPE_BYTES)
-        shape = _sizes("size", raw["shape"])
-        optional: dict[str, Any] = {key: value for key, value in raw.items() if value is not None}
-        del optional["shape"], optional["dtype"]
-        if "stride" in optional:
-            optional["stride"] = _sizes("stride", raw["stride"])
-            if len(optional["stride"]) != len(shape):
-                raise Invalid(f"the shape has {len(shape)} sizes but there are {len(raw['stride'])} strides")
+        from opvary.variation.json_types import TensorJson
+
+        given = validated(raw, TensorJson)
+        fields = fields_of(given)
+        check_choice("dtype", given.dtype, DTYPE_BYTES)
+        if (rank := max(len(given.shape), len(given.padded_shape or ()))) > MAX_RANK:
+            raise Invalid(f"rank {rank} is above the limit of {MAX_RANK}")
+        if given.stride is not None and len(given.stride) != len(given.shape):
+            raise Invalid(f"the shape has {len(given.shape)} sizes but there are {len(given.stride)} strides")
         for key in ("values", "observed"):
-            if key in optional:
-                optional[key] = values = Values.from_json(raw[key])
-                if values.kind == "data" and len(values.params) != math.prod(shape):
-                    raise Invalid(
-                        f"data has {len(values.params)} numbers; the shape needs {math.prod(shape)}"
-                    )
-        for key, choices in (("layout", LAYOUTS), ("memory", MEMORIES)):
-            if key == "memory" and isinstance(raw.get(key), dict):
-                optional[key] = plain_from_json(raw[key])
-            elif key in optional:
-                check_choice(key, raw[key], choices)
-        for key in optional.keys() & ("padded_shape", "tile"):
-            optional[key] = _sizes("size", raw[key])
-        if not isinstance(optional.get("same_as", ""), str):
-            raise Invalid("same_as must be the name of an argument")
-        if "padding" in optional:
-            optional["padding"] = _element(raw["padding"])
-        return cls(shape, raw["dtype"], **optional)
+            if fields[key] is not None:
+                fields[key] = values = Values.from_json(fields[key])
+                needed = math.prod(given.shape)
+                if values.kind == "data" and len(values.params) != needed:
+                    raise Invalid(f"data has {len(values.params)} numbers; the shape needs {needed}")
+        if given.layout is not None:
+            check_choice("layout", given.layout, LAYOUTS)
+        if isinstance(given.memory, str):
+            check_choice("memory", given.memory, MEMORIES)
+        fields["memory"] = plain_from_json(given.memory)
+        if given.padding is not None:
+            fields["padding"] = _element(given.padding)
+        return cls(**fields)
 
     def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
         raw: dict[str, Any] = {"shape": list(self.shape), "dtype": self.dtype}
@@ -263,19 +275,6 @@ def reshaped(tensor: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
     if values is not None and values.kind == "data":
         values = Values("data", tuple(islice(cycle(values.params or (0,)), math.prod(shape))))
     return replace(tensor, shape=shape, stride=stride, values=values, observed=None, padded_shape=None)
-
-
-def _sizes(name: str, raw: Any) -> tuple[int, ...]:
-    if not isinstance(raw, list):
-        raise Invalid(f"expected a list of {name}s, not {raw!r:.60}")
-    if len(raw) > MAX_RANK:
-        raise Invalid(f"rank {len(raw)} is above the limit of {MAX_RANK}")
-    for size in raw:
-        if type(size) is not int:
-            raise Invalid(f"{name} {size!r:.60} is not an integer")
-        if not 0 <= size < 2**63:
-            raise Invalid(f"negative {name} {size}" if size < 0 else f"a {name} does not fit in 64 bits")
-    return tuple(raw)
 
 
 def _is_contiguous(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
