@@ -104,9 +104,11 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return Signature.of(self.op, self.outcome, self.reasons)
 
     @property
-    def side_effects(self) -> frozenset[str]:
-        """The kinds of its reasons that are about something other than the returned values."""
-        return SIDE_EFFECT_KINDS.intersection(reason.kind for reason in self.reasons)
+    def further_side_effects(self) -> frozenset[str]:
+        """The kinds of side effect that it has besides the fault that its signature names."""
+        signature = self.signature_parts
+        kinds = SIDE_EFFECT_KINDS.intersection(reason.kind for reason in self.reasons)
+        return kinds - {signature.fault} if signature else kinds
 
     @property
     def reason(self) -> Reason | None:

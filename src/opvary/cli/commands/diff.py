@@ -1,4 +1,4 @@
-"""Say what changed between two runs: what broke, drifted, slowed down or was mended.
+"""Say what changed between two runs: what broke, drifted, slowed down or was fixed.
 
 Either side may be an imported page, or a variation file with its recorded figures.
 Exit status: 1 on a regression, or if NEW stopped before cases that OLD has; 2 if no case is in both.
@@ -8,7 +8,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from opvary.cli.output import add_output_options, deliver
+from opvary.cli.output import DIFF_FILES, add_output_options, check_output, deliver
 from opvary.errors import UserError
 from opvary.memory import collector_paused
 from opvary.reports.regressions.baseline import load_run_or_page
@@ -20,7 +20,7 @@ _SKIP_THIS_COMMIT = 125
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", type=Path, metavar="OLD", help="a run's folder, or an imported page")
-    parser.add_argument("new", type=Path, metavar="NEW", help="likewise")
+    parser.add_argument("new", type=Path, metavar="NEW", help="the run or page to compare with it")
     add_output_options(parser)
     parser.add_argument(
         "--fail-on",
@@ -36,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
+    check_output(args, DIFF_FILES, inputs=[args.old, args.new])
     try:
         diff = diff_runs(load_run_or_page(args.old), load_run_or_page(args.new))
     except UserError as error:

@@ -1,18 +1,19 @@
 """Draft a known-failures file from a run, or check one against it.
 
-With -o, failures are grouped by op, outcome and cause. A file that exists is added to, and keeps its
+With -o, there is one entry for each signature. A file that exists is added to, and keeps its
 entries and comments. With --check, the exit status is 1 if a failure is not expected or an entry is stale.
 """
 
 import argparse
 from pathlib import Path
 
+from opvary.errors import UserError
 from opvary.memory import collector_paused
 from opvary.reports.known import KnownFailures
 from opvary.reports.known.draft import draft
 from opvary.reports.layout import printable, show
-from opvary.reports.wording import count, some
-from opvary.result import FAILING, load_run
+from opvary.result import load_run
+from opvary.words import count, some
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
+    if args.strict and args.check:
+        raise UserError("--strict has no effect with --check: it chooses the cases that -o drafts")
     stored = load_run(args.run)
     if args.output:
         added = draft(stored, args.output, strict=args.strict)
@@ -32,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     known = KnownFailures.load(args.check)
     lines = known.review(stored)
-    if new := [r.id for r in stored.results if r.outcome in FAILING and not known.expecting(r, stored.info)]:
+    if new := [result.id for result in known.unexpected(stored)]:
         lines.append(printable(f"{count(len(new), 'failure')} that no entry expects: {some(new, 5)}"))
     show("\n".join(lines or [f"{args.check}: every failure is expected, and no entry is stale."]) + "\n")
     return 1 if lines else 0

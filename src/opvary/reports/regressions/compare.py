@@ -59,12 +59,12 @@ def outcome_change(old: Result, new: Result) -> str | None:
 
 def _failure_change(old: Result, new: Result) -> str | None:
     size = Size.of([old])
-    if old.probe.get("name") == new.probe.get("name") and not size.holds(new):
+    if old.probe.get("name") == new.probe.get("name") and not size.matches(new):
         return "regressions" if size.is_exceeded_by(new) else "changed"
     if old.signature != new.signature:
         return "changed"
     both_checked = old.side_effects_checked and new.side_effects_checked
-    return "changed" if both_checked and old.side_effects != new.side_effects else None
+    return "changed" if both_checked and old.further_side_effects != new.further_side_effects else None
 
 
 def _only_a_new_probe_shows(old: Result, new: Result) -> bool:

@@ -6,10 +6,12 @@ from opvary.reports import wording
 from opvary.reports.layout import Document
 from opvary.reports.regressions.diff import PAGE, STANDING, TITLES, Change, Diff, Group, models_of
 from opvary.reports.score import total
-from opvary.reports.wording import count, error_text, gain_text, pcc_text, some
+from opvary.reports.wording import error_text, gain_text
 from opvary.result import Result, Run
 from opvary.result.failures import summarize_result
+from opvary.result.messages import pcc_text
 from opvary.result.series import kernel_changes
+from opvary.words import count, some
 
 STYLES = {
     **dict.fromkeys(("regressions", STANDING), "bad"),

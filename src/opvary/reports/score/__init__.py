@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opvary.groups import grouped
-from opvary.reports.wording import NO_CORRELATION, gain_text, is_uncorrelated, pcc_text
+from opvary.reports.wording import NO_CORRELATION, gain_text, is_uncorrelated
 from opvary.result import FAILING, RIGHT, Result
+from opvary.result.messages import pcc_text
 
 COVERAGE_COLUMNS = ("Input Variations", "Converted", "Removed", "Fallback", "Completed", "Score")
 ACCURACY_COLUMNS = ("Right", "Imprecise", "Failing", "Lowest PCC", "Worst gain")
