@@ -182,8 +182,10 @@ def test_the_old_run_stays_until_the_new_one_has_started(capsys):
 
 def test_no_report_outlives_the_run_that_it_describes():
     stored(Path("r"), [case(1)])
-    for name in ("triage.json", "impact.html", "impact.json", "notes.txt"):
-        Path("r", name).write_text("of the old run")
+    assert main(["report", "r"]) == 0
+    Path("r/triage.json").write_text('{"groups": []}')
+    Path("r/impact.json").write_text('{"model": "net", "layers": []}')
+    Path("r/notes.txt").write_text("the user's")
     stored(Path("r"), [case(2)])
     assert set(contents("r")) == {"run.json", "results.jsonl", "notes.txt"}
 
@@ -302,7 +304,7 @@ def test_a_reply_is_tied_to_its_request():
         worker = WorkerProcess(supervisor, dict(os.environ))
         worker.send("close", timeout=300)
         worker.send("close", timeout=300)
-        with pytest.raises(WorkerLost, match="another request"):
+        with pytest.raises(WorkerLost, match="wrong request"):
             worker.receive()
         worker.stop(gently=False)
 

@@ -1,15 +1,28 @@
 """The estimate of the time left."""
 
 import pytest
+from harness import call, tensor
 
-from opvary.plugin import progress
+from opvary import progress
+from opvary.api.batch import Batch, BatchRecorder
+from opvary.result import Result
+from opvary.runner.options import RunOptions
 
 
 @pytest.mark.parametrize(("reusable", "left"), [("", "12 min"), ("bcd", "2 min")])
-def test_results_that_will_be_reused_take_no_time(monkeypatch, reusable, left):
-    clock = iter([0, 1, 60])
-    monkeypatch.setattr(progress.time, "monotonic", lambda: next(clock))
-    run = progress.Progress({"a": 1, "b": 5, "c": 5, "d": 5, "e": 2}, set(reusable))
-    lines = [run.advance("b", was_run=False), run.advance("a", was_run=True)]
-    monkeypatch.undo()
-    assert lines == [None, f"opvary: 2 of 5 cases, about {left} left"]
+def test_results_that_will_be_reused_take_no_time(monkeypatch, tmp_path, reusable, left):
+    cases = {name: call("relu", self=tensor(rows, 8)) for rows, name in enumerate("abcde", 1)}
+    costs = dict(zip((case.id for case in cases.values()), (1, 5, 5, 5, 2), strict=True))
+    results = {name: Result.of(case, "model", "pass") for name, case in cases.items()}
+    batch = Batch(RunOptions(target="model"), list(cases.values()), tmp_path)
+    batch.reusable = {results[name].id: results[name] for name in reusable}
+    now, lines = 0, []
+    monkeypatch.setattr("opvary.ops.cost.cost", lambda case: costs[case.id])
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now)
+
+    recorder = BatchRecorder(batch, costs, progress.ProgressMeter(lines.append))
+    recorder.add(results["b"].changed(reused=True))
+    now = 60
+    recorder.add(results["a"])
+    recorder.finish()
+    assert lines == [f"On model: 2 of 5 cases, about {left} left"]

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
-from opvary.api.plan import Plan, add_plan_options
+from opvary.api.batch import Batch, BatchRecorder
 from opvary.errors import UserError
+from opvary.progress import ProgressMeter
 from opvary.reports import write_reports
 from opvary.result import Run
 from opvary.runner.options import RunOptions, parse_values
@@ -28,34 +27,44 @@ def run(variations: Any = None, **options: Any) -> Run:
     `variations` is a file, a folder, `"zoo"`, a `Variation`, an entry of a variation file, or a list of these.
     `options` are those of `opvary run`, as in `target="sim", fp32_accumulate=True`. Raises `UserError`.
     """
-    is_many = isinstance(variations, Iterable) and not isinstance(variations, str | dict)
-    sources = list(variations) if is_many else [] if variations is None else [variations]
-    if is_many and not sources:
+    if variations is None:
+        sources = []
+    elif isinstance(variations, str | dict) or not isinstance(variations, Iterable):
+        sources = [variations]
+    elif not (sources := list(variations)):
         raise UserError("the list of variations is empty")
-    files = [it for it in sources if isinstance(it, str | os.PathLike)]
-    given = parse_values(options | {"variations": files}, add_plan_options)
-    return carry_out(Plan.of(given, [it for it in sources if not isinstance(it, str | os.PathLike)]))
+    files = [source for source in sources if isinstance(source, str | os.PathLike)]
+    objects = [source for source in sources if not isinstance(source, str | os.PathLike)]
+    return carry_out(Batch.from_arguments(parse_values(options | {"variations": files}), objects))
 
 
-def run_batch(variations: Sequence[Variation], options: RunOptions, folder: Path) -> Run:
-    """All of these variations, whatever `options.sample` says."""
-    target = choose(options.target, options.arch)[0]
-    return carry_out(
-        Plan(replace(options, target=target, sample=None, report_dir=str(folder)), [*variations], folder)
-    )
+def run_batch(
+    variations: Sequence[Variation],
+    options: RunOptions,
+    folder: Path,
+    *,
+    command: str = "unknown",
+    available: int | None = None,
+    keep: Sequence[Path] = (),
+) -> Run:
+    """Run all of these variations, whatever `options.sample` says. The keywords are fields of `Batch`."""
+    options = replace(options, target=choose(options.target, options.arch)[0], sample=None)
+    return carry_out(Batch(options, [*variations], folder, command, available=available, keep=keep))
 
 
-def carry_out(plan: Plan) -> Run:
-    cases, threads, console = plan.chosen(plan.variations), torch.get_num_threads(), Console(stderr=True)
-    pairs = list(zip_longest(cases, cases[1:]))
+def carry_out(batch: Batch) -> Run:
+    """Run a batch without pytest, and store it with its reports."""
+    cases, threads = batch.select(batch.variations), torch.get_num_threads()
     try:
-        with plan.start_runner() as runner, plan.start_writer([it.id for it in cases]) as writer:
-            for variation, upcoming in track(
-                pairs, plan.options.target, console=console, disable=not console.is_terminal
-            ):
-                writer.append(plan.run(runner, variation, upcoming).result)
+        with batch.start_runner() as runner, ProgressMeter() as meter:
+            recorder = BatchRecorder(batch, [case.id for case in cases], meter)
+            try:
+                for variation, upcoming in zip_longest(cases, cases[1:]):
+                    recorder.add(batch.run(runner, variation, upcoming).result)
+            finally:
+                recorder.finish()
     finally:
         torch.set_num_threads(threads)  # a runner leaves cores to its worker
-    if not writer.keeps_old:
-        write_reports(writer.run, writer.folder)
-    return writer.run
+    if not recorder.writer.keeps_old:
+        write_reports(recorder.run, recorder.writer.folder)
+    return recorder.run

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from opvary.api.plan import Plan, add_plan_options, checked
+from opvary.api.batch import Batch, checked
 from opvary.errors import UserError
 from opvary.files import bundled
 from opvary.memory import lasting_objects
@@ -22,7 +22,7 @@ from opvary.plugin import distribution
 from opvary.plugin.cases import Case, Cases
 from opvary.plugin.controller import Controller
 from opvary.plugin.invocation import remote_hosts, runs_optests, usage_errors
-from opvary.runner.options import RunOptions, add_run_options, seconds
+from opvary.runner.options import OPTIONS, RUNNER_OPTIONS, RunOptions, option_arguments, refuse_options
 from opvary.runner.supervisor import Supervisor
 from opvary.targets.choice import choose
 from opvary.targets.environment import environment
@@ -36,15 +36,10 @@ __all__ = ["Case"]
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("opvary", "running variations on Tenstorrent hardware")
-
-    def add(flag: str, **how: Any) -> None:
+    for flag, keywords in option_arguments(OPTIONS):
         if flag != "--strict":  # pytest has one of its own, which then serves for both
-            group.addoption(flag, **how)
-
-    add_run_options(add)
-    add_plan_options(add)
-    add("--explore", type=seconds, metavar="SECONDS", help="also search each op for faults, for this long")
-    add("--bundled-optests", action="store_true", help=argparse.SUPPRESS)
+            group.addoption(flag, **keywords)
+    group.addoption("--bundled-optests", action="store_true", help=argparse.SUPPRESS)
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
@@ -64,8 +59,10 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if not runs_optests(config):
-        if config.option.target:
-            with usage_errors():
+        with usage_errors():
+            unused = OPTIONS.keys() - RUNNER_OPTIONS - {"known", "strict"}
+            refuse_options(config.option, unused, "without optests/, whose cases they choose and store")
+            if config.option.target:
                 _become_target(config)
         return
     is_controller = config.pluginmanager.has_plugin("dsession")
@@ -75,22 +72,23 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         config.add_cleanup(supervisor.close)
     with usage_errors(), lasting_objects():
         if hasattr(config, "workerinput"):
-            plan = distribution.received_plan(config)
+            batch = distribution.received_batch(config)
         else:
-            plan = Plan.of(config.option, remote=bool(remote_hosts(config)))
+            batch = Batch.from_arguments(config.option, remote=bool(remote_hosts(config)))
             if not config.option.collectonly:
-                config.pluginmanager.register(Controller(session, plan), "opvary-controller")
-    config.option.keyword = plan.keyword
+                config.pluginmanager.register(Controller(session, batch), "opvary-controller")
+    config.option.keyword = batch.keyword
     if is_controller:
-        config.pluginmanager.register(distribution.Distributor(config, plan), "opvary-distributor")
+        config.pluginmanager.register(distribution.Distributor(config, batch), "opvary-distributor")
     else:
-        config.pluginmanager.register(Cases(config, plan, supervisor), "opvary-cases")
+        config.pluginmanager.register(Cases(config, batch, supervisor), "opvary-cases")
 
 
 def _become_target(config: pytest.Config) -> None:
     """Before users' tests are imported, so that their `ttnn` is the target's, whoever opens the device."""
     options = RunOptions.from_namespace(config.option)
     target = choose(options.target, options.arch)[0]
+    options.check_target(target)
     variables = environment(target, options.arch)
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
@@ -119,7 +117,7 @@ def runner(request: pytest.FixtureRequest) -> Iterator[Runner]:
         is_model = choose(options.target, options.arch)[0] == "model"
         if is_model and options.in_process and not cases and not request.config.option.target:
             raise UserError("there is no card and no simulator; give --target model, or see `opvary doctor`")
-        started = cases.start_runner() if cases else Plan(options, []).start_runner()
+        started = cases.start_runner() if cases else Batch(options, []).start_runner()
     except UserError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     with started:
@@ -138,8 +136,8 @@ def case(request: pytest.FixtureRequest, runner: Runner, variation: Variation) -
 @pytest.fixture
 def run_variation(pytestconfig: pytest.Config, runner: Runner) -> Callable[[Any], Case]:
     """Runs a `Variation`, or an entry of a variation file. Its `check()` passes, skips or fails the test."""
-    plan = Plan(runner.options, [], known=pytestconfig.option.known)
-    return lambda variation: Case.of(plan.run(runner, checked(variation)).result, plan)
+    batch = Batch(runner.options, [], known=pytestconfig.option.known)
+    return lambda variation: Case.of(batch.run(runner, checked(variation)).result, batch)
 
 
 @pytest.fixture

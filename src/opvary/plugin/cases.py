@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pytest
 
-from opvary.api.plan import Plan
+from opvary.api.batch import Batch
 from opvary.errors import UserError
 from opvary.memory import lasting_objects
-from opvary.plugin.invocation import rerun_command
 from opvary.result import SKIPPING, Result
 from opvary.runner.supervisor import Supervisor
 from opvary.variation import Variation, tensors_in
@@ -35,11 +34,11 @@ class Case:
     strict: bool
 
     @classmethod
-    def of(cls, result: Result, plan: Plan, rerun: str = "") -> Case:
+    def of(cls, result: Result, batch: Batch, rerun: str = "") -> Case:
         from opvary.plugin.explanation import explain
 
-        is_failing = result.fails(strict=plan.options.strict)
-        return cls(result, explain(result, rerun) if is_failing else "", plan.options.strict)
+        is_failing = result.fails(strict=batch.options.strict)
+        return cls(result, explain(result, rerun) if is_failing else "", batch.options.strict)
 
     def check(self) -> None:
         """Pass, skip or fail the test, by the outcome."""
@@ -64,8 +63,8 @@ def _variation_of(item: pytest.Item | None) -> Variation | None:
 
 
 class Cases:
-    def __init__(self, config: pytest.Config, plan: Plan, supervisor: Supervisor | None) -> None:
-        self._config, self._plan, self._supervisor = config, plan, supervisor
+    def __init__(self, config: pytest.Config, batch: Batch, supervisor: Supervisor | None) -> None:
+        self._config, self._batch, self._supervisor = config, batch, supervisor
         self._worker_input: dict[str, Any] = getattr(config, "workerinput", {})
         self._upcoming: Variation | None = None
         self._described: str | None = ""  # the chip of the last description sent to the controller
@@ -76,7 +75,7 @@ class Cases:
             return (yield)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        variations = self._plan.variations
+        variations = self._batch.variations
         if "variation" in metafunc.fixturenames:
             metafunc.parametrize("variation", variations, ids=[_label(it) for it in variations])
         if "explored_op" in metafunc.fixturenames:
@@ -99,7 +98,7 @@ class Cases:
         yield
         variations = [_variation_of(item) for item in items]
         chosen = {
-            variation.id for variation in self._plan.chosen([it for it in variations if it is not None])
+            variation.id for variation in self._batch.select([it for it in variations if it is not None])
         }
         keep = [variation is None or variation.id in chosen for variation in variations]
         if not all(keep):
@@ -116,20 +115,20 @@ class Cases:
 
     def start_runner(self) -> Runner:
         neighbours = self._worker_input.get("opvary", {}).get("neighbours", 1)
-        return self._plan.start_runner(neighbours, self._supervisor)
+        return self._batch.start_runner(neighbours, self._supervisor)
 
     @cached_property
     def _rerun(self) -> str:
         """The command that runs these cases again, but for its -k."""
-        return self._worker_input.get("opvary", {}).get("rerun") or rerun_command(self._config, self._plan)
+        return self._worker_input.get("opvary", {}).get("rerun") or self._batch.rerun_command()
 
     def run(self, item: pytest.Item, runner: Runner, variation: Variation) -> Case:
         try:
-            trial = self._plan.run(runner, variation, self._upcoming)
+            trial = self._batch.run(runner, variation, self._upcoming)
         except UserError as error:  # such as a kernel file that does not load: no case can run
             item.stash[_MESSAGE] = {"fatal": str(error)}
             pytest.fail(str(error), pytrace=False)
-        result, info = trial.result, self._plan.info
+        result, info = trial.result, self._batch.info
         if trial.reply.log.strip():
             item.add_report_section("setup", "worker output", trial.reply.log)
         item.stash[_MESSAGE] = {"result": msgspec.json.encode(result).decode()}
@@ -139,7 +138,7 @@ class Cases:
         for name in ("id", "target", "outcome", "pcc", "gain", "rel_l2"):  # for --junitxml
             if getattr(result, name) is not None:
                 item.user_properties.append((name, getattr(result, name)))
-        case = Case.of(result, self._plan, self._rerun)
+        case = Case.of(result, self._batch, self._rerun)
         if result.outcome == "error" and result.known is None:
             pytest.fail(case.explanation, pytrace=False)
         return case

@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 import pytest
 
-from opvary.api.plan import Plan
-from opvary.plugin.invocation import remote_hosts, rerun_command
+from opvary.api.batch import Batch
+from opvary.plugin.invocation import remote_hosts
 from opvary.result import Result
 from opvary.runner.boards import chosen_boards
 from opvary.runner.limits import cores
@@ -46,28 +46,28 @@ def choose_workers(config: pytest.Config) -> None:
 class Distributor:
     """The controller's side."""
 
-    def __init__(self, config: pytest.Config, plan: Plan) -> None:
-        self._plan, self._rerun = plan, rerun_command(config, plan)
+    def __init__(self, config: pytest.Config, batch: Batch) -> None:
+        self._batch = batch
         if remote_hosts(config):
             args = _without_paths(list(config.invocation_params.args), config)
             config.invocation_params = replace(config.invocation_params, args=args)
 
     @cached_property
     def _message(self) -> dict[str, Any]:
-        plan = self._plan
+        batch = self._batch
         return {
-            "options": json.dumps(asdict(plan.options)),
-            "variations": json.dumps([[it.to_json(), it.models] for it in plan.variations]),
-            "reusable": msgspec.json.encode(plan.reusable),
-            "done": msgspec.json.encode(plan.done),
-            "rerun": self._rerun,
-            "plan": {name: getattr(plan, name) for name in ("name", "keyword", "shard", "known")},
+            "options": json.dumps(asdict(batch.options)),
+            "variations": json.dumps([[it.to_json(), it.models] for it in batch.variations]),
+            "reusable": msgspec.json.encode(batch.reusable),
+            "done": msgspec.json.encode(batch.done),
+            "rerun": batch.rerun_command(),
+            "batch": {name: getattr(batch, name) for name in ("name", "keyword", "shard", "known")},
         }
 
     @cached_property
     def _files(self) -> dict[str, bytes]:
         """Users' kernels, op definitions and known failures, by their place on the other host."""
-        options = self._plan.options
+        options = self._batch.options
         files = {
             f"kernels/{number}/{path.relative_to(folder)}": path
             for number, folder in enumerate(options.kernel_folders)
@@ -78,7 +78,7 @@ class Distributor:
         files |= {
             f"load/{number}.py": Path(it) for number, it in enumerate(options.load) if it.endswith(".py")
         }
-        files |= {"known": Path(self._plan.known)} if self._plan.known else {}
+        files |= {"known": Path(self._batch.known)} if self._batch.known else {}
         if sum(path.stat().st_size for path in files.values()) > _MAX_SHIPPED_BYTES:
             raise pytest.UsageError(
                 f"--kernels: over {_MAX_SHIPPED_BYTES // 2**20} MiB, too much to send to a host"
@@ -89,7 +89,7 @@ class Distributor:
     def pytest_configure_node(self, node: Any) -> None:
         spec = node.gateway.spec
         is_here = spec.popen and not spec.chdir
-        where = {"folder": str(self._plan.folder)} if is_here else {"files": self._files}
+        where = {"folder": str(self._batch.folder)} if is_here else {"files": self._files}
         hosts = [(it.ssh, it.socket and it.socket.rpartition(":")[0]) for it in node.nodemanager.specs]
         neighbours = hosts.count((spec.ssh, spec.socket and spec.socket.rpartition(":")[0]))
         node.workerinput["opvary"] = {**self._message, **where, "neighbours": neighbours}
@@ -109,32 +109,32 @@ def _without_paths(args: list[str], config: pytest.Config) -> tuple[str, ...]:
     return tuple(kept)
 
 
-def received_plan(config: Any) -> Plan:
+def received_batch(config: Any) -> Batch:
     message = config.workerinput["opvary"]
     options = RunOptions.from_namespace(Namespace(**json.loads(message["options"])))
     variations = [
         replace(Variation.from_json(raw), models=models) for raw, models in json.loads(message["variations"])
     ]
-    plan = Plan(
-        options, variations, Path(message["folder"]) if "folder" in message else None, **message["plan"]
+    batch = Batch(
+        options, variations, Path(message["folder"]) if "folder" in message else None, **message["batch"]
     )
-    plan.done = msgspec.json.decode(message["done"], type=dict[str, Result])
-    plan.reusable = msgspec.json.decode(message["reusable"], type=dict[str, Result])
+    batch.done = msgspec.json.decode(message["done"], type=dict[str, Result])
+    batch.reusable = msgspec.json.decode(message["reusable"], type=dict[str, Result])
     if "files" in message:
-        _unpack(message["files"], plan, config)
-    return plan
+        _unpack(message["files"], batch, config)
+    return batch
 
 
-def _unpack(files: dict[str, bytes], plan: Plan, config: pytest.Config) -> None:
+def _unpack(files: dict[str, bytes], batch: Batch, config: pytest.Config) -> None:
     scratch = tempfile.TemporaryDirectory(prefix="opvary-")
     config.add_cleanup(scratch.cleanup)
     root = Path(scratch.name)
     for place, content in files.items():
         (root / place).parent.mkdir(parents=True, exist_ok=True)
         (root / place).write_bytes(content)
-    options = plan.options
-    plan.known = plan.known and str(root / "known")
-    plan.options = replace(
+    options = batch.options
+    batch.known = batch.known and str(root / "known")
+    batch.options = replace(
         options,
         kernels=tuple(str(root / "kernels" / str(number)) for number in range(len(options.kernels))),
         load=tuple(

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 
-from opvary.api.plan import Plan
 from opvary.errors import UserError
 
 
@@ -21,11 +18,6 @@ def runs_optests(config: pytest.Config) -> bool:
 def remote_hosts(config: pytest.Config) -> list[str]:
     """xdist's `--tx` places that may not share this folder."""
     return [spec for spec in getattr(config.option, "tx", []) if "popen" not in spec or "chdir" in spec]
-
-
-def rerun_command(config: pytest.Config, plan: Plan) -> str:
-    program = "opvary run" if config.option.bundled_optests else "pytest optests"
-    return f"{program} {shlex.join(replace(plan.options, report_dir=None, sample=None, cards=None).words())}"
 
 
 @contextmanager

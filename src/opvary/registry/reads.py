@@ -1,4 +1,4 @@
-"""The files that users' kernels open as they load and run, which their source cannot tell."""
+"""Tracks the files and environment variables that users' kernels read as they load and run."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ from typing import Any
 
 from opvary.files import bundled
 from opvary.registry.sources import sources_of
+from opvary.result.environment import ALL_VARIABLES, VARIABLE
 
-_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
+_FILE_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
+_PROCESS_EVENTS = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec"})
 _watching: list[Reads] = []
 
 
@@ -46,6 +48,7 @@ class Reads:
     def __init__(self, folders: Sequence[Path]) -> None:
         self._folders = folders
         self._seen: dict[tuple[Path, Path], str] = {}  # by the file and the source that opened it
+        self._variables: set[tuple[str, Path]] = set()  # each with the source that read it
         self._own = tuple(f"{it}/" for it in folders)
         packages = [Path(str(sys.modules[name].__file__)).parent for name in ("opvary", "torch", "numpy")]
         packages += getattr(sys.modules.get("ttnn"), "__path__", [])
@@ -64,14 +67,20 @@ class Reads:
             _watching.remove(self)
 
     def by(self, file: Path | None, kernel_files: Collection[Path]) -> dict[str, str]:
-        """The state of all that this kernel file has read so far, since it may have kept it. None is any."""
-        if not self._seen:
+        """Return all that this kernel file (or with None, any) has read so far, since it may have kept it.
+
+        A file comes with its state. A variable comes with none, so that its value never leaves the process.
+        """
+        if not self._seen and not self._variables:
             return {}
         known = {source for it in kernel_files if self._is_users(str(it)) for source in sources_of(it)}
         if file is not None and not self._is_users(str(file)):
             return {}
         own = sources_of(file) if file else known
-        return {
+        variables = {name for name, reader in self._variables if reader in own or reader not in known}
+        if ALL_VARIABLES in variables:
+            variables = {ALL_VARIABLES}
+        return dict.fromkeys(sorted(variables), "") | {
             self._name(path): state
             for (path, reader), state in self._seen.items()
             # Python opens a module only for the first who imports it.
@@ -85,32 +94,60 @@ class Reads:
     def _is_users(self, path: str) -> bool:
         return path.startswith(self._own) or not path.startswith(("<", self._bundled, *self._stack))
 
-    def note(self, given: str, frame: FrameType | None) -> None:
+    def note_file(self, given: str, frame: FrameType | None) -> None:
         path = Path(os.path.abspath(given))
         if path.parent.name == "__pycache__":
             with suppress(ValueError):
                 path = Path(source_from_cache(str(path)))
         if not self._is_users(f"{path}/") or path.is_relative_to(Path.cwd()):  # the worker's scratch folder
             return
+        if (reader := self._reader(frame)) and (path, reader) not in self._seen:
+            self._seen[path, reader] = ""  # hashing it opens it again
+            self._seen[path, reader] = state_of(path)
+
+    def note_variable(self, name: str, frame: FrameType | None) -> None:
+        if reader := self._reader(frame):
+            self._variables.add((name, reader))
+
+    def _reader(self, frame: FrameType | None) -> Path | None:
+        """Return the user's source file on whose behalf this frame runs."""
         while frame and not self._is_users(frame.f_code.co_filename):
             if frame.f_globals.get("__name__") == "opvary.runner.worker.session":
-                return
+                return None
             frame = frame.f_back
-        if frame and (key := (path, Path(frame.f_code.co_filename))) not in self._seen:
-            self._seen[key] = ""  # hashing it opens it again
-            self._seen[key] = state_of(path)
+        return Path(frame.f_code.co_filename) if frame else None
+
+
+class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]
+    """Python has no audit event for reading a variable. `getenv`, `get`, `in` and `copy` all come here."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if _watching:
+            _watching[-1].note_variable(VARIABLE + os.fsdecode(key), sys._getframe(1))
+        return super().__getitem__(key)
+
+    def __iter__(self) -> Iterator[Any]:
+        if _watching:
+            _watching[-1].note_variable(ALL_VARIABLES, sys._getframe(1))
+        return super().__iter__()
 
 
 @cache
 def _listen() -> None:
-    sys.addaudithook(_hear)
+    sys.addaudithook(_on_audit_event)
+    # The objects stay the same, so this also covers `from os import environ`.
+    os.environ.__class__ = os.environb.__class__ = _WatchedEnviron
 
 
-def _hear(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _watching or not isinstance(args[0], str | bytes | os.PathLike):
+def _on_audit_event(event: str, args: tuple[Any, ...]) -> None:
+    if not _watching:
+        return
+    if event in _PROCESS_EVENTS:
+        _watching[-1].note_variable(ALL_VARIABLES, sys._getframe(1))
+    if event not in _FILE_EVENTS or not isinstance(args[0], str | bytes | os.PathLike):
         return
     caller = sys._getframe(1)
     if event == "open" and args[2] & (os.O_WRONLY | os.O_TRUNC):
         return
     if event == "open" or "importlib" not in caller.f_code.co_filename:  # an import lists every folder
-        _watching[-1].note(os.fsdecode(args[0]), caller)
+        _watching[-1].note_file(os.fsdecode(args[0]), caller)

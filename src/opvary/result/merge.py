@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from opvary.errors import UserError
+from opvary.result.environment import VARIABLE
 from opvary.result.record import FAILING, Result
 from opvary.result.series import difference_text, differences, kernel_changes
 from opvary.result.store import Run
@@ -49,6 +50,14 @@ def merge_runs(runs: Sequence[Run]) -> Merged:
     whole = len(planned) == len(runs) and not _missing_shards(runs)
     info = msgspec.structs.replace(
         first.info,
+        command="merge",
+        invocation={
+            name: value
+            for name, value in first.info.invocation.items()
+            if name not in ("keyword", "sample")
+            or all(run.info.invocation.get(name) == value for run in runs)
+        },
+        available=first.info.available if len({run.info.available for run in runs}) == 1 else None,
         host=", ".join(dict.fromkeys(run.info.host for run in runs if run.info.host)) or None,
         started=min((run.info.started for run in runs if run.info.started), default=""),
         seconds=sum(run.info.seconds for run in runs),
@@ -70,9 +79,7 @@ def _tolerated_differences(first: Run, other: Run) -> list[str]:
     """Hosts differ in their folders and in the boards that they see. Any other difference is refused."""
     tolerated: list[str] = []
     refused: list[str] = []
-    ours, theirs = (
-        {name: it for result in run.results for name, it in result.reads.items()} for run in (first, other)
-    )
+    ours, theirs = _files_read(first), _files_read(other)
     files = [
         *kernel_changes(first.info, other.info),
         *(it for it in ours if theirs.get(it, ours[it]) != ours[it]),
@@ -89,6 +96,12 @@ def _tolerated_differences(first: Run, other: Run) -> list[str]:
             f"{first.path} and {other.path} cannot be merged, as they differ: {'; '.join(refused)}"
         )
     return [f"The runs differ in {text}; the first is recorded." for text in tolerated]
+
+
+def _files_read(run: Run) -> dict[str, str]:
+    """Environment variables are left out, since each host hashes them with a key of its own."""
+    reads = (read for result in run.results for read in result.reads.items())
+    return {name: state for name, state in reads if not name.startswith(VARIABLE)}
 
 
 def _missing_shards(runs: Sequence[Run]) -> list[str]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import json
 import logging
 import os
 import re
+import shlex
 import time
 import uuid
 from collections.abc import Iterable
@@ -19,22 +21,48 @@ from typing import Any
 import msgspec
 
 from opvary.errors import UserError
-from opvary.files import parse_json, read_text, write_text
+from opvary.files import FileKind, Output, parse_json, read_text, write_text
+from opvary.result import migrate
+from opvary.result.environment import without_secrets
+from opvary.result.migrate import RUN_FORMAT
 from opvary.result.record import Result
 from opvary.variation import Variation
 from opvary.variation.flat import flat, with_axes
 from opvary.variation.stored import with_stored
+from opvary.words import count
 
-RUN_FORMAT = 1
 RESULTS_FILE = "results.jsonl"
 INFO_FILE = "run.json"
 SAVED_FOLDER = "saved"  # the tensors of its failing cases, where those come from files
-REPORT_FILES = ("score.md", "index.html", "triage.json", "impact.html", "impact.json")
+EVIDENCE_FOLDER = "evidence"  # the worker's log and files for each crash or hang
+COMPARISON_FILE = "comparison.json"  # the changes and the trend that its page shows
+SCORE = FileKind.starting("a score of opvary's", "# Score on")
+PAGE = FileKind.starting("a page of opvary's", r"(?s)<!doctype html>.{0,4096}?opvary( impact)?</title>")
+# These describe a run's results, so they go when the results are replaced.
+REPORT_FILES = {
+    "score.md": SCORE,
+    "index.html": PAGE,
+    "impact.html": PAGE,
+    "impact.json": FileKind.json_object("an answer of `opvary impact`", "model", "layers"),
+    "triage.json": FileKind.starting("a triage of opvary's", r'\{\s*"(groups|format)"'),
+    COMPARISON_FILE: FileKind.json_object("a comparison of runs", "headline", "trend"),
+}
+_MANIFEST_FILE = ".opvary-files.json"  # a hash of each further file that opvary wrote there
+RESUMABLE = ("run", "sweep")  # the commands that have --resume
+# These options decide no value, but may decide whether a case fails, or what becomes of its board.
+_ALSO_RERUN = ("device_param", "case_timeout", "strict", "no_reset")
 _MAX_RESULTS_BYTES = 4 * 2**30
 
 
+class _Header(msgspec.Struct):
+    format: int = 1
+
+
 class RunInfo(msgspec.Struct, kw_only=True):
+    """The contents of `run.json`."""
+
     format: int = RUN_FORMAT
+    command: str = "run"  # the one that wrote the folder, and the only one that can resume it
     target: str
     chip: str | None = None
     versions: dict[str, str | None] = {}  # opvary, torch, ttnn, sfpi, ttsim, firmware, driver
@@ -42,13 +70,35 @@ class RunInfo(msgspec.Struct, kw_only=True):
     kernel_files: dict[str, str] = {}  # a hash of each
     options: dict[str, Any] = {}  # those that decide results; runs that differ here do not merge
     invocation: dict[str, Any] = {}  # every option that was given, so that --resume needs no others
-    environment: dict[str, str] = {}  # the TT_* settings
+    environment: dict[str, str] = {}  # the TT_* variables, with the values of known settings
+    fingerprint: str | None = None  # of all that decides results, but for the variations and kernels
     host: str | None = None
     started: str = ""  # ISO 8601, UTC
     seconds: float = 0.0
     planned: int | None = None  # how many cases were selected
+    available: int | None = None  # how many there were to select from
     shard: str | None = None  # I/N
     finished: bool = False
+
+    def __post_init__(self) -> None:
+        # Here it covers runs that are loaded too, so that no report passes on a secret that one holds.
+        self.environment = without_secrets(self.environment)
+        self.invocation = {name: value for name, value in self.invocation.items() if name != "on_hang"}
+
+    def rerun_options(self) -> str:
+        """Return the options of `opvary run` under which a case runs as it did in this run."""
+        options = {"target": self.target, **self.options}
+        options |= {name: self.invocation.get(name) for name in _ALSO_RERUN}
+        options.pop("device_params", None)  # `device_param` has those that were given
+        words = []
+        for name, value in options.items():
+            flag = f"--{name.replace('_', '-')}"
+            for item in value if isinstance(value, list | tuple) else [value]:
+                if item is True:
+                    words.append(flag)
+                elif item is not None and item is not False and (name, item) != ("repeat", 1):
+                    words += [f"{flag}={item}"] if str(item).startswith("-") else [flag, str(item)]
+        return shlex.join(words)
 
 
 @dataclass(frozen=True)
@@ -64,9 +114,28 @@ class Run:
         rows = [_row(*pair, self.info) for pair in zip(self.results, variations, strict=True)]
         return with_axes(rows, variations)
 
+    def coverage_notes(self) -> list[str]:
+        """Return a sentence for each way in which less ran than a reader would assume."""
+        info, notes = self.info, []
+        if info.shard:
+            notes.append(f"This is shard {info.shard} of a run.")
+        flags = {"keyword": "-k", "sample": "--sample"}
+        given = [
+            f"{flag} {info.invocation[name]!r}" for name, flag in flags.items() if info.invocation.get(name)
+        ]
+        how = f" ({', '.join(given)})" if given else ""
+        part = "a sample" if info.invocation.get("sample") else "a selection"
+        if info.available is None or info.planned is None:
+            notes += [f"Only {part} of the variations ran{how}."] if given else []
+        elif info.planned < info.available and (given or not info.shard):
+            notes.append(f"Only {part} ran: {info.planned:,} of {count(info.available, 'variation')}{how}.")
+        if reused := sum(result.reused for result in self.results):
+            notes.append(f"{reused:,} of {count(len(self.results), 'result')} reused from an earlier run.")
+        return notes
+
 
 def _row(result: Result, variation: Variation, info: RunInfo) -> dict[str, Any]:
-    plain = "id op target outcome pcc gain rel_l2 seconds message mend predicted_gain reduction retry known reused"
+    plain = "id op target outcome signature pcc gain rel_l2 seconds message mend predicted_gain reduction retry known reused"
     return {
         **{name: getattr(result, name) for name in (*plain.split(), "input_digest", "output_digest")},
         **flat(variation, info.options),
@@ -85,7 +154,8 @@ def load_run(path: Path | str) -> Run:
     folder = path.parent if path.name in (RESULTS_FILE, INFO_FILE) else path
     if not (folder / INFO_FILE).is_file():
         raise UserError(f"{path}: not a run: there is no {INFO_FILE} in it")
-    info, results = _load_info(folder / INFO_FILE), _load_results(folder / RESULTS_FILE)
+    info, stored_format = _load_info(folder)
+    results = _load_results(folder / RESULTS_FILE, stored_format)
     if (folder / SAVED_FOLDER).is_dir():
         results = [_with_own_tensors(result, folder / SAVED_FOLDER) for result in results]
     lost = max((info.planned or 0) - len(results), 0) if info.finished else 0
@@ -107,16 +177,21 @@ def _with_own_tensors(result: Result, saved: Path) -> Result:
 
 
 def loss_text(run: Run) -> str:
+    advice = "; --resume runs the rest again" if run.info.command in RESUMABLE else ""
     return (
         f"Results are missing: the run finished with {run.info.planned:,}, but {RESULTS_FILE} has been cut "
-        f"to {len(run.results):,}. It counts as unfinished; --resume runs the rest again."
+        f"to {len(run.results):,}. It counts as unfinished{advice}."
     )
 
 
 def check_run_folder(folder: Path, *more: str) -> None:
-    """A run may replace another, but no file of anyone else's. `more` names further files that it writes."""
-    with suppress(UserError):
-        _load_info(folder / INFO_FILE)
+    """Raise unless a run can be written here: it may replace another run, but no file of the user's.
+
+    `more` names further files that it writes.
+    """
+    if _holds_run(folder):
+        for name, kind in REPORT_FILES.items():
+            Output(folder / name, kind)
         return
     for path in (folder / name for name in (INFO_FILE, RESULTS_FILE, *REPORT_FILES, *more)):
         if os.path.isfile(path) and path.stat().st_size:
@@ -125,27 +200,107 @@ def check_run_folder(folder: Path, *more: str) -> None:
             )
 
 
-def _load_info(path: Path) -> RunInfo:
-    raw = parse_json(read_text(path), path)
-    if isinstance(raw, dict) and isinstance(raw.get("format"), int) and raw["format"] > RUN_FORMAT:
-        raise UserError(f"{path}: format {raw['format']} is newer than this opvary reads; upgrade opvary")
+def _holds_run(folder: Path) -> bool:
     try:
-        return msgspec.convert(raw, RunInfo)
+        _load_info(folder)
+    except UserError:
+        return False
+    return True
+
+
+def record_files(folder: Path, *paths: Path) -> None:
+    """Record that these files, just written, belong to the run in `folder`. Any outside it is ignored.
+
+    A run that replaces this one removes them, unless they have been edited since.
+    """
+    root = folder.resolve()
+    inside = [path.resolve() for path in paths if path.is_file() and path.resolve().is_relative_to(root)]
+    if inside:
+        hashes = _load_manifest(folder) | {str(path.relative_to(root)): _hash_of(path) for path in inside}
+        write_text(folder / _MANIFEST_FILE, json.dumps(hashes, indent=1) + "\n")
+
+
+def unedited_files(folder: Path) -> set[Path]:
+    """Return the resolved paths of the files given to `record_files` that have not been edited since."""
+    root = folder.resolve()
+    recorded = {(root / name).resolve(): digest for name, digest in _load_manifest(folder).items()}
+    files = {
+        path
+        for path, digest in recorded.items()
+        if path.is_relative_to(root) and path.is_file() and _hash_of(path) == digest
+    }
+    with suppress(UserError):
+        if _load_info(root)[1] < RUN_FORMAT:
+            files.update(migrate.unedited_files(root))
+    return files
+
+
+def _load_manifest(folder: Path) -> dict[str, str]:
+    try:
+        return msgspec.json.decode((folder / _MANIFEST_FILE).read_bytes(), type=dict[str, str])
+    except (OSError, msgspec.DecodeError):
+        return {}  # then every further file counts as the user's
+
+
+def _hash_of(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _files_of_run(folder: Path) -> set[Path]:
+    """Return the files that opvary wrote for the run in `folder`, but for its results and reports."""
+    root = folder.resolve()
+    files = unedited_files(root)
+    for marker in root.glob(f"{EVIDENCE_FOLDER}/*/earlier-cases.txt"):
+        files.update(path for path in marker.parent.rglob("*") if path.is_file())
+    with suppress(UserError):
+        results = (
+            read_text(root / RESULTS_FILE, _MAX_RESULTS_BYTES, holes=True)
+            if (root / SAVED_FOLDER).is_dir()
+            else ""
+        )
+        files.update(path for path in root.glob(f"{SAVED_FOLDER}/*.safetensors") if path.name in results)
+        files.update(path for path in root.glob(f"{SAVED_FOLDER}/*.json") if f'"id":"{path.stem}"' in results)
+    with suppress(UserError):
+        if _load_info(root / "dry")[0].command == "check":  # `check` validates in a run of its own
+            files |= _files_of_run(root / "dry")
+            files.update(root / "dry" / name for name in (INFO_FILE, RESULTS_FILE, *REPORT_FILES))
+    return files
+
+
+def _version_of(path: Path) -> tuple[int, int] | None:
+    """Return a value that changes when the file is written again."""
+    try:
+        status = path.lstat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _load_info(folder: Path) -> tuple[RunInfo, int]:
+    """Return the run's description, upgraded to the current format, and the format in which it is stored."""
+    path = folder / INFO_FILE
+    raw = parse_json(read_text(path), path)
+    try:
+        stored_format = msgspec.convert(raw, _Header).format
+        if stored_format > RUN_FORMAT:
+            raise UserError(f"{path}: format {stored_format} is newer than this opvary reads; upgrade opvary")
+        if stored_format < RUN_FORMAT:
+            raw = migrate.upgrade_info(raw, folder.resolve())
+        return msgspec.convert(raw, RunInfo), stored_format
     except msgspec.ValidationError as error:
         raise UserError(f"{path}: {error}") from None
 
 
-def _load_results(path: Path) -> list[Result]:
+def _load_results(path: Path, stored_format: int) -> list[Result]:
     if not path.exists():
         return []
-    decode = msgspec.json.Decoder(Result).decode
     lines = read_text(path, _MAX_RESULTS_BYTES, holes=True).split("\n")
     results: dict[str, Result] = {}
     for number, line in enumerate(lines, 1):
         has_hole = "\0" in line  # blocks that never reached the disk
         for piece in filter(str.strip, re.split("\0+", line) if has_hole else [line]):
             try:
-                result = decode(piece)
+                result = migrate.decode_result(piece, stored_format)
             except (msgspec.DecodeError, RecursionError) as error:
                 if has_hole or (number == len(lines) and not isinstance(error, msgspec.ValidationError)):
                     continue
@@ -166,10 +321,13 @@ class RunWriter:
     """Appends to a run. Whatever stops the process, the lines already written still open.
 
     A run that is already in the folder stays as it is until a result shows that the new one has started.
-    Leaving its `with` block finishes `run.json`.
+    Then its files are removed, but for those at or under the paths in `keep`, which the new run reads or has
+    already written. Leaving the `with` block finishes `run.json`.
     """
 
-    def __init__(self, folder: Path, info: RunInfo, *, resume: bool = False) -> None:
+    def __init__(
+        self, folder: Path, info: RunInfo, *, resume: bool = False, keep: Iterable[Path] = ()
+    ) -> None:
         self.folder = folder
         self.info = info
         self._path = folder / RESULTS_FILE
@@ -182,8 +340,17 @@ class RunWriter:
             self._file = self._locked(self._path)
         except OSError as error:
             raise UserError(f"{folder}: the run cannot be written here: {error.strerror}") from None
-        self._results = {it.id: it for it in _load_results(self._path)} if resume else {}
+        self._results = (
+            {result.id: result for result in _load_results(self._path, _load_info(folder)[1])}
+            if resume
+            else {}
+        )
         self.keeps_old = (folder / INFO_FILE).is_file() and (folder / INFO_FILE).stat().st_size > 0
+        replaced = _files_of_run(folder) if self.keeps_old and not resume else set()
+        kept = {path.resolve() for path in keep}
+        self._replaced_files = {
+            path: _version_of(path) for path in replaced if kept.isdisjoint((path, *path.parents))
+        }
         self.save_info()
 
     @classmethod
@@ -256,6 +423,18 @@ class RunWriter:
         self.save_info()
         for name in REPORT_FILES:
             (self.folder / name).unlink(missing_ok=True)
+        self._remove_replaced_files()
+
+    def _remove_replaced_files(self) -> None:
+        root = self.folder.resolve()
+        for path, version in self._replaced_files.items():
+            if _version_of(path) == version:  # otherwise the new run has already written it again
+                with suppress(OSError):  # removing folders stops at the first that is not empty
+                    path.unlink()
+                    for parent in path.relative_to(root).parents[:-1]:
+                        (root / parent).rmdir()
+        if not unedited_files(root):
+            (root / _MANIFEST_FILE).unlink(missing_ok=True)
 
     def _rewrite(self) -> None:
         """One whole line for each result, replacing the file in one step."""
@@ -280,9 +459,9 @@ class RunWriter:
             while data:
                 data = data[os.write(file, data) :]
         except OSError as error:
+            advice = f"; go on with --resume {self.folder}" if self.info.command in RESUMABLE else ""
             raise UserError(
-                f"{self._path}: cannot be written: {error.strerror}. "
-                f"The finished results are kept; go on with --resume {self.folder}"
+                f"{self._path}: cannot be written: {error.strerror}. The finished results are kept{advice}"
             ) from None
 
     def save_info(self) -> None:
@@ -304,9 +483,10 @@ class RunWriter:
         os.close(self._file)
 
 
-def new_run_folder(target: str) -> Path:
-    """A name under `reports/` that no other run has, even one started in the same second."""
-    return Path("reports") / f"run-{datetime.now():%Y%m%d-%H%M%S}-{target}-{uuid.uuid4().hex[:4]}"
+def new_run_folder(target: str, *, is_rerun: bool = False) -> Path:
+    """Return a name under `reports/` that no other run has, even one started in the same second."""
+    parent = Path("reports/reruns" if is_rerun else "reports")
+    return parent / f"run-{datetime.now():%Y%m%d-%H%M%S}-{target}-{uuid.uuid4().hex[:4]}"
 
 
 def point_latest_at(folder: Path) -> None:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import hmac
 import importlib.metadata
 import importlib.util
 import os
+import secrets
 import socket
+import tempfile
+from contextlib import suppress
 from datetime import datetime, timezone
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,17 +19,29 @@ import opvary
 from opvary.registry.reads import path_of, state_of
 from opvary.registry.sources import kernel_files, source_hash
 from opvary.result import Result, RunInfo
+from opvary.result.environment import ALL_VARIABLES, NOT_STORED, VARIABLE, tt_variables
 from opvary.runner.boards import hardware, lasting_choice
 from opvary.runner.options import RunOptions
 from opvary.targets.environment import simulated_header
-from opvary.targets.stack import COMPILER, Ttnn, file_hash, sfpi_version, simulator_library, simulator_version
+from opvary.targets.stack import (
+    COMPILER,
+    Ttnn,
+    file_hash,
+    home,
+    sfpi_version,
+    simulator_library,
+    simulator_version,
+)
 
 # These say nothing lasting about a case: they may come from the machine's load or memory.
 _NEVER_REUSED = ("crash", "hang", "out_of_memory", "not_run", "error")
+_PLACES = ("TT_METAL_CACHE", "TT_VISIBLE_DEVICES")  # these say where a case runs, and not how
+_BOOKKEEPING = ("_", "OLDPWD", "PWD", "SHLVL")  # the shell changes these by itself
+_KEY_FILE, _KEY_BYTES = "environment.key", 32
 
 
-def describe_run(options: RunOptions) -> RunInfo:
-    """`options.target` must be a real target, not `auto`."""
+def describe_run(options: RunOptions, command: str = "unknown") -> RunInfo:
+    """Describe a run that this opvary command makes. `options.target` must be a real target, not `auto`."""
     versions: dict[str, str | None] = {
         "opvary": opvary.__version__,
         "torch": importlib.metadata.version("torch"),
@@ -52,6 +68,7 @@ def describe_run(options: RunOptions) -> RunInfo:
         versions |= hardware(options.cards)
     loaded = options.definitions[: len(options.load)]
     return RunInfo(
+        command=command,
         target=options.target,
         chip=None if options.target == "card" else options.arch,
         versions=versions,
@@ -60,11 +77,9 @@ def describe_run(options: RunOptions) -> RunInfo:
         | {f"load {n}": source_hash(file)[:16] for n, it in enumerate(loaded, 1) if (file := _file_of(it))},
         options={**options.deciding(), "kernels": list(map(str, options.kernel_folders)), "load": loaded},
         invocation=options.invocation() | (lasting_choice(options.cards) if options.target == "card" else {}),
-        environment={
-            name: value for name, value in sorted(os.environ.items()) if name.startswith(("TT_", "TTNN_"))
-        },
+        environment=tt_variables(),
         host=socket.gethostname(),
-        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        started=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
     )
 
 
@@ -73,14 +88,16 @@ def _hash(value: object) -> str:
 
 
 class Fingerprints:
-    """Equal for two results only if the variation, options, kernel, opvary and stack all are."""
+    """Decides whether an earlier result still holds: all that can change it must be the same."""
 
-    def __init__(self, options: RunOptions, info: RunInfo) -> None:
-        self._options, self._info = options, info
-        self._state_of = cache(state_of)
+    def __init__(self, options: RunOptions, info: RunInfo, environment: dict[str, str]) -> None:
+        """`environment` is the user's, before a target added its own variables."""
+        self._options, self._info, self._environment = options, info, environment
+        self._state_of = cache(self._read_state)
 
     @cached_property
-    def _surroundings(self) -> str:
+    def of_run(self) -> str:
+        """A hash of what all cases share: opvary, custom ops, the stack, the options and the TT_* variables."""
         package = Path(opvary.__file__).parent
         sources = (
             path
@@ -88,27 +105,69 @@ class Fingerprints:
             if "_bundled" not in path.relative_to(package).parts
         )
         stack = {name: value for name, value in self._info.stack.items() if name.endswith("hash")}
-        places = ("TT_METAL_CACHE", "TT_VISIBLE_DEVICES")
+        variables = {
+            name: self._state_of(VARIABLE + name) if value == NOT_STORED else value
+            for name, value in self._info.environment.items()
+            if name not in _PLACES
+        }
         return _hash(
             (
                 [hashlib.sha256(path.read_bytes()).hexdigest() for path in sources],
                 [source_hash(file) for source in self._options.definitions if (file := _file_of(source))],
                 (self._info.target, self._info.versions, stack, self._options.deciding()),
-                {name: value for name, value in self._info.environment.items() if name not in places},
+                variables,
             )
-        )
+        )[:24]
 
-    def of(self, variation_id: str, kernel_hash: str, observed: object = None) -> str:
-        """`observed` ranges are not in the id, so they are given here when a run uses them."""
-        return _hash((self._surroundings, variation_id, kernel_hash, observed))[:24]
+    def of(self, variation_id: str, kernel_hash: str, unhashed: object = None) -> str:
+        """Return a case's fingerprint. `unhashed` is what affects the case and is not part of its id."""
+        return _hash((self.of_run, variation_id, kernel_hash, unhashed))[:24]
 
     def holds(self, old: Result, fingerprint: str) -> bool:
         return old.fingerprint == fingerprint and self.are_reads_unchanged(old)
 
     def are_reads_unchanged(self, old: Result) -> bool:
-        """Whether the files that its kernel opened are as they were."""
-        folders = self._options.kernel_folders if old.reads else []
-        return all(self._state_of(path_of(name, folders)) == state for name, state in old.reads.items())
+        """Return whether the files and environment variables that its kernel read are as they were."""
+        return all(self._state_of(name) == state for name, state in old.reads.items())
+
+    def with_variable_states(self, reads: dict[str, str]) -> dict[str, str]:
+        """Add the state of each environment variable, of which a worker reports only the name."""
+        return {
+            name: self._state_of(name) if name.startswith(VARIABLE) else state
+            for name, state in reads.items()
+        }
+
+    def _read_state(self, name: str) -> str:
+        if not name.startswith(VARIABLE):
+            return state_of(path_of(name, self._options.kernel_folders))
+        value: object = self._environment.get(name.removeprefix(VARIABLE))
+        if name == ALL_VARIABLES:
+            value = [
+                (variable, text)
+                for variable, text in sorted(self._environment.items())
+                if variable not in _BOOKKEEPING and not variable.startswith("PYTEST_")
+            ]
+        if value is None:
+            return "absent"
+        # With a plain hash, a reader of the run could test guesses at a secret.
+        return hmac.new(self._key, repr((name, value)).encode(), "sha256").hexdigest()[:16]
+
+    @cached_property
+    def _key(self) -> bytes:
+        """The key in OPVARY_HOME. If none can be kept there, a new one, under which no earlier hash matches."""
+        path, key = home() / _KEY_FILE, secrets.token_bytes(_KEY_BYTES)
+        with suppress(OSError):
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.NamedTemporaryFile(
+                    dir=path.parent, buffering=0
+                ) as draft:  # private to its owner
+                    draft.write(key)
+                    with suppress(FileExistsError):  # another process was first
+                        os.link(draft.name, path)
+            if len(stored := path.read_bytes()) == _KEY_BYTES:
+                return stored
+        return key
 
 
 def _file_of(source: str) -> Path | None:

@@ -15,7 +15,7 @@ import jinja2
 from opvary.errors import UserError
 from opvary.formats.triage_file import Heat, TriageGroup
 from opvary.reports import pivot, score, wording
-from opvary.reports.page.data import case_data, rerun_options
+from opvary.reports.page.data import case_data
 from opvary.reports.regressions import diff_text, history_text
 from opvary.reports.regressions.diff import TITLES, Diff, diff_runs, models_of
 from opvary.reports.regressions.history import History, history_of
@@ -96,7 +96,7 @@ def page_html(
     source = home and {
         "folder": str(home),
         "holdsPage": folder is not None and folder.resolve() == home,
-        "options": rerun_options(run.info),
+        "options": run.info.rerun_options(),
     }
     outcomes = Counter[str](result.outcome for result in results)
     triaged = {name for group in triage for name in group.ids}

@@ -1,17 +1,14 @@
 """The cases as the page's script reads them: columns of places in one list of distinct texts."""
 
-import shlex
 from collections.abc import Callable
 from typing import Any
 
 from opvary.reports import wording
-from opvary.result import Result, RunInfo
+from opvary.result import Result
 from opvary.result.gist import advice
-from opvary.variation import is_native
+from opvary.variation.names import TTNN, namespace_of
 
 _MAX_MESSAGE = 4000
-# These decide no value, but may decide whether a case fails, or what becomes of its board.
-_ALSO_RERUN = ("device_param", "case_timeout", "strict", "no_reset")
 
 
 def _listed(value: Any) -> str:
@@ -20,7 +17,7 @@ def _listed(value: Any) -> str:
 
 def _marks(result: Result) -> str:
     marks = {
-        "ttnn": is_native(result.op),
+        "ttnn": namespace_of(result.op) == TTNN,
         f"probe {result.probe.get('name')}": result.probe,
         "known": result.known is not None,
         "flaky": result.retry == "flaky",
@@ -84,16 +81,3 @@ def case_data(results: list[Result]) -> dict[str, Any]:
         "modelLists": list(model_lists),
         "texts": list(texts),
     }
-
-
-def rerun_options(info: RunInfo) -> str:
-    """The options of `opvary run` under which a case runs as it did here."""
-    options = {"target": info.target, **info.options, **{it: info.invocation.get(it) for it in _ALSO_RERUN}}
-    options.pop("device_params", None)  # `device_param` has those that were given
-    return shlex.join(
-        word
-        for name, value in options.items()
-        for item in (value if isinstance(value, list | tuple) else [value])
-        if item is not None and item is not False and (name, item) != ("repeat", 1)
-        for word in (f"--{name.replace('_', '-')}", *([] if item is True else [str(item)]))
-    )
