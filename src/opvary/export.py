@@ -1,12 +1,14 @@
 """Variations or a run, in the formats of other tools. This loads torch."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from opvary.files import FileKind
 from opvary.formats import op_list
-from opvary.formats.csv_file import csv_text
+from opvary.formats.csv_file import CSV_FILE, csv_text
 from opvary.formats.kernel_keys import kernel_key
 from opvary.formats.op_list import OpList
 from opvary.formats.op_names import out_form
@@ -125,6 +127,10 @@ def census(source: Source) -> str:
     return op_list.census_text(calls_by_op(source.variations))
 
 
+def _is_census(text: str) -> bool:
+    return all(re.fullmatch(r' *\d+ (?:\S+\.\S+|unknown|".*")', line) for line in text.splitlines())
+
+
 def _models(source: Source, name: Callable[[str], str] = str) -> dict[str, set[str]]:
     models: dict[str, set[str]] = defaultdict(set)
     for variation in source.variations:
@@ -185,4 +191,15 @@ WRITERS: dict[str, Callable[[Source], str]] = {
     "coverage": coverage_report,
     "selected-operators": selected_operators,
     "csv": csv,
+}
+_REMARKS = r"(?:[^#\s].*\n\s*){0,20}"  # the caveats that stand before a table
+FILE_KINDS = {
+    "input-variations": FileKind.starting(
+        "an input-variation page", rf"{_REMARKS}# High Level Operations Status"
+    ),
+    "stage-table": FileKind.starting("a stage table", rf"{_REMARKS}### \S+\s+\|\|ATen Input Variations\|"),
+    "census": FileKind("an op census", _is_census),
+    "coverage": FileKind.starting("a coverage report", r"(?:#.*\n)*_coverage:"),
+    "selected-operators": FileKind.starting("an ExecuTorch manifest", r"build_features:"),
+    "csv": CSV_FILE,
 }

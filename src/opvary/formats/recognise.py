@@ -145,7 +145,9 @@ def _imported(path: Path, kind: str, text: str, bindings: Mapping[str, int], che
         table.warnings.append("it has no rows")
     model = _model_name(path)
     file = VariationFile(model, distinct(table.rows, model, check), {"source": kind})
-    return Imported(kind, file, len(table.rows), table.warnings)
+    takes_symbols = kind in ("input-variations", "stage-table")
+    bound = frozenset(name for name in bindings if takes_symbols and re.search(rf"\b{name}\b", shown))
+    return Imported(kind, file, len(table.rows), table.warnings, bound)
 
 
 def _model_name(path: Path) -> str:
@@ -159,6 +161,8 @@ def read_ops(path: Path) -> OpList | list[Variation]:
     kind, text = _recognised(path)
     if kind is not None and kind not in _LISTS:
         return _imported(path, kind, text, {}, None).file.variations
+    if kind == "selected-operators" and re.search(rf"\binclude_all_operators{_KEY_END}\s*true\b", text, re.I):
+        raise UserError(f"{path}: include_all_operators is true, so its list of ops is not complete")
     found = _list_in(kind, text)
     if found is None:
         raise UserError(

@@ -28,6 +28,7 @@ class Imported:
     file: VariationFile
     rows: int
     warnings: list[str]
+    bound: frozenset[str] = frozenset()  # the symbols of `--bind` that the file has
 
     @property
     def incomplete(self) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from opvary.errors import UserError
+from opvary.files import FileKind, Output
 from opvary.formats.variation_file import read_variation_file
 from opvary.result import because
 from opvary.runner.messages import Job, KernelInfo, Reply
@@ -26,13 +27,14 @@ from opvary.variation import Variation
 from opvary.verdict.observation import digest
 
 RECORDING = Path(__file__).with_name("sound.npz")
+RECORDING_FILE = FileKind.starting("a recording of the self-test", r"(?s)PK.{20,28}index\.npy")
 
 
 def sound_cases() -> list[Variation]:
     return read_variation_file(RECORDING.with_suffix(".json")).variations
 
 
-def record(runner: Runner, path: Path, report: Callable[[Trial], None]) -> int:
+def record(runner: Runner, output: Output, report: Callable[[Trial], None]) -> int:
     """Run the sound cases and save their outputs, whatever the verdict. Returns how many there are."""
     entries: list[dict[str, Any]] = []
     arrays: dict[str, Any] = {}
@@ -46,7 +48,7 @@ def record(runner: Runner, path: Path, report: Callable[[Trial], None]) -> int:
         def respond(job: Job) -> Reply:
             reply = on_device(runner.device, prepared)(job)  # noqa: B023
             if not reply.failure:
-                replies[_settings_of(job)] = [_stored(output, arrays) for output in reply.outputs]  # noqa: B023
+                replies[_settings_of(job)] = [_stored(tensor, arrays) for tensor in reply.outputs]  # noqa: B023
             return reply
 
         report(judged(prepared, kernel, runner.options, respond))
@@ -61,10 +63,7 @@ def record(runner: Runner, path: Path, report: Callable[[Trial], None]) -> int:
     index = json.dumps({**about, "seed": runner.options.seed, "entries": entries}).encode()
     packed = io.BytesIO()
     np.savez_compressed(packed, index=np.frombuffer(index, np.uint8), **arrays)
-    try:
-        path.write_bytes(packed.getvalue())
-    except OSError as error:
-        raise UserError(f"{path}: cannot be written: {error.strerror}") from None
+    output.write(packed.getvalue(), empty=not entries)
     return len(entries)
 
 

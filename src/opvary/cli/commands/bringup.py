@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opvary.runner.options import RunOptions, add_run_options
+from opvary.runner.options import RUNNER_OPTIONS, RunOptions, add_options
 
 if TYPE_CHECKING:
     from opvary.bringup.ladder import Step
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--keep-going", action="store_true", help="skip only the rungs that need a broken one"
     )
     parser.add_argument("--json", action="store_true", help="print the rungs as JSON")
-    add_run_options(parser.add_argument_group("run options").add_argument)
+    add_options(parser, RUNNER_OPTIONS - {"observed"} | {"strict", "report_dir"})
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
 
     options, steps = RunOptions.from_namespace(args), []
     target, reason = choose(options.target, options.arch)
+    options.check_target(target)
     if not args.json:
         caveat = {"model": "; its results are predicted", "dry": "; it computes no values"}.get(target, "")
         print(f"Target: {target} ({reason}{caveat})", flush=True)

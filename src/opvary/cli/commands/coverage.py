@@ -18,17 +18,13 @@ from opvary.formats.op_list import OpList
 from opvary.reports.layout import Terminal, note, show
 from opvary.reports.wording import count, some
 from opvary.result import load_run
+from opvary.runner.options import option_arguments, refuse_options
 from opvary.variation import Invalid, Variation, merge
 
 if TYPE_CHECKING:
     from opvary.reports.coverage import Coverage
 
 _AGAINST = {"kernels": "have a kernel", "list": "are in the other list", "run": "were right in the run"}
-
-
-def add_kernels_option(parser: argparse._ActionsContainer) -> None:
-    about = "more kernel files; repeatable"
-    parser.add_argument("--kernels", action="append", default=[], type=Path, metavar="DIR", help=about)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +34,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     against = parser.add_mutually_exclusive_group()
     against.add_argument("--have", metavar="FILE", help="compare with this list, by exact name")
     against.add_argument("--run", type=Path, metavar="DIR", help="count only what was right in this run")
-    add_kernels_option(against)
-    parser.add_argument(
-        "--top", type=int, default=30, metavar="N", help="missing ops to show (default: 30; 0: all)"
-    )
+    for flag, keywords in option_arguments({"kernels"}):
+        against.add_argument(flag, **keywords)
+    parser.add_argument("--top", type=int, metavar="N", help="missing ops to show (default: 30; 0: all)")
     parser.add_argument("--min", type=float, metavar="PERCENT", help="exit with 1 if coverage is below this")
     parser.add_argument("--json", action="store_true", help="print JSON, with every op")
 
@@ -51,6 +46,9 @@ def run(args: argparse.Namespace) -> int:
 
     if args.min is not None and not 0 <= args.min <= 100:
         raise UserError(f"--min {args.min}: expected a percentage from 0 to 100")
+    if args.json:
+        refuse_options(args, ["top"], "with --json, which lists every op")
+    top = 30 if args.top is None else args.top
     needs = _read(args.needs)
     listed = coverage.as_list(needs)
     if not listed.weights:
@@ -65,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         from opvary.runner.kernel_index import kernel_ops
 
-        found = coverage.by_kernels(listed, kernel_ops(args.kernels))
-    show(json.dumps(found.to_json(), indent=2) + "\n" if args.json else _text(found, args.needs, args.top))
+        found = coverage.by_kernels(listed, kernel_ops(args.kernels or ()))
+    show(json.dumps(found.to_json(), indent=2) + "\n" if args.json else _text(found, args.needs, top))
     return int(args.min is not None and 100 * len(found.covered) < args.min * len(found.needs))
 
 

@@ -12,13 +12,13 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from opvary.cli.commands.coverage import add_kernels_option
 from opvary.errors import UserError
-from opvary.files import write_text
+from opvary.files import Output
 from opvary.formats import read_any
 from opvary.reports.layout import note, show
 from opvary.result import load_run
 from opvary.result.store import INFO_FILE, RESULTS_FILE
+from opvary.runner.options import add_options, refuse_options
 from opvary.variation import Invalid, merge
 
 FORMATS = ("input-variations", "stage-table", "census", "coverage", "selected-operators", "csv")
@@ -33,36 +33,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a run; or variation files, folders of them, `zoo`, or files that `opvary import` reads",
     )
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
-    add_kernels_option(parser)
+    add_options(parser, {"kernels"}, "for stage-table and coverage")
 
 
 def run(args: argparse.Namespace) -> int:
-    from opvary.export import WRITERS, Source
+    from opvary.export import FILE_KINDS, WRITERS, Source
     from opvary.formats.variation_file import find_variation_files
     from opvary.runner.kernel_index import kernel_ops
 
-    find_kernels = partial(kernel_ops, args.kernels)
+    find_kernels = partial(kernel_ops, args.kernels or ())
     paths = [Path(source) for source in args.sources]
     runs = [path for path in paths if path.name in (INFO_FILE, RESULTS_FILE) or (path / INFO_FILE).is_file()]
     if runs and len(paths) > 1:
         raise UserError(f"{runs[0]}: a run is exported on its own; join runs first with `opvary merge`")
+    if args.format != "stage-table" and (runs or args.format != "coverage"):
+        refuse_options(
+            args, ["kernels"], f"in this export of {args.format}, which does not depend on kernels"
+        )
+    files = [] if runs else find_variation_files(args.sources)
+    output = args.output and Output(args.output, FILE_KINDS[args.format], inputs=files)
     if runs:
         stored = load_run(runs[0])
-        files = [Path(stored.path or "") / name for name in (INFO_FILE, RESULTS_FILE)]
         try:
             source = Source([result.variation() for result in stored.results], stored, find_kernels)
         except Invalid as error:
             raise UserError(f"{runs[0]}: a result is damaged: {error}") from None
     else:
-        files = find_variation_files(args.sources)
         source = Source(merge(v for file in files for v in read_any(file).variations), None, find_kernels)
-    if args.output and args.output.resolve() in {file.resolve() for file in files}:
-        raise UserError(f"{args.output}: this is a source, and would be lost; choose another output")
     if not source.variations:
         raise UserError(f"{', '.join(args.sources)}: there are no variations to export")
     text = WRITERS[args.format](source)
-    if args.output:
-        write_text(args.output, text)
+    if output:
+        output.write(text)
     else:
         show(text)
     for warning in source.warnings:

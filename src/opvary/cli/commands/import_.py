@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opvary.errors import UserError
-from opvary.files import files_in
+from opvary.files import FileKind, Output, files_in
 from opvary.reports.layout import note, printable
 from opvary.variation import merge
+from opvary.variation.names import TTNN, namespace_of
 
 if TYPE_CHECKING:
     from opvary.formats.rows import Imported
@@ -51,31 +52,60 @@ def run(args: argparse.Namespace) -> int:
 
     traces = [path for path in args.files if path.is_dir() and call_files(path)]  # each is one input
     files = traces + files_in([path for path in args.files if path not in traces], "*", "files")
-    taken = {file.resolve() for file in files}
-    done: list[Imported] = []
+    if args.output.exists() and not args.output.is_dir():
+        raise UserError(f"{args.output}: this is a file; -o takes a folder")
+    imports: dict[Path, Imported] = {}
     for file in files:
         try:
-            imported = import_file(file, bindings, Acceptance())
+            imports[file] = import_file(file, bindings, Acceptance())
         except UserError as error:  # one bad file must not cost the others
             note(f"opvary: error: {error}")
-            continue
+    if len(imports) == len(files):
+        _refuse_unused(bindings, args.one_chip, list(imports.values()))
+    taken = {file.resolve() for file in files}
+    done: list[Imported] = []
+    for file, imported in imports.items():
         if args.one_chip:
             imported.file.variations[:] = merge(map(on_one_chip, imported.file.variations))
         target = _free_name(args.output, imported.file.model, taken)
-        imported.file.save(target)
+        try:
+            imported.file.save(Output(target, _earlier_import(imported, target), inputs=files))
+        except UserError as error:
+            note(f"opvary: error: {error}")
+            continue
         done.append(imported)
-        print(printable(f"{file} ({imported.kind}) -> {target}"))
-        print(f"  {_counts([imported])}")
-        reasons = Counter(v.incomplete for v in imported.file.variations if v.incomplete)
-        for reason, count in reasons.most_common(_REASONS_SHOWN):
-            print(printable(f"  {count:6,} {reason}"))
-        if len(reasons) > _REASONS_SHOWN:
-            print("         and others; each is in the file, under `incomplete`")
-        for warning in imported.warnings:
-            note(f"opvary: warning: {file}: {warning}")
+        _show(file, imported, target)
     if len(files) > 1:
         print(f"{len(done)} of {len(files)} files, {_counts(done)}")
     return 0 if len(done) == len(files) else 2
+
+
+def _refuse_unused(bindings: dict[str, int], one_chip: bool, imports: list[Imported]) -> None:
+    if unused := sorted(bindings.keys() - {symbol for imported in imports for symbol in imported.bound}):
+        raise UserError(f"--bind {unused[0]}: no page or stage table among these files has that symbol")
+    ops = (variation.op for imported in imports for variation in imported.file.variations)
+    if one_chip and TTNN not in map(namespace_of, ops):
+        raise UserError("--one-chip is for ttnn calls, and these files have none")
+
+
+def _earlier_import(imported: Imported, target: Path) -> FileKind:
+    """Return the kind of file that this import may replace, which excludes captures and hand-written files."""
+    name = "an earlier import of this file"
+    if imported.kind == "variations":  # its copy has no mark of an import
+        return FileKind(name, lambda text: text == imported.file.text(target.resolve().parent))
+    return FileKind.json_object(name, "variations", source=imported.kind, model=imported.file.model)
+
+
+def _show(file: Path, imported: Imported, target: Path) -> None:
+    print(printable(f"{file} ({imported.kind}) -> {target}"))
+    print(f"  {_counts([imported])}")
+    reasons = Counter(v.incomplete for v in imported.file.variations if v.incomplete)
+    for reason, count in reasons.most_common(_REASONS_SHOWN):
+        print(printable(f"  {count:6,} {reason}"))
+    if len(reasons) > _REASONS_SHOWN:
+        print("         and others; each is in the file, under `incomplete`")
+    for warning in imported.warnings:
+        note(f"opvary: warning: {file}: {warning}")
 
 
 def _bindings(words: list[str]) -> dict[str, int]:

@@ -10,10 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from opvary.errors import UserError
-from opvary.files import bundled
-from opvary.runner.options import RunOptions, add_run_options
+from opvary.files import Output, bundled
+from opvary.runner.options import PRECISION_OPTIONS, RUNNER_OPTIONS, RunOptions, add_options, refuse_options
 
 _PARTS = ("kernels", "injected", "sound")
+_OPTIONS = RUNNER_OPTIONS - {"quick", "no_retry", "compile"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--faulty", type=Path, metavar="DIR", help=about)
     add("--record", type=Path, metavar="FILE", help="only record the sound results again, by default on sim")
     add("--sound", type=Path, metavar="FILE", help="use this recording instead of the bundled one")
-    add_run_options(parser.add_argument_group("run options").add_argument)
+    add_options(parser, _OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,16 +37,28 @@ def run(args: argparse.Namespace) -> int:
     from opvary.selftest.injection import injected, subjects
     from opvary.selftest.mistakes import findings, mistakes_in
     from opvary.selftest.tally import Tally
+    from opvary.targets.choice import choose
 
     options = replace(
         RunOptions.from_namespace(args), target=args.target or ("sim" if args.record else "model")
     )
     if options.target == "dry":
         raise UserError("selftest needs values, and dry computes none; use --target model, sim or card")
+    options.check_target(choose(options.target, options.arch)[0])
     if args.record:
-        return _record(options, args.record)
+        refuse_options(args, ("json", "only", "faulty", "sound"), "with --record")
+        refuse_options(
+            args, (*PRECISION_OPTIONS, "observed", "repeat"), "with --record, which records the defaults"
+        )
+        return _record(options, Output(args.record, sound.RECORDING_FILE))
+    parts = set(args.only or (["kernels"] if args.faulty else _PARTS))
+    if "kernels" not in parts:
+        refuse_options(args, ["faulty"], "without --only kernels")
+    if "sound" not in parts:
+        refuse_options(args, ["sound"], "without --only sound")
+    if parts == {"sound"}:
+        refuse_options(args, _OPTIONS, "with --only sound, which runs nothing")
     tally = Tally()
-    parts = args.only or (["kernels"] if args.faulty else _PARTS)
     mistakes = mistakes_in(args.faulty or bundled("faulty-kernels")) if "kernels" in parts else []
     source, trials = sound.replayed(args.sound or sound.RECORDING) if "sound" in parts else ("", [])
     for trial in trials:
@@ -63,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if tally.is_good else 1
 
 
-def _record(options: RunOptions, path: Path) -> int:
+def _record(options: RunOptions, output: Output) -> int:
     from opvary.runner.device import DeviceLost
     from opvary.runner.runner import Runner
     from opvary.runner.trial import Trial
@@ -72,15 +85,9 @@ def _record(options: RunOptions, path: Path) -> int:
     def report(trial: Trial) -> None:
         print(trial.result.outcome, trial.result.variation(), trial.result.message, flush=True)
 
-    if options.dtype or options.settings:
-        raise UserError(
-            "--record takes no --dtype and no compute settings: a recording is of ttnn's defaults"
-        )
-    if path.is_dir() or not path.parent.is_dir():
-        raise UserError(f"{path}: cannot be written: name a file in a folder that exists")
     try:
         with Runner(options) as runner:
-            print(f"Wrote {record(runner, path, report)} results to {path}")
+            print(f"Recorded {record(runner, output, report)} results in {output}")
     except DeviceLost as error:
         raise UserError(f"the device was lost: {error}") from None
     return 0

@@ -14,15 +14,18 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from opvary.api.plan import Plan, add_plan_options
+from opvary.api.plan import Plan
 from opvary.errors import UserError
+from opvary.files import FileKind, Output
 from opvary.formats.variation_file import VariationFile, find_variation_files, read_variation_file
 from opvary.reports import pivot, wording
 from opvary.reports.layout import Terminal, show
 from opvary.result import SKIPPING, Run, load_run
 from opvary.result.store import INFO_FILE
-from opvary.runner.options import RunOptions, add_run_options
+from opvary.runner.options import RUN_OPTIONS, RunOptions, add_options, refuse_options
 from opvary.variation import Invalid, Variation
+
+_CASES_FILE = FileKind.json_object("a file of a sweep's cases", "variations", model="sweep")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--rows", type=names, default=[], metavar="AXES", help="the axes down (default: those that matter)")
     add("--columns", type=names, default=[], metavar="AXES", help="the axes across")
     add("--show", choices=tuple(pivot.FIGURES), default="rel_l2", help="the figure (default: rel_l2)")
-    add_run_options(running := parser.add_argument_group("running").add_argument)
-    add_plan_options(running)
+    add_options(parser, RUN_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -57,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
     if not (args.op or args.variations or args.resume):
         raise UserError("name an op, a variation file with a grid, or a run")
     if is_stored:
+        refuse_options(args, RUN_OPTIONS - {"strict"}, "with a stored run, which is only shown again")
         done = load_run(args.op)
     else:
         done = _carried_out(args, [] if args.resume else _from_files(args) if is_filed else _from_words(args))
@@ -116,7 +119,9 @@ def _carried_out(args: argparse.Namespace, variations: list[Variation]) -> Run:
         raise UserError("--dtype would override the grid's own dtypes; leave out one of them")
     plan = Plan.of(argparse.Namespace(**vars(args) | {"variations": None}), variations)
     assert plan.folder is not None
-    VariationFile("sweep", variations).save(saved := plan.folder / "sweep-cases.json")
+    inputs = [args.op, *RunOptions.from_namespace(args).input_files()]
+    saved = Output(plan.folder / "sweep-cases.json", _CASES_FILE, inputs=inputs)
+    VariationFile("sweep", variations).save(saved)
     return carry_out(replace(plan, options=replace(plan.options, variations=(str(saved),)), is_unfiled=False))
 
 
