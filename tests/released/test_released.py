@@ -64,10 +64,8 @@ def test_its_runs_open_whole(stored, capsys):
         lines = [json.loads(line) for line in (stored / run / "results.jsonl").read_text().splitlines()]
         loaded = results_in(stored / run)
         for line in lines:
-            upgraded = msgspec.to_builtins(loaded[line["id"]])
-            kept = line.keys() - {"message", "reasons"}  # these two are put in today's words
-            assert {key: upgraded[key] for key in kept} == {key: line[key] for key in kept}
-            assert bool(upgraded["message"]) == bool(line["message"])
+            upgraded = json.loads(msgspec.json.encode(loaded[line["id"]]))
+            assert {key: upgraded[key] for key in line} == line
     assert main(["diff", "sound", "faulty", "--json"]) == 1
     assert {it["id"] for it in json.loads(capsys.readouterr().out)["regressions"]} == failing_ids(
         stored / "faulty"

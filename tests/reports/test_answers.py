@@ -16,7 +16,7 @@ from opvary.reports.regressions.history import history_of
 from opvary.reports.score.markdown import score_markdown
 from opvary.reports.wording import arguments_text
 from opvary.result import because, load_run
-from opvary.result.gist import gist, gist_of
+from opvary.result.failures import summarize_result, summarize_results
 
 EDGES = {"name": "edges", "purpose": "values above max_val"}
 PROBES = ["typical", "edges"]
@@ -48,14 +48,14 @@ def every_report(run):
 
 
 def test_a_cause_has_the_range_of_its_figures():
-    assert gist_of([with_gain(1.03), with_gain(1.02), with_gain(1.5)]) == "gain 1.02 to 1.5"
-    assert gist(with_gain(0.0)) == "all zero"
+    assert summarize_results([with_gain(1.03), with_gain(1.02), with_gain(1.5)]) == "gain 1.02 to 1.5"
+    assert summarize_result(with_gain(0.0)) == "all zero"
 
 
-def test_a_gist_keeps_the_probe_and_the_helper_after_ttnns_many_lines():
+def test_a_summary_keeps_the_probe_and_the_helper_after_ttnns_many_lines():
     refusal = because("said", text="TT_FATAL @ a.cpp:1: no\nbacktrace:\n frame")
     reasons = [refusal, because("refused_helper", call="ttnn.var"), because("probe", **EDGES)]
-    assert gist(case(1, "rejected", reasons=reasons)) == "; ".join(
+    assert summarize_result(case(1, "rejected", reasons=reasons)) == "; ".join(
         ["TT_FATAL @ a.cpp:1: no", *map(str, reasons[1:])]
     )
 
@@ -85,7 +85,7 @@ def test_no_report_shows_a_masked_number(planted, tmp_path, capsys):
 
 
 def test_the_main_job_ends_with_25_lines_at_most(recorded):
-    mends = [
+    fixes = [
         ("passes_with", "--packer-accumulate"),
         ("mend_predicted", "--packer-accumulate"),
         ("passes_with", "--fp32-accumulate"),
@@ -95,14 +95,14 @@ def test_the_main_job_ends_with_25_lines_at_most(recorded):
     results = [it for it in load_run(recorded).results if it.op == "aten.convolution.default"]
     for place, result in enumerate(results):
         if result.outcome == "imprecise":
-            kind, flags = mends[place % len(mends)]
+            kind, flags = fixes[place % len(fixes)]
             results[place] = result.changed(mend=flags, reasons=[result.reason, because(kind, flags=flags)])
     lines = terminal_summary(run_of(results, "model"), 80, False).splitlines()
     assert len(lines) <= 25 - 4  # the choice of target, the run's folder, and pytest's last line
     assert max(map(len, lines)) <= 80
     assert sum(line.startswith("aten.convolution.default") for line in lines) == 1
     assert re.search(
-        r"--fp32-accumulate mends it \(run for \d, predicted for \d\)", " ".join(" ".join(lines).split())
+        r"pass with --fp32-accumulate \(run for \d, predicted for \d\)", " ".join(" ".join(lines).split())
     )
 
 
@@ -118,10 +118,10 @@ def test_a_run_ends_with_its_answer_and_one_table(planted):
         (run_of([on_edges()]), "values above max_val"),
         (run_of([case(1)], **QUICK), "This run was --quick"),
         (run_of([case(1, settings_applied=False)]), "ignored the compute settings"),
-        (run_of([case(1, emulated=True)]), "spelling was emulated"),
+        (run_of([case(1, emulated=True)]), "variant was emulated"),
         (
             run_of([case(1, "imprecise", mend="-x", reasons=[because("mend_predicted", flags="-x")])]),
-            "-x mends it (predicted)",
+            "it passes with -x (predicted)",
         ),
         (
             run_of([case(1), case(2, "unjudged", op="ttnn.mine")]),

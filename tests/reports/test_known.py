@@ -4,9 +4,8 @@ from stored_runs import case, run_of, stored
 from opvary.cli import main
 from opvary.errors import UserError
 from opvary.reports.known import KnownFailures
-from opvary.result.cause import cause_of
+from opvary.result import because
 
-FATAL = "TT_FATAL @ /build/{}/ttnn/conv2d_op.cpp:{}: width % 32 == 0\ninfo:\nshape {} is not aligned"
 FILE = """\
 # a comment
 format: 1
@@ -24,26 +23,6 @@ failures:
 def load(tmp_path, text=FILE, encoding="utf-8"):
     (tmp_path / "known.yaml").write_bytes(text.encode(encoding))
     return KnownFailures.load(tmp_path / "known.yaml")
-
-
-def test_a_cause_ignores_numbers_ranks_and_folders():
-    one = cause_of(case(1, "rejected", FATAL.format("a", 10, [1, 33])))
-    assert one == cause_of(
-        case(2, "rejected", "log line\n" + FATAL.format("b-1.2", 99, [4, 5, 6]) + "\n0x7f")
-    )
-    assert one.place == "conv2d_op.cpp"
-    assert one.text == "TT_FATAL @ conv2d_op.cpp:#: width % # == #: shape [#] is not aligned"
-
-
-def test_what_a_retry_showed_is_not_the_cause():
-    for message in ("TT_THROW @ ttnn/a.cpp:1: no", "the worker died of SIGABRT"):
-        retried = case(1, "crash", f"{message}\nIn a fresh worker it was pass")
-        assert cause_of(retried) == cause_of(case(1, "crash", message))
-
-
-@pytest.mark.parametrize(("one", "other"), [("no bfloat16", "no bfloat8_b"), ("L1 is full", "DRAM is full")])
-def test_words_tell_causes_apart(one, other):
-    assert cause_of(case(1, "rejected", one)) != cause_of(case(1, "rejected", other))
 
 
 def test_only_the_same_failure_is_expected(tmp_path):
@@ -81,7 +60,7 @@ def test_review(tmp_path, run, remark):
     assert not remark or (remark in lines[0] and "line 4" in lines[0])
 
 
-def test_dry_does_not_show_that_wrong_values_are_mended(tmp_path):
+def test_dry_does_not_show_that_wrong_values_are_fixed(tmp_path):
     assert (
         load(tmp_path, FILE.replace("rejected", "wrong")).review(run_of([case(1, "accepted")], "dry")) == []
     )
@@ -102,7 +81,10 @@ def test_a_file_as_people_save_it(tmp_path):
         ("    reason: too few banks\n", "", "line 4: this entry needs its 'reason'"),
         (">=0.70,<0.80", "new", "line 8: 'new' is not a version range"),
         ("aten.relu.*", "*relu", "put quotes"),
-        ("    link:", "    reason:", "line 10: 'reason' stands twice"),
+        ("    link:", "    reason:", "line 10: 'reason' appears twice"),
+        ("chip: Blackhole", "gain: [1, 2, 3]", "line 7: gain: expected a number"),
+        ("chip: Blackhole", "rel_l2: nan", "line 7: rel_l2: expected a number"),
+        ("rejected", "pass", "line 4: .* not failures"),
         (FILE, "hello", "not a known-failures file"),
     ],
 )
@@ -127,7 +109,7 @@ def test_a_draft_expects_its_own_run_and_nothing_else(tmp_path):
     assert not known.expecting(case(2, "wrong", "gain 1.03, and a NaN"), info)
     assert not known.expecting(case(9, "wrong", "gain 1.03"), info)
     assert main(["known", run, "--check", str(path)]) == 0
-    assert main(["known", stored(tmp_path / "mended", [case(2)]), "--check", str(path)]) == 1
+    assert main(["known", stored(tmp_path / "fixed", [case(2)]), "--check", str(path)]) == 1
 
 
 @pytest.mark.parametrize("text", [FILE, FILE.replace("\n  ", "\n"), "format: 1\nfailures: []\n"])
@@ -146,3 +128,62 @@ def test_drafting_leaves_another_kind_of_file_alone(tmp_path):
         main(["known", stored(tmp_path / "run", [case(1, "hang")]), "-o", str(tmp_path / "notes.txt")]) == 2
     )
     assert (tmp_path / "notes.txt").read_text() == "my notes"
+
+
+def with_gain(number, gain, *more):
+    reasons = [because("gain", gain=gain, budget=0.01), *more]
+    return case(number, "wrong", reasons=reasons, gain=gain, rel_l2=abs(gain - 1))
+
+
+def drafted(tmp_path, results):
+    assert main(["known", stored(tmp_path / "run", results), "-o", str(tmp_path / "known.yaml")]) == 0
+    return KnownFailures.load(tmp_path / "known.yaml")
+
+
+def test_one_entry_keeps_the_size_of_each_case(tmp_path):
+    known, info = drafted(tmp_path, [with_gain(1, 1.03), with_gain(2, 3.0)]), run_of([]).info
+    assert [entry.signature for entry in known.entries] == ["aten.relu: wrong: values"]
+    assert known.expecting(with_gain(1, 1.03), info) and known.expecting(with_gain(2, 3.0), info)
+    assert not known.expecting(with_gain(1, 3.0), info)
+
+
+def test_a_new_side_effect_is_not_expected(tmp_path):
+    freed = because("argument_freed", name="self")
+    known = drafted(tmp_path, [with_gain(1, 1.03)])
+    (line,) = known.review(run_of([with_gain(1, 1.03, freed)]))
+    assert "fails in a new way" in line and "argument_freed" in line
+    known = drafted(tmp_path, [with_gain(1, 1.03, freed)])
+    assert known.expecting(with_gain(1, 1.03, freed), run_of([]).info)
+
+
+def test_a_signature_may_have_wildcards_and_numbers(tmp_path):
+    known = load(tmp_path, FILE.replace('cause: "*needs', 'signature: "*: rejected: *needs'))
+    assert known.expecting(case(1, "rejected", "op needs 128 banks"), run_of([]).info)
+    assert not known.expecting(case(1, "rejected", "bad dtype"), run_of([]).info)
+
+
+def test_drafting_does_not_spoil_a_file_in_another_encoding(tmp_path):
+    load(tmp_path, FILE.replace("a comment", "déjà vu"), "cp1252")
+    before = (tmp_path / "known.yaml").read_bytes()
+    assert (
+        main(["known", stored(tmp_path / "run", [case(1, "hang")]), "-o", str(tmp_path / "known.yaml")]) == 2
+    )
+    assert (tmp_path / "known.yaml").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["run/results.jsonl", "run/run.json", "model.py"])
+@pytest.mark.parametrize("words", [["known", "run"], ["diff", "run", "run"]])
+def test_an_output_replaces_neither_the_run_nor_another_file(tmp_path, monkeypatch, words, name):
+    monkeypatch.chdir(tmp_path)
+    stored(tmp_path / "run", [case(1, "hang")])
+    (tmp_path / "model.py").write_text("import torch\n")
+    before = (tmp_path / name).read_bytes()
+    assert main([*words, "-o", name]) == 2
+    assert (tmp_path / name).read_bytes() == before
+
+
+def test_strict_is_refused_with_check(tmp_path, capsys):
+    load(tmp_path)
+    run = stored(tmp_path / "run", [case(1, "rejected", "needs 8 banks")])
+    assert main(["known", run, "--check", str(tmp_path / "known.yaml"), "--strict"]) == 2
+    assert "--strict" in capsys.readouterr().err

@@ -34,6 +34,8 @@ def draft(run: Run, path: Path, *, strict: bool = False) -> list[Result]:
     """
     output = Output(path, KNOWN_FILE)
     text = read_text(path) if path.is_file() else ""
+    if "\N{REPLACEMENT CHARACTER}" in text and "\N{REPLACEMENT CHARACTER}".encode() not in path.read_bytes():
+        raise UserError(f"{path}: some of its characters would be lost by adding to it; save it as UTF-8")
     text = text.rstrip("\n") + "\n" if text.strip() else _HEADER
     known = KnownFailures(parse_entries(text, path), path)
     outcomes = _STRICT if strict else FAILING
