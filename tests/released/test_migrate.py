@@ -9,6 +9,7 @@ from stored_runs import case
 
 from opvary.result import because, migrate
 from opvary.result.messages import MESSAGES, render_message
+from opvary.result.signature import mask_numbers
 
 GAIN = because("gain", gain=1.5, budget=0.01)
 ALIASED = because("aliased", label="the output", other="self")
@@ -30,7 +31,7 @@ def test_a_message_reads_back_as_its_kind(kind):
     message = render_message([because(kind, **fields)], migrate._FIRST_WORDING)
     result = migrate.upgrade_result(without_reasons("wrong", message))
     assert [reason.kind for reason in result.reasons] == [kind]
-    assert migrate.cause_matches(message.strip(), result, has_size=True)
+    assert mask_numbers(render_message(result.reasons, migrate._FIRST_WORDING)) == mask_numbers(message)
 
 
 def test_an_upgraded_result_keeps_its_message_and_needs_no_second_upgrade():

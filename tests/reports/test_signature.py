@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import chain
 from typing import get_args
 
 import msgspec
@@ -137,7 +138,7 @@ def tanh(x):
 
 @kernel("aten.exp.default")
 def exp(x):
-    raise RuntimeError(f"width {x.shape[-1]} is not a multiple of 64")
+    return ttnn.transpose(ttnn.exp(x), -2, -1)
 """
 
 
@@ -148,12 +149,12 @@ def test_five_commands_show_the_same_groups(tmp_path, monkeypatch, capsys):
             call("sigmoid", self=tensor(3, 70)),
             call("sigmoid_", self=tensor(8, 8)),
         ],
-        [call("exp", self=tensor(32, 32)), call("exp", self=tensor(2, 3, 96))],
+        [call("exp", self=tensor(32, 64)), call("exp", self=tensor(2, 3, 96))],
         [call("tanh", self=tensor(32, 32))],
     ]
     expected = sorted(sorted(variation.id for variation in fault) for fault in faults)
     monkeypatch.chdir(tmp_path)
-    save_variations(tmp_path / "calls.json", [call("relu", self=tensor(8, 8)), *sum(faults, [])])
+    save_variations(tmp_path / "calls.json", [call("relu", self=tensor(8, 8)), *chain(*faults)])
     save_kernels(tmp_path / "kernels", KERNELS)
 
     def output_of(*words):
@@ -161,7 +162,7 @@ def test_five_commands_show_the_same_groups(tmp_path, monkeypatch, capsys):
         main(list(words))
         return capsys.readouterr().out
 
-    options = ("--target", "model", "--kernels", "kernels", "--report-dir", "run")
+    options = ("--target", "model", "--all", "--quick", "--kernels", "kernels", "--report-dir", "run")
     blockers = json.loads(output_of("check", "calls.json", *options, "--json"))["blockers"]
     results = load_run("run").results
     sound = stored(

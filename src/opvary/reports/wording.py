@@ -160,9 +160,7 @@ def caveats(run: Run) -> list[str]:
     elif not info.finished:
         planned = f" of {info.planned:,}" if info.planned is not None else ""
         lines.append(f"This run is unfinished: {len(run.results):,}{planned} cases have a result.")
-    if info.shard:
-        lines.append(f"This is shard {info.shard} of a run.")
-    return lines
+    return lines + run.coverage_notes()
 
 
 def facts(run: Run, *, with_options: bool = True) -> list[str]:

@@ -29,8 +29,6 @@ def terminal_summary(run: Run, width: int, color: bool, verbosity: int = 0) -> s
         out.line(line, "warn")
     for line in wording.facts(run, with_options=is_verbose) if verbosity >= 0 else ():
         out.line(line, "dim")
-    if reused := sum(result.reused for result in run.results):
-        out.line(f"{reused:,} reused from an earlier run", "dim")
     _scores(out, "Op", score.by_op(run.results), total, everything=is_verbose)
     write_attention(out, run.results, None if is_verbose else _MAX_GROUPS, "; -v lists them")
     return out.text()
