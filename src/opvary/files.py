@@ -61,7 +61,7 @@ def parse_json(text: str, source: object) -> Any:
         if text[end:].strip().strip("`\x1a"):
             raise json.JSONDecodeError("more text follows the JSON", text, end)
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(text.rstrip()) or "\n" not in text[error.pos :].rstrip()
+        cut = error.pos >= len(text.rstrip()) or not text.rstrip().endswith(("}", "]", "`"))
         hint = "; is the file truncated?" if cut else ""
         raise UserError(f"{source}: line {error.lineno}, column {error.colno}: {error.msg}{hint}") from None
     except RecursionError:

@@ -55,6 +55,10 @@ class Document(ABC):
     def item(self, text: str, style: str = "", depth: int = 0) -> None: ...
 
     @abstractmethod
+    def command(self, text: str) -> None:
+        """Write a shell command on one line, so that it can be pasted."""
+
+    @abstractmethod
     def table(
         self, header: Row, rows: Sequence[Row], *, left: Collection[int] = (0,), styles: Sequence[str] = ()
     ) -> None:
@@ -90,6 +94,10 @@ class Markdown(Document):
 
     def item(self, text: str, style: str = "", depth: int = 0) -> None:
         self._lines.append(f"{'  ' * depth}- {self._inline(text, '')}")
+
+    def command(self, text: str) -> None:
+        self.gap()
+        self._lines += ["```sh", printable(text), "```", ""]
 
     def table(
         self, header: Row, rows: Sequence[Row], *, left: Collection[int] = (0,), styles: Sequence[str] = ()
@@ -129,6 +137,9 @@ class Terminal(Document):
 
     def item(self, text: str, style: str = "", depth: int = 0) -> None:
         self._wrapped(text, style, "  " * (depth + 1), "  " * (depth + 2))
+
+    def command(self, text: str) -> None:
+        self._lines.append(f"  {printable(text)}")
 
     def fits(self, header: Row, rows: Sequence[Row]) -> bool:
         return self._width_of(_table(header, rows, gap=1)) <= self.width

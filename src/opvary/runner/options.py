@@ -154,13 +154,12 @@ class RunOptions:
         return {name: getattr(self, name) for name in (*names, *more, "packer_accumulate", "quick")}
 
 
-def parse_values(values: Mapping[str, Any], names: Any = None) -> argparse.Namespace:
-    """Parse options that are given by name, as if they were typed. Any that is not in `names` is refused."""
-    names = RUN_OPTIONS if names is None or callable(names) else names
-    if unknown := sorted(set(values) - set(names)):
-        raise UserError(f"there is no run option {unknown[0]!r}; there are {', '.join(sorted(names))}")
+def parse_values(values: Mapping[str, Any]) -> argparse.Namespace:
+    """Parse a run's options that are given by name, as if they were typed."""
+    if unknown := sorted(values.keys() - RUN_OPTIONS):
+        raise UserError(f"there is no run option {unknown[0]!r}; there are {', '.join(sorted(RUN_OPTIONS))}")
     parser = argparse.ArgumentParser(exit_on_error=False)
-    add_options(parser, names)
+    add_options(parser, RUN_OPTIONS)
     try:
         return parser.parse_args(["=".join(flag) for flag in _flags(values)])
     except argparse.ArgumentError as error:

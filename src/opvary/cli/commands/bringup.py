@@ -45,7 +45,9 @@ def run(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         runner, writer = stack.enter_context(Runner(options)), None
         if options.report_dir:
-            writer = stack.enter_context(RunWriter(Path(options.report_dir), describe_run(runner.options)))
+            writer = stack.enter_context(
+                RunWriter(Path(options.report_dir), describe_run(runner.options, "bringup"))
+            )
         for step in climb(
             runner, keep_going=args.keep_going, on_result=writer.append if writer else lambda _: None
         ):

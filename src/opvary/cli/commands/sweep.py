@@ -14,14 +14,14 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from opvary.api.plan import Plan
+from opvary.api.batch import Batch
 from opvary.errors import UserError
 from opvary.files import FileKind, Output
 from opvary.formats.variation_file import VariationFile, find_variation_files, read_variation_file
 from opvary.reports import pivot, wording
 from opvary.reports.layout import Terminal, show
 from opvary.result import SKIPPING, Run, load_run
-from opvary.result.store import INFO_FILE
+from opvary.result.store import INFO_FILE, record_files
 from opvary.runner.options import RUN_OPTIONS, RunOptions, add_options, refuse_options
 from opvary.variation import Invalid, Variation
 
@@ -112,17 +112,22 @@ def _carried_out(args: argparse.Namespace, variations: list[Variation]) -> Run:
     from opvary.api.running import carry_out
 
     if args.resume:
-        return carry_out(Plan.of(args))
+        return carry_out(Batch.from_arguments(args, command="sweep"))
     axes = [axis for it in variations if it.point for axis in it.point.at]
     _check_axes(args, axes)
     if args.dtype and any(axis.endswith("dtype") for axis in axes):
         raise UserError("--dtype would override the grid's own dtypes; leave out one of them")
-    plan = Plan.of(argparse.Namespace(**vars(args) | {"variations": None}), variations)
-    assert plan.folder is not None
+    batch = Batch.from_arguments(
+        argparse.Namespace(**vars(args) | {"variations": None}), variations, command="sweep"
+    )
+    assert batch.folder is not None
     inputs = [args.op, *RunOptions.from_namespace(args).input_files()]
-    saved = Output(plan.folder / "sweep-cases.json", _CASES_FILE, inputs=inputs)
+    saved = Output(batch.folder / "sweep-cases.json", _CASES_FILE, inputs=inputs)
     VariationFile("sweep", variations).save(saved)
-    return carry_out(replace(plan, options=replace(plan.options, variations=(str(saved),)), is_unfiled=False))
+    record_files(batch.folder, saved.path)
+    return carry_out(
+        replace(batch, options=replace(batch.options, variations=(str(saved),)), is_unfiled=False)
+    )
 
 
 def _check_axes(args: argparse.Namespace, axes: list[str]) -> None:
