@@ -23,9 +23,9 @@ def in_order(paths: Sequence[Path]) -> list[Path]:
     real = {folder.resolve() for folder in folders if not folder.is_symlink()}
     folders = [folder for folder in folders if not (folder.is_symlink() and folder.resolve() in real)]
     starts = [_started(folder / INFO_FILE) for folder in folders]
-    if all(starts) and len(set(starts)) == len(starts):
-        return [folder for _, folder in sorted(zip(starts, folders, strict=True))]
-    return folders
+    if not all(starts):
+        return folders
+    return sorted(folders, key=dict(zip(folders, starts, strict=True)).__getitem__)
 
 
 def _started(path: Path) -> str:

@@ -36,15 +36,17 @@ INFO_FILE = "run.json"
 SAVED_FOLDER = "saved"  # the tensors of its failing cases, where those come from files
 EVIDENCE_FOLDER = "evidence"  # the worker's log and files for each crash or hang
 COMPARISON_FILE = "comparison.json"  # the changes and the trend that its page shows
-SCORE = FileKind.starting("a score of opvary's", "# Score on")
-PAGE = FileKind.starting("a page of opvary's", r"(?s)<!doctype html>.{0,4096}?opvary( impact)?</title>")
+SCORE = FileKind.starting("the score of a run", "# Score on")
+PAGE = FileKind.starting("a page of a run", r"(?s)<!doctype html>.{0,4096}?opvary</title>")
 # These describe a run's results, so they go when the results are replaced.
 REPORT_FILES = {
     "score.md": SCORE,
     "index.html": PAGE,
-    "impact.html": PAGE,
+    "impact.html": FileKind.starting(
+        "a page of `opvary impact`", r"(?s)<!doctype html>.{0,4096}?opvary impact</title>"
+    ),
     "impact.json": FileKind.json_object("an answer of `opvary impact`", "model", "layers"),
-    "triage.json": FileKind.starting("a triage of opvary's", r'\{\s*"(groups|format)"'),
+    "triage.json": FileKind.starting("the triage of a run", r'\{\s*"(groups|format)"'),
     COMPARISON_FILE: FileKind.json_object("a comparison of runs", "headline", "trend"),
 }
 _MANIFEST_FILE = ".opvary-files.json"  # a hash of each further file that opvary wrote there

@@ -6,7 +6,7 @@ Runs are put in the order in which they started. A folder of runs stands for all
 import argparse
 from pathlib import Path
 
-from opvary.cli.output import add_output_options, deliver
+from opvary.cli.output import HISTORY_FILES, add_output_options, check_output, deliver
 from opvary.memory import collector_paused
 from opvary.reports.regressions.history import history_of
 from opvary.reports.regressions.history_text import history_json, write_history
@@ -23,5 +23,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
+    check_output(args, HISTORY_FILES, inputs=args.runs)
     deliver(args, history_of(map(load_run, in_order(args.runs))), write_history, history_json)
     return 0

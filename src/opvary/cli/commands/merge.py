@@ -14,7 +14,7 @@ from opvary.reports.layout import Terminal, show
 from opvary.result import RunWriter, load_run
 from opvary.result.merge import merge_runs
 from opvary.result.series import in_order
-from opvary.result.store import RESULTS_FILE
+from opvary.result.store import RESULTS_FILE, check_run_folder
 from opvary.words import count
 
 
@@ -31,10 +31,16 @@ def run(args: argparse.Namespace) -> int:
     folders = in_order(args.runs)
     if args.output.resolve() in {folder.resolve() for folder in folders}:
         raise UserError(f"{args.output}: this is one of the runs to merge; choose another folder")
-    if (args.output / RESULTS_FILE).exists() and not args.force:
+    holds_run = (args.output / RESULTS_FILE).exists()
+    if holds_run and not args.force:
         raise UserError(f"{args.output}: a run is already here; choose another folder, or give --force")
+    check_run_folder(args.output)
     merged = merge_runs([load_run(folder) for folder in folders])
     whole = merged.run
+    if holds_run and not whole.results:
+        raise UserError(
+            f"{args.output}: the runs to merge have no results, so the run here is left as it was"
+        )
     RunWriter.store(args.output, whole)
     write_reports(whole, args.output)
 
@@ -42,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     out.line(f"Merged {count(len(folders), 'run')} on {wording.target_text(whole.info)} into {args.output}")
     out.line(score.total(whole.results).answer(whole.info.target), "bold")
     out.line(wording.tally(whole))
-    for line in merged.notes:
+    for line in (*whole.coverage_notes(), *merged.notes):
         out.line(line)
     for line in merged.gaps:
         out.line(f"{line} The merged run is marked unfinished.", "warn")

@@ -4,17 +4,18 @@ import argparse
 from pathlib import Path
 
 from opvary.errors import UserError
-from opvary.files import write_text
-from opvary.formats.csv_file import csv_text
-from opvary.formats.triage_file import load_triage
+from opvary.files import Output
+from opvary.formats.csv_file import CSV_FILE, csv_text
 from opvary.memory import collector_paused
 from opvary.reports import terminal_summary
 from opvary.reports.layout import Terminal, show
-from opvary.reports.page import earlier_runs, page_html
+from opvary.reports.page import stored_page_html
+from opvary.reports.page.comparison import compare_with_earlier
 from opvary.reports.score.markdown import score_markdown
-from opvary.reports.write import check_only_reports_in
 from opvary.result import load_run
+from opvary.result.store import PAGE, SCORE
 
+_KINDS = {".md": SCORE, ".html": PAGE, ".htm": PAGE, ".csv": CSV_FILE}
 _OTHER_FILES = (".json", ".jsonl", ".pdf", ".tsv", ".txt", ".xls", ".xlsx", ".xml", ".yaml", ".yml")
 
 
@@ -37,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="EARLIER",
-        help="earlier runs, or a folder of them: the page shows their trend, and the diff from the latest",
+        help="earlier runs, or a folder of them: the page shows their trend, and what changed in each case",
     )
 
 
@@ -45,22 +46,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     stored = load_run(args.run)
     assert stored.path is not None
-    output = args.output or stored.path
-    one_file = output.suffix.lower() in (".md", ".html", ".htm", ".csv") and not output.is_dir()
-    if output.suffix.lower() in _OTHER_FILES and not output.is_dir():
-        raise UserError(f"{output}: a report is a .md, .html or .csv file, or a folder")
-    paths = [output] if one_file else [output / "score.md", output / "index.html"]
-    if not one_file and output.resolve() != stored.path.resolve():
-        check_only_reports_in(paths)
-    earlier = earlier_runs(stored, args.against)
-    for path in paths:
-        if path.suffix.lower() == ".csv":
-            write_text(path, csv_text(stored.rows()))
-        elif path.suffix.lower() == ".md":
-            write_text(path, score_markdown(stored, tables_only=args.tables_only))
-        else:
-            write_text(path, page_html(stored, load_triage(stored.path), earlier, folder=path.parent))
+    outputs = _outputs(args.output or stored.path)
+    if args.tables_only and ".md" not in outputs:
+        raise UserError("--tables-only cannot be used here: it applies to Markdown, and none is written")
+    if args.against and ".html" not in outputs:
+        raise UserError("--against cannot be used here: it applies to the page, and none is written")
+    comparison = compare_with_earlier(stored, args.against) if args.against else None
+    if page := outputs.get(".html"):
+        if comparison and page.path.resolve() == (stored.path / "index.html").resolve():
+            comparison.save(stored.path)
+        page.write(stored_page_html(stored, page.path.parent, comparison))
+    if score := outputs.get(".md"):
+        score.write(score_markdown(stored, tables_only=args.tables_only))
+    if table := outputs.get(".csv"):
+        table.write(csv_text(stored.rows()), empty=not stored.results)
     terminal = Terminal.for_stdout()
     show(terminal_summary(stored, terminal.width, terminal.color, int(args.verbose)))
-    show(f"Wrote {' and '.join(map(str, paths))}\n")
+    show(f"Wrote {' and '.join(map(str, outputs.values()))}\n")
     return 0
+
+
+def _outputs(path: Path) -> dict[str, Output]:
+    """Return the files that `-o PATH` stands for, by their suffix."""
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix in _OTHER_FILES:
+        raise UserError(f"{path}: a report is a .md, .html or .csv file, or a folder")
+    if suffix in _KINDS:
+        return {".html" if suffix == ".htm" else suffix: Output(path, _KINDS[suffix])}
+    return {".md": Output(path / "score.md", SCORE), ".html": Output(path / "index.html", PAGE)}

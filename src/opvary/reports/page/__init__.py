@@ -5,24 +5,19 @@ import zlib
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from opvary.errors import UserError
-from opvary.formats.triage_file import Heat, TriageGroup
+from opvary.formats.triage_file import Heat, TriageGroup, load_triage
 from opvary.reports import pivot, score, wording
+from opvary.reports.page.comparison import Comparison, load_comparison
 from opvary.reports.page.data import case_data
-from opvary.reports.regressions import diff_text, history_text
-from opvary.reports.regressions.diff import TITLES, Diff, diff_runs, models_of
-from opvary.reports.regressions.history import History, history_of
 from opvary.reports.score import attention
-from opvary.result import FAILING, SKIPPING, Run, load_run
-from opvary.result.gist import gist_of
-from opvary.result.series import in_order
+from opvary.result import FAILING, SKIPPING, Run
+from opvary.result.failures import summarize_results
 
 TONES = {
     **dict.fromkeys(FAILING, "bad"),
@@ -34,24 +29,6 @@ TONES = {
 _MAX_GROUPS = 100
 _MAX_HEAT_SIDE = 64
 _SHADES = (0.5, 1, 2, 8, 32)  # errors, in budgets, above which the next shade begins
-
-
-@dataclass(frozen=True)
-class Earlier:
-    diff: Diff
-    history: History
-
-
-def earlier_runs(run: Run, paths: Sequence[Path]) -> Earlier | None:
-    """The diff from the latest of these runs, and the trend over all. `run` may be among them."""
-    own = run.path and run.path.resolve()
-    folders = list(takewhile(lambda folder: folder.resolve() != own, in_order(paths)))
-    if not folders:
-        if paths:
-            raise UserError(f"{run.path}: none of the runs given is earlier than this one")
-        return None
-    latest = load_run(folders[-1])
-    return Earlier(diff_runs(latest, run), history_of(chain(map(load_run, folders[:-1]), (latest, run))))
 
 
 def templates() -> jinja2.Environment:
@@ -67,14 +44,31 @@ def templates() -> jinja2.Environment:
     return environment
 
 
+def stored_page_html(run: Run, folder: Path, comparison: Comparison | None = None) -> str:
+    """Return the page for `folder`, with the run's stored triage and, unless one is given, its comparison.
+
+    A damaged file of either kind becomes a notice, so that it does not cost the run its page.
+    """
+    triage, notices = [], []
+    try:
+        triage = load_triage(run.path or folder)
+    except UserError as error:
+        notices.append(str(error))
+    try:
+        comparison = comparison or load_comparison(run.path or folder)
+    except UserError as error:
+        notices.append(str(error))
+    return page_html(run, triage, comparison, notices, folder)
+
+
 def page_html(
     run: Run,
     triage: Sequence[TriageGroup] = (),
-    earlier: Earlier | None = None,
+    comparison: Comparison | None = None,
     notices: Sequence[str] = (),
     folder: Path | None = None,
 ) -> str:
-    """`folder` is where the page will be written."""
+    """Return the page of a run. `folder` is where it will be written."""
     results = sorted(run.results, key=lambda result: result.id)
     places = {result.id: place for place, result in enumerate(results)}
     sets: dict[str, Any] = {}
@@ -99,14 +93,16 @@ def page_html(
         "options": run.info.rerun_options(),
     }
     outcomes = Counter[str](result.outcome for result in results)
-    triaged = {name for group in triage for name in group.ids}
+    triaged = {frozenset(group.ids) for group in triage}
+    failures = [
+        group
+        for group in attention.failures(results)
+        if frozenset(case.id for case in group.cases) not in triaged
+    ]
     environment = templates()
     environment.globals.update(
         wording=wording,
-        diff_text=diff_text,
-        history_text=history_text,
-        gist_of=gist_of,
-        models_of=models_of,
+        summarize_results=summarize_results,
         heat_cells=_heat_cells,
         named_set=named_set,
         # Called last in the template, when every set has been named.
@@ -115,7 +111,7 @@ def page_html(
     return environment.get_template("page.html").render(
         run=run,
         concerns={
-            "bad": attention.failures([it for it in results if it.id not in triaged]),
+            "bad": failures,
             "warn": attention.imprecise(results),
             "skip": attention.untested(results),
         },
@@ -129,9 +125,8 @@ def page_html(
         by_model=score.by_model(run.results),
         # A triage that an earlier run left in this folder says nothing about this one.
         triage=[group for group in triage if not group.ids or any(name in places for name in group.ids)],
-        earlier=earlier,
-        titles=TITLES,
-        sweeps=[pivot.map_data(it, run) for it in pivot.pivots_of(run.results)],
+        comparison=comparison,
+        sweeps=[pivot.map_data(table, run) for table in pivot.pivots_of(run.results)],
         max_groups=_MAX_GROUPS,
     )
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from opvary.reports import wording
-from opvary.result import Result
-from opvary.result.gist import advice
+from opvary.result import FAILING, Result
+from opvary.result.failures import advice
 from opvary.variation.names import TTNN, namespace_of
 
 _MAX_MESSAGE = 4000
@@ -46,14 +46,17 @@ _DETAILS: dict[str, Callable[[Result], str | None]] = {
     "Deciding probe": wording.probe_text,
     "First probe": lambda result: wording.figures_text(result) if result.probe else "",
     "Probes run": lambda result: _listed(result.probes),
-    "Mend": lambda result: advice(result) if result.outcome == "imprecise" else "",
+    "Fix": lambda result: advice(result) if result.outcome == "imprecise" else "",
+    "Signature": lambda result: result.signature if result.outcome in FAILING else "",
     "Known failure": lambda result: result.known,
     "Retry": lambda result: result.retry,
     "Budget applied": lambda result: wording.budget_text(result.deciding),
     "Worst element": lambda result: wording.worst_text(result.deciding),
-    "Predicted gain": lambda it: wording.gain_text(it.predicted_gain) if it.predicted_gain else "",
+    "Predicted gain": lambda result: (
+        wording.gain_text(result.predicted_gain) if result.predicted_gain else ""
+    ),
     "Settings": lambda result: "ignored" if result.settings_applied is False else "",
-    "Spelling": lambda result: "emulated by the functional op" if result.emulated else "",
+    "Variant": lambda result: "emulated by the functional op" if result.emulated else "",
     "ttnn calls": lambda result: _listed(result.ttnn_calls),
     "Device ops": lambda result: _listed(result.device_ops),
     "Trips to the host": lambda result: str(result.host_trips or ""),

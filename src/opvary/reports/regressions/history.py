@@ -74,7 +74,9 @@ class History:
 
     def standing(self) -> list[Change]:
         """The last run's failures that no earlier run had right, on the same probes."""
-        latest = (it for it in self.tracks if it.last_seen == len(self.points) - 1 and not it.last_good)
+        latest = (
+            track for track in self.tracks if track.last_seen == len(self.points) - 1 and not track.last_good
+        )
         return [Change(None, track.last) for track in latest if track.last.outcome in FAILING]
 
     def flips(self) -> list[Track]:

@@ -30,14 +30,19 @@ _MAX_IDS = 3
 def trend_row(point: Point) -> list[str]:
     score = point.score
     good, word = score.good(point.info.target)
-    marks = {" (unfinished)": not point.info.finished, " (quick)": point.info.options.get("quick")}
+    marks = {
+        " (unfinished)": not point.info.finished,
+        " (quick)": point.info.options.get("quick"),
+        " (sample)": point.info.invocation.get("sample"),
+        " (selection)": point.info.invocation.get("keyword"),
+    }
     cells = {
         "Run": point.name + "".join(mark for mark, applies in marks.items() if applies),
         "Cases": str(score.variations),
         "Share right": score.share_text(good) + ("" if word == "right" else f" {word}"),
         **score.by_column(),
     }
-    return [cells[it] for it in TREND_COLUMNS]
+    return [cells[name] for name in TREND_COLUMNS]
 
 
 def cautions(history: History) -> list[str]:

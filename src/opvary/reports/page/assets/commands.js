@@ -6,7 +6,10 @@ const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replac
 // A run that was moved, or downloaded from CI, is where its page now is.
 function runFolder() {
   const isInRun = data.run.holdsPage && location.protocol === "file:" && location.pathname.endsWith("/index.html");
-  return isInRun ? decodeURIComponent(location.pathname).slice(0, -"/index.html".length) : data.run.folder;
+  if (!isInRun) return data.run.folder;
+  const folder = decodeURIComponent(location.pathname).slice(0, -"/index.html".length);
+  // The link `latest` moves on with the next run, so a command names the run itself.
+  return folder === data.run.folder.replace(/[^/]*$/, "latest") ? data.run.folder : folder;
 }
 
 async function copy(words, button) {
