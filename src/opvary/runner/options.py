@@ -89,6 +89,8 @@ class RunOptions:
             stored["arch"] = run.info.chip
         names = {field.name for field in fields(cls)}
         left_out = {"target", *_NEVER_RESTORED, *(() if resuming else _ONLY_RESUMED)}
+        if (given.get("target") or run.info.target) == "model":
+            left_out.add("watcher")
         try:
             old = cls.checked({name: it for name, it in stored.items() if name in names - left_out})
         except UserError as error:
@@ -146,6 +148,10 @@ class RunOptions:
             raise UserError(f"--cards needs the target card, not {target}")
         if self.compile and target != "dry":
             raise UserError(f"--compile is for the target dry; {target} does not need it")
+        if self.watcher and target == "model":
+            raise UserError("--watcher needs real ttnn, which the target model does not use")
+        if self.on_hang and self.in_process:
+            raise UserError("--on-hang cannot be used with --in-process, which detects no hang")
 
     def deciding(self) -> dict[str, Any]:
         """The options that can change a case's result."""
