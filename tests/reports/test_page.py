@@ -343,7 +343,9 @@ def shell(command, cwd):
 def assert_fails_again(command, run, wanted, cwd):
     done = shell(command, cwd)
     assert done.returncode == 1, done.stdout + done.stderr
-    then, now = results_in(run), results_in(cwd / "reports" / "latest")
+    assert not (cwd / "reports" / "latest").exists()
+    (rerun,) = (cwd / "reports" / "reruns").iterdir()
+    then, now = results_in(run), results_in(rerun)
     assert set(now) == set(wanted)
     for name, result in now.items():
         assert result.outcome in FAILING
@@ -370,6 +372,15 @@ def test_a_triage_group_runs_again_from_a_run_that_was_moved(visit, planted, tmp
     raised = [name for name, it in results_in(planted).items() if it.outcome == "error"]
     assert len(raised) == 2
     assert_fails_again(command, planted, raised, tmp_path)
+
+
+def test_a_command_names_the_run_and_not_the_link_to_the_latest(visit, tmp_path):
+    stored(tmp_path / "first", [case(1, "wrong")])
+    assert main(["report", str(tmp_path / "first")]) == 0
+    (tmp_path / "latest").symlink_to("first")
+    page = visit(tmp_path / "latest", f"case={case(1).id}")
+    assert page.url.partition("#")[0].endswith("/latest/index.html")
+    assert f"--variations {tmp_path / 'first'} " in copied(page, "Rerun", "#cases")
 
 
 @needs("sim")

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import source_from_cache
+from itertools import chain
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -49,17 +50,19 @@ class Reads:
         self._folders = folders
         self._seen: dict[tuple[Path, Path], str] = {}  # by the file and the source that opened it
         self._variables: set[tuple[str, Path]] = set()  # each with the source that read it
-        self._own = tuple(f"{it}/" for it in folders)
-        packages = [Path(str(sys.modules[name].__file__)).parent for name in ("opvary", "torch", "numpy")]
-        packages += getattr(sys.modules.get("ttnn"), "__path__", [])
-        installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+        self._own = tuple(f"{folder}/" for folder in folders)
         self._bundled = f"{bundled('kernels')}/"
-        self._stack = tuple(f"{it}/" for it in (*packages, *installed, "/proc", "/sys", "/dev"))
+        self._stack: tuple[str, ...] = ()
         if folders:
             _listen()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        packages = [
+            getattr(sys.modules.get(name), "__path__", []) for name in ("opvary", "torch", "numpy", "ttnn")
+        ]
+        folders = [*chain(*packages), *_installation_folders(), "/proc", "/sys", "/dev"]
+        self._stack = tuple(f"{folder}/" for folder in folders)  # ttnn may have been imported since last time
         _watching.append(self)
         try:
             yield
@@ -73,7 +76,7 @@ class Reads:
         """
         if not self._seen and not self._variables:
             return {}
-        known = {source for it in kernel_files if self._is_users(str(it)) for source in sources_of(it)}
+        known = {source for path in kernel_files if self._is_users(str(path)) for source in sources_of(path)}
         if file is not None and not self._is_users(str(file)):
             return {}
         own = sources_of(file) if file else known
@@ -116,6 +119,11 @@ class Reads:
                 return None
             frame = frame.f_back
         return Path(frame.f_code.co_filename) if frame else None
+
+
+@cache
+def _installation_folders() -> list[str]:
+    return [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 
 
 class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]

@@ -72,5 +72,7 @@ class Reply(Observation):
     script: Any = None  # the calls that were made, when the job asked for them
     log: str = ""
     board: str | None = None
-    reads: dict[str, str] = field(default_factory=dict)  # the files that the kernel has opened
+    reads: dict[str, str] = field(
+        default_factory=dict
+    )  # the files and environment variables that the kernel has read
     emulated: bool = False  # an in-place, `out` or `_copy` variant ran as its functional op
