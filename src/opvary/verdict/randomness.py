@@ -133,20 +133,35 @@ def _range(reference: Reference) -> tuple[float, float]:
     return min(low, rounded_low) - abs(rounded_low) * _ROUNDING, max(high, rounded_high)
 
 
+def _standardized(values: torch.Tensor) -> torch.Tensor:
+    """Shift and scale to mean 0 and variance 1. The mean product of two such tensors is their correlation."""
+    if values.min() == values.max():
+        return torch.zeros_like(values)
+    return (values - values.mean()) / values.std(correction=0)
+
+
+def _neighbour_products(values: torch.Tensor) -> torch.Tensor:
+    flat = values.flatten()
+    return _standardized(flat[1:]) * _standardized(flat[:-1])
+
+
 def _moment_faults(reference: Reference, got: torch.Tensor, sample: torch.Tensor) -> list[Reason]:
+    """Compare statistics of the two samples. Each is the mean of a term for every element."""
     centre = sample.mean()
     got, sample = got - centre, sample - centre
     statistics = {
         "mean": (got, sample),
         "variance": (got**2, sample**2),
         "fourth moment": (got**4, sample**4),
-        "correlation of neighbours": tuple(it.flatten()[1:] * it.flatten()[:-1] for it in (got, sample)),
+        "correlation of neighbours": (_neighbour_products(got), _neighbour_products(sample)),
     }
     for name, parameter in reference.call.args.items():  # a probability or a mean for each element
         if torch.is_tensor(parameter) and parameter.shape == got.shape and parameter.is_floating_point():
-            weights = parameter.double().nan_to_num(0, 0, 0)
-            weights = (weights - weights.mean()) / weights.std().clamp_min(1e-30)
-            statistics[f"correlation with {name}"] = (got * weights, sample * weights)
+            scores = _standardized(parameter.double().nan_to_num(0, 0, 0))
+            statistics[f"correlation with {name}"] = (
+                _standardized(got) * scores,
+                _standardized(sample) * scores,
+            )
     faults = []
     for name, (ours, theirs) in statistics.items():
         error = math.sqrt(float(ours.var() + theirs.var()) / ours.numel())
