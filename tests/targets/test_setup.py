@@ -148,6 +148,47 @@ def test_a_compiler_that_only_tells_its_version_is_found_out(site, tmp_path, cap
     assert "dry    broken (wormhole): SFPI does not compile" in doctor(capsys)
 
 
+def test_a_compiler_that_insists_on_a_cpu_is_accepted(site, tmp_path, capsys):
+    insisting = (
+        """case "$*" in *-mcpu=tt-*) exit 0;; esac; echo "a '-mcpu=' option must be provided" >&2; exit 1"""
+    )
+    assert main(["setup", "--sfpi", str(make_sfpi(tmp_path / "current", compiling=insisting))]) == 0
+    assert "and it compiles" in doctor(capsys)
+
+
+@pytest.mark.parametrize("option", [["--arch", "wormhole"], ["--ttsim-tag", "v1.10.0"]])
+def test_a_simulators_option_is_refused_where_none_is_installed(site, tmp_path, capsys, option):
+    assert main(["setup", "--sfpi", str(tmp_path / "built"), *option]) == 2
+    assert option[0] in capsys.readouterr().err
+
+
+def test_setup_says_when_what_it_installs_will_not_be_used(site, tmp_path, capsys, monkeypatch):
+    make_sfpi(tmp_path / "ttnn/runtime/sfpi")
+    monkeypatch.setenv("TT_METAL_SIMULATOR", str(put(tmp_path / "own.so", LIBRARY)))
+    assert main(["setup", "--sfpi", str(tmp_path / "built"), "--ttsim", str(site / TTSIM_ASSET)]) == 0
+    errors = capsys.readouterr().err
+    assert "uses its own compiler" in errors and "while TT_METAL_SIMULATOR names another" in errors
+
+
+@pytest.mark.parametrize("place", ["sfpi/7.0.1/notes.txt", "ttsim/libttsim_bh.so"])
+def test_setup_replaces_no_file_of_another_kind(site, tmp_path, place):
+    notes = put(tmp_path / "home" / place, "my notes")
+    assert main(["setup", "--sfpi", str(tmp_path / "built"), "--ttsim", str(site / TTSIM_ASSET)]) == 2
+    assert notes.read_text() == "my notes"
+
+
+def test_setup_does_not_delete_the_compiler_that_it_is_given(site, tmp_path):
+    given = make_sfpi(make_sfpi(tmp_path / "home/sfpi/7.0.1") / "patched")
+    assert main(["setup", "--sfpi", str(given)]) == 2
+    assert (given / COMPILER).is_file()
+
+
+def test_adopting_the_installed_simulator_again_keeps_its_version(site, tmp_path, capsys):
+    assert main(["setup"]) == 0
+    assert main(["setup", "--ttsim", str(tmp_path / "home/ttsim/libttsim_bh.so")]) == 0
+    assert "ttsim  1.10.0" in doctor(capsys)
+
+
 def test_a_library_is_filed_under_the_chip_that_it_simulates(site, tmp_path, capsys, monkeypatch):
     given = str(put(tmp_path / "libttsim.so", WORMHOLE))
     assert main(["setup", "--ttsim", given, "--arch", "blackhole"]) == 2

@@ -11,15 +11,19 @@ from opvary.targets.stack import CHIPS, COMPILER, Ttnn, output_of, simulator_ver
 
 MATCHING_TTNN, MATCHING_TTSIM = "0.76.0", "1.10.0"
 TTNN_GLIBC = (2, 34)
+_CPU = "-mcpu=tt-bh"  # newer releases refuse to compile without one
 _PROGRAM = 'extern "C" void _start() {}'
 _PACKAGES = {"libmpc": "libmpc3", "libmpfr": "libmpfr6", "libgmp": "libgmp10", "libzstd": "libzstd1"}
 _PCI_VENDOR = 0x1E52
 
 
 def compiler_problem(sfpi: Path) -> str | None:
-    """`g++ --version` proves nothing: only the programs that it starts need more than libc."""
+    """Compile a small program, and return what went wrong.
+
+    `g++ --version` proves nothing, since only the programs that it starts need more than libc.
+    """
     with tempfile.TemporaryDirectory(prefix="opvary-") as folder:
-        command = [str(sfpi.absolute() / COMPILER), "-x", "c++", "-", "-nostdlib", "-o", "proof"]
+        command = [str(sfpi.absolute() / COMPILER), _CPU, "-x", "c++", "-", "-nostdlib", "-o", "proof"]
         try:
             done = subprocess.run(
                 command, input=_PROGRAM, cwd=folder, capture_output=True, errors="replace", timeout=120
@@ -37,7 +41,7 @@ def compiler_problem(sfpi: Path) -> str | None:
 
 
 def _missing_libraries(sfpi: Path, said: str) -> list[str]:
-    """The loader names only the first."""
+    """List all the shared libraries that the compiler lacks. The loader's error names only the first."""
     programs = [*sfpi.glob("compiler/libexec/gcc/*/*/cc1plus"), *sfpi.glob("compiler/*/bin/[al][sd]")]
     listed = "\n".join(output_of("ldd", program) or "" for program in programs)
     return sorted(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import hashlib
 import http.client
 import json
@@ -20,12 +21,52 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from opvary.errors import UserError
 from opvary.files import write_text
+from opvary.targets.choice import missing_ttnn, obstacle, warn_of_mismatch
 from opvary.targets.fitness import MATCHING_TTSIM, compiler_problem, simulated_chip
-from opvary.targets.stack import CHIPS, COMPILER, Ttnn, home, output_of, sfpi_version
+from opvary.targets.stack import CHIPS, COMPILER, Ttnn, home, output_of, sfpi_version, simulator_library
 
 TTSIM_TAG = f"v{MATCHING_TTSIM}"
 _GITHUB_API = "https://api.github.com"
 _TIMEOUT_SECONDS = 60
+
+
+def download_stack(arch: str, ttsim_tag: str | None = None) -> None:
+    """Download whichever of SFPI and ttsim is missing. With a tag, download that ttsim in any case."""
+    ttnn = Ttnn.find()
+    if ttnn is None:
+        raise UserError(f"there is nothing to set up yet: {missing_ttnn()}")
+    if ttnn.sfpi and (problem := compiler_problem(ttnn.sfpi)):
+        raise UserError(problem)
+    print(f"SFPI: {ttnn.sfpi or download_sfpi(ttnn)}")
+    if ttsim_tag or obstacle("sim", arch):
+        _report_simulator(download_ttsim(arch, ttsim_tag or TTSIM_TAG), arch)
+    else:
+        print(f"ttsim: {simulator_library(arch)}, for {arch}")
+    warn_of_mismatch(arch)
+
+
+def adopt_stack(sfpi: Path | None, ttsim: Path | None, arch: str | None, ttsim_tag: str | None) -> None:
+    """Install local copies of SFPI, of ttsim or of both, and download nothing."""
+    if sfpi:
+        ttnn = Ttnn.find()
+        print(f"SFPI: {adopt_sfpi(sfpi, ttnn)}")
+        if ttnn and ttnn.own_sfpi:
+            _warn(f"--sfpi has no effect on this ttnn, which uses its own compiler in {ttnn.own_sfpi}")
+    if ttsim:
+        library = adopt_ttsim(ttsim, arch, ttsim_tag)
+        arch = next(name for name, chip in CHIPS.items() if chip.library == library.name)
+        _report_simulator(library, arch)
+    warn_of_mismatch(arch or "blackhole")
+
+
+def _report_simulator(library: Path, arch: str) -> None:
+    print(f"ttsim: {library}, for {arch}")
+    if os.environ.get("TT_METAL_SIMULATOR") and simulator_library(arch) != library:
+        _warn("this simulator is not used while TT_METAL_SIMULATOR names another")
+
+
+def _warn(text: str) -> None:
+    print(f"opvary: warning: {text}.", file=sys.stderr)
 
 
 def _release_url(project: str, tag: str, asset: str) -> str:
@@ -88,6 +129,10 @@ def download_sfpi(ttnn: Ttnn) -> Path:
 def adopt_sfpi(given: Path, ttnn: Ttnn | None) -> Path:
     source = given / "sfpi" if (given / "sfpi" / COMPILER).is_file() else given
     version = _checked_sfpi(source, ttnn)
+    if home().is_relative_to(source.resolve()):
+        raise UserError(f"{source}: OPVARY_HOME is inside this folder; set it to another")
+    if (home() / "sfpi" / version) in source.resolve().parents:
+        raise UserError(f"{source}: installing it would replace the folder that it is in; move it elsewhere")
     with _staging() as folder:
         shutil.copytree(source, folder / "sfpi", symlinks=True, copy_function=_link_or_copy)
         return _place_sfpi(folder / "sfpi", version)
@@ -109,10 +154,9 @@ def _checked_sfpi(folder: Path, ttnn: Ttnn | None) -> str:
         raise UserError(problem)
     needed = ttnn.sfpi_release.get("version", version) if ttnn else version
     if version != needed:  # a near version often works, and a run records the true one
-        print(
-            f"opvary: warning: {folder} is SFPI {version}, and this ttnn was built for {needed}. "
-            "If kernels do not compile, run `opvary setup --sfpi` with that version.",
-            file=sys.stderr,
+        _warn(
+            f"{folder} is SFPI {version}, and this ttnn was built for {needed}. "
+            "If kernels do not compile, run `opvary setup --sfpi` with that version"
         )
     return needed
 
@@ -121,6 +165,9 @@ def _place_sfpi(staged: Path, version: str) -> Path:
     destination = home() / "sfpi" / version
     destination.parent.mkdir(exist_ok=True)
     if destination.exists():
+        is_empty = destination.is_dir() and not any(destination.iterdir())
+        if not is_empty and not (destination / COMPILER.parts[0]).is_dir():
+            raise UserError(f"{destination}: this is not an SFPI folder, and would be lost; move it away")
         destination.rename(staged.with_name("replaced"))
     return staged.rename(destination)
 
@@ -147,8 +194,7 @@ def download_ttsim(arch: str, tag: str = TTSIM_TAG) -> Path:
 
 def adopt_ttsim(given: Path, arch: str | None, tag: str | None = None) -> Path:
     """It is filed under the chip that it simulates. `tag` names its version, or else a checkout around it does."""
-    content = given.read_bytes() if given.is_file() else b""
-    if not content.startswith(b"\x7fELF") or b"libttsim_init" not in content:
+    if not _is_ttsim(given):
         raise UserError(
             f"{given}: not a ttsim library; give the path of {CHIPS[arch or 'blackhole'].library}"
         )
@@ -163,10 +209,19 @@ def adopt_ttsim(given: Path, arch: str | None, tag: str | None = None) -> Path:
         return _place_ttsim(Path(shutil.copy(given, folder / CHIPS[chip].library)), tag)
 
 
+def _is_ttsim(path: Path) -> bool:
+    content = path.read_bytes() if path.is_file() else b""
+    return content.startswith(b"\x7fELF") and b"libttsim_init" in content
+
+
 def _place_ttsim(staged: Path, tag: str | None) -> Path:
     destination = home() / "ttsim" / staged.name
     destination.parent.mkdir(exist_ok=True)
-    destination.with_suffix(".version").unlink(missing_ok=True)
+    has_content = destination.exists() and destination.stat().st_size > 0
+    if has_content and not _is_ttsim(destination):
+        raise UserError(f"{destination}: this is not a ttsim library, and would be lost; move it away")
+    if not (has_content and filecmp.cmp(staged, destination, shallow=False)):
+        destination.with_suffix(".version").unlink(missing_ok=True)
     staged.replace(destination)
     if tag:
         write_text(destination.with_suffix(".version"), tag.removeprefix("v") + "\n")

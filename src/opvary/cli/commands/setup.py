@@ -8,9 +8,7 @@ import argparse
 from pathlib import Path
 
 from opvary.errors import UserError
-from opvary.targets.choice import missing_ttnn, obstacle, warn_of_mismatch
-from opvary.targets.fitness import compiler_problem
-from opvary.targets.stack import CHIPS, Ttnn, simulator_library
+from opvary.targets.stack import CHIPS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,25 +21,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opvary.targets import install
+    from opvary.targets.install import adopt_stack, download_stack
 
-    ttnn, arch = Ttnn.find(), args.arch or "blackhole"
-    if args.sfpi:
-        print(f"SFPI: {install.adopt_sfpi(args.sfpi, ttnn)}")
-    if args.ttsim:
-        library = install.adopt_ttsim(args.ttsim, args.arch, args.ttsim_tag)
-        arch = next(name for name, chip in CHIPS.items() if chip.library == library.name)
-        print(f"ttsim: {library}, for {arch}")
-    if not args.sfpi and not args.ttsim:
-        if ttnn is None:
-            raise UserError(f"there is nothing to set up yet: {missing_ttnn()}")
-        if ttnn.sfpi and (problem := compiler_problem(ttnn.sfpi)):
-            raise UserError(problem)
-        print(f"SFPI: {ttnn.sfpi or install.download_sfpi(ttnn)}")
-        present = None if args.ttsim_tag or obstacle("sim", arch) else simulator_library(arch)
-        print(
-            f"ttsim: {present or install.download_ttsim(arch, args.ttsim_tag or install.TTSIM_TAG)}, for {arch}"
+    if args.sfpi and not args.ttsim and (args.arch or args.ttsim_tag):
+        option = "--arch" if args.arch else "--ttsim-tag"
+        raise UserError(
+            f"{option} chooses a simulator, and --sfpi alone installs none; "
+            f"add --ttsim FILE, or run `opvary setup {option} ...` afterwards"
         )
-    warn_of_mismatch(arch)
+    if args.sfpi or args.ttsim:
+        adopt_stack(args.sfpi, args.ttsim, args.arch, args.ttsim_tag)
+    else:
+        download_stack(args.arch or "blackhole", args.ttsim_tag)
     print("Run `opvary doctor` to see which targets work.")
     return 0
