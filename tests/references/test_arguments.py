@@ -12,8 +12,7 @@ from ttnn_calls import CALLS, ONE_D, config, host, t, unary
 
 from opvary.inputs import build
 from opvary.native.signatures import overloads_of, table
-from opvary.ops import Call, Unjudged, canonical, record_of
-from opvary.ops.native import OUTPUT_NAMES
+from opvary.ops import OUTPUT_NAMES, Call, Unjudged, canonical, record_of
 from opvary.variation import Variation, args_from_json
 from opvary.variation.call import tensors_in
 

@@ -10,7 +10,6 @@ import opvary
 from opvary.arithmetic.matmul import matmul
 from opvary.inputs import build
 from opvary.ops import canonical, record_of, table
-from opvary.ops.approximations import exact_arguments
 from opvary.ops.block_floats import to_block_float
 from opvary.ops.compute import Compute
 from opvary.runner.messages import KernelInfo, Reply
@@ -167,6 +166,101 @@ def test_a_cache_is_judged_whole():
 
 
 @pytest.mark.parametrize(
+    "variation",
+    [
+        ttnn("fill_cache", cache_tensor=t(1, 2, 96, 32), input_tensor=t(1, 2, 45, 32), batch_idx=0),
+        ttnn("kv_cache.fill_cache_for_user_", cache=t(1, 2, 96, 32), input=t(1, 2, 45, 32), batch_index=0),
+        ttnn(
+            "experimental.paged_fill_cache",
+            cache_tensor=t(1, 2, 96, 32),
+            input_tensor=t(1, 2, 45, 32),
+            page_table=ints(1, 1),
+        ),
+    ],
+    ids=lambda variation: variation.op,
+)
+@pytest.mark.parametrize(("end", "outcome"), [(45, "pass"), (64, "wrong")])
+def test_filling_a_cache_must_keep_what_follows_the_last_token(variation, end, outcome):
+    def filled(cache, tokens, *_):
+        cache[:, :, :end] = functional.pad(tokens, (0, 0, 0, end - 45))
+        return cache
+
+    assert judged(variation, filled).outcome == outcome
+
+
+@pytest.mark.parametrize(("extra_rows", "outcome"), [(0, "pass"), (15, "wrong")])
+def test_a_rotary_embedding_keeps_its_inputs_shape(extra_rows, outcome):
+    def rotated(x, cos, sin):
+        turned = torch.cat([-x[..., 32:], x[..., :32]], -1)
+        return functional.pad(x * cos + turned * sin, (0, 0, 0, extra_rows))
+
+    tensors = dict.fromkeys((X, "cos_cache", "sin_cache"), t(1, 1, 17, 64))
+    assert judged(ttnn("experimental.rotary_embedding", **tensors), rotated).outcome == outcome
+
+
+def convolved(cores):
+    """A convolution that takes the 64 channels of its prepared weight to be split over this many cores."""
+
+    def compute(x, matrix):
+        weight = matrix.reshape(cores, 3, 3, 64 // cores, 32).permute(4, 0, 3, 1, 2).flatten(1, 2)
+        return as_rows(functional.conv2d(image(x), weight))
+
+    return compute
+
+
+@pytest.mark.parametrize(
+    ("scheme", "memory", "outcomes"),
+    [
+        ("WIDTH", None, ["pass", "wrong", "wrong"]),
+        (None, sharded("BLOCK", 2, 64, 32), ["wrong", "pass", "wrong"]),
+        (None, None, ["unjudged", "unjudged", "wrong"]),
+    ],
+)
+def test_a_prepared_weight_passes_only_in_the_one_packing_that_the_call_implies(scheme, memory, outcomes):
+    operands = {X: rows(1, 6, 6, 64, memory=memory), "weight_tensor": t(1, 1, 576, 32), "in_channels": 64}
+    variation = ttnn("conv2d", **CONV | operands, conv_config=conv_config(scheme))
+    assert [judged(variation, convolved(cores)).outcome for cores in (1, 2, 4)] == outcomes
+
+
+@pytest.mark.parametrize(
+    ("variation", "outcome"),
+    [
+        (ttnn("fill_implicit_tile_padding", input_tensor=t(17, 32), fill_value=2.0), "unjudged"),
+        (ttnn("fill_implicit_tile_padding", input_tensor=t(32, 32), fill_value=2.0), "pass"),
+        (
+            ttnn(
+                "tilize_with_val_padding",
+                input_tensor=rows(32, 32),
+                output_tensor_shape=[64, 32],
+                pad_value=2.0,
+            ),
+            "unjudged",
+        ),
+        (ttnn("to_layout", tensor=rows(17, 32), layout="tile", pad_value=2.0), "unjudged"),
+        (ttnn("to_layout", tensor=rows(17, 32), layout="tile"), "pass"),
+    ],
+)
+def test_padding_that_nobody_read_earns_no_pass(variation, outcome):
+    assert judged(variation, torch.clone).outcome == outcome
+    assert judged(variation, torch.neg).outcome == "wrong"
+
+
+def test_shards_that_are_asked_for_in_separate_arguments_are_checked():
+    shards = {"shard_shape": [32, 32], "shard_scheme": "HEIGHT_SHARDED", "shard_orientation": "ROW_MAJOR"}
+    variation = ttnn("interleaved_to_sharded", input_tensor=t(64, 32), grid=[2, 1], **shards)
+    halves = sharded("HEIGHT", 2, 32, 32)
+    assert judged(variation, torch.clone, {"memory": halves}).outcome == "pass"
+    for other in ("l1", sharded("HEIGHT", 1, 64, 32), halves | {"orientation": "COL_MAJOR"}):
+        assert judged(variation, torch.clone, {"memory": other}).has("placement")
+
+
+def test_the_tile_that_is_asked_for_is_checked():
+    variation = ttnn("tilize", input_tensor=rows(32, 32), tile=config("Tile", tile_shape=[16, 32]))
+    assert judged(variation, torch.clone, {"tile": [16, 32]}).outcome == "pass"
+    assert judged(variation, torch.clone).has("placement")
+
+
+@pytest.mark.parametrize(
     ("variation", "named"),
     [
         (ttnn("i1", input_tensor=t(32, 32)), "ttnn.i1"),
@@ -226,6 +320,7 @@ def test_a_gain_is_imprecise_only_under_the_settings_that_explain_it():
 def test_approximations_are_found_wherever_a_call_asks_for_them():
     fast = ttnn("add", **PAIR, activations=[unary("RELU"), unary("GELU", 1)])
     exact = ttnn("add", **PAIR, activations=[unary("RELU"), unary("GELU", 0)])
+    exact_arguments = record_of("ttnn.add").exact_arguments
     assert exact_arguments(fast.args) == {"activations": exact.args["activations"]}
     assert exact_arguments(exact.args) == {}
     assert exact_arguments({"fast_and_approximate_mode": True, "dim": 1}) == {

@@ -98,6 +98,14 @@ def test_field_cases(sim, name, outcome):
     assert [it.outcome for it in results] == [outcome] * 4, [it.message for it in results]
 
 
+@needs("sim")
+def test_a_cache_that_is_overwritten_after_the_last_token_is_wrong(sim):
+    faults = load_variations([ROOT / "reports" / "faults" / "native.json"])
+    (variation,) = [fault for fault in faults if fault.op == "ttnn.fill_cache"]
+    result = sim.run(variation).result
+    assert (result.outcome, "1216 of 6144 elements" in result.message) == ("wrong", True)
+
+
 @pytest.mark.parametrize("name", ["faulty", "sound"])
 def test_the_model_has_none_of_the_fields_faults(name):
     with Runner(RunOptions(target="model", no_retry=True)) as runner:

@@ -59,9 +59,9 @@ def predict_call(
 ) -> Prediction | None:
     """As `predict`, and for a ttnn call too."""
     product = call.record.product
-    if product is None or product.plain is None:
+    if product is None or product.as_aten is None:
         return predict(call.schema.op, call.args, compute, outputs=outputs, anywhere=anywhere)
-    plain = product.plain(call)
+    plain = product.as_aten(call.args, call.specs)
     found = plain and predict(call.schema.op, plain, compute, outputs=outputs, anywhere=anywhere)
     return Prediction(plain["then"](found.values), found.places) if plain and found else None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from opvary.ops.native import OUTPUT_NAMES
 from opvary.ops.record import Args
-from opvary.variation import FLOAT_DTYPES, TensorSpec, tensors_in
+from opvary.variation import FLOAT_DTYPES, Config, TensorSpec, tensors_in
 
 DTYPE_NAMES = ("dtype", "output_dtype")
 LAYOUT_NAMES = ("layout", "output_layout")
@@ -35,5 +35,22 @@ def asked_layout(args: Args) -> str | None:
     return _first(args, LAYOUT_NAMES) or _first(args.get("conv_config") or {}, LAYOUT_NAMES)
 
 
+def asked_tile(args: Args) -> tuple[int, ...] | None:
+    tile = _first(args, ("tile", "output_tile"))
+    return tuple(tile["tile_shape"]) if tile else None
+
+
 def asked_memory(args: Args) -> Any:
-    return _first(args, MEMORY_NAMES)
+    """Return the output's memory config, which `interleaved_to_sharded` also takes as four arguments."""
+    if args.get("shard_scheme") is None:
+        return _first(args, MEMORY_NAMES)
+    # Given only the size of a grid, the op takes as many of its cores as there are shards.
+    cores = {"grid": args["grid"]} if isinstance(args["grid"][0], list) else {}
+    return Config(
+        "MemoryConfig",
+        memory_layout=args["shard_scheme"],
+        buffer_type="L1",
+        shard_shape=args["shard_shape"],
+        orientation=args["shard_orientation"],
+        **cores,
+    )

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+from torch import Tensor
 
 from opvary.ops.compute import Compute, accurate_defaults, given_compute
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, tensors_in
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from opvary.ops.call import Call
 
 Kind = Literal[
     "exact",  # moves, selects or compares values
@@ -72,8 +69,8 @@ class Product:
     arithmetic: Literal["convolution", "matmul"] | None = None  # which model predicts its rounding
     summed: Callable[[Args], Sequence[int]] = lambda _: (-2,)  # the dimensions of `right` that are
     window: Callable[[Args], list[int]] = lambda _: []  # the extent of `left` that one output sees
-    # Of a ttnn call: its operands as ATen's op has them, for that model. None where it does not apply.
-    plain: Callable[[Call], Args | None] | None = None
+    # From a ttnn call's arguments and specs, the operands of ATen's op, for that model. None if there are none.
+    as_aten: Callable[[Args, Args], Args | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -184,7 +181,10 @@ class Op:
     layout: str | None = None  # of the output, where no argument says
     places_shards: bool = False  # the output has the very shards that were asked for
     unspecified_elements: Callable[[Args], Tensor | None] | None = None  # a mask over the first output
-    readings: Callable[[Call], Iterable[Args]] | None = None  # what else its arguments may rightly mean
+    # From the arguments and specs, other values that an ambiguous argument may stand for.
+    readings: Callable[[Args, Args], Iterable[Args]] | None = None
+    # From the specs and the output's shape, an argument that right values do not confirm, and the reason.
+    unchecked: Callable[[Args, Sequence[int]], tuple[str, str] | None] | None = None
     adjusts_defaults: Callable[[Args, Compute], Compute] = lambda _, compute: compute
 
     @property

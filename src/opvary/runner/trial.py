@@ -43,6 +43,11 @@ class Trial:
     compute: Compute | None = None  # the settings under which it was judged
     call: CallUnderTest | None = None
 
+    @property
+    def has_right_values(self) -> bool:
+        """Whether the values were compared and found right, so that a further probe may still find a fault."""
+        return self.result.outcome in RIGHT or self.result.has("unchecked")
+
 
 @dataclass(frozen=True)
 class PendingTrial:
@@ -185,9 +190,7 @@ def probe_name(trial: Trial) -> str:
 
 def deciding_trial(trials: Sequence[Trial]) -> Trial:
     """Pick the first of the worst among a case's probes. Its result keeps the first probe's metrics."""
-    deciding = max(
-        trials, key=lambda trial: (trial.result.outcome not in RIGHT, trial.result.outcome != "pass")
-    )
+    deciding = max(trials, key=lambda trial: (not trial.has_right_values, trial.result.outcome != "pass"))
     first, result = trials[0].result, deciding.result
     timing: Counter[str] = Counter()
     for trial in trials:

@@ -10,10 +10,10 @@ import torch
 
 from opvary.ops import Call
 from opvary.ops.block_floats import block_steps, to_block_float
-from opvary.ops.placement import asked_dtype, asked_layout, asked_memory, usual_dtype
+from opvary.ops.placement import asked_dtype, asked_layout, asked_memory, asked_tile, usual_dtype
 from opvary.result import Reason, because
 from opvary.variation import Config, TensorSpec, tensors_in
-from opvary.variation.tensor import BLOCK_FLOATS
+from opvary.variation.tensor import BLOCK_FLOATS, TILE
 from opvary.verdict.reference import Reference, reference_of
 
 Outputs = Sequence[torch.Tensor | None]
@@ -30,6 +30,7 @@ def placement_fault(call: Call, placements: Sequence[TensorSpec]) -> Reason | No
     pairs = {
         "dtype": (got.dtype, asked_dtype(specs)),
         "layout": (got.layout, asked_layout(specs) or call.record.layout),
+        "tile": (got.tile or (TILE, TILE), asked_tile(specs) if got.layout == "tile" else None),
         "memory": _memories(got.memory or "dram", asked_memory(specs), whole=call.record.places_shards),
     }
     for what, (had, asked) in pairs.items():
@@ -45,8 +46,8 @@ def _memories(got: Any, asked: Any, *, whole: bool) -> tuple[Any, Any]:
     # ttnn respells shards that fit a simpler scheme, as blocks do on one row of cores.
     if asked["memory_layout"] in ("BLOCK_SHARDED", "ND_SHARDED"):
         got = got.changed(memory_layout=asked["memory_layout"])
-    if whole and "grid" in asked and asked["memory_layout"] != "ND_SHARDED":
-        return _shards(got), _shards(asked)
+    if whole and "shard_shape" in asked and asked["memory_layout"] != "ND_SHARDED":
+        return _shards(got, with_cores="grid" in asked), _shards(asked, with_cores="grid" in asked)
     return _kind(got), _kind(asked)
 
 
@@ -56,9 +57,21 @@ def _kind(memory: Any) -> str:
     return f"{memory['memory_layout']} in {memory['buffer_type']}".lower()
 
 
-def _shards(memory: Config) -> str:
+def _shards(memory: Config, *, with_cores: bool) -> str:
+    orientation = memory.get("orientation", "ROW_MAJOR").lower()
+    text = f"{_kind(memory)}, as {list(memory.get('shard_shape', ()))} in {orientation} order"
     cores = sum((x1 - x0 + 1) * (y1 - y0 + 1) for x0, y0, x1, y1 in memory.get("grid", ()))
-    return f"{_kind(memory)}, as {memory.get('shard_shape')} on {cores} cores"
+    return f"{text} on {cores} cores" if with_cores else text
+
+
+def unchecked_reason(call: Call) -> Reason | None:
+    """Return why right values do not show that this call did all that it was asked to do."""
+    if call.record.unchecked is None:
+        return None
+    output = call.with_tensors(lambda tensor: tensor.to("meta")).outputs()[0]
+    assert output is not None
+    found = call.record.unchecked(call.specs, output.shape)
+    return because("unchecked", argument=found[0], why=found[1]) if found else None
 
 
 def as_delivered(reference: Reference, outputs: Outputs, placements: Sequence[TensorSpec] = ()) -> Reference:
@@ -91,7 +104,8 @@ def _nearest_reading(reference: Reference, got: torch.Tensor) -> Reference:
     if call.record.readings is None:
         return reference
     declared = [None if dtype is None else torch.empty(0, dtype=dtype) for dtype in reference.dtypes]
-    found = (reference_of(Call(call.schema, call.args | it), declared) for it in call.record.readings(call))
+    readings = call.record.readings(call.args, call.specs)
+    found = (reference_of(Call(call.schema, call.args | changes), declared) for changes in readings)
     others = (replace(reference, call=it.call, values=it.values) for it in found)
 
     def distance(reading: Reference) -> float:

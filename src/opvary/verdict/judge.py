@@ -7,7 +7,7 @@ from dataclasses import replace
 from opvary.arithmetic.prediction import MODELLED_CHIPS
 from opvary.ops.compute import Compute
 from opvary.result import RIGHT, because
-from opvary.verdict.delivery import as_delivered
+from opvary.verdict.delivery import as_delivered, unchecked_reason
 from opvary.verdict.effects import with_effects
 from opvary.verdict.observation import CallUnderTest, Observation, Rerun, digest
 from opvary.verdict.outputs import WRONG, Verdict, form_fault, judge_outputs
@@ -48,6 +48,8 @@ def judge(call: CallUnderTest, observation: Observation, rerun: Rerun | None = N
         if rerun and reference.kind not in ("random", "uninitialized"):
             verdict = _check_repeats(verdict, call.repeat, observation, rerun)
     verdict = _check_host_work(verdict, observation, moves_values=reference.kind in ("exact", "fill"))
+    if verdict.outcome in RIGHT and (unchecked := unchecked_reason(call.call)):
+        verdict = verdict.because(unchecked, outcome="unjudged")
     return replace(verdict, reference=reference)
 
 

@@ -120,6 +120,7 @@ def _decode(
 
 
 def _skipped_users(args: Args) -> Tensor | None:
+    """ttnn documents that it computes nothing for a user at position -1."""
     positions = _positions(args)
     return None if positions is None else (positions < 0)[:, None, None]
 

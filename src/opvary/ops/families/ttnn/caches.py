@@ -11,7 +11,6 @@ from opvary.ops.families.ttnn.declaring import taking, ttnn
 from opvary.ops.native import Unjudged
 from opvary.ops.record import Args, Rule
 from opvary.variation import Values
-from opvary.variation.tensor import TILE
 
 # Positions that opvary makes up stay below this, since attention's work grows with them.
 MAX_POSITION = 1024
@@ -58,18 +57,6 @@ def _fill(cache: Tensor, tokens: Tensor, user: int, place: int) -> Tensor:
     return written
 
 
-def _rest_of_tile(tokens: str, user: str, cache: str) -> Any:
-    """Whole tiles are copied, so the places after the last token get what the input's padding holds."""
-
-    def elements(args: Args) -> Tensor:
-        end = args["update_idx"] + args[tokens].shape[2]
-        rest = torch.zeros(len(args[cache]), 1, args[cache].shape[2], 1, dtype=torch.bool)
-        rest[args[user], :, end : end + -end % TILE] = True
-        return rest
-
-    return elements
-
-
 def _paged_update(
     cache_tensor: Tensor, input_tensor: Tensor, update_idxs: Any, update_idxs_tensor: Any, page_table: Any
 ) -> Tensor:
@@ -93,8 +80,6 @@ def _paged_fill(
     cache_tensor: Tensor, input_tensor: Tensor, page_table: Tensor, batch_idx_tensor: Any, batch_idx: int
 ) -> Tensor:
     written = cache_tensor.clone()
-    if input_tensor.shape[2] % TILE:
-        raise Unjudged("input_tensor", "the padding of its last tile is written too")
     if written.is_meta:
         return written
     users = [batch_idx] if batch_idx_tensor is None else batch_idx_tensor.flatten().tolist()
@@ -120,13 +105,7 @@ for _op, _cache, _tokens, _user in (
     ("fill_cache", "cache_tensor", "input_tensor", "batch_idx"),
     ("kv_cache.fill_cache_for_user_", "cache", "input", "batch_index"),
 ):
-    ttnn(
-        _op,
-        taking(_fill, _cache, _tokens, _user, "update_idx"),
-        kind="fill",
-        mutates=(_cache,),
-        unspecified_elements=_rest_of_tile(_tokens, _user, _cache),
-    )
+    ttnn(_op, taking(_fill, _cache, _tokens, _user, "update_idx"), kind="fill", mutates=(_cache,))
 ttnn(
     "experimental.paged_update_cache",
     _paged_update,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,9 +21,6 @@ from opvary.ops.native import Unjudged
 from opvary.ops.placement import asked_dtype
 from opvary.ops.record import Args, Product
 from opvary.variation.tensor import BLOCK_FLOATS, TILE
-
-if TYPE_CHECKING:
-    from opvary.ops.call import Call
 
 _WEIGHT = "weight_tensor"
 _ARGUMENTS = """input_tensor weight_tensor bias_tensor in_channels out_channels batch_size input_height input_width
@@ -41,42 +38,87 @@ def _in_two_dimensions(args: Args) -> Args:
     return args | pairs | {"input_height": 1, "input_width": args["input_length"], "padding": [0, 0, *ends]}
 
 
-def _is_prepared(args: Args, specs: Args) -> bool:
-    return bool(
-        specs[_WEIGHT].layout == "tile" and args[_WEIGHT].shape[:2] == (1, 1) and args[_WEIGHT].ndim == 4
-    )
+def _is_prepared(specs: Args) -> bool:
+    weight = specs[_WEIGHT]
+    return bool(weight.layout == "tile" and len(weight.shape) == 4 and weight.shape[:2] == (1, 1))
 
 
-def _packings(args: Args, specs: Args) -> list[Tensor]:
-    """The row of each [channel, window row, window column], in each packing that fits a prepared weight.
+def _packings(specs: Args) -> list[Tensor]:
+    """Return each packing that ttnn may expect of this call's prepared weight. Raises `Unjudged` if none fits.
 
-    Channels are dealt to one or several cores, and filled up to an alignment. Each core's rows follow
-    the window, and are filled up to whole tiles after each row of the window or only at its end.
+    A packing gives the weight's row for each [channel, window row, window column].
     """
-    (height, width), channels, spec = args["kernel_size"], args["in_channels"], specs[_WEIGHT]
-    rows = (spec.padded_shape or (0, 0, _whole(spec.shape[2], TILE), 0))[2]
-    channel, row, column = torch.meshgrid(*map(torch.arange, (channels, height, width)), indexing="ij")
-    found: list[Tensor] = []
-    for cores, alignment, by_row in product(_cores_across(args, specs), _CHANNEL_ALIGNMENTS, (True, False)):
-        each = _whole(channels, cores * alignment) // cores
-        line = _whole(each * width, TILE) if by_row else each * width
-        block = _whole(line * height, TILE)
-        places = channel // each * block + row * line + column * each + channel % each
-        if block * cores == rows and not any(torch.equal(places, it) for it in found):
-            found.append(places)
+    specs = _in_two_dimensions(specs)
+    config, scheme = specs["conv_config"] or {}, _sharding_scheme(specs)
+    if scheme in ("HEIGHT_SHARDED", "WIDTH_SHARDED"):
+        core_counts: Iterable[int] = [1]
+    elif _keeps_input_shards(specs) and "shard_shape" in specs[X].memory:
+        core_counts = [math.ceil(specs["in_channels"] / specs[X].memory["shard_shape"][-1])]
+    else:
+        core_counts = _all_core_counts(specs)
+    if config.get("full_inner_dim") and scheme == "BLOCK_SHARDED":
+        pads_each_row = [False]
+    elif config.get("enable_activation_reuse") or (config.get("full_inner_dim") and scheme is None):
+        pads_each_row = [True, False]
+    else:
+        pads_each_row = [True]
+    found = _fitting_packings(specs, product(core_counts, _CHANNEL_ALIGNMENTS, pads_each_row))
+    if _may_fold_stride(specs):  # the convolution is then a matmul, whose weight has no gaps
+        folded = _fitting_packings(specs, [(1, 1, False)])
+        found = folded + [packing for packing in found if not _is_among(packing, folded)]
     if not found:
         raise Unjudged(_WEIGHT, "it is prepared in a way that is not known")
     return found
 
 
-def _cores_across(args: Args, specs: Args) -> range:
-    config, image = args["conv_config"] or {}, specs[X]
-    scheme = config.get("shard_layout")
-    if is_sharded(image) and not config.get("reshard_if_not_optimal"):
-        scheme = image.memory.upper() if isinstance(image.memory, str) else image.memory["memory_layout"]
-    if scheme == "HEIGHT_SHARDED":
-        return range(1, 2)
-    return range(1, min(math.ceil(args["in_channels"] / _CHANNEL_ALIGNMENTS[0]), _MAX_CORES_ACROSS) + 1)
+def _fitting_packings(specs: Args, choices: Iterable[tuple[int, int, bool]]) -> list[Tensor]:
+    """Return the distinct packings, among these choices, that have as many rows as the prepared weight.
+
+    The channels are split over some cores, and padded to an alignment. Each core's rows follow the window,
+    and are padded to whole tiles either after each row of the window or only at its end.
+    """
+    (height, width), channels, weight = specs["kernel_size"], specs["in_channels"], specs[_WEIGHT]
+    rows = weight.padded_shape[2] if weight.padded_shape else _whole(weight.shape[2], TILE)
+    channel, row, column = torch.meshgrid(*map(torch.arange, (channels, height, width)), indexing="ij")
+    found: list[Tensor] = []
+    for cores, alignment, pads_each_row in choices:
+        per_core = _whole(channels, cores * alignment) // cores
+        line = _whole(per_core * width, TILE) if pads_each_row else per_core * width
+        block = _whole(line * height, TILE)
+        if block * cores == rows:
+            packing = channel // per_core * block + row * line + column * per_core + channel % per_core
+            if not _is_among(packing, found):
+                found.append(packing)
+    return found
+
+
+def _is_among(packing: Tensor, others: list[Tensor]) -> bool:
+    return any(torch.equal(packing, other) for other in others)
+
+
+def _keeps_input_shards(specs: Args) -> bool:
+    return is_sharded(specs[X]) and not (specs["conv_config"] or {}).get("reshard_if_not_optimal")
+
+
+def _sharding_scheme(specs: Args) -> str | None:
+    """Return None where ttnn chooses the scheme itself."""
+    if not _keeps_input_shards(specs):
+        return (specs["conv_config"] or {}).get("shard_layout")
+    memory = specs[X].memory
+    return memory.upper() if isinstance(memory, str) else memory["memory_layout"]
+
+
+def _all_core_counts(specs: Args) -> range:
+    return range(1, min(math.ceil(specs["in_channels"] / _CHANNEL_ALIGNMENTS[0]), _MAX_CORES_ACROSS) + 1)
+
+
+def _may_fold_stride(specs: Args) -> bool:
+    """Return whether ttnn may fold the stride into the channels, as it does unasked for patch embeddings."""
+    folding = (specs["conv_config"] or {}).get("enable_kernel_stride_folding")
+    is_patchwise = list(specs["kernel_size"]) == list(specs["stride"])
+    if folding and not is_patchwise:
+        raise Unjudged(_WEIGHT, "its packing under enable_kernel_stride_folding is not known")
+    return is_patchwise and folding is not False and "mirror_kernel" not in specs
 
 
 def _whole(size: int, step: int) -> int:
@@ -90,24 +132,30 @@ def _unpacked(matrix: Tensor, places: Tensor, made: int) -> Tensor:
 
 
 def _with_zero_filling(args: Args) -> dict[str, Tensor]:
-    """In a prepared weight, the rows that only fill up are zero."""
-    specs, matrix = args["specs"], args[_WEIGHT]
-    if not _is_prepared(args, specs):
+    """Zero each row of a prepared weight that is padding in any packing of its size."""
+    specs, matrix = _in_two_dimensions(args["specs"]), args[_WEIGHT]
+    if not _is_prepared(specs):
         return {}
-    rows = torch.arange(matrix.shape[2])
-    try:
-        is_used = [torch.isin(rows, places) for places in _packings(_in_two_dimensions(args), specs)]
-    except Unjudged:
+    core_counts = [1] if _sharding_scheme(specs) == "HEIGHT_SHARDED" else _all_core_counts(specs)
+    packings = _fitting_packings(specs, product(core_counts, _CHANNEL_ALIGNMENTS, (True, False)))
+    if not packings:
         return {}
+    is_used = [torch.isin(torch.arange(matrix.shape[2]), packing) for packing in packings]
     return {_WEIGHT: matrix * torch.stack(is_used).all(0)[:, None]}
 
 
-def _readings(call: Call) -> Iterator[Args]:
-    """Where ttnn chooses the sharding itself, the call does not say which packing it will expect."""
-    args = _in_two_dimensions(call.args)
-    if _is_prepared(args, call.specs):
-        for places in _packings(args, call.specs)[1:]:
-            yield {_WEIGHT: _unpacked(args[_WEIGHT], places, args["out_channels"])}
+def _other_packings(args: Args, specs: Args) -> Iterator[Args]:
+    """Yield the weight as each further packing reads it. A result that suits none of them is wrong."""
+    if _is_prepared(specs):
+        for packing in _packings(specs)[1:]:
+            yield {_WEIGHT: _unpacked(args[_WEIGHT], packing, args["out_channels"])}
+
+
+def _ambiguous_packing(specs: Args, _: Sequence[int]) -> tuple[str, str] | None:
+    """A result that suits one of several packings may still come from reading the weight in the wrong one."""
+    if not _is_prepared(specs) or (count := len(_packings(specs))) == 1:
+        return None
+    return _WEIGHT, f"{count} packings fit it; pass the unprepared weight, or a sharded input"
 
 
 def _as_sent(values: Tensor, args: Args, made: int = 0) -> Tensor:
@@ -121,10 +169,10 @@ def _as_sent(values: Tensor, args: Args, made: int = 0) -> Tensor:
 def _operands(args: Args, specs: Args, made: int = 0) -> tuple[Tensor, Tensor, Tensor | None]:
     sizes = (args[name] for name in ("batch_size", "input_height", "input_width", "in_channels"))
     image, weight, bias = channels_first(args[X], *sizes), args[_WEIGHT], args["bias_tensor"]
-    if _is_prepared(args, specs):
+    if _is_prepared(specs) and weight.shape[:2] == (1, 1):  # `_other_packings` gives it unpacked
         if args["groups"] > 1 and args["input_height"] == args["kernel_size"][0] == 1:
             raise Unjudged(_WEIGHT, "a depthwise line's weights are prepared in a way that is not known")
-        weight = _unpacked(weight, _packings(args, specs)[0], args["out_channels"])
+        weight = _unpacked(weight, _packings(specs)[0], args["out_channels"])
     elif specs[_WEIGHT].layout != "tile":
         weight = _as_sent(weight.reshape(*weight.shape[:2], *args["kernel_size"]), args, made)
     if bias is not None:
@@ -176,11 +224,11 @@ def _transposed(*given: Any) -> Any:
     return _finished(cut if bias is None else cut + bias[:, None, None], args)
 
 
-def _as_atens(call: Call) -> Args | None:
-    args = _in_two_dimensions(call.args)
-    if "float32" in (asked_dtype(call.specs), call.specs[X].dtype):
+def _as_atens(args: Args, specs: Args) -> Args | None:
+    args = _in_two_dimensions(args)
+    if "float32" in (asked_dtype(specs), specs[X].dtype):
         return None
-    image, weight, bias = _operands(args, call.specs)
+    image, weight, bias = _operands(args, specs)
     geometry = {
         "stride": args["stride"],
         "dilation": args["dilation"],
@@ -241,14 +289,15 @@ _FACTS: dict[str, Any] = {
     "terms": _terms,
     "work": _work,
     "related": _with_zero_filling,
-    "readings": _readings,
+    "readings": _other_packings,
+    "unchecked": _ambiguous_packing,
     "consumes": given_up_if("deallocate_activation", "conv_config"),
 }
 _PRODUCT = Product(X, _WEIGHT, "bias_tensor", summed=partial(_summed, 0), window=_window)
 ttnn(
     "conv2d conv1d",
     taking(_convolution, *_ARGUMENTS),
-    product=replace(_PRODUCT, arithmetic="convolution", plain=_as_atens),
+    product=replace(_PRODUCT, arithmetic="convolution", as_aten=_as_atens),
     **_FACTS,
 )
 ttnn(

@@ -52,6 +52,7 @@ def _joined_for_decode(input_tensor: Tensor, num_heads: int) -> Tensor:
 
 
 def _absent_users(args: Args) -> Tensor:
+    """The documented output always has 32 rows, and those that belong to no user mean nothing."""
     users = args[X].shape[1]
     return torch.arange(max(users, TILE))[:, None] >= users
 
@@ -62,16 +63,10 @@ def _half_turned(x: Tensor) -> Tensor:
 
 
 def _rotary(input_tensor: Tensor, cos_cache: Tensor, sin_cache: Tensor, token_index: int | None) -> Tensor:
-    """The output's rows are filled up to whole tiles."""
     rows = input_tensor.shape[-2]
     places = slice(rows) if token_index is None else slice(token_index, token_index + 1)
     turned = input_tensor * cos_cache[..., places, :] + _half_turned(input_tensor) * sin_cache[..., places, :]
-    return functional.pad(turned, (0, 0, 0, -rows % TILE)).to(input_tensor.dtype)
-
-
-def _absent_rows(args: Args) -> Tensor:
-    rows = args[X].shape[-2]
-    return torch.arange(rows + -rows % TILE)[:, None] >= rows
+    return turned.to(input_tensor.dtype)
 
 
 def _rotary_llama(
@@ -117,13 +112,7 @@ ttnn(
     unspecified_elements=_absent_users,
 )
 ttnn("experimental.rotate_half", taking(_half_turned, "input"), kind="exact")
-ttnn(
-    "experimental.rotary_embedding",
-    _rotary,
-    kind="compound",
-    values=_ANGLES,
-    unspecified_elements=_absent_rows,
-)
+ttnn("experimental.rotary_embedding", _rotary, kind="compound", values=_ANGLES)
 ttnn(
     "experimental.rotary_embedding_llama", _rotary_llama, kind="compound", values=_ANGLES, related=_pair_swap
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch.nn import functional
 from opvary.ops.families.ttnn.declaring import X, like, taking, ttnn
 from opvary.ops.native import Unjudged
 from opvary.ops.record import POSITIVE, Args
-from opvary.variation import Values
+from opvary.variation import Values, tensors_in
+from opvary.variation.tensor import TILE
 
 
 def _same(name: str) -> Any:
@@ -38,6 +39,11 @@ def _reshape(input_tensor: Tensor, shape: Any, logical_shape: Any, padded_shape:
     return _cropped(input_tensor, logical_shape, "logical_shape")
 
 
+def _pads_only_storage(specs: Args) -> bool:
+    """On the host, `output_padded_shape` sets the padded shape, and the logical one stays."""
+    return specs["padding"] is None and specs[X].memory == "host" and not any(specs["input_tensor_start"])
+
+
 def _pad(
     input_tensor: Tensor,
     padding: Any,
@@ -47,7 +53,7 @@ def _pad(
     specs: Args,
 ) -> Tensor:
     if padding is None:
-        if specs[X].memory == "host" and not any(input_tensor_start):  # there only the padded shape grows
+        if _pads_only_storage(specs):
             return input_tensor.clone()
         input_tensor = input_tensor.reshape(
             *[1] * (len(output_padded_shape) - input_tensor.ndim), *input_tensor.shape
@@ -119,6 +125,31 @@ def _cast_values(args: Args, _: int) -> Values | None:
     return None
 
 
+def _unread_padding(specs: Args, shape: Sequence[int]) -> tuple[str, str] | None:
+    """For `unchecked`, of an op whose job is to fill the padding. Only logical values are read back."""
+    padded_shape = specs.get("output_tensor_shape") or shape
+    if any(size % TILE for size in (1, 1, *shape)[-2:]) or math.prod(padded_shape) > math.prod(shape):
+        return "the tile padding", "it is not read back"
+    return None
+
+
+def _unread_pad_value(default: float | None) -> Callable[[Args, Sequence[int]], tuple[str, str] | None]:
+    """For `unchecked`, of an op that fills the padding of a tiled output if it is given a `pad_value`."""
+
+    def unchecked(specs: Args, shape: Sequence[int]) -> tuple[str, str] | None:
+        layout = specs.get("layout") or next(tensors_in(specs)).layout
+        if specs["pad_value"] == default or specs.get("skip_padding_fill") or layout == "row_major":
+            return None
+        return _unread_padding(specs, shape)
+
+    return unchecked
+
+
+def _unread_host_padding(specs: Args, _: Sequence[int]) -> tuple[str, str] | None:
+    return ("the padding", "it is not read back") if _pads_only_storage(specs) else None
+
+
+_ZERO_PADDED: dict[str, Any] = {"ignores": "pad_value", "unchecked": _unread_pad_value(default=0)}
 _MOVES = {"kind": "fill"}  # exact, unless the call asks for a narrower dtype
 ttnn(
     "interleaved_to_sharded",
@@ -131,10 +162,18 @@ ttnn("sharded_to_interleaved reshard", _same(X), places_shards=True, **_MOVES)
 ttnn("to_memory_config", _same("tensor"), places_shards=True, **_MOVES)
 ttnn("reallocate", _same("tensor"), consumes=lambda _: ["tensor"], **_MOVES)
 ttnn("move", _same(X), consumes=lambda _: [X], **_MOVES)
-ttnn("to_layout", _same("tensor"), ignores="pad_value", **_MOVES)
+ttnn("to_layout", _same("tensor"), **_ZERO_PADDED, **_MOVES)
 ttnn("clone", _same("input"), may_alias=False, **_MOVES)
-ttnn("tilize tilize_with_zero_padding", _same(X), ignores="use_low_perf tile", layout="tile", **_MOVES)
-ttnn("tilize_with_val_padding", _same(X), ignores="output_tensor_shape pad_value", layout="tile", **_MOVES)
+ttnn("tilize", _same(X), ignores="use_low_perf tile", layout="tile", **_MOVES)
+ttnn("tilize_with_zero_padding", _same(X), layout="tile", unchecked=_unread_padding, **_MOVES)
+ttnn(
+    "tilize_with_val_padding",
+    _same(X),
+    ignores="output_tensor_shape pad_value",
+    layout="tile",
+    unchecked=_unread_padding,
+    **_MOVES,
+)
 ttnn("untilize", _same(X), layout="row_major", **_MOVES)
 ttnn("untilize_with_unpadding", _unpadded, layout="row_major", **_MOVES)
 ttnn("typecast", _cast, is_cast=True, **like("_to_copy") | {"values": {X: _cast_values}})
@@ -145,14 +184,20 @@ ttnn(
     **_MOVES,
 )
 
-ttnn("reshape", _reshape, kind="exact", ignores="pad_value reshape_tile_mode skip_padding_fill")
+ttnn(
+    "reshape",
+    _reshape,
+    kind="exact",
+    ignores="pad_value reshape_tile_mode skip_padding_fill",
+    unchecked=_unread_pad_value(default=None),
+)
 ttnn("view", taking(torch.reshape, X, "shape"), kind="exact")
 ttnn("squeeze", _squeeze, kind="exact")
 ttnn("unsqueeze", taking(torch.unsqueeze, X, "dim"), kind="exact")
 ttnn("unsqueeze_to_4D", taking(lambda x: x.reshape(-1, *(1, 1, 1, *x.shape)[-3:]), "tensor"), kind="exact")
-ttnn("permute", taking(torch.permute, X, "dims"), kind="exact", ignores="pad_value")
-ttnn("transpose", taking(torch.transpose, X, "dim1", "dim2"), kind="exact", ignores="pad_value")
-ttnn("slice", _slice, kind="exact", ignores="pad_value")
+ttnn("permute", taking(torch.permute, X, "dims"), kind="exact", **_ZERO_PADDED)
+ttnn("transpose", taking(torch.transpose, X, "dim1", "dim2"), kind="exact", **_ZERO_PADDED)
+ttnn("slice", _slice, kind="exact", ignores="pad_value", unchecked=_unread_pad_value(default=None))
 ttnn("Tensor.__getitem__", _getitem, kind="exact")
 ttnn("split", taking(torch.split, X, "split_size", "dim"), kind="exact")
 ttnn("chunk", taking(torch.chunk, X, "chunks", "dim"), kind="exact")
@@ -168,8 +213,15 @@ ttnn(
 )
 ttnn("tril", taking(torch.tril, X, "diagonal"), kind="exact")
 ttnn("triu", taking(torch.triu, X, "diagonal"), kind="exact")
-ttnn("pad", _pad, kind="fill")
-ttnn("fill_implicit_tile_padding", _same(X), ignores="fill_value", mutates=(X,), **_MOVES)
+ttnn("pad", _pad, kind="fill", unchecked=_unread_host_padding)
+ttnn(
+    "fill_implicit_tile_padding",
+    _same(X),
+    ignores="fill_value",
+    mutates=(X,),
+    unchecked=_unread_padding,
+    **_MOVES,
+)
 
 ttnn(
     "embedding",

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from opvary.ops.call import Call
 from opvary.ops.compute import Compute, product_defaults
 from opvary.ops.families.ttnn.declaring import ttnn
 from opvary.ops.families.ttnn.functions import activated, needs_positive
@@ -64,10 +63,9 @@ def _minimal(input_tensor: Tensor, weight_tensor: Tensor, bias_tensor: Any, fuse
     return activated(result, fused_activation, "fused_activation")
 
 
-def _as_batches(call: Call) -> Args | None:
-    args = call.args
-    dtype = asked_dtype(call.specs) or call.specs[_A].dtype
-    is_wide = call.specs[_A].dtype == call.specs[_B].dtype == "float32"
+def _as_batches(args: Args, specs: Args) -> Args | None:
+    dtype = asked_dtype(specs) or specs[_A].dtype
+    is_wide = specs[_A].dtype == specs[_B].dtype == "float32"
     if (dtype == "float32") != is_wide or min(args[_A].ndim, args[_B].ndim) < 2:
         return None
     a, b = _operands(args[_A], args[_B], args["transpose_a"], args["transpose_b"])
@@ -119,7 +117,7 @@ def _declare(names: str, reference: Any, product: Product) -> None:
 
 
 _MATMUL = Product(
-    _A, _B, arithmetic="matmul", plain=_as_batches, summed=lambda args: (-1 if args["transpose_b"] else -2,)
+    _A, _B, arithmetic="matmul", as_aten=_as_batches, summed=lambda args: (-1 if args["transpose_b"] else -2,)
 )
 _declare("matmul", _linear, _MATMUL)
 _declare("linear", _linear, replace(_MATMUL, bias="bias"))
