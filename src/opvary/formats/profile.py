@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from opvary.errors import UserError
@@ -38,25 +39,40 @@ _C_TYPES = {
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # torch makes a Python number into a tensor of one of these before the profiler sees it.
 _STAND_INS = {"float64": 0.5, "int64": 2}
-Event = dict[str, Any]
+
+
+class _Inputs(msgspec.Struct):
+    shapes: list[Any] | None = msgspec.field(name="Input Dims", default=None)
+    types: list[str] = msgspec.field(name="Input type", default_factory=list)
+    strides: list[Any] | None = msgspec.field(name="Input Strides", default=None)
+    texts: list[Any] | None = msgspec.field(name="Concrete Inputs", default=None)
+
+
+class _OpEvent(msgspec.Struct):
+    name: str
+    pid: int | str
+    tid: int | str
+    ts: float
+    dur: float
+    args: _Inputs = msgspec.field(default_factory=_Inputs)
+
+
+class _Trace(msgspec.Struct):
+    events: list[dict[str, Any]] = msgspec.field(name="traceEvents")
 
 
 def read_profile(text: str, source: Path) -> Table:
-    trace = parse_json(text, source)
-    events = trace.get("traceEvents") if isinstance(trace, dict) else None
-    if not isinstance(events, list):
-        raise UserError(f"{source}: 'traceEvents' must be a list")
+    calls, place = [], str(source)
     try:
-        calls = [
-            it
-            for it in events
-            if it.get("cat") in ("cpu_op", "Operator") and re.fullmatch(r"\w+::\w+", it["name"])
-        ]
-        shaped = [it for it in calls if "Input Dims" in it.get("args", {})]
-        shaped.sort(key=lambda it: (str(it["pid"]), str(it["tid"]), float(it["ts"]), -float(it["dur"])))
-        dtypes = Counter(_C_TYPES.get(name) for it in shaped for name in it["args"]["Input type"])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{source}: an event is damaged ({type(error).__name__}: {error})") from None
+        for number, raw in enumerate(msgspec.convert(parse_json(text, source), _Trace).events, 1):
+            if raw.get("cat") in ("cpu_op", "Operator"):
+                place = f"{source}: event {number} is damaged"
+                calls.append(msgspec.convert(raw, _OpEvent, strict=False))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise UserError(f"{place}: {error}") from None
+    shaped = [call for call in calls if call.args.shapes is not None and re.fullmatch(r"\w+::\w+", call.name)]
+    shaped.sort(key=lambda call: (str(call.pid), str(call.tid), call.ts, -call.dur))
+    dtypes = Counter(_C_TYPES.get(name) for call in shaped for name in call.args.types)
     if not shaped:
         raise UserError(
             f"{source}: this trace has no shapes; profile with record_shapes=True and the CPU activity"
@@ -69,20 +85,18 @@ def read_profile(text: str, source: Path) -> Table:
     )
 
 
-def _outermost(events: list[Event], usual: str) -> Iterator[Variation]:
+def _outermost(events: list[_OpEvent], usual: str) -> Iterator[Variation]:
     """What a capture sees: an op that torch always decomposes gives way to its parts, and any other hides them."""
     thread, end = None, 0.0
     known: dict[str, Variation | None] = {}
     for event in events:
-        if (event["pid"], event["tid"]) == thread and float(event["ts"]) < end:
+        if (event.pid, event.tid) == thread and event.ts < end:
             continue
-        fields = [
-            event["args"].get(it) for it in ("Input type", "Input Dims", "Input Strides", "Concrete Inputs")
-        ]
-        if (key := f"{event['name']}{fields}") not in known:
-            known[key] = _row(event["name"].replace("::", "."), fields, usual)
+        fields = [event.args.types, event.args.shapes, event.args.strides, event.args.texts]
+        if (key := f"{event.name}{fields}") not in known:
+            known[key] = _row(event.name.replace("::", "."), fields, usual)
         if row := known[key]:
-            thread, end = (event["pid"], event["tid"]), float(event["ts"]) + float(event["dur"])
+            thread, end = (event.pid, event.tid), event.ts + event.dur
             yield row
 
 

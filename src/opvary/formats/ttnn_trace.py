@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from opvary.errors import UserError
 from opvary.files import parse_json, read_text
 from opvary.formats.printed import Lost, value_of
@@ -31,6 +33,24 @@ _ADDED_LATER = "fast_and_approximate_mode"  # to multiply and its like, in the m
 _LOST = object()
 
 
+class _Argument(msgspec.Struct):
+    value: Any
+
+
+class _CallFile(msgspec.Struct):
+    operation_name: str
+    args: list[_Argument]
+    kwargs: dict[str, Any]
+
+
+class _Operation(msgspec.Struct):
+    configurations: list[Any]
+
+
+class _MasterFile(msgspec.Struct):
+    operations: dict[str, Any]
+
+
 def call_files(folder: Path) -> list[Path]:
     """The files that `--trace-params` wrote in this folder or under it, in the order of the calls."""
     places = (folder, folder / "operation_parameters")
@@ -42,26 +62,24 @@ def read_calls(files: Iterable[Path]) -> Table:
     rows = []
     for file in files:
         try:
-            call = parse_json(read_text(file), file.name)
-            positional = [argument["value"] for argument in call["args"]]
-            rows.append(_row(str(call["operation_name"]), positional, dict(call["kwargs"])))
-        except (UserError, KeyError, TypeError, ValueError) as error:  # a killed job leaves half a file
+            call = msgspec.convert(parse_json(read_text(file), file.name), _CallFile)
+            rows.append(_row(call.operation_name, [argument.value for argument in call.args], call.kwargs))
+        except (UserError, msgspec.ValidationError, KeyError, TypeError, ValueError) as error:
+            # A killed job leaves half a file.
             rows.append(unreadable("unknown", file.name, f"it is not the record of a call: {error}"))
     nested = "such a trace also has the calls that ttnn makes inside others, and lacks a call that failed"
     return _table(rows, [nested])
 
 
 def read_master(text: str, source: Path) -> Table:
-    master = parse_json(text, source)
-    operations = master.get("operations") if isinstance(master, dict) else None
-    if not isinstance(operations, dict):
-        raise UserError(f"{source}: 'operations' must map each op to its configurations")
-    rows = []
-    for name, entry in operations.items():
-        configurations = entry.get("configurations") if isinstance(entry, dict) else None
-        if not isinstance(configurations, list):
-            raise UserError(f"{source}: {name!r:.80} has no list of 'configurations'")
-        rows += [_configuration(name.replace("::", "."), it) for it in configurations]
+    rows, place = [], str(source)
+    try:
+        for name, entry in msgspec.convert(parse_json(text, source), _MasterFile).operations.items():
+            place = f"{source}: {name!r:.80}"
+            configurations = msgspec.convert(entry, _Operation).configurations
+            rows += [_configuration(name.replace("::", "."), raw) for raw in configurations]
+    except msgspec.ValidationError as error:
+        raise UserError(f"{place}: {error}") from None
     return _table(rows, [])
 
 

@@ -134,7 +134,8 @@ class Variation:
         from opvary.variation.json_types import VariationJson
 
         given = validated(raw, VariationJson)
-        fields = fields_of(given) | {
+        fields: dict[str, Any] = fields_of(given)
+        fields |= {
             "args": args_from_json(given.args),
             "before": given.before and args_from_json(given.before),
             "notes": tuple(map(str, given.notes)),
