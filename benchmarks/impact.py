@@ -19,12 +19,12 @@ import torch
 from tabulate import tabulate
 
 from opvary.cli.commands.impact import configure
-from opvary.impact.examples import Model, loaded
-from opvary.impact.ledger import Ledger
-from opvary.impact.plans import Prices
-from opvary.impact.progress import metered
-from opvary.impact.search import Planner
-from opvary.impact.study import passes_over
+from opvary.impact.analysis import open_meter
+from opvary.impact.model import LoadedModel, ModelOptions, load_model
+from opvary.impact.planner import Planner
+from opvary.impact.plans import CostModel
+from opvary.impact.run_folder import ResultLog
+from opvary.result import RunInfo, RunWriter
 from opvary.runner.options import RunOptions
 
 _REPEATS = 3
@@ -43,7 +43,7 @@ class Times(NamedTuple):
 
 
 def cpu_seconds() -> float:
-    return time.process_time() + sum(sum(it.cpu_times()[:2]) for it in psutil.Process().children(True))
+    return time.process_time() + sum(sum(part.cpu_times()[:2]) for part in psutil.Process().children(True))
 
 
 def timed(
@@ -57,13 +57,13 @@ def timed(
     return Times(*map(statistics.median, zip(*found, strict=True)))
 
 
-def plain_pass(model: Model) -> None:
+def plain_pass(model: LoadedModel) -> None:
     args, keywords = model.examples[0].arguments
     with torch.no_grad():
         model.subject.model(*args, **keywords)
 
 
-def in_torch(model: Model) -> Times:
+def in_torch(model: LoadedModel) -> Times:
     shared = torch.get_num_threads()
     torch.set_num_threads(_THREADS)
     times = timed(lambda: plain_pass(model), 9, time.process_time)
@@ -73,17 +73,17 @@ def in_torch(model: Model) -> Times:
 
 def speed(args: argparse.Namespace, folder: Path, *, searches: bool) -> Iterator[Row]:
     options = RunOptions.from_namespace(args)
-    with loaded(args) as model, metered() as meter, passes_over(model, options, folder, meter) as passes:
-        baseline = passes.baseline(model.examples[0], Ledger(model.name))
-        passes.pcc(baseline, None)  # the worker starts
-        plain, one = in_torch(model), timed(lambda: passes.pcc(baseline, None))
+    with load_model(ModelOptions.from_namespace(args)) as model, open_meter(model, options, folder) as meter:
+        baseline = meter.baseline(model.examples[0])
+        meter.pcc(baseline, None)  # the worker starts
+        plain, one = in_torch(model), timed(lambda: meter.pcc(baseline, None))
         yield one.against(plain, "A pass on model, against one in float32 torch")
-        judged = timed(lambda: passes.judged(baseline, None, Ledger(model.name)))
+        with RunWriter(folder / "judged", RunInfo(target="model")) as writer:
+            judged = timed(lambda: meter.judged_pass(baseline, None, ResultLog(model.name, writer)))
         yield judged.against(in_torch(model), "The same with a verdict on every call")
         if searches:
-            planner = Planner(
-                passes, [baseline], Prices(baseline.loads, passes.kernels.narrowing.dtype), _GOAL
-            )
+            costs = CostModel(baseline.workloads, meter.kernels.converter.dtype)
+            planner = Planner(meter, [baseline], costs, _GOAL)
             yield timed(planner.find, 1).against(one, f"The search for {_GOAL}, against a pass on model")
 
 
@@ -92,8 +92,8 @@ def peak_bytes(*words: object) -> int:
     process, peak = psutil.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL), 0
     while process.poll() is None:
         with suppress(psutil.Error):
-            own, *others = (it.memory_info() for it in (process, *process.children(True)))
-            peak = max(peak, own.rss + sum(it.rss - it.shared for it in others))
+            own, *others = (part.memory_info() for part in (process, *process.children(True)))
+            peak = max(peak, own.rss + sum(part.rss - part.shared for part in others))
         time.sleep(0.05)
     if process.returncode:
         sys.exit(f"{words} failed")
@@ -119,7 +119,7 @@ def main() -> None:
     words = [*asked.words, "--target=model"]
     args, rows = of_impact.parse_args(words), list[Row]()
     if asked.only == ["torch"]:  # the model's own memory
-        with loaded(args) as model:
+        with load_model(ModelOptions.from_namespace(args)) as model:
             in_torch(model)
         return
     with tempfile.TemporaryDirectory() as folder:

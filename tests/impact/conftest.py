@@ -29,6 +29,6 @@ def impact(shared_runner, tmp_path, capsys, monkeypatch):
         printed = capsys.readouterr()
         return status, printed.err if status == 2 else json.loads(printed.out)
 
-    monkeypatch.setattr("opvary.impact.study.Runner", runner_for)
+    monkeypatch.setattr("opvary.impact.analysis.Runner", runner_for)
     monkeypatch.chdir(tmp_path)
     return run

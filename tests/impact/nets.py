@@ -117,3 +117,17 @@ def noisy_features():
 
 def silent():
     return Lambda(lambda x: None), _seeded(1)
+
+
+def near_tie():
+    """The two largest scores are equal in bfloat16."""
+    return nn.ReLU(), torch.tensor([[0.5, 1.0, 1.003, 0.25]])
+
+
+def near_tie_label():
+    return Lambda(lambda x: x.relu().argmax(-1)), near_tie()[1]
+
+
+def token_ids():
+    lookup = nn.Sequential(Lambda(lambda ids: ids.view(2, 2).clone() + 0), nn.Embedding(41000, 2))
+    return lookup, torch.tensor([40961, 40962, 40963, 40964])

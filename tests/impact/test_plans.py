@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opvary.impact.estimates import choices_for
+from opvary.impact.planner import candidate_settings
 
 NETS = Path(__file__).with_name("nets.py")
 INPUTS = f"--inputs-from={NETS}:vectors"
@@ -59,7 +59,7 @@ def test_no_search_tries_settings_that_corrupt(chip, highest):
     assert (
         max(
             it.math_fidelity
-            for it in choices_for("bfloat16", chip)
+            for it in candidate_settings("bfloat16", chip)
             if it.fp32_dest_acc_en and "Hi" in it.math_fidelity
         )
         == highest
@@ -72,6 +72,9 @@ def test_no_search_tries_settings_that_corrupt(chip, highest):
         ("{", "mine.json"),
         ("[]", 'no "layers"'),
         ('{"format": 2, "layers": {}}', "is newer"),
+        ('{"format": 0, "layers": {}}', "$.format"),
+        ('{"goal_pcc": 99, "layers": {}}', "$.goal_pcc"),
+        ('{"goal": 0.99, "layers": {}}', "unknown field `goal`"),
         ('{"layers": {"0:addmm": {"fidelity": "LoFi"}}}', "layer '0:addmm'"),
         ('{"layers": {"0:addmm": {"math_fidelity": "HiFi5"}}}', "HiFi5"),
         ('\ufeff{"layers":\r\n\r\n{"1:tanh": {}}}', "the plan names '1:tanh'"),

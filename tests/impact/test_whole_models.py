@@ -13,7 +13,7 @@ from opvary.arithmetic.matmul import matmul
 from opvary.arithmetic.rounding import round_half_away
 from opvary.capture.seeding import seeded
 from opvary.cli import main
-from opvary.impact.sketch import sketch
+from opvary.impact.measurement import random_projection
 
 NETS = Path(__file__).with_name("nets.py")
 
@@ -173,11 +173,11 @@ def test_bad_input_is_named(impact, words, said):
 
 
 @pytest.mark.parametrize("spoiled", [slice(None), slice(0, None, 1024), slice(5, 6)])
-def test_a_sketch_keeps_distances(spoiled):
+def test_a_random_projection_keeps_distances(spoiled):
     values, error = torch.randn(2, 300_000, generator=torch.Generator().manual_seed(0))
     other = values.clone()
     other[spoiled] += error[spoiled]
-    distance = (sketch(other) - sketch(values)).norm() / (other - values).norm()
+    distance = (random_projection(other) - random_projection(values)).norm() / (other - values).norm()
     assert distance == pytest.approx(1, abs=0.07)
 
 

@@ -1,6 +1,4 @@
-"""What a study found, as plain data. docs/impact.md explains each field."""
-
-from typing import Any
+"""The answer of `opvary impact`, as plain data. docs/impact.md explains each field."""
 
 import msgspec
 
@@ -9,8 +7,8 @@ from opvary.impact.plans import Cost, Plan
 from opvary.result import FAILING, Outcome
 
 
-class Choices(msgspec.Struct, frozen=True):
-    """What float32 and the other pass each put first, at the first place where they differ, if they do."""
+class TopChoice(msgspec.Struct, frozen=True):
+    """The class or token that float32 and another pass rank first, at the first place where they differ."""
 
     place: int  # which generated token, or which row of the output; from 0
     expected: int
@@ -20,29 +18,31 @@ class Choices(msgspec.Struct, frozen=True):
 
 
 class Agreement(msgspec.Struct, kw_only=True):
-    """A final output against float32 torch's. A figure that is undefined is None."""
+    """A final output compared with float32 torch's. A metric that is undefined is None."""
 
     pcc: float | None = None
     rel_l2: float | None = None
     top1_agrees: bool | None = None
     top1: float | None = None  # the share of rows with the same largest element
     top5: float | None = None  # the share of the five largest that are the same
-    top: Choices | None = None
+    top: TopChoice | None = None
     divergence: float | None = None  # Kullback-Leibler, in nats for each position
     first_different_token: int | None = None
     prefill_pcc: float | None = None
     decode_pcc: float | None = None
-    fault: str | None = None  # why there are no figures
+    fault: str | None = None  # why there are no metrics
 
 
 class Compared(Agreement, kw_only=True):
-    name: str  # of the input
-    tokens: int | None = None  # generated
+    """One input's output on the device, beside its output with bfloat16 rounding alone."""
+
+    name: str
+    tokens: int | None = None  # how many were generated
     bfloat16: Agreement
 
 
 class Layer(msgspec.Struct, kw_only=True):
-    """One call of the model, over all inputs and all steps of its phase. The verdict is that of the worst."""
+    """One call of the model, over all inputs and all steps of its phase. The verdict is the worst one."""
 
     name: str
     op: str
@@ -53,6 +53,7 @@ class Layer(msgspec.Struct, kw_only=True):
     message: str = ""
     id: str | None = None  # of its result in the run
     saved: str | None = None  # the variation file, for a call that failed
+    command: str | None = None  # runs that file, and reproduces the failure
     pcc: float | None = None
     gain: float | None = None
     rel_l2: float | None = None
@@ -69,7 +70,7 @@ class HostCall(msgspec.Struct):
     message: str
 
 
-class Tried(msgspec.Struct):
+class TriedPlan(msgspec.Struct):
     """Settings that were run. `pcc` is the lowest over the inputs that they were run on."""
 
     label: str
@@ -77,16 +78,16 @@ class Tried(msgspec.Struct):
     pcc: float | None
 
 
-class Search(msgspec.Struct, kw_only=True):
-    start: Tried  # without a plan
-    best: Tried  # the highest settings
-    single: Tried | None = None  # the cheapest one setting for all layers that reaches the goal
+class PlanSearch(msgspec.Struct, kw_only=True):
+    start: TriedPlan  # without a plan
+    best: TriedPlan  # the highest settings
+    single: TriedPlan | None = None  # the cheapest uniform settings that reach the goal
     fitted_on: list[str] = []  # the inputs that shaped the plan; the others only confirmed it
-    passes: float = 0  # its work on the device
+    passes: float = 0  # the search's work on the device
 
 
 class Answer(msgspec.Struct, kw_only=True):
-    """The figures at the top are those of the input with the lowest PCC, but `top1_agrees` is for all."""
+    """`pcc` and `rel_l2` are those of the input with the lowest PCC, and `top1_agrees` covers all inputs."""
 
     summary: str = ""
     model: str
@@ -106,34 +107,44 @@ class Answer(msgspec.Struct, kw_only=True):
     obstacles: list[str] = []
     plan: Plan | None = None
     plan_file: str | None = None
-    search: Search | None = None
+    search: PlanSearch | None = None
     caveats: list[str]
     run: str
     layers: list[Layer]
 
     @property
-    def worst(self) -> Compared:
-        return min(self.inputs, key=lambda it: lowest_first(it.pcc))
-
-    @property
     def failing(self) -> list[Layer]:
-        return [it for it in self.layers if it.outcome in FAILING]
+        return [layer for layer in self.layers if layer.outcome in FAILING]
 
     @property
     def has_findings(self) -> bool:
-        """A call fails, an output is not even of the right form, or the device computed nothing."""
-        is_all_on_host = bool(self.host_calls) and all(it.host_calls == it.calls for it in self.layers)
-        return bool(self.failing) or any(it.fault for it in self.inputs) or is_all_on_host
+        """Whether a call fails, an output is malformed, or the device computed nothing."""
+        all_on_host = bool(self.host_calls) and all(layer.host_calls == layer.calls for layer in self.layers)
+        return bool(self.failing) or any(compared.fault for compared in self.inputs) or all_on_host
+
+    @property
+    def has_strict_findings(self) -> bool:
+        """Whether the answer changes, the goal is missed, or any call is less than a pass on the device."""
+        if self.top1_agrees is False or self.reached is False or self.host_calls:
+            return True
+        return any(layer.outcome != "pass" for layer in self.layers)
 
     def shares(self) -> list[tuple[str, float]]:
-        """The layers by what they add to the final error, in prefill and decode together."""
-        ranked = grouped((it for it in self.layers if it.share is not None), lambda it: it.name)
-        totals = {name: sum(it.share or 0 for it in layers) for name, layers in ranked.items()}
-        return sorted(totals.items(), key=lambda it: -it[1])
+        """List the layers' shares of the final error, largest first, adding up prefill and decode."""
+        ranked = grouped(
+            (layer for layer in self.layers if layer.share is not None), lambda layer: layer.name
+        )
+        totals = {name: sum(layer.share or 0 for layer in layers) for name, layers in ranked.items()}
+        return sorted(totals.items(), key=lambda total: -total[1])
 
-    def to_json(self) -> dict[str, Any]:
-        return msgspec.json.decode(msgspec.json.encode(self))  # which writes null for a NaN
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n"
 
 
-def lowest_first(pcc: float | None) -> float:
+def pcc_or_lowest(pcc: float | None) -> float:
+    """Count an undefined PCC as the lowest."""
     return -1.0 if pcc is None else pcc
+
+
+def worst_input(inputs: list[Compared]) -> Compared:
+    return min(inputs, key=lambda compared: pcc_or_lowest(compared.pcc))
