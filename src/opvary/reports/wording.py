@@ -1,4 +1,4 @@
-"""How figures, calls and runs are put into words, the same way in every report."""
+"""How metrics, calls and runs are put into words, the same way in every report."""
 
 from collections import Counter
 from datetime import datetime
@@ -15,7 +15,7 @@ OUTCOMES: tuple[str, ...] = get_args(Outcome)
 NO_CORRELATION = "undefined"  # the PCC of a wrong output that has none, which is worse than any number
 _MAX_DETAIL, _MAX_MEMORY = 60, 300
 _CAVEATS = {
-    "model": "All figures are predicted by opvary's model of the arithmetic; none was measured on ttnn.",
+    "model": "All metrics are predicted by opvary's arithmetic model; none was measured on ttnn.",
     "dry": "No values were computed on dry: accepted means that ttnn took the call, not that it is right.",
 }
 
@@ -30,7 +30,7 @@ def is_uncorrelated(result: Result) -> bool:
 
 
 def as_listed(result: Result) -> Result:
-    """A wrong case is listed, sorted and plotted by the figures that show it."""
+    """A wrong case is listed, sorted and plotted by the metrics that show it."""
     return result.deciding if result.outcome == "wrong" else result
 
 
@@ -40,16 +40,16 @@ def case_pcc_text(result: Result) -> str:
 
 def figures_text(result: Result) -> str:
     """Such as `PCC 0.999990, gain 1.0300, relative L2 3.00e-02`, without those that are undefined."""
-    figures = {
+    metrics = {
         "PCC": pcc_text(result.pcc),
         "gain": gain_text(result.gain),
         "relative L2": error_text(result.rel_l2),
     }
-    return ", ".join(f"{name} {text}" for name, text in figures.items() if text != UNDEFINED)
+    return ", ".join(f"{name} {text}" for name, text in metrics.items() if text != UNDEFINED)
 
 
 def probe_text(result: Result) -> str:
-    """The probe that decided, if it was not the first, with its purpose and figures."""
+    """The probe that decided, if it was not the first, with its purpose and metrics."""
     if not result.probe:
         return ""
     said = figures_text(result.deciding)
@@ -150,7 +150,7 @@ def title(run: Run) -> str:
 
 
 def caveats(run: Run) -> list[str]:
-    """What a reader must know before trusting the run's figures."""
+    """What a reader must know before trusting the run's metrics."""
     info = run.info
     lines = [_CAVEATS[info.target]] if info.target in _CAVEATS else []
     if info.options.get("quick"):

@@ -20,7 +20,7 @@ _MIN_CASES_FOR_NOISE = 10
 
 @dataclass(frozen=True)
 class _Margin:
-    """How far figures must move to count. An error must grow by both its factor and its amount."""
+    """How far metrics must move to count. An error must grow by both its factor and its amount."""
 
     gain: float
     error_factor: float
@@ -68,7 +68,7 @@ def _failure_change(old: Result, new: Result) -> str | None:
 
 
 def _only_a_new_probe_shows(old: Result, new: Result) -> bool:
-    """The old run never tried the probe that decided, and the first probe's figures are no worse."""
+    """The old run never tried the probe that decided, and the first probe's metrics are no worse."""
     is_worse = new.outcome not in RIGHT or old.outcome == "pass"
     is_new = bool(new.probe) and new.probe.get("name") not in old.probes
     return is_worse and is_new and not _worse(old, new, _margin(old, new))

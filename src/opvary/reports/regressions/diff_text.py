@@ -43,23 +43,23 @@ def cautions(diff: Diff) -> list[str]:
     lines = [line if line in new else f"Old: {line}" for line in old]
     lines += [f"New: {line}" for line in new if line not in old]
     if diff.against_page:
-        lines.append("The page's figures come from other inputs, and its Done is judged by PCC alone.")
+        lines.append("The page's metrics come from other inputs, and its Done is judged by PCC alone.")
     return lines
 
 
 def figures_text(change: Change, kind: str) -> str:
-    """The figures that moved, such as `gain 1.0000 → 1.0050`."""
+    """The metrics that moved, such as `gain 1.0000 → 1.0050`."""
     old, new = change.old, change.new
     if old is None or new is None:
         return ""
     if kind == "slowdowns":
         return f"{old.timing['device'] * 1000:.2f} ms → {new.timing['device'] * 1000:.2f} ms"
-    figures = (
+    metrics = (
         ("PCC", pcc_text(old.pcc), pcc_text(new.pcc)),
         ("gain", gain_text(old.gain), gain_text(new.gain)),
         ("relative L2", error_text(old.rel_l2), error_text(new.rel_l2)),
     )
-    moved = [row for row in figures if row[1] != row[2] and wording.UNDEFINED not in row]
+    moved = [row for row in metrics if row[1] != row[2] and wording.UNDEFINED not in row]
     return ", ".join(f"{name} {before} → {after}" for name, before, after in moved)
 
 

@@ -1,4 +1,4 @@
-"""The score table's figures, by op and by model."""
+"""The score table's metrics, by op and by model."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -48,11 +48,11 @@ class Score:
         self.unjudged += outcome == "unjudged"
         self.known += outcome in FAILING and result.known is not None
         self.uncorrelated += is_uncorrelated(result)
-        self._add_figures(result.pcc, result.gain)
+        self._add_metrics(result.pcc, result.gain)
         if result.probe and outcome == "wrong":
-            self._add_figures(result.deciding.pcc, result.deciding.gain)
+            self._add_metrics(result.deciding.pcc, result.deciding.gain)
 
-    def _add_figures(self, pcc: float | None, gain: float | None) -> None:
+    def _add_metrics(self, pcc: float | None, gain: float | None) -> None:
         if pcc is not None and (self.lowest_pcc is None or pcc < self.lowest_pcc):
             self.lowest_pcc = pcc
         if gain is not None and (self.worst_gain is None or abs(gain - 1) > abs(self.worst_gain - 1)):

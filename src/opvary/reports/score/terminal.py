@@ -10,9 +10,9 @@ _MAX_WHOLE_TABLE = 20
 _MAX_WORST_ROWS = 10
 _MAX_GROUPS = 5
 _MAX_LISTED = 500
-# A narrow table drops these in turn: the counts to keep names whole, the figures only to leave names some room.
+# A narrow table drops these in turn: the counts to keep names whole, the metrics only to leave names some room.
 _COUNTS = ("Completed", "Fallback", "Removed", "Converted")
-_FIGURES = ("Worst gain", "Lowest PCC", "Score")
+_METRICS = ("Worst gain", "Lowest PCC", "Score")
 _MIN_NAME = 20
 
 
@@ -55,10 +55,12 @@ def _scores(
         header = [kind, *columns]
         if "Converted" not in columns:
             header[1] = "Cases"
-        return header, [[name[:name_width], *(cells[it] for it in columns)] for name, cells in rows.items()]
+        return header, [
+            [name[:name_width], *(cells[column] for column in columns)] for name, cells in rows.items()
+        ]
 
     columns = list(COLUMNS)
-    for column in (*_COUNTS, *_FIGURES):
+    for column in (*_COUNTS, *_METRICS):
         if not out.fits(*table(columns, None if column in _COUNTS else _MIN_NAME)):
             columns.remove(column)
     out.table(*table(columns), styles=[*styles, *("bold" for _ in totals)])
@@ -68,9 +70,10 @@ def _variations(out: Terminal, results: list[Result]) -> None:
     heading = "Variations"
     if len(results) > _MAX_LISTED:
         heading += f": the worst {_MAX_LISTED} of {len(results):,}; score.md has all"
-        results = sorted(results, key=lambda it: (it.outcome not in FAILING, it.outcome == "pass"))[
-            :_MAX_LISTED
-        ]
+        results = sorted(
+            results, key=lambda result: (result.outcome not in FAILING, result.outcome == "pass")
+        )
+        results = results[:_MAX_LISTED]
     results = sorted(map(wording.as_listed, results), key=lambda result: (result.op, result.id))
     columns: dict[str, list[str]] = {
         "Variation": [result.id for result in results],
