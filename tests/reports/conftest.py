@@ -11,8 +11,8 @@ from stored_runs import case, grid, run_of, stored
 
 from opvary.cli import main
 from opvary.impact.answer import Agreement, Answer, Compared, Layer
-from opvary.impact.page import PAGE_FILE, impact_html
 from opvary.impact.plans import Cost
+from opvary.impact.report import PAGE_FILE, impact_html
 from opvary.result import Result, because
 
 _VISITS = itertools.count()
