@@ -1,11 +1,13 @@
 """Shared by the tests that run kernels."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 from textwrap import dedent
 
 import pytest
+from fork_server import can_fork, run_module
 
 from opvary.formats.variation_file import VariationFile
 from opvary.ops import canonical
@@ -57,6 +59,9 @@ def save_kernels(folder, source, name="planted.py"):
 
 
 def opvary(*words, cwd, env=None):
+    """Run the command in a process of its own."""
+    if can_fork(env or os.environ):
+        return run_module("opvary", words, cwd=cwd, env=env or os.environ)
     return subprocess.run([*OPVARY, *map(str, words)], cwd=cwd, env=env, capture_output=True, text=True)
 
 

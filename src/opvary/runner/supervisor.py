@@ -34,6 +34,20 @@ _POLL_SECONDS = 0.02
 MAX_LOG_BYTES, _KEPT_LOG_BYTES = 8 * 2**20, 2**18
 
 
+def start_python(
+    code: str, arguments: list[str], *, cwd: Path, pass_fds: list[int]
+) -> subprocess.Popen[bytes]:
+    """Run this code in a new Python process, in a session of its own: Ctrl-C is the owner's to handle."""
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", code, *arguments],
+        pass_fds=pass_fds,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        cwd=cwd,
+    )
+
+
 class Supervisor:
     """The owner's handle. It has at most one worker at a time."""
 
@@ -45,14 +59,8 @@ class Supervisor:
         paths = json.dumps([os.path.abspath(path) for path in sys.path])
         start = f"import sys, json; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as s; s.main()"
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", start, paths, str(theirs.fileno()), self.scratch],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is the owner's to handle
-                cwd=self.scratch,
-            )
+            arguments = [paths, str(theirs.fileno()), str(self.scratch)]
+            self._process = start_python(start, arguments, cwd=self.scratch, pass_fds=[theirs.fileno()])
         self._replies = self._control.makefile("rb", buffering=0)
 
     @property

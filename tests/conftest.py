@@ -1,0 +1,3 @@
+from fork_server import fork_supervisors
+
+fork_supervisors()
