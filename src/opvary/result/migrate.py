@@ -155,7 +155,9 @@ def unedited_files(folder: Path) -> list[Path]:
 
 def _writing_command(raw: dict[str, Any], folder: Path) -> str:
     """Infer which command wrote a format 1 run from what it left in the folder."""
-    invocation = raw.get("invocation") if isinstance(raw.get("invocation"), dict) else {}
+    invocation = raw.get("invocation")
+    if not isinstance(invocation, dict):
+        invocation = {}
     sources = {Path(str(source)).name for source in invocation.get("variations") or ()}
     results = ""
     with suppress(OSError), (folder / "results.jsonl").open(errors="replace") as file:
