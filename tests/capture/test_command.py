@@ -256,10 +256,11 @@ def test_bad_input_is_one_message_and_leaves_the_output(words, message, folder, 
     ):
         pytest.importorskip(library)
     (folder / "notes.txt").write_text("kept")
+    (folder / "earlier.json").write_text(earlier := '{"format": 1, "variations": []}')
     torch.save({}, folder / "weights.pt")
-    assert main(["capture", *words.split(), "-o", "notes.txt"]) == 2
+    assert main(["capture", *words.split(), "-o", "earlier.json"]) == 2
     assert message in capsys.readouterr().err
-    assert (folder / "notes.txt").read_text() == "kept"
+    assert (folder / "earlier.json").read_text() == earlier
 
 
 def test_a_missing_library_is_installed_by_this_python(capsys, monkeypatch):

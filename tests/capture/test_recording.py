@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -75,7 +77,7 @@ def test_ranges_that_were_seen_stay_out_of_the_id():
     )
     assert low.id == high.id
     assert high.args["indices"].values == Values("uniform", (0, 10))
-    assert high.args["indices"].observed == Values("uniform", (5, 9))
+    assert high.args["indices"].observed == Values("uniform", (4, 9))
     assert high.args["weight"].observed == Values("uniform", (-2, 3))
 
 
@@ -243,3 +245,32 @@ def test_capture_can_be_called_in_any_import_order():
         "assert callable(a) and callable(capture) and callable(opvary.capture) and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", f"{code}; {check}"], check=True)
+
+
+def test_no_token_of_a_prompt_is_stored(tmp_path):
+    embedding = torch.nn.Embedding(32000, 2)
+    with opvary.capture(output=tmp_path / "calls.json"):
+        for tokens in ([[31337, 20011, 25000]], [[12345]]):
+            embedding(torch.tensor(tokens).view(-1))
+    text = (tmp_path / "calls.json").read_text()
+    assert not [token for token in ("31337", "31338", "20011", "12345") if token in text]
+
+
+def test_calls_on_other_threads_are_recorded_or_counted(tmp_path):
+    x, go = torch.ones(2), threading.Event()
+    earlier = threading.Thread(target=lambda: go.wait() and torch.nn.Tanh()(x))
+    earlier.start()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with pytest.warns(UserWarning, match="not recorded: 1 call"), opvary.capture() as capture:
+            pool.submit(torch.nn.ReLU(), x).result()
+            started = threading.Thread(target=x.sin)
+            started.start()
+            go.set()
+            started.join()
+            earlier.join()
+        pool.submit(x.cos).result()
+    assert [(variation.name, variation.modules) for variation in capture.variations] == [
+        ("relu", {"ReLU": 1}),
+        ("sin", {}),
+    ]

@@ -9,7 +9,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
-from harness import ROOT, needs, opvary, tensor
+from harness import ROOT, needs, opvary, save_variations, tensor
 
 from opvary.cli import main
 from opvary.formats.variation_file import find_variation_files, load_variations, read_variation_file
@@ -124,8 +124,8 @@ def test_the_call_that_ends_a_child_process_is_in_the_file(captured):
 def test_a_ported_network_is_recorded_as_it_was_written(captured):
     calls = made_in(captured[1], "ported_network")
     assert (len(calls), sum(it.calls for it in calls)) == (27, 39)
-    uploaded, computed = (it.args["input_tensor"].values for it in calls if it.name == "embedding")
-    assert (uploaded.params, computed) == (tuple(range(0, 96, 3)), None)
+    uploaded, computed = (it.args["input_tensor"].observed for it in calls if it.name == "embedding")
+    assert (uploaded.params, computed) == ((0, 65), None)
     assert [it.args["output_tensor"].same_as for it in calls if "output_tensor" in it.args] == [
         "input_tensor_a"
     ]
@@ -142,10 +142,10 @@ def test_replay_on_the_mock(captured):
     banks |= {"grid": [[0, 0, 11, 0]], "shard_shape": [32, 32]}
     wide = {"type": "CoreGrid", "x": 14, "y": 1}
     odd = {
-        "made for wormhole: it needs 12 DRAM banks, and blackhole has 8": ttnn_call(
+        "captured for wormhole: it needs 12 DRAM banks, and blackhole has 8": ttnn_call(
             "ttnn.relu", {"chip": "wormhole"}, input_tensor=x | {"memory": banks}
         ),
-        "made for another chip: it needs a grid of 14x1 cores, and blackhole has 13x10": ttnn_call(
+        "captured for another chip: it needs a grid of 14x1 cores, and blackhole has 13x10": ttnn_call(
             "ttnn.matmul", input_tensor_a=x, input_tensor_b=tensor(384, 32), core_grid=wide
         ),
         "ttnn.decorators.sys.exit is not one of the operations that this ttnn registers": ttnn_call(
@@ -228,11 +228,13 @@ def test_exec_on_the_model_keeps_a_users_own_sitecustomize(tmp_path):
 
 
 def test_a_command_that_fails_at_once_replaces_no_file(tmp_path, capsys):
-    (file := tmp_path / "calls.json").write_text("earlier")
+    file = save_variations(tmp_path / "calls.json", [ttnn_call("ttnn.relu", input_tensor=tensor(32))])
+    earlier = file.read_text()
+    assert main(["exec", "--target=dry", "--capture", str(file), "--", "true"]) == 0
     assert main(["exec", "--target=dry", "--capture", str(file), "--", "false"]) == 1
     assert "holds no device work" in capsys.readouterr().err
     assert main(["exec", "--target=dry", "--capture", str(file), "--", "no-such-program"]) == 2
-    assert file.read_text() == "earlier"
+    assert file.read_text() == earlier
 
 
 def test_a_command_that_hangs_in_a_call_is_stopped_and_the_call_is_kept(tmp_path):
@@ -255,7 +257,8 @@ def test_a_command_that_hangs_in_a_call_is_stopped_and_the_call_is_kept(tmp_path
     done = opvary("exec", "--target=dry", "--capture=calls.json", "--", sys.executable, name, cwd=tmp_path)
     assert done.returncode == 128 + 9
     assert re.search(r"this call never returned: relu-\d+ at port.py:7", done.stderr)
-    assert [it.op for it in read_variation_file(tmp_path / "calls.json").variations] == ["ttnn.relu"]
+    file = read_variation_file(tmp_path / "calls.json")
+    assert ([variation.op for variation in file.variations], file.about["finished"]) == (["ttnn.relu"], False)
 
 
 def test_every_config_class_is_rebuilt_exactly_and_no_damage_aborts(tmp_path):

@@ -3,16 +3,18 @@
 import json
 import math
 import re
+import sys
 from dataclasses import replace
 
 import pytest
-from harness import ROOT, call, needs, tensor
+from harness import ROOT, call, needs, save_variations, tensor
 
 from opvary.cli import main
 from opvary.formats.variation_file import read_variation_file
+from opvary.programs.check import CheckResult
 from opvary.reports import check
 from opvary.reports.layout import Terminal
-from opvary.result import Result
+from opvary.result import Result, load_run
 from opvary.runner.selection import sample_by_work
 
 
@@ -110,3 +112,28 @@ def test_no_file_of_the_users_is_overwritten(tmp_path, capsys, name):
     assert main(["check", "torchvision:alexnet", "--target=model", f"--report-dir={tmp_path}"]) == 2
     assert f"its {name} would be lost" in capsys.readouterr().err
     assert {it.name: it.read_text() for it in tmp_path.iterdir()} == {name: "mine"}
+
+
+@pytest.mark.parametrize("outcome", ["unjudged", "sim_limit"])
+def test_strict_fails_a_call_that_ttnn_accepted_and_nothing_judged(outcome):
+    answer, _ = answered([(PREFILL[0], "pass"), (PREFILL[1], outcome)], target="model")
+    result = CheckResult(answer, "model", "", ROOT, None)
+    assert (result.passes(strict=False), result.passes(strict=True)) == (True, False)
+
+
+def test_a_folder_is_checked_into_again_unless_its_capture_was_edited(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ttnn", None)  # --in-process leaves the `model` target there
+    monkeypatch.delitem(sys.modules, "ttnn")
+    folder = tmp_path / "run"
+
+    def check_into_folder(variation):
+        file = save_variations(tmp_path / "net.json", [variation])
+        return main(
+            ["check", str(file), "--target=model", "--in-process", "--quick", f"--report-dir={folder}"]
+        )
+
+    assert [check_into_folder(variation) for variation in TINY[:2]] == [0, 0]
+    assert load_run(folder).info.command == "check"
+    edited = save_variations(folder / "variations.json", TINY[2:]).read_text()
+    assert check_into_folder(TINY[0]) == 2
+    assert (folder / "variations.json").read_text() == edited

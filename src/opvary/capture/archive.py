@@ -18,7 +18,7 @@ from torch._export.serde import serialize
 from opvary.capture.calls import Layout, map_tensors
 from opvary.capture.describe import plain
 from opvary.capture.hollow import Hollow, weightless
-from opvary.capture.options import MODEL_FORMS, Input
+from opvary.capture.options import MODEL_FORMS, Input, refuse_capture_options
 from opvary.capture.session import Capture
 from opvary.errors import UserError
 from opvary.files import MAX_FILE_BYTES, parse_json
@@ -48,10 +48,8 @@ _SCHEMA_TYPES = {Hollow: "Tensor", torch.Tensor: "Tensor", torch.dtype: "ScalarT
 
 
 def capture_archive(path: Path, options: argparse.Namespace, dtype: str) -> VariationFile:
-    if options.train or options.decode or options.model_settings or options.weights not in (None, "none"):
-        raise UserError(
-            f"{path}: an archive's graph is fixed; --train, --decode, --set and --weights do not apply"
-        )
+    used = ("--input", "--decompose", "--name", *(["--weights"] if options.weights == "none" else []))
+    refuse_capture_options(options, f"with {path}: an archive's graph is fixed", used=used)
     capture = Capture(dtype=dtype, decompose=options.decompose, float_ranges=False)
     replay = _Replay(path, capture)
     for program in _programs(path):

@@ -87,6 +87,8 @@ def _with_values(record: Record, place: Place, value: Any, filled: dict[str, Any
         return [_with_values(record, (place[0], index), item, filled) for index, item in enumerate(value)]
     if not isinstance(value, TensorSpec):
         return value
-    seen = record.seen[place].values(value.dtype) if place in record.seen else None
+    seen = (
+        record.seen[place].values(value.dtype, is_private=record.is_private) if place in record.seen else None
+    )
     needed = record.exact.get(place) or needed_values(str(record.op), place, value, seen, filled)
     return replace(value, values=needed, observed=None if seen == needed else seen)

@@ -85,6 +85,8 @@ def capture_spec(spec: str, options: argparse.Namespace, dtype: str) -> Variatio
 def make_request(name: str, options: argparse.Namespace, usual_weights: str) -> Request:
     if options.train and options.decode:
         raise UserError("--train and --decode cannot be combined")
+    if getattr(options, "optimizer", None) and not options.train:
+        raise UserError("--optimizer is used only with --train")
     return Request(name, options.weights or usual_weights, options.train, dict(options.model_settings))
 
 
@@ -93,6 +95,8 @@ def capture_source(
 ) -> VariationFile:
     real = request.weights in ("own", "pretrained")
     capture = Capture(dtype=dtype, decompose=options.decompose, float_ranges=real)
+    if source.partition(":")[0] in (*_LIBRARIES, "zoo"):  # their inputs are seeded, not the user's
+        capture.keep_exact_ranges()
     fake = request.weights == "none"
     hint = "; if the model needs real values, try --weights random" if fake else ""
     with explained(source, hint), seeded(), weightless() if fake else nullcontext():
@@ -119,9 +123,11 @@ def capture_source(
         "inputs": [",".join(map(str, sizes)) for sizes in options.input],
         "settings": request.settings,
         "weights": request.weights,
-        "train": options.train and options.optimizer,
+        "train": options.train and (options.optimizer or "sgd"),
         "decode": options.decode,
         "decompose": options.decompose,
+        "unseen": capture.header.get("unseen"),
+        "stopped": capture.header.get("stopped"),
         "versions": {
             key: import_module(key).__version__.partition("+")[0] for key in ("torch", *subject.libraries)
         },
@@ -130,7 +136,7 @@ def capture_source(
     return VariationFile(options.model_name or name, capture.variations, about)
 
 
-def _finish_training_step(subject: Subject, output: Any, optimizer: str) -> None:
+def _finish_training_step(subject: Subject, output: Any, optimizer: str | None) -> None:
     loss = output.get("loss") if isinstance(output, Mapping) else None
     if loss is None:
         results = [tensor for tensor in tensors_of(output) if tensor.requires_grad]

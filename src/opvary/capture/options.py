@@ -5,8 +5,10 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from opvary.errors import UserError
 from opvary.variation import DTYPE_BYTES
 from opvary.variation.tensor import BLOCK_FLOATS
 
@@ -78,7 +80,22 @@ def add_capture_options(parser: argparse.ArgumentParser) -> None:
         help="none runs on fake tensors, and is the default but for FILE.py; pretrained downloads them",
     )
     add("--train", action="store_true", help="record a training step: forward, backward and update")
-    add("--optimizer", choices=("sgd", "adamw"), default="sgd", help="the update of --train (default: sgd)")
+    add("--optimizer", choices=("sgd", "adamw"), help="the update of --train (default: sgd)")
     add("--decode", action="store_true", help="after the prompt, also record one step with the KV cache")
     add("--decompose", action="store_true", help="record core ATen ops in place of the others")
     add("--name", dest="model_name", metavar="NAME", help="the model's name in the file")
+
+
+def refuse_capture_options(args: argparse.Namespace, situation: str, *, used: tuple[str, ...] = ()) -> None:
+    """Refuse the capture options that were given, other than the flags in `used`."""
+    names = {f"--{name}": name for name in ("input", "weights", "train", "optimizer", "decode", "decompose")}
+    names |= {"--set": "model_settings", "--name": "model_name"}
+    if given := [flag for flag, name in names.items() if flag not in used and getattr(args, name)]:
+        raise UserError(f"{', '.join(given)} cannot be used {situation}")
+
+
+def model_file(spec: str) -> Path:
+    """Return the file that a MODEL argument names. For a library's model, no such file exists."""
+    path = spec.removeprefix("ttnn:")
+    file = path.rpartition(":")[0]
+    return Path(file if file.endswith(".py") else path)

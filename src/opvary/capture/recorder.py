@@ -2,13 +2,19 @@
 
 import os
 import sys
+import threading
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import _pop_mode, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opvary.capture.calls import Layout, frozen, has_dynamic_shape, is_plain, map_tensors, tensors_of
@@ -34,6 +40,7 @@ class Record:
     modules: Counter[str] = field(default_factory=Counter)
     seen: dict[Place, Seen] = field(default_factory=dict)
     decode_calls: int = 0
+    is_private: bool = True  # its integers may be a user's data
 
 
 @cache
@@ -50,12 +57,54 @@ class CallRecorder(CallMode):
         self.unopened: dict[str, Counter[str]] = {}  # calls of higher-order ops, by module
         self._decompose, self._float_ranges = decompose, float_ranges
         self.is_decoding = False
+        self.is_private = True
         self.only_in_modules = False
-        self._decomposing: list[Any] = []
+        self._is_recording = False
+        self._thread = threading.local()
+        self._lock = threading.RLock()
         self._data_sized = WeakIdKeyDictionary()
 
+    def install(self, cleanup: ExitStack) -> None:
+        """Record this thread, the threads that it starts, and the tasks that it submits to thread pools."""
+        super().install(cleanup)
+        self._is_recording = True
+        cleanup.callback(setattr, self, "_is_recording", False)
+        start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+        def start_recorded(thread: Any) -> None:
+            thread.run = self._recorded_on_any_thread(thread.run, module="")
+            start(thread)
+
+        def submit_recorded(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return submit(pool, self._recorded_on_any_thread(function, self.tracker.current), *args, **kwargs)
+
+        cleanup.enter_context(mock.patch.object(threading.Thread, "start", start_recorded))
+        cleanup.enter_context(mock.patch.object(ThreadPoolExecutor, "submit", submit_recorded))
+
+    def _recorded_on_any_thread(self, function: Callable[..., Any], module: str) -> Callable[..., Any]:
+        """Wrap a function so that it runs in this mode. torch keeps a stack of modes for each thread."""
+        if not self.tracker.is_tracking:
+            return function
+
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as cleanup:
+                if not self.tracker.is_tracking:
+                    cleanup.enter_context(self.tracker.tracking())
+                    _push_mode(self)  # `with self` would also set flags that all threads share
+                    cleanup.callback(_pop_mode)
+                with self.tracker.inside(module) if module else nullcontext():
+                    return function(*args, **kwargs)
+
+        return recorded
+
+    @property
+    def _decomposing(self) -> list[Any]:
+        """The ops that the calling thread is decomposing."""
+        return vars(self._thread).setdefault("decomposing", [])
+
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.only_in_modules and not self.tracker.current:
+        # A thread may outlive the capture, and then still has this mode.
+        if not self._is_recording or (self.only_in_modules and not self.tracker.current):
             return op(*args, **kwargs)
         tensors = tensors_of((args, kwargs))
         data_sized = [tensor in self._data_sized for tensor in tensors] if self._data_sized else []
@@ -63,10 +112,12 @@ class CallRecorder(CallMode):
             # The model gets the op's own result: a decomposition may give other strides.
             result = parts if self._decomposing and not op._schema.is_mutable else op(*args, **kwargs)
         else:
-            record = self._record(op, args, kwargs, any(data_sized))
+            with self._lock:
+                record = self._record(op, args, kwargs, any(data_sized))
             result = op(*args, **kwargs)
-            record.modules[self.tracker.current] += 1
-            record.decode_calls += self.is_decoding
+            with self._lock:
+                record.modules[self.tracker.current] += 1
+                record.decode_calls += self.is_decoding
             record.makes_floats = isinstance(result, torch.Tensor) and result.is_floating_point()
             if "empty" in op._opname and op.namespace == "aten" and has_values(result):
                 result.zero_()  # whatever the memory held would show in the ranges
@@ -126,7 +177,9 @@ class CallRecorder(CallMode):
         key = (op, frozen(named), tuple(exact.items()))
         if (record := self.records.get(key)) is None:
             layouts = map_tensors(lambda t: Layout.of(t) if is_plain(t) else frozen(t), named)
-            record = self.records[key] = Record(op, layouts, exact, site=_site() if data_sized else None)
+            record = self.records[key] = Record(
+                op, layouts, exact, site=_site() if data_sized else None, is_private=self.is_private
+            )
         elif not data_sized:
             record.site = None
         for place, tensor in readable.items():

@@ -14,21 +14,22 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opvary.capture.describe import describe, describe_unopened
 from opvary.capture.narrowing import narrowed
-from opvary.capture.native.hooks import when_imported
 from opvary.capture.native.recorder import Recorder
 from opvary.capture.native.tally import Tally
 from opvary.capture.options import DTYPES
 from opvary.capture.recorder import CallRecorder
 from opvary.capture.thinning import thinned, without_long_loops
 from opvary.errors import UserError
-from opvary.formats.variation_file import VariationFile
+from opvary.files import Output
+from opvary.formats.variation_file import VARIATION_FILE, VariationFile
+from opvary.native.interceptor import when_imported
 from opvary.variation import Variation
 
 _LONGEST_LOOP = 32
 
 
 class Capture:
-    """Records the ops that this thread calls. It may be entered again, and the calls add up.
+    """Records the ops that the block calls, on any thread. It may be entered again, and the calls add up.
 
     Floats are recorded as `dtype`; "keep" leaves them as they are. `decompose` records core ATen ops.
     Turn `float_ranges` off when the weights are not real.
@@ -51,8 +52,10 @@ class Capture:
         if self._dtype not in DTYPES:
             raise UserError(f"floats cannot be recorded as {dtype}; choose from {', '.join(DTYPES)}")
         self._recorder = CallRecorder(decompose=decompose, float_ranges=float_ranges)
-        self._output, self._tally = output, Tally(self._save_ttnn_calls)
+        self._output = Output(Path(output), VARIATION_FILE) if output else None
+        self._tally = Tally(self._save_ttnn_calls)
         self._ttnn = Recorder(self._tally, aside=self._inside_ttnn)
+        self._recorder.tracker.on_untracked = self._count_untracked_module
         self._cleanup: ExitStack | None = None
         self._variations: list[Variation] | None = None
 
@@ -62,19 +65,26 @@ class Capture:
         self._variations = None
         with ExitStack() as cleanup:
             self._recorder.install(cleanup)
+            self._ttnn.watch_exceptions(cleanup)
             cleanup_later = cleanup.enter_context(ExitStack())
             when_imported(lambda ttnn: self._ttnn.install(ttnn, cleanup_later), cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
         if self._cleanup is not None:
             self._cleanup.close()
             self._cleanup = None
-            for remark in self._tally.remarks() if self._ttnn.saw_ttnn else ():
+            if error_type:
+                self._tally.stopped(f"the block raised {error_type.__name__}")
+            for remark in self._tally.remarks(expects_ttnn=self._ttnn.saw_ttnn):
                 warnings.warn(remark, stacklevel=2)
             if self._output:
-                self.save(self._output)
+                self.save(self._output.path)
+
+    def keep_exact_ranges(self) -> None:
+        """Store the exact extremes of torch's integers from now on. It is for inputs that opvary generated."""
+        self._recorder.is_private = False
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
@@ -102,9 +112,17 @@ class Capture:
             self._variations += self._tally.variations()
         return list(self._variations)
 
+    @property
+    def header(self) -> dict[str, Any]:
+        """The fields of the file's header that say how complete the capture is."""
+        return self._tally.header(has_ended=self._cleanup is None)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a variation file. The model's name defaults to the file's."""
-        VariationFile(self.model or Path(path).stem, self.variations, self._tally.about()).save(Path(path))
+        VariationFile(self.model or Path(path).stem, self.variations, self.header).save(Path(path))
+
+    def _count_untracked_module(self, name: str) -> None:
+        self._tally.unseen("torch modules on a thread that started before the capture", name)
 
     def _inside_ttnn(self) -> AbstractContextManager[Any]:
         """Hides ttnn's own use of torch. From now on, torch's calls outside a module would only cost time."""
@@ -113,5 +131,5 @@ class Capture:
 
     def _save_ttnn_calls(self) -> None:
         if self._output:
-            path = Path(self._output)
-            VariationFile(self.model or path.stem, self._tally.variations(), self._tally.about()).save(path)
+            model = self.model or self._output.path.stem
+            VariationFile(model, self._tally.variations(), self.header).save(self._output)

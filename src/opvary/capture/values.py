@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from opvary.capture.calls import is_mask, is_plain
 from opvary.capture.hollow import is_hollow
+from opvary.capture.ranges import integer_range
 from opvary.inputs.generator import SCORES, interpolated
 from opvary.inputs.hints import suitable_values
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Values
@@ -99,12 +100,15 @@ class Seen:
                 self.tops.append(float((sample > low).mean()))
                 self.sampled += len(sample)
 
-    def values(self, dtype: str) -> Values | None:
+    def values(self, dtype: str, *, is_private: bool = True) -> Values | None:
+        """Summarise the values. The extremes of integers that may be a user's data are rounded."""
         if self.count:
             is_constant = self.true in (0, self.count)
             return Values("fill", (self.true > 0,)) if is_constant else _either(0, 1, self.true / self.count)
         if self.low > self.high:
             return None
+        if dtype not in FLOAT_DTYPES and is_private:
+            return integer_range(int(self.low), int(self.high))
         if self.low == self.high:
             return Values("fill", (self.low,))
         if dtype not in FLOAT_DTYPES:

@@ -20,16 +20,22 @@ def named(
     op: str, positional: Sequence[Any], keywords: Mapping[str, Any], declared: str | None = None
 ) -> dict[str, Any]:
     """A call's canonical arguments. Values are as in a variation; a device may be anything. Raises `Invalid`."""
-    return _resolved(op, positional, keywords, declared)[1]
+    return resolve(op, positional, keywords, declared)[1]
 
 
 def overload_for(op: str, args: Mapping[str, Any], declared: str | None = None) -> Overload:
-    return _resolved(op, (), args, declared)[0]
+    return resolve(op, (), args, declared)[0]
 
 
-def _resolved(
-    op: str, positional: Sequence[Any], keywords: Mapping[str, Any], declared: str | None
+def positional_names(overload: Overload) -> list[str]:
+    """Return the names of the parameters that can be given by position, in order."""
+    return [name for name, slot in overload.items() if not slot.keyword_only]
+
+
+def resolve(
+    op: str, positional: Sequence[Any], keywords: Mapping[str, Any], declared: str | None = None
 ) -> tuple[Overload, dict[str, Any]]:
+    """Return the overload that takes the call, and the call's canonical arguments. Raises `Invalid`."""
     overloads = overloads_of(table()["aliases"].get(op, op), declared)
     keywords = {name: value for name, value in keywords.items() if name not in _QUEUES}
     names = dict.fromkeys(name for overload in overloads for name in overload)
@@ -38,7 +44,7 @@ def _resolved(
     refusals = []
     for converting in (False, True):
         for overload in overloads:
-            places = [name for name, slot in overload.items() if not slot.keyword_only][: len(positional)]
+            places = positional_names(overload)[: len(positional)]
             if len(places) < len(positional) or not keywords.keys() <= overload.keys() - set(places):
                 continue
             given = dict(zip(places, positional, strict=True)) | keywords

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opvary.groups import grouped
+from opvary.ops import record_of
 from opvary.ops.cost import multiply_adds
 from opvary.reports import wording
 from opvary.reports.layout import Document
-from opvary.result import FAILING, RIGHT, Result
-from opvary.result.cause import cause_of
-from opvary.result.gist import advice
+from opvary.result import FAILING, RIGHT, Result, group_failures
+from opvary.result.failures import advice
 from opvary.variation import Variation
 from opvary.variation.call import by_phase
+from opvary.variation.names import TTNN, namespace_of
 from opvary.words import count, some
 
 STANDINGS = {
@@ -24,6 +25,7 @@ STANDINGS = {
     "blocked": "it fails, or has no kernel",
 }
 _BLOCKING = (FAILING - {"error"}) | {"no_kernel", "fallback"}
+_REPLAY = "ttnn.execute_trace"  # it repeats calls that were recorded, so it hides none
 _MAX_BLOCKERS = 20
 _MAX_MODULES = 3
 
@@ -38,6 +40,12 @@ class Evidence:
     @property
     def work(self) -> int:
         return 0 if self.variation.incomplete else self.variation.calls * multiply_adds(self.variation)
+
+    @property
+    def is_unjudged(self) -> bool:
+        """Whether ttnn takes the call, but no reference can say if its values are right."""
+        lacks_reference = self.standing == "accepted" and not record_of(self.variation.op).has_reference
+        return self.skipped == "unjudged" or lacks_reference
 
 
 def finding(variation: Variation, validated: Result | None, computed: Result | None) -> Evidence:
@@ -61,26 +69,63 @@ def finding(variation: Variation, validated: Result | None, computed: Result | N
 
 
 def summary(model: str, findings: Sequence[Evidence], about: Mapping[str, Any]) -> dict[str, Any]:
-    """As plain data, which is also what `--json` prints. `about` is the header of the capture."""
-    by_id = {it.variation.id: it for it in findings}
+    """Return the answer as plain data, which `--json` prints. `about` is the header of the capture."""
+    by_id = {evidence.variation.id: evidence for evidence in findings}
     phases = {
-        name: [replace(by_id[it.id], variation=it) for it in variations]
-        for name, variations in by_phase([it.variation for it in findings]).items()
+        name: [replace(by_id[variation.id], variation=variation) for variation in variations]
+        for name, variations in by_phase([evidence.variation for evidence in findings]).items()
         if name
     }
-    ran = [(it, it.result) for it in findings if it.result]
+    results = [evidence.result for evidence in findings if evidence.result]
+    blocked = [result for result in results if by_id[result.id].standing == "blocked"]
+    imprecise = [result for result in results if result.outcome == "imprecise"]
+    blockers = [
+        _row(group.results, by_id, phases) | {"signature": str(group.signature), "ops": group.ops}
+        for group in group_failures(blocked, _BLOCKING)
+    ]
+    advised = [
+        _row(group, by_id, phases) | {"mend": group[0].mend or "", "advice": advice(group[0])}
+        for group in grouped(imprecise, lambda result: (result.op, result.target, advice(result))).values()
+    ]
     answer = {
         "model": model,
         **_standings(findings),
         "phases": {name: _standings(part) for name, part in phases.items()},
-        "blockers": _ranked([pair for pair in ran if pair[0].standing == "blocked"], phases),
-        "imprecise": _ranked([pair for pair in ran if pair[1].outcome == "imprecise"], phases),
-        "errors": [{"id": it.id, "message": it.message} for _, it in ran if it.outcome == "error"],
-        "unjudged": sorted({it.op for _, it in ran if it.outcome == "unjudged"}),
-        "stopped": str(about["stopped"]) if about.get("stopped") else None,
-        "is_ttnn": all(it.variation.is_native for it in findings),
+        "blockers": _most_calls_first(blockers),
+        "imprecise": _most_calls_first(advised),
+        "errors": [
+            {"id": result.id, "message": result.message} for result in results if result.outcome == "error"
+        ],
+        "unjudged": sorted({evidence.variation.op for evidence in findings if evidence.is_unjudged}),
+        "skipped": {
+            evidence.variation.id: evidence.skipped
+            for evidence in findings
+            if evidence.skipped not in (None, "unjudged", "error")
+        },
+        "unrecorded": {name: lines for name, lines in about.get("unseen", {}).items() if name != _REPLAY},
+        "stopped": _stop_reason(about),
+        "partial": _why_partial(about),
+        "is_ttnn": all(namespace_of(evidence.variation.op) == TTNN for evidence in findings),
     }
     return {"verdict": _verdict(answer), **answer}
+
+
+def _stop_reason(about: Mapping[str, Any]) -> str | None:
+    if about.get("stopped"):
+        return str(about["stopped"])
+    return (
+        "the file was written while the program was still running" if about.get("finished") is False else None
+    )
+
+
+def _why_partial(about: Mapping[str, Any]) -> str | None:
+    """Return why the program may make calls that the capture lacks."""
+    if line := about.get("read_back"):
+        return (
+            f"it went on after reading a tensor at {line}, and the mock device gives only zeros, "
+            "so the capture may be partial. Capture it on sim or a card"
+        )
+    return "it stopped during the capture, and its later calls are unknown" if _stop_reason(about) else None
 
 
 def _standings(findings: Sequence[Evidence]) -> dict[str, Any]:
@@ -101,33 +146,29 @@ def _amounts(findings: Sequence[Evidence]) -> dict[str, int]:
     return {"variations": len(findings), "calls": calls, "multiply_adds": work}
 
 
-def _ranked(pairs: list[tuple[Evidence, Result]], phases: dict[str, list[Evidence]]) -> list[dict[str, Any]]:
-    """By op and cause, or by op and mend; those with the most calls first."""
+def _row(
+    results: Sequence[Result], by_id: Mapping[str, Evidence], phases: Mapping[str, list[Evidence]]
+) -> dict[str, Any]:
+    """Describe a group of results. One from real ttnn speaks for the group, if there is any."""
+    results = sorted(results, key=lambda result: result.target == "model")
+    first, ids = results[0], [result.id for result in results]
+    findings = [by_id[name] for name in ids]
+    modules = sum((Counter(evidence.variation.modules) for evidence in findings), Counter[str]())
+    return {
+        "op": first.op,
+        "outcome": first.outcome,
+        "target": first.target,
+        **_amounts(findings),
+        "message": wording.first_line(first.message),
+        "modules": dict(modules.most_common()),
+        "ids": ids,
+        "phases": [
+            name for name, part in phases.items() if any(evidence.variation.id in ids for evidence in part)
+        ],
+    }
 
-    def key(pair: tuple[Evidence, Result]) -> tuple[str, ...]:
-        it = pair[1]
-        return it.op, it.outcome, it.target, advice(it) if it.outcome == "imprecise" else cause_of(it).text
 
-    rows: list[dict[str, Any]] = []
-    for group in grouped(pairs, key).values():
-        findings, first = [it for it, _ in group], group[0][1]
-        ids = [it.variation.id for it in findings]
-        modules = sum((Counter(it.variation.modules) for it in findings), Counter[str]())
-        rows.append(
-            {name: getattr(first, name) for name in ("op", "outcome", "target")}
-            | ({"mend": first.mend or "", "advice": advice(first)} if first.outcome == "imprecise" else {})
-            | _amounts(findings)
-            | {
-                "message": wording.first_line(first.message),
-                "modules": dict(modules.most_common()),
-                "ids": ids,
-            }
-            | {
-                "phases": [
-                    name for name, part in phases.items() if any(it.variation.id in ids for it in part)
-                ]
-            }
-        )
+def _most_calls_first(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (-row["calls"], row["op"]))
 
 
@@ -144,19 +185,21 @@ def _share(part: int, whole: int) -> str:
 def _verdict(answer: dict[str, Any]) -> str:
     model, blockers = answer["model"], answer["blockers"]
     if blockers:
-        ops = list(dict.fromkeys(row["op"] for row in blockers))
+        ops = list(dict.fromkeys(op for row in blockers for op in row["ops"]))
         phases = [name for name, it in answer["phases"].items() if it["blocked"]["variations"]]
         is_predicted = all(row["target"] == "model" and row["outcome"] != "no_kernel" for row in blockers)
         where = f" in {' and '.join(phases)}" if phases else ""
         calls = f"{answer['blocked']['calls']:,} of its {count(_total(answer, 'calls'), 'call')}"
         return f"{model} is {'predicted to be ' if is_predicted else ''}blocked{where}: {calls}, by {some(ops, 3)}."
-    if answer["stopped"]:
-        return f"{model} could not be checked whole: it stopped during the capture, and its later calls are unknown."
+    if answer["partial"]:
+        return f"{model} could not be checked whole: {answer['partial']}."
     total, untested = _total(answer, "variations"), answer["untested"]["variations"]
     if untested == total:
         return f"Nothing is known of {model}: none of its {count(total, 'variation')} could be run."
     standing = next((it for it in ("verified", "predicted") if answer[it]["variations"]), None)
-    opening = f"Nothing that was run blocks {model}" if untested else f"Nothing blocks {model}"
+    opening = f"Nothing blocks {model}"
+    if untested or answer["unrecorded"]:
+        opening = f"Nothing that was {'run' if untested else 'recorded'} blocks {model}"
     if standing is None:
         return f"{opening} from running, but no values were checked."
     said = f"{opening}: {answer[standing]['variations']:,} of its {count(total, 'variation')}"
@@ -170,8 +213,12 @@ def _verdict(answer: dict[str, Any]) -> str:
 
 
 def write_summary(out: Document, answer: dict[str, Any]) -> None:
-    is_open = answer["stopped"] or answer["untested"]["variations"] or answer["imprecise"]
+    is_open = (
+        answer["partial"] or answer["unrecorded"] or answer["untested"]["variations"] or answer["imprecise"]
+    )
     out.line(answer["verdict"], "bold bad" if answer["blockers"] else "bold warn" if is_open else "bold")
+    if answer["partial"] and answer["blockers"]:
+        out.line(f"More may block it: {answer['partial']}.", "warn")
     if answer["stopped"]:
         out.line(f"The capture stopped: {wording.first_line(answer['stopped'])}", "warn")
     for phase, standings in (answer["phases"] or {"": answer}).items():
@@ -181,7 +228,7 @@ def write_summary(out: Document, answer: dict[str, Any]) -> None:
         out.heading("What blocks it", style="bad")
     for row in out.first(answer["blockers"], _MAX_BLOCKERS, " causes, which --json lists"):
         where = "" if row["outcome"] == "no_kernel" else f" on {row['target']}{_predicted(row)}"
-        out.item(f"{row['op']}: {row['outcome']}{where}, {_amounts_text(row)}", "bold")
+        out.item(f"{some(row['ops'], 3)}: {row['outcome']}{where}, {_amounts_text(row)}", "bold")
         out.item(f"{row['ids'][0]}: {row['message']}", depth=1)
         if row["modules"]:
             named = (f"{module or 'the top module'} ({calls:,})" for module, calls in row["modules"].items())
@@ -197,6 +244,12 @@ def write_summary(out: Document, answer: dict[str, Any]) -> None:
     out.gap()
     if answer["unjudged"]:
         out.line(f"Ran, but with no reference to judge by: {some(answer['unjudged'], 5)}.", "warn")
+    if skipped := answer["skipped"]:
+        outcomes = some(dict.fromkeys(skipped.values()), 3)
+        out.line(f"In the sample, but not computed: {count(len(skipped), 'variation')} ({outcomes}).", "warn")
+    for name, lines in answer["unrecorded"].items():
+        calls = count(sum(lines.values()), "call")
+        out.line(f"Not recorded, and so not checked: {calls} of {name}, at {some(lines, 3)}.", "warn")
     if not answer["is_ttnn"]:
         out.line(
             "These are results for ATen calls. For a model that is ported by hand, check ttnn:FILE.py:FUNCTION.",

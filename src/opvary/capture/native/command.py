@@ -20,6 +20,7 @@ import psutil
 
 from opvary.capture.native.journal import JournalReader
 from opvary.capture.native.tally import Tally
+from opvary.capture.native.watchdog import Watchdog
 from opvary.errors import UserError
 from opvary.targets.environment import environment
 from opvary.targets.kernel_cache import CacheSlot
@@ -51,19 +52,21 @@ def run_command(
         )
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="opvary-")))
-        settings: dict[str, Any] = {"target": target, "cache": None, "dispatches": compiles}
+        settings: dict[str, Any] = {"target": target, "arch": arch, "cache": None, "dispatches": compiles}
         if target != "model":
             slot = CacheSlot(target)
             cleanup.callback(slot.release)
             settings["cache"] = str(slot.path)
-        variables = environment(target, arch)
+        variables = _program_environment(target, arch, compiles=compiles)
         variables.setdefault("TT_METAL_LOGS_PATH", str(folder))  # or ttnn writes into the current folder
         variables["OPVARY_EXEC"] = json.dumps(settings | {"journal": str(folder) if on_calls else None})
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), variables.get("PYTHONPATH")]))
+        watchdog = cleanup.enter_context(Watchdog(folder))
         try:
             process = subprocess.Popen(words, env=variables, stdout=stdout)
         except OSError as error:
             raise UserError(f"{words[0]}: cannot be run: {error.strerror}") from None
+        watchdog.watch(process.pid)
         stopper, journal, known = _Stopper(process, cleanup), JournalReader(folder), 0
         while process.returncode is None:
             with suppress(subprocess.TimeoutExpired):
@@ -74,8 +77,36 @@ def run_command(
                 on_calls(journal.tally)
             if time.monotonic() > stopper.deadline and journal.tally.running():
                 stopper.kill()
-        status = process.returncode
-        return Ending(status if status >= 0 else 128 - status, journal.tally)
+        status = process.returncode if process.returncode >= 0 else 128 - process.returncode
+        if status:
+            journal.tally.stopped(f"the command ended with status {status}")
+        elif stopper.deadline < math.inf:
+            journal.tally.stopped("the command was interrupted")
+        elif any(map(_is_running, journal.process_ids())):
+            journal.tally.stopped("one of the command's processes was still running when it ended")
+        elif journal.tally.running():
+            journal.tally.stopped("one of the command's processes ended during a ttnn call")
+        return Ending(status, journal.tally)
+
+
+def _program_environment(target: str, arch: str, *, compiles: bool) -> dict[str, str]:
+    """Return the target's environment, without the settings that silence opvary's own workers."""
+    variables = environment(target, arch)
+    if "LOGURU_LEVEL" not in os.environ:
+        variables.pop("LOGURU_LEVEL", None)
+    if "TT_LOGGER_LEVEL" not in os.environ:
+        variables["TT_LOGGER_LEVEL"] = "warn"
+        if target == "dry" and not compiles:
+            # Without dispatch, the "Metal" category warns about buffers that the mock never allocated.
+            variables.setdefault("TT_LOGGER_TYPES", "Op,TTNN")
+    return variables
+
+
+def _is_running(process_id: int) -> bool:
+    try:
+        return psutil.Process(process_id).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 class _Stopper:

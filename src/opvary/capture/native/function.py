@@ -15,31 +15,33 @@ from typing import Any
 
 from opvary.capture.native.command import run_command
 from opvary.capture.native.tally import Tally
+from opvary.capture.options import refuse_capture_options
 from opvary.errors import UserError
 from opvary.formats.variation_file import VariationFile
 from opvary.native.errors import reason_of
 from opvary.targets.choice import choose
-
-_TORCH_OPTIONS = ("input", "weights", "train", "decode", "decompose")
 
 
 def capture_function(
     spec: str,
     options: argparse.Namespace,
     device_params: dict[str, int],
-    meanwhile: Callable[[VariationFile], None] | None = None,
+    meanwhile: Callable[[VariationFile], object] | None = None,
+    *,
+    target: str = "dry",
 ) -> VariationFile:
     """Says on standard error what the file lacks. `meanwhile` gets the file as it grows."""
     file, _, name = spec.removeprefix("ttnn:").rpartition(":")
     if not file.endswith(".py"):
         raise UserError(f"{spec}: name a file and its function of the device, as in ttnn:model.py:run")
-    if unused := [f"--{it}" for it in _TORCH_OPTIONS if getattr(options, it)]:
-        raise UserError(f"{unused[0]} is for torch models; give a ttnn function its keywords with --set")
+    refuse_capture_options(
+        options, "with a ttnn function, which takes its keywords from --set", used=("--set", "--name")
+    )
     path, arch = Path(file), options.arch or "blackhole"
-    target = choose(getattr(options, "capture_target", None) or "dry", arch)[0]
+    target = choose(target, arch)[0]
 
-    def file_of(tally: Tally, **more: str) -> VariationFile:
-        about = {"source": f"ttnn:{path.name}:{name}", **tally.about(), **more}
+    def file_of(tally: Tally, *, has_ended: bool) -> VariationFile:
+        about = {"source": f"ttnn:{path.name}:{name}", **tally.header(has_ended=has_ended)}
         return VariationFile(options.model_name or f"{path.stem}_{name}", tally.variations(), about)
 
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as failure:
@@ -48,18 +50,17 @@ def capture_function(
             [sys.executable, "-m", __name__, request],
             target,
             arch,
-            on_calls=lambda tally: meanwhile and meanwhile(file_of(tally)),
+            on_calls=lambda tally: meanwhile and meanwhile(file_of(tally, has_ended=False)),
             stdout=sys.__stderr__,
         )
         why = failure.read() or f"the process of {name} ended with status {ending.status}"
     if ending.status and not len(ending.tally):
         raise UserError(why)
-    remarks, stopped = ending.tally.remarks(), {"stopped": why} if ending.status else {}
-    if stopped:
-        remarks.append(f"{why}\nThe capture ends there, and lacks any later calls.")
-    for remark in remarks:
+    if ending.status:
+        ending.tally.stop_reason = why
+    for remark in ending.tally.remarks():
         print(f"opvary: warning: {remark}", file=sys.stderr)
-    return file_of(ending.tally, **stopped)
+    return file_of(ending.tally, has_ended=True)
 
 
 def _call(file: str, name: str, keywords: dict[str, Any], device_params: dict[str, int], failure: str) -> int:

@@ -34,6 +34,14 @@ class JournalWriter:
         self._follow_fork()
         self._write("unseen", name, line, None)
 
+    def stopped(self, reason: str) -> None:
+        self._follow_fork()
+        self._write("stopped", reason, "", None)
+
+    def read_back(self, line: str) -> None:
+        self._follow_fork()
+        self._write("read_back", "", line, None)
+
     def _follow_fork(self) -> None:
         if self._process != os.getpid():
             self._process, self._written = os.getpid(), set()
@@ -52,6 +60,10 @@ class JournalReader:
         self._read: dict[Path, int] = {}
         self._variations: dict[str, Variation] = {}
 
+    def process_ids(self) -> list[int]:
+        """Return the processes that have made a call."""
+        return [int(path.stem.partition("-")[2]) for path in self._read]
+
     def catch_up(self) -> None:
         for path in sorted(self._folder.glob("*.jsonl")):
             with path.open("rb") as file:
@@ -61,6 +73,10 @@ class JournalReader:
             for kind, name, line, raw in map(json.loads, whole.splitlines()):
                 if kind == "unseen":
                     self.tally.unseen(name, line)
+                elif kind == "stopped":
+                    self.tally.stopped(name)
+                elif kind == "read_back":
+                    self.tally.read_back(line)
                 elif kind == "call":
                     if raw is not None:
                         self._variations[name] = Variation.from_json(raw)

@@ -43,6 +43,8 @@ class Tally:
         self._on_new = on_new
         self._calls: dict[str, _Seen] = {}
         self._unseen: dict[str, Counter[str]] = defaultdict(Counter)
+        self.stop_reason: str | None = None
+        self.read_back_line: str | None = None
 
     def __len__(self) -> int:
         return len(self._calls)
@@ -63,6 +65,12 @@ class Tally:
     def unseen(self, name: str, line: str) -> None:
         self._unseen[name][line] += 1
 
+    def stopped(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
+
+    def read_back(self, line: str) -> None:
+        self.read_back_line = self.read_back_line or line
+
     def running(self) -> list[str]:
         """The calls that have not ended, each with its line."""
         return [str(it) for it in self._calls.values() if it.running]
@@ -78,18 +86,33 @@ class Tally:
         ]
         return thinned(variations, long, "they differ only in positions or indices")
 
-    def about(self) -> dict[str, Any]:
-        """For the file's header."""
-        return {"unseen": {name: dict(lines) for name, lines in self._unseen.items()}} if self._unseen else {}
+    def header(self, *, has_ended: bool) -> dict[str, Any]:
+        """Return the fields of a variation file's header that say how complete the capture is."""
+        optional = {
+            "stopped": self.stop_reason,
+            "read_back": self.read_back_line,
+            "unseen": {name: dict(lines) for name, lines in self._unseen.items()},
+        }
+        finished = has_ended and not self.stop_reason
+        return {"finished": finished} | {key: value for key, value in optional.items() if value}
 
-    def remarks(self) -> list[str]:
-        said = [] if self._calls else [NO_WORK]
+    def remarks(self, *, expects_ttnn: bool = True) -> list[str]:
+        """Return a warning for each thing that the capture lacks."""
+        said = [NO_WORK] if expects_ttnn and not self._calls else []
         for name, lines in self._unseen.items():
-            mend = "; ttnn.reshape would be" if name == "ttnn.Tensor.reshape" else ""
-            said.append(f"not recorded: {count(lines.total(), 'call')} of {name}, at {some(lines, 3)}{mend}")
+            hint = "; ttnn.reshape would be" if name == "ttnn.Tensor.reshape" else ""
+            said.append(f"not recorded: {count(lines.total(), 'call')} of {name}, at {some(lines, 3)}{hint}")
         if raised := [str(it) for it in self._calls.values() if it.has_raised]:
             said.append(f"ttnn raised in {some(raised, 3)}")
-        return said + [f"this call never returned: {it}" for it in self.running()]
+        said += [f"this call never returned: {call}" for call in self.running()]
+        if self.stop_reason and self._calls:
+            said.append(f"{self.stop_reason}\nThe capture ends there, and lacks any later calls.")
+        if self.read_back_line:
+            said.append(
+                f"the capture may be partial: the program went on after reading a tensor at {self.read_back_line}, "
+                "and the mock device gives only zeros. Capture it on sim or a card."
+            )
+        return said
 
 
 def _family(variation: Variation) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opvary.native.signatures import is_operand
+from opvary.capture.ranges import integer_range
 from opvary.variation import FLOAT_DTYPES, TensorSpec, Values
 
 _MAX_ELEMENTS = 2**16
@@ -17,6 +18,13 @@ _FROM_TORCH = ("from_torch", "as_tensor")
 _COPIES = ("copy_host_to_device_tensor", "copy")  # from the first argument into the second
 _KEEP_VALUES = """to_device to_layout to_memory_config reshape view squeeze unsqueeze unsqueeze_to_4D clone move
 reallocate typecast tilize untilize interleaved_to_sharded sharded_to_interleaved reshard to""".split()  # noqa: SIM905
+# The arguments whose integers define the call: positions, lengths, bounds and page tables. Any other integer
+# tensor may be the user's data.
+_DEFINING_ARGUMENT = re.compile(
+    r"(cur_pos|update_idxs|batch_idx|chunk_start_idx|valid_seq_len|kv_actual_isl)_tensor"
+    r"|\w+_(table|mapping|offsets?)(_tensor)?|(batch|slot)_id|slot_idx|user_ids|starts?|ends|k"
+    r"|cu_window_seqlens|kv_actual_global|valid_global|padding_config|(\w+_)?counts(_tensor)?"
+)
 
 
 def _holds_integers(tensor: Any) -> bool:
@@ -64,12 +72,14 @@ class Uploads:
         return None
 
     def described(self, op: str, name: str, spec: TensorSpec, tensor: Any) -> TensorSpec:
-        """Positions, indices and page tables keep their values. Of a mere operand, the range is noted."""
+        """Add the integers of an argument that defines the call, or else only their range."""
         if spec.dtype in FLOAT_DTYPES or not (numbers := self._numbers_of(tensor)):
             return spec
         bits = int(spec.dtype.rpartition("int")[2])
         least = 0 if spec.dtype.startswith("u") else -(2 ** (bits - 1))
         held = tuple((int(number) - least) % 2**bits + least for number in numbers)
-        if is_operand(op, name):
-            return replace(spec, observed=Values("uniform", (min(held), max(held) + 1)))
-        return replace(spec, values=Values("data", held))
+        if _DEFINING_ARGUMENT.fullmatch(name):
+            return replace(spec, values=Values("data", held))
+        if "scatter" in op and name == "index":  # they must be distinct, which a range cannot say
+            return spec
+        return replace(spec, observed=integer_range(min(held), max(held)))

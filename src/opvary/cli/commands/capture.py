@@ -16,10 +16,14 @@ from pathlib import Path
 
 from opvary.capture import add_capture_options, capture_model
 from opvary.capture.native.function import capture_function
-from opvary.capture.options import DTYPES, MODEL_FORMS
+from opvary.capture.options import DTYPES, MODEL_FORMS, model_file
 from opvary.errors import UserError
-from opvary.runner.options import RunOptions, add_device_options
+from opvary.files import Output
+from opvary.formats.variation_file import VARIATION_FILE
+from opvary.runner.options import RunOptions, add_options, refuse_options
 from opvary.targets import TARGETS
+
+_DEVICE_OPTIONS = {"arch", "device_param"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,25 +31,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
     parser.add_argument("--dtype", choices=DTYPES, help="what floats are recorded as (default: bfloat16)")
     add_capture_options(parser)
-    add = parser.add_argument_group("the device of a ttnn function").add_argument
-    add("--target", choices=("auto", *TARGETS), dest="capture_target", help="default: dry")
-    add_device_options(add)
+    parser.add_argument("--target", choices=("auto", *TARGETS), help="for a ttnn function (default: dry)")
+    add_options(parser, _DEVICE_OPTIONS, "the device of a ttnn function")
 
 
 def run(args: argparse.Namespace) -> int:
+    output = args.output and Output(args.output, VARIATION_FILE, inputs=[model_file(args.model)])
     with redirect_stdout(sys.stderr):  # a model may print
         if args.model.startswith("ttnn:"):
             if args.dtype:
                 raise UserError("a ttnn function's dtypes are recorded as they are; give --dtype to the run")
-            save = args.output and (lambda file: file.save(args.output))
-            file = capture_function(args.model, args, RunOptions.from_namespace(args).device_params, save)
-        elif args.capture_target:
-            raise UserError("--target is for a ttnn function, which is named as in ttnn:FILE.py:FUNCTION")
+            save = output and (lambda file: file.save(output))
+            device_params = RunOptions.from_namespace(args).device_params
+            file = capture_function(args.model, args, device_params, save, target=args.target or "dry")
         else:
+            situation = "with a torch model; a ttnn function is named as in ttnn:FILE.py:FUNCTION"
+            refuse_options(args, {"target", *_DEVICE_OPTIONS}, situation)
             file = capture_model(args.model, args, args.dtype)
-    if args.output is None:
+    if output is None:
         sys.stdout.write(file.text())
-        return 0
-    file.save(args.output)
-    print(f"{args.output}: {file.summary()}")
+    elif file.save(output):
+        print(f"{output}: {file.summary()}")
     return 0

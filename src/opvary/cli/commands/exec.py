@@ -13,7 +13,8 @@ from pathlib import Path
 from opvary.capture.native.command import run_command
 from opvary.capture.native.tally import Tally
 from opvary.errors import UserError
-from opvary.formats.variation_file import VariationFile
+from opvary.files import Output
+from opvary.formats.variation_file import VARIATION_FILE, VariationFile
 from opvary.targets import TARGETS
 from opvary.targets.choice import choose
 from opvary.targets.stack import CHIPS
@@ -22,7 +23,7 @@ from opvary.targets.stack import CHIPS
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--target", choices=("auto", *TARGETS), default="auto", help="auto takes card, else sim, else model")
-    add("--arch", choices=tuple(CHIPS), default="blackhole", help="the chip for sim and dry")
+    add("--arch", choices=tuple(CHIPS), default="blackhole", help="the chip for sim, dry and model")
     add("--capture", type=Path, metavar="FILE", help="write the command's ttnn calls to this variation file")
     add("--name", metavar="NAME", help="the model's name in that file (default: the file's)")
     add("--compile", action="store_true", help="on dry, also compile each call's device kernels")
@@ -33,20 +34,27 @@ def run(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         raise UserError("give a command, as in: opvary exec --target sim -- python model.py")
-    if args.capture and args.capture.is_dir():
-        raise UserError(f"{args.capture}: is a folder; --capture takes the file to write")
+    if args.name and not args.capture:
+        raise UserError("--name is used only with --capture")
+    # Any word of the command may name a file that it reads.
+    inputs = [*words, *(word.partition("=")[2] for word in words)]
+    output = args.capture and Output(args.capture, VARIATION_FILE, inputs=inputs)
     target, reason = choose(args.target, args.arch)
+    if args.compile and target != "dry":
+        raise UserError(f"--compile is for the target dry; {target} does not need it")
     print(f"opvary: target {target} ({reason})", file=sys.stderr)
 
-    def save(tally: Tally) -> VariationFile:
-        file = VariationFile(args.name or args.capture.stem, tally.variations(), tally.about())
-        file.save(args.capture)
-        return file
+    def file_of(tally: Tally, *, has_ended: bool) -> VariationFile:
+        return VariationFile(
+            args.name or args.capture.stem, tally.variations(), tally.header(has_ended=has_ended)
+        )
 
-    ending = run_command(words, target, args.arch, on_calls=args.capture and save, compiles=args.compile)
-    if args.capture:
+    save = output and (lambda tally: file_of(tally, has_ended=False).save(output))
+    ending = run_command(words, target, args.arch, on_calls=save, compiles=args.compile)
+    if output:
         for remark in ending.tally.remarks():
             print(f"opvary: warning: {remark}", file=sys.stderr)
-        if len(ending.tally) or not ending.status:  # a command that failed at once replaces no file
-            print(f"{args.capture}: {save(ending.tally).summary()}", file=sys.stderr)
+        file = file_of(ending.tally, has_ended=True)
+        if file.save(output):
+            print(f"{output}: {file.summary()}", file=sys.stderr)
     return ending.status

@@ -1,0 +1,18 @@
+"""The range that a capture stores for integer data, such as token ids."""
+
+from opvary.variation import Values
+
+
+def integer_range(low: int, high: int) -> Values:
+    """Return a range that tells the size of these extremes, and not their values.
+
+    The extremes of a prompt are two of its tokens, and a decode step has only one. So each is rounded to a
+    power of two. Rounding toward zero keeps an index valid and a divisor nonzero.
+    """
+    low, high = _leading_bit(low), _leading_bit(high)
+    return Values("fill", (low,)) if low == high else Values("uniform", (low, high + 1))
+
+
+def _leading_bit(number: int) -> int:
+    magnitude = (1 << abs(number).bit_length()) >> 1
+    return magnitude if number > 0 else -magnitude
