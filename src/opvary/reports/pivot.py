@@ -15,7 +15,6 @@ from opvary.groups import grouped
 from opvary.reports import wording
 from opvary.reports.layout import Terminal
 from opvary.result import FAILING, Result, Run
-from opvary.result.cause import cause_of
 from opvary.variation import Invalid
 from opvary.variation.point import Point, label_text, point_text
 from opvary.words import count, some
@@ -214,7 +213,7 @@ def _write_table(out: Terminal, pivot: Pivot, rows: list[str], columns: list[str
 
 def _write_causes(out: Terminal, pivot: Pivot) -> None:
     notable = [it for it in pivot.cases if _gravity(it.result) in (1, 3)]
-    groups = grouped(notable, lambda it: (it.result.outcome, cause_of(it.result))).values()
+    groups = grouped(notable, lambda it: (it.result.outcome, it.result.signature)).values()
     if notable:
         out.gap()
     ranked = sorted(groups, key=lambda group: (-_gravity(group[0].result), -len(group)))
