@@ -1,6 +1,7 @@
 """The search, on the model, against kernels with planted faults and against sound ones."""
 
 import json
+import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,9 +11,7 @@ from harness import call, save_kernels, save_variations, tensor
 from opvary.cli import main
 from opvary.errors import UserError
 from opvary.explore import explore, seeds_for
-from opvary.explore.draws import smallest
-from opvary.explore.schedule import Schedule
-from opvary.explore.values import is_elementwise
+from opvary.explore.schedule import Schedule, is_elementwise
 from opvary.formats.variation_file import load_variations
 from opvary.result import load_run
 from opvary.runner.options import RunOptions
@@ -71,7 +70,7 @@ def test_one_wrong_starting_value_is_one_finding_for_all_kinds_of_values(runner)
     found = faults(runner, call("amax", self=X, dim=[-1]), 22)
     (finding,) = [it for it in found if it.symptom.name == "wrong values"]
     assert finding.trial.result.probe and len(finding.also) >= 2
-    assert all(way.symptom.stuck == {0} for way in finding.ways)
+    assert all(way.symptom.stuck_at == {0} for way in finding.examples)
 
 
 CLAMPS = """
@@ -122,23 +121,19 @@ def test_one_stray_clamp_is_one_finding(clamped, seed):
     assert len(finding.also) >= 2
 
 
-def test_a_drawn_combination_is_shrunk_to_the_changes_that_matter(clamped):
+def test_a_drawn_combination_is_reduced_to_the_changes_that_matter(clamped):
     (finding,) = faults(clamped, call("sigmoid", self=X), 150)
-    assert [edit.kind for edit in finding.case.edits] == ["dtype", "layout"]
+    assert [mutation.kind for mutation in finding.case.mutations] == ["dtype", "layout"]
 
 
-def test_a_seed_fixes_what_hypothesis_draws_and_it_shrinks_a_failure():
-    schedule = Schedule([call("softplus", self=X)], 0, settings=False)
-    schedule.working.append(call("softplus", self=X))
+def test_a_seed_fixes_what_hypothesis_draws():
+    def drawn(seed, round_number):
+        schedule = Schedule([call("softplus", self=X)], seed, settings=False)
+        schedule.working.append(call("softplus", self=X))
+        return schedule.drawn_forms(round_number)
 
-    def drawn(seed):
-        forms = []
-        assert smallest(schedule.strategy(), lambda form: forms.append(form), seed) is None
-        return forms
-
-    assert drawn("0") == drawn("0") != drawn("1")
-    found = smallest(schedule.strategy(), lambda form: form.case.has("dtype"), "0")
-    assert (len(found.case.edits), found.drawn) == (2, None)
+    assert drawn(0, 0) == drawn(0, 0) not in (drawn(0, 1), drawn(1, 0))
+    assert {len(form.case.mutations) for form in drawn(0, 0)} <= {2, 3, 4}
 
 
 HARD_CASES = """
@@ -159,7 +154,7 @@ def subtracts_a_rounded_mean(x, dim, correction, keepdim):
 
 
 def test_a_hang_costs_a_multiple_of_what_sound_cases_take(tmp_path, monkeypatch):
-    monkeypatch.setattr("opvary.search.patience._LEAST_SECONDS", 3)
+    monkeypatch.setattr("opvary.search.runner._MIN_TIMEOUT", 3)
     with Runner(RunOptions(target="model", kernels=(str(save_kernels(tmp_path, HARD_CASES)),))) as runner:
         done = explore(runner, [call("relu", self=X)], LONG, cases=40)
         assert runner.device.patience is None
@@ -215,9 +210,9 @@ def test_a_seed_fixes_the_cases():
         schedule = Schedule([call("softplus", self=X)], seed, settings=False)
         ids = []
         for _, form in zip(range(16), schedule.forms(), strict=False):
-            if not form.case.edits:
+            if not form.case.mutations:
                 schedule.working.append(form.case.base)
-            if variation := form.case.variation():
+            if variation := form.case.variation:
                 *_, drawn = schedule.values_for(form, variation)
                 ids += [variation.id, drawn.apply(variation).id]
         return ids
@@ -268,7 +263,52 @@ def test_the_command_saves_findings_a_plot_and_a_run(tmp_path, monkeypatch, caps
     assert {path.name for path in tmp_path.iterdir()} == {"seeds.json", "found.json", "ulps.svg", "run"}
 
 
-def test_the_seed_file_is_never_overwritten(tmp_path, capsys):
-    seeds = str(save_variations(tmp_path / "seeds.json", [call("abs", self=X)]))
-    assert main(["explore", "abs", "--variations", seeds, "-o", seeds]) == 2
-    assert "starts from this file" in capsys.readouterr().err
+def explore_abs(*words):
+    return main(["explore", "abs", "--target", "model", "--cases", "3", "--budget", str(LONG), *words])
+
+
+def test_the_printed_commands_reproduce_the_finding(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_variations(tmp_path / "seeds.json", [call("abs", self=X)])
+    options = ["--kernels", PLANTED, "--seed", "3", "--repeat", "2", "--strict"]
+    assert explore_abs("--variations", "seeds.json", "-o", "my finds.json", *options) == 1
+    lines = dict(line.partition(": opvary ")[::2] for line in capsys.readouterr().out.splitlines())
+    assert main(shlex.split(lines["To replay"])) == 1
+    replayed = {result.id: result.outcome for result in load_run(tmp_path / "reports/latest").results}
+    assert replayed == {case.id: "wrong" for case in load_variations([tmp_path / "my finds.json"])}
+    assert main(shlex.split(lines["For a script"])) == 0
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "-o seeds.json",
+        "--plot seeds.json",
+        "-o capture.json",
+        "-o model.py",
+        "--plot logo.svg",
+        "-o new --plot new",
+        "--sample 2",
+        "--no-retry",
+    ],
+)
+def test_a_harmful_output_or_an_unused_option_is_refused(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("seeds.json", "capture.json"):
+        save_variations(tmp_path / name, [call("abs", self=X)])
+    (tmp_path / "model.py").write_text("import torch\n")
+    (tmp_path / "logo.svg").write_text('<svg xmlns="http://www.w3.org/2000/svg"></svg>')
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert explore_abs("--variations", "seeds.json", *words.split()) == 2
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_earlier_findings_outlive_a_search_that_finds_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_variations(tmp_path / "seeds.json", [call("abs", self=X)])
+    outputs = ["-o", "found.json", "--report-dir", "run", "--plot", "ulps.svg"]
+    assert explore_abs("--variations", "seeds.json", "--kernels", PLANTED, *outputs) == 1
+    assert explore_abs("--variations", "seeds.json", *outputs) == 0
+    assert explore_abs("--variations", "run", "--report-dir", "run") == 2
+    assert load_variations([tmp_path / "found.json"])
+    assert load_run(tmp_path / "run").results

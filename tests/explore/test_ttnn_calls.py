@@ -7,11 +7,11 @@ from harness import tensor
 
 from opvary.errors import UserError
 from opvary.explore import explore, seeds_for
-from opvary.explore.edits import form_edits
 from opvary.explore.schedule import Schedule
 from opvary.ops import canonical
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
+from opvary.search.mutator import call_mutations
 from opvary.variation import Variation, tensors_in
 
 X = tensor(64, 128)
@@ -29,9 +29,9 @@ def forms_of(seed):
     """As if ttnn took every form and got it right."""
     schedule = Schedule([seed], 0, settings=False)
     for form in schedule.forms():
-        if not form.case.edits:
+        if not form.case.mutations:
             schedule.working.append(form.case.base)
-        if variation := form.case.variation():
+        if variation := form.case.variation:
             schedule.sound.add(variation.id)
             yield variation
 
@@ -55,7 +55,7 @@ def test_each_dtype_and_layout_comes_early_and_with_a_narrow_shape():
     ids=lambda it: getattr(it, "name", it),
 )
 def test_what_only_ttnn_has_is_varied(seed, kind, argument):
-    edited = [it.apply(seed) for it in form_edits(seed, [seed], settings=False, retypes=True)[kind]]
+    edited = [it.apply(seed) for it in call_mutations(seed)[kind]]
     assert any(it and it.args.get(argument) != seed.args.get(argument) for it in edited)
 
 

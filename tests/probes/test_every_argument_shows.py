@@ -21,7 +21,7 @@ from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import prepare, with_each_probe
 from opvary.runner.trial import PendingTrial
-from opvary.search.arguments import alternatives
+from opvary.search.mutator import alternatives
 from opvary.verdict import judge_outputs
 from opvary.verdict.reference import reference_of
 

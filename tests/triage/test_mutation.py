@@ -1,10 +1,14 @@
 """Tied sizes change together, and only calls that torch accepts come out."""
 
+import operator
+
 import pytest
 from harness import call, convolution, tensor
 
 from opvary.inputs import build
-from opvary.search.mutation import bulk, resized, simpler, sizes, with_args
+from opvary.search.mutator import apply_each, neighbours, simplifications, with_args
+from opvary.search.resizing import free_sizes, resize, small_copy
+from opvary.search.slots import element_count
 
 CHANNELS = tensor(64)
 CASES = [
@@ -29,29 +33,50 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_size_can_shrink_and_the_call_still_runs(case):
     small = case
-    for size in sizes(case):
-        small = resized(small, {size: min(size.of(small), 3)})
+    for size in free_sizes(case):
+        small = resize(small, {size: min(size.of(small), 3)})
         build(small).run()
-    assert bulk(small) < 200
-    for _, simple in simpler(small):
+    assert element_count(small) < 200
+    for simple in apply_each(small, simplifications(small)):
         build(simple).run()
 
 
 def test_a_square_product_has_three_sizes():
-    shapes = [[it.shape for it in resized(CASES[0], {size: 5}).args.values()] for size in sizes(CASES[0])]
+    shapes = [[it.shape for it in resize(CASES[0], {size: 5}).args.values()] for size in free_sizes(CASES[0])]
     assert shapes == [[(5, 64), (64, 64)], [(64, 5), (5, 64)], [(64, 64), (64, 5)]]
 
 
 def test_statistics_follow_the_channels_though_torch_does_not_check_them():
-    for size in sizes(CASES[-1]):
-        args = resized(CASES[-1], {size: 2}).args
+    for size in free_sizes(CASES[-1]):
+        args = resize(CASES[-1], {size: 2}).args
         assert args["running_var"].shape == args["weight"].shape == args["input"].shape[1:2]
 
 
 def test_a_transposed_tensor_stays_transposed():
     case = call("relu", self=tensor(8, 6, stride=[1, 8]))
-    assert resized(case, {sizes(case)[0]: 4}).args["self"].stride == (1, 4)
+    assert resize(case, {free_sizes(case)[0]: 4}).args["self"].stride == (1, 4)
 
 
 def test_a_refused_call_is_none():
     assert with_args(CASES[3], dim=7) is None
+
+
+def test_a_small_copy_keeps_its_partly_filled_tile():
+    case = call("relu", self=tensor(8, 200, 1000))
+    assert small_copy(case).args["self"].shape == (8, 40, 40)
+    assert small_copy(case, aligned=True).args["self"].shape == (8, 32, 32)
+
+
+def test_a_neighbour_differs_in_one_respect():
+    case = call("leaky_relu", self=tensor(8, 40), negative_slope=0.25)
+
+    def features(variation):
+        return (
+            *variation.args["self"].shape,
+            variation.args["self"].dtype,
+            variation.args.get("negative_slope"),
+        )
+
+    changes = [tuple(map(operator.ne, features(case), features(other))) for other in neighbours(case)]
+    assert {sum(change) for change in changes} == {1}
+    assert {change.index(True) for change in changes} == {0, 1, 2, 3}

@@ -1,19 +1,23 @@
-"""The distinct faults found so far, and their order."""
+"""The distinct faults that a search has found, and their order."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from opvary.explore.cases import Case
-from opvary.explore.symptom import Symptom
+from opvary.explore.symptoms import INACCURATE, INFINITE, NEGATIVE, POSITIVE, SMALL, WRONG_VALUES, Symptom
+from opvary.result.signature import op_family
 from opvary.runner.trial import Trial
-from opvary.search import signature as names
-from opvary.search.signature import subject_of
+from opvary.search.mutator import Mutant
 from opvary.variation import Variation
 
-_STOPS = {"crash": "a crash", "hang": "a hang", "rejected": "an unintended refusal"}
-_TITLES = _STOPS | {"wrong": "wrong shape or dtype"}
-_BLOWN = "inf or NaN in place of a number"
+RANKS = ("stops the device", "ordinary values", "chosen values", "special values", "accuracy", "known kind")
+_OUTCOME_TITLES = {
+    "crash": "a crash",
+    "hang": "a hang",
+    "rejected": "an unintended refusal",
+    "wrong": "wrong shape or dtype",
+}
+# By the kind of mutation that a fault needs.
 _CONDITIONS = {
     "argument": "for some values of {}",
     "dtype": "in {}",
@@ -27,19 +31,19 @@ _CONDITIONS = {
     "padding": "when the tile padding is dirty",
     "before": "on a second call",
 }
-RANKS = ("stops the device", "ordinary values", "chosen values", "special values", "accuracy", "known kind")
 
 
 @dataclass(frozen=True)
 class Discovery:
+    """A symptom, and the case that shows it."""
+
     symptom: Symptom
-    case: Case  # with only the edits that the fault needs
-    trial: Trial  # of the smallest variation that shows it, under its own id
-    elementwise: bool
+    case: Mutant  # once isolated, with only the mutations that the fault needs
+    trial: Trial  # once reduced, of the smallest variation that shows it
     seconds: float  # into the search
+    cases: int  # that had run when it was seen
     repeats: bool = True  # in a fresh worker
     also: tuple[Discovery, ...] = ()  # other ways in which the same fault shows
-    cases: int = 0  # that had run when it was seen
 
     @property
     def is_known(self) -> bool:
@@ -47,93 +51,132 @@ class Discovery:
 
     @property
     def rank(self) -> str:
-        seen = self.symptom
-        stops, is_plain = seen.name in ("crash", "hang"), seen.is_gross and not seen.is_special
-        return RANKS[
-            [stops, seen.inputs is None, is_plain, seen.is_gross, not seen.is_known, True].index(True)
-        ]
+        symptom = self.symptom
+        if symptom.signature.outcome in ("crash", "hang"):
+            return "stops the device"
+        if symptom.inputs is None:
+            return "ordinary values"
+        if symptom.is_gross:
+            return "special values" if symptom.needs_special_inputs else "chosen values"
+        return "known kind" if symptom.is_known else "accuracy"
 
     @property
     def causes(self) -> list[tuple[str, str]]:
-        """Not sizes, since one fault shows at many. Stale padding or a stale cache is one, whatever lets it show."""
-        edits = self.case.only("padding", "before").edits or self.case.without("shape", "values").edits
-        return sorted({(edit.kind, edit.subject) for edit in edits})
+        """The kinds and subjects of the mutations that tell this fault from others.
+
+        Sizes are left out, since one fault shows at many. Dirty padding or a stale cache is one fault,
+        whatever else lets it show.
+        """
+        mutations = (
+            self.case.only("padding", "before").mutations or self.case.without("shape", "values").mutations
+        )
+        return sorted({(mutation.kind, mutation.subject) for mutation in mutations})
 
     @property
     def title(self) -> str:
-        seen = self.symptom
-        what = _BLOWN if seen.blown else _TITLES.get(seen.name, seen.name)
-        if seen.is_known:
-            return seen.name
-        if seen.inputs is None:
-            causes = ", ".join(_CONDITIONS[kind].format(it) for kind, it in self.causes)
-            sizes = "at some sizes" if self.case.has("shape") and not self.case.has("padding") else ""
-            return " ".join(filter(None, (what, causes, sizes)))
-        is_signed = seen.inputs in (names.POSITIVE, names.NEGATIVE)
-        if seen.extreme and (is_signed or seen.inputs == names.SMALL):
-            return f"{what} for inputs of extreme size"
-        return f"{what} for {'large ' if is_signed and seen.size >= 16 else ''}{seen.inputs}"
+        symptom = self.symptom
+        if symptom.is_known:
+            return symptom.name
+        error = _OUTCOME_TITLES.get(symptom.name, symptom.name)
+        if symptom.non_finite:
+            error = "inf or NaN in place of a number"
+        if symptom.inputs is None:
+            words = [error, ", ".join(_CONDITIONS[kind].format(subject) for kind, subject in self.causes)]
+            if self.case.has("shape") and not self.case.has("padding"):
+                words.append("at some sizes")
+            return " ".join(filter(None, words))
+        if symptom.extreme and symptom.inputs in (POSITIVE, NEGATIVE, SMALL):
+            return f"{error} for inputs of extreme size"
+        if symptom.magnitude >= 16 and symptom.inputs in (POSITIVE, NEGATIVE):
+            return f"{error} for large {symptom.inputs}"
+        return f"{error} for {symptom.inputs}"
 
     @property
     def needs(self) -> list[str]:
-        """What the search changed in a real variation, and could not take back."""
-        return [edit.label for edit in self.case.edits if edit.label]
+        """What the search changed in a real variation, and could not revert."""
+        return [mutation.label for mutation in self.case.mutations if mutation.label]
 
     @property
     def variation(self) -> Variation:
         return replace(self.trial.result.variation(), notes=(f"{self.rank}: {self.title}",))
 
     @property
-    def ways(self) -> tuple[Discovery, ...]:
+    def examples(self) -> tuple[Discovery, ...]:
+        """Every way in which the fault shows, this one first."""
         return (replace(self, also=()), *self.also)
 
-    def foretells(self, case: Case) -> bool:
-        """The case has all that this fault needs."""
-        needs = [(edit.kind, edit.subject or edit.label) for edit in self.case.edits]
-        has = [(edit.kind, edit.subject or edit.label) for edit in case.edits]
-        return case.base.op == self.case.base.op and (set(needs) <= set(has) if needs else case == self.case)
+    def predicts(self, case: Mutant) -> bool:
+        """Return whether `case` has all that this fault needs."""
+        if not self.case.mutations:
+            return case == self.case
+        needed = {(mutation.kind, mutation.subject or mutation.label) for mutation in self.case.mutations}
+        present = {(mutation.kind, mutation.subject or mutation.label) for mutation in case.mutations}
+        return case.base.op == self.case.base.op and needed <= present
 
-    def is_like(self, other: Discovery) -> bool:
-        """The same signature in the same op. For ordinary values, only reduced cases can be compared."""
-        old, new = self.symptom, other.symptom
-        if self.is_known or subject_of(self.case.base.op) != subject_of(other.case.base.op):
-            return self.is_known and old.name == new.name
-        if not (old.is_of_form and new.is_of_form):
-            return old.signature == new.signature
-        is_of_values = {old.name, new.name} <= {names.UNNAMED, names.INACCURATE} and self.causes != []
-        return self.causes == other.causes and (is_of_values or old.signature == new.signature)
-
-    def has_the_fault_of(self, other: Discovery) -> bool:
-        """A limit shows for inputs of many kinds, as does a wrong starting value or an overflow."""
-        old, new = self.symptom, other.symptom
-        if self.is_known or other.is_known or subject_of(self.case.base.op) != subject_of(other.case.base.op):
+    def is_duplicate_of(self, other: Discovery) -> bool:
+        """Return whether both show the same symptom. On ordinary inputs, both must have been isolated."""
+        ours, theirs = self.symptom, other.symptom
+        if self.is_known:
+            return ours.name == theirs.name
+        if not (ours.is_wrong_on_ordinary_inputs and theirs.is_wrong_on_ordinary_inputs):
+            return ours.matches(theirs)
+        if self.causes != other.causes or not self._has_op_of(other):
             return False
-        is_chosen = bool(old.inputs and new.inputs)
-        if (old.stuck & new.stuck) - (set() if is_chosen and old.is_gross == new.is_gross else {0}):
-            return bool(old.inputs or new.inputs)
-        is_gross = any(it.is_gross and it.inputs != names.INFINITE for it in (old, new))
-        return is_gross and old.is_of_size and new.is_of_size and old.blown == new.blown
+        is_of_values = {ours.name, theirs.name} <= {WRONG_VALUES, INACCURATE}
+        return ours.matches(theirs) or (is_of_values and bool(self.causes))
+
+    def shares_fault_with(self, other: Discovery) -> bool:
+        """Return whether two different symptoms are likely to have one cause.
+
+        A stray clamp shows for inputs of many kinds, as does a wrong starting value or an overflow.
+        """
+        ours, theirs = self.symptom, other.symptom
+        if self.is_known or other.is_known or not self._has_op_of(other):
+            return False
+        shared_numbers = ours.stuck_at & theirs.stuck_at
+        if not (ours.inputs and theirs.inputs and ours.is_gross == theirs.is_gross):
+            shared_numbers -= {0}  # too many faults give zeros
+        if shared_numbers:
+            return bool(ours.inputs or theirs.inputs)
+        is_gross = any(symptom.is_gross and symptom.inputs != INFINITE for symptom in (ours, theirs))
+        are_large = ours.needs_large_inputs and theirs.needs_large_inputs
+        return is_gross and are_large and ours.non_finite == theirs.non_finite
+
+    def _has_op_of(self, other: Discovery) -> bool:
+        return op_family(self.case.base.op) == op_family(other.case.base.op)
 
 
 class Discoveries:
+    """One discovery for each distinct fault."""
+
     def __init__(self) -> None:
         self.all: list[Discovery] = []
 
+    def examples(self) -> list[Discovery]:
+        return [example for finding in self.all for example in finding.examples]
+
     def ranked(self) -> list[Discovery]:
-        return sorted(self.all, key=lambda it: (not it.repeats, RANKS.index(it.rank)))
+        return sorted(self.all, key=lambda finding: (not finding.repeats, RANKS.index(finding.rank)))
 
-    def is_news(self, new: Discovery) -> bool:
-        """Also where it is a starker example of a fault that needs chosen values."""
-        alike = [way.symptom for it in self.all for way in it.ways if way.is_like(new)]
-        return all(it.inputs is not None and new.symptom.severity > it.severity for it in alike)
+    def is_new(self, found: Discovery) -> bool:
+        """Return whether it is a new symptom, or a more severe example of one that needs chosen values."""
+        duplicates = [example.symptom for example in self.examples() if example.is_duplicate_of(found)]
+        return all(old.inputs is not None and found.symptom.severity > old.severity for old in duplicates)
 
-    def add(self, new: Discovery) -> bool:
-        """It joins the findings of the same fault, and their starkest example leads. Whether there were none."""
-        same = [
-            it for it in self.all if any(way.is_like(new) or way.has_the_fault_of(new) for way in it.ways)
-        ]
-        ways = [way for it in same for way in it.ways if not way.is_like(new)] + [new]
-        first, *rest = sorted(ways, key=lambda it: (it.repeats, it.symptom.severity), reverse=True)
-        joined = replace(first, also=tuple(rest), seconds=min(it.seconds for it in (new, *same)))
-        self.all = [it for it in self.all if not any(it is old for old in same)] + [joined]
-        return not same
+    def add(self, found: Discovery) -> bool:
+        """Merge it with the findings of the same fault, and return whether it is a new fault.
+
+        The most severe example leads the merged finding.
+        """
+        related, others = [], []
+        for finding in self.all:
+            if any(old.is_duplicate_of(found) or old.shares_fault_with(found) for old in finding.examples):
+                related.append(finding)
+            else:
+                others.append(finding)
+        examples = [old for finding in related for old in finding.examples if not old.is_duplicate_of(found)]
+        examples.append(found)
+        examples.sort(key=lambda example: (example.repeats, example.symptom.severity), reverse=True)
+        first_seen = min(finding.seconds for finding in (found, *related))
+        self.all = [*others, replace(examples[0], also=tuple(examples[1:]), seconds=first_seen)]
+        return not related

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from opvary.explore.search import INTERRUPTED, explore
-from opvary.explore.text import write_exploration
+from opvary.explore.explorer import INTERRUPTED, explore
+from opvary.explore.report import write_exploration
 from opvary.reports.layout import Terminal
 from opvary.runner.runner import Runner
 from opvary.variation import Variation
@@ -21,7 +21,7 @@ def check_op(runner: Runner, seeds: list[Variation], budget: float) -> None:
     out = Terminal(110, color=False)
     write_exploration(out, done, runner.options)
     faults = [finding for finding in done.findings if runner.options.strict or not finding.is_known]
-    if faults or done.cut_short or (runner.options.strict and done.refusals):
+    if faults or done.cut_short or (runner.options.strict and done.not_computed):
         entries = "".join(f"{json.dumps(finding.variation.to_json())}\n" for finding in faults)
         pytest.fail(out.text() + (entries and f"\nAs entries of a variation file:\n{entries}"), pytrace=False)
     if not done.judged:

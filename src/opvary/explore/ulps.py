@@ -4,41 +4,43 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from jinja2 import Template
 
-from opvary.explore.values import SWEEP
+from opvary.inputs.values import ALL_BFLOAT16
+from opvary.reports.plot import Axis, Chart, svg_file
 from opvary.runner.trial import Trial
-from opvary.search.operands import operands
+from opvary.variation import tensors_in
 from opvary.verdict.figures import SMALLEST_NORMAL
 from opvary.verdict.ulps import ulp_errors
 
-_LEVELS = (65536, 256, 16, 4, 2, 1, 0.5)
-_COLUMNS = 64
-_TICKS = (-3e38, -1e19, -1, 0, 1, 1e19, 3e38)
+_INPUT_TICKS = (-3e38, -1e19, -1, 0, 1, 1e19, 3e38)
+_TEXT_LEVELS = (65536, 256, 16, 4, 2, 1, 0.5)
+_TEXT_COLUMNS = 64
+_SVG_COLUMNS = 780
+_SVG_ERROR_AXIS = Axis(-3, 24, {0: "1 ulp", 4: "16", 8: "256", 16: "2^16", 24: "2^24+"}, base=2)
 
 
 @dataclass(frozen=True)
-class Sweep:
-    """Over the 65,024 normal values, from the lowest up. The others have findings of their own."""
+class UlpSweep:
+    """The errors at the 65,024 normal values, from the lowest up. The others have findings of their own."""
 
     title: str
     inputs: torch.Tensor
     errors: torch.Tensor  # inf where a NaN or inf is misplaced; NaN where there is no answer
 
     @classmethod
-    def of(cls, trial: Trial) -> Sweep | None:
+    def of(cls, trial: Trial) -> UlpSweep | None:
+        """Return None unless the trial swept its only tensor, and gave a floating output of its shape."""
         reference, variation = trial.reference, trial.result.variation()
-        tensors = list(operands(variation).values())
-        if reference is None or not trial.reply.outputs or [it.values for it in tensors] != [SWEEP]:
+        is_swept = [tensor.values for tensor in tensors_in(variation.args)] == [ALL_BFLOAT16]
+        if reference is None or not trial.reply.outputs or not is_swept:
             return None
         given, got = reference.call.tensors()[0], trial.reply.outputs[0]
         exact, dtype = reference.values[0], reference.dtypes[0]
         if exact is None or dtype is None or not dtype.is_floating_point or got.shape != given.shape:
             return None
-        inputs, got, exact = (it.double().flatten() for it in (given, got, exact))
+        inputs, got, exact = (tensor.double().flatten() for tensor in (given, got, exact))
         errors = ulp_errors(got, exact, dtype)
         normal = inputs.isfinite() & (inputs.abs() >= SMALLEST_NORMAL)
         order = inputs[normal].argsort()
@@ -50,35 +52,48 @@ class Sweep:
         if not len(errors):
             return f"{self.title}: no input has an answer"
         finite = self.errors.nan_to_num(-1, -1)
-        worst = f"worst {float(finite.max()):.3g} at {float(self.inputs[finite.argmax()]):.6g}"
-        misplaced = f"; a misplaced inf or NaN at {count:,}" if (count := int(errors.isinf().sum())) else ""
-        within = int((errors <= 1).sum())
-        return f"{self.title}: within 1 ulp at {within:,} of {len(errors):,} inputs; {worst}{misplaced}"
+        text = f"{self.title}: within 1 ulp at {int((errors <= 1).sum()):,} of {len(errors):,} inputs"
+        text += f"; worst {float(finite.max()):.3g} at {float(self.inputs[finite.argmax()]):.6g}"
+        if misplaced := int(errors.isinf().sum()):
+            text += f"; a misplaced inf or NaN at {misplaced:,}"
+        return text
 
-    def worst(self, columns: int) -> list[float]:
-        """For each stretch of inputs; -1 where none has an answer."""
-        return [float(it.max()) for it in self.errors.nan_to_num(-1, math.inf).tensor_split(columns)]
-
-    def ticks(self) -> list[tuple[str, float]]:
-        places = (int(torch.searchsorted(self.inputs, it)) / len(self.inputs) for it in _TICKS)
-        return [(f"{it:g}".replace("e+", "e"), place) for it, place in zip(_TICKS, places, strict=True)]
-
-    def text(self) -> list[str]:
-        worst, axis = self.worst(_COLUMNS), ""
-        rows = {"inf, NaN": ["!" if it == math.inf else " " for it in worst]}
-        rows |= {f"> {level}": ["#" if it > level else " " for it in worst] for level in _LEVELS}
+    def text(self) -> str:
+        """Return the summary and a plot for the terminal."""
+        worst = self._worst_errors(_TEXT_COLUMNS)
+        rows = {"inf, NaN": ["!" if error == math.inf else " " for error in worst]}
+        rows |= {f"> {level}": ["#" if error > level else " " for error in worst] for level in _TEXT_LEVELS}
         lines = [f"{label:>8} |{''.join(marks)}".rstrip() for label, marks in rows.items()]
-        for label, place in self.ticks():
-            axis = (axis and f"{axis} ").ljust(round(place * (_COLUMNS - len(label)))) + label
-        foot = [f"    ulps +{''.join('-' if it >= 0 else ' ' for it in worst)}", f"   input  {axis}"]
-        return [it for it in lines[:-3] if not it.endswith("|")] + lines[-3:] + foot
+        lines = [line for line in lines[:-3] if not line.endswith("|")] + lines[-3:]
+        labels = ""
+        for label, share in self._ticks().items():
+            labels = labels.ljust(round(share * (_TEXT_COLUMNS - len(label)))) + f"{label} "
+        axis = "".join("-" if error >= 0 else " " for error in worst)
+        return "\n".join([self.summary(), *lines, f"    ulps +{axis}", f"   input  {labels.rstrip()}"])
+
+    def chart(self) -> Chart:
+        """Return a bar chart, in which red marks a misplaced inf or NaN."""
+        ticks = {share * (_SVG_COLUMNS - 1): label for label, share in self._ticks().items()}
+        chart = Chart(self.summary(), x=Axis.of_positions(_SVG_COLUMNS, ticks), y=_SVG_ERROR_AXIS)
+        worst = self._worst_errors(_SVG_COLUMNS)
+        chart.add_bars([error if error < math.inf else None for error in worst], "info")
+        chart.add_bars([error if error == math.inf else None for error in worst], "bad")
+        return chart
+
+    def _worst_errors(self, columns: int) -> list[float]:
+        """Return the worst error in each stretch of inputs, or -1 where none has an answer."""
+        return [
+            float(stretch.max()) for stretch in self.errors.nan_to_num(-1, math.inf).tensor_split(columns)
+        ]
+
+    def _ticks(self) -> dict[str, float]:
+        """Return, by label, the share of the inputs that lie below each tick."""
+        return {
+            f"{value:g}".replace("e+", "e"): int(torch.searchsorted(self.inputs, value)) / len(self.inputs)
+            for value in _INPUT_TICKS
+        }
 
 
-def svg(sweeps: list[Sweep]) -> str:
-    """Red marks a misplaced inf or NaN."""
-
-    def y(error: float) -> float:
-        return round(190 * (24 - math.log2(min(max(error, 2**-3), 2**24))) / 27, 1)
-
-    source = Path(__file__).with_name("ulps.svg.j2").read_text()
-    return Template(source, autoescape=True, trim_blocks=True).render(sweeps=sweeps, y=y, inf=math.inf)
+def plot_sweeps(sweeps: list[UlpSweep]) -> str:
+    """Return an SVG file with a chart for each sweep."""
+    return svg_file([sweep.chart() for sweep in sweeps])

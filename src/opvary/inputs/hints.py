@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from opvary.native.signatures import is_operand
 from opvary.ops import record_of
 from opvary.ops.record import POSITIVE
-from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, is_native
+from opvary.variation import FLOAT_DTYPES, TensorSpec, Values
 from opvary.variation.tensor import BLOCK_FLOATS
 
 _INTEGERS = {"bool": (0, 1), "uint8": (0, 100), "uint16": (0, 100), "uint32": (0, 100)}
@@ -27,6 +26,6 @@ def suitable_values(op: str, name: str, place: int, tensor: TensorSpec, args: di
         return values
     if tensor.dtype in FLOAT_DTYPES or tensor.dtype.startswith("complex"):
         return Values("normal", (0, 1))
-    if is_native(op) and not is_operand(op, name):
+    if record.may_hold_indices(name):
         return Values("fill", (0,))  # it may be an index into anything
     return Values("uniform", _INTEGERS.get(tensor.dtype, (-100, 100)))

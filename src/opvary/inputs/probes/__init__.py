@@ -9,23 +9,31 @@ from collections.abc import Iterator
 from functools import partial
 
 from opvary.inputs.probes import attention, indices, pointwise, rows, sizes, sums
-from opvary.inputs.probes.sketch import Dice, Filling, Probe, Sketch
-from opvary.ops.record import Telling
+from opvary.inputs.probes.base import Probe, ProbeInputs, ProbeTensors, SeededRandom
+from opvary.ops import CustomProbe
 
-__all__ = ["Probe", "Sketch", "probes_of"]
+__all__ = ["Probe", "ProbeInputs", "Sketch", "probes_of"]
+
+Sketch = ProbeInputs
 
 
-def probes_of(sketch: Sketch) -> Iterator[Probe]:
+def probes_of(inputs: ProbeInputs) -> Iterator[Probe]:
     """Those after the typical one. Floating values that a variation gives stay as written."""
-    if sketch.is_written_out or sketch.kind in ("random", "uninitialized"):
+    if inputs.is_written_out or inputs.kind in ("random", "uninitialized"):
         return
     for family in (pointwise, sums, rows, sizes, attention, indices):
-        yield from family.probes(sketch)
-    for name, telling in sketch.record.telling.items():
-        if telling.is_finite or not sketch.has_block_floats:  # one infinity takes its whole block with it
-            yield Probe(name, telling.purpose, partial(_told, sketch, telling), is_finite=telling.is_finite)
+        yield from family.probes(inputs)
+    for name, custom in inputs.record.custom_probes.items():
+        if custom.is_finite or not inputs.has_block_floats:  # one infinity takes its whole block with it
+            yield Probe(
+                name, custom.purpose, partial(_fill_custom, inputs, custom), is_finite=custom.is_finite
+            )
 
 
-def _told(sketch: Sketch, telling: Telling, _: Dice) -> Filling:
-    made = telling.make(dict(sketch.call.args))
-    return {it: made[it.name] for it in sketch.operands if it.name in made and it.spec.values is None}
+def _fill_custom(inputs: ProbeInputs, custom: CustomProbe, _: SeededRandom) -> ProbeTensors:
+    made = custom.make(dict(inputs.call.args))
+    return {
+        operand: made[operand.name]
+        for operand in inputs.operands
+        if operand.name in made and operand.spec.values is None
+    }

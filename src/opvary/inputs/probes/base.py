@@ -15,18 +15,15 @@ from opvary.inputs.build import stored, with_related
 from opvary.inputs.generator import drawn_from, generate
 from opvary.ops import Call
 from opvary.variation import DTYPE_BYTES, TensorSpec, Values
-from opvary.variation.tensor import TILE
 
 Shape = Sequence[int]
 # A tensor too small to hold all that a probe has to show is run again with the rest, at most so often.
 MAX_ROUNDS = 6
-NINTH_BIT = 1 + 2**-8  # bfloat16 drops it, and the matrix unit reads it
-MASKED = -10000.0  # what attention masks are made with
 _GRADIENTS = ("grad", "grad_out", "grad_output", "grad_tensor")
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class ProbeOperand:
     name: str
     place: int  # in its list
     spec: TensorSpec
@@ -60,18 +57,18 @@ class Operand:
         return self.rule is None and self.spec.values is None
 
 
-Filling = dict[Operand, Tensor]
+ProbeTensors = dict[ProbeOperand, Tensor]
 
 
-class Dice:
+class SeededRandom:
     """Random tensors that depend only on the key and on the order of the calls."""
 
     def __init__(self, key: str) -> None:
-        self._key, self._throws = key, 0
+        self._key, self._draws = key, 0
 
     def _next(self) -> str:
-        self._throws += 1
-        return f"{self._key}/{self._throws}"
+        self._draws += 1
+        return f"{self._key}/{self._draws}"
 
     def normal(self, shape: Shape) -> Tensor:
         return generate(Values("normal", (0, 1)), tuple(shape), torch.float32, self._next())
@@ -103,7 +100,7 @@ class Probe:
 
     name: str
     purpose: str
-    fill: Callable[[Dice], Filling]
+    fill: Callable[[SeededRandom], ProbeTensors]
     is_exact: bool = False  # nothing rounds, so the outputs must be torch's, bit for bit
     is_finite: bool = True  # it is left out where torch's answer is not
     needs_all_bits: bool = False  # it is left out at a fidelity or an accumulator that drops some
@@ -117,17 +114,11 @@ def rounds(name: str, needed: int, room: int) -> Iterator[tuple[str, int]]:
         yield f"{name}-{number + 1}" if number else name, number * room
 
 
-def edge_places(length: int) -> list[int]:
-    """Where loops and tiles begin and end, the likeliest to be missed first."""
-    places = (length - 1, 0, (length - 1) // TILE * TILE, TILE - 1, TILE, length // 2)
-    return [place for place in dict.fromkeys(places) if place < length]
-
-
 def nearest_power_of_two(number: float) -> float:
     return float(2.0 ** round(math.log2(abs(number))))
 
 
-class Sketch:
+class ProbeInputs:
     """One call on its typical values. `specs` are its arguments as the variation has them, defaults filled in."""
 
     def __init__(self, call: Call, specs: dict[str, Any], outputs: Sequence[Tensor | None], key: str) -> None:
@@ -136,7 +127,7 @@ class Sketch:
         self.output = next((it for it in outputs if it is not None), torch.empty(0))
 
     @cached_property
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[ProbeOperand]:
         """The tensors that the op reads."""
         found = []
         for name, given in self.specs.items():
@@ -147,7 +138,7 @@ class Sketch:
                 if isinstance(spec, TensorSpec) and spec.numel:
                     typical = self.call.args[name][place] if isinstance(given, list) else self.call.args[name]
                     rule = self.record.suitable_values(name, place, spec, self.specs)
-                    found.append(Operand(name, place, spec, typical, rule))
+                    found.append(ProbeOperand(name, place, spec, typical, rule))
         return found
 
     @property
@@ -157,11 +148,11 @@ class Sketch:
         return any(it and (all(given) or it.kind not in ("uniform", "normal")) for it in given)
 
     @property
-    def floats(self) -> list[Operand]:
+    def floats(self) -> list[ProbeOperand]:
         return [it for it in self.operands if it.is_float and it.is_free]
 
     @property
-    def linear(self) -> list[Operand]:
+    def linear(self) -> list[ProbeOperand]:
         """Scaling these together scales the result."""
         return [it for it in self.floats if it.name in (self.record.linear or _GRADIENTS)]
 
@@ -170,12 +161,12 @@ class Sketch:
         return any(it.spec.dtype.endswith("_b") for it in self.operands)
 
     @property
-    def source(self) -> Operand | None:
+    def source(self) -> ProbeOperand | None:
         """The operand that is reduced, searched or normalised, if it may hold any values."""
         found = self.named(self.record.source) if self.record.source else next(iter(self.operands), None)
         return found if found and found.is_free else None
 
-    def named(self, name: str | None) -> Operand | None:
+    def named(self, name: str | None) -> ProbeOperand | None:
         return next((it for it in self.operands if it.name == name), None)
 
     @property
@@ -188,14 +179,14 @@ class Sketch:
 
     def filled(self, probe: Probe) -> Call | None:
         """The call on the probe's values."""
-        made = probe.fill(Dice(f"{self.key}/{probe.name}"))
-        filling = {it: values for it, values in made.items() if not (it.is_float and it.spec.values)}
+        made = probe.fill(SeededRandom(f"{self.key}/{probe.name}"))
+        tensors = {it: values for it, values in made.items() if not (it.is_float and it.spec.values)}
         args = {name: list(it) if isinstance(it, list) else it for name, it in self.call.args.items()}
-        for operand, values in filling.items():
+        for operand, values in tensors.items():
             held = values.long() % (limit + 1) if (limit := operand.unsigned_limit) else values
             tensor = stored(operand.spec, held.reshape(operand.shape))
             if isinstance(args[operand.name], list):
                 args[operand.name][operand.place] = tensor
             else:
                 args[operand.name] = tensor
-        return with_related(Call(self.call.schema, args), self.specs) if filling else None
+        return with_related(Call(self.call.schema, args), self.specs) if tensors else None

@@ -6,12 +6,12 @@ import pytest
 import torch
 from harness import call, tensor
 
-from opvary.explore.diagnosis import symptoms
+from opvary.explore import symptoms as names
+from opvary.explore.symptoms import symptoms_of
 from opvary.inputs import build, build_meta
 from opvary.result import Result
 from opvary.runner.messages import Reply
 from opvary.runner.trial import Trial
-from opvary.search import signature as names
 from opvary.verdict import judge_outputs, reference_of
 
 
@@ -32,18 +32,18 @@ def diagnosed(variation, got, *, elementwise=True):
         Reply(outputs=outputs),
         verdict,
     )
-    return symptoms(trial, elementwise=elementwise, ordinary=False)
+    return symptoms_of(trial, elementwise=elementwise, chosen=True)
 
 
 def test_known_kinds_are_set_apart_from_a_fault_in_the_same_output():
     variation = call("log", self=data("nan", -1, 1e-39, 4, 1e7, 3e7, dtype="float32"))
     found = diagnosed(variation, [math.inf, math.inf, -math.inf, math.log(4), math.inf, 5])
     assert [(it.name, it.inputs) for it in found] == [
-        (names.NAN_TO_INF, names.CHOSEN),
-        (names.LIMITS["flushed"], names.CHOSEN),
-        (names.UNNAMED, names.POSITIVE),
+        (names.KNOWN_LIMITS["nan_to_inf"], names.CHOSEN),
+        (names.KNOWN_LIMITS["flushed"], names.CHOSEN),
+        (names.WRONG_VALUES, names.POSITIVE),
     ]
-    assert list(found[-1].pin.values()) == [1e7]
+    assert list(found[-1].element.values()) == [1e7]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_an_element_with_no_one_right_answer_is_no_fault(variation, got):
 
 def test_a_step_is_no_excuse():
     (found,) = diagnosed(call("remainder.Tensor", self=data(6), other=data(3)), [3.0])
-    assert found.name == names.UNNAMED
+    assert found.name == names.WRONG_VALUES
 
 
 def test_an_overflow_that_torch_has_too_is_no_fault():
@@ -76,4 +76,4 @@ def test_a_masked_row_is_not_taken_for_nan_becoming_inf():
     (found,) = diagnosed(variation, [0.5, 0.5], elementwise=False)
     assert (found.name, found.inputs) == (names.NAN_LOST, names.INFINITE)
     (found,) = diagnosed(variation, [math.inf, math.inf], elementwise=False)
-    assert found.name == names.NAN_TO_INF
+    assert found.name == names.KNOWN_LIMITS["nan_to_inf"]
