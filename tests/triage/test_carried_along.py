@@ -23,10 +23,8 @@ from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
 from opvary.targets import model
-from opvary.triage.grouping import Evidence
-from opvary.triage.investigation import investigate
-from opvary.triage.precision import precision_or_bug
-from opvary.triage.session import failures_of, stored_findings
+from opvary.triage.investigation import investigate, precision_or_bug
+from opvary.triage.session import ranked_findings
 from opvary.variation import Variation
 
 HIDDEN = str(Path(__file__).with_name("hidden"))
@@ -89,7 +87,7 @@ def groups_of(run, *options):
         ),
         (
             call("neg", self=tensor(9, dtype="float32")),
-            "is held in bfloat16",
+            "narrower than float32",
             "ttnn.bfloat16)",
             "ttnn.float32)",
         ),
@@ -110,7 +108,7 @@ def test_a_script_shows_statistics_that_were_not_updated(runner, monkeypatch):
     case = call(
         "native_batch_norm", input=tensor(2, 4, 8, 8), **CHANNELS, training=True, momentum=0.1, eps=1e-5
     )
-    assert "running_mean was left as it was" in said_by(script_of(runner, case)[0].text, monkeypatch)
+    assert "running_mean was not updated" in said_by(script_of(runner, case)[0].text, monkeypatch)
 
 
 def test_a_call_that_should_have_written_the_output_is_never_dropped(runner):
@@ -162,6 +160,7 @@ def test_each_fault_is_one_group_with_its_probe_or_its_side_effect(runner, triag
     run, groups = triaged
     assert {op: it["Pattern"].partition(".")[0] for op, it in groups.items() if op != "matmul"} == {
         "abs": "overwritten input",
+        "relu": "overwritten input",
         "add": "freed input",
         "clone": "shared buffer",
         "neg": "narrow output",
@@ -171,8 +170,7 @@ def test_each_fault_is_one_group_with_its_probe_or_its_side_effect(runner, triag
     assert "max_val" in groups["hardtanh"]["Probe"]
     assert groups["neg"]["Boundary"].startswith("dtype is float32")
     again = [runner.attempt(it).result.outcome for it in load_variations([run / "smallest.json"])]
-    assert sorted(again) == ["imprecise"] + ["wrong"] * 6
-    assert sorted(len(it["ids"]) for it in groups_of(str(run), "--no-device")) == [1, 4, 4, 4, 4, 8]
+    assert sorted(again) == ["imprecise"] + ["wrong"] * 7
 
 
 def test_a_boundary_may_lie_in_a_ttnn_calls_config(triaged):
@@ -189,9 +187,8 @@ def test_a_lost_file_of_tensors_is_named(runner, tmp_path):
     (case,) = load_variations([with_real_tensors(tmp_path, "tanh")[0]])
     run = Run(describe_run(runner.options), [runner.attempt(case).result])
     (tmp_path / "real.safetensors").unlink()
-    failures = failures_of(run)
-    (finding,) = stored_findings(run, failures)
-    investigate(finding, Evidence(run.results, lambda _: {}), runner, 1, None)
+    (finding,) = ranked_findings(run)
+    investigate(finding, run.results, runner, 1)
     assert "real.safetensors cannot be read" in finding.facts["Not reproduced"]
 
 

@@ -10,7 +10,6 @@ from opvary.runner.preparation import prepare
 from opvary.search.errors import Errors
 from opvary.search.patterns import pattern_of, patterns_of
 from opvary.selftest.scripted import judged
-from opvary.triage.symptoms import Failure
 
 OPTIONS = RunOptions(target="model")
 SHAPE = tensor(2, 70, 100)
@@ -67,17 +66,11 @@ def test_a_right_output_has_no_pattern():
     assert pattern_of(trial(CASES["function"], lambda it: it)) is None
 
 
-def test_nan_turned_to_inf_is_named_from_the_output_and_from_the_stored_result():
+def test_nan_turned_to_inf_is_named():
     case = call("neg", self=tensor(32, 32, values={"choice": [1, "nan"]}))
     wrong = trial(case, lambda it: it.nan_to_num(torch.inf))
-    assert pattern_of(wrong).name == Failure.stored(wrong.result).patterns[0].name == "NaN turned to inf"
+    assert pattern_of(wrong).name == "NaN turned to inf"
     assert "transposed" not in [it.name for it in patterns_of(wrong)]
-
-
-@pytest.mark.parametrize("name", ["gain 1.03", "offset 2", "zero output"])
-def test_the_stored_figures_show_a_pattern_of_the_whole_output(name):
-    wrong = trial(CASES["function"], dict(FAULTS)[name])
-    assert Failure.stored(wrong.result).patterns[0].matches(pattern_of(wrong))
 
 
 def test_a_stale_scalar():
@@ -102,7 +95,7 @@ def test_the_heat_map_marks_only_the_wrong_tile(kind):
 def test_long_sums_in_the_wrong_order_are_wrong_though_they_are_all_about_equal():
     case = call("sum.dim_IntList", self=tensor(128, 4096, values={"uniform": [0, 1]}), dim=[-1])
     assert trial(case, lambda it: it).result.outcome == "pass"
-    assert "do not follow the reference" in trial(case, lambda it: it.roll(1)).result.message
+    assert trial(case, lambda values: values.roll(1)).result.has("flat")
 
 
 def test_one_slightly_wrong_channel_of_a_long_product_is_wrong():

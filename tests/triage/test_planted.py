@@ -1,28 +1,26 @@
-"""Faults planted through --kernels each become one group, with the right boundary or pattern."""
+"""Faults planted through --kernels each get the right boundary or pattern."""
 
 import json
 import random
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from harness import ROOT, call, convolution, tensor
+from harness import ROOT, call, convolution, save_kernels, tensor
 
 from opvary.cli import main
 from opvary.formats.variation_file import read_variation_file
-from opvary.result import RunWriter, load_run
+from opvary.result import Run, RunWriter, load_run
 from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
-from opvary.search.bench import Bench
-from opvary.search.shrink import fails_like, shrink
-from opvary.triage.features import measured_features
-from opvary.triage.findings import Explanation
-from opvary.triage.grouping import Evidence, grouped
-from opvary.triage.investigation import investigate, observe
-from opvary.triage.precision import second_opinion
-from opvary.triage.symptoms import Failure
+from opvary.search.patterns import same_fault
+from opvary.search.reducer import reduce
+from opvary.search.runner import SearchRunner
+from opvary.triage.investigation import investigate, second_opinion
+from opvary.triage.session import ranked_findings
 
 PLANTED = Path(__file__).with_name("planted")
 
@@ -55,7 +53,7 @@ def runner():
 
 
 @pytest.fixture(scope="module")
-def run(runner, tmp_path_factory):
+def stored_run(runner, tmp_path_factory):
     with RunWriter(tmp_path_factory.mktemp("planted"), describe_run(runner.options)) as writer:
         for case in {it.id: it for it in variations()}.values():
             models = {"net": 1, "other": 2} if case.name == "neg" else {"net": 1}
@@ -65,88 +63,104 @@ def run(runner, tmp_path_factory):
     return writer.folder
 
 
+@pytest.fixture
+def run(stored_run, tmp_path):
+    return shutil.copytree(stored_run, tmp_path / "run")
+
+
 def triaged(run, *options):
     assert main(["triage", str(run), *options]) == 1
     groups = json.loads((run / "triage.json").read_text())["groups"]
-    by_ops = {
-        " ".join(sorted({op.split(".")[1].rstrip("_") for op in group["ops"]})): group for group in groups
-    }
-    assert sorted(by_ops) == ["_softmax", "leaky_relu", "mm sigmoid", "neg rsqrt", "relu silu"]
-    assert len(groups) == 5
-    return {ops: group | dict(group["facts"]) for ops, group in by_ops.items()}
+    by_op = {group["ops"][0].split(".")[1].rstrip("_"): group | dict(group["facts"]) for group in groups}
+    assert sorted(by_op) == ["_softmax", "leaky_relu", "mm", "neg", "relu", "rsqrt", "sigmoid", "silu"]
+    assert len(groups) == 8
+    return by_op
 
 
-def test_the_stored_run_alone_gives_five_groups(run):
+def investigated(runner, cases, attempts=80):
+    run = Run(describe_run(runner.options), [runner.attempt(case).result for case in cases])
+    (finding,) = ranked_findings(run)
+    investigate(finding, run.results, runner, attempts)
+    return finding
+
+
+def test_the_stored_run_alone_gives_the_groups(run):
     results = load_run(run).results
     groups = triaged(run, "--no-device")
     assert len(results) >= 300
-    failed = sorted(it.id for it in results if it.outcome not in ("pass", "imprecise"))
+    failed = sorted(result.id for result in results if result.fails())
     assert sorted(name for group in groups.values() for name in group["ids"]) == failed
-    assert next(iter(groups)) == "neg rsqrt"  # few cases, but two models
-    assert "gain 1.03" in groups["mm sigmoid"]["title"]
-    assert groups["relu silu"]["Boundary"].startswith("last dimension not a multiple of 32. ")
-    assert "no new case has confirmed it" in groups["relu silu"]["Boundary"]
+    assert next(iter(groups)) == "neg"  # few cases, but two models
 
 
 def test_each_fault_is_explained(run, runner, capsys):
     groups = triaged(run, "--attempts", "50")
     print(said := capsys.readouterr().out)  # shown on failure
-    edge, gain, padding = groups["relu silu"], groups["mm sigmoid"], groups["_softmax"]
-    assert edge["Boundary"].startswith("last dimension not a multiple of 32. Confirmed")
-    assert edge["Pattern"].startswith("edge tiles")
-    assert all(row[-1] > 1 and max(row[:-1]) <= 1 for row in edge["heat"]["tiles"])
-    assert re.search(r"32\]\)$", edge["Nearest case that passes"])
-    assert gain["title"].endswith("gain 1.03")
-    assert gain["Boundary"].startswith("none: every case")
-    assert gain["Precision or bug"].startswith("a bug")
-    assert "not a multiple of 32" in padding["Boundary"]
-    assert "dim is -1" in padding["Boundary"]
-    assert "Confirmed" in padding["Boundary"]
-    assert groups["neg rsqrt"]["Boundary"].startswith("number of elements above 65,536. Confirmed")
-    assert "stale output" in groups["leaky_relu"]["title"]
+    for op in ("relu", "silu"):
+        edge = groups[op]
+        assert edge["title"] == f"{op}: edge tiles; last dimension not a multiple of 32"
+        assert edge["Boundary"].startswith("last dimension not a multiple of 32. Confirmed")
+        assert all(row[-1] > 1 and max(row[:-1]) <= 1 for row in edge["heat"]["tiles"])
+        assert re.search(r"32\]\)$", edge["Nearest case that passes"])
+    assert sum("Looks like" in groups[op] for op in ("relu", "silu")) == 1
+    for op in ("mm", "sigmoid"):
+        assert groups[op]["title"] == f"{op}: gain 1.03"
+        assert groups[op]["Boundary"].startswith("none was confirmed")
+        assert groups[op]["Precision or bug"].startswith("a bug")
+    assert all(
+        words in groups["_softmax"]["Boundary"]
+        for words in ("not a multiple of 32", "dim is -1", "Confirmed")
+    )
+    assert "Looks like" not in groups["_softmax"]
+    for op in ("neg", "rsqrt"):  # the one failure of rsqrt has a single row
+        assert groups[op]["Boundary"].startswith("number of elements above 65,536. Confirmed")
+    assert groups["leaky_relu"]["title"].endswith("only after other cases")
+    assert groups["leaky_relu"]["Pattern"].startswith("stale output")
     assert "negative_slope" in groups["leaky_relu"]["Boundary"]
     assert "last dimension not a multiple of 32" in (run / "index.html").read_text()
     assert "Smallest case" in said
     smallest = read_variation_file(run / "smallest.json").variations
-    assert len(smallest) == 5
+    assert len(smallest) == 8
     for case in smallest:
         if case.before:  # the kernel remembers its first scalar
             runner.device.renew()
-        assert runner.attempt(case).result.outcome in ("wrong", "crash")
+        assert runner.attempt(case).result.signature == groups[case.name.rstrip("_")]["signature"]
         assert case.name in ("neg", "rsqrt") or case.args["self"].numel <= 64
 
 
-@pytest.mark.parametrize(
-    "widths",
-    [
-        {"relu": (38, 75, 19), "relu_": (7, 14, 28), "silu": (10, 20, 64)},
-        {"relu": (3, 5, 10, 19), "relu_": (56,), "silu": (40, 32, 64)},
-        {"relu": (38, 64), "relu_": (7, 14, 28), "silu_": (14,)},
-    ],
-)
-def test_a_zeroed_last_tile_is_one_group_however_few_the_cases(runner, widths):
-    cases = [call(op, self=tensor(1, 4, it, it)) for op, sides in widths.items() for it in sides]
-    results = [runner.attempt(case).result for case in cases]
-    failures = [Failure.stored(it) for it in results if it.outcome == "wrong"]
-    observe(failures, Bench(runner))
-    (group,) = grouped(failures, Evidence(results, lambda result: measured_features(result.variation())))
-    assert (str(group.signature), group.subjects) == ("edge tiles", ["aten.relu", "aten.silu"])
+TWO_FAULTS = """
+@kernel("aten.tanh.default")
+def tanh(x):
+    y = ttnn.tanh(x)
+    return ttnn.multiply(y, 1.5) if x.shape[-1] < 64 else ttnn.add(y, 2.0)
+"""
+
+
+def test_a_group_of_two_faults_is_named_after_neither_alone(tmp_path):
+    cases = [call("tanh", self=tensor(rows, 32)) for rows in range(2, 32)] + [
+        call("tanh", self=tensor(64, 64))
+    ]
+    with Runner(RunOptions(target="model", kernels=(str(save_kernels(tmp_path, TWO_FAULTS)),))) as runner:
+        finding = investigated(runner, cases, attempts=1)
+    assert finding.title == f"tanh: {finding.group.description}"
+    assert finding.facts["Pattern"].startswith("gain 1.5 in 23, offset 2 in 1, of 24 cases")
 
 
 def test_a_budget_ends_its_block_and_no_outer_one(runner):
-    bench, case = Bench(runner), call("tanh", self=tensor(32, 32))
-    with bench.limited(attempts=5):
+    search, case = SearchRunner(runner), call("tanh", self=tensor(32, 32))
+    with search.limited(attempts=5):
         for inner in (2, 9):
-            with bench.limited(attempts=inner):
+            with search.limited(attempts=inner):
                 while True:
-                    bench.attempt(case)
-            assert bench.outcomes == {"pass": min(inner, 5)}
+                    search.attempt(case)
+            assert search.outcomes == {"pass": min(inner, 5)}
 
 
 def test_a_search_that_has_no_time_confirms_nothing(run):
-    groups = triaged(run, "--budget", "0.000001")
-    assert groups["relu silu"]["Pattern"].startswith("edge tiles")
-    assert "Not confirmed: 0 new cases" in groups["relu silu"]["Boundary"]
+    groups = triaged(run, "--budget", "0.000001", "--top", "5")
+    assert groups["relu"]["title"] == "relu: edge tiles"
+    assert groups["relu"]["Boundary"].startswith("none was confirmed. Of 0 new cases")
+    assert "multiple of" not in json.dumps(groups)
 
 
 def test_an_interrupted_search_keeps_every_group(run, monkeypatch):
@@ -155,19 +169,15 @@ def test_an_interrupted_search_keeps_every_group(run, monkeypatch):
 
     monkeypatch.setattr("opvary.triage.investigation.investigate", interrupt)
     cut = [group.get("Cut short") for group in triaged(run).values()]
-    assert cut == ["it was interrupted", None, None, None, None]
+    assert cut == ["it was interrupted"] + [None] * 7
 
 
 def test_a_boundary_of_two_conditions(runner):
     cases = [
         convolution(channels, 8, 8, 1, stride=[step] * 2) for channels in (64, 256, 1024) for step in (1, 2)
     ]
-    results = [runner.attempt(case).result for case in cases]
-    evidence = Evidence(results, lambda result: measured_features(result.variation()))
-    (group,) = grouped([Failure.stored(it) for it in results if it.outcome == "wrong"], evidence)
-    finding = Explanation.stored(group, evidence, 0)
-    investigate(finding, evidence, runner, 80, None)
-    assert sorted(map(str, finding.rule.conditions)) == ["channels (dimension 1) above 512", "stride is 2"]
+    finding = investigated(runner, cases)
+    assert sorted(finding.boundary.split(", with ")) == ["channels (dimension 1) above 512", "stride is 2"]
     assert "Confirmed" in finding.facts["Boundary"]
     assert finding.smallest.args["input"].shape[1] == 513
 
@@ -176,24 +186,26 @@ def test_shrinking_keeps_to_its_budget_and_to_the_failure(runner):
     tried = []
     start = runner.attempt(call("sigmoid", self=tensor(3, 70, 100)))
     for budget in (0, 5):
-        smallest = shrink(start, lambda case: tried.append(case) or runner.attempt(case), budget)
+        smallest = reduce(start, lambda case: tried.append(case) or runner.attempt(case), budget)
         assert len(tried) <= budget
-        assert fails_like(start)(smallest)
+        assert same_fault(start)(smallest)
     assert smallest.result.variation().args["self"].numel < 100
-    assert not fails_like(start)(runner.attempt(call("relu", self=tensor(3, 70, 100))))
+    assert not same_fault(start)(runner.attempt(call("relu", self=tensor(3, 70, 100))))
 
 
 def test_chosen_values_shrink_to_the_worst_element(runner):
     start = runner.attempt(call("sigmoid", self=tensor(40, 40, values={"uniform": [1, 3]})))
-    smallest = shrink(start, runner.attempt, 2).result.variation().args["self"]
+    smallest = reduce(start, runner.attempt, 2).result.variation().args["self"]
     assert (smallest.shape, smallest.values.kind) == ((1, 1), "fill")
 
 
 def test_a_second_target_agrees_or_not(runner):
     wrong = runner.attempt(call("sigmoid", self=tensor(32, 32)))
-    assert second_opinion(wrong, runner, fails_like(wrong)).startswith("wrong, bit for bit: the model agrees")
+    assert second_opinion(wrong, runner, same_fault(wrong)).startswith(
+        "wrong, bit for bit: the `model` target agrees"
+    )
     sound = runner.attempt(call("tanh", self=tensor(32, 32)))
-    assert second_opinion(sound, runner, fails_like(wrong)).startswith("pass: the model disagrees")
+    assert second_opinion(sound, runner, same_fault(wrong)).startswith("pass: the `model` target disagrees")
 
 
 def test_the_manual_names_only_real_options(capsys):

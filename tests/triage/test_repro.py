@@ -15,7 +15,7 @@ from opvary.repro.checks import Reading
 from opvary.repro.inputs import evaluated, input_sources
 from opvary.repro.reproduction import Ending
 from opvary.repro.script import call_lines, write_script
-from opvary.result import Result, RunInfo, RunWriter
+from opvary.result import Result, RunInfo, RunWriter, because
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import prepare
 from opvary.runner.runner import Runner
@@ -148,27 +148,37 @@ REFUSED = "Traceback:\nRuntimeError: TT_FATAL @ /a/ttnn/cpp/b.cpp:7: w == 32\nin
 
 
 @pytest.mark.parametrize(
-    ("outcome", "message", "alike", "unlike"),
+    ("outcome", "reason", "alike", "unlike"),
     [
-        ("crash", "the worker died of SIGABRT at k.py:3", Ending(-6, ""), Ending(-11, "")),
         (
             "crash",
-            "the simulator stopped: UndefinedBehavior: x",
+            because("worker_died", signal="SIGABRT", text=" at k.py:3"),
+            Ending(-6, ""),
+            Ending(-11, ""),
+        ),
+        (
+            "crash",
+            because("simulator_stopped", text="UndefinedBehavior: x"),
             Ending(1, "ERROR: UndefinedBehavior: x"),
             Ending(1, "ERROR: UnsupportedFunctionality: x"),
         ),
-        ("hang", "no answer within 9 s", Ending(1, "Timeout (0:00:09)!"), Ending(1, REFUSED)),
+        ("hang", because("timeout", seconds=9), Ending(1, "Timeout (0:00:09)!"), Ending(1, REFUSED)),
         (
             "rejected",
-            "TT_FATAL @ ttnn/cpp/b.cpp:7: w == 32: Bad width 33",
+            because("said", text="TT_FATAL @ ttnn/cpp/b.cpp:7: w == 32: Bad width 33"),
             Ending(1, REFUSED),
             Ending(1, "NameError: name 'y' is not defined"),
         ),
-        ("wrong", "gain 2", Ending(1, "FAULT: the gain is 2.01"), Ending(1, REFUSED)),
+        (
+            "wrong",
+            because("gain", gain=2.0, budget=0.01),
+            Ending(1, "FAULT: the gain is 2.01"),
+            Ending(1, REFUSED),
+        ),
     ],
 )
-def test_only_the_same_failure_confirms(outcome, message, alike, unlike):
-    result = Result.of(PADDED, "sim", outcome, message)
+def test_only_the_same_failure_confirms(outcome, reason, alike, unlike):
+    result = Result.of(PADDED, "sim", outcome, reasons=[reason])
     endings = (alike, unlike, Ending(0, "The fault did not show."))
     assert [it.is_like(result, "FAULT: the gain is 2") for it in endings] == [True, False, False]
 
@@ -181,7 +191,12 @@ def stored_run(folder, *results, **options):
 
 
 def test_the_command_takes_the_options_of_the_run(tmp_path, capsys):
-    failed = Result.of(replace(PADDED, models={"<b>net</b>": 1}), "model", "wrong")
+    failed = Result.of(
+        replace(PADDED, models={"<b>net</b>": 1}),
+        "model",
+        "wrong",
+        reasons=[because("gain", gain=2.0, budget=0.01)],
+    )
     run = stored_run(tmp_path / "run", failed, kernels=[PLANTED], seed=3, dtype="float32")
     assert main(["repro", run, PADDED.id, "-o", str(tmp_path / "out" / "fault.py"), "--always-report"]) == 0
     assert "only predicted" in " ".join(capsys.readouterr().out.split())

@@ -14,6 +14,11 @@ from harness import call, save_kernels, save_variations, tensor
 from safetensors.torch import save_file
 
 from opvary.cli import main
+from opvary.formats.variation_file import load_variations
+from opvary.result import RunWriter, load_run
+from opvary.runner.options import RunOptions
+from opvary.runner.provenance import describe_run
+from opvary.runner.runner import Runner
 from opvary.targets import model
 
 KERNELS = """
@@ -108,3 +113,41 @@ def test_the_command_that_repro_prints_shows_the_fault(options, capsys):
 def test_repro_refuses_an_option_that_it_would_ignore(options, capsys, flag):
     assert main(["repro", save_cases(), "tanh", flag, *options]) == 2
     assert flag.partition("=")[0] in capsys.readouterr().err
+
+
+@pytest.fixture
+def run(options):
+    chosen = RunOptions(target="model", kernels=(options[3],), quick=True, seed=3)
+    with Runner(chosen) as runner, RunWriter(Path("my run"), describe_run(chosen)) as writer:
+        for case in load_variations([Path(save_cases())]):
+            writer.append(runner.attempt(case).result)
+    return Path("my run")
+
+
+def test_the_smallest_cases_have_real_values_only_where_needed_and_fail_as_printed(run, capsys):
+    assert main(["triage", str(run), "--attempts", "12"]) == 1
+    header, *lines = (run / "smallest.json").read_text().splitlines()
+    cases = {case.name: case for case in load_variations([run / "smallest.json"])}
+    assert cases["tanh"].args["self"].values is None
+    assert cases["embedding"].args["indices"].values is None
+    assert cases["abs"].args["self"].values is not None
+    assert header.count("are real") == 1
+    assert ["aten.abs" in line for line in lines if "are real" in line] == [True]
+
+    printed = re.search(r"^Run the smallest cases: (.*)", capsys.readouterr().out, re.MULTILINE)[1]
+    assert shell(f"{printed} --report-dir again").returncode == 1
+    signatures = [
+        {result.signature for result in load_run(folder).results} for folder in (run, Path("again"))
+    ]
+    assert signatures[0] == signatures[1]
+
+
+def test_a_lesser_triage_keeps_what_a_fuller_one_found(run):
+    def files():
+        return [(run / name).read_text() for name in ("triage.json", "smallest.json")]
+
+    assert main(["triage", str(run), "--attempts", "4"]) == 1
+    fuller = files()
+    for lesser in (["--no-device"], ["--top", "1", "--attempts", "4"]):
+        assert main(["triage", str(run), *lesser]) == 1
+        assert files() == fuller

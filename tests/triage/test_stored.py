@@ -8,10 +8,9 @@ import pytest
 from stored_runs import case, stored
 
 from opvary.cli import main
-from opvary.result import load_run
-from opvary.triage.features import features_of
-from opvary.triage.rules import roundest, rules_for
-from opvary.triage.session import options_for
+from opvary.result import because, group_failures, load_run
+from opvary.runner.options import RunOptions
+from opvary.triage.rules import features_of, roundest, rules_for
 from opvary.variation import TensorSpec, Variation
 
 
@@ -43,55 +42,73 @@ def test_an_assertion_is_one_cause_whatever_its_numbers_and_ops(tmp_path, capsys
 
 
 def test_a_bad_board_is_one_group(tmp_path, capsys):
-    bad = {"board": "1", "retry": "board"}
-    results = [case(1, "wrong", **bad), case(2, "hang", op="aten.exp.default", **bad), case(3, board="0")]
+    bad = {
+        "board": "1",
+        "retry": "board",
+        "reasons": [because("retry_board", outcome="pass", other="0", board="1")],
+    }
+    results = [case(1, "wrong", **bad), case(2, "wrong", op="aten.exp.default", **bad), case(3, board="0")]
     (group,) = groups_of(stored(tmp_path, results, "card"), capsys, "--no-device")
     assert group["title"].startswith("board 1 ")
     assert len(group["ids"]) == 2
 
 
 def wrong(number, gain, op):
-    worst = {"index": [0, 0], "got": gain, "expected": 1.0}
-    return case(
-        number, "wrong", "gain", op=f"aten.{op}.default", gain=gain, rel_l2=abs(gain - 1), worst=worst
-    )
+    reasons = [because("gain", gain=gain, budget=0.01)]
+    return case(number, "wrong", op=f"aten.{op}.default", gain=gain, rel_l2=abs(gain - 1), reasons=reasons)
 
 
-def test_the_same_gain_joins_ops_unless_their_boundaries_differ(tmp_path, capsys):
+def test_the_groups_are_those_of_the_signature_and_each_has_its_own_title(tmp_path, capsys):
     results = [
-        wrong(n, gain, op) for n in range(1, 30) for gain, op in ((1.03, "exp"), (1.03, "log"), (1.5, "sin"))
+        wrong(n, gain, op) for n in range(1, 9) for gain, op in ((1.03, "exp"), (1.03, "log"), (1.5, "sin"))
     ]
-    results += [wrong(n, 1.03, "cos") if n > 20 else case(n, op="aten.cos.default") for n in range(1, 40)]
-    titles = [it["title"] for it in groups_of(stored(tmp_path, results), capsys, "--no-device")]
-    assert titles == [
-        "exp, log: gain 1.03",
+    results.append(wrong(1, 1.05, "exp_"))
+    groups = groups_of(stored(tmp_path, results), capsys, "--no-device")
+    assert [group["title"] for group in groups] == [
+        "exp: gain 1.03 to 1.05",
+        "log: gain 1.03",
         "sin: gain 1.5",
-        "cos: gain 1.03; second-to-last dimension above 20",
     ]
+    assert {group["signature"]: group["ids"] for group in groups} == {
+        str(group.signature): sorted(result.id for result in group.results)
+        for group in group_failures(results)
+    }
 
 
-def garbled(number, op, **figures):
-    figures = {"gain": 0.4, "rel_l2": 1.2, "pcc": 0.3, "worst": {"got": 9, "expected": 0}, **figures}
-    return case(number, "wrong", "garbled", op=f"aten.{op}.default", device_ops=[op], **figures)
-
-
-def test_an_op_that_never_passes_lends_no_boundary_to_another(tmp_path, capsys):
-    results = [garbled(n, "exp") for n in range(100, 106)]
-    results += [garbled(99, "log"), *(case(n, op="aten.log.default") for n in range(1, 40))]
-    titles = [it["title"] for it in groups_of(stored(tmp_path, results), capsys, "--no-device")]
-    assert titles == ["exp: wrong values", "log: wrong values"]
+def test_no_boundary_is_stated_without_running_cases(tmp_path, capsys):
+    results = [wrong(n, 1.03, "cos") if n > 20 else case(n, op="aten.cos.default") for n in range(1, 40)]
+    (group,) = groups_of(stored(tmp_path, results), capsys, "--no-device")
+    assert group["title"] == "cos: gain 1.03"
+    assert "Boundary" not in dict(group["facts"])
 
 
 @pytest.mark.parametrize(
-    ("result", "title"),
+    "flags",
     [
-        (garbled(9, "exp", gain=1e9, rel_l2=2e9), "exp: wrong values"),
-        (wrong(9, 0.9995, "exp"), "exp: gain 0.9995"),
+        ["--variations=x.json"],
+        ["--report-dir=x"],
+        ["--sample=1"],
+        ["--no-retry"],
+        *(
+            ["--no-device", flag]
+            for flag in ("--top=1", "--budget=9", "--target=sim", "--seed=0", "--output=x.json")
+        ),
     ],
+    ids=" ".join,
 )
-def test_the_name_that_stored_figures_give(tmp_path, capsys, result, title):
-    (group,) = groups_of(stored(tmp_path, [result]), capsys, "--no-device")
-    assert group["title"] == title
+def test_an_option_that_would_be_ignored_is_refused(tmp_path, capsys, flags):
+    assert main(["triage", stored(tmp_path, [wrong(1, 1.03, "cos")]), *flags]) == 2
+    assert flags[-1].partition("=")[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["results.jsonl", "run.json", "triage.json", "net.py", "captured.json"])
+def test_the_smallest_cases_replace_no_other_file(tmp_path, name):
+    run = stored(tmp_path, [wrong(1, 1.03, "cos")], "model")
+    (tmp_path / "net.py").write_text("import torch")
+    (tmp_path / "captured.json").write_text('{"format": 1, "model": "net", "variations": []}')
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert main(["triage", run, "-o", str(tmp_path / name)]) == 2
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_boundary_in_the_channels_of_a_group():
@@ -102,11 +119,6 @@ def test_a_boundary_in_the_channels_of_a_group():
     failing = [features(8, 32), features(16, 3), features(8, 1)]
     passing = [features(9, 32), features(4, 64), features(2, 4), features(12, 4)]
     assert str(rules_for(failing, passing)[0]) == "channels per group a multiple of 8"
-
-
-def test_a_rule_that_could_be_chance_is_not_given(tmp_path, capsys):
-    (group,) = groups_of(stored(tmp_path, [case(1), wrong(2, 1.1, "relu")]), capsys, "--no-device")
-    assert "Boundary" not in dict(group["facts"])
 
 
 @pytest.mark.parametrize(
@@ -131,7 +143,9 @@ def test_the_runs_options_hold_unless_others_are_given(tmp_path):
     own = {"seed": 7, "fidelity": "LoFi", "fp32_accumulate": True, "device_params": {"l1_small_size": 8}}
     own["case_timeout"] = 12.5
     run = load_run(tmp_path / stored(tmp_path, [case(1)], options=own))
-    options = options_for(run, {"seed": 0, "fidelity": None, "fp32_accumulate": False, "target": None})
+    options = RunOptions.restored(
+        run, {"seed": 0, "fidelity": None, "fp32_accumulate": False, "target": None}
+    )
     assert (options.target, options.seed, options.fidelity, options.fp32_accumulate) == (
         "sim",
         0,
@@ -157,7 +171,7 @@ def test_triage_and_repro_keep_the_runs_timeout(tmp_path, monkeypatch):
     ("result", "options", "said"),
     [
         (case(1, "crash"), {"seed": "x"}, "options in run.json"),
-        (case(1, "crash").changed(args={"self": {"shape": "x"}}), {}, "a tensor needs 'dtype'"),
+        (case(1, "crash").changed(args={"self": {"shape": "x"}}), {}, "argument 'self'"),
     ],
 )
 def test_a_spoilt_run_is_bad_input(tmp_path, capsys, result, options, said):

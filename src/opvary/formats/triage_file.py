@@ -25,14 +25,24 @@ class TriageGroup(msgspec.Struct):
     calls: int = 0
     facts: list[tuple[str, str]] = []
     heat: Heat | None = None
+    signature: str = ""
+
+    @property
+    def is_investigated(self) -> bool:
+        """Whether its failure was reproduced and reduced on a device."""
+        return "Smallest case" in dict(self.facts)
 
 
 class _Triage(msgspec.Struct):
     groups: list[TriageGroup]
 
 
+def triage_text(groups: list[TriageGroup]) -> str:
+    return msgspec.json.format(msgspec.json.encode(_Triage(groups))).decode() + "\n"
+
+
 def load_triage(folder: Path) -> list[TriageGroup]:
-    """The groups in rank order; none if the run has not been triaged."""
+    """Return the groups in rank order, or none if the run has not been triaged."""
     path = folder / TRIAGE_FILE
     if not path.is_file():
         return []

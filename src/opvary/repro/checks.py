@@ -14,7 +14,7 @@ from opvary.native.rebuild import source
 from opvary.ops.call import flat_outputs
 from opvary.repro.inputs import Spelling, evaluated, named_tensors
 from opvary.result import Reason
-from opvary.result.reason import EFFECTS
+from opvary.result.reason import SIDE_EFFECT_KINDS
 from opvary.runner.trial import Trial
 from opvary.runner.worker.script_source import Unrecordable, plain_source, tensor_source
 from opvary.search.errors import Errors
@@ -158,7 +158,7 @@ def _tests(trial: Trial, got: torch.Tensor, expected: torch.Tensor, min_pcc: flo
 
 def _effect_check(trial: Trial) -> Check | None:
     """Build the test for the result's first side effect, if it has one."""
-    reason = next((it for it in trial.result.reasons if it.kind in EFFECTS), None)
+    reason = next((reason for reason in trial.result.reasons if reason.kind in SIDE_EFFECT_KINDS), None)
     if reason is None:
         return None
     figures = reason.figures
@@ -169,6 +169,9 @@ def _effect_check(trial: Trial) -> Check | None:
         return _stated(reason, same, _output(figures["label"]), figures["other"])
     if reason.kind == "narrow_dtype":
         return _stated(reason, f"{{}}.dtype == ttnn.{figures['got']}", _output(figures["label"]))
+    if reason.kind == "placement" and figures["what"] == "tile":
+        tile = list(trial.reply.placements[0].tile or (32, 32))
+        return _stated(reason, f"list({{}}.tile.tile_shape) == {tile}", "output 0")
     if reason.kind == "placement":
         attribute, kind = _PLACEMENTS[figures["what"]]
         had = getattr(trial.reply.placements[0], figures["what"]) or "dram"

@@ -12,12 +12,12 @@ from opvary.ops import record_of
 from opvary.reports.layout import escape_markdown
 from opvary.repro.script import Script, where_seen, without_folders
 from opvary.result import RIGHT, Result, RunInfo
-from opvary.result.reason import EFFECTS
+from opvary.result.reason import SIDE_EFFECT_KINDS
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
 from opvary.search.errors import is_accident
-from opvary.search.patterns import pattern_of, shows, signature_of
+from opvary.search.patterns import pattern_of, same_fault
 from opvary.search.signature import UNNAMED
 from opvary.search.synthetic import real_arguments, real_values_warning
 from opvary.variation import tensors_in
@@ -63,7 +63,7 @@ def against_the_kernel(trial: Trial, options: RunOptions, *, is_users: bool, con
         return trial if options.target == "model" else tried(target="model", cards=None, watcher=False)
 
     def is_alike(other: Trial | None) -> bool:
-        return other is not None and shows(signature_of(trial), other)
+        return other is not None and same_fault(trial)(other)
 
     mistaken = "the kernel's calls give this result on opvary's model too, so ttnn does as it is told"
     if not is_users:  # on chosen values, the model copies some of what the hardware does to NaN and inf
@@ -153,7 +153,7 @@ def bug_report(
 
 
 def _expected(result: Result) -> str:
-    if result.has(*EFFECTS):
+    if result.has(*SIDE_EFFECT_KINDS):
         return "An output of its own, in the form that was asked for, and no other change to the arguments than torch makes."
     if result.outcome in ("wrong", "imprecise"):
         return "What torch computes from the same inputs."

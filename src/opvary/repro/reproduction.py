@@ -27,8 +27,8 @@ from opvary.ops.cost import cost
 from opvary.repro.checks import MARK
 from opvary.repro.report import TITLES, against_the_kernel, bug_report
 from opvary.repro.script import TITLE, Script, write_script
-from opvary.result import FAILING, Result, RunInfo, load_run
-from opvary.result.cause import masked
+from opvary.result import FAILING, Reason, Result, RunInfo, load_run
+from opvary.result.signature import mask_numbers
 from opvary.runner.device import WAITING, Crew, Device, DeviceLost
 from opvary.runner.limits import default_timeout
 from opvary.runner.options import RunOptions
@@ -38,8 +38,8 @@ from opvary.runner.trial import Trial
 from opvary.runner.worker.failures import DEVICE_TIMEOUT, reason_of
 from opvary.runner.worker.script import JOURNAL, Event
 from opvary.runner.worker.script_source import Unrecordable
-from opvary.search.errors import death_of, said_by
-from opvary.search.patterns import shows, signature_of
+from opvary.search.errors import said_by
+from opvary.search.patterns import same_fault
 from opvary.search.synthetic import real_arguments, real_values_warning, with_synthetic_values
 from opvary.targets.stack import CHIPS
 from opvary.variation import Invalid, Variation, tensors_in
@@ -74,6 +74,12 @@ class Reproduction:
     said: str  # how the script ended
     tensors: Path | None = None  # the file that the script reads, where they are too large for it
     not_ttnns: str | None = None  # why the kernel is the suspect, and not ttnn
+
+    def is_failure_of(self, stored: Result) -> bool:
+        """Return whether the case failed now as it did in a stored run."""
+        if stored.retry == "board":  # its signature names only the board
+            return stored.outcome == self.result.outcome
+        return stored.signature == self.result.signature
 
     @property
     def warning(self) -> str | None:
@@ -173,7 +179,7 @@ def _shareable_trial(variation: Variation, runner: Runner) -> Trial:
         runner.device.renew()  # the script, too, starts with an empty program cache
         return runner.attempt(candidate, record_script=True)
 
-    return with_synthetic_values(trial, attempt_alone, partial(shows, signature_of(trial)))
+    return with_synthetic_values(trial, attempt_alone, same_fault(trial))
 
 
 def _write_and_run(
@@ -253,17 +259,27 @@ class Ending:
 
     def is_like(self, result: Result, expected: str) -> bool:
         """Return whether this is the result's failure. `expected` is what the check says of the kernel's output."""
-        said = masked(self.said)
+        said = mask_numbers(self.said)
         if not self.status:
             return False
         if result.outcome in ("wrong", "imprecise"):
-            return said == masked(expected)
+            return said == mask_numbers(expected)
         if result.outcome == "hang":
             return said == _HUNG
         if result.outcome == "crash":
-            return (death := death_of(result)) is not None and death in said
-        words = masked(said_by(result).partition("\n")[0])[:_COMPARED]
+            return any(map(self._dies_of, result.reasons))
+        words = mask_numbers(said_by(result).partition("\n")[0])[:_COMPARED]
         return bool(words) and words in said
+
+    def _dies_of(self, reason: Reason) -> bool:
+        """Return whether the script's process ended as the worker did."""
+        if reason.kind == "worker_died":
+            return self.status < 0 and signal.Signals(-self.status).name == reason.figures["signal"]
+        if reason.kind == "worker_exited":
+            return self.said == f"it exited with status {reason.figures['status']}"
+        if reason.kind == "simulator_stopped":  # its text starts with the kind of error
+            return self.said.startswith(f"ERROR: {reason.figures['text'].partition(':')[0]}:")
+        return False
 
 
 def run_script(path: Path, device: Device, timeout: float) -> Ending:

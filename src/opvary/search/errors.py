@@ -26,23 +26,16 @@ _ACCIDENT = re.compile(
     r"build failed|failed to generate binaries|compile failure|_M_range_check|map::at|bad.(optional|variant)",
     re.IGNORECASE,
 )
-_DEATH = re.compile(r"died of \w+|exited with status|(?<=the simulator stopped: )\w+")
 
 
 def said_by(result: Result) -> str:
-    """The words of ttnn, the simulator or the dying worker."""
-    return next((str(it.figures["text"]) for it in result.reasons if it.kind == "said"), "")
+    """Return the text that the result quotes from ttnn, if any."""
+    return next((str(reason.figures["text"]) for reason in result.reasons if reason.kind == "said"), "")
 
 
 def is_accident(result: Result) -> bool:
-    """A refusal that no check of ttnn's meant to give."""
+    """Return whether ttnn refused the call by accident, and not by one of its checks."""
     return result.outcome == "rejected" and bool(_ACCIDENT.search(said_by(result)))
-
-
-def death_of(result: Result) -> str | None:
-    """How a crashed worker ended: its signal, or the simulator's kind of error."""
-    found = _DEATH.search(said_by(result))
-    return found[0] if found else None
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 import torch
 
@@ -14,6 +15,7 @@ from opvary.result.cause import cause_of
 from opvary.runner.trial import Trial
 from opvary.search import signature as names
 from opvary.search.errors import Errors
+from opvary.search.reducer import fails_like
 from opvary.search.signature import Pattern, Signature
 from opvary.variation import tensors_in
 from opvary.verdict.reference import wide_outputs
@@ -40,6 +42,16 @@ def shows(signature: Signature, trial: Trial) -> bool:
     if signature.pattern.name == names.UNNAMED:
         return bool(found) and found[0].name not in (*names.SPECIAL, *names.EFFECTS.values())
     return any(map(signature.pattern.matches, found))
+
+
+def fits_pattern(pattern: Pattern | None, trial: Trial) -> bool:
+    """Return whether the trial's error has this pattern, if it is a named one. A small output may fit several."""
+    return pattern is None or pattern.name == names.UNNAMED or any(map(pattern.matches, patterns_of(trial)))
+
+
+def same_fault(original: Trial) -> Callable[[Trial], bool]:
+    """Return a test of whether a trial has the signature and the error pattern of `original`."""
+    return fails_like(original, partial(fits_pattern, pattern_of(original)))
 
 
 def pattern_of(trial: Trial) -> Pattern | None:

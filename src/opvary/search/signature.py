@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from opvary.result import Result
 from opvary.result.cause import Cause
-from opvary.result.reason import WORDING
+from opvary.result.messages import MESSAGES
 
 GAIN, OFFSET, SATURATION = "gain", "offset", "saturation"
 EDGE, ONE_TILE, ONE_CHANNEL = "edge tiles", "one tile", "one channel"
@@ -17,7 +17,9 @@ NAN_TO_INF, NAN_LOST, INF_LOST = "NaN turned to inf", "NaN turned to a number", 
 FALSE_INF, FALSE_NAN = "unexpected inf", "unexpected NaN"
 UNNAMED, INACCURATE = "wrong values", "inaccurate values"
 # Tensix's limits, which most ops show, by the kind of fault.
-LIMITS = {kind: WORDING[kind] for kind in ("nan_lost", "flushed", "signed_zero")} | {"nan_to_inf": NAN_TO_INF}
+LIMITS = {kind: MESSAGES[kind] for kind in ("nan_lost", "flushed", "signed_zero")} | {
+    "nan_to_inf": NAN_TO_INF
+}
 SPECIAL = (NAN_TO_INF, NAN_LOST, INF_LOST, FALSE_INF, FALSE_NAN)
 # What a call did beside its output's values, by the kind of reason.
 EFFECTS = {

@@ -1,1 +1,1 @@
-"""Finding, explaining and reproducing faults."""
+"""Explain each group of a run's failures: its error pattern, its smallest case and its boundary."""

@@ -1,137 +1,145 @@
-"""Groups put into words, for the terminal and for `triage.json`. Nothing here imports torch."""
+"""What is known about one group of failures, and how it is shown. Nothing here imports torch."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from opvary.formats.triage_file import Heat, TriageGroup
 from opvary.reports import wording
 from opvary.reports.layout import Terminal
-from opvary.result import Result
-from opvary.result.gist import gist_of
-from opvary.search.signature import UNNAMED
-from opvary.triage.grouping import Evidence, Group
-from opvary.triage.rules import Rule
-from opvary.variation import Variation, is_native
+from opvary.result import FailureGroup, Result
+from opvary.result.signature import op_family
+from opvary.search.signature import Pattern
+from opvary.variation import Variation
+from opvary.variation.names import TTNN, namespace_of
+from opvary.words import count, some
 
-_UNSTEADY = {"order": "only after other cases", "flaky": "not every time"}
-_SHADES = ((1, "·"), (2, "░"), (8, "▒"), (32, "▓"), (float("inf"), "█"))
+_RETRIES = {"order": "only after other cases", "flaky": "not every time"}
+_SHADES = ((1, "·"), (2, "░"), (8, "▒"), (32, "▓"), (math.inf, "█"))
 _MAX_MAP_ROWS = 12
-_MAX_OPS = 4
 
 
 @dataclass
-class Explanation:
-    """A group, and what has been learnt about it."""
+class Finding:
+    """A group of failures, and what has been learned about it. Nothing learned changes the group."""
 
-    group: Group
+    group: FailureGroup
     facts: dict[str, str] = field(default_factory=dict)
-    rule: Rule | None = None
+    pattern: Pattern | None = None  # shared by all of the group's cases that were run again
+    boundary: str | None = None  # confirmed by new cases on both sides, for each of the group's ops
     heat: Heat | None = None
     smallest: Variation | None = None
+    real_arguments: list[str] = field(default_factory=list)  # those of `smallest` that hold real values
 
     @classmethod
-    def stored(cls, group: Group, evidence: Evidence, boards: int) -> Explanation:
-        """What the run alone says. `boards` is how many it used."""
+    def from_results(cls, group: FailureGroup, *, several_boards: bool = False) -> Finding:
+        """Describe a group from its stored results alone."""
         results = group.results
-        facts = {"Example": f"{results[0].id}: {wording.first_line(results[0].message, 400)}"}
-        if group.pattern and group.pattern.name != UNNAMED:
-            share = group.share(group.pattern)
-            facts["Pattern"] = str(group.pattern) + (f", in {share:.0%} of the cases" if share < 1 else "")
-        if probes := _probes(results):
+        example = min(results, key=lambda result: result.id)
+        facts = {"Example": f"{example.id}: {wording.first_line(example.message, 400)}"}
+        if probes := _describe_probes(results):
             facts["Probe"] = probes
-        if places := [place for it in results if is_native(it.op) for place in it.variation().modules]:
-            facts["Called at"] = wording.some(dict.fromkeys(places), 3)
-        if group.device_ops:
-            facts["Device ops"] = wording.some(sorted(group.device_ops), 8)
-        if boards > 1:
-            counts = Counter(result.board for result in results).most_common()
-            facts["Cards"] = ", ".join(f"{count} on board {board}" for board, count in counts)
-        if reasons := list(dict.fromkeys(result.known for result in results if result.known)):
-            known = sum(result.known is not None for result in results)
-            facts["Known"] = f"{known} of {len(results)}: {wording.some(reasons, 3)}"
-        rule = None if group.unsteady else evidence.rule(group, telling=True)
-        if not group.unsteady and (boundary := _stored_boundary(group, evidence, rule)):
-            facts["Boundary"] = boundary
-        return cls(group, facts, rule)
+        ttnn_calls = [result for result in results if namespace_of(result.op) == TTNN]
+        if places := [place for result in ttnn_calls for place in result.variation().modules]:
+            facts["Called at"] = some(dict.fromkeys(places), 3)
+        if device_ops := set.intersection(*(set(result.device_ops) for result in results)):
+            facts["Device ops"] = some(sorted(device_ops), 8)
+        if several_boards:
+            boards = Counter(result.board for result in results).most_common()
+            facts["Cards"] = ", ".join(f"{cases} on board {board}" for board, cases in boards)
+        if retries := Counter(result.retry for result in results if result.retry in _RETRIES):
+            shares = (
+                f"{cases} of {len(results)} failed {_RETRIES[str(kind)]}" for kind, cases in retries.items()
+            )
+            facts["Retries"] = "; ".join(shares)
+        if known := [result.known for result in results if result.known]:
+            facts["Known"] = f"{len(known)} of {len(results)}: {some(dict.fromkeys(known), 3)}"
+        return cls(group, facts)
+
+    @property
+    def op_families(self) -> list[str]:
+        return list(dict.fromkeys(map(op_family, self.group.ops)))
+
+    @property
+    def calls_by_model(self) -> Counter[str]:
+        calls: Counter[str] = Counter()
+        for result in self.group.results:
+            calls.update(result.calls or dict.fromkeys(result.models, 1))
+        return calls
+
+    @property
+    def is_board_fault(self) -> bool:
+        return self.group.signature.fault == "board"
 
     @property
     def title(self) -> str:
-        group = self.group
-        ops = wording.some((it.split(".", 1)[-1] for it in group.subjects), 3)
-        if group.unsteady == "board":
-            return f"board {group.results[0].board} fails where another does not: {ops}"
-        has_cause = group.signature.cause and not group.pattern  # its numbers are masked
-        title = f"{ops}: {(has_cause and gist_of(group.results)) or group.signature}"
-        if group.unsteady:
-            return f"{title}, {_UNSTEADY[group.unsteady]}"
-        return f"{title}; {self.rule}" if self.rule and self.rule.conditions else title
+        """One line, made only from the group's own failures and a confirmed boundary."""
+        ops = some((op.split(".", 1)[-1] for op in self.op_families), 3)
+        if self.is_board_fault:
+            return f"board {self.group.signature.detail} fails where another does not: {ops}"
+        title = f"{ops}: {self.pattern or self.group.description}"
+        retry, *others = {result.retry for result in self.group.results}
+        if retry in _RETRIES and not others:
+            title += f", {_RETRIES[retry]}"
+        return f"{title}; {self.boundary}" if self.boundary else title
+
+    def resembles(self, other: Finding) -> bool:
+        """Return whether the two groups share an error pattern or a boundary, and differ in neither."""
+        if self.group.outcome != other.group.outcome or self.boundary != other.boundary:
+            return False
+        if self.pattern and other.pattern:
+            return self.pattern.matches(other.pattern)
+        return self.boundary is not None and self.pattern is None and other.pattern is None
 
     def record(self) -> TriageGroup:
-        group, calls = self.group, self.group.calls
+        """Return the group as `triage.json` holds it."""
+        calls = self.calls_by_model
         return TriageGroup(
-            self.title,
-            group.outcome,
-            group.ops,
-            sorted(result.id for result in group.results),
-            sorted(calls, key=lambda model: (-calls[model], model)),
-            calls.total(),
-            list(self.facts.items()),
-            self.heat,
+            title=self.title,
+            outcome=self.group.outcome,
+            ops=self.group.ops,
+            ids=sorted(result.id for result in self.group.results),
+            models=sorted(calls, key=lambda model: (-calls[model], model)),
+            calls=calls.total(),
+            facts=list(self.facts.items()),
+            heat=self.heat,
+            signature=str(self.group.signature),
         )
 
 
-Finding = Explanation  # its released name
-
-
-def _probes(results: Sequence[Result]) -> str | None:
-    """Those that showed what typical values did not."""
-    named = Counter(f'"{it.probe["name"]}" ({it.probe["purpose"]})' for it in results if it.probe)
-    said = wording.some((name for name, _ in named.most_common()), 3)
-    cases = "" if named.total() == len(results) else f" in {named.total()} of {len(results)} cases"
-    return f"{said}; typical values do not show it{cases}" if named else None
-
-
-def _stored_boundary(group: Group, evidence: Evidence, rule: Rule | None) -> str | None:
-    passing = len(evidence.passing(group))
-    if rule:
-        exceptions = f", but for {rule.exceptions} that pass" if rule.exceptions else ""
-        sides = f"{len(evidence.failing(group))} failing and {passing} passing cases of the run"
-        return f"{rule}. This fits {sides}{exceptions}; no new case has confirmed it"
-    if not passing:
-        return "no case of the run passes for " + ("this op" if len(group.ops) == 1 else "these ops")
-    by_op = {
-        op: evidence.rule(
-            replace(group, failures=[it for it in group.failures if it.result.op == op]), telling=True
-        )
-        for op in (group.ops[:_MAX_OPS] if len(group.ops) > 1 else ())
-    }
-    said = "; ".join(f"for {op}, {own}" for op, own in by_op.items() if own)
-    return f"{said}. No new case has confirmed this" if said else None
+def _describe_probes(results: Sequence[Result]) -> str | None:
+    """Name the probes that showed what typical values did not."""
+    probes = Counter(
+        f'"{result.probe["name"]}" ({result.probe["purpose"]})' for result in results if result.probe
+    )
+    if not probes:
+        return None
+    names = some((name for name, _ in probes.most_common()), 3)
+    cases = "" if probes.total() == len(results) else f" in {probes.total()} of {len(results)} cases"
+    return f"{names}; typical values do not show it{cases}"
 
 
 def write_group(terminal: Terminal, rank: int, record: TriageGroup) -> None:
+    """Write one group, with its facts and its map of errors."""
     terminal.heading(f"{rank}. [{record.outcome}] {record.title}", style="bad")
-    blocked = f"{wording.count(len(record.ids), 'case')}, {wording.count(record.calls, 'call')}"
-    models = f": {wording.some(record.models, 5)}" if record.models else ""
-    terminal.item(f"Blocks: {blocked}, {wording.count(len(record.models), 'model')}{models}")
-    terminal.item(f"Ops: {wording.some(record.ops, 6)}")
+    blocked = f"{count(len(record.ids), 'case')}, {count(record.calls, 'call')}"
+    models = f": {some(record.models, 5)}" if record.models else ""
+    terminal.item(f"Blocks: {blocked}, {count(len(record.models), 'model')}{models}")
+    terminal.item(f"Ops: {some(record.ops, 6)}")
     for label, text in record.facts:
         terminal.item(f"{label}: {text}")
-    if record.heat:
-        terminal.item(
-            f"{record.heat.case}: {record.heat.caption}. In budgets: · within, over ░ 1 ▒ 2 ▓ 8 █ 32"
-        )
-        for row in _at_most(record.heat.tiles, _MAX_MAP_ROWS):
-            terminal.item(
-                "".join(next(mark for top, mark in _SHADES if cell <= top) for cell in row), depth=1
-            )
+    if heat := record.heat:
+        terminal.item(f"{heat.case}: {heat.caption}. In budgets: · within, over ░ 1 ▒ 2 ▓ 8 █ 32")
+        for row in _merge_rows(heat.tiles, _MAX_MAP_ROWS):
+            shades = (next(mark for top, mark in _SHADES if cell <= top) for cell in row)
+            terminal.item("".join(shades), depth=1)
 
 
-def _at_most(tiles: Sequence[Sequence[float | None]], count: int) -> list[list[float]]:
-    """Rows joined by their worst cells."""
-    step = -(-len(tiles) // count)
+def _merge_rows(tiles: Sequence[Sequence[float | None]], limit: int) -> list[list[float]]:
+    """Merge neighbouring rows, keeping their worst cells, until at most `limit` are left."""
+    step = math.ceil(len(tiles) / limit)
     bands = (tiles[start : start + step] for start in range(0, len(tiles), step))
     return [[max(cell or 0 for cell in column) for column in zip(*band, strict=True)] for band in bands]

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if result.id != variation.id:
         out.line(f"This is {variation.id} with synthetic values, which reproduce the fault too.")
     out.line(f"The script: {done.said}")
-    is_same = stored is None or stored.outcome == result.outcome
+    is_same = stored is None or done.is_failure_of(stored)
     if stored and not is_same:
         out.line(f"It is not the run's failure, which was {stored.outcome}: {stored.message}", "warn")
     else:

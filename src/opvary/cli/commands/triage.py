@@ -1,4 +1,4 @@
-"""Group a run's failures by cause, rank the groups, and explain each.
+"""Group a run's failures by signature, rank the groups, and explain each.
 
 The run's own target and options are used unless others are given. The findings go to the terminal and
 to triage.json and index.html in the run's folder, and the smallest failing cases to smallest.json.
@@ -7,99 +7,91 @@ to triage.json and index.html in the run's folder, and the smallest failing case
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
-from opvary.files import write_text
-from opvary.formats.triage_file import TRIAGE_FILE
-from opvary.reports import wording, write_reports
+from opvary import words
+from opvary.formats.triage_file import TRIAGE_FILE, triage_text
+from opvary.reports import wording
 from opvary.reports.layout import Terminal, note, printable, show
 from opvary.result import Run, load_run
-from opvary.runner.options import RunOptions, add_run_options, count, seconds
-from opvary.triage import session
-from opvary.triage.findings import Explanation, write_group
+from opvary.runner.options import RUNNER_OPTIONS, RunOptions, add_options, count, refuse_options, seconds
+from opvary.triage.findings import Finding, write_group
+from opvary.triage.session import Limits, TriageFiles, investigate_findings, ranked_findings, why_no_device
+
+_SHARED_OPTIONS = RUNNER_OPTIONS - {"no_retry"}
+_LIMITS = ("top", "attempts", "budget")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's folder")
     add("--no-device", action="store_true", help="run nothing: group and rank from the stored results")
-    add("--top", type=count, default=10, metavar="N", help="investigate the first N groups (default 10)")
-    add("--attempts", type=count, default=80, metavar="N", help="new cases for each group (default 80)")
-    add("--budget", type=seconds, default=300, metavar="SECONDS", help="for each group's cases (default 300)")
+    add("--top", type=count, metavar="N", help=f"investigate the first N groups (default {Limits.top})")
+    add("--attempts", type=count, metavar="N", help=f"new cases for each group (default {Limits.attempts})")
+    add("--budget", type=seconds, metavar="SECONDS", help=f"for each group's cases (default {Limits.budget})")
     add("-o", "--output", type=Path, metavar="FILE", help="the smallest cases (default RUN/smallest.json)")
-    add("--json", action="store_true", help="print triage.json instead of text")
-    add_run_options(parser.add_argument_group("run options").add_argument)
+    add("--json", action="store_true", help="print the groups as triage.json has them, instead of text")
+    add("--strict", action="store_true", help="also group the cases that are imprecise or skipped")
+    add_options(parser, _SHARED_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr if args.json else sys.stdout, flush=True)
 
+    if args.no_device:
+        refuse_options(args, {*_SHARED_OPTIONS, *_LIMITS, "output"}, "with --no-device")
     stored = load_run(args.run)
-    assert stored.path is not None
+    findings = ranked_findings(stored, strict=args.strict)
+    options, plan = _choose_options(stored, args) if findings else (None, "No case failed.")
+    files = TriageFiles(stored, args.output, with_smallest=options is not None)
     say(f"{wording.tally(stored)}, on {wording.target_text(stored.info)}")
-    for caveat in wording.caveats(stored):
-        say(caveat)
-    how, pending = _findings(stored, args)
-    say(how)
-    findings = []
-    for rank, finding in enumerate(pending, 1):
-        findings.append(finding)
+    for line in (*wording.caveats(stored), plan):
+        say(line)
+    for rank, finding in enumerate(_investigate(stored, findings, options, args) if options else findings, 1):
         if not args.json:
             terminal = Terminal.for_stdout()
             write_group(terminal, rank, finding.record())
             show(f"\n{terminal.text()}")
             sys.stdout.flush()
-    text = (
-        msgspec.json.format(msgspec.json.encode({"groups": [it.record() for it in findings]})).decode() + "\n"
-    )
     if args.json:
-        show(text)
-    written = [stored.path / TRIAGE_FILE, stored.path / "index.html"]
-    write_text(written[0], text)
-    write_reports(stored, stored.path)
-    if any(finding.smallest for finding in findings):
-        written.append(args.output or stored.path / "smallest.json")
-        _save_smallest(findings, written[-1])
+        show(triage_text([finding.record() for finding in findings]))
+    written = files.save(findings)
+    saved = (
+        f"Wrote {', '.join(map(str, written))}"
+        if written
+        else f"Kept the fuller {TRIAGE_FILE} of an earlier triage."
+    )
     say("")
-    say(f"{wording.count(len(findings), 'group')}. Wrote {', '.join(map(str, written))}")
+    say(f"{words.count(len(findings), 'group')}. {saved}")
+    if options and files.smallest and files.smallest.path in written:
+        command = ["opvary", "run", f"--variations={files.smallest}", *options.words()]
+        say(f"Run the smallest cases: {shlex.join(command)}")
     return 1 if findings else 0
 
 
-def _findings(stored: Run, args: argparse.Namespace) -> tuple[str, Iterable[Explanation]]:
-    """A line on how they are found, and the findings."""
-    failures = session.failures_of(stored, strict=args.strict)
-    if not failures:
-        return "No case failed.", []
+def _choose_options(stored: Run, args: argparse.Namespace) -> tuple[RunOptions | None, str]:
+    """Return the options to run cases with, or None if none will run, and a line that says so."""
     if args.no_device:
-        return "Grouped from the stored results alone.", session.stored_findings(stored, failures)
+        return None, "Grouped from the stored results alone."
     options = RunOptions.restored(stored, vars(args))
-    # What was asked for by name is never replaced.
-    if not (args.target or args.kernels or args.load) and (reason := session.why_no_device(options)):
-        return f"Grouped from the stored results alone: {reason}.", session.stored_findings(stored, failures)
+    # A target or code that was asked for by name must work, or fail with an error.
+    if not (args.target or args.kernels or args.load) and (reason := why_no_device(options)):
+        return None, f"Grouped from the stored results alone: {reason}."
     code = "".join(f", with {source}" for source in (*options.kernels, *options.load))
-
-    def announce(rank: int, finding: Explanation) -> None:
-        if options.target != "model":  # there a group takes seconds
-            line = f"Searching for up to {args.budget:g} s around group {rank}: {finding.title}"
-            note(line)
-
-    limits = (args.top, args.attempts, args.budget)
-    findings = session.investigated_findings(stored, failures, options, *limits, announce)
-    return f"Trying the failures again on {options.target}{code}.", findings
+    return options, f"Trying the failures again on {options.target}{code}."
 
 
-def _save_smallest(findings: list[Explanation], path: Path) -> None:
-    from opvary.formats.variation_file import VariationFile
+def _investigate(
+    stored: Run, findings: list[Finding], options: RunOptions, args: argparse.Namespace
+) -> Iterable[Finding]:
+    limits = Limits(**{name: value for name in _LIMITS if (value := getattr(args, name))})
 
-    cases = [
-        replace(finding.smallest, notes=(f"group {rank}: {finding.title}",), baseline={}, modules={}, calls=1)
-        for rank, finding in enumerate(findings, 1)
-        if finding.smallest
-    ]
-    VariationFile("smallest", cases).save(path)
+    def announce(rank: int, finding: Finding) -> None:
+        if options.target != "model":  # there a group takes only seconds
+            note(f"Searching for up to {limits.budget:g} s around group {rank}: {finding.title}")
+
+    return investigate_findings(stored, findings, options, limits, announce)
