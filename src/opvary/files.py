@@ -79,11 +79,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def check_writable(path: Path) -> None:
-    if path.is_dir() or any(folder.exists() and not folder.is_dir() for folder in path.parents):
-        raise UserError(f"{path}: cannot be written: name a file in a folder")
-
-
 @dataclass(frozen=True)
 class FileKind:
     """A kind of file that opvary writes. An output may replace only a file of its own kind."""

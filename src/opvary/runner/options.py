@@ -325,13 +325,3 @@ def refuse_options(args: argparse.Namespace, names: Iterable[str], situation: st
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-def add_device_options(add: Callable[..., Any]) -> None:
-    for flag, keywords in option_arguments({"arch", "device_param"}):
-        add(flag, **keywords)
-
-
-def add_run_options(add: Callable[..., Any]) -> None:
-    for flag, keywords in option_arguments({field.name for field in fields(RunOptions)}):
-        add(flag, **keywords)
