@@ -17,8 +17,7 @@ from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
 from opvary.search.errors import is_accident
-from opvary.search.patterns import pattern_of, same_fault
-from opvary.search.signature import UNNAMED
+from opvary.search.patterns import UNNAMED, pattern_of, same_fault
 from opvary.search.synthetic import real_arguments, real_values_warning
 from opvary.variation import tensors_in
 from opvary.words import some

@@ -5,48 +5,79 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 
 from opvary.inputs.build import torch_value
 from opvary.ops import Call
-from opvary.result.cause import cause_of
+from opvary.result import Result
 from opvary.runner.trial import Trial
-from opvary.search import signature as names
 from opvary.search.errors import Errors
 from opvary.search.reducer import fails_like
-from opvary.search.signature import Pattern, Signature
 from opvary.variation import tensors_in
 from opvary.verdict.reference import wide_outputs
+
+GAIN, OFFSET, SATURATION = "gain", "offset", "saturation"
+EDGE, ONE_TILE, ONE_CHANNEL = "edge tiles", "one tile", "one channel"
+TRANSPOSED, SHIFTED, REARRANGED = "transposed", "shifted", "rearranged"
+STALE, ZERO, CONSTANT = "stale output", "zero output", "constant output"
+NAN_TO_INF, NAN_LOST, INF_LOST = "NaN turned to inf", "NaN turned to a number", "inf lost"
+FALSE_INF, FALSE_NAN = "unexpected inf", "unexpected NaN"
+UNNAMED = "wrong values"
+# The name of each side effect, by the kind of reason.
+_SIDE_EFFECTS = {
+    "argument_freed": "freed input",
+    "argument_changed": "overwritten input",
+    "argument_not_updated": "argument not updated",
+    "argument_misupdated": "argument updated wrongly",
+    "aliased": "shared buffer",
+    "narrow_dtype": "narrow output",
+    "placement": "misplaced output",
+}
 
 _ENOUGH = 8  # with fewer wrong elements, a pattern may fit by chance
 _SHIFTS = (1, -1, 2, -2, 16, -16, 32, -32)
 _GLANCE = 2**12
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """How an output is wrong. It describes a failure, whose identity is its signature."""
+
+    name: str
+    detail: str = field(default="", compare=False)  # a sentence about this one case
+    amount: float | None = None  # the gain, the offset or the limit
+    margin: float = 0.0  # how far off `amount` may be
+    is_shown: bool = field(default=True, compare=False)  # false where it may fit by chance
+
+    def matches(self, other: Pattern) -> bool:
+        if self.name != other.name or self.amount is None or other.amount is None:
+            return self.name == other.name
+        return abs(self.amount - other.amount) <= self.margin + other.margin
+
+    def __str__(self) -> str:
+        if self.amount is None:
+            return self.name
+        digits = 6 if self.name == GAIN and f"{self.amount:.3g}" == "1" else 3
+        return f"{self.name} {self.amount:.{digits}g}"
+
+
 # A pattern, and whether the output shows it or is merely consistent with it.
 Fits = Iterator[tuple[Pattern, bool]]
 
 
-def signature_of(trial: Trial) -> Signature:
-    pattern = pattern_of(trial)
-    return Signature(trial.result.outcome, None if pattern else cause_of(trial.result), pattern)
-
-
-def shows(signature: Signature, trial: Trial) -> bool:
-    """Whether the trial fails in this way. A small output may fit several patterns, and any will do."""
-    if trial.result.outcome != signature.outcome:
-        return False
-    if signature.pattern is None:
-        return signature.cause in (None, cause_of(trial.result))
-    found = patterns_of(trial)
-    if signature.pattern.name == names.UNNAMED:
-        return bool(found) and found[0].name not in (*names.SPECIAL, *names.EFFECTS.values())
-    return any(map(signature.pattern.matches, found))
+def effects_of(result: Result) -> list[Pattern]:
+    """Return a pattern for each of the result's side effects."""
+    reasons = [reason for reason in result.reasons if reason.kind in _SIDE_EFFECTS]
+    patterns = (Pattern(_SIDE_EFFECTS[reason.kind], str(reason).rstrip(": ")) for reason in reasons)
+    return list(dict.fromkeys(patterns))
 
 
 def fits_pattern(pattern: Pattern | None, trial: Trial) -> bool:
     """Return whether the trial's error has this pattern, if it is a named one. A small output may fit several."""
-    return pattern is None or pattern.name == names.UNNAMED or any(map(pattern.matches, patterns_of(trial)))
+    return pattern is None or pattern.name == UNNAMED or any(map(pattern.matches, patterns_of(trial)))
 
 
 def same_fault(original: Trial) -> Callable[[Trial], bool]:
@@ -55,13 +86,13 @@ def same_fault(original: Trial) -> Callable[[Trial], bool]:
 
 
 def pattern_of(trial: Trial) -> Pattern | None:
-    """The best name for the error; None unless the trial gave wrong values in the right shape."""
+    """Return the best pattern, or None unless the trial gave wrong values in the right shape."""
     return next(iter(patterns_of(trial)), None)
 
 
 def patterns_of(trial: Trial) -> list[Pattern]:
-    """Every pattern that fits, the best first. A side effect stands alone: it may well spoil the values too."""
-    if effects := names.effects_of(trial.result):
+    """Return every pattern that fits, the best first. A side effect stands alone, since it may spoil values too."""
+    if effects := effects_of(trial.result):
         return effects
     errors = Errors.of(trial) if trial.result.outcome in ("wrong", "imprecise") else None
     if errors is None or (trial.verdict and trial.verdict.outcome == "pass"):
@@ -69,11 +100,13 @@ def patterns_of(trial: Trial) -> list[Pattern]:
     whole = [*_special(errors), *_blank(errors), *_stale(errors, trial), *_linear(errors, trial)]
     whole += _moved(errors)
     fits = [*whole[:1], *_saturated(errors), *_places(errors), *whole[1:]]
-    if whole and whole[0][0].name in (names.FALSE_INF, names.FALSE_NAN):  # where says more than what
+    if whole and whole[0][0].name in (FALSE_INF, FALSE_NAN):  # where says more than what
         fits = fits[1:] + fits[:1]
     count = int(errors.bad.sum())
     spread = f"{count} of {errors.bad.numel()} elements are over the budget" if count else "it is diffuse"
-    return names.ranked(fits, Pattern(names.UNNAMED, f"the error has no known pattern: {spread}"))
+    shown = [pattern for pattern, is_shown in fits if is_shown]
+    by_chance = [replace(pattern, is_shown=False) for pattern, is_shown in fits if not is_shown]
+    return (shown or [Pattern(UNNAMED, f"the error has no known pattern: {spread}")]) + by_chance
 
 
 def _special(errors: Errors) -> Fits:
@@ -81,11 +114,11 @@ def _special(errors: Errors) -> Fits:
     if got.isfinite().all() and expected.isfinite().all():
         return
     kinds = {
-        names.FALSE_INF: expected.isfinite() & got.isinf(),
-        names.FALSE_NAN: ~expected.isnan() & got.isnan(),
-        names.NAN_LOST: expected.isnan() & got.isfinite(),
-        names.INF_LOST: expected.isinf() & ~got.isnan() & (got != expected),
-        names.NAN_TO_INF: expected.isnan() & got.isinf(),  # the commonest comes last, to hide no other
+        FALSE_INF: expected.isfinite() & got.isinf(),
+        FALSE_NAN: ~expected.isnan() & got.isnan(),
+        NAN_LOST: expected.isnan() & got.isfinite(),
+        INF_LOST: expected.isinf() & ~got.isnan() & (got != expected),
+        NAN_TO_INF: expected.isnan() & got.isinf(),  # the commonest comes last, to hide no other
     }
     for name, places in kinds.items():
         if places.any():
@@ -96,9 +129,9 @@ def _special(errors: Errors) -> Fits:
 def _blank(errors: Errors) -> Fits:
     got, expected = errors.got, errors.expected
     if not got.any():
-        yield Pattern(names.ZERO, "every element is zero"), bool(errors.bad.any())
+        yield Pattern(ZERO, "every element is zero"), bool(errors.bad.any())
     elif (got == got.flatten()[0]).all() and got.numel() >= _ENOUGH and expected.min() < expected.max():
-        yield Pattern(names.CONSTANT, f"every element is {float(got.flatten()[0]):.6g}"), True
+        yield Pattern(CONSTANT, f"every element is {float(got.flatten()[0]):.6g}"), True
 
 
 def _stale(errors: Errors, trial: Trial) -> Fits:
@@ -106,7 +139,7 @@ def _stale(errors: Errors, trial: Trial) -> Fits:
     for name, value in call.args.items():
         if isinstance(value, torch.Tensor) and torch.equal(torch.atleast_2d(value).double(), errors.got):
             yield (
-                Pattern(names.STALE, f"the output is the input {name}, unchanged"),
+                Pattern(STALE, f"the output is the input {name}, unchanged"),
                 errors.got.numel() >= _ENOUGH,
             )
             return
@@ -131,7 +164,7 @@ def _stale(errors: Errors, trial: Trial) -> Fits:
             assert output is not None
             output = torch.atleast_2d(output).double()
             if output.shape == errors.got.shape and _explains(errors, output):
-                yield Pattern(names.STALE, f"the output is {words}"), True
+                yield Pattern(STALE, f"the output is {words}"), True
                 return
 
 
@@ -159,18 +192,18 @@ def _moved(errors: Errors) -> Fits:
             )
     for words, guess in transposes.items():
         if _explains(errors, guess()):
-            yield Pattern(names.TRANSPOSED, words), is_shown
+            yield Pattern(TRANSPOSED, words), is_shown
             return
     for dim in (*range(-1, -got.ndim - 1, -1), None):
         for shift in _SHIFTS:
             if _is_shifted(errors, dim, shift):
                 along = "in memory" if dim is None else f"along dimension {dim}"
-                yield Pattern(names.SHIFTED, f"by {shift} {along}"), is_shown
+                yield Pattern(SHIFTED, f"by {shift} {along}"), is_shown
                 return
     if errors.bad.double().mean() > 0.25 and abs(got.sum() - expected.sum()) <= errors.allowed.sum() + 1e-6:
         ours, theirs = got.flatten().sort().values, expected.flatten().sort().values
         if (ours - theirs).norm() <= min(errors.rounding, 2 * errors.step) * theirs.norm():
-            yield Pattern(names.REARRANGED, "the right values are in the wrong places"), is_shown
+            yield Pattern(REARRANGED, "the right values are in the wrong places"), is_shown
 
 
 def _is_shifted(errors: Errors, dim: int | None, shift: int) -> bool:
@@ -198,18 +231,18 @@ def _linear(errors: Errors, trial: Trial) -> Fits:
     energy, total = float(expected.square().sum()), float(error.square().sum())
     slope = float((error * expected).sum()) / energy if energy else 0.0
     fits = []
-    for name, amount, basis in ((names.GAIN, slope, expected), (names.OFFSET, float(error.mean()), 1.0)):
+    for name, amount, basis in ((GAIN, slope, expected), (OFFSET, float(error.mean()), 1.0)):
         guess = expected + amount * basis
         left = float((got - guess).square().sum())
         noise = max(errors.rounding, 2 * errors.step) ** 2 * max(energy, float(guess.square().sum()))
         strays = errors.excess(guess, 4 * errors.step * guess.abs())
-        strays /= max(abs(1 + amount), 1) if name == names.GAIN else 1
+        strays /= max(abs(1 + amount), 1) if name == GAIN else 1
         is_fit = left <= total / 25 or (left <= min(noise, 0.6 * total) and strays.max() <= 2)
         if not amount or not is_fit:
             continue
-        unit = math.sqrt(energy if name == names.GAIN else count)
+        unit = math.sqrt(energy if name == GAIN else count)
         margin = (4 * math.sqrt(left / count) + math.sqrt(noise / count)) / unit + abs(amount) / 10
-        if name == names.GAIN:
+        if name == GAIN:
             own = trial.result.predicted_gain or 1  # the hardware's gain is no part of the fault
             own = own if trial.result.outcome == "wrong" else 1
             detail = f"the output is {1 + amount:.4g} times the reference"
@@ -231,7 +264,7 @@ def _saturated(errors: Errors) -> Fits:
     above, below = (bad & (got == high) & (expected > high)), (bad & (got == low) & (expected < low))
     if torch.equal(above | below, bad) and got.any():
         limits = [limit for limit, hit in ((low, below), (high, above)) if hit.any()]
-        pattern = Pattern(names.SATURATION, f"values stop at {' and '.join(f'{it:.6g}' for it in limits)}")
+        pattern = Pattern(SATURATION, f"values stop at {' and '.join(f'{it:.6g}' for it in limits)}")
         yield pattern, low < high and int(bad.sum()) > len(limits) + 1
 
 
@@ -248,7 +281,7 @@ def _places(errors: Errors) -> Fits:
         if not bad[..., :down, :across].any():
             share = 1 - down * across / (height * width)
             detail = f"all {count} wrong elements lie in the last, partly filled {words} of tiles{held}"
-            fits.append((share, Pattern(names.EDGE, detail)))
+            fits.append((share, Pattern(EDGE, detail)))
             break
     spans = [bad.movedim(dim, 0).flatten(1).any(1).nonzero().flatten() for dim in range(bad.ndim)]
     first = [int(span[0]) for span in spans]
@@ -257,13 +290,13 @@ def _places(errors: Errors) -> Fits:
         corner = [*first[:-2], first[-2] // 32 * 32, first[-1] // 32 * 32]
         share = min(height, 32) * min(width, 32) / bad.numel()
         fits.append(
-            (share, Pattern(names.ONE_TILE, f"all {count} wrong elements lie in the tile at {corner}{held}"))
+            (share, Pattern(ONE_TILE, f"all {count} wrong elements lie in the tile at {corner}{held}"))
         )
     for dim in sorted(range(bad.ndim), key=lambda dim: -bad.shape[dim]):
         if first[dim] == last[dim] and bad.shape[dim] > 1:
             detail = f"all {count} wrong elements have index {first[dim]} in dimension {dim}{held}"
-            fits.append((1 / bad.shape[dim], Pattern(names.ONE_CHANNEL, detail)))
+            fits.append((1 / bad.shape[dim], Pattern(ONE_CHANNEL, detail)))
             break
     # The smallest region is the best name. It shows if chance would hardly have put them all there.
     for share, pattern in sorted(fits, key=lambda fit: fit[0]):
-        yield pattern, share ** (count - (pattern.name != names.EDGE)) < 0.01
+        yield pattern, share ** (count - (pattern.name != EDGE)) < 0.01

@@ -6,16 +6,19 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from opvary.formats.triage_file import Heat, TriageGroup
 from opvary.reports import wording
 from opvary.reports.layout import Terminal
 from opvary.result import FailureGroup, Result
 from opvary.result.signature import op_family
-from opvary.search.signature import Pattern
 from opvary.variation import Variation
 from opvary.variation.names import TTNN, namespace_of
 from opvary.words import count, some
+
+if TYPE_CHECKING:
+    from opvary.search.patterns import Pattern
 
 _RETRIES = {"order": "only after other cases", "flaky": "not every time"}
 _SHADES = ((1, "·"), (2, "░"), (8, "▒"), (32, "▓"), (math.inf, "█"))

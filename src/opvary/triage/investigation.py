@@ -22,10 +22,9 @@ from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
 from opvary.search.errors import Errors
 from opvary.search.mutator import interleave
-from opvary.search.patterns import fits_pattern, pattern_of, patterns_of
+from opvary.search.patterns import GAIN, OFFSET, UNNAMED, Pattern, fits_pattern, pattern_of, patterns_of
 from opvary.search.reducer import TrialTest, fails_like, find_earlier_call, reduce
 from opvary.search.runner import SearchRunner
-from opvary.search.signature import GAIN, OFFSET, UNNAMED, Pattern
 from opvary.search.slots import element_count
 from opvary.search.synthetic import real_arguments, with_synthetic_values
 from opvary.triage.boundary import BoundarySearch
