@@ -42,9 +42,7 @@ def check_output(args: argparse.Namespace, kinds: Iterable[FileKind], inputs: It
 def deliver(
     args: argparse.Namespace, subject: _T, write: Callable[..., None], as_json: Callable[[_T], Any]
 ) -> None:
-    output = (
-        Output(args.output, *DIFF_FILES, *HISTORY_FILES) if isinstance(args.output, Path) else args.output
-    )
+    output: Output | None = args.output
     form = args.form or (output and {".md": "markdown", ".json": "json"}.get(output.path.suffix))
     if form == "json":
         text = msgspec.json.format(json.dumps(as_json(subject))) + "\n"
