@@ -12,8 +12,7 @@ from opvary.result import FAILING, Result
 from opvary.runner.device import DeviceLost
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
-from opvary.search.patterns import pattern_of
-from opvary.search.signature import UNNAMED
+from opvary.search.patterns import UNNAMED, pattern_of
 from opvary.variation import Variation
 
 OPEN = "open the device"
