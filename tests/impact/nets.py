@@ -129,5 +129,6 @@ def near_tie_label():
 
 
 def token_ids():
-    lookup = nn.Sequential(Lambda(lambda ids: ids.view(2, 2).clone() + 0), nn.Embedding(41000, 2))
-    return lookup, torch.tensor([40961, 40962, 40963, 40964])
+    embedding = nn.Embedding(41000, 2)
+    model = Lambda(lambda ids: (embedding(ids.view(2, 2)), ids * 1.0))
+    return model, torch.tensor([40961, 40962, 40963, 40964])

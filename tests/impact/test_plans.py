@@ -19,7 +19,7 @@ def plan_of(layers):
 def test_a_plan_reaches_its_goal_on_every_input_and_again_from_its_file(impact):
     status, found = impact("perceptron", INPUTS, "--goal-pcc=0.998")
     assert (status, found["reached"], len(found["inputs"])) == (0, True, 3)
-    assert min(it["pcc"] for it in found["inputs"]) >= 0.998
+    assert min(item["pcc"] for item in found["inputs"]) >= 0.998
     assert found["cost"]["share"] <= found["search"]["single"]["cost"]["share"] < 1
     _, again = impact("perceptron", INPUTS, "--plan", found["plan_file"])
     assert (again["pcc"], again["cost"], again["plan"]) == (found["pcc"], found["cost"], found["plan"])
@@ -58,9 +58,9 @@ def test_weights_cost_what_their_dtype_takes(impact):
 def test_no_search_tries_settings_that_corrupt(chip, highest):
     assert (
         max(
-            it.math_fidelity
-            for it in candidate_settings("bfloat16", chip)
-            if it.fp32_dest_acc_en and "Hi" in it.math_fidelity
+            item.math_fidelity
+            for item in candidate_settings("bfloat16", chip)
+            if item.fp32_dest_acc_en and "Hi" in item.math_fidelity
         )
         == highest
     )

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
-from harness import save_kernels
+from harness import opvary, save_kernels
 
-import opvary
+from opvary import load_run
 from opvary.cli import main
 
 NETS = Path(__file__).with_name("nets.py")
@@ -152,9 +152,9 @@ def test_every_printed_command_reproduces_its_failure(tmp_path, monkeypatch, cap
 
     Path("elsewhere").mkdir()
     for layer, command in zip(failing, printed, strict=True):
-        words = [sys.executable, "-m", *shlex.split(command), "--report-dir=again"]
-        assert subprocess.run(words, cwd="elsewhere", capture_output=True).returncode == 1
-        (result,) = opvary.load_run("elsewhere/again").results
+        words = shlex.split(command)[1:]
+        assert opvary(*words, "--report-dir=again", cwd=tmp_path / "elsewhere").returncode == 1
+        (result,) = load_run("elsewhere/again").results
         assert (result.id, result.outcome, result.rel_l2) == (layer["id"], "wrong", layer["rel_l2"])
 
 

@@ -19,7 +19,7 @@ NETS = Path(__file__).with_name("nets.py")
 
 
 def by_name(answer):
-    return {it["name"]: it for it in answer["layers"]}
+    return {item["name"]: item for item in answer["layers"]}
 
 
 def test_each_op_is_fed_the_devices_own_outputs(impact):
@@ -38,8 +38,8 @@ def test_each_op_is_fed_the_devices_own_outputs(impact):
     assert answer["rel_l2"] == pytest.approx(float((got - expected).norm() / expected.norm()), rel=1e-4)
     assert answer["layers"][-1]["accumulated"] == pytest.approx(answer["rel_l2"], rel=1e-4)
     assert 0 < answer["inputs"][0]["bfloat16"]["rel_l2"] < answer["rel_l2"]
-    assert sum(it["share"] or 0 for it in answer["layers"]) == pytest.approx(1, abs=0.15)
-    assert {it.outcome for it in opvary.load_run("run").results} == {"pass"}
+    assert sum(item["share"] or 0 for item in answer["layers"]) == pytest.approx(1, abs=0.15)
+    assert {item.outcome for item in opvary.load_run("run").results} == {"pass"}
 
 
 def test_views_and_writes_keep_their_meaning(impact):
@@ -75,12 +75,12 @@ def test_a_planted_fault_is_traced_and_fails_by_itself(impact, tmp_path):
     assert (status, answer["first_failing"], answer["ranking"][0]) == (1, "3:tanh", "3:tanh")
     assert "3:tanh (wrong)" in answer["summary"]
     layers = by_name(answer)
-    assert [name for name, it in layers.items() if it["outcome"] != "pass"] == ["3:tanh"]
+    assert [name for name, item in layers.items() if item["outcome"] != "pass"] == ["3:tanh"]
     assert layers["2:mul"]["accumulated"] < 0.02 < 0.5 < layers["3:tanh"]["accumulated"]
 
     Path("run/saved").rename("kept")
     saved = Path("kept", Path(layers["3:tanh"]["saved"]).name)
-    assert sorted(it.suffix for it in saved.parent.iterdir()) == [".json", ".safetensors"]
+    assert sorted(item.suffix for item in saved.parent.iterdir()) == [".json", ".safetensors"]
     (result,) = opvary.run(saved, target="model", kernels=[kernels], no_retry=True).results
     assert (result.id, result.outcome) == (layers["3:tanh"]["id"], "wrong")
     assert result.rel_l2 == pytest.approx(layers["3:tanh"]["rel_l2"])
@@ -88,7 +88,7 @@ def test_a_planted_fault_is_traced_and_fails_by_itself(impact, tmp_path):
 
 def test_a_call_on_the_host_is_listed(impact):
     status, answer = impact("inverting")
-    assert [(it["layer"], it["outcome"]) for it in answer["host_calls"]] == [
+    assert [(item["layer"], item["outcome"]) for item in answer["host_calls"]] == [
         ("1:linalg_matrix_exp", "no_kernel")
     ]
     assert status == 0
@@ -105,8 +105,10 @@ def test_features_have_no_top_class_and_random_values_are_named(impact):
 
 def test_a_prompt_is_prefilled_and_decoded(impact, tmp_path):
     transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
-    words = ["<b>", *(f"w{it}" for it in range(95))]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({it: n for n, it in enumerate(words)}, "w0"))
+    words = ["<b>", *(f"w{item}" for item in range(95))]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({item: n for n, item in enumerate(words)}, "w0")
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "tiny")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -120,7 +122,7 @@ def test_a_prompt_is_prefilled_and_decoded(impact, tmp_path):
     def first_input(*more):
         status, answer = impact("hf:./tiny", "--prompt", "<b> w7 w2", "--tokens=3", *more)
         assert (status, answer["host_calls"]) == (0, [])
-        head = {it["phase"]: it["calls"] for it in answer["layers"] if it["name"] == "lm_head:mm"}
+        head = {item["phase"]: item["calls"] for item in answer["layers"] if item["name"] == "lm_head:mm"}
         assert head == {"prefill": 1, "decode": 2}
         return answer["inputs"][0]
 
@@ -142,8 +144,8 @@ def test_images_go_through_the_models_own_preprocessing(impact):
     images.linear_gradient("L").resize((40, 90)).convert("RGBA").save("small.png")
     status, answer = impact("timm:test_resnet", "--weights=random", "--image", "grey.png", "small.png")
     assert (status, answer["host_calls"], answer["caveats"]) == (0, [], ["The weights are random."])
-    assert [it["name"] for it in answer["inputs"]] == ["grey.png", "small.png"]
-    assert answer["pcc"] == min(it["pcc"] for it in answer["inputs"]) > 0.99
+    assert [item["name"] for item in answer["inputs"]] == ["grey.png", "small.png"]
+    assert answer["pcc"] == min(item["pcc"] for item in answer["inputs"]) > 0.99
 
 
 def test_the_answer_comes_first(impact, capsys):

@@ -1,5 +1,7 @@
 """The answer of `opvary impact`, as plain data. docs/impact.md explains each field."""
 
+import json
+
 import msgspec
 
 from opvary.groups import grouped
@@ -138,7 +140,8 @@ class Answer(msgspec.Struct, kw_only=True):
         return sorted(totals.items(), key=lambda total: -total[1])
 
     def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n"
+        """Return ASCII JSON, which any terminal can print. msgspec writes null for a NaN."""
+        return json.dumps(msgspec.json.decode(msgspec.json.encode(self)), indent=1) + "\n"
 
 
 def pcc_or_lowest(pcc: float | None) -> float:
