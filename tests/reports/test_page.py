@@ -12,7 +12,7 @@ from harness import call, needs, opvary, results_in, save_kernels, save_variatio
 from stored_runs import case, stored
 
 from opvary.cli import main
-from opvary.result import FAILING
+from opvary.result import FAILING, because
 
 LEAST_CONTRAST = """() => {
   const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
@@ -374,13 +374,16 @@ def test_a_triage_group_runs_again_from_a_run_that_was_moved(visit, planted, tmp
     assert_fails_again(command, planted, raised, tmp_path)
 
 
-def test_a_command_names_the_run_and_not_the_link_to_the_latest(visit, tmp_path):
-    stored(tmp_path / "first", [case(1, "wrong")])
+def test_a_command_names_the_run_itself_and_the_cases_that_a_failure_needs(visit, tmp_path):
+    after_another = because("retry_order", outcome="pass", last=case(2).id)
+    stored(tmp_path / "first", [case(2), case(1, "wrong", reasons=[after_another])])
     assert main(["report", str(tmp_path / "first")]) == 0
     (tmp_path / "latest").symlink_to("first")
     page = visit(tmp_path / "latest", f"case={case(1).id}")
-    assert page.url.partition("#")[0].endswith("/latest/index.html")
-    assert f"--variations {tmp_path / 'first'} " in copied(page, "Rerun", "#cases")
+    assert "/latest/index.html" in page.url
+    command = copied(page, "Rerun", "#cases")
+    assert f"--variations {tmp_path / 'first'} " in command
+    assert command.endswith(f"-k '{case(2).id} or {case(1).id}'")
 
 
 @needs("sim")

@@ -159,7 +159,7 @@ def test_a_broken_kernel_file_stops_the_run(run, tmp_path, capsys):
     assert "planted.py: line 3: the kernel file does not load" in capsys.readouterr().out
 
 
-def test_a_failure_that_an_earlier_case_caused_still_fails(run, tmp_path):
+def test_a_failure_that_an_earlier_case_caused_still_fails(run, tmp_path, capsys):
     spoilt = """
     seen = []
 
@@ -172,6 +172,9 @@ def test_a_failure_that_an_earlier_case_caused_still_fails(run, tmp_path):
     second = results_in_r()[1]
     assert (second.outcome, second.retry) == ("wrong", "order")
     assert RELUS[0].id in second.message
+    *_, rerun = (line for line in capsys.readouterr().out.splitlines() if line.startswith("  rerun"))
+    assert main([*shlex.split(rerun)[2:], "--report-dir=again", "--no-retry"]) == 1
+    assert essence(tmp_path / "again") == essence(tmp_path / "r")
 
 
 def test_repeat_finds_bits_that_change(run, tmp_path):

@@ -1,7 +1,10 @@
 """A result in words, for the person who reads a failed test."""
 
+import shlex
+
 from opvary.reports.wording import figures_text, worst_text
 from opvary.result import Result
+from opvary.result.store import earlier_cases
 from opvary.variation import Variation
 from opvary.words import percent
 
@@ -36,7 +39,7 @@ def explain(result: Result, rerun: str) -> str:
     if result.probe and (figures := figures_text(result)):
         lines.append(f"  typical {figures}, on the first probe")
     if result.emulated:
-        lines.append("  note    this spelling was emulated by the functional op")
+        lines.append("  note    this variant was emulated by the functional op")
     if result.settings_applied is False:
         lines.append("  note    this kernel takes no compute settings, so they were not applied")
     if result.retry == "steady":
@@ -45,7 +48,8 @@ def explain(result: Result, rerun: str) -> str:
         more = f" and {len(result.models) - 5} more" if len(result.models) > 5 else ""
         lines.append(f"  models  {', '.join(result.models[:5])}{more}")
     if rerun:
-        lines.append(f"  rerun   {rerun} -k {result.id}")
+        selection = " or ".join([*earlier_cases(result), result.id])
+        lines.append(f"  rerun   {rerun} -k {shlex.quote(selection)}")
     if result.board:
         lines.append(f"          (it ran on board {result.board} of {result.host})")
     return "\n".join(lines)

@@ -136,6 +136,14 @@ class Run:
         return notes
 
 
+def earlier_cases(result: Result) -> list[str]:
+    """Return the cases that a rerun must include, because this one failed only after them."""
+    for reason in result.reasons:
+        if reason.kind == "retry_order":
+            return list(map(str, reason.figures.get("earlier") or [reason.figures.get("last")]))
+    return []
+
+
 def _row(result: Result, variation: Variation, info: RunInfo) -> dict[str, Any]:
     plain = "id op target outcome signature pcc gain rel_l2 seconds message mend predicted_gain reduction retry known reused"
     return {

@@ -227,7 +227,8 @@ class Device:
             reply = replace(reply, log=worker.log(), board=board)
             self.reads |= reply.reads
             if reply.failure != "hang":  # which ttnn reports itself, when it is given a timeout
-                self._earlier.append(case)
+                if self._earlier[-1:] != [case]:  # once, and not for each probe
+                    self._earlier.append(case)
                 return reply
         if reply.failure != "sim_limit":
             note = self._keep_evidence(worker, case, is_hung=reply.failure == "hang")

@@ -17,7 +17,7 @@ from opvary.errors import UserError
 from opvary.memory import keep_freed_memory
 from opvary.ops import functional_form, load_definitions, record_of
 from opvary.ops.cost import cost
-from opvary.result import FAILING, RIGHT, TYPICAL, Outcome, Reason, Result, because
+from opvary.result import FAILING, TYPICAL, Outcome, Reason, Result, because
 from opvary.runner.device import Crew, Device, DeviceLost
 from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import
 from opvary.runner.limits import cores, default_timeout
@@ -156,7 +156,7 @@ class Runner:
             reply = self.device.collect()
             if pending.is_in_range or not trials:
                 trials.append(pending.finish(reply, execute))
-            if trials[-1].result.outcome not in RIGHT:
+            if not trials[-1].has_right_values:
                 break
         deciding = deciding_trial(trials)
         return with_fix(deciding, trials, execute) if deciding.result.outcome == "imprecise" else deciding

@@ -6,6 +6,7 @@ from typing import Any
 from opvary.reports import wording
 from opvary.result import FAILING, Result
 from opvary.result.failures import advice
+from opvary.result.store import earlier_cases
 from opvary.variation.names import TTNN, namespace_of
 
 _MAX_MESSAGE = 4000
@@ -35,6 +36,7 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "arguments": wording.arguments_text,
     "message": lambda result: result.message[:_MAX_MESSAGE],
     "marks": _marks,
+    "earlier": lambda result: " ".join(earlier_cases(result)),
     "pcc": lambda result: wording.case_pcc_text(wording.as_listed(result)),
     "baseline": lambda result: wording.pcc_text(wording.baseline_pcc(result)),
     "gain": lambda result: wording.gain_text(wording.as_listed(result).gain),

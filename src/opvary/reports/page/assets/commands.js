@@ -35,7 +35,8 @@ const factRows = (facts) => facts.flatMap(([label, ...value]) => [element("dt", 
 function commandFacts(cases) {
   if (!data.run) return [];
   const folder = quoted(runFolder());
-  const ids = cases.slice(0, MAX_RERUN).map((index) => text("id", index));
+  const withEarlier = (index) => [...text("earlier", index).split(" ").filter(Boolean), text("id", index)];
+  const ids = [...new Set(cases.slice(0, MAX_RERUN).flatMap(withEarlier))];
   const rerun = `opvary run --variations ${folder} ${data.run.options} -k ${quoted(ids.join(" or "))}`;
   const facts = [[cases.length > MAX_RERUN ? `Rerun ${MAX_RERUN}` : "Rerun", copyable(rerun, "the command that reruns it")]];
   const fault = cases.find((index) => SEVERITY[toneOf(index)] >= SEVERITY.warn && text("outcome", index) !== "error");
