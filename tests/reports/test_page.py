@@ -386,6 +386,12 @@ def test_a_command_names_the_run_itself_and_the_cases_that_a_failure_needs(visit
     assert command.endswith(f"-k '{case(2).id} or {case(1).id}'")
 
 
+def test_impacts_run_offers_commands_only_for_calls_whose_tensors_it_saved(visit, tmp_path):
+    assert main(["report", stored(tmp_path, [case(1, "wrong"), case(2, "imprecise")], command="impact")]) == 0
+    offered = [fact(visit(tmp_path, f"case={case(number).id}"), "Rerun").count() for number in (1, 2)]
+    assert offered == [1, 0]
+
+
 @needs("sim")
 def test_a_case_on_the_simulator_fails_again(visit, tmp_path):
     variation = call("neg", self=tensor(32, 32))

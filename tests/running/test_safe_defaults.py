@@ -12,7 +12,7 @@ from harness import ROOT, call, essence, save_kernels, save_variations, tensor
 from stored_runs import case, stored
 
 from opvary.cli import main
-from opvary.result import load_run
+from opvary.result import load_run, store
 
 RELEASED = ROOT / "tests/released/f174b70"
 RELUS = [call("relu", self=tensor(rows, 40)) for rows in (1, 2)]
@@ -29,9 +29,10 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ttnn", None)  # so that the `model` target is removed afterwards
 
 
-def run(*words, cases=RELUS):
+def run(*words, cases=RELUS, worker=False):
+    words += () if worker else ("--in-process",)
     file = save_variations(Path("v.json"), cases)
-    return main(["run", "-q", "--target=model", f"--variations={file}", "--quick", "--in-process", *words])
+    return main(["run", "-q", "--target=model", f"--variations={file}", "--quick", *words])
 
 
 def resume(folder, *words):
@@ -126,6 +127,20 @@ def test_a_replaced_run_leaves_none_of_its_files_and_all_of_the_users():
     assert not Path("r/evidence").exists()
 
 
+def test_an_edited_saved_call_keeps_its_tensors():
+    stored(Path("r"), [case(1)])
+    Path("r/saved").mkdir()
+    files = {f"{name}.json": f"{name}.safetensors" for name in (case(1).id, "unedited")}
+    for call_file, tensor_file in files.items():
+        Path("r/saved", call_file).write_text(json.dumps({"file": tensor_file}))
+        Path("r/saved", tensor_file).write_bytes(b"tensors")
+    store.record_files(Path("r"), *Path("r/saved").iterdir())
+    with Path("r/saved", f"{case(1).id}.json").open("a") as edited:
+        edited.write("\n")
+    stored(Path("r"), [case(2)])
+    assert set(contents("r/saved")) == {f"{case(1).id}.json", f"{case(1).id}.safetensors"}
+
+
 @pytest.mark.parametrize(
     "words",
     [
@@ -191,8 +206,8 @@ def test_no_secret_is_stored_or_printed_though_its_change_is_seen(monkeypatch, c
     for name in ("TT_API_TOKEN", "MY_TOKEN"):
         monkeypatch.setenv(name, SECRET)
     monkeypatch.setenv("TT_METAL_CLEAR_L1", "1")
-    words = ["--kernels=k", f"--on-hang=notify --token {SECRET}", "--junitxml=junit.xml"]
-    assert run(*words, "--report-dir=r") == 1
+    words = ["--kernels=k", "--junitxml=junit.xml", "--no-retry"]
+    assert run(*words, f"--on-hang=notify --token {SECRET}", "--report-dir=r", worker=True) == 1
     assert SECRET not in capsys.readouterr().out
     assert not [name for name, data in contents(".").items() if SECRET.encode() in data]
     environment = load_run("r").info.environment

@@ -126,7 +126,7 @@ def _installation_folders() -> list[str]:
     return [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 
 
-class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]
+class _WatchedEnviron(os._Environ):
     """Python has no audit event for reading a variable. `getenv`, `get`, `in` and `copy` all come here."""
 
     def __getitem__(self, key: Any) -> Any:

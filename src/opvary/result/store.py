@@ -262,19 +262,32 @@ def _files_of_run(folder: Path) -> set[Path]:
     files = unedited_files(root)
     for marker in root.glob(f"{EVIDENCE_FOLDER}/*/earlier-cases.txt"):
         files.update(path for path in marker.parent.rglob("*") if path.is_file())
-    with suppress(UserError):
-        results = (
-            read_text(root / RESULTS_FILE, _MAX_RESULTS_BYTES, holes=True)
-            if (root / SAVED_FOLDER).is_dir()
-            else ""
-        )
-        files.update(path for path in root.glob(f"{SAVED_FOLDER}/*.safetensors") if path.name in results)
-        files.update(path for path in root.glob(f"{SAVED_FOLDER}/*.json") if f'"id":"{path.stem}"' in results)
+    files = _with_saved_calls(root, files)
     with suppress(UserError):
         if _load_info(root / "dry")[0].command == "check":  # `check` validates in a run of its own
             files |= _files_of_run(root / "dry")
             files.update(root / "dry" / name for name in (INFO_FILE, RESULTS_FILE, *REPORT_FILES))
     return files
+
+
+def _with_saved_calls(root: Path, files: set[Path]) -> set[Path]:
+    """Add the saved calls and tensors that the results name, and leave out those that the user has edited."""
+    saved = set(root.glob(f"{SAVED_FOLDER}/*"))
+    if not saved:
+        return files
+    try:
+        results = read_text(root / RESULTS_FILE, _MAX_RESULTS_BYTES, holes=True)
+        recorded = {root / name for name in _load_manifest(root)}
+        calls = {
+            path for path in saved - recorded if path.suffix == ".json" and f'"id":"{path.stem}"' in results
+        }
+        files = (
+            files | calls | {path for path in saved if path.suffix == ".safetensors" and path.name in results}
+        )
+        users_calls = "".join(read_text(path) for path in saved - files if path.suffix == ".json")
+    except UserError:
+        return files - saved
+    return files - {path for path in saved if path.suffix == ".safetensors" and path.name in users_calls}
 
 
 def _version_of(path: Path) -> tuple[int, int] | None:

@@ -12,7 +12,7 @@ import jinja2
 
 from opvary.errors import UserError
 from opvary.formats.triage_file import Heat, TriageGroup, load_triage
-from opvary.reports import pivot, score, wording
+from opvary.reports import pivot, plot, score, wording
 from opvary.reports.page.comparison import Comparison, load_comparison
 from opvary.reports.page.data import case_data
 from opvary.reports.score import attention
@@ -90,6 +90,7 @@ def page_html(
     source = home and {
         "folder": str(home),
         "holdsPage": folder is not None and folder.resolve() == home,
+        "command": run.info.command,
         "options": run.info.rerun_options(),
     }
     outcomes = Counter[str](result.outcome for result in results)
@@ -109,6 +110,7 @@ def page_html(
         data=lambda: {**case_data(results), "sets": sets, "tones": TONES, "run": source},
     )
     return environment.get_template("page.html").render(
+        chart=_case_chart(),
         run=run,
         concerns={
             "bad": failures,
@@ -128,6 +130,16 @@ def page_html(
         comparison=comparison,
         sweeps=[pivot.map_data(table, run) for table in pivot.pivots_of(run.results)],
         max_groups=_MAX_GROUPS,
+    )
+
+
+def _case_chart() -> plot.Chart:
+    """Return the axes for every possible case. The page's script zooms them and adds the markers."""
+    terms, errors = (1, 2**32), (1e-9, 1e9)
+    return plot.Chart(
+        "Error against reduction length, for the variations listed below",
+        x=plot.Axis.logarithmic(terms, limits=terms, base=2, label="terms summed for each output"),
+        y=plot.Axis.logarithmic(errors, limits=errors),
     )
 
 

@@ -34,6 +34,9 @@ const factRows = (facts) => facts.flatMap(([label, ...value]) => [element("dt", 
 
 function commandFacts(cases) {
   if (!data.run) return [];
+  // `impact` judges on the model's own tensors and saves only those of failures, so no command repeats the others.
+  if (data.run.command === "impact") cases = cases.filter((index) => toneOf(index) === "bad");
+  if (!cases.length) return [];
   const folder = quoted(runFolder());
   const withEarlier = (index) => [...text("earlier", index).split(" ").filter(Boolean), text("id", index)];
   const ids = [...new Set(cases.slice(0, MAX_RERUN).flatMap(withEarlier))];
