@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-import opvary.ops.cpu_forms  # noqa: F401
+import opvary.ops.aten.cpu_kernels  # noqa: F401
 
 aten = torch.ops.aten
 

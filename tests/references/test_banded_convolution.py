@@ -7,7 +7,7 @@ import torch
 from harness import call, convolution, tensor
 
 from opvary.inputs import build
-from opvary.ops import banded
+from opvary.ops.aten import convolution as banded
 from opvary.verdict.reference import wide_outputs, widened
 
 

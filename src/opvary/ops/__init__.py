@@ -1,8 +1,8 @@
 """What is known about each op: torch's schema, and opvary's record."""
 
-from opvary.ops import cpu_forms, families  # noqa: F401  (importing them declares them)
-from opvary.ops.call import Call
-from opvary.ops.native import OUTPUT_NAMES, Unjudged
+from opvary.ops import aten, ttnn  # noqa: F401  (importing them declares the ops; ttnn's build on ATen's)
+from opvary.ops.call import Call, Unjudged
+from opvary.ops.placement import OUTPUT_NAMES
 from opvary.ops.record import CustomProbe, Op
 from opvary.ops.schemas import (
     Parameter,
@@ -10,11 +10,11 @@ from opvary.ops.schemas import (
     argument_names,
     canonical,
     find_op,
+    functional_form,
     load_definitions,
     schema_for,
     schema_of,
 )
-from opvary.ops.spellings import functional_form
 from opvary.ops.table import is_defined, op, record_of, stem_of
 
 __all__ = [

@@ -1,18 +1,35 @@
-"""An op with real arguments."""
+"""An op with real arguments, and running its reference on them."""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opvary.ops.native import run_reference
+from opvary.ops.placement import OUTPUT_NAMES
 from opvary.ops.record import Op
 from opvary.ops.schemas import Schema, find_op
 from opvary.ops.table import record_of
+from opvary.result import Reason, because
 from opvary.variation import Invalid
+
+
+class Unjudged(Exception):
+    """Raised by a reference that does not understand an argument. The outcome is `unjudged`."""
+
+    def __init__(self, argument: str, why: str = "") -> None:
+        super().__init__(argument, why)
+        self.reason: Reason = because("not_understood", argument=argument + (f" ({why})" if why else ""))
+
+
+class NoReference(Unjudged):
+    def __init__(self, op: str) -> None:
+        self.reason = because("no_reference", op=op)
 
 
 @dataclass(frozen=True)
@@ -43,7 +60,7 @@ class Call:
     def run(self) -> Any:
         """Call torch, or a ttnn call's reference. An in-place op of torch's changes `args`."""
         if not self.record.torch_is_reference:
-            return run_reference(self)
+            return _run_reference(self)
         overload = find_op(self.schema.op)
         if overload is None:
             raise Invalid(
@@ -76,6 +93,34 @@ class Call:
         changed = [leaf for leaf in flat_outputs(list(copies.values())) if leaf is not None]
         outputs = returned + [leaf for leaf in changed if not any(leaf is other for other in returned)]
         return [as_tensor(leaf) if isinstance(leaf, int | float) else leaf for leaf in outputs]
+
+
+@cache
+def _reference_parameters(reference: Callable[..., Any]) -> tuple[list[str], bool]:
+    """Return the names that a reference takes, and whether it takes all others too."""
+    parameters = inspect.signature(reference).parameters.values()
+    names = [it.name for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
+    return names, any(it.kind == it.VAR_KEYWORD for it in parameters)
+
+
+def _run_reference(call: Call) -> Any:
+    """Call a ttnn op's reference. Raises `Unjudged` for an argument that it neither takes nor may ignore."""
+    record, parameters = call.record, call.schema.parameters
+    reference: Any = record.reference
+    if reference is None:
+        raise NoReference(call.schema.op)
+    names, takes_all = _reference_parameters(reference)
+    for name, value in call.specs.items():
+        is_understood = takes_all or name in (
+            *names,
+            *record.ignores,
+            *OUTPUT_NAMES.intersection(call.written),
+        )
+        if value != parameters[name].default and not is_understood:
+            raise Unjudged(name)
+    offered = call.args | {"specs": call.specs}
+    keywords = {name: offered[name] for name in names if name in offered}
+    return reference(**(call.args | keywords if takes_all else keywords))
 
 
 def flat_outputs(returned: Any) -> list[Any]:

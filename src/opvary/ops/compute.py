@@ -1,4 +1,4 @@
-"""How the matrix unit is set up, and what ttnn chooses when it is given no config."""
+"""A call's precision: the compute config, ttnn's defaults for it, and the arguments that approximate."""
 
 from __future__ import annotations
 
@@ -12,6 +12,24 @@ from opvary.variation.call import FIDELITIES
 
 HIGHEST = Settings(fidelity="HiFi4", fp32_accumulate=True, approximate=False)  # see `Compute.highest`
 GRIDS = {"blackhole": (13, 10), "wormhole": (8, 8)}  # the cores that compute: columns and rows
+
+# The place of the parameter that chooses a cruder fused function. Sigmoid's first says which faces to work on.
+FAST_FLAG = {
+    **dict.fromkeys(("gelu", "exp", "erf", "erfc", "tanh", "mish", "sqrt", "rsqrt", "hardmish"), 0),
+    **dict.fromkeys(("log", "log2", "log10", "log1p"), 0),
+    "sigmoid": 1,
+}
+_EXACT_VALUES: dict[tuple[str, Any], Any] = {
+    ("fast_and_approximate_mode", True): False,
+    ("numeric_stable", False): True,
+    ("variant", "FastLut"): "Accurate",
+    ("mode", "AccurateWithFastExp"): "Accurate",
+    ("mode", "FastApproximate"): "Accurate",
+    ("activation", "gelu_approx"): "gelu",
+    ("activation", "sigmoid_approx"): "sigmoid",
+    ("legacy_reduction", True): False,
+    ("legacy_rsqrt", True): False,
+}
 
 
 @dataclass(frozen=True)
@@ -80,3 +98,23 @@ def approximate_defaults(dtype: str) -> Compute:
 def product_defaults(dtype: str) -> Compute:
     fidelity = {"float32": "HiFi4", "bfloat8_b": "LoFi", "bfloat4_b": "LoFi"}.get(dtype, "HiFi2")
     return Compute(fidelity, fp32_accumulate=dtype == "float32", packer_l1_accumulate=dtype != "float32")
+
+
+def exact_arguments(specs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a ttnn call that ask for an approximation, with the values that turn it off."""
+    exact = {name: _exact(name, value) for name, value in specs.items()}
+    return {name: value for name, value in exact.items() if value != specs[name]}
+
+
+def _exact(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_exact(name, item) for item in value]
+    if not isinstance(value, Config):
+        return _EXACT_VALUES.get((name, value), value) if isinstance(value, bool | str) else value
+    if value.type == "SDPAProgramConfig":  # it approximates unless it is told not to
+        return value.changed(exp_approx_mode=False)
+    if (flag := FAST_FLAG.get(value.get("op_type", "").lower())) is not None and "params" in value:
+        return value.changed(
+            params=[type(it)(0) if at == flag else it for at, it in enumerate(value["params"])]
+        )
+    return value.changed(**{field: _exact(field, item) for field, item in value.items()})

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from opvary.ops.native import OUTPUT_NAMES
 from opvary.ops.record import Args
 from opvary.variation import FLOAT_DTYPES, Config, TensorSpec, tensors_in
 
+OUTPUT_NAMES = frozenset(
+    """output_tensor output_tensors optional_output_tensor optional_output_tensors optional_tensor out output
+    preallocated_output""".split()  # noqa: SIM905
+)
 DTYPE_NAMES = ("dtype", "output_dtype")
 LAYOUT_NAMES = ("layout", "output_layout")
 MEMORY_NAMES = ("memory_config", "sharded_memory_config", "output_memory_config")

@@ -1,4 +1,4 @@
-"""torch's op schemas, and the check of a variation against them."""
+"""Ops' schemas, from torch or from ttnn's signatures; an op's variants; and checking a variation."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ import torch
 
 from opvary.errors import UserError
 from opvary.native import canonical_call, overload_for
+from opvary.native.signatures import Slot, overloads_of
 from opvary.native.values import checked_tensor
-from opvary.ops.native import parameter_facts
+from opvary.ops.placement import OUTPUT_NAMES
 from opvary.variation import DTYPE_BYTES, Invalid, TensorSpec, Variation, from_number
 from opvary.variation.names import TTNN, namespace_of
 from opvary.variation.tensor import check_choice, is_number
@@ -32,6 +33,9 @@ _ENUM_DEFAULTS = {
 _PLACEMENT_KINDS = ("Device", "Generator")
 _PLACEMENT_NAMES = ("pin_memory", "non_blocking")
 _KIND_NAMES = {"SymInt": "int", "SymBool": "bool", "SymFloat": "float", "number": "Scalar"}
+# torch's Layout is another thing than ttnn's.
+_TTNN_KINDS = {"MeshDevice": "Device", "Layout": "TensorLayout", "Shape": "int"}
+_CACHE_NAMES = ("cache", "cache_tensor", "cache_tensor1", "cache_tensor2")
 _loaded_files: set[Path] = set()
 
 
@@ -96,23 +100,23 @@ def find_op(op: str) -> Any:
 def schema_of(op: str, declared: str | None = None) -> Schema:
     """The op's schema: the `declared` one of a custom op, or else torch's or ttnn's."""
     if namespace_of(op) == TTNN:
-        return _native_schema(op, declared, None)
+        return _ttnn_schema(op, declared, None)
     if declared is not None:
         try:
-            native = torch._C.parse_schema(declared)
+            parsed = torch._C.parse_schema(declared)
         except (RuntimeError, ValueError, IndexError):
             raise Invalid(f"the schema {declared!r:.100} is not a torch schema") from None
     elif (found := find_op(op)) is not None:
-        native = found._schema
+        parsed = found._schema
     else:
         raise Invalid(f"unknown op {op!r:.100}{_suggestion(op)}")
-    return Schema(op, {argument.name: _parameter(argument) for argument in native.arguments})
+    return Schema(op, {argument.name: _parameter(argument) for argument in parsed.arguments})
 
 
 def schema_for(variation: Variation) -> Schema:
     """With the variation's arguments, filled in, as its `specs`. A ttnn call's defaults are its overload's."""
     if namespace_of(variation.op) == TTNN:
-        schema = _native_schema(variation.op, variation.schema, variation.args)
+        schema = _ttnn_schema(variation.op, variation.schema, variation.args)
     else:
         schema = schema_of(variation.op, variation.schema)
     return replace(schema, specs=schema.filled(variation.args))
@@ -125,8 +129,50 @@ def argument_names(variation: Variation) -> list[str]:
     return list(schema_of(variation.op, variation.schema).parameters)
 
 
-def _native_schema(op: str, declared: str | None, given: dict[str, Any] | None) -> Schema:
-    return Schema(op, {facts["name"]: Parameter(**facts) for facts in parameter_facts(op, declared, given)})
+def _ttnn_schema(op: str, declared: str | None, given: dict[str, Any] | None) -> Schema:
+    """Join all overloads of a ttnn op into one schema, led by the one that takes the `given` arguments."""
+    overloads = overloads_of(op, declared)
+    leading = overloads[0] if given is None else overload_for(op, given, declared)
+    first, parameters = next(iter(leading), None), {}
+    for name in dict.fromkeys(name for overload in (leading, *overloads) for name in overload):
+        slots = [overload[name] for overload in (leading, *overloads) if name in overload]
+        slot, applies = slots[0], name in leading or given is None
+        kind, is_list = _ttnn_kind(slot)
+        parameters[name] = Parameter(
+            name=name,
+            kind=kind,
+            optional=slot.takes("None") or not applies,
+            is_list=is_list,
+            optional_items=False,
+            length=None,
+            has_default=not slot.is_required,
+            default=slot.default if applies else None,
+            keyword_only=slot.keyword_only,
+            mutated=kind == "Tensor" and _is_written(op, slot, is_first=name == first),
+            takes_tensor=kind == "Tensor" or any(other.takes("Tensor") for other in slots),
+        )
+    return Schema(op, parameters)
+
+
+def _ttnn_kind(slot: Slot) -> tuple[str, bool]:
+    """Return the kind of a ttnn parameter, in torch's terms where it has any, and whether it is a list."""
+    item_types = [item for accepted in slot.types if accepted.items for item in accepted.items]
+    names = [accepted.name for accepted in (*slot.types, *item_types)]
+    names = [name for name in names if name not in ("None", "list", "Unbound")] or ["Unbound"]
+    if "Tensor" in names:
+        return "Tensor", bool(item_types)
+    if {"int", "float"} <= set(names):
+        return "Scalar", bool(item_types)
+    return _TTNN_KINDS.get(names[0], names[0]), bool(item_types) or names[0] == "Shape"
+
+
+def _is_written(op: str, slot: Slot, *, is_first: bool) -> bool:
+    """Tell from the names whether a ttnn op writes this argument. Its signature does not say."""
+    if slot.name in OUTPUT_NAMES:  # a backward op's required `output` is the forward's, and only read
+        return not slot.is_required
+    if slot.name in _CACHE_NAMES:
+        return "update" in op or "fill" in op
+    return is_first and op.endswith(("_", "_in_place", "_inplace")) and not op.endswith("__")
 
 
 def _suggestion(op: str) -> str:
@@ -242,3 +288,43 @@ def _checked_item(kind: str, value: Any) -> Any:
         check_choice(kind, value, choices[kind])
         return value
     raise Invalid(f"expected {kind}, not {value!s:.60}")
+
+
+@cache
+def functional_form(op: str) -> str:
+    """Map an in-place, `out` or `_copy` variant to its functional overload, and any other op to itself.
+
+    Overloads are matched by their arguments, since torch's overload names follow no rule.
+    """
+    found = find_op(op)
+    if found is None:
+        return op
+    namespace, name, _ = op.split(".")
+    is_out = any(argument.is_out for argument in found._schema.arguments)
+    stem = name.removesuffix("_") if not name.endswith("__") else name
+    if name.startswith("__i") and found._schema.is_mutable:
+        stem = "__" + name[3:]
+    view = stem.removesuffix("_copy")
+    if not is_out and view == name:
+        return op
+    wanted = _inputs(found)
+    for candidate in dict.fromkeys((view, stem, f"{stem}_functional")):
+        packet = getattr(getattr(torch.ops, namespace), candidate, None)
+        overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+        plain = [other for other in overloads if not any(arg.is_out for arg in other._schema.arguments)]
+        if candidate != stem and candidate == view:
+            plain = [other for other in plain if other.is_view]  # index_copy is no copy of index
+        # An `out` form leaves out the dtype and device that its functional form takes.
+        for other in sorted(plain, key=lambda other: _inputs(other) != wanted):
+            if _inputs(other) == wanted or (is_out and _inputs(other, without_options=True) == wanted):
+                return f"{namespace}.{candidate}.{other._overloadname}"
+    return op
+
+
+def _inputs(overload: Any, *, without_options: bool = False) -> list[str]:
+    options = ("dtype", "layout", "device", "pin_memory") if without_options else ()
+    return [
+        str(argument.type)
+        for argument in overload._schema.arguments
+        if not argument.is_out and not (argument.kwarg_only and argument.name in options)
+    ]

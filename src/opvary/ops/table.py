@@ -11,11 +11,10 @@ from typing import Any, get_args
 import torch
 
 from opvary.native.signatures import is_known, is_operand
-from opvary.ops.approximations import exact_arguments
-from opvary.ops.native import OUTPUT_NAMES
+from opvary.ops.compute import exact_arguments
+from opvary.ops.placement import OUTPUT_NAMES
 from opvary.ops.record import Indices, Kind, Op
-from opvary.ops.schemas import find_op, schema_of
-from opvary.ops.spellings import functional_form
+from opvary.ops.schemas import find_op, functional_form, schema_of
 from opvary.variation import Values
 from opvary.variation.names import TTNN, namespace_of, short_name
 from opvary.variation.tensor import check_choice, check_keys
@@ -86,7 +85,7 @@ def aten(names: str, kind: Kind | None = None, **facts: Any) -> None:
 
 @cache
 def record_of(name: str) -> Op:
-    """In-place, `out` and `_copy` spellings share their functional form's record, and prims ATen's."""
+    """In-place, `out` and `_copy` variants share their functional form's record, and prims ATen's."""
     if namespace_of(name) == TTNN:
         record = Op(**_ttnn_facts(name) | _FACTS.get(name, {}))
     else:
@@ -128,9 +127,9 @@ def _is_view(overload: Any) -> bool:
 def _keys(name: str) -> list[str]:
     """Those that may hold facts about an overload, the most particular first."""
     keys = [name]
-    for spelling in (functional_form(name), name):
-        namespace, short, *_ = (*spelling.split("."), "")
-        keys += [spelling, f"{namespace}.{short}"]
+    for variant in (functional_form(name), name):
+        namespace, short, *_ = (*variant.split("."), "")
+        keys += [variant, f"{namespace}.{short}"]
         if namespace in ("aten", "prims"):
             keys += [f"aten.{it}" for it in (short, short.rstrip("_"), short.removesuffix("_functional"))]
     return keys

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opvary.ops.families.ttnn.declaring import X, like, taking, ttnn
-from opvary.ops.families.ttnn.functions import Function, activated, fused_in, needs_positive
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
 from opvary.ops.record import Args, CustomProbe, Rule
+from opvary.ops.ttnn.activations import Function, activated, fused_in, needs_positive
+from opvary.ops.ttnn.declare import X, like, taking, ttnn
 from opvary.variation import Values
 
 _A, _B = "input_tensor_a", "input_tensor_b"

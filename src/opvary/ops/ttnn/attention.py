@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opvary.ops.families.ttnn.caches import MAX_POSITION, paged_position, pages_for_each_user
-from opvary.ops.families.ttnn.declaring import like, ttnn
 from opvary.ops.record import Args
+from opvary.ops.ttnn.caches import MAX_POSITION, paged_position, pages_for_each_user
+from opvary.ops.ttnn.declare import like, ttnn
 from opvary.variation import Values
 
 _Q, _K, _V = "input_tensor_q", "input_tensor_k", "input_tensor_v"

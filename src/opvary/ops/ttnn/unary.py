@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opvary.ops.families.ttnn.declaring import X, like, taking, ttnn
-from opvary.ops.families.ttnn.functions import ALL_FACES, CONTINUOUS, Function, activated, needs_positive
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
 from opvary.ops.probes import small_divisor
 from opvary.ops.record import POSITIVE
+from opvary.ops.ttnn.activations import ALL_FACES, CONTINUOUS, Function, activated, needs_positive
+from opvary.ops.ttnn.declare import X, like, taking, ttnn
 from opvary.variation import Values
 
 _STEPS: dict[str, Function] = {

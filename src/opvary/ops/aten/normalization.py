@@ -2,7 +2,7 @@
 
 import math
 
-from opvary.ops import saved
+from opvary.ops.aten import saved
 from opvary.ops.compute import approximate_defaults
 from opvary.ops.record import PROBABILITY, Args, CustomProbe
 from opvary.ops.table import aten

@@ -1,4 +1,4 @@
-"""The records of the bundled ops, one file for each family. A file here needs no other mention."""
+"""The records of torch's ops, one module for each family. Every module here is imported automatically."""
 
 import pkgutil
 from importlib import import_module

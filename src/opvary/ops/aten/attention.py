@@ -1,6 +1,6 @@
 """Attention and its gradients."""
 
-from opvary.ops import saved
+from opvary.ops.aten import saved
 from opvary.ops.compute import Compute, product_defaults
 from opvary.ops.record import Args
 from opvary.ops.table import aten

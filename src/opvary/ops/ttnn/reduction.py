@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opvary.ops.families.ttnn.declaring import X, like, taking, ttnn
-from opvary.ops.families.ttnn.functions import Function
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
 from opvary.ops.record import Args
+from opvary.ops.ttnn.activations import Function
+from opvary.ops.ttnn.declare import X, like, taking, ttnn
 
 
 def _dims(x: Tensor, dim: Any) -> list[int]:

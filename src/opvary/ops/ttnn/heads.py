@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opvary.ops.families.ttnn.declaring import X, is_sharded, taking, ttnn
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
 from opvary.ops.record import Args
+from opvary.ops.ttnn.declare import X, is_sharded, taking, ttnn
 from opvary.variation import Values
 from opvary.variation.tensor import TILE
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opvary.ops.approximations import FAST_FLAG
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
+from opvary.ops.compute import FAST_FLAG
 from opvary.ops.record import Args
 
 Function = Callable[..., Tensor]
@@ -57,7 +57,7 @@ _PARAMETERS = {
     **dict.fromkeys(("hardtanh", "selu", "softplus"), (0, 2)),
 }
 ALL_FACES = 4
-_SPELLINGS = {"recip": "reciprocal", "logsigmoid": "log_sigmoid"}
+_ALIASES = {"recip": "reciprocal", "logsigmoid": "log_sigmoid"}
 _NEED_POSITIVE = ("sqrt", "rsqrt", "log", "log2", "log10", "log1p", "power", "reciprocal")
 _FUSING = (
     "activation",
@@ -75,7 +75,7 @@ def _steps(activations: Any) -> Iterator[tuple[str, list[float]]]:
         if step is not None:
             name, params = (step, []) if isinstance(step, str) else (step["op_type"], step.get("params", []))
             name = name.lower().removesuffix("_approx")
-            yield _SPELLINGS.get(name, name), [float(param) for param in params]
+            yield _ALIASES.get(name, name), [float(param) for param in params]
 
 
 def activated(x: Tensor, activations: Any, argument: str) -> Tensor:

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from opvary.ops.block_floats import to_block_float
-from opvary.ops.families.ttnn.declaring import X, given_up_if, is_sharded, like, taking, ttnn
-from opvary.ops.families.ttnn.functions import activated
-from opvary.ops.families.ttnn.pooling import as_rows, channels_first, four_sides
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
 from opvary.ops.placement import asked_dtype
 from opvary.ops.record import Args, Product
+from opvary.ops.ttnn.activations import activated
+from opvary.ops.ttnn.declare import X, given_up_if, is_sharded, like, taking, ttnn
+from opvary.ops.ttnn.pooling import as_rows, channels_first, four_sides
 from opvary.variation.tensor import BLOCK_FLOATS, TILE
 
 _WEIGHT = "weight_tensor"
@@ -224,7 +224,7 @@ def _transposed(*given: Any) -> Any:
     return _finished(cut if bias is None else cut + bias[:, None, None], args)
 
 
-def _as_atens(args: Args, specs: Args) -> Args | None:
+def _as_aten(args: Args, specs: Args) -> Args | None:
     args = _in_two_dimensions(args)
     if "float32" in (asked_dtype(specs), specs[X].dtype):
         return None
@@ -297,7 +297,7 @@ _PRODUCT = Product(X, _WEIGHT, "bias_tensor", summed=partial(_summed, 0), window
 ttnn(
     "conv2d conv1d",
     taking(_convolution, *_ARGUMENTS),
-    product=replace(_PRODUCT, arithmetic="convolution", as_aten=_as_atens),
+    product=replace(_PRODUCT, arithmetic="convolution", as_aten=_as_aten),
     **_FACTS,
 )
 ttnn(

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opvary.ops.families.ttnn.declaring import X, like, taking, ttnn
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
 from opvary.ops.record import POSITIVE, Args
+from opvary.ops.ttnn.declare import X, like, taking, ttnn
 from opvary.variation import Values, tensors_in
 from opvary.variation.tensor import TILE
 

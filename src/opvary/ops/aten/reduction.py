@@ -2,7 +2,7 @@
 
 from math import nan
 
-from opvary.ops.families.movement import within
+from opvary.ops.aten.movement import within
 from opvary.ops.probes import non_finite
 from opvary.ops.record import Args, CustomProbe, Indices
 from opvary.ops.table import aten

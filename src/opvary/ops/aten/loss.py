@@ -1,6 +1,6 @@
 """Losses and their gradients."""
 
-from opvary.ops import saved
+from opvary.ops.aten import saved
 from opvary.ops.compute import approximate_defaults
 from opvary.ops.probes import sprinkled
 from opvary.ops.record import PROBABILITY, SPREAD, Args, CustomProbe, Rule

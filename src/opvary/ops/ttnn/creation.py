@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from opvary.ops.families.ttnn.declaring import taking, ttnn
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
+from opvary.ops.ttnn.declare import taking, ttnn
 from opvary.variation.tensor import HOLDERS
 
 _LONGEST_RANGE = 2**26

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opvary.ops.families.ttnn.declaring import taking, ttnn
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
 from opvary.ops.record import Args, Rule
+from opvary.ops.ttnn.declare import taking, ttnn
 from opvary.variation import Values
 
 # Positions that opvary makes up stay below this, since attention's work grows with them.

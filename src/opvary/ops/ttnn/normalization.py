@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opvary.ops.families.ttnn.declaring import X, given_up_if, like, taking, ttnn
-from opvary.ops.families.ttnn.functions import Function
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
 from opvary.ops.record import Args, CustomProbe
+from opvary.ops.ttnn.activations import Function
+from opvary.ops.ttnn.declare import X, given_up_if, like, taking, ttnn
 from opvary.variation import Config
 from opvary.variation.tensor import TILE, reshaped
 

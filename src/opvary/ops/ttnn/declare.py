@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
 from opvary.ops.placement import DTYPE_NAMES, LAYOUT_NAMES, MEMORY_NAMES, asked_dtype
 from opvary.ops.record import Args, CustomProbe
 from opvary.ops.table import op, record_of
@@ -70,16 +70,16 @@ def like(aten: str, /, **names: str) -> dict[str, Any]:
     def ours(name: str) -> str:
         return names.get(name, name).split()[0]
 
-    def as_atens(args: Args) -> Args:
+    def with_aten_names(args: Args) -> Args:
         given = {
             old: [args[it] for it in new.split() if args.get(it) is not None] for old, new in names.items()
         }
         return args | {old: values[0] for old, values in given.items() if values}
 
     def renamed(fact: Any) -> Any:
-        return (lambda args, *more: fact(as_atens(args), *more)) if callable(fact) else fact
+        return (lambda args, *more: fact(with_aten_names(args), *more)) if callable(fact) else fact
 
-    def told(probe: CustomProbe) -> CustomProbe:
+    def renamed_probe(probe: CustomProbe) -> CustomProbe:
         make = renamed(probe.make)
         return replace(probe, make=lambda args: {ours(name): it for name, it in make(args).items()})
 
@@ -88,7 +88,7 @@ def like(aten: str, /, **names: str) -> dict[str, Any]:
         **{name: renamed(getattr(record, name)) for name in ("terms", "kinks", "integer_reach")},
         "values": {ours(name): renamed(rule) for name, rule in record.values.items()},
         "domain": {ours(name): ends for name, ends in record.domain.items()},
-        "custom_probes": {name: told(it) for name, it in record.custom_probes.items()},
+        "custom_probes": {name: renamed_probe(it) for name, it in record.custom_probes.items()},
         "limits": [it for name in record.limits for it in names.get(name, name).split()],
         "linear": [ours(name) for name in record.linear],
         "divisor": record.divisor and ours(record.divisor),

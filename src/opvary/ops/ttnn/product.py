@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from opvary.ops.call import Unjudged
 from opvary.ops.compute import Compute, product_defaults
-from opvary.ops.families.ttnn.declaring import ttnn
-from opvary.ops.families.ttnn.functions import activated, needs_positive
-from opvary.ops.native import Unjudged
 from opvary.ops.placement import asked_dtype
 from opvary.ops.record import POSITIVE, Args, Product
+from opvary.ops.ttnn.activations import activated, needs_positive
+from opvary.ops.ttnn.declare import ttnn
 from opvary.variation.tensor import BLOCK_FLOATS
 
 _A, _B = "input_tensor_a", "input_tensor_b"

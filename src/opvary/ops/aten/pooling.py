@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from opvary.ops import saved
+from opvary.ops.aten import saved
 from opvary.ops.record import INSIDE_ONE, CustomProbe, Indices, Rule
 from opvary.ops.table import aten
 from opvary.variation import Values

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from opvary.ops.families.ttnn.declaring import X, given_up_if, taking, ttnn
-from opvary.ops.native import Unjudged
+from opvary.ops.call import Unjudged
 from opvary.ops.record import Args
+from opvary.ops.ttnn.declare import X, given_up_if, taking, ttnn
 
 _PLANNING = """dram_slice_config applied_shard_scheme deallocate_input reallocate_halo_output
     reallocate_output config_tensor_in_dram"""

@@ -3,10 +3,15 @@
 import math
 from dataclasses import replace
 
-from opvary.ops.banded import banded_convolution
+import torch
+from torch.nn.functional import pad
+
 from opvary.ops.compute import approximate_defaults
 from opvary.ops.record import Args, Product
 from opvary.ops.table import aten
+
+_BAND_ELEMENTS = 2**20
+_MIN_POSITIONS = 512  # fewer would read the weights more often than the windows
 
 
 def _terms(args: Args) -> int:
@@ -50,10 +55,34 @@ def _fits(args: Args) -> bool:
     )
 
 
+def banded_convolution(args: Args) -> torch.Tensor | None:
+    """Compute a large, plain 2-D convolution a band of output rows at a time. Return None for any other.
+
+    In float64, torch first copies every window of the image, which takes gigabytes for a large one.
+    """
+    if "out" in args or args["transposed"] or args["input"].ndim != 4:
+        return None
+    image, weight = args["input"], args["weight"]
+    # Of an empty batch, torch still checks the arguments and gives the sizes.
+    _, channels, height, width = torch.convolution(**args | {"input": image[:0]}).shape
+    window = image.shape[1] * math.prod(weight.shape[2:])
+    rows = -(-max(_BAND_ELEMENTS // max(window, 1), _MIN_POSITIONS) // max(len(image) * width, 1))
+    if rows >= height:
+        return None
+    step, gap, top = (args[name][0] for name in ("stride", "dilation", "padding"))
+    image = pad(image, (0, 0, top, top))
+    output = image.new_empty(len(image), channels, height, width)
+    for first in range(0, height, rows):
+        band = output[:, :, first : first + rows]
+        reach = (band.shape[2] - 1) * step + (weight.shape[2] - 1) * gap + 1
+        part = {"input": image.narrow(2, first * step, reach), "padding": [0, args["padding"][-1]]}
+        band.copy_(torch.convolution(**args | part))
+    return output
+
+
 aten("convolution _convolution convolution_backward", "product", fits=_fits, defaults=approximate_defaults)
 aten("convolution _convolution", terms=_terms, work=_work)
 _PRODUCT = Product("input", "weight", "bias", channels_first=True, summed=_summed, window=_window)
 aten("_convolution", product=_PRODUCT)
-aten("convolution", product=replace(_PRODUCT, arithmetic="convolution"))
-aten("convolution", fast_reference=banded_convolution)
+aten("convolution", product=replace(_PRODUCT, arithmetic="convolution"), fast_reference=banded_convolution)
 aten("convolution_backward", terms=_gradient_terms, work=lambda args: 2 * _work(args))

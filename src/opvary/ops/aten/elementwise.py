@@ -3,7 +3,8 @@
 from functools import partial
 from math import inf, nan
 
-from opvary.ops import saved, table
+from opvary.ops import table
+from opvary.ops.aten import saved
 from opvary.ops.probes import discarded, far_limit, members, non_finite, scaled, small_divisor, sprinkled
 from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, CustomProbe, Rule
 from opvary.variation import FLOAT_DTYPES, Values
