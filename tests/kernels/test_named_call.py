@@ -4,8 +4,7 @@ import pytest
 from harness import ROOT, call, needs, save_kernels, tensor
 
 from opvary.formats.variation_file import read_variation_file
-from opvary.result.cause import cause_of
-from opvary.result.gist import gist
+from opvary.result.failures import summarize_result
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 
@@ -126,8 +125,8 @@ def test_a_refusal_names_the_call_and_says_if_that_was_a_helper(run):
         ("rejected", "refused_call", "ttnn.bitwise_not"),
         ("rejected", "refused_helper", "ttnn.reshape"),
     ]
-    assert "a helper of the kernel" in gist(helping)
-    assert cause_of(helping) == cause_of(own)  # which known-failure files quote
+    assert "a helper of the kernel" in summarize_result(helping)
+    assert helping.signature == own.signature
 
 
 def test_a_kernel_that_takes_the_settings_and_drops_them_has_not_applied_them(run):

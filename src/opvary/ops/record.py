@@ -82,9 +82,6 @@ class CustomProbe:
     is_finite: bool = True
 
 
-Telling = CustomProbe
-
-
 @dataclass(frozen=True)
 class Draws:
     """What a random op may give. Upper ends are included for floats, since rounding reaches them."""
@@ -190,10 +187,6 @@ class Op:
     @property
     def has_reference(self) -> bool:
         return self.torch_is_reference or self.reference is not None
-
-    @property
-    def telling(self) -> Mapping[str, CustomProbe]:
-        return self.custom_probes
 
     def sizes_fit(self, args: Args) -> bool:
         """Return False for sizes that the meta device accepts, but on which the CPU may read out of bounds."""
