@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-_READERS = frozenset({"to_torch", "from_device", "cpu", "to_numpy", "to_list", "item"})
+READING_METHODS = ("cpu", "to_torch", "to_numpy", "to_list", "item")
+_READERS = frozenset({"from_device", *READING_METHODS})
 _UPLOADERS = frozenset({"from_torch", "as_tensor", "from_buffer"})
 _FILLERS = frozenset({"full", "full_like", "fill"})
 _PLACERS = frozenset({"to_device", "to_layout", "to_memory_config", "reshape"})

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from opvary.native.interceptor import op_namespaces
 from opvary.targets.model import NotModelled
 
 
@@ -36,12 +37,6 @@ def _error(path: str, modelled: bool) -> Exception:
     return NotModelled(f"the model has no {path}") if modelled else Lacking(f"this ttnn has no {path}")
 
 
-def namespaces(ttnn: ModuleType) -> list[ModuleType]:
-    """The modules in which ttnn keeps its ops."""
-    inner = (vars(ttnn).get(name) for name in ("transformer", "experimental"))
-    return [ttnn, *(module for module in inner if isinstance(module, ModuleType))]
-
-
 @contextmanager
 def tolerating_lacks(ttnn: ModuleType, *, modelled: bool) -> Iterator[None]:
     """Inside, an unknown name is a placeholder that raises when it is called. Afterwards it raises at once."""
@@ -57,7 +52,7 @@ def tolerating_lacks(ttnn: ModuleType, *, modelled: bool) -> Iterator[None]:
 
         vars(module).setdefault("__getattr__", missing)
 
-    for module in namespaces(ttnn):
+    for module in op_namespaces(ttnn):
         patch(module)
     try:
         yield

@@ -18,6 +18,7 @@ from opvary.result import because
 from opvary.runner.messages import Job, Operands
 from opvary.runner.worker.failures import Stop, classify, reason_of
 from opvary.runner.worker.lacking import Lacking
+from opvary.runner.worker.script import ScriptWriter
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets.model import NotModelled
 from opvary.variation import Config, TensorSpec, tensors_in
@@ -39,6 +40,7 @@ class NativeCall:
     job: Job
     operands: Operands
     is_model: bool
+    script: ScriptWriter | None = None
 
     def upload(self) -> Uploaded:
         specs = self.operands.specs
@@ -61,17 +63,17 @@ class NativeCall:
 
     def invoke(self, placed: dict[str, Any]) -> list[Any]:
         """Its outputs: the tensors that it writes, in place of the first that it returns."""
-        recorder = self.transfer.tracer.recorder
+        script = self.script
 
         def source() -> str:
             def variable(name: str, place: int | None) -> str:
-                assert recorder is not None
-                return recorder.source(placed[name] if place is None else placed[name][place])
+                assert script is not None
+                return script.source(placed[name] if place is None else placed[name][place])
 
             return call_source(self.job.op, self._arguments(), variable, self.job.schema)
 
         call = partial(self._call, placed)
-        returned = flat_outputs(recorder.made(source, call) if recorder else call())
+        returned = flat_outputs(script.as_one_line(source, call) if script else call())
         written = flat_outputs([placed[name] for name in self.operands.written if name in placed])
         tensors = [it for it in returned if isinstance(it, self.transfer.ttnn.Tensor)]
         return written + tensors[len(written) :]

@@ -1,19 +1,19 @@
-"""Writing down a job's ttnn calls as Python source, for `opvary repro`."""
+"""The listener that writes down a job's ttnn calls as Python source, for `opvary repro`."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
+from opvary.native.interceptor import Interceptor, TtnnCall
 from opvary.runner.messages import Job, Operands
-from opvary.runner.worker.host_watch import unmarked
+from opvary.runner.worker.host_watch import READING_METHODS, unmarked
 from opvary.runner.worker.script_source import (
     Unrecordable,
     input_name,
@@ -42,32 +42,15 @@ _FORMS = {f"__{name}__": f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.item
 _FORMS |= {f"__r{name}__": f"{{1}} {_OPERATORS[name]} {{0}}" for name in ("add", "mul", "truediv")}
 _FORMS |= {"__getitem__": "{0}[{1}]"}
 _METHODS = ("reshape", "to", "deallocate", "pad", "unpad", "pad_to_tile", "unpad_from_tile", *_FORMS)
-_UNWATCHED_CLASSES = ("Tensor", "Shape", "Device", "MeshDevice", "ModuleType")
 
 
-class _WatchedClass:
-    """Stands where one of ttnn's classes stood: a native constructor cannot be wrapped."""
-
-    def __init__(self, recorder: Transcriber, name: str, recorded_class: type) -> None:
-        self._recorder, self._name, self.recorded_class = recorder, name, recorded_class
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._recorder.call(f"ttnn.{self._name}", self.recorded_class, args, kwargs)
-
-    def __instancecheck__(self, value: Any) -> bool:
-        return isinstance(value, self.recorded_class)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.recorded_class, name)
-
-
-class Transcriber:
-    """Knows a tensor only by its id: holding one would change when its memory is freed."""
+class ScriptWriter:
+    """Collects the events of one job. It knows a tensor only by its id: holding one would delay its freeing."""
 
     def __init__(self, ttnn: Any, device: Any) -> None:
         self.events: list[Event] = []
         self._ttnn, self._device = ttnn, device
-        self._is_on = False
+        self._is_in_line = False
         self._tensors: dict[int, tuple[str, Any]] = {}  # its name, and what tells it from a later one
         self._objects: dict[int, tuple[str, Any, dict[str, str]]] = {}  # its name, itself, its fields
         self._inputs: dict[str, torch.Tensor] = {}
@@ -81,6 +64,7 @@ class Transcriber:
 
     @contextmanager
     def recording(self, part: str, operands: Operands, job: Job) -> Iterator[None]:
+        """Write down the calls inside the block, as the `uploads` or the `kernel` part of the script."""
         earlier = operands is job.before
         self._inputs = {
             input_name(name, place, earlier=earlier): item
@@ -89,32 +73,20 @@ class Transcriber:
             if isinstance(item, torch.Tensor) and not item.is_meta and part == "uploads"
         }
         self.note(part, "earlier" if earlier else "")
-        ttnn = self._ttnn
-        with ExitStack() as patches:
-            for name, value in list(vars(ttnn).items()):
-                is_config = isinstance(value, type) and not issubclass(value, Enum | BaseException)
-                if is_config and name not in _UNWATCHED_CLASSES:
-                    patches.enter_context(patch.object(ttnn, name, _WatchedClass(self, name, value)))
-            for name in set(_METHODS) & set(vars(ttnn.Tensor)):
-                patches.enter_context(patch.object(ttnn.Tensor, name, self._method(name)))
-            self._is_on = True
-            try:
-                yield
-            finally:
-                self._is_on = False
+        with Interceptor(self._ttnn, self._on_call) as interceptor:
+            interceptor.public_functions()
+            interceptor.constructors()
+            interceptor.methods(_METHODS + READING_METHODS)
+            yield
 
-    def _method(self, name: str) -> Callable[..., Any]:
-        function = getattr(self._ttnn.Tensor, name)
-        return lambda *args, **kwargs: self.call(f"ttnn.Tensor.{name}", function, args, kwargs)
+    def _on_call(self, call: TtnnCall, proceed: Callable[[], Any]) -> Any:
+        return self.as_one_line(lambda: self._call_source(call.name, call.args, call.kwargs), proceed)
 
-    def call(self, path: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.made(lambda: self._call_source(path, args, kwargs), lambda: function(*args, **kwargs))
-
-    def made(self, source: Callable[[], str], function: Callable[[], Any]) -> Any:
-        """Whatever `function` does is written down as the one line that `source` gives."""
-        if not self._is_on:
+    def as_one_line(self, source: Callable[[], str], function: Callable[[], Any]) -> Any:
+        """Call `function`, and write down all that it does as the one line that `source` gives."""
+        if self._is_in_line:
             return function()
-        self._is_on = False  # ttnn's calls to itself are its own business
+        self._is_in_line = True
         try:
             self._noting("call", source)
             result = function()
@@ -124,7 +96,7 @@ class Transcriber:
             self.note("raised")
             raise
         finally:
-            self._is_on = True
+            self._is_in_line = False
 
     def note_arguments(self, placed: dict[str, Any]) -> None:
         held = {label: it for label, _, it in labelled(placed) if id(it) in self._tensors}

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from opvary.native.interceptor import unwrapped
 from opvary.runner.wire import raw_bytes
 
 _MAX_LISTED = 64
@@ -97,7 +98,7 @@ def object_source(ttnn: Any, value: Any, source: Callable[[Any], str]) -> str:
     for name, constant in public.items():
         if type(constant) is kind and (constant is value or constant == value):
             return f"ttnn.{name}"
-    owner = next((name for name, it in public.items() if getattr(it, "recorded_class", it) is kind), None)
+    owner = next((name for name, it in public.items() if unwrapped(it) is kind), None)
     if owner is None:
         raise Unrecordable(f"the kernel gave ttnn a {kind.__name__}")
     if isinstance(value, Enum):

@@ -34,7 +34,7 @@ from opvary.runner.worker.failures import Stop, classify, reason_of, refused_cal
 from opvary.runner.worker.lacking import tolerating_lacks
 from opvary.runner.worker.native import NativeCall
 from opvary.runner.worker.readback import read_back
-from opvary.runner.worker.script import Transcriber
+from opvary.runner.worker.script import ScriptWriter
 from opvary.runner.worker.tracing import Tracer
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets import model
@@ -47,6 +47,7 @@ class Session:
 
     def __init__(self) -> None:
         self.device: Any = None
+        self._script: ScriptWriter | None = None
 
     def load(self, setup: Setup) -> dict[str, KernelInfo]:
         """Import ttnn and the kernels. No device is opened yet."""
@@ -151,8 +152,8 @@ class Session:
         try:
             self._suit_device_to(job)
             if job.record_script:
-                self.tracer.recorder = Transcriber(self.ttnn, self.device)
-                reply = Reply(script=self.tracer.recorder.events)
+                self._script = ScriptWriter(self.ttnn, self.device)
+                reply = Reply(script=self._script.events)
             reply = self._run(job, reply)
         except (Exception, SystemExit) as error:
             reply = self._failed(job, reply, error)
@@ -164,7 +165,7 @@ class Session:
             host_work=list(dict.fromkeys(self.tracer.host.work)),
         )
         self.tracer.reset()
-        self.tracer.recorder = None
+        self._script = None
         if kernel := self._kernel_for(job):  # a decomposition may reach any other
             reads = self._reads.by(kernel.file if kernel.function else None, self._kernel_files)
             reply = replace(reply, reads=reads)
@@ -200,7 +201,7 @@ class Session:
         earlier = job.before and self._call(job, job.before, kernel, invoker, Reply())
         reply, held = self._call(job, job.operands, kernel, invoker, reply)
         del earlier
-        self.tracer.recorder = None
+        self._script = None
         if self.setup.target == "card" and (kernel is None or kernel.function):
             return self._call_again(job, kernel, invoker, reply, held)
         return reply
@@ -238,17 +239,17 @@ class Session:
         Times and device ops are added to `reply` in place, so that a call that raises still has them.
         """
         is_dry = self.setup.target == "dry"
-        transfer, recorder = invoker.transfer, self.tracer.recorder
+        transfer, script = invoker.transfer, self._script
         self.tracer.reset()
-        native = NativeCall(transfer, job, operands, is_model=self.setup.target == "model")
+        native = NativeCall(transfer, job, operands, is_model=self.setup.target == "model", script=script)
 
         def prepare() -> Any:
             return invoker.prepare(kernel, job, operands) if kernel else native.upload()
 
-        with recorder.recording("uploads", operands, job) if recorder else nullcontext():
+        with script.recording("uploads", operands, job) if script else nullcontext():
             bound = prepare()
-        if recorder:
-            recorder.note_arguments(bound.placed)
+        if script:
+            script.note_arguments(bound.placed)
         elif (
             is_dry and not job.compile and (not kernel or any(it.memory for it in tensors_in(operands.specs)))
         ):
@@ -260,7 +261,7 @@ class Session:
             with (
                 self._captured(reply.device_ops, dispatch=not is_dry or job.compile),
                 self.tracer.watching(),
-                recorder.recording("kernel", operands, job) if recorder else nullcontext(),
+                script.recording("kernel", operands, job) if script else nullcontext(),
                 self._in_users_code(),
             ):
                 returned = flat_outputs(
@@ -276,8 +277,8 @@ class Session:
                 returned = [bound.destination]  # whatever ttnn returned, this is what the caller reads
             else:
                 reply = replace(reply, emulated=True)
-            if recorder:
-                recorder.note_outputs(returned)
+            if script:
+                script.note_outputs(returned)
             self.tracer.host.check_outputs(returned)
             outputs = [transfer.describe(it) if is_dry else transfer.download(it) for it in returned]
         effects = read_back(

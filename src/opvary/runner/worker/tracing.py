@@ -1,4 +1,4 @@
-"""Seeing each ttnn call that a kernel makes, by wrapping ttnn's functions where they stand."""
+"""The listener that notes what a kernel does with ttnn: its calls, its settings and its trips to the host."""
 
 from __future__ import annotations
 
@@ -7,13 +7,11 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from opvary.native.interceptor import Interceptor, TtnnCall
 from opvary.ops.compute import Compute, compute_of
-from opvary.runner.worker.host_watch import HostWatch, unmarked
-from opvary.runner.worker.lacking import namespaces
-from opvary.runner.worker.script import Transcriber
+from opvary.runner.worker.host_watch import READING_METHODS, HostWatch, unmarked
 from opvary.variation.call import FIDELITIES
 
-_READING_METHODS = ("cpu", "to_torch", "to_numpy", "to_list", "item")
 _CONFIG_KEYWORDS = ("compute_kernel_config", "compute_config")
 _OUTPUT_KEYWORDS = (
     "output_tensor",
@@ -27,34 +25,21 @@ _OUTPUT_KEYWORDS = (
 _PRODUCTS = ("ttnn.matmul", "ttnn.linear", "ttnn.addmm", "ttnn.conv")
 
 
-class _Traced:
-    def __init__(self, tracer: Tracer, path: str, function: Any) -> None:
-        self._tracer, self._path, self._function = tracer, path, function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._tracer.call(self._path, self._function, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._function, name)
-
-
 class Tracer:
-    """Keeps no tensor: holding one would change when its memory is freed."""
+    """Listens for the life of the worker. Create it before the kernels load, since they may keep ttnn's functions.
+
+    It keeps no tensor, because holding one would change when its memory is freed.
+    """
 
     def __init__(self, ttnn: ModuleType) -> None:
-        self._inside = False  # ttnn's calls to itself are its own business
-        self._watching = False
-        self.recorder: Transcriber | None = None
+        self._is_watching = False
         self.reset()
-        for module in namespaces(ttnn):
-            for name, value in list(vars(module).items()):
-                if callable(value) and not isinstance(value, type) and not name.startswith("_"):
-                    setattr(module, name, _Traced(self, f"{module.__name__}.{name}", value))
-        for name in _READING_METHODS:
-            if hasattr(ttnn.Tensor, name):
-                setattr(ttnn.Tensor, name, self._method(name, getattr(ttnn.Tensor, name)))
+        self._interceptor = Interceptor(ttnn, self._on_call)
+        self._interceptor.public_functions()
+        self._interceptor.methods(READING_METHODS)
 
     def reset(self) -> None:
+        """Forget the calls so far."""
         self.calls: list[str] = []
         self.host = HostWatch()
         self.raised: BaseException | None = None  # the last exception that came out of ttnn
@@ -65,46 +50,45 @@ class Tracer:
     @property
     def compute(self) -> Compute | None:
         """The least exact config that the kernel gave. Where it multiplied matrices, only those calls count."""
-        products = [config for path, config in self._configs if path.startswith(_PRODUCTS)]
+        products = [config for name, config in self._configs if name.startswith(_PRODUCTS)]
         given = filter(None, products or [config for _, config in self._configs])
-        return min(given, key=lambda it: (FIDELITIES.index(it.fidelity), it.fp32_accumulate), default=None)
+        return min(
+            given,
+            key=lambda config: (FIDELITIES.index(config.fidelity), config.fp32_accumulate),
+            default=None,
+        )
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """The calls made inside are the kernel's."""
-        self._watching = True
+        """Count the calls inside the block as the kernel's."""
+        self._is_watching = True
         try:
             yield
         finally:
-            self._watching = False
+            self._is_watching = False
 
-    def traced(self, path: str, function: Any) -> Callable[..., Any]:
-        return function if isinstance(function, _Traced) else _Traced(self, path, function)
+    def traced(self, name: str, function: Any) -> Callable[..., Any]:
+        """Return `function` so that its calls are traced, wherever ttnn keeps it."""
+        return self._interceptor.wrap(name, function)
 
-    def _method(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self.call(f"ttnn.Tensor.{name}", function, args, kwargs)
-
-    def call(self, path: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._inside:
-            return function(*args, **kwargs)
-        first = args[0] if args else next(iter(kwargs.values()), None)
-        if self._watching:
-            self.calls.append(path)
-            self.destinations.update(id(kwargs[key]) for key in _OUTPUT_KEYWORDS if key in kwargs)
-            config = next((kwargs[key] for key in _CONFIG_KEYWORDS if key in kwargs), None)
-            self._configs.append((path, compute_of(config)))
-            args, kwargs = (
-                unmarked((args, kwargs)) if "from_torch" in path or "as_tensor" in path else (args, kwargs)
-            )
-        self._inside = True
+    def _on_call(self, call: TtnnCall, proceed: Callable[[], Any]) -> Any:
+        first_argument = next(iter([*call.args, *call.kwargs.values()]), None)
+        if self._is_watching:
+            self._note(call)
         try:
-            if self.recorder:
-                result = self.recorder.call(path, function, args, kwargs)
-            else:
-                result = function(*args, **kwargs)
+            result = proceed()
         except Exception as error:
-            self.raised, self.raised_by = error, path if self._watching else ""
+            self.raised, self.raised_by = error, call.name if self._is_watching else ""
             raise
-        finally:
-            self._inside = False
-        return self.host.after(path.rpartition(".")[2], first, result) if self._watching else result
+        if not self._is_watching:
+            return result
+        return self.host.after(call.name.rpartition(".")[2], first_argument, result)
+
+    def _note(self, call: TtnnCall) -> None:
+        kwargs = call.kwargs
+        self.calls.append(call.name)
+        self.destinations.update(id(kwargs[key]) for key in _OUTPUT_KEYWORDS if key in kwargs)
+        config = next((kwargs[key] for key in _CONFIG_KEYWORDS if key in kwargs), None)
+        self._configs.append((call.name, compute_of(config)))
+        if "from_torch" in call.name or "as_tensor" in call.name:
+            call.args, call.kwargs = unmarked((call.args, kwargs))
