@@ -25,7 +25,7 @@ def ttnn():
         FastOperation=Operation, Operation=type("Slow", (), {"__call__": print})
     )
     ttnn.inner = Operation("ttnn.inner", lambda value: value + 1)
-    ttnn.outer = Operation("ttnn.outer", lambda first, second: ttnn.inner(first) * second)
+    ttnn.twice = Operation("ttnn.twice", lambda first, second: ttnn.inner(first) * second)
     ttnn.helper = lambda value: ttnn.inner(value)
     return ttnn
 
@@ -46,7 +46,7 @@ def test_a_listener_gets_the_live_arguments_by_name_and_the_callers_line(ttnn):
         return -proceed()
 
     def program():
-        return ttnn.outer(2, second=5)
+        return ttnn.twice(2, second=5)
 
     with Interceptor(ttnn, log_to([])) as first, Interceptor(ttnn, listener) as second:
         first.operations()
@@ -60,17 +60,17 @@ def test_each_listener_sees_the_outermost_of_its_own_calls(ttnn):
     with Interceptor(ttnn, log_to(operations)) as first, Interceptor(ttnn, log_to(functions)) as second:
         first.operations()
         second.public_functions()
-        ttnn.outer(1, 1)
+        ttnn.twice(1, 1)
         ttnn.helper(1)
-    assert (operations, functions) == (["ttnn.outer", "ttnn.inner"], ["ttnn.outer", "ttnn.helper"])
+    assert (operations, functions) == (["ttnn.twice", "ttnn.inner"], ["ttnn.twice", "ttnn.helper"])
 
 
 def test_a_listeners_own_calls_are_hidden_and_another_threads_are_not(ttnn):
     names = []
 
     def listener(call, proceed):
-        if call.name == "ttnn.outer":
-            ttnn.outer(0, 0)
+        if call.name == "ttnn.twice":
+            ttnn.twice(0, 0)
             thread = threading.Thread(target=ttnn.inner, args=[0])
             thread.start()
             thread.join()
@@ -79,8 +79,8 @@ def test_a_listeners_own_calls_are_hidden_and_another_threads_are_not(ttnn):
     with Interceptor(ttnn, listener) as first, Interceptor(ttnn, log_to(names)) as second:
         first.operations()
         second.operations()
-        ttnn.outer(1, 1)
-    assert names == ["ttnn.inner", "ttnn.outer"]
+        ttnn.twice(1, 1)
+    assert names == ["ttnn.inner", "ttnn.twice"]
 
 
 def test_listeners_share_a_patch_and_leave_in_any_order(ttnn):

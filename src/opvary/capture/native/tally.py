@@ -84,7 +84,7 @@ class Tally:
             it.family if sizes[it.family] > _LONGEST_LOOP and not (it.running or it.has_raised) else None
             for it in seen
         ]
-        return thinned(variations, long, "they differ only in positions or indices")
+        return thinned(variations, long, "they differ only in positions")
 
     def header(self, *, has_ended: bool) -> dict[str, Any]:
         """Return the fields of a variation file's header that say how complete the capture is."""

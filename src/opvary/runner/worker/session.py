@@ -56,8 +56,10 @@ class Session:
         if setup.target == "model":
             use_threads(setup.threads)
             keep_freed_memory()  # real ttnn keeps the allocator that its users have
-        for source in setup.definitions:
-            load_definitions(source)
+        self._reads = Reads(setup.kernel_folders)
+        with self._in_users_code():
+            for source in setup.definitions:
+                load_definitions(source)
         try:
             self.ttnn = (
                 model.install(setup.arch) if setup.target == "model" else importlib.import_module("ttnn")
@@ -65,7 +67,7 @@ class Session:
         except Exception as error:
             raise UserError(f"ttnn does not import: {error}. Reinstall it, or use --target model") from None
         self.tracer = Tracer(self.ttnn)
-        self._reads, ours = Reads(setup.kernel_folders), bundled("kernels")
+        ours = bundled("kernels")
         with tolerating_lacks(self.ttnn, modelled=setup.target == "model"), self._in_users_code():
             self.kernels = load_kernels(setup.kernel_folders)
         self._kernel_files = {kernel.file for kernel in self.kernels.values()}
