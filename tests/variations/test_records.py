@@ -14,7 +14,9 @@ from opvary.runner.runner import Runner
 
 # The watch on host work lists functions of torch, which are no ops under test.
 # The table of ttnn's signatures says which integers a capture stores.
+# The steps of `bringup` are named after what they test.
 KNOWING = (
+    "bringup/ladder.py",
     "ops/",
     "native/signatures.py",
     "targets/model/",

@@ -5,8 +5,8 @@ from functools import cached_property, reduce
 
 import torch
 
-from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.rounding import keep_mantissa
+from opvary.ops.compute import Compute
 from opvary.variation.tensor import TILE
 
 _LANES = 16

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.convolution import Convolution
 from opvary.arithmetic.matmul import is_on_one_line, matmul, tiles_per_block
 from opvary.arithmetic.rounding import round_half_away
 from opvary.ops import Call, record_of
-from opvary.ops.compute import GRIDS
+from opvary.ops.compute import GRIDS, Compute
 
 MODELLED_CHIPS = tuple(GRIDS)
 _SAMPLE_OUTPUTS = 8192

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.matrix_unit import Weights, product
+from opvary.ops.compute import Compute
 
 
 def total(values: torch.Tensor, dims: Sequence[int], compute: Compute) -> torch.Tensor:

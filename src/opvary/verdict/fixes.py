@@ -10,6 +10,7 @@ from itertools import product
 from opvary.arithmetic.prediction import predict_call
 from opvary.ops.compute import Compute
 from opvary.result import Outcome, Reason, because
+from opvary.result.reason import AdviceKind
 from opvary.variation import Settings
 from opvary.variation.call import FIDELITIES
 from opvary.verdict.figures import measure
@@ -62,7 +63,7 @@ def find_fix(deciding: JudgedCall, probes: Sequence[JudgedCall], own: Settings, 
     def does_pass(settings: Settings, *, exact: bool = False) -> bool:
         return all(probe.passes_with(settings, exact=exact) for probe in imprecise_first)
 
-    def found(kind: str, options: str, settings: Settings) -> Fix:
+    def found(kind: AdviceKind, options: str, settings: Settings) -> Fix:
         return Fix(because(kind, flags=options, settings=settings.to_json()), options)
 
     exact_arguments = {} if is_modelled else call.exact_arguments

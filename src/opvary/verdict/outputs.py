@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.prediction import predict_call
+from opvary.ops.compute import Compute
 from opvary.ops.record import Kind
 from opvary.result import Outcome, Reason, because
 from opvary.result.messages import render_message

@@ -75,7 +75,7 @@ def banded_convolution(args: Args) -> torch.Tensor | None:
     for first in range(0, height, rows):
         band = output[:, :, first : first + rows]
         reach = (band.shape[2] - 1) * step + (weight.shape[2] - 1) * gap + 1
-        part = {"input": image.narrow(2, first * step, reach), "padding": [0, args["padding"][-1]]}
+        part: Args = {"input": image.narrow(2, first * step, reach), "padding": [0, args["padding"][-1]]}
         band.copy_(torch.convolution(**args | part))
     return output
 

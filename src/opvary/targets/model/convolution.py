@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.convolution import Convolution
 from opvary.arithmetic.matmul import matmul
+from opvary.ops.compute import Compute
 from opvary.targets.model.api import NotModelled, provide, require
 from opvary.targets.model.packing import packed
 from opvary.targets.model.tensor import Tensor

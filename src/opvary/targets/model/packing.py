@@ -2,8 +2,8 @@
 
 import torch
 
-from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.rounding import round_half_away, to_block_float
+from opvary.ops.compute import Compute
 from opvary.targets.model.api import NotModelled, require
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, Layout

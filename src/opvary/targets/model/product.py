@@ -3,7 +3,7 @@
 import torch
 
 from opvary.arithmetic import matmul as arithmetic
-from opvary.arithmetic.compute import Compute
+from opvary.ops.compute import Compute
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import floats_of, packed
 from opvary.targets.model.tensor import Tensor

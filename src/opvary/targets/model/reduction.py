@@ -6,9 +6,9 @@ from enum import Enum
 
 import torch
 
-from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.reduction import total
 from opvary.arithmetic.rounding import keep_mantissa
+from opvary.ops.compute import Compute
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import packed
 from opvary.targets.model.tensor import Tensor

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from opvary.arithmetic.compute import Compute
+from opvary.ops.compute import Compute
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.elementwise import floats
 from opvary.targets.model.tensor import Tensor

@@ -2,9 +2,9 @@
 
 import torch
 
-from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.matmul import matmul
 from opvary.arithmetic.rounding import round_half_away
+from opvary.ops.compute import Compute
 from opvary.targets.model.api import provide, require
 from opvary.targets.model.packing import floats_of, packed, refuse_low_fidelity
 from opvary.targets.model.tensor import Tensor

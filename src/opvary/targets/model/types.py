@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opvary.arithmetic import compute
-from opvary.arithmetic.compute import Compute
+from opvary.ops.compute import Compute
 from opvary.targets.model.api import NotModelled, device_ops, provide
 from opvary.variation.tensor import BLOCK_FLOATS, HOLDERS
 
