@@ -95,7 +95,9 @@ class ExplorationOutputs:
         if self._plot and done.sweeps:
             self._plot.write(plot_sweeps(done.sweeps))
         elif self._plot:
-            lines.append("There is no plot: only an elementwise op of one tensor is swept.")
+            lines.append(
+                "There is no plot: it needs an elementwise op of one tensor, and enough cases to sweep it."
+            )
         return lines
 
 
