@@ -5,8 +5,7 @@ from opvary.explore.findings import Discovery
 from opvary.reports.layout import Document
 from opvary.result import group_failures
 from opvary.runner.options import RunOptions
-from opvary.search.patterns import pattern_of
-from opvary.search.signature import UNNAMED
+from opvary.search.patterns import UNNAMED, pattern_of
 from opvary.words import count
 
 _MAX_LISTED = 8

@@ -18,7 +18,7 @@ from opvary.result.reason import OUTPUT_FORM_KINDS, SIDE_EFFECT_KINDS
 from opvary.result.signature import op_family
 from opvary.runner.trial import Trial
 from opvary.search.errors import is_accident
-from opvary.search.signature import effects_of
+from opvary.search.patterns import effects_of
 from opvary.search.slots import Operand, operands, operands_of_type
 from opvary.verdict import Reference
 from opvary.verdict.elements import inputs_by_element

@@ -1,1 +1,1 @@
-"""What triage and explore share: mutating a case, running within a budget, shrinking, telling failures apart."""
+"""What `explore` and `triage` share: the mutator, the reducer, and the running of their cases."""
