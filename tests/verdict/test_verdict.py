@@ -83,7 +83,7 @@ def test_indices_are_judged_by_what_they_point_at():
     outcomes = [verdict_of(tied, lambda y, at=at: torch.full_like(y, at)).outcome for at in range(5)]
     assert outcomes == ["wrong", "pass", "pass", "wrong", "wrong"]
     equal = call("topk", self=tensor(4, values={"fill": 1}), k=2)
-    assert verdict_of(equal, torch.zeros_like).message.endswith("an index stands twice")
+    assert verdict_of(equal, torch.zeros_like).message.endswith("an index appears twice")
 
 
 LONG = convolution(1024, 16, 24)

@@ -10,7 +10,7 @@ import torch
 from opvary.arithmetic.compute import Compute
 from opvary.inputs import build, build_meta, on_device_dtypes
 from opvary.inputs.build import build_on
-from opvary.inputs.probes import Probe, Sketch, probes_of
+from opvary.inputs.probes import Probe, ProbeInputs, probes_of
 from opvary.ops import Call, Unjudged, is_defined
 from opvary.result import TYPICAL, Outcome, Reason, because
 from opvary.runner.limits import element_limit
@@ -122,11 +122,11 @@ def with_each_probe(prepared: Prepared, only: str | None = None) -> Iterator[Pre
     if only is None:
         yield prepared
     operands = prepared.job.operands
-    sketch = Sketch(prepared.call, operands.specs, operands.declared, prepared.key)
-    probes = {probe.name: probe for probe in probes_of(sketch)}
+    inputs = ProbeInputs(prepared.call, operands.specs, operands.declared, prepared.key)
+    probes = {probe.name: probe for probe in probes_of(inputs)}
     named = only and (probes.get(only) or probes.get(only.rpartition("-")[0]))
     for probe in probes.values() if only is None else [named]:
-        if probe and (call := sketch.filled(probe)) is not None:
+        if probe and (call := inputs.filled(probe)) is not None:
             job = replace(prepared.job, operands=replace(operands, args=call.args))
             yield replace(prepared, call=call, job=job, probe=probe)
         elif only:

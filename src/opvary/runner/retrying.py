@@ -51,7 +51,10 @@ class Retries:
             retry = "board"
             reason = because("retry_board", outcome=second.outcome, other=second.board, board=first.board)
         elif earlier:
-            retry, reason = "order", because("retry_order", outcome=second.outcome, last=earlier[-1])
+            retry, reason = (
+                "order",
+                because("retry_order", outcome=second.outcome, last=earlier[-1], earlier=earlier),
+            )
         else:
             retry, reason = "flaky", because("retry_alone", outcome=second.outcome)
         return first.changed(retry=retry, reasons=[*first.reasons, reason])
