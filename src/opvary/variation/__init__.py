@@ -6,7 +6,6 @@ from opvary.variation.call import (
     args_from_json,
     args_to_json,
     dtypes_in,
-    is_native,
     merge,
     tensors_in,
 )
@@ -36,7 +35,6 @@ __all__ = [
     "args_to_json",
     "dtypes_in",
     "from_number",
-    "is_native",
     "merge",
     "tensors_in",
     "to_number",

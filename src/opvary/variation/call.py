@@ -30,11 +30,6 @@ FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
-def is_native(op: str) -> bool:
-    """Whether the op is one of ttnn's own calls, which runs with no kernel between."""
-    return op.startswith("ttnn.")
-
-
 @dataclass(frozen=True)
 class Settings:
     """Compute settings. None leaves one at ttnn's default for the op."""
@@ -94,10 +89,6 @@ class Variation:
     device: Origin = field(default_factory=Origin)  # of a ttnn call; only a mesh is in the id
     point: Point | None = None  # in the grid that it came from
     decode_calls: int = 0  # those of `calls` that are made after the prompt
-
-    @property
-    def is_native(self) -> bool:
-        return is_native(self.op)
 
     @property
     def name(self) -> str:
