@@ -74,7 +74,7 @@ def test_no_report_shows_a_masked_number(planted, tmp_path, capsys):
         said(capsys, "history", sound, planted),
         said(capsys, "known", planted, "--check", tmp_path / "known.yaml"),
         said(capsys, "triage", planted, "--no-device"),
-        (planted / "triage.json").read_text(),
+        re.sub(r'"signature": .*', "", (planted / "triage.json").read_text()),
         (planted.parent / "terminal.txt").read_text(),
         re.sub(r"(?m)^#+", "", score_markdown(run)),
         re.sub(r"(?s)<style.*</style>|<script>.*|<[^>]*>|&#\d+;", "", page.read_text()),

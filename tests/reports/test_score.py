@@ -123,12 +123,12 @@ def test_op_names_are_escaped_only_where_markdown_needs_it():
     assert list(map(escape_markdown, names)) == [names[0], r"aten.add\_.Tensor", r"aten.__and\_\_.Tensor"]
 
 
-def test_a_spoilt_triage_file(tmp_path, capsys):
+def test_a_spoilt_triage_file(tmp_path):
     run = stored(tmp_path, [case(1)])
     (tmp_path / "triage.json").write_text('{"groups": [{"title": 1}]}')
     assert "run opvary triage again" in reports(run_of([case(1)]), tmp_path)[2]
-    assert main(["report", run]) == 2
-    assert "groups[0].title" in capsys.readouterr().err
+    assert main(["report", run]) == 0
+    assert "groups[0].title" in (tmp_path / "index.html").read_text()
 
 
 def test_stored_runs_need_neither_torch_nor_ttnn(tmp_path):

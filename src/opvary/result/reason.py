@@ -154,8 +154,3 @@ def _storable(value: Any) -> Any:
     if isinstance(value, str):
         return value.encode(errors="replace").decode()
     return value
-
-
-# Being replaced by the names above.
-REFUSED, MENDS, FORM = REFUSED_CALL_KINDS, ADVICE_KINDS, OUTPUT_FORM_KINDS
-EFFECTS, OVER_BUDGET, WORDING, say = SIDE_EFFECT_KINDS, BUDGET_KINDS, MESSAGES, render_message
