@@ -74,14 +74,15 @@ def test_no_report_shows_a_masked_number(planted, tmp_path, capsys):
         said(capsys, "history", sound, planted),
         said(capsys, "known", planted, "--check", tmp_path / "known.yaml"),
         said(capsys, "triage", planted, "--no-device"),
-        re.sub(r'"signature": .*', "", (planted / "triage.json").read_text()),
+        (planted / "triage.json").read_text(),
         (planted.parent / "terminal.txt").read_text(),
         re.sub(r"(?m)^#+", "", score_markdown(run)),
         re.sub(r"(?s)<style.*</style>|<script>.*|<[^>]*>|&#\d+;", "", page.read_text()),
     ]
+    (signature,) = {result.signature for result in run.results if result.op == "aten.exp.default"}
     for text in texts:
         assert "width 32 to 96" in " ".join(text.split())
-        assert "#" not in text
+        assert "#" not in text.replace(signature, "")  # data files hold the signature itself
 
 
 def test_the_main_job_ends_with_25_lines_at_most(recorded):
