@@ -194,6 +194,20 @@ def test_reuse_and_resume_follow_the_variables_that_each_kernel_reads(monkeypatc
     assert resume("r") == 1
 
 
+def test_a_variable_counts_if_a_module_read_it_for_the_op_definitions_first(monkeypatch):
+    Path("lib").mkdir()
+    Path("lib/gain_setting.py").write_text("import os\nGAIN = float(os.getenv('SHARED_GAIN', 1))")
+    scale("relu", "gain_setting.GAIN", start="import gain_setting")
+    Path("defs.py").write_text(
+        f"import sys\nsys.path.append({str(Path('lib').resolve())!r})\nimport gain_setting"
+    )
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    words = ["--kernels=k", "--load=defs.py", "--no-retry"]
+    assert run(*words, "--report-dir=r", worker=True) == 0
+    monkeypatch.setenv("SHARED_GAIN", "2")
+    assert run(*words, "--reuse=r", "--report-dir=new", worker=True) == 1
+
+
 def test_a_narrower_resume_keeps_no_result_from_other_settings(monkeypatch):
     assert run("--report-dir=r") == 0
     monkeypatch.setenv("TT_METAL_NULL_KERNELS", "1")
