@@ -1,7 +1,6 @@
 """The probes, checked on the reference alone: a kernel that got one argument wrong would be caught."""
 
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -11,11 +10,9 @@ import yaml
 from harness import ROOT
 
 from opvary.inputs.build import torch_value
-from opvary.ops import Call, record_of
-from opvary.ops.constraints import is_consistent
+from opvary.ops import Call, record_of, stem_of
 from opvary.ops.cost import cost
-from opvary.ops.kinds import stem_of
-from opvary.ops.telling import FAR
+from opvary.ops.probes import FAR
 from opvary.result import Result
 from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
@@ -55,7 +52,7 @@ def mistakes(variation, call):
             fitting = [
                 torch_value(parameter, it)
                 for it in others[name][:TRIES]
-                if is_consistent(replace(variation, args=call.specs | {name: it}))
+                if record_of(variation.op).sizes_fit(call.specs | {name: it})
             ]
             yield f"{name} changed", name, fitting
 
