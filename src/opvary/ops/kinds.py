@@ -1,3 +1,0 @@
-from opvary.ops.table import stem_of
-
-__all__ = ["stem_of"]

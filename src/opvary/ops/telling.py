@@ -1,3 +1,0 @@
-from opvary.ops.probes import FAR
-
-__all__ = ["FAR"]
