@@ -12,9 +12,7 @@ from opvary.inputs.probes import attention, indices, pointwise, rows, sizes, sum
 from opvary.inputs.probes.base import Probe, ProbeInputs, ProbeTensors, SeededRandom
 from opvary.ops import CustomProbe
 
-__all__ = ["Probe", "ProbeInputs", "Sketch", "probes_of"]
-
-Sketch = ProbeInputs
+__all__ = ["Probe", "ProbeInputs", "probes_of"]
 
 
 def probes_of(inputs: ProbeInputs) -> Iterator[Probe]:
