@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         if args.model.startswith("ttnn:"):
             if args.dtype:
                 raise UserError("a ttnn function's dtypes are recorded as they are; give --dtype to the run")
-            save = output and (lambda file: file.save(output))
+            save = (lambda file: file.save(output)) if output else None
             device_params = RunOptions.from_namespace(args).device_params
             file = capture_function(args.model, args, device_params, save, target=args.target or "dry")
         else:

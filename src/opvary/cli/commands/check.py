@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="as for `opvary capture`, or a variation file")
     amount = parser.add_mutually_exclusive_group().add_argument
     amount("--all", action="store_true", help="compute every variation, not a sample")
-    amount("--sample", **OPTIONS["sample"] | {"help": "compute N variations of each op, the heaviest first"})
+    amount("--sample", type=OPTIONS["sample"]["type"], metavar="N", help="compute N variations of each op")
     add("--json", action="store_true", help="print the answer as JSON")
     add(
         "--dtype",

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
             args.name or args.capture.stem, tally.variations(), tally.header(has_ended=has_ended)
         )
 
-    save = output and (lambda tally: file_of(tally, has_ended=False).save(output))
+    save = (lambda tally: file_of(tally, has_ended=False).save(output)) if output else None
     ending = run_command(words, target, args.arch, on_calls=save, compiles=args.compile)
     if output:
         for remark in ending.tally.remarks():
