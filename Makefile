@@ -31,5 +31,5 @@ cpu-torch: | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --no-deps --index-url $(TORCH_INDEX) torch
 
 $(BIN)/pip:
-	@python=$$(PYTHON="$(PYTHON)" sh scripts/find-python) \
+	@python=$$(PYTHON="$(PYTHON)" sh tools/find-python) \
 		&& echo "Creating $(VENV) with $$python" && "$$python" -m venv --clear $(VENV)

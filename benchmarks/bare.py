@@ -14,19 +14,18 @@ from typing import Any
 
 import torch
 
-from opvary.formats.variation_file import load_variations
-from opvary.inputs import build_meta
+from opvary.inputs.build import build_meta
+from opvary.inputs.variation_file import load_variations
+from opvary.kernel_api.loading import load_kernels
+from opvary.kernel_api.registry import Meta
 from opvary.ops import Call
 from opvary.ops.call import flat_outputs
-from opvary.registry import Meta
-from opvary.registry.loading import load_kernels
 from opvary.runner.eager_meta import skip_dynamo_import
-from opvary.runner.worker.binding import Invoker
-from opvary.runner.worker.lacking import tolerating_lacks
+from opvary.runner.worker.failures import tolerating_missing_functions
+from opvary.runner.worker.kernel_call import Invoker
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets import model
-from opvary.targets.environment import environment
-from opvary.targets.kernel_cache import CacheSlot
+from opvary.targets.environment import CacheSlot, environment
 
 
 def main(target: str, path: Path) -> None:
@@ -34,7 +33,7 @@ def main(target: str, path: Path) -> None:
     slot = CacheSlot(target)
     os.environ["TT_METAL_CACHE"] = str(slot.path)
     ttnn: Any = model.install() if target == "model" else __import__("ttnn")
-    with tolerating_lacks(ttnn, modelled=target == "model"):
+    with tolerating_missing_functions(ttnn, modelled=target == "model"):
         kernels = load_kernels([])
     device = ttnn.open_device(device_id=0, l1_small_size=32768)
     no_tracer: Any = None

@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from opvary.result import load_run
+from opvary.data.store import load_run
 
 KERNEL = """import ttnn
 from opvary import kernel

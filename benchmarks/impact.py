@@ -19,12 +19,12 @@ import torch
 from tabulate import tabulate
 
 from opvary.cli.commands.impact import configure
-from opvary.impact.analysis import open_meter
-from opvary.impact.model import LoadedModel, ModelOptions, load_model
-from opvary.impact.planner import Planner
-from opvary.impact.plans import CostModel
-from opvary.impact.run_folder import ResultLog
-from opvary.result import RunInfo, RunWriter
+from opvary.data.store import RunInfo, RunWriter
+from opvary.programs.impact.analysis import open_meter
+from opvary.programs.impact.model import LoadedModel, ModelOptions, load_model
+from opvary.programs.impact.planner import Planner
+from opvary.programs.impact.plans import CostModel
+from opvary.programs.impact.run_folder import ResultLog
 from opvary.runner.options import RunOptions
 
 _REPEATS = 3
@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("words", nargs="+", help="as for opvary impact")
     configure(of_impact)
     asked = parser.parse_args()
-    words = [*asked.words, "--target=model"]
+    words = [*asked.command_line, "--target=model"]
     args, rows = of_impact.parse_args(words), list[Row]()
     if asked.only == ["torch"]:  # the model's own memory
         with load_model(ModelOptions.from_namespace(args)) as model:

@@ -12,19 +12,19 @@ from pathlib import Path
 
 import psutil
 
-from opvary.files import bundled
-from opvary.formats.variation_file import load_variations
+from opvary.data.store import RunInfo, RunWriter, new_run_folder
+from opvary.files import bundled_folder
+from opvary.inputs.variation_file import load_variations
 from opvary.ops.cost import cost
-from opvary.result.store import RunInfo, RunWriter, new_run_folder
-from opvary.runner.device import Device
-from opvary.runner.messages import Job, Reply
+from opvary.runner.device import WorkerDevice
 from opvary.runner.options import RunOptions
+from opvary.runner.protocol import Job, Reply
 from opvary.runner.runner import Runner
 
 FIRST, FURTHER, MENDS = "First probes", "Further probes", "Mends"
 
 
-class Metered(Device):
+class Metered(WorkerDevice):
     """Charges the time since the last reply to the job that has just replied."""
 
     def __init__(self, options: RunOptions) -> None:
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--report-dir", type=Path, help="where the run is stored")
     args = parser.parse_args()
     options = RunOptions(target="sim", arch=args.arch, no_retry=True)
-    suite = sorted(load_variations([bundled("variations") / "ssd300_vgg16.json"]), key=cost)
+    suite = sorted(load_variations([bundled_folder("variations") / "ssd300_vgg16.json"]), key=cost)
     info = RunInfo(target="sim", chip=args.arch)
     with Runner(options) as runner, RunWriter(args.report_dir or new_run_folder("sim"), info) as writer:
         device = runner.device = Metered(runner.options)

@@ -12,14 +12,15 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from opvary.files import bundled
-from opvary.formats.variation_file import VariationFile, find_variation_files, load_variations
+from opvary.data.result import Result
+from opvary.data.store import load_run
+from opvary.files import bundled_folder
+from opvary.inputs.variation_file import VariationFile, find_variation_files, load_variations
 from opvary.ops.cost import cost
-from opvary.result import Result, load_run
-from opvary.targets.choice import obstacle
+from opvary.targets.choice import unavailable_reason
 
 ROOT = Path(__file__).resolve().parents[1]
-SSD = bundled("variations") / "ssd300_vgg16.json"
+SSD = bundled_folder("variations") / "ssd300_vgg16.json"
 REPEATS = 7  # of what takes only seconds
 Row = tuple[str, float, str]
 
@@ -77,7 +78,7 @@ def on_model(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
-    if problem := obstacle("sim"):
+    if problem := unavailable_reason("sim"):
         sys.exit(f"no simulator: {problem}")
     suite = bench.folder / "suite.json"
     VariationFile("ssd", [it for it in load_variations([SSD]) if cost(it) <= args.max_cost]).save(suite)
@@ -99,7 +100,7 @@ def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
 
     edited = bench.folder / "edited"
     edited.mkdir()
-    with open(shutil.copy(bundled("kernels") / "relu.py", edited), "a") as relu:
+    with open(shutil.copy(bundled_folder("kernels") / "relu.py", edited), "a") as relu:
         relu.write("# edited\n")
     rerun, results = bench.opvary("rerun", "sim", suite, "--reuse=sim", f"--kernels={edited}")
     ran = [it for it in results if not it.reused and it.outcome != "incomplete"]
@@ -113,7 +114,7 @@ def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
 
 def collecting(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
     zoo = load_variations(find_variation_files(["zoo"]))
-    quick_import = "from opvary.memory import lasting_objects\nwith lasting_objects(): import torch"
+    quick_import = "from opvary.memory import long_lived_objects\nwith long_lived_objects(): import torch"
     (bench.folder / "test_bare.py").write_text(
         f"import pytest\n@pytest.mark.parametrize('n', range({len(zoo)}))\ndef test(n): pass\n"
     )

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from opvary.formats.variation_file import VariationFile
-from opvary.result import Result, RunInfo, RunWriter
-from opvary.variation import TensorSpec, Variation
+from opvary.data.result import Result
+from opvary.data.store import RunInfo, RunWriter
+from opvary.data.tensor import TensorSpec
+from opvary.data.variation import Variation
+from opvary.inputs.variation_file import VariationFile
 
 SIZES = (10_000, 100_000)
 COMMANDS = {

@@ -7,9 +7,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from opvary.formats.variation_file import VariationFile, load_variations
+from opvary.data.store import load_run
+from opvary.inputs.variation_file import VariationFile, load_variations
 from opvary.ops.cost import cost
-from opvary.result import load_run
 
 WANTED = 155
 MOST_OF_ONE_OP = 25

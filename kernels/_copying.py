@@ -7,7 +7,7 @@ from typing import Any
 import ttnn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opvary.registry.buffers import buffer_of
+from opvary.kernel_api.registry import buffer_of
 
 
 def copying(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """One search for each op, as `opvary explore` makes it. Collected only with `--explore SECONDS`."""
 
-from opvary.explore.testing import check_op
+from opvary.diagnose.explore.session import check_op
 
 
 def test_explore(runner, explored_op, pytestconfig):

@@ -9,11 +9,11 @@ from textwrap import dedent
 import pytest
 from fork_server import can_fork, run_module
 
-from opvary.formats.variation_file import VariationFile
+from opvary.data.store import load_run
+from opvary.data.variation import Variation
+from opvary.inputs.variation_file import VariationFile
 from opvary.ops import canonical
-from opvary.result import load_run
-from opvary.targets.choice import obstacle
-from opvary.variation import Variation
+from opvary.targets.choice import unavailable_reason
 
 ROOT = Path(__file__).parents[1]
 SSD = ROOT / "variations" / "ssd300_vgg16.json"
@@ -21,7 +21,7 @@ OPVARY = [sys.executable, "-m", "opvary"]
 
 
 def needs(target):
-    problem = obstacle(target)
+    problem = unavailable_reason(target)
     return pytest.mark.skipif(problem is not None, reason=f"no {target}: {problem}")
 
 

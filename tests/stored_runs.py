@@ -2,8 +2,10 @@
 
 from itertools import product
 
-from opvary.result import Result, Run, RunInfo, RunWriter
-from opvary.variation import TensorSpec, Variation
+from opvary.data.result import Result
+from opvary.data.store import Run, RunInfo, RunWriter
+from opvary.data.tensor import TensorSpec
+from opvary.data.variation import Variation
 
 VERSIONS = {"opvary": "0.1.0", "torch": "2.14.0", "ttnn": "0.76.0"}
 

@@ -7,26 +7,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opvary.api.judging import assert_right, judge
-    from opvary.api.running import run
+    from opvary.api import assert_right, judge, run
     from opvary.capture.session import Capture as capture
+    from opvary.data.store import load_run
+    from opvary.data.variation import Variation
     from opvary.errors import UserError
+    from opvary.kernel_api.registry import Decline, Meta, decomposed, helper, kernel
     from opvary.ops import op
-    from opvary.registry import Decline, Meta, decomposed, helper, kernel
-    from opvary.result import load_run
-    from opvary.variation import Variation
 
 __version__ = "0.1.0"
 __all__ = ["Decline", "Meta", "UserError", "Variation", "assert_right", "capture", "decomposed"]
 __all__ += ["helper", "judge", "kernel", "load_run", "op", "run"]
 
 _HOMES = {
-    **dict.fromkeys(("Decline", "Meta", "decomposed", "helper", "kernel"), "opvary.registry"),
-    **dict.fromkeys(("assert_right", "judge"), "opvary.api.judging"),
-    "run": "opvary.api.running",
-    "load_run": "opvary.result",
+    **dict.fromkeys(("Decline", "Meta", "decomposed", "helper", "kernel"), "opvary.kernel_api.registry"),
+    **dict.fromkeys(("assert_right", "judge"), "opvary.api"),
+    "run": "opvary.api",
+    "load_run": "opvary.data.store",
     "op": "opvary.ops",
-    "Variation": "opvary.variation",
+    "Variation": "opvary.data.variation",
     "UserError": "opvary.errors",
 }
 

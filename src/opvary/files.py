@@ -23,8 +23,8 @@ _RUN_FILES = ("run.json", "results.jsonl")
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
 
 
-def bundled(name: str) -> Path:
-    """The `kernels`, `faulty-kernels`, `variations` or `optests` folder of this installation or checkout."""
+def bundled_folder(name: str) -> Path:
+    """The `kernels`, `variations` or `optests` folder of this installation or checkout."""
     package = Path(__file__).resolve().parent
     installed = package / "_bundled" / name
     return installed if installed.is_dir() else package.parents[1] / name
@@ -131,7 +131,7 @@ class Output:
         if has_content and (empty or not content):
             print(f"opvary: {self.path} is left as it was: there is nothing to write", file=sys.stderr)
             return False
-        write_text(self.path, content)
+        write_atomically(self.path, content)
         return True
 
     def _check(self) -> bool:
@@ -169,7 +169,7 @@ def _is_stream(path: Path) -> bool:
     return is_special or str(path).startswith(_STREAMS)
 
 
-def write_text(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace the file atomically, so that a crash or a full disk leaves the old one whole.
 
     This checks nothing, and is only for files that opvary owns, such as its caches. See `Output`.

@@ -23,7 +23,7 @@ def collector_paused() -> Iterator[None]:
 
 
 @contextmanager
-def lasting_objects() -> Iterator[None]:
+def long_lived_objects() -> Iterator[None]:
     """For making what lives as long as the process, such as torch: the collector never has to walk it."""
     with collector_paused():
         yield

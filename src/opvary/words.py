@@ -14,7 +14,7 @@ def percent(share: float) -> str:
     return f"{100 * share:,.0f}%" if abs(share) >= 1 else f"{100 * share:.3g}%"
 
 
-def some(names: Iterable[str], limit: int) -> str:
+def truncated_list(names: Iterable[str], limit: int) -> str:
     listed = list(names)
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")
 

@@ -5,12 +5,12 @@ import itertools
 import pytest
 from harness import call, save_kernels, tensor
 
-from opvary.arithmetic.compute import Compute, default_compute
 from opvary.arithmetic.matmul import tiles_per_block
+from opvary.data.variation import FIDELITIES, Settings
+from opvary.ops.compute import Compute
+from opvary.ops.table import default_compute
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
-from opvary.variation import Settings
-from opvary.variation.call import FIDELITIES
 from opvary.verdict.fixes import candidates
 
 SPOILT = """
@@ -32,9 +32,9 @@ def test_float32_defaults_to_hifi3_only_on_wormhole(op):
 def test_float32_accumulation_lowers_only_a_fidelity_that_was_not_asked_for():
     default = default_compute("convolution", "bfloat16", "wormhole")
     assert default.fidelity == "HiFi4"
-    assert default.under(Settings(fp32_accumulate=True)).fidelity == "HiFi3"
-    assert default.under(Settings("HiFi4", True)).corrupts
-    assert (default.highest.fidelity, default.on("blackhole").highest.fidelity) == ("HiFi3", "HiFi4")
+    assert default.with_settings(Settings(fp32_accumulate=True)).fidelity == "HiFi3"
+    assert default.with_settings(Settings("HiFi4", True)).corrupts
+    assert (default.highest.fidelity, default.on_chip("blackhole").highest.fidelity) == ("HiFi3", "HiFi4")
 
 
 def test_no_mend_is_the_corrupting_pair_even_when_typed_into_ttnn():

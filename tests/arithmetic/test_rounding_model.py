@@ -5,12 +5,13 @@ import math
 import pytest
 import torch
 
-from opvary.arithmetic import threads
-from opvary.arithmetic.compute import Compute, default_compute
+from opvary.arithmetic import matrix_unit
 from opvary.arithmetic.convolution import Convolution
 from opvary.arithmetic.matmul import matmul, tiles_per_block
+from opvary.arithmetic.matrix_unit import rounded_sum
 from opvary.arithmetic.prediction import predict
-from opvary.arithmetic.reduction import total
+from opvary.ops.compute import Compute
+from opvary.ops.table import default_compute
 
 EXACT = Compute(fp32_accumulate=True)
 
@@ -91,8 +92,8 @@ def test_how_many_tiles_go_to_the_packer_at_once(shape, tiles):
 def test_a_sum_in_bfloat16_drifts_and_one_in_float32_does_not():
     values = normal(3, 8192, 2).abs()
     exact = values.double().sum(1, keepdim=True)
-    assert gain(total(values, [1], EXACT), exact) == pytest.approx(1, abs=1e-5)
-    assert abs(gain(total(values, [1], Compute()), exact) - 1) > 0.02
+    assert gain(rounded_sum(values, [1], EXACT), exact) == pytest.approx(1, abs=1e-5)
+    assert abs(gain(rounded_sum(values, [1], Compute()), exact) - 1) > 0.02
 
 
 @pytest.mark.parametrize(
@@ -174,7 +175,7 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(monkeypatch):
     convolution = Convolution.of(image, weight, None, (1, 1), (1, 1, 1, 1), (1, 1), 1)
     outputs = []
     for count in (1, 3):
-        monkeypatch.setattr(threads, "_count", count)
+        monkeypatch.setattr(matrix_unit, "_count", count)
         convolved = convolution.at(torch.arange(1600), torch.arange(300), Compute())
         outputs.append((convolved, matmul(normal(2000, 64), normal(64, 300), Compute())))
     assert all(map(torch.equal, *outputs))

@@ -9,9 +9,9 @@ from torch import nn
 
 import opvary
 from opvary.cli import main
-from opvary.files import bundled
-from opvary.formats.variation_file import read_variation_file
-from opvary.inputs import build, build_meta
+from opvary.files import bundled_folder
+from opvary.inputs.build import build, build_meta
+from opvary.inputs.variation_file import read_variation_file
 
 NETS = """
 import torch
@@ -73,7 +73,7 @@ def test_ssd_gives_the_bundled_convolutions_and_does_not_flood(capture):
     pytest.importorskip("torchvision")
     variations = capture("torchvision:ssd300_vgg16", "--input", "1x3x480x640")
     expected = named(
-        read_variation_file(bundled("variations") / "ssd300_vgg16.json").variations, "convolution"
+        read_variation_file(bundled_folder("variations") / "ssd300_vgg16.json").variations, "convolution"
     )
     assert len(expected) == 31
     assert calls(named(variations, "convolution")).keys() == calls(expected).keys()

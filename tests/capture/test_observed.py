@@ -5,8 +5,9 @@ import torch
 from harness import call, tensor
 
 import opvary
-from opvary.inputs import build
-from opvary.variation import Invalid, Values, Variation
+from opvary.data.tensor import InvalidVariation, Values
+from opvary.data.variation import Variation
+from opvary.inputs.build import build
 
 SHARES = torch.tensor([0.02, 0.25, 0.5, 0.75, 0.98])
 
@@ -62,5 +63,5 @@ def test_extremes_alone_are_rarely_reached(low, high, median, upper):
 
 @pytest.mark.parametrize("numbers", [[], [1], [2, 1], [0, "inf"]])
 def test_bad_quantiles_are_refused(numbers):
-    with pytest.raises(Invalid, match="rising order"):
+    with pytest.raises(InvalidVariation, match="rising order"):
         Values.from_json({"quantiles": numbers})

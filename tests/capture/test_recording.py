@@ -9,11 +9,12 @@ from torch import nn
 from torch.nn import functional
 
 import opvary
-from opvary.capture.hollow import is_hollow, weightless
+from opvary.capture.shape_only import is_shape_only, weightless
+from opvary.data.tensor import TensorSpec, Values
+from opvary.data.variation import tensors_in
 from opvary.errors import UserError
-from opvary.formats.variation_file import read_variation_file
-from opvary.inputs import build
-from opvary.variation import TensorSpec, Values, tensors_in
+from opvary.inputs.build import build
+from opvary.inputs.variation_file import read_variation_file
 
 
 @torch.library.custom_op("capture_test::pick", mutates_args=())
@@ -147,7 +148,7 @@ def test_hollow_tensors_give_the_same_variations_as_real_ones(name):
     real = captured(AWKWARD[name], torch.randn(3, 4))
     with weightless():
         tensor = torch.randn(3, 4)
-        assert is_hollow(tensor)
+        assert is_shape_only(tensor)
         with opvary.capture() as hollow:
             AWKWARD[name](tensor)
     # Building a module inside the capture detaches each hollow parameter once more.
@@ -161,9 +162,9 @@ def test_a_real_tensor_that_takes_hollow_values_is_hollow():
     with weightless():
         total = torch.zeros(4)
         part = total[:2]
-        assert not is_hollow(part)
+        assert not is_shape_only(part)
         total += torch.randn(4)
-        assert is_hollow(part * 2)
+        assert is_shape_only(part * 2)
 
 
 def test_an_op_without_bfloat16_keeps_its_dtype_and_says_so():

@@ -5,11 +5,11 @@ import pytest
 from opvary.capture.narrowing import elements
 from opvary.capture.zoo import ENTRIES
 from opvary.cli import main
-from opvary.files import bundled
-from opvary.formats.variation_file import load_variations, read_variation_file
-from opvary.inputs import build, build_meta
+from opvary.files import bundled_folder
+from opvary.inputs.build import build, build_meta
+from opvary.inputs.variation_file import load_variations, read_variation_file
 
-ZOO = bundled("variations") / "zoo"
+ZOO = bundled_folder("variations") / "zoo"
 FILES = sorted(ZOO.glob("*.json"))
 
 

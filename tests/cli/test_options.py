@@ -12,7 +12,7 @@ from opvary.cli import COMMANDS, main
 
 RUN = str(ROOT / "tests" / "released" / "f174b70" / "faulty")
 VARIATIONS = str(ROOT / "tests" / "released" / "f174b70" / "variations.json")
-PAGE = str(ROOT / "tests" / "formats" / "fixtures" / "page.md")
+PAGE = str(ROOT / "tests" / "interop" / "fixtures" / "page.md")
 MODEL = "--target model"
 
 # A valid command line, and options that would have no effect on it.

@@ -12,7 +12,7 @@ from opvary.cli import COMMANDS, main
 from opvary.cli.commands.export import FORMATS
 from opvary.errors import UserError
 from opvary.files import FileKind, Output
-from opvary.formats.variation_file import VariationFile
+from opvary.inputs.variation_file import VariationFile
 
 RELEASED = ROOT / "tests" / "released" / "f174b70"
 NOTE = FileKind.starting("a note", "note:")
@@ -67,7 +67,7 @@ KEPT = [
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
-    shutil.copy(ROOT / "tests" / "formats" / "fixtures" / "page.md", tmp_path)
+    shutil.copy(ROOT / "tests" / "interop" / "fixtures" / "page.md", tmp_path)
     (tmp_path / "net.py").write_text(NET)
     (tmp_path / "out").mkdir()
     monkeypatch.chdir(tmp_path)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from harness import ROOT, needs
 
-from opvary.formats.variation_file import find_variation_files, load_variations
+from opvary.inputs.variation_file import find_variation_files, load_variations
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 

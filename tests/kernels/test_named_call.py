@@ -3,8 +3,8 @@
 import pytest
 from harness import ROOT, call, needs, save_kernels, tensor
 
-from opvary.formats.variation_file import read_variation_file
-from opvary.result.failures import summarize_result
+from opvary.data.failures import summarize_result
+from opvary.inputs.variation_file import read_variation_file
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 

@@ -73,7 +73,7 @@
     - remainder-075951066400
     - remainder-141260054277
     - remainder-913629433117
-- reason: "Faults of ttnn on chosen values, listed in reports/faults."
+- reason: "Faults of ttnn on chosen values, listed in docs/results/faults."
   sim: wrong
   model: pass
   ids:
@@ -83,7 +83,7 @@
     - hardswish_backward-236934328480
     - logaddexp-451694663379
     - softplus-452106838289
-- reason: "Faults of ttnn on these shapes, listed in reports/faults."
+- reason: "Faults of ttnn on these shapes, listed in docs/results/faults."
   sim: wrong
   model: pass
   ids:
@@ -94,7 +94,7 @@
     - native_group_norm_backward-189180311238
     - native_group_norm_backward-284040921814
     - native_group_norm_backward-497608287596
-- reason: "Faults of ttnn that a further probe shows, listed in reports/faults."
+- reason: "Faults of ttnn that a further probe shows, listed in docs/results/faults."
   sim: wrong
   model: pass
   ids:

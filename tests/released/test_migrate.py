@@ -7,12 +7,13 @@ import msgspec
 import pytest
 from stored_runs import case
 
-from opvary.result import because, migrate
-from opvary.result.messages import MESSAGES, render_message
-from opvary.result.signature import mask_numbers
+from opvary.data import migrate
+from opvary.data.messages import MESSAGES, render_message
+from opvary.data.reason import make_reason
+from opvary.data.signature import mask_numbers
 
-GAIN = because("gain", gain=1.5, budget=0.01)
-ALIASED = because("aliased", label="the output", other="self")
+GAIN = make_reason("gain", gain=1.5, budget=0.01)
+ALIASED = make_reason("aliased", label="the output", other="self")
 
 
 def without_reasons(outcome, message):
@@ -28,7 +29,7 @@ def test_a_message_reads_back_as_its_kind(kind):
     for _, name, spec, _ in string.Formatter().parse(migrate._FIRST_WORDING[kind]):
         if name:
             fields.setdefault(name, 0.25 if spec[-1:] in ("g", "f") else 1234)
-    message = render_message([because(kind, **fields)], migrate._FIRST_WORDING)
+    message = render_message([make_reason(kind, **fields)], migrate._FIRST_WORDING)
     result = migrate.upgrade_result(without_reasons("wrong", message))
     assert [reason.kind for reason in result.reasons] == [kind]
     assert mask_numbers(render_message(result.reasons, migrate._FIRST_WORDING)) == mask_numbers(message)
@@ -45,7 +46,7 @@ def test_an_upgraded_result_keeps_its_message_and_needs_no_second_upgrade():
 
 def test_an_old_crash_has_the_signature_of_a_new_one():
     old = migrate.upgrade_result(without_reasons("crash", "the worker died of SIGABRT at k.py:3: no"))
-    new = case(1, "crash", reasons=[because("worker_died", signal="SIGABRT", text=" at k.py:7: no")])
+    new = case(1, "crash", reasons=[make_reason("worker_died", signal="SIGABRT", text=" at k.py:7: no")])
     assert old.signature == new.signature
 
 
@@ -55,12 +56,12 @@ def test_an_old_crash_has_the_signature_of_a_new_one():
         ("gain # (budget # ± #)", [GAIN], True, True),
         ("gain 1.2 *", [GAIN], True, True),
         ("*relative L2*", [GAIN], True, False),
-        ("gain # (budget # ± #); --fp32-accumulate mends it", [GAIN, because("no_mend")], True, True),
+        ("gain # (budget # ± #); --fp32-accumulate mends it", [GAIN, make_reason("no_mend")], True, True),
         ("gain # (budget # ± #)", [GAIN, ALIASED], False, True),
         ("gain # (budget # ± #)", [GAIN, ALIASED], True, False),
-        ("*stands twice", [because("index_twice")], True, True),
-        ("*appears twice", [because("index_twice")], True, False),
-        ("*died of SIG????", [because("worker_died", signal="SIGSEGV", text="")], False, True),
+        ("*stands twice", [make_reason("index_twice")], True, True),
+        ("*appears twice", [make_reason("index_twice")], True, False),
+        ("*died of SIG????", [make_reason("worker_died", signal="SIGSEGV", text="")], False, True),
     ],
 )
 def test_a_cause_is_matched_in_the_old_wording(monkeypatch, cause, reasons, has_size, matches):

@@ -10,10 +10,11 @@ from harness import ROOT, call, opvary, save_kernels, save_variations, tensor
 from stored_runs import case, grid, run_of, stored
 
 from opvary.cli import main
-from opvary.impact.answer import Agreement, Answer, Compared, Layer
-from opvary.impact.plans import Cost
-from opvary.impact.report import PAGE_FILE, impact_html
-from opvary.result import Result, because
+from opvary.data.reason import make_reason
+from opvary.data.result import Result
+from opvary.programs.impact.answer import Agreement, Answer, Compared, Layer
+from opvary.programs.impact.plans import Cost
+from opvary.programs.impact.report import PAGE_FILE, impact_html
 
 _VISITS = itertools.count()
 PLANTED = """
@@ -82,7 +83,7 @@ def night(tmp_path_factory, odd):
     models = [f"model_with_a_long_name_{number:02}" for number in range(18)]
     long_op = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
     fatal = "TT_FATAL @ /build/ttnn/device/matmul_op.cpp:88: " + "a_very_long_name." * 8 + "\ninfo:\nwidth {}"
-    gain = [because("gain", gain=1.03, budget=0.01)]
+    gain = [make_reason("gain", gain=1.03, budget=0.01)]
     failures = [
         *(case(200 + n, "wrong", reasons=gain, gain=1.03, rel_l2=0.03, models=models) for n in range(10)),
         *(

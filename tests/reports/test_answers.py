@@ -7,16 +7,17 @@ import pytest
 from stored_runs import case, run_of, stored
 
 from opvary.cli import main
-from opvary.plugin.explanation import explain
-from opvary.reports import score, terminal_summary
+from opvary.data.failures import summarize_result, summarize_results
+from opvary.data.reason import make_reason
+from opvary.data.store import load_run
+from opvary.plugin.cases import explain
+from opvary.reports import score
+from opvary.reports.diff import diff_runs
+from opvary.reports.formatting import arguments_text
+from opvary.reports.history import history_of
 from opvary.reports.known import KnownFailures
 from opvary.reports.page import page_html
-from opvary.reports.regressions.diff import diff_runs
-from opvary.reports.regressions.history import history_of
-from opvary.reports.score.markdown import score_markdown
-from opvary.reports.wording import arguments_text
-from opvary.result import because, load_run
-from opvary.result.failures import summarize_result, summarize_results
+from opvary.reports.score import score_markdown, terminal_summary
 
 EDGES = {"name": "edges", "purpose": "values above max_val"}
 PROBES = ["typical", "edges"]
@@ -25,14 +26,14 @@ WORST = {"index": [0], "got": 128.0, "expected": 6.0, "error": 0.25}
 
 
 def with_gain(gain, number=1):
-    reasons = [because("gain", gain=gain, budget=0.01)]
+    reasons = [make_reason("gain", gain=gain, budget=0.01)]
     return case(number, "wrong", reasons=reasons, gain=gain, rel_l2=abs(gain - 1))
 
 
 def on_edges(**first):
     figures = {"pcc": 0.5, "gain": 4.0, "rel_l2": 7.0, "worst": WORST}
     probe = EDGES | figures | {"budget": {"gain": 0.02, "rel_l2": 0.075, "worst": 0.0625}}
-    reasons = [because("gain", gain=4.0, budget=0.02), because("probe", **EDGES)]
+    reasons = [make_reason("gain", gain=4.0, budget=0.02), make_reason("probe", **EDGES)]
     budget = {"gain": 0.01, "rel_l2": 0.031, "worst": 0.031}
     return case(1, "wrong", reasons=reasons, probe=probe, probes=PROBES, budget=budget, **first)
 
@@ -53,8 +54,8 @@ def test_a_cause_has_the_range_of_its_figures():
 
 
 def test_a_summary_keeps_the_probe_and_the_helper_after_ttnns_many_lines():
-    refusal = because("said", text="TT_FATAL @ a.cpp:1: no\nbacktrace:\n frame")
-    reasons = [refusal, because("refused_helper", call="ttnn.var"), because("probe", **EDGES)]
+    refusal = make_reason("said", text="TT_FATAL @ a.cpp:1: no\nbacktrace:\n frame")
+    reasons = [refusal, make_reason("refused_helper", call="ttnn.var"), make_reason("probe", **EDGES)]
     assert summarize_result(case(1, "rejected", reasons=reasons)) == "; ".join(
         ["TT_FATAL @ a.cpp:1: no", *map(str, reasons[1:])]
     )
@@ -97,7 +98,9 @@ def test_the_main_job_ends_with_25_lines_at_most(recorded):
     for place, result in enumerate(results):
         if result.outcome == "imprecise":
             kind, flags = fixes[place % len(fixes)]
-            results[place] = result.changed(mend=flags, reasons=[result.reason, because(kind, flags=flags)])
+            results[place] = result.changed(
+                mend=flags, reasons=[result.reason, make_reason(kind, flags=flags)]
+            )
     lines = terminal_summary(run_of(results, "model"), 80, False).splitlines()
     assert len(lines) <= 25 - 4  # the choice of target, the run's folder, and pytest's last line
     assert max(map(len, lines)) <= 80
@@ -121,7 +124,7 @@ def test_a_run_ends_with_its_answer_and_one_table(planted):
         (run_of([case(1, settings_applied=False)]), "ignored the compute settings"),
         (run_of([case(1, emulated=True)]), "variant was emulated"),
         (
-            run_of([case(1, "imprecise", mend="-x", reasons=[because("mend_predicted", flags="-x")])]),
+            run_of([case(1, "imprecise", mend="-x", reasons=[make_reason("mend_predicted", flags="-x")])]),
             "it passes with -x (predicted)",
         ),
         (
@@ -140,7 +143,7 @@ def test_a_failure_is_explained_by_the_figures_and_budget_of_its_probe():
     assert 'probe "edges" (values above max_val) gain 4.00000 budget 1 ± 0.02 rel L2 7 budget 0.075' in text
     assert "off by 25% of its scale: at [0] got 128, expected 6 (budget 6.25%)" in text
     assert "0.031" not in text
-    assert score.total([on_edges()]).cells()[-2:] == ["0.500000", "4.0000"]
+    assert score.total_score([on_edges()]).cells()[-2:] == ["0.500000", "4.0000"]
 
 
 def test_a_verbose_summary_lists_a_wrong_case_by_its_probe():
@@ -150,7 +153,7 @@ def test_a_verbose_summary_lists_a_wrong_case_by_its_probe():
 
 def test_a_small_budget_does_not_read_as_zero():
     assert "off by 0.002% of its scale (budget 0.000238%)" in str(
-        because("worst", **WORST | {"error": 2e-5}, budget=2.38e-6)
+        make_reason("worst", **WORST | {"error": 2e-5}, budget=2.38e-6)
     )
 
 

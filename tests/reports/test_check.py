@@ -10,11 +10,12 @@ import pytest
 from harness import ROOT, call, needs, save_variations, tensor
 
 from opvary.cli import main
-from opvary.formats.variation_file import read_variation_file
+from opvary.data.result import Result
+from opvary.data.store import load_run
+from opvary.inputs.variation_file import read_variation_file
+from opvary.programs import check_report
 from opvary.programs.check import CheckResult
-from opvary.reports import check
 from opvary.reports.layout import Terminal
-from opvary.result import Result, load_run
 from opvary.runner.selection import sample_by_work
 
 
@@ -38,10 +39,12 @@ def test_the_sample_holds_the_work_of_each_phase():
 def answered(outcomes, target="sim", **about):
     def finding(variation, outcome):
         accepted = None if outcome == "not_run" else Result.of(variation, "dry", "accepted")
-        return check.finding(variation, accepted, outcome and Result.of(variation, target, outcome))
+        return check_report.evidence_for(
+            variation, accepted, outcome and Result.of(variation, target, outcome)
+        )
 
-    answer = check.summary("net", [finding(*it) for it in outcomes], about)
-    check.write_summary(out := Terminal(200, color=False), answer)
+    answer = check_report.summary("net", [finding(*it) for it in outcomes], about)
+    check_report.write_summary(out := Terminal(200, color=False), answer)
     assert out.text().startswith(answer["verdict"] + "\n")
     return answer, out.text()
 

@@ -5,9 +5,9 @@ import pytest
 from stored_runs import VERSIONS, case, run_of, stored
 
 from opvary.cli import main
-from opvary.reports.regressions.diff import diff_runs
-from opvary.reports.wording import OUTCOMES
-from opvary.result import load_run
+from opvary.data.store import load_run
+from opvary.reports.diff import diff_runs
+from opvary.reports.formatting import OUTCOMES
 
 
 def kinds(old, new, old_target="sim", new_target=None):

@@ -2,9 +2,9 @@ import pytest
 from stored_runs import case, run_of, stored
 
 from opvary.cli import main
+from opvary.data.reason import make_reason
 from opvary.errors import UserError
 from opvary.reports.known import KnownFailures
-from opvary.result import because
 
 FILE = """\
 # a comment
@@ -131,7 +131,7 @@ def test_drafting_leaves_another_kind_of_file_alone(tmp_path):
 
 
 def with_gain(number, gain, *more):
-    reasons = [because("gain", gain=gain, budget=0.01), *more]
+    reasons = [make_reason("gain", gain=gain, budget=0.01), *more]
     return case(number, "wrong", reasons=reasons, gain=gain, rel_l2=abs(gain - 1))
 
 
@@ -148,7 +148,7 @@ def test_one_entry_keeps_the_size_of_each_case(tmp_path):
 
 
 def test_a_new_side_effect_is_not_expected(tmp_path):
-    freed = because("argument_freed", name="self")
+    freed = make_reason("argument_freed", name="self")
     known = drafted(tmp_path, [with_gain(1, 1.03)])
     (line,) = known.review(run_of([with_gain(1, 1.03, freed)]))
     assert "fails in a new way" in line and "argument_freed" in line

@@ -12,7 +12,8 @@ from harness import call, needs, opvary, results_in, save_kernels, save_variatio
 from stored_runs import case, stored
 
 from opvary.cli import main
-from opvary.result import FAILING, because
+from opvary.data.reason import make_reason
+from opvary.data.result import FAILING
 
 LEAST_CONTRAST = """() => {
   const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
@@ -375,7 +376,7 @@ def test_a_triage_group_runs_again_from_a_run_that_was_moved(visit, planted, tmp
 
 
 def test_a_command_names_the_run_itself_and_the_cases_that_a_failure_needs(visit, tmp_path):
-    after_another = because("retry_order", outcome="pass", last=case(2).id)
+    after_another = make_reason("retry_order", outcome="pass", last=case(2).id)
     stored(tmp_path / "first", [case(2), case(1, "wrong", reasons=[after_another])])
     assert main(["report", str(tmp_path / "first")]) == 0
     (tmp_path / "latest").symlink_to("first")

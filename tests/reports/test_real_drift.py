@@ -3,10 +3,11 @@
 import pytest
 from stored_runs import run_of
 
+from opvary.data.result import Result
+from opvary.data.tensor import TensorSpec
+from opvary.data.variation import Variation
 from opvary.inputs.build import build
-from opvary.reports.regressions.diff import diff_runs
-from opvary.result import Result
-from opvary.variation import TensorSpec, Variation
+from opvary.reports.diff import diff_runs
 from opvary.verdict import judge_outputs, reference_of
 
 

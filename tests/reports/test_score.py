@@ -9,9 +9,12 @@ from rich.cells import cell_len
 from stored_runs import case, run_of, stored
 
 from opvary.cli import main
-from opvary.reports import score, terminal_summary, write_reports
+from opvary.data.messages import pcc_text
+from opvary.reports import score
+from opvary.reports.formatting import OUTCOMES
 from opvary.reports.layout import escape_markdown
-from opvary.reports.wording import OUTCOMES, pcc_text
+from opvary.reports.score import terminal_summary
+from opvary.reports.write import write_reports
 
 LONG_OP = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 
@@ -40,7 +43,7 @@ def test_a_shared_variation_counts_for_each_model():
 
 
 def test_nothing_is_rounded_up_to_perfect():
-    assert score.total([case(1)] * 999 + [case(2, "hang")]).cells()[5:7] == ["🚧", "0.99"]
+    assert score.total_score([case(1)] * 999 + [case(2, "hang")]).cells()[5:7] == ["🚧", "0.99"]
     assert [pcc_text(pcc) for pcc in (0.9999999, 1.0, None)] == ["0.999999", "1.000000", "-"]
 
 

@@ -12,13 +12,15 @@ from harness import call, save_kernels, save_variations, tensor
 from stored_runs import case, stored
 
 from opvary.cli import main
-from opvary.reports.score import attention
-from opvary.result import Result, because, group_failures, load_run
-from opvary.result.messages import MESSAGES
-from opvary.result.reason import ReasonKind
-from opvary.result.signature import op_family
+from opvary.data.failures import group_failures
+from opvary.data.messages import MESSAGES
+from opvary.data.reason import ReasonKind, make_reason
+from opvary.data.result import Result
+from opvary.data.signature import op_family
+from opvary.data.store import load_run
+from opvary.reports import score
 
-GAIN = because("gain", gain=1.03, budget=0.01)
+GAIN = make_reason("gain", gain=1.03, budget=0.01)
 FATAL = "TT_FATAL @ /build/{}/ttnn/conv2d_op.cpp:{}: width % 32 == 0\ninfo:\nshape {} is not aligned"
 
 
@@ -27,11 +29,11 @@ def wrong(*reasons, op="aten.relu.default"):
 
 
 def rejected(text, *more, op="aten.relu.default"):
-    return case(1, "rejected", reasons=[because("said", text=text), *more], op=op)
+    return case(1, "rejected", reasons=[make_reason("said", text=text), *more], op=op)
 
 
 def on_board(board, op):
-    return wrong(GAIN, because("retry_board", outcome="pass", other="9", board=board), op=op)
+    return wrong(GAIN, make_reason("retry_board", outcome="pass", other="9", board=board), op=op)
 
 
 @pytest.mark.parametrize(
@@ -41,15 +43,15 @@ def on_board(board, op):
         (case(1, "accepted"), None),
         (case(1, "hang"), "aten.relu: hang"),
         (wrong(GAIN), "aten.relu: wrong: values"),
-        (wrong(because("warm_call"), GAIN), "aten.relu: wrong: values [warm_call]"),
-        (wrong(because("argument_freed", name="self")), "aten.relu: wrong: argument_freed: self"),
+        (wrong(make_reason("warm_call"), GAIN), "aten.relu: wrong: values [warm_call]"),
+        (wrong(make_reason("argument_freed", name="self")), "aten.relu: wrong: argument_freed: self"),
         (rejected("needs 64 banks"), "aten.relu: rejected: needs # banks"),
         (
             rejected(FATAL.format("a", 10, [1, 33])),
             "rejected: TT_FATAL @ conv2d_op.cpp:#: width % # == #: shape [#] is not aligned",
         ),
         (
-            case(1, "crash", reasons=[because("worker_died", signal="SIGSEGV", text=" at k.py:3")]),
+            case(1, "crash", reasons=[make_reason("worker_died", signal="SIGSEGV", text=" at k.py:3")]),
             "aten.relu: crash: worker_died: SIGSEGV: at k.py:#",
         ),
     ],
@@ -61,13 +63,13 @@ def test_the_text_that_known_failure_files_quote(result, signature):
 @pytest.mark.parametrize(
     ("one", "other"),
     [
-        (wrong(GAIN), wrong(because("tile", excess=3.0))),
-        (wrong(GAIN), wrong(because("rel_l2", error=float("inf"), budget=0.1))),
-        (wrong(GAIN), wrong(GAIN, because("probe", name="edges", purpose="large values"))),
-        (wrong(GAIN), wrong(GAIN, because("argument_misupdated", name="self"), op="aten.relu_.default")),
+        (wrong(GAIN), wrong(make_reason("tile", excess=3.0))),
+        (wrong(GAIN), wrong(make_reason("rel_l2", error=float("inf"), budget=0.1))),
+        (wrong(GAIN), wrong(GAIN, make_reason("probe", name="edges", purpose="large values"))),
+        (wrong(GAIN), wrong(GAIN, make_reason("argument_misupdated", name="self"), op="aten.relu_.default")),
         (rejected(FATAL.format("a", 10, [1, 33])), rejected("log\n" + FATAL.format("b-1.2", 99, [4, 5, 6]))),
         (rejected(FATAL.format("a", 1, 1)), rejected(FATAL.format("a", 1, 1), op="aten.mm.default")),
-        (rejected("no"), rejected("no", because("retry_alone", outcome="pass"))),
+        (rejected("no"), rejected("no", make_reason("retry_alone", outcome="pass"))),
         (on_board("1", "aten.mm.default"), on_board("1", "aten.exp.default")),
     ],
 )
@@ -79,9 +81,12 @@ def test_one_fault(one, other):
     ("one", "other"),
     [
         (wrong(GAIN, op="ttnn.group_norm"), wrong(GAIN, op="ttnn.transformer.scaled_dot_product_attention")),
-        (wrong(GAIN), wrong(because("non_finite", count=1, total=2))),
-        (wrong(GAIN), wrong(because("warm_call"), GAIN)),
-        (wrong(because("argument_freed", name="self")), wrong(because("argument_freed", name="other"))),
+        (wrong(GAIN), wrong(make_reason("non_finite", count=1, total=2))),
+        (wrong(GAIN), wrong(make_reason("warm_call"), GAIN)),
+        (
+            wrong(make_reason("argument_freed", name="self")),
+            wrong(make_reason("argument_freed", name="other")),
+        ),
         (rejected("no bfloat16"), rejected("no bfloat8_b")),
         (rejected("L1 is full"), rejected("DRAM is full")),
         (
@@ -111,7 +116,7 @@ def test_op_family(op, family):
 
 def test_the_signature_follows_every_change():
     result = wrong(GAIN)
-    assert result.changed(reasons=[because("index_twice")]).signature == "aten.relu: wrong: indices"
+    assert result.changed(reasons=[make_reason("index_twice")]).signature == "aten.relu: wrong: indices"
     assert result.changed(outcome="imprecise").signature == "aten.relu: imprecise: values"
     assert result.changed(outcome="pass", message="").signature is None
     stale = json.loads(msgspec.json.encode(result)) | {"signature": "something else"}
@@ -124,7 +129,7 @@ def test_every_kind_of_reason_has_a_message():
 
 def test_a_partly_known_group_stays_one_group():
     results = [case(1, "wrong", reasons=[GAIN], known="a bug"), case(2, "wrong", reasons=[GAIN])]
-    assert [concern.label for concern in attention.failures(results)] == ["wrong, 1 known"]
+    assert [concern.label for concern in score.failures(results)] == ["wrong, 1 known"]
 
 
 KERNELS = """
@@ -174,7 +179,7 @@ def test_five_commands_show_the_same_groups(tmp_path, monkeypatch, capsys):
     diff_groups = re.split(r"\n  aten\.", output_of("diff", sound, "run", "--all"))[1:]
 
     shown = {
-        "score": [[result.id for result in concern.cases] for concern in attention.failures(results)],
+        "score": [[result.id for result in concern.cases] for concern in score.failures(results)],
         "check": [blocker["ids"] for blocker in blockers],
         "triage": [group["ids"] for group in triaged],
         "diff": [re.findall(r"\w+-\d{12}", text) for text in diff_groups],

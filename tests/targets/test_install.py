@@ -14,7 +14,7 @@ import pytest
 import yaml
 from harness import ROOT
 
-from opvary.targets.fitness import MATCHING_TTNN
+from opvary.targets.stack import MATCHING_TTNN
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from opvary.targets.kernel_cache import CacheSlot
+from opvary.targets.environment import CacheSlot
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 import yaml
 from harness import needs
 
-from opvary.result import RIGHT, Result
+from opvary.data.result import RIGHT, Result
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 from opvary.targets import model

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 from harness import ROOT, SSD, call, convolution, needs, save_kernels, tensor
 
-from opvary.formats.variation_file import load_variations
+from opvary.data.variation import Settings
+from opvary.inputs.variation_file import load_variations
 from opvary.ops import functional_form
 from opvary.ops.cost import cost
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
-from opvary.targets.choice import obstacle
-from opvary.variation import Settings
+from opvary.targets.choice import unavailable_reason
 
 FIELD_CASES = ROOT / "tests" / "field"
 
@@ -25,7 +25,7 @@ def sim():
 
 @pytest.mark.skipif("OPVARY_REQUIRE_DRY" not in os.environ, reason="only CI insists on the mock device")
 def test_the_mock_device_is_there():
-    assert obstacle("dry") is None
+    assert unavailable_reason("dry") is None
 
 
 @needs("dry")

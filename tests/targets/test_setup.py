@@ -15,10 +15,16 @@ import pytest
 from harness import needs
 
 from opvary.cli import main
-from opvary.targets.choice import choose, missing_ttnn, obstacle
+from opvary.targets.choice import choose_target, missing_ttnn, unavailable_reason
 from opvary.targets.environment import environment
-from opvary.targets.fitness import compiler_problem, simulated_chip
-from opvary.targets.stack import CHIPS, COMPILER, Ttnn, simulator_library
+from opvary.targets.stack import (
+    CHIPS,
+    COMPILER,
+    TtnnInstall,
+    compiler_problem,
+    simulated_chip,
+    simulator_library,
+)
 
 LIBRARY = b"\x7fELF a simulator, with libttsim_init"
 WORMHOLE = LIBRARY + bytes.fromhex("521e1e40")  # its PCI ids
@@ -63,7 +69,7 @@ def site(tmp_path, monkeypatch):
     handler = functools.partial(Handler, directory=site)
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    monkeypatch.setattr(Ttnn, "find", lambda: Ttnn(tmp_path / "ttnn"))
+    monkeypatch.setattr(TtnnInstall, "find", lambda: TtnnInstall(tmp_path / "ttnn"))
     monkeypatch.setattr("opvary.targets.stack.SYSTEM_SFPI", tmp_path / "none")
     for name in ("OPVARY_GITHUB_URL", "OPVARY_GITHUB_API_URL"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
@@ -130,12 +136,12 @@ def test_local_copies_are_checked_and_adopted(site, tmp_path, capsys):
 def test_a_source_build_is_used_as_it_is(site, tmp_path, monkeypatch):
     make_sfpi(tmp_path / "tt-metal/runtime/sfpi")
     package = put(tmp_path / "tt-metal/ttnn/ttnn/__init__.py", "").parent
-    monkeypatch.setattr(Ttnn, "find", lambda: Ttnn(package))
+    monkeypatch.setattr(TtnnInstall, "find", lambda: TtnnInstall(package))
     monkeypatch.setenv("TT_METAL_SIMULATOR", "left over")
     assert not {"TT_METAL_RUNTIME_ROOT", "TT_METAL_SIMULATOR"} & set(environment("card", "blackhole"))
-    before = Ttnn(package).library_hash()
+    before = TtnnInstall(package).library_hash()
     put(tmp_path / "tt-metal/tt_metal/hw/kernel.cpp", "edited")
-    assert Ttnn(package).library_hash() != before
+    assert TtnnInstall(package).library_hash() != before
 
 
 def test_a_compiler_that_only_tells_its_version_is_found_out(site, tmp_path, capsys):
@@ -197,24 +203,26 @@ def test_a_library_is_filed_under_the_chip_that_it_simulates(site, tmp_path, cap
     said = doctor(capsys)
     assert "sim    is installed (wormhole)" in said and "the blackhole simulator is missing" in said
     put(tmp_path / "home/ttsim/libttsim_bh.so", WORMHOLE)
-    assert "simulates wormhole, not blackhole" in obstacle("sim")
-    assert (main(["setup"]), obstacle("sim")) == (0, None)
+    assert "simulates wormhole, not blackhole" in unavailable_reason("sim")
+    assert (main(["setup"]), unavailable_reason("sim")) == (0, None)
     monkeypatch.setenv("TT_METAL_SIMULATOR", given)
-    assert "give --arch wormhole" in obstacle("sim")
+    assert "give --arch wormhole" in unavailable_reason("sim")
 
 
 @needs("sim")
 def test_the_real_compiler_and_simulators_are_recognised():
-    assert compiler_problem(Ttnn.find().sfpi) is None
-    assert all(simulated_chip(simulator_library(it)) == it for it in CHIPS if not obstacle("sim", it))
+    assert compiler_problem(TtnnInstall.find().sfpi) is None
+    assert all(
+        simulated_chip(simulator_library(it)) == it for it in CHIPS if not unavailable_reason("sim", it)
+    )
     assert simulated_chip(simulator_library("blackhole")) == "blackhole"
 
 
 @pytest.mark.parametrize(("version", "warns"), [("0.76.0", False), ("0.81.1", True)])
 def test_an_unknown_pair_gets_a_warning_with_the_one_that_matches(site, capsys, monkeypatch, version, warns):
-    monkeypatch.setattr(Ttnn, "version", version)
+    monkeypatch.setattr(TtnnInstall, "version", version)
     assert main(["setup"]) == 0
-    assert choose("sim", "blackhole")[0] == "sim"
+    assert choose_target("sim", "blackhole")[0] == "sim"
     pair = "ttnn 0.76.0 and ttsim 1.10.0 do"
     assert (capsys.readouterr().err.count(pair), pair in doctor(capsys)) == (warns, warns)
 

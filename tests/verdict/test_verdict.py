@@ -4,9 +4,9 @@ import pytest
 import torch
 from harness import call, convolution, tensor
 
-from opvary.arithmetic.compute import Compute
 from opvary.arithmetic.convolution import Convolution
-from opvary.inputs import build, build_meta
+from opvary.inputs.build import build, build_meta
+from opvary.ops.compute import Compute
 from opvary.verdict import judge_outputs, reference_of
 
 

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
-from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, Weights, diagonal_product, product
+from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, Weights, diagonal_product, in_threads, product
 from opvary.arithmetic.rounding import round_half_away
-from opvary.arithmetic.threads import in_threads
+from opvary.data.tensor import TILE
 from opvary.ops.compute import Compute
-from opvary.variation.tensor import TILE
 
 _MAX_BLOCK_CHANNELS = 256
 _CHANNEL_ALIGNMENT = 8

@@ -4,10 +4,9 @@ from functools import partial
 
 import torch
 
-from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, Weights, product
-from opvary.arithmetic.threads import in_threads
+from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, Weights, in_threads, product
+from opvary.data.tensor import TILE
 from opvary.ops.compute import GRIDS, Compute
-from opvary.variation.tensor import TILE
 
 _CORE_TILES = 16  # the side of the largest block of outputs that one core takes
 _NARROW = 8

@@ -1,13 +1,41 @@
-"""A matrix product as Tensix's matrix unit rounds it. docs/model.md gives the method."""
+"""Products and sums as Tensix's matrix unit rounds them. docs/model.md gives the rules."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, reduce
+from typing import TypeVar
 
 import torch
 
 from opvary.arithmetic.rounding import keep_mantissa
+from opvary.data.tensor import TILE
 from opvary.ops.compute import Compute
-from opvary.variation.tensor import TILE
+
+# Blocks of a product on several cores.
+#
+# A step of the matrix unit lasts microseconds, too short for torch's own threads. So each thread takes whole
+# blocks, which are cut the same way for any number of threads: the bits do not depend on the machine.
+
+
+Item = TypeVar("Item")
+Made = TypeVar("Made")
+_MAX_THREADS = 4  # each step takes Python's lock, so many more would only queue for it
+_count = min(os.cpu_count() or 1, _MAX_THREADS)
+
+
+def use_threads(count: int) -> None:
+    global _count
+    _count = min(count, _MAX_THREADS)
+
+
+def in_threads(work: Callable[[Item], Made], items: Iterable[Item]) -> list[Made]:
+    items = list(items)
+    if min(_count, len(items)) < 2:
+        return [work(item) for item in items]
+    with ThreadPoolExecutor(_count, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        return list(pool.map(work, items))
+
 
 _LANES = 16
 PHASES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
@@ -129,3 +157,14 @@ def diagonal_product(left: torch.Tensor, right: Weights, compute: Compute) -> to
             if not compute.fp32_accumulate:
                 _round_accumulator(total.view(torch.int32))
     return total
+
+
+def rounded_sum(values: torch.Tensor, dims: Sequence[int], compute: Compute) -> torch.Tensor:
+    """As float32 before the final packing. The summed dimensions stay, with size 1."""
+    if values.numel() == 0:
+        return values.float().sum(list(dims), keepdim=True)
+    for dim in sorted(dims, reverse=True):
+        terms = values.movedim(dim, 0)
+        sums = product(torch.ones(1, len(terms)), Weights(terms.reshape(len(terms), -1)), compute)
+        values = sums.reshape(1, *terms.shape[1:]).movedim(0, dim)
+    return values.float()

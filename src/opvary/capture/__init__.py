@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 from opvary.capture.options import DTYPES, add_capture_options
 
 if TYPE_CHECKING:
-    from opvary.formats.variation_file import VariationFile
+    from opvary.inputs.variation_file import VariationFile
 
 __all__ = ["add_capture_options", "capture_model"]
 
 
 def capture_model(spec: str, options: argparse.Namespace, dtype: str | None = None) -> VariationFile:
     """The variations of the model that `spec` names. Floats become `dtype`, by default bfloat16."""
-    from opvary.capture.drive import capture_spec
+    from opvary.capture.model_capture import capture_spec
 
     return capture_spec(spec, options, dtype or DTYPES[0])
 

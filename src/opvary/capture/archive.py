@@ -15,17 +15,17 @@ from typing import Any
 import torch
 from torch._export.serde import serialize
 
-from opvary.capture.calls import Layout, map_tensors
-from opvary.capture.describe import plain
-from opvary.capture.hollow import Hollow, weightless
-from opvary.capture.options import MODEL_FORMS, Input, refuse_capture_options
+from opvary.capture.dispatch import TensorMetadata, map_tensors
+from opvary.capture.options import MODEL_FORMS, InputSize, refuse_capture_options
+from opvary.capture.recorder import plain
 from opvary.capture.session import Capture
+from opvary.capture.shape_only import ShapeOnlyTensor, weightless
+from opvary.data.variation import Variation, merge
 from opvary.errors import UserError
 from opvary.files import MAX_FILE_BYTES, parse_json
-from opvary.formats.variation_file import VariationFile
-from opvary.inputs import on_device_dtypes
+from opvary.inputs.build import on_device_dtypes
+from opvary.inputs.variation_file import VariationFile
 from opvary.ops import canonical, find_op
-from opvary.variation import Variation, merge
 
 Json = dict[str, Any]
 
@@ -44,7 +44,12 @@ _ENUMS: dict[str, Any] = {
 }
 _LISTS = ("as_tensors", "as_floats", "as_optional_tensors", "as_sym_ints", "as_sym_floats", "as_sym_bools")
 _CHECKS = ("_assert", "_functional_assert", "sym_constrain", "_functional_sym_constrain", "_print")
-_SCHEMA_TYPES = {Hollow: "Tensor", torch.Tensor: "Tensor", torch.dtype: "ScalarType", type(None): "Tensor?"}
+_SCHEMA_TYPES = {
+    ShapeOnlyTensor: "Tensor",
+    torch.Tensor: "Tensor",
+    torch.dtype: "ScalarType",
+    type(None): "Tensor?",
+}
 
 
 def capture_archive(path: Path, options: argparse.Namespace, dtype: str) -> VariationFile:
@@ -95,7 +100,7 @@ class _Replay:
         self.path, self.tracker = path, capture._recorder.tracker
         self.undefined: list[Variation] = []  # calls of custom ops that this process does not have
 
-    def inputs(self, graph: Json, signature: Json, sizes: Sequence[Input]) -> list[Any]:
+    def inputs(self, graph: Json, signature: Json, sizes: Sequence[InputSize]) -> list[Any]:
         inputs, remaining = [], list(sizes)
         for argument, spec in zip(graph["inputs"], signature["input_specs"], strict=True):
             kind, value = _only(argument)
@@ -107,7 +112,7 @@ class _Replay:
             raise UserError(f"{self.path}: --input gives more sizes than the graph has inputs")
         return inputs
 
-    def _resized(self, meta: Json, given: Input) -> Hollow:
+    def _resized(self, meta: Json, given: InputSize) -> ShapeOnlyTensor:
         fixed = [size.get("as_int") for size in meta["sizes"]]
         if len(fixed) != len(given.shape) or any(
             f not in (None, g) for f, g in zip(fixed, given.shape, strict=True)
@@ -115,7 +120,7 @@ class _Replay:
             shown = "x".join("N" if size is None else str(size) for size in fixed)
             raise UserError(f"{self.path}: was exported for an input of {shown}, not {given}")
         stride = tuple(math.prod(given.shape[dim + 1 :]) for dim in range(len(given.shape)))
-        return Hollow(Layout(given.shape, stride, _ENUMS["as_scalar_type"][meta["dtype"]]))
+        return ShapeOnlyTensor(TensorMetadata(given.shape, stride, _ENUMS["as_scalar_type"][meta["dtype"]]))
 
     def _size(self, size: Json) -> int:
         """A dynamic size is the one with which the model was exported."""
@@ -134,7 +139,7 @@ class _Replay:
             return self._value(argument, {})
         meta = graph["tensor_values"][value["name"]]
         shape, stride = (tuple(map(self._size, meta[key])) for key in ("sizes", "strides"))
-        return Hollow(Layout(shape, stride, _ENUMS["as_scalar_type"][meta["dtype"]]))
+        return ShapeOnlyTensor(TensorMetadata(shape, stride, _ENUMS["as_scalar_type"][meta["dtype"]]))
 
     def _value(self, argument: Json, known: dict[str, Any]) -> Any:
         kind, value = _only(argument)
@@ -209,7 +214,7 @@ class _Replay:
 
         name = target.removesuffix(".default").replace(".", "::", 1)
         schema = f"{name}({', '.join(f'{type_of(value)} {key}' for key, value in named.items())}) -> Tensor"
-        args = {key: plain(map_tensors(Layout.of, value)) for key, value in named.items()}
+        args = {key: plain(map_tensors(TensorMetadata.of, value)) for key, value in named.items()}
         modules = {self.tracker.current: 1} if self.tracker.current else {}
         notes = ("the op was not defined here, so its schema is inferred from this call",)
         self.undefined.append(canonical(Variation(target, args, modules=modules, notes=notes, schema=schema)))

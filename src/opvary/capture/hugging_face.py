@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from opvary.capture.options import Input
-from opvary.capture.subject import Arguments, Request, Subject, library, unknown_model
+from opvary.capture.models import Arguments, CallableModel, ModelRequest, library, unknown_model
+from opvary.capture.options import InputSize
 from opvary.errors import UserError
 
 # A config that names no architecture gets the first of these heads that its type has.
@@ -31,7 +31,7 @@ _TOKENS = 32
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
 
 
-def from_hugging_face(request: Request) -> Subject:
+def from_hugging_face(request: ModelRequest) -> CallableModel:
     transformers = library("transformers", "hf")
     config = _config(transformers, request)
     model_class = _model_class(transformers, config)
@@ -47,11 +47,11 @@ def from_hugging_face(request: Request) -> Subject:
     usual = _usual_inputs(model, parameters)
     vocabulary = getattr(config.get_text_config(), "vocab_size", None) or 2
 
-    def arguments(sizes: Sequence[Input]) -> Arguments:
+    def arguments(sizes: Sequence[InputSize]) -> Arguments:
         if len(sizes) > len(usual):
             raise UserError(f"--input gives {len(sizes)} sizes, but this model takes {', '.join(usual)}")
         batch = sizes[0].shape[0] if sizes else 1
-        chosen = {name: Input((batch, *shape)) for name, shape in usual.items()}
+        chosen = {name: InputSize((batch, *shape)) for name, shape in usual.items()}
         keywords: dict[str, Any] = {
             name: request.tensor(size, "int64" if name.endswith("_ids") else "float32", vocabulary)
             for name, size in (chosen | dict(zip(usual, sizes, strict=False))).items()
@@ -66,8 +66,10 @@ def from_hugging_face(request: Request) -> Subject:
             keywords["use_cache"] = not request.train
         return (), keywords
 
-    attends = hasattr(config.get_text_config(), "num_attention_heads")  # a recurrent model takes no mask
-    next_step = partial(_next_step, attends=attends) if model.can_generate() else None
+    has_attention = hasattr(
+        config.get_text_config(), "num_attention_heads"
+    )  # a recurrent model takes no mask
+    next_step = partial(_next_step, has_attention=has_attention) if model.can_generate() else None
 
     @cache
     def own(kind: str) -> Any:
@@ -87,7 +89,7 @@ def from_hugging_face(request: Request) -> Subject:
         return config.id2label.get(index) if "Classification" in model_class.__name__ else None
 
     needed = usual.keys() - {"decoder_input_ids"}
-    return Subject(
+    return CallableModel(
         model,
         arguments,
         ("transformers",),
@@ -99,7 +101,7 @@ def from_hugging_face(request: Request) -> Subject:
     )
 
 
-def _config(transformers: Any, request: Request) -> Any:
+def _config(transformers: Any, request: ModelRequest) -> Any:
     name = request.name
     if name in transformers.CONFIG_MAPPING and not Path(name, "config.json").is_file():
         if request.weights == "pretrained":
@@ -157,7 +159,7 @@ def _usual_inputs(model: Any, parameters: Any) -> dict[str, tuple[int, ...]]:
     return usual
 
 
-def _next_step(last: dict[str, Any], output: Any, *, attends: bool) -> dict[str, Any]:
+def _next_step(last: dict[str, Any], output: Any, *, has_attention: bool) -> dict[str, Any]:
     caches = {name: value for name, value in output.items() if name in _CACHES}
     if not caches:
         raise UserError("--decode: this model returns no cache")
@@ -167,5 +169,5 @@ def _next_step(last: dict[str, Any], output: Any, *, attends: bool) -> dict[str,
         keywords |= {"decoder_input_ids": token, "encoder_outputs": (output.encoder_last_hidden_state,)}
     else:
         keywords["input_ids"] = token
-        mask = torch.cat([mask, mask[:, :1]], 1) if mask is not None and attends else None
+        mask = torch.cat([mask, mask[:, :1]], 1) if mask is not None and has_attention else None
     return keywords if mask is None else keywords | {"attention_mask": mask}

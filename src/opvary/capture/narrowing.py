@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from opvary.capture.thinning import elements
-from opvary.inputs import build, build_meta, torch_dtype
+from opvary.data.tensor import FLOAT_DTYPES, TensorSpec, Values
+from opvary.data.variation import Variation, tensors_in
+from opvary.inputs.build import build, build_meta, torch_dtype
 from opvary.ops import canonical, find_op, schema_of
-from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, Variation, tensors_in
 
 _MAX_PROBED = 2**23  # elements; a larger call is tried on meta tensors
 # These take every float dtype, and are costly to try.

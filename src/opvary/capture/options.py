@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opvary.data.tensor import BLOCK_FLOATS, DTYPE_BYTES
 from opvary.errors import UserError
-from opvary.variation import DTYPE_BYTES
-from opvary.variation.tensor import BLOCK_FLOATS
 
 DTYPES = ("bfloat16", "float32", "float16", "bfloat8_b", "bfloat4_b", "keep")
 MODEL_FORMS = "torchvision:NAME, timm:NAME, hf:NAME, FILE.py:FUNCTION, ttnn:FILE.py:FUNCTION or a torch.export archive (.pt2)"
@@ -18,7 +17,7 @@ _SHAPE = re.compile(r"(\d{1,9}(?:[x×]\d{1,9}){0,15})(?::(\w+))?", re.IGNORECASE
 
 
 @dataclass(frozen=True)
-class Input:
+class InputSize:
     shape: tuple[int, ...]
     dtype: str | None = None  # None leaves it to the model
 
@@ -26,7 +25,7 @@ class Input:
         return "x".join(map(str, self.shape)) + (f":{self.dtype}" if self.dtype else "")
 
 
-def _inputs(text: str) -> tuple[Input, ...]:
+def _inputs(text: str) -> tuple[InputSize, ...]:
     inputs = []
     for part in text.replace(" ", "").split(","):
         match = _SHAPE.fullmatch(part)
@@ -35,7 +34,7 @@ def _inputs(text: str) -> tuple[Input, ...]:
             raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 1x3x224x224 or 1x128:int64")
         if match[2] and (match[2] not in DTYPE_BYTES or match[2] in BLOCK_FLOATS):
             raise argparse.ArgumentTypeError(f"{match[2]!r} is not a torch dtype")
-        inputs.append(Input(shape, match[2]))
+        inputs.append(InputSize(shape, match[2]))
     return tuple(inputs)
 
 

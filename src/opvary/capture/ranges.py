@@ -1,6 +1,6 @@
 """The range that a capture stores for integer data, such as token ids."""
 
-from opvary.variation import Values
+from opvary.data.tensor import Values
 
 
 def integer_range(low: int, high: int) -> Values:

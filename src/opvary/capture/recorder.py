@@ -1,4 +1,4 @@
-"""The dispatch mode that sees each call, and what it keeps of one."""
+"""The dispatch mode that records each call, and the variation that a record becomes."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,21 @@ import torch
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opvary.capture.calls import Layout, frozen, has_dynamic_shape, is_plain, map_tensors, tensors_of
-from opvary.capture.dispatch import CallMode, by_name
-from opvary.capture.values import Place, Seen, exact_values, has_values, is_read
-from opvary.ops import find_op, functional_form
-from opvary.variation import Values
+from opvary.capture.dispatch import (
+    CallMode,
+    Opaque,
+    TensorMetadata,
+    by_name,
+    frozen,
+    has_dynamic_shape,
+    is_plain,
+    map_tensors,
+    tensors_of,
+)
+from opvary.capture.values import Place, ValueSummary, exact_values, has_values, is_read, needed_values
+from opvary.data.tensor import DTYPE_BYTES, MAX_RANK, InvalidVariation, TensorSpec, Values, from_number
+from opvary.data.variation import Variation, tensors_in
+from opvary.ops import canonical, find_op, functional_form, schema_of
 
 _OBSERVED_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _OBSERVED_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -29,7 +39,7 @@ _OWN_CODE = (f"{Path(torch.__file__).parent}{os.sep}", str(Path(__file__).parent
 
 
 @dataclass
-class Record:
+class CallRecord:
     """All the calls with one op and one set of arguments."""
 
     op: Any
@@ -38,7 +48,7 @@ class Record:
     makes_floats: bool = False
     site: tuple[str, int] | None = None  # the calling line, if data decided the sizes in every call
     modules: Counter[str] = field(default_factory=Counter)
-    seen: dict[Place, Seen] = field(default_factory=dict)
+    seen: dict[Place, ValueSummary] = field(default_factory=dict)
     decode_calls: int = 0
     is_private: bool = True  # its integers may be a user's data
 
@@ -53,7 +63,7 @@ def _decompositions() -> dict[Any, Any]:
 class CallRecorder(CallMode):
     def __init__(self, *, decompose: bool, float_ranges: bool) -> None:
         super().__init__()
-        self.records: dict[Any, Record] = {}
+        self.records: dict[Any, CallRecord] = {}
         self.unopened: dict[str, Counter[str]] = {}  # calls of higher-order ops, by module
         self._decompose, self._float_ranges = decompose, float_ranges
         self.is_decoding = False
@@ -159,7 +169,7 @@ class CallRecorder(CallMode):
         finally:
             self._decomposing.pop()
 
-    def _record(self, op: Any, args: Any, kwargs: dict[str, Any], data_sized: bool) -> Record:
+    def _record(self, op: Any, args: Any, kwargs: dict[str, Any], data_sized: bool) -> CallRecord:
         arguments = op._schema.arguments
         named = by_name(op, args, kwargs)
         if op._opname in ("as_strided", "as_strided_", "as_strided_copy"):
@@ -176,14 +186,14 @@ class CallRecorder(CallMode):
                     readable[argument.name, index] = tensor
         key = (op, frozen(named), tuple(exact.items()))
         if (record := self.records.get(key)) is None:
-            layouts = map_tensors(lambda t: Layout.of(t) if is_plain(t) else frozen(t), named)
-            record = self.records[key] = Record(
+            layouts = map_tensors(lambda t: TensorMetadata.of(t) if is_plain(t) else frozen(t), named)
+            record = self.records[key] = CallRecord(
                 op, layouts, exact, site=_site() if data_sized else None, is_private=self.is_private
             )
         elif not data_sized:
             record.site = None
         for place, tensor in readable.items():
-            record.seen.setdefault(place, Seen()).add(tensor)
+            record.seen.setdefault(place, ValueSummary()).add(tensor)
         return record
 
     def _is_observed(self, tensor: torch.Tensor, name: str) -> bool:
@@ -212,3 +222,83 @@ def _site() -> tuple[str, int]:
     while frame.f_back and frame.f_code.co_filename.startswith(_OWN_CODE):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def describe(record: CallRecord) -> Variation:
+    """A call that the format cannot hold is kept as incomplete, with the reason."""
+    op = str(record.op)
+    declared = None if record.op.namespace == "aten" else str(record.op._schema)
+    modules = {name: calls for name, calls in record.modules.items() if name}
+    bare = Variation(
+        op, {}, sum(record.modules.values()), modules, schema=declared, decode_calls=record.decode_calls
+    )
+    try:
+        schema = schema_of(op, declared)
+        given = {
+            name: value for name, value in record.args.items() if not schema.parameters[name].is_placement
+        }
+        args = {name: plain(value) for name, value in given.items()}
+        takes_dtype = "dtype" in schema.parameters and args.get("dtype") is None
+        if takes_dtype and record.makes_floats and not any(tensors_in(args)):
+            args["dtype"] = "float32"  # torch's default, which narrowing must see
+        filled = schema.filled(args)
+        args = {name: _with_values(record, (name, 0), value, filled) for name, value in args.items()}
+        return canonical(replace(bare, args=args))
+    except InvalidVariation as error:
+        texts = {name: _text(value) for name, value in record.args.items()}
+        return replace(bare, args=texts, incomplete=str(error))
+
+
+def describe_unopened(name: str, calls: Counter[str]) -> Variation:
+    modules = {module: count for module, count in calls.items() if module}
+    reason = "a higher-order op: the calls inside it were not recorded"
+    return Variation(f"higher_order.{name}.default", {}, calls.total(), modules, incomplete=reason)
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, TensorMetadata):
+        if len(value.shape) > MAX_RANK:
+            raise InvalidVariation(f"a tensor has more than {MAX_RANK} dimensions")
+        if any(type(size) is not int for size in value.shape):
+            raise InvalidVariation("a size is symbolic")
+        # The stride of a size of 1 means nothing, and differs between real and fake tensors.
+        stride, reach = list(value.stride), 1
+        for dim in reversed(range(len(stride))):
+            stride[dim] = reach if value.shape[dim] == 1 else stride[dim]
+            reach = max(reach, stride[dim] * value.shape[dim])
+        return TensorSpec(value.shape, plain(value.dtype), tuple(stride))
+    if isinstance(value, Opaque):
+        raise InvalidVariation(f"an argument is {value.kind}")
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
+        name = str(value).removeprefix("torch.")
+        if isinstance(value, torch.dtype) and name not in DTYPE_BYTES:
+            raise InvalidVariation(f"variations have no dtype {name}")
+        return name
+    if isinstance(value, bool | int | float):
+        return from_number(value)
+    if value is None or isinstance(value, str):
+        return value
+    raise InvalidVariation(f"an argument is of type {type(value).__name__}")
+
+
+def _text(value: Any) -> Any:
+    try:
+        return plain(value)
+    except InvalidVariation:
+        if isinstance(value, TensorMetadata):
+            return f"{value.dtype}{list(value.shape)}"
+        return value.kind if isinstance(value, Opaque) else type(value).__name__
+
+
+def _with_values(record: CallRecord, place: Place, value: Any, filled: dict[str, Any]) -> Any:
+    if isinstance(value, list):
+        return [_with_values(record, (place[0], index), item, filled) for index, item in enumerate(value)]
+    if not isinstance(value, TensorSpec):
+        return value
+    seen = (
+        record.seen[place].values(value.dtype, is_private=record.is_private) if place in record.seen else None
+    )
+    needed = record.exact.get(place) or needed_values(str(record.op), place, value, seen, filled)
+    return replace(value, values=needed, observed=None if seen == needed else seen)

@@ -12,18 +12,17 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opvary.capture.describe import describe, describe_unopened
 from opvary.capture.narrowing import narrowed
-from opvary.capture.native.recorder import Recorder
-from opvary.capture.native.tally import Tally
 from opvary.capture.options import DTYPES
-from opvary.capture.recorder import CallRecorder
-from opvary.capture.thinning import thinned, without_long_loops
+from opvary.capture.recorder import CallRecorder, describe, describe_unopened
+from opvary.capture.thinning import keep_representatives, without_long_loops
+from opvary.capture.ttnn_calls.journal import CallCounter
+from opvary.capture.ttnn_calls.recorder import TtnnRecorder
+from opvary.data.variation import Variation
 from opvary.errors import UserError
 from opvary.files import Output
-from opvary.formats.variation_file import VARIATION_FILE, VariationFile
-from opvary.native.interceptor import when_imported
-from opvary.variation import Variation
+from opvary.inputs.variation_file import VARIATION_FILE, VariationFile
+from opvary.ttnn_api.interceptor import when_imported
 
 _LONGEST_LOOP = 32
 
@@ -53,8 +52,8 @@ class Capture:
             raise UserError(f"floats cannot be recorded as {dtype}; choose from {', '.join(DTYPES)}")
         self._recorder = CallRecorder(decompose=decompose, float_ranges=float_ranges)
         self._output = Output(Path(output), VARIATION_FILE) if output else None
-        self._tally = Tally(self._save_ttnn_calls)
-        self._ttnn = Recorder(self._tally, aside=self._inside_ttnn)
+        self._tally = CallCounter(self._save_ttnn_calls)
+        self._ttnn = TtnnRecorder(self._tally, aside=self._inside_ttnn)
         self._recorder.tracker.on_untracked = self._count_untracked_module
         self._cleanup: ExitStack | None = None
         self._variations: list[Variation] | None = None
@@ -77,7 +76,7 @@ class Capture:
             self._cleanup = None
             if error_type:
                 self._tally.stopped(f"the block raised {error_type.__name__}")
-            for remark in self._tally.remarks(expects_ttnn=self._ttnn.saw_ttnn):
+            for remark in self._tally.warnings(expects_ttnn=self._ttnn.saw_ttnn):
                 warnings.warn(remark, stacklevel=2)
             if self._output:
                 self.save(self._output.path)
@@ -106,7 +105,7 @@ class Capture:
                 records = [record for record in records if any(record.modules)]
             variations = narrowed([describe(record) for record in records], self._dtype)
             families = [record.site and (record.op, record.site) for record in records]
-            variations = thinned(variations, families, "their sizes depend on the data")
+            variations = keep_representatives(variations, families, "their sizes depend on the data")
             self._variations = without_long_loops(variations, _LONGEST_LOOP)
             self._variations += [describe_unopened(*item) for item in self._recorder.unopened.items()]
             self._variations += self._tally.variations()

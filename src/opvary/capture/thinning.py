@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from opvary.groups import grouped
-from opvary.variation import Variation, merge, tensors_in
+from opvary.data.variation import Variation, merge, tensors_in
+from opvary.groups import group_by
 
 KEPT = 3
 # A loop over classes, experts or time steps calls one op many times, with only these changed.
@@ -26,13 +26,15 @@ def without_long_loops(variations: Sequence[Variation], longest: int = KEPT) -> 
     families = [family(variation) for variation in variations]
     sizes = Counter(families)
     long = [family if sizes[family] > longest else None for family in families]
-    return thinned(variations, long, "they differ only in a position")
+    return keep_representatives(variations, long, "they differ only in a position")
 
 
-def thinned(variations: Sequence[Variation], families: Sequence[Hashable], why: str) -> list[Variation]:
+def keep_representatives(
+    variations: Sequence[Variation], families: Sequence[Hashable], why: str
+) -> list[Variation]:
     """Of each family, the smallest, the median and the largest. A family of None is left whole."""
     result = list(variations)
-    for family, places in grouped(range(len(families)), families.__getitem__).items():
+    for family, places in group_by(range(len(families)), families.__getitem__).items():
         if family is None or len(places) <= KEPT:
             continue
         places.sort(key=lambda place: elements(variations[place]))

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from opvary.capture.calls import is_mask, is_plain
-from opvary.capture.hollow import is_hollow
+from opvary.capture.dispatch import is_mask, is_plain
 from opvary.capture.ranges import integer_range
-from opvary.inputs.generator import SCORES, interpolated
-from opvary.inputs.hints import suitable_values
-from opvary.variation import FLOAT_DTYPES, TensorSpec, Values
+from opvary.capture.shape_only import is_shape_only
+from opvary.data.tensor import FLOAT_DTYPES, TensorSpec, Values
+from opvary.inputs.build import default_values
+from opvary.inputs.generator import QUANTILE_SCORES, interpolate_quantiles
 
 Place = tuple[str, int]  # an argument's name, and the index in it if it is a list
 
@@ -27,7 +27,7 @@ _INDEX_NAMES = frozenset({"index", "indices", "target", "targets", "maximum_indi
 _PUTS = ("index_put", "_index_put_impl", "_unsafe_index_put")
 _OVERWRITES = ("copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential")
 _MASK_STEPS = 16
-_SHARES = [NormalDist().cdf(score) for score in SCORES]
+_SHARES = [NormalDist().cdf(score) for score in QUANTILE_SCORES]
 _SAMPLE, _FEW = 2**13, 64  # elements: of one call that are looked at, and too few to have a shape
 _MIXED_CALLS = 32
 _SCATTER = 2_654_435_761  # a prime, so that the sample keeps to no channel
@@ -35,7 +35,7 @@ _SCATTER = 2_654_435_761  # a prime, so that the sample keeps to no channel
 
 def has_values(tensor: torch.Tensor) -> bool:
     unknown = tensor.is_meta or isinstance(tensor, FakeTensor)
-    return not unknown and is_plain(tensor) and tensor.numel() > 0 and not is_hollow(tensor)
+    return not unknown and is_plain(tensor) and tensor.numel() > 0 and not is_shape_only(tensor)
 
 
 def is_read(op: Any, argument: Any) -> bool:
@@ -67,7 +67,7 @@ def exact_values(op: Any, name: str, tensor: torch.Tensor, args: dict[str, Any])
 
 
 @dataclass
-class Seen:
+class ValueSummary:
     """The values of one argument over all the calls of a variation."""
 
     low: float = math.inf
@@ -120,7 +120,9 @@ class Seen:
             return _either(low, high, float(np.mean(self.tops)))  # a mask, with nothing between its values
         calls = self.quantiles[:: len(self.quantiles) // _MIXED_CALLS + 1]
         mixed = (
-            np.quantile([interpolated(list(it))[2::4] for it in calls], _SHARES) if calls[1:] else calls[0]
+            np.quantile([interpolate_quantiles(list(it))[2::4] for it in calls], _SHARES)
+            if calls[1:]
+            else calls[0]
         )
         return Values("quantiles", (low, *map(_short, mixed[1:-1]), high))
 
@@ -156,7 +158,7 @@ def needed_values(
         return None
     if stem.startswith("max_unpool"):
         return Values("distinct", (0, math.prod(args["output_size"])))
-    suited = suitable_values(stem, name, index, spec, args)
-    if suited != suitable_values("", "", index, spec, args):
+    suited = default_values(stem, name, index, spec, args)
+    if suited != default_values("", "", index, spec, args):
         return suited
     return seen or Values("fill", (0,))

@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 
 from opvary.capture import zoo_models
-from opvary.capture.drive import capture_source, capture_spec, make_request
+from opvary.capture.model_capture import capture_source, capture_spec, make_request
+from opvary.capture.models import from_function
 from opvary.capture.options import add_capture_options
 from opvary.capture.thinning import without_long_loops
-from opvary.capture.user_code import from_function
-from opvary.files import bundled, read_text
-from opvary.formats.variation_file import VariationFile
-from opvary.groups import grouped
+from opvary.files import bundled_folder, read_text
+from opvary.groups import group_by
+from opvary.inputs.variation_file import VariationFile
 
 
 def _options(line: str) -> tuple[str, argparse.Namespace]:
@@ -25,7 +25,7 @@ def _options(line: str) -> tuple[str, argparse.Namespace]:
     return spec, options
 
 
-_LISTED = read_text(bundled("variations") / "zoo" / "models.txt").splitlines()
+_LISTED = read_text(bundled_folder("variations") / "zoo" / "models.txt").splitlines()
 _LINES = [line for line in _LISTED if line and not line.startswith("#")]
 ENTRIES = {_options(line)[1].model_name: line for line in _LINES}
 
@@ -45,7 +45,7 @@ def capture_entry(name: str) -> VariationFile:
 def _by_pattern(modules: dict[str, int]) -> dict[str, int]:
     """`layers.*.mlp` for `layers.0.mlp` and `layers.1.mlp`, which keeps the files small."""
     patterns = {}
-    for names in grouped(modules, lambda name: re.sub(r"\d+", "*", name)).values():
+    for names in group_by(modules, lambda name: re.sub(r"\d+", "*", name)).values():
         columns = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)
         pattern = "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
         patterns[pattern] = sum(modules[name] for name in names)

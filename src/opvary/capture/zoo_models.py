@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from opvary.capture.subject import library
+from opvary.capture.models import library
 
 Example = tuple[Callable[..., Any], Any]
 

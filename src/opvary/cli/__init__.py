@@ -74,7 +74,7 @@ def _main_parser() -> argparse.ArgumentParser:
 
 
 def _run_command(name: str, words: list[str]) -> int:
-    from opvary.result.store import check_run_folder
+    from opvary.data.store import check_run_folder
 
     module = import_module(f"opvary.cli.commands.{name}{'_' if keyword.iskeyword(name) else ''}")
     if name == "run" and not {"-h", "--help"} & set(words):  # pytest parses its options

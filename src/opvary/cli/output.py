@@ -34,12 +34,12 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
 
 
 def check_output(args: argparse.Namespace, kinds: Iterable[FileKind], inputs: Iterable[Path]) -> None:
-    """Check the file of `-o` before the work starts, and keep it in `args` for `deliver`."""
+    """Check the file of `-o` before the work starts, and keep it in `args` for `write_result`."""
     if args.output:
         args.output = Output(args.output, *kinds, inputs=inputs)
 
 
-def deliver(
+def write_result(
     args: argparse.Namespace, subject: _T, write: Callable[..., None], as_json: Callable[[_T], Any]
 ) -> None:
     output: Output | None = args.output

@@ -1,21 +1,117 @@
-"""Building a variation's arguments: with seeded values, or on the meta device with none."""
+"""Building a variation's arguments: with seeded values, or on the meta device."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from opvary.inputs.dtypes import torch_dtype
-from opvary.inputs.generator import generate
-from opvary.inputs.hints import suitable_values
-from opvary.inputs.observed import observed_values
-from opvary.native import filled as filled_in
-from opvary.ops import Call, Parameter, schema_for
+from opvary.data.tensor import (
+    BLOCK_FLOATS,
+    DTYPE_BYTES,
+    FLOAT_DTYPES,
+    HOST_DTYPES,
+    InvalidVariation,
+    TensorSpec,
+    Values,
+    to_number,
+)
+from opvary.data.variation import Variation, tensors_in
+from opvary.inputs.generator import QUANTILE_SCORES, generate
+from opvary.ops import Call, Parameter, record_of, schema_for, schema_of
 from opvary.ops.block_floats import to_block_float
-from opvary.variation import DTYPE_BYTES, FLOAT_DTYPES, Invalid, TensorSpec, Variation
-from opvary.variation.tensor import BLOCK_FLOATS
+from opvary.ops.record import POSITIVE
+from opvary.ttnn_api.arguments import with_defaults as filled_in
+
+# Tensix has neither of these, so the reference must start from what the device is given.
+_DEVICE_FLOATS = {"float16": "bfloat16", "float64": "float32"}
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    """The one that holds this dtype's values."""
+    return getattr(torch, HOST_DTYPES.get(name, name))
+
+
+def on_device_dtypes(variation: Variation, override: str | None = None) -> Variation:
+    """The variation with every floating dtype replaced by `override`, or by the device's nearest."""
+
+    def mapped(name: str) -> str:
+        return override or _DEVICE_FLOATS.get(name, name) if name in FLOAT_DTYPES else name
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, TensorSpec):
+            return replace(value, dtype=mapped(value.dtype))
+        return [convert(item) for item in value] if isinstance(value, list) else value
+
+    schema = schema_of(variation.op, variation.schema)
+    args = {}
+    for name, value in variation.args.items():
+        is_dtype = schema.parameters[name].kind in ("ScalarType", "DataType") and isinstance(value, str)
+        is_kept = name in record_of(variation.op).float32_arguments
+        args[name] = mapped(value) if is_dtype else value if is_kept else convert(value)
+    narrowed = {tensor.dtype for tensor in tensors_in(args)} - {t.dtype for t in tensors_in(variation.args)}
+    if narrowed & {"bfloat16", *BLOCK_FLOATS}:
+        args = {name: _within_bfloat16(value) for name, value in args.items()}
+    if args.get("half_to_float"):  # only CUDA's float16 has it
+        args["half_to_float"] = False
+    return replace(variation, args=args)
+
+
+def _within_bfloat16(value: Any) -> Any:
+    """float32's extremes, common as mask values, lie just outside bfloat16, and torch refuses them."""
+    limit = torch.finfo(torch.bfloat16).max
+    return max(-limit, min(limit, value)) if isinstance(value, float) else value
+
+
+_INTEGERS = {"bool": (0, 1), "uint8": (0, 100), "uint16": (0, 100), "uint32": (0, 100)}
+# A block rounds its small values to zero, and cannot hold the infinity that a quotient or a logarithm then is.
+_FAR_FROM_ZERO = Values("choice", tuple(sign * step / 32 for sign in (-1, 1) for step in range(16, 128)))
+_POSITIVE_IN_FOUR_BITS = Values("uniform", (0.5, 3.5))
+
+
+def default_values(op: str, name: str, place: int, tensor: TensorSpec, args: dict[str, Any]) -> Values:
+    """Those of the op's record, else its dtype's. An op with no namespace is ATen's."""
+    record = record_of(op if "." in op else f"aten.{op}")
+    values = record.suitable_values(name, place, tensor, args)
+    if tensor.dtype in BLOCK_FLOATS:
+        if values is None and name == record.divisor:
+            return _FAR_FROM_ZERO
+        if tensor.dtype == "bfloat4_b" and values == POSITIVE:
+            return _POSITIVE_IN_FOUR_BITS
+    if values:
+        return values
+    if tensor.dtype in FLOAT_DTYPES or tensor.dtype.startswith("complex"):
+        return Values("normal", (0, 1))
+    if record.may_hold_indices(name):
+        return Values("fill", (0,))  # it may be an index into anything
+    return Values("uniform", _INTEGERS.get(tensor.dtype, (-100, 100)))
+
+
+_MASK = -1e30  # no activation is as low
+
+
+def observed_values(spec: TensorSpec) -> Values | None:
+    """Of a float tensor, `uniform` holds only the extremes. Real values are rare near those."""
+    seen = spec.observed
+    if seen is None or seen.kind != "uniform" or spec.dtype not in FLOAT_DTYPES:
+        return seen
+    low, high = map(to_number, seen.params)
+    if low < _MASK:
+        return Values("choice", (low, high, high, high))
+    return Values("quantiles", tuple(_likely(low, high, score) for score in QUANTILE_SCORES))
+
+
+def _likely(low: float, high: float, score: float) -> float:
+    """A bell about zero, as wide as its nearer end allows; or log-normal, if it lies on one side of zero."""
+    reach = QUANTILE_SCORES[-1]
+    if abs(score) == reach:
+        return low if score < 0 else high
+    if low * high > 0:
+        return low * (high / low) ** ((score + reach) / (2 * reach))
+    width = min(-low, high) or high - low  # one end is zero, as after a ReLU
+    return min(max(width * score / reach, low), high)
 
 
 def build(variation: Variation, seed: int = 0, *, key: str | None = None, observed: bool = False) -> Call:
@@ -24,7 +120,7 @@ def build(variation: Variation, seed: int = 0, *, key: str | None = None, observ
 
     def tensor(spec: TensorSpec, name: str, place: int) -> torch.Tensor:
         values = spec.values or (observed_values(spec) if observed else None)
-        values = values or suitable_values(variation.op, name, place, spec, filled)
+        values = values or default_values(variation.op, name, place, spec, filled)
         try:
             return stored(
                 spec,
@@ -35,8 +131,8 @@ def build(variation: Variation, seed: int = 0, *, key: str | None = None, observ
                     f"{seed}/{key or variation.id}/{name}/{place}",
                 ),
             )
-        except Invalid as error:
-            raise Invalid(f"argument {name!r}: {error}") from None
+        except InvalidVariation as error:
+            raise InvalidVariation(f"argument {name!r}: {error}") from None
 
     return with_related(_call(variation, tensor, "cpu"), filled)
 
@@ -48,10 +144,12 @@ def with_related(call: Call, specs: dict[str, Any]) -> Call:
         call.record.related(call.args | {"specs": specs}) if call.record.related else {}
     ).items():
         if name not in specs:
-            raise Invalid(f"the op's `related` function gives {name!r}, which is not one of its arguments")
+            raise InvalidVariation(
+                f"the op's `related` function gives {name!r}, which is not one of its arguments"
+            )
         if isinstance(spec := specs[name], TensorSpec) and not _is_given(spec):
             if made.shape != spec.shape:
-                raise Invalid(
+                raise InvalidVariation(
                     f"the op's `related` function gives {name!r} the shape {list(made.shape)}, not {list(spec.shape)}"
                 )
             args[name] = stored(spec, made)
@@ -116,7 +214,7 @@ def stored(spec: TensorSpec, values: torch.Tensor) -> torch.Tensor:
     """The values as this tensor holds them: rounded to its dtype, and with its strides."""
     logical = values.to(torch_dtype(spec.dtype)).contiguous()
     if spec.dtype in ("uint16", "uint32") and (logical >> 8 * DTYPE_BYTES[spec.dtype]).any():
-        raise Invalid(
+        raise InvalidVariation(
             f"{int(logical.min() if logical.min() < 0 else logical.max())} is not a value of {spec.dtype}"
         )
     held = _strided(spec, logical)

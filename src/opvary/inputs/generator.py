@@ -1,22 +1,50 @@
-"""Seeded values that are the same on every machine.
-
-`torch.randn` differs between CPUs. Here all randomness is PCG64's raw integer stream, which NumPy
-keeps fixed, and normal values are looked up in a table of quantiles.
-"""
+"""A tensor's values: seeded ones that are the same on every machine, or those stored in a file."""
 
 import hashlib
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 
-from opvary.inputs.stored import stored_values
-from opvary.variation import Invalid, Values, to_number
+from opvary.data.tensor import InvalidVariation, StoredTensor, Values, file_digest, to_number
+
+
+def stored_values(source: StoredTensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """A search resizes tensors: a smaller one is the leading corner, and a larger one repeats."""
+    try:
+        if source.sha256 not in ("", file_digest(Path(source.file))):
+            raise InvalidVariation(f"{source.file} is not the file that the variation was saved with")
+        with safe_open(source.file, "pt") as file:
+            values = file.get_tensor(source.name).clone()  # or it would be a map of the file
+    except OSError as error:
+        raise InvalidVariation(f"{source.file} cannot be read: {error.strerror}") from None
+    except SafetensorError as error:
+        raise InvalidVariation(f"{source.file}: {error}") from None
+    if values.shape == shape:
+        return values
+    if not values.numel():
+        return values.new_zeros(shape)
+    if values.ndim != len(shape):
+        return values.flatten()[torch.arange(torch.Size(shape).numel()) % values.numel()].reshape(shape)
+    for dim, size in enumerate(shape):
+        values = values.index_select(dim, torch.arange(size) % values.shape[dim])
+    return values
+
+
+# Seeded values that are the same on every machine.
+#
+# `torch.randn` differs between CPUs. Here all randomness is PCG64's raw integer stream, which NumPy
+# keeps fixed, and normal values are looked up in a table of quantiles.
+
 
 GENERATOR_VERSION = 1
-SCORES = tuple(step / 2 for step in range(-8, 9))  # the normal scores at which a capture takes quantiles
+QUANTILE_SCORES = tuple(
+    step / 2 for step in range(-8, 9)
+)  # the normal scores at which a capture takes quantiles
 _LEVELS = 2**16
 _INDEX_CHUNK = 2**16  # NumPy widens indices to 64 bits; in chunks, that copy stays in the cache
 
@@ -69,7 +97,7 @@ def _literal(numbers: list[float], dtype: torch.dtype) -> torch.Tensor:
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     for number in numbers:
         if not low <= number <= high or number != int(number):
-            raise Invalid(f"{number} is not a value of {str(dtype).removeprefix('torch.')}")
+            raise InvalidVariation(f"{number} is not a value of {str(dtype).removeprefix('torch.')}")
     return torch.tensor([int(number) for number in numbers], dtype=dtype)
 
 
@@ -95,9 +123,9 @@ def _standard_normal() -> np.ndarray:
     return np.concatenate([lower, -lower[::-1]])
 
 
-def interpolated(quantiles: Sequence[float]) -> np.ndarray:
+def interpolate_quantiles(quantiles: Sequence[float]) -> np.ndarray:
     """All the levels, from quantiles at evenly spaced normal scores."""
-    scores = np.linspace(SCORES[0], SCORES[-1], len(quantiles))
+    scores = np.linspace(QUANTILE_SCORES[0], QUANTILE_SCORES[-1], len(quantiles))
     return np.interp(_standard_normal(), scores, np.array(quantiles, dtype=np.float64))
 
 
@@ -105,7 +133,7 @@ def interpolated(quantiles: Sequence[float]) -> np.ndarray:
 def _quantiles(kind: str, dtype: torch.dtype, *params: float) -> torch.Tensor:
     first, second = params[:2]
     if kind == "quantiles":
-        table = torch.from_numpy(interpolated(params))
+        table = torch.from_numpy(interpolate_quantiles(params))
     elif kind == "normal":
         table = torch.from_numpy(float(first) + float(second) * _standard_normal())
     else:

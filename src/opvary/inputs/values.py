@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from opvary.variation import FLOAT_DTYPES, Values
-from opvary.variation.tensor import TILE, Number
+from opvary.data.tensor import FLOAT_DTYPES, TILE, Number, Values
 
 
 def _both_signs(magnitudes: Iterable[float]) -> tuple[float, ...]:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opvary.data.reason import Reason, make_reason
+from opvary.data.tensor import InvalidVariation
 from opvary.ops.placement import OUTPUT_NAMES
 from opvary.ops.record import Op
 from opvary.ops.schemas import Schema, find_op
 from opvary.ops.table import record_of
-from opvary.result import Reason, because
-from opvary.variation import Invalid
 
 
 class Unjudged(Exception):
@@ -24,12 +24,12 @@ class Unjudged(Exception):
 
     def __init__(self, argument: str, why: str = "") -> None:
         super().__init__(argument, why)
-        self.reason: Reason = because("not_understood", argument=argument + (f" ({why})" if why else ""))
+        self.reason: Reason = make_reason("not_understood", argument=argument + (f" ({why})" if why else ""))
 
 
 class NoReference(Unjudged):
     def __init__(self, op: str) -> None:
-        self.reason = because("no_reference", op=op)
+        self.reason = make_reason("no_reference", op=op)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Call:
             return _run_reference(self)
         overload = find_op(self.schema.op)
         if overload is None:
-            raise Invalid(
+            raise InvalidVariation(
                 f"{self.schema.op} is not defined; name the module or file that does so with --load"
             )
         keywords = {name for name, parameter in self.schema.parameters.items() if parameter.keyword_only}

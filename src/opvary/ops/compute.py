@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opvary.native import filled
-from opvary.native.signatures import COMPUTE_CONFIG
-from opvary.variation import Config, Settings
-from opvary.variation.call import FIDELITIES
+from opvary.data.tensor import Config
+from opvary.data.variation import FIDELITIES, Settings
+from opvary.ttnn_api.arguments import with_defaults
+from opvary.ttnn_api.signatures import COMPUTE_CONFIG
 
 HIGHEST = Settings(fidelity="HiFi4", fp32_accumulate=True, approximate=False)  # see `Compute.highest`
 GRIDS = {"blackhole": (13, 10), "wormhole": (8, 8)}  # the cores that compute: columns and rows
@@ -50,18 +50,18 @@ class Compute:
     @property
     def highest(self) -> Settings:
         """The most accurate settings that are sound on this chip."""
-        return replace(HIGHEST, fidelity=replace(self, **HIGHEST.to_json()).sound().fidelity)
+        return replace(HIGHEST, fidelity=replace(self, **HIGHEST.to_json()).without_corruption().fidelity)
 
-    def sound(self) -> Compute:
+    def without_corruption(self) -> Compute:
         return replace(self, fidelity="HiFi3") if self.corrupts else self
 
-    def on(self, chip: str) -> Compute:
+    def on_chip(self, chip: str) -> Compute:
         return replace(self, chip=chip)
 
-    def under(self, settings: Settings) -> Compute:
+    def with_settings(self, settings: Settings) -> Compute:
         """Asking for float32 accumulation alone gives the fidelity that ttnn itself pairs with it."""
         changed = replace(self, **settings.to_json())
-        return changed.sound() if settings.fp32_accumulate and not settings.fidelity else changed
+        return changed.without_corruption() if settings.fp32_accumulate and not settings.fidelity else changed
 
 
 def compute_of(config: Any) -> Compute | None:
@@ -79,7 +79,7 @@ def given_compute(args: dict[str, Any]) -> Compute | None:
     """From the config among a ttnn call's stored arguments. One that names no fidelity runs at the lowest."""
     for value in args.values():
         if isinstance(value, Config) and value.type == COMPUTE_CONFIG:
-            config = filled(value)
+            config = with_defaults(value)
             fidelity = config["math_fidelity"] if config["math_fidelity"] in FIDELITIES else "LoFi"
             return Compute(
                 fidelity, config["fp32_dest_acc_en"], config["math_approx_mode"], config["packer_l1_acc"]

@@ -3,9 +3,9 @@
 import math
 from contextlib import suppress
 
-from opvary.ops.record import MISFITS
+from opvary.data.variation import Variation, tensors_in
+from opvary.ops.record import ARGUMENT_ERRORS
 from opvary.ops.table import record_of
-from opvary.variation import Variation, tensors_in
 
 # What one element costs to move and compute, in multiply-adds of simulator time.
 _ELEMENT_COST = 100
@@ -15,7 +15,7 @@ _CASE_COST = 50_000_000
 
 def multiply_adds(variation: Variation) -> int:
     work = record_of(variation.op).work
-    with suppress(*MISFITS):
+    with suppress(*ARGUMENT_ERRORS):
         return work(variation.args) if work else 0
     return 0
 

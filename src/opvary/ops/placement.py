@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from opvary.data.tensor import FLOAT_DTYPES, Config, TensorSpec
+from opvary.data.variation import tensors_in
 from opvary.ops.record import Args
-from opvary.variation import FLOAT_DTYPES, Config, TensorSpec, tensors_in
 
 OUTPUT_NAMES = frozenset(
     """output_tensor output_tensors optional_output_tensor optional_output_tensors optional_tensor out output
@@ -24,26 +25,28 @@ def given_output(args: Args) -> TensorSpec | None:
     return next((args[name] for name in OUTPUT_NAMES if isinstance(args.get(name), TensorSpec)), None)
 
 
-def asked_dtype(args: Args) -> str | None:
+def requested_dtype(args: Args) -> str | None:
     output = given_output(args)
     return output.dtype if output else _first(args, DTYPE_NAMES)
 
 
-def usual_dtype(args: Args) -> str | None:
+def expected_float_dtype(args: Args) -> str | None:
     """That of a floating output: as asked for, or else the first floating operand's."""
-    return asked_dtype(args) or next((it.dtype for it in tensors_in(args) if it.dtype in FLOAT_DTYPES), None)
+    return requested_dtype(args) or next(
+        (it.dtype for it in tensors_in(args) if it.dtype in FLOAT_DTYPES), None
+    )
 
 
-def asked_layout(args: Args) -> str | None:
+def requested_layout(args: Args) -> str | None:
     return _first(args, LAYOUT_NAMES) or _first(args.get("conv_config") or {}, LAYOUT_NAMES)
 
 
-def asked_tile(args: Args) -> tuple[int, ...] | None:
+def requested_tile(args: Args) -> tuple[int, ...] | None:
     tile = _first(args, ("tile", "output_tile"))
     return tuple(tile["tile_shape"]) if tile else None
 
 
-def asked_memory(args: Args) -> Any:
+def requested_memory(args: Args) -> Any:
     """Return the output's memory config, which `interleaved_to_sharded` also takes as four arguments."""
     if args.get("shard_scheme") is None:
         return _first(args, MEMORY_NAMES)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opvary.ops.record import Args, CustomProbe
 
-FAR = 2.0**40  # beyond it, a scalar stands for "no limit" or "masked"
+UNBOUNDED = 2.0**40  # beyond it, a scalar stands for "no limit" or "masked"
 
 
 def scaled(coefficient: str, operand: str, *, rest: str | None = None) -> dict[str, CustomProbe]:
@@ -85,7 +85,11 @@ def far_limit(operand: str, limit: str) -> dict[str, CustomProbe]:
 
     def make(args: Args) -> dict[str, Tensor]:
         value = args[limit]
-        if not isinstance(value, float) or not abs(value) >= FAR or not args[operand].is_floating_point():
+        if (
+            not isinstance(value, float)
+            or not abs(value) >= UNBOUNDED
+            or not args[operand].is_floating_point()
+        ):
             return {}
         return {operand: _with_every(3, args[operand], torch.tensor([value], dtype=torch.float64))}
 

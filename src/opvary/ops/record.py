@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from opvary.data.tensor import FLOAT_DTYPES, TensorSpec, Values
+from opvary.data.variation import tensors_in
 from opvary.ops.compute import Compute, accurate_defaults, given_compute
-from opvary.variation import FLOAT_DTYPES, TensorSpec, Values, tensors_in
 
 Kind = Literal[
     "exact",  # moves, selects or compares values
@@ -28,9 +29,9 @@ Kind = Literal[
 ]
 Args = dict[str, Any]
 # A function sees all the arguments and the tensor's place in its list.
-Rule = Values | Callable[[Args, int], Values | None]
+ValueRule = Values | Callable[[Args, int], Values | None]
 # What arguments that do not fit together raise in a record's functions. torch then says what is wrong.
-MISFITS = (AttributeError, IndexError, KeyError, TypeError, ValueError, ZeroDivisionError)
+ARGUMENT_ERRORS = (AttributeError, IndexError, KeyError, TypeError, ValueError, ZeroDivisionError)
 
 SPREAD = Values("uniform", (0.5, 2))
 POSITIVE = Values("uniform", (0.1, 4))
@@ -83,7 +84,7 @@ class CustomProbe:
 
 
 @dataclass(frozen=True)
-class Draws:
+class RandomOutput:
     """What a random op may give. Upper ends are included for floats, since rounding reaches them."""
 
     bounds: Callable[[Args], tuple[float, float]] = lambda _: (-float("inf"), float("inf"))
@@ -113,7 +114,7 @@ class Op:
     exact_arguments: Callable[[Args], Args] = lambda _: {}
 
     # Inputs
-    values: Mapping[str, Rule] = field(default_factory=dict)  # valid values, by argument
+    values: Mapping[str, ValueRule] = field(default_factory=dict)  # valid values, by argument
     related: Callable[[Args], Mapping[str, Tensor]] | None = None  # tensors made from the drawn ones
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # the only scalars with a meaning
     divisor: str | None = None
@@ -124,19 +125,23 @@ class Op:
     kinks: Callable[[Args], Sequence[float]] = lambda _: ()  # where it changes branch, beside its scalars
     limits: Collection[str] = ()  # the scalars that inputs are compared with
     domain: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # where `values` say too little
-    reach: float = 128  # the largest input that real models give it
-    integer_reach: Callable[[Args], int] = lambda _: 2**28
+    max_input: float = 128  # the largest input that real models give it
+    max_integer_input: Callable[[Args], int] = lambda _: 2**28
     source: str | None = None  # the operand that it reduces, searches or normalises, if not the first
     along: Callable[[Args], Sequence[int] | int] | None = None  # those dimensions, if `dim` does not say
-    seeks: Sequence[int] = ()  # 1 if it looks for the largest element, -1 for the smallest
+    extreme_signs: Sequence[int] = ()  # 1 if it looks for the largest element, -1 for the smallest
     compares: bool = False  # elements with each other, so that ties matter
     exponentiates: bool = False
     is_sum: bool = False  # it only adds, so whole numbers give whole numbers
     linear: Collection[str] = ()  # operands of which each output is a weighted sum, if not just a gradient
-    units: Mapping[str, int] = field(default_factory=dict)  # statistics, by the power of the input's scale
+    statistic_powers: Mapping[str, int] = field(
+        default_factory=dict
+    )  # statistics, by the power of the input's scale
     special: Mapping[str, str] = field(default_factory=dict)  # for an index tensor, the scalar that names one
     wraps: bool = False  # a negative index counts from the end
-    attends: Sequence[str] | None = None  # query, key and mask, if not the first two tensors and none
+    attention_operands: Sequence[str] | None = (
+        None  # query, key and mask, if not the first two tensors and none
+    )
     custom_probes: Mapping[str, CustomProbe] = field(default_factory=dict)
 
     # Sizes
@@ -151,7 +156,7 @@ class Op:
     # Outputs
     indices: Indices | None = None
     unspecified: Collection[int] | Callable[[Args], Collection[int]] = ()  # left to the back end
-    draws: Draws = Draws()
+    random_output: RandomOutput = RandomOutput()
     is_cast: bool = False
     updates: Callable[[Args], Collection[str]] = (
         lambda _: ()
@@ -179,7 +184,7 @@ class Op:
     places_shards: bool = False  # the output has the very shards that were asked for
     unspecified_elements: Callable[[Args], Tensor | None] | None = None  # a mask over the first output
     # From the arguments and specs, other values that an ambiguous argument may stand for.
-    readings: Callable[[Args, Args], Iterable[Args]] | None = None
+    alternative_arguments: Callable[[Args, Args], Iterable[Args]] | None = None
     # From the specs and the output's shape, an argument that right values do not confirm, and the reason.
     unchecked: Callable[[Args, Sequence[int]], tuple[str, str] | None] | None = None
     adjusts_defaults: Callable[[Args, Compute], Compute] = lambda _, compute: compute
@@ -195,14 +200,14 @@ class Op:
                 if len({args[name].shape[dim] for name, dim in group if args.get(name)}) > 1:
                     return False
             return self.fits is None or self.fits(args)
-        except MISFITS:
+        except ARGUMENT_ERRORS:
             return False
 
     def dependent_arguments(self, old: Args, resized: Args) -> Args:
         """Return the arguments that must change when a call's tensors are resized."""
         try:
             return self.follows(old, resized) if self.follows else {}
-        except MISFITS:
+        except ARGUMENT_ERRORS:
             return {}
 
     def kind_for(self, args: Args) -> Kind:
@@ -217,7 +222,7 @@ class Op:
         rule = self.values.get(name) or (SPREAD if name in _POSITIVE_IN_ANY_OP else None)
         try:
             values = rule(args, place) if callable(rule) else rule
-        except MISFITS:
+        except ARGUMENT_ERRORS:
             return None
         if values is None or tensor.dtype == "bool":
             return None
@@ -229,12 +234,12 @@ class Op:
     def default_compute(self, args: Args, chip: str = "blackhole") -> Compute:
         """ttnn changes its defaults for a dtype only when both operands have it. A bias is no operand."""
         if own := given_compute(args):
-            return own.on(chip)
+            return own.on_chip(chip)
         operands = [args.get(self.product.left), args.get(self.product.right)] if self.product else args
         floats = [spec.dtype for spec in tensors_in(operands) if spec.dtype in FLOAT_DTYPES]
         dtypes = set(floats[:2])
         defaults = self.defaults_on(chip, dtypes.pop() if len(dtypes) == 1 else "bfloat16")
-        return self.adjusts_defaults(args, defaults).sound()
+        return self.adjusts_defaults(args, defaults).without_corruption()
 
     def defaults_on(self, chip: str, dtype: str) -> Compute:
-        return self.defaults(dtype).on(chip).sound()
+        return self.defaults(dtype).on_chip(chip).without_corruption()

@@ -13,14 +13,12 @@ from typing import Any
 
 import torch
 
+from opvary.data.tensor import DTYPE_BYTES, InvalidVariation, TensorSpec, check_choice, from_number, is_number
+from opvary.data.variation import TTNN, Variation, namespace_of
 from opvary.errors import UserError
-from opvary.native import canonical_call, overload_for
-from opvary.native.signatures import Slot, overloads_of
-from opvary.native.values import checked_tensor
 from opvary.ops.placement import OUTPUT_NAMES
-from opvary.variation import DTYPE_BYTES, Invalid, TensorSpec, Variation, from_number
-from opvary.variation.names import TTNN, namespace_of
-from opvary.variation.tensor import check_choice, is_number
+from opvary.ttnn_api.arguments import canonical_call, checked_tensor, overload_for
+from opvary.ttnn_api.signatures import TtnnParameter, overloads_of
 
 MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 # Schemas store these enums' defaults as C++ integers.
@@ -105,11 +103,11 @@ def schema_of(op: str, declared: str | None = None) -> Schema:
         try:
             parsed = torch._C.parse_schema(declared)
         except (RuntimeError, ValueError, IndexError):
-            raise Invalid(f"the schema {declared!r:.100} is not a torch schema") from None
+            raise InvalidVariation(f"the schema {declared!r:.100} is not a torch schema") from None
     elif (found := find_op(op)) is not None:
         parsed = found._schema
     else:
-        raise Invalid(f"unknown op {op!r:.100}{_suggestion(op)}")
+        raise InvalidVariation(f"unknown op {op!r:.100}{_suggestion(op)}")
     return Schema(op, {argument.name: _parameter(argument) for argument in parsed.arguments})
 
 
@@ -154,7 +152,7 @@ def _ttnn_schema(op: str, declared: str | None, given: dict[str, Any] | None) ->
     return Schema(op, parameters)
 
 
-def _ttnn_kind(slot: Slot) -> tuple[str, bool]:
+def _ttnn_kind(slot: TtnnParameter) -> tuple[str, bool]:
     """Return the kind of a ttnn parameter, in torch's terms where it has any, and whether it is a list."""
     item_types = [item for accepted in slot.types if accepted.items for item in accepted.items]
     names = [accepted.name for accepted in (*slot.types, *item_types)]
@@ -166,7 +164,7 @@ def _ttnn_kind(slot: Slot) -> tuple[str, bool]:
     return _TTNN_KINDS.get(names[0], names[0]), bool(item_types) or names[0] == "Shape"
 
 
-def _is_written(op: str, slot: Slot, *, is_first: bool) -> bool:
+def _is_written(op: str, slot: TtnnParameter, *, is_first: bool) -> bool:
     """Tell from the names whether a ttnn op writes this argument. Its signature does not say."""
     if slot.name in OUTPUT_NAMES:  # a backward op's required `output` is the forward's, and only read
         return not slot.is_required
@@ -212,7 +210,7 @@ def _parameter(argument: Any) -> Parameter:
 def canonical(variation: Variation) -> Variation:
     """The variation checked against its schema, in schema order, without defaults and devices.
 
-    An incomplete variation is returned as it is. Raises `Invalid`.
+    An incomplete variation is returned as it is. Raises `InvalidVariation`.
     """
     if variation.incomplete:
         return variation
@@ -230,19 +228,21 @@ def canonical(variation: Variation) -> Variation:
 def _canonical_args(schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
     for name in given:
         if name not in schema.parameters:
-            raise Invalid(f"unknown argument {name!r:.60}; {schema.op} takes {', '.join(schema.parameters)}")
+            raise InvalidVariation(
+                f"unknown argument {name!r:.60}; {schema.op} takes {', '.join(schema.parameters)}"
+            )
     args = {}
     for name, parameter in schema.parameters.items():
         if parameter.is_placement:
             continue
         if name not in given:
             if not parameter.has_default and not parameter.optional:
-                raise Invalid(f"argument {name!r} is missing")
+                raise InvalidVariation(f"argument {name!r} is missing")
             continue
         try:
             value = _checked(parameter, given[name])
-        except Invalid as error:
-            raise Invalid(f"argument {name!r}: {error}") from None
+        except InvalidVariation as error:
+            raise InvalidVariation(f"argument {name!r}: {error}") from None
         if parameter.kind == "Layout" and value == "strided" and parameter.optional:
             continue
         if not (parameter.has_default or parameter.optional) or value != parameter.default:
@@ -258,7 +258,7 @@ def _checked(parameter: Parameter, value: Any) -> Any:
     if parameter.length and type(value) is int:
         value = [value] * parameter.length
     if not isinstance(value, list):
-        raise Invalid(f"expected a list of {parameter.kind}, not {value!s:.60}")
+        raise InvalidVariation(f"expected a list of {parameter.kind}, not {value!s:.60}")
     return [
         None if item is None and parameter.optional_items else _checked_item(parameter.kind, item)
         for item in value
@@ -267,12 +267,12 @@ def _checked(parameter: Parameter, value: Any) -> Any:
 
 def _checked_item(kind: str, value: Any) -> Any:
     if type(value) is int and not -(2**63) <= value < 2**63:
-        raise Invalid("an integer does not fit in 64 bits")
+        raise InvalidVariation("an integer does not fit in 64 bits")
     if kind == "int" and type(value) is int:
         return value
     if kind == "Tensor" and isinstance(value, TensorSpec):
         if value.memory == "host" or value.same_as:
-            raise Invalid("only a ttnn call's tensor can be on the host, or the same as another")
+            raise InvalidVariation("only a ttnn call's tensor can be on the host, or the same as another")
         return checked_tensor(value)
     if kind in ("Tensor", "Scalar") and is_number(value):
         return from_number(value)
@@ -287,7 +287,7 @@ def _checked_item(kind: str, value: Any) -> Any:
         value = value.removeprefix("torch.") if isinstance(value, str) else value
         check_choice(kind, value, choices[kind])
         return value
-    raise Invalid(f"expected {kind}, not {value!s:.60}")
+    raise InvalidVariation(f"expected {kind}, not {value!s:.60}")
 
 
 @cache

@@ -10,14 +10,13 @@ from typing import Any, get_args
 
 import torch
 
-from opvary.native.signatures import is_known, is_operand
-from opvary.ops.compute import exact_arguments
+from opvary.data.tensor import Values, check_choice, check_keys
+from opvary.data.variation import TTNN, namespace_of, short_name
+from opvary.ops.compute import Compute, exact_arguments
 from opvary.ops.placement import OUTPUT_NAMES
 from opvary.ops.record import Indices, Kind, Op
 from opvary.ops.schemas import find_op, functional_form, schema_of
-from opvary.variation import Values
-from opvary.variation.names import TTNN, namespace_of, short_name
-from opvary.variation.tensor import check_choice, check_keys
+from opvary.ttnn_api.signatures import is_known_op, takes_any_integers
 
 # By namespace.name. What is said of namespace.name.overload is laid over that.
 _FACTS: dict[str, dict[str, Any]] = {}
@@ -63,7 +62,7 @@ def op(name: str, /, kind: Kind | None = None, **facts: Any) -> None:
 
 def _check_arguments(name: str, facts: dict[str, Any]) -> None:
     """A misspelt argument would be ignored in silence."""
-    if find_op(name) is None and not is_known(name):
+    if find_op(name) is None and not is_known_op(name):
         return
     named = [
         *facts.get("values", ()),
@@ -115,7 +114,7 @@ def _ttnn_facts(name: str) -> dict[str, Any]:
         "has_static_shapes": True,
         "reference_rounds_operands": True,
         "output_arguments": OUTPUT_NAMES,
-        "may_hold_indices": lambda argument: not is_operand(name, argument),
+        "may_hold_indices": lambda argument: not takes_any_integers(name, argument),
         "exact_arguments": exact_arguments,
     }
 
@@ -133,3 +132,8 @@ def _keys(name: str) -> list[str]:
         if namespace in ("aten", "prims"):
             keys += [f"aten.{it}" for it in (short, short.rstrip("_"), short.removesuffix("_functional"))]
     return keys
+
+
+def default_compute(op_name: str, dtype: str, chip: str = "blackhole") -> Compute:
+    """Return the settings that ttnn uses for an ATen op, by its short name, when it is given no config."""
+    return record_of(f"aten.{op_name}").defaults_on(chip, dtype)

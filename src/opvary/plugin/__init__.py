@@ -14,19 +14,19 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from opvary.api.batch import Batch, checked
+from opvary.data.variation import Variation
 from opvary.errors import UserError
-from opvary.files import bundled
-from opvary.memory import lasting_objects
+from opvary.files import bundled_folder
+from opvary.memory import long_lived_objects
 from opvary.plugin import distribution
-from opvary.plugin.cases import Case, Cases
+from opvary.plugin.cases import Case, CasesPlugin
 from opvary.plugin.controller import Controller
 from opvary.plugin.invocation import remote_hosts, runs_optests, usage_errors
+from opvary.runner.batch import Batch, validate_variation
 from opvary.runner.options import OPTIONS, RUNNER_OPTIONS, RunOptions, option_arguments, refuse_options
 from opvary.runner.supervisor import Supervisor
-from opvary.targets.choice import choose
+from opvary.targets.choice import choose_target
 from opvary.targets.environment import environment
-from opvary.variation import Variation
 
 if TYPE_CHECKING:
     from opvary.runner.runner import Runner
@@ -44,7 +44,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
     if early_config.known_args_namespace.bundled_optests:  # each host has them in a place of its own
-        args.append(str(bundled("optests")))
+        args.append(str(bundled_folder("optests")))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -70,7 +70,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if not (is_controller or config.option.collectonly or config.option.in_process):
         supervisor = Supervisor()  # it imports torch while this process does
         config.add_cleanup(supervisor.close)
-    with usage_errors(), lasting_objects():
+    with usage_errors(), long_lived_objects():
         if hasattr(config, "workerinput"):
             batch = distribution.received_batch(config)
         else:
@@ -81,13 +81,13 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if is_controller:
         config.pluginmanager.register(distribution.Distributor(config, batch), "opvary-distributor")
     else:
-        config.pluginmanager.register(Cases(config, batch, supervisor), "opvary-cases")
+        config.pluginmanager.register(CasesPlugin(config, batch, supervisor), "opvary-cases")
 
 
 def _become_target(config: pytest.Config) -> None:
     """Before users' tests are imported, so that their `ttnn` is the target's, whoever opens the device."""
     options = RunOptions.from_namespace(config.option)
-    target = choose(options.target, options.arch)[0]
+    target = choose_target(options.target, options.arch)[0]
     options.check_target(target)
     variables = environment(target, options.arch)
     patch = pytest.MonkeyPatch()
@@ -114,7 +114,7 @@ def runner(request: pytest.FixtureRequest) -> Iterator[Runner]:
     if any("opvary_device" in getattr(item, "fixturenames", ()) for item in request.session.items):
         options = replace(options, in_process=True)
     try:
-        is_model = choose(options.target, options.arch)[0] == "model"
+        is_model = choose_target(options.target, options.arch)[0] == "model"
         if is_model and options.in_process and not cases and not request.config.option.target:
             raise UserError("there is no card and no simulator; give --target model, or see `opvary doctor`")
         started = cases.start_runner() if cases else Batch(options, []).start_runner()
@@ -137,7 +137,7 @@ def case(request: pytest.FixtureRequest, runner: Runner, variation: Variation) -
 def run_variation(pytestconfig: pytest.Config, runner: Runner) -> Callable[[Any], Case]:
     """Runs a `Variation`, or an entry of a variation file. Its `check()` passes, skips or fails the test."""
     batch = Batch(runner.options, [], known=pytestconfig.option.known)
-    return lambda variation: Case.of(batch.run(runner, checked(variation)).result, batch)
+    return lambda variation: Case.of(batch.run(runner, validate_variation(variation)).result, batch)
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
-"""Variations as pytest cases: collecting, choosing and running them. Under xdist this is each process's part."""
+"""Variations as pytest cases: collecting, choosing and running them, and explaining a failed one."""
 
 from __future__ import annotations
 
+import shlex
 from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -11,15 +12,69 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pytest
 
-from opvary.api.batch import Batch
+from opvary.data.result import SKIPPING, Result
+from opvary.data.store import earlier_cases
+from opvary.data.variation import Variation, tensors_in
 from opvary.errors import UserError
-from opvary.memory import lasting_objects
-from opvary.result import SKIPPING, Result
+from opvary.memory import long_lived_objects
+from opvary.reports.formatting import metrics_text, worst_text
+from opvary.runner.batch import Batch
 from opvary.runner.supervisor import Supervisor
-from opvary.variation import Variation, tensors_in
+from opvary.words import percent
 
 if TYPE_CHECKING:
     from opvary.runner.runner import Runner
+
+
+def explain(result: Result, rerun: str) -> str:
+    variation = result.variation()
+    predicted = ", predicted" if result.target == "model" else ""
+    lines = [
+        f"{result.outcome} on {result.target}{predicted}: {result.message}",
+        "",
+        f"  call    {variation}",
+    ]
+    if variation.settings:
+        lines.append(f"  with    {variation.settings.to_json()}")
+    if variation.before is not None:
+        lines.append(
+            f"  after   the same call with {Variation('', variation.before).describe_args() or 'other values'}"
+        )
+    seen = result.deciding
+    if result.probe:
+        lines.append(f'  probe   "{result.probe.get("name")}" ({result.probe.get("purpose")})')
+    if seen.gain is not None or seen.budget:
+        budget = seen.budget
+        lines += [
+            f"  gain    {_figure(seen.gain, '.5f'):<12}budget 1 ± {budget.get('gain', 0):.3g}",
+            f"  rel L2  {_figure(seen.rel_l2, '.3g'):<12}budget {budget.get('rel_l2', 0):.3g}",
+            f"  PCC     {_figure(seen.pcc, '.6f')}",
+        ]
+    if seen.worst:
+        allowed = f" (budget {percent(seen.budget['worst'])})" if "worst" in seen.budget else ""
+        lines.append(f"  worst   {worst_text(seen)}{allowed}")
+    if result.probe and (figures := metrics_text(result)):
+        lines.append(f"  typical {figures}, on the first probe")
+    if result.emulated:
+        lines.append("  note    this variant was emulated by the functional op")
+    if result.settings_applied is False:
+        lines.append("  note    this kernel takes no compute settings, so they were not applied")
+    if result.retry == "steady":
+        lines.append("  retry   it failed in the same way in a fresh worker")
+    if result.models:
+        more = f" and {len(result.models) - 5} more" if len(result.models) > 5 else ""
+        lines.append(f"  models  {', '.join(result.models[:5])}{more}")
+    if rerun:
+        selection = " or ".join([*earlier_cases(result), result.id])
+        lines.append(f"  rerun   {rerun} -k {shlex.quote(selection)}")
+    if result.board:
+        lines.append(f"          (it ran on board {result.board} of {result.host})")
+    return "\n".join(lines)
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "undefined" if value is None else format(value, form)
+
 
 _MESSAGE = pytest.StashKey[dict[str, Any]]()
 _MAX_SHAPES = 2
@@ -35,7 +90,6 @@ class Case:
 
     @classmethod
     def of(cls, result: Result, batch: Batch, rerun: str = "") -> Case:
-        from opvary.plugin.explanation import explain
 
         is_failing = result.fails(strict=batch.options.strict)
         return cls(result, explain(result, rerun) if is_failing else "", batch.options.strict)
@@ -62,7 +116,7 @@ def _variation_of(item: pytest.Item | None) -> Variation | None:
     return callspec.params.get("variation") if callspec else None
 
 
-class Cases:
+class CasesPlugin:
     def __init__(self, config: pytest.Config, batch: Batch, supervisor: Supervisor | None) -> None:
         self._config, self._batch, self._supervisor = config, batch, supervisor
         self._worker_input: dict[str, Any] = getattr(config, "workerinput", {})
@@ -71,7 +125,7 @@ class Cases:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, Any, Any]:
-        with lasting_objects():
+        with long_lived_objects():
             return (yield)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:

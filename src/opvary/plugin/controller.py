@@ -15,13 +15,15 @@ from typing import Any
 import msgspec
 import pytest
 
-from opvary.api.batch import Batch, BatchRecorder
+from opvary.data.result import Result
+from opvary.data.store import RunInfo
 from opvary.errors import UserError
 from opvary.files import FileKind, Output
 from opvary.plugin.invocation import usage_errors
 from opvary.progress import ProgressMeter
-from opvary.reports import terminal_summary, write_reports
-from opvary.result import Result, RunInfo
+from opvary.reports.score import terminal_summary
+from opvary.reports.write import write_reports
+from opvary.runner.batch import Batch, BatchRecorder
 
 _CASE_ID = re.compile(r"\[(.+?-\d{12})[-\]]")
 _JUNIT_FILE = FileKind.starting("a JUnit report", r"(<\?xml[^>]*>\s*)?<testsuite")
@@ -107,7 +109,7 @@ class Controller:
                 session.exitstatus = pytest.ExitCode.OK
         try:
             recorder.finish()
-            if not recorder.writer.keeps_old:
+            if not recorder.writer.holds_old_run:
                 write_reports(recorder.run, recorder.writer.folder)
         except UserError as error:
             self._fatal = self._fatal or str(error)
@@ -130,7 +132,7 @@ class Controller:
         if batch.reason != "as asked":
             out.write_line(f"Target: {batch.options.target}, since {batch.reason}.")
         place = os.path.relpath(writer.folder) if writer.folder.is_relative_to(Path.cwd()) else writer.folder
-        if writer.keeps_old:
+        if writer.holds_old_run:
             out.write_line(f"No case ran, so the run in {place} is as it was.")
         else:
             if batch.resumed:

@@ -13,14 +13,14 @@ from typing import Any
 import msgspec
 import pytest
 
-from opvary.api.batch import Batch
+from opvary.data.result import Result
+from opvary.data.variation import Variation
 from opvary.plugin.invocation import remote_hosts
-from opvary.result import Result
+from opvary.runner.batch import Batch
 from opvary.runner.boards import chosen_boards
 from opvary.runner.limits import cores
 from opvary.runner.options import RunOptions
 from opvary.targets.cards import card_count
-from opvary.variation import Variation
 
 _MAX_SHIPPED_BYTES = 64 * 2**20
 

@@ -11,29 +11,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from opvary.api.running import run_batch
 from opvary.capture import capture_model
-from opvary.capture.native.function import capture_function
+from opvary.capture.ttnn_calls.function import capture_function
+from opvary.data.reason import make_reason
+from opvary.data.result import FAILING, Result
+from opvary.data.store import check_run_folder, new_run_folder, point_latest_at, record_files, unedited_files
+from opvary.data.tensor import BLOCK_FLOATS
+from opvary.data.variation import Variation, merge
 from opvary.errors import UserError
-from opvary.formats.variation_file import VariationFile, read_variation_file
+from opvary.inputs.variation_file import VariationFile, read_variation_file
 from opvary.ops import functional_form, load_definitions, record_of
 from opvary.ops.cost import multiply_adds
-from opvary.reports import check as report
-from opvary.result import FAILING, Result
-from opvary.result.reason import because
-from opvary.result.store import (
-    check_run_folder,
-    new_run_folder,
-    point_latest_at,
-    record_files,
-    unedited_files,
-)
-from opvary.runner.kernel_index import kernel_ops
+from opvary.programs import check_report as report
+from opvary.runner.device import kernel_ops
+from opvary.runner.execution import run_variations
 from opvary.runner.options import RunOptions
 from opvary.runner.selection import sample_by_work
-from opvary.targets.choice import choose, obstacle
-from opvary.variation import Variation, merge
-from opvary.variation.tensor import BLOCK_FLOATS
+from opvary.targets.choice import choose_target, unavailable_reason
 from opvary.words import count
 
 # In multiply-adds: ten minutes of the simulator for one probe, and a few minutes of the `model` target.
@@ -71,7 +65,7 @@ def check_model(
     model: str, capture_options: argparse.Namespace, options: RunOptions, *, compute_all: bool = False
 ) -> CheckResult:
     """Check the model that `opvary capture` would name so, or a variation file, and store the run."""
-    target, target_reason = choose(options.target, options.arch)
+    target, target_reason = choose_target(options.target, options.arch)
     if target == "dry" and (compute_all or options.sample):
         raise UserError("--all and --sample choose what is computed, and the target dry computes nothing")
     not_validated = None if target == "dry" else _why_not_validated(options)
@@ -110,7 +104,7 @@ def check_model(
         computed = _run(chosen, computing, folder, keep=keep, available=len(variations))
 
     findings = [
-        report.finding(variation, validated.get(variation.id), computed.get(variation.id))
+        report.evidence_for(variation, validated.get(variation.id), computed.get(variation.id))
         for variation in variations
     ]
     answer = report.summary(captured.model, findings, captured.about)
@@ -170,7 +164,11 @@ def _duration(variations: list[Variation], target: str) -> str:
 
 
 def _why_not_validated(options: RunOptions) -> str | None:
-    return "--in-process can hold only one target" if options.in_process else obstacle("dry", options.arch)
+    return (
+        "--in-process can hold only one target"
+        if options.in_process
+        else unavailable_reason("dry", options.arch)
+    )
 
 
 def _run(
@@ -182,7 +180,9 @@ def _run(
     available: int | None = None,
 ) -> dict[str, Result]:
     """Run the variations, store them in `folder`, and return their results by id."""
-    results = run_batch(variations, options, folder, command="check", available=available, keep=keep).results
+    results = run_variations(
+        variations, options, folder, command="check", available=available, keep=keep
+    ).results
     if lost := next((result for result in results if result.has("device_lost")), None):
         raise UserError(f"{lost.message}. See `opvary doctor`; what did run is in {folder}")
     return {result.id: result for result in results}
@@ -204,7 +204,7 @@ def _without_kernel(variations: list[Variation], options: RunOptions, target: st
     ops = set(kernel_ops(options.kernel_folders))
     return {
         variation.id: Result.of(
-            variation, target, "no_kernel", reasons=[because("no_kernel", op=variation.op)]
+            variation, target, "no_kernel", reasons=[make_reason("no_kernel", op=variation.op)]
         )
         for variation in variations
         if not variation.incomplete

@@ -173,7 +173,7 @@ def _table(
     return table
 
 
-def note(text: str) -> None:
+def print_to_stderr(text: str) -> None:
     """Progress and warnings, which stay out of a command's output."""
     print(printable(text), file=sys.stderr, flush=True)
 

@@ -10,14 +10,15 @@ from functools import cached_property
 from statistics import mean
 from typing import Any
 
+from opvary.data.result import FAILING, Result
+from opvary.data.store import Run
+from opvary.data.tensor import InvalidVariation
+from opvary.data.variation import GridPoint, label_text, point_text
 from opvary.errors import UserError
-from opvary.groups import grouped
-from opvary.reports import wording
+from opvary.groups import group_by
+from opvary.reports import formatting
 from opvary.reports.layout import Terminal
-from opvary.result import FAILING, Result, Run
-from opvary.variation import Invalid
-from opvary.variation.point import Point, label_text, point_text
-from opvary.words import count, some
+from opvary.words import count, truncated_list
 
 _FEW_COLUMNS, _MAX_ROWS, _MAX_CAUSES = 8, 40, 5
 _NEGLIGIBLE = 1e-7  # a relative error that float32's rounding gives
@@ -33,9 +34,9 @@ class Figure:
 
 
 FIGURES = {
-    "rel_l2": Figure("Relative L2 error", lambda it: it.rel_l2, wording.error_text, abs),
-    "pcc": Figure("PCC", lambda it: it.pcc, wording.pcc_text, lambda it: math.sqrt(2 * abs(1 - it))),
-    "gain": Figure("Gain", lambda it: it.gain, wording.gain_text, lambda it: abs(it - 1)),
+    "rel_l2": Figure("Relative L2 error", lambda it: it.rel_l2, formatting.error_text, abs),
+    "pcc": Figure("PCC", lambda it: it.pcc, formatting.pcc_text, lambda it: math.sqrt(2 * abs(1 - it))),
+    "gain": Figure("Gain", lambda it: it.gain, formatting.gain_text, lambda it: abs(it - 1)),
 }
 
 
@@ -47,8 +48,8 @@ def _gravity(result: Result) -> int:
 
 
 @dataclass(frozen=True)
-class Case:
-    point: Point
+class PivotCase:
+    point: GridPoint
     result: Result
 
     def at(self, axes: Iterable[str]) -> tuple[int, ...]:
@@ -63,7 +64,7 @@ class Case:
 @dataclass(frozen=True)
 class Pivot:
     title: str
-    cases: list[Case]  # in the grid's order
+    cases: list[PivotCase]  # in the grid's order
     figure: Figure
 
     @cached_property
@@ -111,7 +112,7 @@ class Pivot:
                 rows += [axis] if not rows or len(_by(self.cases, [*rows, axis])) <= _MAX_ROWS else []
         return rows, columns
 
-    def cell(self, cases: Sequence[Case]) -> str:
+    def cell(self, cases: Sequence[PivotCase]) -> str:
         if not cases:
             return "-"
         worst = max(cases, key=lambda it: (_gravity(it.result), it.log_error(self.figure) or 0)).result
@@ -122,20 +123,20 @@ class Pivot:
         return self.figure.text(value) if worst.outcome == "pass" else f"{outcome} {self.figure.text(value)}"
 
 
-def _by(cases: Sequence[Case], axes: Sequence[str]) -> dict[tuple[int, ...], list[Case]]:
-    return dict(sorted(grouped(cases, lambda it: it.at(axes)).items()))
+def _by(cases: Sequence[PivotCase], axes: Sequence[str]) -> dict[tuple[int, ...], list[PivotCase]]:
+    return dict(sorted(group_by(cases, lambda it: it.at(axes)).items()))
 
 
 def pivots_of(results: Iterable[Result], figure: str = "rel_l2") -> list[Pivot]:
     cases = []
     for result in (it for it in results if "point" in it.source):
         try:
-            cases.append(Case(Point.from_json(result.source["point"]), result))
-        except Invalid as error:
+            cases.append(PivotCase(GridPoint.from_json(result.source["point"]), result))
+        except InvalidVariation as error:
             raise UserError(f"the result {result.id} is damaged: {error}") from None
     return [
         Pivot(title, sorted(group, key=lambda it: it.point.place), FIGURES[figure])
-        for (title, *_), group in grouped(cases, lambda it: (it.point.grid, *it.point.at)).items()
+        for (title, *_), group in group_by(cases, lambda it: (it.point.grid, *it.point.at)).items()
     ]
 
 
@@ -170,7 +171,7 @@ def write_pivot(
     outcomes = Counter(it.result.outcome for it in pivot.cases)
     tally = ", ".join(f"{number:,} {name}" for name, number in outcomes.most_common())
     out.heading(f"Sweep of {pivot.title}")
-    out.line(f"{count(len(pivot.cases), 'case')} on {wording.target_text(run.info)}: {tally}.")
+    out.line(f"{count(len(pivot.cases), 'case')} on {formatting.target_text(run.info)}: {tally}.")
     for line in remarks(pivot, run):
         out.line(line, "warn")
     if effects := effects_text(pivot):
@@ -179,7 +180,7 @@ def write_pivot(
     folded = [axis for axis in pivot.effects if axis not in (*rows, *columns)]
     has_figures = any(pivot.figure.of(it.result) is not None for it in pivot.cases)
     caption = f"{pivot.figure.title} on typical values; a bare figure is a pass." if has_figures else ""
-    caption += f" Each cell is the worst over {some(folded, 8)}." if folded else ""
+    caption += f" Each cell is the worst over {truncated_list(folded, 8)}." if folded else ""
     if caption:
         out.line(caption.strip(), "dim")
     _write_causes(out, pivot)
@@ -213,21 +214,21 @@ def _write_table(out: Terminal, pivot: Pivot, rows: list[str], columns: list[str
 
 def _write_causes(out: Terminal, pivot: Pivot) -> None:
     notable = [it for it in pivot.cases if _gravity(it.result) in (1, 3)]
-    groups = grouped(notable, lambda it: (it.result.outcome, it.result.signature)).values()
+    groups = group_by(notable, lambda it: (it.result.outcome, it.result.signature)).values()
     if notable:
         out.gap()
     ranked = sorted(groups, key=lambda group: (-_gravity(group[0].result), -len(group)))
     for first, *rest in out.first(ranked, _MAX_CAUSES, " causes, in the page"):
         style = "bad" if first.result.outcome in FAILING else "warn"
         out.item(f"{1 + len(rest):,} {first.result.outcome}, as at {point_text(first.point.at)}", style)
-        out.item(f"{first.result.id}: {wording.first_line(first.result.message, 300)}", depth=1)
+        out.item(f"{first.result.id}: {formatting.first_line(first.result.message, 300)}", depth=1)
 
 
 def map_data(pivot: Pivot, run: Run) -> dict[str, Any]:
     """What the page's heat map is drawn from."""
     rows, columns = pivot.layout()
 
-    def case(it: Case) -> list[Any]:
+    def case(it: PivotCase) -> list[Any]:
         errors = [[figure.text(figure.of(it.result)), it.log_error(figure)] for figure in FIGURES.values()]
         return [it.result.id, it.result.outcome, _gravity(it.result), it.point.place, errors]
 

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
+from opvary.data.store import PAGE, SCORE, Run
 from opvary.files import Output
 from opvary.memory import collector_paused
-from opvary.reports.score.markdown import score_markdown
-from opvary.result import Run
-from opvary.result.store import PAGE, SCORE
+from opvary.reports.score import score_markdown
 
 
 @collector_paused()

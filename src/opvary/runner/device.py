@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,18 +16,16 @@ from typing import TYPE_CHECKING, Any
 
 from opvary.errors import UserError
 from opvary.runner import boards
+from opvary.runner.boards import reset
 from opvary.runner.limits import cores
-from opvary.runner.messages import Job, KernelInfo, Reply, Setup
 from opvary.runner.options import RunOptions
 from opvary.runner.process import WorkerInProcess, WorkerLost, WorkerProcess
-from opvary.runner.reset import reset
+from opvary.runner.protocol import Job, KernelInfo, Reply, WorkerSetup
 from opvary.runner.supervisor import Supervisor
-from opvary.targets.environment import environment
-from opvary.targets.kernel_cache import CacheSlot
+from opvary.targets.environment import CacheSlot, environment
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
 _START_SECONDS = 300
 _ON_HANG_SECONDS = 900
 _WATCHER_PERIOD_SECONDS = "5"
@@ -39,7 +37,7 @@ class DeviceLost(Exception):
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerPool:
     """What the processes of one run have in common."""
 
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -47,22 +45,22 @@ class Crew:
     evidence: Path | None = None  # where the traces of crashes and hangs are kept
 
 
-class Device:
+class WorkerDevice:
     """`options.target` must be a real target, not `auto`."""
 
     def __init__(
         self,
         options: RunOptions,
-        crew: Crew | None = None,
+        crew: WorkerPool | None = None,
         supervisor: Supervisor | None = None,
         while_loading: Callable[[], None] | None = None,
     ) -> None:
         """`while_loading` is work for the host, each time that it waits for a worker to start."""
         self.options, self._while_loading = options, while_loading
-        self.crew = crew or Crew()
+        self.crew = crew or WorkerPool()
         self.chip: str | None = None
         self.patience: float | None = None  # a search's own limit for a case, not counting compilation
-        self.earlier_than_last: list[str] = []  # what the last case's worker had run before it
+        self.preceding_cases: list[str] = []  # what the last case's worker had run before it
         self.reads: dict[str, str] = {}  # what the present case's kernel has opened
         self._earlier: list[str] = []
         self._case: str | None = None  # submitted, and not yet collected
@@ -90,7 +88,7 @@ class Device:
     def kernels(self) -> dict[str, KernelInfo]:
         return self._start()
 
-    def vacated(self) -> dict[str, str]:
+    def worker_environment(self) -> dict[str, str]:
         """The worker ends, and its board stays ours. Returns the environment in which a process opens it."""
         if self._lost:
             raise DeviceLost(self._lost)
@@ -107,10 +105,10 @@ class Device:
         return variables
 
     def _start(self) -> dict[str, KernelInfo]:
-        options, variables = self.options, self.vacated()
+        options, variables = self.options, self.worker_environment()
         given = os.environ.get("OMP_NUM_THREADS", "")
         threads = max(int(given) if given.isdecimal() else cores() // self.crew.size, 1)
-        setup = Setup(
+        setup = WorkerSetup(
             options.target,
             options.kernel_folders,
             options.definitions,
@@ -208,7 +206,7 @@ class Device:
             self.renew(other_board=True)
         self.open()
         assert self._worker is not None
-        self.earlier_than_last = [name for name in self._earlier[-50:] if name != case]
+        self.preceding_cases = [name for name in self._earlier[-50:] if name != case]
         self._case = case
         self._worker.send("run", job, timeout=timeout, patience=self.patience)
 
@@ -319,3 +317,9 @@ class Device:
                 if held is not None:
                     held.release()
             self._supervisor = self._cache = None
+
+
+def kernel_ops(extra_dirs: Sequence[Path] = ()) -> dict[str, bool]:
+    """Each overload that has a kernel, and whether it is decomposed. A worker loads them, on the model."""
+    with WorkerDevice(RunOptions(target="model", kernels=tuple(map(str, extra_dirs)))) as device:
+        return {op: info.decomposed for op, info in device.kernels.items()}

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from opvary.memory import lasting_objects
+from opvary.memory import long_lived_objects
 
 
 @cache
@@ -35,5 +35,5 @@ def skip_dynamo_import() -> None:
 @cache
 def load_meta_kernels() -> None:
     """The first of them to run imports sympy, which would otherwise hold up a case."""
-    with lasting_objects():
+    with long_lived_objects():
         torch.empty(1, device="meta").add(1)

@@ -13,14 +13,13 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from opvary.data.store import Run
+from opvary.data.variation import FIDELITIES, Settings
 from opvary.errors import UserError
-from opvary.formats.variation_file import BUNDLED_SETS, find_variation_files
-from opvary.registry.loading import OPS_FILE
-from opvary.result import Run
+from opvary.inputs.variation_file import BUNDLED_SETS, find_variation_files
+from opvary.kernel_api.loading import OPS_FILE
 from opvary.targets import TARGETS
 from opvary.targets.stack import CHIPS
-from opvary.variation import Settings
-from opvary.variation.call import FIDELITIES
 
 _DEVICE_PARAMS = {"l1_small_size": 32768}
 _NEVER_RESTORED = ("on_hang", "in_process", "report_dir")  # a stored file never supplies a command to run
@@ -70,12 +69,12 @@ class RunOptions:
         return cls(**{name: value for name, value in frozen.items() if value is not None})
 
     @classmethod
-    def checked(cls, values: Mapping[str, Any]) -> RunOptions:
+    def from_values(cls, values: Mapping[str, Any]) -> RunOptions:
         """From plain values, which are checked as if they were typed."""
         return cls.from_namespace(parse_values(values))
 
     @classmethod
-    def restored(cls, run: Run, given: Mapping[str, Any], *, resuming: bool = False) -> RunOptions:
+    def from_run(cls, run: Run, given: Mapping[str, Any], *, resuming: bool = False) -> RunOptions:
         """A stored run's options, under those `given` on the command line, as `vars(args)` has them.
 
         Which cases the run chose, and on which boards, is restored only for `resuming` it.
@@ -92,7 +91,7 @@ class RunOptions:
         if (given.get("target") or run.info.target) == "model":
             left_out.add("watcher")
         try:
-            old = cls.checked({name: it for name, it in stored.items() if name in names - left_out})
+            old = cls.from_values({name: it for name, it in stored.items() if name in names - left_out})
         except UserError as error:
             raise UserError(f"{run.path}: the run's options in run.json cannot be used: {error}") from None
         new = {name: it for name, it in given.items() if name in names and it is not None and it is not False}
@@ -101,10 +100,13 @@ class RunOptions:
 
     def invocation(self) -> dict[str, Any]:
         """What `restored` needs, from whatever folder."""
-        paths = {name: list(map(anywhere, getattr(self, name))) for name in ("variations", "kernels", "load")}
+        paths = {
+            name: list(map(absolute_if_exists, getattr(self, name)))
+            for name in ("variations", "kernels", "load")
+        }
         return {name: it for name, it in (asdict(self) | paths).items() if it and name != "report_dir"}
 
-    def words(self) -> list[str]:
+    def command_line(self) -> list[str]:
         """The command line that gives these options."""
         changed = {name: it for name, it in asdict(self).items() if it != getattr(RunOptions, name)}
         return [word for flag in _flags(changed) for word in flag]
@@ -153,7 +155,7 @@ class RunOptions:
         if self.on_hang and self.in_process:
             raise UserError("--on-hang cannot be used with --in-process, which detects no hang")
 
-    def deciding(self) -> dict[str, Any]:
+    def result_affecting(self) -> dict[str, Any]:
         """The options that can change a case's result."""
         names = ("arch", "seed", "observed", "dtype", "fidelity", "fp32_accumulate", "no_approximate")
         more = ("min_pcc", "compile", "repeat", "max_elements", "watcher", "device_params")
@@ -172,7 +174,7 @@ def parse_values(values: Mapping[str, Any]) -> argparse.Namespace:
         raise UserError(str(error)) from None
 
 
-def anywhere(name: str) -> str:
+def absolute_if_exists(name: str) -> str:
     return str(Path(name).resolve()) if name not in BUNDLED_SETS and Path(name).exists() else name
 
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from opvary.arithmetic.compute import Compute
-from opvary.inputs import build, build_meta, on_device_dtypes
-from opvary.inputs.build import build_on
+from opvary.data.reason import Reason, make_reason
+from opvary.data.result import TYPICAL, Outcome
+from opvary.data.tensor import BLOCK_FLOATS, InvalidVariation
+from opvary.data.variation import RecordedDevice, Settings, Variation, dtypes_in, tensors_in
+from opvary.inputs.build import build, build_meta, build_on, on_device_dtypes
 from opvary.inputs.probes import Probe, ProbeInputs, probes_of
 from opvary.ops import Call, Unjudged, is_defined
-from opvary.result import TYPICAL, Outcome, Reason, because
+from opvary.ops.compute import Compute
 from opvary.runner.limits import element_limit
-from opvary.runner.messages import Job, Operands
 from opvary.runner.options import RunOptions
-from opvary.variation import Invalid, Origin, Settings, Variation, dtypes_in, tensors_in
-from opvary.variation.tensor import BLOCK_FLOATS
+from opvary.runner.protocol import Job, JobOperands
 from opvary.verdict.observation import unjudged_reason
 
 # The options of a device that decide whether a call fits. The others only set memory aside for traces.
@@ -32,13 +32,15 @@ class Unrunnable(Exception):
 
 def torch_refusal(error: Exception) -> Unrunnable:
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-        return Unrunnable("not_run", because("host_memory"))
-    kind = "said" if isinstance(error, Invalid) else "torch_refuses"
-    return Unrunnable("error", because(kind, text=str(error).strip().partition("\n")[0]))
+        return Unrunnable("not_run", make_reason("host_memory"))
+    text = str(error).strip().partition("\n")[0]
+    return Unrunnable(
+        "error", make_reason("said" if isinstance(error, InvalidVariation) else "torch_refuses", text=text)
+    )
 
 
 @dataclass(frozen=True)
-class Given:
+class GivenTensors:
     """A call's own tensors, in the order of its arguments. One that is not judged is at best `accepted`."""
 
     tensors: Sequence[torch.Tensor]
@@ -46,7 +48,7 @@ class Given:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedCase:
     variation: Variation
     call: Call  # with values, except on `dry`
     job: Job
@@ -55,7 +57,7 @@ class Prepared:
     key: str | None = None  # from which further probes are drawn; None where there can be none
     probe: Probe | None = None  # None for the first
     unjudged: Reason | None = None  # why this ttnn call has no reference
-    given: Given | None = None
+    given: GivenTensors | None = None
 
     @property
     def is_real(self) -> bool:
@@ -63,8 +65,8 @@ class Prepared:
         specs = tensors_in(self.variation.args)
         return self.given is not None or any(it.values and it.values.source for it in specs)
 
-    def under(self, settings: Settings) -> Prepared:
-        job = replace(self.job, compute=self.defaults.under(settings) if settings else None)
+    def with_settings(self, settings: Settings) -> PreparedCase:
+        job = replace(self.job, compute=self.defaults.with_settings(settings) if settings else None)
         return replace(self, job=job, settings=settings)
 
     def is_fair_under(self, compute: Compute | None) -> bool:
@@ -75,16 +77,16 @@ class Prepared:
 
 
 def prepare(
-    variation: Variation, options: RunOptions, key: str | None = None, given: Given | None = None
-) -> Prepared:
+    variation: Variation, options: RunOptions, key: str | None = None, given: GivenTensors | None = None
+) -> PreparedCase:
     """Raises `Unrunnable`. Nothing is allocated for a case that is over the size limit.
 
     `key` is the id from which inputs are drawn, by default the variation's own. With `given`, none is.
     """
     if mesh := variation.device.mesh:
-        raise Unrunnable("not_run", because("mesh", shape="x".join(map(str, mesh))))
+        raise Unrunnable("not_run", make_reason("mesh", shape="x".join(map(str, mesh))))
     if not is_defined(variation.op):
-        raise Unrunnable("not_run", because("undefined_op", op=variation.op))
+        raise Unrunnable("not_run", make_reason("undefined_op", op=variation.op))
     key = key or variation.id
     resolved = on_device_dtypes(variation, options.dtype)
     call, operands, is_shaped, unjudged = _operands(resolved, options, key, given)
@@ -107,11 +109,11 @@ def prepare(
     # Where the outputs' shapes depend on the values, other values would be another case.
     has_probes = not unjudged and (call.record.has_static_shapes or is_shaped)
     drawn = f"{options.seed}/{key}" if has_probes and options.target != "dry" and not given else None
-    prepared = Prepared(variation, call, job, Settings(), defaults, drawn, unjudged=unjudged, given=given)
-    return prepared.under(variation.settings.over(options.settings))
+    prepared = PreparedCase(variation, call, job, Settings(), defaults, drawn, unjudged=unjudged, given=given)
+    return prepared.with_settings(variation.settings.over(options.settings))
 
 
-def with_each_probe(prepared: Prepared, only: str | None = None) -> Iterator[Prepared]:
+def with_each_probe(prepared: PreparedCase, only: str | None = None) -> Iterator[PreparedCase]:
     """Yield the case on each of its probes, or `only` on the one of that name.
 
     If the variation lacks that one, `edges` stands in for `edges-2`, and the typical values for the rest.
@@ -133,7 +135,7 @@ def with_each_probe(prepared: Prepared, only: str | None = None) -> Iterator[Pre
             yield prepared
 
 
-def _origin_for(variation: Variation, options: RunOptions) -> Origin:
+def _origin_for(variation: Variation, options: RunOptions) -> RecordedDevice:
     """Keep the device params that the call was recorded under, except those that the run overrides."""
     overridden = {param.partition("=")[0] for param in options.device_param}
     params = {
@@ -145,8 +147,8 @@ def _origin_for(variation: Variation, options: RunOptions) -> Origin:
 
 
 def _operands(
-    variation: Variation, options: RunOptions, key: str, given: Given | None = None
-) -> tuple[Call, Operands, bool, Reason | None]:
+    variation: Variation, options: RunOptions, key: str, given: GivenTensors | None = None
+) -> tuple[Call, JobOperands, bool, Reason | None]:
     """Then whether the outputs' shapes follow from the inputs' alone, and why there is no reference."""
     is_dry = options.target == "dry"
     limit = options.max_elements or element_limit(with_values=not is_dry)
@@ -181,9 +183,14 @@ def _operands(
         spec.dtype == "int64" and not torch.equal(it, it.int().long())
         for it, spec in zip(call.tensors(), tensors_in(call.specs), strict=True)
     ):
-        raise Unrunnable("not_run", because("too_wide"))
+        raise Unrunnable("not_run", make_reason("too_wide"))
     outputs = [None if output is None else output.to("meta") for output in declared]
-    return call, Operands(call.args, call.specs, outputs, variation.args, call.written), is_shaped, unjudged
+    return (
+        call,
+        JobOperands(call.args, call.specs, outputs, variation.args, call.written),
+        is_shaped,
+        unjudged,
+    )
 
 
 def _real_outputs(call: Call) -> tuple[list[torch.Tensor | None], Reason | None]:
@@ -197,4 +204,4 @@ def _real_outputs(call: Call) -> tuple[list[torch.Tensor | None], Reason | None]
 
 def _check_size(elements: int, limit: int) -> None:
     if elements > limit:
-        raise Unrunnable("not_run", because("too_large", elements=elements, limit=limit))
+        raise Unrunnable("not_run", make_reason("too_large", elements=elements, limit=limit))

@@ -17,9 +17,10 @@ from typing import Any
 
 import psutil
 
+from opvary.data.reason import Reason, make_reason
+from opvary.data.result import Outcome
 from opvary.errors import UserError
-from opvary.result import Outcome, Reason, because
-from opvary.runner import wire
+from opvary.runner import protocol
 from opvary.runner.limits import total_memory
 from opvary.runner.supervisor import Supervisor
 
@@ -63,7 +64,7 @@ class WorkerProcess:
             self._log_head, self._log_start = file.read(_LOG_HEAD_BYTES), file.seek(0, os.SEEK_END)
         self._channel.settimeout(timeout)
         with suppress(TimeoutError, ConnectionError):  # `receive` finds out what became of it
-            wire.send(self._channel, (self._ticket, method, args))
+            protocol.send(self._channel, (self._ticket, method, args))
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
         self._patience, self._compiled = patience, time.monotonic()
 
@@ -71,13 +72,13 @@ class WorkerProcess:
         """What that method returns. Raises `WorkerLost`."""
         try:
             self._wait()
-            ticket, answer = wire.receive(self._channel)
+            ticket, answer = protocol.receive(self._channel)
         except TimeoutError:
-            raise WorkerLost("hang", because("timeout", seconds=float(self._timeout))) from None
+            raise WorkerLost("hang", make_reason("timeout", seconds=float(self._timeout))) from None
         except (EOFError, ConnectionError):
             raise self._cause_of_death() from None
         if ticket != self._ticket:
-            raise WorkerLost("crash", because("worker_out_of_step"))
+            raise WorkerLost("crash", make_reason("worker_out_of_step"))
         if isinstance(answer, UserError):
             raise answer
         return answer
@@ -95,9 +96,9 @@ class WorkerProcess:
                 if self._patience and psutil.Process(self.pid).children():
                     self._compiled = time.monotonic()
                 if self._patience and time.monotonic() > self._compiled + self._patience:
-                    raise WorkerLost("hang", because("timeout", seconds=self._patience))
+                    raise WorkerLost("hang", make_reason("timeout", seconds=self._patience))
                 if psutil.Process(self.pid).memory_info().rss > total_memory() // 2:
-                    raise WorkerLost("out_of_memory", because("worker_memory"))
+                    raise WorkerLost("out_of_memory", make_reason("worker_memory"))
 
     def log(self) -> str:
         """The end of what the worker has printed since the last request."""
@@ -112,18 +113,20 @@ class WorkerProcess:
         code = self._exit_code = self._supervisor.reap(grace=5)
         log = self.log()
         if code == 1 and (limit := _SIMULATOR_LIMIT.search(log)):
-            return WorkerLost("sim_limit", because("simulator_stopped", text=limit[1] + limit[2]))
+            return WorkerLost("sim_limit", make_reason("simulator_stopped", text=limit[1] + limit[2]))
         if code == 1 and (fault := _SIMULATOR_FAULT.search(log)):
-            return WorkerLost("crash", because("simulator_stopped", text=fault[1]))
+            return WorkerLost("crash", make_reason("simulator_stopped", text=fault[1]))
         if code == -signal.SIGKILL or "bad_alloc" in log:
-            return WorkerLost("out_of_memory", because("worker_killed"))
+            return WorkerLost("out_of_memory", make_reason("worker_killed"))
         said = re.findall(r"(?:what\(\):|TT_FATAL|TT_THROW)\s*(.*)", log)
         where = re.search(r'File "[^"]*?([^/"]+)", line (\d+) in (?!call\b|__call__\b)', log)
         place = f" at {where[1]}:{where[2]}" if where else ""
         text = place + (f": {said[-1][:400]}" if said else "")
         if code < 0:
-            return WorkerLost("crash", because("worker_died", signal=signal.Signals(-code).name, text=text))
-        return WorkerLost("crash", because("worker_exited", status=code, text=text))
+            return WorkerLost(
+                "crash", make_reason("worker_died", signal=signal.Signals(-code).name, text=text)
+            )
+        return WorkerLost("crash", make_reason("worker_exited", status=code, text=text))
 
     def stop(self, *, gently: bool) -> None:
         """`gently` lets an idle worker close its device first."""

@@ -16,16 +16,17 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import opvary
-from opvary.registry.reads import path_of, state_of
-from opvary.registry.sources import kernel_files, source_hash
-from opvary.result import Result, RunInfo
-from opvary.result.environment import ALL_VARIABLES, NOT_STORED, VARIABLE, tt_variables
+from opvary.data.environment import ALL_VARIABLES, NOT_STORED, VARIABLE, tt_variables
+from opvary.data.result import Result
+from opvary.data.store import RunInfo
+from opvary.kernel_api.loading import kernel_files, source_hash
+from opvary.kernel_api.reads import path_of, state_of
 from opvary.runner.boards import hardware, lasting_choice
 from opvary.runner.options import RunOptions
 from opvary.targets.environment import simulated_header
 from opvary.targets.stack import (
     COMPILER,
-    Ttnn,
+    TtnnInstall,
     file_hash,
     home,
     sfpi_version,
@@ -48,7 +49,7 @@ def describe_run(options: RunOptions, command: str = "unknown") -> RunInfo:
     }
     versions |= dict.fromkeys(("ttnn", "sfpi", "ttsim"))
     stack: dict[str, str | None] = {}
-    ttnn = Ttnn.find()
+    ttnn = TtnnInstall.find()
     if options.target != "model" and ttnn:
         versions["ttnn"] = ttnn.version
         stack = {"ttnn_path": str(ttnn.package), "ttnn_commit": ttnn.commit, "ttnn_hash": ttnn.library_hash()}
@@ -75,7 +76,11 @@ def describe_run(options: RunOptions, command: str = "unknown") -> RunInfo:
         stack=stack,
         kernel_files=kernel_files(options.kernel_folders)
         | {f"load {n}": source_hash(file)[:16] for n, it in enumerate(loaded, 1) if (file := _file_of(it))},
-        options={**options.deciding(), "kernels": list(map(str, options.kernel_folders)), "load": loaded},
+        options={
+            **options.result_affecting(),
+            "kernels": list(map(str, options.kernel_folders)),
+            "load": loaded,
+        },
         invocation=options.invocation() | (lasting_choice(options.cards) if options.target == "card" else {}),
         environment=tt_variables(),
         host=socket.gethostname(),
@@ -114,7 +119,7 @@ class Fingerprints:
             (
                 [hashlib.sha256(path.read_bytes()).hexdigest() for path in sources],
                 [source_hash(file) for source in self._options.definitions if (file := _file_of(source))],
-                (self._info.target, self._info.versions, stack, self._options.deciding()),
+                (self._info.target, self._info.versions, stack, self._options.result_affecting()),
                 variables,
             )
         )[:24]

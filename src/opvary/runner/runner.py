@@ -1,10 +1,11 @@
-"""From a variation to its result."""
+"""Running a variation and recording its result, with a second try for a failure."""
 
 from __future__ import annotations
 
 import os
 import time
 import traceback
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,46 +13,105 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opvary.arithmetic.threads import use_threads
+from opvary.arithmetic.matrix_unit import use_threads
+from opvary.data.reason import Reason, make_reason
+from opvary.data.result import FAILING, TYPICAL, Outcome, Result
+from opvary.data.variation import Variation
 from opvary.errors import UserError
 from opvary.memory import keep_freed_memory
 from opvary.ops import functional_form, load_definitions, record_of
 from opvary.ops.cost import cost
-from opvary.result import FAILING, TYPICAL, Outcome, Reason, Result, because
-from opvary.runner.device import Crew, Device, DeviceLost
+from opvary.runner.device import DeviceLost, WorkerDevice, WorkerPool
 from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import
 from opvary.runner.limits import cores, default_timeout
-from opvary.runner.messages import KernelInfo
 from opvary.runner.options import RunOptions
-from opvary.runner.preparation import Given, Prepared, Unrunnable, prepare, with_each_probe
-from opvary.runner.retrying import Retries
+from opvary.runner.preparation import GivenTensors, PreparedCase, Unrunnable, prepare, with_each_probe
+from opvary.runner.protocol import KernelInfo
 from opvary.runner.supervisor import Supervisor
 from opvary.runner.trial import PendingTrial, Trial, deciding_trial, with_fix
-from opvary.targets.choice import choose
-from opvary.variation import Variation
+from opvary.targets.choice import choose_target
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+_FRESH_AT = frozenset(4**power for power in range(16))
+# Where a worker is cheap, it still costs as much as 15 small cases.
+_CHEAP_FIRST, _CHEAP_EVERY = 32, 16
+
+
+class RetryPolicy:
+    """Only a fresh worker shows that earlier cases are to blame, and with real ttnn one costs seconds.
+
+    So of failures that are alike, the 1st, 4th, 16th… get one, and all do once one was not steady.
+    Where it is cheap, so do a run's first failures, and every 16th of those that are alike.
+    """
+
+    def __init__(self, *, is_fresh_cheap: bool) -> None:
+        self._is_fresh_cheap = is_fresh_cheap
+        self._seen: Counter[Any] = Counter()
+        self._unsteady: set[Any] = set()
+
+    def wants_fresh_worker(self, first: Result) -> bool:
+        kind = _kind_of(first)
+        self._seen[kind] += 1
+        alike = self._seen[kind]
+        # The worker is gone already, or earlier cases may hold its memory.
+        if first.outcome in ("crash", "hang", "out_of_memory"):
+            return True
+        if self._is_fresh_cheap and (self._seen.total() <= _CHEAP_FIRST or alike % _CHEAP_EVERY == 0):
+            return True
+        return alike in _FRESH_AT or kind in self._unsteady
+
+    def compared(self, first: Result, second: Result, earlier: list[str], *, is_fresh: bool) -> Result:
+        """The failure stands whatever the second try gives: it did happen."""
+        if second.outcome == "not_run":
+            return first
+        if _are_alike(first, second):
+            return first.changed(retry="steady") if is_fresh else first
+        self._unsteady.add(_kind_of(first))
+        got_further = len(second.probes) > max(len(first.probes), 1)  # it passed the probe that had failed
+        if not is_fresh:
+            retry, reason = "flaky", make_reason("retry_at_once", outcome=second.outcome)
+        elif second.outcome == first.outcome and not (got_further and earlier):
+            retry, reason = "flaky", make_reason("retry_other_values", outcome=second.outcome)
+        elif second.board != first.board:
+            retry = "board"
+            reason = make_reason("retry_board", outcome=second.outcome, other=second.board, board=first.board)
+        elif earlier:
+            retry, reason = (
+                "order",
+                make_reason("retry_order", outcome=second.outcome, last=earlier[-1], earlier=earlier),
+            )
+        else:
+            retry, reason = "flaky", make_reason("retry_alone", outcome=second.outcome)
+        return first.changed(retry=retry, reasons=[*first.reasons, reason])
+
+
+def _are_alike(first: Result, second: Result) -> bool:
+    return (second.outcome, second.deciding.output_digest) == (first.outcome, first.deciding.output_digest)
+
+
+def _kind_of(result: Result) -> Any:
+    return result.board, result.signature
 
 
 class Runner:
     """Runs cases one after another on one device. Use it as a context manager."""
 
     def __init__(
-        self, options: RunOptions, crew: Crew | None = None, supervisor: Supervisor | None = None
+        self, options: RunOptions, crew: WorkerPool | None = None, supervisor: Supervisor | None = None
     ) -> None:
-        self.options = replace(options, target=choose(options.target, options.arch)[0])
+        self.options = replace(options, target=choose_target(options.target, options.arch)[0])
         for source in options.definitions:
             load_definitions(source)
         skip_dynamo_import()
         keep_freed_memory()
-        self.device = Device(self.options, crew, supervisor, load_meta_kernels)
+        self.device = WorkerDevice(self.options, crew, supervisor, load_meta_kernels)
         if "OMP_NUM_THREADS" not in os.environ:  # on the model, the worker computes at the same time
             share = cores() // self.device.crew.size
             torch.set_num_threads(max(share if self.options.target == "card" else share // 2, 1))
         use_threads(torch.get_num_threads())
-        self._ahead: Prepared | None = None
-        self._retries = Retries(is_fresh_cheap=self.options.target == "model")
+        self._ahead: PreparedCase | None = None
+        self._retries = RetryPolicy(is_fresh_cheap=self.options.target == "model")
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +131,7 @@ class Runner:
             return KernelInfo.of_ttnn_op(op)
         return kernels.get(op) or kernels.get(functional_form(op))
 
-    def kernel_at_hand(self, op: str) -> KernelInfo | None:
+    def available_kernel(self, op: str) -> KernelInfo | None:
         """As `kernel_for`, but None too when the device is lost."""
         try:
             return self.kernel_for(op)
@@ -99,7 +159,7 @@ class Runner:
         upcoming: Variation | None = None,
         probe: str | None = None,
         timeout: float | None = None,
-        given: Given | None = None,
+        given: GivenTensors | None = None,
     ) -> Trial:
         """One try. With `key`, inputs are those of the variation of that id, as far as the shapes agree.
 
@@ -110,11 +170,11 @@ class Runner:
             return Trial(Result.of(variation, self.options.target, outcome, reasons=[reason]))
 
         if variation.incomplete and not variation.device.mesh:
-            return ended("incomplete", because("said", text=variation.incomplete))
+            return ended("incomplete", make_reason("said", text=variation.incomplete))
         try:
             kernel = self.kernel_for(variation.op)
             if kernel is None:
-                return ended("no_kernel", because("no_kernel", op=variation.op))
+                return ended("no_kernel", make_reason("no_kernel", op=variation.op))
             started = time.perf_counter()
             prepared, self._ahead = self._ahead, None
             if prepared is None or prepared.variation is not variation or key:
@@ -126,16 +186,16 @@ class Runner:
         except Unrunnable as error:
             return ended(error.outcome, error.reason)
         except DeviceLost as error:
-            return ended("not_run", because("device_lost", text=str(error)))
+            return ended("not_run", make_reason("device_lost", text=str(error)))
         except UserError:
             raise
         except Exception as error:  # a fault of ours must cost one case, and never read as the device's
             frame, text = traceback.extract_tb(error.__traceback__)[-1], f"{type(error).__name__}: {error}"
-            return ended("error", because("internal", function=frame.name, line=frame.lineno, text=text))
+            return ended("error", make_reason("internal", function=frame.name, line=frame.lineno, text=text))
 
     def _run_probes(
         self,
-        prepared: Prepared,
+        prepared: PreparedCase,
         kernel: KernelInfo,
         upcoming: Variation | None,
         only: str | None,
@@ -179,7 +239,7 @@ class Runner:
         return not (self.options.target == "dry" and result.outcome == "rejected")
 
     def _retried(self, variation: Variation, first: Result) -> Result:
-        earlier, is_fresh = self.device.earlier_than_last, self._retries.wants_fresh_worker(first)
+        earlier, is_fresh = self.device.preceding_cases, self._retries.wants_fresh_worker(first)
         if is_fresh:
             self.device.renew(other_board=True)
         return self._retries.compared(first, self.attempt(variation).result, earlier, is_fresh=is_fresh)

@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opvary.groups import grouped
+from opvary.data.tensor import Config, TensorSpec
+from opvary.data.variation import Variation, by_phase
+from opvary.groups import group_by
 from opvary.ops.cost import cost, multiply_adds
-from opvary.variation import Config, TensorSpec, Variation
-from opvary.variation.call import by_phase
 
 _USUAL_COUNT, _SHARE_OF_WORK = 3, 0.99
 _TRAITS_PER_DOUBLING = 3  # how many new traits make up for twice the cost
@@ -47,7 +47,7 @@ def sample_by_work(variations: Sequence[Variation], count: int | None, limit: fl
             if (is_wanted or not taken[it.op]) and cost(it) <= left:
                 taken[it.op].append(it.id)
                 undone, left = undone - work, left - cost(it)
-        for op, group in grouped(phase, lambda it: it.op).items():
+        for op, group in group_by(phase, lambda it: it.op).items():
             rest = [it for it in group if it.id not in taken[op]]
             chosen.update(
                 taken[op], (it.id for it in _varied(rest, (count or _USUAL_COUNT) - len(taken[op])))

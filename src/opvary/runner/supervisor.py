@@ -27,9 +27,9 @@ from typing import Any
 
 import psutil
 
-from opvary.memory import lasting_objects
+from opvary.memory import long_lived_objects
 
-_WORKER = "opvary.runner.worker.main"
+_WORKER = "opvary.runner.worker.session"
 _POLL_SECONDS = 0.02
 MAX_LOG_BYTES, _KEPT_LOG_BYTES = 8 * 2**20, 2**18
 
@@ -98,7 +98,7 @@ class Supervisor:
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[2]))
     if sys.platform == "linux":  # on macOS, forking after torch has loaded is not safe
-        with lasting_objects():
+        with long_lived_objects():
             import_module(_WORKER).warm_up()
     with suppress(OSError):
         while True:

@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
+from opvary.data.reason import make_reason
+from opvary.data.result import RIGHT, TYPICAL, Result
 from opvary.ops.compute import Compute
 from opvary.ops.cost import multiply_adds
-from opvary.result import RIGHT, TYPICAL, Result, because
-from opvary.runner.messages import Job, KernelInfo, Reply
 from opvary.runner.options import RunOptions
-from opvary.runner.preparation import Prepared, torch_refusal
+from opvary.runner.preparation import PreparedCase, torch_refusal
+from opvary.runner.protocol import Job, KernelInfo, Reply
 from opvary.verdict import CallUnderTest, Observation, Reference, Verdict, judge
 from opvary.verdict.fixes import JudgedCall, find_fix
 from opvary.verdict.judge import applied_compute
@@ -36,7 +37,7 @@ class Trial:
     """A result, with the tensors and the verdict behind it."""
 
     result: Result
-    prepared: Prepared | None = None
+    prepared: PreparedCase | None = None
     reference: Reference | None = None
     reply: Reply = field(default_factory=Reply)
     verdict: Verdict | None = None  # None where no values were compared
@@ -53,14 +54,14 @@ class Trial:
 class PendingTrial:
     """A case whose reference is computed, and which waits for the worker's reply."""
 
-    prepared: Prepared
+    prepared: PreparedCase
     call: CallUnderTest
     options: RunOptions
     input_digest: str | None = None
     timing: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, prepared: Prepared, kernel: KernelInfo, options: RunOptions) -> PendingTrial:
+    def of(cls, prepared: PreparedCase, kernel: KernelInfo, options: RunOptions) -> PendingTrial:
         """Compute the reference, if the case is to be judged by its values. Raises `Unrunnable`."""
         call = CallUnderTest(
             prepared.call,
@@ -204,7 +205,7 @@ def deciding_trial(trials: Sequence[Trial]) -> Trial:
         named = {"name": probe.name, "purpose": purpose}
         result = result.changed(
             probe=named | {name: getattr(result, name) for name in _PROBE_METRICS},
-            reasons=[*result.reasons, because("probe", **named)],
+            reasons=[*result.reasons, make_reason("probe", **named)],
             **{name: getattr(first, name) for name in _PROBE_METRICS},
         )
     return replace(deciding, result=result)

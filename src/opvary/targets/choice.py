@@ -9,11 +9,17 @@ from functools import cache
 
 from opvary.errors import UserError
 from opvary.targets.cards import card_count
-from opvary.targets.fitness import MATCHING_TTNN, TTNN_GLIBC, mismatch, simulated_chip
-from opvary.targets.stack import Ttnn, simulator_library
+from opvary.targets.stack import (
+    MATCHING_TTNN,
+    TTNN_GLIBC,
+    TtnnInstall,
+    simulated_chip,
+    simulator_library,
+    version_mismatch,
+)
 
 
-def obstacle(target: str, arch: str = "blackhole") -> str | None:
+def unavailable_reason(target: str, arch: str = "blackhole") -> str | None:
     """Why the target cannot run, and the next step; None if it can."""
     if target == "model":
         return None
@@ -21,7 +27,7 @@ def obstacle(target: str, arch: str = "blackhole") -> str | None:
         return "TT_VISIBLE_DEVICES is empty, which hides every card; name a board in it, or unset it"
     if target == "card" and not card_count():
         return "there is no card under /dev/tenstorrent; fit one and load the tt-kmd driver"
-    ttnn = Ttnn.find()
+    ttnn = TtnnInstall.find()
     if ttnn is None:
         return missing_ttnn()
     if ttnn.sfpi is None:
@@ -63,16 +69,16 @@ def missing_ttnn() -> str:
     return f"ttnn is not installed; run `pip install ttnn=={MATCHING_TTNN}`"
 
 
-def choose(wanted: str, arch: str) -> tuple[str, str]:
+def choose_target(wanted: str, arch: str) -> tuple[str, str]:
     """The target to use, and why. A named target, or a card that is present, is never replaced."""
     if wanted == "auto" and not card_count():
-        if (problem := obstacle("sim", arch)) is None:
+        if (problem := unavailable_reason("sim", arch)) is None:
             warn_of_mismatch(arch)
             return "sim", "there is no card"
         return "model", f"there is no card, and {problem}"
     target = "card" if wanted == "auto" else wanted
     reason = "a card is present" if wanted == "auto" else "as asked"
-    if problem := obstacle(target, arch):
+    if problem := unavailable_reason(target, arch):
         present = "a card is present, but " if wanted == "auto" else ""
         raise UserError(f"{present}the target {target} is unavailable: {problem}")
     if target == "sim":
@@ -81,8 +87,13 @@ def choose(wanted: str, arch: str) -> tuple[str, str]:
 
 
 def warn_of_mismatch(arch: str) -> None:
-    ttnn, library = Ttnn.find(), simulator_library(arch)
-    if ttnn and library and "PYTEST_XDIST_WORKER" not in os.environ and (warning := mismatch(ttnn, library)):
+    ttnn, library = TtnnInstall.find(), simulator_library(arch)
+    if (
+        ttnn
+        and library
+        and "PYTEST_XDIST_WORKER" not in os.environ
+        and (warning := version_mismatch(ttnn, library))
+    ):
         _warn_once(warning)
 
 

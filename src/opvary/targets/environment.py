@@ -1,18 +1,22 @@
-"""The environment variables that make ttnn open each target."""
+"""The environment in which ttnn opens each target, and its cache of compiled kernels."""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
+import math
 import os
 import re
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import yaml
+from filelock import FileLock, Timeout
 
-from opvary.files import write_text
-from opvary.targets.stack import CHIPS, Ttnn, file_hash, home, simulator_library
+from opvary.files import write_atomically
+from opvary.targets.stack import CHIPS, TtnnInstall, file_hash, home, simulator_library
 
 _TARGET_SWITCHES = ("TT_METAL_SIMULATOR", "TT_METAL_MOCK_CLUSTER_DESC_PATH")
 _UNPACKER_HEADER = Path("tt_metal/tt-llk/tt_llk_wormhole_b0/common/inc/cunpack_common.h")
@@ -27,7 +31,7 @@ _MOCK_BOARDS = {
 def environment(target: str, arch: str) -> dict[str, str]:
     """This process's environment, changed so that `ttnn.open_device` opens the target."""
     variables = dict(os.environ)
-    ttnn = Ttnn.find()
+    ttnn = TtnnInstall.find()
     if target == "model" or ttnn is None:
         return variables
     for switch in _TARGET_SWITCHES:  # left over from elsewhere, one would pass a simulator off as a card
@@ -75,7 +79,7 @@ def _root_with_compiler(root: Path, sfpi: Path) -> Path:
     return mirror
 
 
-def simulated_header(ttnn: Ttnn, arch: str) -> str | None:
+def simulated_header(ttnn: TtnnInstall, arch: str) -> str | None:
     """Wormhole's unpacker header without its dummy instruction, if that is to be left out on the simulator.
 
     It follows each unpacking of 32-bit values, for a fault of the silicon (TEN-3868) that ttsim does not have.
@@ -97,11 +101,11 @@ def _root_with_header(root: Path, header: str) -> Path:
             if entry.name != part.name:
                 _link(mirror / part.parent / entry.name, entry)
     if not (mirror / _UNPACKER_HEADER).exists():
-        write_text(mirror / _UNPACKER_HEADER, header)
+        write_atomically(mirror / _UNPACKER_HEADER, header)
     return mirror
 
 
-def _simulator_beside_descriptor(ttnn: Ttnn, arch: str) -> Path:
+def _simulator_beside_descriptor(ttnn: TtnnInstall, arch: str) -> Path:
     library = simulator_library(arch)
     assert library is not None
     if library.with_name("soc_descriptor.yaml").is_file():
@@ -128,5 +132,64 @@ def _mock_cluster(arch: str) -> Path:
         "boards": [[{"board_id": board_id}, {"board_type": board}, {"chips": [0]}]],
     }
     path = home() / "stacks" / f"mock-{arch}.yaml"
-    write_text(path, yaml.safe_dump(cluster))
+    write_atomically(path, yaml.safe_dump(cluster))
     return path
+
+
+# Compiled kernels, kept between runs.
+#
+# tt-metal's cache must not be shared by two live processes, so each worker locks a numbered slot.
+
+
+_REWRITTEN = "*.xip.elf"  # at every use
+_SETTLED_SECONDS = 60
+
+
+class CacheSlot:
+    """The first free slot, held until `release`."""
+
+    def __init__(self, target: str) -> None:
+        given = os.environ.get("TT_METAL_CACHE")
+        slots = (Path(given).absolute() / "opvary" if given else home() / "kernels") / target
+        slots.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count():
+            self.path = slots / str(number)
+            self._lock = _lock_of(self.path)
+            with suppress(Timeout):
+                self._lock.acquire()
+                break
+        self.path.mkdir(exist_ok=True)
+        for other in slots.iterdir():
+            if other.is_dir() and other != self.path:
+                with suppress(OSError):  # a slot that cannot be read lends nothing
+                    self._copy_missing_from(other)
+
+    def _copy_missing_from(self, other: Path) -> None:
+        """Cases reach a different worker each night; none should compile what another already has."""
+        try:
+            with _lock_of(other):
+                self._copy(other, built_before=math.inf)
+        except Timeout:  # its worker is alive, so take only what it is no longer writing
+            self._copy(other, built_before=time.time() - _SETTLED_SECONDS)
+
+    def _copy(self, other: Path, built_before: float) -> None:
+        """Each kernel appears whole or not at all: tt-metal would trust half a binary."""
+        incoming = self.path / ".incoming"
+        for kernel in other.glob("*/kernels/*/*"):
+            own = self.path / kernel.relative_to(other)
+            if own.exists():
+                continue
+            shutil.rmtree(incoming, ignore_errors=True)
+            with suppress(OSError):  # then it is compiled instead
+                shutil.copytree(kernel, incoming, ignore=shutil.ignore_patterns(_REWRITTEN))
+                files = (it for it in kernel.rglob("*") if it.is_file() and not it.match(_REWRITTEN))
+                if all(it.stat().st_mtime < built_before for it in files):
+                    own.parent.mkdir(parents=True, exist_ok=True)
+                    incoming.rename(own)
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+def _lock_of(slot: Path) -> FileLock:
+    return FileLock(slot.with_suffix(".lock"), timeout=0, thread_local=False)

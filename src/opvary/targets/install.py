@@ -20,10 +20,20 @@ from pathlib import Path
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from opvary.errors import UserError
-from opvary.files import write_text
-from opvary.targets.choice import missing_ttnn, obstacle, warn_of_mismatch
-from opvary.targets.fitness import MATCHING_TTSIM, compiler_problem, simulated_chip
-from opvary.targets.stack import CHIPS, COMPILER, Ttnn, home, output_of, sfpi_version, simulator_library
+from opvary.files import write_atomically
+from opvary.targets.choice import missing_ttnn, unavailable_reason, warn_of_mismatch
+from opvary.targets.stack import (
+    CHIPS,
+    COMPILER,
+    MATCHING_TTSIM,
+    TtnnInstall,
+    compiler_problem,
+    home,
+    output_of,
+    sfpi_version,
+    simulated_chip,
+    simulator_library,
+)
 
 TTSIM_TAG = f"v{MATCHING_TTSIM}"
 _GITHUB_API = "https://api.github.com"
@@ -32,13 +42,13 @@ _TIMEOUT_SECONDS = 60
 
 def download_stack(arch: str, ttsim_tag: str | None = None) -> None:
     """Download whichever of SFPI and ttsim is missing. With a tag, download that ttsim in any case."""
-    ttnn = Ttnn.find()
+    ttnn = TtnnInstall.find()
     if ttnn is None:
         raise UserError(f"there is nothing to set up yet: {missing_ttnn()}")
     if ttnn.sfpi and (problem := compiler_problem(ttnn.sfpi)):
         raise UserError(problem)
     print(f"SFPI: {ttnn.sfpi or download_sfpi(ttnn)}")
-    if ttsim_tag or obstacle("sim", arch):
+    if ttsim_tag or unavailable_reason("sim", arch):
         _report_simulator(download_ttsim(arch, ttsim_tag or TTSIM_TAG), arch)
     else:
         print(f"ttsim: {simulator_library(arch)}, for {arch}")
@@ -48,7 +58,7 @@ def download_stack(arch: str, ttsim_tag: str | None = None) -> None:
 def adopt_stack(sfpi: Path | None, ttsim: Path | None, arch: str | None, ttsim_tag: str | None) -> None:
     """Install local copies of SFPI, of ttsim or of both, and download nothing."""
     if sfpi:
-        ttnn = Ttnn.find()
+        ttnn = TtnnInstall.find()
         print(f"SFPI: {adopt_sfpi(sfpi, ttnn)}")
         if ttnn and ttnn.own_sfpi:
             _warn(f"--sfpi has no effect on this ttnn, which uses its own compiler in {ttnn.own_sfpi}")
@@ -110,7 +120,7 @@ def _download(url: str, sha256: str, path: Path, otherwise: str) -> None:
         raise UserError(f"{url}: wrong checksum: SHA-256 is {digest.hexdigest()}, not {sha256}. Try again")
 
 
-def download_sfpi(ttnn: Ttnn) -> Path:
+def download_sfpi(ttnn: TtnnInstall) -> Path:
     """The compiler that this ttnn names, verified against the checksum in ttnn's own files."""
     otherwise = "With a local copy, run `opvary setup --sfpi DIR`."
     machine = platform.machine()
@@ -126,7 +136,7 @@ def download_sfpi(ttnn: Ttnn) -> Path:
         return _place_sfpi(folder / "sfpi", _checked_sfpi(folder / "sfpi", ttnn))
 
 
-def adopt_sfpi(given: Path, ttnn: Ttnn | None) -> Path:
+def adopt_sfpi(given: Path, ttnn: TtnnInstall | None) -> Path:
     source = given / "sfpi" if (given / "sfpi" / COMPILER).is_file() else given
     version = _checked_sfpi(source, ttnn)
     if home().is_relative_to(source.resolve()):
@@ -145,7 +155,7 @@ def _link_or_copy(source: str, destination: str) -> None:
         shutil.copy2(source, destination)
 
 
-def _checked_sfpi(folder: Path, ttnn: Ttnn | None) -> str:
+def _checked_sfpi(folder: Path, ttnn: TtnnInstall | None) -> str:
     """The version to file it under: the one that this ttnn will look for."""
     version = sfpi_version(folder)
     if version is None:
@@ -224,5 +234,5 @@ def _place_ttsim(staged: Path, tag: str | None) -> Path:
         destination.with_suffix(".version").unlink(missing_ok=True)
     staged.replace(destination)
     if tag:
-        write_text(destination.with_suffix(".version"), tag.removeprefix("v") + "\n")
+        write_atomically(destination.with_suffix(".version"), tag.removeprefix("v") + "\n")
     return destination

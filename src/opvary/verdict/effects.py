@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from opvary.data.reason import Reason, make_reason
+from opvary.data.variation import dtypes_in
 from opvary.ops import Call, find_op
-from opvary.result import Reason, because
-from opvary.variation import dtypes_in
-from opvary.verdict.delivery import placement_fault
-from opvary.verdict.figures import differs, element
+from opvary.verdict.metrics import differs, element
 from opvary.verdict.observation import CallUnderTest, Effects, Observation
 from opvary.verdict.outputs import Verdict, judge_outputs
+from opvary.verdict.placement import placement_fault
 from opvary.verdict.reference import reference_of
 
 # Of a float, the bits of its mantissa. ttnn has no integer wider than 32 bits.
@@ -22,7 +22,7 @@ _BITS = {"bfloat4_b": 3, "bfloat8_b": 7, "bfloat16": 8, "float16": 8, "float32":
 _BITS |= {"uint8": 8, "int8": 8, "uint16": 16, "int16": 16, "uint32": 32, "int32": 32, "int64": 32}
 
 
-def labelled(args: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+def labelled_arguments(args: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     """Each argument, or each item of a list: its label, as in `tensors[1]`, its parameter and its value."""
     for name, value in args.items():
         if isinstance(value, list):
@@ -46,7 +46,7 @@ def with_effects(verdict: Verdict, tested: CallUnderTest, observation: Observati
     if _returns_a_number(call):  # which has neither a dtype nor a buffer
         effects = replace(effects, aliases=[], dtypes=[])
     faults += narrow_outputs(call, declared, effects.dtypes, block_floats=tested.block_floats)
-    faults += (because("argument_freed", name=label) for label in effects.freed)
+    faults += (make_reason("argument_freed", name=label) for label in effects.freed)
     faults += _changes(call, declared, effects, tested.block_floats)
     faults += _forbidden_aliases(call, effects)
     if not faults:
@@ -80,7 +80,7 @@ def _unwritten_arguments(call: Call, outputs: Sequence[torch.Tensor | None]) -> 
     names = [name for name in call.written if isinstance(call.args.get(name), torch.Tensor)]
     for name, output in zip(names, outputs, strict=False):
         if output is not None and torch.equal(output, call.args[name].to(output.dtype)):
-            yield because("unwritten", name=name)
+            yield make_reason("unwritten", name=name)
 
 
 def _returns_a_number(call: Call) -> bool:
@@ -109,7 +109,7 @@ def narrow_outputs(
             expected = "uint16"  # torch only holds it as int32
         if _BITS[got] < _BITS[expected]:
             label = f"output {position}" if len(declared) > 1 else "the output"
-            yield because("narrow_dtype", label=label, got=got, expected=expected)
+            yield make_reason("narrow_dtype", label=label, got=got, expected=expected)
 
 
 def _is_from_bfloat16(call: Call) -> bool:
@@ -120,12 +120,14 @@ def _changes(
     call: Call, declared: Sequence[torch.Tensor | None], effects: Effects, block_floats: bool
 ) -> Iterator[Reason]:
     updated = _updated(call)
-    for label, name, before in labelled(call.args):
+    for label, name, before in labelled_arguments(call.args):
         if label in effects.changed and name not in updated:
             after, before = effects.changed[label].double(), before.double()
             is_off = differs(after, before).flatten()
             first = element(after, before, int(is_off.nonzero()[0]))
-            yield because("argument_changed", name=label, count=int(is_off.sum()), total=len(is_off), **first)
+            yield make_reason(
+                "argument_changed", name=label, count=int(is_off.sum()), total=len(is_off), **first
+            )
     if updated and not effects.freed and not any(it.is_meta for it in call.tensors()):
         yield from _wrong_updates(call, len(declared), effects, block_floats)
 
@@ -154,12 +156,12 @@ def _wrong_updates(call: Call, returned: int, effects: Effects, block_floats: bo
         assert expected is not None
         # A small step lies within any budget, so that none was made is a fault of its own.
         if name not in effects.changed and differs(expected.to(before.dtype), before).double().mean() > 0.5:
-            yield because("argument_not_updated", name=name)
+            yield make_reason("argument_not_updated", name=name)
             continue
         alone = replace(reference, values=[it if it is expected else None for it in reference.values])
         verdict = judge_outputs(alone, [*[None] * position, effects.changed.get(name, before)])
         if verdict.outcome == "wrong":
-            yield because("argument_misupdated", name=name)
+            yield make_reason("argument_misupdated", name=name)
             yield from (Reason(it.kind, it.figures) for it in verdict.reasons)
 
 
@@ -168,7 +170,7 @@ def _forbidden_aliases(call: Call, effects: Effects) -> Iterator[Reason]:
         return
     overload = find_op(call.schema.op)
     marked = {it.name for it in overload._schema.arguments if it.alias_info} if overload else set()
-    tensors = {label: value for label, name, value in labelled(call.args) if name not in marked}
+    tensors = {label: value for label, name, value in labelled_arguments(call.args) if name not in marked}
     unspecified = call.record.unspecified_for(call.args)
     suspects = [
         (position, label)
@@ -182,4 +184,4 @@ def _forbidden_aliases(call: Call, effects: Effects) -> Iterator[Reason]:
         ours, other = outputs[position] if position < len(outputs) else None, tensors.get(label)
         if ours is not None and other is not None and not torch._C._is_alias_of(ours, other):  # type: ignore[attr-defined]
             output = f"output {position}" if len(effects.dtypes) > 1 else "the output"
-            yield because("aliased", label=output, other=label)
+            yield make_reason("aliased", label=output, other=label)

@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from opvary.arithmetic.prediction import predict_call
+from opvary.data.reason import AdviceKind, Reason, make_reason
+from opvary.data.result import Outcome
+from opvary.data.variation import FIDELITIES, Settings
 from opvary.ops.compute import Compute
-from opvary.result import Outcome, Reason, because
-from opvary.result.reason import AdviceKind
-from opvary.variation import Settings
-from opvary.variation.call import FIDELITIES
-from opvary.verdict.figures import measure
+from opvary.verdict.metrics import measure
 from opvary.verdict.observation import CallUnderTest, Rerun
 from opvary.verdict.outputs import Verdict, judge_outputs
 
@@ -32,7 +31,7 @@ class JudgedCall:
 
     def passes_with(self, settings: Settings, *, exact: bool = False) -> bool:
         assert self.verdict.reference is not None
-        again = self.rerun(self.compute.under(settings) if settings else None, exact=exact)
+        again = self.rerun(self.compute.with_settings(settings) if settings else None, exact=exact)
         return not again.failure and judge_outputs(self.verdict.reference, again.outputs).outcome == "pass"
 
 
@@ -58,13 +57,15 @@ def find_fix(deciding: JudgedCall, probes: Sequence[JudgedCall], own: Settings, 
     is_predicted = is_modelled and (is_expensive or not call.takes_settings)
 
     def should_pass(settings: Settings) -> bool:
-        return all(_is_predicted_to_pass(probe.verdict, compute.under(settings)) for probe in imprecise)
+        return all(
+            _is_predicted_to_pass(probe.verdict, compute.with_settings(settings)) for probe in imprecise
+        )
 
     def does_pass(settings: Settings, *, exact: bool = False) -> bool:
         return all(probe.passes_with(settings, exact=exact) for probe in imprecise_first)
 
     def found(kind: AdviceKind, options: str, settings: Settings) -> Fix:
-        return Fix(because(kind, flags=options, settings=settings.to_json()), options)
+        return Fix(make_reason(kind, flags=options, settings=settings.to_json()), options)
 
     exact_arguments = {} if is_modelled else call.exact_arguments
     arguments = " and ".join(f"{name}={value}" for name, value in exact_arguments.items())
@@ -86,8 +87,8 @@ def find_fix(deciding: JudgedCall, probes: Sequence[JudgedCall], own: Settings, 
         return found("passes_with", f"{arguments} and {options_text(compute.highest, own)}", compute.highest)
     # Rounding that the model explains goes away with the settings that cause it. This error has not.
     if is_modelled and not is_predicted and choices and should_pass(choices[-1]):
-        return Fix(because("unmended"), outcome="wrong")
-    return Fix(because("no_mend"))
+        return Fix(make_reason("unmended"), outcome="wrong")
+    return Fix(make_reason("no_mend"))
 
 
 def options_text(settings: Settings, own: Settings) -> str:
@@ -115,7 +116,7 @@ def candidates(compute: Compute, *, has_product: bool) -> list[Settings]:
 
 def _without_corruption(settings: Settings, compute: Compute) -> Settings:
     """Lower the fidelity where these settings would corrupt values."""
-    fidelity = replace(compute, **settings.to_json()).sound().fidelity
+    fidelity = replace(compute, **settings.to_json()).without_corruption().fidelity
     return replace(settings, fidelity=None if fidelity == compute.fidelity else fidelity)
 
 

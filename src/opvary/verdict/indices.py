@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from opvary.data.reason import Reason, make_reason
 from opvary.ops.record import Indices
-from opvary.result import Reason, because
 from opvary.verdict.reference import Reference
 
 
@@ -40,9 +40,9 @@ def pointed_at(reference: Reference, indices: torch.Tensor) -> torch.Tensor:
         flat = flat.unsqueeze(dim)
     outside = (flat < 0) | (flat >= source.shape[dim])
     if outside.any():
-        raise BadIndices(because("index_outside", got=int(flat[outside][0]), last=source.shape[dim] - 1))
+        raise BadIndices(make_reason("index_outside", got=int(flat[outside][0]), last=source.shape[dim] - 1))
     if rule.distinct and (flat.sort(dim).values.diff(dim=dim) == 0).any():
-        raise BadIndices(because("index_twice"))
+        raise BadIndices(make_reason("index_twice"))
     if rule.windowed:
         narrow = torch.int32 if source.shape[dim] < 2**31 else torch.int64  # dividing is far faster
         _check_windows(args, indices.to(narrow), rule.plane)
@@ -58,5 +58,5 @@ def _check_windows(args: dict[str, Any], indices: torch.Tensor, dims: int) -> No
         starts = places.reshape(-1, *[1] * (-dim - 1)) * step - padding
         offsets = indices % args["self"].shape[dim] - starts
         if ((offsets < 0) | (offsets >= size * gap) | (offsets % gap != 0)).any():
-            raise BadIndices(because("index_outside_window"))
+            raise BadIndices(make_reason("index_outside_window"))
         indices = indices // args["self"].shape[dim]

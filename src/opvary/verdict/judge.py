@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opvary.arithmetic.prediction import MODELLED_CHIPS
+from opvary.data.reason import make_reason
+from opvary.data.result import RIGHT
 from opvary.ops.compute import Compute
-from opvary.result import RIGHT, because
-from opvary.verdict.delivery import as_delivered, unchecked_reason
 from opvary.verdict.effects import with_effects
 from opvary.verdict.observation import CallUnderTest, Observation, Rerun, digest
 from opvary.verdict.outputs import WRONG, Verdict, form_fault, judge_outputs
+from opvary.verdict.placement import reference_for_outputs, unchecked_reason
 
 # On the host these only prepare a tensor, as for a convolution's weights, unless moving values is the op.
 _REARRANGEMENTS = frozenset(
@@ -35,7 +36,7 @@ def judge(call: CallUnderTest, observation: Observation, rerun: Rerun | None = N
 
     reference = call.reference
     if reference.record.takes_placement:
-        reference = as_delivered(reference, observation.outputs, observation.placements)
+        reference = reference_for_outputs(reference, observation.outputs, observation.placements)
         call = replace(call, reference=reference)
 
     verdict = _judge_values(call, observation)
@@ -55,7 +56,7 @@ def judge(call: CallUnderTest, observation: Observation, rerun: Rerun | None = N
 
 def applied_compute(call: CallUnderTest, observation: Observation) -> Compute:
     """Return the settings that the call really ran under, whatever was asked of it."""
-    return observation.compute.on(call.defaults.chip) if observation.compute else call.defaults
+    return observation.compute.on_chip(call.defaults.chip) if observation.compute else call.defaults
 
 
 def _judge_without_values(call: CallUnderTest, observation: Observation) -> Verdict:
@@ -80,7 +81,7 @@ def _retry_at_higher_settings(
     """Make a wrong verdict `imprecise` if its error is moderate and the highest settings remove it."""
     if rerun is None:
         if verdict.unexplained:
-            return verdict.because(*verdict.reasons, because("settings_untried"))
+            return verdict.because(*verdict.reasons, make_reason("settings_untried"))
         return verdict
     approximates = bool(call.exact_arguments)
     if not (call.takes_settings or approximates):
@@ -91,9 +92,9 @@ def _retry_at_higher_settings(
         return not again.failure and _judge_values(call, again, predict=False).outcome == "pass"
 
     compute = applied_compute(call, first)
-    if compute.corrupts and passes_under(compute.sound()):
-        return verdict.because(*verdict.reasons, because("corrupting_settings"))
-    highest = compute.under(compute.highest)
+    if compute.corrupts and passes_under(compute.without_corruption()):
+        return verdict.because(*verdict.reasons, make_reason("corrupting_settings"))
+    highest = compute.with_settings(compute.highest)
     if verdict.unexplained and call.takes_settings and highest != call.asked and passes_under(highest):
         return replace(verdict, outcome="imprecise")
     # An approximation is made for ordinary values, and a further probe may well leave their range.
@@ -107,16 +108,16 @@ def _check_warm_call(first: Verdict, call: CallUnderTest, warm: Observation) -> 
     assert call.reference is not None
     second = _judge_values(call, warm)
     if second.outcome == "wrong" and not (second.unexplained and first.unexplained):
-        return second.because(because("warm_call"), *second.reasons)
+        return second.because(make_reason("warm_call"), *second.reasons)
     if call.reference.kind == "random":
         return first
-    return first.because(*first.reasons, because("warm_bits"))
+    return first.because(*first.reasons, make_reason("warm_bits"))
 
 
 def _check_min_pcc(verdict: Verdict, min_pcc: float | None) -> Verdict:
     if min_pcc is None or verdict.pcc is None or verdict.pcc >= min_pcc:
         return verdict
-    reason = because("min_pcc", pcc=verdict.pcc, least=min_pcc)
+    reason = make_reason("min_pcc", pcc=verdict.pcc, least=min_pcc)
     return verdict.because(reason, *verdict.reasons, outcome="wrong")
 
 
@@ -128,10 +129,10 @@ def _check_repeats(verdict: Verdict, runs: int, first: Observation, rerun: Rerun
     for run in range(2, runs + 1):
         again = rerun()
         if again.failure:
-            when = because("on_repeat", run=run, runs=runs)
+            when = make_reason("on_repeat", run=run, runs=runs)
             return verdict.because(when, *again.reasons, outcome=again.failure)
         if digest(again.outputs) != expected:
-            return verdict.because(because("unsteady", run=run, runs=runs), outcome="wrong")
+            return verdict.because(make_reason("unsteady", run=run, runs=runs), outcome="wrong")
     return verdict
 
 
@@ -140,7 +141,7 @@ def _check_host_work(verdict: Verdict, observation: Observation, *, moves_values
     work = [name for name in observation.host_work if moves_values or name not in _REARRANGEMENTS]
     if not work:
         return verdict
-    reason = because("host_work", calls=", ".join(work[:_MAX_HOST_CALLS_NAMED]))
+    reason = make_reason("host_work", calls=", ".join(work[:_MAX_HOST_CALLS_NAMED]))
     if verdict.outcome in ("pass", "imprecise", "accepted"):
         return Verdict("fallback").because(reason)
     return verdict.because(*verdict.reasons, reason)

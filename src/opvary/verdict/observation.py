@@ -10,10 +10,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from opvary.data.reason import Reason, make_reason
+from opvary.data.result import Outcome
+from opvary.data.tensor import TensorSpec
 from opvary.ops import Call, Unjudged
 from opvary.ops.compute import Compute
-from opvary.result import Outcome, Reason, because
-from opvary.variation import TensorSpec
 from opvary.verdict.reference import Reference, reference_of
 
 
@@ -61,7 +62,7 @@ def unjudged_reason(error: Exception) -> Reason:
     """Turn what a ttnn call's reference raised into the reason why the call is unjudged."""
     if isinstance(error, Unjudged):
         return error.reason
-    return because("reference_raised", text=f"{type(error).__name__}: {error}".partition("\n")[0][:300])
+    return make_reason("reference_raised", text=f"{type(error).__name__}: {error}".partition("\n")[0][:300])
 
 
 @dataclass(frozen=True)

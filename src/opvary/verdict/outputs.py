@@ -9,19 +9,18 @@ from typing import Any
 import torch
 
 from opvary.arithmetic.prediction import predict_call
+from opvary.data.messages import render_message
+from opvary.data.reason import Reason, make_reason
+from opvary.data.result import Outcome
 from opvary.ops.compute import Compute
 from opvary.ops.record import Kind
-from opvary.result import Outcome, Reason, because
-from opvary.result.messages import render_message
-from opvary.verdict.budgets import Budget, budget_for
-from opvary.verdict.delivery import specified, without_coarse_rounding
-from opvary.verdict.figures import Figures, differs, element, measure
-from opvary.verdict.floats import Comparison
-from opvary.verdict.floors import cancellation_floor, plain_floor
+from opvary.verdict.budgets import Budget, budget_for, cancellation_floor, plain_floor
+from opvary.verdict.floats import Comparison, against_whole_prediction
 from opvary.verdict.indices import BadIndices, dim_of, holds_indices, pointed_at
+from opvary.verdict.metrics import Metrics, differs, element, measure
+from opvary.verdict.placement import mask_unspecified, without_coarse_rounding
 from opvary.verdict.randomness import random_faults
 from opvary.verdict.reference import Reference
-from opvary.verdict.uneven import against_whole_prediction
 
 # Beyond this relative L2 error, low settings are not accepted as the whole explanation.
 MODERATE_ERROR = 0.25
@@ -32,7 +31,7 @@ _SEVERITY = ("pass", "imprecise", "wrong")
 class Verdict:
     outcome: Outcome  # of outputs alone: pass, imprecise or wrong
     message: str = ""
-    figures: Figures | None = None
+    figures: Metrics | None = None
     worst: dict[str, Any] = field(default_factory=dict)
     budget: Budget | None = None
     predicted_gain: float | None = None
@@ -97,21 +96,21 @@ def form_fault(
 ) -> Reason | None:
     """What is wrong with the outputs' number, shapes or dtypes, if anything."""
     if len(outputs) > len(declared):
-        return because("output_count", got=len(outputs), expected=len(declared))
+        return make_reason("output_count", got=len(outputs), expected=len(declared))
     for position, wanted in enumerate(declared):
         got = outputs[position] if position < len(outputs) else None
         label = f"output {position}" if len(declared) > 1 else "the output"
         if wanted is None or (got is None and wanted.numel() == 0):
             continue
         if got is None:
-            return because("missing", label=label)
+            return make_reason("missing", label=label)
         if got.shape != wanted.shape:
-            return because("shape", label=label, got=list(got.shape), expected=list(wanted.shape))
+            return make_reason("shape", label=label, got=list(got.shape), expected=list(wanted.shape))
         # The device has no bool: any dtype may hold its zeros and ones.
         other_class = wanted.dtype != torch.bool and got.is_floating_point() != wanted.is_floating_point()
         if other_class or (cast and wanted.is_floating_point() and got.dtype != wanted.dtype):
             had, declared_dtype = (str(it.dtype).removeprefix("torch.") for it in (got, wanted))
-            return because("dtype", label=label, got=had, expected=declared_dtype)
+            return make_reason("dtype", label=label, got=had, expected=declared_dtype)
     return None
 
 
@@ -127,7 +126,7 @@ def _judge_output(
             return WRONG.because(fault.reason)
         verdict = _judge_exactly(*_in_any_order(reference, got, expected))
         return verdict.because(*(Reason("other_indices", it.figures) for it in verdict.reasons))
-    got, expected = _in_any_order(reference, *specified(reference, position, got, expected))
+    got, expected = _in_any_order(reference, *mask_unspecified(reference, position, got, expected))
     kind = _kind_for(reference, dtype)
     if kind == "exact":
         return _judge_exactly(got, expected.to(dtype))
@@ -137,7 +136,7 @@ def _judge_output(
         mismatch = special & differs(got, rounded)
         if mismatch.any():
             worst = element(got, rounded, int(mismatch.flatten().nonzero()[0]))
-            reason = because("non_finite", count=int(mismatch.sum()), total=got.numel(), **worst)
+            reason = make_reason("non_finite", count=int(mismatch.sum()), total=got.numel(), **worst)
             return WRONG.because(reason, worst=worst)
         figures = measure(got[~special], expected[~special])
         got, expected = got.masked_fill(special, 0), expected.masked_fill(special, 0)  # they agree
@@ -182,7 +181,7 @@ def _judge_floats(comparison: Comparison, position: int, budget: Budget, compute
     verdict = replace(verdict, predicted_gain=gain)
     if surprises:
         return verdict.because(*breaches, *(it for it in surprises if it not in breaches))
-    return verdict.because(breaches[0], because("predicted", gain=gain), outcome="imprecise")
+    return verdict.because(breaches[0], make_reason("predicted", gain=gain), outcome="imprecise")
 
 
 def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
@@ -193,7 +192,7 @@ def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
     if same and _is_finite(expected):
         low, high = (float(end) for end in torch.aminmax(expected))
         energy = float(low != 0 or high != 0)  # only its being zero matters when there is no error
-        return Verdict("pass", figures=Figures(got.numel(), energy, 0, 0, 0, 0, 1.0 if low < high else None))
+        return Verdict("pass", figures=Metrics(got.numel(), energy, 0, 0, 0, 0, 1.0 if low < high else None))
     is_off = differs(got, expected)
     finite = got.isfinite() & expected.isfinite()
     figures = measure(got[finite], expected[finite]) if not (is_off & ~finite).any() else None
@@ -201,7 +200,7 @@ def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
         return Verdict("pass", figures=figures)
     distance = (got.double() - expected.double()).abs().nan_to_num(torch.inf).clamp_min(1e-300)
     worst = element(got, expected, int((distance * is_off).nan_to_num(0).flatten().argmax()))
-    reason = because("inexact", count=int(is_off.sum()), total=got.numel(), **worst)
+    reason = make_reason("inexact", count=int(is_off.sum()), total=got.numel(), **worst)
     return WRONG.because(reason, figures=figures, worst=worst)
 
 

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from opvary.result import Reason, because
+from opvary.data.reason import Reason, make_reason
 from opvary.verdict.reference import Reference
 
 _DEVIATIONS = 6
@@ -16,18 +16,20 @@ _LOG_ODDS = 20  # a sound generator fails a bound that uses this once in e^20 ca
 
 
 def random_faults(reference: Reference, outputs: list[torch.Tensor]) -> list[Reason]:
-    args, draws = reference.call.args, reference.record.draws
+    args, draws = reference.call.args, reference.record.random_output
     drawn = -1 if draws.form == "mask" else 0
     theirs = reference.values[drawn]
     assert theirs is not None
     got, sample = outputs[drawn].double(), theirs.double()
     if not got.isfinite().all():
-        return [because("random_not_finite")]
+        return [make_reason("random_not_finite")]
     low, high = _range(reference)
     if got.numel() and not low <= got.min() <= got.max() <= high:
-        return [because("random_range", least=float(got.min()), most=float(got.max()), low=low, high=high)]
+        return [
+            make_reason("random_range", least=float(got.min()), most=float(got.max()), low=low, high=high)
+        ]
     if draws.whole and (got != got.round()).any():
-        return [because("random_fraction")]
+        return [make_reason("random_fraction")]
     if draws.form == "permutation":
         return _permutation_faults(got)
     if draws.form == "choice":
@@ -43,9 +45,9 @@ def random_faults(reference: Reference, outputs: list[torch.Tensor]) -> list[Rea
         )
         slack = step and step * float(kept.nan_to_num(0, 0, 0).abs().max())
         if not torch.allclose(outputs[0].double(), kept, rtol=2 * _ROUNDING, atol=slack, equal_nan=True):
-            return [because("random_mask")]
+            return [make_reason("random_mask")]
     if got.min() == got.max() and _is_varied(sample):
-        return [because("random_constant")]
+        return [make_reason("random_constant")]
     if got.numel() < _MIN_SAMPLE:
         return []
     is_rounded = theirs.is_floating_point() and not draws.whole
@@ -64,21 +66,21 @@ def _is_varied(sample: torch.Tensor) -> bool:
 
 def _permutation_faults(got: torch.Tensor) -> list[Reason]:
     if len(got.unique()) < len(got):
-        return [because("random_twice")]
+        return [make_reason("random_twice")]
     rises, steps = int((got.diff() > 0).sum()), len(got) - 1
     if abs(rises - steps / 2) > _DEVIATIONS * math.sqrt((len(got) + 1) / 12):
-        return [because("random_order", rises=rises, steps=steps)]
+        return [make_reason("random_order", rises=rises, steps=steps)]
     return []
 
 
 def _choice_faults(weights: torch.Tensor, picked: torch.Tensor, replacement: bool) -> list[Reason]:
     weights, picked = torch.atleast_2d(weights, picked)
     if not replacement and (picked.sort().values.diff() == 0).any():
-        return [because("random_twice")]
+        return [make_reason("random_twice")]
     # Without replacement, a row that runs out of possible classes has to go on with the others.
     can_avoid = (weights > 0).sum(-1, keepdim=True) >= (1 if replacement else picked.shape[1])
     if ((weights.gather(1, picked) == 0) & can_avoid).any():
-        return [because("random_impossible")]
+        return [make_reason("random_impossible")]
     independent = picked if replacement else picked[:, :1]
     chances, draws = weights / weights.sum(-1, keepdim=True), independent.shape[1]
     scores = {
@@ -90,7 +92,7 @@ def _choice_faults(weights: torch.Tensor, picked: torch.Tensor, replacement: boo
         variance = draws * float((chances * (score - mean) ** 2).sum())
         excess = float((score.gather(1, independent) - mean).sum())
         if abs(excess) > math.sqrt(2 * variance * _LOG_ODDS) + 2 * _LOG_ODDS / 3:  # Bernstein's inequality
-            return [because("random_classes", end="high" if excess > 0 else "low", score=name)]
+            return [make_reason("random_classes", end="high" if excess > 0 else "low", score=name)]
     return []
 
 
@@ -101,7 +103,7 @@ def _distribution_faults(got: torch.Tensor, sample: torch.Tensor, rounding: floa
         at_most = torch.searchsorted(theirs, ours + ours.abs() * rounding, right=True)
         gap, place = (torch.arange(1, len(ours) + 1) - at_most).max(0)
         if (share := int(gap) / len(ours)) > math.sqrt(_LOG_ODDS / len(ours)) + 2 * _ROUNDING:
-            return [because("random_distribution", percent=100 * share, side=word, at=float(ours[place]))]
+            return [make_reason("random_distribution", percent=100 * share, side=word, at=float(ours[place]))]
     return []
 
 
@@ -121,13 +123,13 @@ def _repetition_faults(got: torch.Tensor, sample: torch.Tensor) -> list[Reason]:
     if ours is None or theirs is None:
         return []
     repeats = (ours - theirs > 0.25 + 2 * _DEVIATIONS / math.sqrt(count)).nonzero()
-    return [because("random_period", period=int(repeats[0]) + 1)] if len(repeats) else []
+    return [make_reason("random_period", period=int(repeats[0]) + 1)] if len(repeats) else []
 
 
 def _range(reference: Reference) -> tuple[float, float]:
     """The op's bounds, with room for a value to be rounded across them."""
-    low, high = reference.record.draws.bounds(reference.call.args)
-    if reference.record.draws.whole:
+    low, high = reference.record.random_output.bounds(reference.call.args)
+    if reference.record.random_output.whole:
         return low, high
     rounded_low, rounded_high = torch.tensor([float(low), float(high)]).to(reference.dtypes[0]).tolist()
     return min(low, rounded_low) - abs(rounded_low) * _ROUNDING, max(high, rounded_high)
@@ -168,5 +170,5 @@ def _moment_faults(reference: Reference, got: torch.Tensor, sample: torch.Tensor
         bias = _ROUNDING * (4 * float(theirs.abs().mean()) + (abs(float(centre)) if name == "mean" else 0))
         found, expected = float(ours.mean()), float(theirs.mean())
         if abs(found - expected) > _DEVIATIONS * error + bias:
-            faults.append(because("random_moment", moment=name, got=found, expected=expected))
+            faults.append(make_reason("random_moment", moment=name, got=found, expected=expected))
     return faults

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from opvary.data.tensor import DTYPE_BYTES, HOST_DTYPES
+from opvary.data.variation import tensors_in
 from opvary.ops import Call, Op, stem_of
-from opvary.ops.placement import usual_dtype
+from opvary.ops.placement import expected_float_dtype
 from opvary.ops.record import Kind
-from opvary.variation import DTYPE_BYTES, tensors_in
-from opvary.variation.tensor import HOLDERS
 
 _IN_OWN_DTYPE = ("exact", "fill", "random", "uninitialized")
 
@@ -74,7 +74,7 @@ def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_float
         None if position in skipped or dtype is None else value
         for position, (value, dtype) in enumerate(zip(values, dtypes, strict=True))
     ]
-    is_coarse = block_floats and usual_dtype(call.specs) == "bfloat4_b"
+    is_coarse = block_floats and expected_float_dtype(call.specs) == "bfloat4_b"
     return Reference(call, kind, judged, dtypes, block_floats, is_coarse=is_coarse)
 
 
@@ -84,7 +84,7 @@ def _wrapped(call: Call, value: torch.Tensor | None) -> torch.Tensor | None:
     dtype = call.specs.get("dtype") or first
     if value is None or not call.record.torch_is_reference or dtype not in ("uint16", "uint32"):
         return value
-    return value % 256 ** DTYPE_BYTES[dtype] if value.dtype == getattr(torch, HOLDERS[dtype]) else value
+    return value % 256 ** DTYPE_BYTES[dtype] if value.dtype == getattr(torch, HOST_DTYPES[dtype]) else value
 
 
 def wide_outputs(call: Call) -> list[torch.Tensor | None]:

@@ -29,7 +29,7 @@
   ids:
     - fmod-855870833500
     - remainder-075951066400
-- reason: "Faults of ttnn, listed in reports/faults."
+- reason: "Faults of ttnn, listed in docs/results/faults."
   sim: wrong
   model: pass
   ids:

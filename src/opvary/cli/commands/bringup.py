@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from opvary.runner.options import RUNNER_OPTIONS, RunOptions, add_options
 
 if TYPE_CHECKING:
-    from opvary.bringup.ladder import Step
+    from opvary.diagnose.bringup import RungResult
 
 _STYLES = {"ok": "good", "broken": "bad", "skipped": "dim", "untested": "warn"}
 
@@ -29,15 +29,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opvary.bringup.ladder import climb
-    from opvary.reports import wording, write_reports
-    from opvary.result import RunWriter
+    from opvary.data.store import RunWriter
+    from opvary.diagnose.bringup import climb
+    from opvary.reports.write import write_reports
     from opvary.runner.provenance import describe_run
     from opvary.runner.runner import Runner
-    from opvary.targets.choice import choose
+    from opvary.targets.choice import choose_target
+    from opvary.words import count
 
     options, steps = RunOptions.from_namespace(args), []
-    target, reason = choose(options.target, options.arch)
+    target, reason = choose_target(options.target, options.arch)
     options.check_target(target)
     if not args.json:
         caveat = {"model": "; its results are predicted", "dry": "; it computes no values"}.get(target, "")
@@ -67,17 +68,17 @@ def run(args: argparse.Namespace) -> int:
         advice = " --keep-going tries the rungs that do not need it." if more else ""
         print(f"Broken: {', '.join(broken)}.{advice}")
     else:
-        rest = f", and {wording.count(len(untested), 'is', 'are')} untested" if untested else ""
+        rest = f", and {count(len(untested), 'is', 'are')} untested" if untested else ""
         print(f"No rung is broken{rest}.")
     return 1 if broken else 0
 
 
-def _show(step: Step) -> None:
-    from opvary.reports import wording
+def _show(step: RungResult) -> None:
     from opvary.reports.layout import Terminal, show
+    from opvary.words import count
 
     terminal, seconds = Terminal.for_stdout(), sum(result.seconds for result in step.results)
-    ran = f" ({wording.count(len(step.results), 'case')}, {seconds:.1f} s)" if step.results else ""
+    ran = f" ({count(len(step.results), 'case')}, {seconds:.1f} s)" if step.results else ""
     terminal.line(f"{step.state:<8}  {step.rung}{ran}", _STYLES[step.state])
     for note in step.notes:
         terminal.item(note, depth=4)

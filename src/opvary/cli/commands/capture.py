@@ -15,11 +15,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from opvary.capture import add_capture_options, capture_model
-from opvary.capture.native.function import capture_function
 from opvary.capture.options import DTYPES, MODEL_FORMS, model_file
+from opvary.capture.ttnn_calls.function import capture_function
 from opvary.errors import UserError
 from opvary.files import Output
-from opvary.formats.variation_file import VARIATION_FILE
+from opvary.inputs.variation_file import VARIATION_FILE
 from opvary.runner.options import RunOptions, add_options, refuse_options
 from opvary.targets import TARGETS
 

@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from opvary.programs.check import VALIDATION_FOLDER, check_model
-    from opvary.reports.check import write_summary
+    from opvary.programs.check_report import write_summary
 
     if args.model.endswith(".json"):
         refuse_capture_options(args, "with a variation file, which is already captured")

@@ -12,14 +12,14 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opvary.data.store import load_run
+from opvary.data.tensor import InvalidVariation
+from opvary.data.variation import Variation, merge
 from opvary.errors import UserError
-from opvary.formats import read_any
-from opvary.formats.op_list import OpList
-from opvary.reports.layout import Terminal, note, show
-from opvary.reports.wording import count, some
-from opvary.result import load_run
+from opvary.interop.op_list import OpList
+from opvary.reports.layout import Terminal, print_to_stderr, show
 from opvary.runner.options import option_arguments, refuse_options
-from opvary.variation import Invalid, Variation, merge
+from opvary.words import count, truncated_list
 
 if TYPE_CHECKING:
     from opvary.reports.coverage import Coverage
@@ -58,10 +58,10 @@ def run(args: argparse.Namespace) -> int:
     elif args.run:
         try:
             found = coverage.by_run(listed, load_run(args.run), needs if isinstance(needs, list) else ())
-        except Invalid as error:
+        except InvalidVariation as error:
             raise UserError(f"{args.run}: a result is damaged: {error}") from None
     else:
-        from opvary.runner.kernel_index import kernel_ops
+        from opvary.runner.device import kernel_ops
 
         found = coverage.by_kernels(listed, kernel_ops(args.kernels or ()))
     show(json.dumps(found.to_json(), indent=2) + "\n" if args.json else _text(found, args.needs, top))
@@ -69,14 +69,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read(source: str) -> OpList | list[Variation]:
-    from opvary.formats.recognise import read_ops
-    from opvary.formats.variation_file import BUNDLED_SETS, find_variation_files
+    from opvary.inputs.variation_file import BUNDLED_SETS, find_variation_files
+    from opvary.interop.importing import import_file, read_ops
 
     if source in BUNDLED_SETS or Path(source).is_dir():
-        return merge(v for file in find_variation_files([source]) for v in read_any(file).variations)
+        return merge(v for file in find_variation_files([source]) for v in import_file(file).file.variations)
     found = read_ops(Path(source))
     for warning in [] if isinstance(found, list) else found.warnings:
-        note(f"opvary: warning: {source}: {warning}")
+        print_to_stderr(f"opvary: warning: {source}: {warning}")
     return found
 
 
@@ -100,10 +100,12 @@ def _text(found: Coverage, source: str, top: int) -> str:
             "{right:,} of the {needed:,} needed variations were themselves right.".format(**found.variations)
         )
     if figures["decomposed"]:
-        out.line(f"Covered only by decomposition: {some(figures['decomposed'], 5)}")
+        out.line(f"Covered only by decomposition: {truncated_list(figures['decomposed'], 5)}")
     if found.apart:
         where = "counted above" if found.against == "list" else "not counted above"
-        out.line(f"Not tensor ops ({len(found.apart)}, {where}): {some(figures['not_tensor_ops'], 3)}")
+        out.line(
+            f"Not tensor ops ({len(found.apart)}, {where}): {truncated_list(figures['not_tensor_ops'], 3)}"
+        )
     shown = figures["missing"][: top if top > 0 else None]
     if shown:
         out.heading(f"Missing, the most {unit} first" if unit else "Missing")

@@ -8,12 +8,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from opvary.cli.output import DIFF_FILES, add_output_options, check_output, deliver
+from opvary.cli.output import DIFF_FILES, add_output_options, check_output, write_result
 from opvary.errors import UserError
 from opvary.memory import collector_paused
-from opvary.reports.regressions.baseline import load_run_or_page
-from opvary.reports.regressions.diff import diff_runs
-from opvary.reports.regressions.diff_text import diff_json, write_diff
+from opvary.reports.diff import diff_runs, load_run_or_page
+from opvary.reports.diff_text import diff_json, write_diff
 
 _SKIP_THIS_COMMIT = 125
 
@@ -43,8 +42,8 @@ def run(args: argparse.Namespace) -> int:
         if not args.bisect:
             raise
         return _skip(str(error))
-    deliver(args, diff, write_diff, diff_json)
-    if args.bisect and (obstacle := diff.obstacle()):
+    write_result(args, diff, write_diff, diff_json)
+    if args.bisect and (obstacle := diff.why_not_comparable()):
         return _skip(obstacle)
     if not diff.pairs:
         raise UserError(f"{args.old} and {args.new} cannot be compared: they have no variation in common")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from opvary.bringup.doctor import check_machine
+from opvary.diagnose.doctor import check_machine
 from opvary.targets.stack import CHIPS
 
 

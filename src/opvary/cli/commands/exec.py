@@ -10,13 +10,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from opvary.capture.native.command import run_command
-from opvary.capture.native.tally import Tally
+from opvary.capture.ttnn_calls.command import run_command
+from opvary.capture.ttnn_calls.journal import CallCounter
 from opvary.errors import UserError
 from opvary.files import Output
-from opvary.formats.variation_file import VARIATION_FILE, VariationFile
+from opvary.inputs.variation_file import VARIATION_FILE, VariationFile
 from opvary.targets import TARGETS
-from opvary.targets.choice import choose
+from opvary.targets.choice import choose_target
 from opvary.targets.stack import CHIPS
 
 
@@ -39,12 +39,12 @@ def run(args: argparse.Namespace) -> int:
     # Any word of the command may name a file that it reads.
     inputs = [*words, *(word.partition("=")[2] for word in words)]
     output = args.capture and Output(args.capture, VARIATION_FILE, inputs=inputs)
-    target, reason = choose(args.target, args.arch)
+    target, reason = choose_target(args.target, args.arch)
     if args.compile and target != "dry":
         raise UserError(f"--compile is for the target dry; {target} does not need it")
     print(f"opvary: target {target} ({reason})", file=sys.stderr)
 
-    def file_of(tally: Tally, *, has_ended: bool) -> VariationFile:
+    def file_of(tally: CallCounter, *, has_ended: bool) -> VariationFile:
         return VariationFile(
             args.name or args.capture.stem, tally.variations(), tally.header(has_ended=has_ended)
         )
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     save = (lambda tally: file_of(tally, has_ended=False).save(output)) if output else None
     ending = run_command(words, target, args.arch, on_calls=save, compiles=args.compile)
     if output:
-        for remark in ending.tally.remarks():
+        for remark in ending.tally.warnings():
             print(f"opvary: warning: {remark}", file=sys.stderr)
         file = file_of(ending.tally, has_ended=True)
         if file.save(output):

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     options = RunOptions.from_namespace(args)
     # The supervisor starts first, so that it imports torch while this process does.
     with nullcontext() if options.in_process else closing(Supervisor()) as supervisor:
-        from opvary.explore.session import ExplorationOutputs, explore_and_report
+        from opvary.diagnose.explore.session import ExplorationOutputs, explore_and_report
 
         outputs = ExplorationOutputs(options, args.output, args.plot)
         done = explore_and_report(args.op, options, args.budget, args.cases, outputs, supervisor)

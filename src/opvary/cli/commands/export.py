@@ -12,14 +12,13 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from opvary.data.store import INFO_FILE, RESULTS_FILE, load_run
+from opvary.data.tensor import InvalidVariation
+from opvary.data.variation import merge
 from opvary.errors import UserError
 from opvary.files import Output
-from opvary.formats import read_any
-from opvary.reports.layout import note, show
-from opvary.result import load_run
-from opvary.result.store import INFO_FILE, RESULTS_FILE
+from opvary.reports.layout import print_to_stderr, show
 from opvary.runner.options import add_options, refuse_options
-from opvary.variation import Invalid, merge
 
 FORMATS = ("input-variations", "stage-table", "census", "coverage", "selected-operators", "csv")
 
@@ -37,9 +36,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opvary.export import FILE_KINDS, WRITERS, Source
-    from opvary.formats.variation_file import find_variation_files
-    from opvary.runner.kernel_index import kernel_ops
+    from opvary.inputs.variation_file import find_variation_files
+    from opvary.interop.importing import import_file
+    from opvary.reports.export import FILE_KINDS, WRITERS, Source
+    from opvary.runner.device import kernel_ops
 
     find_kernels = partial(kernel_ops, args.kernels or ())
     paths = [Path(source) for source in args.sources]
@@ -56,10 +56,12 @@ def run(args: argparse.Namespace) -> int:
         stored = load_run(runs[0])
         try:
             source = Source([result.variation() for result in stored.results], stored, find_kernels)
-        except Invalid as error:
+        except InvalidVariation as error:
             raise UserError(f"{runs[0]}: a result is damaged: {error}") from None
     else:
-        source = Source(merge(v for file in files for v in read_any(file).variations), None, find_kernels)
+        source = Source(
+            merge(v for file in files for v in import_file(file).file.variations), None, find_kernels
+        )
     if not source.variations:
         raise UserError(f"{', '.join(args.sources)}: there are no variations to export")
     text = WRITERS[args.format](source)
@@ -68,5 +70,5 @@ def run(args: argparse.Namespace) -> int:
     else:
         show(text)
     for warning in source.warnings:
-        note(f"opvary: warning: {warning}")
+        print_to_stderr(f"opvary: warning: {warning}")
     return 0

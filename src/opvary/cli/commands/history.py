@@ -6,12 +6,11 @@ Runs are put in the order in which they started. A folder of runs stands for all
 import argparse
 from pathlib import Path
 
-from opvary.cli.output import HISTORY_FILES, add_output_options, check_output, deliver
+from opvary.cli.output import HISTORY_FILES, add_output_options, check_output, write_result
+from opvary.data.series import runs_in_order
+from opvary.data.store import load_run
 from opvary.memory import collector_paused
-from opvary.reports.regressions.history import history_of
-from opvary.reports.regressions.history_text import history_json, write_history
-from opvary.result import load_run
-from opvary.result.series import in_order
+from opvary.reports.history import history_json, history_of, write_history
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,5 +23,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
     check_output(args, HISTORY_FILES, inputs=args.runs)
-    deliver(args, history_of(map(load_run, in_order(args.runs))), write_history, history_json)
+    write_result(args, history_of(map(load_run, runs_in_order(args.runs))), write_history, history_json)
     return 0

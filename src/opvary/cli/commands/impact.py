@@ -65,15 +65,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opvary.impact.analysis import analyze
-    from opvary.impact.model import ModelOptions
-    from opvary.impact.report import PAGE_FILE, write_answer
+    from opvary.programs.impact.analysis import analyze
+    from opvary.programs.impact.model import ModelOptions
+    from opvary.programs.impact.report import PAGE_FILE, write_answer
     from opvary.reports.layout import Terminal, show
-    from opvary.targets.choice import choose
+    from opvary.targets.choice import choose_target
 
     model_options = ModelOptions.from_namespace(args)
     options = RunOptions.from_namespace(args)
-    target, reason = choose(options.target, options.arch)
+    target, reason = choose_target(options.target, options.arch)
     with redirect_stdout(sys.stderr):  # what the model prints is not part of the answer
         answer = analyze(model_options, replace(options, target=target), args.plan, args.goal_pcc)
     out = Terminal.for_stdout()

@@ -13,14 +13,13 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opvary.data.variation import TTNN, merge, namespace_of
 from opvary.errors import UserError
 from opvary.files import FileKind, Output, files_in
-from opvary.reports.layout import note, printable
-from opvary.variation import merge
-from opvary.variation.names import TTNN, namespace_of
+from opvary.reports.layout import print_to_stderr, printable
 
 if TYPE_CHECKING:
-    from opvary.formats.rows import Imported
+    from opvary.interop.rows import Imported
 
 _REASONS_SHOWN = 3
 
@@ -46,9 +45,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     bindings = _bindings(args.bind)
 
-    from opvary.formats.recognise import import_file
-    from opvary.formats.ttnn_trace import call_files, on_one_chip
-    from opvary.inputs.acceptance import Acceptance
+    from opvary.inputs.validation import TorchValidator
+    from opvary.interop.importing import import_file
+    from opvary.interop.ttnn_trace import call_files, on_one_chip
 
     traces = [path for path in args.files if path.is_dir() and call_files(path)]  # each is one input
     files = traces + files_in([path for path in args.files if path not in traces], "*", "files")
@@ -57,9 +56,9 @@ def run(args: argparse.Namespace) -> int:
     imports: dict[Path, Imported] = {}
     for file in files:
         try:
-            imports[file] = import_file(file, bindings, Acceptance())
+            imports[file] = import_file(file, bindings, TorchValidator())
         except UserError as error:  # one bad file must not cost the others
-            note(f"opvary: error: {error}")
+            print_to_stderr(f"opvary: error: {error}")
     if len(imports) == len(files):
         _refuse_unused(bindings, args.one_chip, list(imports.values()))
     taken = {file.resolve() for file in files}
@@ -71,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             imported.file.save(Output(target, _earlier_import(imported, target), inputs=files))
         except UserError as error:
-            note(f"opvary: error: {error}")
+            print_to_stderr(f"opvary: error: {error}")
             continue
         done.append(imported)
         _show(file, imported, target)
@@ -105,7 +104,7 @@ def _show(file: Path, imported: Imported, target: Path) -> None:
     if len(reasons) > _REASONS_SHOWN:
         print("         and others; each is in the file, under `incomplete`")
     for warning in imported.warnings:
-        note(f"opvary: warning: {file}: {warning}")
+        print_to_stderr(f"opvary: warning: {file}: {warning}")
 
 
 def _bindings(words: list[str]) -> dict[str, int]:

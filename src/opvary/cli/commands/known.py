@@ -7,13 +7,12 @@ entries and comments. With --check, the exit status is 1 if a failure is not exp
 import argparse
 from pathlib import Path
 
+from opvary.data.store import load_run
 from opvary.errors import UserError
 from opvary.memory import collector_paused
-from opvary.reports.known import KnownFailures
-from opvary.reports.known.draft import draft
+from opvary.reports.known import KnownFailures, draft
 from opvary.reports.layout import printable, show
-from opvary.result import load_run
-from opvary.words import count, some
+from opvary.words import count, truncated_list
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +35,8 @@ def run(args: argparse.Namespace) -> int:
     known = KnownFailures.load(args.check)
     lines = known.review(stored)
     if new := [result.id for result in known.unexpected(stored)]:
-        lines.append(printable(f"{count(len(new), 'failure')} that no entry expects: {some(new, 5)}"))
+        lines.append(
+            printable(f"{count(len(new), 'failure')} that no entry expects: {truncated_list(new, 5)}")
+        )
     show("\n".join(lines or [f"{args.check}: every failure is expected, and no entry is stale."]) + "\n")
     return 1 if lines else 0

@@ -7,14 +7,13 @@ If a shard is missing or unfinished, the rest are merged, marked unfinished, and
 import argparse
 from pathlib import Path
 
+from opvary.data.series import merge_runs, runs_in_order
+from opvary.data.store import RESULTS_FILE, RunWriter, check_run_folder, load_run
 from opvary.errors import UserError
 from opvary.memory import collector_paused
-from opvary.reports import score, wording, write_reports
+from opvary.reports import formatting, score
 from opvary.reports.layout import Terminal, show
-from opvary.result import RunWriter, load_run
-from opvary.result.merge import merge_runs
-from opvary.result.series import in_order
-from opvary.result.store import RESULTS_FILE, check_run_folder
+from opvary.reports.write import write_reports
 from opvary.words import count
 
 
@@ -28,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @collector_paused()
 def run(args: argparse.Namespace) -> int:
-    folders = in_order(args.runs)
+    folders = runs_in_order(args.runs)
     if args.output.resolve() in {folder.resolve() for folder in folders}:
         raise UserError(f"{args.output}: this is one of the runs to merge; choose another folder")
     holds_run = (args.output / RESULTS_FILE).exists()
@@ -45,9 +44,11 @@ def run(args: argparse.Namespace) -> int:
     write_reports(whole, args.output)
 
     out = Terminal.for_stdout()
-    out.line(f"Merged {count(len(folders), 'run')} on {wording.target_text(whole.info)} into {args.output}")
-    out.line(score.total(whole.results).answer(whole.info.target), "bold")
-    out.line(wording.tally(whole))
+    out.line(
+        f"Merged {count(len(folders), 'run')} on {formatting.target_text(whole.info)} into {args.output}"
+    )
+    out.line(score.total_score(whole.results).answer(whole.info.target), "bold")
+    out.line(formatting.outcome_counts_text(whole))
     for line in (*whole.coverage_notes(), *merged.notes):
         out.line(line)
     for line in merged.gaps:

@@ -3,17 +3,15 @@
 import argparse
 from pathlib import Path
 
+from opvary.data.store import PAGE, SCORE, load_run
 from opvary.errors import UserError
 from opvary.files import Output
-from opvary.formats.csv_file import CSV_FILE, csv_text
+from opvary.interop.tables import CSV_FILE, csv_text
 from opvary.memory import collector_paused
-from opvary.reports import terminal_summary
 from opvary.reports.layout import Terminal, show
 from opvary.reports.page import stored_page_html
 from opvary.reports.page.comparison import compare_with_earlier
-from opvary.reports.score.markdown import score_markdown
-from opvary.result import load_run
-from opvary.result.store import PAGE, SCORE
+from opvary.reports.score import score_markdown, terminal_summary
 
 _KINDS = {".md": SCORE, ".html": PAGE, ".htm": PAGE, ".csv": CSV_FILE}
 _OTHER_FILES = (".json", ".jsonl", ".pdf", ".tsv", ".txt", ".xls", ".xlsx", ".xml", ".yaml", ".yml")

@@ -17,7 +17,7 @@ from opvary.reports.layout import Terminal, printable, show
 from opvary.runner.options import RUNNER_OPTIONS, add_options
 
 if TYPE_CHECKING:
-    from opvary.repro import Reproduction
+    from opvary.diagnose.repro.reproduction import Reproduction
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from opvary.repro import NothingToReproduce, find_case, reproduce  # these load torch
+    from opvary.diagnose.repro.reproduction import (
+        NothingToReproduce,
+        find_case,
+        reproduce,  # these load torch
+    )
 
     variation, options, stored = find_case(args.run, args.id, vars(args))
     path = args.output or Path(f"{variation.id}.py")
@@ -50,8 +54,8 @@ def run(args: argparse.Namespace) -> int:
         out.line(f"It is not the run's failure, which was {stored.outcome}: {stored.message}", "warn")
     else:
         _write_confirmation(out, done)
-    if done.not_ttnns:
-        out.line(f"Suspect the kernel: {done.not_ttnns}. No report against ttnn is drafted.", "warn")
+    if done.kernel_suspicion:
+        out.line(f"Suspect the kernel: {done.kernel_suspicion}. No report against ttnn is drafted.", "warn")
     if done.warning:
         out.line(f"Private data: {done.warning}", "warn")
     command = done.command

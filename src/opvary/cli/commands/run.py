@@ -6,7 +6,7 @@ This is `pytest optests`, so it also takes all of pytest's options, which `pytes
 import argparse
 import os
 
-from opvary.files import bundled
+from opvary.files import bundled_folder
 from opvary.runner.options import OPTIONS, add_options
 
 _PYTEST_OPTIONS = """\
@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import pytest
 
-    optests = bundled("optests")
+    optests = bundled_folder("optests")
     # The folder's own pytest settings and conftest.py are for its tests, not for ours.
     isolation = [f"--config-file={os.devnull}", f"--rootdir={optests.parent}", f"--confcutdir={optests}"]
     cache = f"--override-ini=cache_dir={os.path.abspath('.pytest_cache')}"

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from opvary.errors import UserError
-from opvary.files import Output, bundled
+from opvary.files import Output
 from opvary.runner.options import PRECISION_OPTIONS, RUNNER_OPTIONS, RunOptions, add_options, refuse_options
 
 _PARTS = ("kernels", "injected", "sound")
@@ -31,20 +31,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from opvary.diagnose.selftest import sound
+    from opvary.diagnose.selftest.counts import DetectionCounts
+    from opvary.diagnose.selftest.faulty_kernels import FAULTY_KERNELS, faulty_kernels_in, findings
+    from opvary.diagnose.selftest.injection import injected, subjects
     from opvary.reports.layout import Terminal, show
     from opvary.runner.runner import Runner
-    from opvary.selftest import sound
-    from opvary.selftest.injection import injected, subjects
-    from opvary.selftest.mistakes import findings, mistakes_in
-    from opvary.selftest.tally import Tally
-    from opvary.targets.choice import choose
+    from opvary.targets.choice import choose_target
 
     options = replace(
         RunOptions.from_namespace(args), target=args.target or ("sim" if args.record else "model")
     )
     if options.target == "dry":
         raise UserError("selftest needs values, and dry computes none; use --target model, sim or card")
-    options.check_target(choose(options.target, options.arch)[0])
+    options.check_target(choose_target(options.target, options.arch)[0])
     if args.record:
         refuse_options(args, ("json", "only", "faulty", "sound"), "with --record")
         refuse_options(
@@ -58,8 +58,8 @@ def run(args: argparse.Namespace) -> int:
         refuse_options(args, ["sound"], "without --only sound")
     if parts == {"sound"}:
         refuse_options(args, _OPTIONS, "with --only sound, which runs nothing")
-    tally = Tally()
-    mistakes = mistakes_in(args.faulty or bundled("faulty-kernels")) if "kernels" in parts else []
+    tally = DetectionCounts()
+    mistakes = faulty_kernels_in(args.faulty or FAULTY_KERNELS) if "kernels" in parts else []
     source, trials = sound.replayed(args.sound or sound.RECORDING) if "sound" in parts else ("", [])
     for trial in trials:
         tally.add_sound(trial)
@@ -77,10 +77,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _record(options: RunOptions, output: Output) -> int:
+    from opvary.diagnose.selftest.sound import record
     from opvary.runner.device import DeviceLost
     from opvary.runner.runner import Runner
     from opvary.runner.trial import Trial
-    from opvary.selftest.sound import record
 
     def report(trial: Trial) -> None:
         print(trial.result.outcome, trial.result.variation(), trial.result.message, flush=True)

@@ -14,16 +14,17 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from opvary.api.batch import Batch
+from opvary.data.result import SKIPPING
+from opvary.data.store import INFO_FILE, Run, load_run, record_files
+from opvary.data.tensor import InvalidVariation
+from opvary.data.variation import Variation
 from opvary.errors import UserError
 from opvary.files import FileKind, Output
-from opvary.formats.variation_file import VariationFile, find_variation_files, read_variation_file
-from opvary.reports import pivot, wording
+from opvary.inputs.variation_file import VariationFile, find_variation_files, read_variation_file
+from opvary.reports import formatting, pivot
 from opvary.reports.layout import Terminal, show
-from opvary.result import SKIPPING, Run, load_run
-from opvary.result.store import INFO_FILE, record_files
+from opvary.runner.batch import Batch
 from opvary.runner.options import RUN_OPTIONS, RunOptions, add_options, refuse_options
-from opvary.variation import Invalid, Variation
 
 _CASES_FILE = FileKind.json_object("a file of a sweep's cases", "variations", model="sweep")
 
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     for it in pivots:
         pivot.write_pivot(out, it, done, args.rows, args.columns)
     out.gap()
-    for line in wording.caveats(done):
+    for line in formatting.caveats(done):
         out.line(line, "warn")
     folder = os.path.relpath(done.path or "")
     show(f"{out.text()}Heat map: {folder}/index.html\nFlat rows: opvary export csv {shlex.quote(folder)}\n")
@@ -79,10 +80,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _from_words(args: argparse.Namespace) -> list[Variation]:
-    from opvary.formats.grid import expand
+    from opvary.inputs.grid import expand, grid_entry
     from opvary.ops import load_definitions
-    from opvary.runner.kernel_index import kernel_ops
-    from opvary.sweep import grid_entry
+    from opvary.runner.device import kernel_ops
 
     options = RunOptions.from_namespace(args)
     if not args.vary or args.variations:
@@ -91,7 +91,7 @@ def _from_words(args: argparse.Namespace) -> list[Variation]:
         load_definitions(source)
     try:
         return expand(grid_entry(args.op, args.arg, args.vary, lambda: kernel_ops(options.kernel_folders)))
-    except Invalid as error:
+    except InvalidVariation as error:
         raise UserError(str(error)) from None
 
 
@@ -109,10 +109,10 @@ def _from_files(args: argparse.Namespace) -> list[Variation]:
 
 def _carried_out(args: argparse.Namespace, variations: list[Variation]) -> Run:
     """The cases are saved in the run's folder, where `--resume` finds them."""
-    from opvary.api.running import carry_out
+    from opvary.runner.execution import run_and_store
 
     if args.resume:
-        return carry_out(Batch.from_arguments(args, command="sweep"))
+        return run_and_store(Batch.from_arguments(args, command="sweep"))
     axes = [axis for it in variations if it.point for axis in it.point.at]
     _check_axes(args, axes)
     if args.dtype and any(axis.endswith("dtype") for axis in axes):
@@ -125,7 +125,7 @@ def _carried_out(args: argparse.Namespace, variations: list[Variation]) -> Run:
     saved = Output(batch.folder / "sweep-cases.json", _CASES_FILE, inputs=inputs)
     VariationFile("sweep", variations).save(saved)
     record_files(batch.folder, saved.path)
-    return carry_out(
+    return run_and_store(
         replace(batch, options=replace(batch.options, variations=(str(saved),)), is_unfiled=False)
     )
 

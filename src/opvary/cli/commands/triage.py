@@ -13,13 +13,19 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from opvary import words
-from opvary.formats.triage_file import TRIAGE_FILE, triage_text
-from opvary.reports import wording
-from opvary.reports.layout import Terminal, note, printable, show
-from opvary.result import Run, load_run
+from opvary.data.store import Run, load_run
+from opvary.data.triage_file import TRIAGE_FILE, triage_text
+from opvary.diagnose.triage.findings import TriageFinding, write_group
+from opvary.diagnose.triage.session import (
+    TriageFiles,
+    TriageLimits,
+    investigate_findings,
+    ranked_findings,
+    why_no_device,
+)
+from opvary.reports import formatting
+from opvary.reports.layout import Terminal, print_to_stderr, printable, show
 from opvary.runner.options import RUNNER_OPTIONS, RunOptions, add_options, count, refuse_options, seconds
-from opvary.triage.findings import Finding, write_group
-from opvary.triage.session import Limits, TriageFiles, investigate_findings, ranked_findings, why_no_device
 
 _SHARED_OPTIONS = RUNNER_OPTIONS - {"no_retry"}
 _LIMITS = ("top", "attempts", "budget")
@@ -29,9 +35,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's folder")
     add("--no-device", action="store_true", help="run nothing: group and rank from the stored results")
-    add("--top", type=count, metavar="N", help=f"investigate the first N groups (default {Limits.top})")
-    add("--attempts", type=count, metavar="N", help=f"new cases for each group (default {Limits.attempts})")
-    add("--budget", type=seconds, metavar="SECONDS", help=f"for each group's cases (default {Limits.budget})")
+    add("--top", type=count, metavar="N", help=f"investigate the first N groups (default {TriageLimits.top})")
+    add(
+        "--attempts",
+        type=count,
+        metavar="N",
+        help=f"new cases for each group (default {TriageLimits.attempts})",
+    )
+    add(
+        "--budget",
+        type=seconds,
+        metavar="SECONDS",
+        help=f"for each group's cases (default {TriageLimits.budget})",
+    )
     add("-o", "--output", type=Path, metavar="FILE", help="the smallest cases (default RUN/smallest.json)")
     add("--json", action="store_true", help="print the groups as triage.json has them, instead of text")
     add("--strict", action="store_true", help="also group the cases that are imprecise or skipped")
@@ -48,8 +64,8 @@ def run(args: argparse.Namespace) -> int:
     findings = ranked_findings(stored, strict=args.strict)
     options, plan = _choose_options(stored, args) if findings else (None, "No case failed.")
     files = TriageFiles(stored, args.output, with_smallest=options is not None)
-    say(f"{wording.tally(stored)}, on {wording.target_text(stored.info)}")
-    for line in (*wording.caveats(stored), plan):
+    say(f"{formatting.outcome_counts_text(stored)}, on {formatting.target_text(stored.info)}")
+    for line in (*formatting.caveats(stored), plan):
         say(line)
     for rank, finding in enumerate(_investigate(stored, findings, options, args) if options else findings, 1):
         if not args.json:
@@ -68,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
     say("")
     say(f"{words.count(len(findings), 'group')}. {saved}")
     if options and files.smallest and files.smallest.path in written:
-        command = ["opvary", "run", f"--variations={files.smallest}", *options.words()]
+        command = ["opvary", "run", f"--variations={files.smallest}", *options.command_line()]
         say(f"Run the smallest cases: {shlex.join(command)}")
     return 1 if findings else 0
 
@@ -77,7 +93,7 @@ def _choose_options(stored: Run, args: argparse.Namespace) -> tuple[RunOptions |
     """Return the options to run cases with, or None if none will run, and a line that says so."""
     if args.no_device:
         return None, "Grouped from the stored results alone."
-    options = RunOptions.restored(stored, vars(args))
+    options = RunOptions.from_run(stored, vars(args))
     # A target or code that was asked for by name must work, or fail with an error.
     if not (args.target or args.kernels or args.load) and (reason := why_no_device(options)):
         return None, f"Grouped from the stored results alone: {reason}."
@@ -86,12 +102,12 @@ def _choose_options(stored: Run, args: argparse.Namespace) -> tuple[RunOptions |
 
 
 def _investigate(
-    stored: Run, findings: list[Finding], options: RunOptions, args: argparse.Namespace
-) -> Iterable[Finding]:
-    limits = Limits(**{name: value for name in _LIMITS if (value := getattr(args, name))})
+    stored: Run, findings: list[TriageFinding], options: RunOptions, args: argparse.Namespace
+) -> Iterable[TriageFinding]:
+    limits = TriageLimits(**{name: value for name in _LIMITS if (value := getattr(args, name))})
 
-    def announce(rank: int, finding: Finding) -> None:
+    def announce(rank: int, finding: TriageFinding) -> None:
         if options.target != "model":  # there a group takes only seconds
-            note(f"Searching for up to {limits.budget:g} s around group {rank}: {finding.title}")
+            print_to_stderr(f"Searching for up to {limits.budget:g} s around group {rank}: {finding.title}")
 
     return investigate_findings(stored, findings, options, limits, announce)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opvary.errors import UserError
 from opvary.files import Output
-from opvary.formats.variation_file import VARIATION_FILE
+from opvary.inputs.variation_file import VARIATION_FILE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -22,7 +22,7 @@ _OFFSET, _ACTIVE_CHANNELS, _OUTLIER = 96, 6, 256
 
 
 def probes(inputs: ProbeInputs) -> Iterator[Probe]:
-    names = inputs.record.attends
+    names = inputs.record.attention_operands
     query, key, mask = [
         *(inputs.floats[:2] if names is None else map(inputs.named, names)),
         None,

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opvary.data.tensor import DTYPE_BYTES, TensorSpec, Values
 from opvary.inputs.build import stored, with_related
 from opvary.inputs.generator import drawn_from, generate
 from opvary.ops import Call
-from opvary.variation import DTYPE_BYTES, TensorSpec, Values
 
 Shape = Sequence[int]
 # A tensor too small to hold all that a probe has to show is run again with the rest, at most so often.

@@ -75,7 +75,7 @@ def _from_the_end(operands: list[ProbeOperand], _: SeededRandom) -> ProbeTensors
 
 def _wide(inputs: ProbeInputs, operands: list[ProbeOperand], random: SeededRandom) -> ProbeTensors:
     """As large as leaves room for their sum."""
-    reach = inputs.record.integer_reach(inputs.call.args)
+    reach = inputs.record.max_integer_input(inputs.call.args)
     if inputs.kind in ("reduction", "compound"):
         reach = max(reach // max(it.spec.numel for it in operands), 2)
     return {it: random.below(reach + reach // 4, it.shape) - reach // 4 for it in operands}

@@ -9,12 +9,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from opvary.data.tensor import to_number
 from opvary.inputs.probes.base import Probe, ProbeInputs, ProbeOperand, ProbeTensors, SeededRandom, rounds
 from opvary.inputs.values import ORDINARY, SMALL, TINY
 from opvary.ops import Call
-from opvary.ops.probes import FAR
+from opvary.ops.probes import UNBOUNDED
 from opvary.ops.record import DOMAINS
-from opvary.variation import to_number
 
 _POOL = 1024  # values of each sort
 _LEAST_DIVISOR = 0.25
@@ -39,9 +39,9 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
     floats = [it for it in operands if it.is_float]
     if inputs.kind == "function":
         yield Probe("small", "values near zero", partial(_sized, inputs, floats, TINY, SMALL))
-    if inputs.kind not in _ALONE and inputs.record.reach > ORDINARY:
-        fill = partial(_sized, inputs, floats, ORDINARY, inputs.record.reach)
-        yield Probe("large", f"values up to {inputs.record.reach:g}", fill)
+    if inputs.kind not in _ALONE and inputs.record.max_input > ORDINARY:
+        fill = partial(_sized, inputs, floats, ORDINARY, inputs.record.max_input)
+        yield Probe("large", f"values up to {inputs.record.max_input:g}", fill)
 
 
 def _has_room(inputs: ProbeInputs, operand: ProbeOperand) -> bool:
@@ -70,11 +70,11 @@ def _domain(inputs: ProbeInputs, operand: ProbeOperand) -> tuple[float, float]:
 def _reach(inputs: ProbeInputs, operand: ProbeOperand) -> float:
     record, output = inputs.record, inputs.output.dtype
     if operand.is_integer and inputs.kind in ("exact", "fill", "basic"):
-        reach: float = record.integer_reach(inputs.call.args)
+        reach: float = record.max_integer_input(inputs.call.args)
     else:
-        reach = record.reach if inputs.kind in _ALONE else min(record.reach, ORDINARY)
+        reach = record.max_input if inputs.kind in _ALONE else min(record.max_input, ORDINARY)
         if inputs.kind in ("exact", "fill", "basic"):  # a limit of 65,504 must be reached too
-            reach = max([reach, *(2 * abs(it) for it in inputs.scalars.values() if abs(it) < FAR)])
+            reach = max([reach, *(2 * abs(it) for it in inputs.scalars.values() if abs(it) < UNBOUNDED)])
     for dtype in (operand.dtype, output):
         if not dtype.is_floating_point and dtype != torch.bool:
             reach = min(reach, torch.iinfo(dtype).max // 2)
@@ -86,7 +86,7 @@ def _essentials(inputs: ProbeInputs, operand: ProbeOperand) -> Tensor:
     scalars = list(inputs.scalars.values())
     marks = [*scalars, *inputs.record.kinks(inputs.call.args), 0, *(-it for it in scalars), 1, -1]
     values: list[float] = []
-    for mark in dict.fromkeys(it for it in marks if abs(it) < FAR):
+    for mark in dict.fromkeys(it for it in marks if abs(it) < UNBOUNDED):
         if operand.is_integer:
             values += [round(mark), round(mark) + 1, round(mark) - 1]
             continue
@@ -104,7 +104,7 @@ def _valid(inputs: ProbeInputs, operand: ProbeOperand, values: Tensor) -> Tensor
     values = values.trunc() if operand.is_integer else values
     is_valid = (values >= low) & (values <= high)
     if operand.name == inputs.record.divisor:
-        is_valid &= (values.abs() >= _LEAST_DIVISOR) & (values.abs() <= inputs.record.reach)
+        is_valid &= (values.abs() >= _LEAST_DIVISOR) & (values.abs() <= inputs.record.max_input)
     return values[is_valid].to(operand.dtype)
 
 

@@ -75,7 +75,7 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
         yield Probe("ties", "many equal values, all on one side of zero", partial(_ties, inputs))
     if source is None:
         return
-    if record.seeks:
+    if record.extreme_signs:
         yield from _searches(inputs, source, rows_of(inputs, source))
     elif record.compares and record.along and source.is_float:
         yield from _in_wide_windows(inputs, source, rows_of(inputs, source))
@@ -117,7 +117,7 @@ def _searches(inputs: ProbeInputs, source: ProbeOperand, rows: Rows) -> Iterator
     is_logical = inputs.output.dtype == torch.bool
     if not (is_logical or source.is_float or source.dtype in (torch.int32, torch.int64)):
         return
-    for sign in inputs.record.seeks:
+    for sign in inputs.record.extreme_signs:
         yield from _deciding(source, rows, sign, is_logical=is_logical)
         if source.is_float and not is_logical:
             fill = partial(_far_winners, source, rows, edge_positions(rows.length), sign)
@@ -168,7 +168,7 @@ def _flags(
 
 def _ties(inputs: ProbeInputs, _: SeededRandom) -> ProbeTensors:
     """Rounding keeps a sorted operand sorted."""
-    side = -16 * inputs.record.seeks[0] if inputs.record.seeks else -16
+    side = -16 * inputs.record.extreme_signs[0] if inputs.record.extreme_signs else -16
     return {it: (it.typical * 2).round() + side for it in inputs.operands if it.is_float}
 
 
@@ -220,6 +220,6 @@ def _peaks(inputs: ProbeInputs, source: ProbeOperand, rows: Rows, random: Seeded
 
 def _tiny(inputs: ProbeInputs, source: ProbeOperand, epsilon: float, random: SeededRandom) -> ProbeTensors:
     size = nearest_power_of_two(max(math.sqrt(abs(epsilon)), _LEAST_DEVIATION))
-    units = inputs.record.units
+    units = inputs.record.statistic_powers
     scaled = {it: it.typical * size ** units[it.name] for it in inputs.operands if it.name in units}
     return {source: random.normal(source.shape) * size, **scaled}

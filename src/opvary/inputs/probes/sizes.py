@@ -96,7 +96,9 @@ def _scaled(inputs: ProbeInputs, source: ProbeOperand, power: int, _: SeededRand
     """A norm of a high order raises them further, and float32 must still hold that."""
     order = abs(inputs.scalars.get("ord", inputs.scalars.get("p", 0)))
     factor = 2.0 ** int(power / max(order / 2, 1))
-    units = {it.name: 1 for it in inputs.floats if it.shape == source.shape} | dict(inputs.record.units)
+    units = {it.name: 1 for it in inputs.floats if it.shape == source.shape} | dict(
+        inputs.record.statistic_powers
+    )
     return {it: it.typical * factor ** units[it.name] for it in inputs.operands if it.name in units}
 
 

@@ -1,10 +1,10 @@
 """Attention and its gradients."""
 
+from opvary.data.variation import tensors_in
 from opvary.ops.aten import saved
 from opvary.ops.compute import Compute, product_defaults
 from opvary.ops.record import Args
 from opvary.ops.table import aten
-from opvary.variation import tensors_in
 
 
 def _fits(args: Args) -> bool:
@@ -31,12 +31,12 @@ aten(
     fits=_fits,
     work=_work,
     defaults=_defaults,
-    attends=("query", "key", "attn_mask"),
+    attention_operands=("query", "key", "attn_mask"),
     linear=("value",),
 )
 aten("_scaled_dot_product_flash_attention", unspecified=range(2, 9))
 aten("_scaled_dot_product_efficient_attention", unspecified={2, 3})
-aten("_native_multi_head_attention", "attention", work=_work, defaults=_defaults, attends=())
+aten("_native_multi_head_attention", "attention", work=_work, defaults=_defaults, attention_operands=())
 aten(
     """_scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward""",
@@ -44,7 +44,7 @@ aten(
     fits=_fits,
     work=_work,
     defaults=product_defaults,
-    attends=("query", "key", "attn_mask"),
+    attention_operands=("query", "key", "attn_mask"),
     related=saved.attention,
     float32_arguments=("logsumexp",),  # torch insists on it
 )

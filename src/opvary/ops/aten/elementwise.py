@@ -3,16 +3,16 @@
 from functools import partial
 from math import inf, nan
 
+from opvary.data.tensor import FLOAT_DTYPES, Values
 from opvary.ops import table
 from opvary.ops.aten import saved
 from opvary.ops.probes import discarded, far_limit, members, non_finite, scaled, small_divisor, sprinkled
-from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, CustomProbe, Rule
-from opvary.variation import FLOAT_DTYPES, Values
+from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, CustomProbe, ValueRule
 
 aten = partial(table.aten, pointwise=True)
 
 
-def _if_integer(name: str, low: int, high: int) -> Rule:
+def _if_integer(name: str, low: int, high: int) -> ValueRule:
     return lambda args, _: None if args[name].dtype in FLOAT_DTYPES else Values("uniform", (low, high))
 
 
@@ -92,19 +92,19 @@ aten("clamp clamp_min clamp_max", limits=("min", "max"))
 aten("hardtanh hardtanh_backward", limits=("min_val", "max_val"))
 aten("threshold threshold_backward", limits=("threshold",))
 aten("hardshrink softshrink", limits=("lambd",))
-aten("floor ceil trunc round frac _to_copy convert_element_type", kinks=_halves, reach=2**17)
+aten("floor ceil trunc round frac _to_copy convert_element_type", kinks=_halves, max_input=2**17)
 aten("relu6", kinks=lambda _: (6,))
 aten("hardsigmoid hardswish hardsigmoid_backward hardswish_backward", kinks=lambda _: (3, -3))
 aten("softplus softplus_backward", kinks=lambda args: (args["threshold"] / (args["beta"] or 1),))
 aten("logit", kinks=lambda args: (1 - args["eps"],) if args["eps"] else ())
-aten("exp exp2 expm1 sinh cosh", reach=80)  # beyond 88, float32 overflows
+aten("exp exp2 expm1 sinh cosh", max_input=80)  # beyond 88, float32 overflows
 aten(
     """eq ne lt le gt ge copy masked_fill where add sub rsub mul square neg abs pow maximum minimum fmax fmin clamp
     clamp_min clamp_max relu threshold leaky_relu _prelu_kernel hardshrink softshrink threshold_backward
     hardtanh_backward leaky_relu_backward native_dropout_backward silu gelu mish softplus elu celu selu hardswish""",
-    reach=4096,  # a language model's outliers pass through these
+    max_input=4096,  # a language model's outliers pass through these
 )
-aten("sin cos", reach=4096)  # positions, in rotary embeddings
+aten("sin cos", max_input=4096)  # positions, in rotary embeddings
 aten("reciprocal", divisor="self", custom_probes=small_divisor("self"))
 aten("div true_divide", custom_probes=small_divisor("self", "other"))
 aten("addcdiv", divisor="tensor2")
@@ -118,8 +118,8 @@ aten("pow", domain={"exponent": (-4, 4)})
 aten("lgamma digamma polygamma", domain={"self": (2.0**-6, 128)})
 aten("sigmoid_backward", domain={"output": (0, 1)})
 aten("tanh_backward", domain={"output": (-1, 1)})
-aten("mul square lcm", integer_reach=_factor_reach)
-aten("bitwise_left_shift __lshift__", integer_reach=lambda _: 2**22)
+aten("mul square lcm", max_integer_input=_factor_reach)
+aten("bitwise_left_shift __lshift__", max_integer_input=lambda _: 2**22)
 aten("log_sigmoid_backward", related=saved.log_sigmoid)
 aten("add sub", custom_probes=scaled("alpha", "other"))
 aten("rsub", custom_probes=scaled("alpha", "self"))
@@ -132,4 +132,4 @@ aten("masked_fill", custom_probes=discarded("mask", if_set="self"))
 aten("where", custom_probes=discarded("condition", if_set="other", if_clear="self"))
 aten("lerp", custom_probes=scaled("weight", "end", rest="self"))
 aten("isnan isinf isfinite isposinf isneginf nan_to_num", custom_probes=non_finite(nan, inf, -inf))
-aten("_thnn_fused_lstm_cell", reach=8)
+aten("_thnn_fused_lstm_cell", max_input=8)

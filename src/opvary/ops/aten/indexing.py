@@ -2,17 +2,17 @@
 
 import math
 
+from opvary.data.tensor import Values
 from opvary.ops.probes import scaled
-from opvary.ops.record import Args, Rule
+from opvary.ops.record import Args, ValueRule
 from opvary.ops.table import aten
-from opvary.variation import Values
 
 
-def _along_dim(kind: str) -> dict[str, Rule]:
+def _along_dim(kind: str) -> dict[str, ValueRule]:
     return {"index": lambda args, _: Values(kind, (0, (args["self"].shape or (1,))[args["dim"]]))}
 
 
-def _list_index(kind: str) -> dict[str, Rule]:
+def _list_index(kind: str) -> dict[str, ValueRule]:
     def rule(args: Args, place: int) -> Values | None:
         indices = args["indices"]
         if indices[place].dtype in ("bool", "uint8"):
@@ -69,7 +69,7 @@ aten(
 
 aten("embedding", "exact", values={"indices": _row})
 aten("embedding_dense_backward", "reduction", values={"indices": _row})
-_BAGS: dict[str, Rule] = {"indices": _row, "offsets": _bag_offsets}
+_BAGS: dict[str, ValueRule] = {"indices": _row, "offsets": _bag_offsets}
 aten("_embedding_bag _embedding_bag_forward_only", "reduction", values=_BAGS, unspecified={1, 2, 3})
 aten(
     "_embedding_bag_per_sample_weights_backward",

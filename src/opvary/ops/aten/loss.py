@@ -1,11 +1,11 @@
 """Losses and their gradients."""
 
+from opvary.data.tensor import FLOAT_DTYPES, Values
 from opvary.ops.aten import saved
 from opvary.ops.compute import approximate_defaults
 from opvary.ops.probes import sprinkled
-from opvary.ops.record import PROBABILITY, SPREAD, Args, CustomProbe, Rule
+from opvary.ops.record import PROBABILITY, SPREAD, Args, CustomProbe, ValueRule
 from opvary.ops.table import aten
-from opvary.variation import FLOAT_DTYPES, Values
 
 
 def _target(args: Args, _: int) -> Values | None:
@@ -20,7 +20,7 @@ def _near_the_bend(args: Args) -> Args:
 
 
 _NEAR = CustomProbe("differences on both sides of the bend", _near_the_bend)
-_CLASSES: dict[str, Rule] = {"target": _target, "weight": SPREAD}
+_CLASSES: dict[str, ValueRule] = {"target": _target, "weight": SPREAD}
 _PROBABILITIES = {"self": PROBABILITY, "target": PROBABILITY}
 
 aten("mse_loss l1_loss smooth_l1_loss huber_loss", "reduction")

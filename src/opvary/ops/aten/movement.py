@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
+from opvary.data.tensor import Values
 from opvary.ops.record import Args
 from opvary.ops.table import aten
-from opvary.variation import Values
 
 
 def _view(old: Args, new: Args) -> Args:

@@ -2,12 +2,12 @@
 
 import math
 
+from opvary.data.tensor import Values, reshaped
+from opvary.data.variation import tensors_in
 from opvary.ops.aten import saved
 from opvary.ops.compute import approximate_defaults
 from opvary.ops.record import PROBABILITY, Args, CustomProbe
 from opvary.ops.table import aten
-from opvary.variation import Values, tensors_in
-from opvary.variation.tensor import reshaped
 
 
 def _one_for_each_channel(args: Args) -> bool:
@@ -82,7 +82,7 @@ aten(
     _batch_norm_with_update _batch_norm_no_update native_batch_norm_backward cudnn_batch_norm_backward""",
     source="input",
     along=lambda args: [0, *range(2, args["input"].ndim)],
-    units={"running_mean": 1, "running_var": 2},
+    statistic_powers={"running_mean": 1, "running_var": 2},
 )
 aten("native_batch_norm_backward cudnn_batch_norm_backward", related=saved.channel_statistics)
 aten(

@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 
+from opvary.data.tensor import Values
 from opvary.ops.aten import saved
-from opvary.ops.record import INSIDE_ONE, CustomProbe, Indices, Rule
+from opvary.ops.record import INSIDE_ONE, CustomProbe, Indices, ValueRule
 from opvary.ops.table import aten
-from opvary.variation import Values
 
 
-def _in_plane(dims: int) -> dict[str, Rule]:
+def _in_plane(dims: int) -> dict[str, ValueRule]:
     return {"indices": lambda args, _: Values("uniform", (0, math.prod(args["self"].shape[-dims:])))}
 
 

@@ -2,11 +2,11 @@
 
 from math import nan
 
+from opvary.data.tensor import Values
 from opvary.ops.aten.movement import within
 from opvary.ops.probes import non_finite
 from opvary.ops.record import Args, CustomProbe, Indices
 from opvary.ops.table import aten
-from opvary.variation import Values
 
 _NEAR_ONE = {"self": Values("uniform", (0.9, 1.1))}
 
@@ -42,8 +42,8 @@ aten("sum nansum cumsum", is_sum=True)
 aten("nansum", custom_probes=non_finite(nan))
 aten("logsumexp", exponentiates=True)
 aten("prod cumprod", custom_probes={"signs": CustomProbe("negative factors and a zero", _signed)})
-aten("amax argmax max cummax any", seeks=(1,))
-aten("amin argmin min cummin all", seeks=(-1,))
-aten("aminmax argsort sort topk", seeks=(1, -1))
+aten("amax argmax max cummax any", extreme_signs=(1,))
+aten("amin argmin min cummin all", extreme_signs=(-1,))
+aten("aminmax argsort sort topk", extreme_signs=(1, -1))
 aten("argmax argmin max min kthvalue median cummax cummin argsort sort topk", compares=True)
-aten("max.other min.other", pointwise=True, seeks=(), indices=None)
+aten("max.other min.other", pointwise=True, extreme_signs=(), indices=None)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opvary.data.tensor import Values
 from opvary.ops.record import Args
 from opvary.ops.ttnn.caches import MAX_POSITION, paged_position, pages_for_each_user
 from opvary.ops.ttnn.declare import like, ttnn
-from opvary.variation import Values
 
 _Q, _K, _V = "input_tensor_q", "input_tensor_k", "input_tensor_v"
 _MASK = Values("choice", (0, 0, 0, -10000))
@@ -142,7 +142,7 @@ def _paged_work(args: Args) -> int:
 _FACTS: dict[str, Any] = {
     "kind": "attention",
     "ignores": "program_config share_cache",
-    "attends": (_Q, _K, "attn_mask"),
+    "attention_operands": (_Q, _K, "attn_mask"),
     "defaults": like("scaled_dot_product_attention")["defaults"],
 }
 _SDPA = "scaled_dot_product_attention"

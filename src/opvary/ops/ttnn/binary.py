@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opvary.data.tensor import Values
 from opvary.ops.call import Unjudged
-from opvary.ops.record import Args, CustomProbe, Rule
+from opvary.ops.record import Args, CustomProbe, ValueRule
 from opvary.ops.ttnn.activations import Function, activated, fused_in, needs_positive
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
-from opvary.variation import Values
 
 _A, _B = "input_tensor_a", "input_tensor_b"
 _FUSED = ("input_tensor_a_activations", "input_tensor_b_activations", "activations")
@@ -68,7 +68,7 @@ def _unless_fused(probe: CustomProbe) -> CustomProbe:
     return replace(probe, make=lambda args: {} if fused_in(args) else probe.make(args))
 
 
-def _positive_if_needed(positive: Values, otherwise: Rule | None) -> Rule:
+def _positive_if_needed(positive: Values, otherwise: ValueRule | None) -> ValueRule:
     def rule(args: Args, place: int) -> Values | None:
         if needs_positive(args):
             return positive

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opvary.data.tensor import Values
 from opvary.ops.call import Unjudged
-from opvary.ops.record import Args, Rule
+from opvary.ops.record import Args, ValueRule
 from opvary.ops.ttnn.declare import taking, ttnn
-from opvary.variation import Values
 
 # Positions that opvary makes up stay below this, since attention's work grows with them.
 MAX_POSITION = 1024
 _PRIME = 7919  # steps of it visit every block once, and not in order
 
 
-def pages_for_each_user(table: str, cache: str) -> Rule:
+def pages_for_each_user(table: str, cache: str) -> ValueRule:
     """A page table in which no two users share a block, for as many pages as the cache has blocks for."""
 
     def rule(args: Args, _: int) -> Values:
@@ -28,7 +28,7 @@ def pages_for_each_user(table: str, cache: str) -> Rule:
     return rule
 
 
-def paged_position(table: str, cache: str) -> Rule:
+def paged_position(table: str, cache: str) -> ValueRule:
     def rule(args: Args, _: int) -> Values:
         blocks, _, places, _ = args[cache].shape
         if args.get(table) is not None:

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opvary.data.tensor import BLOCK_FLOATS, TILE
 from opvary.ops.block_floats import to_block_float
 from opvary.ops.call import Unjudged
-from opvary.ops.placement import asked_dtype
+from opvary.ops.placement import requested_dtype
 from opvary.ops.record import Args, Product
 from opvary.ops.ttnn.activations import activated
 from opvary.ops.ttnn.declare import X, given_up_if, is_sharded, like, taking, ttnn
 from opvary.ops.ttnn.pooling import as_rows, channels_first, four_sides
-from opvary.variation.tensor import BLOCK_FLOATS, TILE
 
 _WEIGHT = "weight_tensor"
 _ARGUMENTS = """input_tensor weight_tensor bias_tensor in_channels out_channels batch_size input_height input_width
@@ -226,7 +226,7 @@ def _transposed(*given: Any) -> Any:
 
 def _as_aten(args: Args, specs: Args) -> Args | None:
     args = _in_two_dimensions(args)
-    if "float32" in (asked_dtype(specs), specs[X].dtype):
+    if "float32" in (requested_dtype(specs), specs[X].dtype):
         return None
     image, weight, bias = _operands(args, specs)
     geometry = {
@@ -289,7 +289,7 @@ _FACTS: dict[str, Any] = {
     "terms": _terms,
     "work": _work,
     "related": _with_zero_filling,
-    "readings": _other_packings,
+    "alternative_arguments": _other_packings,
     "unchecked": _ambiguous_packing,
     "consumes": given_up_if("deallocate_activation", "conv_config"),
 }

@@ -5,16 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from opvary.data.tensor import HOST_DTYPES
 from opvary.ops.call import Unjudged
 from opvary.ops.ttnn.declare import taking, ttnn
-from opvary.variation.tensor import HOLDERS
 
 _LONGEST_RANGE = 2**26
 
 
 def _full(shape: list[int], fill_value: float, dtype: str | None) -> Tensor:
     """One element stands for all, so that a shape past the size limit allocates nothing."""
-    holder = getattr(torch, HOLDERS.get(dtype, dtype) if dtype else "bfloat16")
+    holder = getattr(torch, HOST_DTYPES.get(dtype, dtype) if dtype else "bfloat16")
     return torch.tensor(fill_value, dtype=torch.float64).to(holder).expand(shape)
 
 

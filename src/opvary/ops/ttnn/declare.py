@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opvary.data.tensor import FLOAT_DTYPES, HOST_DTYPES, TensorSpec
+from opvary.data.variation import tensors_in
 from opvary.ops.call import Unjudged
-from opvary.ops.placement import DTYPE_NAMES, LAYOUT_NAMES, MEMORY_NAMES, asked_dtype
+from opvary.ops.placement import DTYPE_NAMES, LAYOUT_NAMES, MEMORY_NAMES, requested_dtype
 from opvary.ops.record import Args, CustomProbe
 from opvary.ops.table import op, record_of
-from opvary.variation import FLOAT_DTYPES, TensorSpec, tensors_in
-from opvary.variation.tensor import HOLDERS
 
 X = "input_tensor"
 # They say where and how precisely the work is done. The verdict checks the output's place by itself.
@@ -30,8 +30,8 @@ _AS_THEY_ARE = (
     "kind",
     "pointwise",
     "is_arithmetic",
-    "reach",
-    "seeks",
+    "max_input",
+    "extreme_signs",
     "compares",
     "is_sum",
     "centres",
@@ -85,7 +85,7 @@ def like(aten: str, /, **names: str) -> dict[str, Any]:
 
     return {
         **{name: getattr(record, name) for name in _AS_THEY_ARE},
-        **{name: renamed(getattr(record, name)) for name in ("terms", "kinks", "integer_reach")},
+        **{name: renamed(getattr(record, name)) for name in ("terms", "kinks", "max_integer_input")},
         "values": {ours(name): renamed(rule) for name, rule in record.values.items()},
         "domain": {ours(name): ends for name, ends in record.domain.items()},
         "custom_probes": {name: renamed_probe(it) for name, it in record.custom_probes.items()},
@@ -124,8 +124,8 @@ def _delivering(reference: Callable[..., Any], *, may_truncate: bool) -> Callabl
 
 
 def _in_dtype(result: Tensor, specs: Args, *, may_truncate: bool) -> Tensor:
-    dtype = asked_dtype(specs)
-    holder = dtype and getattr(torch, HOLDERS.get(dtype, dtype))
+    dtype = requested_dtype(specs)
+    holder = dtype and getattr(torch, HOST_DTYPES.get(dtype, dtype))
     if dtype in FLOAT_DTYPES:  # a float64 result is the reference itself, which the verdict rounds
         return result if result.dtype == torch.float64 else result.to(holder)
     if dtype is not None:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opvary.data.tensor import TILE, Values
 from opvary.ops.call import Unjudged
 from opvary.ops.record import Args
 from opvary.ops.ttnn.declare import X, is_sharded, taking, ttnn
-from opvary.variation import Values
-from opvary.variation.tensor import TILE
 
 _ANGLES = dict.fromkeys(("cos_cache", "sin_cache"), Values("uniform", (-1, 1)))
 

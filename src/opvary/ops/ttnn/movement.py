@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opvary.data.tensor import TILE, Values
+from opvary.data.variation import tensors_in
 from opvary.ops.call import Unjudged
 from opvary.ops.record import POSITIVE, Args
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
-from opvary.variation import Values, tensors_in
-from opvary.variation.tensor import TILE
 
 
 def _same(name: str) -> Any:

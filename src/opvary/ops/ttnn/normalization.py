@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opvary.data.tensor import TILE, Config, reshaped
 from opvary.ops.call import Unjudged
 from opvary.ops.record import Args, CustomProbe
 from opvary.ops.ttnn.activations import Function
 from opvary.ops.ttnn.declare import X, given_up_if, like, taking, ttnn
-from opvary.variation import Config
-from opvary.variation.tensor import TILE, reshaped
 
 _GROUP_OFFSETS = (
     (3, 1),
@@ -180,7 +179,7 @@ ttnn(
     ignores="momentum",
     kind="normalization",
     along=lambda _: (0, 2, 3),
-    units={"running_mean": 1, "running_var": 2},
+    statistic_powers={"running_mean": 1, "running_var": 2},
 )
 ttnn(
     "group_norm",

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
+from opvary.data.tensor import BLOCK_FLOATS
 from opvary.ops.call import Unjudged
 from opvary.ops.compute import Compute, product_defaults
-from opvary.ops.placement import asked_dtype
+from opvary.ops.placement import requested_dtype
 from opvary.ops.record import POSITIVE, Args, Product
 from opvary.ops.ttnn.activations import activated, needs_positive
 from opvary.ops.ttnn.declare import ttnn
-from opvary.variation.tensor import BLOCK_FLOATS
 
 _A, _B = "input_tensor_a", "input_tensor_b"
 
@@ -64,7 +64,7 @@ def _minimal(input_tensor: Tensor, weight_tensor: Tensor, bias_tensor: Any, fuse
 
 
 def _as_batches(args: Args, specs: Args) -> Args | None:
-    dtype = asked_dtype(specs) or specs[_A].dtype
+    dtype = requested_dtype(specs) or specs[_A].dtype
     is_wide = specs[_A].dtype == specs[_B].dtype == "float32"
     if (dtype == "float32") != is_wide or min(args[_A].ndim, args[_B].ndim) < 2:
         return None
@@ -89,7 +89,7 @@ def _adjusted(left: str, right: str) -> Any:
         """Naming a program or a grid lowers the fidelity, and the output's dtype chooses the accumulator."""
         dtypes = {args[left].dtype, args[right].dtype}
         is_low = dtypes <= set(BLOCK_FLOATS) or args.get("program_config") or args.get("core_grid")
-        is_wide = (asked_dtype(args) or args[left].dtype) == "float32"
+        is_wide = (requested_dtype(args) or args[left].dtype) == "float32"
         fidelity = "LoFi" if is_low and dtypes != {"float32"} else compute.fidelity
         return replace(compute, fidelity=fidelity, fp32_accumulate=is_wide, packer_l1_accumulate=not is_wide)
 

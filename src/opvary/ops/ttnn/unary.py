@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opvary.data.tensor import Values
 from opvary.ops.call import Unjudged
 from opvary.ops.probes import small_divisor
 from opvary.ops.record import POSITIVE
 from opvary.ops.ttnn.activations import ALL_FACES, CONTINUOUS, Function, activated, needs_positive
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
-from opvary.variation import Values
 
 _STEPS: dict[str, Function] = {
     "eqz": lambda x: x == 0,
@@ -57,8 +57,8 @@ _OWN_FACTS: dict[str, dict[str, Any]] = {
     "relu_max": {"limits": ("upper_limit",)},
     "relu_min": {"limits": ("lower_limit",)},
     "hardmish": {"kinks": lambda _: (-2,)},
-    "i0": {"reach": 8},  # ttnn documents it for inputs up to 10
-    "cbrt": {"reach": 128},
+    "i0": {"max_input": 8},  # ttnn documents it for inputs up to 10
+    "cbrt": {"max_input": 128},
 }
 _OPS = """abs neg square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc erfinv cbrt i0
     sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh lgamma digamma deg2rad rad2deg identity

@@ -10,14 +10,15 @@ from typing import Any
 
 import jinja2
 
+from opvary.data.failures import summarize_results
+from opvary.data.result import FAILING, SKIPPING
+from opvary.data.store import Run
+from opvary.data.triage_file import ErrorMap, TriageGroup, load_triage
 from opvary.errors import UserError
-from opvary.formats.triage_file import Heat, TriageGroup, load_triage
-from opvary.reports import pivot, plot, score, wording
+from opvary.reports import formatting, pivot, plot, score
+from opvary.reports import score as attention
 from opvary.reports.page.comparison import Comparison, load_comparison
 from opvary.reports.page.data import case_data
-from opvary.reports.score import attention
-from opvary.result import FAILING, SKIPPING, Run
-from opvary.result.failures import summarize_results
 
 TONES = {
     **dict.fromkeys(FAILING, "bad"),
@@ -102,7 +103,7 @@ def page_html(
     ]
     environment = templates()
     environment.globals.update(
-        wording=wording,
+        wording=formatting,
         summarize_results=summarize_results,
         heat_cells=_heat_cells,
         named_set=named_set,
@@ -117,11 +118,11 @@ def page_html(
             "warn": attention.imprecise(results),
             "skip": attention.untested(results),
         },
-        warnings=[*wording.caveats(run), *notices],
+        warnings=[*formatting.caveats(run), *notices],
         predicted=run.info.target == "model",
-        outcomes={name: outcomes[name] for name in wording.OUTCOMES if outcomes[name]},
+        outcomes={name: outcomes[name] for name in formatting.OUTCOMES if outcomes[name]},
         tones=TONES,
-        total=score.total(run.results),
+        total=score.total_score(run.results),
         columns=score.COLUMNS,
         by_op=score.by_op(run.results),
         by_model=score.by_model(run.results),
@@ -143,7 +144,7 @@ def _case_chart() -> plot.Chart:
     )
 
 
-def _heat_cells(heat: Heat) -> list[list[tuple[int, str]]]:
+def _heat_cells(heat: ErrorMap) -> list[list[tuple[int, str]]]:
     """Each cell's shade, 0 to 6, and its text. A large map shrinks, keeping each block's worst tile."""
     rows, width = heat.tiles, max(map(len, heat.tiles), default=0)
     down, across = (math.ceil(size / _MAX_HEAT_SIDE) or 1 for size in (len(rows), width))

@@ -10,17 +10,17 @@ from pathlib import Path
 
 import msgspec
 
+from opvary.data.result import Result
+from opvary.data.series import runs_in_order
+from opvary.data.store import COMPARISON_FILE, REPORT_FILES, Run, load_run
 from opvary.errors import UserError
 from opvary.files import Output, read_text
-from opvary.reports import wording
-from opvary.reports.regressions import diff_text, history_text
-from opvary.reports.regressions.diff import TITLES, Change, Diff, diff_runs, models_of
-from opvary.reports.regressions.history import History, history_of
+from opvary.reports import diff_text, formatting
+from opvary.reports import history as history_text
+from opvary.reports.diff import TITLES, Change, Diff, diff_runs, models_of
+from opvary.reports.history import History, history_of
 from opvary.reports.score import Score
-from opvary.result import Result, Run, load_run
-from opvary.result.series import in_order
-from opvary.result.store import COMPARISON_FILE, REPORT_FILES
-from opvary.words import some
+from opvary.words import truncated_list
 
 _MAX_NAMED_RUNS = 3
 
@@ -83,7 +83,7 @@ def load_comparison(folder: Path) -> Comparison | None:
 def compare_with_earlier(run: Run, paths: Sequence[Path]) -> Comparison:
     """Compare each case with the last of these runs that had it. `run` itself may be among them."""
     own = run.path and run.path.resolve()
-    folders = list(takewhile(lambda folder: folder.resolve() != own, in_order(paths)))
+    folders = list(takewhile(lambda folder: folder.resolve() != own, runs_in_order(paths)))
     if not folders:
         raise UserError(f"{run.path}: none of the runs given is earlier than this one")
     baseline, others = _baseline(run, folders)
@@ -93,7 +93,7 @@ def compare_with_earlier(run: Run, paths: Sequence[Path]) -> Comparison:
     if others:
         notices.append(
             "Each case is compared with the last earlier run that had it, "
-            f"which for some is {some(others, _MAX_NAMED_RUNS)}."
+            f"which for some is {truncated_list(others, _MAX_NAMED_RUNS)}."
         )
     return Comparison(
         since=diff_text.run_name(baseline),
@@ -104,7 +104,7 @@ def compare_with_earlier(run: Run, paths: Sequence[Path]) -> Comparison:
         trend_notices=history_text.cautions(history),
         trend_columns=list(history_text.TREND_COLUMNS),
         trend=[
-            TrendRow(history_text.trend_row(point), point.score, wording.date_text(point.info))
+            TrendRow(history_text.trend_row(point), point.score, formatting.date_text(point.info))
             for point in reversed(history.points)
         ],
         findings=_findings(history),
@@ -144,7 +144,7 @@ def _change_list(diff: Diff, kind: str, changes: list[Change]) -> ChangeList:
         ChangeGroup(
             group.op,
             group.transition,
-            group.cause or diff_text.figures_text(group.changes[0], kind),
+            group.cause or diff_text.changed_metrics_text(group.changes[0], kind),
             _ids(group.changes),
             group.models,
         )

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from opvary.reports import wording
-from opvary.result import FAILING, Result
-from opvary.result.failures import advice
-from opvary.result.store import earlier_cases
-from opvary.variation.names import TTNN, namespace_of
+from opvary.data.failures import advice
+from opvary.data.messages import UNDEFINED
+from opvary.data.result import FAILING, Result
+from opvary.data.store import earlier_cases
+from opvary.data.variation import TTNN, namespace_of
+from opvary.reports import formatting
+from opvary.words import truncated_list
 
 _MAX_MESSAGE = 4000
 
 
 def _listed(value: Any) -> str:
-    return wording.some(map(str, value), 20) if isinstance(value, dict | list) else ""
+    return truncated_list(map(str, value), 20) if isinstance(value, dict | list) else ""
 
 
 def _marks(result: Result) -> str:
@@ -33,29 +35,29 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "id": lambda result: result.id,
     "op": lambda result: result.op,
     "outcome": lambda result: result.outcome,
-    "arguments": wording.arguments_text,
+    "arguments": formatting.arguments_text,
     "message": lambda result: result.message[:_MAX_MESSAGE],
     "marks": _marks,
     "earlier": lambda result: " ".join(earlier_cases(result)),
-    "pcc": lambda result: wording.case_pcc_text(wording.as_listed(result)),
-    "baseline": lambda result: wording.pcc_text(wording.baseline_pcc(result)),
-    "gain": lambda result: wording.gain_text(wording.as_listed(result).gain),
-    "error": lambda result: wording.error_text(wording.as_listed(result).rel_l2),
-    "reduction": lambda result: str(result.reduction or wording.UNDEFINED),
+    "pcc": lambda result: formatting.case_pcc_text(formatting.with_listed_metrics(result)),
+    "baseline": lambda result: formatting.pcc_text(formatting.baseline_pcc(result)),
+    "gain": lambda result: formatting.gain_text(formatting.with_listed_metrics(result).gain),
+    "error": lambda result: formatting.error_text(formatting.with_listed_metrics(result).rel_l2),
+    "reduction": lambda result: str(result.reduction or UNDEFINED),
 }
 # Shown under a case when it is opened, where not empty.
 _DETAILS: dict[str, Callable[[Result], str | None]] = {
-    "Deciding probe": wording.probe_text,
-    "First probe": lambda result: wording.figures_text(result) if result.probe else "",
+    "Deciding probe": formatting.probe_text,
+    "First probe": lambda result: formatting.metrics_text(result) if result.probe else "",
     "Probes run": lambda result: _listed(result.probes),
     "Fix": lambda result: advice(result) if result.outcome == "imprecise" else "",
     "Signature": lambda result: result.signature if result.outcome in FAILING else "",
     "Known failure": lambda result: result.known,
     "Retry": lambda result: result.retry,
-    "Budget applied": lambda result: wording.budget_text(result.deciding),
-    "Worst element": lambda result: wording.worst_text(result.deciding),
+    "Budget applied": lambda result: formatting.budget_text(result.deciding),
+    "Worst element": lambda result: formatting.worst_text(result.deciding),
     "Predicted gain": lambda result: (
-        wording.gain_text(result.predicted_gain) if result.predicted_gain else ""
+        formatting.gain_text(result.predicted_gain) if result.predicted_gain else ""
     ),
     "Settings": lambda result: "ignored" if result.settings_applied is False else "",
     "Variant": lambda result: "emulated by the functional op" if result.emulated else "",

@@ -1,17 +1,75 @@
-"""From an exception in a kernel to an outcome."""
+"""From an exception in a kernel, or a function that this ttnn lacks, to an outcome."""
+
+from __future__ import annotations
 
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-from opvary.files import bundled
-from opvary.native.errors import reason_of
+from opvary.data.reason import Reason, make_reason
+from opvary.data.result import Outcome
+from opvary.files import bundled_folder
+from opvary.kernel_api.registry import Decline, is_from_helper
 from opvary.ops import record_of
-from opvary.registry import Decline
-from opvary.registry.api import is_from_helper
-from opvary.result import Outcome, Reason, because
-from opvary.runner.worker.lacking import Lacking
 from opvary.targets.model import NotModelled
+from opvary.ttnn_api.convert import ttnn_error_text
+from opvary.ttnn_api.interceptor import op_namespaces
+
+
+class MissingFunction(AttributeError):
+    """The installed ttnn has no such function."""
+
+
+class _Placeholder:
+    def __init__(self, path: str, modelled: bool) -> None:
+        self._path, self._modelled = path, modelled
+
+    def __getattr__(self, name: str) -> _Placeholder:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Placeholder(f"{self._path}.{name}", self._modelled)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise _error(self._path, self._modelled)
+
+    def __or__(self, other: Any) -> _Placeholder:  # as a type, in `ttnn.Thing | None`
+        return self
+
+    __ror__ = __or__
+
+
+def _error(path: str, modelled: bool) -> Exception:
+    return (
+        NotModelled(f"the model has no {path}") if modelled else MissingFunction(f"this ttnn has no {path}")
+    )
+
+
+@contextmanager
+def tolerating_missing_functions(ttnn: ModuleType, *, modelled: bool) -> Iterator[None]:
+    """Inside, an unknown name is a placeholder that raises when it is called. Afterwards it raises at once."""
+    loading = True
+
+    def patch(module: ModuleType) -> None:
+        def missing(name: str) -> Any:
+            if name.startswith("_"):
+                raise AttributeError(name)
+            if loading:
+                return _Placeholder(f"{module.__name__}.{name}", modelled)
+            raise _error(f"{module.__name__}.{name}", modelled)
+
+        vars(module).setdefault("__getattr__", missing)
+
+    for module in op_namespaces(ttnn):
+        patch(module)
+    try:
+        yield
+    finally:
+        loading = False
+
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|bad_alloc|beyond max L1 size|clash with L1 buffers|can't allocate memory"
@@ -27,7 +85,7 @@ _ARRANGING = """
 _PACKAGE = Path(__file__).resolve().parents[2]
 
 
-class Stop(Exception):
+class CaseStopped(Exception):
     """Ends a case with an outcome that is already known."""
 
     def __init__(self, outcome: Outcome, reason: Reason) -> None:
@@ -36,12 +94,12 @@ class Stop(Exception):
 
 
 def classify(error: BaseException, *, in_ttnn: bool) -> tuple[Outcome, Reason]:
-    if isinstance(error, Stop):
+    if isinstance(error, CaseStopped):
         return error.outcome, error.reason
-    text = reason_of(error)
-    said = because("said", text=text)
+    text = ttnn_error_text(error)
+    said = make_reason("said", text=text)
     if isinstance(error, Decline):
-        return "fallback", because("declined", text=text)
+        return "fallback", make_reason("declined", text=text)
     if isinstance(error, NotModelled):
         return "sim_limit", said
     if DEVICE_TIMEOUT in text:
@@ -53,14 +111,17 @@ def classify(error: BaseException, *, in_ttnn: bool) -> tuple[Outcome, Reason]:
     frames = [
         (path, frame.lineno)
         for frame in traceback.extract_tb(error.__traceback__)
-        if "site-packages" not in (path := Path(frame.filename)).parts or path.parent == bundled("kernels")
-        if not path.is_relative_to(_PACKAGE) or path.parent == bundled("kernels")
+        if "site-packages" not in (path := Path(frame.filename)).parts
+        or path.parent == bundled_folder("kernels")
+        if not path.is_relative_to(_PACKAGE) or path.parent == bundled_folder("kernels")
     ]
     # In a user's own kernel, a name that ttnn lacks is more likely a slip, and must not skip.
-    if isinstance(error, Lacking) and all(path.parent == bundled("kernels") for path, _ in frames):
+    if isinstance(error, MissingFunction) and all(
+        path.parent == bundled_folder("kernels") for path, _ in frames
+    ):
         return "no_kernel", said
     place = f" at {frames[-1][0].name}:{frames[-1][1]}" if frames else ""
-    return "error", because("kernel_raised", error=f"{type(error).__name__}{place}", text=text)
+    return "error", make_reason("kernel_raised", error=f"{type(error).__name__}{place}", text=text)
 
 
 def refused_call(op: str, call: str, error: BaseException) -> Reason:
@@ -69,4 +130,6 @@ def refused_call(op: str, call: str, error: BaseException) -> Reason:
         "exact",
         "fill",
     )
-    return because("refused_helper" if only_arranges or is_from_helper(error) else "refused_call", call=call)
+    return make_reason(
+        "refused_helper" if only_arranges or is_from_helper(error) else "refused_call", call=call
+    )

@@ -1,44 +1,49 @@
-"""One open device, and the running of jobs on it."""
+"""A worker: one open device, the jobs that run on it, and the loop that answers the runner."""
 
 from __future__ import annotations
 
+import faulthandler
 import gc
 import hashlib
 import importlib
 import os
 import resource
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from opvary.arithmetic.threads import use_threads
+from opvary.arithmetic.matrix_unit import use_threads
+from opvary.data.reason import make_reason
+from opvary.data.variation import tensors_in
 from opvary.errors import UserError
-from opvary.files import bundled
+from opvary.files import bundled_folder
+from opvary.kernel_api.loading import compile_bundled, load_kernels, source_hash
+from opvary.kernel_api.reads import ReadTracker
+from opvary.kernel_api.registry import Kernel, buffer_of
 from opvary.memory import keep_freed_memory
-from opvary.native.encode import chip_of
 from opvary.ops import find_op, functional_form, load_definitions, record_of
 from opvary.ops.call import flat_outputs
-from opvary.registry import Kernel
-from opvary.registry.buffers import buffer_of
-from opvary.registry.loading import load_kernels
-from opvary.registry.reads import Reads
-from opvary.registry.sources import source_hash
-from opvary.result import because
-from opvary.runner.messages import Job, KernelInfo, Operands, Reply, Setup
-from opvary.runner.worker.binding import Invoker, takes_settings
-from opvary.runner.worker.failures import Stop, classify, reason_of, refused_call
-from opvary.runner.worker.lacking import tolerating_lacks
-from opvary.runner.worker.native import NativeCall
-from opvary.runner.worker.readback import read_back
+from opvary.runner import protocol
+from opvary.runner.protocol import Job, JobOperands, KernelInfo, Reply, WorkerSetup
+from opvary.runner.worker.failures import (
+    CaseStopped,
+    classify,
+    refused_call,
+    tolerating_missing_functions,
+    ttnn_error_text,
+)
+from opvary.runner.worker.kernel_call import Invoker, takes_settings
 from opvary.runner.worker.script import ScriptWriter
 from opvary.runner.worker.tracing import Tracer
-from opvary.runner.worker.transfer import Transfer
+from opvary.runner.worker.transfer import Transfer, read_back
+from opvary.runner.worker.ttnn_call import TtnnReplay
 from opvary.targets import model
-from opvary.variation import tensors_in
+from opvary.ttnn_api.convert import chip_of
 from opvary.verdict.observation import digest
 
 
@@ -49,14 +54,14 @@ class Session:
         self.device: Any = None
         self._script: ScriptWriter | None = None
 
-    def load(self, setup: Setup) -> dict[str, KernelInfo]:
+    def load(self, setup: WorkerSetup) -> dict[str, KernelInfo]:
         """Import ttnn and the kernels. No device is opened yet."""
         self.setup = setup
         torch.set_num_threads(1 if setup.target == "model" else setup.threads)
         if setup.target == "model":
             use_threads(setup.threads)
             keep_freed_memory()  # real ttnn keeps the allocator that its users have
-        self._reads = Reads(setup.kernel_folders)
+        self._reads = ReadTracker(setup.kernel_folders)
         with self._in_users_code():
             for source in setup.definitions:
                 load_definitions(source)
@@ -67,8 +72,8 @@ class Session:
         except Exception as error:
             raise UserError(f"ttnn does not import: {error}. Reinstall it, or use --target model") from None
         self.tracer = Tracer(self.ttnn)
-        ours = bundled("kernels")
-        with tolerating_lacks(self.ttnn, modelled=setup.target == "model"), self._in_users_code():
+        ours = bundled_folder("kernels")
+        with tolerating_missing_functions(self.ttnn, modelled=setup.target == "model"), self._in_users_code():
             self.kernels = load_kernels(setup.kernel_folders)
         self._kernel_files = {kernel.file for kernel in self.kernels.values()}
         users = {file for file in self._kernel_files if file.parent != ours}
@@ -97,7 +102,7 @@ class Session:
     def _describe_kernels(self) -> dict[str, KernelInfo]:
         hashes = {op: source_hash(kernel.file) for op, kernel in self.kernels.items()}
         everything = hashlib.sha256(repr(sorted(hashes.items())).encode()).hexdigest()
-        users = {op for op, kernel in self.kernels.items() if kernel.file.parent != bundled("kernels")}
+        users = {op for op, kernel in self.kernels.items() if kernel.file.parent != bundled_folder("kernels")}
         return {
             op: KernelInfo(False, takes_settings(kernel), hashes[op], op in users)
             if kernel.function
@@ -113,7 +118,9 @@ class Session:
             given = ", ".join(self.setup.device_params)
             raise UserError(f"--device-param: ttnn.open_device does not take all of {given}") from None
         except Exception as error:
-            raise UserError(f"the {self.setup.target} device does not open: {reason_of(error)}") from None
+            raise UserError(
+                f"the {self.setup.target} device does not open: {ttnn_error_text(error)}"
+            ) from None
         return chip_of(self.device)
 
     def _open_with(self, params: dict[str, Any]) -> None:
@@ -131,7 +138,9 @@ class Session:
         except Exception as error:
             self._open_with(earlier)
             given = ", ".join(f"{name}={value}" for name, value in job.origin.params.items())
-            raise Stop("not_run", because("not_reopened", params=given, text=reason_of(error))) from None
+            raise CaseStopped(
+                "not_run", make_reason("not_reopened", params=given, text=ttnn_error_text(error))
+            ) from None
 
     def close(self) -> None:
         if self.device is not None:
@@ -145,7 +154,7 @@ class Session:
             tensor = ttnn.from_torch(values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=self.device)
             is_right = torch.equal(ttnn.to_torch(ttnn.add(tensor, tensor)), values * 2)
         except Exception as error:
-            return f"a small known case failed: {reason_of(error)}"
+            return f"a small known case failed: {ttnn_error_text(error)}"
         return None if is_right else "a small known case gave wrong values"
 
     def run(self, job: Job) -> Reply:
@@ -234,7 +243,7 @@ class Session:
         return self._call_again(job, kernel, invoker, first, held)
 
     def _call(
-        self, job: Job, operands: Operands, kernel: Kernel | None, invoker: Invoker, reply: Reply
+        self, job: Job, operands: JobOperands, kernel: Kernel | None, invoker: Invoker, reply: Reply
     ) -> tuple[Reply, list[Any]]:
         """Make one call, and return the reply and the device tensors that it used. A ttnn call has no kernel.
 
@@ -243,7 +252,7 @@ class Session:
         is_dry = self.setup.target == "dry"
         transfer, script = invoker.transfer, self._script
         self.tracer.reset()
-        native = NativeCall(transfer, job, operands, is_model=self.setup.target == "model", script=script)
+        native = TtnnReplay(transfer, job, operands, is_model=self.setup.target == "model", script=script)
 
         def prepare() -> Any:
             return invoker.prepare(kernel, job, operands) if kernel else native.upload()
@@ -340,3 +349,26 @@ def _timed(timing: dict[str, float]) -> Iterator[None]:
         elapsed = time.perf_counter() - started
         timing["compile"] = min(compiler_seconds() - compiled, elapsed)
         timing["device"] = elapsed - timing["compile"]
+
+
+def warm_up() -> None:
+    """What every worker would do alike, done once in the process that forks them."""
+    model.build()
+    compile_bundled()
+
+
+def serve(channel: socket.socket) -> None:
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the simulator's core is many gigabytes
+    os.register_at_fork(after_in_child=channel.close)  # or a kernel's child would hide the worker's death
+    session = Session()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            ticket, method, arguments = protocol.receive(channel)
+            try:
+                answer = getattr(session, method)(*arguments)
+            except UserError as error:
+                answer = error
+            protocol.send(channel, (ticket, answer))
+            del arguments, answer
+    session.close()

@@ -1,20 +1,23 @@
-"""Tensors on their way to the device and back."""
+"""Moving tensors to the device and back, and reading a call's arguments again after it returns."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 
-from opvary.native.rebuild import rebuild
+from opvary.data.tensor import BLOCK_FLOATS, HOST_DTYPES, Config, TensorSpec, to_number
+from opvary.kernel_api.registry import Decline, buffer_of
 from opvary.ops.call import as_tensor
-from opvary.registry import Decline
-from opvary.runner.worker.host_watch import unmarked
-from opvary.runner.worker.tracing import Tracer
-from opvary.variation import Config, TensorSpec, to_number
-from opvary.variation.tensor import BLOCK_FLOATS, HOLDERS
+from opvary.runner.worker.tracing import Tracer, unmarked
+from opvary.ttnn_api.convert import rebuild
+from opvary.verdict.effects import labelled_arguments
+from opvary.verdict.metrics import differs
+from opvary.verdict.observation import Effects
 
 # ttnn's logical ops refuse uint8, so a bool travels as bfloat16 zeros and ones.
 _DEVICE_DTYPES = {
@@ -49,7 +52,7 @@ class Transfer:
             raise Decline(f"ttnn has no dtype for {dtype}")
         holder = str(dtype).removeprefix("torch.")
         named = self.dtypes - {"uint16", "uint32"} if holder in self.dtypes else self.dtypes
-        held = max((name for name in named if HOLDERS.get(name) == holder), default=None)
+        held = max((name for name in named if HOST_DTYPES.get(name) == holder), default=None)
         return getattr(self.ttnn, held or _DEVICE_DTYPES[dtype])
 
     def place(self, value: Any, spec: Any, layout: str) -> Any:
@@ -67,7 +70,7 @@ class Transfer:
         layout = layout if layout == "host" else spec.layout or layout
         name = _DEVICE_DTYPES[tensor.dtype]
         # Block floats exist only in tiles. Elsewhere their values, already rounded, travel as bfloat16.
-        is_own = spec.dtype in HOLDERS and (layout == "tile" or spec.dtype not in BLOCK_FLOATS)
+        is_own = spec.dtype in HOST_DTYPES and (layout == "tile" or spec.dtype not in BLOCK_FLOATS)
         dtype = getattr(ttnn, spec.dtype if is_own else name)
         arrangement = ttnn.TILE_LAYOUT if layout == "tile" else ttnn.ROW_MAJOR_LAYOUT
         place = {} if is_on_host else {"device": self.device, "memory_config": self._memory(spec, layout)}
@@ -156,3 +159,54 @@ def _from_host(output: Any) -> torch.Tensor | None:
     if isinstance(output, int | float):
         return as_tensor(output)
     raise TypeError(f"it returned a {type(output).__name__}, not a tensor")
+
+
+def read_back(
+    transfer: Transfer,
+    sent: dict[str, Any],
+    placed: dict[str, Any],
+    outputs: Sequence[Any],
+    *,
+    written: Collection[str],
+    place_again: Callable[[], dict[str, Any]],
+) -> Effects:
+    """`sent` are the arguments in torch and `placed` the same in ttnn. Those in `written` may hold anything.
+
+    Only an argument that has changed travels back to the runner.
+    """
+
+    def is_tensor(value: Any) -> bool:
+        return isinstance(value, transfer.ttnn.Tensor)
+
+    @cache
+    def untouched() -> dict[str, Any]:
+        return {label: value for label, _, value in labelled_arguments(place_again())}
+
+    effects = Effects(dtypes=[it.dtype.name.lower() if is_tensor(it) else None for it in outputs])
+    before = {label: value for label, _, value in labelled_arguments(sent)}
+    owners: dict[Any, str] = {}
+    for label, name, tensor in labelled_arguments(placed):
+        if not is_tensor(tensor):
+            continue
+        if not tensor.is_allocated():
+            effects.freed.append(label)
+        elif buffer := buffer_of(tensor):
+            owners[buffer] = label
+            if name in written or before[label].is_meta:
+                continue
+            after = transfer.download(tensor)
+            assert after is not None
+            # ttnn's way to the device and back may itself alter a value, which is not the call's doing.
+            if _differ(after, before[label]) and _differ(after, transfer.download(untouched()[label])):
+                effects.changed[label] = after
+    for position, output in enumerate(outputs):
+        if is_tensor(output) and (buffer := buffer_of(output)):
+            if buffer in owners:
+                effects.aliases.append((position, owners[buffer]))
+            owners.setdefault(buffer, f"output {position}")
+    return effects
+
+
+def _differ(after: Any, before: Any) -> bool:
+    before = before.to(after.dtype)
+    return not torch.equal(after, before) and bool(differs(after, before).any())

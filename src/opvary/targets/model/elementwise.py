@@ -1,4 +1,4 @@
-"""Functions of one tensor, element by element."""
+"""ttnn's elementwise functions of one tensor, and their gradients."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -149,3 +149,32 @@ def typecast(input_tensor: Tensor, dtype: DataType) -> Tensor:
     if input_tensor.dtype.is_float and dtype == DataType.INT32:  # it saturates, where torch wraps
         values = values.double().clamp(-(2**31), 2**31 - 1)
     return input_tensor.like(values, dtype)
+
+
+_aten = torch.ops.aten
+# By name: a function of the gradient and the forward input, and its parameters with ttnn's defaults.
+_GRADIENTS: dict[str, tuple[Function, dict[str, Any]]] = {
+    "relu": (lambda grad, x: grad * (x > 0), {}),
+    "threshold": (lambda grad, x, limit, _: grad * (x > limit), {"min": ..., "max": ...}),
+    "sigmoid": (lambda grad, x: _aten.sigmoid_backward(grad, x.sigmoid()), {}),
+    "tanh": (lambda grad, x: _aten.tanh_backward(grad, x.tanh()), {}),
+    "silu": (_aten.silu_backward, {}),
+    "gelu": (lambda grad, x, form: _aten.gelu_backward(grad, x, approximate=form), {"approximate": "none"}),
+    "hardsigmoid": (_aten.hardsigmoid_backward, {}),
+    "hardswish": (_aten.hardswish_backward, {}),
+    "hardtanh": (_aten.hardtanh_backward, {"min": -1.0, "max": 1.0}),
+    "leaky_relu": (lambda grad, x, slope: torch.where(x > 0, grad, grad * slope), {"negative_slope": 0.01}),
+    "elu": (lambda grad, x, alpha: _aten.elu_backward(grad, alpha, 1, 1, False, x), {"alpha": 1.0}),
+    "softplus": (_aten.softplus_backward, {"beta": 1.0, "threshold": 20.0}),
+}
+
+
+def _provide_gradient(name: str, function: Function, defaults: dict[str, Any]) -> None:
+    @provide(name, into="input_grad" if name in ("gelu_bw", "silu_bw") else None)
+    def run(grad_tensor: Tensor, input_tensor: Tensor, *args: Any, **named: Any) -> list[Tensor]:
+        operands = floats(grad_tensor, name), floats(input_tensor, name)
+        return [grad_tensor.like(function(*operands, *parameter_values(name, defaults, args, named)))]
+
+
+for _name, _row in _GRADIENTS.items():
+    _provide_gradient(f"{_name}_bw", *_row)

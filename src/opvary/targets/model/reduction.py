@@ -6,7 +6,7 @@ from enum import Enum
 
 import torch
 
-from opvary.arithmetic.reduction import total
+from opvary.arithmetic.matrix_unit import rounded_sum
 from opvary.arithmetic.rounding import keep_mantissa
 from opvary.ops.compute import Compute
 from opvary.targets.model.api import provide, require
@@ -18,13 +18,15 @@ Reducer = Callable[[torch.Tensor, list[int], Compute, bool], torch.Tensor]
 
 
 def _sum(values: torch.Tensor, dims: list[int], compute: Compute, _correction: bool) -> torch.Tensor:
-    return total(values, dims, compute) if values.is_floating_point() else values.sum(dims, keepdim=True)
+    return (
+        rounded_sum(values, dims, compute) if values.is_floating_point() else values.sum(dims, keepdim=True)
+    )
 
 
 def _mean(values: torch.Tensor, dims: list[int], compute: Compute, _correction: bool) -> torch.Tensor:
     if values.dtype == torch.float32 and compute.fp32_accumulate:  # ttnn leaves this one to the vector unit
         return values.mean(dims, keepdim=True)
-    return total(values, dims, compute) / math.prod(values.shape[dim] for dim in dims)
+    return rounded_sum(values, dims, compute) / math.prod(values.shape[dim] for dim in dims)
 
 
 def _variance(values: torch.Tensor, dims: list[int], _compute: Compute, correction: bool) -> torch.Tensor:

@@ -1,10 +1,11 @@
-"""The stand-in's tensor, and its way to and from torch."""
+"""The `model` target's tensor, its memory configs, and its conversion to and from torch."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -251,3 +252,35 @@ def is_tensor_storage_on_device(tensor: Tensor) -> bool:
 @provide("deallocate", on_device=False)
 def deallocate(tensor: Tensor, force: bool = True) -> None:
     tensor.deallocate(force)
+
+
+@provide("CoreGrid")
+@dataclass(frozen=True, kw_only=True)
+class CoreGrid:
+    x: int
+    y: int
+
+    @property
+    def num_cores(self) -> int:
+        return self.x * self.y
+
+
+@provide("ShardStrategy")
+class ShardStrategy(Enum):
+    HEIGHT = "height_sharded"
+    WIDTH = "width_sharded"
+    BLOCK = "block_sharded"
+
+
+provide("ShardOrientation")(Enum("ShardOrientation", "ROW_MAJOR COL_MAJOR"))
+
+
+@provide("create_sharded_memory_config", on_device=False)
+def create_sharded_memory_config(
+    shape: Sequence[int],
+    core_grid: CoreGrid,
+    strategy: ShardStrategy,
+    orientation: Enum | None = None,
+    use_height_and_width_as_shard_shape: bool = False,
+) -> MemoryConfig:
+    return MemoryConfig(strategy.value)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from opvary.arithmetic import compute
+from opvary.data.tensor import BLOCK_FLOATS, HOST_DTYPES
+from opvary.ops import table
 from opvary.ops.compute import Compute
 from opvary.targets.model.api import NotModelled, device_ops, provide
-from opvary.variation.tensor import BLOCK_FLOATS, HOLDERS
 
 
 @provide("DataType")
@@ -36,7 +36,7 @@ class DataType(Enum):
     @property
     def holder(self) -> torch.dtype:
         """The torch dtype in which the model keeps such values."""
-        return getattr(torch, HOLDERS.get(self.value, self.value))
+        return getattr(torch, HOST_DTYPES.get(self.value, self.value))
 
 
 @provide("Layout")
@@ -125,7 +125,7 @@ DEVICE = Device()
 
 
 def default_compute(op_name: str, dtype: str) -> Compute:
-    return compute.default_compute(op_name, dtype, DEVICE.chip)
+    return table.default_compute(op_name, dtype, DEVICE.chip)
 
 
 @provide("open_device", on_device=False)

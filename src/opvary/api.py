@@ -1,0 +1,213 @@
+"""The Python API: judging tensors that the caller has computed, and running variations."""
+
+from __future__ import annotations
+
+import copy
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from opvary import verdict as verdicts
+from opvary.data.reason import make_reason
+from opvary.data.store import Run
+from opvary.data.tensor import BLOCK_FLOATS, InvalidVariation, check_choice
+from opvary.data.variation import Settings, Variation
+from opvary.errors import UserError
+from opvary.inputs.build import build_meta
+from opvary.ops import Call, Schema, canonical, record_of, schema_of
+from opvary.ops.call import as_tensor, flat_outputs
+from opvary.ops.compute import GRIDS, Compute, compute_of
+from opvary.runner.batch import Batch
+from opvary.runner.execution import run_and_store
+from opvary.runner.options import parse_values
+from opvary.ttnn_api.convert import chip_of
+from opvary.verdict import CallUnderTest, Observation, Verdict
+
+_TTNN_INTEGERS = {"uint16": "int32", "uint32": "int64"}
+_SETTINGS = {name: name for name in ("fidelity", "fp32_accumulate", "approximate")}
+_SETTINGS["packer_accumulate"] = "packer_l1_accumulate"
+
+
+def run(variations: Any = None, **options: Any) -> Run:
+    """Run variations, store the run with its reports, and return it. A failing case raises nothing.
+
+    `variations` is a file, a folder, `"zoo"`, a `Variation`, an entry of a variation file, or a list of these.
+    `options` are those of `opvary run`, as in `target="sim", fp32_accumulate=True`. Raises `UserError`.
+    """
+    if variations is None:
+        sources = []
+    elif isinstance(variations, str | dict) or not isinstance(variations, Iterable):
+        sources = [variations]
+    elif not (sources := list(variations)):
+        raise UserError("the list of variations is empty")
+    files = [source for source in sources if isinstance(source, str | os.PathLike)]
+    objects = [source for source in sources if not isinstance(source, str | os.PathLike)]
+    return run_and_store(Batch.from_arguments(parse_values(options | {"variations": files}), objects))
+
+
+def judge(
+    op: Any, got: Any, /, *args: Any, compute_config: Any = None, arch: str | None = None, **named: Any
+) -> Verdict:
+    """Judge `got` against torch's `op(*args, **named)`. Tensors are torch's or ttnn's. Raises `UserError`.
+
+    Say how `got` was computed, if not with ttnn's defaults: by ttnn's `compute_config`, or by the
+    keywords `fidelity`, `fp32_accumulate`, `packer_accumulate` and `approximate` (unless the op has an
+    argument of that name). Give an in-place op its arguments as they were before it ran.
+    `arch` is the chip: by default that of the ttnn tensors' device, or else blackhole.
+    """
+    if not isinstance(op, str | torch._ops.OpOverload):
+        raise UserError(
+            f"the first argument names the op, as in 'aten.mm.default'; this is a {type(op).__name__}"
+        )
+    op = str(op)
+    if record_of(
+        op
+    ).takes_placement:  # its verdict also needs the layouts, memory and configs that only a capture sees
+        raise UserError(
+            f"{op}: name torch's op, as in 'aten.mm.default'. To judge ttnn calls as they are made, "
+            "record them with `opvary exec --capture FILE`, and run that file"
+        )
+    is_block = not _ttnn_dtypes((got, args, named)).isdisjoint(BLOCK_FLOATS)
+    try:
+        schema = schema_of(op)
+        asked = {it: named.pop(it) for it in _SETTINGS if it in named and it not in schema.parameters}
+        settings = Settings.from_json({_SETTINGS[name]: it for name, it in asked.items() if it is not None})
+        given = _by_name(schema, args, named)
+        variation = canonical(
+            Variation.from_json({"op": op, "args": {k: _plain(v) for k, v in given.items()}})
+        )
+        outputs = [it if it is None else _on_host(it) for it in flat_outputs(got)]
+        tensors = {name: _on_host(it) for name, it in given.items() if any(map(_is_tensor, tree_leaves(it)))}
+        call = Call(schema, {k: _off_meta(v) for k, v in build_meta(variation).args.items()} | tensors)
+        chip = arch or _chip((got, args, named))
+        check_choice("arch", chip, GRIDS)
+        compute = (_compute(compute_config) or call.record.default_compute(variation.args, chip)).on_chip(
+            chip
+        )
+    except InvalidVariation as error:
+        raise UserError(f"{op}: {error}") from None
+    outputs = [as_tensor(output) if isinstance(output, int | float) else output for output in outputs]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            # Each run gets its own copies, since an op may write to arguments that its schema does not mark.
+            declared = call.with_tensors(copy.deepcopy).outputs()
+            tested = CallUnderTest(
+                call.with_tensors(copy.deepcopy),
+                declared,
+                compute.with_settings(settings),
+                block_floats=is_block,
+            )
+            tested = tested.with_reference()
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        raise UserError(f"torch refuses {variation}: {error}") from None
+    assert tested.reference is not None
+    if "bfloat4_b" in _ttnn_dtypes(got):
+        tested = replace(tested, reference=replace(tested.reference, is_coarse=True))
+    try:
+        verdict = verdicts.judge(tested, Observation(outputs=outputs))
+    except NotImplementedError as error:
+        raise UserError(f"{variation} cannot be judged: {error}") from None
+    dtypes = [
+        (output.dtype, wanted.dtype)
+        for output, wanted in zip(outputs, declared, strict=False)
+        if output is not None and wanted is not None
+    ]
+    if verdict.outcome == "wrong" and (torch.bfloat16, torch.float32) in dtypes:
+        # This is the likelier cause, so the hint about low settings gives way to it.
+        reasons = [reason for reason in verdict.reasons if reason.kind != "settings_untried"]
+        return verdict.because(*reasons, make_reason("wider_arguments"))
+    return verdict
+
+
+def assert_right(op: Any, got: Any, /, *args: Any, strict: bool = False, **named: Any) -> Verdict:
+    """As `judge`, but `wrong` raises `AssertionError`. With `strict`, so does `imprecise`."""
+    __tracebackhide__ = True
+    verdict = judge(op, got, *args, **named)
+    if verdict.outcome == "wrong" or (strict and verdict.outcome != "pass"):
+        figures = {"PCC": verdict.pcc, "gain": verdict.gain, "rel L2": verdict.rel_l2}
+        said = ", ".join(
+            f"{name} {'undefined' if it is None else f'{it:.6g}'}" for name, it in figures.items()
+        )
+        raise AssertionError(f"{op} is {verdict.outcome}: {verdict.message}\n{said}")
+    return verdict
+
+
+def _by_name(schema: Schema, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    names = [name for name, parameter in schema.parameters.items() if not parameter.keyword_only]
+    if len(args) > len(names):
+        raise InvalidVariation(
+            f"{len(args)} arguments follow the result; by position it takes {', '.join(names)}"
+        )
+    if twice := [name for name in names[: len(args)] if name in named]:
+        raise InvalidVariation(f"argument {twice[0]!r} is given twice")
+    return dict(zip(names, args, strict=False)) | named
+
+
+def _is_ttnn(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("ttnn"), "Tensor", ()))
+
+
+def _ttnn_dtypes(values: Any) -> set[str]:
+    return {it.dtype.name.lower() for it in tree_leaves(values) if _is_ttnn(it)}
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or _is_ttnn(value)
+
+
+def _plain(value: Any) -> Any:
+    """An argument as a variation file has it."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if _is_ttnn(value):
+        name = value.dtype.name.lower()
+        return {"shape": list(value.shape), "dtype": _TTNN_INTEGERS.get(name, name)}
+    if isinstance(value, torch.Tensor):
+        return {"shape": list(value.shape), "dtype": _plain(value.dtype)}
+    is_named = isinstance(value, torch.dtype | torch.memory_format | torch.layout | torch.device)
+    return str(value).removeprefix("torch.") if is_named else value
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [item if item is None else _on_host(item) for item in value]
+    if not _is_tensor(value):
+        if isinstance(value, int | float):
+            return value
+        raise InvalidVariation(f"expected a torch or ttnn tensor, not {type(value).__name__}")
+    if (name := _plain(value)["dtype"]) == "float16":
+        raise InvalidVariation("the device has no float16; give the tensors that it was given")
+    if name.startswith(("complex", "float8", "float4")):
+        raise InvalidVariation(f"the device has no {name}")
+    if isinstance(value, torch.Tensor) and (value.is_meta or value.layout != torch.strided):
+        raise InvalidVariation(
+            "a tensor is sparse or on the meta device; give dense tensors that hold values"
+        )
+    if _is_ttnn(value):
+        value = sys.modules["ttnn"].to_torch(value).as_subclass(torch.Tensor)
+    if name in BLOCK_FLOATS:
+        return value.bfloat16()
+    return value.long() if value.dtype in (torch.uint16, torch.uint32) else value.detach().cpu()
+
+
+def _off_meta(value: Any) -> Any:
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+def _compute(config: Any) -> Compute | None:
+    compute = compute_of(config)
+    if compute is None and config is not None:
+        raise InvalidVariation(
+            f"compute_config is a {type(config).__name__}, not ttnn's compute kernel config"
+        )
+    return compute
+
+
+def _chip(tensors: Any) -> str:
+    devices = (it.device() for it in tree_leaves(tensors) if _is_ttnn(it))
+    return next((chip_of(it) for it in devices if it is not None), "blackhole")

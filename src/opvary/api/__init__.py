@@ -1,1 +1,0 @@
-"""What `opvary` exports for use from Python. docs/python.md describes it."""

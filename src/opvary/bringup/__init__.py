@@ -1,1 +1,0 @@
-"""Bringing up a new chip or build."""

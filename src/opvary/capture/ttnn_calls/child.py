@@ -1,0 +1,125 @@
+"""What each Python process under `opvary exec` does as it starts. It needs only the standard library."""
+
+from __future__ import annotations
+
+import atexit
+import fcntl
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from opvary.ttnn_api.interceptor import CLOSERS, Interceptor, TtnnCall, when_imported
+
+# The mock crashes on these, and has no work to order or repeat. The calls in a trace are still made, once.
+_TRACING = ("begin_trace_capture", "end_trace_capture", "execute_trace", "release_trace")
+_EVENTS = ("record_event", "wait_for_event", "event_synchronize")
+# A graph capture keeps about 21 kB for each call until it ends.
+_CALLS_PER_CAPTURE = 500
+_for_good = ExitStack()
+
+
+def start(target: str, arch: str, cache: str | None, journal: str | None, dispatches: bool) -> None:
+    if target == "model":
+        sys.meta_path.insert(0, _ModelFinder(arch))
+        return
+
+    def hook(ttnn: ModuleType) -> None:
+        if target == "dry" and not dispatches:
+            _NoDispatch(ttnn)
+        if journal:
+            from opvary.capture.ttnn_calls.journal import JournalWriter
+            from opvary.capture.ttnn_calls.recorder import TtnnRecorder
+
+            recorder = TtnnRecorder(JournalWriter(Path(journal)))
+            recorder.watch_exceptions(_for_good)
+            recorder.install(ttnn, _for_good)
+        if target == "dry":  # last, so that the recorder still sees the calls that this skips
+            Interceptor(ttnn, lambda call, proceed: None).functions(_TRACING + _EVENTS)
+
+    when_imported(hook, _for_good, before=lambda: _take_cache(Path(str(cache))))
+
+
+def _take_cache(slot: Path) -> None:
+    """Two live processes must not share compiled kernels, so all but the first get a folder within."""
+    for folder in itertools.chain([slot], (slot / f".process-{number}" for number in itertools.count(1))):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder / ".process.lock", os.O_CREAT | os.O_RDWR)
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.environ["TT_METAL_CACHE"] = str(folder)
+            return
+        os.close(lock)
+
+
+class _ModelFinder:
+    """Makes `import ttnn` give the `model` target."""
+
+    def __init__(self, arch: str) -> None:
+        self._arch = arch
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == "ttnn" else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        from opvary.targets import model
+
+        return model.build(self._arch)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """It is whole when it is made."""
+
+
+class _NoDispatch:
+    """Runs ttnn's operations in a graph capture without dispatch, which checks each call and compiles nothing."""
+
+    def __init__(self, ttnn: Any) -> None:
+        self._graph = ttnn._ttnn.graph
+        self._is_capturing = False
+        self._calls = 0
+        self._nested_captures = 0  # the program's own, which must end before this one does
+        interceptor = Interceptor(ttnn, self._on_call)
+        interceptor.operations()
+        interceptor.functions(CLOSERS)
+        interceptor.functions(
+            ("begin_graph_capture", "end_graph_capture", "end_graph_capture_to_file"), ttnn.graph
+        )
+        atexit.register(self._end)
+
+    def _on_call(self, call: TtnnCall, proceed: Callable[[], Any]) -> Any:
+        name = call.name.rpartition(".")[2]
+        is_graph_function = call.name.startswith("ttnn.graph.")
+        if threading.current_thread() is not threading.main_thread():
+            return proceed() if is_graph_function or name in CLOSERS else self._call_alone(proceed)
+        if name in CLOSERS:
+            self._end()
+            return proceed()
+        if self._calls >= _CALLS_PER_CAPTURE and not self._nested_captures:
+            self._end()
+        if not self._is_capturing:
+            self._graph.begin_graph_capture(self._graph.RunMode.NO_DISPATCH)
+            self._is_capturing = True
+        self._calls += 1
+        result = proceed()
+        if is_graph_function:
+            self._nested_captures += 1 if name == "begin_graph_capture" else -1
+        return result
+
+    def _call_alone(self, proceed: Callable[[], Any]) -> Any:
+        """Make one call in a capture of its own. A capture belongs to its thread, which may end at any time."""
+        self._graph.begin_graph_capture(self._graph.RunMode.NO_DISPATCH)
+        try:
+            return proceed()
+        finally:
+            self._graph.end_graph_capture()
+
+    def _end(self) -> None:
+        if self._is_capturing:
+            self._graph.end_graph_capture()
+            self._is_capturing, self._calls = False, 0

@@ -1,0 +1,144 @@
+"""Running a command so that its ttnn opens a chosen target, and recording its calls."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from opvary.capture.ttnn_calls.journal import CallCounter, JournalReader
+from opvary.capture.ttnn_calls.watchdog import Watchdog
+from opvary.errors import UserError
+from opvary.targets.environment import CacheSlot, environment
+
+_STARTUP = Path(__file__).with_name("startup")
+_POLL_SECONDS = 0.5
+_GRACE_SECONDS = 3  # for a ttnn call to end, once the command is interrupted
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    status: int  # as a shell gives it
+    tally: CallCounter
+
+
+def run_command(
+    words: Sequence[str],
+    target: str,
+    arch: str,
+    *,
+    on_calls: Callable[[CallCounter], object] | None = None,
+    compiles: bool = False,
+    stdout: Any = None,
+) -> CommandResult:
+    """Calls are recorded if there is `on_calls`, which hears of new ones while the command runs."""
+    if on_calls and target == "model":
+        raise UserError(
+            "only real ttnn's calls can be captured, and the model is a stand-in; use --target dry"
+        )
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="opvary-")))
+        settings: dict[str, Any] = {"target": target, "arch": arch, "cache": None, "dispatches": compiles}
+        if target != "model":
+            slot = CacheSlot(target)
+            cleanup.callback(slot.release)
+            settings["cache"] = str(slot.path)
+        variables = _program_environment(target, arch, compiles=compiles)
+        variables.setdefault("TT_METAL_LOGS_PATH", str(folder))  # or ttnn writes into the current folder
+        variables["OPVARY_EXEC"] = json.dumps(settings | {"journal": str(folder) if on_calls else None})
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), variables.get("PYTHONPATH")]))
+        watchdog = cleanup.enter_context(Watchdog(folder))
+        try:
+            process = subprocess.Popen(words, env=variables, stdout=stdout)
+        except OSError as error:
+            raise UserError(f"{words[0]}: cannot be run: {error.strerror}") from None
+        watchdog.watch(process.pid)
+        stopper, journal, known = _Stopper(process, cleanup), JournalReader(folder), 0
+        while process.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_POLL_SECONDS)
+            journal.catch_up()
+            if on_calls and len(journal.tally) > known:
+                known = len(journal.tally)
+                on_calls(journal.tally)
+            if time.monotonic() > stopper.deadline and journal.tally.running():
+                stopper.kill()
+        status = process.returncode if process.returncode >= 0 else 128 - process.returncode
+        if status:
+            journal.tally.stopped(f"the command ended with status {status}")
+        elif stopper.deadline < math.inf:
+            journal.tally.stopped("the command was interrupted")
+        elif any(map(_is_running, journal.process_ids())):
+            journal.tally.stopped("one of the command's processes was still running when it ended")
+        elif journal.tally.running():
+            journal.tally.stopped("one of the command's processes ended during a ttnn call")
+        return CommandResult(status, journal.tally)
+
+
+def _program_environment(target: str, arch: str, *, compiles: bool) -> dict[str, str]:
+    """Return the target's environment, without the settings that silence opvary's own workers."""
+    variables = environment(target, arch)
+    if "LOGURU_LEVEL" not in os.environ:
+        variables.pop("LOGURU_LEVEL", None)
+    if "TT_LOGGER_LEVEL" not in os.environ:
+        variables["TT_LOGGER_LEVEL"] = "warn"
+        if target == "dry" and not compiles:
+            # Without dispatch, the "Metal" category warns about buffers that the mock never allocated.
+            variables.setdefault("TT_LOGGER_TYPES", "Op,TTNN")
+    return variables
+
+
+def _is_running(process_id: int) -> bool:
+    try:
+        return psutil.Process(process_id).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+class _Stopper:
+    """The command gets Ctrl-C from the terminal. A hung ttnn call does not heed it, so a second one kills.
+
+    An interrupted command's children go with it, since a hung one would hold the device for good.
+    """
+
+    def __init__(self, process: subprocess.Popen[bytes], cleanup: ExitStack) -> None:
+        self.deadline = math.inf
+        self._process = process
+        self._children: list[psutil.Process] = []
+        cleanup.callback(self.kill)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                cleanup.callback(signal.signal, number, signal.signal(number, self._interrupt))
+
+    def _interrupt(self, number: int, _: Any) -> None:
+        if self.deadline < math.inf:
+            self.kill()
+            return
+        self.deadline = time.monotonic() + _GRACE_SECONDS
+        self._find_children()
+        if number != signal.SIGINT:
+            self._process.send_signal(number)
+
+    def _find_children(self) -> None:
+        if self._process.returncode is None:
+            with suppress(psutil.Error):
+                self._children += psutil.Process(self._process.pid).children(recursive=True)
+
+    def kill(self) -> None:
+        self._find_children()
+        self._process.kill()
+        for child in self._children:
+            with suppress(psutil.Error):
+                child.kill()

@@ -1,0 +1,1 @@
+"""Variations, results and stored runs, as plain data. Nothing here imports torch."""

@@ -1,0 +1,171 @@
+"""What happened to one variation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+
+from opvary.data.messages import render_message
+from opvary.data.reason import SIDE_EFFECT_KINDS, Reason, make_reason
+from opvary.data.signature import Signature
+from opvary.data.variation import Variation
+
+Outcome = Literal[
+    "pass",
+    "imprecise",
+    "accepted",
+    "wrong",
+    "rejected",
+    "out_of_memory",
+    "crash",
+    "hang",
+    "sim_limit",
+    "fallback",
+    "no_kernel",
+    "unjudged",
+    "incomplete",
+    "not_run",
+    "error",
+]
+TYPICAL = "typical"  # the first probe
+RIGHT = frozenset({"pass", "imprecise"})
+FAILING = frozenset({"wrong", "rejected", "out_of_memory", "crash", "hang", "error"})
+SKIPPING = frozenset({"sim_limit", "fallback", "no_kernel", "unjudged", "incomplete", "not_run"})
+
+
+class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """One line of `results.jsonl`. A metric that is undefined is None; other empty fields are left out."""
+
+    id: str
+    op: str
+    args: dict[str, Any]  # as in a variation file
+    models: list[str]
+    target: str
+    outcome: Outcome
+    pcc: float | None
+    gain: float | None
+    rel_l2: float | None
+    seconds: float
+    message: str
+    input_digest: str | None
+    output_digest: str | None
+
+    reasons: tuple[Reason, ...] = ()  # what `message` was written from, the deciding one first
+    # The text of its `Signature`, or None if it passed or was accepted. It is derived, never given.
+    signature: str | None = None
+    side_effects_checked: bool = True
+
+    # The rest of the variation, as in its file: modules, baseline, settings, before, incomplete...
+    source: dict[str, Any] = {}
+    calls: dict[str, int] = {}  # by model
+
+    # The metrics above and below are the first probe's. If another decided, this has its name, its purpose
+    # and its own pcc, gain, rel_l2, worst, budget and digests.
+    probe: dict[str, Any] = {}
+    probes: list[str] = []  # those that ran, unless it was only the first
+
+    worst: dict[str, Any] = {}  # index, got, expected, error
+    budget: dict[str, float] = {}  # gain, rel_l2, worst, as they were applied
+    reduction: int | None = None  # terms summed for each output
+    predicted_gain: float | None = None
+    mend: str | None = None  # the options that make an imprecise case pass
+    settings_applied: bool | None = None  # None when no settings were asked for
+
+    ttnn_calls: list[str] = []
+    device_ops: list[str] = []  # none, on a right or accepted case, is "Removed"
+    host_trips: int = 0
+    decomposed: bool = False
+    emulated: bool = False  # an in-place, `out` or `_copy` variant ran as its functional op
+    compiled: bool = False  # on dry: its device kernels were also built
+    timing: dict[str, float] = {}  # seconds: inputs, reference, compile, device, verdict
+
+    host: str | None = None
+    board: str | None = None
+    retry: str | None = None  # what a second try showed: steady, flaky, order or board
+    known: str | None = None  # the reason of the known-failure entry that expects this outcome
+    fingerprint: str | None = None  # of everything that decides the result
+    reads: dict[str, str] = {}  # the files that its kernel opened, each with a hash
+    reused: bool = False
+
+    def __post_init__(self) -> None:
+        if self.message and not self.reasons:
+            msgspec.structs.force_setattr(self, "reasons", (make_reason("said", text=self.message),))
+        signature = self.signature_parts
+        msgspec.structs.force_setattr(self, "signature", str(signature) if signature else None)
+
+    @property
+    def signature_parts(self) -> Signature | None:
+        """The signature as fields, or None if the case passed or was accepted."""
+        if self.outcome in ("pass", "accepted"):
+            return None
+        return Signature.of(self.op, self.outcome, self.reasons)
+
+    @property
+    def further_side_effects(self) -> frozenset[str]:
+        """The kinds of side effect that it has besides the fault that its signature names."""
+        signature = self.signature_parts
+        kinds = SIDE_EFFECT_KINDS.intersection(reason.kind for reason in self.reasons)
+        return kinds - {signature.fault} if signature else kinds
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.reasons[0] if self.reasons else None
+
+    @property
+    def deciding(self) -> Result:
+        """This result with the metrics of the probe that decided it."""
+        metrics = {name: value for name, value in self.probe.items() if name in self.__struct_fields__}
+        return self.changed(**metrics) if metrics else self
+
+    def has(self, *kinds: str) -> bool:
+        """Whether any of its reasons is of one of these kinds."""
+        return any(reason.kind in kinds for reason in self.reasons)
+
+    def fails(self, *, strict: bool = False) -> bool:
+        return self.outcome in FAILING or (strict and self.outcome not in ("pass", "accepted"))
+
+    @classmethod
+    def of(
+        cls,
+        variation: Variation,
+        target: str,
+        outcome: Outcome,
+        message: str = "",
+        reasons: Sequence[Reason] = (),
+        **rest: Any,
+    ) -> Result:
+        """Build the result of a variation. The message is rendered from `reasons` unless one is given."""
+        source = variation.to_json()
+        source.pop("calls", None)
+        metrics = dict.fromkeys(("pcc", "gain", "rel_l2", "input_digest", "output_digest"))
+        return cls(
+            id=variation.id,
+            op=source.pop("op"),
+            args=source.pop("args"),
+            source=source,
+            models=list(variation.models),
+            calls=variation.models,
+            target=target,
+            outcome=outcome,
+            message=(message or render_message(reasons)).encode(errors="replace").decode(),
+            reasons=tuple(reasons),
+            **{**metrics, "seconds": 0.0, **rest},
+        )
+
+    def variation(self) -> Variation:
+        """The variation that gave this result, with the same id."""
+        variation = Variation.from_json({"op": self.op, "args": self.args, **self.source})
+        models = self.calls or dict.fromkeys(self.models, 1)
+        return replace(variation, models=models, calls=sum(models.values()) or 1)
+
+    def changed(self, **fields: Any) -> Result:
+        """Return a copy with these fields replaced, and with the message and the signature up to date."""
+        if "reasons" in fields:
+            fields["reasons"] = tuple(fields["reasons"])
+            fields.setdefault("message", render_message(fields["reasons"]))
+        elif "message" in fields:
+            fields["reasons"] = ()
+        return Result(**(msgspec.structs.asdict(self) | fields))

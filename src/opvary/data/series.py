@@ -1,0 +1,202 @@
+"""Several runs together: their order, how they were made differently, and joining them into one."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from opvary.data.environment import VARIABLE
+from opvary.data.result import FAILING, Result
+from opvary.data.store import INFO_FILE, RESULTS_FILE, Run, RunInfo
+from opvary.errors import UserError
+from opvary.files import parse_json, read_text
+from opvary.groups import group_by
+from opvary.words import count, setting_text, truncated_list
+
+_HASH_DIGITS = 12
+_MAX_FILES = 20
+
+
+def runs_in_order(paths: Sequence[Path]) -> list[Path]:
+    """The runs at or directly under these paths, by their start; as given if that does not tell."""
+    folders: list[Path] = []
+    for path in paths:
+        path = path.parent if path.name in (INFO_FILE, RESULTS_FILE) else path
+        inside = [] if (path / INFO_FILE).exists() else sorted(path.glob(f"*/{INFO_FILE}"))
+        folders += [found.parent for found in inside] or [path]
+    real = {folder.resolve() for folder in folders if not folder.is_symlink()}
+    folders = [folder for folder in folders if not (folder.is_symlink() and folder.resolve() in real)]
+    starts = [_started(folder / INFO_FILE) for folder in folders]
+    if not all(starts):
+        return folders
+    return sorted(folders, key=dict(zip(folders, starts, strict=True)).__getitem__)
+
+
+def _started(path: Path) -> str:
+    """Without loading the results. What is wrong with a run is said when it is loaded."""
+    info = parse_json(read_text(path), path) if path.is_file() else None
+    return str(info.get("started") or "") if isinstance(info, dict) else ""
+
+
+def differences(old: RunInfo, new: RunInfo) -> dict[str, tuple[Any, Any]]:
+    """The versions, options and settings that are not the same, by names such as `versions.ttnn`."""
+    before, after = _setup(old), _setup(new)
+    return {
+        name: (before.get(name), after.get(name))
+        for name in {**before, **after}
+        # An older run lacks a newer switch, and so had it off.
+        if before.get(name) != after.get(name)
+        and not (_is_off(before.get(name)) and _is_off(after.get(name)))
+    }
+
+
+def _is_off(value: Any) -> bool:
+    return value is None or value is False
+
+
+def kernel_changes(old: RunInfo, new: RunInfo) -> dict[str, str]:
+    """Each kernel file that was `changed`, `added` or `removed`. A run of the first release records none."""
+    before, after = old.kernel_files, new.kernel_files
+    return {
+        name: "added" if name not in before else "removed" if name not in after else "changed"
+        for name in (sorted({*before, *after}) if before and after else ())
+        if before.get(name) != after.get(name)
+    }
+
+
+def difference_lines(old: RunInfo, new: RunInfo) -> list[str]:
+    files = kernel_changes(old, new)
+    lines = [
+        f"kernel files {how}: {truncated_list(names, _MAX_FILES)}"
+        for how, names in group_by(files, files.get).items()
+    ]
+    return lines + [difference_text(*item) for item in differences(old, new).items()]
+
+
+def difference_text(name: str, values: tuple[Any, Any]) -> str:
+    old, new = ("unset" if value is None else setting_text(value) for value in values)
+    if name.endswith("_hash"):  # the JSON has them whole
+        old, new = old[:_HASH_DIGITS], new[:_HASH_DIGITS]
+    return f"{name}: {old} → {new}"
+
+
+def _setup(info: RunInfo) -> dict[str, Any]:
+    setup: dict[str, Any] = {"target": info.target, "chip": info.chip}
+    for part in ("versions", "options", "stack", "environment"):
+        setup.update({f"{part}.{name}": value for name, value in getattr(info, part).items()})
+    return setup
+
+
+_MAX_NAMED = 10
+_PLACES = ("options.kernels", "options.load")
+
+
+@dataclass(frozen=True)
+class MergedRun:
+    run: Run
+    gaps: list[str]  # why the merged run is unfinished
+    notes: list[str]
+
+
+def merge_runs(runs: Sequence[Run]) -> MergedRun:
+    first = runs[0]
+    notes = list(dict.fromkeys(note for run in runs[1:] for note in _tolerated_differences(first, run)))
+    gaps = _missing_shards(runs) + [f"{run.path} is unfinished." for run in runs if not run.info.finished]
+    results: dict[str, Result] = {}
+    repeats = conflicts = 0
+    for run in sorted(runs, key=lambda run: run.info.started):
+        for result in run.results:
+            if earlier := results.get(result.id):
+                repeats += 1
+                conflicts += earlier.outcome != result.outcome
+                result = _either(earlier, result)
+            results[result.id] = result
+    if repeats and all(run.info.shard for run in runs):
+        raise UserError(
+            f"these shards overlap in {count(repeats, 'case')}, so they were not cut from one selection"
+        )
+    if repeats:
+        notes.append(
+            f"{count(repeats, 'case')} stood in more than one run, {conflicts:,} with different outcomes; "
+            "a failure is kept over any other result, and otherwise the latest."
+        )
+    planned = [run.info.planned for run in runs if run.info.planned is not None]
+    whole = len(planned) == len(runs) and not _missing_shards(runs)
+    info = msgspec.structs.replace(
+        first.info,
+        command="merge",
+        invocation={
+            name: value
+            for name, value in first.info.invocation.items()
+            if name not in ("keyword", "sample")
+            or all(run.info.invocation.get(name) == value for run in runs)
+        },
+        available=first.info.available if len({run.info.available for run in runs}) == 1 else None,
+        host=", ".join(dict.fromkeys(run.info.host for run in runs if run.info.host)) or None,
+        started=min((run.info.started for run in runs if run.info.started), default=""),
+        seconds=sum(run.info.seconds for run in runs),
+        planned=sum(planned) - repeats if whole else None,
+        shard=None,
+        finished=not gaps,
+    )
+    return MergedRun(Run(info, [results[name] for name in sorted(results)]), gaps, notes)
+
+
+def _either(earlier: Result, later: Result) -> Result:
+    keep_earlier = later.outcome == "not_run" or (earlier.outcome in FAILING and later.outcome not in FAILING)
+    kept = earlier if keep_earlier else later
+    models = list(dict.fromkeys(earlier.models + later.models))
+    return kept.changed(models=models, calls={**earlier.calls, **later.calls})
+
+
+def _tolerated_differences(first: Run, other: Run) -> list[str]:
+    """Hosts differ in their folders and in the boards that they see. Any other difference is refused."""
+    tolerated: list[str] = []
+    refused: list[str] = []
+    ours, theirs = _files_read(first), _files_read(other)
+    files = [
+        *kernel_changes(first.info, other.info),
+        *(it for it in ours if theirs.get(it, ours[it]) != ours[it]),
+    ]
+    has_same_kernels = bool(first.info.kernel_files and other.info.kernel_files) and not files
+    for name, values in differences(first.info, other.info).items():
+        if (name.startswith("stack.") and name.endswith("path")) or (name in _PLACES and has_same_kernels):
+            continue
+        (tolerated if name.startswith("environment.") else refused).append(difference_text(name, values))
+    if files:
+        (refused or tolerated).append(f"the kernel files {truncated_list(files, _MAX_NAMED)}")
+    if refused:
+        raise UserError(
+            f"{first.path} and {other.path} cannot be merged, as they differ: {'; '.join(refused)}"
+        )
+    return [f"The runs differ in {text}; the first is recorded." for text in tolerated]
+
+
+def _files_read(run: Run) -> dict[str, str]:
+    """Environment variables are left out, since each host hashes them with a key of its own."""
+    reads = (read for result in run.results for read in result.reads.items())
+    return {name: state for name, state in reads if not name.startswith(VARIABLE)}
+
+
+def _missing_shards(runs: Sequence[Run]) -> list[str]:
+    seen: dict[int, Run] = {}
+    total = 0
+    for run in runs:
+        if not run.info.shard:
+            continue
+        shard = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", run.info.shard)
+        if shard is None or not 1 <= int(shard[1]) <= int(shard[2]):
+            raise UserError(f"{run.path}: its shard, {run.info.shard!r:.40}, is not I/N with I from 1 to N")
+        index = int(shard[1])
+        if seen and int(shard[2]) != total:
+            raise UserError(f"{run.path} is shard {run.info.shard}, but another is one of {total} shards")
+        if index in seen:
+            raise UserError(f"shard {run.info.shard} is given twice: {seen[index].path} and {run.path}")
+        seen[index], total = run, int(shard[2])
+    missing = [f"{index}/{total}" for index in range(1, total + 1) if index not in seen]
+    return (
+        [f"Missing {count(len(missing), 'shard')}: {truncated_list(missing, _MAX_NAMED)}."] if missing else []
+    )

@@ -1,0 +1,1 @@
+"""Searching an op for the faults that replaying its variations would miss."""

@@ -1,0 +1,1 @@
+"""From a failed case to a script that needs only torch and ttnn, confirmed, with its bug report."""

@@ -1,0 +1,287 @@
+"""The test that ends a script: torch's answer, and the simplest check that the faulty call fails."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opvary.data.reason import SIDE_EFFECT_KINDS, Reason
+from opvary.diagnose.patterns import ElementErrors
+from opvary.diagnose.repro.inputs import TensorWriter, evaluate_source, named_tensors
+from opvary.ops.call import flat_outputs
+from opvary.runner.trial import Trial
+from opvary.runner.worker.script import Unrecordable, plain_source, tensor_source
+from opvary.ttnn_api.convert import source
+from opvary.verdict.effects import labelled_arguments
+from opvary.verdict.outputs import form_fault
+from opvary.verdict.placement import mask_unspecified
+
+MARK = "FAULT: "
+_ELEMENTS = """\
+wrong = ~torch.isclose(got, expected, rtol={rtol:.3g}, atol={atol:.3g}, equal_nan=True)
+if wrong.any():
+    at = tuple(wrong.nonzero()[0].tolist())
+    count = f"{{int(wrong.sum())}} of {{wrong.numel()}} elements {fault}"
+    raise SystemExit(f"FAULT: {{count}}; at {{list(at)}} got {{got[at]:.10g}}, expected {{expected[at]:.10g}}")"""
+_FIGURE = """\
+{name} = {formula}
+if not {test}:
+    raise SystemExit(f"FAULT: {words} is {{{name}:.6g}}; {wanted}")"""
+_FINITE = "got, expected = got[expected.isfinite()], expected[expected.isfinite()]\n"
+_PLACEMENTS = {
+    "dtype": ("dtype", "DataType"),
+    "layout": ("layout", "Layout"),
+    "memory": ("memory_config()", "MemoryConfig"),
+}
+_NAMESPACES = ("torch", "torch.nn.functional", "torch.special")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The line after the calls. `labels` name the arguments and outputs that stand in `form`."""
+
+    variable: str = "got"
+    form: str = "ttnn.to_torch({})"
+    labels: tuple[str, ...] = ("output 0",)
+
+
+@dataclass(frozen=True)
+class ScriptCheck:
+    reading: Reading
+    source: str
+    said: str  # on the output that the kernel gave
+
+
+def check_for(trial: Trial, spelled: TensorWriter, min_pcc: float | None = None) -> ScriptCheck:
+    """Build the script's test. Raises `Unrecordable` if no test shows the fault."""
+    # A side effect is the surer sign: a narrow dtype, say, also spoils the values.
+    return _effect_check(trial) or _output_check(trial, spelled, min_pcc)
+
+
+def _output_check(trial: Trial, spelled: TensorWriter, min_pcc: float | None) -> ScriptCheck:
+    """Choose the simplest test that fails on the kernel's output and passes on torch's."""
+    assert trial.prepared is not None and trial.call is not None
+    outputs = trial.reply.outputs
+    for position, (got, wanted) in enumerate(zip(outputs, trial.call.specified_outputs, strict=False)):
+        if got is not None and wanted is not None and form_fault([wanted], [got]):
+            return _form_check(position, got, wanted)
+    reference, position = trial.reference, trial.verdict.position if trial.verdict else 0
+    if reference is None or form_fault(trial.call.specified_outputs, outputs):
+        raise Unrecordable("the fault is in the number of outputs that the kernel returns")
+    got, exact, dtype = outputs[position], reference.values[position], reference.dtypes[position]
+    assert exact is not None and dtype is not None
+    if trial.result.has("dtype"):
+        return _form_check(position, got, exact.to(dtype))
+    expected = exact.to(dtype).double()
+    answer = _answer_source(trial, position, expected) or f"{spelled('expected', exact.to(dtype))}.double()"
+    lines = [f"expected = {answer}", "got = got.double()"]
+    is_defined = mask_unspecified(reference, position, torch.ones_like(expected), expected)[0].bool()
+    got = got.double()
+    if not is_defined.all():
+        got = got.where(is_defined, expected)
+        lines += [
+            f"is_defined = {spelled('is_defined', is_defined)}",
+            "got = got.where(is_defined, expected)",
+        ]
+    for test in _tests(trial, got, expected, min_pcc):
+        if (said := _run_test(test, got, expected)) and not _run_test(test, expected, expected):
+            return ScriptCheck(_reading(position), "\n".join([*lines, test]), said)
+    raise Unrecordable("no test of one output shows the fault")
+
+
+def _form_check(position: int, got: torch.Tensor, wanted: torch.Tensor) -> ScriptCheck:
+    name, value = ("shape", list(wanted.shape)) if got.shape != wanted.shape else ("dtype", wanted.dtype)
+    formula = "list(got.shape)" if name == "shape" else "got.dtype"
+    test = (
+        f'if {formula} != {value}:\n    raise SystemExit(f"FAULT: the {name} is {{{formula}}}, not {value}")'
+    )
+    return ScriptCheck(_reading(position), test, _run_test(test, got, wanted))
+
+
+def _reading(position: int) -> Reading:
+    return Reading(labels=(f"output {position}",))
+
+
+def _elements_test(rtol: float, atol: float, fault: str = "are wrong") -> str:
+    return _ELEMENTS.format(rtol=rtol, atol=atol, fault=fault)
+
+
+def _run_test(test: str, got: torch.Tensor, expected: torch.Tensor) -> str:
+    try:
+        exec(test, {"torch": torch, "got": got, "expected": expected})  # written in this module
+    except SystemExit as fault:
+        return str(fault)
+    return ""
+
+
+def _tests(trial: Trial, got: torch.Tensor, expected: torch.Tensor, min_pcc: float | None) -> Iterator[str]:
+    finite = "" if expected.isfinite().all() else _FINITE
+
+    def limit(name: str, words: str, formula: str, most: float) -> str:
+        test, wanted = f"abs({name}) <= {most:.3g}", f"{most:.3g} is allowed"
+        return finite + _FIGURE.format(name=name, words=words, formula=formula, test=test, wanted=wanted)
+
+    assert trial.reference is not None and trial.verdict is not None
+    if trial.reference.kind == "random":
+        chance = 8 * float(expected.std(correction=0)) / expected.numel() ** 0.5
+        for name in ("mean", "std"):
+            yield limit("error", f"the error of the {name}", f"got.{name}() - expected.{name}()", chance)
+        return
+    errors, budget = ElementErrors.of(trial), trial.verdict.budget
+    if errors is None or (budget is None and not errors.allowed.any()):
+        yield _elements_test(0, 0)
+        return
+    rtol = budget.worst if budget else 2**-3
+    atol = float((errors.allowed - rtol * errors.expected.nan_to_num(0, 0, 0).abs()).max())
+    yield _elements_test(rtol, max(atol, 0))
+    if min_pcc is not None:
+        formula = "torch.corrcoef(torch.stack([got.flatten(), expected.flatten()]))[0, 1]"
+        test, wanted = f"pcc >= {min_pcc}", f"{min_pcc} is wanted"
+        yield finite + _FIGURE.format(name="pcc", words="the PCC", formula=formula, test=test, wanted=wanted)
+    gain = "(got * expected).sum() / (expected * expected).sum() - 1"
+    spread = "(got - expected).norm() / expected.norm()"
+    yield limit("error", "the error of the gain", gain, errors.gain)
+    yield limit("error", "the relative L2 error", spread, errors.rounding)
+    if index := trial.verdict.worst.get("index"):
+        allowed = float(errors.allowed.reshape(got.shape)[tuple(index)])
+        place = plain_source(index, repr)
+        yield limit("error", f"the error at {place}", f"got{place} - expected{place}", allowed)[len(finite) :]
+    # What is left is small overall, but not shaped like rounding: one bad tile, or a lost bias.
+    yield limit("error", "the relative L2 error", spread, (trial.result.deciding.rel_l2 or 0) / 2)
+
+
+def _effect_check(trial: Trial) -> ScriptCheck | None:
+    """Build the test for the result's first side effect, if it has one."""
+    reason = next((reason for reason in trial.result.reasons if reason.kind in SIDE_EFFECT_KINDS), None)
+    if reason is None:
+        return None
+    figures = reason.figures
+    if reason.kind == "argument_freed":
+        return _stated(reason, "not {}.is_allocated()", figures["name"])
+    if reason.kind == "aliased":
+        same = "{}.buffer_address() == {}.buffer_address()"
+        return _stated(reason, same, _output(figures["label"]), figures["other"])
+    if reason.kind == "narrow_dtype":
+        return _stated(reason, f"{{}}.dtype == ttnn.{figures['got']}", _output(figures["label"]))
+    if reason.kind == "placement" and figures["what"] == "tile":
+        tile = list(trial.reply.placements[0].tile or (32, 32))
+        return _stated(reason, f"list({{}}.tile.tile_shape) == {tile}", "output 0")
+    if reason.kind == "placement":
+        attribute, kind = _PLACEMENTS[figures["what"]]
+        had = getattr(trial.reply.placements[0], figures["what"]) or "dram"
+        return _stated(reason, f"{{}}.{attribute} == {source(had, kind)}", "output 0")
+    return _of_argument(trial, reason)
+
+
+def _output(label: str) -> str:
+    return "output 0" if label == "the output" else label
+
+
+def _stated(reason: Reason, condition: str, *labels: str) -> ScriptCheck:
+    said = f"FAULT: {reason}"
+    test = f"if is_faulty:\n    raise SystemExit({said!r})"
+    return ScriptCheck(Reading("is_faulty", condition, labels), test, said)
+
+
+def _of_argument(trial: Trial, reason: Reason) -> ScriptCheck:
+    assert trial.prepared is not None and trial.reply.effects is not None
+    call, label = trial.prepared.call, reason.figures["name"]
+    before = next(value for own, _, value in labelled_arguments(call.args) if own == label)
+    variable = "in_" + re.sub(r"\[(\d+)\]", r"_\1", label)
+    got = trial.reply.effects.changed.get(label, before).double()
+    expected, answer = before, variable
+    if reason.kind == "argument_changed":
+        test = _elements_test(0, 0, f"of the argument {label} were overwritten")
+    elif reason.kind == "argument_not_updated":
+        test = f"if torch.equal(got, expected):\n    raise SystemExit({f'FAULT: {reason}'!r})"
+    else:
+        updated = call.with_tensors(torch.clone)
+        updated.run()
+        expected = updated.args[label]
+        answer, error = tensor_source(expected), (got - expected).abs().nan_to_num(0, 0).max()
+        test = _elements_test(0, float(error) / 2, f"of the argument {label} are not as torch updates them")
+    lines = f"expected = {answer}.double()\ngot = got.double()\n{test}"
+    return ScriptCheck(Reading(labels=(label,)), lines, _run_test(test, got, expected.double()))
+
+
+def _answer_source(trial: Trial, position: int, expected: torch.Tensor) -> str | None:
+    """Return a torch expression that gives `expected`, or None if no candidate does.
+
+    `expected` is rounded to the output's dtype, and then widened to float64.
+    """
+    assert trial.prepared is not None and trial.reference is not None
+    reference, exact = trial.reference, trial.reference.values[position]
+    is_wide = exact is not None and exact.dtype == torch.float64
+    variables = {name: it for name, _, _, it in named_tensors(trial.prepared.job.operands)}
+    names = {id(tensor): name for name, tensor in reversed(variables.items())}
+    call = trial.prepared.call
+
+    def tensor(it: Any, *, is_written: bool) -> str:
+        if id(it) not in names:
+            raise Unrecordable("torch has no such object")
+        return names[id(it)] + (
+            ".double()" if is_wide and it.is_floating_point() else ".clone()" * is_written
+        )
+
+    sources = {}
+    for name, value in call.args.items():
+        if is_wide and isinstance(value, torch.dtype) and value.is_floating_point:
+            value = torch.float64
+        with suppress(Unrecordable):
+            is_written = call.schema.parameters[name].mutated
+            sources[name] = plain_source(value, lambda it: tensor(it, is_written=is_written))  # noqa: B023
+    rounding = f".to({reference.dtypes[position]}).double()" if is_wide else ".double()"
+    candidates = _own_call if call.record.torch_is_reference else _namesakes
+    for called in candidates(trial, sources):
+        with suppress(Exception):  # a namesake may take other arguments, or be missing
+            returned = evaluate_source(called, **variables)
+            answer = (called if isinstance(returned, torch.Tensor) else f"{called}[{position}]") + rounding
+            again = evaluate_source(answer, **variables)
+            is_same = again.shape == expected.shape and torch.allclose(again, expected, equal_nan=True)
+            if position < len(flat_outputs(returned)) and (is_same or reference.kind == "random"):
+                return answer
+    return _patched(variables, expected.to(reference.dtypes[position]))
+
+
+def _patched(variables: dict[str, torch.Tensor], expected: torch.Tensor) -> str | None:
+    """Express `expected` as an input with a few other values, as a cache has after an update."""
+    for name, tensor in variables.items():
+        if (tensor.shape, tensor.dtype) == (expected.shape, expected.dtype):
+            places = (tensor != expected).flatten().nonzero().flatten()
+            if 8 * len(places) < expected.numel():
+                values = tensor_source(expected.flatten()[places])
+                return f"{name}.put({tensor_source(places)}, {values}).double()"
+    return None
+
+
+def _own_call(trial: Trial, sources: dict[str, str]) -> Iterator[str]:
+    assert trial.prepared is not None
+    schema, given = trial.prepared.call.schema, trial.prepared.variation.args
+    arguments, is_keyword = [], False
+    for name, text in sources.items():
+        parameter = schema.parameters[name]
+        if name not in given and parameter.has_default:
+            is_keyword = True
+        else:
+            arguments.append(f"{name}={text}" if is_keyword or parameter.keyword_only else text)
+    if schema.op.startswith(("aten.", "prims.")):
+        yield f"torch.ops.{schema.op}({', '.join(arguments)})"
+
+
+def _namesakes(trial: Trial, sources: dict[str, str]) -> Iterator[str]:
+    """Yield candidates for a ttnn call: its first input as it is, and torch's functions of the same name."""
+    assert trial.prepared is not None
+    call, variation = trial.prepared.call, trial.prepared.variation
+    given = [name for name in sources if name in variation.args]
+    required = [name for name in given if not call.schema.parameters[name].has_default]
+    others = [name for name in given if name not in (*required, *call.written, *call.record.ignores)]
+    others = [name for name in others if name != "dtype"]
+    yield from (sources[name] for name in required[:1])
+    for more in ([f"{it}={sources[it]}" for it in others], [sources[it] for it in others], []):
+        arguments = ", ".join([*(sources[name] for name in required), *more])
+        yield from (f"{space}.{variation.name.rstrip('_')}({arguments})" for space in _NAMESPACES)

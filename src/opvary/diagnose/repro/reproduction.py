@@ -1,0 +1,322 @@
+"""Run a case with its ttnn calls recorded, write its script, and confirm that the script fails alike."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors.torch
+
+from opvary.data.reason import Reason
+from opvary.data.result import FAILING, Result
+from opvary.data.signature import mask_numbers
+from opvary.data.store import RunInfo, load_run
+from opvary.data.tensor import InvalidVariation
+from opvary.data.variation import Variation, tensors_in
+from opvary.diagnose.patterns import quoted_error, same_fault
+from opvary.diagnose.repro.checks import MARK
+from opvary.diagnose.repro.report import TITLES, bug_report, why_kernel_is_suspect
+from opvary.diagnose.repro.script import TITLE, Script, write_script
+from opvary.diagnose.synthetic import real_arguments, real_values_warning, with_synthetic_values
+from opvary.errors import UserError
+from opvary.files import FileKind, Output, read_text
+from opvary.inputs.variation_file import load_variations
+from opvary.ops import load_definitions, record_of
+from opvary.ops.cost import cost
+from opvary.runner.device import WAITING, DeviceLost, WorkerDevice, WorkerPool
+from opvary.runner.limits import default_timeout
+from opvary.runner.options import RunOptions
+from opvary.runner.provenance import describe_run
+from opvary.runner.runner import Runner
+from opvary.runner.trial import Trial
+from opvary.runner.worker.failures import DEVICE_TIMEOUT, ttnn_error_text
+from opvary.runner.worker.script import JOURNAL, Event, Unrecordable
+from opvary.targets.stack import CHIPS
+from opvary.words import truncated_list
+
+REPRODUCIBLE = ("wrong", "imprecise", "rejected", "out_of_memory", "crash", "hang")
+_Case = TypeVar("_Case", Result, Variation)
+_TENSOR_METADATA = {"written by": "opvary repro"}
+_SCRIPT_FILE = FileKind.starting("a script that repro wrote", re.escape(f"# {TITLE}"))
+_REPORT_FILE = FileKind.starting("a report that repro wrote", "|".join(map(re.escape, TITLES)))
+_START_SECONDS = 300
+_COMPARED = 160  # characters of ttnn's reason
+_LAUNCH = "import resource, runpy, sys; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {}runpy.run_path(sys.argv[1])"
+_HUNG = "it hung"
+_STAND_IN = "import opvary.targets.model as model; model.install({!r}); "
+_SIMULATOR_STOP = re.compile(r"ERROR: \w+:.*")
+
+
+class NothingToReproduce(Exception):
+    """The case does not fail now, or not through calls that a script can make."""
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    """What `reproduce` wrote and found."""
+
+    result: Result  # of the case that the script holds, run just now
+    script: Path
+    command: str  # runs the script, from its folder
+    report: Path | None
+    confirmed: bool  # the script failed in the same way
+    said: str  # how the script ended
+    tensors: Path | None = None  # the file that the script reads, where they are too large for it
+    kernel_suspicion: str | None = None  # why the kernel is the suspect, and not ttnn
+
+    def is_failure_of(self, stored: Result) -> bool:
+        """Return whether the case failed now as it did in a stored run."""
+        if stored.retry == "board":  # its signature names only the board
+            return stored.outcome == self.result.outcome
+        return stored.signature == self.result.signature
+
+    @property
+    def warning(self) -> str | None:
+        """The notice that the files hold real values, if they do."""
+        real = real_arguments(self.result.variation())
+        return real_values_warning(real) if real else None
+
+
+class _Files:
+    """The files of a reproduction. Creating this raises `UserError` if one would replace a user's file."""
+
+    def __init__(self, script: Path, inputs: Sequence[Path]) -> None:
+        if not script.name or script.suffix in (".md", ".safetensors") or script.is_dir():
+            raise UserError(f"{script}: name the script's file, as in -o fault.py")
+        self.script = Output(script, _SCRIPT_FILE, inputs=inputs)
+        if script.exists() and not script.is_file():
+            raise UserError(f"{script}: the script must be an ordinary file, since it is run")
+        self.report = Output(script.with_suffix(".md"), _REPORT_FILE, inputs=inputs)
+        tensors = script.with_suffix(".safetensors")
+        kind = FileKind("a file of tensors that repro wrote", lambda _text: _is_ours(tensors))
+        self.tensors = Output(tensors, kind, inputs=inputs)
+
+    def write(self, script: Script) -> None:
+        if script.apart:
+            self.tensors.write(safetensors.torch.save(script.apart, _TENSOR_METADATA))
+        self.script.write(script.text)
+        if not script.apart:  # an earlier script's tensors may be private, and must not pass for this one's
+            self.tensors.path.unlink(missing_ok=True)
+
+
+def _is_ours(tensors: Path) -> bool:
+    try:
+        with safetensors.safe_open(tensors, "pt") as file:
+            return bool(file.metadata() == _TENSOR_METADATA)
+    except safetensors.SafetensorError:
+        return False
+
+
+def reproduce(
+    variation: Variation,
+    options: RunOptions,
+    path: Path,
+    *,
+    always_report: bool = True,
+    inputs: Sequence[Path] = (),
+) -> Reproduction:
+    """Write the script at `path` and the report beside it. Raises `NothingToReproduce`.
+
+    Where the kernel is the suspect, the report is about the kernel, and only written with `always_report`.
+    No file in `inputs` is replaced.
+    """
+    stored = [tensor.values.source for tensor in tensors_in(variation.args) if tensor.values]
+    files = _Files(
+        path, [*inputs, *options.input_files(), *(Path(source.file) for source in stored if source)]
+    )
+    isolated = replace(options, in_process=False, repeat=1)
+    with (
+        tempfile.TemporaryDirectory(prefix="opvary-") as evidence,
+        Runner(isolated, WorkerPool(evidence=Path(evidence))) as runner,
+    ):
+        options = runner.options
+        trial = _shareable_trial(variation, runner)
+        events, journal = trial.reply.script, Path(evidence, trial.result.id, JOURNAL)
+        if events is None and journal.is_file():  # the worker died before it could reply
+            events = [tuple(json.loads(line)) for line in read_text(journal).splitlines()]
+        info = describe_run(options)
+        info.chip = runner.device.chip
+        script, ending = _write_and_run(trial, events or [], runner, info, files)
+        kernel = runner.available_kernel(variation.op)
+    confirmed = ending.is_like(trial.result, script.said)
+    if info.chip in CHIPS:
+        options = replace(options, arch=info.chip)
+    doubt = why_kernel_is_suspect(
+        trial, options, is_users=bool(kernel and kernel.is_users), confirmed=confirmed
+    )
+    report = None
+    # An earlier report against ttnn must not stay beside this script.
+    if always_report or not doubt or files.report.path.exists():
+        files.report.write(
+            bug_report(trial, script, path.name, info, ending.said, confirmed=confirmed, doubt=doubt)
+        )
+        report = files.report.path
+    tensors = files.tensors.path if script.apart else None
+    return Reproduction(trial.result, path, script.command, report, confirmed, ending.said, tensors, doubt)
+
+
+def _shareable_trial(variation: Variation, runner: Runner) -> Trial:
+    """Run the case with its calls recorded, on synthetic values wherever those reproduce the fault."""
+    trial = runner.attempt(variation, record_script=True)
+    result = trial.result
+    if result.outcome in ("not_run", "no_kernel", "error", "incomplete"):
+        raise UserError(f"{variation.id} cannot be run here: {result.message}")
+    if result.outcome not in REPRODUCIBLE:
+        why = f": {result.message}" if result.message else ""
+        target = runner.options.target
+        raise NothingToReproduce(f"run by itself on {target}, its outcome is {result.outcome}{why}")
+
+    def attempt_alone(candidate: Variation) -> Trial:
+        runner.device.renew()  # the script, too, starts with an empty program cache
+        return runner.attempt(candidate, record_script=True)
+
+    return with_synthetic_values(trial, attempt_alone, same_fault(trial))
+
+
+def _write_and_run(
+    trial: Trial, events: list[Event], runner: Runner, info: RunInfo, files: _Files
+) -> tuple[Script, ScriptExit]:
+    """Leave on disk the trimmed script if it fails exactly as the case does, and else the whole one."""
+    result, options, path = trial.result, runner.options, files.script.path
+    timeout = options.case_timeout or default_timeout(options.target, cost(result.variation()))
+    try:
+        build = partial(write_script, trial, events, options, info, timeout, file_name=path.name)
+        short, whole = build(trimmed=record_of(result.op).uses_kernel), build()
+    except Unrecordable as error:
+        raise NothingToReproduce(
+            f"its outcome is {result.outcome}, but no script can show it: {error}"
+        ) from None
+    files.write(short)
+    ending = run_script(path, runner.device, timeout)
+    # Without a call that worked in place, the values would be wrong too. So the metrics must be the same.
+    if short == whole or (ending.is_like(result, short.said) and short.said in ending.said):
+        return short, ending
+    files.write(whole)
+    return whole, run_script(path, runner.device, timeout)
+
+
+def find_case(
+    source: Path, name: str, given: Mapping[str, Any]
+) -> tuple[Variation, RunOptions, Result | None]:
+    """Return the case of this id in a run or a variation file, its options, and its result if it has one.
+
+    `given` are the options of the command line, which take precedence over a run's own.
+    """
+    if source.is_file() and source.name not in ("run.json", "results.jsonl"):
+        options = RunOptions.from_namespace(argparse.Namespace(**given))
+        for definitions in options.definitions:
+            load_definitions(definitions)
+        return replace(_choose(load_variations([source]), name, source), models={}), options, None
+    run = load_run(source)
+    result = _choose(run.results, name, source)
+    if result.outcome not in REPRODUCIBLE:
+        raise UserError(f"{result.id}: its outcome is {result.outcome}, so there is no fault to reproduce")
+    try:
+        return result.variation(), RunOptions.from_run(run, given), result
+    except InvalidVariation as error:
+        raise UserError(f"{run.path}: the result {result.id}: {error}") from None
+
+
+def _choose(cases: list[_Case], name: str, source: Path) -> _Case:
+    # pytest's name for a case has its shapes after the id.
+    found = [case for case in cases if case.id in name] or [case for case in cases if name in case.id]
+    if not found:
+        raise UserError(f"{source}: no case has the id {name!r}")
+    best = [case for case in found if not isinstance(case, Result) or case.outcome in FAILING] or found
+    if len(best) > 1:
+        raise UserError(
+            f"{source}: {len(found)} cases match {name!r}: {truncated_list((case.id for case in best), 5)}"
+        )
+    return best[0]
+
+
+@dataclass(frozen=True)
+class ScriptExit:
+    """How a script ended."""
+
+    status: int
+    output: str
+
+    @property
+    def said(self) -> str:
+        if "Timeout (" in self.output or DEVICE_TIMEOUT in self.output:
+            return _HUNG
+        if found := re.search(f"^{MARK}.*", self.output, re.MULTILINE) or _SIMULATOR_STOP.search(self.output):
+            return found[0]
+        if self.status < 0:
+            return f"it died of {signal.Signals(-self.status).name}"
+        raised = re.search(r"^[\w.]*(?:Error|Exception|NotModelled): (?s:.*)", self.output, re.MULTILINE)
+        if raised and self.status:
+            return ttnn_error_text(RuntimeError(raised[0].partition("\nnanobind:")[0]))
+        return f"it exited with status {self.status}"
+
+    def is_like(self, result: Result, expected: str) -> bool:
+        """Return whether this is the result's failure. `expected` is what the check says of the kernel's output."""
+        said = mask_numbers(self.said)
+        if not self.status:
+            return False
+        if result.outcome in ("wrong", "imprecise"):
+            return said == mask_numbers(expected)
+        if result.outcome == "hang":
+            return said == _HUNG
+        if result.outcome == "crash":
+            return any(map(self._dies_of, result.reasons))
+        words = mask_numbers(quoted_error(result).partition("\n")[0])[:_COMPARED]
+        return bool(words) and words in said
+
+    def _dies_of(self, reason: Reason) -> bool:
+        """Return whether the script's process ended as the worker did."""
+        if reason.kind == "worker_died":
+            return self.status < 0 and signal.Signals(-self.status).name == reason.figures["signal"]
+        if reason.kind == "worker_exited":
+            return self.said == f"it exited with status {reason.figures['status']}"
+        if reason.kind == "simulator_stopped":  # its text starts with the kind of error
+            return self.said.startswith(f"ERROR: {reason.figures['text'].partition(':')[0]}:")
+        return False
+
+
+def run_script(path: Path, device: WorkerDevice, timeout: float) -> ScriptExit:
+    """Run a script in a process of its own, on the target and the board that `device` holds."""
+    launch = _LAUNCH.format(_STAND_IN.format(device.options.arch) if device.options.target == "model" else "")
+    try:
+        variables = device.worker_environment()
+    except DeviceLost as lost:
+        return ScriptExit(1, f"Error: it was not run: {lost}")
+    with tempfile.TemporaryDirectory(prefix="opvary-") as folder:
+        log = Path(folder, "output")
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-c", launch, path.resolve()],
+                cwd=folder,  # ttnn writes into the current one
+                env=variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(timeout + _START_SECONDS)
+            is_stuck = process.returncode is None
+        finally:
+            with suppress(OSError):  # with its compilers
+                os.killpg(process.pid, signal.SIGKILL)
+        ending = ScriptExit(process.wait(), log.read_text(errors="replace"))
+    if is_stuck and WAITING in ending.output:
+        return ScriptExit(1, "Error: it waited for a board that another process holds")
+    ending = ScriptExit(ending.status, f"{ending.output}\nTimeout (") if is_stuck else ending
+    if ending.said == _HUNG or ending.status < 0:
+        device.recover(is_hung=ending.said == _HUNG)
+    return ending

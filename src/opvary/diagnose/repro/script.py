@@ -1,0 +1,308 @@
+"""Write the text of a script from the worker's record of a case's ttnn calls."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+import shlex
+import textwrap
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from opvary.data.store import RunInfo
+from opvary.diagnose.repro.checks import Reading, check_for
+from opvary.diagnose.repro.inputs import TensorWriter, helpers_for, input_sources
+from opvary.diagnose.synthetic import real_arguments, real_values_warning
+from opvary.ops import OUTPUT_NAMES, record_of
+from opvary.reports.layout import printable
+from opvary.runner.options import RunOptions
+from opvary.runner.trial import Trial
+from opvary.runner.worker.script import Event, Unrecordable
+from opvary.targets.stack import CHIPS
+from opvary.words import truncated_list
+
+TITLE = "A fault that opvary found."
+_WIDTH = 108
+_FOLDERS = re.compile(r"(?<![\w.)\]:/])(?:/[\w.+~@-]+)+/(?=[\w.+-])")
+_RUNNING = """\
+Needs only torch and ttnn, and exits non-zero while the fault is there. This command shows it:
+
+    {command}
+
+On a card, run the script as it is. To use the simulator without opvary, put ttnn's
+tt_metal/soc_descriptors/{chip.soc_descriptor} beside the library as soc_descriptor.yaml, and set:
+
+    TT_METAL_SIMULATOR=<folder>/{chip.library}
+    TT_METAL_SLOW_DISPATCH_MODE=1
+    TT_METAL_DISABLE_SFPLOADMACRO=1
+
+If ttnn does not find its compiler, SFPI, set TT_METAL_RUNTIME_ROOT to a ttnn root that has runtime/sfpi.
+`opvary exec --target sim` sets all this."""
+_WORMHOLE = """
+It also leaves out the dummy instruction for TEN-3868, at which this simulator stops on 32-bit values."""
+_VARIABLE = re.compile(r"(?<![\w./+])_[to]\d+\b")
+_DESTINATION = re.compile(rf"\b(?:{'|'.join(OUTPUT_NAMES)})=(_t\d+)")
+_INPUT = re.compile(r"\((in|earlier)_(\w+)")
+_EARLIER_CALL = (
+    "# A first call fills the program cache. Its tensors stay alive, so the next gets other buffers."
+)
+_FAILING_CALL = "# The call that fails."
+
+
+@dataclass(frozen=True)
+class Script:
+    text: str
+    calls: list[str]
+    command: str  # runs it where the fault was seen
+    said: str  # what it prints when it shows wrong values
+    apart: dict[str, torch.Tensor] = field(compare=False)  # what it reads from the file beside it
+
+
+def without_folders(text: str) -> str:
+    return _FOLDERS.sub("", text)
+
+
+def where_seen(info: RunInfo) -> str:
+    if info.target == "model":
+        return "opvary's model of ttnn, so it is only predicted"
+    places = {"card": "a {} card", "sim": "the {} simulator", "dry": "ttnn's mock {} device"}
+    versions = [f"{name} {info.versions[name]}" for name in ("ttnn", "ttsim") if info.versions.get(name)]
+    return f"{places[info.target].format((info.chip or '').title())}, with {' and '.join(versions)}"
+
+
+def write_script(
+    trial: Trial,
+    events: list[Event],
+    options: RunOptions,
+    info: RunInfo,
+    timeout: float,
+    *,
+    file_name: str = "fault.py",
+    trimmed: bool = False,
+) -> Script:
+    """Build the script for a failed trial. Raises `Unrecordable`."""
+    assert trial.prepared is not None
+    result, job = trial.result, trial.prepared.job
+    spelled = TensorWriter()
+    check = check_for(trial, spelled, options.min_pcc) if result.outcome in ("wrong", "imprecise") else None
+    reading = check.reading if check else Reading()
+    calls = call_lines(events, reading, trimmed=trimmed)
+    inputs: dict[str, str] = {}
+    for operands, suffix in ((job.before, "/before"), (job.operands, "")):
+        if operands is not None:
+            key = f"{options.seed}/{result.id}{suffix}"
+            inputs |= input_sources(
+                result.op, operands, key, earlier=bool(suffix), observed=options.observed, spelled=spelled
+            )
+    if not calls or not calls[-1].startswith(f"{reading.variable} = "):
+        calls.append("ttnn.synchronize_device(device)")
+    ending = [check.source] if check else []
+    used = "\n".join(calls + ending)
+    params = ", ".join(
+        f"{name}={value}"
+        for name, value in ({"device_id": 0} | options.device_params | job.origin.params).items()
+    )
+    watchdog = f"faulthandler.dump_traceback_later({timeout:g}, exit=True)  # a hang ends here"
+    parts = [
+        [f"{name} = {source}" for name, source in inputs.items() if re.search(rf"\b{name}\b", used)],
+        [
+            f"device = ttnn.open_device({params})",
+            *([watchdog] if result.outcome == "hang" else []),
+            "try:",
+            *(textwrap.indent(_wrapped(line), "    ") for line in calls),
+            "finally:",
+            "    ttnn.close_device(device)",
+        ],
+        [*ending, 'print("The fault did not show.")'],
+    ]
+    body = "\n\n".join("\n".join(part) for part in parts if part)
+    imports, helpers = helpers_for(body)
+    imports = ["import faulthandler", *imports] if result.outcome == "hang" else imports
+    arch = info.chip if info.chip in CHIPS else options.arch
+    command = _command(replace(options, arch=arch), file_name)
+    head = [_header(trial, info, arch, command), "\n".join(imports), "import torch\nimport ttnn"]
+    gap = "\n\n\n" if helpers else "\n\n"
+    text = gap.join(["\n\n".join(filter(None, head)), *helpers, body]) + "\n"
+    apart = {name: it for name, it in spelled.apart.items() if f'load("{name}"' in body}
+    return Script(text, calls, command, check.said if check else "", apart)
+
+
+def _wrapped(line: str, width: int = _WIDTH - 4) -> str:
+    """A long call is broken between its arguments, and so is any of those that is too long."""
+    if len(line) <= width or line.startswith("#") or not line.isascii() or '"""' in line:
+        return line
+    call = getattr(ast.parse(line).body[0], "value", None)  # a keyword reads as an assignment
+    if not isinstance(call, ast.Call):
+        return line
+    rows: list[str] = []
+    nodes: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    for node in nodes:
+        piece = _wrapped(line[node.col_offset : node.end_col_offset], width - 5) + ","
+        rows += [f"{rows.pop()} {piece}" if rows and len(rows[-1] + piece) < width - 4 else piece]
+    return "\n".join([f"{line[: call.func.end_col_offset]}(", textwrap.indent("\n".join(rows), "    "), ")"])
+
+
+def _command(options: RunOptions, file_name: str) -> str:
+    """Return the shell command that runs the script on the target of `options`."""
+    words = ["python", f"./{file_name}" if file_name.startswith("-") else file_name]
+    if options.target != "card":
+        compiles = ["--compile"] if options.compile else []
+        words = [
+            "opvary",
+            "exec",
+            "--target",
+            options.target,
+            "--arch",
+            options.arch,
+            *compiles,
+            "--",
+            *words,
+        ]
+    return ("TT_METAL_WATCHER=5 " if options.watcher else "") + shlex.join(words)
+
+
+def _header(trial: Trial, info: RunInfo, arch: str, command: str) -> str:
+    """Describe the fault in comments, which no text of a variation or of an error can end."""
+    result = trial.result
+    said = without_folders(result.message.partition("\n")[0])
+    prose = [f"{result.variation()}"[:600], f"{result.outcome}: {said}"[:600], f"Seen on {where_seen(info)}."]
+    if not record_of(result.op).uses_kernel and (places := result.variation().modules):
+        prose.append(f"The call is made at {without_folders(truncated_list(places, 3))}.")
+    if real := real_arguments(result.variation()):
+        prose.insert(0, f"PRIVATE DATA: {real_values_warning(real)}")
+    lines = [
+        line for text in prose for line in textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ")
+    ]
+    running = _RUNNING.format(chip=CHIPS[arch], command=printable(command))
+    if arch == "wormhole":
+        running += _WORMHOLE
+    # Python reads `coding:` in the first two lines as the file's encoding.
+    return "\n".join(f"# {line}".rstrip() for line in [TITLE, "", *lines, "", *running.splitlines()])
+
+
+@dataclass
+class _Step:
+    source: str
+    part: str  # uploads or kernel
+    target: str = "_"
+    raised: bool = False
+
+
+def call_lines(events: list[Event], reading: Reading, *, trimmed: bool = False) -> list[str]:
+    """Return the calls as lines of source. If the kernel returned, `reading` is the last line.
+
+    `trimmed` leaves out the calls whose results never reach the last line.
+    """
+    steps = _steps(events, reading)
+    # Without the refusals that the kernel caught, and the configs that nothing uses.
+    steps = _backwards(steps, lambda it, used: not it.raised and (it.target[:2] != "_o" or it.target in used))
+    steps = _with_parts_inlined(_feeding_the_last(steps) if trimmed else steps)
+    names = _names(steps)
+    lines = [step.source if step.target == "_" else f"{step.target} = {step.source}" for step in steps]
+    return [_VARIABLE.sub(lambda found: names[found[0]], line) for line in lines]
+
+
+def _steps(events: list[Event], reading: Reading) -> list[_Step]:
+    steps: list[_Step] = []
+    held: dict[str, str] = {}
+    part, is_earlier = "", False
+    for kind, text in events:
+        if kind == "unrecordable":
+            raise Unrecordable(text)
+        if kind in ("uploads", "kernel"):
+            if kind == "uploads" and (text or is_earlier):
+                steps.append(_Step(_EARLIER_CALL if text else _FAILING_CALL, kind))
+            part, is_earlier = kind, bool(text)
+        elif kind == "call":
+            steps.append(_Step(text, part))
+        elif kind == "bind":
+            steps[-1].target = text
+        elif kind == "raised":
+            steps[-1].raised = True
+        elif kind == "arguments":
+            held = json.loads(text)
+        else:
+            outputs = {f"output {at}": it for at, it in enumerate(text.split(",")) if it[:1] == "_"}
+            held |= outputs
+            if is_earlier:
+                steps += [_Step(f"ttnn.to_torch({it})", "reading") for it in outputs.values()]
+            elif held.keys() >= set(reading.labels):
+                steps.append(
+                    _Step(reading.form.format(*map(held.get, reading.labels)), "reading", reading.variable)
+                )
+    return steps
+
+
+def _with_parts_inlined(steps: list[_Step]) -> list[_Step]:
+    """A config that only goes into another, as a core's place does into a grid, needs no line of its own."""
+    kept: list[_Step] = []
+    uses = Counter(name for step in steps for name in _VARIABLE.findall(step.source))
+    for step in steps:
+        while _is_config(step) and kept and _is_config(part := kept[-1]) and uses[part.target] == 1:
+            if part.target not in _VARIABLE.findall(step.source):
+                break
+            step = replace(step, source=part.source.join(re.split(rf"\b{kept.pop().target}\b", step.source)))
+        kept.append(step)
+    return kept
+
+
+def _is_config(step: _Step) -> bool:
+    return step.target[:2] == "_o"
+
+
+def _backwards(steps: list[_Step], is_needed: Callable[[_Step, set[str]], bool]) -> list[_Step]:
+    """The last step, and each that `is_needed` for the variables that the later ones use."""
+    kept: list[_Step] = []
+    used: set[str] = set()
+    for step in reversed(steps):
+        if not kept or is_needed(step, used):
+            kept.append(step)
+            used.update(_VARIABLE.findall(step.source))
+    return kept[::-1]
+
+
+def _feeding_the_last(steps: list[_Step]) -> list[_Step]:
+    """An earlier call stays whole, since it is there for the program cache."""
+
+    read = set(_VARIABLE.findall(steps[-1].source)) if steps and steps[-1].part == "reading" else set()
+
+    def feeds(step: _Step, used: set[str]) -> bool:
+        # A call that should write a tensor and does not is the fault, though the script fails without it too.
+        taken = _VARIABLE.findall(step.source)
+        written = (
+            taken if step.target == "_" else [*_DESTINATION.findall(step.source), *read.intersection(taken)]
+        )
+        return not used.isdisjoint([*written, *_VARIABLE.findall(step.target)])
+
+    start = next((at + 1 for at, step in enumerate(steps) if step.source == _FAILING_CALL), 0)
+    return steps[:start] + _backwards(steps[start:], feeds)
+
+
+def _names(steps: list[_Step]) -> dict[str, str]:
+    """A result takes the name of an intermediate that is not used again, which frees it as the kernel did."""
+    last_use = {name: at for at, step in enumerate(steps) for name in _VARIABLE.findall(step.source)}
+    names: dict[str, str] = {}
+    made_in: dict[str, str] = {}
+
+    def fresh(stem: str) -> str:
+        spellings = (f"{stem}{number if number > 1 else ''}" for number in range(1, len(names) + 2))
+        return next(name for name in spellings if name not in names.values())
+
+    for at, step in enumerate(steps):
+        used = dict.fromkeys(_VARIABLE.findall(step.source))
+        spent = [it for it in used if it[1] == "t" and last_use[it] == at and made_in[it] == step.part]
+        for name in _VARIABLE.findall(step.target):
+            made_in[name] = step.part
+            if name[1] == "o":
+                names[name] = fresh("config")
+            elif spent:
+                names[name] = names[spent.pop(0)]
+            elif step.part == "uploads" and (given := _INPUT.search(step.source)):
+                names[name] = fresh(f"tt_{given[2]}" if given[1] == "in" else f"tt_earlier_{given[2]}")
+            else:
+                names[name] = fresh("y" if step.part == "kernel" else "x")
+    return names

@@ -1,0 +1,418 @@
+"""Grids: one variation for each combination of an entry's axes, and making such an entry from `opvary sweep`."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from itertools import product
+from typing import Any
+
+import torch
+
+from opvary.data.tensor import (
+    DTYPE_BYTES,
+    FLOAT_DTYPES,
+    LAYOUTS,
+    MAX_NESTING,
+    MEMORIES,
+    InvalidVariation,
+    from_number,
+)
+from opvary.data.variation import (
+    FIDELITIES,
+    TTNN,
+    GridPoint,
+    Label,
+    Settings,
+    Variation,
+    namespace_of,
+    point_text,
+)
+from opvary.groups import group_by
+from opvary.inputs.validation import TorchValidator, reference_refusal
+from opvary.ops import Parameter, canonical, find_op, functional_form, record_of, schema_of
+from opvary.words import shortened
+
+MAX_COMBINATIONS = 10_000  # in one file
+MAX_AXES = 16
+SETTINGS = tuple(field.name for field in fields(Settings))
+OF_EVERY_TENSOR = ("dtype", "layout", "memory", "padding")
+_USUAL_DTYPE = "bfloat16"
+
+
+def has_grid(entry: Any) -> bool:
+    return isinstance(entry, dict) and entry.get("grid") is not None
+
+
+def combinations(entry: dict[str, Any]) -> int:
+    grid = entry["grid"]
+    if not isinstance(grid, dict) or not 0 < len(grid) <= MAX_AXES:
+        raise InvalidVariation(f'a grid gives the values of 1 to {MAX_AXES} axes, as in {{"M": [32, 64]}}')
+    for axis, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise InvalidVariation(f"the axis {axis!r:.60} needs a list of values, not {values!r:.60}")
+    return math.prod(map(len, grid.values()))
+
+
+def check_count(total: int) -> None:
+    if total > MAX_COMBINATIONS:
+        raise InvalidVariation(
+            f"{total:,} combinations are over the limit of {MAX_COMBINATIONS:,}; take fewer values"
+        )
+
+
+def expand(entry: dict[str, Any], where: str = "") -> list[Variation]:
+    """Canonical variations, in the grid's order. Raises `InvalidVariation`, also if torch refuses them all."""
+    grid, accepts = Grid(entry), TorchValidator()
+    taken, refused = [], []
+    for variation, point in grid.variations():
+        refusal = accepts if record_of(variation.op).torch_is_reference else reference_refusal
+        if reason := refusal(variation):
+            refused.append(f"{point_text(point.at)}: {reason}")
+        else:
+            taken.append((variation, point))
+    if not taken:
+        raise InvalidVariation(f"torch refuses every combination, such as {refused[0]}")
+    _check_distinct(taken)
+    if refused:
+        share = f"{len(refused):,} of {len(refused) + len(taken):,} combinations"
+        print(f"{where}torch refuses {share}, such as {refused[0]}", file=sys.stderr)
+    return [replace(it, point=replace(at, refused=len(refused))) for it, at in taken]
+
+
+def _check_distinct(taken: list[tuple[Variation, GridPoint]]) -> None:
+    """An axis that changes nothing would read as one that does not matter."""
+    for axis in taken[0][1].at:
+        lines = group_by(taken, lambda it, axis=axis: repr(it[1].at | {axis: None})).values()  # type: ignore[misc]
+        if len(lines) < len(taken) and all(len({it.id for it, _ in line}) == 1 for line in lines):
+            raise InvalidVariation(f"every value of the axis {axis!r} gives the same call")
+
+
+class Grid:
+    def __init__(self, entry: dict[str, Any]) -> None:
+        check_count(combinations(entry))
+        self._entry = {key: value for key, value in entry.items() if key != "grid"}
+        plain = Variation.from_json(self._entry | {"args": {}, "before": None, "settings": None})
+        if plain.point:
+            raise InvalidVariation("'point' cannot be given with 'grid', which sets it")
+        for key in ("args", "settings"):
+            if not isinstance(entry.get(key, {}), dict):
+                raise InvalidVariation(f"{key!r} cannot be {entry[key]!r:.60}")
+        self.axes = {
+            axis: list({json.dumps(it): it for it in values}.values())
+            for axis, values in entry["grid"].items()
+        }
+        args, parameters = entry.get("args", {}), schema_of(plain.op, plain.schema).parameters
+        given = [args, entry.get("before"), entry.get("settings"), *self.axes.values()]
+        self._names = self.axes.keys() & set(_texts(given))
+        self._paths = {axis: _path(axis, parameters) for axis in self.axes if axis not in self._names}
+        for size in _sizes(given):
+            if isinstance(size, str) and size not in self.axes:
+                raise InvalidVariation(
+                    f"the size {size!r:.60} has no values: give it an axis, as with --vary {size:.60}=32,64"
+                )
+        for axis, path in self._paths.items():
+            if len(path) > 2 and not self._has_fields(path[1]):
+                raise InvalidVariation(
+                    f"the axis {axis!r:.60} has no effect: {path[1]!r} is no tensor or config here"
+                )
+        shown = ", ".join(f"{name}={_label(value)}" for name, value in args.items())
+        self.title = shortened(f"{plain.op}({shown})", 300)
+
+    def _has_fields(self, argument: str) -> bool:
+        """Return whether the argument is a tensor or a config in some combination."""
+        value = self._entry.get("args", {}).get(argument)
+        values = [value, *(self.axes.get(name) for name in (argument, *_texts(value)))]
+        return any(isinstance(part, dict) for part in _parts(values))
+
+    def variations(self) -> Iterator[tuple[Variation, GridPoint]]:
+        for pairs in product(*map(enumerate, self.axes.values())):
+            place, values = zip(*pairs, strict=True)
+            chosen = dict(zip(self.axes, values, strict=True))
+            at = {axis: _label(value) for axis, value in chosen.items()}
+            try:
+                variation = canonical(Variation.from_json(self._entry_at(chosen)))
+            except InvalidVariation as error:
+                raise InvalidVariation(f"at {point_text(at):.200}: {error}") from None
+            yield variation, GridPoint(self.title, at, list(place))
+
+    def _entry_at(self, chosen: dict[str, Any]) -> dict[str, Any]:
+        """Whole arguments come first, then what holds for every tensor, then single fields."""
+        entry: dict[str, Any] = {"args": {}} | self._entry
+        steps = sorted(self._paths.items(), key=lambda it: 2.5 if len(it[1]) == 1 else len(it[1]))
+        for axis, path in steps:
+            if len(path) == 1:
+                entry["args"] = _with_field(entry["args"], path[0], chosen[axis], overrides=True)
+            else:
+                entry = _with_value(entry, path, chosen[axis])
+        names = {name: chosen[name] for name in self._names}
+        for key in entry.keys() & ("args", "before", "settings"):
+            entry[key] = _substituted(entry[key], names)
+        for key in entry.keys() & ("args", "before"):
+            entry[key] = _with_field(entry[key], "dtype", _USUAL_DTYPE, overrides=False)
+        settings = entry.get("settings", {})
+        return entry | {
+            "settings": {name: it for name, it in settings.items() if it not in (None, "default")}
+        }
+
+
+def _path(axis: str, parameters: Collection[str]) -> tuple[str, ...]:
+    """What an axis sets. A field of every tensor has a path of one step."""
+    head, *rest = axis.split(".")
+    if axis in ("dtype", "layout") or (axis in OF_EVERY_TENSOR and axis not in parameters):
+        return (axis,)
+    if head in parameters:
+        return ("args", head, *rest)
+    if (setting := axis.removeprefix("settings.")) in SETTINGS:
+        return ("settings", setting)
+    known = ", ".join(dict.fromkeys((*parameters, *OF_EVERY_TENSOR, *SETTINGS)))
+    raise InvalidVariation(f"the axis {axis!r:.60} is no name in the arguments, nor one of {known}")
+
+
+def _with_value(holder: Any, path: tuple[str, ...], value: Any) -> Any:
+    if not path:
+        return holder | value if _is_tensor(holder) and _is_tensor(value) else value
+    if isinstance(holder, list):
+        return [_with_value(item, path, value) for item in holder]
+    if not isinstance(holder, dict):
+        return holder  # such as the dtype of a bias that this combination leaves out
+    inner = holder.get(path[0], {} if path[0] == "settings" else None)
+    return holder | {path[0]: _with_value(inner, path[1:], value)}
+
+
+def _with_field(value: Any, field: str, given: Any, *, overrides: bool) -> Any:
+    """In every tensor. Indices and masks keep their dtype."""
+    if _is_tensor(value):
+        is_free = overrides and (field != "dtype" or str(value.get(field)) in FLOAT_DTYPES)
+        return value | {field: given} if is_free or field not in value else value
+    if isinstance(value, dict):
+        return {key: _with_field(it, field, given, overrides=overrides) for key, it in value.items()}
+    if isinstance(value, list):
+        return [_with_field(item, field, given, overrides=overrides) for item in value]
+    return value
+
+
+def _substituted(value: Any, names: dict[str, Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _substituted(item, names) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_substituted(item, names) for item in value]
+    return names.get(value, value) if isinstance(value, str) else value
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("shape"), list) and "type" not in value
+
+
+def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
+    if depth > 3 * MAX_NESTING:
+        raise InvalidVariation("it is nested too deeply")
+    yield value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _parts(item, depth + 1)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    return (part for part in _parts(value) if isinstance(part, str))
+
+
+def _sizes(value: Any) -> Iterator[Any]:
+    return (size for part in _parts(value) if _is_tensor(part) for size in part["shape"])
+
+
+def _label(value: Any) -> Label:
+    """As it would be typed after `--vary`."""
+    if _is_tensor(value):
+        rest = [str(_label(it)) for key, it in value.items() if key != "shape"]
+        return ":".join(["x".join(map(str, value["shape"])) or "[]", *rest])
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_label(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(str(_label(item)) for item in value)}]"
+    return "none" if value is None else from_number(value)
+
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None} | {it.lower(): it for it in FIDELITIES}
+_TENSOR_WORDS = {"dtype": DTYPE_BYTES, "layout": LAYOUTS, "memory": MEMORIES}
+_AS_OPTIONS = {"packer_accumulate": "packer_l1_accumulate"}
+_RANGE = re.compile(r"(-?\d{1,18})\.\.(-?\d{1,18})(?::(x?)(\d{1,18}))?")
+_SIZE = re.compile(r"\d{1,18}|[^\W\d]\w*")
+_MAX_DEPTH = 8
+
+
+def grid_entry(
+    op: str, arguments: Sequence[str], axes: Sequence[str], find_kernels: Callable[[], Collection[str]]
+) -> dict[str, Any]:
+    """For the first overload that takes these `--arg` and `--vary` and has a kernel. Raises `InvalidVariation`."""
+    given = _pairs("--arg", arguments)
+    varied = {name: _listed(name, text) for name, text in _pairs("--vary", axes).items()}
+    entries, refusals = [], []
+    for overload in _overloads(op):
+        try:
+            next(Grid(entry := _entry(overload, given, varied)).variations())
+            entries.append(entry)
+        except InvalidVariation as error:
+            refusals.append(f"{overload}: {error}")
+    if not entries:
+        raise InvalidVariation(refusals[0])
+    served = find_kernels() if entries[1:] else ()
+    return min(entries, key=lambda it: it["op"] not in served and functional_form(it["op"]) not in served)
+
+
+def _overloads(op: str) -> list[str]:
+    """`softmax` also means `_softmax`, and `layer_norm` also `native_layer_norm`."""
+    op = op.removeprefix("torch.ops.").replace("::", ".")
+    if namespace_of(op) == TTNN or op.count(".") > 1:
+        return [op]
+    namespace, name = op.split(".") if "." in op else ("aten", op)
+    if find_op(f"aten.{op}"):  # such as add.Tensor
+        return [f"aten.{op}"]
+    found = [
+        f"{namespace}.{stem}.{schema.overload_name or 'default'}"
+        for stem in (name, f"_{name}", f"native_{name}")
+        if op.replace(".", "").isidentifier()
+        for schema in torch._C._jit_get_schemas_for_operator(f"{namespace}::{stem}")
+    ]
+    return list(filter(find_op, found)) or [f"{namespace}.{name}.default"]
+
+
+def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
+    pairs = {}
+    for word in words:
+        name, _, text = (part.strip() for part in word.partition("="))
+        name = _AS_OPTIONS.get(name := name.replace("-", "_"), name)
+        if not name or not text:
+            raise InvalidVariation(f"{flag} {word!r:.60} is not NAME=VALUE")
+        if name in pairs:
+            raise InvalidVariation(f"{flag} gives {name!r:.60} twice")
+        pairs[name] = text
+    return pairs
+
+
+def _listed(axis: str, text: str) -> list[str]:
+    """With ranges written out."""
+    words: list[str] = []
+    for word in _split(text):
+        bounds = _RANGE.fullmatch(word)
+        numbers = _range(*bounds.groups()) if bounds else [word]
+        if not word or not numbers:
+            raise InvalidVariation(f"--vary {axis:.60}: {word!r:.60} gives no value")
+        if len(words) + len(numbers) > MAX_COMBINATIONS:
+            check_count(len(words) + len(numbers))
+        words += map(str, numbers)
+    return words
+
+
+def _range(first: str, last: str, times: str | None, step: str | None) -> Sequence[int]:
+    start, end, by = int(first), int(last), int(step or 1)
+    if not times:
+        return range(start, end + 1, by) if by else []
+    return [it for power in range(64) if (it := start * by**power) <= end] if start > 0 and by > 1 else []
+
+
+def _split(text: str) -> Iterator[str]:
+    """At the commas outside brackets."""
+    depth = start = 0
+    for place, letter in enumerate(f"{text},"):
+        depth += (letter in "[{(") - (letter in "]})")
+        if depth > _MAX_DEPTH:
+            break
+        if letter == "," and not depth:
+            yield text[start:place].strip()
+            start = place + 1
+    if depth:
+        raise InvalidVariation(f"{text!r:.60}: its brackets do not match, or are nested too deeply")
+
+
+def _entry(op: str, given: dict[str, str], varied: dict[str, list[str]]) -> dict[str, Any]:
+    parameters = schema_of(op).parameters
+    for name in given.keys() - parameters.keys():
+        raise InvalidVariation(f"unknown argument {name!r:.60}; it takes {', '.join(parameters)}")
+    # An axis that is a whole argument holds that argument's values, unless they are sizes.
+    owners = {
+        text: name
+        for name, text in given.items()
+        if text in varied and not all(word.lstrip("-").isdigit() for word in varied[text])
+    }
+
+    def value(name: str, text: str) -> Any:
+        if name not in parameters or text in owners:
+            return _plain(text)
+        return _argument(parameters[name], text)
+
+    args = {name: value(name, text) for name, text in given.items()}
+    flags = [it.name for it in parameters.values() if it.kind == "bool" and not it.is_list]
+    args |= {
+        name: False
+        for name in flags
+        if not (parameters[name].has_default or parameters[name].optional or name in {*given, *varied})
+    }
+    grid = {axis: [value(owners.get(axis, axis), word) for word in words] for axis, words in varied.items()}
+    return {"op": op, "args": args, "grid": grid}
+
+
+def _argument(parameter: Parameter, text: str) -> Any:
+    if parameter.kind == "str" and not parameter.optional:  # gelu's `none` is a word
+        return text
+    if text.lower() in _WORDS or text.startswith("{"):
+        return _plain(text)
+    if parameter.takes_tensor and parameter.is_list:
+        return [_tensor(word) for word in _split(_unwrapped(text))]
+    if parameter.takes_tensor:
+        return _tensor(text)
+    value = _plain(f"[{text}]" if len(list(_split(text))) > 1 else text)
+    if parameter.is_list and not isinstance(value, list):
+        return _shape(text) if "x" in text else [value] * (parameter.length or 1)
+    return value
+
+
+def _tensor(text: str) -> Any:
+    """`Mx64:float32:row_major:l1`; or a number that stands in a tensor's place, such as 2.0."""
+    sizes, *words = text.split(":")
+    if text.lower() in _WORDS or text.startswith("{") or (shape := _shape(sizes)) is None:
+        return _plain(text)
+    tensor = {"shape": shape}
+    for word in words:
+        field = next((name for name, known in _TENSOR_WORDS.items() if word in known), None)
+        if field is None:
+            known = ", ".join(it for each in _TENSOR_WORDS.values() for it in each)
+            raise InvalidVariation(
+                f"{word!r:.60} in {text!r:.60} is no dtype, layout or memory; choose from {known}"
+            )
+        tensor[field] = word
+    return tensor
+
+
+def _shape(text: str) -> Any:
+    if text.startswith(("[", "(")):
+        return _plain(text)
+    sizes = re.split("[x×]", text)
+    is_shape = all(map(_SIZE.fullmatch, sizes)) and text not in ("inf", "nan")
+    return [_plain(size) for size in sizes] if is_shape else None
+
+
+def _unwrapped(text: str) -> str:
+    return text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
+
+
+def _plain(text: str) -> Any:
+    """JSON, in which a word needs no quotes, but for those in an object."""
+    if (inner := _unwrapped(text)) != text:
+        return [_plain(word) for word in _split(inner) if word]
+    if re.fullmatch(r"\d+([x×]\d+)+", text):
+        return _shape(text)
+    if text.startswith(("{", '"')):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InvalidVariation(f"{text!r:.60} is not JSON: {error}") from None
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return _WORDS.get(text.lower(), text)

@@ -1,0 +1,183 @@
+"""opvary's own format: one JSON file per model, with one variation on each line."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from opvary.data.store import RESULTS_FILE, load_run
+from opvary.data.tensor import InvalidVariation, file_digest, validated, with_stored
+from opvary.data.variation import TTNN, RecordedDevice, Settings, Variation, merge, namespace_of
+from opvary.errors import UserError
+from opvary.files import FileKind, Output, bundled_folder, files_in, parse_json, read_text
+
+FORMAT = 1
+BUNDLED_SETS = ("zoo", "ttnn")
+VARIATION_FILE = FileKind.json_object("a variation file", "variations", "format")
+
+
+class _FileJson(msgspec.Struct):
+    """The top level of a variation file. No field but `variations` changes what runs."""
+
+    variations: list[Any]
+    format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT
+    model: str | None = None
+    # Remarks
+    about: Any = None
+    comment: Any = None
+    description: Any = None
+    notes: Any = None
+    # How the file was made
+    source: Any = None
+    inputs: list[str] = []
+    settings: dict[str, Any] = {}  # the keywords that built the captured model
+    weights: str = ""
+    train: str = ""
+    decode: bool = False
+    decompose: bool = False
+    versions: dict[str, str] = {}
+    target: str = ""
+    seed: int = 0
+    # What its capture lacks
+    finished: bool | None = None
+    read_back: str = ""
+    stopped: str = ""
+    unseen: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class VariationFile:
+    model: str
+    variations: list[Variation]
+    about: dict[str, Any] = field(default_factory=dict)  # the header's other fields, such as `source`
+
+    def text(self, folder: Path | None = None) -> str:
+        """Files of tensors are named from `folder`, so that both can move together."""
+        entries = [variation.to_json() for variation in self.variations]
+        if folder:
+            entries = with_stored(entries, lambda it: it | {"file": os.path.relpath(it["file"], folder)})
+        header = json.dumps({"format": FORMAT, "model": self.model, **self.about})[:-1]
+        lines = ",\n".join(json.dumps(entry, allow_nan=False) for entry in entries)
+        return f'{header}, "variations": [\n{lines}\n]}}\n'
+
+    def summary(self) -> str:
+        variations = self.variations
+        return (
+            f"{len(variations):,} variations of {len({it.op for it in variations})} ops, "
+            f"{sum(it.calls for it in variations):,} calls, "
+            f"{sum(bool(it.incomplete) for it in variations)} incomplete"
+        )
+
+    def save(self, destination: Output | Path) -> bool:
+        """Write the file, and return whether it was written. One without variations replaces no other."""
+        output = destination if isinstance(destination, Output) else Output(destination, VARIATION_FILE)
+        return output.write(self.text(output.path.resolve().parent), empty=not self.variations)
+
+
+def read_variation_file(path: Path) -> VariationFile:
+    return parse_variation_file(read_text(path), path)
+
+
+def parse_variation_file(text: str, path: Path) -> VariationFile:
+    """The file's variations: checked, canonical, and credited to its model."""
+    from opvary.inputs import grid  # these load torch, as writing a file does not
+    from opvary.ops import canonical
+
+    raw = parse_json(text, path)
+    header = _checked_header(raw, path)
+    entries = header.variations
+    model = (path.stem if header.model is None else header.model).encode(errors="replace").decode()
+    variations, has_files = [], '"stored"' in text
+    try:
+        combinations = 0
+        for number, entry in enumerate(entries, 1):  # noqa: B007  (the error names it)
+            if grid.has_grid(entry):
+                grid.check_count(combinations := combinations + grid.combinations(entry))
+        for number, entry in enumerate(entries, 1):
+            found = with_stored(entry, partial(_found, path)) if has_files else entry
+            if grid.has_grid(entry):
+                made = grid.expand(found, f"{path}: entry {number}: ")
+            else:
+                made = [canonical(Variation.from_json(found))]
+            first = made[0]
+            if first.device != RecordedDevice() and namespace_of(first.op) != TTNN and not first.incomplete:
+                raise InvalidVariation("'device' is only for a ttnn call; use --arch and --device-param")
+            variations += [replace(it, models={model: it.calls}) for it in made]
+    except InvalidVariation as error:
+        op = f" ({entry['op']!s:.100})" if isinstance(entry, dict) and "op" in entry else ""
+        raise UserError(f"{path}: entry {number}{op}: {error}") from None
+    about = {key: value for key, value in raw.items() if key not in ("format", "model", "variations")}
+    return VariationFile(model, variations, about)
+
+
+def _checked_header(raw: Any, path: Path) -> _FileJson:
+    if not isinstance(raw, dict) or "variations" not in raw:
+        raise UserError(f'{path}: not a variation file: expected an object with a "variations" list')
+    if type(version := raw.get("format")) is int and version > FORMAT:
+        raise UserError(
+            f"{path}: format {version} is newer than this opvary reads ({FORMAT}); upgrade opvary"
+        )
+    for key in raw:
+        if key in ("grid", "before", "device") or (key == "settings" and not _has_model_settings(raw)):
+            raise UserError(
+                f"{path}: {key!r} has no effect at the top level; put it in each entry that needs it"
+            )
+    try:
+        return validated(raw, _FileJson)
+    except InvalidVariation as error:
+        raise UserError(f"{path}: at the top level: {error}") from None
+
+
+def _has_model_settings(raw: dict[str, Any]) -> bool:
+    """Return whether the top-level `settings` are a capture's record of `--set`, and not compute settings."""
+    if "versions" not in raw or not isinstance(raw["settings"], dict):
+        return False
+    if raw["settings"].keys().isdisjoint(setting.name for setting in fields(Settings)):
+        return True
+    # A user's own function may take a keyword of such a name. A capture writes them just before `weights`.
+    return ".py:" in str(raw.get("source")) and ("settings", "weights") in pairwise(raw)
+
+
+def _found(beside: Path, stored: dict[str, Any]) -> dict[str, Any]:
+    """With the file's whole path, so that a result is enough to find it, and with its digest."""
+    try:
+        file = (beside.parent / stored["file"]).resolve()
+        return stored | {"file": str(file), "sha256": stored.get("sha256") or file_digest(file)}
+    except (OSError, ValueError) as error:
+        raise InvalidVariation(f"{stored['file']!r:.200} cannot be read: {error.args[-1]}") from None
+
+
+def find_variation_files(sources: Sequence[str]) -> list[Path]:
+    """The files that `--variations` names: by default those in `./variations`, else the bundled ones."""
+    if not sources:
+        local = Path("variations")
+        sources = [str(local if any(local.glob("*.json")) else bundled_folder("variations"))]
+    paths = [
+        bundled_folder("variations") / source if source in BUNDLED_SETS else Path(source)
+        for source in sources
+    ]
+    if missing := [path for path in paths if not path.exists()]:
+        raise UserError(f"{missing[0]}: no such variation file or folder")
+    paths = [path / RESULTS_FILE if (path / RESULTS_FILE).is_file() else path for path in paths]
+    return files_in(paths, "*.json", "variation files (*.json)")
+
+
+def load_variations(files: Iterable[Path]) -> list[Variation]:
+    """The distinct variations of these files. A call that two models share is credited to both."""
+    return merge(variation for file in files for variation in _variations_in(file))
+
+
+def _variations_in(file: Path) -> list[Variation]:
+    """A run's results hold their variations whole, so a case runs again even if it stands in no file."""
+    if file.name != RESULTS_FILE:
+        return read_variation_file(file).variations
+    try:
+        return [result.variation() for result in load_run(file).results]
+    except InvalidVariation as error:
+        raise UserError(f"{file}: {error}") from None

@@ -1,0 +1,385 @@
+"""Reading what tt-metal's tracer writes, including ttnn's objects in the forms in which it prints them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from opvary.data.tensor import Config, InvalidVariation, TensorSpec, from_number
+from opvary.data.variation import RecordedDevice, Variation
+from opvary.errors import UserError
+from opvary.files import parse_json, read_text
+from opvary.interop.rows import ParsedRows, unreadable_row
+from opvary.ttnn_api.arguments import canonical_arguments
+from opvary.ttnn_api.signatures import COMPUTE_CONFIG, TRANSFERS, fields_of, is_class, overloads_of, table
+
+# Reading ttnn's objects back from the ways in which its tracers print them.
+#
+# These are C++ reprs, Python reprs and JSON, nested in each other, and the old ones are not well formed.
+
+
+_MAX_DEPTH = 24
+_MAX_KEPT_INTEGERS = 2**15
+_CORE = r"(?:[{(]x[:=] ?(\d+), ?y[:=] ?(\d+)[})]|(\d+)-(\d+))"
+_RANGES = re.compile(rf"\[{_CORE} - {_CORE}\]|\{{start: ?{_CORE}, ?end: ?{_CORE}\}}?")
+_GRID_SIZE = re.compile(rf"(?:compute_grid|compute_with_storage_grid_size)[:=] ?(?:{_CORE}|(\d+),(\d+))")
+_TOKENS = re.compile(r"[][{}(),=]|(?:::|[^][{}(),=:\s])+|:")
+_CLOSING = {"[": "]", "{": "}", "(": ")"}
+_UNPRINTED_OBJECT = re.compile(r"unsupported type|object at 0x|\{\.\.\.\}")
+_WORDS = {"nullopt": None, "std::nullopt": None, "None": None, "null": None}
+_WORDS |= {"true": True, "True": True, "false": False, "False": False}  # type: ignore[dict-item]
+_ENUM = re.compile(r"(?:\w+(?:::|\.))*(\w+)(?:::|\.)([A-Za-z]\w*)")
+_LOWER_CASE = ("DataType", "Layout", "torch")
+_IN_PYTHON = {"L1_FULL": "L1Full", "DRAM_HEIGHT": "DRAMSliceHeight", "DRAM_WIDTH": "DRAMSliceWidth"}
+# C++ keeps these, and the constructors in Python work them out or have dropped them.
+_DERIVED = ("num_global_cb_receivers",)
+
+
+class Lost(Exception):
+    """The trace holds too little of a value to rebuild it."""
+
+
+def value_of(printed: Any) -> Any:
+    """As a variation holds it. Raises `Lost`, or `InvalidVariation` for a value that is damaged."""
+    try:
+        return _rebuilt(_structure(printed, 0))
+    except (KeyError, TypeError, IndexError, AttributeError) as error:
+        raise InvalidVariation(f"it is not as a tracer writes it ({type(error).__name__}: {error})") from None
+
+
+def _structure(printed: Any, depth: int) -> Any:
+    """Dicts, lists and words. The class of `Name(...)` is put under `type`."""
+    if depth > _MAX_DEPTH:
+        raise InvalidVariation("it is nested too deeply")
+    if isinstance(printed, list):
+        return [_structure(item, depth + 1) for item in printed]
+    if isinstance(printed, dict):
+        if printed.keys() in ({"type", "repr"}, {"type", "value"}):
+            text = printed.get("repr", printed.get("value"))
+            is_empty = (
+                "object at 0x" in str(text) and is_class(printed["type"]) and not fields_of(printed["type"])
+            )
+            return {"type": printed["type"]} if is_empty else _structure(text, depth + 1)
+        return {
+            key: item if key in ("values", "tensor_placement", "mesh_device") else _structure(item, depth + 1)
+            for key, item in printed.items()
+        }
+    if not isinstance(printed, str):
+        return printed
+    if _UNPRINTED_OBJECT.search(printed):
+        raise Lost
+    text = _RANGES.sub(lambda it: f"CoreRange({_numbers(it)})", re.sub("[\"']", "", printed))
+    text = _GRID_SIZE.sub(lambda it: f"compute_with_storage_grid_size=[{_numbers(it)}]", text)
+    tokens = deque(_TOKENS.findall(text))
+    return _parsed(tokens, depth) if tokens else printed
+
+
+def _numbers(found: re.Match[str]) -> str:
+    return ",".join(filter(None, found.groups()))
+
+
+def _parsed(tokens: deque[str], depth: int) -> Any:
+    if depth > _MAX_DEPTH:
+        raise InvalidVariation("it is nested too deeply")
+    name = None if tokens[0] in _CLOSING else tokens.popleft()
+    if name is not None and not (tokens and tokens[0] in _CLOSING):
+        return _word(name)
+    closing, items, fields = _CLOSING[tokens.popleft()], [], {}
+    while tokens[0] != closing:
+        if len(tokens) > 1 and tokens[1] in (":", "="):
+            key, _ = tokens.popleft(), tokens.popleft()
+            fields[key] = _parsed(tokens, depth + 1)
+        else:
+            items.append(_parsed(tokens, depth + 1))
+        if tokens[0] == ",":
+            tokens.popleft()
+    tokens.popleft()
+    if name is None:
+        return fields or items
+    return {"type": name.rpartition(".")[2], **({"items": items} if items else fields)}
+
+
+def _word(word: str) -> Any:
+    if re.fullmatch(r"-?\d{1,20}", word):
+        return int(word)
+    if re.fullmatch(r"-?(\d+\.?\d*(e[-+]?\d+)?|inf|nan)", word):
+        return from_number(float(word))
+    if enum := _ENUM.fullmatch(word):
+        if enum[1] == "UnaryOpType":
+            return {"type": "UnaryWithParam", "op_type": enum[2]}
+        if word not in _WORDS:
+            return enum[2].lower() if enum[1] in _LOWER_CASE else _IN_PYTHON.get(enum[2], enum[2])
+    return "..." if word == "Ellipsis" else _WORDS.get(word, word)
+
+
+def _rebuilt(value: Any) -> Any:
+    if isinstance(value, list) or value == {}:  # an empty set of cores is printed so
+        return [_rebuilt(item) for item in value]
+    if not isinstance(value, dict):
+        return from_number(value) if isinstance(value, float) else value
+    name = value.get("type")
+    if len(value) == 1 and name is None:  # {"Shape": [1, 32]}, or {"arg3": ...}
+        ((name, inner),) = value.items()
+        return _rebuilt({"type": name, **inner} if isinstance(inner, dict) and is_class(name) else inner)
+    if "tensor_spec" in value or name == "ttnn.Tensor" or "original_shape" in value:
+        return _tensor(value)
+    if "memory_layout" in value:
+        return _memory(value)
+    if name in ("Shape", "CoreRangeSet"):
+        return _rebuilt(value["items"][0])
+    if name == "CoreRange":
+        return value["items"]
+    if name is None and value.keys() == {"x", "y"}:
+        return [value["x"], value["y"]]
+    if value.keys() == {"start", "end"}:
+        return _rebuilt(value["start"]) + _rebuilt(value["end"])
+    if name == "slice":
+        return Config(name, **dict(zip(("start", "stop", "step"), value["items"], strict=False)))
+    return _config(COMPUTE_CONFIG if "math_fidelity" in value else name, value)
+
+
+def _config(name: Any, printed: dict[str, Any]) -> Config:
+    name = "UnaryWithParam" if "op_type" in printed else name
+    if not isinstance(name, str) or not is_class(name) or "items" in printed:
+        raise Lost
+    known = fields_of(name)
+    fields = {key: _rebuilt(item) for key, item in printed.items() if key != "type"}
+    if isinstance(operation := fields.get("op_type"), Config):
+        fields["op_type"] = operation["op_type"]
+    if isinstance(fields.get("op_type"), int) or any(fields[key] for key in fields.keys() - known.keys()):
+        raise Lost
+    return Config(
+        name, **{key: it for key, it in fields.items() if key in known and (it or key not in _DERIVED)}
+    )
+
+
+def _memory(printed: dict[str, Any]) -> Any:
+    layout, shards = printed["memory_layout"], printed.get("shard_spec")
+    fields = {"memory_layout": layout, "buffer_type": printed["buffer_type"]}
+    if (
+        layout == "INTERLEAVED"
+        and fields["buffer_type"] in ("DRAM", "L1")
+        and not printed.get("nd_shard_spec")
+    ):
+        return fields["buffer_type"].lower()
+    if not shards and (shards := printed.get("nd_shard_spec")):
+        fields |= {"memory_layout": "ND_SHARDED", "distribution": shards["shard_distribution_strategy"]}
+    if shards:
+        grid = _rebuilt(shards["grid"])
+        fields["grid"] = [grid] if grid and isinstance(grid[0], int) else grid
+        fields["shard_shape"] = _rebuilt(shards.get("shape") or shards["shard_shape"])
+        fields["orientation"] = shards["orientation"]
+    return Config("MemoryConfig", **fields)
+
+
+def _tensor(printed: dict[str, Any]) -> TensorSpec:
+    if "tensor_spec" in printed:
+        form = printed["tensor_spec"]["tensor_layout"]
+        shape, dtype, memory = printed["tensor_spec"]["logical_shape"], form["dtype"], form["memory_config"]
+        is_tiled = form.get("alignment") == [32, 32]
+    else:
+        shape, dtype, memory = (
+            printed["original_shape"],
+            printed["original_dtype"],
+            printed.get("memory_config"),
+        )
+        is_tiled = True
+    raw = {
+        "shape": shape,
+        "dtype": dtype,
+        "layout": printed.get("layout") or ("tile" if is_tiled else "row_major"),
+    }
+    memory = "host" if printed.get("storage_type") == "HOST" else memory and _rebuilt(memory)
+    raw["memory"] = memory.to_json() if isinstance(memory, Config) else memory
+    tensor = TensorSpec.from_json(raw)
+    if "values" in printed and "int" in tensor.dtype and tensor.numel <= _MAX_KEPT_INTEGERS:
+        data = [int(number) for number in re.findall(r"-?\d+", str(printed["values"]))]
+        return TensorSpec.from_json(raw | {"values": {"data": data}})
+    return tensor
+
+
+_CALL_FILE = re.compile(r"(\d+)_ttnn_.*\.json")
+_COLLECTIVE = re.compile(r"all_(gather|reduce|to_all|broadcast)|reduce_scatter|point_to_point|mesh_partition")
+# Old files list the arguments of the C++ function. Their order is that of Python's, but for these.
+_OLD_ORDERS = {
+    "ttnn.slice": "input_tensor slice_start slice_end slice_step memory_config output_tensor pad_value",
+    "ttnn.untilize": "input_tensor memory_config use_multicore - sub_core_grids",
+    "ttnn.experimental.nlp_create_qkv_heads_decode": """input_tensor num_heads num_kv_heads overlap_qk_coregrid
+        batch_offset slice_size memory_config output_tensors""",
+}
+_ADDED_LATER = "fast_and_approximate_mode"  # to multiply and its like, in the midst of their arguments
+_LOST = object()
+
+
+class _Argument(msgspec.Struct):
+    value: Any
+
+
+class _CallFile(msgspec.Struct):
+    operation_name: str
+    args: list[_Argument]
+    kwargs: dict[str, Any]
+
+
+class _Operation(msgspec.Struct):
+    configurations: list[Any]
+
+
+class _MasterFile(msgspec.Struct):
+    operations: dict[str, Any]
+
+
+def call_files(folder: Path) -> list[Path]:
+    """The files that `--trace-params` wrote in this folder or under it, in the order of the calls."""
+    places = (folder, folder / "operation_parameters")
+    found = [(it, _CALL_FILE.fullmatch(it.name)) for place in places for it in place.glob("*.json")]
+    return [path for _, path in sorted((int(name[1]), path) for path, name in found if name)]
+
+
+def read_calls(files: Iterable[Path]) -> ParsedRows:
+    rows = []
+    for file in files:
+        try:
+            call = msgspec.convert(parse_json(read_text(file), file.name), _CallFile)
+            rows.append(_row(call.operation_name, [argument.value for argument in call.args], call.kwargs))
+        except (UserError, msgspec.ValidationError, KeyError, TypeError, ValueError) as error:
+            # A killed job leaves half a file.
+            rows.append(unreadable_row("unknown", file.name, f"it is not the record of a call: {error}"))
+    nested = "such a trace also has the calls that ttnn makes inside others, and lacks a call that failed"
+    return _table(rows, [nested])
+
+
+def read_master(text: str, source: Path) -> ParsedRows:
+    rows, place = [], str(source)
+    try:
+        for name, entry in msgspec.convert(parse_json(text, source), _MasterFile).operations.items():
+            place = f"{source}: {name!r:.80}"
+            configurations = msgspec.convert(entry, _Operation).configurations
+            rows += [_configuration(name.replace("::", "."), raw) for raw in configurations]
+    except msgspec.ValidationError as error:
+        raise UserError(f"{place}: {error}") from None
+    return _table(rows, [])
+
+
+def _table(rows: list[Variation], warnings: list[str]) -> ParsedRows:
+    calls = [row for row in rows if row.op not in TRANSFERS]
+    if len(calls) < len(rows):
+        warnings.append(f"{len(rows) - len(calls)} transfers to or from the host are left out")
+    if lossy := sum(any(note.startswith("the trace lost") for note in row.notes) for row in calls):
+        warnings.append(f"{lossy} calls have an argument that the trace lost; their `notes` name it")
+    return ParsedRows(calls, warnings)
+
+
+def _configuration(op: str, raw: Any) -> Variation:
+    entry = raw if isinstance(raw, dict) else {"arguments": raw}
+    try:
+        arguments = entry["arguments"]
+        if isinstance(arguments, list):
+            row = _row(op, [_old_argument(it) for it in arguments], {}, is_old=True)
+        else:
+            places = sorted((int(key[3:]), key) for key in arguments if re.fullmatch(r"arg\d{1,3}", key))
+            keywords = {key: it for key, it in arguments.items() if key not in dict(places).values()}
+            row = _row(op, [arguments[key] for _, key in places], keywords)
+        return _credited(row, entry.get("executions") or [entry])
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        return unreadable_row(
+            op, json.dumps(raw), f"it is not a configuration ({type(error).__name__}: {error})"
+        )
+
+
+def _old_argument(raw: Any) -> Any:
+    """One that the tracer could not parse is kept there as text."""
+    (value,) = raw.values()
+    return value["element_info"] if "UnparsedElement" in raw else value
+
+
+def _credited(row: Variation, executions: list[dict[str, Any]]) -> Variation:
+    sources: Counter[str] = Counter()
+    for execution in executions:
+        names = execution.get("source") or "unknown"
+        for name in names if isinstance(names, list) else [names]:
+            sources[str(name)] += max(int(execution.get("count", 1)), 0)
+    chips = set(
+        re.findall("wormhole|blackhole", json.dumps([it.get("machine_info") for it in executions]).lower())
+    )
+    device = replace(row.device, chip=chips.pop() if len(chips) == 1 else None)
+    return replace(row, calls=sources.total(), modules=dict(sources), device=device)
+
+
+def _row(op: str, positional: list[Any], keywords: dict[str, Any], *, is_old: bool = False) -> Variation:
+    op, text = table()["aliases"].get(op, op), json.dumps([positional, keywords])
+    try:
+        overloads_of(op)
+        values = [_value(f"argument {place}", it) for place, it in enumerate(positional)]
+        given = {name: _value(f"argument {name!r}", it) for name, it in keywords.items()}
+        args, lost = _named(op, values, given, is_old=is_old)
+    except InvalidVariation as error:
+        reason = (
+            "it needs several chips, and the trace lost their semaphores" if _COLLECTIVE.search(op) else error
+        )
+        return unreadable_row(op, text, reason)
+    notes = tuple(f"the trace lost {name}; ttnn's default stands in" for name in lost)
+    return Variation(op, args, notes=notes, device=RecordedDevice(mesh=_mesh(op, text)))
+
+
+def _value(label: str, printed: Any) -> Any:
+    try:
+        return value_of(printed)
+    except Lost:
+        return _LOST
+    except InvalidVariation as error:
+        raise InvalidVariation(f"{label}: {error}") from None
+
+
+def _named(
+    op: str, values: list[Any], keywords: dict[str, Any], *, is_old: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """The arguments under the first overload that takes them, and the names of those that are lost."""
+    refusals = []
+    for order, devices in _orders(op, is_old=is_old):
+        given = dict(zip(order, values, strict=False)) | keywords
+        spare = {f"argument {place}": it for place, it in enumerate(values) if place >= len(order)}
+        if spare and not is_old:
+            refusals.append(f"{op} takes no {len(values)} arguments by position")
+            continue
+        lost = [name for name, it in given.items() if it is _LOST and name not in devices]
+        kept = {name: it for name, it in given.items() if it is not _LOST and it is not None and name != "-"}
+        try:
+            return canonical_arguments(op, (), kept), lost + [name for name, it in spare.items() if it]
+        except InvalidVariation as error:
+            missing = [name for name in lost if f"{name!r} is missing" in str(error)]
+            refusals.append(f"the trace lost {missing[0]}, which has no default" if missing else str(error))
+    raise InvalidVariation(refusals[0])
+
+
+def _orders(op: str, *, is_old: bool) -> Iterator[tuple[list[str], list[str]]]:
+    if is_old and op in _OLD_ORDERS:
+        yield _OLD_ORDERS[op].split(), []
+    for left_out in (None, _ADDED_LATER)[: 1 + is_old]:
+        for overload in overloads_of(op):
+            order = [name for name in overload if name != left_out]
+            yield order, [name for name, slot in overload.items() if slot.is_device]
+
+
+def _mesh(op: str, text: str) -> tuple[int, ...] | None:
+    """A call on copies of the same tensors is the same on one chip."""
+    shape = re.search(
+        r'"mesh_device_shape": "?\[(\d+), (\d+)\]|"shape": \[(\d+), (\d+)\], "device_ids"', text
+    )
+    if shape is None or not ("PlacementShard" in text or _COLLECTIVE.search(op)):
+        return None
+    return RecordedDevice.from_json({"mesh": [int(size) for size in shape.groups() if size]}).mesh
+
+
+def on_one_chip(variation: Variation) -> Variation:
+    """A trace gives each chip's own shapes, so only a collective needs the others."""
+    if _COLLECTIVE.search(variation.op):
+        return variation
+    return replace(variation, device=replace(variation.device, mesh=None))

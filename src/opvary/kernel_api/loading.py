@@ -1,0 +1,208 @@
+"""Loading folders of kernel files, and hashing their sources. Kernels import ttnn, so only a worker loads them."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib.machinery import FileFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from opvary.errors import UserError
+from opvary.files import bundled_folder
+from opvary.kernel_api.registry import Kernel, registered
+
+_NATIVE_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp", ".inl")
+_PART_OF_THE_STACK = ("opvary", "torch", "ttnn", "numpy")  # these are hashed or versioned with the run
+
+
+@cache
+def sources_of(file: Path) -> set[Path]:
+    """The file, all that it imports, and the C++ and data files that any of those name."""
+    seen = {file}
+    waiting = [file]
+    while waiting:
+        found = set(_uses(waiting.pop())) - seen
+        seen |= found
+        waiting += found
+    return seen
+
+
+@cache
+def source_hash(file: Path) -> str:
+    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in sources_of(file))
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def kernel_files(folders: Sequence[Path]) -> dict[str, str]:
+    """A hash of each source file, named within its folder, so that two checkouts compare."""
+    prefixes = ["bundled/", "", *(f"folder {place}/" for place in range(2, len(folders) + 1))]
+    return {
+        f"{prefix}{path.relative_to(folder)}": hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        for prefix, folder in zip(prefixes, [bundled_folder("kernels"), *folders], strict=False)
+        for path in sorted([*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")])
+        if path.suffix in (".py", *_NATIVE_SUFFIXES) and path.is_file()
+    }
+
+
+def forget_sources() -> None:
+    """The files may have been edited since they were hashed."""
+    source_hash.cache_clear()
+    sources_of.cache_clear()
+    _uses.cache_clear()
+
+
+@cache
+def _uses(file: Path) -> list[Path]:
+    if file.suffix in _NATIVE_SUFFIXES:
+        return list(_native_files(file.parent))
+    if file.suffix != ".py":
+        return []
+    used: list[Path] = []
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            used += (path for alias in node.names for path in _module_files(alias.name))
+        elif isinstance(node, ast.ImportFrom):
+            names = [
+                ".".join(filter(None, (node.module, name))) for name in ("", *(a.name for a in node.names))
+            ]
+            for name in names:
+                used += (
+                    _relative_files(file.parents[node.level - 1], name) if node.level else _module_files(name)
+                )
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            used += _named_files(file.parent, node.value)
+    return used
+
+
+def _native_files(folder: Path) -> Iterator[Path]:
+    return (path for path in folder.rglob("*") if path.suffix in _NATIVE_SUFFIXES and path.is_file())
+
+
+def _named_files(folder: Path, text: str) -> Iterator[Path]:
+    if text.endswith(_NATIVE_SUFFIXES):  # the rest of its path may be computed
+        yield from _native_files(folder)
+    if text.isprintable() and 0 < len(text.encode()) < 255 and (folder / text).is_file():
+        yield folder / text
+    if re.fullmatch(r"[\w-]{1,200}\.\w{1,20}", text):  # as in `HERE / "lib" / "tuning.json"`
+        below = [*folder.glob(f"[!.]*/{text}"), *folder.glob(f"[!.]*/[!.]*/{text}")]
+        yield from filter(Path.is_file, below)
+
+
+def _relative_files(folder: Path, name: str) -> list[Path]:
+    base = folder.joinpath(*name.split("."))
+    return [path for path in (base.with_name(f"{base.name}.py"), base / "__init__.py") if path.is_file()]
+
+
+def _module_files(name: str) -> list[Path]:
+    top = name.partition(".")[0]
+    if top in sys.stdlib_module_names or top in _PART_OF_THE_STACK:
+        return []
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError, AttributeError):
+        return []  # a name within a module, not a module
+    return [Path(spec.origin)] if spec and spec.origin and Path(spec.origin).is_file() else []
+
+
+# A file of this name in a kernel folder defines custom torch ops. It is loaded outside the worker too.
+OPS_FILE = "torch_ops.py"
+_BUNDLED_PACKAGE = "opvary_kernels"
+# What the last load added to sys.modules and to sys.path.
+_imported: list[str] = []
+_searched: list[str] = []
+
+
+def load_kernels(folders: Sequence[Path]) -> dict[str, Kernel]:
+    """Each op's kernel. Users' folders win over the bundled one, and a later folder over an earlier one."""
+    _forget_earlier_load()
+    known = set(sys.modules)
+    ours = str(bundled_folder("kernels"))
+    sys.path_importer_cache[ours] = FileFinder(ours, (_CompiledOnce, [".py"]))
+    try:
+        kernels = _load_folder(bundled_folder("kernels"), _BUNDLED_PACKAGE)
+        for number, folder in enumerate(folders):
+            sys.path.append(str(folder))  # last, so that a kernel file named select.py hides no library
+            _searched.append(str(folder))
+            kernels |= _load_folder(folder, f"{_BUNDLED_PACKAGE}_{number}")
+    finally:
+        _imported.extend(name for name in set(sys.modules) - known if _is_kernel_code(name, folders))
+    return kernels
+
+
+def compile_bundled() -> None:
+    """So that the processes forked from this one need not."""
+    for file in bundled_folder("kernels").glob("*.py"):
+        with suppress(OSError, SyntaxError, ValueError):  # loading it will say what is wrong
+            _compiled(file.read_bytes(), str(file))
+
+
+@cache
+def _compiled(source: bytes, path: str) -> CodeType:
+    return compile(source, path, "exec", dont_inherit=True)
+
+
+class _CompiledOnce(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return _compiled(self.get_data(self.path), self.path)
+
+
+def _is_kernel_code(name: str, folders: Sequence[Path]) -> bool:
+    file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+    return name.startswith(_BUNDLED_PACKAGE) or (file.parent in folders and file.name != OPS_FILE)
+
+
+def _forget_earlier_load() -> None:
+    """A file registers its kernels while it is imported, and Python imports it only once."""
+    while _imported:
+        sys.modules.pop(_imported.pop(), None)
+    while _searched:
+        with suppress(ValueError):
+            sys.path.remove(_searched.pop())
+    importlib.invalidate_caches()
+    forget_sources()
+
+
+def _load_folder(folder: Path, package_name: str) -> dict[str, Kernel]:
+    # As a package, its files can share code through `from ._helpers import …`.
+    package = sys.modules[package_name] = ModuleType(package_name)
+    package.__path__ = [str(folder)]
+    registered.clear()
+    for file in sorted(folder.glob("[!._]*.py")):
+        if file.name != OPS_FILE:
+            _import(file, f"{package_name}.{file.stem}")
+    kernels: dict[str, Kernel] = {}
+    for kernel in registered:
+        first = kernels.setdefault(kernel.op, kernel)
+        if first is not kernel and not _is_same_definition(first, kernel):
+            raise UserError(f"{kernel.file}: {kernel.op} already has a kernel in {first.file}")
+    return kernels
+
+
+def _is_same_definition(first: Kernel, second: Kernel) -> bool:
+    """True when one file was loaded twice: by us, and by a neighbour's plain `import`."""
+    modules = {getattr(kernel.function, "__module__", None) for kernel in (first, second)}
+    return first.file == second.file and len(modules) == 2 and None not in modules
+
+
+def _import(file: Path, name: str) -> None:
+    # Bytecode is trusted by size and whole seconds, and would hide a quick edit.
+    writes_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
+        ]
+        place = f"{file}: line {lines[-1]}" if lines else file
+        raise UserError(f"{place}: the kernel file does not load: {type(error).__name__}: {error}") from None
+    finally:
+        sys.dont_write_bytecode = writes_bytecode

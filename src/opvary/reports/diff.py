@@ -1,0 +1,379 @@
+"""What changed between two runs, by variation id. Either may be an imported page."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from opvary.data.failures import FailureSize, summarize_results
+from opvary.data.result import FAILING, RIGHT, Outcome, Result
+from opvary.data.series import difference_lines, differences
+from opvary.data.store import INFO_FILE, RESULTS_FILE, Run, RunInfo, load_run
+from opvary.data.variation import Variation, merge
+from opvary.errors import UserError
+from opvary.groups import group_by
+from opvary.reports.formatting import finite
+from opvary.words import truncated_list
+
+SOUND = RIGHT | {"accepted"}
+# Failures that `accepted` on dry says nothing about.
+_NEEDS_EXECUTION = frozenset({"wrong", "crash", "hang", "sim_limit", "error"})
+
+_SLOWER = 1.3
+_SLOWER_SECONDS = 0.0005
+_NOISE_SIGMAS = 5
+_MIN_CASES_FOR_NOISE = 10
+
+
+@dataclass(frozen=True)
+class _Margin:
+    """How far metrics must move to count. An error must grow by both its factor and its amount."""
+
+    gain: float
+    error_factor: float
+    error: float
+    decorrelation_factor: float  # of 1 - PCC, which goes as the square of the error
+    decorrelation: float
+
+
+# With the same inputs nothing is random. With other inputs, small tensors scatter.
+_SAME_INPUTS = _Margin(0.001, 1.02, 1e-6, 1.04, 1e-7)
+_OTHER_INPUTS = _Margin(0.004, 1.5, 0.003, 2.0, 2e-5)
+
+
+def outcome_change(old: Result, new: Result) -> str | None:
+    """`regressions`, `new_probes`, `fixes`, `changed` (neither better nor worse), or None."""
+    before, after = old.outcome, new.outcome
+    if before == after:
+        return _failure_change(old, new) if after in FAILING else None
+    if before in RIGHT and _only_a_new_probe_shows(old, new):
+        return "new_probes"
+    if after in RIGHT and old.probe and old.probe.get("name") not in new.probes:
+        return "changed"  # what failed was not tried again
+    if "unjudged" in (before, after) and (after in SOUND or before == "accepted"):
+        return "changed"  # a first verdict fixes nothing, and dry never had one to lose
+    if before in SOUND:
+        if after not in SOUND or (before, after) == ("pass", "imprecise"):
+            return "regressions"
+        return "fixes" if (before, after) == ("imprecise", "pass") else None
+    if after in SOUND:
+        unproved = after == "accepted" and before in _NEEDS_EXECUTION and old.target != new.target
+        return "changed" if unproved or before == "not_run" else "fixes"
+    if after in FAILING and before not in FAILING and new.known is None:
+        return "regressions"
+    return "changed"
+
+
+def _failure_change(old: Result, new: Result) -> str | None:
+    size = FailureSize.of([old])
+    if old.probe.get("name") == new.probe.get("name") and not size.matches(new):
+        return "regressions" if size.is_exceeded_by(new) else "changed"
+    if old.signature != new.signature:
+        return "changed"
+    both_checked = old.side_effects_checked and new.side_effects_checked
+    return "changed" if both_checked and old.further_side_effects != new.further_side_effects else None
+
+
+def _only_a_new_probe_shows(old: Result, new: Result) -> bool:
+    """The old run never tried the probe that decided, and the first probe's metrics are no worse."""
+    is_worse = new.outcome not in RIGHT or old.outcome == "pass"
+    is_new = bool(new.probe) and new.probe.get("name") not in old.probes
+    return is_worse and is_new and not _worse(old, new, _margin(old, new))
+
+
+def _margin(old: Result, new: Result) -> _Margin:
+    same_inputs = old.input_digest == new.input_digest and (old.target == "page") == (new.target == "page")
+    return _SAME_INPUTS if same_inputs else _OTHER_INPUTS
+
+
+def accuracy_change(old: Result, new: Result) -> str | None:
+    """`drift`, `improved` or None, for a case that is right in both runs."""
+    if old.outcome not in RIGHT or new.outcome not in RIGHT:
+        return None
+    margin = _margin(old, new)
+    if _worse(old, new, margin):
+        return "drift"
+    has_more_error = old.rel_l2 is not None and (new.rel_l2 or 0) > old.rel_l2  # PCC does not see a gain
+    if _worse(new, old, margin) and not has_more_error:
+        return "improved"
+    # A gain that moved from one side of 1 to the other is no nearer, but the kernel has changed.
+    crossed = old.gain is not None and new.gain is not None and abs(new.gain - old.gain) > 2 * margin.gain
+    return "drift" if crossed and margin is _SAME_INPUTS else None
+
+
+def _worse(old: Result, new: Result, margin: _Margin) -> bool:
+    if old.gain is not None and new.gain is not None:
+        scatter = (old.rel_l2 or 0) / 4 if margin is _OTHER_INPUTS else 0
+        if abs(new.gain - 1) - abs(old.gain - 1) > margin.gain + scatter:
+            return True
+    if old.rel_l2 is not None and new.rel_l2 is not None:
+        if new.rel_l2 > max(old.rel_l2 * margin.error_factor, old.rel_l2 + margin.error):
+            return True
+        if margin is _OTHER_INPUTS:  # PCC adds nothing but its own scatter
+            return False
+    if old.pcc is None or new.pcc is None:
+        return False
+    before = 1 - old.pcc
+    return 1 - new.pcc > max(before * margin.decorrelation_factor, before + margin.decorrelation)
+
+
+def slowdowns(pairs: Sequence[tuple[Result, Result]]) -> list[tuple[Result, Result]]:
+    """Cases whose warm execution on a card grew by more than these two runs' times scatter."""
+    timed = [pair for pair in pairs if all(map(_timed_on_card, pair))]
+    growth = [math.log(new.timing["device"]) - math.log(old.timing["device"]) for old, new in timed]
+    limit = math.log(_SLOWER)
+    if len(timed) >= _MIN_CASES_FOR_NOISE:
+        limit = max(limit, _NOISE_SIGMAS * _scatter(growth))
+    return [
+        (old, new)
+        for (old, new), grown in zip(timed, growth, strict=True)
+        if grown > limit and new.timing["device"] - old.timing["device"] > _SLOWER_SECONDS
+    ]
+
+
+def _scatter(growth: list[float]) -> float:
+    """A robust standard deviation, from the faster side alone: real slowdowns must not pass for noise."""
+    middle = min(statistics.median(growth), 0.0)
+    faster = [middle - value for value in growth if value <= middle]
+    return 1.4826 * statistics.median(faster) if faster else 0.0
+
+
+def _timed_on_card(result: Result) -> bool:
+    measured = result.target == "card" and not result.reused and result.outcome in RIGHT
+    return measured and result.timing.get("device", 0) > 0
+
+
+_MAX_OPS = 3
+PAGE = "page"  # the target of a run that stands for an imported page
+STANDING = "standing"
+TITLES = {
+    "regressions": "Regressions",
+    "new_probes": "Shown only by a new probe",
+    STANDING: "Still failing",
+    "drift": "Drift",
+    "slowdowns": "Slowdowns",
+    "fixes": "Fixes",
+    "improved": "More accurate",
+    "changed": "Neither better nor worse",
+    "not_run": "Not run",
+    "missing": "Missing",
+    "added": "Added",
+}
+KINDS = {kind: title for kind, title in TITLES.items() if kind != STANDING}  # of change
+PHASES = ("compile", "reference", "device")
+# These options say what is being tested, so they may differ between the two ends of a bisection.
+_SUBJECT_OPTIONS = ("kernel", "variation", "known")
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    old: Result | None
+    new: Result | None
+
+    @property
+    def case(self) -> Result:
+        result = self.new or self.old
+        assert result is not None
+        return result
+
+    @property
+    def transition(self) -> str:
+        """Such as `pass → wrong`."""
+        return " → ".join(dict.fromkeys(_outcome_text(result) for result in (self.old, self.new) if result))
+
+    @property
+    def failure(self) -> Result | None:
+        """The new result if it is not sound, or else the old one if that was not."""
+        results = (result for result in (self.new, self.old) if result and result.target != PAGE)
+        return next((result for result in results if result.signature), None)
+
+    @property
+    def signature(self) -> str | None:
+        return self.failure.signature if self.failure else None
+
+
+@dataclass(frozen=True)
+class ChangeGroup:
+    """Changes that share a line of the report."""
+
+    cause: str  # what happened, with the range of each number
+    changes: list[Change]
+
+    @property
+    def op(self) -> str:
+        """The ops of its cases, as text."""
+        return truncated_list(sorted({change.case.op for change in self.changes}), _MAX_OPS)
+
+    @property
+    def transition(self) -> str:
+        return ", ".join(dict.fromkeys(change.transition for change in self.changes))
+
+    @property
+    def models(self) -> list[str]:
+        return models_of(self.changes)
+
+
+def group_changes(changes: list[Change], *, with_causes: bool = True) -> list[ChangeGroup]:
+    """Group changes by signature, the largest group first. Those without one go by op and outcomes."""
+
+    def key(change: Change) -> tuple[str, str]:
+        if with_causes and change.signature:
+            return change.signature, ""
+        return change.case.op, change.transition
+
+    groups = [
+        ChangeGroup(_what_happened(members) if with_causes and members[0].signature else "", members)
+        for _, members in sorted(group_by(changes, key).items())
+    ]
+    return sorted(groups, key=lambda group: -len(group.changes))
+
+
+def _what_happened(changes: list[Change]) -> str:
+    """Describe the new and the old failure, such as `gain 49.8 (was gain 0.498)`."""
+    now = summarize_results(change.new for change in changes if change.new and change.new is change.failure)
+    old_results = (change.old for change in changes if change.old and change.old.target != PAGE)
+    before = summarize_results(result for result in old_results if result.signature)
+    if not now:
+        return f"was {before}" if before and changes[0].new else before
+    return f"{now} (was {before})" if before and before != now else now
+
+
+@dataclass(frozen=True)
+class Diff:
+    old: Run
+    new: Run
+    pairs: list[tuple[Result, Result]]  # the cases in both
+    changes: dict[str, list[Change]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
+
+    def __bool__(self) -> bool:
+        return any(self.changes.values())
+
+    @property
+    def against_page(self) -> bool:
+        return PAGE in (self.old.info.target, self.new.info.target)
+
+    @property
+    def cut_short(self) -> bool:
+        """The new run stopped before cases that the old one has, or either has lost results.
+
+        Regressions would then be unseen.
+        """
+        has_stopped = not self.new.info.finished and bool(self.changes["missing"])
+        return has_stopped or bool(self.old.lost or self.new.lost)
+
+    def groups(self, kind: str) -> list[ChangeGroup]:
+        changes = self.standing if kind == STANDING else self.changes[kind]
+        return group_changes(changes, with_causes=kind not in ("drift", "improved", "slowdowns"))
+
+    @cached_property
+    def standing(self) -> list[Change]:
+        """The failures that were there before, and are in no list of changes."""
+        listed = {change.case.id for changes in self.changes.values() for change in changes}
+        return [
+            Change(old, new) for old, new in self.pairs if new.outcome in FAILING and new.id not in listed
+        ]
+
+    def lists(self) -> dict[str, list[Change]]:
+        """Those that are not empty, in the order of TITLES."""
+        every = {**self.changes, STANDING: self.standing}
+        return {kind: every[kind] for kind in TITLES if every[kind]}
+
+    def what_differs(self) -> list[str]:
+        return [] if self.against_page else difference_lines(self.old.info, self.new.info)
+
+    def differences(self) -> dict[str, tuple[Any, Any]]:
+        return {} if self.against_page else differences(self.old.info, self.new.info)
+
+    def seconds(self) -> dict[str, tuple[float, float]]:
+        """Time by phase, summed over the cases that both runs timed."""
+        fresh = [(old.timing, new.timing) for old, new in self.pairs if not (old.reused or new.reused)]
+        timed = [(old, new) for old, new in fresh if old and new]
+        return {
+            phase: (sum(old.get(phase, 0) for old, _ in timed), sum(new.get(phase, 0) for _, new in timed))
+            for phase in PHASES
+            if any(phase in old or phase in new for old, new in timed)
+        }
+
+    def why_not_comparable(self) -> str | None:
+        """Why this diff cannot call a commit good or bad."""
+        if not self.pairs:
+            return "they have no variation in common"
+        unlike = [
+            name
+            for name in self.differences()
+            if name in ("target", "chip")
+            or (name.startswith("options.") and not any(word in name for word in _SUBJECT_OPTIONS))
+        ]
+        if unlike:
+            return f"they differ in {', '.join(unlike)}"
+        regressions = self.changes["regressions"]
+        if any(change.case.outcome not in ("not_run", "error") for change in regressions):
+            return None
+        if regressions or any(change.case.outcome in SOUND for change in self.changes["missing"]):
+            return "cases that were sound have no verdict in the new run"
+        return f"the {'old' if self.old.lost else 'new'} run is unfinished" if self.cut_short else None
+
+
+def diff_runs(old: Run, new: Run) -> Diff:
+    earlier = {result.id: result for result in old.results}
+    later = {result.id: result for result in new.results}
+    diff = Diff(old, new, [(earlier[name], later[name]) for name in sorted(later) if name in earlier])
+    judge = _page_change if diff.against_page else outcome_change
+    for before, after in diff.pairs:
+        kind = judge(before, after) or accuracy_change(before, after)
+        stopped = after.outcome == "not_run" != before.outcome and after.target != PAGE
+        if stopped:
+            diff.changes["not_run"].append(Change(before, after))
+        if kind and not (stopped and kind == "changed"):
+            diff.changes[kind].append(Change(before, after))
+    diff.changes["slowdowns"] += [Change(*pair) for pair in slowdowns(diff.pairs)]
+    diff.changes["missing"] += [Change(earlier[name], None) for name in sorted(earlier) if name not in later]
+    diff.changes["added"] += [Change(None, later[name]) for name in sorted(later) if name not in earlier]
+    return diff
+
+
+def _page_change(old: Result, new: Result) -> str | None:
+    """A page records less than a run: no causes, no `imprecise`, and for many rows nothing at all."""
+    outcomes = {old.outcome, new.outcome}
+    if any(result.target == PAGE and result.outcome == "not_run" for result in (old, new)):
+        return None
+    if len(outcomes) == 1 or outcomes <= RIGHT or outcomes == {"fallback", "no_kernel"}:
+        return None
+    return "changed" if "incomplete" in outcomes else outcome_change(old, new)
+
+
+def _outcome_text(result: Result) -> str:
+    return result.message if result.target == PAGE else result.outcome
+
+
+def models_of(changes: list[Change]) -> list[str]:
+    return sorted({model for change in changes for model in change.case.models})
+
+
+_PAGE_MIN_PCC = 0.99  # a page's Done says only that the op ran
+_ISOLATED: dict[str, Outcome] = {"fallback": "fallback", "failed": "rejected"}
+
+
+def load_run_or_page(path: Path) -> Run:
+    if not path.is_file() or path.name in (INFO_FILE, RESULTS_FILE):
+        return load_run(path)
+    from opvary.interop.importing import import_file  # loads torch
+
+    variations = merge(import_file(path).file.variations)
+    if not any(variation.baseline for variation in variations):
+        raise UserError(f"{path}: there is nothing to compare with: none of its variations has a baseline")
+    return Run(RunInfo(target=PAGE, finished=True), [_recorded(variation) for variation in variations], path)
+
+
+def _recorded(variation: Variation) -> Result:
+    """Isolated is the column to go by: Status is what happened inside the whole compiled model."""
+    isolated = str(variation.baseline.get("isolated") or "Unknown")
+    pcc = finite(variation.baseline.get("pcc"))
+    outcome = _ISOLATED.get(isolated.lower(), "not_run")
+    if isolated.lower() in ("done", "removed"):
+        outcome = "accepted" if pcc is None else "pass" if pcc >= _PAGE_MIN_PCC else "wrong"
+    label = f"{isolated} (PCC below {_PAGE_MIN_PCC})" if outcome == "wrong" else isolated
+    return Result.of(variation, PAGE, outcome, label, pcc=pcc if outcome in ("pass", "wrong") else None)

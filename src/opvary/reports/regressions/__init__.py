@@ -1,1 +1,0 @@
-"""What changed between two runs, or over a series of them."""

@@ -1,0 +1,382 @@
+"""The score of a run, the cases that need attention, and both as `score.md` and for the terminal."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from opvary.data.failures import FailureGroup, advice, group_failures, summarize_results
+from opvary.data.messages import UNDEFINED, pcc_text
+from opvary.data.result import FAILING, RIGHT, SKIPPING, Result
+from opvary.data.store import Run
+from opvary.data.variation import TTNN, namespace_of
+from opvary.groups import group_by
+from opvary.reports import formatting
+from opvary.reports.formatting import NO_CORRELATION, gain_text, is_uncorrelated, metrics_text
+from opvary.reports.layout import Document, Markdown, Terminal
+from opvary.words import count, truncated_list
+
+COVERAGE_COLUMNS = ("Input Variations", "Converted", "Removed", "Fallback", "Completed", "Score")
+ACCURACY_COLUMNS = ("Right", "Imprecise", "Failing", "Lowest PCC", "Worst gain")
+COLUMNS = COVERAGE_COLUMNS + ACCURACY_COLUMNS
+_SOUND = RIGHT | {"accepted"}
+
+
+@dataclass(slots=True)
+class Score:
+    """One row of the table. `score` says what ran; `right` says what gave the right values."""
+
+    name: str
+    variations: int = 0
+    converted: int = 0  # ran on the device, right or not
+    removed: int = 0  # needed no device op
+    fallback: int = 0
+    right: int = 0
+    imprecise: int = 0
+    failing: int = 0
+    lowest_pcc: float | None = None
+    worst_gain: float | None = None  # the furthest from 1
+    accepted: int = 0
+    unjudged: int = 0
+    known: int = 0  # of the failing
+    uncorrelated: int = 0  # wrong, with no PCC to show it
+
+    def add(self, result: Result) -> None:
+        outcome = result.outcome
+        self.variations += 1
+        if outcome in _SOUND and not result.device_ops:
+            self.removed += 1
+        elif outcome in _SOUND or outcome in ("wrong", "unjudged"):
+            self.converted += 1
+        self.fallback += outcome in ("fallback", "no_kernel")
+        self.right += outcome == "pass"
+        self.imprecise += outcome == "imprecise"
+        self.failing += outcome in FAILING
+        self.accepted += outcome == "accepted"
+        self.unjudged += outcome == "unjudged"
+        self.known += outcome in FAILING and result.known is not None
+        self.uncorrelated += is_uncorrelated(result)
+        self._add_metrics(result.pcc, result.gain)
+        if result.probe and outcome == "wrong":
+            self._add_metrics(result.deciding.pcc, result.deciding.gain)
+
+    def _add_metrics(self, pcc: float | None, gain: float | None) -> None:
+        if pcc is not None and (self.lowest_pcc is None or pcc < self.lowest_pcc):
+            self.lowest_pcc = pcc
+        if gain is not None and (self.worst_gain is None or abs(gain - 1) > abs(self.worst_gain - 1)):
+            self.worst_gain = gain
+
+    @property
+    def score(self) -> float:
+        return (self.converted + self.removed) / self.variations if self.variations else 0.0
+
+    @property
+    def completed(self) -> str:
+        return "✅" if self.score == 1 else "🚧" if self.score else "✘"
+
+    def cells(self) -> list[str]:
+        """The name, then a text for each of COLUMNS. A partial score never reads as 0.00 or 1.00."""
+        score = min(max(self.score, 0.01), 0.99) if 0 < self.score < 1 else self.score
+        return [
+            self.name,
+            *map(str, (self.variations, self.converted, self.removed, self.fallback)),
+            self.completed,
+            f"{score:.2f}",
+            *map(str, (self.right, self.imprecise, self.failing)),
+            NO_CORRELATION if self.uncorrelated else pcc_text(self.lowest_pcc),
+            gain_text(self.worst_gain),
+        ]
+
+    def by_column(self) -> dict[str, str]:
+        return dict(zip(COLUMNS, self.cells()[1:], strict=True))
+
+    def share_text(self, part: int) -> str:
+        """Only all is 100 %, and only none is 0 %."""
+        if part in (0, self.variations):
+            return "100 %" if part else "0 %"
+        return f"{min(max(100 * part / self.variations, 0.1), 99.9):.1f} %"
+
+    def good(self, target: str) -> tuple[int, str]:
+        """How many cases are as good as this target can show, and the word for that."""
+        return (self.accepted, "accepted") if target == "dry" else (self.right, "right")
+
+    def answer(self, target: str) -> str:
+        """Such as `96.7 % right (29 of 30), 1 failing`."""
+        good, word = self.good(target)
+        others = {"imprecise": self.imprecise, "unjudged": self.unjudged}
+        others["skipped"] = self.variations - self.right - self.accepted - self.failing - sum(others.values())
+        parts = [
+            f"{self.share_text(good)} {word} ({good:,} of {self.variations:,})",
+            f"{self.failing:,} failing" + (f" ({self.known:,} known)" if self.known else ""),
+        ]
+        parts += [f"{n:,} {name}" for name, n in others.items() if n]
+        return ", ".join(parts)
+
+
+def total_score(results: Iterable[Result], name: str = "Total") -> Score:
+    score = Score(name)
+    for result in results:
+        score.add(result)
+    return score
+
+
+def by_op(results: Iterable[Result]) -> list[Score]:
+    return [
+        total_score(cases, op) for op, cases in sorted(group_by(results, lambda result: result.op).items())
+    ]
+
+
+def by_model(results: Iterable[Result]) -> list[Score]:
+    """A variation that several models use counts for each of them."""
+    uses = group_by(((model, result) for result in results for model in result.models), lambda use: use[0])
+    return [total_score((result for _, result in uses[model]), model) for model in sorted(uses)]
+
+
+_MAX_OPS = 3
+_SKIPPED = {"unjudged": "Ran, but has no reference to be judged by"}
+
+
+@dataclass(frozen=True)
+class CaseGroup:
+    """A group of cases that share one line of a report."""
+
+    label: str
+    cases: list[Result]
+    text: str = ""
+
+    @property
+    def subject(self) -> str:
+        """The id of a single case, or the number of cases and their ops."""
+        if len(self.cases) == 1:
+            return self.cases[0].id
+        ops = Counter(_short_op(case) for case in self.cases)
+        return f"{count(len(self.cases), 'case')} of {truncated_list((op for op, _ in ops.most_common()), _MAX_OPS)}"
+
+
+def _short_op(case: Result) -> str:
+    return case.op if namespace_of(case.op) == TTNN else case.id.rpartition("-")[0]
+
+
+def failures(results: Sequence[Result]) -> list[CaseGroup]:
+    """Return one concern for each signature: the largest first, and those that are wholly known last."""
+    groups = sorted(group_failures(results), key=lambda group: _count_known(group) == len(group.results))
+    return [CaseGroup(_failure_label(group), group.results, group.description) for group in groups]
+
+
+def _count_known(group: FailureGroup) -> int:
+    return sum(result.known is not None for result in group.results)
+
+
+def _failure_label(group: FailureGroup) -> str:
+    known = _count_known(group)
+    if known == len(group.results):
+        return f"{group.outcome}, known"
+    return f"{group.outcome}, {known:,} known" if known else group.outcome
+
+
+def imprecise(results: Sequence[Result]) -> list[CaseGroup]:
+    """Group the imprecise cases by the settings that they pass with, the largest group first."""
+    selected = (result for result in results if result.outcome == "imprecise")
+    by_fix = group_by(selected, lambda result: (result.mend, result.has("mend_of_kernel")))
+    return [
+        CaseGroup("imprecise", cases, "; ".join(filter(None, (summarize_results(cases), _advice(cases)))))
+        for cases in sorted(by_fix.values(), key=len, reverse=True)
+    ]
+
+
+def _advice(cases: list[Result]) -> str:
+    tried = sum(case.has("passes_with") for case in cases)
+    if tried in (0, len(cases)):
+        return advice(cases[0])
+    return f"they pass with {cases[0].mend} (run for {tried:,}, predicted for {len(cases) - tried:,})"
+
+
+def untested(results: Sequence[Result]) -> list[CaseGroup]:
+    """Return what the run was asked to test but did not."""
+    ignored = [result for result in results if result.settings_applied is False]
+    emulated = [result for result in results if result.emulated]
+    skipped = group_by((result for result in results if result.outcome in SKIPPING), attrgetter("outcome"))
+    concerns = [
+        CaseGroup("settings ignored", ignored, "The kernel ignored the compute settings"),
+        CaseGroup("emulated", emulated, "The variant was emulated by the functional op"),
+        *(
+            CaseGroup(name, cases, _SKIPPED.get(name, f"Skipped as {name}"))
+            for name, cases in skipped.items()
+        ),
+    ]
+    return [concern for concern in concerns if concern.cases]
+
+
+def write_attention(out: Document, results: Sequence[Result], limit: int | None, where: str = "") -> None:
+    """Write at most `limit` groups of each kind. `where` tells the reader where to find the rest."""
+    if concerns := failures(results):
+        out.heading(f"Failing: {sum(len(concern.cases) for concern in concerns):,}", style="bad")
+    for concern in out.first(concerns, limit, f" groups{where}"):
+        out.item(f"{concern.label}, {concern.subject}: {concern.text}")
+        if len(concern.cases) > 1:
+            example = concern.cases[0]
+            metrics = metrics_text(example.deciding)
+            out.item(f"such as {example.id}" + (f": {metrics}" if metrics else ""), "dim", depth=1)
+    if concerns := imprecise(results):
+        out.heading("Imprecise: outside the budget, but as accurate as these settings allow", style="warn")
+    for concern in out.first(concerns, limit, f" groups{where}"):
+        out.item(f"{concern.subject}: {concern.text}")
+    if concerns := untested(results):
+        out.gap()
+    for concern in concerns:
+        out.line(f"{concern.text}: {concern.subject}.", "warn")
+
+
+_MAX_MARKDOWN_GROUPS = 30
+_LEGEND = (
+    "Score is (Converted + Removed) / Input Variations, whether or not the values were right. "
+    "Right, Imprecise and Failing say how they were. Each case ran alone."
+)
+
+
+def score_markdown(run: Run, *, tables_only: bool = False) -> str:
+    out = Markdown()
+    out.heading(formatting.title(run), 1)
+    out.line(total_score(run.results).answer(run.info.target), "bold")
+    for line in formatting.caveats(run):
+        out.line(line, "warn")
+    for line in (*formatting.versions_and_options(run), formatting.outcome_counts_text(run)):
+        out.item(line)
+    write_attention(out, run.results, _MAX_MARKDOWN_GROUPS)
+    predicted = " (predicted)" if run.info.target == "model" else ""
+    ops = [*by_op(run.results), total_score(run.results)]
+    out.heading(f"By op{predicted}")
+    out.table(["Operations", *COLUMNS], [row.cells() for row in ops])
+    out.line(_LEGEND)
+    if models := by_model(run.results):
+        out.heading(f"By model{predicted}")
+        out.table(["Model", *COLUMNS], [row.cells() for row in models])
+    if run.results and not tables_only:
+        out.heading(f"Variations{predicted}")
+        for op, cases in sorted(group_by(run.results, lambda result: result.op).items()):
+            out.heading(op + predicted, 3)
+            _write_variation_tables(out, sorted(cases, key=lambda result: result.id))
+    return out.text()
+
+
+def _write_variation_tables(out: Markdown, results: list[Result]) -> None:
+    baseline = ["Baseline PCC"] if any(formatting.baseline_pcc(r) is not None for r in results) else []
+    header = ["Id", "Arguments", "Outcome", "PCC", *baseline, "Gain", "Relative L2", "Host", "Note"]
+    rows = [
+        [
+            result.id,
+            formatting.arguments_text(result),
+            result.outcome,
+            formatting.case_pcc_text(result),
+            *([formatting.pcc_text(formatting.baseline_pcc(result))] if baseline else []),
+            formatting.gain_text(result.gain),
+            formatting.error_text(result.rel_l2),
+            str(result.host_trips),
+            _note(result),
+        ]
+        for result in results
+    ]
+    out.table(header, rows, left=(0, 1, 2, len(header) - 1))
+
+
+def _note(result: Result) -> str:
+    message = formatting.first_line(result.message)
+    notes = (
+        message,
+        result.probe and f"probe {formatting.probe_text(result)}",
+        result.outcome == "imprecise" and advice(result) not in message and advice(result),
+        result.emulated and "emulated variant",
+        result.known and f"known: {result.known}",
+        result.retry and f"retry: {result.retry}",
+        result.settings_applied is False and "settings not applied",
+        result.decomposed and "decomposed",
+        result.reused and "reused",
+    )
+    return "; ".join(str(note) for note in notes if note)
+
+
+_MAX_WHOLE_TABLE = 20
+_MAX_WORST_ROWS = 10
+_MAX_GROUPS = 5
+_MAX_LISTED = 500
+# A narrow table drops these in turn: the counts to keep names whole, the metrics only to leave names some room.
+_COUNTS = ("Completed", "Fallback", "Removed", "Converted")
+_METRICS = ("Worst gain", "Lowest PCC", "Score")
+_MIN_NAME = 20
+
+
+def terminal_summary(run: Run, width: int, color: bool, verbosity: int = 0) -> str:
+    """`verbosity` is pytest's: 1 for -v, -1 for -q."""
+    out, total = Terminal(width, color), total_score(run.results)
+    is_verbose = verbosity > 0
+    if is_verbose and run.results:
+        _variations(out, run.results)
+        _scores(out, "Model", by_model(run.results), everything=True)
+    out.heading(formatting.title(run))
+    out.line(total.answer(run.info.target), "bold bad" if total.failing else "bold")
+    for line in formatting.caveats(run):
+        out.line(line, "warn")
+    for line in formatting.versions_and_options(run, with_options=is_verbose) if verbosity >= 0 else ():
+        out.line(line, "dim")
+    _scores(out, "Op", by_op(run.results), total, everything=is_verbose)
+    write_attention(out, run.results, None if is_verbose else _MAX_GROUPS, "; -v lists them")
+    return out.text()
+
+
+def _scores(
+    out: Terminal, kind: str, scores: list[Score], total: Score | None = None, *, everything: bool
+) -> None:
+    if not scores:
+        return
+    out.gap()
+    totals = [total] if total and len(scores) > 1 else []
+    if len(scores) > _MAX_WHOLE_TABLE and not everything:
+        flawed = [row for row in scores if row.right + row.accepted < row.variations]
+        worst = sorted(flawed, key=lambda row: (-row.failing, row.score, -row.imprecise))[:_MAX_WORST_ROWS]
+        said = f"{len(flawed):,} of {len(scores):,} ops fall short"
+        cut = f", these {len(worst)} the most" if len(worst) < len(flawed) else ""
+        out.line(f"{said}{cut}; -v and score.md have all.", "dim")
+        scores = worst
+    styles = ["bad" if row.failing else "warn" if row.imprecise else "" for row in scores]
+    rows = {row.name: row.by_column() for row in scores + totals}
+
+    def table(columns: list[str], name_width: int | None = None) -> tuple[list[str], list[list[str]]]:
+        header = [kind, *columns]
+        if "Converted" not in columns:
+            header[1] = "Cases"
+        return header, [
+            [name[:name_width], *(cells[column] for column in columns)] for name, cells in rows.items()
+        ]
+
+    columns = list(COLUMNS)
+    for column in (*_COUNTS, *_METRICS):
+        if not out.fits(*table(columns, None if column in _COUNTS else _MIN_NAME)):
+            columns.remove(column)
+    out.table(*table(columns), styles=[*styles, *("bold" for _ in totals)])
+
+
+def _variations(out: Terminal, results: list[Result]) -> None:
+    heading = "Variations"
+    if len(results) > _MAX_LISTED:
+        heading += f": the worst {_MAX_LISTED} of {len(results):,}; score.md has all"
+        results = sorted(
+            results, key=lambda result: (result.outcome not in FAILING, result.outcome == "pass")
+        )
+        results = results[:_MAX_LISTED]
+    results = sorted(map(formatting.with_listed_metrics, results), key=lambda result: (result.op, result.id))
+    columns: dict[str, list[str]] = {
+        "Variation": [result.id for result in results],
+        "Outcome": [result.outcome for result in results],
+        "PCC": [formatting.case_pcc_text(result) for result in results],
+        "Baseline PCC": [formatting.pcc_text(formatting.baseline_pcc(result)) for result in results],
+        "Gain": [formatting.gain_text(result.gain) for result in results],
+        "Relative L2": [formatting.error_text(result.rel_l2) for result in results],
+        "Shapes": [formatting.shapes_text(result) for result in results],
+    }
+    columns = {name: cells for name, cells in columns.items() if set(cells) != {UNDEFINED}}
+    if not out.fits(list(columns), list(zip(*columns.values(), strict=True))):
+        del columns["Shapes"]
+    out.heading(heading)
+    left = [place for place, name in enumerate(columns) if name in ("Variation", "Outcome", "Shapes")]
+    styles = ["bad" if r.outcome in FAILING else "warn" if r.outcome == "imprecise" else "" for r in results]
+    out.table(list(columns), list(zip(*columns.values(), strict=True)), left=left, styles=styles)

@@ -1,0 +1,141 @@
+"""The messages between a runner and its worker, and how they travel over a socket pair."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import socket
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from opvary.data.variation import RecordedDevice
+from opvary.ops.compute import Compute
+from opvary.ttnn_api.signatures import compute_argument, is_known_op, overloads_of
+from opvary.verdict.observation import Observation, raw_bytes
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    target: str
+    kernel_folders: list[Path] = field(default_factory=list)
+    definitions: list[str] = field(default_factory=list)  # modules and files that define custom ops
+    device_params: dict[str, int] = field(default_factory=dict)
+    threads: int = 1
+    arch: str = "blackhole"  # the chip that the model stands in for
+    is_restart: bool = False  # the runner already knows the kernels
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    decomposed: bool
+    takes_settings: bool
+    source_hash: str
+    is_users: bool = False  # it is, or may reach, a kernel from outside the bundled folder
+
+    @classmethod
+    def of_ttnn_op(cls, op: str) -> KernelInfo:
+        """Describe a ttnn op, which is called directly and has no kernel."""
+        takes_settings = is_known_op(op) and any(map(compute_argument, overloads_of(op)))
+        return cls(decomposed=False, takes_settings=takes_settings, source_hash="")
+
+
+@dataclass(frozen=True)
+class JobOperands:
+    """One call's arguments. On `dry` its tensors are on torch's meta device."""
+
+    args: dict[str, Any]  # as torch takes them
+    specs: dict[str, Any]  # as the variation has them: each tensor's dtype, layout and memory
+    declared: list[Any]  # the outputs, on the meta device
+    given: dict[str, Any] = field(default_factory=dict)  # `specs`, without those at their defaults
+    written: list[str] = field(default_factory=list)  # the arguments that the op writes
+
+
+@dataclass(frozen=True)
+class Job:
+    op: str
+    schema: str | None
+    operands: JobOperands
+    before: JobOperands | None = None  # a call to make first, which fills the program cache
+    compute: Compute | None = None  # None leaves ttnn's defaults
+    block_floats: bool = False
+    compile: bool = False
+    record_script: bool = False
+    dtypes: frozenset[str] = frozenset()  # all that the variation names
+    origin: RecordedDevice = field(
+        default_factory=RecordedDevice
+    )  # of a ttnn call, with the device params to run it under
+
+
+@dataclass(frozen=True)
+class Reply(Observation):
+    """A worker's observation of one job, with the details that a result records but the judge does not need."""
+
+    ttnn_calls: list[str] = field(default_factory=list)
+    host_trips: int = 0
+    timing: dict[str, float] = field(default_factory=dict)
+    script: Any = None  # the calls that were made, when the job asked for them
+    log: str = ""
+    board: str | None = None
+    reads: dict[str, str] = field(
+        default_factory=dict
+    )  # the files and environment variables that the kernel has read
+    emulated: bool = False  # an in-place, `out` or `_copy` variant ran as its functional op
+
+
+# Messages over a socket pair. Tensors travel as raw bytes, never through a copy in the pickle.
+#
+# Both ends are opvary's own processes: nothing that a user supplies is unpickled.
+
+
+_COUNT = struct.Struct("<Q")
+
+
+def _tensor(data: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(np.asarray(data)).view(dtype).reshape(shape)
+
+
+def _empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
+    return torch.empty_strided(shape, stride, dtype=dtype, device=device)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        if value.is_meta or value.numel() == 0:
+            return _empty, (tuple(value.shape), value.stride(), value.dtype, value.device.type)
+        return _tensor, (pickle.PickleBuffer(raw_bytes(value)), tuple(value.shape), value.dtype)
+
+
+def send(channel: socket.socket, message: Any) -> None:
+    buffers: list[pickle.PickleBuffer] = []
+    head = io.BytesIO()
+    _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(message)
+    parts = [head.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    channel.sendall(struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)))
+    for part in parts:
+        channel.sendall(part)
+
+
+def receive(channel: socket.socket) -> Any:
+    """Raises EOFError when the other end has gone."""
+    (count,) = _COUNT.unpack(_read(channel, _COUNT.size).data)
+    sizes = struct.unpack(f"<{count}Q", _read(channel, count * _COUNT.size).data)
+    head, *buffers = (_read(channel, size) for size in sizes)
+    return pickle.loads(head.data, buffers=buffers)
+
+
+def _read(channel: socket.socket, size: int) -> np.ndarray:
+    data = np.empty(size, np.uint8)
+    rest = data.data
+    while len(rest):
+        received = channel.recv_into(rest)
+        if not received:
+            raise EOFError
+        rest = rest[received:]
+    return data

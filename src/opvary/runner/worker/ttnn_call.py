@@ -1,0 +1,147 @@
+"""Making a variation's own ttnn call, with no kernel between."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from opvary.data.reason import make_reason
+from opvary.data.tensor import Config, TensorSpec
+from opvary.data.variation import tensors_in
+from opvary.ops.call import flat_outputs
+from opvary.ops.compute import GRIDS
+from opvary.runner.protocol import Job, JobOperands
+from opvary.runner.worker.failures import CaseStopped, MissingFunction, classify, ttnn_error_text
+from opvary.runner.worker.script import ScriptWriter
+from opvary.runner.worker.transfer import Transfer
+from opvary.targets.model import NotModelled
+from opvary.ttnn_api.arguments import DRAM_BANKS, extents, overload_for
+from opvary.ttnn_api.convert import arguments, call_source, chip_of, encode_tensor, find
+from opvary.ttnn_api.introspection import registered_operations
+from opvary.ttnn_api.signatures import COMPUTE_CONFIG, INDEXING, PYTHON_OPS, compute_argument, is_known_op
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    placed: dict[str, Any]  # the arguments that hold tensors, with those on the device
+
+
+def _is_sharded(value: Any) -> bool:
+    memory = value.memory if isinstance(value, TensorSpec) else value
+    return isinstance(memory, Config) and memory.type == "MemoryConfig"
+
+
+@dataclass(frozen=True)
+class TtnnReplay:
+    transfer: Transfer
+    job: Job
+    operands: JobOperands
+    is_model: bool
+    script: ScriptWriter | None = None
+
+    def upload(self) -> Uploaded:
+        specs = self.operands.specs
+        self._check_chip()
+        if self.is_model and any(map(_is_sharded, [*specs.values(), *tensors_in(specs)])):
+            raise NotModelled("the model lays out no shards")
+        held = {name: spec for name, spec in specs.items() if any(tensors_in(spec))}
+        twins = {name: spec.same_as for name, spec in held.items() if getattr(spec, "same_as", None)}
+        placed = {name: self._place(name, spec) for name, spec in held.items() if name not in twins}
+        return Uploaded(placed | {name: placed[twin] for name, twin in twins.items()})
+
+    def _place(self, name: str, spec: Any) -> Any:
+        try:
+            return self.transfer.place(self.operands.args[name], spec, "tile")
+        except (RuntimeError, MemoryError) as error:
+            outcome, reason = classify(error, in_ttnn=True)
+            if outcome in ("rejected", "out_of_memory"):
+                reason = make_reason("not_placed", name=name, text=ttnn_error_text(error))
+            raise CaseStopped(outcome, reason) from None
+
+    def invoke(self, placed: dict[str, Any]) -> list[Any]:
+        """Its outputs: the tensors that it writes, in place of the first that it returns."""
+        script = self.script
+
+        def source() -> str:
+            def variable(name: str, place: int | None) -> str:
+                assert script is not None
+                return script.source(placed[name] if place is None else placed[name][place])
+
+            return call_source(self.job.op, self._arguments(), variable, self.job.schema)
+
+        call = partial(self._call, placed)
+        returned = flat_outputs(script.as_one_line(source, call) if script else call())
+        written = flat_outputs([placed[name] for name in self.operands.written if name in placed])
+        tensors = [it for it in returned if isinstance(it, self.transfer.ttnn.Tensor)]
+        return written + tensors[len(written) :]
+
+    def _call(self, placed: dict[str, Any]) -> Any:
+        ttnn, op = self.transfer.ttnn, self.job.op
+        function = self._function()
+        try:
+            positional, keywords = arguments(
+                ttnn, op, self._arguments(), placed, self.transfer.device, self.job.schema
+            )
+        except (NotModelled, MissingFunction):
+            raise
+        except Exception as error:
+            raise CaseStopped("error", make_reason("not_rebuilt", text=ttnn_error_text(error))) from None
+        try:
+            return function(*positional, **keywords)
+        except (TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
+            if self.is_model:  # its rules are those that the kernels meet, and ttnn takes more
+                raise NotModelled(f"the model's {op} does not take this call: {error}") from None
+            if isinstance(error, RuntimeError):
+                raise
+            raise CaseStopped("rejected", make_reason("said", text=ttnn_error_text(error))) from None
+
+    def _arguments(self) -> dict[str, Any]:
+        """With the run's settings, if it has any, laid over the call's own."""
+        given, compute = self.operands.given, self.job.compute
+        name = compute_argument(overload_for(self.job.op, given, self.job.schema))
+        if compute is None or name is None:
+            return given
+        config = given.get(name, Config(COMPUTE_CONFIG)).changed(
+            math_fidelity=compute.fidelity,
+            math_approx_mode=compute.approximate,
+            fp32_dest_acc_en=compute.fp32_accumulate,
+            packer_l1_acc=compute.packer_l1_accumulate,
+        )
+        return given | {name: config}
+
+    def _function(self) -> Any:
+        ttnn, op = self.transfer.ttnn, self.job.op
+        if op == INDEXING:
+            return self.transfer.tracer.traced(op, ttnn.Tensor.__getitem__)
+        if self.is_model and not is_known_op(op):
+            raise NotModelled(f"the model has no {op}")
+        if not self.is_model and op not in PYTHON_OPS and op not in registered_operations(ttnn):
+            raise CaseStopped("not_run" if is_known_op(op) else "error", make_reason("not_registered", op=op))
+        function = find(ttnn, op.removeprefix("ttnn."))
+        return self.transfer.tracer.traced(op, function)
+
+    def placements(self, outputs: list[Any]) -> list[TensorSpec]:
+        """The model keeps no tensor's memory config, so it gives none."""
+        return [] if self.is_model else [encode_tensor(it) for it in outputs]
+
+    def _check_chip(self) -> None:
+        """The mock device takes cores and DRAM banks that the chip lacks, and the model takes any."""
+        device, given = self.transfer.device, self.operands.given
+        chip = chip_of(device)
+        if self.is_model:
+            (columns, rows), banks = GRIDS[chip], DRAM_BANKS[chip]
+        else:  # a card may have fewer cores than others of its kind
+            grid, banks = device.compute_with_storage_grid_size(), device.dram_grid_size().x
+            columns, rows = grid.x, grid.y
+        other = None if self.job.origin.chip == chip else self.job.origin.chip
+        for extent in extents(overload_for(self.job.op, given, self.job.schema), given):
+            # A product takes its weights to be spread over every bank, so fewer are as unfit as more.
+            if extent.is_dram and (extent.x > banks or extent.x == DRAM_BANKS.get(other or "") != banks):
+                needs, has = f"{extent.x} DRAM banks", str(banks)
+            elif not extent.is_dram and (extent.x > columns or extent.y > rows):
+                needs, has = f"a grid of {extent.x}x{extent.y} cores", f"{columns}x{rows}"
+            else:
+                continue
+            reason = make_reason("other_chip", other=other or "another chip", needs=needs, chip=chip, has=has)
+            raise CaseStopped("not_run", reason)

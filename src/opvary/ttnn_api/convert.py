@@ -1,0 +1,279 @@
+"""Converting ttnn's objects to plain data, and plain data to ttnn's objects or to the source that makes them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from functools import reduce
+from typing import Any
+
+from opvary.data.tensor import DTYPE_BYTES, Config, InvalidVariation, TensorSpec, from_number
+from opvary.data.variation import tensors_in
+from opvary.ttnn_api.arguments import (
+    INTERLEAVED,
+    checked_config,
+    checked_tensor,
+    matched,
+    overload_for,
+    with_defaults,
+)
+from opvary.ttnn_api.signatures import INDEXING, ParameterType, fields_of, is_class, table
+
+_MAX_REASON = 1200
+
+
+def ttnn_error_text(error: BaseException) -> str:
+    """ttnn's own words and the place of its assertion, without the native backtrace."""
+    text = re.split(r"\n\s*backtrace:", str(error))[0]
+    text = re.sub(r"@ \S*?/((?:ttnn|tt_metal)/)", r"@ \1", text).replace("\ninfo:\n", ": ")
+    return " ".join(text.split())[:_MAX_REASON] or type(error).__name__
+
+
+_FULL_TILE = (32, 32)
+
+
+def chip_of(device: Any) -> str:
+    return str(device.arch()).rpartition(".")[2].lower().removesuffix("_b0")
+
+
+def member_name(member: Enum) -> str:
+    return member.name.lower() if type(member).__name__ in ("DataType", "Layout") else member.name
+
+
+def encode(value: Any) -> Any:
+    """An argument as a variation holds it. Raises `InvalidVariation` for an object that cannot be made again.
+
+    Classes go by name, so that the model's are understood as well.
+    """
+    kind = type(value).__name__
+    if kind == "UnaryOpType":
+        return Config("UnaryWithParam", op_type=value.name)
+    if isinstance(value, Enum):
+        return member_name(value)
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else from_number(float(value))
+    if isinstance(value, list | tuple) and len(value) == 2 and _is_activation(*value):
+        return Config("UnaryWithParam", op_type=value[0].name, params=[encode(value[1] + 0)])
+    if isinstance(value, list | tuple | range) or kind == "Shape":
+        return [encode(item) for item in value]
+    if value is ...:
+        return "..."
+    if kind == "Tensor" and hasattr(value, "padded_shape"):
+        return encode_tensor(value)
+    if hasattr(value, "tolist") and hasattr(value, "ndim") and value.ndim < 2:  # torch's or numpy's numbers
+        return encode(value.tolist())
+    if kind in ("MeshDevice", "Device", "QueueId"):
+        return None
+    if kind == "CoreCoord":
+        return [value.x, value.y]
+    if kind == "CoreRange":
+        return encode(value.start) + encode(value.end)
+    if kind == "CoreRangeSet":
+        return encode(list(value.ranges()))
+    return checked_config(_encode_config(kind.removeprefix("Eltwise"), value))
+
+
+def _is_activation(first: Any, second: Any) -> bool:
+    return type(first).__name__ == "UnaryOpType" and isinstance(second, int | float)
+
+
+def _encode_config(kind: str, value: Any) -> Config:
+    if kind == "MemoryConfig":
+        return _encode_memory(value)
+    if kind == "UnaryWithParam":  # its parameters show only in its text
+        listed = re.search(r"params=\[(.*)\]", repr(value))
+        if listed is None and "op_type=" not in repr(value):
+            raise InvalidVariation("ttnn does not show this activation's parameters")
+        params = [from_number(float(it)) for it in listed[1].split(",") if it] if listed else []
+        return Config(kind, op_type=value.op_type.name, params=params)
+    if kind == "Tile":
+        return Config(kind, tile_shape=list(value.tile_shape), transpose_tile=bool(value.transpose_of_faces))
+    if not is_class(kind):
+        raise InvalidVariation(f"a {kind} cannot be written down")
+    # A field that a later ttnn has added is refused by name, unless it is unset.
+    added = [name for name, it in vars(type(value)).items() if isinstance(it, property) and it.fset]
+    names = [*fields_of(kind), *(name for name in added if getattr(value, name))]
+    return Config(kind, **{name: encode(getattr(value, name)) for name in names})
+
+
+def _encode_memory(memory: Any) -> Config:
+    fields = {"memory_layout": memory.memory_layout, "buffer_type": memory.buffer_type}
+    if not memory.is_sharded():
+        return Config("MemoryConfig", **{name: it.name for name, it in fields.items()})
+    if re.search(r"created_with_nd_shard_spec=(1|true)", repr(memory)):
+        spec = memory.nd_shard_spec
+        fields |= {"memory_layout": "ND_SHARDED", "distribution": spec.shard_distribution_strategy}
+        fields |= {"grid": spec.grid, "shard_shape": spec.shard_shape, "orientation": spec.orientation}
+    elif spec := memory.shard_spec:
+        fields |= {"grid": spec.grid, "shard_shape": spec.shape, "orientation": spec.orientation}
+    return Config("MemoryConfig", **{name: encode(it) for name, it in fields.items()})
+
+
+def encode_tensor(tensor: Any) -> TensorSpec:
+    shape, dtype, layout = tuple(tensor.shape), member_name(tensor.dtype), member_name(tensor.layout)
+    if dtype not in DTYPE_BYTES:
+        raise InvalidVariation(f"opvary has no dtype {dtype}")
+    tile = tuple(tensor.tile.tile_shape) if layout == "tile" else _FULL_TILE
+    padded = tuple(tensor.padded_shape)
+    return checked_tensor(
+        TensorSpec(
+            shape,
+            dtype,
+            layout=layout,
+            memory="host" if tensor.device() is None else encode(tensor.memory_config()),
+            tile=None if tile == _FULL_TILE else tile,
+            padded_shape=None if padded == usual_padding(shape, layout, tile) else padded,
+        )
+    )
+
+
+def usual_padding(shape: tuple[int, ...], layout: str | None, tile: tuple[int, ...]) -> tuple[int, ...]:
+    if layout != "tile":
+        return shape or (1,)
+    *outer, height, width = (1,) * (2 - len(shape)) + shape
+    return (*outer, height + -height % tile[0], width + -width % tile[1])
+
+
+# From plain data to ttnn's objects, or to the Python source that makes them.
+#
+# Every name that is looked up in ttnn comes from the table of signatures, never from a variation.
+
+
+def rebuild(ttnn: Any, types: Sequence[ParameterType] | str, value: Any) -> Any:
+    """A value that holds no tensor, as one of these types or as the type of this name."""
+    wanted, value = matched((ParameterType(types),) if isinstance(types, str) else types, value)
+    name = wanted.name
+    if name == "list":
+        return [rebuild(ttnn, wanted.items, item) for item in value]
+    if name == "DataType":
+        return getattr(ttnn, value)
+    if name == "Layout":
+        return getattr(ttnn, f"{value.upper()}_LAYOUT")
+    if name in table()["enums"]:
+        return find(ttnn, f"{table()['enums'][name]['path']}.{value}")
+    if name == "Shape":
+        return ttnn.Shape(value)
+    if name == "CoreCoord":
+        return ttnn.CoreCoord(*value)
+    if name == "CoreRange":
+        return ttnn.CoreRange(ttnn.CoreCoord(*value[:2]), ttnn.CoreCoord(*value[2:]))
+    if name == "CoreRangeSet":
+        return ttnn.CoreRangeSet([rebuild(ttnn, "CoreRange", item) for item in value])
+    if name == "Index":
+        return tuple(
+            ... if it == "..." else rebuild(ttnn, (ParameterType("int"), ParameterType("slice")), it)
+            for it in value
+        )
+    if name == "MemoryConfig" and isinstance(value, str):
+        return getattr(ttnn, f"{INTERLEAVED[value]}_MEMORY_CONFIG")
+    if isinstance(value, Config):
+        return _rebuild_config(ttnn, value)
+    return with_defaults(value) if name == "float" else value
+
+
+def find(ttnn: Any, path: str) -> Any:
+    return reduce(getattr, path.split("."), ttnn)
+
+
+def _rebuild_config(ttnn: Any, config: Config) -> Any:
+    slots = fields_of(config.type)
+    fields = {name: rebuild(ttnn, slots[name].types, value) for name, value in config.items()}
+    if config.type == "slice":
+        return slice(*(fields.get(name) for name in slots))
+    if config.type == "MemoryConfig":
+        return _rebuild_memory(ttnn, config, fields)
+    if config.type == "UnaryWithParam":
+        parts = (fields["op_type"], *fields.get("params", ()))
+        return parts if list(map(type, parts[1:])) == [int] else ttnn.UnaryWithParam(*parts)
+    if config.type == "Tile":
+        return ttnn.Tile(**fields)
+    return find(ttnn, table()["classes"][config.type]["path"])(**fields)
+
+
+def _rebuild_memory(ttnn: Any, config: Config, fields: dict[str, Any]) -> Any:
+    if "grid" not in fields:
+        return ttnn.MemoryConfig(fields["memory_layout"], fields["buffer_type"])
+    grid, shape = fields["grid"], fields["shard_shape"]
+    orientation = fields.get("orientation", ttnn.ShardOrientation.ROW_MAJOR)
+    if config["memory_layout"] != "ND_SHARDED":
+        spec = ttnn.ShardSpec(grid, shape, orientation)
+        return ttnn.MemoryConfig(fields["memory_layout"], fields["buffer_type"], spec)
+    distribution = fields.get("distribution", ttnn.ShardDistributionStrategy.ROUND_ROBIN_1D)
+    spec = ttnn.NdShardSpec(ttnn.Shape(shape), grid, orientation, distribution)
+    return ttnn.MemoryConfig(fields["buffer_type"], spec)
+
+
+def arguments(
+    ttnn: Any, op: str, args: Mapping[str, Any], tensors: Mapping[str, Any], device: Any, declared: str | None
+) -> tuple[list[Any], dict[str, Any]]:
+    """Positional arguments and keywords. `tensors` stand for the arguments that hold any."""
+    positional: list[Any] = []
+    keywords: dict[str, Any] = {}
+    is_on_device = any(it.memory != "host" for it in tensors_in(dict(args)))
+    for place, (name, slot) in enumerate(overload_for(op, args, declared).items()):
+        if slot.is_device and (slot.is_required or not is_on_device):
+            value = device
+        elif name in args and not slot.is_device:
+            value = tensors[name] if name in tensors else rebuild(ttnn, slot.types, args[name])
+        else:
+            continue
+        if slot.is_required and not slot.keyword_only and place == len(positional):
+            positional.append(value)
+        else:
+            keywords[name] = value
+    return positional, keywords
+
+
+class _Source:
+    """Stands for ttnn, or a part of it, and writes down what is done with it."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __getattr__(self, name: str) -> _Source:
+        return _Source(f"{self._text}.{name}")
+
+    def __call__(self, *args: Any, **keywords: Any) -> _Source:
+        given = [*map(_spelled, args), *(f"{name}={_spelled(it)}" for name, it in keywords.items())]
+        return _Source(f"{self._text}({', '.join(given)})")
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        items = ", ".join(map(_spelled, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items},)"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    return "..." if value is ... else repr(value)
+
+
+def source(value: Any, type_name: str | None = None) -> str:
+    """Of a config, or of a value of the named type: `source("l1", "MemoryConfig")`."""
+    return _spelled(rebuild(_Source("ttnn"), type_name or value.type, value))
+
+
+def call_source(
+    op: str, args: Mapping[str, Any], name_of: Callable[[str, int | None], str], declared: str | None = None
+) -> str:
+    """`name_of` gives a tensor's variable, from its argument's name and its place in a list."""
+
+    def variables(name: str, value: Any, place: int | None = None) -> Any:
+        if isinstance(value, list):
+            return [variables(name, item, index) for index, item in enumerate(value)]
+        if isinstance(value, TensorSpec):
+            return _Source(name_of(value.same_as, None) if value.same_as else name_of(name, place))
+        return value
+
+    tensors = {name: variables(name, value) for name, value in args.items() if any(tensors_in(value))}
+    positional, keywords = arguments(_Source("ttnn"), op, args, tensors, _Source("device"), declared)
+    if op == INDEXING:
+        return f"{positional[0]}[{_spelled(positional[1])}]"
+    return repr(_Source(op)(*positional, **keywords))

@@ -1,0 +1,168 @@
+"""What ttnn's operations and config classes take, known without ttnn.
+
+`signatures.json` is written by `python tools/survey_signatures.py`. Defaults are left out of ids, so those
+that stand in it must never change.
+"""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import json
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from opvary.data.tensor import InvalidVariation
+
+TABLE_FILE = Path(__file__).with_name("signatures.json")
+COMPUTE_CONFIG = "WormholeComputeKernelConfig"  # the one class for every chip
+INDEXING = "ttnn.Tensor.__getitem__"
+# Registered with ttnn, but no computation: they move tensors to or from the host, or touch files.
+TRANSFERS = frozenset(
+    f"ttnn.{name}"
+    for name in """from_torch as_tensor from_buffer to_torch to_device from_device to_dtype deallocate
+    dump_tensor load_tensor allocate_tensor_on_device allocate_tensor_on_host copy_host_to_device_tensor
+    copy_host_to_device_tensor_partial copy_device_to_host_tensor pearson_correlation_coefficient
+    """.split()  # noqa: SIM905
+)
+# Written in Python, and so without types of their own. ttnn registers the first alone.
+PYTHON_OPS = {
+    INDEXING: "(input_tensor: Tensor, slices: Index)",
+    "ttnn.global_avg_pool2d": (
+        "(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None, dtype: DataType | None = None)"
+    ),
+}
+# Classes whose constructors do not take what their properties give.
+RESHAPED_CLASSES = {
+    "MemoryConfig": (
+        "(*, memory_layout: TensorMemoryLayout, buffer_type: BufferType, grid: CoreRangeSet | None = None,"
+        " shard_shape: list[int] | None = None, orientation: ShardOrientation = 'ROW_MAJOR',"
+        " distribution: ShardDistributionStrategy = 'ROUND_ROBIN_1D')"
+    ),
+    "UnaryWithParam": "(*, op_type: UnaryOpType, params: list[int | float] = [])",
+    "Tile": "(*, tile_shape: list[int], transpose_tile: bool = False)",
+    "slice": "(*, start: int | None = None, stop: int | None = None, step: int | None = None)",
+}
+_OPERANDS = re.compile(
+    r"(input_)?tensors?(_[abc])?|input(_[abc])?|other|predicate|(true|false)_value|(optional_)?output_tensor"
+)
+_MAX_SIGNATURE = 10_000
+_STAR = "_keywords_follow"
+
+
+@dataclass(frozen=True)
+class ParameterType:
+    """One of the types that a parameter takes. A list's `items` are the types that its items take."""
+
+    name: str
+    items: tuple[ParameterType, ...] = ()
+
+    def __str__(self) -> str:
+        return f"a list of {' or '.join(map(str, self.items))}" if self.items else self.name
+
+
+@dataclass(frozen=True)
+class TtnnParameter:
+    """A parameter of one overload, or a field of a config."""
+
+    name: str
+    types: tuple[ParameterType, ...]
+    keyword_only: bool
+    is_required: bool
+    default: Any
+
+    def takes(self, name: str) -> bool:
+        return any(it.name == name for it in self.types)
+
+    @property
+    def is_device(self) -> bool:
+        return self.takes("MeshDevice")
+
+
+Overload = dict[str, TtnnParameter]
+
+
+@cache
+def table() -> dict[str, Any]:
+    """`enums` and `classes` give each one's path under ttnn; `ops` and `aliases` are by full name."""
+    raw = json.loads(TABLE_FILE.read_text(encoding="utf-8"))
+    ops = {f"ttnn.{name}": group["takes"] for group in raw["ops"] for name in group["names"].split()}
+    return raw | {"ops": ops | {name: [text] for name, text in PYTHON_OPS.items()}}
+
+
+def is_known_op(op: str) -> bool:
+    return op in table()["ops"]
+
+
+def takes_any_integers(op: str, name: str) -> bool:
+    """Whether any integers do for this argument. Others may be positions, indices or page tables."""
+    return _OPERANDS.fullmatch(name) is not None and "embedding" not in op
+
+
+def is_class(name: str) -> bool:
+    return name in RESHAPED_CLASSES or name in table()["classes"]
+
+
+def fields_of(name: str) -> Overload:
+    if not is_class(name):
+        raise InvalidVariation(f"{name!r:.60} is not one of ttnn's config classes")
+    return parse(RESHAPED_CLASSES.get(name) or table()["classes"][name]["takes"])
+
+
+def overloads_of(op: str, declared: str | None = None) -> list[Overload]:
+    """`declared` is the signature that a variation brings along, where its ttnn differs from the table's."""
+    if op in TRANSFERS:
+        raise InvalidVariation(f"{op} is a transfer, not a computation on the device")
+    if declared is not None:
+        if not all(part.isidentifier() and not part.startswith("_") for part in op.split(".")):
+            raise InvalidVariation(f"{op!r:.100} is not one of ttnn's operations")
+        return [parse(declared)]
+    if not is_known_op(op):
+        close = difflib.get_close_matches(op[:100], table()["ops"], n=1, cutoff=0.85)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise InvalidVariation(f"{op!r:.100} is not one of ttnn's operations{hint}")
+    return [parse(text) for text in table()["ops"][op]]
+
+
+def compute_argument(overload: Overload) -> str | None:
+    """The parameter that takes the compute settings."""
+    return next((name for name, slot in overload.items() if slot.takes(COMPUTE_CONFIG)), None)
+
+
+@cache
+def parse(signature: str) -> Overload:
+    """From Python's way to write parameters: `(x: Tensor, *, dim: int = -1)`. Nothing in it is run."""
+    try:
+        # ttnn has required parameters after optional ones, which Python allows only among keywords.
+        inner = signature[:_MAX_SIGNATURE].removeprefix("(").replace("*,", f"{_STAR}: None,", 1)
+        (function,) = ast.parse(f"def _(*, _: None, {inner}: ...").body
+        given = function.args  # type: ignore[attr-defined]
+        names = [it.arg for it in given.kwonlyargs] + [_STAR]
+        return {
+            it.arg: TtnnParameter(
+                it.arg,
+                _types(it.annotation),
+                keyword_only=place > names.index(_STAR),
+                is_required=default is None,
+                default=default and json.loads(json.dumps(ast.literal_eval(default))),
+            )
+            for place, (it, default) in enumerate(zip(given.kwonlyargs, given.kw_defaults, strict=True))
+            if it.arg not in ("_", _STAR)
+        }
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
+        raise InvalidVariation(
+            f"the schema {signature!r:.100} is not a list of parameters with types"
+        ) from None
+
+
+def _types(node: Any) -> tuple[ParameterType, ...]:
+    if isinstance(node, ast.BinOp):
+        return _types(node.left) + _types(node.right)
+    if isinstance(node, ast.Tuple):
+        return sum(map(_types, node.elts), ())
+    if isinstance(node, ast.Subscript):
+        return (ParameterType("list", _types(node.slice)),)
+    return (ParameterType("None" if isinstance(node, ast.Constant) else node.id),)

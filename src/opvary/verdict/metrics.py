@@ -1,0 +1,109 @@
+"""The metrics that compare one output with its reference."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from opvary.data.tensor import from_number
+
+SMALLEST_NORMAL = 2.0**-126  # Tensix flushes anything below it to zero
+_CHUNK = 2**16  # the passes over one chunk stay in the cache
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Sums over all elements, from which the figures follow. One that is undefined is None."""
+
+    count: int
+    expected_energy: float  # the sum of squares
+    error_energy: float
+    error_along_expected: float
+    expected_sum: float
+    error_sum: float
+    pcc: float | None
+
+    @property
+    def gain(self) -> float | None:
+        """The least-squares slope of the output against the reference."""
+        return 1 + self.error_along_expected / self.expected_energy if self.expected_energy else None
+
+    @property
+    def rel_l2(self) -> float | None:
+        return math.sqrt(self.error_energy / self.expected_energy) if self.expected_energy else None
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.expected_energy / max(self.count, 1))
+
+    @property
+    def spread(self) -> float:
+        """The root mean square of the error that the gain leaves."""
+        along = self.error_along_expected**2 / self.expected_energy if self.expected_energy else 0
+        return math.sqrt(max(self.error_energy - along, 0) / max(self.count, 1))
+
+    @property
+    def offset(self) -> float:
+        """The mean of the error that the gain leaves."""
+        return (self.error_sum - ((self.gain or 1) - 1) * self.expected_sum) / max(self.count, 1)
+
+
+def measure(got: torch.Tensor, expected: torch.Tensor) -> Metrics:
+    """Both must be finite."""
+    got, expected = got.reshape(-1), expected.reshape(-1)
+    count = len(got)
+    if count == 0:
+        return Metrics(0, 0, 0, 0, 0, 0, None)
+    # Sums are taken about the first element, so a constant has a variance of exactly zero.
+    origin = (float(got[0]), float(expected[0]))
+    sums = np.zeros(10)
+    for chunks in zip(got.split(_CHUNK), expected.split(_CHUNK), strict=True):
+        x, y = (chunk.double() for chunk in chunks)
+        error, dx, dy = x - y, x - origin[0], y - origin[1]
+        plain = (y @ y, error @ error, error @ y, y.sum(), error.sum())
+        sums += torch.stack((*plain, dx.sum(), dy.sum(), dx @ dx, dy @ dy, dx @ dy)).numpy()
+    *totals, sum_x, sum_y, xx, yy, xy = sums.tolist()
+    variances = max(xx - sum_x**2 / count, 0) * max(yy - sum_y**2 / count, 0)
+    pcc = max(-1.0, min(1.0, (xy - sum_x * sum_y / count) / math.sqrt(variances))) if variances else None
+    return Metrics(count, totals[0], totals[1], totals[2], totals[3], totals[4], pcc)
+
+
+def differs(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    return (got != expected) & ~(got.isnan() & expected.isnan())
+
+
+def element(got: torch.Tensor, expected: torch.Tensor, flat_index: int) -> dict[str, Any]:
+    """One element, for a result's `worst`."""
+    index = tuple(int(part) for part in np.unravel_index(flat_index, got.shape)) if got.ndim else ()
+    values = {"got": got[index].item(), "expected": expected[index].item()}
+    return {"index": list(index), **{name: from_number(value) for name, value in values.items()}}
+
+
+def tile_sums(values: torch.Tensor) -> torch.Tensor:
+    """Sums over the 32×32 tiles of the last two dimensions: [planes, tile rows, tile columns]."""
+    *_, height, width = (1, 1, *values.shape)
+    planes = values.reshape(-1, height, width)
+    return torch.nn.functional.avg_pool2d(
+        planes, (min(height, 32), min(width, 32)), ceil_mode=True, divisor_override=1
+    )
+
+
+def tile_sizes(shape: torch.Size) -> torch.Tensor:
+    """How many elements each tile of one plane holds."""
+    *_, height, width = (1, 1, *shape)
+    rows, columns = ((size - torch.arange(0, size, 32)).clamp(max=32) for size in (height, width))
+    return (rows[:, None] * columns).double()
+
+
+def ulp_errors(got: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Of float64 tensors: inf where a NaN or inf is misplaced, and NaN where there is no answer."""
+    rounded = exact.to(dtype).double()
+    ulp = exact.abs().clamp_min(SMALLEST_NORMAL).log2().floor().exp2() * torch.finfo(dtype).eps
+    errors = ((got - exact).abs() / ulp).masked_fill((exact.abs() < SMALLEST_NORMAL) & (got == 0), 0)
+    misplaced = torch.where(differs(got, rounded), torch.inf, 0.0).double()
+    errors = torch.where(got.isfinite() & rounded.isfinite(), errors, misplaced)
+    return errors.masked_fill(rounded.isnan(), torch.nan)

@@ -1,0 +1,171 @@
+"""Each probe shows a fault that the typical values hide, and leaves given values alone."""
+
+import pytest
+import torch
+from harness import call, tensor
+from torch.nn.functional import scaled_dot_product_attention as attention
+
+from opvary.arithmetic.rounding import to_bfloat8_b
+from opvary.runner.options import RunOptions
+from opvary.runner.preparation import prepare, with_each_probe
+from opvary.runner.protocol import KernelInfo
+from opvary.runner.trial import PendingTrial
+from opvary.verdict import judge_outputs
+
+OPTIONS = RunOptions(target="model")
+X, WIDE = tensor(40, 96), tensor(40, 96, dtype="float32")
+HEADS = tensor(1, 2, 32, 64)
+PRODUCT = call("mm", self=tensor(40, 1024), mat2=tensor(1024, 64))
+
+
+def narrowed(x):
+    return to_bfloat8_b(x.float()).double()
+
+
+def row_norm(x, eps=1e-5):
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+FAULTS = [
+    ("edges", call("hardtanh", self=X, min_val=0.0, max_val=6.0), lambda x: x.relu()),
+    ("edges", call("ge.Tensor", self=WIDE, other=WIDE), lambda x, y: x > y),
+    ("divisor", call("div.Tensor", self=tensor(4, 8), other=tensor(4, 8)), lambda x, y: x / (y + 1e-8)),
+    ("zeros", call("xlogy.Tensor", self=X, other=X), lambda x, y: x * y.log()),
+    ("range-mat2", PRODUCT, lambda x, y: x @ narrowed(y)),
+    ("range-self", PRODUCT, lambda x, y: x.clamp(-100, 100) @ y),
+    ("exact", PRODUCT, lambda x, y: x @ y - torch.eye(40, 64) * x[:, -1:] * y[-1]),
+    ("bits", call("mean.dim", self=WIDE, dim=[1]), lambda x: x.bfloat16().double().mean(1)),
+    ("range", call("mean.dim", self=tensor(4096, 64), dim=[0]), lambda x: narrowed(x).mean(0)),
+    ("large", call("mean.dim", self=X, dim=[1]), lambda x: x.clamp(-500, 500).mean(1)),
+    ("small", call("mean.dim", self=X, dim=[1]), lambda x: (x * (x.abs() > 1e-4)).mean(1)),
+    ("peak", call("amax", self=tensor(1, 4000), dim=[1]), lambda x: x[:, :-1].amax(1)),
+    ("low", call("amax", self=X, dim=[1]), lambda x: x.amax(1).clamp_min(-1e4)),
+    (
+        "peaks",
+        call("linalg_vector_norm", self=tensor(1, 4000), ord="inf", dim=[1]),
+        lambda x: x[:, :-1].abs().amax(1),
+    ),
+    ("tiny", call("rms_norm", input=X, normalized_shape=[96], eps=1e-5), lambda x: row_norm(x, 1e-3)),
+    (
+        "logits",
+        call("_softmax", self=X, dim=1, half_to_float=False),
+        lambda x: x.float().exp() / x.float().exp().sum(1, keepdim=True),
+    ),
+    (
+        "towering",
+        call("_softmax", self=X, dim=1, half_to_float=False),
+        lambda x: (e := (x - x[:, :-1].amax(1, keepdim=True)).float().exp()) / e.sum(1, keepdim=True),
+    ),
+    (
+        "discarded",
+        call("masked_fill.Scalar", self=X, mask=tensor(40, 96, dtype="bool"), value=0.0),
+        lambda x, mask: x * ~mask,
+    ),
+    (
+        "range-self",
+        call("addmm", self=tensor(64), mat1=tensor(40, 256), mat2=tensor(256, 64)),
+        lambda bias, x, y: narrowed(bias) + x @ y,
+    ),
+    (
+        "range",
+        call("scaled_dot_product_attention", query=HEADS, key=HEADS, value=HEADS),
+        lambda q, k, v: attention(q, narrowed(k), v),
+    ),
+    (
+        "negative",
+        call("index.Tensor", self=X, indices=[tensor(9, dtype="int64")]),
+        lambda x, index: x[index.relu()],
+    ),
+    (
+        "negative",
+        call("index.Tensor", self=X, indices=[tensor(9, dtype="int64", values={"uniform": [0, 40]})]),
+        lambda x, index: x[index.relu()],
+    ),
+    ("minute", call("expm1", self=X), lambda x: x.float().exp() - 1),
+    (
+        "indices",
+        call("cross_entropy_loss", self=tensor(512, 10), target=tensor(512, dtype="int64")),
+        lambda x, target: torch.nn.functional.cross_entropy(x, target, reduction="sum") / 512,
+    ),
+    ("edges", call("pow.Tensor_Scalar", self=X, exponent=2), lambda x: x.square().clamp_max(65504)),
+    ("sizes", call("t", self=X), lambda x: x.t().clamp(-1000, 1000)),
+    (
+        "peak",
+        call("max_pool2d", self=tensor(1, 8, 28, 28), kernel_size=[28, 28]),
+        lambda x: x.flatten(2)[..., :-1].amax(-1).reshape(1, 8, 1, 1),
+    ),
+    (
+        "damped",
+        call("tanh_backward", grad_output=X, output=X),
+        lambda grad, y: grad * (grad.abs() > 1e-4) * (1 - y * y),
+    ),
+    (
+        "amplified",
+        call("scaled_dot_product_attention", query=HEADS, key=HEADS, value=HEADS),
+        lambda q, k, v: attention(q, k, v.clamp(-500, 500)),
+    ),
+    (
+        "range-value",
+        call("scaled_dot_product_attention", query=HEADS, key=HEADS, value=HEADS),
+        lambda q, k, v: attention(q, k, narrowed(v)),
+    ),
+    (
+        "towering",
+        call("scaled_dot_product_attention", query=HEADS, key=HEADS, value=HEADS, attn_mask=tensor(1, 32)),
+        lambda q, k, v, mask: attention(q, k, v, mask.clamp_min(-30)),
+    ),
+    (
+        "bits-weight",
+        call("rms_norm", input=WIDE, normalized_shape=[96], weight=tensor(96, dtype="float32"), eps=1e-5),
+        lambda x, weight: row_norm(x) * weight.bfloat16(),
+    ),
+    ("bits-self", call("sum", self=WIDE), lambda x: x.bfloat16().double().sum()),
+    ("range", call("mean", self=X), lambda x: narrowed(x).mean()),
+]
+
+
+def showing(variation, kernel):
+    """The probes on which this function of the call's tensors is wrong."""
+    found = []
+    for form in with_each_probe(prepare(variation, OPTIONS)):
+        pending = PendingTrial.of(form, KernelInfo(False, False, ""), OPTIONS)
+        tensors = [it.double() if it.is_floating_point() else it for it in form.call.tensors()]
+        got = kernel(*tensors).to(pending.call.reference.dtypes[0])
+        if pending.is_in_range and judge_outputs(pending.call.reference, [got]).outcome == "wrong":
+            found.append(form.probe.name if form.probe else "typical")
+    return found
+
+
+@pytest.mark.parametrize(("probe", "variation", "kernel"), FAULTS, ids=[it[0] for it in FAULTS])
+def test_a_probe_shows_what_typical_values_hide(probe, variation, kernel):
+    found = showing(variation, kernel)
+    assert probe in found
+    assert "typical" not in found
+
+
+@pytest.mark.parametrize(("probe", "variation", "kernel"), FAULTS, ids=[it[0] for it in FAULTS])
+def test_torchs_own_answer_is_right_on_every_probe(probe, variation, kernel):
+    for form in with_each_probe(prepare(variation, OPTIONS)):
+        reference = PendingTrial.of(form, KernelInfo(False, False, ""), OPTIONS).call.reference
+        assert judge_outputs(reference, form.call.outputs()).outcome == "pass", form.probe
+
+
+def test_float32_arithmetic_may_not_lose_a_thousandth():
+    average = call("lerp.Scalar", self=WIDE, end=WIDE, weight=0.001)
+    assert showing(average, lambda start, end: start + 0.001 * end)
+    assert not showing(average, lambda start, end: 0.999 * start.float() + 0.001 * end.float())
+
+
+@pytest.mark.parametrize("values", [{"data": [1.5] * 8}, {"fill": 2}])
+def test_chosen_values_run_only_as_written(values):
+    variation = call("add.Tensor", self=tensor(8, values=values), other=tensor(8))
+    assert [it.probe for it in with_each_probe(prepare(variation, OPTIONS))] == [None]
+
+
+@pytest.mark.parametrize("op", ["add.Tensor", "div.Tensor", "xlogy.Tensor", "mse_loss"])
+def test_a_range_holds_on_every_probe_while_the_other_operand_varies(op):
+    name = "target" if op == "mse_loss" else "other"
+    variation = call(op, self=X, **{name: tensor(40, 96, values={"uniform": [1, 2]})})
+    first, *further = (it.call.args for it in with_each_probe(prepare(variation, OPTIONS)))
+    assert all(torch.equal(it[name], first[name]) for it in further)
+    assert any(not torch.equal(it["self"], first["self"]) for it in further)

@@ -1,0 +1,133 @@
+"""No argument of a ttnn call is dropped in silence."""
+
+import inspect
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+
+import pytest
+import torch
+from ttnn_calls import CALLS, ONE_D, config, host, t, unary
+
+from opvary.data.variation import Variation, args_from_json, tensors_in
+from opvary.inputs.build import build
+from opvary.ops import OUTPUT_NAMES, Call, Unjudged, canonical, record_of
+from opvary.ttnn_api.signatures import overloads_of, table
+
+SAMPLES = defaultdict(list)
+for _raw in CALLS:
+    _variation = canonical(Variation.from_json(_raw))
+    SAMPLES[_variation.op].append(_variation)
+
+PLAIN = [
+    *(
+        True,
+        False,
+        0,
+        1,
+        -1,
+        2,
+        -2,
+        32,
+        0.25,
+        "floor",
+        "bilinear",
+        "Tanh",
+        "float32",
+        "int32",
+        "relu",
+        "MUL",
+        "HW",
+    ),
+    *([unary("MUL_UNARY_SFPU", -3)], [unary("RELU")], [1, 1], [0, 1], [0], [5, 32, 32]),
+    unary("RELU"),
+    ONE_D,
+    config("Conv2dConfig", activation=unary("RELU")),
+]
+# Arguments that must agree with another, so that they can only change together.
+TOGETHER = {
+    "batch_size": [
+        {"batch_size": 2, name: size}
+        for name, size in (("input_height", 2), ("input_width", 2), ("input_h", 3), ("input_length", 8))
+    ],
+    "dilation": [{"dilation": [2, 2]}],
+    "groups": [
+        {"groups": 2, "weight_tensor": host(*shape)}
+        for shape in ((32, 16, 3), (32, 16, 2, 2), (32, 16, 3, 3))
+    ],
+    "in_channels": [{"in_channels": 16, "weight_tensor": host(32, 16, 3)}],
+    "out_channels": [{"out_channels": 16, "weight_tensor": host(16, 32, 3)}],
+    "kernel_size": [
+        {"kernel_size": 2, "weight_tensor": host(32, 32, 2)},
+        {"kernel_size": [1, 4], "weight_tensor": host(32, 32, 1, 4)},
+    ],
+    "input_length": [{"input_length": 8, "batch_size": 2}],
+    "num_kv_heads": [{"num_heads": 4, "num_kv_heads": 2}],
+    "num_groups": [{"num_groups": 4, "input_mask": t(1, 4, 32, 32)}],
+    "padded_shape": [{"padded_shape": [1, 1, 96, 32]}],
+}
+
+
+def outcome(variation):
+    try:
+        return build(variation, key="same").outputs()
+    except Unjudged:
+        return "unjudged"
+
+
+def differ(first, second):
+    if "unjudged" in (first, second) or len(first) != len(second):
+        return first is not second
+    return any(
+        a is not None
+        and (a.dtype != b.dtype or a.shape != b.shape or not torch.equal(a.nan_to_num(), b.nan_to_num()))
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def other_values(variation, name):
+    given = variation.args.get(name)
+    for tensor in [*tensors_in(given), *tensors_in(variation.args)]:
+        for changes in ({"values": {"fill": 1}}, {"values": {"fill": 0}}, {"dtype": "float32"}):
+            other = args_from_json({name: tensor.to_json() | changes})[name]
+            yield other
+            if isinstance(given, list):
+                yield [other, *given[1:]]
+    if isinstance(given, list) and given:
+        yield given[::-1]
+        if all(type(it) is int for it in given):
+            yield from ([*given[:-1], given[-1] + step] for step in (1, -1))
+    if type(given) is int:
+        yield from (given - 1, given + 1, given // 2)
+    yield from (args_from_json({name: it})[name] for it in PLAIN)
+
+
+def matters(op, name):
+    for variation in sorted(SAMPLES[op], key=lambda it: name not in it.args):
+        before = outcome(variation)
+        assert before != "unjudged"
+        alone = ({name: value} for value in other_values(variation, name))
+        for changes in chain(map(args_from_json, TOGETHER.get(name, ())), alone):
+            with suppress(Exception):  # most of these values make no valid call
+                if differ(before, outcome(canonical(replace(variation, args=variation.args | changes)))):
+                    return True
+    return False
+
+
+def test_every_reference_has_three_calls():
+    covered = {op for op in table()["ops"] if op not in table()["aliases"] and record_of(op).reference}
+    assert len(covered) >= 150
+    assert {op for op in covered if len({it.id for it in SAMPLES[op]}) < 3} == set()
+
+
+@pytest.mark.parametrize("op", sorted(SAMPLES))
+def test_each_argument_changes_the_reference_or_is_declared_or_unjudged(op):
+    record, call = record_of(op), build(SAMPLES[op][0])
+    taken = set(inspect.signature(record.reference).parameters)
+    names = {name for overload in overloads_of(op) for name, slot in overload.items() if not slot.is_device}
+    names -= {*record.ignores, *OUTPUT_NAMES}  # a given output is read back in place of the returned one
+    assert [name for name in sorted(names & taken) if not matters(op, name)] == []
+    for name in names - taken:
+        with pytest.raises(Unjudged, match=name):
+            Call(replace(call.schema, specs=call.specs | {name: "anything"}), call.args).outputs()

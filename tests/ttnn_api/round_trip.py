@@ -1,0 +1,106 @@
+"""Run by test_real_calls, in a process of its own: random configs of every class, sound and damaged."""
+
+import json
+import os
+import random
+
+import ttnn
+
+from opvary.data.tensor import Config, InvalidVariation, plain_from_json
+from opvary.ttnn_api.arguments import checked
+from opvary.ttnn_api.convert import encode, rebuild, source
+from opvary.ttnn_api.introspection import survey
+from opvary.ttnn_api.signatures import RESHAPED_CLASSES, TABLE_FILE, ParameterType, fields_of, table
+
+draw = random.Random(0)
+JUNK = [
+    None,
+    -1,
+    0,
+    2**31,
+    2**40,
+    1.5,
+    "nan",
+    "",
+    "__class__",
+    [],
+    [0],
+    [[]],
+    [-1, 1],
+    [[9, 9, 0, 0]],
+    {"type": "os"},
+]
+
+
+def value_of(kind):
+    if kind.name in table()["enums"]:
+        return draw.choice(table()["enums"][kind.name]["members"].split())
+    plain = {
+        "None": None,
+        "bool": draw.random() < 0.5,
+        "int": draw.randint(1, 64),
+        "list": [draw.randint(1, 3) for _ in range(3)],
+        "CoreCoord": [draw.randint(1, 12), draw.randint(1, 9)],
+        "CoreRangeSet": [
+            [x, 0, x + draw.randint(0, 1), draw.randint(0, 7)] for x in draw.sample([0, 3, 6], 2)
+        ],
+    }
+    return plain[kind.name] if kind.name in plain else config_of(kind.name)
+
+
+def config_of(name):
+    slots = fields_of(name).values()
+    fields = {
+        it.name: value_of(draw.choice(it.types)) for it in slots if it.is_required or draw.random() < 0.7
+    }
+    if name == "MemoryConfig":
+        is_nd = fields["memory_layout"] == "ND_SHARDED"
+        if not is_nd:
+            fields.pop("distribution", None)
+        fields |= {
+            "grid": value_of(ParameterType("CoreRangeSet")),
+            "shard_shape": [2] * is_nd + [32, draw.randint(1, 99)],
+        }
+        if not is_nd and (fields["memory_layout"] == "INTERLEAVED" or draw.random() < 0.3):
+            fields = {it: fields[it] for it in ("memory_layout", "buffer_type")}
+    if name == "UnaryWithParam":
+        fields["params"] = draw.sample([0.1, -3.0, 1e-5, "inf", 12345.5], draw.randint(0, 2))
+    if name == "Tile":
+        fields["tile_shape"] = [draw.choice([16, 32]), draw.choice([16, 32])]
+    return Config(name, **fields)
+
+
+def text_of(value):
+    return json.dumps(value.to_json() if isinstance(value, Config) else value)
+
+
+tried = refused = 0
+for name in [*table()["classes"], *RESHAPED_CLASSES]:
+    for _ in range(40):
+        drawn = checked([ParameterType(name)], config_of(name))
+        first = encode(rebuild(ttnn, name, drawn))
+        stored = plain_from_json(json.loads(text_of(first)))
+        assert text_of(encode(rebuild(ttnn, name, stored))) == text_of(first), first
+        assert text_of(encode(eval(source(stored, name)))) == text_of(first), first
+        assert isinstance(drawn, str) or all(first[field] == drawn[field] for field in drawn), (drawn, first)
+        tried += 1
+        damaged = config_of(name).to_json() | {draw.choice([*fields_of(name), "other"]): draw.choice(JUNK)}
+        try:
+            rebuild(ttnn, name, plain_from_json(damaged))
+        except InvalidVariation:
+            refused += 1
+        except (RuntimeError, TypeError):  # ttnn's own refusal, which the worker reports
+            pass
+
+bundled, installed = json.loads(TABLE_FILE.read_text()), survey(ttnn)
+print(
+    json.dumps(
+        {
+            "tried": tried,
+            "refused": refused,
+            "is_current": installed["ttnn"] != bundled["ttnn"] or installed == bundled,
+        }
+    ),
+    flush=True,
+)
+os._exit(0)
