@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 
 from opvary.data.failures import summarize_results
+from opvary.data.messages import UNDEFINED
 from opvary.data.result import FAILING, SKIPPING
 from opvary.data.store import Run
 from opvary.data.triage_file import ErrorMap, TriageGroup, load_triage
@@ -19,6 +20,7 @@ from opvary.reports import formatting, pivot, plot, score
 from opvary.reports import score as attention
 from opvary.reports.page.comparison import Comparison, load_comparison
 from opvary.reports.page.data import case_data
+from opvary.words import count, truncated_list
 
 TONES = {
     **dict.fromkeys(FAILING, "bad"),
@@ -103,7 +105,10 @@ def page_html(
     ]
     environment = templates()
     environment.globals.update(
-        wording=formatting,
+        formatting=formatting,
+        count=count,
+        truncated_list=truncated_list,
+        UNDEFINED=UNDEFINED,
         summarize_results=summarize_results,
         heat_cells=_heat_cells,
         named_set=named_set,
