@@ -1,7 +1,7 @@
 # A fault that opvary found.
 #
 # ttnn.clamp(input_tensor=uint32[32, 32] values={'fill': 1} layout=tile, min=2, max=5)
-# wrong: 1024 of 1024 elements differ, and none may: at [0, 0] got 1073741824, expected 2
+# wrong: 1024 of 1024 elements differ, but the result must be exact: at [0, 0] got 1073741824, expected 2
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

@@ -1,7 +1,7 @@
 # A fault that opvary found.
 #
 # aten.aminmax.default(self=int64[32, 4] values={'choice': [0, -2147483648, 1, -1, 2, -2, 3, -3, 7, -7, 100,)
-# wrong: output 0: 1 of 1 elements differ, and none may: at [] got -2147483647, expected -2147483648
+# wrong: output 0: 1 of 1 elements differ, but the result must be exact: at [] got -2147483647, expected -2147483648
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

@@ -1,7 +1,7 @@
 # A fault that opvary found.
 #
 # aten.remainder.Scalar(self=int64[1, 2] values={'data': [-74, 92]}, other=2)
-# wrong: 1 of 2 elements differ, and none may: at [0, 0] got 2143289344, expected 0
+# wrong: 1 of 2 elements differ, but the result must be exact: at [0, 0] got 2143289344, expected 0
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

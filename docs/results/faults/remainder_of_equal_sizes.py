@@ -2,7 +2,7 @@
 #
 # aten.remainder.Tensor(self=bfloat16[1, 32] values={'fill': -1.71}, other=bfloat16[1, 32] values={'fill':
 #   1.71})
-# wrong: relative L2 error undefined (budget 0.0117); worst element off by 4 (budget 0.0195): at [0, 0] got
+# wrong: relative L2 error undefined (budget 0.0117); worst element off by 400% of its scale (budget 1.95%): at [0, 0] got
 #   1.7109375, expected -0
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #

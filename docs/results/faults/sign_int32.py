@@ -1,7 +1,7 @@
 # A fault that opvary found.
 #
 # aten.sgn.default(self=int32[1, 1] values={'data': [-96]})
-# wrong: 1 of 1 elements differ, and none may: at [0, 0] got -1082130432, expected -1
+# wrong: 1 of 1 elements differ, but the result must be exact: at [0, 0] got -1082130432, expected -1
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

@@ -1,7 +1,7 @@
 # A fault that opvary found.
 #
 # aten.tril.default(self=float32[1, 2] values={'fill': '-inf'})
-# wrong: 1 of 2 elements differ, and none may: at [0, 1] got nan, expected 0
+# wrong: 1 of 2 elements differ, but the result must be exact: at [0, 1] got nan, expected 0
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

@@ -2,7 +2,7 @@
 #
 # ttnn.update_cache(cache=bfloat16[38, 1, 32, 32] values={'fill': 1} layout=tile, input=bfloat16[1, 1, 38, 32]
 #   values={'fill': 2} layout=tile, update_idx=9)
-# wrong: 832 of 38912 elements differ, and none may: at [1, 0, 9, 0] got 0, expected 2
+# wrong: 832 of 38912 elements differ, but the result must be exact: at [1, 0, 9, 0] got 0, expected 2
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.
