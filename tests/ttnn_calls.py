@@ -50,7 +50,7 @@ def each(names, *tensors, shapes=SHAPES, dtype="bfloat16", values=None, **args):
     for name in names.split():
         for shape in shapes:
             more = {"values": values} if values else {}
-            call(name, **{it: t(*shape, dtype=dtype, **more) for it in tensors}, **args)
+            call(name, **{argument: t(*shape, dtype=dtype, **more) for argument in tensors}, **args)
 
 
 PRECISE = config(

@@ -1,4 +1,4 @@
-"""What depends on the chip: defaults, the highest settings, the grid and the mends."""
+"""What depends on the chip: defaults, the highest settings, the grid and the fixes."""
 
 import itertools
 
@@ -13,7 +13,7 @@ from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 from opvary.verdict.fixes import candidates
 
-SPOILT = """
+CORRUPTING_KERNEL = """
 @kernel("aten.bmm.default")
 def bmm(a, b, *, compute_config):
     y = ttnn.matmul(a, b, compute_kernel_config=compute_config)
@@ -37,13 +37,13 @@ def test_float32_accumulation_lowers_only_a_fidelity_that_was_not_asked_for():
     assert (default.highest.fidelity, default.on_chip("blackhole").highest.fidelity) == ("HiFi3", "HiFi4")
 
 
-def test_no_mend_is_the_corrupting_pair_even_when_typed_into_ttnn():
+def test_no_fix_is_the_corrupting_pair_even_when_typed_into_ttnn():
     for fidelity, fp32, approximate in itertools.product(FIDELITIES, (False, True), (False, True)):
         compute = Compute(fidelity, fp32, approximate, chip="wormhole")
-        mends = candidates(compute, has_product=True)
-        assert mends
-        for mend in mends:
-            assert (mend.fidelity or fidelity, mend.fp32_accumulate or fp32) != ("HiFi4", True)
+        fixes = candidates(compute, has_product=True)
+        assert fixes
+        for fix in fixes:
+            assert (fix.fidelity or fidelity, fix.fp32_accumulate or fp32) != ("HiFi4", True)
 
 
 def test_blocks_of_a_product_follow_the_grid():
@@ -52,7 +52,7 @@ def test_blocks_of_a_product_follow_the_grid():
 
 
 def test_a_run_on_wormhole_is_judged_for_that_chip(tmp_path):
-    save_kernels(tmp_path, SPOILT)
+    save_kernels(tmp_path, CORRUPTING_KERNEL)
     options = RunOptions(target="model", arch="wormhole", kernels=(str(tmp_path),), quick=True, no_retry=True)
     pair = {"settings": {"fidelity": "HiFi4", "fp32_accumulate": True}}
     with Runner(options) as runner:

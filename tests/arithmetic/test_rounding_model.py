@@ -1,4 +1,4 @@
-"""The model's arithmetic, against a slow statement of the method and against torch."""
+"""The arithmetic model, against a slow implementation of the same method and against torch."""
 
 import math
 
@@ -25,7 +25,7 @@ def gain(got, expected):
 
 
 def cut(value, bits, rounding):
-    """`value` with `bits` of mantissa."""
+    """Round `value` to `bits` of mantissa."""
     step = 2.0 ** (math.frexp(value)[1] - 1 - bits)
     return math.copysign(rounding(abs(value) / step) * step, value)
 
@@ -36,7 +36,7 @@ def half_away(value):
 
 def slow_dot(activations, weights, phases, block):
     high_a, high_w = (
-        [cut(it, bits, math.floor) for it in row] for row, bits in ((activations, 6), (weights, 4))
+        [cut(value, bits, math.floor) for value in row] for row, bits in ((activations, 6), (weights, 4))
     )
     low_w = [whole - high for whole, high in zip(weights, high_w, strict=True)]
     in_l1 = accumulator = 0.0
@@ -150,7 +150,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_prediction_is_a_sample_of_the_right_outputs(name, compute):
     op, args = CALLS[name]
-    wide = {key: it.double() if isinstance(it, torch.Tensor) else it for key, it in args.items()}
+    wide = {key: value.double() if isinstance(value, torch.Tensor) else value for key, value in args.items()}
     expected = getattr(torch.ops.aten, op).default(**wide).flatten()
     prediction = predict(op, args, compute)
     assert len(prediction.places.unique()) == len(prediction.values) >= min(len(expected), 4096)

@@ -96,15 +96,15 @@ def other_values(variation, name):
                 yield [other, *given[1:]]
     if isinstance(given, list) and given:
         yield given[::-1]
-        if all(type(it) is int for it in given):
+        if all(type(item) is int for item in given):
             yield from ([*given[:-1], given[-1] + step] for step in (1, -1))
     if type(given) is int:
         yield from (given - 1, given + 1, given // 2)
-    yield from (args_from_json({name: it})[name] for it in PLAIN)
+    yield from (args_from_json({name: value})[name] for value in PLAIN)
 
 
-def matters(op, name):
-    for variation in sorted(SAMPLES[op], key=lambda it: name not in it.args):
+def changes_the_reference(op, name):
+    for variation in sorted(SAMPLES[op], key=lambda sample: name not in sample.args):
         before = outcome(variation)
         assert before != "unjudged"
         alone = ({name: value} for value in other_values(variation, name))
@@ -118,7 +118,7 @@ def matters(op, name):
 def test_every_reference_has_three_calls():
     covered = {op for op in table()["ops"] if op not in table()["aliases"] and record_of(op).reference}
     assert len(covered) >= 150
-    assert {op for op in covered if len({it.id for it in SAMPLES[op]}) < 3} == set()
+    assert {op for op in covered if len({sample.id for sample in SAMPLES[op]}) < 3} == set()
 
 
 @pytest.mark.parametrize("op", sorted(SAMPLES))
@@ -127,7 +127,7 @@ def test_each_argument_changes_the_reference_or_is_declared_or_unjudged(op):
     taken = set(inspect.signature(record.reference).parameters)
     names = {name for overload in overloads_of(op) for name, slot in overload.items() if not slot.is_device}
     names -= {*record.ignores, *OUTPUT_NAMES}  # a given output is read back in place of the returned one
-    assert [name for name in sorted(names & taken) if not matters(op, name)] == []
+    assert [name for name in sorted(names & taken) if not changes_the_reference(op, name)] == []
     for name in names - taken:
         with pytest.raises(Unjudged, match=name):
             Call(replace(call.schema, specs=call.specs | {name: "anything"}), call.args).outputs()

@@ -1,4 +1,4 @@
-"""The CPU kernels of GPU-only ops, against torch's other spellings of the same mathematics."""
+"""The CPU kernels of GPU-only ops, against torch's other implementations of the same functions."""
 
 import pytest
 import torch

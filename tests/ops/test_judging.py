@@ -1,4 +1,4 @@
-"""A ttnn call's verdict, on replies that are made up here, and on the model."""
+"""A ttnn call's verdict, on replies that are built here and on the `model` target."""
 
 import pytest
 import torch
@@ -32,9 +32,11 @@ def ttnn(op, **args):
 
 
 def judged(variation, compute, placement=None, effects=None):
-    """The result if ttnn's output is what `compute` makes of the arguments, and every rerun gives it again."""
+    """Return the result of a call whose output, on every run, is `compute` applied to its tensors."""
     prepared = prepare(variation, OPTIONS)
-    output = compute(*(it.float() if it.is_floating_point() else it for it in prepared.call.tensors()))
+    output = compute(
+        *(tensor.float() if tensor.is_floating_point() else tensor for tensor in prepared.call.tensors())
+    )
     placements = [TensorSpec.from_json(t(*output.shape, layout="tile") | (placement or {}))]
     reply = Reply(outputs=[output.bfloat16()], placements=placements, effects=effects or Effects())
     pending = PendingTrial.of(prepared, KernelInfo.of_ttnn_op(variation.op), OPTIONS)
@@ -55,7 +57,7 @@ CONV = {
     **{"in_channels": 16, "out_channels": 32, "batch_size": 1, "input_height": 6, "input_width": 6},
     "kernel_size": [3, 3],
 }
-# Each call, what it means in torch's own words, and what comes of dropping its last argument.
+# Each call, its equivalent in torch, and the same without the call's last argument.
 MEANINGS = [
     (ttnn("add", **PAIR, activations=[unary("RELU")]), lambda a, b: (a + b).relu(), torch.add),
     (
@@ -91,13 +93,15 @@ MEANINGS = [
             input_tensor_v=t(1, 2, 32, 32),
             scale=0.25,
         ),
-        lambda *it: functional.scaled_dot_product_attention(*it, is_causal=True, scale=0.25, enable_gqa=True),
-        lambda *it: functional.scaled_dot_product_attention(*it, is_causal=True, enable_gqa=True),
+        lambda *tensors: functional.scaled_dot_product_attention(
+            *tensors, is_causal=True, scale=0.25, enable_gqa=True
+        ),
+        lambda *tensors: functional.scaled_dot_product_attention(*tensors, is_causal=True, enable_gqa=True),
     ),
 ]
 
 
-@pytest.mark.parametrize(("variation", "right", "careless"), MEANINGS, ids=[it[0].id for it in MEANINGS])
+@pytest.mark.parametrize(("variation", "right", "careless"), MEANINGS, ids=[case[0].id for case in MEANINGS])
 def test_an_argument_that_is_dropped_shows(variation, right, careless):
     assert judged(variation, right).outcome == "pass"
     assert judged(variation, careless).outcome == "wrong"
@@ -163,7 +167,7 @@ def test_a_cache_is_judged_whole():
         return cache
 
     assert judged(variation, updated).outcome == "pass"
-    assert judged(variation, lambda *it: updated(*it, spoilt=True)).outcome == "wrong"
+    assert judged(variation, lambda *tensors: updated(*tensors, spoilt=True)).outcome == "wrong"
 
 
 @pytest.mark.parametrize(
@@ -200,7 +204,7 @@ def test_a_rotary_embedding_keeps_its_inputs_shape(extra_rows, outcome):
 
 
 def convolved(cores):
-    """A convolution that takes the 64 channels of its prepared weight to be split over this many cores."""
+    """Return a convolution that reads its prepared weight's 64 channels as split over this many cores."""
 
     def compute(x, matrix):
         weight = matrix.reshape(cores, 3, 3, 64 // cores, 32).permute(4, 0, 3, 1, 2).flatten(1, 2)
@@ -330,7 +334,7 @@ def test_approximations_are_found_wherever_a_call_asks_for_them():
 
 
 @pytest.mark.parametrize(
-    ("native", "aten"),
+    ("ttnn_call", "aten"),
     [
         (
             ttnn("softmax", input_tensor=t(32, 64)),
@@ -347,21 +351,23 @@ def test_approximations_are_found_wherever_a_call_asks_for_them():
             aten_call("embedding", weight=t(50, 32), indices=t(1, 8, dtype="int32")),
         ),
     ],
-    ids=lambda it: it.op,
+    ids=lambda variation: variation.op,
 )
-def test_a_call_has_the_probes_of_its_aten_twin(native, aten):
+def test_a_call_has_the_probes_of_its_aten_twin(ttnn_call, aten):
     ours, theirs = (
-        [it.probe.name for it in with_each_probe(prepare(each, OPTIONS)) if it.probe]
-        for each in (native, aten)
+        [prepared.probe.name for prepared in with_each_probe(prepare(each, OPTIONS)) if prepared.probe]
+        for each in (ttnn_call, aten)
     )
     assert ours == theirs != []
 
 
 def test_every_probe_of_every_reference_can_be_built_and_computed():
-    for raw in {it["op"]: it for it in CALLS}.values():
+    for raw in {entry["op"]: entry for entry in CALLS}.values():
         for form in with_each_probe(prepare(canonical(Variation.from_json(raw)), OPTIONS)):
-            shapes = [it if it is None else it.shape for it in form.call.outputs()]
-            assert shapes == [it if it is None else it.shape for it in form.job.operands.declared], raw["op"]
+            shapes = [output if output is None else output.shape for output in form.call.outputs()]
+            assert shapes == [
+                output if output is None else output.shape for output in form.job.operands.declared
+            ], raw["op"]
 
 
 @pytest.mark.parametrize(
@@ -375,7 +381,7 @@ def test_every_probe_of_every_reference_can_be_built_and_computed():
 )
 def test_a_plain_division_is_probed_with_a_tiny_divisor(variation, has_it):
     divisors = [list(form.call.tensors())[-1] for form in with_each_probe(prepare(variation, OPTIONS))]
-    assert any(it.abs().max() < 1e-7 for it in divisors) == has_it
+    assert any(divisor.abs().max() < 1e-7 for divisor in divisors) == has_it
 
 
 def test_no_two_users_share_a_page():
@@ -392,10 +398,12 @@ def test_no_two_users_share_a_page():
     assert sorted(table.flatten().tolist()) == list(range(16))
 
 
-def test_calls_are_judged_on_the_model():
+def test_calls_are_judged_on_the_model_target():
     with Runner(RunOptions(target="model", no_retry=True)) as runner:
-        results = [runner.run(it).result for it in (ttnn("add", **PAIR), ttnn("matmul", **FACTORS))]
-    assert [(it.outcome, bool(it.probes)) for it in results] == [("pass", True)] * 2
+        results = [
+            runner.run(variation).result for variation in (ttnn("add", **PAIR), ttnn("matmul", **FACTORS))
+        ]
+    assert [(result.outcome, bool(result.probes)) for result in results] == [("pass", True)] * 2
 
 
 @pytest.mark.parametrize("dtype", ["bfloat8_b", "bfloat4_b"])

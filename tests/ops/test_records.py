@@ -95,7 +95,7 @@ def test_a_copy_that_loses_bits_is_wrong_once_the_op_is_declared_exact(runner):
     assert not undeclared.has("inexact")
 
 
-def test_an_op_is_not_taken_for_its_namesake_in_aten(runner):
+def test_an_op_is_not_taken_for_an_aten_op_of_the_same_name(runner):
     assert runner.run(call("mine.topk.default", x=tensor(32, 32))).result.outcome == "pass"
 
 
@@ -121,7 +121,7 @@ def test_declared_values_and_related_tensors_are_drawn(runner):
         ("mine.swap.default", {"values": {"y": {"fill": 1}}}, "'y'"),
     ],
 )
-def test_a_slip_in_a_declaration_is_named(runner, name, facts, cause):
+def test_a_mistake_in_a_declaration_is_reported(runner, name, facts, cause):
     with pytest.raises(ValueError, match=cause):
         op(name, **facts)
 

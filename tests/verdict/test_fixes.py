@@ -1,4 +1,4 @@
-"""A mend is the cheapest setting that really passes."""
+"""A fix is the cheapest setting that really passes."""
 
 from dataclasses import replace
 
@@ -41,7 +41,7 @@ def under(variation, **settings):
 
 
 def named_settings(result):
-    return next(it.figures["settings"] for it in result.reasons if it.kind == "passes_with")
+    return next(reason.figures["settings"] for reason in result.reasons if reason.kind == "passes_with")
 
 
 def test_the_next_fidelity_is_named_where_it_is_enough(runner):
@@ -50,19 +50,19 @@ def test_the_next_fidelity_is_named_where_it_is_enough(runner):
     assert "in the variation" in result.mend  # no option would override its own settings
 
 
-def test_the_mend_passes_when_it_is_applied(runner):
+def test_the_fix_passes_when_it_is_applied(runner):
     result = runner.run(DEEP).result
     assert result.outcome == "imprecise"
     assert "fidelity" not in named_settings(result)
     assert runner.run(under(DEEP, **named_settings(result))).result.outcome == "pass"
 
 
-def test_a_dear_case_says_that_its_mend_is_predicted(runner):
+def test_an_expensive_case_says_that_its_fix_is_predicted(runner):
     result = runner.run(convolution(256, 16, 128)).result
     assert result.has("mend_predicted")
 
 
-def test_a_kernel_is_judged_by_its_own_config_and_a_lost_element_has_no_mend(runner, tmp_path):
+def test_a_kernel_is_judged_by_its_own_config_and_a_lost_element_has_no_fix(runner, tmp_path):
     runner.use_kernels((str(save_kernels(tmp_path / "kernels", KERNELS)),))
     lofi = runner.run(call("bmm", self=tensor(1, 32, 64), mat2=tensor(1, 64, 32))).result
     lost = runner.run(DEEP).result

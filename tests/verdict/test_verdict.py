@@ -12,7 +12,9 @@ from opvary.verdict import judge_outputs, reference_of
 
 def verdict_of(variation, spoil=lambda y: y, seed=0):
     reference = reference_of(build(variation, seed), build_meta(variation).outputs())
-    outputs = [it.to(dtype).clone() for it, dtype in zip(reference.values, reference.dtypes, strict=True)]
+    outputs = [
+        value.to(dtype).clone() for value, dtype in zip(reference.values, reference.dtypes, strict=True)
+    ]
     return judge_outputs(reference, [*outputs[:-1], spoil(outputs[-1])], Compute())
 
 
@@ -53,7 +55,7 @@ def test_each_fault_is_wrong(op, fault):
     assert verdict_of(SOUND[op], FAULTS[fault]).outcome == "wrong"
 
 
-def test_figures_of_a_constant_are_undefined_and_it_is_still_judged():
+def test_metrics_of_a_constant_are_undefined_and_it_is_still_judged():
     constant = call("exp", self=tensor(4, 32, values={"fill": 1}))
     right, wrong = verdict_of(constant), verdict_of(constant, lambda y: y * 1.05)
     assert (right.outcome, right.figures.pcc, wrong.outcome) == ("pass", None, "wrong")

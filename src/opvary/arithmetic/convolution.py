@@ -19,6 +19,8 @@ _CHANNEL_ALIGNMENT = 8
 
 @dataclass(frozen=True)
 class Convolution:
+    """A convolution's operands, with the image unfolded into one window for each output position."""
+
     windows: torch.Tensor  # a view: [batch, out height, out width, window height, window width, channels]
     weight: torch.Tensor  # [out channels, channels of one group, window height, window width]
     bias: torch.Tensor | None
@@ -35,15 +37,15 @@ class Convolution:
         dilation: Sequence[int],
         groups: int,
     ) -> Convolution:
-        """`image` is channels-last; `padding` is top, bottom, left, right."""
+        """Unfold a channels-last image. `padding` is top, bottom, left, right."""
         top, bottom, left, right = padding
-        # ttnn folds patches that do not overlap into channels, and so fills none up.
+        # ttnn folds patches that do not overlap into channels, and then does not pad the channels.
         is_folded = tuple(stride) == weight.shape[2:] and min(stride) > 1
-        spare = -weight.shape[1] % _CHANNEL_ALIGNMENT if groups == 1 and not is_folded else 0
-        windows = pad(image, (0, spare, left, right, top, bottom)).contiguous()
+        extra = -weight.shape[1] % _CHANNEL_ALIGNMENT if groups == 1 and not is_folded else 0
+        windows = pad(image, (0, extra, left, right, top, bottom)).contiguous()
         for dim, size, step, gap in zip((1, 2), weight.shape[2:], stride, dilation, strict=True):
             windows = windows.unfold(dim, (size - 1) * gap + 1, step)[..., ::gap]
-        weight = pad(weight, (0, 0, 0, 0, 0, spare)) if spare else weight
+        weight = pad(weight, (0, 0, 0, 0, 0, extra)) if extra else weight
         return cls(windows.permute(0, 1, 2, 4, 5, 3), weight, bias, groups)
 
     @classmethod
@@ -58,7 +60,7 @@ class Convolution:
         groups: int,
         output_padding: Sequence[int],
     ) -> Convolution:
-        """ttnn spreads the image among zeros, and convolves that with the mirrored weights."""
+        """Express a transposed convolution as ttnn does: insert zeros in the image, and mirror the weights."""
         batch, height, width, channels = image.shape
         spread = image.new_zeros(batch, (height - 1) * stride[0] + 1, (width - 1) * stride[1] + 1, channels)
         spread[:, :: stride[0], :: stride[1]] = image
@@ -77,7 +79,7 @@ class Convolution:
         return self.windows.shape[:3].numel()
 
     def at(self, positions: torch.Tensor, channels: torch.Tensor, compute: Compute) -> torch.Tensor:
-        """The outputs at these flat positions and output channels, as float32."""
+        """Compute the outputs at these flat positions and output channels, as float32."""
         outputs = torch.empty(len(positions), len(channels))
         if self.groups == 1:
             self._dense(outputs, positions, channels, compute)
@@ -90,6 +92,7 @@ class Convolution:
         return outputs if self.windows.dtype == torch.float32 else round_half_away(outputs)
 
     def _rows(self, positions: torch.Tensor) -> torch.Tensor:
+        """Return the windows at these flat positions."""
         _, height, width = self.windows.shape[:3]
         return self.windows[positions // (height * width), positions // width % height, positions % width]
 
@@ -99,56 +102,59 @@ class Convolution:
     def _dense(
         self, outputs: torch.Tensor, positions: torch.Tensor, channels: torch.Tensor, compute: Compute
     ) -> None:
-        """Each row of the window starts a tile, and is what the packer takes at a time."""
+        """Fill `outputs` for one group. Each row of the window starts a tile, and is packed as a block."""
         row = self.windows.shape[-2:].numel()
         tile, tiles = min(row, TILE), -(-row // TILE)
 
-        def weights_of(some: torch.Tensor) -> Weights:
-            return Weights(_in_tiles(self.weight[some].permute(0, 2, 3, 1).flatten(2), tile).T)
+        def weights_of(strip_channels: torch.Tensor) -> Weights:
+            return Weights(_pad_to_tiles(self.weight[strip_channels].permute(0, 2, 3, 1).flatten(2), tile).T)
 
         def fill(block: tuple[torch.Tensor, Weights, torch.Tensor]) -> None:
-            some, weights, into = block
-            left = _in_tiles(self._rows(some).flatten(2), tile)
-            into[:] = product(left, weights, compute, tile=tile, packed_every=tiles)
+            band, weights, target = block
+            left = _pad_to_tiles(self._rows(band).flatten(2), tile)
+            target[:] = product(left, weights, compute, tile=tile, packed_every=tiles)
 
         strips = -(-len(channels) // _MAX_BLOCK_CHANNELS) or 1
         bands = -(-len(positions) * max(len(channels) // strips, 128) // BLOCK_ELEMENTS) or 1
         all_weights = in_threads(weights_of, channels.tensor_split(strips))
         blocks = [
-            (some, weights, into)
+            (band, weights, target)
             for weights, strip in zip(all_weights, outputs.tensor_split(strips, 1), strict=True)
-            for some, into in zip(positions.tensor_split(bands), strip.tensor_split(bands), strict=True)
+            for band, target in zip(positions.tensor_split(bands), strip.tensor_split(bands), strict=True)
         ]
         in_threads(fill, blocks)
 
     def _depthwise(
         self, outputs: torch.Tensor, positions: torch.Tensor, channels: torch.Tensor, compute: Compute
     ) -> None:
-        """ttnn spreads the weights among zeros, so each place of the window is added and rounded by itself."""
+        """Fill `outputs` for a depthwise convolution.
+
+        ttnn expands the weights with zeros, so each element of the window is added and rounded separately.
+        """
         weights, sources = Weights(self.weight[channels].flatten(1).T), self._groups_of(channels)
         rows = max(BLOCK_ELEMENTS // len(channels), 1)
-        for some, into in zip(positions.split(rows), outputs.split(rows), strict=True):
-            into[:] = diagonal_product(
-                self._rows(some).flatten(1, 2).transpose(0, 1)[..., sources], weights, compute
+        for band, target in zip(positions.split(rows), outputs.split(rows), strict=True):
+            target[:] = diagonal_product(
+                self._rows(band).flatten(1, 2).transpose(0, 1)[..., sources], weights, compute
             )
 
     def _grouped(
         self, outputs: torch.Tensor, positions: torch.Tensor, channels: torch.Tensor, compute: Compute
     ) -> None:
-        """Here too, a group has the tiles of each place to itself."""
+        """Fill `outputs` for several groups. Each element of a group's window starts a new tile."""
         inner, group_of = self.weight.shape[1], self._groups_of(channels)
         tile = min(inner, TILE)
         needed, slots = group_of.unique(return_inverse=True)
         by_group = self.weight.unflatten(0, (self.groups, -1))[needed]
-        weights = Weights(_in_tiles(by_group.flatten(3).mT, tile).mT)
+        weights = Weights(_pad_to_tiles(by_group.flatten(3).mT, tile).mT)
         rows = max(BLOCK_ELEMENTS // by_group.shape[:2].numel(), 1)
-        for some, into in zip(positions.split(rows), outputs.split(rows), strict=True):
-            windows = self._rows(some).flatten(1, 2).unflatten(-1, (self.groups, inner))[:, :, needed]
-            sums = product(_in_tiles(windows.permute(2, 0, 1, 3), tile), weights, compute, tile=tile)
-            into[:] = sums[slots, :, channels % by_group.shape[1]].T
+        for band, target in zip(positions.split(rows), outputs.split(rows), strict=True):
+            windows = self._rows(band).flatten(1, 2).unflatten(-1, (self.groups, inner))[:, :, needed]
+            sums = product(_pad_to_tiles(windows.permute(2, 0, 1, 3), tile), weights, compute, tile=tile)
+            target[:] = sums[slots, :, channels % by_group.shape[1]].T
 
 
-def _in_tiles(runs: torch.Tensor, tile: int) -> torch.Tensor:
-    """Join the last two dimensions, with each run of the last filled up to whole tiles."""
-    spare = -runs.shape[-1] % tile
-    return (pad(runs, (0, spare)) if spare else runs).flatten(-2)
+def _pad_to_tiles(runs: torch.Tensor, tile: int) -> torch.Tensor:
+    """Pad the last dimension to whole tiles, and merge it with the one before."""
+    extra = -runs.shape[-1] % tile
+    return (pad(runs, (0, extra)) if extra else runs).flatten(-2)

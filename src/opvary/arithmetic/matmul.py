@@ -9,12 +9,12 @@ from opvary.data.tensor import TILE
 from opvary.ops.compute import GRIDS, Compute
 
 _CORE_TILES = 16  # the side of the largest block of outputs that one core takes
-_NARROW = 8
+_NARROW = 8  # an output with a larger aspect ratio than this runs on one line of cores
 _MAX_BLOCK_COLUMNS = 256
 
 
 def is_on_one_line(rows: int, columns: int, chip: str) -> bool:
-    """Whether ttnn spreads an output of this size along one line of cores, not over the whole grid."""
+    """Return whether ttnn spreads an output of this size along one line of cores, and not over the 2-D grid."""
     shorter, longer = sorted(-(-size // TILE) for size in (rows, columns))
     return (
         shorter <= 1
@@ -24,7 +24,7 @@ def is_on_one_line(rows: int, columns: int, chip: str) -> bool:
 
 
 def tiles_per_block(rows: int, terms: int, columns: int, chip: str = "blackhole") -> int:
-    """How many tiles of a sum ttnn adds in the accumulator before it hands them to the packer."""
+    """Return how many tiles of a sum ttnn adds in the accumulator before it hands them to the packer."""
     length, grid_width = -(-terms // TILE), GRIDS[chip][0]
     if is_on_one_line(rows, columns, chip):
         return 1 if length % 2 else 2
@@ -34,7 +34,7 @@ def tiles_per_block(rows: int, terms: int, columns: int, chip: str = "blackhole"
 def matmul(
     left: torch.Tensor, right: torch.Tensor, compute: Compute, block: int | None = None
 ) -> torch.Tensor:
-    """[..., M, K] by [..., K, N], as float32 before the final packing.
+    """Multiply [..., M, K] by [..., K, N], as float32 before the final packing.
 
     `block` is `tiles_per_block` of the whole product, where this is only a sample of it.
     """
@@ -47,21 +47,23 @@ def matmul(
     if right.shape[:-2].numel() == 1:
         lefts, rights = left.reshape(1, -1, terms), right.reshape(1, terms, columns)
     else:
-        lefts, rights = (it.expand(*batch, -1, -1).flatten(0, -3) for it in (left, right))
+        lefts, rights = (tensor.expand(*batch, -1, -1).flatten(0, -3) for tensor in (left, right))
     outputs = torch.empty(*lefts.shape[:2], columns)
     width = min(columns, max(_MAX_BLOCK_COLUMNS, BLOCK_ELEMENTS // lefts.shape[1]))
     height = min(lefts.shape[1], BLOCK_ELEMENTS // width)
     depth = max(BLOCK_ELEMENTS // (height * width), 1)
-    for some_left, some_right, into in zip(
-        *(it.split(depth) for it in (lefts, rights, outputs)), strict=True
+    for left_batch, right_batch, target in zip(
+        *(tensor.split(depth) for tensor in (lefts, rights, outputs)), strict=True
     ):
-        for strip, strip_into in zip(some_right.split(width, -1), into.split(width, -1), strict=True):
+        for strip, strip_target in zip(right_batch.split(width, -1), target.split(width, -1), strict=True):
             weights = Weights(strip)
-            bands = zip(some_left.split(height, 1), strip_into.split(height, 1), strict=True)
-            in_threads(partial(_fill, weights, compute, block), bands)
+            bands = zip(left_batch.split(height, 1), strip_target.split(height, 1), strict=True)
+            in_threads(partial(_compute_band, weights, compute, block), bands)
     return outputs.reshape(*batch, rows, columns)
 
 
-def _fill(weights: Weights, compute: Compute, block: int, band: tuple[torch.Tensor, torch.Tensor]) -> None:
-    left, into = band
-    into[:] = product(left, weights, compute, packed_every=block)
+def _compute_band(
+    weights: Weights, compute: Compute, block: int, band: tuple[torch.Tensor, torch.Tensor]
+) -> None:
+    left, target = band
+    target[:] = product(left, weights, compute, packed_every=block)

@@ -12,15 +12,19 @@ from opvary.arithmetic.rounding import keep_mantissa
 from opvary.data.tensor import TILE
 from opvary.ops.compute import Compute
 
-# Blocks of a product on several cores.
-#
-# A step of the matrix unit lasts microseconds, too short for torch's own threads. So each thread takes whole
-# blocks, which are cut the same way for any number of threads: the bits do not depend on the machine.
-
-
 Item = TypeVar("Item")
-Made = TypeVar("Made")
-_MAX_THREADS = 4  # each step takes Python's lock, so many more would only queue for it
+Result = TypeVar("Made")
+Step = tuple[torch.Tensor, torch.Tensor]  # activations and weights
+
+PHASES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
+# An accumulator of this many elements stays in the L2 cache through its thousands of steps.
+BLOCK_ELEMENTS = 128 * 1024
+_LANES = 16  # the terms that one step adds
+# Rounding half away to three bits below an ulp, and then half away to the ulp, is one step on the bits.
+_DOUBLE_ROUNDING = torch.tensor(0x9000, dtype=torch.int32)
+_BFLOAT16_MASK = torch.tensor(-0x10000, dtype=torch.int32)
+_FEW_ROWS = 64
+_MAX_THREADS = 4  # each step takes the GIL, so more threads would only wait for it
 _count = min(os.cpu_count() or 1, _MAX_THREADS)
 
 
@@ -29,7 +33,13 @@ def use_threads(count: int) -> None:
     _count = min(count, _MAX_THREADS)
 
 
-def in_threads(work: Callable[[Item], Made], items: Iterable[Item]) -> list[Made]:
+def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Map `work` over the items in a thread pool.
+
+    A step of the matrix unit lasts microseconds, too short for torch's own threads, so each thread takes
+    whole blocks. Blocks are cut the same way for any number of threads, so the result does not depend on the
+    machine.
+    """
     items = list(items)
     if min(_count, len(items)) < 2:
         return [work(item) for item in items]
@@ -37,27 +47,15 @@ def in_threads(work: Callable[[Item], Made], items: Iterable[Item]) -> list[Made
         return list(pool.map(work, items))
 
 
-_LANES = 16
-PHASES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
-# Rounding half away to three bits below an ulp, and then half away to the ulp, is one step on the bits.
-_DOUBLE_ROUNDING = torch.tensor(0x9000, dtype=torch.int32)
-_BFLOAT16_MASK = torch.tensor(-0x10000, dtype=torch.int32)
-# An accumulator of this many elements stays in the L2 cache through its thousands of steps.
-BLOCK_ELEMENTS = 128 * 1024
-_FEW_ROWS = 64
-
-Step = tuple[torch.Tensor, torch.Tensor]  # activations and weights
-
-
 class Weights:
-    """The right-hand operand, [..., K, N], and the parts of it that the multipliers take, each made once."""
+    """The right-hand operand, [..., K, N], with its high and low mantissa bits split off and cached."""
 
     def __init__(self, values: torch.Tensor) -> None:
         self.values = values
 
     @cached_property
     def whole(self) -> torch.Tensor:
-        return _as_read(self.values, 9)
+        return _truncate_operand(self.values, 9)
 
     @cached_property
     def high(self) -> torch.Tensor:
@@ -68,8 +66,8 @@ class Weights:
         return _remainder(self.whole, self.high)
 
 
-def _as_read(values: torch.Tensor, bits: int) -> torch.Tensor:
-    """As float32, cut to the bits that the unit reads. A bfloat16 has fewer."""
+def _truncate_operand(values: torch.Tensor, bits: int) -> torch.Tensor:
+    """Return float32 values, truncated to the mantissa bits that the unit reads. bfloat16 already fits."""
     return values.contiguous().float() if values.dtype == torch.bfloat16 else keep_mantissa(values, bits)
 
 
@@ -78,7 +76,8 @@ def _remainder(whole: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
 
 
 def _phases(left: torch.Tensor, right: Weights, fidelity: str) -> list[Step]:
-    left = _as_read(left, 10)
+    """Return the parts of the operands that are multiplied in each phase of this fidelity."""
+    left = _truncate_operand(left, 10)
     high = keep_mantissa(left, 6)
     phases = [(high, right.high)]
     if PHASES[fidelity] > 1:
@@ -89,17 +88,17 @@ def _phases(left: torch.Tensor, right: Weights, fidelity: str) -> list[Step]:
     return phases
 
 
-def _tiles(left: torch.Tensor, right: Weights, fidelity: str, tile: int) -> Iterator[list[Step]]:
-    """For each tile of the sum, the operands of its dot products, in the order in which they are added."""
+def _steps_by_tile(left: torch.Tensor, right: Weights, fidelity: str, tile: int) -> Iterator[list[Step]]:
+    """Yield, for each tile of the sum, the operands of its dot products in the order of addition."""
     terms = left.shape[-1]
-    # Under few rows, splitting the weights is most of the work. A slab of them stays in the cache for it.
+    # With few rows, splitting the weights is most of the work, so do it in slabs that fit the CPU's cache.
     slab = max(BLOCK_ELEMENTS * terms // max(right.values.numel(), 1) // tile, 1) * tile
     slabs: Iterable[tuple[torch.Tensor, Weights]] = [(left, right)]
     if left.shape[-2] <= _FEW_ROWS and slab < terms:
         slabs = zip(left.split(slab, -1), map(Weights, right.values.split(slab, -2)), strict=True)
     lanes_per_tile = -(-tile // _LANES)
-    for some_left, some_right in slabs:
-        length = some_left.shape[-1]
+    for left_slab, right_slab in slabs:
+        length = left_slab.shape[-1]
         widths = [
             min(_LANES, end - lane)
             for start in range(0, length, tile)
@@ -108,7 +107,7 @@ def _tiles(left: torch.Tensor, right: Weights, fidelity: str, tile: int) -> Iter
         ]
         phases = [
             list(zip(activations.split(widths, -1), weights.split(widths, -2), strict=True))
-            for activations, weights in _phases(some_left, some_right, fidelity)
+            for activations, weights in _phases(left_slab, right_slab, fidelity)
         ]
         for first in range(0, len(widths), lanes_per_tile):
             yield [step for phase in phases for step in phase[first : first + lanes_per_tile]]
@@ -121,7 +120,7 @@ def _round_accumulator(bits: torch.Tensor) -> None:
 def product(
     left: torch.Tensor, right: Weights, compute: Compute, *, tile: int = TILE, packed_every: int = 0
 ) -> torch.Tensor:
-    """`left @ right` for [M, K] and [K, N], or batches of those, as float32 before the final packing.
+    """Compute `left @ right` for [M, K] and [K, N], or batches of those, as float32 before the final packing.
 
     `tile` is how many of the terms share a tile; the rest of it holds zeros. With packer accumulation, the
     accumulator is emptied after `packed_every` tiles into a sum in L1, which rounds to nearest even.
@@ -132,12 +131,10 @@ def product(
     total = torch.zeros(*left.shape[:-1], right.values.shape[-1])
     bits = total.view(torch.int32)
     add_product = total.addmm_ if total.ndim == 2 else total.baddbmm_
-    packed = (
-        torch.zeros_like(total, dtype=torch.bfloat16)
-        if packed_every and compute.packer_l1_accumulate
-        else None
-    )
-    for index, steps in enumerate(_tiles(left, right, compute.fidelity, tile)):
+    packed = None
+    if packed_every and compute.packer_l1_accumulate:
+        packed = torch.zeros_like(total, dtype=torch.bfloat16)
+    for index, steps in enumerate(_steps_by_tile(left, right, compute.fidelity, tile)):
         if packed is not None and index and index % packed_every == 0:
             packed += total.bfloat16()
             total.zero_()
@@ -148,7 +145,7 @@ def product(
 
 
 def diagonal_product(left: torch.Tensor, right: Weights, compute: Compute) -> torch.Tensor:
-    """The sum over K of [K, M, N] times [K, N], where every term has a tile to itself."""
+    """Sum [K, M, N] times [K, N] over K, rounding as if every term had its own tile."""
     phases = _phases(left, right, compute.fidelity)
     total = torch.zeros(left.shape[1:])
     for term in range(len(left)):
@@ -160,7 +157,7 @@ def diagonal_product(left: torch.Tensor, right: Weights, compute: Compute) -> to
 
 
 def rounded_sum(values: torch.Tensor, dims: Sequence[int], compute: Compute) -> torch.Tensor:
-    """As float32 before the final packing. The summed dimensions stay, with size 1."""
+    """Sum over `dims`, which are kept with size 1. The result is float32, before the final packing."""
     if values.numel() == 0:
         return values.float().sum(list(dims), keepdim=True)
     for dim in sorted(dims, reverse=True):

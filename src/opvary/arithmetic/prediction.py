@@ -1,4 +1,4 @@
-"""What the hardware's rounding should make of a call, from its arguments alone."""
+"""Predicting a call's output, with the hardware's rounding, from its arguments alone."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ _SAMPLE_CHANNELS = 32
 _SAMPLE_BATCHES = 8
 # Beyond this many terms, how a product is split over a grid of cores moves its gain, and grids differ.
 _TERMS_ON_ANY_GRID = 4096
-# ttnn deals the channels of a small image out to many cores, whose partly filled tiles add up to a
-# seventh to the drift. Up to this many terms, that is less than the verdict's margin.
+# ttnn splits the channels of a small image over many cores, whose partly filled tiles raise the gain error by
+# up to a seventh. Up to this many terms, that is less than the verdict's margin.
 _SMALL_IMAGE, _TERMS_UNDER_ANY_SHARDING = 256, 4608
-# How ttnn fills up a few channels varies with its layout, which tells only in a larger window than this.
+# How ttnn pads a small number of channels depends on its layout. That matters only in larger windows than this.
 _WHOLE_LANE, _SMALL_WINDOW = 16, 16
 
 
@@ -41,38 +41,46 @@ def predict(
     outputs: int = _SAMPLE_OUTPUTS,
     anywhere: bool = False,
 ) -> Prediction | None:
-    """None wherever the model is not known to follow ttnn closely enough to judge it: see docs/model.md.
+    """Predict about `outputs` elements of an ATen op's first output.
 
-    With `anywhere` it also predicts where it is only near, which is enough for choosing settings.
+    Return None where the arithmetic model is not known to follow ttnn closely enough for a verdict: see
+    docs/model.md. With `anywhere`, also predict where it is only close, which is enough for choosing
+    settings.
     """
     product = record_of(op_name if "." in op_name else f"aten.{op_name}").product
     if product is None or product.arithmetic is None:
         return None
     if product.arithmetic == "convolution":
-        return _convolution(args, compute, outputs, anywhere)
-    return _product(args[product.left], args[product.right], args, compute, outputs, anywhere)
+        return _predict_convolution(args, compute, outputs, anywhere)
+    return _predict_matmul(args[product.left], args[product.right], args, compute, outputs, anywhere)
 
 
 def predict_call(
     call: Call, compute: Compute, *, outputs: int = _SAMPLE_OUTPUTS, anywhere: bool = False
 ) -> Prediction | None:
-    """As `predict`, and for a ttnn call too."""
+    """Predict the output of an ATen or ttnn call, including any fused activation. See `predict`."""
     product = call.record.product
     if product is None or product.as_aten is None:
         return predict(call.schema.op, call.args, compute, outputs=outputs, anywhere=anywhere)
-    plain = product.as_aten(call.args, call.specs)
-    found = plain and predict(call.schema.op, plain, compute, outputs=outputs, anywhere=anywhere)
-    return Prediction(plain["then"](found.values), found.places) if plain and found else None
+    aten_args = product.as_aten(call.args, call.specs)
+    if not aten_args:
+        return None
+    prediction = predict(call.schema.op, aten_args, compute, outputs=outputs, anywhere=anywhere)
+    if prediction is None:
+        return None
+    return Prediction(aten_args["activation"](prediction.values), prediction.places)
 
 
-def _spread_over(size: int, count: int) -> torch.Tensor:
-    """Golden-ratio steps, which fall into no rhythm with the width of an image."""
+def _sample_indices(size: int, count: int) -> torch.Tensor:
+    """Return up to `count` indices below `size`. Golden-ratio steps never line up with an image's width."""
     if size <= count:
         return torch.arange(size)
     return (torch.arange(count, dtype=torch.float64) * 0.6180339887498949 % 1 * size).long().unique()
 
 
-def _convolution(args: dict[str, Any], compute: Compute, outputs: int, anywhere: bool) -> Prediction | None:
+def _predict_convolution(
+    args: dict[str, Any], compute: Compute, outputs: int, anywhere: bool
+) -> Prediction | None:
     image, weight, groups = args["input"], args["weight"], args["groups"]
     if (
         image.ndim not in (3, 4)
@@ -82,9 +90,8 @@ def _convolution(args: dict[str, Any], compute: Compute, outputs: int, anywhere:
         return None
     if image.ndim == 3:
         image, weight = image.unsqueeze(2), weight.unsqueeze(2)
-    if (
-        image.shape[2] == weight.shape[2] == weight.shape[1] == 1
-    ):  # depthwise along a line has its own kernels
+    # ttnn has separate kernels for a depthwise 1-D convolution.
+    if image.shape[2] == weight.shape[2] == weight.shape[1] == 1:
         return None
 
     def pair(name: str, neutral: int) -> list[int]:
@@ -104,8 +111,8 @@ def _convolution(args: dict[str, Any], compute: Compute, outputs: int, anywhere:
         return None
     if groups == 1 and channels_each % _WHOLE_LANE and math.prod(window) > _SMALL_WINDOW:
         return None
-    channels = _spread_over(width, max(_SAMPLE_CHANNELS, outputs // convolution.positions))
-    positions = _spread_over(convolution.positions, outputs // len(channels))[:, None]
+    channels = _sample_indices(width, max(_SAMPLE_CHANNELS, outputs // convolution.positions))
+    positions = _sample_indices(convolution.positions, outputs // len(channels))[:, None]
     plane = convolution.positions // len(image)
     places = (positions // plane * width + channels) * plane + positions % plane
     if args.get("channels_last"):
@@ -113,7 +120,7 @@ def _convolution(args: dict[str, Any], compute: Compute, outputs: int, anywhere:
     return Prediction(convolution.at(positions[:, 0], channels, compute).flatten(), places.flatten())
 
 
-def _product(
+def _predict_matmul(
     left: torch.Tensor,
     right: torch.Tensor,
     args: dict[str, Any],
@@ -121,7 +128,7 @@ def _product(
     outputs: int,
     anywhere: bool,
 ) -> Prediction | None:
-    left, right = (it if it.ndim == 3 else it[None] for it in (left, right))
+    left, right = (operand if operand.ndim == 3 else operand[None] for operand in (left, right))
     (depth, height, terms), width = left.shape, right.shape[-1]
     depends_on_grid = (
         compute.packer_l1_accumulate
@@ -131,10 +138,10 @@ def _product(
     )
     if left.dtype != right.dtype or (depends_on_grid and terms > _TERMS_ON_ANY_GRID and not anywhere):
         return None
-    batches = _spread_over(depth, max(_SAMPLE_BATCHES, outputs // (height * width)))
+    batches = _sample_indices(depth, max(_SAMPLE_BATCHES, outputs // (height * width)))
     share = outputs // len(batches)
-    columns = _spread_over(width, max(_SAMPLE_CHANNELS, share // height))
-    rows = _spread_over(height, max(share // len(columns), 1))
+    columns = _sample_indices(width, max(_SAMPLE_CHANNELS, share // height))
+    rows = _sample_indices(height, max(share // len(columns), 1))
     sample = batches[:, None, None], rows[:, None], columns
     block = args.get("tiles_per_block") or tiles_per_block(height, terms, width, compute.chip)
     values = matmul(left[batches[:, None], rows], right.mT[batches[:, None], columns].mT, compute, block)

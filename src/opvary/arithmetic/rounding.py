@@ -8,7 +8,7 @@ _BFLOAT16_MASK = -0x10000
 
 
 def round_half_away(values: torch.Tensor) -> torch.Tensor:
-    """To bfloat16 as the packer does it, where torch would round ties to even. Returns float32."""
+    """Round to bfloat16 with ties away from zero, as the packer does. The result is float32."""
     values = values.float().contiguous()
     rounded = (values.view(torch.int32) + 0x8000).bitwise_and_(_BFLOAT16_MASK).view(torch.float32)
     # A sum finds a NaN many times faster than a comparison does.

@@ -1,4 +1,4 @@
-"""ttnn's block floats. A convolution's reference needs them, since ttnn rounds its weights on the way."""
+"""Rounding to ttnn's block floats, bfloat8_b and bfloat4_b."""
 
 import torch
 
@@ -8,7 +8,10 @@ _EXPONENT_MASK = 0x7F800000
 
 
 def block_steps(values: torch.Tensor, dtype: str) -> torch.Tensor:
-    """The gap between two values at each place: 16 neighbours in a row share the largest's exponent."""
+    """Return the spacing of representable values at each element.
+
+    Each block of 16 neighbours in a row shares the exponent of its largest element.
+    """
     rows = values.float().reshape(-1, values.shape[-1] if values.ndim else 1)
     width = rows.shape[1]
     blocks = torch.nn.functional.pad(rows, (0, -width % BLOCK)).reshape(len(rows), -1, BLOCK)
@@ -19,7 +22,7 @@ def block_steps(values: torch.Tensor, dtype: str) -> torch.Tensor:
 
 
 def to_block_float(values: torch.Tensor, dtype: str, *, ties_away: bool = False) -> torch.Tensor:
-    """Returns bfloat16, which holds all their values."""
+    """Round to a block float. The result is bfloat16, which holds every such value exactly."""
     if values.numel() == 0:
         return values.bfloat16()
     values, step, most = values.float(), block_steps(values, dtype), 2 ** _MAGNITUDE_BITS[dtype] - 1

@@ -28,6 +28,8 @@ class Unjudged(Exception):
 
 
 class NoReference(Unjudged):
+    """Raised for a ttnn op that has no reference."""
+
     def __init__(self, op: str) -> None:
         self.reason = make_reason("no_reference", op=op)
 
@@ -72,7 +74,9 @@ class Call:
             return overload(*positional, **{name: self.args[name] for name in keywords})
         except RuntimeError as error:
             # Before torch 2.14, group norm refuses strides that a capture with 2.14 records.
-            if "X.is_contiguous" not in str(error) or all(it.is_contiguous() for it in self.tensors()):
+            if "X.is_contiguous" not in str(error) or all(
+                tensor.is_contiguous() for tensor in self.tensors()
+            ):
                 raise
             return self.with_tensors(torch.Tensor.contiguous).run()
 
@@ -80,11 +84,11 @@ class Call:
         return [leaf for leaf in tree_leaves(self.args) if isinstance(leaf, torch.Tensor)]
 
     def with_tensors(self, convert: Any) -> Call:
-        """The same call with `convert` applied to each tensor."""
+        """Return the same call with `convert` applied to each tensor."""
         return Call(self.schema, tree_map_only(torch.Tensor, convert, self.args))
 
     def outputs(self) -> list[torch.Tensor | None]:
-        """Run, and list what comes back, then any mutated argument that does not. `args` stay as they are."""
+        """Run the call without changing `args`. Return its results, then any other arguments that it wrote."""
         if not self.record.torch_is_reference:
             return flat_outputs(self.run())
         mutated = [name for name, parameter in self.schema.parameters.items() if parameter.mutated]
@@ -99,8 +103,10 @@ class Call:
 def _reference_parameters(reference: Callable[..., Any]) -> tuple[list[str], bool]:
     """Return the names that a reference takes, and whether it takes all others too."""
     parameters = inspect.signature(reference).parameters.values()
-    names = [it.name for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
-    return names, any(it.kind == it.VAR_KEYWORD for it in parameters)
+    names = [
+        param.name for param in parameters if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)
+    ]
+    return names, any(param.kind == param.VAR_KEYWORD for param in parameters)
 
 
 def _run_reference(call: Call) -> Any:
@@ -124,7 +130,7 @@ def _run_reference(call: Call) -> Any:
 
 
 def flat_outputs(returned: Any) -> list[Any]:
-    """An op's tuple or list of results, or its one result, as a flat list."""
+    """Flatten an op's result, or its nested results, into a list."""
     if not isinstance(returned, tuple | list):
         return [] if returned is None else [returned]
     return [leaf for item in returned for leaf in (flat_outputs(item) if item is not None else [None])]

@@ -11,14 +11,16 @@ from opvary.ttnn_api.arguments import with_defaults
 from opvary.ttnn_api.signatures import COMPUTE_CONFIG
 
 HIGHEST = Settings(fidelity="HiFi4", fp32_accumulate=True, approximate=False)  # see `Compute.highest`
-GRIDS = {"blackhole": (13, 10), "wormhole": (8, 8)}  # the cores that compute: columns and rows
+GRIDS = {"blackhole": (13, 10), "wormhole": (8, 8)}  # the compute cores: (columns, rows)
 
-# The place of the parameter that chooses a cruder fused function. Sigmoid's first says which faces to work on.
+# For each fused activation, the index of the parameter that selects its fast approximation. Sigmoid's first
+# parameter selects the faces of a tile.
 FAST_FLAG = {
     **dict.fromkeys(("gelu", "exp", "erf", "erfc", "tanh", "mish", "sqrt", "rsqrt", "hardmish"), 0),
     **dict.fromkeys(("log", "log2", "log10", "log1p"), 0),
     "sigmoid": 1,
 }
+# For each (argument, value) that asks for an approximation, the value that turns it off.
 _EXACT_VALUES: dict[tuple[str, Any], Any] = {
     ("fast_and_approximate_mode", True): False,
     ("numeric_stable", False): True,
@@ -44,7 +46,7 @@ class Compute:
 
     @property
     def corrupts(self) -> bool:
-        """Wormhole's matrix unit spoils single outputs under this pair (tt-metal 38306)."""
+        """Whether these settings corrupt single outputs, as HiFi4 with fp32 does on Wormhole (tt-metal 38306)."""
         return (self.chip, self.fidelity, self.fp32_accumulate) == ("wormhole", "HiFi4", True)
 
     @property
@@ -53,19 +55,23 @@ class Compute:
         return replace(HIGHEST, fidelity=replace(self, **HIGHEST.to_json()).without_corruption().fidelity)
 
     def without_corruption(self) -> Compute:
+        """Return this config, lowered to HiFi3 if it would corrupt outputs."""
         return replace(self, fidelity="HiFi3") if self.corrupts else self
 
     def on_chip(self, chip: str) -> Compute:
         return replace(self, chip=chip)
 
     def with_settings(self, settings: Settings) -> Compute:
-        """Asking for float32 accumulation alone gives the fidelity that ttnn itself pairs with it."""
+        """Return this config with the settings applied.
+
+        If they ask for float32 accumulation and name no fidelity, a fidelity that would corrupt is lowered.
+        """
         changed = replace(self, **settings.to_json())
         return changed.without_corruption() if settings.fp32_accumulate and not settings.fidelity else changed
 
 
 def compute_of(config: Any) -> Compute | None:
-    """From ttnn's compute kernel config, or the model's. None for anything else."""
+    """Convert a compute kernel config of ttnn or the `model` target. Return None for any other value."""
     if isinstance(config, Compute):
         return config
     if getattr(getattr(config, "math_fidelity", None), "name", None) not in FIDELITIES:
@@ -76,7 +82,7 @@ def compute_of(config: Any) -> Compute | None:
 
 
 def given_compute(args: dict[str, Any]) -> Compute | None:
-    """From the config among a ttnn call's stored arguments. One that names no fidelity runs at the lowest."""
+    """Return the compute config among a ttnn call's stored arguments, if any. Its default fidelity is LoFi."""
     for value in args.values():
         if isinstance(value, Config) and value.type == COMPUTE_CONFIG:
             config = with_defaults(value)
@@ -102,19 +108,20 @@ def product_defaults(dtype: str) -> Compute:
 
 def exact_arguments(specs: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments of a ttnn call that ask for an approximation, with the values that turn it off."""
-    exact = {name: _exact(name, value) for name, value in specs.items()}
+    exact = {name: _without_approximation(name, value) for name, value in specs.items()}
     return {name: value for name, value in exact.items() if value != specs[name]}
 
 
-def _exact(name: str, value: Any) -> Any:
+def _without_approximation(name: str, value: Any) -> Any:
+    """Return an argument's value with every approximation in it turned off."""
     if isinstance(value, list):
-        return [_exact(name, item) for item in value]
+        return [_without_approximation(name, item) for item in value]
     if not isinstance(value, Config):
         return _EXACT_VALUES.get((name, value), value) if isinstance(value, bool | str) else value
     if value.type == "SDPAProgramConfig":  # it approximates unless it is told not to
         return value.changed(exp_approx_mode=False)
     if (flag := FAST_FLAG.get(value.get("op_type", "").lower())) is not None and "params" in value:
         return value.changed(
-            params=[type(it)(0) if at == flag else it for at, it in enumerate(value["params"])]
+            params=[type(param)(0) if at == flag else param for at, param in enumerate(value["params"])]
         )
-    return value.changed(**{field: _exact(field, item) for field, item in value.items()})
+    return value.changed(**{field: _without_approximation(field, item) for field, item in value.items()})

@@ -14,6 +14,7 @@ _CASE_COST = 50_000_000
 
 
 def multiply_adds(variation: Variation) -> int:
+    """Return the number of multiply-adds, or 0 if the op's record gives none."""
     work = record_of(variation.op).work
     with suppress(*ARGUMENT_ERRORS):
         return work(variation.args) if work else 0
@@ -21,19 +22,19 @@ def multiply_adds(variation: Variation) -> int:
 
 
 def cost(variation: Variation) -> int:
-    """A measure of running time that is the same on every machine. Only its ratios mean anything."""
+    """Estimate the running time, in a unit that is the same on every machine. Only ratios are meaningful."""
     if variation.incomplete:
         return 1
-    elements = sum(_padded(tensor.shape) for tensor in tensors_in(variation.args))
+    elements = sum(_padded_elements(tensor.shape) for tensor in tensors_in(variation.args))
     for name in ("size", "output_size", "input_sizes", "repeats"):  # outputs that outgrow the inputs
         sizes = variation.args.get(name)
         if isinstance(sizes, list) and all(isinstance(size, int) for size in sizes):
-            grown = _padded(tuple(abs(size) for size in sizes))
+            grown = _padded_elements(tuple(abs(size) for size in sizes))
             elements = elements * max(math.prod(sizes), 1) if name == "repeats" else elements + grown
     return _CASE_COST + multiply_adds(variation) + _ELEMENT_COST * elements
 
 
-def _padded(shape: tuple[int, ...]) -> int:
-    """Elements once the last two sizes are rounded up to whole tiles."""
+def _padded_elements(shape: tuple[int, ...]) -> int:
+    """Count the elements after the last two dimensions are padded to whole tiles."""
     *outer, height, width = (1, 1, *shape)
     return math.prod(outer) * -(-height // 32) * -(-width // 32) * 1024

@@ -17,39 +17,40 @@ LAYOUT_NAMES = ("layout", "output_layout")
 MEMORY_NAMES = ("memory_config", "sharded_memory_config", "output_memory_config")
 
 
-def _first(args: Args, names: tuple[str, ...]) -> Any:
+def _first_given(args: Args, names: tuple[str, ...]) -> Any:
     return next((args[name] for name in names if args.get(name) is not None), None)
 
 
 def given_output(args: Args) -> TensorSpec | None:
+    """Return the call's preallocated output, if it has one."""
     return next((args[name] for name in OUTPUT_NAMES if isinstance(args.get(name), TensorSpec)), None)
 
 
 def requested_dtype(args: Args) -> str | None:
     output = given_output(args)
-    return output.dtype if output else _first(args, DTYPE_NAMES)
+    return output.dtype if output else _first_given(args, DTYPE_NAMES)
 
 
 def expected_float_dtype(args: Args) -> str | None:
-    """That of a floating output: as asked for, or else the first floating operand's."""
+    """Return the dtype of a floating output: the requested one, or else the first floating operand's."""
     return requested_dtype(args) or next(
-        (it.dtype for it in tensors_in(args) if it.dtype in FLOAT_DTYPES), None
+        (spec.dtype for spec in tensors_in(args) if spec.dtype in FLOAT_DTYPES), None
     )
 
 
 def requested_layout(args: Args) -> str | None:
-    return _first(args, LAYOUT_NAMES) or _first(args.get("conv_config") or {}, LAYOUT_NAMES)
+    return _first_given(args, LAYOUT_NAMES) or _first_given(args.get("conv_config") or {}, LAYOUT_NAMES)
 
 
 def requested_tile(args: Args) -> tuple[int, ...] | None:
-    tile = _first(args, ("tile", "output_tile"))
+    tile = _first_given(args, ("tile", "output_tile"))
     return tuple(tile["tile_shape"]) if tile else None
 
 
 def requested_memory(args: Args) -> Any:
     """Return the output's memory config, which `interleaved_to_sharded` also takes as four arguments."""
     if args.get("shard_scheme") is None:
-        return _first(args, MEMORY_NAMES)
+        return _first_given(args, MEMORY_NAMES)
     # Given only the size of a grid, the op takes as many of its cores as there are shards.
     cores = {"grid": args["grid"]} if isinstance(args["grid"][0], list) else {}
     return Config(

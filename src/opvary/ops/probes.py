@@ -1,4 +1,4 @@
-"""Probes that only some ops need, for their records."""
+"""Ready-made probes for the `custom_probes` field of an op's record."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from torch import Tensor
 
 from opvary.ops.record import Args, CustomProbe
 
-UNBOUNDED = 2.0**40  # beyond it, a scalar stands for "no limit" or "masked"
+UNBOUNDED = 2.0**40  # beyond it, a scalar means "no limit" or "masked"
 
 
 def scaled(coefficient: str, operand: str, *, rest: str | None = None) -> dict[str, CustomProbe]:
-    """`operand` is multiplied by the coefficient, and `rest` by what that leaves of one."""
+    """Make a probe that rescales `operand`, so that a very large or small coefficient hides no term.
+
+    The op multiplies `operand` by the coefficient, and `rest` by one minus the coefficient.
+    """
 
     def make(args: Args) -> dict[str, Tensor]:
         factor = args[coefficient]
@@ -31,13 +34,13 @@ def scaled(coefficient: str, operand: str, *, rest: str | None = None) -> dict[s
 
 
 def small_divisor(*operands: str) -> dict[str, CustomProbe]:
-    """The divisor, last, and what it divides are as small as Adam's eps. A guard against zero then shows."""
+    """Make a probe whose dividend and divisor are near 1e-8. It exposes a kernel that adds an epsilon."""
 
     def make(args: Args) -> dict[str, Tensor]:
-        floats = {
-            name: it for name in operands if isinstance(it := args[name], Tensor) and it.is_floating_point()
-        }
-        return {name: it * 2.0**-27 for name, it in floats.items()} if len(floats) == len(operands) else {}
+        tensors = {name: args[name] for name in operands}
+        if not all(isinstance(value, Tensor) and value.is_floating_point() for value in tensors.values()):
+            return {}
+        return {name: tensor * 2.0**-27 for name, tensor in tensors.items()}
 
     return {"divisor": CustomProbe("a divisor near 1e-8", make)}
 
@@ -45,43 +48,49 @@ def small_divisor(*operands: str) -> dict[str, CustomProbe]:
 def sprinkled(
     name: str, purpose: str, operands: str, values: Sequence[float], every: int = 3
 ) -> dict[str, CustomProbe]:
-    """These values in turn, in place of every third of the typical ones."""
+    """Make a probe that replaces every `every`-th element of the operands, cycling through `values`."""
 
     def make(args: Args) -> dict[str, Tensor]:
         tensors = [args[operand] for operand in operands.split()]
         if not all(
-            isinstance(it, Tensor) and it.is_floating_point() and it.shape == tensors[0].shape
-            for it in tensors
+            isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.shape == tensors[0].shape
+            for tensor in tensors
         ):
             return {}
         chosen = torch.tensor(values, dtype=torch.float64)
-        return {operand: _with_every(every, args[operand], chosen) for operand in operands.split()}
+        return {operand: _replace_every(every, args[operand], chosen) for operand in operands.split()}
 
     return {name: CustomProbe(purpose, make, is_finite=all(map(math.isfinite, values)))}
 
 
 def non_finite(*values: float) -> dict[str, CustomProbe]:
-    """For an op whose job they are. For any other, they belong to `explore`."""
-    return sprinkled("non-finite", "the NaN and infinities that it is there for", "self", values)
+    """Make a probe with NaN or infinities, for an op that exists to handle them. `explore` covers other ops."""
+    return sprinkled("non-finite", "NaN and infinities, which this op must handle", "self", values)
 
 
 def discarded(mask: str, *, if_set: str, if_clear: str | None = None) -> dict[str, CustomProbe]:
-    """Masks are there to discard infinities. A kernel that multiplies by the mask makes NaN of them."""
+    """Make a probe with -inf wherever the mask discards a value. Multiplying by the mask would give NaN.
+
+    `if_set` and `if_clear` name the tensors that are discarded where the mask is true and false.
+    """
 
     def make(args: Args) -> dict[str, Tensor]:
         is_set = args[mask] != 0
-        return {
-            name: it.masked_fill(places, -math.inf)
-            for name, places in ((if_set, is_set), (if_clear, ~is_set))
-            if name and isinstance(it := args[name], Tensor) and it.is_floating_point()
-            if it.shape == torch.broadcast_shapes(it.shape, places.shape)
-        }
+        tensors = {}
+        for name, places in ((if_set, is_set), (if_clear, ~is_set)):
+            if name is None:
+                continue
+            value = args[name]
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            if is_float and value.shape == torch.broadcast_shapes(value.shape, places.shape):
+                tensors[name] = value.masked_fill(places, -math.inf)
+        return tensors
 
     return {"discarded": CustomProbe(f"-inf wherever {mask} discards it", make, is_finite=False)}
 
 
 def far_limit(operand: str, limit: str) -> dict[str, CustomProbe]:
-    """Masks are compared with -inf, or with their dtype's least value, which no other probe reaches."""
+    """Make a probe with values equal to a huge scalar `limit`, such as -inf, which no other probe reaches."""
 
     def make(args: Args) -> dict[str, Tensor]:
         value = args[limit]
@@ -91,25 +100,26 @@ def far_limit(operand: str, limit: str) -> dict[str, CustomProbe]:
             or not args[operand].is_floating_point()
         ):
             return {}
-        return {operand: _with_every(3, args[operand], torch.tensor([value], dtype=torch.float64))}
+        return {operand: _replace_every(3, args[operand], torch.tensor([value], dtype=torch.float64))}
 
     return {"limit": CustomProbe(f"values equal to {limit}", make)}
 
 
 def members(elements: str, among: str) -> dict[str, CustomProbe]:
-    """Drawn values hardly ever meet."""
+    """Make a probe in which half of `elements` occur in `among`. Random values almost never would."""
 
     def make(args: Args) -> dict[str, Tensor]:
         if not (isinstance(args.get(elements), Tensor) and isinstance(args.get(among), Tensor)):
             return {}
         if args["assume_unique"] or not args[among].numel():
             return {}
-        return {elements: _with_every(2, args[elements], args[among].flatten().roll(1))}
+        return {elements: _replace_every(2, args[elements], args[among].flatten().roll(1))}
 
     return {"members": CustomProbe(f"values that are in {among}, the last of them first", make)}
 
 
-def _with_every(step: int, tensor: Tensor, values: Tensor) -> Tensor:
+def _replace_every(step: int, tensor: Tensor, values: Tensor) -> Tensor:
+    """Return a flat copy with every `step`-th element replaced, cycling through `values`."""
     flat = tensor.flatten().clone()
     places = torch.arange(0, len(flat), step)
     flat[places] = values.to(flat.dtype)[torch.arange(len(places)) % len(values)]

@@ -1,4 +1,4 @@
-"""All that is particular to one op. Other code asks the record, and names no op."""
+"""The op record, which holds all that is specific to one op. Other code asks the record and names no op."""
 
 from __future__ import annotations
 
@@ -14,30 +14,31 @@ from opvary.ops.compute import Compute, accurate_defaults, given_compute
 
 Kind = Literal[
     "exact",  # moves, selects or compares values
-    "fill",  # the same, but it may have to round a scalar or a wider dtype
+    "fill",  # like "exact", but it may have to round a scalar or a wider dtype
     "basic",  # one correctly rounded operation
     "function",  # an approximated function of each element
-    "activation",  # such a function with tails that vanish
+    "activation",  # like "function", with tails that approach zero
     "compound",  # a few rounded steps in a row
-    "reduction",
-    "product",
-    "normalization",
-    "softmax",
-    "attention",
-    "random",
-    "uninitialized",
+    "reduction",  # sums or multiplies many values for each output
+    "product",  # a matmul or a convolution
+    "normalization",  # layer norm and its relatives
+    "softmax",  # softmax or log-softmax
+    "attention",  # a softmax between two products
+    "random",  # judged by its range and distribution
+    "uninitialized",  # its values may be anything, as for `empty`
 ]
 Args = dict[str, Any]
-# A function sees all the arguments and the tensor's place in its list.
+# A distribution, or a function of the arguments and the tensor's index in its list. None allows any values.
 ValueRule = Values | Callable[[Args, int], Values | None]
-# What arguments that do not fit together raise in a record's functions. torch then says what is wrong.
+# What a record's functions raise on inconsistent arguments. Callers ignore these, so that torch reports the cause.
 ARGUMENT_ERRORS = (AttributeError, IndexError, KeyError, TypeError, ValueError, ZeroDivisionError)
 
 SPREAD = Values("uniform", (0.5, 2))
 POSITIVE = Values("uniform", (0.1, 4))
 PROBABILITY = Values("uniform", (0.02, 0.98))
 INSIDE_ONE = Values("uniform", (-0.98, 0.98))
-# How far probes go where typical values are these: Adam's second moments reach 1e-12, and sigmoids saturate.
+# The range that probes cover for each typical distribution. It is wider because real values are: Adam's second
+# moments reach 1e-12, and sigmoids saturate.
 DOMAINS = {
     POSITIVE: (2.0**-40, 2.0**14),
     PROBABILITY: (2.0**-14, 1 - 2**-8),
@@ -48,145 +49,239 @@ _POSITIVE_IN_ANY_OP = ("running_var", "save_invstd", "save_var", "rstd", "total_
 
 @dataclass(frozen=True)
 class Indices:
-    """An output that holds places in an input. Ties are common, so it is judged by the values there."""
+    """Describes an output that holds indices into an input.
 
-    output: int = 1
-    source: str = "self"
-    dim: int | str = "dim"  # or the argument that gives it
-    distinct: bool = False
-    plane: int = 0  # they count through this many last dimensions together
-    windowed: bool = False  # each lies in its own pooling window
-    ordered_if: str | None = None  # the argument without which outputs come in any order
+    Ties are common and any winner is right, so such an output is judged by the values that it points at.
+    """
+
+    output: int = 1  # the position of that output
+    source: str = "self"  # the argument that it indexes
+    dim: int | str = "dim"  # the indexed dimension, or the name of the argument that gives it
+    distinct: bool = False  # no index may appear twice along that dimension, as in `sort`
+    plane: int = 0  # if not 0, the indices run through this many last dimensions, flattened, as in pooling
+    windowed: bool = False  # each index must lie in its own pooling window
+    ordered_if: str | None = None  # a flag such as `sorted`; if it is false, any order of outputs is right
 
 
 @dataclass(frozen=True)
 class Product:
-    """The arguments that are multiplied and summed, and the one that is added."""
+    """Describes the operands of a matmul or a convolution."""
 
-    left: str
-    right: str
-    bias: str | None = None
-    channels_first: bool = False  # as in an image: the bias runs along dimension 1
-    arithmetic: Literal["convolution", "matmul"] | None = None  # which model predicts its rounding
-    summed: Callable[[Args], Sequence[int]] = lambda _: (-2,)  # the dimensions of `right` that are
-    window: Callable[[Args], list[int]] = lambda _: []  # the extent of `left` that one output sees
-    # From a ttnn call's arguments and specs, the operands of ATen's op, for that model. None if there are none.
+    left: str  # the argument that holds the activations
+    right: str  # the argument that holds the weights
+    bias: str | None = None  # the argument that is added to the product
+    channels_first: bool = False  # the output's channels, and so the bias, run along dimension 1
+    arithmetic: Literal["convolution", "matmul"] | None = None  # the arithmetic model that predicts its error
+    summed: Callable[[Args], Sequence[int]] = lambda _: (-2,)  # the dimensions of `right` that are summed
+    window: Callable[[Args], list[int]] = lambda _: []  # the extent of `left` that one output reads
+    # For a ttnn op: convert (arguments, specs) to the ATen arguments that the arithmetic model takes, with the
+    # fused activation under the key "activation". Return None for a call that it cannot predict.
     as_aten: Callable[[Args, Args], Args | None] | None = None
 
 
 @dataclass(frozen=True)
 class CustomProbe:
-    """A probe of one op's own. `make` turns typical arguments into the tensors that replace some of them."""
+    """An extra set of input values for one op."""
 
-    purpose: str
+    purpose: str  # describes the values in a failure's message
+    # From the typical arguments, return the tensors that replace some of them, or {} to skip the probe.
     make: Callable[[Args], Mapping[str, Tensor]]
-    is_finite: bool = True
+    is_finite: bool = True  # set it to False if the values include NaN or an infinity
 
 
 @dataclass(frozen=True)
 class RandomOutput:
-    """What a random op may give. Upper ends are included for floats, since rounding reaches them."""
+    """Describes the values that a random op may return."""
 
+    # The lowest and the highest value. Both are included, since rounding can reach an open end.
     bounds: Callable[[Args], tuple[float, float]] = lambda _: (-float("inf"), float("inf"))
-    whole: bool = False
+    whole: bool = False  # every value is a whole number
+    # Selects further checks: "permutation" as for `randperm`, "choice" for `multinomial`, "mask" for dropout.
     form: Literal["plain", "permutation", "choice", "mask"] = "plain"
 
 
 @dataclass(frozen=True)
 class Op:
-    """An op that nobody has declared gets these defaults. Functions take every argument, by name."""
+    """Everything that opvary knows about one op. Set the fields with `opvary.op(name, kind, field=...)`.
 
+    Most ops need only `kind`, and `values` if some inputs are invalid. A ttnn op also needs `reference`.
+    An undeclared op gets the defaults below.
+
+    A function in a field gets the call's arguments as a dict, by name. "Specs" are the arguments as the
+    variation stores them, with a `TensorSpec` for each tensor. Functions that choose values or sizes, or
+    estimate work, run before any tensor exists, and so get specs.
+    """
+
+    # Selects the accuracy budget and the standard probes. `Kind` describes the choices.
     kind: Kind = "compound"
-    is_arithmetic: bool = False  # its steps are all basic ones, so float32 keeps its bits
+    # Set it if a compound op only adds, multiplies and divides, as `lerp` does. That tightens its float32 budget.
+    is_arithmetic: bool = False
+    # Set by `op` when it is given a kind. Do not set it yourself.
     is_declared: bool = False
 
-    # What differs between torch's ops and ttnn's. `table.py` sets these for the whole `ttnn` namespace.
-    uses_kernel: bool = True  # a kernel implements it; otherwise the worker calls the op itself
-    takes_placement: bool = False  # its tensors' layouts and memory, and its configs, are part of the call
-    # Whether torch's op is the reference, so that an error from it makes the call invalid. Otherwise
-    # `reference` is, and an error leaves the call unjudged.
+    # --- What differs between torch's ops and ttnn's. Leave these alone: `table.py` sets them for all ttnn ops.
+
+    # A kernel implements the op. If False, the worker calls the op itself.
+    uses_kernel: bool = True
+    # The tensors' layouts and memory configs are part of the call, and the output's placement is checked.
+    takes_placement: bool = False
+    # torch's op is the reference, and an error from it makes the call invalid. If False, `reference` is used,
+    # and an error from it leaves the call unjudged.
     torch_is_reference: bool = True
-    has_static_shapes: bool = False  # its outputs' shapes are known never to depend on values
-    reference_rounds_operands: bool = False  # so a tiny change to an input can tip every tie
-    output_arguments: Collection[str] = ()  # the names under which it may take a preallocated output
-    may_hold_indices: Callable[[str], bool] = lambda _: False  # of an integer argument with no `values`
-    # The arguments that ask for an approximation, with the values that turn it off.
+    # The outputs' shapes are known never to depend on the inputs' values, so probes can always run.
+    has_static_shapes: bool = False
+    # The reference may round its operands, so the verdict cannot estimate its slope from a tiny change alone.
+    reference_rounds_operands: bool = False
+    # The names under which the op may take a preallocated output.
+    output_arguments: Collection[str] = ()
+    # Given the name of an integer tensor with no entry in `values`, return whether it may hold indices.
+    may_hold_indices: Callable[[str], bool] = lambda _: False
+    # From the specs, return the arguments that ask for an approximation, with the values that turn it off.
     exact_arguments: Callable[[Args], Args] = lambda _: {}
 
-    # Inputs
-    values: Mapping[str, ValueRule] = field(default_factory=dict)  # valid values, by argument
-    related: Callable[[Args], Mapping[str, Tensor]] | None = None  # tensors made from the drawn ones
-    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # the only scalars with a meaning
-    divisor: str | None = None
-    float32_arguments: Collection[str] = ()  # whatever dtype the others have
+    # --- Inputs
 
-    # Probes
-    pointwise: bool = False  # as the kinds basic, function and activation are without saying
-    kinks: Callable[[Args], Sequence[float]] = lambda _: ()  # where it changes branch, beside its scalars
-    limits: Collection[str] = ()  # the scalars that inputs are compared with
-    domain: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # where `values` say too little
-    max_input: float = 128  # the largest input that real models give it
+    # The distribution for each tensor that cannot hold just any values: `{"self": POSITIVE}` for `log`.
+    values: Mapping[str, ValueRule] = field(default_factory=dict)
+    # For tensors that must agree with each other, such as an input and its saved mean: from the drawn
+    # arguments, return the tensors to replace. The key "specs" holds the specs.
+    related: Callable[[Args], Mapping[str, Tensor]] | None = None
+    # The only values that `explore` may try for a non-tensor argument. With `()`, it tries none.
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # The argument that the op divides by. Drawn values and probes keep it away from zero.
+    divisor: str | None = None
+    # The tensors that stay float32 when the others are converted to another dtype.
+    float32_arguments: Collection[str] = ()
+
+    # --- Probes
+
+    # Set it if each output depends only on the inputs at the same index, to get the elementwise probes.
+    # The kinds "basic", "function" and "activation" get them anyway.
+    pointwise: bool = False
+    # Return the inputs at which the function changes branch, such as 6 for `relu6`. Probes test at and around
+    # them. 0, 1, -1 and the op's scalar arguments are always tested.
+    kinks: Callable[[Args], Sequence[float]] = lambda _: ()
+    # The scalar arguments that the input is compared with, such as `min` and `max` for `clamp`.
+    limits: Collection[str] = ()
+    # The lowest and highest value that probes may give a tensor. Set it where `values` implies another range.
+    domain: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    # The largest magnitude that elementwise probes use. Set it to the largest that real models give the op.
+    max_input: float = 128
+    # Return the largest integer that probes may use. Lower it if the result would overflow int32.
     max_integer_input: Callable[[Args], int] = lambda _: 2**28
-    source: str | None = None  # the operand that it reduces, searches or normalises, if not the first
-    along: Callable[[Args], Sequence[int] | int] | None = None  # those dimensions, if `dim` does not say
-    extreme_signs: Sequence[int] = ()  # 1 if it looks for the largest element, -1 for the smallest
-    compares: bool = False  # elements with each other, so that ties matter
+    # The tensor that the op reduces, searches or normalises. Set it if that is not the first tensor.
+    source: str | None = None
+    # Return the dimensions of `source` that the op works along, or the number of consecutive elements in each
+    # group. Set it if no `dim` argument gives them.
+    along: Callable[[Args], Sequence[int] | int] | None = None
+    # Include 1 if the op looks for the largest element, and -1 for the smallest. Probes then plant extremes.
+    extreme_signs: Sequence[int] = ()
+    # Set it if the op compares elements with each other, as `sort` does. Probes then include ties.
+    compares: bool = False
+    # Set it if the op exponentiates its input, as `logsumexp` does, to get the probes of a softmax.
     exponentiates: bool = False
-    is_sum: bool = False  # it only adds, so whole numbers give whole numbers
-    linear: Collection[str] = ()  # operands of which each output is a weighted sum, if not just a gradient
-    statistic_powers: Mapping[str, int] = field(
-        default_factory=dict
-    )  # statistics, by the power of the input's scale
-    special: Mapping[str, str] = field(default_factory=dict)  # for an index tensor, the scalar that names one
-    wraps: bool = False  # a negative index counts from the end
-    attention_operands: Sequence[str] | None = (
-        None  # query, key and mask, if not the first two tensors and none
-    )
+    # Set it if the op only adds. Probes then use whole numbers, whose sums must be exact.
+    is_sum: bool = False
+    # The tensors of which each output is a weighted sum, such as attention's `value`. Probes rescale them.
+    # The default is the incoming gradient, if the op has one.
+    linear: Collection[str] = ()
+    # For each tensor that holds a statistic of the input, the power by which it follows the input's scale:
+    # `{"running_mean": 1, "running_var": 2}`. Probes that rescale the input rescale these to match.
+    statistic_powers: Mapping[str, int] = field(default_factory=dict)
+    # For an index tensor, the scalar argument that names a special index: `{"indices": "padding_idx"}`.
+    # A probe includes that index.
+    special: Mapping[str, str] = field(default_factory=dict)
+    # Set it if a negative index counts from the end. A probe then uses negative indices.
+    wraps: bool = False
+    # For the kind "attention": the names of the query, the key and the mask. The default is the first two
+    # tensors and no mask. `()` turns the attention probes off.
+    attention_operands: Sequence[str] | None = None
+    # Further probes, by name; `ops/probes.py` has ready-made ones. The name seeds the inputs, so never change it.
     custom_probes: Mapping[str, CustomProbe] = field(default_factory=dict)
 
-    # Sizes
-    tied: Sequence[Sequence[tuple[str, int]]] = ()  # groups of (argument, dimension) of one size
-    fits: Callable[[Args], bool] | None = None  # what torch's meta function leaves unchecked
-    follows: Callable[[Args, Args], Args] | None = None  # from old and resized arguments, those that follow
-    counts: Collection[str] = ()  # integer arguments that are sizes
-    trusts_sizes: bool = False  # torch reads out of bounds where they disagree
+    # --- Sizes. `explore` and `triage` use these to resize a call and keep it valid.
+
+    # Groups of (argument, dimension) whose sizes must be equal: `[[("x", -1), ("cos", -1)]]`.
+    tied: Sequence[Sequence[tuple[str, int]]] = ()
+    # From the specs, return whether the sizes are valid. Set it if torch's meta function accepts invalid ones.
+    fits: Callable[[Args], bool] | None = None
+    # From the (old, resized) specs, return the other arguments that must change too, such as a view's `size`.
+    follows: Callable[[Args, Args], Args] | None = None
+    # The integer arguments that are sizes and may be resized, such as `end` for `arange`.
+    counts: Collection[str] = ()
+    # Set it if torch reads out of bounds when sizes disagree. Equal sizes are then resized together.
+    # It is set for every backward op.
+    trusts_sizes: bool = False
+    # Set it if the op reads its input's storage and not its logical elements, as `as_strided` does.
     reads_storage: bool = False
-    pieces: Callable[[Args], int] | None = None  # how many tensors it returns, where that can be many
+    # For an op such as `split`: return the number of outputs, so that a call with too many is refused early.
+    pieces: Callable[[Args], int] | None = None
 
-    # Outputs
+    # --- Outputs
+
+    # Set it if an output holds indices into an input, as for `topk`, so that ties may be broken either way.
     indices: Indices | None = None
-    unspecified: Collection[int] | Callable[[Args], Collection[int]] = ()  # left to the back end
+    # The positions of the outputs that may hold anything, or a function that returns them. They are not judged.
+    unspecified: Collection[int] | Callable[[Args], Collection[int]] = ()
+    # For the kind "random": the range and the form of the values.
     random_output: RandomOutput = RandomOutput()
+    # Set it if the op's job is to change the dtype. A wider float than was asked for is then wrong too.
     is_cast: bool = False
-    updates: Callable[[Args], Collection[str]] = (
-        lambda _: ()
-    )  # arguments that it writes, unmarked in its schema
-    may_alias: bool = False  # an output may share an argument's memory, whatever its schema says
-    is_pure: bool = True  # it touches no file and prints nothing
+    # Return the arguments that a torch op writes although its schema does not say so, such as running statistics.
+    updates: Callable[[Args], Collection[str]] = lambda _: ()
+    # Set it if an output may share memory with an argument although the schema does not say so.
+    may_alias: bool = False
+    # Set it to False if the op touches files or prints. Its variations are then refused.
+    is_pure: bool = True
 
-    # Arithmetic
-    accumulates_if: str | None = None  # the argument that turns moving values into adding them
+    # --- Arithmetic
+
+    # A flag that makes the op add values instead of moving them. If it is true, the kind is "compound".
+    accumulates_if: str | None = None
+    # For a matmul or a convolution: its operands. They enable the probes and the checks for products.
     product: Product | None = None
-    terms: Callable[[Args], int] | None = None  # summed for each output, where not inputs per output
-    work: Callable[[Args], int] | None = None  # multiply-adds
-    centres: bool = False  # subtracting a common offset is its job, so that is no excuse for error
-    cancels: bool = False  # its outputs are differences of large terms, whatever its kind
-    defaults: Callable[[str], Compute] = accurate_defaults  # of the ttnn call that does most of its work
-    fast_reference: Callable[[Args], Tensor | None] | None = None  # torch's output more cheaply, or None
+    # Return how many values are summed for each output; the budget grows with it. The default is inputs per
+    # output for a reduction, and the first tensor's last dimension for a product.
+    terms: Callable[[Args], int] | None = None
+    # From the specs, return the number of multiply-adds. Set it if they dominate the running time.
+    work: Callable[[Args], int] | None = None
+    # Set it if the op must subtract the mean, as `var` does. A large mean then does not excuse an error.
+    centres: bool = False
+    # Set it if outputs are differences of large terms, as in `log_softmax`, to allow those terms' rounding error.
+    cancels: bool = False
+    # From a dtype, return the compute config that ttnn uses by default for the call that does most of the work.
+    defaults: Callable[[str], Compute] = accurate_defaults
+    # Return torch's float64 output by a cheaper method, or None to run the op itself.
+    fast_reference: Callable[[Args], Tensor | None] | None = None
 
-    # ttnn calls
-    reference: Callable[..., Any] | None = None  # the outputs, from the arguments that it names
-    ignores: Collection[str] = ()  # arguments that change no value
-    mutates: Collection[str] = ()  # arguments that it writes, where their names do not say so
-    consumes: Callable[[Args], Collection[str]] = lambda _: ()  # arguments that it may free or spoil
-    rounds_if: Callable[[Args], Any] | None = None  # it takes several rounded steps, as with an activation
-    layout: str | None = None  # of the output, where no argument says
-    places_shards: bool = False  # the output has the very shards that were asked for
-    unspecified_elements: Callable[[Args], Tensor | None] | None = None  # a mask over the first output
-    # From the arguments and specs, other values that an ambiguous argument may stand for.
+    # --- ttnn ops only
+
+    # A torch function that computes the documented outputs. Name its parameters after ttnn's arguments, and add
+    # `specs` if it needs the specs. It is also called on meta tensors, for the shapes.
+    reference: Callable[..., Any] | None = None
+    # The arguments that do not affect the values. A call that sets one that neither this nor `reference` names
+    # is unjudged.
+    ignores: Collection[str] = ()
+    # The tensors that the op writes. Outputs, updated caches and the first tensor of an in-place op are found
+    # by their names, and need no entry.
+    mutates: Collection[str] = ()
+    # Return the tensors that the call may deallocate or overwrite. Doing so to any other is wrong.
+    consumes: Callable[[Args], Collection[str]] = lambda _: ()
+    # Return true if the call takes several rounded steps, as with a fused activation. Its kind is then "compound".
+    rounds_if: Callable[[Args], Any] | None = None
+    # The layout that the output must have if no argument asks for one: "tile" for `tilize`.
+    layout: str | None = None
+    # Set it if the output must have exactly the requested shards. Otherwise only the sharding scheme is checked.
+    places_shards: bool = False
+    # Return a mask of the elements of the first output that may hold anything, or None.
+    unspecified_elements: Callable[[Args], Tensor | None] | None = None
+    # For an argument that can be read in several ways: from (arguments, specs), yield it in each other reading.
+    # The output is judged against the nearest reading.
     alternative_arguments: Callable[[Args, Args], Iterable[Args]] | None = None
-    # From the specs and the output's shape, an argument that right values do not confirm, and the reason.
+    # From (specs, output shape), return (argument, why) if right values do not prove that the op honoured the
+    # argument, as with a padding value that is never read back. Such a call is unjudged instead of passing.
     unchecked: Callable[[Args, Sequence[int]], tuple[str, str] | None] | None = None
+    # From the specs and the result of `defaults`, return the config that ttnn uses for this particular call.
     adjusts_defaults: Callable[[Args, Compute], Compute] = lambda _, compute: compute
 
     @property
@@ -211,14 +306,19 @@ class Op:
             return {}
 
     def kind_for(self, args: Args) -> Kind:
+        """Return the kind of a call with these arguments."""
         accumulates = self.accumulates_if and args.get(self.accumulates_if)
         return "compound" if accumulates or (self.rounds_if and self.rounds_if(args)) else self.kind
 
     def unspecified_for(self, args: Args) -> Collection[int]:
+        """Return the positions of the outputs that are not judged in this call."""
         return self.unspecified(args) if callable(self.unspecified) else self.unspecified
 
     def suitable_values(self, name: str, place: int, tensor: TensorSpec, args: Args) -> Values | None:
-        """None where any values do. `place` is the tensor's index in a list."""
+        """Return the distribution for a tensor argument, or None if any values will do.
+
+        `place` is the tensor's index, if the argument is a list.
+        """
         rule = self.values.get(name) or (SPREAD if name in _POSITIVE_IN_ANY_OP else None)
         try:
             values = rule(args, place) if callable(rule) else rule
@@ -232,7 +332,10 @@ class Op:
         return values
 
     def default_compute(self, args: Args, chip: str = "blackhole") -> Compute:
-        """ttnn changes its defaults for a dtype only when both operands have it. A bias is no operand."""
+        """Return the config that a call runs under: its own, or else ttnn's defaults for its operands.
+
+        ttnn changes its defaults for a dtype only when both operands have it. A bias does not count.
+        """
         if own := given_compute(args):
             return own.on_chip(chip)
         operands = [args.get(self.product.left), args.get(self.product.right)] if self.product else args
@@ -242,4 +345,5 @@ class Op:
         return self.adjusts_defaults(args, defaults).without_corruption()
 
     def defaults_on(self, chip: str, dtype: str) -> Compute:
+        """Return ttnn's default config for this op on a chip."""
         return self.defaults(dtype).on_chip(chip).without_corruption()

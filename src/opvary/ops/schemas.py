@@ -39,6 +39,8 @@ _loaded_files: set[Path] = set()
 
 @dataclass(frozen=True)
 class Parameter:
+    """One parameter of an op's schema."""
+
     name: str
     kind: str  # Tensor, Scalar, int, float, bool, str, ScalarType, MemoryFormat, Layout, Device...
     optional: bool
@@ -58,12 +60,14 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Schema:
+    """An op's parameters, and optionally one variation's arguments for them."""
+
     op: str
     parameters: dict[str, Parameter]  # in schema order
     specs: dict[str, Any] = field(default_factory=dict, compare=False)  # of one variation: see `schema_for`
 
     def filled(self, args: dict[str, Any]) -> dict[str, Any]:
-        """Every argument, in schema order, with defaults for those left out."""
+        """Return every argument in schema order, with defaults for those that are left out."""
         return {name: args.get(name, parameter.default) for name, parameter in self.parameters.items()}
 
 
@@ -80,7 +84,7 @@ def load_definitions(source: str) -> None:
 
 
 def find_op(op: str) -> Any:
-    """torch's overload for a name such as `aten.add.Tensor`, or None."""
+    """Return torch's overload for a name such as `aten.add.Tensor`, or None."""
     parts = op.split(".")
     if len(parts) != 3 or not all(part.isidentifier() and part.isascii() for part in parts):
         return None
@@ -96,7 +100,7 @@ def find_op(op: str) -> Any:
 
 @cache
 def schema_of(op: str, declared: str | None = None) -> Schema:
-    """The op's schema: the `declared` one of a custom op, or else torch's or ttnn's."""
+    """Return an op's schema: the `declared` one of a custom op, or else torch's or ttnn's."""
     if namespace_of(op) == TTNN:
         return _ttnn_schema(op, declared, None)
     if declared is not None:
@@ -108,11 +112,11 @@ def schema_of(op: str, declared: str | None = None) -> Schema:
         parsed = found._schema
     else:
         raise InvalidVariation(f"unknown op {op!r:.100}{_suggestion(op)}")
-    return Schema(op, {argument.name: _parameter(argument) for argument in parsed.arguments})
+    return Schema(op, {argument.name: _torch_parameter(argument) for argument in parsed.arguments})
 
 
 def schema_for(variation: Variation) -> Schema:
-    """With the variation's arguments, filled in, as its `specs`. A ttnn call's defaults are its overload's."""
+    """Return the schema of the overload that a variation calls, with all its arguments as `specs`."""
     if namespace_of(variation.op) == TTNN:
         schema = _ttnn_schema(variation.op, variation.schema, variation.args)
     else:
@@ -133,29 +137,29 @@ def _ttnn_schema(op: str, declared: str | None, given: dict[str, Any] | None) ->
     leading = overloads[0] if given is None else overload_for(op, given, declared)
     first, parameters = next(iter(leading), None), {}
     for name in dict.fromkeys(name for overload in (leading, *overloads) for name in overload):
-        slots = [overload[name] for overload in (leading, *overloads) if name in overload]
-        slot, applies = slots[0], name in leading or given is None
-        kind, is_list = _ttnn_kind(slot)
+        versions = [overload[name] for overload in (leading, *overloads) if name in overload]
+        parameter, applies = versions[0], name in leading or given is None
+        kind, is_list = _ttnn_kind(parameter)
         parameters[name] = Parameter(
             name=name,
             kind=kind,
-            optional=slot.takes("None") or not applies,
+            optional=parameter.takes("None") or not applies,
             is_list=is_list,
             optional_items=False,
             length=None,
-            has_default=not slot.is_required,
-            default=slot.default if applies else None,
-            keyword_only=slot.keyword_only,
-            mutated=kind == "Tensor" and _is_written(op, slot, is_first=name == first),
-            takes_tensor=kind == "Tensor" or any(other.takes("Tensor") for other in slots),
+            has_default=not parameter.is_required,
+            default=parameter.default if applies else None,
+            keyword_only=parameter.keyword_only,
+            mutated=kind == "Tensor" and _is_written(op, parameter, is_first=name == first),
+            takes_tensor=kind == "Tensor" or any(other.takes("Tensor") for other in versions),
         )
     return Schema(op, parameters)
 
 
-def _ttnn_kind(slot: TtnnParameter) -> tuple[str, bool]:
+def _ttnn_kind(parameter: TtnnParameter) -> tuple[str, bool]:
     """Return the kind of a ttnn parameter, in torch's terms where it has any, and whether it is a list."""
-    item_types = [item for accepted in slot.types if accepted.items for item in accepted.items]
-    names = [accepted.name for accepted in (*slot.types, *item_types)]
+    item_types = [item for accepted in parameter.types if accepted.items for item in accepted.items]
+    names = [accepted.name for accepted in (*parameter.types, *item_types)]
     names = [name for name in names if name not in ("None", "list", "Unbound")] or ["Unbound"]
     if "Tensor" in names:
         return "Tensor", bool(item_types)
@@ -164,16 +168,17 @@ def _ttnn_kind(slot: TtnnParameter) -> tuple[str, bool]:
     return _TTNN_KINDS.get(names[0], names[0]), bool(item_types) or names[0] == "Shape"
 
 
-def _is_written(op: str, slot: TtnnParameter, *, is_first: bool) -> bool:
+def _is_written(op: str, parameter: TtnnParameter, *, is_first: bool) -> bool:
     """Tell from the names whether a ttnn op writes this argument. Its signature does not say."""
-    if slot.name in OUTPUT_NAMES:  # a backward op's required `output` is the forward's, and only read
-        return not slot.is_required
-    if slot.name in _CACHE_NAMES:
+    if parameter.name in OUTPUT_NAMES:  # a backward op's required `output` is the forward's, and only read
+        return not parameter.is_required
+    if parameter.name in _CACHE_NAMES:
         return "update" in op or "fill" in op
     return is_first and op.endswith(("_", "_in_place", "_inplace")) and not op.endswith("__")
 
 
 def _suggestion(op: str) -> str:
+    """Return a hint to append to the error for an unknown op."""
     if op.count(".") == 2 and not op.startswith("aten."):
         return "; name the module or file that defines it with --load"
     names = (name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names())
@@ -182,7 +187,7 @@ def _suggestion(op: str) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def _parameter(argument: Any) -> Parameter:
+def _torch_parameter(argument: Any) -> Parameter:
     kind = argument.real_type
     flags = []
     for wrapper in ("OptionalType", "ListType", "OptionalType"):
@@ -208,7 +213,7 @@ def _parameter(argument: Any) -> Parameter:
 
 
 def canonical(variation: Variation) -> Variation:
-    """The variation checked against its schema, in schema order, without defaults and devices.
+    """Validate a variation, and return it with its arguments in schema order, without defaults and devices.
 
     An incomplete variation is returned as it is. Raises `InvalidVariation`.
     """
@@ -240,7 +245,7 @@ def _canonical_args(schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
                 raise InvalidVariation(f"argument {name!r} is missing")
             continue
         try:
-            value = _checked(parameter, given[name])
+            value = _checked_value(parameter, given[name])
         except InvalidVariation as error:
             raise InvalidVariation(f"argument {name!r}: {error}") from None
         if parameter.kind == "Layout" and value == "strided" and parameter.optional:
@@ -250,7 +255,8 @@ def _canonical_args(schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
     return args
 
 
-def _checked(parameter: Parameter, value: Any) -> Any:
+def _checked_value(parameter: Parameter, value: Any) -> Any:
+    """Validate an argument against its parameter, and return it in canonical form."""
     if value is None and parameter.optional:
         return None
     if not parameter.is_list:
@@ -266,6 +272,7 @@ def _checked(parameter: Parameter, value: Any) -> Any:
 
 
 def _checked_item(kind: str, value: Any) -> Any:
+    """Validate a single value, or one item of a list, and return it in canonical form."""
     if type(value) is int and not -(2**63) <= value < 2**63:
         raise InvalidVariation("an integer does not fit in 64 bits")
     if kind == "int" and type(value) is int:
@@ -307,21 +314,24 @@ def functional_form(op: str) -> str:
     view = stem.removesuffix("_copy")
     if not is_out and view == name:
         return op
-    wanted = _inputs(found)
+    wanted = _input_types(found)
     for candidate in dict.fromkeys((view, stem, f"{stem}_functional")):
         packet = getattr(getattr(torch.ops, namespace), candidate, None)
         overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
         plain = [other for other in overloads if not any(arg.is_out for arg in other._schema.arguments)]
         if candidate != stem and candidate == view:
-            plain = [other for other in plain if other.is_view]  # index_copy is no copy of index
+            plain = [other for other in plain if other.is_view]  # index_copy is unrelated to index
         # An `out` form leaves out the dtype and device that its functional form takes.
-        for other in sorted(plain, key=lambda other: _inputs(other) != wanted):
-            if _inputs(other) == wanted or (is_out and _inputs(other, without_options=True) == wanted):
+        for other in sorted(plain, key=lambda other: _input_types(other) != wanted):
+            if _input_types(other) == wanted or (
+                is_out and _input_types(other, without_options=True) == wanted
+            ):
                 return f"{namespace}.{candidate}.{other._overloadname}"
     return op
 
 
-def _inputs(overload: Any, *, without_options: bool = False) -> list[str]:
+def _input_types(overload: Any, *, without_options: bool = False) -> list[str]:
+    """Return the types of an overload's inputs. `without_options` omits dtype, layout, device and pinning."""
     options = ("dtype", "layout", "device", "pin_memory") if without_options else ()
     return [
         str(argument.type)

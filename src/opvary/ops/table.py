@@ -18,29 +18,29 @@ from opvary.ops.record import Indices, Kind, Op
 from opvary.ops.schemas import find_op, functional_form, schema_of
 from opvary.ttnn_api.signatures import is_known_op, takes_any_integers
 
-# By namespace.name. What is said of namespace.name.overload is laid over that.
+# The declared fields, by "namespace.name" or "namespace.name.overload". The second overrides the first.
 _FACTS: dict[str, dict[str, Any]] = {}
 
 
 def op(name: str, /, kind: Kind | None = None, **facts: Any) -> None:
-    """Say what opvary should know of an op: `mine.rope.default`, or `mine.rope` for all its overloads.
+    """Declare an op: `mine.rope.default`, or `mine.rope` for all its overloads.
 
     kind         decides its accuracy budget; docs/verdict.md lists the kinds
     values       valid values by argument, as in a variation: `{"x": {"uniform": [0.1, 4]}}`
     related      a function from the drawn arguments (a dict) to the tensors that must agree with them,
                  or with each other: `lambda args: {"cos": args["cos"].cos(), "sin": args["cos"].sin()}`
-    indices      an output that holds places in an input: `{"output": 1, "source": "x", "dim": -1}`
+    indices      an output that holds indices into an input: `{"output": 1, "source": "x", "dim": -1}`
     unspecified  the positions of outputs whose contents may be anything
     tied         groups of sizes that are equal: `[[("x", -1), ("cos", -1), ("sin", -1)]]`
-    reference    of a ttnn call: its outputs in torch, from the arguments that the function names
-    ignores      of a ttnn call: the other arguments that change no value. Any more give `unjudged`
+    reference    for a ttnn op: a torch function that computes its outputs, and takes ttnn's argument names
+    ignores      for a ttnn op: the arguments that change no value. Setting an unlisted one gives `unjudged`
 
     `opvary.ops.record.Op` has the rest. A later declaration adds to an earlier one. Raises `ValueError`.
     """
     is_ttnn = namespace_of(name) == TTNN
     if name.count(".") not in (1, 2) and not is_ttnn:
         raise ValueError(f"{name!r}: name the op with its namespace, as in mine.swap.default")
-    check_keys(facts, [it.name for it in fields(Op)])
+    check_keys(facts, [field.name for field in fields(Op)])
     if facts.get("reference") and not is_ttnn:
         raise ValueError(f"{name}: only a ttnn op takes a reference; a torch op is its own reference")
     if kind is not None:
@@ -52,7 +52,7 @@ def op(name: str, /, kind: Kind | None = None, **facts: Any) -> None:
             for argument, rule in facts["values"].items()
         }
     if isinstance(facts.get("indices"), Mapping):
-        check_keys(facts["indices"], [it.name for it in fields(Indices)])
+        check_keys(facts["indices"], [field.name for field in fields(Indices)])
         facts["indices"] = Indices(**facts["indices"])
     if not name.startswith("aten."):
         _check_arguments(name, facts)
@@ -61,7 +61,7 @@ def op(name: str, /, kind: Kind | None = None, **facts: Any) -> None:
 
 
 def _check_arguments(name: str, facts: dict[str, Any]) -> None:
-    """A misspelt argument would be ignored in silence."""
+    """Raise if the declaration names an argument that the op lacks. It would otherwise be silently ignored."""
     if find_op(name) is None and not is_known_op(name):
         return
     named = [
@@ -75,7 +75,7 @@ def _check_arguments(name: str, facts: dict[str, Any]) -> None:
 
 
 def aten(names: str, kind: Kind | None = None, **facts: Any) -> None:
-    """Declare a family of torch's own ops."""
+    """Declare ATen ops with the same fields. `names` is separated by spaces."""
     for name in names.split():
         if kind and "kind" in _FACTS.get(f"aten.{name}", ()):
             raise ValueError(f"aten.{name} has been given a kind twice")
@@ -84,11 +84,15 @@ def aten(names: str, kind: Kind | None = None, **facts: Any) -> None:
 
 @cache
 def record_of(name: str) -> Op:
-    """In-place, `out` and `_copy` variants share their functional form's record, and prims ATen's."""
+    """Return an op's record.
+
+    In-place, `out` and `_copy` variants share the record of their functional form, and prims ops share
+    ATen's.
+    """
     if namespace_of(name) == TTNN:
         record = Op(**_ttnn_facts(name) | _FACTS.get(name, {}))
     else:
-        record = Op(**ChainMap(*(_FACTS.get(key, {}) for key in _keys(name))))
+        record = Op(**ChainMap(*(_FACTS.get(key, {}) for key in _lookup_keys(name))))
     found = None if record.is_declared else find_op(functional_form(name))
     if found is not None and name.startswith(("aten.", "prims.")) and _is_view(found):
         return replace(record, kind="exact", is_declared=True)
@@ -123,14 +127,14 @@ def _is_view(overload: Any) -> bool:
     return bool(overload.is_view) or torch.Tag.inplace_view in overload.tags
 
 
-def _keys(name: str) -> list[str]:
-    """Those that may hold facts about an overload, the most particular first."""
+def _lookup_keys(name: str) -> list[str]:
+    """Return the keys of `_FACTS` that may apply to an overload, the most specific first."""
     keys = [name]
     for variant in (functional_form(name), name):
         namespace, short, *_ = (*variant.split("."), "")
         keys += [variant, f"{namespace}.{short}"]
         if namespace in ("aten", "prims"):
-            keys += [f"aten.{it}" for it in (short, short.rstrip("_"), short.removesuffix("_functional"))]
+            keys += [f"aten.{stem}" for stem in (short, short.rstrip("_"), short.removesuffix("_functional"))]
     return keys
 
 

@@ -1,4 +1,4 @@
-"""The one table of accuracy budgets, and the floors below which an error is not measured against the output."""
+"""The table of accuracy budgets, and the floors that keep a relative error meaningful near zero."""
 
 from __future__ import annotations
 
@@ -25,57 +25,66 @@ Floor = Literal["none", "terms", "median", "tails", "mean", "rms"]
 
 @dataclass(frozen=True)
 class Budget:
+    """The relative errors that an output may have."""
+
     gain: float  # how far the least-squares slope may be from 1
-    rel_l2: float
-    worst: float
+    rel_l2: float  # the L2 norm of the error, over that of the reference
+    worst: float  # one element's error, over its size plus the floor
     floor: Floor
 
 
 @dataclass(frozen=True)
-class _Row:
-    """`rel_l2` and `worst` are in units of the dtype's rounding error."""
+class _BudgetRow:
+    """The budget for one kind of op. `rel_l2` and `worst` are in units of the dtype's rounding error."""
 
     rel_l2: float
     worst: float
     floor: Floor
-    float32_unit: float
+    float32_unit: float  # that unit for float32, which the hardware does not compute to all its bits
     grows: bool = False  # with the square root of the number of terms, as rounded partial sums do
 
 
-_BUDGETS: dict[Kind, _Row] = {
+_BUDGETS: dict[Kind, _BudgetRow] = {
     # One rounding, which the hardware may do by truncation.
-    "fill": _Row(2, 2, "none", 2**-24),
+    "fill": _BudgetRow(2, 2, "none", 2**-24),
     # One rounding of the result, and one of a scalar or a reciprocal.
-    "basic": _Row(3, 5, "terms", 2**-21),
+    "basic": _BudgetRow(3, 5, "terms", 2**-21),
     # Polynomials that are made to be right to a few ulps of bfloat16, and to 12 bits in float32.
-    "function": _Row(4, 8, "median", 2**-14),
-    "activation": _Row(4, 8, "tails", 2**-14),
+    "function": _BudgetRow(4, 8, "median", 2**-14),
+    "activation": _BudgetRow(4, 8, "tails", 2**-14),
     # From here on the matrix unit may be involved, which reads 10 bits of a float32.
     # Up to about ten rounded steps.
-    "compound": _Row(4, 12, "rms", 2**-10),
+    "compound": _BudgetRow(4, 12, "rms", 2**-10),
     # Partial sums are stored in the output's dtype between blocks. The worst of millions of
     # elements lies six deviations out.
-    "reduction": _Row(2, 12, "rms", 2**-10, grows=True),
-    "product": _Row(2, 12, "rms", 2**-10, grows=True),
+    "reduction": _BudgetRow(2, 12, "rms", 2**-10, grows=True),
+    "product": _BudgetRow(2, 12, "rms", 2**-10, grows=True),
     # A mean, a variance and a reciprocal root, then scale and shift.
-    "normalization": _Row(4, 16, "rms", 2**-10),
+    "normalization": _BudgetRow(4, 16, "rms", 2**-10),
     # Rounding x - max(x) costs its size in relative error, most for the smallest outputs.
-    "softmax": _Row(5, 24, "mean", 2**-10),
+    "softmax": _BudgetRow(5, 24, "mean", 2**-10),
     # A softmax between two products.
-    "attention": _Row(8, 32, "rms", 2**-10),
+    "attention": _BudgetRow(8, 32, "rms", 2**-10),
 }
 _UNITS = {"bfloat16": 2**-8, "bfloat8_b": 2**-7}
 # Rounding averages out and gain does not: 1 % in each of 50 layers is 64 %.
 _GAIN_UNITS, _MAX_GAIN = 2.56, 0.01
 _TERMS_PER_DOUBLING, _MAX_GROWTH = 48**2, 4
 
+_CENTRING_KINDS = ("normalization", "softmax")  # but not their gradients
+_PERTURBATION, _COARSE_PERTURBATION = 2.0**-20, 2.0**-6
+_MEDIAN_SAMPLE = 2**14
+# A larger slope than this is taken for a step in the function, which excuses no error.
+_MAX_AMPLIFICATION = 2.0**10
+
 
 def unit_for(kind: Kind, dtype: str) -> float:
-    """The relative error of one rounding in such an op."""
+    """Return the relative error of one rounding, for this kind of op and dtype."""
     return _UNITS.get(dtype, _BUDGETS[kind].float32_unit)
 
 
 def budget_for(kind: Kind, dtype: str, terms: int | None, is_arithmetic: bool = False) -> Budget:
+    """Return the budget for an output. `terms` is the number of values summed for each element."""
     row = _BUDGETS[kind]
     unit = unit_for("basic" if is_arithmetic else kind, dtype)
     growth = min(1 + math.sqrt((terms or 0) / _TERMS_PER_DOUBLING), _MAX_GROWTH) if row.grows else 1
@@ -83,17 +92,10 @@ def budget_for(kind: Kind, dtype: str, terms: int | None, is_arithmetic: bool = 
     return Budget(gain, row.rel_l2 * unit * growth, row.worst * unit * growth, row.floor)
 
 
-_CENTRING = ("normalization", "softmax")  # but not their gradients
-_NUDGE, _COARSE_NUDGE = 2.0**-20, 2.0**-6
-_MEDIAN_SAMPLE = 2**14
-# A result that is a step function of its arguments has no slope to measure.
-_MAX_AMPLIFICATION = 2.0**10
-
-
-def plain_floor(floor: Floor, reference: Reference, expected: torch.Tensor, figures: Metrics) -> float:
-    """From the output alone. `expected` is finite."""
+def plain_floor(floor: Floor, reference: Reference, expected: torch.Tensor, metrics: Metrics) -> float:
+    """Return the floor that needs no second run of the reference. `expected` must be finite."""
     if reference.block_floats or floor == "rms":
-        return figures.rms
+        return metrics.rms
     if floor == "mean":
         return float(expected.abs().mean())
     if floor in ("none", "terms"):
@@ -109,7 +111,7 @@ def plain_floor(floor: Floor, reference: Reference, expected: torch.Tensor, figu
 
 
 def cancellation_floor(floor: Floor, reference: Reference, position: int) -> torch.Tensor | float:
-    """The size of the terms behind each output, found by nudging the inputs and running torch again.
+    """Estimate the size of the terms behind each output, by perturbing the inputs and running torch again.
 
     A sum of large terms may be tiny by chance, and is then allowed the rounding error of its terms.
     """
@@ -123,41 +125,43 @@ def cancellation_floor(floor: Floor, reference: Reference, position: int) -> tor
         return 0.0
     limit = _MAX_AMPLIFICATION * max(float(t.nan_to_num(0, 0, 0).abs().max()) for t in operands)
 
-    def response(nudged: Call, nudge: float = _NUDGE) -> torch.Tensor:
+    def sensitivity(perturbed: Call, step: float = _PERTURBATION) -> torch.Tensor:
         try:
-            moved = wide_outputs(nudged)[position]
-        except RuntimeError:  # nudged out of the op's domain, as a probability of one is
+            moved = wide_outputs(perturbed)[position]
+        except RuntimeError:  # an input left the op's domain, as a probability of 1 does
             return torch.zeros_like(expected)
         assert moved is not None
-        change = (moved - expected).abs().nan_to_num(0, 0, 0) / nudge
+        change = (moved - expected).abs().nan_to_num(0, 0, 0) / step
         return torch.where(change > limit + _MAX_AMPLIFICATION * expected.abs(), 0, change)
 
     if floor == "terms":
-        each = (
-            call.with_tensors(lambda t, it=operand: t * (1 + _NUDGE) if t is it else t)
+        perturbed_calls = (
+            call.with_tensors(lambda t, chosen=operand: t * (1 + _PERTURBATION) if t is chosen else t)
             for operand in operands
         )
-        return torch.stack([response(nudged) for nudged in each]).sum(0) / 4
+        return torch.stack([sensitivity(perturbed) for perturbed in perturbed_calls]).sum(0) / 4
     generator = torch.Generator().manual_seed(0)
 
-    def size_at(nudge: float) -> float:
+    def size_at(step: float) -> float:
         def jitter(tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_floating_point():
                 return tensor
             return tensor * (
-                1 + nudge * (2 * torch.randint(2, tensor.shape, generator=generator).double() - 1)
+                1 + step * (2 * torch.randint(2, tensor.shape, generator=generator).double() - 1)
             )
 
         tries = 8 if expected.numel() < 8 else 1
-        squares = (float(response(call.with_tensors(jitter), nudge).square().mean()) for _ in range(tries))
+        squares = (float(sensitivity(call.with_tensors(jitter), step).square().mean()) for _ in range(tries))
         return math.sqrt(sum(squares) / tries)
 
-    size = size_at(_NUDGE)
-    if call.record.reference_rounds_operands:  # a tiny nudge would tip every tie
-        size = min(size, size_at(_COARSE_NUDGE))
-    return min(size, 1.0) if centres(reference) else size
+    size = size_at(_PERTURBATION)
+    if call.record.reference_rounds_operands:  # a tiny step would flip the rounding of every tie
+        size = min(size, size_at(_COARSE_PERTURBATION))
+    return min(size, 1.0) if subtracts_mean(reference) else size
 
 
-def centres(reference: Reference) -> bool:
-    """Subtracting a common offset is the op's job, so that is no excuse for error."""
-    return reference.record.centres or (reference.kind in _CENTRING and not reference.record.trusts_sizes)
+def subtracts_mean(reference: Reference) -> bool:
+    """Return whether the op must subtract a common offset, so that a large one does not excuse an error."""
+    return reference.record.centres or (
+        reference.kind in _CENTRING_KINDS and not reference.record.trusts_sizes
+    )

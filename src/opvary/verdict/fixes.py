@@ -17,7 +17,7 @@ from opvary.verdict.observation import CallUnderTest, Rerun
 from opvary.verdict.outputs import Verdict, judge_outputs
 
 # A sample of the outputs says nothing of the worst one, so it has to be well inside the budget.
-_ROOM, _SAMPLE = 0.8, 2048
+_BUDGET_SHARE, _SAMPLE = 0.8, 2048
 
 
 @dataclass(frozen=True)
@@ -56,37 +56,38 @@ def find_fix(deciding: JudgedCall, probes: Sequence[JudgedCall], own: Settings, 
     is_modelled = all(probe.verdict.predicted_gain is not None for probe in imprecise)
     is_predicted = is_modelled and (is_expensive or not call.takes_settings)
 
-    def should_pass(settings: Settings) -> bool:
+    def is_predicted_to_pass(settings: Settings) -> bool:
         return all(
             _is_predicted_to_pass(probe.verdict, compute.with_settings(settings)) for probe in imprecise
         )
 
-    def does_pass(settings: Settings, *, exact: bool = False) -> bool:
+    def passes_when_run(settings: Settings, *, exact: bool = False) -> bool:
         return all(probe.passes_with(settings, exact=exact) for probe in imprecise_first)
 
-    def found(kind: AdviceKind, options: str, settings: Settings) -> Fix:
+    def make_fix(kind: AdviceKind, options: str, settings: Settings) -> Fix:
         return Fix(make_reason(kind, flags=options, settings=settings.to_json()), options)
 
     exact_arguments = {} if is_modelled else call.exact_arguments
     arguments = " and ".join(f"{name}={value}" for name, value in exact_arguments.items())
-    if exact_arguments and does_pass(Settings(), exact=True):
-        return found("passes_with", arguments, Settings())
+    if exact_arguments and passes_when_run(Settings(), exact=True):
+        return make_fix("passes_with", arguments, Settings())
 
     choices = candidates(compute, has_product=reference.kind in ("product", "attention"))
     if is_modelled:  # approximation has no part in a product
         choices = [settings for settings in choices if settings.approximate is None]
     for settings in choices:
-        if should_pass(settings) if is_predicted else does_pass(settings):
+        if is_predicted_to_pass(settings) if is_predicted else passes_when_run(settings):
             if not call.takes_settings:
-                return found("mend_of_kernel", options_text(settings, own), settings)
-            return found(
-                "mend_predicted" if is_predicted else "passes_with", options_text(settings, own), settings
-            )
+                return make_fix("mend_of_kernel", options_text(settings, own), settings)
+            kind: AdviceKind = "mend_predicted" if is_predicted else "passes_with"
+            return make_fix(kind, options_text(settings, own), settings)
 
-    if exact_arguments and call.takes_settings and does_pass(compute.highest, exact=True):
-        return found("passes_with", f"{arguments} and {options_text(compute.highest, own)}", compute.highest)
-    # Rounding that the model explains goes away with the settings that cause it. This error has not.
-    if is_modelled and not is_predicted and choices and should_pass(choices[-1]):
+    if exact_arguments and call.takes_settings and passes_when_run(compute.highest, exact=True):
+        return make_fix(
+            "passes_with", f"{arguments} and {options_text(compute.highest, own)}", compute.highest
+        )
+    # The arithmetic model predicts a pass at the highest settings, so the remaining error is not rounding.
+    if is_modelled and not is_predicted and choices and is_predicted_to_pass(choices[-1]):
         return Fix(make_reason("unmended"), outcome="wrong")
     return Fix(make_reason("no_mend"))
 
@@ -121,6 +122,7 @@ def _without_corruption(settings: Settings, compute: Compute) -> Settings:
 
 
 def _is_predicted_to_pass(verdict: Verdict, compute: Compute) -> bool:
+    """Return whether the arithmetic model predicts an error well inside the budget under `compute`."""
     assert verdict.reference is not None
     expected, budget = verdict.reference.values[0], verdict.budget
     prediction = predict_call(verdict.reference.call, compute, outputs=_SAMPLE, anywhere=True)
@@ -129,4 +131,7 @@ def _is_predicted_to_pass(verdict: Verdict, compute: Compute) -> bool:
     metrics = measure(prediction.values, expected.reshape(-1)[prediction.places])
     if metrics.gain is None or metrics.rel_l2 is None:
         return False
-    return abs(metrics.gain - 1) <= _ROOM * budget.gain and metrics.rel_l2 <= _ROOM * budget.rel_l2
+    return (
+        abs(metrics.gain - 1) <= _BUDGET_SHARE * budget.gain
+        and metrics.rel_l2 <= _BUDGET_SHARE * budget.rel_l2
+    )

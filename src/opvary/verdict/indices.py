@@ -12,13 +12,18 @@ from opvary.verdict.reference import Reference
 
 
 class BadIndices(Exception):
+    """Raised for indices that are wrong however ties are broken."""
+
     def __init__(self, reason: Reason) -> None:
         super().__init__(str(reason))
         self.reason = reason
 
 
 def holds_indices(reference: Reference, position: int) -> bool:
-    """A stable sort leaves no choice, so its indices are judged as they are."""
+    """Return whether an output is judged by the values that it indexes.
+
+    A stable sort has only one right answer, so its indices are compared directly.
+    """
     indices = reference.record.indices
     return indices is not None and indices.output == position and not reference.call.args.get("stable")
 
@@ -27,8 +32,8 @@ def dim_of(indices: Indices, args: dict[str, Any]) -> int | None:
     return indices.dim if isinstance(indices.dim, int) else args.get(indices.dim)
 
 
-def pointed_at(reference: Reference, indices: torch.Tensor) -> torch.Tensor:
-    """The input's values at these indices. Raises `BadIndices` for ones that no tie could give."""
+def values_at_indices(reference: Reference, indices: torch.Tensor) -> torch.Tensor:
+    """Return the input's values at these indices. Raise `BadIndices` for ones that no tie could give."""
     args, rule = reference.call.args, reference.record.indices
     assert rule is not None
     source, dim, flat = args[rule.source], dim_of(rule, args), indices.long()
@@ -50,6 +55,7 @@ def pointed_at(reference: Reference, indices: torch.Tensor) -> torch.Tensor:
 
 
 def _check_windows(args: dict[str, Any], indices: torch.Tensor, dims: int) -> None:
+    """Raise `BadIndices` if an index lies outside its own pooling window."""
     stride = args["stride"] or args["kernel_size"]
     geometry = (args["kernel_size"], stride, args["padding"], args["dilation"])
     for dim in range(-1, -dims - 1, -1):

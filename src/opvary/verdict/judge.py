@@ -13,7 +13,7 @@ from opvary.verdict.observation import CallUnderTest, Observation, Rerun, digest
 from opvary.verdict.outputs import WRONG, Verdict, form_fault, judge_outputs
 from opvary.verdict.placement import reference_for_outputs, unchecked_reason
 
-# On the host these only prepare a tensor, as for a convolution's weights, unless moving values is the op.
+# A kernel may call these on the host to prepare a tensor, such as a weight, unless the op itself only moves values.
 _REARRANGEMENTS = frozenset(
     """reshape view permute transpose t contiguous clone detach to float bfloat16 flatten squeeze unsqueeze
     getitem cpu""".split()  # noqa: SIM905
@@ -24,7 +24,7 @@ _MAX_HOST_CALLS_NAMED = 6
 def judge(call: CallUnderTest, observation: Observation, rerun: Rerun | None = None) -> Verdict:
     """Decide the outcome of one call from what it produced.
 
-    `rerun` makes the call again. It tells an error that higher settings remove (`imprecise`) from one that
+    `rerun` makes the call again. It separates an error that higher settings remove (`imprecise`) from one that
     they do not (`wrong`). Without it, an error that the arithmetic model cannot explain is `wrong`.
     """
     if observation.failure:

@@ -17,12 +17,12 @@ _CHUNK = 2**16  # the passes over one chunk stay in the cache
 
 @dataclass(frozen=True)
 class Metrics:
-    """Sums over all elements, from which the figures follow. One that is undefined is None."""
+    """Sums over all elements, and the metrics that follow from them. An undefined metric is None."""
 
     count: int
     expected_energy: float  # the sum of squares
     error_energy: float
-    error_along_expected: float
+    error_along_expected: float  # the dot product of the error and the reference
     expected_sum: float
     error_sum: float
     pcc: float | None
@@ -42,18 +42,18 @@ class Metrics:
 
     @property
     def spread(self) -> float:
-        """The root mean square of the error that the gain leaves."""
+        """The root mean square of the error that remains after the gain is removed."""
         along = self.error_along_expected**2 / self.expected_energy if self.expected_energy else 0
         return math.sqrt(max(self.error_energy - along, 0) / max(self.count, 1))
 
     @property
     def offset(self) -> float:
-        """The mean of the error that the gain leaves."""
+        """The mean of the error that remains after the gain is removed."""
         return (self.error_sum - ((self.gain or 1) - 1) * self.expected_sum) / max(self.count, 1)
 
 
 def measure(got: torch.Tensor, expected: torch.Tensor) -> Metrics:
-    """Both must be finite."""
+    """Compute the metrics of an output against its reference. Both must be finite."""
     got, expected = got.reshape(-1), expected.reshape(-1)
     count = len(got)
     if count == 0:
@@ -73,18 +73,19 @@ def measure(got: torch.Tensor, expected: torch.Tensor) -> Metrics:
 
 
 def differs(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Return a mask of the unequal elements. NaN equals NaN."""
     return (got != expected) & ~(got.isnan() & expected.isnan())
 
 
 def element(got: torch.Tensor, expected: torch.Tensor, flat_index: int) -> dict[str, Any]:
-    """One element, for a result's `worst`."""
+    """Describe one element, for a result's `worst`: its index, its value and the expected value."""
     index = tuple(int(part) for part in np.unravel_index(flat_index, got.shape)) if got.ndim else ()
     values = {"got": got[index].item(), "expected": expected[index].item()}
     return {"index": list(index), **{name: from_number(value) for name, value in values.items()}}
 
 
 def tile_sums(values: torch.Tensor) -> torch.Tensor:
-    """Sums over the 32×32 tiles of the last two dimensions: [planes, tile rows, tile columns]."""
+    """Sum each 32×32 tile of the last two dimensions, giving [planes, tile rows, tile columns]."""
     *_, height, width = (1, 1, *values.shape)
     planes = values.reshape(-1, height, width)
     return torch.nn.functional.avg_pool2d(
@@ -93,14 +94,17 @@ def tile_sums(values: torch.Tensor) -> torch.Tensor:
 
 
 def tile_sizes(shape: torch.Size) -> torch.Tensor:
-    """How many elements each tile of one plane holds."""
+    """Return the number of elements in each tile of one plane."""
     *_, height, width = (1, 1, *shape)
     rows, columns = ((size - torch.arange(0, size, 32)).clamp(max=32) for size in (height, width))
     return (rows[:, None] * columns).double()
 
 
 def ulp_errors(got: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Of float64 tensors: inf where a NaN or inf is misplaced, and NaN where there is no answer."""
+    """Return each error in ulps of `dtype`, for float64 tensors.
+
+    The error is inf where a NaN or an infinity is misplaced, and NaN where the reference is NaN.
+    """
     rounded = exact.to(dtype).double()
     ulp = exact.abs().clamp_min(SMALLEST_NORMAL).log2().floor().exp2() * torch.finfo(dtype).eps
     errors = ((got - exact).abs() / ulp).masked_fill((exact.abs() < SMALLEST_NORMAL) & (got == 0), 0)

@@ -37,7 +37,7 @@ class CallUnderTest:
     repeat: int = 1  # how many runs must agree bit for bit
 
     def with_reference(self) -> CallUnderTest:
-        """Compute the reference. An error of torch's is raised; one of a ttnn reference leaves it unjudged."""
+        """Return the call with its reference. An error leaves a ttnn call unjudged, and is otherwise raised."""
         try:
             reference = reference_of(self.call, list(self.declared), block_floats=self.block_floats)
         except Exception as error:
@@ -70,8 +70,8 @@ class Effects:
     """What a call did to its arguments and to memory. Arguments are named by their labels."""
 
     freed: list[str] = field(default_factory=list)
-    changed: dict[str, torch.Tensor] = field(default_factory=dict)  # with what they hold now
-    aliases: list[tuple[int, str]] = field(default_factory=list)  # an output, and whose buffer it shares
+    changed: dict[str, torch.Tensor] = field(default_factory=dict)  # with their new values
+    aliases: list[tuple[int, str]] = field(default_factory=list)  # (output, label of the shared tensor)
     dtypes: list[str | None] = field(default_factory=list)  # ttnn's, of each output
 
 
@@ -82,7 +82,7 @@ class Observation:
     failure: Outcome | None = None
     reasons: tuple[Reason, ...] = ()  # of the failure
     outputs: list[Any] = field(default_factory=list)
-    effects: Effects | None = None  # None where nobody looked
+    effects: Effects | None = None  # None if they were not observed
     placements: list[TensorSpec] = field(default_factory=list)  # of a ttnn call's outputs, on real ttnn
     compute: Compute | None = None  # the config that ttnn was given; None is ttnn's defaults
     device_ops: list[str] = field(default_factory=list)

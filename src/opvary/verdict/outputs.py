@@ -15,8 +15,8 @@ from opvary.data.result import Outcome
 from opvary.ops.compute import Compute
 from opvary.ops.record import Kind
 from opvary.verdict.budgets import Budget, budget_for, cancellation_floor, plain_floor
-from opvary.verdict.floats import Comparison, against_whole_prediction
-from opvary.verdict.indices import BadIndices, dim_of, holds_indices, pointed_at
+from opvary.verdict.floats import FloatComparison, against_whole_prediction
+from opvary.verdict.indices import BadIndices, dim_of, holds_indices, values_at_indices
 from opvary.verdict.metrics import Metrics, differs, element, measure
 from opvary.verdict.placement import mask_unspecified, without_coarse_rounding
 from opvary.verdict.randomness import random_faults
@@ -29,21 +29,23 @@ _SEVERITY = ("pass", "imprecise", "wrong")
 
 @dataclass(frozen=True)
 class Verdict:
-    outcome: Outcome  # of outputs alone: pass, imprecise or wrong
+    """The outcome of a call, with the reasons for it and the metrics of its worst output."""
+
+    outcome: Outcome  # `judge_outputs` gives only pass, imprecise or wrong
     message: str = ""
     figures: Metrics | None = None
     worst: dict[str, Any] = field(default_factory=dict)
     budget: Budget | None = None
     predicted_gain: float | None = None
-    # Wrong by a moderate error that no model rules on: a rerun at the highest settings decides.
+    # The error is moderate and the arithmetic model has no prediction, so a rerun at the highest settings decides.
     unexplained: bool = False
-    position: int = 0  # of the output that these figures are for
+    position: int = 0  # of the output that the metrics describe
     reasons: tuple[Reason, ...] = ()
     applied: Budget | None = None  # `budget`, with the room that a floor or few elements added
     reference: Reference | None = field(default=None, repr=False, compare=False)  # if values were compared
 
     def because(self, *reasons: Reason, **changes: Any) -> Verdict:
-        """With these reasons in place of its own, and the message written from them."""
+        """Return a copy with these reasons in place of its own, their message, and any other `changes`."""
         return replace(self, reasons=reasons, message=render_message(reasons), **changes)
 
     @property
@@ -65,7 +67,10 @@ WRONG = Verdict("wrong")
 def judge_outputs(
     reference: Reference, outputs: Sequence[torch.Tensor | None], compute: Compute | None = None
 ) -> Verdict:
-    """The verdict of the worst output. `compute` is the hardware's setup, where it is known and modelled."""
+    """Judge each output, and return the worst verdict.
+
+    `compute` is the config that the call ran under. With it, predicted rounding may explain an error.
+    """
     declared = [
         None if value is None else torch.empty(value.shape, dtype=dtype, device="meta")
         for value, dtype in zip(reference.values, reference.dtypes, strict=True)
@@ -84,17 +89,24 @@ def judge_outputs(
         return Verdict("wrong" if faults else "pass").because(*faults)
     verdicts = [replace(_judge_output(reference, *pair, compute), position=pair[0]) for pair in pairs]
     worst = max(
-        verdicts, key=lambda it: (_SEVERITY.index(it.outcome), not it.unexplained), default=Verdict("pass")
+        verdicts,
+        key=lambda verdict: (_SEVERITY.index(verdict.outcome), not verdict.unexplained),
+        default=Verdict("pass"),
     )
     if len(outputs) > 1:
-        return worst.because(*(Reason(it.kind, it.figures, worst.position) for it in worst.reasons))
+        return worst.because(
+            *(Reason(reason.kind, reason.figures, worst.position) for reason in worst.reasons)
+        )
     return worst
 
 
 def form_fault(
     declared: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor | None], *, cast: bool = False
 ) -> Reason | None:
-    """What is wrong with the outputs' number, shapes or dtypes, if anything."""
+    """Return what is wrong with the number, shapes or dtypes of the outputs, if anything.
+
+    With `cast`, a floating dtype must match exactly.
+    """
     if len(outputs) > len(declared):
         return make_reason("output_count", got=len(outputs), expected=len(declared))
     for position, wanted in enumerate(declared):
@@ -107,27 +119,28 @@ def form_fault(
         if got.shape != wanted.shape:
             return make_reason("shape", label=label, got=list(got.shape), expected=list(wanted.shape))
         # The device has no bool: any dtype may hold its zeros and ones.
-        other_class = wanted.dtype != torch.bool and got.is_floating_point() != wanted.is_floating_point()
-        if other_class or (cast and wanted.is_floating_point() and got.dtype != wanted.dtype):
-            had, declared_dtype = (str(it.dtype).removeprefix("torch.") for it in (got, wanted))
-            return make_reason("dtype", label=label, got=had, expected=declared_dtype)
+        is_other_class = wanted.dtype != torch.bool and got.is_floating_point() != wanted.is_floating_point()
+        if is_other_class or (cast and wanted.is_floating_point() and got.dtype != wanted.dtype):
+            got_dtype, declared_dtype = (str(tensor.dtype).removeprefix("torch.") for tensor in (got, wanted))
+            return make_reason("dtype", label=label, got=got_dtype, expected=declared_dtype)
     return None
 
 
 def _judge_output(
     reference: Reference, position: int, got: torch.Tensor, expected: torch.Tensor, compute: Compute | None
 ) -> Verdict:
+    """Judge one output: by the values that it indexes, exactly, or against its budget."""
     dtype = reference.dtypes[position]
     assert dtype is not None
     if holds_indices(reference, position):
         try:
-            got, expected = pointed_at(reference, got), pointed_at(reference, expected)
+            got, expected = values_at_indices(reference, got), values_at_indices(reference, expected)
         except BadIndices as fault:
             return WRONG.because(fault.reason)
-        verdict = _judge_exactly(*_in_any_order(reference, got, expected))
-        return verdict.because(*(Reason("other_indices", it.figures) for it in verdict.reasons))
-    got, expected = _in_any_order(reference, *mask_unspecified(reference, position, got, expected))
-    kind = _kind_for(reference, dtype)
+        verdict = _judge_exactly(*_sorted_if_unordered(reference, got, expected))
+        return verdict.because(*(Reason("other_indices", reason.figures) for reason in verdict.reasons))
+    got, expected = _sorted_if_unordered(reference, *mask_unspecified(reference, position, got, expected))
+    kind = _output_kind(reference, dtype)
     if kind == "exact":
         return _judge_exactly(got, expected.to(dtype))
     if not (_is_finite(got) and _is_finite(expected, torch.finfo(dtype).max)):
@@ -138,49 +151,53 @@ def _judge_output(
             worst = element(got, rounded, int(mismatch.flatten().nonzero()[0]))
             reason = make_reason("non_finite", count=int(mismatch.sum()), total=got.numel(), **worst)
             return WRONG.because(reason, worst=worst)
-        figures = measure(got[~special], expected[~special])
+        metrics = measure(got[~special], expected[~special])
         got, expected = got.masked_fill(special, 0), expected.masked_fill(special, 0)  # they agree
     else:
-        figures = measure(got, expected)
-    if figures.count == 0:
+        metrics = measure(got, expected)
+    if metrics.count == 0:
         return Verdict("pass")
     width = _narrowest_float(reference, kind, dtype)
     budget = budget_for(kind, width, reference.terms, reference.call.record.is_arithmetic)
     if reference.is_coarse:
         near = without_coarse_rounding(got, expected)
-        comparison = Comparison(near, expected, measure(near, expected), reference)
-        return replace(_judge_floats(comparison, position, budget, None), figures=figures)
-    return _judge_floats(Comparison(got, expected, figures, reference), position, budget, compute)
+        comparison = FloatComparison(near, expected, measure(near, expected), reference)
+        return replace(_judge_floats(comparison, position, budget, None), figures=metrics)
+    return _judge_floats(FloatComparison(got, expected, metrics, reference), position, budget, compute)
 
 
-def _judge_floats(comparison: Comparison, position: int, budget: Budget, compute: Compute | None) -> Verdict:
-    reference, figures = comparison.reference, comparison.figures
-    floor: Any = plain_floor(budget.floor, reference, comparison.expected, figures)
+def _judge_floats(
+    comparison: FloatComparison, position: int, budget: Budget, compute: Compute | None
+) -> Verdict:
+    """Judge a finite output against its budget and then, if it exceeds that, against the predicted rounding."""
+    reference, metrics = comparison.reference, comparison.metrics
+    floor: Any = plain_floor(budget.floor, reference, comparison.expected, metrics)
     if reference.block_floats:
         floor = _largest_neighbour(comparison.expected).clamp_min(floor)
     breaches, worst, applied = comparison.against_budget(budget, floor)
-    # Many sums cannot all cancel by chance, so a large product is spared a second reference.
-    if breaches and not (reference.kind == "product" and figures.count > 1024):
+    # Many sums cannot all cancel by chance, so a large product skips the second run of the reference.
+    if breaches and not (reference.kind == "product" and metrics.count > 1024):
         terms = cancellation_floor(budget.floor, reference, position)
-        is_each = isinstance(terms, torch.Tensor) or isinstance(floor, torch.Tensor)
-        floor = torch.as_tensor(terms).maximum(torch.as_tensor(floor)) if is_each else max(terms, floor)
+        is_per_element = isinstance(terms, torch.Tensor) or isinstance(floor, torch.Tensor)
+        floor = (
+            torch.as_tensor(terms).maximum(torch.as_tensor(floor)) if is_per_element else max(terms, floor)
+        )
         breaches, worst, applied = comparison.against_budget(budget, floor)
-    verdict = Verdict("wrong" if breaches else "pass", "", figures, worst, budget, applied=applied).because(
-        *breaches
-    )
+    verdict = Verdict("wrong" if breaches else "pass", "", metrics, worst, budget, applied=applied)
+    verdict = verdict.because(*breaches)
     if not breaches:
         return verdict
     call = reference.call
     prediction = predict_call(call, compute) if compute and position == 0 else None
     if prediction is None:
-        return replace(verdict, unexplained=figures.rel_l2 is not None and figures.rel_l2 <= MODERATE_ERROR)
-    surprises, gain = comparison.against_prediction(prediction, budget)
-    if surprises and reference.is_real and compute:
+        return replace(verdict, unexplained=metrics.rel_l2 is not None and metrics.rel_l2 <= MODERATE_ERROR)
+    unexpected, gain = comparison.against_prediction(prediction, budget)
+    if unexpected and reference.is_real and compute:
         whole = predict_call(call, compute, outputs=comparison.got.numel())
-        surprises, gain = against_whole_prediction(comparison, whole or prediction, budget)
+        unexpected, gain = against_whole_prediction(comparison, whole or prediction, budget)
     verdict = replace(verdict, predicted_gain=gain)
-    if surprises:
-        return verdict.because(*breaches, *(it for it in surprises if it not in breaches))
+    if unexpected:
+        return verdict.because(*breaches, *(reason for reason in unexpected if reason not in breaches))
     return verdict.because(breaches[0], make_reason("predicted", gain=gain), outcome="imprecise")
 
 
@@ -193,24 +210,25 @@ def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
         low, high = (float(end) for end in torch.aminmax(expected))
         energy = float(low != 0 or high != 0)  # only its being zero matters when there is no error
         return Verdict("pass", figures=Metrics(got.numel(), energy, 0, 0, 0, 0, 1.0 if low < high else None))
-    is_off = differs(got, expected)
+    is_different = differs(got, expected)
     finite = got.isfinite() & expected.isfinite()
-    figures = measure(got[finite], expected[finite]) if not (is_off & ~finite).any() else None
-    if not is_off.any():
-        return Verdict("pass", figures=figures)
+    metrics = measure(got[finite], expected[finite]) if not (is_different & ~finite).any() else None
+    if not is_different.any():
+        return Verdict("pass", figures=metrics)
     distance = (got.double() - expected.double()).abs().nan_to_num(torch.inf).clamp_min(1e-300)
-    worst = element(got, expected, int((distance * is_off).nan_to_num(0).flatten().argmax()))
-    reason = make_reason("inexact", count=int(is_off.sum()), total=got.numel(), **worst)
-    return WRONG.because(reason, figures=figures, worst=worst)
+    worst = element(got, expected, int((distance * is_different).nan_to_num(0).flatten().argmax()))
+    reason = make_reason("inexact", count=int(is_different.sum()), total=got.numel(), **worst)
+    return WRONG.because(reason, figures=metrics, worst=worst)
 
 
 def _is_finite(values: torch.Tensor, limit: float = torch.finfo(torch.float64).max) -> bool:
     return not values.is_floating_point() or all(abs(float(end)) <= limit for end in torch.aminmax(values))
 
 
-def _in_any_order(
+def _sorted_if_unordered(
     reference: Reference, got: torch.Tensor, expected: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Sort both tensors if the op may return its outputs in any order."""
     args, indices = reference.call.args, reference.record.indices
     if indices and indices.ordered_if and not args[indices.ordered_if]:
         dim = dim_of(indices, args) or 0
@@ -218,8 +236,8 @@ def _in_any_order(
     return got, expected
 
 
-def _kind_for(reference: Reference, dtype: torch.dtype) -> Kind:
-    """The kind of this one output: a fill that has nothing to round is exact."""
+def _output_kind(reference: Reference, dtype: torch.dtype) -> Kind:
+    """Return the kind that applies to one output. A fill that has nothing to round is exact."""
     if not dtype.is_floating_point:
         return "exact"
     if reference.is_exact:
@@ -240,7 +258,7 @@ def _kind_for(reference: Reference, dtype: torch.dtype) -> Kind:
 
 
 def _narrowest_float(reference: Reference, kind: Kind, dtype: torch.dtype) -> str:
-    """The dtype whose rounding sets the budget: float32 statistics of bfloat16 inputs need no more."""
+    """Return the dtype that sets the budget. A float32 statistic of bfloat16 inputs gets bfloat16's."""
     if reference.block_floats:
         return "bfloat8_b"
     inputs = [] if kind in ("basic", "fill") else [tensor.dtype for tensor in reference.call.tensors()]
@@ -248,7 +266,7 @@ def _narrowest_float(reference: Reference, kind: Kind, dtype: torch.dtype) -> st
 
 
 def _largest_neighbour(expected: torch.Tensor) -> torch.Tensor:
-    """In bfloat8_b, 16 neighbours in a row are rounded to the step of the largest."""
+    """Return the largest magnitude in each element's block of 16, which sets its rounding in bfloat8_b."""
     rows = expected.double().abs().reshape(-1, 1, expected.shape[-1] if expected.ndim else 1)
     largest = torch.nn.functional.max_pool1d(rows, min(16, rows.shape[-1]), ceil_mode=True)
     return largest.repeat_interleave(16, -1)[..., : rows.shape[-1]].reshape(expected.shape)

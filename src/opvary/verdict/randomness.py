@@ -1,4 +1,4 @@
-"""Random outputs, judged by their range, distribution and independence beside a sample that torch drew."""
+"""Judging random outputs: their range, distribution and independence, against a sample that torch drew."""
 
 from __future__ import annotations
 
@@ -16,41 +16,32 @@ _LOG_ODDS = 20  # a sound generator fails a bound that uses this once in e^20 ca
 
 
 def random_faults(reference: Reference, outputs: list[torch.Tensor]) -> list[Reason]:
-    args, draws = reference.call.args, reference.record.random_output
-    drawn = -1 if draws.form == "mask" else 0
-    theirs = reference.values[drawn]
-    assert theirs is not None
-    got, sample = outputs[drawn].double(), theirs.double()
+    """Return the reasons why a random op's outputs are wrong, from the first check that fails."""
+    args, rule = reference.call.args, reference.record.random_output
+    position = -1 if rule.form == "mask" else 0
+    torch_output = reference.values[position]
+    assert torch_output is not None
+    got, sample = outputs[position].double(), torch_output.double()
     if not got.isfinite().all():
         return [make_reason("random_not_finite")]
-    low, high = _range(reference)
+    low, high = _allowed_range(reference)
     if got.numel() and not low <= got.min() <= got.max() <= high:
         return [
             make_reason("random_range", least=float(got.min()), most=float(got.max()), low=low, high=high)
         ]
-    if draws.whole and (got != got.round()).any():
+    if rule.whole and (got != got.round()).any():
         return [make_reason("random_fraction")]
-    if draws.form == "permutation":
+    if rule.form == "permutation":
         return _permutation_faults(got)
-    if draws.form == "choice":
+    if rule.form == "choice":
         return _choice_faults(args["self"].double(), got.long(), args["replacement"])
-    if draws.form == "mask":
-        scale = 1 if args["train"] is False else 0 if args["p"] == 1 else 1 / (1 - args["p"])
-        kept = args["input"].double() * got * scale
-        # A block float is rounded to a step of its largest neighbour.
-        step = (
-            (16 if reference.is_coarse else 1) * 2 * _ROUNDING
-            if reference.block_floats and kept.numel()
-            else 0
-        )
-        slack = step and step * float(kept.nan_to_num(0, 0, 0).abs().max())
-        if not torch.allclose(outputs[0].double(), kept, rtol=2 * _ROUNDING, atol=slack, equal_nan=True):
-            return [make_reason("random_mask")]
+    if rule.form == "mask" and not _matches_mask(reference, outputs[0], got):
+        return [make_reason("random_mask")]
     if got.min() == got.max() and _is_varied(sample):
         return [make_reason("random_constant")]
     if got.numel() < _MIN_SAMPLE:
         return []
-    is_rounded = theirs.is_floating_point() and not draws.whole
+    is_rounded = torch_output.is_floating_point() and not rule.whole
     return (
         _moment_faults(reference, got, sample)
         or _distribution_faults(got.flatten(), sample.flatten(), _ROUNDING if is_rounded else 0)
@@ -58,13 +49,31 @@ def random_faults(reference: Reference, outputs: list[torch.Tensor]) -> list[Rea
     )
 
 
+def _matches_mask(reference: Reference, output: torch.Tensor, mask: torch.Tensor) -> bool:
+    """Return whether dropout's output is its input times the returned mask, rescaled."""
+    args = reference.call.args
+    if args["train"] is False:
+        scale = 1
+    elif args["p"] == 1:
+        scale = 0
+    else:
+        scale = 1 / (1 - args["p"])
+    kept = args["input"].double() * mask * scale
+    slack = 0.0
+    if reference.block_floats and kept.numel():  # a block float is rounded to a step of its largest neighbour
+        step = (16 if reference.is_coarse else 1) * 2 * _ROUNDING
+        slack = step * float(kept.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(output.double(), kept, rtol=2 * _ROUNDING, atol=slack, equal_nan=True)
+
+
 def _is_varied(sample: torch.Tensor) -> bool:
-    """So much that chance cannot make another sample of its kind constant."""
+    """Return whether the sample varies so much that another could not be constant by chance."""
     _, counts = sample.unique(return_counts=True)
     return len(counts) >= 8 or sample.numel() - int(counts.max()) > _MIN_SAMPLE
 
 
 def _permutation_faults(got: torch.Tensor) -> list[Reason]:
+    """Check that no value repeats, and that about half of the steps go up."""
     if len(got.unique()) < len(got):
         return [make_reason("random_twice")]
     rises, steps = int((got.diff() > 0).sum()), len(got) - 1
@@ -74,6 +83,7 @@ def _permutation_faults(got: torch.Tensor) -> list[Reason]:
 
 
 def _choice_faults(weights: torch.Tensor, picked: torch.Tensor, replacement: bool) -> list[Reason]:
+    """Check that the classes that `multinomial` picked are possible, and follow their weights."""
     weights, picked = torch.atleast_2d(weights, picked)
     if not replacement and (picked.sort().values.diff() == 0).any():
         return [make_reason("random_twice")]
@@ -97,7 +107,7 @@ def _choice_faults(weights: torch.Tensor, picked: torch.Tensor, replacement: boo
 
 
 def _distribution_faults(got: torch.Tensor, sample: torch.Tensor, rounding: float) -> list[Reason]:
-    """Kolmogorov and Smirnov's test, with room for each value to be rounded another way."""
+    """Run a Kolmogorov-Smirnov test, with room for each value to be rounded another way."""
     got, sample = got.sort().values, sample.sort().values
     for ours, theirs, word in ((got, sample, "more"), (sample, got, "fewer")):
         at_most = torch.searchsorted(theirs, ours + ours.abs() * rounding, right=True)
@@ -108,10 +118,10 @@ def _distribution_faults(got: torch.Tensor, sample: torch.Tensor, rounding: floa
 
 
 def _repetition_faults(got: torch.Tensor, sample: torch.Tensor) -> list[Reason]:
-    """A stream that starts again, as when every core or tile has the same seed."""
+    """Detect a stream that repeats, as when every core or tile has the same seed."""
     count, centre = len(got), sample.mean()
 
-    def echoes(values: torch.Tensor) -> torch.Tensor | None:
+    def autocorrelation(values: torch.Tensor) -> torch.Tensor | None:
         above = (values > centre).float()
         if min(above.sum(), count - above.sum()) < 4 * _MIN_SAMPLE:
             return None
@@ -119,15 +129,15 @@ def _repetition_faults(got: torch.Tensor, sample: torch.Tensor) -> list[Reason]:
         lags = torch.arange(1, count // 2 + 1)
         return torch.fft.irfft(spectrum.abs() ** 2)[lags] / (count - lags)
 
-    ours, theirs = echoes(got), echoes(sample)  # torch's has echoes too, if its parameters repeat
+    ours, theirs = autocorrelation(got), autocorrelation(sample)  # torch's repeats if its parameters do
     if ours is None or theirs is None:
         return []
     repeats = (ours - theirs > 0.25 + 2 * _DEVIATIONS / math.sqrt(count)).nonzero()
     return [make_reason("random_period", period=int(repeats[0]) + 1)] if len(repeats) else []
 
 
-def _range(reference: Reference) -> tuple[float, float]:
-    """The op's bounds, with room for a value to be rounded across them."""
+def _allowed_range(reference: Reference) -> tuple[float, float]:
+    """Return the op's bounds, with room for a value to be rounded across them."""
     low, high = reference.record.random_output.bounds(reference.call.args)
     if reference.record.random_output.whole:
         return low, high

@@ -1,4 +1,4 @@
-"""What torch makes of the call."""
+"""Computing the outputs that a call should produce."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _IN_OWN_DTYPE = ("exact", "fill", "random", "uninitialized")
 
 @dataclass(frozen=True)
 class Reference:
+    """The expected outputs of a call, and the facts that decide how closely they must be met."""
+
     call: Call
     kind: Kind
     values: list[torch.Tensor | None]  # float64 for arithmetic; None for an output that is not judged
@@ -37,7 +39,10 @@ class Reference:
         return stem_of(self.call.schema.op)
 
     def fits_its_dtypes(self, *, exactly: bool = False) -> bool:
-        """Whether the device can hold every output as a finite number. It has no integer wider than int32."""
+        """Return whether the device can hold every output as a finite number, or without rounding if `exactly`.
+
+        The device has no integer wider than int32.
+        """
         for value, dtype in zip(self.values, self.dtypes, strict=True):
             if value is None or dtype is None or dtype == torch.bool or not value.numel():
                 continue
@@ -62,12 +67,12 @@ class Reference:
 
 
 def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_floats: bool = False) -> Reference:
-    """`declared` are the call's outputs on the meta device, which give the dtypes."""
+    """Compute a call's reference. `declared` are its outputs on the meta device, which give the dtypes."""
     kind = call.record.kind_for(call.args)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         values = call.outputs() if kind in _IN_OWN_DTYPE else wide_outputs(call)
-    values = [_wrapped(call, it) for it in values]
+    values = [_wrap_unsigned(call, value) for value in values]
     skipped = call.record.unspecified_for(call.args)
     dtypes = [None if output is None else output.dtype for output in declared]
     judged = [
@@ -78,9 +83,9 @@ def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_float
     return Reference(call, kind, judged, dtypes, block_floats, is_coarse=is_coarse)
 
 
-def _wrapped(call: Call, value: torch.Tensor | None) -> torch.Tensor | None:
-    """torch computes uint16 and uint32 in a wider dtype, which does not wrap around as they do."""
-    first = next((it.dtype for it in tensors_in(call.specs) if it.dtype != "bool"), None)
+def _wrap_unsigned(call: Call, value: torch.Tensor | None) -> torch.Tensor | None:
+    """Wrap a uint16 or uint32 result around. torch computes these in a wider dtype, which does not."""
+    first = next((spec.dtype for spec in tensors_in(call.specs) if spec.dtype != "bool"), None)
     dtype = call.specs.get("dtype") or first
     if value is None or not call.record.torch_is_reference or dtype not in ("uint16", "uint32"):
         return value
@@ -88,6 +93,7 @@ def _wrapped(call: Call, value: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def wide_outputs(call: Call) -> list[torch.Tensor | None]:
+    """Run the call in float64, or in float32 if the op has no float64 form."""
     try:
         wide = widened(call, torch.float64)
         shortcut = call.record.fast_reference
@@ -100,6 +106,8 @@ def wide_outputs(call: Call) -> list[torch.Tensor | None]:
 
 
 def widened(call: Call, dtype: torch.dtype) -> Call:
+    """Return the call with its floating tensors and dtype arguments converted to `dtype`."""
+
     def widen(value: Any) -> Any:
         return dtype if isinstance(value, torch.dtype) and value.is_floating_point else value
 

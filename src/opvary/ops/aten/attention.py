@@ -8,12 +8,15 @@ from opvary.ops.table import aten
 
 
 def _fits(args: Args) -> bool:
+    """Return whether the shapes of the query, key, value and mask agree."""
     query, key, value = (args[name].shape for name in ("query", "key", "value"))
     if key != value or (query[0], query[-1]) != (key[0], key[-1]) or query[-3] % key[-3]:
         return False
     scores = (*query[:-1], key[-2])
     masks = tensors_in([args.get("attn_mask"), args.get("attn_bias")])
-    return all(size in (1, scores[dim - len(it.shape)]) for it in masks for dim, size in enumerate(it.shape))
+    return all(
+        size in (1, scores[dim - len(mask.shape)]) for mask in masks for dim, size in enumerate(mask.shape)
+    )
 
 
 def _work(args: Args) -> int:

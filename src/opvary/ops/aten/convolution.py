@@ -15,19 +15,22 @@ _MIN_POSITIONS = 512  # fewer would read the weights more often than the windows
 
 
 def _terms(args: Args) -> int:
+    """Return the number of products that are summed for each output."""
     weight = args["weight"].shape
     return int((weight[0] // args["groups"] if args["transposed"] else weight[1]) * math.prod(weight[2:]))
 
 
-def _summed(args: Args) -> list[int]:
+def _summed_dims(args: Args) -> list[int]:
     return [0 if args["transposed"] else 1, *range(2, args["weight"].ndim)]
 
 
 def _window(args: Args) -> list[int]:
+    """Return the size of the dilated kernel."""
     return [(size - 1) * max(args["dilation"], default=1) + 1 for size in args["weight"].shape[2:]]
 
 
 def _gradient_terms(args: Args) -> int:
+    """Return the length of the longest sum, in the gradient of the weight or of the input."""
     gradient, weight = args["grad_output"].shape, args["weight"].shape
     return int(
         max(gradient[0] * math.prod(gradient[2:]), weight[0] * math.prod(weight[2:]) // args["groups"])
@@ -40,16 +43,23 @@ def _work(args: Args) -> int:
 
 
 def _fits(args: Args) -> bool:
+    """Return whether the channels, groups, bias and any gradient have consistent sizes."""
     weight, groups, source = args["weight"].shape, args["groups"], args["input"].shape
-    taken, made = (weight[0], weight[1] * groups) if args["transposed"] else (weight[1] * groups, weight[0])
-    if source[1] != taken or weight[0] % groups or (args.get("bias") and args["bias"].shape != (made,)):
+    in_channels, out_channels = (
+        (weight[0], weight[1] * groups) if args["transposed"] else (weight[1] * groups, weight[0])
+    )
+    if (
+        source[1] != in_channels
+        or weight[0] % groups
+        or (args.get("bias") and args["bias"].shape != (out_channels,))
+    ):
         return False
     if "grad_output" not in args:
         return True
     small, large = args["grad_output"].shape[2:], source[2:]
     small, large = (large, small) if args["transposed"] else (small, large)
     geometry = [(args[name] * len(small))[: len(small)] for name in ("padding", "dilation", "stride")]
-    return args["grad_output"].shape[:2] == (source[0], made) and small == tuple(
+    return args["grad_output"].shape[:2] == (source[0], out_channels) and small == tuple(
         (size + 2 * padding - gap * (window - 1) - 1) // step + 1
         for size, window, padding, gap, step in zip(large, weight[2:], *geometry, strict=True)
     )
@@ -63,7 +73,7 @@ def banded_convolution(args: Args) -> torch.Tensor | None:
     if "out" in args or args["transposed"] or args["input"].ndim != 4:
         return None
     image, weight = args["input"], args["weight"]
-    # Of an empty batch, torch still checks the arguments and gives the sizes.
+    # For an empty batch, torch still checks the arguments and gives the sizes.
     _, channels, height, width = torch.convolution(**args | {"input": image[:0]}).shape
     window = image.shape[1] * math.prod(weight.shape[2:])
     rows = -(-max(_BAND_ELEMENTS // max(window, 1), _MIN_POSITIONS) // max(len(image) * width, 1))
@@ -82,7 +92,7 @@ def banded_convolution(args: Args) -> torch.Tensor | None:
 
 aten("convolution _convolution convolution_backward", "product", fits=_fits, defaults=approximate_defaults)
 aten("convolution _convolution", terms=_terms, work=_work)
-_PRODUCT = Product("input", "weight", "bias", channels_first=True, summed=_summed, window=_window)
+_PRODUCT = Product("input", "weight", "bias", channels_first=True, summed=_summed_dims, window=_window)
 aten("_convolution", product=_PRODUCT)
 aten("convolution", product=replace(_PRODUCT, arithmetic="convolution"), fast_reference=banded_convolution)
 aten("convolution_backward", terms=_gradient_terms, work=lambda args: 2 * _work(args))

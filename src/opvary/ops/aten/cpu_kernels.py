@@ -19,7 +19,7 @@ def _lstm_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The new hidden and cell states, and the activated gates."""
+    """Return the new hidden and cell states, and the activated gates."""
     gates = sum((bias for bias in (input_bias, hidden_bias) if bias is not None), input_gates + hidden_gates)
     admit, keep, candidate, emit = gates.chunk(4, 1)
     admit, keep, candidate, emit = admit.sigmoid(), keep.sigmoid(), candidate.tanh(), emit.sigmoid()
@@ -46,7 +46,7 @@ def _flash_attention(
     *,
     scale: float | None = None,
 ) -> tuple[Any, ...]:
-    """Only the first two outputs mean anything off a GPU."""
+    """Compute flash attention. Only the first two outputs are meaningful on a CPU."""
     rows, keys, mask = query.shape[-2], key.shape[-2], None
     if is_causal and rows != keys:  # on a GPU, the last query sees the last key
         mask, is_causal = query.new_full((rows, keys), -torch.inf).triu(keys - rows + 1), False
@@ -57,7 +57,7 @@ def _flash_attention(
     return (*results, *unused[:2], rows, keys, *unused[2:])
 
 
-_FORMS: dict[str, Callable[..., Any]] = {
+_KERNELS: dict[str, Callable[..., Any]] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "cudnn_batch_norm": _batch_norm,
     "cudnn_batch_norm_backward": _batch_norm_backward,
@@ -66,6 +66,6 @@ _FORMS: dict[str, Callable[..., Any]] = {
 
 
 _LIBRARY = torch.library.Library("aten", "IMPL")  # torch drops the kernels when this is collected
-for _name, _form in _FORMS.items():
+for _name, _kernel in _KERNELS.items():
     if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{_name}", "CPU"):
-        _LIBRARY.impl(_name, _form, "CPU")
+        _LIBRARY.impl(_name, _kernel, "CPU")

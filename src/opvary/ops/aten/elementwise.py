@@ -1,4 +1,4 @@
-"""Ops whose every output comes from the inputs at the same place."""
+"""Elementwise ops."""
 
 from functools import partial
 from math import inf, nan
@@ -13,20 +13,23 @@ aten = partial(table.aten, pointwise=True)
 
 
 def _if_integer(name: str, low: int, high: int) -> ValueRule:
+    """Return a rule that draws an integer tensor from `low` to `high`, and leaves floats unconstrained."""
     return lambda args, _: None if args[name].dtype in FLOAT_DTYPES else Values("uniform", (low, high))
 
 
-def _factor_reach(args: Args) -> int:
-    """Products must fit int32."""
+def _max_integer_factor(args: Args) -> int:
+    """Return the largest factor whose product still fits int32."""
     other = args.get("other")
     return 2**30 // max(abs(other), 1) if isinstance(other, int) else 2**15
 
 
-def _halves(args: Args) -> list[float]:
-    return [it * 10.0 ** -args.get("decimals", 0) for it in (0.5, 2.5, -0.5, -1.5, 2, -2)]
+def _rounding_boundaries(args: Args) -> list[float]:
+    """Return ties and whole numbers, at which rounding ops change their result."""
+    return [value * 10.0 ** -args.get("decimals", 0) for value in (0.5, 2.5, -0.5, -1.5, 2, -2)]
 
 
 def _power_base(args: Args, _: int) -> Values | None:
+    """Return valid bases for `pow`: small for integers, and positive if the exponent may be fractional."""
     exponent = args["exponent"]
     if args["self"].dtype not in FLOAT_DTYPES:
         return Values("uniform", (-5, 6))
@@ -58,7 +61,7 @@ aten(
     "basic",
     values={"other": _if_integer("other", 1, 20)},
     divisor="other",
-    choices={"other": (3, -2, 7, 96)},  # torch divides the least integer by -1 and dies
+    choices={"other": (3, -2, 7, 96)},  # torch divides the least integer by -1 and crashes
 )
 
 aten("exp exp2 expm1 sin cos atan atan2 sinh cosh tanh asinh erf hypot", "function")
@@ -85,14 +88,14 @@ aten("hardsigmoid_backward hardswish_backward log_sigmoid_backward _prelu_kernel
 aten("sigmoid_backward", "compound", values={"output": PROBABILITY})
 aten("tanh_backward", "compound", values={"output": INSIDE_ONE})
 
-# What probes should know of them.
+# The fields that guide the probes.
 aten("eq ne lt le gt ge", limits=("other",), custom_probes=far_limit("self", "other"))
 table.aten("isin", custom_probes=members("elements", "test_elements"))
 aten("clamp clamp_min clamp_max", limits=("min", "max"))
 aten("hardtanh hardtanh_backward", limits=("min_val", "max_val"))
 aten("threshold threshold_backward", limits=("threshold",))
 aten("hardshrink softshrink", limits=("lambd",))
-aten("floor ceil trunc round frac _to_copy convert_element_type", kinks=_halves, max_input=2**17)
+aten("floor ceil trunc round frac _to_copy convert_element_type", kinks=_rounding_boundaries, max_input=2**17)
 aten("relu6", kinks=lambda _: (6,))
 aten("hardsigmoid hardswish hardsigmoid_backward hardswish_backward", kinks=lambda _: (3, -3))
 aten("softplus softplus_backward", kinks=lambda args: (args["threshold"] / (args["beta"] or 1),))
@@ -110,15 +113,15 @@ aten("div true_divide", custom_probes=small_divisor("self", "other"))
 aten("addcdiv", divisor="tensor2")
 aten("sqrt", domain={"self": (0, 2.0**14)})
 aten("log1p", domain={"self": (2**-8 - 1, 2.0**14)})
-_MINUTE = CustomProbe(
+_TINY_VALUES = CustomProbe(
     "values that vanish beside 1, even in float32", lambda args: {"self": args["self"] * 2**-24}
 )
-aten("expm1 log1p", custom_probes={"minute": _MINUTE})
+aten("expm1 log1p", custom_probes={"minute": _TINY_VALUES})
 aten("pow", domain={"exponent": (-4, 4)})
 aten("lgamma digamma polygamma", domain={"self": (2.0**-6, 128)})
 aten("sigmoid_backward", domain={"output": (0, 1)})
 aten("tanh_backward", domain={"output": (-1, 1)})
-aten("mul square lcm", max_integer_input=_factor_reach)
+aten("mul square lcm", max_integer_input=_max_integer_factor)
 aten("bitwise_left_shift __lshift__", max_integer_input=lambda _: 2**22)
 aten("log_sigmoid_backward", related=saved.log_sigmoid)
 aten("add sub", custom_probes=scaled("alpha", "other"))

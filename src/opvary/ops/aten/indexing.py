@@ -8,11 +8,14 @@ from opvary.ops.record import Args, ValueRule
 from opvary.ops.table import aten
 
 
-def _along_dim(kind: str) -> dict[str, ValueRule]:
+def _index_along_dim(kind: str) -> dict[str, ValueRule]:
+    """Return the rule for an `index` into dimension `dim`. `kind` is "uniform" or "distinct"."""
     return {"index": lambda args, _: Values(kind, (0, (args["self"].shape or (1,))[args["dim"]]))}
 
 
-def _list_index(kind: str) -> dict[str, ValueRule]:
+def _index_list(kind: str) -> dict[str, ValueRule]:
+    """Return the rule for a list of `indices`, each an index tensor or a mask."""
+
     def rule(args: Args, place: int) -> Values | None:
         indices = args["indices"]
         if indices[place].dtype in ("bool", "uint8"):
@@ -24,52 +27,53 @@ def _list_index(kind: str) -> dict[str, ValueRule]:
     return {"indices": rule}
 
 
-def _row(args: Args, _: int) -> Values:
+def _row_indices(args: Args, _: int) -> Values:
     return Values("uniform", (0, args["weight"].shape[0] if "weight" in args else args["num_weights"]))
 
 
-def _class(args: Args, _: int) -> Values:
+def _class_indices(args: Args, _: int) -> Values:
     return Values("uniform", (0, args["num_classes"] if args["num_classes"] > 0 else 16))
 
 
-def _coordinate(args: Args, _: int) -> Values:
+def _sparse_coordinates(args: Args, _: int) -> Values:
     return Values("uniform", (0, min(args["size"][: args["sparse_dim"]], default=0)))
 
 
 def _bag_offsets(args: Args, _: int) -> Values:
+    """Return offsets that split the indices into bags of equal size."""
     bags, total = args["offsets"].numel, args["indices"].numel
     parts = max(bags - 1 if args.get("include_last_offset") else bags, 1)
     return Values("data", tuple(bag * total // parts for bag in range(bags)))
 
 
-aten("gather index_select", "exact", values=_along_dim("uniform"))
-aten("index _unsafe_index", "exact", values=_list_index("uniform"))
+aten("gather index_select", "exact", values=_index_along_dim("uniform"))
+aten("index _unsafe_index", "exact", values=_index_list("uniform"))
 aten("take", "exact", values={"index": lambda args, _: Values("uniform", (0, args["self"].numel))})
 aten("take_along_dim masked_select masked_scatter nonzero _unique2", "exact")
 aten("searchsorted", "exact", values={"sorted_sequence": Values("sorted", (-3, 3))})
 aten("bucketize", "exact", values={"boundaries": Values("sorted", (-3, 3))})
 aten("bincount", "compound", values={"self": Values("uniform", (0, 16))})
-aten("one_hot", "exact", values={"self": _class})
-aten("_sparse_coo_tensor_with_dims_and_tensors", "exact", values={"indices": _coordinate})
+aten("one_hot", "exact", values={"self": _class_indices})
+aten("_sparse_coo_tensor_with_dims_and_tensors", "exact", values={"indices": _sparse_coordinates})
 
 # Writing twice to one place has no defined winner.
-aten("scatter", "compound", values=_along_dim("distinct"))
+aten("scatter", "compound", values=_index_along_dim("distinct"))
 aten("scatter.src", "exact")
 aten("scatter.value", "fill")
-aten("index_copy", "exact", values=_along_dim("distinct"))
-aten("index_fill", "fill", values=_along_dim("distinct"))
+aten("index_copy", "exact", values=_index_along_dim("distinct"))
+aten("index_fill", "fill", values=_index_along_dim("distinct"))
 _PUTS = "index_put _unsafe_index_put _index_put_impl"
-aten(_PUTS, "exact", values=_list_index("distinct"), accumulates_if="accumulate")
-aten("index_add scatter_add scatter_reduce", "compound", values=_along_dim("uniform"))
+aten(_PUTS, "exact", values=_index_list("distinct"), accumulates_if="accumulate")
+aten("index_add scatter_add scatter_reduce", "compound", values=_index_along_dim("uniform"))
 aten(
     "max_unpool2d max_unpool3d",
     "exact",
     values={"indices": lambda args, _: Values("distinct", (0, math.prod(args["output_size"])))},
 )
 
-aten("embedding", "exact", values={"indices": _row})
-aten("embedding_dense_backward", "reduction", values={"indices": _row})
-_BAGS: dict[str, ValueRule] = {"indices": _row, "offsets": _bag_offsets}
+aten("embedding", "exact", values={"indices": _row_indices})
+aten("embedding_dense_backward", "reduction", values={"indices": _row_indices})
+_BAGS: dict[str, ValueRule] = {"indices": _row_indices, "offsets": _bag_offsets}
 aten("_embedding_bag _embedding_bag_forward_only", "reduction", values=_BAGS, unspecified={1, 2, 3})
 aten(
     "_embedding_bag_per_sample_weights_backward",

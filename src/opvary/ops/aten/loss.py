@@ -8,19 +8,21 @@ from opvary.ops.record import PROBABILITY, SPREAD, Args, CustomProbe, ValueRule
 from opvary.ops.table import aten
 
 
-def _target(args: Args, _: int) -> Values | None:
+def _target_values(args: Args, _: int) -> Values | None:
+    """Return valid targets: probabilities for a floating tensor, and otherwise class indices."""
     if args["target"].dtype in FLOAT_DTYPES:
         return PROBABILITY
     return Values("uniform", (0, args["self"].shape[min(1, len(args["self"].shape) - 1)]))
 
 
-def _near_the_bend(args: Args) -> Args:
-    bend = args.get("beta", args.get("delta")) or 1
-    return {"self": args["self"] * bend, "target": args["target"] * bend}
+def _near_threshold(args: Args) -> Args:
+    """Scale the inputs so that their differences fall on both sides of `beta` or `delta`."""
+    threshold = args.get("beta", args.get("delta")) or 1
+    return {"self": args["self"] * threshold, "target": args["target"] * threshold}
 
 
-_NEAR = CustomProbe("differences on both sides of the bend", _near_the_bend)
-_CLASSES: dict[str, ValueRule] = {"target": _target, "weight": SPREAD}
+_NEAR_THRESHOLD = CustomProbe("differences on both sides of beta or delta", _near_threshold)
+_CLASSES: dict[str, ValueRule] = {"target": _target_values, "weight": SPREAD}
 _PROBABILITIES = {"self": PROBABILITY, "target": PROBABILITY}
 
 aten("mse_loss l1_loss smooth_l1_loss huber_loss", "reduction")
@@ -37,7 +39,10 @@ aten(
     "mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward",
     pointwise=True,
 )
-aten("smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward", custom_probes={"near": _NEAR})
+aten(
+    "smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward",
+    custom_probes={"near": _NEAR_THRESHOLD},
+)
 aten(
     "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits",
     domain={"target": (0, 1)},

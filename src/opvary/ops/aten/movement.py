@@ -1,4 +1,4 @@
-"""Ops that rearrange values, or make them from nothing. Views need no row: torch's tags tell them."""
+"""Ops that rearrange values, or make them from nothing. Views need no record, since torch tags them."""
 
 import math
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from opvary.ops.record import Args
 from opvary.ops.table import aten
 
 
-def _view(old: Args, new: Args) -> Args:
-    """The size that covers the changed elements takes up the change."""
+def _resized_view(old: Args, new: Args) -> Args:
+    """Return a view's new size after its input was resized, changing only one dimension if possible."""
     name = "size" if "size" in new else "shape"
     wanted, source = list(new[name]), new["self"]
     if -1 in wanted or source.shape == old["self"].shape or wanted != old[name]:
@@ -24,14 +24,15 @@ def _view(old: Args, new: Args) -> Args:
     return {name: [source.numel]}
 
 
-def _split(old: Args, new: Args) -> Args:
+def _resized_split(old: Args, new: Args) -> Args:
+    """Return `split_sizes`, scaled to the resized input."""
     total, parts = new["self"].shape[new.get("dim", 0)], new["split_sizes"]
     scaled = [max(part * total // sum(parts), 1) for part in parts[:-1]]
     return {"split_sizes": [*scaled, total - sum(scaled)]}
 
 
-def within(name: str, dim: int, spare: int) -> Callable[[Args, Args], Args]:
-    """The argument stays inside its dimension."""
+def clamp_to_dim(name: str, dim: int, spare: int) -> Callable[[Args, Args], Args]:
+    """Return a `follows` rule that keeps an argument between -size and size - `spare` of its dimension."""
 
     def rule(old: Args, new: Args) -> Args:
         size = new["self"].shape[new.get("dim", dim)]
@@ -40,17 +41,17 @@ def within(name: str, dim: int, spare: int) -> Callable[[Args, Args], Args]:
     return rule
 
 
-def _pieces(args: Args) -> int:
+def _count_pieces(args: Args) -> int:
     count = args.get("chunks", args.get("sections"))
     return int(count or args["self"].shape[args.get("dim", 0)] // max(args.get("split_size", 1), 1))
 
 
-aten("view", "exact", follows=_view, choices={"dtype": ()})
-aten("_unsafe_view reshape", "exact", follows=_view)
-aten("split_with_sizes unsafe_split_with_sizes", "exact", follows=_split)
-aten("split unsafe_split chunk unsafe_chunk tensor_split unbind", "exact", pieces=_pieces)
-aten("select", "exact", follows=within("index", 0, 1))
-aten("slice", "exact", follows=within("start", 0, 1))
+aten("view", "exact", follows=_resized_view, choices={"dtype": ()})
+aten("_unsafe_view reshape", "exact", follows=_resized_view)
+aten("split_with_sizes unsafe_split_with_sizes", "exact", follows=_resized_split)
+aten("split unsafe_split chunk unsafe_chunk tensor_split unbind", "exact", pieces=_count_pieces)
+aten("select", "exact", follows=clamp_to_dim("index", 0, 1))
+aten("slice", "exact", follows=clamp_to_dim("start", 0, 1))
 aten(
     "as_strided as_strided_scatter", "exact", reads_storage=True, choices={"stride": (), "storage_offset": ()}
 )

@@ -16,11 +16,12 @@ def _one_for_each_channel(args: Args) -> bool:
 
 
 def _has_statistics(args: Args) -> bool:
-    """Without them, inference reads a null pointer in torch."""
+    """Return whether batch norm's sizes fit and it has statistics. Without any, torch reads a null pointer."""
     return _one_for_each_channel(args) and bool(args.get("training") or args.get("running_mean"))
 
 
-def _group_sizes(old: Args, new: Args) -> Args:
+def _resized_group_norm(old: Args, new: Args) -> Args:
+    """Return the size arguments and saved statistics that match the resized input."""
     batch, channels, *plane = new["input"].shape
     statistics: Args = {
         name: reshaped(new[name], (batch, new["group"])) for name in ("mean", "rstd") if name in new
@@ -34,7 +35,8 @@ def _layer_fits(args: Args) -> bool:
     return args["input"].shape[-len(shape) :] == shape and all(tensor.shape == shape for tensor in affine)
 
 
-def _with_closed_rows(args: Args) -> Args:
+def _with_masked_row(args: Args) -> Args:
+    """Set every third logit, and the whole first row, to -inf."""
     logits = args["self"].movedim(args["dim"], -1).clone()
     logits[..., 1::3] = -math.inf
     logits[(0,) * (logits.ndim - 1)] = -math.inf
@@ -42,7 +44,7 @@ def _with_closed_rows(args: Args) -> Args:
 
 
 def _unused_statistics(args: Args) -> set[int]:
-    """Inference does not compute the batch's."""
+    """Return the positions of the batch statistics if they are not computed, as in inference."""
     return set() if args.get("training") else {1, 2}
 
 
@@ -64,7 +66,7 @@ aten(
     "native_group_norm native_group_norm_backward",
     "normalization",
     fits=lambda args: _one_for_each_channel(args) and args["C"] % args["group"] == 0,
-    follows=_group_sizes,
+    follows=_resized_group_norm,
     defaults=approximate_defaults,
 )
 aten("native_layer_norm native_layer_norm_backward", "normalization", fits=_layer_fits)
@@ -102,11 +104,11 @@ aten(
 aten("native_group_norm_backward native_layer_norm_backward", source="input", related=saved.row_statistics)
 aten(
     "_weight_norm_interface",
-    along=lambda args: [it for it in range(args["v"].ndim) if it != args["dim"] % args["v"].ndim],
+    along=lambda args: [dim for dim in range(args["v"].ndim) if dim != args["dim"] % args["v"].ndim],
 )
 aten("_softmax_backward_data", related=saved.softmax)
 aten("_log_softmax_backward_data", related=saved.log_softmax)
 aten(
     "_safe_softmax",
-    custom_probes={"closed": CustomProbe("a row with every logit masked by -inf", _with_closed_rows)},
+    custom_probes={"closed": CustomProbe("a row with every logit masked by -inf", _with_masked_row)},
 )

@@ -11,7 +11,7 @@ from opvary.ops.record import INSIDE_ONE, CustomProbe, Indices, ValueRule
 from opvary.ops.table import aten
 
 
-def _in_plane(dims: int) -> dict[str, ValueRule]:
+def _indices_in_plane(dims: int) -> dict[str, ValueRule]:
     return {"indices": lambda args, _: Values("uniform", (0, math.prod(args["self"].shape[-dims:])))}
 
 
@@ -19,8 +19,8 @@ aten("max_pool2d", "exact")
 aten("max_pool2d_with_indices", "exact", indices=Indices(plane=2, windowed=True))
 aten("max_pool3d_with_indices", "exact", indices=Indices(plane=3, windowed=True))
 aten("adaptive_max_pool2d", "exact", indices=Indices(plane=2))
-aten("max_pool2d_with_indices_backward adaptive_max_pool2d_backward", "compound", values=_in_plane(2))
-aten("max_pool3d_with_indices_backward", "compound", values=_in_plane(3))
+aten("max_pool2d_with_indices_backward adaptive_max_pool2d_backward", "compound", values=_indices_in_plane(2))
+aten("max_pool3d_with_indices_backward", "compound", values=_indices_in_plane(3))
 
 aten(
     "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d",

@@ -5,8 +5,8 @@ from opvary.ops.record import Args, Product
 from opvary.ops.table import aten
 
 
-def _product(names: str, product: Product, width: int = -1) -> None:
-    """`width` is the dimension of the right operand that the outputs run along."""
+def _declare_product(names: str, product: Product, width: int = -1) -> None:
+    """Declare matrix products. `width` is the right operand's dimension of output columns."""
 
     def work(args: Args) -> int:
         right = args[product.right].shape
@@ -16,13 +16,13 @@ def _product(names: str, product: Product, width: int = -1) -> None:
     aten(names, terms=lambda args: args[product.left].shape[-1])
 
 
-_product("mm bmm", Product("self", "mat2", arithmetic="matmul"))
-_product("addmm", Product("mat1", "mat2", "self", arithmetic="matmul"))
-_product("baddbmm", Product("batch1", "batch2", "self", arithmetic="matmul"))
-_product("matmul", Product("self", "other"))
-_product("mv", Product("self", "vec"))
-_product("addmv", Product("mat", "vec", "self"))
-_product("dot", Product("self", "tensor"))
-_product("vdot", Product("self", "other"))
-_product("linear", Product("input", "weight", "bias", summed=lambda _: (-1,)), width=0)
+_declare_product("mm bmm", Product("self", "mat2", arithmetic="matmul"))
+_declare_product("addmm", Product("mat1", "mat2", "self", arithmetic="matmul"))
+_declare_product("baddbmm", Product("batch1", "batch2", "self", arithmetic="matmul"))
+_declare_product("matmul", Product("self", "other"))
+_declare_product("mv", Product("self", "vec"))
+_declare_product("addmv", Product("mat", "vec", "self"))
+_declare_product("dot", Product("self", "tensor"))
+_declare_product("vdot", Product("self", "other"))
+_declare_product("linear", Product("input", "weight", "bias", summed=lambda _: (-1,)), width=0)
 aten("addbmm", "compound", defaults=product_defaults)

@@ -1,4 +1,7 @@
-"""What a forward pass saves for its gradient. Drawn at random, these would describe a pass that never was."""
+"""Functions for the `related` field of backward ops: they compute what the forward pass would have saved.
+
+Random values for these tensors would not match the other inputs.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,11 @@ _EPSILON = 1e-5  # torch's default, which these gradients are not told
 
 
 def attention(args: Args) -> dict[str, Tensor]:
+    """Return the output and the log-sum-exp of the forward pass."""
     query, key, value = (args[name].double() for name in ("query", "key", "value"))
-    mask = next((args[it].double() for it in ("attn_mask", "attn_bias") if args.get(it) is not None), None)
+    mask = next(
+        (args[name].double() for name in ("attn_mask", "attn_bias") if args.get(name) is not None), None
+    )
     out, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, 0.0, args["is_causal"], attn_mask=mask, scale=args["scale"]
     )
@@ -25,15 +31,18 @@ def attention(args: Args) -> dict[str, Tensor]:
 
 
 def _moments(rows: Tensor, like: Tensor, epsilon: float = _EPSILON) -> tuple[Tensor, Tensor]:
+    """Return the mean and the reciprocal standard deviation of each row, in the shape of `like`."""
     variance, mean = torch.var_mean(rows.double().reshape(like.numel(), -1), 1, correction=0)
     return mean.reshape(like.shape), (variance + epsilon).rsqrt().reshape(like.shape)
 
 
 def row_statistics(args: Args) -> dict[str, Tensor]:
+    """Return the saved statistics of a layer norm or a group norm."""
     return dict(zip(("mean", "rstd"), _moments(args["input"], args["mean"]), strict=True))
 
 
 def channel_statistics(args: Args) -> dict[str, Tensor]:
+    """Return the saved statistics of a batch norm in training."""
     if args["save_mean"] is None or not args["save_mean"].numel() or args.get("train") is False:
         return {}
     names = ("save_mean", "save_invstd" if "save_invstd" in args else "save_var")
@@ -42,7 +51,7 @@ def channel_statistics(args: Args) -> dict[str, Tensor]:
 
 
 def softmax(args: Args) -> dict[str, Tensor]:
-    """The drawn probabilities, made to sum to one."""
+    """Normalise the drawn probabilities so that they sum to one."""
     drawn = args["output"].double()
     return {"output": drawn / drawn.sum(args["dim"], keepdim=True)}
 
@@ -66,6 +75,7 @@ def adaptive_pool_indices(args: Args) -> dict[str, Tensor]:
 
 
 def total_weight(args: Args) -> dict[str, Tensor]:
+    """Return the summed class weights of the targets that are not ignored."""
     counted = args["target"][args["target"] != args["ignore_index"]]
     weights = torch.ones(len(counted)) if args["weight"] is None else args["weight"][counted]
     return {"total_weight": weights.double().sum().reshape(args["total_weight"].shape)}

@@ -16,7 +16,7 @@ from opvary.ops.record import Args
 Function = Callable[..., Tensor]
 
 
-def _torchs(names: str, source: Any = torch) -> dict[str, Function]:
+def _functions_from(names: str, source: Any = torch) -> dict[str, Function]:
     return {name: getattr(source, name) for name in names.split()}
 
 
@@ -30,11 +30,13 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 
 # A small change of the input moves these only a little, so they can follow a rounded step.
 CONTINUOUS: dict[str, Function] = {
-    **_torchs("abs neg square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc erfinv"),
-    **_torchs("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh lgamma digamma i0"),
-    **_torchs("sigmoid relu deg2rad rad2deg"),
-    **_torchs("relu6 gelu silu mish hardsigmoid hardswish softsign tanhshrink", functional),
-    **_torchs("elu celu leaky_relu hardtanh softshrink", functional),
+    **_functions_from(
+        "abs neg square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc erfinv"
+    ),
+    **_functions_from("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh lgamma digamma i0"),
+    **_functions_from("sigmoid relu deg2rad rad2deg"),
+    **_functions_from("relu6 gelu silu mish hardsigmoid hardswish softsign tanhshrink", functional),
+    **_functions_from("elu celu leaky_relu hardtanh softshrink", functional),
     "selu": _selu,
     "softplus": _softplus,
     "identity": torch.clone,
@@ -51,7 +53,7 @@ CONTINUOUS: dict[str, Function] = {
     "div_unary_sfpu": torch.div,
 }
 # How many parameters a fused function takes, at least and at most.
-_PARAMETERS = {
+_PARAMETER_COUNTS = {
     **dict.fromkeys(("elu", "celu", "leaky_relu", "softshrink", "relu_max", "relu_min", "power"), (1, 1)),
     **dict.fromkeys(("add_unary_sfpu", "sub_unary_sfpu", "mul_unary_sfpu", "div_unary_sfpu"), (1, 1)),
     **dict.fromkeys(("hardtanh", "selu", "softplus"), (0, 2)),
@@ -59,7 +61,7 @@ _PARAMETERS = {
 ALL_FACES = 4
 _ALIASES = {"recip": "reciprocal", "logsigmoid": "log_sigmoid"}
 _NEED_POSITIVE = ("sqrt", "rsqrt", "log", "log2", "log10", "log1p", "power", "reciprocal")
-_FUSING = (
+_ACTIVATION_ARGUMENTS = (
     "activation",
     "fused_activation",
     "activations",
@@ -69,8 +71,8 @@ _FUSING = (
 )
 
 
-def _steps(activations: Any) -> Iterator[tuple[str, list[float]]]:
-    """An activation is a name or a `UnaryWithParam`, alone or in a list."""
+def _parse_activations(activations: Any) -> Iterator[tuple[str, list[float]]]:
+    """Yield each activation's name and parameters. Accept a name, a `UnaryWithParam` or a list of them."""
     for step in activations if isinstance(activations, list | tuple) else [activations]:
         if step is not None:
             name, params = (step, []) if isinstance(step, str) else (step["op_type"], step.get("params", []))
@@ -78,12 +80,13 @@ def _steps(activations: Any) -> Iterator[tuple[str, list[float]]]:
             yield _ALIASES.get(name, name), [float(param) for param in params]
 
 
-def activated(x: Tensor, activations: Any, argument: str) -> Tensor:
-    for name, params in _steps(activations):
+def apply_activations(x: Tensor, activations: Any, argument: str) -> Tensor:
+    """Apply fused activations in order. Raise `Unjudged`, naming `argument`, for one that is not understood."""
+    for name, params in _parse_activations(activations):
         if name == "sigmoid" and params[:1] not in ([], [ALL_FACES]):
             raise Unjudged(argument, "this sigmoid works on only a part of each tile")
         params = params[FAST_FLAG.get(name, -1) + 1 :]
-        least, most = _PARAMETERS.get(name, (0, 0))
+        least, most = _PARAMETER_COUNTS.get(name, (0, 0))
         if name not in CONTINUOUS or not least <= len(params) <= most:
             raise Unjudged(
                 argument, f"{name.upper()} with {len(params)} parameters is not known as an activation"
@@ -94,11 +97,17 @@ def activated(x: Tensor, activations: Any, argument: str) -> Tensor:
     return x
 
 
-def fused_in(args: Args) -> list[str]:
-    """The names of the call's fused functions, those in its configs included."""
+def fused_activations(args: Args) -> list[str]:
+    """Return the names of a call's fused activations, including those in its configs."""
     configs = [args.get("program_config") or {}, args.get("conv_config") or {}]
-    return [name for it in (args, *configs) for key in _FUSING for name, _ in _steps(it.get(key))]
+    return [
+        name
+        for source in (args, *configs)
+        for key in _ACTIVATION_ARGUMENTS
+        for name, _ in _parse_activations(source.get(key))
+    ]
 
 
 def needs_positive(args: Args) -> bool:
-    return any(name in _NEED_POSITIVE for name in fused_in(args))
+    """Return whether a fused activation needs positive inputs."""
+    return any(name in _NEED_POSITIVE for name in fused_activations(args))

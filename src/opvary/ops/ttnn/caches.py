@@ -12,23 +12,25 @@ from opvary.ops.call import Unjudged
 from opvary.ops.record import Args, ValueRule
 from opvary.ops.ttnn.declare import taking, ttnn
 
-# Positions that opvary makes up stay below this, since attention's work grows with them.
+# Generated positions stay below this, since attention's work grows with them.
 MAX_POSITION = 1024
-_PRIME = 7919  # steps of it visit every block once, and not in order
+_PRIME = 7919  # stepping by a prime visits every block once, out of order
 
 
 def pages_for_each_user(table: str, cache: str) -> ValueRule:
-    """A page table in which no two users share a block, for as many pages as the cache has blocks for."""
+    """Return a rule for a page table in which no two users share a block, while the cache has enough blocks."""
 
     def rule(args: Args, _: int) -> Values:
         (users, pages), blocks = args[table].shape, args[cache].shape[0]
-        turns = (page * users + user + 1 for user in range(users) for page in range(pages))
-        return Values("data", tuple(turn * _PRIME % blocks for turn in turns))
+        ranks = (page * users + user + 1 for user in range(users) for page in range(pages))
+        return Values("data", tuple(rank * _PRIME % blocks for rank in ranks))
 
     return rule
 
 
 def paged_position(table: str, cache: str) -> ValueRule:
+    """Return a rule for positions that lie within each user's own pages."""
+
     def rule(args: Args, _: int) -> Values:
         blocks, _, places, _ = args[cache].shape
         if args.get(table) is not None:
@@ -45,7 +47,10 @@ def _check_distinct(blocks: Tensor) -> None:
 
 
 def _update(cache: Tensor, token: Tensor, place: int, first_user: int) -> Tensor:
-    """The cache is [users, heads, places, width], and the token [1, heads, users, width]."""
+    """Write one token for each user. The cache is [users, heads, sequence, width].
+
+    The token is [1, heads, users, width].
+    """
     written = cache.clone()
     written[:, :, place] = token[0, :, first_user : first_user + len(cache)].transpose(0, 1)
     return written
@@ -60,7 +65,7 @@ def _fill(cache: Tensor, tokens: Tensor, user: int, place: int) -> Tensor:
 def _paged_update(
     cache_tensor: Tensor, input_tensor: Tensor, update_idxs: Any, update_idxs_tensor: Any, page_table: Any
 ) -> Tensor:
-    """The token is [1, users, heads, width]. A user at position -1 is left out."""
+    """Write one token, [1, users, heads, width], for each user who is not at position -1."""
     written = cache_tensor.clone()
     if written.is_meta:
         return written
@@ -86,16 +91,18 @@ def _paged_fill(
     pages = [tokens.split(written.shape[2], 1) for tokens in input_tensor]
     blocks = page_table[users, : len(pages[0])].flatten()
     _check_distinct(blocks)
-    for block, page in zip(blocks.tolist(), (page for some in pages for page in some), strict=True):
+    for block, page in zip(
+        blocks.tolist(), (page for user_pages in pages for page in user_pages), strict=True
+    ):
         written[block, :, : page.shape[1]] = page
     return written
 
 
-def _all_blocks(args: Args, _: int) -> Values:
+def _distinct_blocks(args: Args, _: int) -> Values:
     return Values("distinct", (0, args["cache_tensor"].shape[0]))
 
 
-def _users(args: Args, _: int) -> Values:
+def _distinct_users(args: Args, _: int) -> Values:
     return Values("distinct", (0, args["page_table"].shape[0]))
 
 
@@ -121,5 +128,5 @@ ttnn(
     _paged_fill,
     kind="fill",
     mutates=("cache_tensor",),
-    values={"page_table": _all_blocks, "batch_idx_tensor": _users},
+    values={"page_table": _distinct_blocks, "batch_idx_tensor": _distinct_users},
 )

@@ -18,8 +18,8 @@ from opvary.ops.block_floats import to_block_float
 from opvary.ops.call import Unjudged
 from opvary.ops.placement import requested_dtype
 from opvary.ops.record import Args, Product
-from opvary.ops.ttnn.activations import activated
-from opvary.ops.ttnn.declare import X, given_up_if, is_sharded, like, taking, ttnn
+from opvary.ops.ttnn.activations import apply_activations
+from opvary.ops.ttnn.declare import X, consumes_input_if, is_sharded, like, taking, ttnn
 from opvary.ops.ttnn.pooling import as_rows, channels_first, four_sides
 
 _WEIGHT = "weight_tensor"
@@ -30,7 +30,7 @@ _CHANNEL_ALIGNMENTS = (8, 16, 32)
 
 
 def _in_two_dimensions(args: Args) -> Args:
-    """A line is an image of height 1."""
+    """Convert a conv1d's arguments to those of a conv2d on an image of height 1."""
     if args.get("input_length") is None:
         return args
     ends = [args["padding"]] * 2 if isinstance(args["padding"], int) else args["padding"]
@@ -39,6 +39,7 @@ def _in_two_dimensions(args: Args) -> Args:
 
 
 def _is_prepared(specs: Args) -> bool:
+    """Return whether the weight is already the tiled matrix that ttnn prepares."""
     weight = specs[_WEIGHT]
     return bool(weight.layout == "tile" and len(weight.shape) == 4 and weight.shape[:2] == (1, 1))
 
@@ -78,13 +79,13 @@ def _fitting_packings(specs: Args, choices: Iterable[tuple[int, int, bool]]) -> 
     and are padded to whole tiles either after each row of the window or only at its end.
     """
     (height, width), channels, weight = specs["kernel_size"], specs["in_channels"], specs[_WEIGHT]
-    rows = weight.padded_shape[2] if weight.padded_shape else _whole(weight.shape[2], TILE)
+    rows = weight.padded_shape[2] if weight.padded_shape else _round_up(weight.shape[2], TILE)
     channel, row, column = torch.meshgrid(*map(torch.arange, (channels, height, width)), indexing="ij")
     found: list[Tensor] = []
     for cores, alignment, pads_each_row in choices:
-        per_core = _whole(channels, cores * alignment) // cores
-        line = _whole(per_core * width, TILE) if pads_each_row else per_core * width
-        block = _whole(line * height, TILE)
+        per_core = _round_up(channels, cores * alignment) // cores
+        line = _round_up(per_core * width, TILE) if pads_each_row else per_core * width
+        block = _round_up(line * height, TILE)
         if block * cores == rows:
             packing = channel // per_core * block + row * line + column * per_core + channel % per_core
             if not _is_among(packing, found):
@@ -101,7 +102,7 @@ def _keeps_input_shards(specs: Args) -> bool:
 
 
 def _sharding_scheme(specs: Args) -> str | None:
-    """Return None where ttnn chooses the scheme itself."""
+    """Return the convolution's sharding scheme, or None if ttnn chooses it."""
     if not _keeps_input_shards(specs):
         return (specs["conv_config"] or {}).get("shard_layout")
     memory = specs[X].memory
@@ -109,6 +110,7 @@ def _sharding_scheme(specs: Args) -> str | None:
 
 
 def _all_core_counts(specs: Args) -> range:
+    """Return the numbers of cores over which the input channels may be split."""
     return range(1, min(math.ceil(specs["in_channels"] / _CHANNEL_ALIGNMENTS[0]), _MAX_CORES_ACROSS) + 1)
 
 
@@ -121,17 +123,19 @@ def _may_fold_stride(specs: Args) -> bool:
     return is_patchwise and folding is not False and "mirror_kernel" not in specs
 
 
-def _whole(size: int, step: int) -> int:
+def _round_up(size: int, step: int) -> int:
     return size + -size % step
 
 
-def _unpacked(matrix: Tensor, places: Tensor, made: int) -> Tensor:
-    """Rows beyond the logical shape lie in the padding, and are sent as zeros."""
-    rows = functional.pad(matrix[0, 0, :, :made], (0, 0, 0, max(int(places.max()) + 1 - matrix.shape[2], 0)))
-    return rows[places.to(rows.device)].permute(3, 0, 1, 2)
+def _unpack_weight(matrix: Tensor, packing: Tensor, out_channels: int) -> Tensor:
+    """Convert a prepared weight to torch's shape. Rows beyond its logical shape are read as zeros."""
+    rows = functional.pad(
+        matrix[0, 0, :, :out_channels], (0, 0, 0, max(int(packing.max()) + 1 - matrix.shape[2], 0))
+    )
+    return rows[packing.to(rows.device)].permute(3, 0, 1, 2)
 
 
-def _with_zero_filling(args: Args) -> dict[str, Tensor]:
+def _zero_padding_rows(args: Args) -> dict[str, Tensor]:
     """Zero each row of a prepared weight that is padding in any packing of its size."""
     specs, matrix = _in_two_dimensions(args["specs"]), args[_WEIGHT]
     if not _is_prepared(specs):
@@ -148,50 +152,53 @@ def _other_packings(args: Args, specs: Args) -> Iterator[Args]:
     """Yield the weight as each further packing reads it. A result that suits none of them is wrong."""
     if _is_prepared(specs):
         for packing in _packings(specs)[1:]:
-            yield {_WEIGHT: _unpacked(args[_WEIGHT], packing, args["out_channels"])}
+            yield {_WEIGHT: _unpack_weight(args[_WEIGHT], packing, args["out_channels"])}
 
 
 def _ambiguous_packing(specs: Args, _: Sequence[int]) -> tuple[str, str] | None:
-    """A result that suits one of several packings may still come from reading the weight in the wrong one."""
+    """Report a prepared weight that fits several packings: a match with one may still be the wrong reading."""
     if not _is_prepared(specs) or (count := len(_packings(specs))) == 1:
         return None
     return _WEIGHT, f"{count} packings fit it; pass the unprepared weight, or a sharded input"
 
 
-def _as_sent(values: Tensor, args: Args, made: int = 0) -> Tensor:
-    """Weights that ttnn prepares itself are rounded on the way, in blocks along the output channels."""
+def _round_as_uploaded(values: Tensor, args: Args, out_dim: int = 0) -> Tensor:
+    """Round a weight or bias to `weights_dtype`, as ttnn does. Blocks run along the output channels."""
     dtype = (args["conv_config"] or {}).get("weights_dtype")
     if dtype in BLOCK_FLOATS and not values.is_meta:
-        return to_block_float(values.movedim(made, -1), dtype).movedim(-1, made).to(values.dtype)
+        return to_block_float(values.movedim(out_dim, -1), dtype).movedim(-1, out_dim).to(values.dtype)
     return values.bfloat16().to(values.dtype) if dtype == "bfloat16" else values
 
 
-def _operands(args: Args, specs: Args, made: int = 0) -> tuple[Tensor, Tensor, Tensor | None]:
+def _operands(args: Args, specs: Args, out_dim: int = 0) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the image, weight and bias as torch takes them. `out_dim` is the weight's output dimension."""
     sizes = (args[name] for name in ("batch_size", "input_height", "input_width", "in_channels"))
     image, weight, bias = channels_first(args[X], *sizes), args[_WEIGHT], args["bias_tensor"]
     if _is_prepared(specs) and weight.shape[:2] == (1, 1):  # `_other_packings` gives it unpacked
         if args["groups"] > 1 and args["input_height"] == args["kernel_size"][0] == 1:
             raise Unjudged(_WEIGHT, "a depthwise line's weights are prepared in a way that is not known")
-        weight = _unpacked(weight, _packings(specs)[0], args["out_channels"])
+        weight = _unpack_weight(weight, _packings(specs)[0], args["out_channels"])
     elif specs[_WEIGHT].layout != "tile":
-        weight = _as_sent(weight.reshape(*weight.shape[:2], *args["kernel_size"]), args, made)
+        weight = _round_as_uploaded(weight.reshape(*weight.shape[:2], *args["kernel_size"]), args, out_dim)
     if bias is not None:
         bias = bias.flatten()[: args["out_channels"]]
-        bias = (bias if specs["bias_tensor"].layout == "tile" else _as_sent(bias, args)).to(image.dtype)
+        bias = (bias if specs["bias_tensor"].layout == "tile" else _round_as_uploaded(bias, args)).to(
+            image.dtype
+        )
     return image, weight.to(image.dtype), bias
 
 
-def _activated(sums: Tensor, args: Args) -> Tensor:
-    return activated(sums, (args["conv_config"] or {}).get("activation"), "conv_config")
+def _apply_activation(sums: Tensor, args: Args) -> Tensor:
+    return apply_activations(sums, (args["conv_config"] or {}).get("activation"), "conv_config")
 
 
-def _finished(image: Tensor, args: Args) -> Any:
-    """The prepared weight and bias, which may come back too, are not judged."""
-    rows = _activated(as_rows(image), args)
+def _to_ttnn_result(image: Tensor, args: Args) -> Any:
+    """Flatten the image and apply the activation. A returned weight and bias are None, and so not judged."""
+    rows = _apply_activation(as_rows(image), args)
     return [rows, None, None] if args["specs"]["return_weights_and_bias"] else rows
 
 
-def _padded(image: Tensor, args: Args) -> Tensor:
+def _pad_image(image: Tensor, args: Args) -> Tensor:
     mode = (args["conv_config"] or {}).get("padding_mode", "Zeros")
     if mode not in ("Zeros", "Replicate"):
         raise Unjudged("conv_config", f"the padding mode {mode} is not known")
@@ -199,19 +206,19 @@ def _padded(image: Tensor, args: Args) -> Tensor:
 
 
 def _convolution(*given: Any) -> Any:
-    """A prepared weight has its groups spread among zeros, and is applied whole."""
+    """Compute conv1d or conv2d. A prepared weight has its groups expanded with zeros, so it runs ungrouped."""
     args = _in_two_dimensions(dict(zip(_ARGUMENTS, given, strict=True)))
     image, weight, bias = _operands(args, args["specs"])
     groups = 1 if args["specs"][_WEIGHT].layout == "tile" else args["groups"]
-    return _finished(
-        functional.conv2d(_padded(image, args), weight, bias, args["stride"], 0, args["dilation"], groups),
+    return _to_ttnn_result(
+        functional.conv2d(_pad_image(image, args), weight, bias, args["stride"], 0, args["dilation"], groups),
         args,
     )
 
 
 def _transposed(*given: Any) -> Any:
     args = dict(zip((*_ARGUMENTS, "mirror_kernel"), given, strict=True))
-    image, weight, bias = _operands(args, args["specs"], made=1)
+    image, weight, bias = _operands(args, args["specs"], out_dim=1)
     groups = args["groups"]
     if args["specs"][_WEIGHT].layout == "tile":  # prepared for the plain convolution that ttnn runs
         weight, groups = weight.transpose(0, 1).flip(2, 3), 1
@@ -221,10 +228,11 @@ def _transposed(*given: Any) -> Any:
     left, right, top, bottom = four_sides(args["padding"])
     rows, columns = args["output_padding"]
     cut = functional.pad(whole, (-left, columns - right, -top, rows - bottom))
-    return _finished(cut if bias is None else cut + bias[:, None, None], args)
+    return _to_ttnn_result(cut if bias is None else cut + bias[:, None, None], args)
 
 
 def _as_aten(args: Args, specs: Args) -> Args | None:
+    """Return the ATen arguments for the arithmetic model, or None for float32."""
     args = _in_two_dimensions(args)
     if "float32" in (requested_dtype(specs), specs[X].dtype):
         return None
@@ -238,11 +246,11 @@ def _as_aten(args: Args, specs: Args) -> Args | None:
     }
     groups = image.shape[1] // weight.shape[1]
     return {
-        "input": _padded(image, args),
+        "input": _pad_image(image, args),
         "weight": weight,
         "bias": bias,
         "groups": groups,
-        "then": partial(_activated, args=args),
+        "activation": partial(_apply_activation, args=args),
         **geometry,
     }
 
@@ -253,27 +261,24 @@ def _terms(args: Args) -> int:
 
 
 def _work(args: Args) -> int:
-    """Groups are no saving."""
-    args = (
-        _in_two_dimensions({"stride": 1, "dilation": 1, "padding": 0} | args)
-        if "input_length" in args
-        else args
-    )
+    """Count the multiply-adds. Groups save none, since ttnn expands them with zeros."""
+    if "input_length" in args:
+        args = _in_two_dimensions({"stride": 1, "dilation": 1, "padding": 0} | args)
     places = (
         args["batch_size"] * args["input_height"] * args["input_width"] // math.prod(args.get("stride", [1]))
     )
     return int(max(places, 1) * args["in_channels"] * args["out_channels"] * math.prod(args["kernel_size"]))
 
 
-def _summed(made: int, args: Args) -> list[int]:
-    """A prepared weight is a matrix, with a column for each output channel."""
+def _summed_dims(out_dim: int, args: Args) -> list[int]:
+    """Return the weight's summed dimensions. A prepared weight has one column for each output channel."""
     weight = args[_WEIGHT]
     is_matrix = weight.shape[:2] == (1, 1) and weight.shape[-1] >= args["out_channels"] > 1
-    return [-2] if is_matrix else [dim for dim in range(weight.ndim) if dim != made]
+    return [-2] if is_matrix else [dim for dim in range(weight.ndim) if dim != out_dim]
 
 
 def _window(args: Args) -> list[int]:
-    """In an image of any shape, pixels that lie this far apart are in no window together."""
+    """Return how far apart two pixels must be, in the input's own shape, to share no window."""
     args = _in_two_dimensions(args)
     height, width = (
         (size - 1) * gap + 1 for size, gap in zip(args["kernel_size"], args["dilation"], strict=True)
@@ -288,12 +293,12 @@ _FACTS: dict[str, Any] = {
     "defaults": like("convolution")["defaults"],
     "terms": _terms,
     "work": _work,
-    "related": _with_zero_filling,
+    "related": _zero_padding_rows,
     "alternative_arguments": _other_packings,
     "unchecked": _ambiguous_packing,
-    "consumes": given_up_if("deallocate_activation", "conv_config"),
+    "consumes": consumes_input_if("deallocate_activation", "conv_config"),
 }
-_PRODUCT = Product(X, _WEIGHT, "bias_tensor", summed=partial(_summed, 0), window=_window)
+_PRODUCT = Product(X, _WEIGHT, "bias_tensor", summed=partial(_summed_dims, 0), window=_window)
 ttnn(
     "conv2d conv1d",
     taking(_convolution, *_ARGUMENTS),
@@ -303,6 +308,6 @@ ttnn(
 ttnn(
     "conv_transpose2d",
     taking(_transposed, *_ARGUMENTS, "mirror_kernel"),
-    product=replace(_PRODUCT, summed=partial(_summed, 1)),
+    product=replace(_PRODUCT, summed=partial(_summed_dims, 1)),
     **_FACTS,
 )

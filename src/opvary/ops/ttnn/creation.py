@@ -13,9 +13,9 @@ _LONGEST_RANGE = 2**26
 
 
 def _full(shape: list[int], fill_value: float, dtype: str | None) -> Tensor:
-    """One element stands for all, so that a shape past the size limit allocates nothing."""
-    holder = getattr(torch, HOST_DTYPES.get(dtype, dtype) if dtype else "bfloat16")
-    return torch.tensor(fill_value, dtype=torch.float64).to(holder).expand(shape)
+    """Return a constant tensor. It is one expanded element, so even a huge shape allocates nothing."""
+    host_dtype = getattr(torch, HOST_DTYPES.get(dtype, dtype) if dtype else "bfloat16")
+    return torch.tensor(fill_value, dtype=torch.float64).to(host_dtype).expand(shape)
 
 
 def _arange(start: int | None, end: int, step: int | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the records of all ttnn's ops have in common."""
+"""Helpers for declaring ttnn ops."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ from opvary.ops.record import Args, CustomProbe
 from opvary.ops.table import op, record_of
 
 X = "input_tensor"
-# They say where and how precisely the work is done. The verdict checks the output's place by itself.
-_NOT_OF_VALUES = (
+# These arguments say where and how precisely the work is done. The output's placement is checked separately.
+_ALWAYS_IGNORED = (
     *MEMORY_NAMES,
     *LAYOUT_NAMES,
     *("compute_kernel_config", "compute_config", "fast_and_approximate_mode"),
     *("sub_core_grids", "sub_device_id", "use_multicore"),
 )
-# Facts of an ATen op that name none of its arguments.
-_AS_THEY_ARE = (
+# The fields of an ATen op's record that name no argument, so that `like` can copy them unchanged.
+_COPIED_FIELDS = (
     "kind",
     "pointwise",
     "is_arithmetic",
@@ -46,33 +46,36 @@ def ttnn(names: str, reference: Callable[..., Any], **facts: Any) -> None:
 
     `ignores` lists, with spaces between, the arguments that change no value.
     """
-    delivering = _delivering(reference, may_truncate=facts["kind"] in ("exact", "fill", "uninitialized"))
+    wrapper = _with_requested_dtype(
+        reference, may_truncate=facts["kind"] in ("exact", "fill", "uninitialized")
+    )
     ignores = facts.pop("ignores", "")
     facts.setdefault("may_alias", True)  # ttnn hands its input back wherever it finds nothing to do
     for name in names.split():
-        op(f"ttnn.{name}", reference=delivering, ignores=(*_NOT_OF_VALUES, *ignores.split()), **facts)
+        op(f"ttnn.{name}", reference=wrapper, ignores=(*_ALWAYS_IGNORED, *ignores.split()), **facts)
 
 
 def taking(function: Callable[..., Any], *names: str) -> Callable[..., Any]:
-    """The function as a reference that takes these of ttnn's arguments, in this order."""
-    return _naming(lambda **args: function(*(args[name] for name in names)), names)
+    """Wrap `function` as a reference that passes it these ttnn arguments, in this order."""
+    return _with_signature(lambda **args: function(*(args[name] for name in names)), names)
 
 
 def like(aten: str, /, **names: str) -> dict[str, Any]:
-    """The budget, valid values and probes of the ATen op that means the same.
+    """Return the record fields (budget, valid values and probes) of the equivalent ATen op.
 
-    `names` gives ttnn's name for each argument that it calls otherwise. Where overloads differ in that, it
-    lists them all, the tensor's first.
+    `names` maps ATen's argument names to ttnn's. If ttnn's overloads use several names, list them with spaces
+    between, the tensor's first.
     """
     record = record_of(f"aten.{aten}" if "." in aten else f"aten.{aten}.default")
     assert record.is_declared, aten
 
-    def ours(name: str) -> str:
+    def ttnn_name(name: str) -> str:
         return names.get(name, name).split()[0]
 
     def with_aten_names(args: Args) -> Args:
         given = {
-            old: [args[it] for it in new.split() if args.get(it) is not None] for old, new in names.items()
+            old: [args[alias] for alias in new.split() if args.get(alias) is not None]
+            for old, new in names.items()
         }
         return args | {old: values[0] for old, values in given.items() if values}
 
@@ -81,58 +84,67 @@ def like(aten: str, /, **names: str) -> dict[str, Any]:
 
     def renamed_probe(probe: CustomProbe) -> CustomProbe:
         make = renamed(probe.make)
-        return replace(probe, make=lambda args: {ours(name): it for name, it in make(args).items()})
+        return replace(
+            probe, make=lambda args: {ttnn_name(name): tensor for name, tensor in make(args).items()}
+        )
 
     return {
-        **{name: getattr(record, name) for name in _AS_THEY_ARE},
+        **{name: getattr(record, name) for name in _COPIED_FIELDS},
         **{name: renamed(getattr(record, name)) for name in ("terms", "kinks", "max_integer_input")},
-        "values": {ours(name): renamed(rule) for name, rule in record.values.items()},
-        "domain": {ours(name): ends for name, ends in record.domain.items()},
-        "custom_probes": {name: renamed_probe(it) for name, it in record.custom_probes.items()},
-        "limits": [it for name in record.limits for it in names.get(name, name).split()],
-        "linear": [ours(name) for name in record.linear],
-        "divisor": record.divisor and ours(record.divisor),
-        "indices": record.indices and replace(record.indices, source=ours(record.indices.source)),
+        "values": {ttnn_name(name): renamed(rule) for name, rule in record.values.items()},
+        "domain": {ttnn_name(name): ends for name, ends in record.domain.items()},
+        "custom_probes": {name: renamed_probe(probe) for name, probe in record.custom_probes.items()},
+        "limits": [alias for name in record.limits for alias in names.get(name, name).split()],
+        "linear": [ttnn_name(name) for name in record.linear],
+        "divisor": record.divisor and ttnn_name(record.divisor),
+        "indices": record.indices and replace(record.indices, source=ttnn_name(record.indices.source)),
     }
 
 
-def given_up_if(flag: str, config: str | None = None) -> Callable[[Args], list[str]]:
-    """For `consumes`: the input, where this argument, or this field of a config, is set."""
-    return lambda args: [X] if ((args.get(config) or {}) if config else args).get(flag) else []
+def consumes_input_if(flag: str, config: str | None = None) -> Callable[[Args], list[str]]:
+    """Return a `consumes` rule: the input may be freed if `flag` is set, in the arguments or in `config`."""
+
+    def consumes(args: Args) -> list[str]:
+        options = (args.get(config) or {}) if config else args
+        return [X] if options.get(flag) else []
+
+    return consumes
 
 
 def is_sharded(tensor: TensorSpec) -> bool:
     return tensor.memory not in (None, "l1", "host")
 
 
-def _naming(function: Any, names: Iterable[str]) -> Any:
+def _with_signature(function: Any, names: Iterable[str]) -> Any:
+    """Give a function of `**kwargs` a signature with these keyword parameters."""
     parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in dict.fromkeys(names)]
     function.__signature__ = inspect.Signature(parameters)
     return function
 
 
-def _delivering(reference: Callable[..., Any], *, may_truncate: bool) -> Callable[..., Any]:
-    """With its first output in the dtype that the call asks for."""
+def _with_requested_dtype(reference: Callable[..., Any], *, may_truncate: bool) -> Callable[..., Any]:
+    """Wrap a reference so that its first output has the dtype that the call asks for."""
     names = list(inspect.signature(reference).parameters)
 
-    def delivering(**args: Any) -> Any:
+    def wrapper(**args: Any) -> Any:
         result = reference(**{name: args.get(name) for name in names})
         first, *others = [result] if isinstance(result, Tensor) else result
-        return [_in_dtype(first, args["specs"], may_truncate=may_truncate), *others]
+        return [_to_requested_dtype(first, args["specs"], may_truncate=may_truncate), *others]
 
-    return _naming(delivering, [*names, *DTYPE_NAMES, "specs"])
+    return _with_signature(wrapper, [*names, *DTYPE_NAMES, "specs"])
 
 
-def _in_dtype(result: Tensor, specs: Args, *, may_truncate: bool) -> Tensor:
+def _to_requested_dtype(result: Tensor, specs: Args, *, may_truncate: bool) -> Tensor:
+    """Convert a result to the requested dtype. Floats become integers only with `may_truncate`."""
     dtype = requested_dtype(specs)
-    holder = dtype and getattr(torch, HOST_DTYPES.get(dtype, dtype))
+    host_dtype = dtype and getattr(torch, HOST_DTYPES.get(dtype, dtype))
     if dtype in FLOAT_DTYPES:  # a float64 result is the reference itself, which the verdict rounds
-        return result if result.dtype == torch.float64 else result.to(holder)
+        return result if result.dtype == torch.float64 else result.to(host_dtype)
     if dtype is not None:
         if result.is_floating_point() and not may_truncate:
             raise Unjudged("dtype", "a rounded result may rightly become either of two integers")
-        result = result.to(holder)
+        result = result.to(host_dtype)
     if not may_truncate and not result.is_floating_point():  # unsigned arithmetic wraps round
-        bits = _UNSIGNED_BITS.get(dtype or next((it.dtype for it in tensors_in(specs)), ""))
+        bits = _UNSIGNED_BITS.get(dtype or next((spec.dtype for spec in tensors_in(specs)), ""))
         return result & (2**bits - 1) if bits else result
     return result

@@ -16,13 +16,15 @@ from opvary.ops.ttnn.declare import X, is_sharded, taking, ttnn
 _ANGLES = dict.fromkeys(("cos_cache", "sin_cache"), Values("uniform", (-1, 1)))
 
 
-def _split(fused: Tensor, heads: int, kv_heads: int | None) -> list[Tensor]:
-    """[..., all heads × width] to three of [..., heads, width]."""
+def _split_heads(fused: Tensor, heads: int, kv_heads: int | None) -> list[Tensor]:
+    """Split [..., all heads × width] into a query, a key and a value, each [..., heads, width]."""
     counts = [heads, kv_heads or heads, kv_heads or heads]
     return list(fused.unflatten(-1, (sum(counts), -1)).split(counts, -2))
 
 
-def _for_prefill(source: str) -> Any:
+def _prefill_heads_reference(source: str) -> Any:
+    """Make the reference for an op that splits the fused tensor named `source` into heads."""
+
     def reference(
         x: Tensor, kv: Any, heads: int, kv_heads: int | None, transposes_keys: bool, specs: Args
     ) -> list[Tensor]:
@@ -30,33 +32,34 @@ def _for_prefill(source: str) -> Any:
             raise Unjudged(source, "the order of a sharded input's heads is not known")
         fused = x if kv is None else torch.cat([x, kv], -1)
         q, k, v = (
-            it.transpose(1, 2) for it in _split(fused.reshape(len(x), *fused.shape[-2:]), heads, kv_heads)
+            part.transpose(1, 2)
+            for part in _split_heads(fused.reshape(len(x), *fused.shape[-2:]), heads, kv_heads)
         )
         return [q, k.mT if transposes_keys else k, v]
 
     return reference
 
 
-def _for_decode(input_tensor: Tensor, num_heads: int, num_kv_heads: int | None) -> list[Tensor]:
-    return _split(input_tensor[0], num_heads, num_kv_heads)
+def _decode_heads(input_tensor: Tensor, num_heads: int, num_kv_heads: int | None) -> list[Tensor]:
+    return _split_heads(input_tensor[0], num_heads, num_kv_heads)
 
 
-def _joined(x: Tensor) -> Tensor:
+def _concat_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
-def _joined_for_decode(input_tensor: Tensor, num_heads: int) -> Tensor:
+def _concat_decode_heads(input_tensor: Tensor, num_heads: int) -> Tensor:
     users = input_tensor[None, :, :, :num_heads].flatten(3)
     return functional.pad(users, (0, 0, 0, max(TILE - users.shape[2], 0)))
 
 
 def _absent_users(args: Args) -> Tensor:
-    """The documented output always has 32 rows, and those that belong to no user mean nothing."""
+    """Return a mask of the rows that belong to no user. The documented output always has 32 rows."""
     users = args[X].shape[1]
     return torch.arange(max(users, TILE))[:, None] >= users
 
 
-def _half_turned(x: Tensor) -> Tensor:
+def _rotate_half(x: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
     return torch.cat([-second, first], -1)
 
@@ -64,27 +67,32 @@ def _half_turned(x: Tensor) -> Tensor:
 def _rotary(input_tensor: Tensor, cos_cache: Tensor, sin_cache: Tensor, token_index: int | None) -> Tensor:
     rows = input_tensor.shape[-2]
     places = slice(rows) if token_index is None else slice(token_index, token_index + 1)
-    turned = input_tensor * cos_cache[..., places, :] + _half_turned(input_tensor) * sin_cache[..., places, :]
-    return turned.to(input_tensor.dtype)
+    rotated = (
+        input_tensor * cos_cache[..., places, :] + _rotate_half(input_tensor) * sin_cache[..., places, :]
+    )
+    return rotated.to(input_tensor.dtype)
 
 
 def _rotary_llama(
     input_tensor: Tensor, cos_cache: Tensor, sin_cache: Tensor, trans_mat: Tensor, is_decode_mode: bool
 ) -> Tensor:
-    """Each tile is multiplied by `trans_mat`. In decode, each user has one row of angles and its own matrix."""
+    """Compute Llama's rotary embedding, which multiplies each tile by `trans_mat`.
+
+    In decode, each user has one row of angles and its own matrix.
+    """
     x = input_tensor
     if is_decode_mode:
-        cos, sin = (it[:, : x.shape[1], :1] for it in (cos_cache, sin_cache))
+        cos, sin = (cache[:, : x.shape[1], :1] for cache in (cos_cache, sin_cache))
         matrix = trans_mat.reshape(-1, 1, TILE, TILE)[: x.shape[1]]
     else:
-        cos, sin = (it[:, :, : x.shape[2]] for it in (cos_cache, sin_cache))
+        cos, sin = (cache[:, :, : x.shape[2]] for cache in (cos_cache, sin_cache))
         matrix = trans_mat.reshape(trans_mat.shape[-2:])[:TILE, :TILE]
-    turned = (x.unflatten(-1, (-1, TILE)) @ matrix.to(x.dtype)).flatten(-2)
-    return (x * cos + turned * sin).to(x.dtype)
+    rotated = (x.unflatten(-1, (-1, TILE)) @ matrix.to(x.dtype)).flatten(-2)
+    return (x * cos + rotated * sin).to(x.dtype)
 
 
 def _pair_swap(args: Args) -> dict[str, Tensor]:
-    """The matrix that models use: it turns each pair (a, b) into (-b, a)."""
+    """Return the `trans_mat` that models use, which turns each pair (a, b) into (-b, a)."""
     *_, height, width = args["trans_mat"].shape
     rows, columns = torch.arange(height)[:, None] % TILE, torch.arange(width)
     return {"trans_mat": ((rows // 2 == columns // 2) * (columns - rows)).expand_as(args["trans_mat"])}
@@ -93,24 +101,24 @@ def _pair_swap(args: Args) -> dict[str, Tensor]:
 _COUNTS = ("num_heads", "num_kv_heads")
 ttnn(
     "experimental.nlp_create_qkv_heads",
-    taking(_for_prefill("input"), "input", "input_kv", *_COUNTS, "transpose_k_heads", "specs"),
+    taking(_prefill_heads_reference("input"), "input", "input_kv", *_COUNTS, "transpose_k_heads", "specs"),
     kind="exact",
 )
 ttnn(
     "transformer.split_query_key_value_and_split_heads",
-    taking(_for_prefill(X), X, "kv_input_tensor", *_COUNTS, "transpose_key", "specs"),
+    taking(_prefill_heads_reference(X), X, "kv_input_tensor", *_COUNTS, "transpose_key", "specs"),
     kind="exact",
 )
-ttnn("experimental.nlp_create_qkv_heads_decode", _for_decode, kind="exact", ignores="overlap_qk_coregrid")
-ttnn("experimental.nlp_concat_heads", taking(lambda x: _joined(x)[:, None], X), kind="exact")
-ttnn("transformer.concatenate_heads", taking(_joined, X), kind="exact")
+ttnn("experimental.nlp_create_qkv_heads_decode", _decode_heads, kind="exact", ignores="overlap_qk_coregrid")
+ttnn("experimental.nlp_concat_heads", taking(lambda x: _concat_heads(x)[:, None], X), kind="exact")
+ttnn("transformer.concatenate_heads", taking(_concat_heads, X), kind="exact")
 ttnn(
     "experimental.nlp_concat_heads_decode",
-    _joined_for_decode,
+    _concat_decode_heads,
     kind="exact",
     unspecified_elements=_absent_users,
 )
-ttnn("experimental.rotate_half", taking(_half_turned, "input"), kind="exact")
+ttnn("experimental.rotate_half", taking(_rotate_half, "input"), kind="exact")
 ttnn("experimental.rotary_embedding", _rotary, kind="compound", values=_ANGLES)
 ttnn(
     "experimental.rotary_embedding_llama", _rotary_llama, kind="compound", values=_ANGLES, related=_pair_swap

@@ -17,11 +17,13 @@ from opvary.ops.record import POSITIVE, Args
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
 
 
-def _same(name: str) -> Any:
+def _identity_of(name: str) -> Any:
+    """Make a reference that returns a copy of this argument."""
     return taking(torch.clone, name)
 
 
-def _cropped(x: Tensor, shape: Sequence[int], argument: str) -> Tensor:
+def _crop(x: Tensor, shape: Sequence[int], argument: str) -> Tensor:
+    """Crop to `shape`. Raise `Unjudged`, naming `argument`, if the shape reaches into the tile padding."""
     x = x.reshape(*[1] * (len(shape) - x.ndim), *x.shape)
     if x.ndim != len(shape) or any(kept > size for kept, size in zip(shape, x.shape, strict=True)):
         raise Unjudged(argument, "it reaches into the padding of the tiles")
@@ -29,18 +31,18 @@ def _cropped(x: Tensor, shape: Sequence[int], argument: str) -> Tensor:
 
 
 def _reshape(input_tensor: Tensor, shape: Any, logical_shape: Any, padded_shape: Any) -> Tensor:
-    """With a padded shape, it may also declare the last rows or columns to be padding."""
+    """Reshape the tensor. With a padded shape, the call may also turn the last rows or columns into padding."""
     if logical_shape is None or math.prod(logical_shape) == input_tensor.numel():
         return input_tensor.reshape(shape if logical_shape is None else logical_shape)
     if math.prod(padded_shape) == input_tensor.numel():
         input_tensor = input_tensor.reshape(padded_shape)
     elif list(padded_shape[:-2]) != list(input_tensor.shape[:-2]):
         raise Unjudged("padded_shape", "it regroups the padding of the tiles")
-    return _cropped(input_tensor, logical_shape, "logical_shape")
+    return _crop(input_tensor, logical_shape, "logical_shape")
 
 
 def _pads_only_storage(specs: Args) -> bool:
-    """On the host, `output_padded_shape` sets the padded shape, and the logical one stays."""
+    """Return whether `pad` changes only the padded shape, as `output_padded_shape` does on the host."""
     return specs["padding"] is None and specs[X].memory == "host" and not any(specs["input_tensor_start"])
 
 
@@ -89,11 +91,13 @@ def _getitem(input_tensor: Tensor, slices: Any) -> Tensor:
 
 def _concat(tensors: list[Tensor], dim: int, groups: int) -> Tensor:
     dim %= tensors[0].ndim
-    return torch.cat([it.unflatten(dim, (groups, -1)) for it in tensors], dim + 1).flatten(dim, dim + 1)
+    return torch.cat([tensor.unflatten(dim, (groups, -1)) for tensor in tensors], dim + 1).flatten(
+        dim, dim + 1
+    )
 
 
-def _unpadded(input_tensor: Tensor, output_tensor_end: list[int]) -> Tensor:
-    return _cropped(
+def _unpad(input_tensor: Tensor, output_tensor_end: list[int]) -> Tensor:
+    return _crop(
         input_tensor, [last + 1 for last in output_tensor_end[-input_tensor.ndim :]], "output_tensor_end"
     )
 
@@ -103,12 +107,12 @@ def _squeeze(input_tensor: Tensor, dim: Any) -> Tensor:
 
 
 def _embedding(input_tensor: Tensor, weight: Tensor) -> Tensor:
-    """`padding_idx` and `embeddings_type` only name rows that are worth keeping at hand."""
+    """Look up rows. `padding_idx` and `embeddings_type` only tell ttnn which rows to cache."""
     rows = weight.reshape(weight.shape[-2:])[input_tensor.long()]
     return rows if input_tensor.ndim == 1 else rows.reshape(len(rows), -1, weight.shape[-1])
 
 
-def _row(args: Args, _: int) -> Values:
+def _row_indices(args: Args, _: int) -> Values:
     return Values("uniform", (0, 2 if args["embeddings_type"] == "BINARY" else args["weight"].shape[-2]))
 
 
@@ -119,14 +123,14 @@ def _cast(input_tensor: Tensor, input_dtype: str | None, specs: Args) -> Tensor:
 
 
 def _cast_values(args: Args, _: int) -> Values | None:
-    """No rule says what a negative number becomes when it loses its sign."""
+    """Keep values non-negative for a cast to an unsigned dtype, where a negative one has no defined result."""
     if str(args.get("dtype") or args.get("output_dtype")).startswith("uint"):
         return Values("uniform", (0, 200)) if "int" in args[X].dtype else POSITIVE
     return None
 
 
 def _unread_padding(specs: Args, shape: Sequence[int]) -> tuple[str, str] | None:
-    """For `unchecked`, of an op whose job is to fill the padding. Only logical values are read back."""
+    """Report tile padding as unchecked, for an op that must fill it. Only logical values are read back."""
     padded_shape = specs.get("output_tensor_shape") or shape
     if any(size % TILE for size in (1, 1, *shape)[-2:]) or math.prod(padded_shape) > math.prod(shape):
         return "the tile padding", "it is not read back"
@@ -134,7 +138,7 @@ def _unread_padding(specs: Args, shape: Sequence[int]) -> tuple[str, str] | None
 
 
 def _unread_pad_value(default: float | None) -> Callable[[Args, Sequence[int]], tuple[str, str] | None]:
-    """For `unchecked`, of an op that fills the padding of a tiled output if it is given a `pad_value`."""
+    """Return an `unchecked` rule for an op that fills a tiled output's padding if it is given a `pad_value`."""
 
     def unchecked(specs: Args, shape: Sequence[int]) -> tuple[str, str] | None:
         layout = specs.get("layout") or next(tensors_in(specs)).layout
@@ -153,29 +157,29 @@ _ZERO_PADDED: dict[str, Any] = {"ignores": "pad_value", "unchecked": _unread_pad
 _MOVES = {"kind": "fill"}  # exact, unless the call asks for a narrower dtype
 ttnn(
     "interleaved_to_sharded",
-    _same(X),
+    _identity_of(X),
     ignores="grid shard_shape shard_scheme shard_orientation keep_l1_aligned",
     places_shards=True,
     **_MOVES,
 )
-ttnn("sharded_to_interleaved reshard", _same(X), places_shards=True, **_MOVES)
-ttnn("to_memory_config", _same("tensor"), places_shards=True, **_MOVES)
-ttnn("reallocate", _same("tensor"), consumes=lambda _: ["tensor"], **_MOVES)
-ttnn("move", _same(X), consumes=lambda _: [X], **_MOVES)
-ttnn("to_layout", _same("tensor"), **_ZERO_PADDED, **_MOVES)
-ttnn("clone", _same("input"), may_alias=False, **_MOVES)
-ttnn("tilize", _same(X), ignores="use_low_perf tile", layout="tile", **_MOVES)
-ttnn("tilize_with_zero_padding", _same(X), layout="tile", unchecked=_unread_padding, **_MOVES)
+ttnn("sharded_to_interleaved reshard", _identity_of(X), places_shards=True, **_MOVES)
+ttnn("to_memory_config", _identity_of("tensor"), places_shards=True, **_MOVES)
+ttnn("reallocate", _identity_of("tensor"), consumes=lambda _: ["tensor"], **_MOVES)
+ttnn("move", _identity_of(X), consumes=lambda _: [X], **_MOVES)
+ttnn("to_layout", _identity_of("tensor"), **_ZERO_PADDED, **_MOVES)
+ttnn("clone", _identity_of("input"), may_alias=False, **_MOVES)
+ttnn("tilize", _identity_of(X), ignores="use_low_perf tile", layout="tile", **_MOVES)
+ttnn("tilize_with_zero_padding", _identity_of(X), layout="tile", unchecked=_unread_padding, **_MOVES)
 ttnn(
     "tilize_with_val_padding",
-    _same(X),
+    _identity_of(X),
     ignores="output_tensor_shape pad_value",
     layout="tile",
     unchecked=_unread_padding,
     **_MOVES,
 )
-ttnn("untilize", _same(X), layout="row_major", **_MOVES)
-ttnn("untilize_with_unpadding", _unpadded, layout="row_major", **_MOVES)
+ttnn("untilize", _identity_of(X), layout="row_major", **_MOVES)
+ttnn("untilize_with_unpadding", _unpad, layout="row_major", **_MOVES)
 ttnn("typecast", _cast, is_cast=True, **like("_to_copy") | {"values": {X: _cast_values}})
 ttnn(
     "copy",
@@ -216,7 +220,7 @@ ttnn("triu", taking(torch.triu, X, "diagonal"), kind="exact")
 ttnn("pad", _pad, kind="fill", unchecked=_unread_host_padding)
 ttnn(
     "fill_implicit_tile_padding",
-    _same(X),
+    _identity_of(X),
     ignores="fill_value",
     mutates=(X,),
     unchecked=_unread_padding,
@@ -228,7 +232,7 @@ ttnn(
     _embedding,
     kind="fill",
     ignores="padding_idx embeddings_type",
-    values={X: _row},
+    values={X: _row_indices},
     special={X: "padding_idx"},
 )
 ttnn(

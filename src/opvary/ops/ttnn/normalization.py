@@ -12,38 +12,41 @@ from opvary.data.tensor import TILE, Config, reshaped
 from opvary.ops.call import Unjudged
 from opvary.ops.record import Args, CustomProbe
 from opvary.ops.ttnn.activations import Function
-from opvary.ops.ttnn.declare import X, given_up_if, like, taking, ttnn
+from opvary.ops.ttnn.declare import X, consumes_input_if, like, taking, ttnn
 
-_GROUP_OFFSETS = (
-    (3, 1),
-    (-3, 4),
-    (0, 0.25),
-)  # of successive groups: the mean in units of the scale, and the scale
+# (mean in units of the scale, scale) for successive groups, in the probe "groups".
+_GROUP_OFFSETS = ((3, 1), (-3, 4), (0, 0.25))
 
 
-def _along_row(vector: Tensor, width: int) -> Tensor:
-    """A row-major weight comes folded into rows of one tile's width; a tiled one is its first row."""
+def _unfold_vector(vector: Tensor, width: int) -> Tensor:
+    """Return a weight or bias as one vector.
+
+    A row-major one is folded into rows of one tile's width. A tiled one has its values in the first row.
+    """
     is_folded = vector.shape[-1] < width
     return (vector.flatten() if is_folded else vector.reshape(-1, vector.shape[-1])[0])[:width]
 
 
-def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None, unfold: Function) -> Tensor:
+def _apply_affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, unfold: Function) -> Tensor:
+    """Multiply by the weight and add the bias, each converted by `unfold`."""
     result = x if weight is None else x * unfold(weight)
     return (result if bias is None else result + unfold(bias)).to(x.dtype)
 
 
-def _standardized(x: Tensor, dims: Any, epsilon: float, *, is_centred: bool = True) -> Tensor:
+def _standardize(x: Tensor, dims: Any, epsilon: float, *, is_centred: bool = True) -> Tensor:
     x = x - x.mean(dims, keepdim=True) if is_centred else x
     return x * (x.square().mean(dims, keepdim=True) + epsilon).rsqrt()
 
 
 def _row_norm(*, is_centred: bool) -> Function:
+    """Make the reference for layer norm, or for RMS norm if not `is_centred`."""
+
     def reference(
         input_tensor: Tensor, epsilon: float, weight: Any, bias: Any, residual_input_tensor: Any
     ) -> Tensor:
         x = input_tensor if residual_input_tensor is None else input_tensor + residual_input_tensor
-        x = _standardized(x.to(input_tensor.dtype), -1, epsilon, is_centred=is_centred)
-        return _scaled(x, weight, bias, lambda it: _along_row(it, x.shape[-1]))
+        x = _standardize(x.to(input_tensor.dtype), -1, epsilon, is_centred=is_centred)
+        return _apply_affine(x, weight, bias, lambda vector: _unfold_vector(vector, x.shape[-1]))
 
     return reference
 
@@ -54,10 +57,10 @@ def _batch_norm(
     if training:
         if running_mean is not None or running_var is not None:
             raise Unjudged("training", "the update of the running statistics is not checked")
-        x = _standardized(input, (0, 2, 3), eps)
+        x = _standardize(input, (0, 2, 3), eps)
     else:
         x = ((input - running_mean) * (running_var + eps).rsqrt()).to(input.dtype)
-    return _scaled(x, weight, bias, lambda it: it)
+    return _apply_affine(x, weight, bias, lambda vector: vector)
 
 
 def _group_norm(
@@ -73,31 +76,36 @@ def _group_norm(
     groups = _by_group(input_tensor, num_groups)
     if input_mask is not None and not input_mask.is_meta:
         masks = (_group_mask(input_mask, channels, num_groups, cores) for cores in _divisors(num_groups))
-        if not any(torch.equal(input_mask != 0, it) for it in masks):
+        if not any(torch.equal(input_mask != 0, mask) for mask in masks):
             raise Unjudged("input_mask", "it does not mark the groups")
 
     def unfold(vector: Tensor) -> Tensor:
         cores = _cores_across(specs)
         return vector.reshape(cores, -1)[:, : channels // cores].flatten()
 
-    return _scaled(_standardized(groups, (1, 3), epsilon).reshape(input_tensor.shape), weight, bias, unfold)
+    return _apply_affine(
+        _standardize(groups, (1, 3), epsilon).reshape(input_tensor.shape), weight, bias, unfold
+    )
 
 
 def _divisors(number: int) -> list[int]:
-    return [it for it in range(1, number + 1) if number % it == 0]
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
 def _cores_across(specs: Args) -> int:
-    """Each core's share of the channels is filled up to whole tiles in the weight and the bias."""
+    """Return the number of cores that share the channels.
+
+    In the weight and the bias, each core's share is padded to whole tiles.
+    """
     channels, memory, vector = specs[X].shape[-1], specs[X].memory, specs["weight"] or specs["bias"]
     if isinstance(memory, Config) and "shard_shape" in memory:
         return max(int(channels // memory["shard_shape"][-1]), 1)
     if vector is None or vector.numel == channels:
         return 1
     fitting = [
-        it
-        for it in _divisors(specs["num_groups"])
-        if it * TILE * math.ceil(channels / it / TILE) == vector.numel
+        cores
+        for cores in _divisors(specs["num_groups"])
+        if cores * TILE * math.ceil(channels / cores / TILE) == vector.numel
     ]
     if len(fitting) != 1:
         raise Unjudged("weight", "its shape does not tell how the channels are dealt to the cores")
@@ -105,14 +113,14 @@ def _cores_across(specs: Args) -> int:
 
 
 def _group_mask(given: Tensor, channels: int, groups: int, cores: int) -> Tensor:
-    """Ones over each group's channels, counted from the start of the tile in which the group begins."""
+    """Build `input_mask`: ones over each group's channels, counted from the tile in which the group begins."""
     size = channels // groups
     starts = (torch.arange(groups) % (groups // cores) * size % TILE)[:, None, None]
     columns = torch.arange(given.shape[-1])
     return ((columns >= starts) & (columns < starts + size)).expand(1, -1, given.shape[-2], -1)
 
 
-def _with_mask(args: Args) -> dict[str, Tensor]:
+def _valid_input_mask(args: Args) -> dict[str, Tensor]:
     if args.get("input_mask") is None:
         return {}
     channels, groups = args[X].shape[-1], args["num_groups"]
@@ -126,7 +134,7 @@ def _with_mask(args: Args) -> dict[str, Tensor]:
 def _masked_softmax(
     input_tensor: Tensor, scale: float | None, mask: Tensor | None, is_causal_mask: bool
 ) -> Tensor:
-    """Unless it is causal, a mask has one row for each batch."""
+    """Compute softmax(input * scale + mask). Unless it is causal, the mask has one row for each batch."""
     x = input_tensor * (1 if scale is None else scale)
     if mask is None:
         return x.softmax(-1)
@@ -141,11 +149,11 @@ def _by_group(image: Tensor, groups: int) -> Tensor:
     return image.reshape(len(image), -1, groups, image.shape[-1] // groups)
 
 
-def _groups_apart(args: Args) -> dict[str, Tensor]:
-    """Probes for rows run along whole dimensions, and a group is only a part of the last."""
+def _separate_groups(args: Args) -> dict[str, Tensor]:
+    """Give each group its own mean and scale. The standard probes vary only whole dimensions."""
     groups = _by_group(args[X], args["num_groups"])
-    turns = torch.arange(len(groups) * groups.shape[2]).reshape(len(groups), 1, -1, 1) % len(_GROUP_OFFSETS)
-    mean, scale = torch.tensor(_GROUP_OFFSETS)[turns].unbind(-1)
+    choices = torch.arange(len(groups) * groups.shape[2]).reshape(len(groups), 1, -1, 1) % len(_GROUP_OFFSETS)
+    mean, scale = torch.tensor(_GROUP_OFFSETS)[choices].unbind(-1)
     return {X: (groups - groups.double().mean((1, 3), keepdim=True) + mean) * scale}
 
 
@@ -155,8 +163,8 @@ def _attention_softmax(
     return _masked_softmax(tensor, head_size and head_size**-0.5, attention_mask, causal_mask)
 
 
-def _refolded(old: Args, new: Args) -> Args:
-    """The weight and the bias in the shape that ttnn wants for their layout and the input's width."""
+def _resized_affine(old: Args, new: Args) -> Args:
+    """Return the weight and the bias in the shape that ttnn needs for their layout and the input's width."""
     width, shapes = new[X].shape[-1], {}
     for name in {"weight", "bias"} & old.keys() & new.keys():
         if new[name].layout == "row_major":
@@ -166,13 +174,13 @@ def _refolded(old: Args, new: Args) -> Args:
     return {name: reshaped(new[name], shape) for name, shape in shapes.items()}
 
 
-_IN_ROWS = {
+_ROW_NORM = {
     "ignores": "program_config",
-    "consumes": given_up_if("inplace", "program_config"),
-    "follows": _refolded,
+    "consumes": consumes_input_if("inplace", "program_config"),
+    "follows": _resized_affine,
 }
-ttnn("layer_norm", _row_norm(is_centred=True), **_IN_ROWS, **like("native_layer_norm"))
-ttnn("rms_norm", _row_norm(is_centred=False), **_IN_ROWS, **like("rms_norm"))
+ttnn("layer_norm", _row_norm(is_centred=True), **_ROW_NORM, **like("native_layer_norm"))
+ttnn("rms_norm", _row_norm(is_centred=False), **_ROW_NORM, **like("rms_norm"))
 ttnn(
     "batch_norm",
     _batch_norm,
@@ -185,11 +193,11 @@ ttnn(
     "group_norm",
     _group_norm,
     ignores="core_grid inplace num_out_blocks use_welford",
-    related=_with_mask,
-    consumes=given_up_if("inplace"),
+    related=_valid_input_mask,
+    consumes=consumes_input_if("inplace"),
     along=lambda args: range(1, args[X].ndim),
     **like("native_group_norm")
-    | {"custom_probes": {"groups": CustomProbe("groups with their own mean and scale", _groups_apart)}},
+    | {"custom_probes": {"groups": CustomProbe("groups with their own mean and scale", _separate_groups)}},
 )
 _SOFTMAX = {"ignores": "numeric_stable program_config", **like("_softmax")}
 ttnn("softmax", taking(torch.softmax, X, "dim"), **_SOFTMAX)

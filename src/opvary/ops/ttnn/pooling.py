@@ -11,30 +11,32 @@ from torch.nn import functional
 
 from opvary.ops.call import Unjudged
 from opvary.ops.record import Args
-from opvary.ops.ttnn.declare import X, given_up_if, taking, ttnn
+from opvary.ops.ttnn.declare import X, consumes_input_if, taking, ttnn
 
-_PLANNING = """dram_slice_config applied_shard_scheme deallocate_input reallocate_halo_output
+_MEMORY_ARGUMENTS = """dram_slice_config applied_shard_scheme deallocate_input reallocate_halo_output
     reallocate_output config_tensor_in_dram"""
 
 
 def channels_first(x: Tensor, batch: int, height: int, width: int, channels: int) -> Tensor:
-    """ttnn takes an image in any shape, and with spare channels."""
+    """Convert a channels-last image, in any shape and with any padding channels, to torch's NCHW."""
     return x.reshape(batch, height, width, -1)[..., :channels].permute(0, 3, 1, 2)
 
 
 def as_rows(image: Tensor) -> Tensor:
+    """Convert an NCHW image to ttnn's [1, 1, N × H × W, C]."""
     return image.permute(0, 2, 3, 1).reshape(1, 1, -1, image.shape[1])
 
 
 def four_sides(padding: Sequence[int]) -> list[int]:
-    """In torch's order: left, right, top, bottom."""
+    """Convert ttnn's padding to torch's order: left, right, top, bottom."""
     top, bottom, left, right = (
         padding if len(padding) == 4 else (padding[0], padding[0], padding[1], padding[1])
     )
     return [left, right, top, bottom]
 
 
-def _even(padding: Sequence[int]) -> list[int] | None:
+def _symmetric_padding(padding: Sequence[int]) -> list[int] | None:
+    """Return the padding as [height, width], or None if opposite sides differ."""
     left, right, top, bottom = four_sides(padding)
     return [top, left] if (left, top) == (right, bottom) else None
 
@@ -51,12 +53,15 @@ def _max_pool(
     dilation: list[int],
     ceil_mode: bool,
 ) -> Tensor:
-    image, even = channels_first(input_tensor, batch_size, input_h, input_w, channels), _even(padding)
-    if even is None:
+    image, symmetric = (
+        channels_first(input_tensor, batch_size, input_h, input_w, channels),
+        _symmetric_padding(padding),
+    )
+    if symmetric is None:
         if ceil_mode:
             raise Unjudged("ceil_mode", "torch has no rule for it beside uneven padding")
         image = functional.pad(image, four_sides(padding), value=-math.inf)
-    return as_rows(functional.max_pool2d(image, kernel_size, stride, even or 0, dilation, ceil_mode))
+    return as_rows(functional.max_pool2d(image, kernel_size, stride, symmetric or 0, dilation, ceil_mode))
 
 
 def _average_pool(
@@ -72,13 +77,16 @@ def _average_pool(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
-    image, even = channels_first(input_tensor, batch_size, input_h, input_w, channels), _even(padding)
-    if even is None:
+    image, symmetric = (
+        channels_first(input_tensor, batch_size, input_h, input_w, channels),
+        _symmetric_padding(padding),
+    )
+    if symmetric is None:
         if ceil_mode or not count_include_pad:
             raise Unjudged("padding", "torch has no rule for the divisor beside uneven padding")
         image = functional.pad(image, four_sides(padding))
     options = (ceil_mode, count_include_pad, divisor_override)
-    return as_rows(functional.avg_pool2d(image, kernel_size, stride, even or 0, *options))
+    return as_rows(functional.avg_pool2d(image, kernel_size, stride, symmetric or 0, *options))
 
 
 def _adaptive(pool: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -104,7 +112,7 @@ def _all_but_channels(args: Args) -> range:
     return range(args[X].ndim - 1)
 
 
-_POOLS: dict[str, Any] = {"ignores": _PLANNING, "consumes": given_up_if("deallocate_input")}
+_POOLS: dict[str, Any] = {"ignores": _MEMORY_ARGUMENTS, "consumes": consumes_input_if("deallocate_input")}
 _MAX_POOLS = _POOLS | {"kind": "exact", "compares": True, "along": _all_but_channels}
 ttnn("max_pool2d", _max_pool, **_MAX_POOLS)
 ttnn(

@@ -13,7 +13,7 @@ from opvary.ops.call import Unjudged
 from opvary.ops.compute import Compute, product_defaults
 from opvary.ops.placement import requested_dtype
 from opvary.ops.record import POSITIVE, Args, Product
-from opvary.ops.ttnn.activations import activated, needs_positive
+from opvary.ops.ttnn.activations import apply_activations, needs_positive
 from opvary.ops.ttnn.declare import ttnn
 
 _A, _B = "input_tensor_a", "input_tensor_b"
@@ -41,7 +41,7 @@ def _linear(
         if bias.ndim > 1 and bias.shape[-2] not in (1, *result.shape[-2:-1]):
             raise Unjudged("bias", "it has neither one row nor one for each of the output's")
         result = result + bias.to(a.dtype)
-    return activated(activated(result, fused, "program_config"), activation, "activation")
+    return apply_activations(apply_activations(result, fused, "program_config"), activation, "activation")
 
 
 def _addmm(
@@ -58,42 +58,49 @@ def _addmm(
     return product + beta * input_tensor.to(product.dtype) if beta else product
 
 
-def _minimal(input_tensor: Tensor, weight_tensor: Tensor, bias_tensor: Any, fused_activation: Any) -> Tensor:
+def _minimal_matmul(
+    input_tensor: Tensor, weight_tensor: Tensor, bias_tensor: Any, fused_activation: Any
+) -> Tensor:
     result = _linear(input_tensor, weight_tensor, bias_tensor, False, False, None, None)
-    return activated(result, fused_activation, "fused_activation")
+    return apply_activations(result, fused_activation, "fused_activation")
 
 
-def _as_batches(args: Args, specs: Args) -> Args | None:
+def _as_aten(args: Args, specs: Args) -> Args | None:
+    """Return the call as a batched product for the arithmetic model, or None if that cannot predict it."""
     dtype = requested_dtype(specs) or specs[_A].dtype
-    is_wide = specs[_A].dtype == specs[_B].dtype == "float32"
-    if (dtype == "float32") != is_wide or min(args[_A].ndim, args[_B].ndim) < 2:
+    is_float32 = specs[_A].dtype == specs[_B].dtype == "float32"
+    if (dtype == "float32") != is_float32 or min(args[_A].ndim, args[_B].ndim) < 2:
         return None
     a, b = _operands(args[_A], args[_B], args["transpose_a"], args["transpose_b"])
     if b.shape[:-2].numel() == 1:
         a = a.flatten(0, -2)
     elif a.shape[:-2] != b.shape[:-2]:
         return None
-    plain: Args = {_A: a.reshape(-1, *a.shape[-2:]), _B: b.reshape(-1, *b.shape[-2:])}
+    aten_args: Args = {_A: a.reshape(-1, *a.shape[-2:]), _B: b.reshape(-1, *b.shape[-2:])}
     config = args["program_config"] or {}
-    plain["tiles_per_block"] = config.get("in0_block_w")
-    plain["then"] = partial(
-        activated, activations=[config.get("fused_activation"), args["activation"]], argument=""
+    aten_args["tiles_per_block"] = config.get("in0_block_w")
+    aten_args["activation"] = partial(
+        apply_activations, activations=[config.get("fused_activation"), args["activation"]], argument=""
     )
     if (bias := args.get("bias")) is None:
-        return plain
-    return plain | {"self": bias.flatten(), "alpha": 1, "beta": 1} if bias.numel() == b.shape[-1] else None
+        return aten_args
+    return (
+        aten_args | {"self": bias.flatten(), "alpha": 1, "beta": 1} if bias.numel() == b.shape[-1] else None
+    )
 
 
-def _adjusted(left: str, right: str) -> Any:
-    def adjusted(args: Args, compute: Compute) -> Compute:
-        """Naming a program or a grid lowers the fidelity, and the output's dtype chooses the accumulator."""
+def _defaults_adjuster(left: str, right: str) -> Any:
+    def adjust(args: Args, compute: Compute) -> Compute:
+        """Lower the fidelity if a program config or grid is given, and match the accumulator to the output."""
         dtypes = {args[left].dtype, args[right].dtype}
         is_low = dtypes <= set(BLOCK_FLOATS) or args.get("program_config") or args.get("core_grid")
-        is_wide = (requested_dtype(args) or args[left].dtype) == "float32"
+        is_float32 = (requested_dtype(args) or args[left].dtype) == "float32"
         fidelity = "LoFi" if is_low and dtypes != {"float32"} else compute.fidelity
-        return replace(compute, fidelity=fidelity, fp32_accumulate=is_wide, packer_l1_accumulate=not is_wide)
+        return replace(
+            compute, fidelity=fidelity, fp32_accumulate=is_float32, packer_l1_accumulate=not is_float32
+        )
 
-    return adjusted
+    return adjust
 
 
 def _declare(names: str, reference: Any, product: Product) -> None:
@@ -112,14 +119,16 @@ def _declare(names: str, reference: Any, product: Product) -> None:
         terms=lambda args: size(args, left, "transpose_a"),
         work=lambda args: args[left].numel * size(args, right, "transpose_b"),
         defaults=product_defaults,
-        adjusts_defaults=_adjusted(left, right),
+        adjusts_defaults=_defaults_adjuster(left, right),
     )
 
 
 _MATMUL = Product(
-    _A, _B, arithmetic="matmul", as_aten=_as_batches, summed=lambda args: (-1 if args["transpose_b"] else -2,)
+    _A, _B, arithmetic="matmul", as_aten=_as_aten, summed=lambda args: (-1 if args["transpose_b"] else -2,)
 )
 _declare("matmul", _linear, _MATMUL)
 _declare("linear", _linear, replace(_MATMUL, bias="bias"))
-_declare("experimental.minimal_matmul", _minimal, Product("input_tensor", "weight_tensor", "bias_tensor"))
+_declare(
+    "experimental.minimal_matmul", _minimal_matmul, Product("input_tensor", "weight_tensor", "bias_tensor")
+)
 _declare("addmm", _addmm, Product("mat1_tensor", "mat2_tensor", "input_tensor"))

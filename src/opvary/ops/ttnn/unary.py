@@ -12,10 +12,10 @@ from opvary.data.tensor import Values
 from opvary.ops.call import Unjudged
 from opvary.ops.probes import small_divisor
 from opvary.ops.record import POSITIVE
-from opvary.ops.ttnn.activations import ALL_FACES, CONTINUOUS, Function, activated, needs_positive
+from opvary.ops.ttnn.activations import ALL_FACES, CONTINUOUS, Function, apply_activations, needs_positive
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
 
-_STEPS: dict[str, Function] = {
+_DISCONTINUOUS: dict[str, Function] = {
     "eqz": lambda x: x == 0,
     "nez": lambda x: x != 0,
     "gtz": lambda x: x > 0,
@@ -43,7 +43,7 @@ _PARAMETERS = {
     "logit": "eps",
     "fill": "fill_value",
 }
-# The ATen op whose facts hold, where its name is another.
+# The ATen op whose record applies, if it has another name.
 _LIKE = {
     **dict.fromkeys(("eqz", "nez", "gtz", "gez", "ltz", "lez"), "signbit"),
     **dict.fromkeys(("relu_max", "relu_min", "deg2rad", "rad2deg"), "relu"),
@@ -52,7 +52,7 @@ _LIKE = {
     "identity": "clone",
     "heaviside": "where",
 }
-# What probes should know of those that ATen lacks, or calls with other arguments.
+# Fields for the probes of ops that ATen lacks, or whose arguments differ from ATen's.
 _OWN_FACTS: dict[str, dict[str, Any]] = {
     "relu_max": {"limits": ("upper_limit",)},
     "relu_min": {"limits": ("lower_limit",)},
@@ -68,7 +68,7 @@ _OPS = """abs neg square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log
     eqz nez gtz gez ltz lez"""
 
 for _name in _OPS.split():
-    _function = CONTINUOUS.get(_name) or _STEPS.get(_name) or getattr(torch, _name)
+    _function = CONTINUOUS.get(_name) or _DISCONTINUOUS.get(_name) or getattr(torch, _name)
     _arguments = _PARAMETERS.get(_name, "").split()
     ttnn(
         _name,
@@ -103,10 +103,12 @@ def _rdiv(input_tensor: Tensor, value: float, rounding_mode: str | None) -> Tens
 
 
 def _chain(input_tensor: Tensor, ops_chain: list[Any]) -> Tensor:
-    return activated(input_tensor, ops_chain, "ops_chain")
+    return apply_activations(input_tensor, ops_chain, "ops_chain")
 
 
 def _gated(gate: str) -> Function:
+    """Make a reference that multiplies the first half of the input by `gate` of the second half."""
+
     def gated(input_tensor: Tensor, dim: int) -> Tensor:
         first, second = input_tensor.chunk(2, dim)
         return first * CONTINUOUS[gate](second)
