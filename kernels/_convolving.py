@@ -13,6 +13,8 @@ from ._movement import per_axis, reshaped
 
 @dataclass(frozen=True)
 class Geometry:
+    """A convolution's parameters, each with one value for each spatial axis."""
+
     stride: list[int]
     padding: list[int]
     dilation: list[int]
@@ -21,7 +23,8 @@ class Geometry:
     groups: int
 
     @classmethod
-    def of(cls, args: dict[str, Any]) -> "Geometry":
+    def from_args(cls, args: dict[str, Any]) -> "Geometry":
+        """Read the geometry from the arguments of an ATen convolution."""
         dims = args["weight"].ndim - 2
         sizes = (
             per_axis(args[name] or [0], dims) for name in ("stride", "padding", "dilation", "output_padding")
@@ -31,13 +34,15 @@ class Geometry:
 
 
 def channels_last(x: ttnn.Tensor) -> ttnn.Tensor:
+    """Permute [N, C, ...] to [N, ..., C]."""
     return ttnn.permute(x, (0, *range(2, len(x.shape)), 1))
 
 
 def channels_first(y: ttnn.Tensor, shape: Sequence[int]) -> ttnn.Tensor:
+    """Convert a ttnn convolution's channels-last output to a row-major tensor of the torch `shape`."""
     batch, channels, *extent = shape
     y = ttnn.to_layout(ttnn.to_memory_config(y, ttnn.DRAM_MEMORY_CONFIG), ttnn.ROW_MAJOR_LAYOUT)
-    if list(y.shape) != [batch, *extent, channels]:  # conv3d's rows are padded, and cannot be viewed anew
+    if list(y.shape) != [batch, *extent, channels]:  # conv3d's padded rows cannot be reshaped
         y = ttnn.reshape(y, (batch, *extent, channels))
     last = len(shape) - 1
     return ttnn.permute(y, (0, last, *range(1, last)))
@@ -51,9 +56,12 @@ def convolve(
     shape: Sequence[int],
     config: Any,
 ) -> ttnn.Tensor:
-    """`x` and the result, which has this `shape`, are channels-first rows. The weights are on the host."""
+    """Run the ttnn convolution that fits `geometry`, and return a result of `shape`.
+
+    `x` and the result are row-major and channels-first. The weight and the bias are on the host.
+    """
     if len(shape) == 5:
-        return channels_first(_in_three_dimensions(x, weight, bias, geometry, shape[1], config), shape)
+        return channels_first(_conv3d(x, weight, bias, geometry, shape[1], config), shape)
     batch, channels, *extent = x.shape
     common = {
         "input_tensor": channels_last(x),
@@ -86,28 +94,29 @@ def convolve(
     return channels_first(y, shape)
 
 
-def _in_three_dimensions(
+def _conv3d(
     x: ttnn.Tensor,
     weight: ttnn.Tensor,
     bias: ttnn.Tensor | None,
     geometry: Geometry,
-    channels: int,
+    out_channels: int,
     config: Any,
 ) -> ttnn.Tensor:
+    """Run ttnn's conv3d, with the input's channels padded to whole tiles."""
     if geometry.transposed:
         raise Decline("ttnn has no transposed 3-D convolution")
     device, volume = x.device(), channels_last(x)
-    if spare := -x.shape[1] % ttnn.TILE_SIZE:
-        volume = ttnn.pad(volume, [(0, 0)] * 4 + [(0, spare)], 0.0)
+    if missing_channels := -x.shape[1] % ttnn.TILE_SIZE:
+        volume = ttnn.pad(volume, [(0, 0)] * 4 + [(0, missing_channels)], 0.0)
     if bias is not None:
-        bias = ttnn.to_layout(ttnn.to_device(ttnn.reshape(bias, (1, channels)), device), ttnn.TILE_LAYOUT)
+        bias = ttnn.to_layout(ttnn.to_device(ttnn.reshape(bias, (1, out_channels)), device), ttnn.TILE_LAYOUT)
     return ttnn.experimental.conv3d(
         input_tensor=volume,
         weight_tensor=weight,
         bias_tensor=bias,
         device=device,
         dtype=x.dtype,
-        output_channels=channels,
+        output_channels=out_channels,
         kernel_size=list(weight.shape)[2:],
         stride=geometry.stride,
         padding=geometry.padding,

@@ -1,4 +1,7 @@
-"""ttnn hands back its input where there is nothing to do, as for a repeat by ones. torch makes a copy."""
+"""A decorator for kernels whose result must not alias an argument.
+
+ttnn returns its input when there is nothing to do, as for a repeat by ones, where torch makes a copy.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,17 +13,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from opvary.kernel_api.registry import buffer_of
 
 
-def copying(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The kernel, with a clone in place of any result that shares an argument's buffer."""
+def clone_aliased_results(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a kernel so that any result that shares an argument's buffer is cloned."""
 
     @functools.wraps(function)
     def run(*args: Any, **keywords: Any) -> Any:
-        given = {buffer_of(it) for it in tree_leaves(args) if isinstance(it, ttnn.Tensor)} - {None}
+        input_buffers = {buffer_of(arg) for arg in tree_leaves(args) if isinstance(arg, ttnn.Tensor)} - {None}
         if (output := keywords.get("output_tensor")) is not None:
-            given.discard(buffer_of(output))
+            input_buffers.discard(buffer_of(output))
         results = function(*args, **keywords)
         return tree_map_only(
-            ttnn.Tensor, lambda it: ttnn.clone(it) if buffer_of(it) in given else it, results
+            ttnn.Tensor,
+            lambda result: ttnn.clone(result) if buffer_of(result) in input_buffers else result,
+            results,
         )
 
     return run

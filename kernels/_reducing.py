@@ -1,4 +1,4 @@
-"""What the kernels that reduce have in common."""
+"""Helpers shared by the kernels that reduce over dimensions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,28 +9,39 @@ import ttnn
 Dims = int | Sequence[int] | None
 
 
-def axes(x: ttnn.Tensor, dim: Dims) -> list[int]:
-    """Counted from the front. To torch, no dimension at all means every one."""
+def _reduced_axes(x: ttnn.Tensor, dim: Dims) -> list[int]:
+    """Return the axes in `dim`, sorted and non-negative. As in torch, an empty `dim` means all."""
     rank = len(x.shape)
-    given = [dim] if isinstance(dim, int) else list(dim or range(rank))
-    return sorted(each % rank for each in given) if rank else []
+    dims = [dim] if isinstance(dim, int) else list(dim or range(rank))
+    return sorted(axis % rank for axis in dims) if rank else []
 
 
-def count(x: ttnn.Tensor, dim: Dims) -> int:
-    return math.prod(x.shape[axis] for axis in axes(x, dim))
+def reduced_size(x: ttnn.Tensor, dim: Dims) -> int:
+    """Return the number of elements that a reduction over `dim` combines into each output."""
+    return math.prod(x.shape[axis] for axis in _reduced_axes(x, dim))
 
 
 def scaled(x: ttnn.Tensor, factor: float) -> ttnn.Tensor:
+    """Multiply `x` by `factor`, with no ttnn call if that is 1."""
     return x if factor == 1 else ttnn.multiply(x, float(factor))
 
 
 def reduce(
-    function: Callable[..., ttnn.Tensor], x: ttnn.Tensor, dim: Dims, keepdim: bool, config: Any, **more: Any
+    function: Callable[..., ttnn.Tensor],
+    x: ttnn.Tensor,
+    dim: Dims,
+    keepdim: bool,
+    config: Any,
+    **options: Any,
 ) -> ttnn.Tensor:
-    return function(x, axes(x, dim) or None, keepdim, compute_kernel_config=config, **more)
+    """Call the ttnn reduction `function` with torch's meaning of `dim`."""
+    return function(x, _reduced_axes(x, dim) or None, keepdim, compute_kernel_config=config, **options)
 
 
 def log_sum_exp(x: ttnn.Tensor, dim: Dims, config: Any) -> ttnn.Tensor:
-    """The reduced dimensions stay. The shift is kept finite, since inf - inf is not a number."""
+    """Return log(sum(exp(x))) over `dim`, keeping the reduced dimensions.
+
+    The maximum that is subtracted for stability is clamped to a finite value, because inf - inf is NaN.
+    """
     shift = ttnn.clamp(reduce(ttnn.max, x, dim, True, config), -3e38, 3e38)
     return ttnn.add(ttnn.log(reduce(ttnn.sum, ttnn.exp(ttnn.subtract(x, shift)), dim, True, config)), shift)

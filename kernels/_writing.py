@@ -1,4 +1,4 @@
-"""Handing ttnn the tensor that an in-place or `out` spelling writes."""
+"""Helpers for passing ttnn the tensor that an in-place or `out` variant writes."""
 
 from typing import Any, TypeAlias
 
@@ -7,14 +7,26 @@ import ttnn
 Output: TypeAlias = ttnn.Tensor | None
 
 
-def into(output: Output, dtype: Any, *operands: Any, keyword: str = "output_tensor") -> dict[str, Any]:
-    """The keyword for a kernel's last call, whose result has `dtype`. Empty where ttnn cannot write `output`."""
-    tensors = [it for it in (output, *operands) if isinstance(it, ttnn.Tensor)]
-    if output is None or output.dtype != dtype or any(it.layout != ttnn.TILE_LAYOUT for it in tensors):
+def output_kwargs(
+    output: Output, dtype: Any, *operands: Any, keyword: str = "output_tensor"
+) -> dict[str, Any]:
+    """Return the keyword argument that makes a ttnn call write its result into `output`.
+
+    `dtype` is the result's dtype. The dict is empty if there is no `output`, or if ttnn cannot write it.
+    """
+    tensors = [tensor for tensor in (output, *operands) if isinstance(tensor, ttnn.Tensor)]
+    if (
+        output is None
+        or output.dtype != dtype
+        or any(tensor.layout != ttnn.TILE_LAYOUT for tensor in tensors)
+    ):
         return {}
     return {keyword: output}
 
 
-def beside(output: Output) -> dict[str, Any]:
-    """For a last call that takes no output tensor: its result can still lie in the same kind of memory."""
+def memory_kwargs(output: Output) -> dict[str, Any]:
+    """Return the `memory_config` argument that puts a result in the same kind of memory as `output`.
+
+    This is for ttnn functions that take no output tensor.
+    """
     return {} if output is None else {"memory_config": output.memory_config()}

@@ -7,9 +7,9 @@ import ttnn
 
 from opvary import Decline, Meta, decomposed, kernel
 
-from ._movement import cast, permuted, reshaped, sliced, unblocked
-from ._promotion import broadcast, promoted
-from ._writing import Output, beside, into
+from ._movement import cast, permuted, reshaped, sliced, widen_block_float
+from ._promotion import broadcast, promote_operands
+from ._writing import Output, memory_kwargs, output_kwargs
 
 # By op: ttnn's function, and its names for the op's scalars.
 _ACTIVATIONS = {
@@ -32,20 +32,23 @@ _GRADIENTS = {
 }
 
 
-def _named(names: str, scalars: tuple[float, ...]) -> dict[str, float]:
+def _scalar_kwargs(names: str, scalars: tuple[float, ...]) -> dict[str, float]:
+    """Pair the space-separated `names` with `scalars`, and drop any extra scalars."""
     return dict(zip(names.split(), map(float, scalars), strict=False))
 
 
 def _activation_kernel(function: Callable[..., Any], names: str) -> Callable[..., ttnn.Tensor]:
+    """Return a kernel that calls `function`, passing the op's scalars under `names`."""
+
     def run(x: ttnn.Tensor, *scalars: float, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
         if not meta.outputs[0].is_floating_point():
             raise Decline("ttnn's activations take only floats")
-        return function(x, **_named(names, scalars), **into(output_tensor, x.dtype, x))
+        return function(x, **_scalar_kwargs(names, scalars), **output_kwargs(output_tensor, x.dtype, x))
 
     return run
 
 
-def _gradient(
+def _call_backward(
     function: Callable[..., Any],
     meta: Meta,
     grad: ttnn.Tensor,
@@ -53,17 +56,20 @@ def _gradient(
     output: Output = None,
     **options: Any,
 ) -> ttnn.Tensor:
-    operands = [broadcast(operand, meta.shape) for operand in promoted(meta, meta.dtype, grad, x)]
-    if writing := into(output, meta.dtype, *operands, keyword="input_grad"):
-        options |= writing if function in (ttnn.gelu_bw, ttnn.silu_bw) else beside(output)
+    """Call a ttnn backward function on broadcast operands, and return the input's gradient."""
+    operands = [broadcast(operand, meta.shape) for operand in promote_operands(meta, meta.dtype, grad, x)]
+    if out_kwargs := output_kwargs(output, meta.dtype, *operands, keyword="input_grad"):
+        options |= out_kwargs if function in (ttnn.gelu_bw, ttnn.silu_bw) else memory_kwargs(output)
     return function(*operands, **options)[0]
 
 
 def _gradient_kernel(function: Callable[..., Any], names: str) -> Callable[..., ttnn.Tensor]:
+    """Return a kernel that calls a ttnn backward function, passing the op's scalars under `names`."""
+
     def run(
         grad: ttnn.Tensor, x: ttnn.Tensor, *scalars: float, meta: Meta, output_tensor: Output = None
     ) -> ttnn.Tensor:
-        return _gradient(function, meta, grad, x, output_tensor, **_named(names, scalars))
+        return _call_backward(function, meta, grad, x, output_tensor, **_scalar_kwargs(names, scalars))
 
     return run
 
@@ -77,25 +83,25 @@ for _name, _row in _GRADIENTS.items():
 @kernel("aten.gelu.default")
 def gelu(x: ttnn.Tensor, approximate: str, *, output_tensor: Output = None) -> ttnn.Tensor:
     variant = {"variant": ttnn.GeluVariant.Tanh} if approximate == "tanh" else {}
-    return ttnn.gelu(x, **variant, **into(output_tensor, x.dtype, x))
+    return ttnn.gelu(x, **variant, **output_kwargs(output_tensor, x.dtype, x))
 
 
 @kernel("aten.elu.default")
 def elu(x: ttnn.Tensor, alpha: float, scale: float, *, output_tensor: Output = None) -> ttnn.Tensor:
     if scale == 1:
-        return ttnn.elu(x, alpha=float(alpha), **into(output_tensor, x.dtype, x))
-    return ttnn.selu(x, scale=float(scale), alpha=float(alpha), **into(output_tensor, x.dtype, x))
+        return ttnn.elu(x, alpha=float(alpha), **output_kwargs(output_tensor, x.dtype, x))
+    return ttnn.selu(x, scale=float(scale), alpha=float(alpha), **output_kwargs(output_tensor, x.dtype, x))
 
 
 @kernel("aten.log_sigmoid_forward.default")
 def log_sigmoid(x: ttnn.Tensor) -> tuple[ttnn.Tensor, None]:
-    """The second output is a back end's own buffer."""
+    """Compute log-sigmoid. The second output is a buffer whose contents torch leaves to the backend."""
     return ttnn.log_sigmoid(x), None
 
 
 @kernel("aten.glu.default")
 def glu(x: ttnn.Tensor, dim: int) -> ttnn.Tensor:
-    """ttnn halves only the last of four dimensions, and only between tiles."""
+    """Compute GLU. `ttnn.glu` splits only the last of four dimensions, and only at a tile boundary."""
     half = x.shape[dim] // 2
     if half % ttnn.TILE_SIZE:
         return ttnn.multiply(sliced(x, dim, 0, half), ttnn.sigmoid(sliced(x, dim, half, None)))
@@ -105,24 +111,26 @@ def glu(x: ttnn.Tensor, dim: int) -> ttnn.Tensor:
     *outer, width = x.shape
     height = outer[-1] if outer else 1
     y = ttnn.glu(reshaped(x, [1, x.logical_volume() // (height * width), height, width]))
-    y = sliced(y, 2, 0, height)  # it returns the rows that pad the last tile too
+    y = sliced(y, 2, 0, height)  # ttnn.glu also returns the tile padding's rows
     return permuted(reshaped(y, [*outer, half]), order)
 
 
 @kernel("aten._prelu_kernel.default")
 def prelu(x: ttnn.Tensor, weight: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
-    """ttnn wants one weight for each channel, even where torch shares one."""
+    """Compute PReLU. ttnn needs one weight for each channel, so a shared weight is repeated."""
     sizes = [1] * (len(x.shape) - len(weight.shape)) + list(weight.shape)
     if len(sizes) < 2 or weight.logical_volume() != sizes[1]:
         raise Decline("ttnn.prelu takes weights only along the second dimension")
-    return ttnn.prelu(x, broadcast(reshaped(unblocked(cast(weight, meta.dtype)), [sizes[1]]), [x.shape[1]]))
+    return ttnn.prelu(
+        x, broadcast(reshaped(widen_block_float(cast(weight, meta.dtype)), [sizes[1]]), [x.shape[1]])
+    )
 
 
 @kernel("aten.gelu_backward.default")
 def gelu_backward(
     grad: ttnn.Tensor, x: ttnn.Tensor, approximate: str, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    return _gradient(ttnn.gelu_bw, meta, grad, x, output_tensor, approximate=approximate)
+    return _call_backward(ttnn.gelu_bw, meta, grad, x, output_tensor, approximate=approximate)
 
 
 @kernel("aten.threshold_backward.default")
@@ -130,7 +138,7 @@ def threshold_backward(
     grad: ttnn.Tensor, x: ttnn.Tensor, threshold: float, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
     # ttnn's `min` is the threshold, and `max` the forward op's value, on which no gradient depends.
-    return _gradient(ttnn.threshold_bw, meta, grad, x, output_tensor, min=float(threshold), max=0.0)
+    return _call_backward(ttnn.threshold_bw, meta, grad, x, output_tensor, min=float(threshold), max=0.0)
 
 
 @kernel("aten.elu_backward.default")
@@ -145,8 +153,8 @@ def elu_backward(
     meta: Meta,
 ) -> ttnn.Tensor:
     if not is_result and scale == input_scale == 1:
-        return _gradient(ttnn.elu_bw, meta, grad, x, alpha=float(alpha))
-    x = unblocked(x)
+        return _call_backward(ttnn.elu_bw, meta, grad, x, alpha=float(alpha))
+    x = widen_block_float(x)
     if is_result:
         slope = ttnn.add(x, float(alpha * scale))
     else:

@@ -13,8 +13,8 @@ from ._promotion import (
     binary,
     computing_dtype,
     is_float,
-    number,
     promoting_call,
+    to_scalar,
 )
 from ._writing import Output
 
@@ -34,8 +34,10 @@ _BINARY = {
 
 
 def _binary_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
+    """Return a kernel that calls the binary ttnn `function` with torch's type promotion."""
+
     def run(x: Operand, y: Operand, *, device: Any, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
-        return binary(function, meta, device, x, y, output_tensor, mixes=function is ttnn.multiply)
+        return binary(function, meta, device, x, y, output_tensor, allow_mixed=function is ttnn.multiply)
 
     return run
 
@@ -48,11 +50,13 @@ def _scaled(operand: Operand, alpha: float) -> Operand:
     if alpha == 1:
         return operand
     if isinstance(operand, ttnn.Tensor):
-        return ttnn.multiply(operand, number(alpha, operand.dtype))
+        return ttnn.multiply(operand, to_scalar(alpha, operand.dtype))
     return operand * alpha
 
 
 def _with_alpha(plain: Callable[..., Any], fused: Callable[..., Any], alpha: float) -> Callable[..., Any]:
+    """Return a function that scales its second operand by `alpha`, using the `fused` op if possible."""
+
     def run(x: ttnn.Tensor, y: Operand, **options: Any) -> ttnn.Tensor:
         if alpha != 1 and isinstance(y, ttnn.Tensor) and is_float(y.dtype):
             return fused(x, y, float(alpha), **options)
@@ -66,7 +70,9 @@ def add(
     x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
     plain = ttnn.logical_or if meta.outputs[0].dtype == torch.bool else ttnn.add
-    return binary(_with_alpha(plain, ttnn.addalpha, alpha), meta, device, x, y, output_tensor, mixes=True)
+    return binary(
+        _with_alpha(plain, ttnn.addalpha, alpha), meta, device, x, y, output_tensor, allow_mixed=True
+    )
 
 
 @kernel("aten.sub.Tensor", "aten.sub.Scalar")
@@ -74,7 +80,7 @@ def sub(
     x: Operand, y: Operand, alpha: float, *, device: Any, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
     return binary(
-        _with_alpha(ttnn.subtract, ttnn.subalpha, alpha), meta, device, x, y, output_tensor, mixes=True
+        _with_alpha(ttnn.subtract, ttnn.subalpha, alpha), meta, device, x, y, output_tensor, allow_mixed=True
     )
 
 
@@ -85,7 +91,7 @@ def rsub(
     def run(x: ttnn.Tensor, y: Operand, **options: Any) -> ttnn.Tensor:
         return ttnn.rsub(_scaled(x, alpha), y, **options)
 
-    return binary(run, meta, device, x, y, output_tensor, mixes=alpha == 1)
+    return binary(run, meta, device, x, y, output_tensor, allow_mixed=alpha == 1)
 
 
 @kernel("aten.div.Tensor", "aten.div.Scalar", "aten.div.Tensor_mode", "aten.div.Scalar_mode")
@@ -98,8 +104,10 @@ def div(
     meta: Meta,
     output_tensor: Output = None,
 ) -> ttnn.Tensor:
-    mixes = rounding_mode is None  # a quotient that is rounded to a whole number needs all its bits first
-    return binary(ttnn.div, meta, device, x, y, output_tensor, mixes=mixes, rounding_mode=rounding_mode)
+    allow_mixed = rounding_mode is None  # rounding needs the full-precision quotient
+    return binary(
+        ttnn.div, meta, device, x, y, output_tensor, allow_mixed=allow_mixed, rounding_mode=rounding_mode
+    )
 
 
 @kernel("aten.floor_divide.default", "aten.floor_divide.Scalar")
@@ -119,18 +127,18 @@ def power(
 
 
 def _integer_power(x: ttnn.Tensor, exponent: int) -> ttnn.Tensor:
-    """ttnn.pow is for floats."""
+    """Raise `x` to a power by repeated squaring, because `ttnn.pow` supports only floats."""
     if exponent < 2:
         return ttnn.clone(x) if exponent else ttnn.ones_like(x)
-    even = _integer_power(ttnn.multiply(x, x), exponent // 2)
-    return ttnn.multiply(even, x) if exponent % 2 else even
+    even_power = _integer_power(ttnn.multiply(x, x), exponent // 2)
+    return ttnn.multiply(even_power, x) if exponent % 2 else even_power
 
 
 @kernel("aten.lerp.Scalar", "aten.lerp.Tensor")
 def lerp(
     start: ttnn.Tensor, end: ttnn.Tensor, weight: Operand, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    return promoting_call(ttnn.lerp, meta, output_tensor, meta.dtype, start, end, weight, mixes=True)
+    return promoting_call(ttnn.lerp, meta, output_tensor, meta.dtype, start, end, weight, allow_mixed=True)
 
 
 @kernel("aten.addcmul.default")
@@ -138,7 +146,7 @@ def addcmul(
     x: ttnn.Tensor, y: ttnn.Tensor, z: ttnn.Tensor, value: float, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
     return promoting_call(
-        ttnn.addcmul, meta, output_tensor, meta.dtype, x, y, z, value=number(value, meta.dtype)
+        ttnn.addcmul, meta, output_tensor, meta.dtype, x, y, z, value=to_scalar(value, meta.dtype)
     )
 
 
@@ -147,7 +155,7 @@ def addcdiv(
     x: ttnn.Tensor, y: ttnn.Tensor, z: ttnn.Tensor, value: float, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
     return promoting_call(
-        ttnn.addcdiv, meta, output_tensor, meta.dtype, x, y, z, mixes=True, value=float(value)
+        ttnn.addcdiv, meta, output_tensor, meta.dtype, x, y, z, allow_mixed=True, value=float(value)
     )
 
 

@@ -6,7 +6,7 @@ import ttnn
 
 from opvary import Meta, kernel
 
-from ._indexing import taken
+from ._indexing import take_along
 from ._movement import cast, joined, reshaped, sliced, tiles
 from ._reducing import reduce
 
@@ -14,21 +14,21 @@ _SUM, _MEAN, _MAX = range(3)  # torch's modes
 
 
 def _membership(offsets: ttnn.Tensor, bags: int, length: int) -> ttnn.Tensor:
-    """[bags, length]: whether each place of the indices belongs to each bag."""
-    places = ttnn.arange(0, length, 1, dtype=ttnn.int32, device=offsets.device())
-    after = ttnn.ge(tiles(reshaped(places, [1, length])), reshaped(offsets, [offsets.shape[0], 1]))
-    after = cast(after, ttnn.bfloat16)
-    if after.shape[0] == bags:  # the last bag runs to the end
-        after = joined([after, ttnn.multiply(sliced(after, 0, 0, 1), 0.0)], 0)
-    return ttnn.subtract(sliced(after, 0, 0, -1), sliced(after, 0, 1, None))
+    """Return a [bags, length] matrix that is 1 where a position in the indices belongs to a bag."""
+    positions = ttnn.arange(0, length, 1, dtype=ttnn.int32, device=offsets.device())
+    from_offset = ttnn.ge(tiles(reshaped(positions, [1, length])), reshaped(offsets, [offsets.shape[0], 1]))
+    from_offset = cast(from_offset, ttnn.bfloat16)
+    if from_offset.shape[0] == bags:  # the last bag runs to the end
+        from_offset = joined([from_offset, ttnn.multiply(sliced(from_offset, 0, 0, 1), 0.0)], 0)
+    return ttnn.subtract(sliced(from_offset, 0, 0, -1), sliced(from_offset, 0, 1, None))
 
 
 @kernel("aten._embedding_bag.default", layout={"weight": "row_major"})
 def embedding_bag(*values: Any, meta: Meta, compute_config: Any) -> list[ttnn.Tensor]:
-    """torch leaves its other three outputs to the back end."""
+    """Reduce each bag of embeddings. torch leaves the op's other three outputs to the backend."""
     args = dict(zip(meta.args, values, strict=True))
     indices, (bags, _) = args["indices"], meta.shape
-    length, vectors = indices.shape[0], tiles(taken(args["weight"], 0, indices))
+    length, vectors = indices.shape[0], tiles(take_along(args["weight"], 0, indices))
     members = cast(_membership(args["offsets"], bags, length), vectors.dtype)
     if args["padding_idx"] >= 0:
         counted = ttnn.ne(reshaped(indices, [1, length]), args["padding_idx"])

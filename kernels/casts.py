@@ -8,21 +8,22 @@ import ttnn
 from opvary import Meta, kernel
 
 from ._movement import cast
-from ._promotion import Operand, broadcast, filled, stored, truth
-from ._writing import Output, into
+from ._promotion import Operand, broadcast, full, to_bool, to_output_dtype
+from ._writing import Output, output_kwargs
 
 
-def _converted(x: ttnn.Tensor, source: torch.dtype, meta: Meta) -> ttnn.Tensor:
+def _convert(x: ttnn.Tensor, source: torch.dtype, meta: Meta) -> ttnn.Tensor:
+    """Convert `x`, whose torch dtype is `source`, to the output's dtype."""
     if meta.outputs[0].dtype == torch.bool:
-        return truth(x, source)
-    return cast(x, meta.dtype) if source == meta.outputs[0].dtype else stored(x, meta)
+        return to_bool(x, source)
+    return cast(x, meta.dtype) if source == meta.outputs[0].dtype else to_output_dtype(x, meta)
 
 
-# Whether a copy blocks means nothing to its values.
+# Options such as `non_blocking` do not affect the values, so they are ignored.
 @kernel("aten._to_copy.default", "prims.convert_element_type.default")
 def to_copy(x: ttnn.Tensor, *options: Any, meta: Meta) -> ttnn.Tensor:
     source, *_ = meta.args.values()
-    converted = _converted(x, source.dtype, meta)
+    converted = _convert(x, source.dtype, meta)
     return ttnn.clone(x) if converted is x else converted
 
 
@@ -30,16 +31,16 @@ def to_copy(x: ttnn.Tensor, *options: Any, meta: Meta) -> ttnn.Tensor:
 def copy(
     x: ttnn.Tensor, source: Operand, non_blocking: bool = False, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    _, described, *_ = meta.args.values()
+    _, source_meta, *_ = meta.args.values()
     if not isinstance(source, ttnn.Tensor):
         value = bool(source) if meta.outputs[0].dtype == torch.bool else source
-        return filled(meta.shape, value, meta.dtype, x.device(), output_tensor)
-    source = _converted(broadcast(source, meta.shape), described.dtype, meta)
-    is_writable = into(output_tensor, source.dtype, source)
+        return full(meta.shape, value, meta.dtype, x.device(), output_tensor)
+    source = _convert(broadcast(source, meta.shape), source_meta.dtype, meta)
+    is_writable = output_kwargs(output_tensor, source.dtype, source)
     return ttnn.copy(source, output_tensor if is_writable else ttnn.empty_like(source))
 
 
 @kernel("aten._local_scalar_dense.default")
 def local_scalar(x: ttnn.Tensor) -> ttnn.Tensor:
-    """Reading the one value back is the op, and the harness does that to every output."""
+    """Return `x` as a scalar tensor. The harness reads every output back, which completes the op."""
     return ttnn.reshape(x, [])

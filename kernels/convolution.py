@@ -9,7 +9,7 @@ import ttnn
 from opvary import Meta, kernel
 
 from ._convolving import Geometry, channels_last, convolve
-from ._movement import is_empty, joined, nothing, permuted, reshaped, rows, sliced, tiles
+from ._movement import empty_result, is_empty, joined, permuted, reshaped, rows, sliced, tiles
 from ._reducing import reduce
 
 
@@ -19,8 +19,8 @@ def convolution(
     x: ttnn.Tensor, weight: ttnn.Tensor, bias: ttnn.Tensor | None, *_: Any, meta: Meta, compute_config: Any
 ) -> ttnn.Tensor:
     if is_empty(meta.shape):
-        return nothing(x, meta.shape)
-    return convolve(x, weight, bias, Geometry.of(meta.args), meta.shape, compute_config)
+        return empty_result(x, meta.shape)
+    return convolve(x, weight, bias, Geometry.from_args(meta.args), meta.shape, compute_config)
 
 
 @kernel(
@@ -30,12 +30,14 @@ def convolution(
 def convolution_backward(
     gradient: ttnn.Tensor, x: ttnn.Tensor, weight: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any
 ) -> list[ttnn.Tensor | None]:
-    geometry = Geometry.of(meta.args)
+    geometry = Geometry.from_args(meta.args)
     results: list[ttnn.Tensor | None] = [None, None, None]
     wants_input, wants_weight, wants_bias = (output is not None for output in meta.outputs)
     if wants_input:
-        opposite = _opposite(geometry, *(list(it.shape)[2:] for it in (gradient, x, weight)))
-        results[0] = convolve(gradient, weight, None, opposite, list(x.shape), compute_config)
+        backward_geometry = _input_gradient_geometry(
+            geometry, *(list(tensor.shape)[2:] for tensor in (gradient, x, weight))
+        )
+        results[0] = convolve(gradient, weight, None, backward_geometry, list(x.shape), compute_config)
     gradient = channels_last(gradient)
     if wants_weight:
         x = channels_last(x)
@@ -46,29 +48,37 @@ def convolution_backward(
     return results
 
 
-def _opposite(geometry: Geometry, outputs: list[int], inputs: list[int], window: list[int]) -> Geometry:
-    """The convolution that takes the output's shape back to the input's."""
+def _input_gradient_geometry(
+    geometry: Geometry, outputs: list[int], inputs: list[int], window: list[int]
+) -> Geometry:
+    """Return the geometry of the convolution that maps the output's shape back to the input's."""
     axes = zip(inputs, outputs, window, geometry.stride, geometry.padding, geometry.dilation, strict=True)
-    unread = [
-        size + 2 * edge - (out - 1) * step - gap * (taps - 1) - 1 for size, out, taps, step, edge, gap in axes
+    output_padding = [
+        size + 2 * padding - (out - 1) * stride - dilation * (kernel_size - 1) - 1
+        for size, out, kernel_size, stride, padding, dilation in axes
     ]
-    return replace(geometry, transposed=not geometry.transposed, output_padding=unread)
+    return replace(geometry, transposed=not geometry.transposed, output_padding=output_padding)
 
 
 def _as_rows(x: ttnn.Tensor) -> ttnn.Tensor:
+    """Flatten a channels-last tensor to [positions, channels]."""
     *outer, channels = x.shape
     return reshaped(x, [math.prod(outer), channels])
 
 
 def _windows(image: ttnn.Tensor, extent: list[int], window: list[int], geometry: Geometry) -> ttnn.Tensor:
-    """What each place of the window sees at each position, as rows of channels in that order."""
+    """Return the input under each kernel element at every output position, stacked along dimension 0."""
     if any(geometry.padding):
-        image = ttnn.pad(image, [(0, 0), *((edge, edge) for edge in geometry.padding), (0, 0)], 0.0)
+        image = ttnn.pad(image, [(0, 0), *((padding, padding) for padding in geometry.padding), (0, 0)], 0.0)
     for axis in reversed(range(len(window))):
-        step, gap = geometry.stride[axis], geometry.dilation[axis]
-        span = (extent[axis] - 1) * step + 1
+        stride, dilation = geometry.stride[axis], geometry.dilation[axis]
+        span = (extent[axis] - 1) * stride + 1
         image = joined(
-            [sliced(image, axis + 1, tap * gap, tap * gap + span, step) for tap in range(window[axis])], 0
+            [
+                sliced(image, axis + 1, tap * dilation, tap * dilation + span, stride)
+                for tap in range(window[axis])
+            ],
+            0,
         )
     return image
 
@@ -76,13 +86,17 @@ def _windows(image: ttnn.Tensor, extent: list[int], window: list[int], geometry:
 def _weight_gradient(
     image: ttnn.Tensor, factors: ttnn.Tensor, shape: list[int], geometry: Geometry, config: Any
 ) -> ttnn.Tensor:
-    """ttnn has no such op: it is a product of the windows of `image` with `factors`, summed over positions."""
+    """Compute the weight's gradient, for which ttnn has no op.
+
+    It is the product of the windows of `image` with `factors`, summed over all positions.
+    """
     outer, inner, *window = shape
     groups, taps, positions = geometry.groups, math.prod(window), math.prod(list(factors.shape)[:-1])
     windows = _windows(image, list(factors.shape)[1:-1], window, geometry)
     if inner == 1 and outer == groups:  # depthwise: a matrix product would be almost all padding
         windows, factors = (
-            tiles(reshaped(it, [n, positions, groups])) for it, n in ((windows, taps), (factors, 1))
+            tiles(reshaped(tensor, [batch, positions, groups]))
+            for tensor, batch in ((windows, taps), (factors, 1))
         )
         sums = reduce(ttnn.sum, ttnn.multiply(windows, factors), 1, False, config)
         return reshaped(permuted(sums, (1, 0)), shape)

@@ -1,4 +1,4 @@
-"""Ops that make a tensor from no values. `meta` holds the shape and dtype that they ask for."""
+"""Ops that create a tensor. `meta` holds the requested shape and dtype."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,8 @@ import ttnn
 from opvary import Meta, decomposed, kernel
 
 from ._movement import cast
-from ._promotion import computing_dtype, filled, number
-from ._writing import Output, into
+from ._promotion import computing_dtype, full, to_scalar
+from ._writing import Output, output_kwargs
 
 _CONSTANTS = {0: "zeros zeros_like new_zeros zero", 1: "ones ones_like new_ones"}
 # By op: the argument that holds the value.
@@ -27,15 +27,15 @@ _EMPTY = (
 
 
 def _fill_kernel(source: int | str) -> Callable[..., ttnn.Tensor]:
-    """`source` is the value itself, or the name of the argument that holds it."""
+    """Return a kernel that fills a tensor. `source` is the value, or the name of its argument."""
 
     def run(x: Any, *options: Any, device: Any, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
         value = meta.args[source] if isinstance(source, str) else source
         value = bool(value) if meta.outputs[0].dtype == torch.bool else value
         if isinstance(x, ttnn.Tensor) and "size" not in meta.args:
-            writing = into(output_tensor, meta.dtype, x, keyword="optional_tensor")
-            return ttnn.full_like(x, number(value, meta.dtype), dtype=meta.dtype, **writing)
-        return filled(meta.shape, value, meta.dtype, device, output_tensor)
+            out_kwargs = output_kwargs(output_tensor, meta.dtype, x, keyword="optional_tensor")
+            return ttnn.full_like(x, to_scalar(value, meta.dtype), dtype=meta.dtype, **out_kwargs)
+        return full(meta.shape, value, meta.dtype, device, output_tensor)
 
     return run
 
@@ -54,12 +54,12 @@ def empty(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
 @kernel("aten.arange.default", "aten.arange.start", "aten.arange.start_step", "prims.iota.default")
 def arange(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
     start, step, (count,) = meta.args.get("start", 0), meta.args.get("step", 1), meta.shape
-    place = {"device": device, "layout": ttnn.TILE_LAYOUT}
+    placement = {"device": device, "layout": ttnn.TILE_LAYOUT}
     if not meta.outputs[0].is_floating_point() or (start == int(start) and step == int(step)):
         start, step = int(start), int(step)
         dtype = computing_dtype(meta, meta.outputs[0].dtype)
-        return cast(ttnn.arange(start, start + count * step, step, dtype=dtype, **place), meta.dtype)
-    steps = ttnn.arange(0, count, 1, dtype=ttnn.float32, **place)  # it takes only whole numbers
+        return cast(ttnn.arange(start, start + count * step, step, dtype=dtype, **placement), meta.dtype)
+    steps = ttnn.arange(0, count, 1, dtype=ttnn.float32, **placement)  # ttnn.arange takes only integers
     return cast(ttnn.add(ttnn.multiply(steps, float(step)), float(start)), meta.dtype)
 
 
@@ -67,8 +67,8 @@ def arange(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
 @kernel("aten.eye.default", "aten.eye.m")
 def eye(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
     def positions(*shape: int) -> ttnn.Tensor:
-        counted = ttnn.reshape(ttnn.arange(0, shape[0] * shape[1], 1, dtype=ttnn.int32), shape)
-        return ttnn.to_device(ttnn.to_layout(counted, ttnn.TILE_LAYOUT), device)
+        indices = ttnn.reshape(ttnn.arange(0, shape[0] * shape[1], 1, dtype=ttnn.int32), shape)
+        return ttnn.to_device(ttnn.to_layout(indices, ttnn.TILE_LAYOUT), device)
 
     height, width = meta.shape
     return cast(ttnn.eq(positions(height, 1), positions(1, width)), meta.dtype)

@@ -8,40 +8,41 @@ import ttnn
 from opvary import Meta, helper, kernel
 
 from ._movement import cast, reshaped, tiles
-from ._normalizing import Optional, inverse_root, statistics
+from ._normalizing import OptionalTensor, inverse_root, mean_and_rstd
 from ._reducing import reduce
 
 
-def _flattened(x: Optional, normalized: list[int]) -> Optional:
-    """ttnn normalises the last dimension alone."""
-    return (
-        x if x is None else reshaped(x, [*(list(x.shape)[: -len(normalized)] or [1]), math.prod(normalized)])
-    )
+def _flatten_normalized(x: OptionalTensor, normalized: list[int]) -> OptionalTensor:
+    """Merge the `normalized` dimensions into one, because ttnn normalises only the last."""
+    if x is None:
+        return None
+    return reshaped(x, [*(list(x.shape)[: -len(normalized)] or [1]), math.prod(normalized)])
 
 
-def _as_affine(x: Optional, normalized: list[int]) -> Optional:
-    """ttnn reads a row-major weight or bias in rows of 32, and no other row-major one."""
-    x = _flattened(x, normalized)
+def _as_affine(x: OptionalTensor, normalized: list[int]) -> OptionalTensor:
+    """Reshape a weight or bias for ttnn, which accepts a row-major one only in rows of 32."""
+    x = _flatten_normalized(x, normalized)
     if x is None or x.layout == ttnn.TILE_LAYOUT:
         return x
-    lines, rest = divmod(math.prod(normalized), ttnn.TILE_SIZE)
-    return tiles(x) if rest else reshaped(x, [1, 1, lines, ttnn.TILE_SIZE])
+    num_rows, remainder = divmod(math.prod(normalized), ttnn.TILE_SIZE)
+    return tiles(x) if remainder else reshaped(x, [1, 1, num_rows, ttnn.TILE_SIZE])
 
 
 @kernel("aten.native_layer_norm.default")
 def layer_norm(
     x: ttnn.Tensor,
     normalized: list[int],
-    weight: Optional,
-    bias: Optional,
+    weight: OptionalTensor,
+    bias: OptionalTensor,
     eps: float,
     *,
     meta: Meta,
     compute_config: Any,
 ) -> list[ttnn.Tensor]:
-    x, weight, bias = _flattened(x, normalized), *(_as_affine(it, normalized) for it in (weight, bias))
+    x = _flatten_normalized(x, normalized)
+    weight, bias = _as_affine(weight, normalized), _as_affine(bias, normalized)
     y = ttnn.layer_norm(x, epsilon=eps, weight=weight, bias=bias, compute_kernel_config=compute_config)
-    results = (y, *statistics(x, -1, eps, compute_config))
+    results = (y, *mean_and_rstd(x, -1, eps, compute_config))
     return [reshaped(result, output.shape) for result, output in zip(results, meta.outputs, strict=True)]
 
 
@@ -49,14 +50,14 @@ def layer_norm(
 def rms_norm(
     x: ttnn.Tensor,
     normalized: list[int],
-    weight: Optional,
+    weight: OptionalTensor,
     eps: float | None,
     *,
     meta: Meta,
     compute_config: Any,
 ) -> list[ttnn.Tensor]:
-    eps = 2.0**-23 if eps is None else eps  # float32's, in which torch computes it
-    x, weight = _flattened(x, normalized), _as_affine(weight, normalized)
+    eps = 2.0**-23 if eps is None else eps  # torch's default is float32's epsilon
+    x, weight = _flatten_normalized(x, normalized), _as_affine(weight, normalized)
     results = [ttnn.rms_norm(x, epsilon=eps, weight=weight, compute_kernel_config=compute_config)]
     if len(meta.outputs) > 1:
         with helper():
@@ -71,49 +72,55 @@ def layer_norm_backward(
     normalized: list[int],
     mean: ttnn.Tensor,
     rstd: ttnn.Tensor,
-    weight: Optional,
+    weight: OptionalTensor,
     *_: Any,
     meta: Meta,
     device: Any,
     compute_config: Any,
-) -> list[Optional]:
+) -> list[OptionalTensor]:
     width = math.prod(normalized)
     height = math.prod(x.shape) // width
     shapes = ([1, height, width], [1, width], [1, width])
-    places = [
+    buffers = [
         None if output is None else ttnn.empty(shape, dtype=x.dtype, layout=ttnn.TILE_LAYOUT, device=device)
         for shape, output in zip(shapes, meta.outputs, strict=True)
     ]
     results = ttnn.moreh_layer_norm_backward(
-        *(reshaped(it, shapes[0]) for it in (gradient, x)),
-        *(cast(reshaped(it, [1, height]), x.dtype) for it in (mean, rstd)),
+        *(reshaped(tensor, shapes[0]) for tensor in (gradient, x)),
+        *(cast(reshaped(tensor, [1, height]), x.dtype) for tensor in (mean, rstd)),
         1,
         gamma=None if weight is None else reshaped(weight, shapes[1]),
-        **dict(zip(("input_grad", "gamma_grad", "beta_grad"), places, strict=True)),
+        **dict(zip(("input_grad", "gamma_grad", "beta_grad"), buffers, strict=True)),
         compute_kernel_config=compute_config,
     )
-    return _as_declared(results, meta)
+    return _reshape_outputs(results, meta)
 
 
-def _as_declared(results: list[Optional], meta: Meta) -> list[Optional]:
+def _reshape_outputs(results: list[OptionalTensor], meta: Meta) -> list[OptionalTensor]:
+    """Reshape each result to its shape in `meta`, with None for outputs that were not requested."""
     pairs = zip(results, meta.outputs, strict=True)
     return [None if output is None else reshaped(result, output.shape) for result, output in pairs]
 
 
 def _as_image(x: ttnn.Tensor) -> ttnn.Tensor:
+    """Reshape [N, C, ...] to four dimensions."""
     batch, channels, *extent = x.shape
     return reshaped(x, [batch, channels, math.prod(extent[:-1]), math.prod(extent[-1:])])
 
 
-def _as_row(x: Optional) -> Optional:
+def _as_row(x: OptionalTensor) -> OptionalTensor:
+    """Reshape [C] to [1, 1, 1, C]."""
     return x if x is None else reshaped(x, [1, 1, 1, x.shape[0]])
 
 
 @kernel("aten.native_group_norm.default")
 def group_norm(
-    x: ttnn.Tensor, weight: Optional, bias: Optional, *_: Any, meta: Meta, compute_config: Any
-) -> list[Optional]:
-    """Of ttnn's two ops, this one takes torch's order of dimensions and any size, and gives the statistics."""
+    x: ttnn.Tensor, weight: OptionalTensor, bias: OptionalTensor, *_: Any, meta: Meta, compute_config: Any
+) -> list[OptionalTensor]:
+    """Compute group norm with `ttnn.moreh_group_norm`.
+
+    Unlike `ttnn.group_norm`, it takes torch's dimension order and any size, and returns the statistics.
+    """
     results = ttnn.moreh_group_norm(
         _as_image(x),
         meta.args["group"],
@@ -123,7 +130,7 @@ def group_norm(
         are_required_outputs=[True, True, True],
         compute_kernel_config=compute_config,
     )
-    return _as_declared(results, meta)
+    return _reshape_outputs(results, meta)
 
 
 @kernel("aten.native_group_norm_backward.default")
@@ -132,30 +139,30 @@ def group_norm_backward(
     x: ttnn.Tensor,
     mean: ttnn.Tensor,
     rstd: ttnn.Tensor,
-    weight: Optional,
+    weight: OptionalTensor,
     *_: Any,
     meta: Meta,
     compute_config: Any,
-) -> list[Optional]:
+) -> list[OptionalTensor]:
     results = ttnn.moreh_group_norm_backward(
         _as_image(gradient),
         _as_image(x),
-        *(cast(reshaped(it, [1, 1, *it.shape]), x.dtype) for it in (mean, rstd)),
+        *(cast(reshaped(statistic, [1, 1, *statistic.shape]), x.dtype) for statistic in (mean, rstd)),
         meta.args["group"],
         are_required_outputs=[output is not None for output in meta.outputs],
         gamma=_as_row(weight),
         compute_kernel_config=compute_config,
     )
-    return _as_declared(results, meta)
+    return _reshape_outputs(results, meta)
 
 
 @kernel("aten._weight_norm_interface.default")
 def weight_norm(
     direction: ttnn.Tensor, length: ttnn.Tensor, dim: int, *, meta: Meta, compute_config: Any
-) -> list[Optional]:
+) -> list[OptionalTensor]:
     rank = len(direction.shape)
     squares, others = ttnn.square(direction), [axis for axis in range(rank) if axis != dim % rank]
     norm = ttnn.sqrt(reduce(ttnn.sum, squares, others, True, compute_config) if others else squares)
-    return _as_declared(
+    return _reshape_outputs(
         [ttnn.multiply(direction, ttnn.divide(reshaped(length, norm.shape), norm)), norm], meta
     )

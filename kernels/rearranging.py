@@ -8,24 +8,26 @@ from torch.nn import functional
 
 from opvary import Decline, Meta, kernel
 
-from ._copying import copying
-from ._indexing import pixels_moved, positions, rearranged, taken
+from ._copying import clone_aliased_results
+from ._indexing import flat_positions, gather_flat, move_pixels, take_along
 from ._movement import is_empty, padded, per_axis, permuted, reshaped, rows, sliced
 
 Sizes = list[int]
 
 
 @kernel("aten.flip.default", layout="row_major")
-@copying
+@clone_aliased_results
 def flip(x: ttnn.Tensor, dims: Sizes) -> ttnn.Tensor:
-    for dim in dims if len(x.shape) else []:
+    if not len(x.shape):
+        return x
+    for dim in dims:
         if x.shape[dim] > 1:
-            x = taken(x, dim, torch.arange(x.shape[dim]).flip(0))
+            x = take_along(x, dim, torch.arange(x.shape[dim]).flip(0))
     return x
 
 
 @kernel("aten.roll.default", layout="row_major")
-@copying
+@clone_aliased_results
 def roll(x: ttnn.Tensor, shifts: Sizes, dims: Sizes) -> ttnn.Tensor:
     if math.prod(x.shape) <= 1:
         return x
@@ -39,7 +41,7 @@ def triangle(x: ttnn.Tensor, diagonal: int, *, meta: Meta) -> ttnn.Tensor:
 
 
 @kernel("aten.repeat_interleave.self_int")
-@copying
+@clone_aliased_results
 def repeat_interleave(
     x: ttnn.Tensor, repeats: int, dim: int | None, *size: int | None, meta: Meta
 ) -> ttnn.Tensor:
@@ -52,20 +54,21 @@ def repeat_interleave(
 
 @kernel("aten.as_strided.default", layout="row_major")
 def as_strided(x: ttnn.Tensor, size: Sizes, stride: Sizes, offset: int | None, *, meta: Meta) -> ttnn.Tensor:
-    seen = meta.args["self"]
+    """Gather the elements that the strides address, or decline if one lies outside the tensor."""
+    source = meta.args["self"]
     if is_empty(size):
         return reshaped(x, size)
-    length = 1 + sum((count - 1) * step for count, step in zip(seen.shape, seen.stride(), strict=True))
-    addresses = torch.arange(length).as_strided(seen.shape, seen.stride()).flatten()
-    storage = torch.full([length], -1).index_put([addresses], torch.arange(seen.numel()))
+    length = 1 + sum((count - 1) * step for count, step in zip(source.shape, source.stride(), strict=True))
+    addresses = torch.arange(length).as_strided(source.shape, source.stride()).flatten()
+    storage = torch.full([length], -1).index_put([addresses], torch.arange(source.numel()))
     end = (offset or 0) + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
     if end >= length or (table := storage.as_strided(size, stride, offset or 0)).min() < 0:
         raise Decline("it reads memory that is not part of the tensor")
-    return rearranged(x, table)
+    return gather_flat(x, table)
 
 
 @kernel("aten.resize.default", layout="row_major")
-@copying
+@clone_aliased_results
 def resize(x: ttnn.Tensor, size: Sizes, *, meta: Meta) -> ttnn.Tensor:
     if math.prod(size) > math.prod(x.shape) or not meta.args["self"].is_contiguous():
         raise Decline("it reads memory that is not part of the tensor")
@@ -77,7 +80,7 @@ def diagonal(x: ttnn.Tensor, offset: int, first: int, second: int) -> ttnn.Tenso
     rank = len(x.shape)
     pair = [first % rank, second % rank]
     x = permuted(x, [dim for dim in range(rank) if dim not in pair] + pair)
-    return taken(x, -2, positions(list(x.shape)[-2:]).diagonal(offset), 2)
+    return take_along(x, -2, flat_positions(list(x.shape)[-2:]).diagonal(offset), 2)
 
 
 @kernel("aten.unfold.default", layout="row_major")
@@ -85,19 +88,19 @@ def unfold(x: ttnn.Tensor, dim: int, size: int, step: int, *, meta: Meta) -> ttn
     if not len(x.shape):
         return reshaped(x, meta.shape)
     dim %= len(x.shape)
-    windows = taken(x, dim, torch.arange(x.shape[dim]).unfold(0, size, step))
+    windows = take_along(x, dim, torch.arange(x.shape[dim]).unfold(0, size, step))
     return permuted(windows, [axis for axis in range(len(windows.shape)) if axis != dim + 1] + [dim + 1])
 
 
 @kernel("aten.pixel_shuffle.default", layout="row_major")
-@copying
+@clone_aliased_results
 def pixel_shuffle(x: ttnn.Tensor, factor: int, *, meta: Meta) -> ttnn.Tensor:
     blocks = reshaped(x, (math.prod(meta.shape[:-2]), factor, factor, *list(x.shape)[-2:]))
     return reshaped(permuted(blocks, (0, 3, 1, 4, 2)), meta.shape)
 
 
 @kernel("aten.pixel_unshuffle.default", layout="row_major")
-@copying
+@clone_aliased_results
 def pixel_unshuffle(x: ttnn.Tensor, factor: int, *, meta: Meta) -> ttnn.Tensor:
     height, width = meta.shape[-2:]
     blocks = reshaped(x, (math.prod(list(x.shape)[:-2]), height, factor, width, factor))
@@ -105,7 +108,7 @@ def pixel_unshuffle(x: ttnn.Tensor, factor: int, *, meta: Meta) -> ttnn.Tensor:
 
 
 @kernel("aten.channel_shuffle.default", layout="row_major")
-@copying
+@clone_aliased_results
 def channel_shuffle(x: ttnn.Tensor, groups: int) -> ttnn.Tensor:
     batch, channels, *extent = x.shape
     grouped = reshaped(x, (batch, groups, channels // groups, *extent))
@@ -113,13 +116,13 @@ def channel_shuffle(x: ttnn.Tensor, groups: int) -> ttnn.Tensor:
 
 
 @kernel("aten.im2col.default", layout="row_major")
-@copying
+@clone_aliased_results
 def im2col(
     x: ttnn.Tensor, window: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, *, meta: Meta
 ) -> ttnn.Tensor:
     x = padded(x, [(size, size) for size in per_axis(padding, 2)])
     geometry = (tuple(window), tuple(dilation), 0, tuple(stride))
-    columns = pixels_moved(x, 2, lambda image: functional.unfold(image, *geometry)[:, None])
+    columns = move_pixels(x, 2, lambda image: functional.unfold(image, *geometry)[:, None])
     return reshaped(columns, meta.shape)
 
 

@@ -8,14 +8,14 @@ import ttnn
 
 from opvary import Meta, kernel
 
-from ._copying import copying
+from ._copying import clone_aliased_results
 from ._movement import cast, reshaped, rows, sliced, tiles
-from ._reducing import Dims, count, log_sum_exp, reduce, scaled
-from ._writing import Output, beside, into
+from ._reducing import Dims, log_sum_exp, reduce, reduced_size, scaled
+from ._writing import Output, memory_kwargs, output_kwargs
 
 
-def _over(meta: Meta) -> tuple[Dims, bool]:
-    """The overloads of one reduction differ in which of these they have, and where."""
+def _dim_and_keepdim(meta: Meta) -> tuple[Dims, bool]:
+    """Return the op's `dim` and `keepdim`, which some overloads lack or take in another position."""
     return meta.args.get("dim"), meta.args.get("keepdim", False)
 
 
@@ -23,7 +23,10 @@ def _over(meta: Meta) -> tuple[Dims, bool]:
 def total(
     x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    return reduce(ttnn.sum, cast(x, meta.dtype), *_over(meta), compute_config, **beside(output_tensor))
+    """Compute `aten.sum`."""
+    return reduce(
+        ttnn.sum, cast(x, meta.dtype), *_dim_and_keepdim(meta), compute_config, **memory_kwargs(output_tensor)
+    )
 
 
 @kernel("aten.nansum.default")
@@ -37,7 +40,13 @@ def nansum(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Ten
 def mean(
     x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    return reduce(ttnn.mean, cast(x, meta.dtype), *_over(meta), compute_config, **beside(output_tensor))
+    return reduce(
+        ttnn.mean,
+        cast(x, meta.dtype),
+        *_dim_and_keepdim(meta),
+        compute_config,
+        **memory_kwargs(output_tensor),
+    )
 
 
 @kernel(
@@ -45,18 +54,18 @@ def mean(
     "aten.var_mean.correction",
     "aten.std_mean.correction",
 )
-def spread(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> Any:
+def variance_or_std(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> Any:
+    """Compute the variance or the standard deviation, with the mean if the op returns it."""
     name = meta.op.split(".")[1]
-    is_root = name.startswith("std")
+    is_std = name.startswith("std")
     correction = meta.args.get("unbiased", meta.args.get("correction"))
     correction = 1 if correction is None else correction
-    dim, keepdim = _over(meta)
-    y = reduce(ttnn.std if is_root else ttnn.var, x, dim, keepdim, compute_config, correction=correction == 1)
-    if correction not in (0, 1):  # ttnn has only Bessel's
-        terms = count(x, dim)
-        y = scaled(
-            y, (terms / (terms - correction) if terms > correction else math.inf) ** (0.5 if is_root else 1)
-        )
+    dim, keepdim = _dim_and_keepdim(meta)
+    y = reduce(ttnn.std if is_std else ttnn.var, x, dim, keepdim, compute_config, correction=correction == 1)
+    if correction not in (0, 1):  # ttnn supports only Bessel's correction
+        terms = reduced_size(x, dim)
+        factor = terms / (terms - correction) if terms > correction else math.inf
+        y = scaled(y, factor ** (0.5 if is_std else 1))
     return (y, reduce(ttnn.mean, x, dim, keepdim, compute_config)) if name.endswith("mean") else y
 
 
@@ -66,15 +75,15 @@ def logsumexp(x: ttnn.Tensor, dim: Dims, _keepdim: bool, *, meta: Meta, compute_
 
 
 @kernel("aten.cumsum.default", "aten.cumprod.default")
-@copying
-def running(x: ttnn.Tensor, dim: int, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
+@clone_aliased_results
+def cumulative(x: ttnn.Tensor, dim: int, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
     x = cast(x, meta.dtype)
     function = getattr(ttnn, meta.op.split(".")[1])
-    return function(x, dim, **into(output_tensor, x.dtype, x, keyword="out")) if meta.shape else x
+    return function(x, dim, **output_kwargs(output_tensor, x.dtype, x, keyword="out")) if meta.shape else x
 
 
 @kernel("aten.prod.default", "aten.prod.dim_int")
-@copying
+@clone_aliased_results
 def product(x: ttnn.Tensor, *_: Any, meta: Meta) -> ttnn.Tensor:
     x, dim = cast(x, meta.dtype), meta.args.get("dim")
     if not len(x.shape):
@@ -82,12 +91,13 @@ def product(x: ttnn.Tensor, *_: Any, meta: Meta) -> ttnn.Tensor:
     if meta.outputs[0].is_floating_point():
         return reshaped(ttnn.prod(x, dim), meta.shape)
     if dim is None:
-        x, dim = reshaped(x, [count(x, None)]), 0
+        x, dim = reshaped(x, [reduced_size(x, None)]), 0
     # ttnn multiplies integers only as a running product.
     return reshaped(sliced(ttnn.cumprod(x, dim), dim, -1, None), meta.shape)
 
 
 def _norm(x: ttnn.Tensor, order: float, dim: Dims, keepdim: bool, config: Any) -> ttnn.Tensor:
+    """Return the vector norm of this `order` over `dim`."""
     if order == 2:
         return ttnn.sqrt(reduce(ttnn.sum, ttnn.square(x), dim, keepdim, config))
     if order == 0:
@@ -100,11 +110,11 @@ def _norm(x: ttnn.Tensor, order: float, dim: Dims, keepdim: bool, config: Any) -
 
 @kernel("aten.linalg_vector_norm.default", "aten.norm.Scalar", "aten.norm.ScalarOpt_dim")
 def norm(x: ttnn.Tensor, order: float | None, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
-    return _norm(cast(x, meta.dtype), 2 if order is None else order, *_over(meta), compute_config)
+    return _norm(cast(x, meta.dtype), 2 if order is None else order, *_dim_and_keepdim(meta), compute_config)
 
 
 @kernel("aten._cdist_forward.default")
-def distances_between(
+def cdist(
     first: ttnn.Tensor, second: ttnn.Tensor, order: float, _mode: int | None, *, compute_config: Any
 ) -> ttnn.Tensor:
     differences = ttnn.subtract(ttnn.unsqueeze(first, -2), ttnn.unsqueeze(second, -3))
@@ -112,11 +122,13 @@ def distances_between(
 
 
 @kernel("aten._pdist_forward.default")
-def distances_within(x: ttnn.Tensor, order: float, *, device: Any, compute_config: Any) -> ttnn.Tensor:
+def pdist(x: ttnn.Tensor, order: float, *, device: Any, compute_config: Any) -> ttnn.Tensor:
     size = x.shape[0]
     first, second = torch.triu_indices(size, size, 1)
-    places = ttnn.from_torch(
+    upper_triangle = ttnn.from_torch(
         (first * size + second)[None], dtype=ttnn.uint32, layout=ttnn.TILE_LAYOUT, device=device
     )
-    square = rows(distances_between(x, x, order, None, compute_config=compute_config))
-    return reshaped(ttnn.gather(tiles(reshaped(square, [1, size * size])), 1, places), [len(first)])
+    distances = rows(cdist(x, x, order, None, compute_config=compute_config))
+    return reshaped(
+        ttnn.gather(tiles(reshaped(distances, [1, size * size])), 1, upper_triangle), [len(first)]
+    )

@@ -1,4 +1,4 @@
-"""Random ops. No device can repeat torch's stream, so a generator that is given goes unused."""
+"""Random ops. A `generator` argument is ignored, because no device can reproduce torch's stream."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +8,8 @@ import ttnn
 from opvary import Decline, Meta, kernel
 
 from ._movement import cast, reshaped, rows
-from ._promotion import broadcast, filled
-from ._writing import Output, into
+from ._promotion import broadcast, full
+from ._writing import Output, output_kwargs
 
 _SEED = 1  # so that a case can be repeated: with 0, ttnn picks a seed itself
 
@@ -44,8 +44,8 @@ def randint(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
 def uniform(
     x: ttnn.Tensor, low: float, high: float, generator: Any, *, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    place = output_tensor if into(output_tensor, x.dtype) else ttnn.empty_like(x)
-    return ttnn.uniform(place, float(low), float(high), _SEED)
+    destination = output_tensor if output_kwargs(output_tensor, x.dtype) else ttnn.empty_like(x)
+    return ttnn.uniform(destination, float(low), float(high), _SEED)
 
 
 @kernel("aten.normal_functional.default")
@@ -63,17 +63,13 @@ def exponential(x: ttnn.Tensor, rate: float, generator: Any, *, device: Any, met
 @kernel("aten.bernoulli.default", "aten.bernoulli.p", "aten.bernoulli.Tensor")
 def bernoulli(x: ttnn.Tensor, *options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
     p = options[0] if "p" in meta.args else x
-    p = (
-        broadcast(p, meta.shape)
-        if isinstance(p, ttnn.Tensor)
-        else filled(meta.shape, p, ttnn.float32, device)
-    )
+    p = broadcast(p, meta.shape) if isinstance(p, ttnn.Tensor) else full(meta.shape, p, ttnn.float32, device)
     return cast(ttnn.bernoulli(p, _SEED), meta.dtype)
 
 
 @kernel("aten.native_dropout.default")
 def dropout(x: ttnn.Tensor, p: float, train: bool | None) -> tuple[ttnn.Tensor, ttnn.Tensor]:
-    """ttnn's dropout does not return its mask, so it is run on ones to give it."""
+    """Apply dropout and return its mask. ttnn returns no mask, so its dropout is run on ones to get it."""
     ones = ttnn.ones_like(x, dtype=ttnn.bfloat16)
     if train is False:
         return ttnn.clone(x), ones
@@ -83,7 +79,7 @@ def dropout(x: ttnn.Tensor, p: float, train: bool | None) -> tuple[ttnn.Tensor, 
 
 @kernel("aten.randperm.default", "aten.randperm.generator")
 def randperm(count: int, *options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
-    """The order that sorts random keys."""
+    """Return a random permutation, as the indices that sort random keys."""
     _, order = ttnn.sort(_uniform([1, count], ttnn.float32, device), dim=-1)
     return reshaped(cast(order, meta.dtype), meta.shape)
 
@@ -92,13 +88,13 @@ def randperm(count: int, *options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
 def multinomial(
     weights: ttnn.Tensor, count: int, replacement: bool, generator: Any, *, device: Any, meta: Meta
 ) -> ttnn.Tensor:
-    """A race: each class arrives after an exponential time at its own rate, and the first ones win."""
+    """Sample classes by dividing each weight by exponential noise and taking the largest quotients."""
     *_, classes = weights.shape
     weights = reshaped(cast(weights, ttnn.float32), [weights.logical_volume() // classes, 1, classes])
-    races = [weights.shape[0], count if replacement else 1, classes]
-    speeds = ttnn.div(weights, _exponential(races, device))
+    noise_shape = [weights.shape[0], count if replacement else 1, classes]
+    scores = ttnn.div(weights, _exponential(noise_shape, device))
     if replacement or count == 1:
-        winners = ttnn.to_layout(ttnn.argmax(rows(speeds), dim=-1), ttnn.TILE_LAYOUT)
+        samples = ttnn.to_layout(ttnn.argmax(rows(scores), dim=-1), ttnn.TILE_LAYOUT)
     else:
-        _, winners = ttnn.topk(cast(speeds, ttnn.bfloat16), count, dim=-1)
-    return reshaped(cast(winners, meta.dtype), meta.shape)
+        _, samples = ttnn.topk(cast(scores, ttnn.bfloat16), count, dim=-1)
+    return reshaped(cast(samples, meta.dtype), meta.shape)

@@ -8,11 +8,11 @@ from opvary import Meta, kernel
 
 from ._movement import cast, reshaped
 from ._reducing import reduce
-from ._writing import Output, beside, into
+from ._writing import Output, memory_kwargs, output_kwargs
 
 
 def _as_matrix(x: ttnn.Tensor, dim: int) -> tuple[ttnn.Tensor, int]:
-    """The moreh ops want two dimensions or more, and `dim` counted from the front."""
+    """Return `x` with at least two dimensions and a non-negative `dim`, as the moreh ops require."""
     return (x, dim % len(x.shape)) if len(x.shape) > 1 else (reshaped(x, [1, 1, *x.shape][-2:]), 1)
 
 
@@ -27,13 +27,13 @@ def softmax(
     output_tensor: Output = None,
 ) -> ttnn.Tensor:
     return ttnn.softmax(
-        cast(x, meta.dtype), dim, compute_kernel_config=compute_config, **beside(output_tensor)
+        cast(x, meta.dtype), dim, compute_kernel_config=compute_config, **memory_kwargs(output_tensor)
     )
 
 
 @kernel("aten._safe_softmax.default")
 def safe_softmax(x: ttnn.Tensor, dim: int, *, meta: Meta, compute_config: Any) -> ttnn.Tensor:
-    """A row that is masked throughout gives zeros."""
+    """Compute a softmax in which a fully masked row gives zeros."""
     x = cast(x, meta.dtype)
     is_masked = ttnn.isneginf(reduce(ttnn.max, x, dim, True, compute_config))
     return ttnn.where(is_masked, 0.0, ttnn.softmax(x, dim, compute_kernel_config=compute_config))
@@ -50,8 +50,8 @@ def log_softmax(
     output_tensor: Output = None,
 ) -> ttnn.Tensor:
     x = cast(x, meta.dtype)
-    writing = into(output_tensor, x.dtype, x) if len(x.shape) > 1 else {}
-    y = ttnn.moreh_logsoftmax(*_as_matrix(x, dim), compute_kernel_config=compute_config, **writing)
+    out_kwargs = output_kwargs(output_tensor, x.dtype, x) if len(x.shape) > 1 else {}
+    y = ttnn.moreh_logsoftmax(*_as_matrix(x, dim), compute_kernel_config=compute_config, **out_kwargs)
     return reshaped(y, meta.shape)
 
 
@@ -66,10 +66,10 @@ def softmax_backward(
     output_tensor: Output = None,
 ) -> ttnn.Tensor:
     backward = ttnn.moreh_logsoftmax_backward if "log" in meta.op else ttnn.moreh_softmax_backward
-    writing = (
-        into(output_tensor, y.dtype, y, gradient, keyword="input_grad_tensor") if len(y.shape) > 1 else {}
-    )
+    out_kwargs = {}
+    if len(y.shape) > 1:
+        out_kwargs = output_kwargs(output_tensor, y.dtype, y, gradient, keyword="input_grad_tensor")
     result = backward(
-        _as_matrix(y, dim)[0], *_as_matrix(gradient, dim), compute_kernel_config=compute_config, **writing
+        _as_matrix(y, dim)[0], *_as_matrix(gradient, dim), compute_kernel_config=compute_config, **out_kwargs
     )
     return cast(reshaped(result, meta.shape), meta.dtype)

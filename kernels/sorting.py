@@ -4,7 +4,7 @@ import ttnn
 
 from opvary import Meta, kernel
 
-from ._movement import cast, is_empty, nothing, reshaped
+from ._movement import cast, empty_result, is_empty, reshaped
 
 Sorted = tuple[ttnn.Tensor, ttnn.Tensor]
 
@@ -12,9 +12,9 @@ Sorted = tuple[ttnn.Tensor, ttnn.Tensor]
 @kernel("aten.sort.default")
 def sort(x: ttnn.Tensor, dim: int, descending: bool, *, meta: Meta) -> Sorted:
     if is_empty(meta.shape):
-        return _empty(x, meta)
-    x, dim = _in_2d(x, dim)
-    return _shaped(ttnn.sort(x, dim=dim, descending=descending), meta)
+        return _empty_outputs(x, meta)
+    x, dim = _at_least_2d(x, dim)
+    return _reshape_outputs(ttnn.sort(x, dim=dim, descending=descending), meta)
 
 
 @kernel("aten.argsort.default")
@@ -25,21 +25,23 @@ def argsort(x: ttnn.Tensor, dim: int, descending: bool, *, meta: Meta) -> ttnn.T
 @kernel("aten.topk.default")
 def topk(x: ttnn.Tensor, k: int, dim: int, largest: bool, in_order: bool, *, meta: Meta) -> Sorted:
     if is_empty(meta.shape):
-        return _empty(x, meta)
-    x, dim = _in_2d(x, dim)
-    return _shaped(ttnn.topk(x, k=k, dim=dim, largest=largest, sorted=in_order), meta)
+        return _empty_outputs(x, meta)
+    x, dim = _at_least_2d(x, dim)
+    return _reshape_outputs(ttnn.topk(x, k=k, dim=dim, largest=largest, sorted=in_order), meta)
 
 
-def _in_2d(x: ttnn.Tensor, dim: int) -> tuple[ttnn.Tensor, int]:
+def _at_least_2d(x: ttnn.Tensor, dim: int) -> tuple[ttnn.Tensor, int]:
+    """Return `x` with at least two dimensions, and the matching `dim`."""
     return (x, dim) if len(x.shape) > 1 else (reshaped(x, [1, 1, *x.shape][-2:]), -1)
 
 
-def _shaped(found: Sorted, meta: Meta) -> Sorted:
-    values, indices = found
+def _reshape_outputs(outputs: Sorted, meta: Meta) -> Sorted:
+    """Reshape values and indices to the op's output shape, with the indices as int32."""
+    values, indices = outputs
     return reshaped(values, meta.shape), reshaped(cast(indices, ttnn.int32), meta.shape)
 
 
-def _empty(x: ttnn.Tensor, meta: Meta) -> Sorted:
-    return nothing(x, meta.shape), ttnn.empty(
+def _empty_outputs(x: ttnn.Tensor, meta: Meta) -> Sorted:
+    return empty_result(x, meta.shape), ttnn.empty(
         meta.shape, dtype=ttnn.int32, layout=x.layout, device=x.device()
     )

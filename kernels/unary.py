@@ -8,7 +8,7 @@ import ttnn
 from opvary import Meta, decomposed, kernel
 
 from ._promotion import is_float, unary
-from ._writing import Output, into
+from ._writing import Output, output_kwargs
 
 # ttnn has these under torch's names.
 _FUNCTIONS = """
@@ -20,6 +20,8 @@ _ROUNDINGS = "floor ceil trunc round"
 
 
 def _function_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
+    """Return a kernel that calls `function` in the output's dtype."""
+
     def run(x: ttnn.Tensor, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
         return unary(function, meta, x, output=output_tensor)
 
@@ -27,8 +29,10 @@ def _function_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]
 
 
 def _rounding_kernel(function: Callable[..., Any]) -> Callable[..., ttnn.Tensor]:
+    """Return a kernel that rounds floats with `function`, and copies integers."""
+
     def run(x: ttnn.Tensor, *, output_tensor: Output = None) -> ttnn.Tensor:
-        return function(x, **into(output_tensor, x.dtype, x)) if is_float(x.dtype) else ttnn.clone(x)
+        return function(x, **output_kwargs(output_tensor, x.dtype, x)) if is_float(x.dtype) else ttnn.clone(x)
 
     return run
 
@@ -42,7 +46,7 @@ kernel("aten.sgn.default")(_function_kernel(ttnn.sign))
 
 @kernel("aten.round.decimals")
 def round_decimals(x: ttnn.Tensor, decimals: int, *, output_tensor: Output = None) -> ttnn.Tensor:
-    return ttnn.round(x, decimals=decimals, **into(output_tensor, x.dtype, x))
+    return ttnn.round(x, decimals=decimals, **output_kwargs(output_tensor, x.dtype, x))
 
 
 @kernel("aten.logit.default")

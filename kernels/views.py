@@ -6,7 +6,7 @@ import ttnn
 
 from opvary import Decline, Meta, kernel
 
-from ._movement import expanded, is_empty, nothing, permuted, reshaped
+from ._movement import empty_result, expanded, is_empty, permuted, reshaped
 
 
 @kernel(
@@ -17,15 +17,15 @@ from ._movement import expanded, is_empty, nothing, permuted, reshaped
     "aten.unflatten.int",
 )
 def view(x: ttnn.Tensor, *sizes: Any, meta: Meta) -> ttnn.Tensor:
-    return nothing(x, meta.shape) if is_empty(meta.shape) else ttnn.reshape(x, meta.shape)
+    return empty_result(x, meta.shape) if is_empty(meta.shape) else ttnn.reshape(x, meta.shape)
 
 
 @kernel("aten._reshape_alias.default")
 def reshape_alias(x: ttnn.Tensor, size: list[int], stride: list[int], *, meta: Meta) -> ttnn.Tensor:
-    """torch trusts the strides that it is given, so others than a view's pick other elements."""
+    """Reshape `x`, or decline if the given strides would select other elements than a view does."""
     try:
         steps = zip(size, stride, meta.args["self"].view(size).stride(), strict=True)
-        is_view = all(length == 1 or given == own for length, given, own in steps)
+        is_view = all(length == 1 or given == expected for length, given, expected in steps)
     except RuntimeError:
         is_view = False
     if not is_view and not is_empty(size):
@@ -42,7 +42,7 @@ def squeeze(x: ttnn.Tensor, dim: int | list[int] | None = None, *, meta: Meta) -
 
 @kernel("aten.unsqueeze.default")
 def unsqueeze(x: ttnn.Tensor, dim: int, *, meta: Meta) -> ttnn.Tensor:
-    return nothing(x, meta.shape) if is_empty(x.shape) else ttnn.unsqueeze(x, dim)
+    return empty_result(x, meta.shape) if is_empty(x.shape) else ttnn.unsqueeze(x, dim)
 
 
 @kernel("aten.alias.default", "aten.detach.default", "aten.lift.default", "aten.lift_fresh.default")
