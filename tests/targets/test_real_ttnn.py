@@ -31,22 +31,30 @@ def test_the_mock_device_is_there():
 @needs("dry")
 def test_ttnn_accepts_every_complete_ssd_row():
     with Runner(RunOptions(target="dry", no_retry=True)) as runner:
-        results = [runner.run(it).result for it in load_variations([SSD]) if not it.incomplete]
-    assert [(it.id, it.message) for it in results if it.outcome != "accepted"] == []
+        results = [
+            runner.run(variation).result for variation in load_variations([SSD]) if not variation.incomplete
+        ]
+    assert [(result.id, result.message) for result in results if result.outcome != "accepted"] == []
     assert len(results) == 215
-    assert all(it.device_ops and "ttnn.conv2d" in it.ttnn_calls for it in results if "convolution" in it.op)
+    assert all(
+        result.device_ops and "ttnn.conv2d" in result.ttnn_calls
+        for result in results
+        if "convolution" in result.op
+    )
 
 
 @needs("dry")
 def test_ttnn_accepts_a_case_of_every_kernel():
     variations = load_variations(sorted((ROOT / "variations").rglob("*.json")))
-    variations = sorted((it for it in variations if not it.incomplete), key=cost, reverse=True)
+    variations = sorted((case for case in variations if not case.incomplete), key=cost, reverse=True)
     with Runner(RunOptions(target="dry", no_retry=True)) as runner:
         ops = runner.device.kernels
-        cheapest = {it.op if it.op in ops else functional_form(it.op): it for it in variations}
+        cheapest = {case.op if case.op in ops else functional_form(case.op): case for case in variations}
         assert [op for op in ops if op not in cheapest] == []
         results = [runner.run(cheapest[op]).result for op in ops]
-    assert [(it.id, it.outcome, it.message) for it in results if it.outcome != "accepted"] == []
+    assert [
+        (result.id, result.outcome, result.message) for result in results if result.outcome != "accepted"
+    ] == []
 
 
 @needs("dry")
@@ -82,11 +90,11 @@ def test_dry_checks_refusals_shapes_and_memory(tmp_path):
         target="dry", kernels=(str(save_kernels(tmp_path, source)),), no_retry=True, max_elements=2**40
     )
     with Runner(options) as runner:
-        refused, turned, huge = (
-            runner.run(it).result
-            for it in (call("relu", self=tensor(2, 5)), call("relu", self=tensor(3, 5)), outer)
+        refused, transposed, huge = (
+            runner.run(variation).result
+            for variation in (call("relu", self=tensor(2, 5)), call("relu", self=tensor(3, 5)), outer)
         )
-    assert (refused.outcome, turned.outcome, huge.outcome) == ("rejected", "wrong", "out_of_memory")
+    assert (refused.outcome, transposed.outcome, huge.outcome) == ("rejected", "wrong", "out_of_memory")
     assert "TT_FATAL" in refused.message
     assert "backtrace" not in refused.message
 
@@ -94,13 +102,13 @@ def test_dry_checks_refusals_shapes_and_memory(tmp_path):
 @needs("sim")
 @pytest.mark.parametrize(("name", "outcome"), [("faulty", "wrong"), ("sound", "pass")])
 def test_field_cases(sim, name, outcome):
-    results = [sim.run(it).result for it in load_variations([FIELD_CASES / f"{name}.json"])]
-    assert [it.outcome for it in results] == [outcome] * 4, [it.message for it in results]
+    results = [sim.run(variation).result for variation in load_variations([FIELD_CASES / f"{name}.json"])]
+    assert [result.outcome for result in results] == [outcome] * 4, [result.message for result in results]
 
 
 @needs("sim")
 def test_a_cache_that_is_overwritten_after_the_last_token_is_wrong(sim):
-    faults = load_variations([ROOT / "reports" / "faults" / "native.json"])
+    faults = load_variations([ROOT / "docs" / "results" / "faults" / "native.json"])
     (variation,) = [fault for fault in faults if fault.op == "ttnn.fill_cache"]
     result = sim.run(variation).result
     assert (result.outcome, "1216 of 6144 elements" in result.message) == ("wrong", True)
@@ -109,8 +117,10 @@ def test_a_cache_that_is_overwritten_after_the_last_token_is_wrong(sim):
 @pytest.mark.parametrize("name", ["faulty", "sound"])
 def test_the_model_has_none_of_the_fields_faults(name):
     with Runner(RunOptions(target="model", no_retry=True)) as runner:
-        results = [runner.run(it).result for it in load_variations([FIELD_CASES / f"{name}.json"])]
-    assert [it.outcome for it in results] == ["pass"] * 4, [it.message for it in results]
+        results = [
+            runner.run(variation).result for variation in load_variations([FIELD_CASES / f"{name}.json"])
+        ]
+    assert [result.outcome for result in results] == ["pass"] * 4, [result.message for result in results]
 
 
 @needs("sim")
