@@ -1,4 +1,4 @@
-"""Elementwise kernels on the model: promotion, spellings, decomposition, and the verdict on random ops."""
+"""Elementwise kernels on the `model` target: promotion, variants, decomposition, and random ops."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def unscaled(x, p, train):
     mask = ttnn.experimental.dropout(ttnn.ones_like(x), p, 1.0, 1)
     return ttnn.multiply(x, mask), mask
 """
-X, MASK, WHOLE = tensor(5, 33), tensor(5, 33, dtype="bool"), tensor(5, 33, dtype="int64")
+X, MASK, INTEGERS = tensor(5, 33), tensor(5, 33, dtype="bool"), tensor(5, 33, dtype="int64")
 
 
 @pytest.fixture(scope="module")
@@ -40,38 +40,38 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize(
     "variation",
     [
-        call("add.Tensor", self=WHOLE, other=0.5),
+        call("add.Tensor", self=INTEGERS, other=0.5),
         call("add.Tensor", self=MASK, other=MASK),
-        call("sub.Tensor", self=WHOLE, other=WHOLE, alpha=3),
+        call("sub.Tensor", self=INTEGERS, other=INTEGERS, alpha=3),
         call("mul.Tensor", self=tensor(5, 33, dtype="int8"), other=tensor(33, dtype="int8")),
         call("neg", self=tensor(5, 33, dtype="uint8")),
         call("rsub.Scalar", self=X, other=1, alpha=2),
         call("mul.Tensor", self=X, other=tensor(dtype="float32")),
         call("mul.Tensor", self=tensor(2, 1, 2, 1, 2, 1, 5), other=tensor(3, 1, 3, 1, 4, 1)),
-        call("div.Tensor", self=WHOLE, other=WHOLE),
+        call("div.Tensor", self=INTEGERS, other=INTEGERS),
         call("div.Tensor_mode", self=-7, other=2, rounding_mode="floor"),
-        call("pow.Tensor_Scalar", self=WHOLE, exponent=5),
+        call("pow.Tensor_Scalar", self=INTEGERS, exponent=5),
         call("eq.Scalar", self=tensor(4, values={"fill": 0.1}), other=0.1),
-        call("gt.Scalar", self=WHOLE, other=-0.5),
-        call("logical_and", self=tensor(5, 33, values={"fill": 0.25}), other=WHOLE),
-        call("where.self", condition=MASK, self=WHOLE, other=tensor(33, dtype="float32")),
+        call("gt.Scalar", self=INTEGERS, other=-0.5),
+        call("logical_and", self=tensor(5, 33, values={"fill": 0.25}), other=INTEGERS),
+        call("where.self", condition=MASK, self=INTEGERS, other=tensor(33, dtype="float32")),
         call("masked_fill.Scalar", self=MASK, mask=MASK, value=2),
-        call("clamp", self=WHOLE, min=0.5),
+        call("clamp", self=INTEGERS, min=0.5),
         call("_to_copy", self=X, dtype="bool"),
-        call("copy", self=WHOLE, src=tensor(33)),
+        call("copy", self=INTEGERS, src=tensor(33)),
         call("arange.start_step", start=0.5, end=-3, step=-0.25),
         call("glu", self=tensor(2, 128, 5), dim=1),
         call("glu", self=tensor(3, 10)),
         call("add_.Tensor", self=X, other=tensor(33, dtype="float32")),
         call("add.out", self=X, other=X, alpha=2, out=X),
-        call("eq_.Scalar", self=WHOLE, other=3),
+        call("eq_.Scalar", self=INTEGERS, other=3),
         call("arange.out", end=5, out=tensor(5, dtype="int64")),
         call("normal_", self=tensor(64, 64), mean=3, std=0.5),
         call("bernoulli_.float", self=tensor(64, 64), p=0.3),
     ],
     ids=str,
 )
-def test_promotion_broadcasting_and_spellings(run, variation):
+def test_promotion_broadcasting_and_variants(run, variation):
     result = run(variation)
     assert (result.outcome, result.message, result.decomposed) == ("pass", "", False)
 
@@ -122,30 +122,36 @@ def verdict_on(variation, draw):
 WEIGHTS = tensor(400, 10, dtype="float32")
 SPARSE = tensor(4, dtype="float32", values={"data": [0, 1, 2, 0]})
 RANDOM = [
-    (call("randperm", n=50), lambda it: torch.arange(50), "not random"),
-    (call("rand", size=[8]), lambda it: torch.zeros(8), "the same"),
-    (call("randint", high=2, size=[4096]), lambda it: torch.randint(2, [1024]).repeat(4), "repeat"),
-    (call("randn", size=[9000]), lambda it: torch.randn(9000).round(), "of the values"),
-    (call("multinomial", self=SPARSE, num_samples=2), lambda it: torch.tensor([1, 3]), "weight zero"),
+    (call("randperm", n=50), lambda built: torch.arange(50), "not random"),
+    (call("rand", size=[8]), lambda built: torch.zeros(8), "the same"),
+    (call("randint", high=2, size=[4096]), lambda built: torch.randint(2, [1024]).repeat(4), "repeat"),
+    (call("randn", size=[9000]), lambda built: torch.randn(9000).round(), "of the values"),
+    (call("multinomial", self=SPARSE, num_samples=2), lambda built: torch.tensor([1, 3]), "weight zero"),
     (
         call("multinomial", self=WEIGHTS, num_samples=1),
-        lambda it: it.args["self"].argmax(1, True),
+        lambda built: built.args["self"].argmax(1, True),
         "high weight",
     ),
-    (call("multinomial", self=WEIGHTS, num_samples=1), lambda it: torch.randint(10, [400, 1]), "low weight"),
-    (call("bernoulli", self=tensor(64, 64)), lambda it: it.run().flip(0), "correlation with self"),
-    (call("exponential", self=tensor(64, 64)), lambda it: it.run() * 1.5, "the mean"),
+    (
+        call("multinomial", self=WEIGHTS, num_samples=1),
+        lambda built: torch.randint(10, [400, 1]),
+        "low weight",
+    ),
+    (call("bernoulli", self=tensor(64, 64)), lambda built: built.run().flip(0), "correlation with self"),
+    (call("exponential", self=tensor(64, 64)), lambda built: built.run() * 1.5, "the mean"),
 ]
 
 
 @pytest.mark.parametrize(
-    ("variation", "faulty", "words"), RANDOM, ids=[f"{it[0].op}: {it[2]}" for it in RANDOM]
+    ("variation", "faulty", "words"),
+    RANDOM,
+    ids=[f"{variation.op}: {words}" for variation, _, words in RANDOM],
 )
 def test_torchs_own_draws_pass_and_faulty_ones_do_not(variation, faulty, words):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
-        assert {verdict_on(variation, lambda it: it.outputs()).message for _ in range(20)} == {""}
-        verdict = verdict_on(variation, lambda it: [faulty(it)])
+        assert {verdict_on(variation, lambda built: built.outputs()).message for _ in range(20)} == {""}
+        verdict = verdict_on(variation, lambda built: [faulty(built)])
     assert verdict.outcome == "wrong"
     assert words in verdict.message
 

@@ -27,22 +27,22 @@ def test_the_guide_shows_the_whole_ten_line_kernel():
 @pytest.mark.parametrize("target", ["model", pytest.param("sim", marks=needs("sim"))])
 def test_the_ten_line_kernel_is_right(target):
     results = results_of(EXAMPLES / "xlog1py", target)
-    assert [(it.outcome, it.message) for it in results] == [("pass", "")] * 2
+    assert [(result.outcome, result.message) for result in results] == [("pass", "")] * 2
 
 
-def test_a_slip_in_the_ten_line_kernel_is_found(tmp_path):
+def test_a_mistake_in_the_ten_line_kernel_is_found(tmp_path):
     folder = shutil.copytree(EXAMPLES / "xlog1py", tmp_path / "slip")
     file = folder / "xlog1py.py"
     file.write_text(file.read_text().replace("ttnn.log1p", "ttnn.log"))
-    assert [it.outcome for it in results_of(folder, "model")] == ["wrong"] * 2
+    assert [result.outcome for result in results_of(folder, "model")] == ["wrong"] * 2
 
 
 @needs("sim")
 def test_the_metalium_kernel_is_right_on_the_simulator():
     results = results_of(EXAMPLES / "add_3", "sim")
-    assert [(it.outcome, it.message) for it in results] == [("pass", "")] * 3
-    assert all("ttnn.generic_op" in it.ttnn_calls for it in results)
+    assert [(result.outcome, result.message) for result in results] == [("pass", "")] * 3
+    assert all("ttnn.generic_op" in result.ttnn_calls for result in results)
 
 
-def test_the_model_says_that_it_cannot_run_metalium():
-    assert [it.outcome for it in results_of(EXAMPLES / "add_3", "model")] == ["sim_limit"] * 3
+def test_the_model_target_says_that_it_cannot_run_metalium():
+    assert [result.outcome for result in results_of(EXAMPLES / "add_3", "model")] == ["sim_limit"] * 3

@@ -1,4 +1,4 @@
-"""The lowerings of the movement kernels at their edges, and the model's tile padding."""
+"""Edge cases of the data movement kernels, and tile padding on the `model` target."""
 
 import pytest
 from harness import call, save_kernels, tensor
@@ -15,12 +15,12 @@ X, IMAGE, VOLUME = tensor(3, 5, 7), tensor(2, 3, 7, 9), tensor(1, 2, 5, 6, 7)
 END = 2**63 - 1
 
 
-def whole(*shape, **values):
+def integers(*shape, **values):
     return tensor(*shape, dtype="int64", **({"values": values} if values else {}))
 
 
-def mask(*marks):
-    return tensor(len(marks), dtype="bool", values={"data": list(marks)})
+def mask(*values):
+    return tensor(len(values), dtype="bool", values={"data": list(values)})
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def run(tmp_path_factory):
 
 EDGES = [
     call("cat", tensors=[tensor(0), IMAGE, IMAGE], dim=-2),
-    call("cat", tensors=[whole(3, 5, 7), tensor(3, 5, 7, dtype="float32")]),
+    call("cat", tensors=[integers(3, 5, 7), tensor(3, 5, 7, dtype="float32")]),
     call("stack", tensors=[tensor(), tensor()]),
     call("slice.Tensor", self=X, dim=1, start=4, end=2),
     call("slice.Tensor", self=X, dim=-1, start=-100, end=END, step=3),
@@ -47,31 +47,35 @@ EDGES = [
     call("repeat", self=X, repeats=[2, 1, 0, 1]),
     call("constant_pad_nd", self=X, pad=[-1, 2, 3, -2], value=1.5),
     call("constant_pad_nd", self=VOLUME, pad=[0, 1, 0, 0, 0, 0, 1, 2, 1, 0]),
-    call("constant_pad_nd", self=whole(3), pad=[1, 1], value=-100.0),
+    call("constant_pad_nd", self=integers(3), pad=[1, 1], value=-100.0),
     call("reflection_pad1d", self=tensor(3, 7), padding=[2, -1]),
     call("replication_pad2d", self=tensor(3, 5, 7, dtype="float32"), padding=[1, 0, 2, 3]),
-    call("flip", self=whole(3, 5, 7), dims=[0, -1]),
+    call("flip", self=integers(3, 5, 7), dims=[0, -1]),
     call("roll", self=X, shifts=[-9]),
     call("diagonal", self=X, offset=-1, dim1=2, dim2=0),
     call("as_strided", self=tensor(4, 6, stride=[1, 4]), size=[3, 5], stride=[5, 1], storage_offset=2),
-    call("index.Tensor", self=X, indices=[whole(4, uniform=[-3, 3]), None, whole(2, 1, uniform=[-7, 7])]),
+    call(
+        "index.Tensor", self=X, indices=[integers(4, uniform=[-3, 3]), None, integers(2, 1, uniform=[-7, 7])]
+    ),
     call("index.Tensor", self=X, indices=[None, mask(1, 0, 1, 1, 0)]),
-    call("index.Tensor", self=X, indices=[whole()]),
-    call("index_put", self=X, indices=[whole(2), None, whole(2)], values=tensor(5)),
+    call("index.Tensor", self=X, indices=[integers()]),
+    call("index_put", self=X, indices=[integers(2), None, integers(2)], values=tensor(5)),
     call("index_put", self=X, indices=[None, mask(1, 0, 1, 1, 0)], values=tensor(3, 1, 7), accumulate=True),
     call("index_put", self=X, indices=[mask(1, 0, 1)], values=tensor(2, 1, 7)),
-    call("index_put", self=X, indices=[whole(9, uniform=[-3, 3])], values=tensor(9, 5, 7), accumulate=True),
-    call("index_add", self=X, dim=1, index=whole(8), source=tensor(3, 8, 7), alpha=-2),
-    call("index_select", self=X, dim=1, index=whole()),
-    call("gather", self=X, dim=0, index=whole(4, 2, 7)),
-    call("scatter_reduce.two", self=X, dim=1, index=whole(3, 4, 7), src=X, reduce="amin"),
+    call(
+        "index_put", self=X, indices=[integers(9, uniform=[-3, 3])], values=tensor(9, 5, 7), accumulate=True
+    ),
+    call("index_add", self=X, dim=1, index=integers(8), source=tensor(3, 8, 7), alpha=-2),
+    call("index_select", self=X, dim=1, index=integers()),
+    call("gather", self=X, dim=0, index=integers(4, 2, 7)),
+    call("scatter_reduce.two", self=X, dim=1, index=integers(3, 4, 7), src=X, reduce="amin"),
     call("nonzero", self=mask(0, 0, 0)),
     call("topk", self=X, k=2, dim=0, largest=False),
     call("sort", self=tensor()),
     call(
         "embedding_dense_backward",
         grad_output=tensor(9, 5),
-        indices=whole(9),
+        indices=integers(9),
         num_weights=3,
         padding_idx=1,
         scale_grad_by_freq=False,
@@ -86,7 +90,7 @@ EDGES = [
 ]
 
 
-@pytest.mark.parametrize("variation", EDGES, ids=lambda it: it.id)
+@pytest.mark.parametrize("variation", EDGES, ids=lambda variation: variation.id)
 def test_an_edge_case_passes(run, variation):
     result = run(variation)
     assert (result.outcome, result.message) == ("pass", ""), str(variation)
@@ -106,7 +110,7 @@ def test_strides_that_are_no_reshape_are_declined(run, size, stride, outcome):
 
 
 def test_a_mask_beside_other_indices_is_declined(run):
-    assert run(call("index.Tensor", self=X, indices=[mask(0, 1, 0), whole(4)])).outcome == "fallback"
+    assert run(call("index.Tensor", self=X, indices=[mask(0, 1, 0), integers(4)])).outcome == "fallback"
 
 
 @pytest.mark.parametrize(
@@ -121,7 +125,7 @@ def test_a_kernel_that_reads_tile_padding_sees_what_it_holds(run, more, outcome)
     assert run(call("amax", self=tensor(5, 33, **more), dim=[-1], keepdim=True)).outcome == outcome
 
 
-def test_marks_that_ttnn_finds_where_there_are_none_fail(tmp_path):
+def test_nonzero_is_wrong_if_ttnn_finds_elements_in_an_all_false_mask(tmp_path):
     finds_all = """
     real = ttnn.nonzero
     ttnn.nonzero = lambda x: real(ttnn.ones_like(x))

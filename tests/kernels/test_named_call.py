@@ -68,7 +68,7 @@ def run(tmp_path_factory):
     ],
     ids=str,
 )
-def test_ttnn_writes_the_tensor_that_the_spelling_names(run, variation):
+def test_ttnn_writes_the_tensor_that_the_variant_names(run, variation):
     result = run(variation)
     assert (result.outcome, result.message, result.emulated) == ("pass", "", False)
 
@@ -83,7 +83,7 @@ def test_ttnn_writes_the_tensor_that_the_spelling_names(run, variation):
     ],
     ids=str,
 )
-def test_any_other_spelling_is_marked_as_emulated(run, variation):
+def test_any_other_variant_is_marked_as_emulated(run, variation):
     result = run(variation)
     assert (result.outcome, result.message, result.emulated) == ("pass", "", True)
 
@@ -116,17 +116,18 @@ def test_floats_of_mixed_dtypes_reach_ttnn_where_it_takes_them(run, variation, i
 
 
 def test_a_refusal_names_the_call_and_says_if_that_was_a_helper(run):
-    helping, own = (run(call("abs", self=tensor(rows, 4))) for rows in (1, 2))
-    arranging = run(call("cos", self=X))
+    in_helper, own = (run(call("abs", self=tensor(rows, 4))) for rows in (1, 2))
+    in_reshape = run(call("cos", self=X))
     assert [
-        (it.outcome, it.reasons[-1].kind, it.reasons[-1].figures["call"]) for it in (helping, own, arranging)
+        (result.outcome, result.reasons[-1].kind, result.reasons[-1].figures["call"])
+        for result in (in_helper, own, in_reshape)
     ] == [
         ("rejected", "refused_helper", "ttnn.bitwise_not"),
         ("rejected", "refused_call", "ttnn.bitwise_not"),
         ("rejected", "refused_helper", "ttnn.reshape"),
     ]
-    assert "a helper of the kernel" in summarize_result(helping)
-    assert helping.signature == own.signature
+    assert "a helper of the kernel" in summarize_result(in_helper)
+    assert in_helper.signature == own.signature
 
 
 def test_a_kernel_that_takes_the_settings_and_drops_them_has_not_applied_them(run):

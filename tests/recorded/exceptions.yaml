@@ -1,15 +1,15 @@
 # Every recorded case on which the model's outcome is not the simulator's. An entry that no longer holds fails the test.
-- reason: "The model computes log_softmax's gradient exactly and then rounds. ttnn sums in bfloat16."
+- reason: "The `model` target computes log_softmax's gradient exactly and then rounds. ttnn sums in bfloat16."
   sim: imprecise
   model: pass
   ids:
     - _log_softmax_backward_data-547238758549
-- reason: "With packer accumulation, the model's convolution sums longer blocks than ttnn's, and drifts more."
+- reason: "With packer accumulation, the `model` target's convolution sums longer blocks than ttnn's, and drifts more."
   sim: pass
   model: imprecise
   ids:
     - convolution-294402151626
-- reason: "The model computes softmax and exp exactly and then rounds. ttnn approximates them."
+- reason: "The `model` target computes softmax and exp exactly and then rounds. ttnn approximates them."
   sim: imprecise
   model: pass
   ids:
@@ -23,7 +23,7 @@
   ids:
     - argsort-575620329956
     - sort-543669215364
-- reason: "The simulator's random values repeat and correlate. The model draws from torch."
+- reason: "The simulator's random values repeat and correlate. The `model` target draws from torch."
   sim: wrong
   model: pass
   ids:
@@ -53,14 +53,14 @@
     - randn_like-387868351084
     - uniform-119770897614
     - uniform-846496492180
-- reason: "ttnn.lgamma is off by 0.0025 near its zeros. The model computes it exactly."
+- reason: "ttnn.lgamma is off by 0.0025 near its zeros. The `model` target computes it exactly."
   sim: wrong
   model: pass
   ids:
     - lgamma-021142393999
     - lgamma-064147703108
     - lgamma-371842575036
-- reason: "ttnn.embedding_bw loses part of a sum of many tokens into one row. The model computes it exactly."
+- reason: "ttnn.embedding_bw loses part of a sum of many tokens into one row. The `model` target computes it exactly."
   sim: wrong
   model: pass
   ids:

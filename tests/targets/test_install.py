@@ -26,13 +26,16 @@ def test_ttnn_is_required_only_where_its_wheel_installs(monkeypatch, libc, has_t
     plugins = pytest.importorskip("hatchling.plugin.manager")
     monkeypatch.setattr(platform, "libc_ver", lambda: libc)
     required = core.ProjectMetadata(str(ROOT), plugins.PluginManager()).core.dependencies
-    assert [any(it.startswith(name) for it in required) for name in ("torch", "ttnn")] == [True, has_ttnn]
+    assert [any(requirement.startswith(name) for requirement in required) for name in ("torch", "ttnn")] == [
+        True,
+        has_ttnn,
+    ]
 
 
 def test_the_nightly_workflow_installs_the_ttnn_that_matches_the_simulator():
     jobs = yaml.safe_load((ROOT / ".github/workflows/nightly.yml").read_text())["jobs"].values()
-    installs = [it["run"] for job in jobs for it in job["steps"] if "pip install" in it.get("run", "")]
-    assert installs and all(it.endswith("--constraint constraints.txt .") for it in installs)
+    installs = [step["run"] for job in jobs for step in job["steps"] if "pip install" in step.get("run", "")]
+    assert installs and all(command.endswith("--constraint constraints.txt .") for command in installs)
     assert f"ttnn=={MATCHING_TTNN}" in (ROOT / "constraints.txt").read_text().split()
 
 

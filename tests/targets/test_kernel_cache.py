@@ -27,13 +27,13 @@ def kernels_of(slot):
     return sorted(path.read_text() for path in slot.path.glob("key/kernels/*/1/brisc/brisc.elf"))
 
 
-def test_a_live_worker_lends_only_what_it_has_finished(first):
+def test_a_live_worker_shares_only_finished_kernels(first):
     second = CacheSlot("sim")
     assert second.path != first.path
     assert kernels_of(second) == ["old"]
 
 
-def test_an_idle_slot_lends_everything(first):
+def test_an_idle_slot_shares_every_kernel(first):
     first.release()
     first.path.rename(first.path.with_name("1"))
     assert kernels_of(CacheSlot("sim")) == ["new", "old"]

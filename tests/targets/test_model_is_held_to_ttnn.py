@@ -1,4 +1,4 @@
-"""The model is held to real ttnn twice: to its signatures, and to runs recorded on the simulator."""
+"""The `model` target is checked against real ttnn's signatures, and against runs recorded on `sim`."""
 
 import inspect
 import json
@@ -29,7 +29,7 @@ def describe(path):
     except AttributeError:
         return None
     function = getattr(found, "function", found)
-    signatures = [str(it) for it in getattr(function, "__nb_signature__", ())]
+    signatures = [str(overload) for overload in getattr(function, "__nb_signature__", ())]
     if inspect.isfunction(function):
         signatures.append(str(inspect.signature(function)))
     if inspect.isclass(function):
@@ -60,7 +60,9 @@ def test_every_name_and_keyword_of_the_model_is_ttnns(tmp_path):
         if parameter.kind == parameter.KEYWORD_ONLY and not re.search(rf"\b{name}\b", real[path])
     ]
     assert invented == []
-    on_device = [path for path, it in PROVIDED.items() if inspect.isfunction(it) and closure(it)["on_device"]]
+    on_device = [
+        path for path, value in PROVIDED.items() if inspect.isfunction(value) and closure(value)["on_device"]
+    ]
     assert {path for path in on_device if "memory_config" not in real[path]} <= set(WITHOUT_MEMORY_CONFIG)
     into = {path: closure(PROVIDED[path])["into"] for path in on_device}
     assert [path for path, name in into.items() if name and not re.search(rf"\b{name}\b", real[path])] == []
@@ -77,11 +79,11 @@ def chip(request):
 
 @pytest.fixture(scope="module")
 def pairs(chip):
-    """Each recorded result beside the model's."""
+    """Each recorded result, paired with the `model` target's result for the same variation."""
     lines = [line for file in sorted(FOLDERS[chip].glob("*.jsonl")) for line in file.read_text().splitlines()]
-    recorded = {it.id: it for it in (msgspec.json.decode(line, type=Result) for line in lines)}
+    recorded = {result.id: result for result in (msgspec.json.decode(line, type=Result) for line in lines)}
     with Runner(RunOptions(target="model", arch=chip, no_retry=True)) as runner:
-        return [(it, runner.run(it.variation()).result) for it in recorded.values()]
+        return [(result, runner.run(result.variation()).result) for result in recorded.values()]
 
 
 def test_the_model_gives_the_simulators_outcome_but_for_the_listed_exceptions(pairs, chip):
@@ -95,12 +97,12 @@ def test_the_model_gives_the_simulators_outcome_but_for_the_listed_exceptions(pa
 
 
 def test_the_models_gain_is_the_simulators(pairs):
-    held = [(real, ours) for real, ours in pairs if real.outcome in RIGHT and real.predicted_gain]
-    assert len(held) >= 20
-    assert [real.id for real, ours in held if abs(real.gain - ours.gain) > 0.015] == []
+    comparable = [(real, ours) for real, ours in pairs if real.outcome in RIGHT and real.predicted_gain]
+    assert len(comparable) >= 20
+    assert [real.id for real, ours in comparable if abs(real.gain - ours.gain) > 0.015] == []
 
 
-def test_the_recordings_are_of_todays_inputs_and_none_errs(pairs):
+def test_the_recordings_are_of_todays_inputs_and_none_gives_an_error(pairs):
     assert [real.id for real, ours in pairs if ours.outcome == "error"] == []
     both = [(real, ours) for real, ours in pairs if real.input_digest and ours.input_digest]
     assert [real.id for real, ours in both if real.input_digest != ours.input_digest] == []

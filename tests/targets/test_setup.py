@@ -33,7 +33,7 @@ TTSIM_NAME = "libttsim_bh_aarch64.so" if platform.machine() == "aarch64" else "l
 TTSIM_ASSET = f"tenstorrent/ttsim/releases/download/v1.10.0/{TTSIM_NAME}"
 
 
-def put(path, content):
+def write_executable(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     path.chmod(0o755)
@@ -42,14 +42,16 @@ def put(path, content):
 
 def make_sfpi(folder, version="7.0.1", compiling=""):
     says = f"echo 'riscv-tt-elf-g++ (tenstorrent/sfpi:{version}[1]) 15.1.0'"
-    put(folder / COMPILER, f'#!/bin/sh\n[ "$1" = --version ] && {says} && exit\n{compiling or "exit 0"}\n')
+    write_executable(
+        folder / COMPILER, f'#!/bin/sh\n[ "$1" = --version ] && {says} && exit\n{compiling or "exit 0"}\n'
+    )
     return folder
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
         if token := self.headers["Authorization"]:
-            put(Path(self.directory, "authorised"), f"{self.path} {token}")
+            write_executable(Path(self.directory, "authorised"), f"{self.path} {token}")
         super().do_GET()
 
 
@@ -57,14 +59,14 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 def site(tmp_path, monkeypatch):
     """The served folder. The machine has a ttnn wheel, and nothing else yet."""
     site = tmp_path / "site"
-    with tarfile.open(put(site / SFPI_ASSET, b""), "w:xz") as archive:
+    with tarfile.open(write_executable(site / SFPI_ASSET, b""), "w:xz") as archive:
         archive.add(make_sfpi(tmp_path / "built"), "sfpi")
-    put(site / TTSIM_ASSET, LIBRARY)
+    write_executable(site / TTSIM_ASSET, LIBRARY)
     asset = {"name": TTSIM_NAME, "digest": f"sha256:{hashlib.sha256(LIBRARY).hexdigest()}"}
-    put(site / "repos/tenstorrent/ttsim/releases/tags/v1.10.0", json.dumps({"assets": [asset]}))
+    write_executable(site / "repos/tenstorrent/ttsim/releases/tags/v1.10.0", json.dumps({"assets": [asset]}))
     checksum = hashlib.sha256((site / SFPI_ASSET).read_bytes()).hexdigest()
     release = f"sfpi_version='7.0.1'\nsfpi_{platform.machine()}_debian_txz_hash='{checksum}'\n"
-    put(tmp_path / "ttnn/tt_metal/sfpi-version", release)
+    write_executable(tmp_path / "ttnn/tt_metal/sfpi-version", release)
 
     handler = functools.partial(Handler, directory=site)
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
@@ -108,7 +110,7 @@ def test_setup_makes_the_simulator_available(site, capsys):
 
 @pytest.mark.parametrize("asset", [SFPI_ASSET, TTSIM_ASSET])
 def test_a_download_that_fails_its_checksum_is_not_installed(site, capsys, asset):
-    put(site / asset, (site / asset).read_bytes()[:-1])
+    write_executable(site / asset, (site / asset).read_bytes()[:-1])
     assert main(["setup"]) == 2
     assert "wrong checksum" in capsys.readouterr().err
     assert "sim    unavailable" in doctor(capsys)
@@ -130,21 +132,21 @@ def test_local_copies_are_checked_and_adopted(site, tmp_path, capsys):
     assert "not a ttsim library" in errors
     assert main(["setup", "--sfpi", str(tmp_path / "built"), "--ttsim", str(site / TTSIM_ASSET)]) == 0
     assert "auto takes sim" in doctor(capsys)
-    assert {it.name for it in (tmp_path / "ttnn").iterdir()} == {"tt_metal"}
+    assert {path.name for path in (tmp_path / "ttnn").iterdir()} == {"tt_metal"}
 
 
 def test_a_source_build_is_used_as_it_is(site, tmp_path, monkeypatch):
     make_sfpi(tmp_path / "tt-metal/runtime/sfpi")
-    package = put(tmp_path / "tt-metal/ttnn/ttnn/__init__.py", "").parent
+    package = write_executable(tmp_path / "tt-metal/ttnn/ttnn/__init__.py", "").parent
     monkeypatch.setattr(TtnnInstall, "find", lambda: TtnnInstall(package))
     monkeypatch.setenv("TT_METAL_SIMULATOR", "left over")
     assert not {"TT_METAL_RUNTIME_ROOT", "TT_METAL_SIMULATOR"} & set(environment("card", "blackhole"))
     before = TtnnInstall(package).library_hash()
-    put(tmp_path / "tt-metal/tt_metal/hw/kernel.cpp", "edited")
+    write_executable(tmp_path / "tt-metal/tt_metal/hw/kernel.cpp", "edited")
     assert TtnnInstall(package).library_hash() != before
 
 
-def test_a_compiler_that_only_tells_its_version_is_found_out(site, tmp_path, capsys):
+def test_a_compiler_that_only_prints_its_version_is_refused(site, tmp_path, capsys):
     lacking = "echo 'cc1plus: error while loading shared libraries: libmpc.so.3: cannot open' >&2; exit 1"
     assert main(["setup", "--sfpi", str(make_sfpi(tmp_path / "lacking", compiling=lacking))]) == 2
     assert "lacks libmpc.so.3; on Debian or Ubuntu, run `apt install libmpc3`" in capsys.readouterr().err
@@ -170,7 +172,7 @@ def test_a_simulators_option_is_refused_where_none_is_installed(site, tmp_path, 
 
 def test_setup_says_when_what_it_installs_will_not_be_used(site, tmp_path, capsys, monkeypatch):
     make_sfpi(tmp_path / "ttnn/runtime/sfpi")
-    monkeypatch.setenv("TT_METAL_SIMULATOR", str(put(tmp_path / "own.so", LIBRARY)))
+    monkeypatch.setenv("TT_METAL_SIMULATOR", str(write_executable(tmp_path / "own.so", LIBRARY)))
     assert main(["setup", "--sfpi", str(tmp_path / "built"), "--ttsim", str(site / TTSIM_ASSET)]) == 0
     errors = capsys.readouterr().err
     assert "uses its own compiler" in errors and "while TT_METAL_SIMULATOR names another" in errors
@@ -178,7 +180,7 @@ def test_setup_says_when_what_it_installs_will_not_be_used(site, tmp_path, capsy
 
 @pytest.mark.parametrize("place", ["sfpi/7.0.1/notes.txt", "ttsim/libttsim_bh.so"])
 def test_setup_replaces_no_file_of_another_kind(site, tmp_path, place):
-    notes = put(tmp_path / "home" / place, "my notes")
+    notes = write_executable(tmp_path / "home" / place, "my notes")
     assert main(["setup", "--sfpi", str(tmp_path / "built"), "--ttsim", str(site / TTSIM_ASSET)]) == 2
     assert notes.read_text() == "my notes"
 
@@ -196,13 +198,13 @@ def test_adopting_the_installed_simulator_again_keeps_its_version(site, tmp_path
 
 
 def test_a_library_is_filed_under_the_chip_that_it_simulates(site, tmp_path, capsys, monkeypatch):
-    given = str(put(tmp_path / "libttsim.so", WORMHOLE))
+    given = str(write_executable(tmp_path / "libttsim.so", WORMHOLE))
     assert main(["setup", "--ttsim", given, "--arch", "blackhole"]) == 2
     assert "it simulates wormhole, not blackhole" in capsys.readouterr().err
     assert main(["setup", "--sfpi", str(tmp_path / "built"), "--ttsim", given]) == 0
-    said = doctor(capsys)
-    assert "sim    is installed (wormhole)" in said and "the blackhole simulator is missing" in said
-    put(tmp_path / "home/ttsim/libttsim_bh.so", WORMHOLE)
+    report = doctor(capsys)
+    assert "sim    is installed (wormhole)" in report and "the blackhole simulator is missing" in report
+    write_executable(tmp_path / "home/ttsim/libttsim_bh.so", WORMHOLE)
     assert "simulates wormhole, not blackhole" in unavailable_reason("sim")
     assert (main(["setup"]), unavailable_reason("sim")) == (0, None)
     monkeypatch.setenv("TT_METAL_SIMULATOR", given)
@@ -213,7 +215,9 @@ def test_a_library_is_filed_under_the_chip_that_it_simulates(site, tmp_path, cap
 def test_the_real_compiler_and_simulators_are_recognised():
     assert compiler_problem(TtnnInstall.find().sfpi) is None
     assert all(
-        simulated_chip(simulator_library(it)) == it for it in CHIPS if not unavailable_reason("sim", it)
+        simulated_chip(simulator_library(chip)) == chip
+        for chip in CHIPS
+        if not unavailable_reason("sim", chip)
     )
     assert simulated_chip(simulator_library("blackhole")) == "blackhole"
 

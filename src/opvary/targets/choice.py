@@ -20,13 +20,13 @@ from opvary.targets.stack import (
 
 
 def unavailable_reason(target: str, arch: str = "blackhole") -> str | None:
-    """Why the target cannot run, and the next step; None if it can."""
+    """Return why the target cannot run and what to do about it, or None if it can run."""
     if target == "model":
         return None
     if target == "card" and os.environ.get("TT_VISIBLE_DEVICES") == "":
         return "TT_VISIBLE_DEVICES is empty, which hides every card; name a board in it, or unset it"
     if target == "card" and not card_count():
-        return "there is no card under /dev/tenstorrent; fit one and load the tt-kmd driver"
+        return "there is no card under /dev/tenstorrent; install one and load the tt-kmd driver"
     ttnn = TtnnInstall.find()
     if ttnn is None:
         return missing_ttnn()
@@ -35,24 +35,26 @@ def unavailable_reason(target: str, arch: str = "blackhole") -> str | None:
         return (
             f"ttnn's compiler, SFPI {version}, is missing; run `opvary setup`, or `opvary setup --sfpi DIR`"
         )
-    return _simulator_obstacle(arch) if target == "sim" else None
+    return _simulator_problem(arch) if target == "sim" else None
 
 
-def _simulator_obstacle(arch: str) -> str | None:
-    library, given = simulator_library(arch), os.environ.get("TT_METAL_SIMULATOR")
+def _simulator_problem(arch: str) -> str | None:
+    """Return why the simulator for `arch` cannot be used, or None if it can."""
+    library, override = simulator_library(arch), os.environ.get("TT_METAL_SIMULATOR")
     setup = "opvary setup" + (f" --arch {arch}" if arch != "blackhole" else "")
-    if library is None and given:
-        return f"TT_METAL_SIMULATOR names {given}, which is not a file; correct it or unset it"
+    if library is None and override:
+        return f"TT_METAL_SIMULATOR names {override}, which is not a file; correct it or unset it"
     if library is None:
         return f"the {arch} simulator is missing; run `{setup}`, or `{setup} --ttsim FILE`"
     if (chip := simulated_chip(library)) in (None, arch):
         return None
-    if given:
+    if override:
         return f"TT_METAL_SIMULATOR names the {chip} simulator, not {arch}'s; give --arch {chip}, or unset it"
     return f"{library} simulates {chip}, not {arch}; run `{setup}`"
 
 
 def missing_ttnn() -> str:
+    """Return a message that says why ttnn is missing on this machine, and how to get it."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return "ttnn is not installed, and has wheels only for Linux on x86-64; use such a machine"
     if sys.version_info[:2] not in ((3, 10), (3, 12)):
@@ -70,7 +72,11 @@ def missing_ttnn() -> str:
 
 
 def choose_target(wanted: str, arch: str) -> tuple[str, str]:
-    """The target to use, and why. A named target, or a card that is present, is never replaced."""
+    """Return the target to use, and the reason for choosing it.
+
+    If a target was named or a card is present, and it cannot be used, raise `UserError` instead of falling
+    back.
+    """
     if wanted == "auto" and not card_count():
         if (problem := unavailable_reason("sim", arch)) is None:
             warn_of_mismatch(arch)
@@ -87,13 +93,11 @@ def choose_target(wanted: str, arch: str) -> tuple[str, str]:
 
 
 def warn_of_mismatch(arch: str) -> None:
+    """Warn once if the installed ttnn and simulator are not known to work together."""
     ttnn, library = TtnnInstall.find(), simulator_library(arch)
-    if (
-        ttnn
-        and library
-        and "PYTEST_XDIST_WORKER" not in os.environ
-        and (warning := version_mismatch(ttnn, library))
-    ):
+    if ttnn is None or library is None or "PYTEST_XDIST_WORKER" in os.environ:
+        return
+    if warning := version_mismatch(ttnn, library):
         _warn_once(warning)
 
 

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from opvary.files import write_atomically
 from opvary.targets.stack import CHIPS, TtnnInstall, file_hash, home, simulator_library
 
-_TARGET_SWITCHES = ("TT_METAL_SIMULATOR", "TT_METAL_MOCK_CLUSTER_DESC_PATH")
+_TARGET_VARIABLES = ("TT_METAL_SIMULATOR", "TT_METAL_MOCK_CLUSTER_DESC_PATH")
 _UNPACKER_HEADER = Path("tt_metal/tt-llk/tt_llk_wormhole_b0/common/inc/cunpack_common.h")
 _DUMMY_UNPACK = re.compile(r"(TEN-3868.*\n(?:.*\n){0,4}?) *TT_UNPACR\(SrcA,.*;")
 # chip: ttnn's name, board, board id, and the masks of the Tensix, Ethernet and PCIe parts that are off
@@ -26,16 +26,18 @@ _MOCK_BOARDS = {
     "blackhole": ("blackhole", "p150", 0x400_0000_0001, 0, 0x120, 2),
     "wormhole": ("wormhole_b0", "n150", 0x180_0000_0001, 1, 0, 0),
 }
+_VOLATILE_FILES = "*.xip.elf"  # tt-metal rewrites these files on every use
+_MIN_KERNEL_AGE_SECONDS = 60  # a live worker has finished writing any kernel that is older
 
 
 def environment(target: str, arch: str) -> dict[str, str]:
-    """This process's environment, changed so that `ttnn.open_device` opens the target."""
+    """Return a copy of this process's environment in which `ttnn.open_device` opens `target`."""
     variables = dict(os.environ)
     ttnn = TtnnInstall.find()
     if target == "model" or ttnn is None:
         return variables
-    for switch in _TARGET_SWITCHES:  # left over from elsewhere, one would pass a simulator off as a card
-        variables.pop(switch, None)
+    for name in _TARGET_VARIABLES:  # a stale one would make `card` open a simulator
+        variables.pop(name, None)
     if target == "card" and variables.get("TT_LOGGER_LEVEL", "").lower() not in ("trace", "debug", "info"):
         variables["TT_LOGGER_LEVEL"] = "warning"  # only a warning says that another job holds the board
     variables.setdefault("TT_LOGGER_LEVEL", "error")
@@ -59,18 +61,20 @@ def environment(target: str, arch: str) -> dict[str, str]:
 
 
 def _folder_for(*parts: object) -> Path:
+    """Create and return a folder under `OPVARY_HOME` that is named by a hash of `parts`."""
     folder = home() / "stacks" / hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def _link(link: Path, target: Path) -> None:
+    """Create a symbolic link, unless it already exists."""
     with suppress(FileExistsError):
         link.symlink_to(target)
 
 
 def _root_with_compiler(root: Path, sfpi: Path) -> Path:
-    """A mirror of ttnn's root with SFPI in it, so that ttnn's own folder is left alone."""
+    """Return a mirror of ttnn's root that includes SFPI, leaving ttnn's own folder unchanged."""
     mirror = _folder_for(str(root), str(sfpi))
     (mirror / "runtime").mkdir(exist_ok=True)
     for part in ("tt_metal", "ttnn", "runtime/hw"):
@@ -80,10 +84,10 @@ def _root_with_compiler(root: Path, sfpi: Path) -> Path:
 
 
 def simulated_header(ttnn: TtnnInstall, arch: str) -> str | None:
-    """Wormhole's unpacker header without its dummy instruction, if that is to be left out on the simulator.
+    """Return Wormhole's unpacker header without its dummy instruction, or None to use it unchanged.
 
-    It follows each unpacking of 32-bit values, for a fault of the silicon (TEN-3868) that ttsim does not have.
-    ttsim stops at it, so tt-metal's own CI deletes it too.
+    The instruction follows each unpacking of 32-bit values, to work around a hardware bug (TEN-3868) that
+    ttsim does not have. ttsim stops at the instruction, so tt-metal's own CI deletes it too.
     """
     path = ttnn.root / _UNPACKER_HEADER
     if arch != "wormhole" or os.environ.get("OPVARY_KEEP_TEN_3868") or not path.is_file():
@@ -93,7 +97,7 @@ def simulated_header(ttnn: TtnnInstall, arch: str) -> str | None:
 
 
 def _root_with_header(root: Path, header: str) -> Path:
-    """A mirror of the root in links, but for this one file."""
+    """Return a mirror of `root`, made of links, in which the unpacker header holds `header`."""
     mirror = _folder_for(str(root), header)
     for part in (*reversed(_UNPACKER_HEADER.parents[:-1]), _UNPACKER_HEADER):
         (mirror / part.parent).mkdir(exist_ok=True)
@@ -106,6 +110,7 @@ def _root_with_header(root: Path, header: str) -> Path:
 
 
 def _simulator_beside_descriptor(ttnn: TtnnInstall, arch: str) -> Path:
+    """Return a path of the simulator library that has the SoC descriptor in the same folder."""
     library = simulator_library(arch)
     assert library is not None
     if library.with_name("soc_descriptor.yaml").is_file():
@@ -119,6 +124,7 @@ def _simulator_beside_descriptor(ttnn: TtnnInstall, arch: str) -> Path:
 
 
 def _mock_cluster(arch: str) -> Path:
+    """Write the cluster descriptor of a one-chip mock board, and return its path."""
     name, board, board_id, tensix, ethernet, pcie = _MOCK_BOARDS[arch]
     masks = {"dram": 0, "eth": ethernet, "pcie": pcie, "l2cpu": 0}
     harvesting = {f"{part}_harvesting_mask": mask for part, mask in masks.items()}
@@ -136,17 +142,11 @@ def _mock_cluster(arch: str) -> Path:
     return path
 
 
-# Compiled kernels, kept between runs.
-#
-# tt-metal's cache must not be shared by two live processes, so each worker locks a numbered slot.
-
-
-_REWRITTEN = "*.xip.elf"  # at every use
-_SETTLED_SECONDS = 60
-
-
 class CacheSlot:
-    """The first free slot, held until `release`."""
+    """A folder of compiled kernels that is kept between runs, and locked until `release`.
+
+    Two live processes must not share tt-metal's cache, so each worker locks the first free numbered slot.
+    """
 
     def __init__(self, target: str) -> None:
         given = os.environ.get("TT_METAL_CACHE")
@@ -154,42 +154,50 @@ class CacheSlot:
         slots.mkdir(parents=True, exist_ok=True)
         for number in itertools.count():
             self.path = slots / str(number)
-            self._lock = _lock_of(self.path)
+            self._lock = _slot_lock(self.path)
             with suppress(Timeout):
                 self._lock.acquire()
                 break
         self.path.mkdir(exist_ok=True)
         for other in slots.iterdir():
             if other.is_dir() and other != self.path:
-                with suppress(OSError):  # a slot that cannot be read lends nothing
+                with suppress(OSError):  # skip a slot that cannot be read
                     self._copy_missing_from(other)
 
     def _copy_missing_from(self, other: Path) -> None:
-        """Cases reach a different worker each night; none should compile what another already has."""
+        """Copy the kernels that this slot lacks from another slot.
+
+        A case may go to a different worker in each run, which should not have to compile it again.
+        """
         try:
-            with _lock_of(other):
+            with _slot_lock(other):
                 self._copy(other, built_before=math.inf)
         except Timeout:  # its worker is alive, so take only what it is no longer writing
-            self._copy(other, built_before=time.time() - _SETTLED_SECONDS)
+            self._copy(other, built_before=time.time() - _MIN_KERNEL_AGE_SECONDS)
 
     def _copy(self, other: Path, built_before: float) -> None:
-        """Each kernel appears whole or not at all: tt-metal would trust half a binary."""
+        """Copy each missing kernel whose files are all older than `built_before`.
+
+        Each copy is atomic, because tt-metal would load a partly written binary.
+        """
         incoming = self.path / ".incoming"
         for kernel in other.glob("*/kernels/*/*"):
-            own = self.path / kernel.relative_to(other)
-            if own.exists():
+            destination = self.path / kernel.relative_to(other)
+            if destination.exists():
                 continue
             shutil.rmtree(incoming, ignore_errors=True)
             with suppress(OSError):  # then it is compiled instead
-                shutil.copytree(kernel, incoming, ignore=shutil.ignore_patterns(_REWRITTEN))
-                files = (it for it in kernel.rglob("*") if it.is_file() and not it.match(_REWRITTEN))
-                if all(it.stat().st_mtime < built_before for it in files):
-                    own.parent.mkdir(parents=True, exist_ok=True)
-                    incoming.rename(own)
+                shutil.copytree(kernel, incoming, ignore=shutil.ignore_patterns(_VOLATILE_FILES))
+                files = (
+                    path for path in kernel.rglob("*") if path.is_file() and not path.match(_VOLATILE_FILES)
+                )
+                if all(path.stat().st_mtime < built_before for path in files):
+                    destination.parent.mkdir(parents=True, exist_ok=True)
+                    incoming.rename(destination)
 
     def release(self) -> None:
         self._lock.release()
 
 
-def _lock_of(slot: Path) -> FileLock:
+def _slot_lock(slot: Path) -> FileLock:
     return FileLock(slot.with_suffix(".lock"), timeout=0, thread_local=False)

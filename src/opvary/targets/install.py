@@ -1,4 +1,4 @@
-"""Putting SFPI and ttsim under `OPVARY_HOME`: from Tenstorrent's releases, or from local copies."""
+"""Installing SFPI and ttsim under `OPVARY_HOME`, from Tenstorrent's releases or from local copies."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from opvary.targets.stack import (
     simulator_library,
 )
 
-TTSIM_TAG = f"v{MATCHING_TTSIM}"
+_TTSIM_TAG = f"v{MATCHING_TTSIM}"
 _GITHUB_API = "https://api.github.com"
 _TIMEOUT_SECONDS = 60
 
@@ -47,9 +47,9 @@ def download_stack(arch: str, ttsim_tag: str | None = None) -> None:
         raise UserError(f"there is nothing to set up yet: {missing_ttnn()}")
     if ttnn.sfpi and (problem := compiler_problem(ttnn.sfpi)):
         raise UserError(problem)
-    print(f"SFPI: {ttnn.sfpi or download_sfpi(ttnn)}")
+    print(f"SFPI: {ttnn.sfpi or _download_sfpi(ttnn)}")
     if ttsim_tag or unavailable_reason("sim", arch):
-        _report_simulator(download_ttsim(arch, ttsim_tag or TTSIM_TAG), arch)
+        _report_simulator(_download_ttsim(arch, ttsim_tag or _TTSIM_TAG), arch)
     else:
         print(f"ttsim: {simulator_library(arch)}, for {arch}")
     warn_of_mismatch(arch)
@@ -59,17 +59,18 @@ def adopt_stack(sfpi: Path | None, ttsim: Path | None, arch: str | None, ttsim_t
     """Install local copies of SFPI, of ttsim or of both, and download nothing."""
     if sfpi:
         ttnn = TtnnInstall.find()
-        print(f"SFPI: {adopt_sfpi(sfpi, ttnn)}")
+        print(f"SFPI: {_adopt_sfpi(sfpi, ttnn)}")
         if ttnn and ttnn.own_sfpi:
             _warn(f"--sfpi has no effect on this ttnn, which uses its own compiler in {ttnn.own_sfpi}")
     if ttsim:
-        library = adopt_ttsim(ttsim, arch, ttsim_tag)
+        library = _adopt_ttsim(ttsim, arch, ttsim_tag)
         arch = next(name for name, chip in CHIPS.items() if chip.library == library.name)
         _report_simulator(library, arch)
     warn_of_mismatch(arch or "blackhole")
 
 
 def _report_simulator(library: Path, arch: str) -> None:
+    """Print where the simulator was installed, and warn if another one overrides it."""
     print(f"ttsim: {library}, for {arch}")
     if os.environ.get("TT_METAL_SIMULATOR") and simulator_library(arch) != library:
         _warn("this simulator is not used while TT_METAL_SIMULATOR names another")
@@ -85,8 +86,8 @@ def _release_url(project: str, tag: str, asset: str) -> str:
 
 
 @contextmanager
-def _staging() -> Iterator[Path]:
-    """A folder beside the destination, so that a broken install is never taken for a whole one."""
+def _staging_folder() -> Iterator[Path]:
+    """Yield a temporary folder under `OPVARY_HOME`, so that a partial install is never used."""
     try:
         home().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home(), prefix="staging-") as folder:
@@ -96,7 +97,8 @@ def _staging() -> Iterator[Path]:
 
 
 @contextmanager
-def _opened(url: str, otherwise: str, token: str | None = None) -> Iterator[http.client.HTTPResponse]:
+def _open_url(url: str, advice: str, token: str | None = None) -> Iterator[http.client.HTTPResponse]:
+    """Yield the response from `url`. On failure, raise a `UserError` that ends with `advice`."""
     try:
         request = urllib.request.Request(url)
         if token:
@@ -104,13 +106,14 @@ def _opened(url: str, otherwise: str, token: str | None = None) -> Iterator[http
         with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
             yield response
     except (OSError, http.client.HTTPException, ValueError) as error:
-        raise UserError(f"{url}: the download failed: {error}. {otherwise}") from None
+        raise UserError(f"{url}: the download failed: {error}. {advice}") from None
 
 
-def _download(url: str, sha256: str, path: Path, otherwise: str) -> None:
+def _download(url: str, sha256: str, path: Path, advice: str) -> None:
+    """Download `url` to `path` with a progress bar, and verify its checksum."""
     digest = hashlib.sha256()
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
-    with _opened(url, otherwise) as response, path.open("wb") as file, Progress(*columns) as progress:
+    with _open_url(url, advice) as response, path.open("wb") as file, Progress(*columns) as progress:
         task = progress.add_task(path.name, total=response.length)
         while block := response.read(2**18):
             file.write(block)
@@ -120,30 +123,31 @@ def _download(url: str, sha256: str, path: Path, otherwise: str) -> None:
         raise UserError(f"{url}: wrong checksum: SHA-256 is {digest.hexdigest()}, not {sha256}. Try again")
 
 
-def download_sfpi(ttnn: TtnnInstall) -> Path:
-    """The compiler that this ttnn names, verified against the checksum in ttnn's own files."""
-    otherwise = "With a local copy, run `opvary setup --sfpi DIR`."
+def _download_sfpi(ttnn: TtnnInstall) -> Path:
+    """Install the SFPI release that this ttnn needs, verified against the checksum in ttnn's files."""
+    advice = "With a local copy, run `opvary setup --sfpi DIR`."
     machine = platform.machine()
     version, sha256 = ttnn.sfpi_release.get("version"), ttnn.sfpi_release.get(f"{machine}_debian_txz_hash")
     if not version or not sha256:
-        raise UserError(f"{ttnn.root}: this ttnn names no SFPI release for {machine}. {otherwise}")
-    with _staging() as folder:
+        raise UserError(f"{ttnn.root}: this ttnn names no SFPI release for {machine}. {advice}")
+    with _staging_folder() as folder:
         archive = folder / f"sfpi_{version}_{machine}_debian.txz"
-        _download(_release_url("sfpi", version, archive.name), sha256, archive, otherwise)
+        _download(_release_url("sfpi", version, archive.name), sha256, archive, advice)
         with tarfile.open(archive) as tar:
             tar.extraction_filter = getattr(tarfile, "data_filter", None)
             tar.extractall(folder)
-        return _place_sfpi(folder / "sfpi", _checked_sfpi(folder / "sfpi", ttnn))
+        return _place_sfpi(folder / "sfpi", _validate_sfpi(folder / "sfpi", ttnn))
 
 
-def adopt_sfpi(given: Path, ttnn: TtnnInstall | None) -> Path:
+def _adopt_sfpi(given: Path, ttnn: TtnnInstall | None) -> Path:
+    """Install a local copy of SFPI, and return the installed folder."""
     source = given / "sfpi" if (given / "sfpi" / COMPILER).is_file() else given
-    version = _checked_sfpi(source, ttnn)
+    version = _validate_sfpi(source, ttnn)
     if home().is_relative_to(source.resolve()):
         raise UserError(f"{source}: OPVARY_HOME is inside this folder; set it to another")
     if (home() / "sfpi" / version) in source.resolve().parents:
         raise UserError(f"{source}: installing it would replace the folder that it is in; move it elsewhere")
-    with _staging() as folder:
+    with _staging_folder() as folder:
         shutil.copytree(source, folder / "sfpi", symlinks=True, copy_function=_link_or_copy)
         return _place_sfpi(folder / "sfpi", version)
 
@@ -155,8 +159,11 @@ def _link_or_copy(source: str, destination: str) -> None:
         shutil.copy2(source, destination)
 
 
-def _checked_sfpi(folder: Path, ttnn: TtnnInstall | None) -> str:
-    """The version to file it under: the one that this ttnn will look for."""
+def _validate_sfpi(folder: Path, ttnn: TtnnInstall | None) -> str:
+    """Check that `folder` holds a working SFPI, and return the version to install it under.
+
+    That is the version that this ttnn will look for, even if the folder holds another.
+    """
     version = sfpi_version(folder)
     if version is None:
         raise UserError(f"{folder}: not an SFPI folder: it has no {COMPILER} that runs")
@@ -172,6 +179,7 @@ def _checked_sfpi(folder: Path, ttnn: TtnnInstall | None) -> str:
 
 
 def _place_sfpi(staged: Path, version: str) -> Path:
+    """Move a staged SFPI into place, replacing only an empty folder or another SFPI."""
     destination = home() / "sfpi" / version
     destination.parent.mkdir(exist_ok=True)
     if destination.exists():
@@ -182,28 +190,31 @@ def _place_sfpi(staged: Path, version: str) -> Path:
     return staged.rename(destination)
 
 
-def download_ttsim(arch: str, tag: str = TTSIM_TAG) -> Path:
-    """A released simulator, verified against the checksum that GitHub lists for it."""
-    otherwise = "With a local copy, run `opvary setup --ttsim FILE`."
+def _download_ttsim(arch: str, tag: str = _TTSIM_TAG) -> Path:
+    """Install a ttsim release, verified against the checksum that GitHub lists for it."""
+    advice = "With a local copy, run `opvary setup --ttsim FILE`."
     name = CHIPS[arch].library
     asset = name.replace(".so", "_aarch64.so") if platform.machine() == "aarch64" else name
     mirror = os.environ.get("OPVARY_GITHUB_API_URL")
     url = f"{mirror or _GITHUB_API}/repos/tenstorrent/ttsim/releases/tags/{tag}"
-    # Without a token, all who share an address share 60 calls an hour. GitHub's own is not for a mirror.
+    # Without a token, GitHub allows 60 calls an hour per address. GITHUB_TOKEN is never sent to a mirror.
     token = os.environ.get("OPVARY_GITHUB_TOKEN") or (None if mirror else os.environ.get("GITHUB_TOKEN"))
-    with _opened(url, otherwise, token) as response:
+    with _open_url(url, advice, token) as response:
         release = json.load(response)
     assets = release.get("assets", []) if isinstance(release, dict) else []
     digest = next((item.get("digest") for item in assets if item.get("name") == asset), None) or ""
     if not digest.startswith("sha256:"):
-        raise UserError(f"{url}: this release lists no SHA-256 for {asset}. {otherwise}")
-    with _staging() as folder:
-        _download(_release_url("ttsim", tag, asset), digest.removeprefix("sha256:"), folder / name, otherwise)
+        raise UserError(f"{url}: this release lists no SHA-256 for {asset}. {advice}")
+    with _staging_folder() as folder:
+        _download(_release_url("ttsim", tag, asset), digest.removeprefix("sha256:"), folder / name, advice)
         return _place_ttsim(folder / name, tag)
 
 
-def adopt_ttsim(given: Path, arch: str | None, tag: str | None = None) -> Path:
-    """It is filed under the chip that it simulates. `tag` names its version, or else a checkout around it does."""
+def _adopt_ttsim(given: Path, arch: str | None, tag: str | None = None) -> Path:
+    """Install a local ttsim library under the name of the chip that it simulates.
+
+    Its version is `tag`, or else that of the git checkout in which it was built.
+    """
     if not _is_ttsim(given):
         raise UserError(
             f"{given}: not a ttsim library; give the path of {CHIPS[arch or 'blackhole'].library}"
@@ -215,7 +226,7 @@ def adopt_ttsim(given: Path, arch: str | None, tag: str | None = None) -> Path:
         )
     if tag is None and "_out" in given.resolve().parts:
         tag = output_of("git", "-C", given.resolve().parent, "describe", "--tags", "--dirty")
-    with _staging() as folder:
+    with _staging_folder() as folder:
         return _place_ttsim(Path(shutil.copy(given, folder / CHIPS[chip].library)), tag)
 
 
@@ -225,6 +236,7 @@ def _is_ttsim(path: Path) -> bool:
 
 
 def _place_ttsim(staged: Path, tag: str | None) -> Path:
+    """Move a staged simulator into place and record its version, replacing only another simulator."""
     destination = home() / "ttsim" / staged.name
     destination.parent.mkdir(exist_ok=True)
     has_content = destination.exists() and destination.stat().st_size > 0

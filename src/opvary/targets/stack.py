@@ -19,10 +19,19 @@ from opvary.files import write_atomically
 
 SYSTEM_SFPI = Path("/opt/tenstorrent/sfpi")
 COMPILER = Path("compiler/bin/riscv-tt-elf-g++")
+MATCHING_TTNN, MATCHING_TTSIM = "0.76.0", "1.10.0"  # releases that are known to work together
+TTNN_GLIBC = (2, 34)  # the oldest glibc that ttnn's wheel supports
+
+_CPU_FLAG = "-mcpu=tt-bh"  # newer SFPI releases refuse to compile without one
+_TEST_PROGRAM = 'extern "C" void _start() {}'
+_APT_PACKAGES = {"libmpc": "libmpc3", "libmpfr": "libmpfr6", "libgmp": "libgmp10", "libzstd": "libzstd1"}
+_PCI_VENDOR = 0x1E52
 
 
 @dataclass(frozen=True)
 class Chip:
+    """A chip's simulator library, SoC descriptor file and PCI device id."""
+
     library: str
     soc_descriptor: str
     pci_id: int
@@ -35,47 +44,50 @@ CHIPS = {
 
 
 def home() -> Path:
+    """Return the folder for opvary's installs and caches: `OPVARY_HOME`, or the user's cache folder."""
     return Path(os.environ.get("OPVARY_HOME") or platformdirs.user_cache_dir("opvary")).expanduser().resolve()
 
 
 def output_of(*command: str | Path, timeout: float = 30) -> str | None:
-    """What the command prints, or None if it fails."""
+    """Run a command and return its standard output, or None if it fails."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=True)
+        process = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=True)
     except (OSError, subprocess.SubprocessError, UnicodeDecodeError):
         return None
-    return done.stdout.strip()
+    return process.stdout.strip()
 
 
 def sfpi_version(folder: Path) -> str | None:
-    found = re.search(r"sfpi:(\d[\w.-]*)", output_of(folder / COMPILER, "--version") or "")
-    return found[1] if found else None
+    """Return the version that the SFPI in `folder` reports, or None if it does not run."""
+    match = re.search(r"sfpi:(\d[\w.-]*)", output_of(folder / COMPILER, "--version") or "")
+    return match[1] if match else None
 
 
 def file_hash(path: Path) -> str:
-    """SHA-256, remembered for as long as the file is untouched: ttnn's libraries are large."""
+    """Return the file's SHA-256, cached until the file changes because ttnn's libraries are large."""
     status = path.stat()
     stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    note = home() / "hashes" / hashlib.sha256(stamp.encode()).hexdigest()
-    if note.is_file():
-        return note.read_text()
+    cache_file = home() / "hashes" / hashlib.sha256(stamp.encode()).hexdigest()
+    if cache_file.is_file():
+        return cache_file.read_text()
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(2**20):
             digest.update(block)
-    write_atomically(note, digest.hexdigest())
+    write_atomically(cache_file, digest.hexdigest())
     return digest.hexdigest()
 
 
 def simulator_library(arch: str) -> Path | None:
-    """The user's own `TT_METAL_SIMULATOR`, or else the one that `opvary setup` installed."""
+    """Return the library in `TT_METAL_SIMULATOR` or else the installed one, or None if it is missing."""
     library = Path(os.environ.get("TT_METAL_SIMULATOR") or home() / "ttsim" / CHIPS[arch].library)
     return library.absolute() if library.is_file() else None
 
 
 def simulator_version(library: Path) -> str:
-    note = library.with_suffix(".version")
-    return note.read_text().strip() if note.is_file() else f"sha256:{file_hash(library)[:12]}"
+    """Return the simulator's recorded version, or a short hash if it has none."""
+    version_file = library.with_suffix(".version")
+    return version_file.read_text().strip() if version_file.is_file() else f"sha256:{file_hash(library)[:12]}"
 
 
 @dataclass(frozen=True)
@@ -86,9 +98,10 @@ class TtnnInstall:
 
     @classmethod
     def find(cls) -> TtnnInstall | None:
+        """Locate ttnn without importing it. Return None if it is not installed."""
         try:
             spec = importlib.util.find_spec("ttnn")
-        except ValueError:  # the model's stand-in is loaded
+        except ValueError:  # the `model` target has replaced ttnn in this process
             return None
         return cls(Path(spec.origin).resolve().parent) if spec and spec.origin else None
 
@@ -105,9 +118,11 @@ class TtnnInstall:
 
     @property
     def version(self) -> str | None:
-        beside = importlib.metadata.distributions(name="ttnn", path=[str(self.package.parent)])
-        found = next(iter(beside), None) or next(iter(importlib.metadata.distributions(name="ttnn")), None)
-        return found.version if found else None
+        local = importlib.metadata.distributions(name="ttnn", path=[str(self.package.parent)])
+        distribution = next(iter(local), None) or next(
+            iter(importlib.metadata.distributions(name="ttnn")), None
+        )
+        return distribution.version if distribution else None
 
     @property
     def commit(self) -> str | None:
@@ -130,11 +145,15 @@ class TtnnInstall:
 
     @property
     def sfpi(self) -> Path | None:
+        """The compiler to use: ttnn's own, or else the one that `opvary setup` installed."""
         installed = home() / "sfpi" / self.sfpi_release.get("version", "unknown")
         return self.own_sfpi or (installed if (installed / COMPILER).is_file() else None)
 
     def library_hash(self) -> str:
-        """Of the libraries, and of the sources that are compiled at run time: a build keeps its version."""
+        """Return a hash of ttnn's libraries and of the sources that it compiles at run time.
+
+        The version does not identify a source build, since it stays the same when the code is edited.
+        """
         digest = hashlib.sha256()
         libraries = [*self.package.glob("*.so"), *self.root.glob("build/lib/*.so")]
         for library in sorted(libraries):
@@ -149,48 +168,44 @@ class TtnnInstall:
         return digest.hexdigest()
 
 
-MATCHING_TTNN, MATCHING_TTSIM = "0.76.0", "1.10.0"
-TTNN_GLIBC = (2, 34)
-_CPU = "-mcpu=tt-bh"  # newer releases refuse to compile without one
-_PROGRAM = 'extern "C" void _start() {}'
-_PACKAGES = {"libmpc": "libmpc3", "libmpfr": "libmpfr6", "libgmp": "libgmp10", "libzstd": "libzstd1"}
-_PCI_VENDOR = 0x1E52
-
-
 def compiler_problem(sfpi: Path) -> str | None:
     """Compile a small program, and return what went wrong.
 
     `g++ --version` proves nothing, since only the programs that it starts need more than libc.
     """
     with tempfile.TemporaryDirectory(prefix="opvary-") as folder:
-        command = [str(sfpi.absolute() / COMPILER), _CPU, "-x", "c++", "-", "-nostdlib", "-o", "proof"]
+        command = [str(sfpi.absolute() / COMPILER), _CPU_FLAG, "-x", "c++", "-", "-nostdlib", "-o", "proof"]
         try:
-            done = subprocess.run(
-                command, input=_PROGRAM, cwd=folder, capture_output=True, errors="replace", timeout=120
+            process = subprocess.run(
+                command, input=_TEST_PROGRAM, cwd=folder, capture_output=True, errors="replace", timeout=120
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             return f"{sfpi}: SFPI does not compile: {error}"
-    if not done.returncode:
+    if not process.returncode:
         return None
-    missing = _missing_libraries(sfpi, done.stderr)
+    missing = _missing_libraries(sfpi, process.stderr)
     if not missing:
-        return f"{sfpi}: SFPI does not compile: {' '.join(done.stderr.split())[:300]}"
-    packages = " ".join(filter(None, (_PACKAGES.get(name.partition(".")[0]) for name in missing)))
+        return f"{sfpi}: SFPI does not compile: {' '.join(process.stderr.split())[:300]}"
+    packages = " ".join(filter(None, (_APT_PACKAGES.get(name.partition(".")[0]) for name in missing)))
     advice = f"; on Debian or Ubuntu, run `apt install {packages}`" if packages else ""
     return f"{sfpi}: SFPI does not compile, since this machine lacks {', '.join(missing)}{advice}"
 
 
-def _missing_libraries(sfpi: Path, said: str) -> list[str]:
+def _missing_libraries(sfpi: Path, stderr: str) -> list[str]:
     """List all the shared libraries that the compiler lacks. The loader's error names only the first."""
     programs = [*sfpi.glob("compiler/libexec/gcc/*/*/cc1plus"), *sfpi.glob("compiler/*/bin/[al][sd]")]
     listed = "\n".join(output_of("ldd", program) or "" for program in programs)
     return sorted(
-        {*re.findall(r"(\S+) => not found", listed), *re.findall(r"shared libraries: ([^:\s]+)", said)}
+        {*re.findall(r"(\S+) => not found", listed), *re.findall(r"shared libraries: ([^:\s]+)", stderr)}
     )
 
 
 def simulated_chip(library: Path) -> str | None:
-    """By the PCI id that it answers with. Where a build does not hold that in one piece, by its messages."""
+    """Return the chip that a ttsim library simulates, or None if that is unclear.
+
+    Look for the chip's PCI id in the binary. Some builds do not store it in one piece, so fall back to the
+    chip's name.
+    """
     content = library.read_bytes()
     ids = {name: (chip.pci_id << 16 | _PCI_VENDOR).to_bytes(4, "little") for name, chip in CHIPS.items()}
     found = [name for name in CHIPS if ids[name] in content]
@@ -199,12 +214,12 @@ def simulated_chip(library: Path) -> str | None:
 
 
 def version_mismatch(ttnn: TtnnInstall, library: Path) -> str | None:
-    """A warning, unless the two are known to work together."""
+    """Return a warning, or None if this ttnn and this simulator are known to work together."""
     version = simulator_version(library)
     if (ttnn.version, version) == (MATCHING_TTNN, MATCHING_TTSIM):
         return None
     return (
-        f"ttnn {ttnn.version or 'of unknown version'} and ttsim {version} are not known to match, so sound ops "
+        f"ttnn {ttnn.version or 'of unknown version'} and ttsim {version} are not known to match, so correct ops "
         f"may stop the simulator. ttnn {MATCHING_TTNN} and ttsim {MATCHING_TTSIM} do: "
         f"`pip install ttnn=={MATCHING_TTNN}`, then `opvary setup --ttsim-tag v{MATCHING_TTSIM}`"
     )

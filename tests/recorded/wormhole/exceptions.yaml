@@ -1,5 +1,5 @@
 # As ../exceptions.yaml, for Wormhole.
-- reason: "The model computes softmax exactly and then rounds. ttnn approximates it."
+- reason: "The `model` target computes softmax exactly and then rounds. ttnn approximates it."
   sim: imprecise
   model: pass
   ids:
@@ -7,7 +7,7 @@
     - _scaled_dot_product_flash_attention-229057123240
     - _scaled_dot_product_flash_attention_for_cpu-489506429321
     - _softmax-405397267154
-- reason: "The simulator's random values repeat and correlate. The model draws from torch."
+- reason: "The simulator's random values repeat and correlate. The `model` target draws from torch."
   sim: wrong
   model: pass
   ids:
@@ -18,7 +18,7 @@
     - randint-021212848537
     - randint-235365551439
     - randn-452121125516
-- reason: "ttnn.lgamma is off by 0.0025 near its zeros. The model computes it exactly."
+- reason: "ttnn.lgamma is off by 0.0025 near its zeros. The `model` target computes it exactly."
   sim: wrong
   model: pass
   ids:

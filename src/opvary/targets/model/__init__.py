@@ -15,7 +15,7 @@ __all__ = ["NotModelled", "build", "install"]
 
 
 def build(chip: str = "blackhole") -> ModuleType:
-    """A module that looks like `ttnn`. A process models one chip at a time."""
+    """Return a module that stands in for `ttnn`. A process can model only one chip at a time."""
     DEVICE.chip = chip
     for family in pkgutil.iter_modules(__path__):
         import_module(f"{__name__}.{family.name}")

@@ -1,4 +1,4 @@
-"""How a family module adds its functions to the stand-in."""
+"""The registry of the `model` target's ttnn functions, and the checks that they share."""
 
 import functools
 import inspect
@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 Value = TypeVar("Value")
 
 PROVIDED: dict[str, Any] = {}  # by path under ttnn, such as "transformer.scaled_dot_product_attention"
-device_ops: list[str] = []
-# That of the tensor which the running call was given to write. A result is rounded once, to that.
-written_dtype: ContextVar[Any] = ContextVar("written_dtype", default=None)
+device_ops: list[str] = []  # the device ops run since the last graph capture began
+# The dtype of the current call's output tensor, if it has one, so that the result is rounded only once.
+output_dtype: ContextVar[Any] = ContextVar("written_dtype", default=None)
 # Every other device op takes `memory_config`, which is applied to its result.
 WITHOUT_MEMORY_CONFIG = ("copy", "chunk", "stack", "roll", "uniform")
 
 
 class NotModelled(Exception):
-    """The kernel used something that the model lacks. The outcome is `sim_limit`."""
+    """The kernel used something that the `model` target lacks. The outcome is `sim_limit`."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -27,31 +27,35 @@ def require(condition: object, reason: str) -> None:
 
 
 def provide(*paths: str, on_device: bool = True, into: str | None = None) -> Callable[[Value], Value]:
-    """Offer a function, class or constant as `ttnn.<path>`.
+    """Register a function, class or constant as `ttnn.<path>`.
 
-    A function refuses arguments that its signature lacks. Each call counts as a device op, unless
-    `on_device` is false; a function that only sometimes needs one appends to `device_ops` itself.
-    `into` is the keyword by which it takes a tensor to write its result into.
+    A function refuses arguments that its signature lacks. Each call counts as a device op unless `on_device`
+    is false; a function that only sometimes runs one appends to `device_ops` itself. `into` names the keyword
+    argument for its output tensor.
     """
 
     def register(value: Value) -> Value:
         for path in paths:
             if path in PROVIDED:
                 raise ValueError(f"ttnn.{path} is modelled twice")
-            PROVIDED[path] = _strict(path, value, on_device, into) if inspect.isfunction(value) else value
+            PROVIDED[path] = (
+                _wrap_function(path, value, on_device, into) if inspect.isfunction(value) else value
+            )
         return value
 
     return register
 
 
-def _strict(path: str, function: Callable[..., Any], on_device: bool, into: str | None) -> Callable[..., Any]:
+def _wrap_function(
+    path: str, function: Callable[..., Any], on_device: bool, into: str | None
+) -> Callable[..., Any]:
+    """Wrap `function` to check its arguments, record its device op and handle its output options."""
     bind = inspect.signature(function).bind
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        memory = (
-            kwargs.pop("memory_config", None) if on_device and path not in WITHOUT_MEMORY_CONFIG else None
-        )
+        takes_memory_config = on_device and path not in WITHOUT_MEMORY_CONFIG
+        memory = kwargs.pop("memory_config", None) if takes_memory_config else None
         destination = kwargs.pop(into, None) if into else None
         try:
             bind(*args, **kwargs)
@@ -59,12 +63,12 @@ def _strict(path: str, function: Callable[..., Any], on_device: bool, into: str 
             raise NotModelled(f"the model's ttnn.{path} does not take this call: {error}") from None
         if on_device:
             device_ops.append(path)
-        written_dtype.set(None if destination is None else destination.dtype)
+        output_dtype.set(None if destination is None else destination.dtype)
         result = function(*args, **kwargs)
         if destination is not None:
-            (only,) = result if isinstance(result, list) else [result]
-            require(destination.layout == only.layout, "the output tensor must have the result's layout")
-            destination.overwrite(only.values)
+            (output,) = result if isinstance(result, list) else [result]
+            require(destination.layout == output.layout, "the output tensor must have the result's layout")
+            destination.overwrite(output.values)
             return [destination] if isinstance(result, list) else destination
         return result.placed_in(memory) if memory and not isinstance(result, list | tuple) else result
 

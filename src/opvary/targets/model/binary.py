@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from opvary.targets.model.api import NotModelled, provide, require, written_dtype
-from opvary.targets.model.elementwise import Function, require_accurate, wide
+from opvary.targets.model.api import NotModelled, output_dtype, provide, require
+from opvary.targets.model.elementwise import Function, require_accurate, widened_values
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, Layout
 
@@ -24,15 +24,22 @@ _WITHOUT_OUTPUT_TENSOR = ("fmod", "atan2", "hypot", "floor_div")
 
 
 def _combine(function: Function, *operands: Operand, dtype: DataType | None = None) -> Tensor:
-    """ttnn promotes nothing: the result has the first tensor's dtype, and a scalar takes on its kind."""
+    """Apply `function` elementwise to tensors and scalars.
+
+    As in ttnn, there is no type promotion: the result has the first tensor's dtype by default, and a scalar
+    is converted to a float or an integer to match it.
+    """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     first = tensors[0]
     if any(tensor.dtype.is_float != first.dtype.is_float for tensor in tensors):
         raise NotModelled("the model does not mix integer and floating operands")
-    kind = torch.float32 if first.dtype.is_float else torch.int64
-    values = [wide(it) if isinstance(it, Tensor) else torch.tensor(it).to(kind) for it in operands]
+    scalar_dtype = torch.float32 if first.dtype.is_float else torch.int64
+    values = [
+        widened_values(operand) if isinstance(operand, Tensor) else torch.tensor(operand).to(scalar_dtype)
+        for operand in operands
+    ]
     is_tiled = any(tensor.layout == Layout.TILE for tensor in tensors)
-    dtype = written_dtype.get() or dtype
+    dtype = output_dtype.get() or dtype
     return first.like(function(*values), dtype, Layout.TILE if is_tiled else Layout.ROW_MAJOR)
 
 
@@ -111,16 +118,16 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 @provide("clip")
 @provide("clamp", into="output_tensor")
 def clamp(input_tensor: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    bounds = {name: it for name, it in (("min", min), ("max", max)) if it is not None}
+    bounds = {name: bound for name, bound in (("min", min), ("max", max)) if bound is not None}
     require(bounds, "clamp needs a bound")
     return _combine(
-        lambda x, *at: x.clamp(**dict(zip(bounds, at, strict=True))), input_tensor, *bounds.values()
+        lambda x, *limits: x.clamp(**dict(zip(bounds, limits, strict=True))), input_tensor, *bounds.values()
     )
 
 
 @provide("where", into="output_tensor")
 def where(predicate: Tensor, true_value: Operand, false_value: Operand) -> Tensor:
-    """The result has the dtype of the first value that is a tensor, or else the predicate's."""
+    """Select by `predicate`, in the dtype of the first value that is a tensor, or else the predicate's."""
     choices: list[Any] = [true_value, false_value]
     if not any(isinstance(choice, Tensor) for choice in choices):
         choices[0] = predicate.like(torch.tensor(true_value))

@@ -17,12 +17,14 @@ from opvary.targets.model.types import DataType, Device, Layout, default_compute
 
 
 def _sides(padding: Sequence[int]) -> Sequence[int]:
+    """Return the padding as (top, bottom, left, right)."""
     return padding if len(padding) == 4 else (padding[0], padding[0], padding[1], padding[1])
 
 
-def _operands(
+def _checked_operands(
     x: Tensor, weight: Tensor, bias: Tensor | None, image_shape: Sequence[int], weight_shape: Sequence[int]
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Check a convolution's operands as ttnn does, and return their values."""
     require(x.dtype.is_float, f"a convolution does not take {x.dtype.value}")
     require(
         weight.shape == weight_shape, f"the weights have shape {list(weight.shape)}, not {list(weight_shape)}"
@@ -32,9 +34,10 @@ def _operands(
     return x.host_values.reshape(image_shape), weight.host_values, None if bias is None else bias.host_values
 
 
-def _run(
+def _run_convolution(
     convolution: Convolution, x: Tensor, dtype: DataType | None, compute: Compute | None, with_size: bool
 ) -> Any:
+    """Compute the convolution, and return its output, with its height and width if `with_size`."""
     compute = compute or default_compute("convolution", x.dtype.value)
     values = convolution.at(
         torch.arange(convolution.positions), torch.arange(len(convolution.weight)), compute
@@ -68,9 +71,9 @@ def conv2d(
         (batch_size, input_height, input_width, in_channels),
         (out_channels, in_channels // groups, *kernel_size),
     )
-    operands = _operands(input_tensor, weight_tensor, bias_tensor, *shapes)
+    operands = _checked_operands(input_tensor, weight_tensor, bias_tensor, *shapes)
     convolution = Convolution.of(*operands, stride, _sides(padding), dilation, groups)
-    return _run(convolution, input_tensor, dtype, compute_config, return_output_dim)
+    return _run_convolution(convolution, input_tensor, dtype, compute_config, return_output_dim)
 
 
 @provide("conv_transpose2d")
@@ -99,9 +102,9 @@ def conv_transpose2d(
         (batch_size, input_height, input_width, in_channels),
         (in_channels, out_channels // groups, *kernel_size),
     )
-    operands = _operands(input_tensor, weight_tensor, bias_tensor, *shapes)
+    operands = _checked_operands(input_tensor, weight_tensor, bias_tensor, *shapes)
     convolution = Convolution.transposed(*operands, stride, _sides(padding), dilation, groups, output_padding)
-    return _run(convolution, input_tensor, dtype, compute_config, return_output_dim)
+    return _run_convolution(convolution, input_tensor, dtype, compute_config, return_output_dim)
 
 
 @provide("conv1d")
@@ -114,7 +117,7 @@ def conv1d(
     padding: int | Sequence[int] = 0,
     dilation: int = 1,
     return_output_dim: bool = False,
-    **as_in_two_dimensions: Any,
+    **conv2d_kwargs: Any,
 ) -> Any:
     output, (_, length) = conv2d(
         weight_tensor=weight_tensor.like(weight_tensor.host_values.flatten(2).unsqueeze(2)),
@@ -125,7 +128,7 @@ def conv1d(
         padding=(0, padding) if isinstance(padding, int) else (0, 0, *padding),
         dilation=(1, dilation),
         return_output_dim=True,
-        **as_in_two_dimensions,
+        **conv2d_kwargs,
     )
     return (output, length) if return_output_dim else output
 

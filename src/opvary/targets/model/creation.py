@@ -6,12 +6,12 @@ import torch
 
 from opvary.ops.compute import Compute
 from opvary.targets.model.api import device_ops, provide, require
-from opvary.targets.model.elementwise import floats
+from opvary.targets.model.elementwise import float_values
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, Device, Layout, MemoryConfig
 
 # Fresh device memory holds whatever was there, so a kernel that reads it must not pass by luck.
-_LEFTOVER = 77
+_UNINITIALIZED_VALUE = 77
 
 
 @provide("full", on_device=False, into="optional_tensor")
@@ -23,7 +23,7 @@ def full(
     device: Device | None = None,
     memory_config: MemoryConfig | None = None,
 ) -> Tensor:
-    """ttnn fills it on the host, and uploads it."""
+    """Return a filled tensor. ttnn fills it on the host and uploads it, so this is not a device op."""
     values = torch.tensor(fill_value, dtype=torch.float64).expand(tuple(shape)).contiguous()
     return Tensor(values, dtype or DataType.BFLOAT16, layout or Layout.ROW_MAJOR, device is not None)
 
@@ -45,8 +45,10 @@ def full_like(
 
 
 def _provide_constant(name: str, value: int) -> None:
+    """Register `ttnn.<name>` and `ttnn.<name>_like`, which fill a tensor with `value`."""
+
     @provide(name, on_device=False)
-    def shaped(
+    def from_shape(
         shape: Sequence[int],
         dtype: DataType | None = None,
         layout: Layout | None = None,
@@ -56,7 +58,7 @@ def _provide_constant(name: str, value: int) -> None:
         return full(shape, value, dtype, layout, device)
 
     @provide(f"{name}_like", on_device=False)
-    def alike(
+    def from_tensor(
         tensor: Tensor,
         dtype: DataType | None = None,
         layout: Layout | None = None,
@@ -66,7 +68,7 @@ def _provide_constant(name: str, value: int) -> None:
         return full_like(tensor, value, dtype, layout, device)
 
 
-for _name, _value in {"zeros": 0, "ones": 1, "empty": _LEFTOVER}.items():
+for _name, _value in {"zeros": 0, "ones": 1, "empty": _UNINITIALIZED_VALUE}.items():
     _provide_constant(_name, _value)
 
 
@@ -98,11 +100,11 @@ def copy(input_a: Tensor, input_b: Tensor) -> Tensor:
 
 
 def _generator(seed: int | None) -> torch.Generator | None:
-    """As in ttnn, a seed repeats its numbers, and 0 gives new ones on each call."""
+    """Return a generator for `seed`, or None for 0, which in ttnn gives new numbers on each call."""
     return torch.Generator().manual_seed(seed) if seed else None
 
 
-def _between(shape: Sequence[int], low: float, high: float, seed: int) -> torch.Tensor:
+def _draw_uniform(shape: Sequence[int], low: float, high: float, seed: int) -> torch.Tensor:
     require(low < high, "the lower bound must be below the upper one")
     return torch.empty(tuple(shape)).uniform_(low, high, generator=_generator(seed))
 
@@ -118,7 +120,7 @@ def rand(
     high: float = 1.0,
     seed: int = 0,
 ) -> Tensor:
-    return Tensor(_between(shape, low, high, seed), dtype, layout)
+    return Tensor(_draw_uniform(shape, low, high, seed), dtype, layout)
 
 
 @provide("randn")
@@ -136,16 +138,16 @@ def randn(
 
 @provide("uniform")
 def uniform(input: Tensor, low: float = 0.0, high: float = 1.0, /, seed: int = 0) -> Tensor:
-    return input.overwrite(_between(floats(input, "uniform").shape, low, high, seed))
+    return input.overwrite(_draw_uniform(float_values(input, "uniform").shape, low, high, seed))
 
 
 @provide("bernoulli")
 def bernoulli(input: Tensor, seed: int = 0, *, dtype: DataType | None = None) -> Tensor:
-    drawn = _between(input.shape, 0, 1, seed) < floats(input, "bernoulli")
+    drawn = _draw_uniform(input.shape, 0, 1, seed) < float_values(input, "bernoulli")
     return input.like(drawn, dtype or DataType.FLOAT32)
 
 
 @provide("experimental.dropout")
 def dropout(input_tensor: Tensor, probability: float, scale: float, seed: int) -> Tensor:
-    kept = _between(input_tensor.shape, 0, 1, seed) >= probability
-    return input_tensor.like(torch.where(kept, floats(input_tensor, "dropout") * scale, 0))
+    kept = _draw_uniform(input_tensor.shape, 0, 1, seed) >= probability
+    return input_tensor.like(torch.where(kept, float_values(input_tensor, "dropout") * scale, 0))

@@ -14,16 +14,19 @@ from opvary.targets.model.types import DataType
 Function = Callable[..., torch.Tensor]
 
 
-def wide(tensor: Tensor) -> torch.Tensor:
-    """The values as the vector unit holds them: floats in 32 bits, and integers with room to wrap."""
+def widened_values(tensor: Tensor) -> torch.Tensor:
+    """Return the values as float32, as the vector unit holds them, or as int64 for integers."""
     return tensor.values.float() if tensor.dtype.is_float else tensor.values.long()
 
 
-def floats(tensor: Tensor, name: str) -> torch.Tensor:
-    """ttnn would refuse integers here, or read their bits as floats."""
+def float_values(tensor: Tensor, name: str) -> torch.Tensor:
+    """Return the values as float32, or raise `NotModelled` for integers.
+
+    ttnn would either refuse integers here, or read their bits as floats.
+    """
     if not tensor.dtype.is_float:
         raise NotModelled(f"the model's ttnn.{name} takes only floats")
-    return wide(tensor)
+    return widened_values(tensor)
 
 
 _ANY_DTYPE: dict[str, Function] = {
@@ -58,7 +61,7 @@ _FLOATS: dict[str, Function] = {name: getattr(torch, name) for name in _TORCH_NA
     "softsign": functional.softsign,
     "tanhshrink": functional.tanhshrink,
 }
-# These also have a fast mode, whose error the model does not know.
+# These also have a fast mode, whose error is not modelled.
 _WITH_FAST_MODE: dict[str, Function] = {name: getattr(torch, name) for name in _FAST_NAMES.split()} | {
     "mish": functional.mish
 }
@@ -82,10 +85,10 @@ _WITH_PARAMETERS: dict[str, tuple[Function, dict[str, Any]]] = {
 }
 
 
-def parameter_values(
+def _bind_parameters(
     name: str, defaults: dict[str, Any], args: tuple[Any, ...], named: dict[str, Any]
 ) -> list[Any]:
-    """The values of a table's parameters, in its order."""
+    """Return the value of each parameter in `defaults`, in order, from a call's arguments."""
     given = defaults | dict(zip(defaults, args, strict=False)) | named
     if len(args) > len(defaults) or given.keys() != defaults.keys() or ... in given.values():
         raise NotModelled(
@@ -95,6 +98,7 @@ def parameter_values(
 
 
 def require_accurate(name: str, fast: bool | None) -> None:
+    """Raise `NotModelled` if the fast and approximate mode was requested."""
     if fast:
         raise NotModelled(f"the model has no fast and approximate mode of ttnn.{name}")
 
@@ -104,8 +108,8 @@ def _provide_unary(name: str, function: Function, defaults: dict[str, Any]) -> N
     def run(input_tensor: Tensor, *args: Any, **named: Any) -> Tensor:
         if name in _WITH_FAST_MODE:
             require_accurate(name, named.pop("fast_and_approximate_mode", False))
-        values = wide(input_tensor) if name in _ANY_DTYPE else floats(input_tensor, name)
-        return input_tensor.like(function(values, *parameter_values(name, defaults, args, named)))
+        values = widened_values(input_tensor) if name in _ANY_DTYPE else float_values(input_tensor, name)
+        return input_tensor.like(function(values, *_bind_parameters(name, defaults, args, named)))
 
 
 for _name, _function in (_ANY_DTYPE | _FLOATS | _WITH_FAST_MODE).items():
@@ -128,13 +132,13 @@ def gelu(
     fast_and_approximate_mode: bool = False,
 ) -> Tensor:
     require_accurate("gelu", fast_and_approximate_mode)
-    return input_tensor.like(functional.gelu(floats(input_tensor, "gelu"), approximate=variant.value))
+    return input_tensor.like(functional.gelu(float_values(input_tensor, "gelu"), approximate=variant.value))
 
 
 @provide("glu")
 def glu(input_tensor: Tensor, dim: int = -1) -> Tensor:
     require(len(input_tensor.shape) == 4 and dim in (-1, 3), "glu splits the last of four dimensions")
-    return input_tensor.like(functional.glu(floats(input_tensor, "glu")))
+    return input_tensor.like(functional.glu(float_values(input_tensor, "glu")))
 
 
 @provide("bitwise_not", into="output_tensor")
@@ -172,8 +176,8 @@ _GRADIENTS: dict[str, tuple[Function, dict[str, Any]]] = {
 def _provide_gradient(name: str, function: Function, defaults: dict[str, Any]) -> None:
     @provide(name, into="input_grad" if name in ("gelu_bw", "silu_bw") else None)
     def run(grad_tensor: Tensor, input_tensor: Tensor, *args: Any, **named: Any) -> list[Tensor]:
-        operands = floats(grad_tensor, name), floats(input_tensor, name)
-        return [grad_tensor.like(function(*operands, *parameter_values(name, defaults, args, named)))]
+        operands = float_values(grad_tensor, name), float_values(input_tensor, name)
+        return [grad_tensor.like(function(*operands, *_bind_parameters(name, defaults, args, named)))]
 
 
 for _name, _row in _GRADIENTS.items():

@@ -13,7 +13,10 @@ _UNSIGNED = (DataType.UINT16, DataType.UINT32)
 
 
 def _positions(index: Tensor, size: int, dtypes: Sequence[DataType]) -> torch.Tensor:
-    """The device does not check an index: one out of range reads some other place."""
+    """Check the dtype of `index`, and return its values modulo `size`.
+
+    The device does not check bounds, so an index that is out of range reads some other element.
+    """
     require(index.dtype in dtypes, f"an index must be {' or '.join(dtype.value for dtype in dtypes)}")
     return index.values.long() % size
 
@@ -66,12 +69,14 @@ def scatter(input: Tensor, dim: int, index: Tensor, src: Tensor, *, reduce: str 
         is_long = tensor.dtype in (DataType.INT32, DataType.UINT32) and tensor.shape[dim] > 256
         is_refused = tensor.layout == Layout.TILE and (is_long or tensor.dtype == DataType.FLOAT32)
         require(not is_refused, "scatter takes float32, and int32 rows beyond 256, only in rows")
-    places = _positions(index, input.shape[dim], (*_UNSIGNED, DataType.INT32, DataType.UINT8))
+    positions = _positions(index, input.shape[dim], (*_UNSIGNED, DataType.INT32, DataType.UINT8))
     if reduce is None:
-        return input.like(input.values.scatter(dim, places, src.values))
-    # Values that meet are combined in float32, and rounded once.
-    base, source = (it.values.float() if it.dtype.is_float else it.values for it in (input, src))
-    return input.like(base.scatter_reduce(dim, places, source, "sum" if reduce == "add" else "prod"))
+        return input.like(input.values.scatter(dim, positions, src.values))
+    # Values with the same index are combined in float32, and rounded once.
+    base, source = (
+        operand.values.float() if operand.dtype.is_float else operand.values for operand in (input, src)
+    )
+    return input.like(base.scatter_reduce(dim, positions, source, "sum" if reduce == "add" else "prod"))
 
 
 @provide("scatter_add")
@@ -87,11 +92,14 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
 
 @provide("nonzero")
 def nonzero(input_tensor: Tensor) -> list[Tensor]:
-    """The count, and four coordinates for each find at the front of a row with room for all."""
+    """Return the number of nonzero elements, and a zero-padded row with four coordinates for each."""
     require(len(input_tensor.shape) == 4, "non_zero_indices: input must be rank-4")
-    found = input_tensor.values.nonzero()
-    lists = ((torch.tensor([len(found)]), 8), (found.flatten(), 4 * input_tensor.logical_volume()))
-    rows = (torch.nn.functional.pad(values, (0, room - len(values))) for values, room in lists)
+    coordinates = input_tensor.values.nonzero()
+    outputs = (
+        (torch.tensor([len(coordinates)]), 8),
+        (coordinates.flatten(), 4 * input_tensor.logical_volume()),
+    )
+    rows = (torch.nn.functional.pad(values, (0, length - len(values))) for values, length in outputs)
     return [Tensor(row.reshape(1, 1, 1, -1), DataType.UINT32, Layout.ROW_MAJOR) for row in rows]
 
 
@@ -110,5 +118,6 @@ def topk(
     return _with_indices(input_tensor, dim, input_tensor.values.topk(k, dim, largest))
 
 
-def _with_indices(source: Tensor, dim: int, found: Any) -> list[Tensor]:
-    return [source.like(found.values), source.like(found.indices, _index_dtype(source.shape[dim]))]
+def _with_indices(source: Tensor, dim: int, result: Any) -> list[Tensor]:
+    """Convert the result of torch's `sort` or `topk` to ttnn's values and indices."""
+    return [source.like(result.values), source.like(result.indices, _index_dtype(source.shape[dim]))]

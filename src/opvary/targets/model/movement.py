@@ -22,9 +22,11 @@ def reshape(
 ) -> Tensor:
     shape = list(shape)
     if -1 not in shape and math.prod(shape) != input_tensor.logical_volume():
-        return _recut(input_tensor, shape, Shape(padded_shape or shape))
+        return _reshape_within_tiles(input_tensor, shape, Shape(padded_shape or shape))
     result = input_tensor.like(input_tensor.host_values.reshape(shape))
-    (height, width), (new_height, new_width) = ((1, 1, *it.shape)[-2:] for it in (input_tensor, result))
+    (height, width), (new_height, new_width) = (
+        (1, 1, *tensor.shape)[-2:] for tensor in (input_tensor, result)
+    )
     same_tiles = height == new_height or height % 32 == new_height % 32 == 0
     if width == new_width and (same_tiles or result.layout != Layout.TILE):
         view = input_tensor.alias(result.shape)
@@ -35,8 +37,8 @@ def reshape(
     return result
 
 
-def _recut(tensor: Tensor, shape: list[int], padded: Shape) -> Tensor:
-    """The same tiles with their edge drawn elsewhere, which brings padding into view."""
+def _reshape_within_tiles(tensor: Tensor, shape: list[int], padded: Shape) -> Tensor:
+    """Give the same tiles another logical shape, which can expose their padding."""
     require(
         tensor.layout == Layout.TILE
         and padded == Shape(shape).in_tiles()
@@ -61,7 +63,9 @@ def view(input_tensor: Tensor, shape: Sequence[int]) -> Tensor:
 @provide("squeeze", on_device=False)
 def squeeze(input_tensor: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     values = input_tensor.host_values
-    dims = range(values.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    if dim is None:
+        dim = range(values.ndim)
+    dims = [dim] if isinstance(dim, int) else dim
     return reshape(input_tensor, values.squeeze(tuple(dims)).shape)
 
 
@@ -94,8 +98,8 @@ def clone(input: Tensor, *, dtype: DataType | None = None, compute_kernel_config
 @provide("permute")
 def permute(input_tensor: Tensor, dims: Sequence[int], *, pad_value: float = 0.0) -> Tensor:
     values = input_tensor.values.permute(tuple(dims))
-    stays = all(dim % values.ndim == place for place, dim in enumerate(dims))
-    return input_tensor.alias() if stays else input_tensor.like(values)
+    is_identity = all(dim % values.ndim == position for position, dim in enumerate(dims))
+    return input_tensor.alias() if is_identity else input_tensor.like(values)
 
 
 @provide("transpose")
@@ -124,7 +128,8 @@ def slice_(
 
 
 def _with_padding(tensor: Tensor, values: torch.Tensor, padding: float) -> Tensor:
-    result = tensor.part(values)
+    """Return `values` as the result of slicing or padding `tensor`, with this tile padding if it is new."""
+    result = tensor.alias_or_like(values)
     if result.shape != tensor.shape:
         result.padding = padding
     return result
@@ -135,12 +140,12 @@ def split(input_tensor: Tensor, split_size: int | Sequence[int], dim: int = 0) -
     sizes = split_size if isinstance(split_size, int) else list(split_size)
     parts = torch.split(input_tensor.values, sizes, dim)
     require(all(part.shape[dim] for part in parts), "every part of a split must have elements")
-    return [input_tensor.part(part) for part in parts]
+    return [input_tensor.alias_or_like(part) for part in parts]
 
 
 @provide("chunk")
 def chunk(input_tensor: Tensor, chunks: int, dim: int) -> list[Tensor]:
-    return [input_tensor.part(part) for part in input_tensor.values.chunk(chunks, dim)]
+    return [input_tensor.alias_or_like(part) for part in input_tensor.values.chunk(chunks, dim)]
 
 
 @provide("concat")
@@ -148,7 +153,7 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     require(len({tensor.dtype for tensor in tensors}) == 1, "all tensors must have the same dtype")
     require(len({tensor.layout for tensor in tensors}) == 1, "all tensors must have the same layout")
     require(len({len(tensor.shape) for tensor in tensors}) == 1, "all tensors must have the same rank")
-    return tensors[0].part(torch.cat([tensor.values for tensor in tensors], dim))
+    return tensors[0].alias_or_like(torch.cat([tensor.values for tensor in tensors], dim))
 
 
 @provide("stack")
@@ -158,19 +163,19 @@ def stack(input_tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 @provide("repeat")
 def repeat(input_tensor: Tensor, repeat_dims: Sequence[int]) -> Tensor:
-    return input_tensor.part(
+    return input_tensor.alias_or_like(
         input_tensor.values.repeat((1,) * (len(input_tensor.shape) - len(repeat_dims)) + tuple(repeat_dims))
     )
 
 
 @provide("repeat_interleave")
 def repeat_interleave(input_tensor: Tensor, repeats: int, dim: int) -> Tensor:
-    return input_tensor.part(input_tensor.values.repeat_interleave(repeats, dim))
+    return input_tensor.alias_or_like(input_tensor.values.repeat_interleave(repeats, dim))
 
 
 @provide("expand", "experimental.broadcast_to")
 def expand(input_tensor: Tensor, output_shape: Sequence[int]) -> Tensor:
-    return input_tensor.part(input_tensor.values.expand(tuple(output_shape)).contiguous())
+    return input_tensor.alias_or_like(input_tensor.values.expand(tuple(output_shape)).contiguous())
 
 
 @provide("pad")

@@ -6,7 +6,7 @@ import torch
 
 from opvary.ops.compute import Compute
 from opvary.targets.model.api import provide, require
-from opvary.targets.model.packing import floats_of, packed, refuse_low_fidelity
+from opvary.targets.model.packing import packed, refuse_low_fidelity, tiled_floats
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType
 
@@ -16,11 +16,14 @@ _PER_CHANNEL = (1, -1, 1, 1)
 def _affine(
     y: torch.Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]
 ) -> torch.Tensor:
+    """Apply the optional weight and bias, each reshaped to `shape`."""
     y = y if weight is None else y * weight.values.reshape(shape)
     return y if bias is None else y + bias.values.reshape(shape)
 
 
-def _offer_row_norm(name: str, centres: bool) -> None:
+def _provide_row_norm(name: str, subtract_mean: bool) -> None:
+    """Register a normalisation over the last dimension."""
+
     @provide(name)
     def normalise(
         input_tensor: Tensor,
@@ -32,15 +35,15 @@ def _offer_row_norm(name: str, centres: bool) -> None:
         compute_kernel_config: Compute | None = None,
     ) -> Tensor:
         refuse_low_fidelity(compute_kernel_config)
-        x = floats_of(input_tensor)
-        x = x if residual_input_tensor is None else x + floats_of(residual_input_tensor)
-        x = x - x.mean(-1, keepdim=True) if centres else x
+        x = tiled_floats(input_tensor)
+        x = x if residual_input_tensor is None else x + tiled_floats(residual_input_tensor)
+        x = x - x.mean(-1, keepdim=True) if subtract_mean else x
         y = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
         return packed(_affine(y, weight, bias, [-1]), input_tensor.dtype)
 
 
-_offer_row_norm("layer_norm", centres=True)
-_offer_row_norm("rms_norm", centres=False)
+_provide_row_norm("layer_norm", subtract_mean=True)
+_provide_row_norm("rms_norm", subtract_mean=False)
 
 
 @provide("batch_norm")
@@ -57,19 +60,19 @@ def batch_norm(
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
     refuse_low_fidelity(compute_kernel_config)
-    x = floats_of(input)
+    x = tiled_floats(input)
     require(x.ndim == 4, "batch norm takes four dimensions")
     if training:
         mean = x.mean((0, 2, 3), keepdim=True)
         variance = (x - mean).square().mean((0, 2, 3), keepdim=True)
         # Unlike torch, ttnn keeps the running variance without Bessel's correction.
-        for running, fresh in ((running_mean, mean), (running_var, variance)):
+        for running, batch_value in ((running_mean, mean), (running_var, variance)):
             if running is not None:
-                running.overwrite(floats_of(running).lerp(fresh, momentum))
+                running.overwrite(tiled_floats(running).lerp(batch_value, momentum))
     elif running_mean is None or running_var is None:
         raise RuntimeError("inference needs the running mean and variance")
     else:
-        mean, variance = floats_of(running_mean), floats_of(running_var)
+        mean, variance = tiled_floats(running_mean), tiled_floats(running_var)
     return packed(_affine((x - mean) * (variance + eps).rsqrt(), weight, bias, _PER_CHANNEL), input.dtype)
 
 
@@ -85,7 +88,7 @@ def group_norm(
     compute_kernel_config: Compute | None = None,
 ) -> list[Tensor | None]:
     refuse_low_fidelity(compute_kernel_config)
-    groups = floats_of(input).reshape(1, 1, input.shape[0], num_groups, -1)
+    groups = tiled_floats(input).reshape(1, 1, input.shape[0], num_groups, -1)
     mean = groups.mean(-1, keepdim=True)
     rstd = ((groups - mean).square().mean(-1, keepdim=True) + eps).rsqrt()
     y = _affine(((groups - mean) * rstd).reshape(input.shape), gamma, beta, _PER_CHANNEL)
@@ -96,16 +99,21 @@ def group_norm(
 def _gradients(
     gradient: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, gamma: Tensor | None, gamma_shape: Sequence[int]
 ) -> list[torch.Tensor]:
-    """Of the input, the weight and the bias. Each statistic stands for one run of the flattened input."""
+    """Return the gradients of a normalisation's input, weight and bias.
+
+    Each element of `mean` and `rstd` covers one contiguous run of the flattened input.
+    """
     require(gradient.dtype == DataType.BFLOAT16, "the gradient of a normalisation takes only bfloat16")
-    centre, factor = (floats_of(it).reshape(-1, 1) for it in (mean, rstd))
-    normal = (floats_of(x).reshape(len(centre), -1) - centre) * factor
-    of_normal = _affine(floats_of(gradient), gamma, None, gamma_shape).reshape(normal.shape)
-    through = of_normal.mean(1, keepdim=True) + normal * (of_normal * normal).mean(1, keepdim=True)
-    terms = (floats_of(gradient) * normal.reshape(x.shape), floats_of(gradient))
+    centre, factor = (tiled_floats(statistic).reshape(-1, 1) for statistic in (mean, rstd))
+    normalized = (tiled_floats(x).reshape(len(centre), -1) - centre) * factor
+    grad_normalized = _affine(tiled_floats(gradient), gamma, None, gamma_shape).reshape(normalized.shape)
+    via_statistics = grad_normalized.mean(1, keepdim=True) + normalized * (grad_normalized * normalized).mean(
+        1, keepdim=True
+    )
+    terms = (tiled_floats(gradient) * normalized.reshape(x.shape), tiled_floats(gradient))
     return [
-        ((of_normal - through) * factor).reshape(x.shape),
-        *(it.sum_to_size(tuple(gamma_shape)) for it in terms),
+        ((grad_normalized - via_statistics) * factor).reshape(x.shape),
+        *(term.sum_to_size(tuple(gamma_shape)) for term in terms),
     ]
 
 
@@ -122,9 +130,11 @@ def group_norm_backward(
     compute_kernel_config: Compute | None = None,
 ) -> list[Tensor | None]:
     refuse_low_fidelity(compute_kernel_config)
-    of_input, *of_affine = _gradients(output_grad, input, mean, rstd, gamma, (1, input.shape[1], 1, 1))
+    grad_input, *affine_grads = _gradients(output_grad, input, mean, rstd, gamma, (1, input.shape[1], 1, 1))
     results = zip(
-        (of_input, *(it.reshape(1, 1, 1, -1) for it in of_affine)), are_required_outputs, strict=True
+        (grad_input, *(gradient.reshape(1, 1, 1, -1) for gradient in affine_grads)),
+        are_required_outputs,
+        strict=True,
     )
     return [packed(values, input.dtype) if wanted else None for values, wanted in results]
 
@@ -144,9 +154,9 @@ def layer_norm_backward(
     compute_kernel_config: Compute | None = None,
 ) -> list[Tensor | None]:
     refuse_low_fidelity(compute_kernel_config)
-    places = [input_grad, gamma_grad, beta_grad]
+    outputs = [input_grad, gamma_grad, beta_grad]
     results = _gradients(output_grad, input, mean, rstd, gamma, list(input.shape)[-normalized_dims:])
-    for place, values in zip(places, results, strict=True):
-        if place is not None:
-            place.overwrite(packed(values.reshape(place.shape), place.dtype).values)
-    return places
+    for output, values in zip(outputs, results, strict=True):
+        if output is not None:
+            output.overwrite(packed(values.reshape(output.shape), output.dtype).values)
+    return outputs

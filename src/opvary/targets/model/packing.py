@@ -10,19 +10,23 @@ from opvary.targets.model.types import DataType, Layout
 
 
 def packed(values: torch.Tensor, dtype: DataType, layout: Layout = Layout.TILE) -> Tensor:
+    """Round `values` to `dtype` as the packer does, with ties away from zero."""
     if dtype.is_block:  # from bfloat16, ties are common, and add half a per cent to the gain
         values = to_block_float(round_half_away(values), dtype.value, ties_away=True)
     return Tensor(round_half_away(values) if dtype == DataType.BFLOAT16 else values, dtype, layout)
 
 
-def floats_of(tensor: Tensor) -> torch.Tensor:
-    """The values of a tensor that must be floating and in tiles, as float32."""
+def tiled_floats(tensor: Tensor) -> torch.Tensor:
+    """Return the values as float32, and refuse a tensor that is not floating-point and tiled."""
     require(tensor.dtype.is_float, f"the op does not take {tensor.dtype.value}")
     require(tensor.layout == Layout.TILE, "the tensor must be in the tile layout")
     return tensor.values.float()
 
 
 def refuse_low_fidelity(compute: Compute | None) -> None:
-    """For an op that the model computes exactly, which is near enough only with every phase of a product."""
+    """Raise `NotModelled` for LoFi and HiFi2.
+
+    This is for ops that are computed exactly here, which is close to the device only at a high fidelity.
+    """
     if compute is not None and compute.fidelity in ("LoFi", "HiFi2"):
         raise NotModelled(f"the model does not know what {compute.fidelity} does to this op")

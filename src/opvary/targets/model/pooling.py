@@ -11,17 +11,20 @@ from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, Layout, MemoryConfig
 
 
-def _image(tensor: Tensor, batch: int, height: int, width: int, channels: int) -> torch.Tensor:
+def _to_nchw(tensor: Tensor, batch: int, height: int, width: int, channels: int) -> torch.Tensor:
+    """Check a pooling input as ttnn does, and return it as a float32 [N, C, H, W] image."""
     require(tensor.dtype in (DataType.BFLOAT16, DataType.BFLOAT8_B), "pooling takes bfloat16 or bfloat8_b")
     require(tensor.shape[-1] == channels, "the input must have its channels last")
     return tensor.values.reshape(batch, height, width, channels).permute(0, 3, 1, 2).float()
 
 
-def _flat(image: torch.Tensor, dtype: DataType, layout: Layout) -> Tensor:
+def _from_nchw(image: torch.Tensor, dtype: DataType, layout: Layout) -> Tensor:
+    """Convert an [N, C, H, W] image to ttnn's [1, 1, N * H * W, C]."""
     return Tensor(image.permute(0, 2, 3, 1).reshape(1, 1, -1, image.shape[1]), dtype, layout)
 
 
-def _even(padding: Sequence[int]) -> list[int]:
+def _symmetric_padding(padding: Sequence[int]) -> list[int]:
+    """Return the padding as [height, width], or raise `NotModelled` if opposite sides differ."""
     if len(padding) == 4 and list(padding[::2]) != list(padding[1::2]):
         raise NotModelled("the model's pooling has no uneven padding")
     return list(padding[::2] if len(padding) == 4 else padding)
@@ -45,13 +48,13 @@ def max_pool2d(
     dtype: DataType = DataType.BFLOAT16,
     output_layout: Layout = Layout.ROW_MAJOR,
 ) -> Any:
-    image = _image(input_tensor, batch_size, input_h, input_w, channels)
+    image = _to_nchw(input_tensor, batch_size, input_h, input_w, channels)
     values, indices = functional.max_pool2d_with_indices(
-        image, list(kernel_size), list(stride), _even(padding), list(dilation), ceil_mode
+        image, list(kernel_size), list(stride), _symmetric_padding(padding), list(dilation), ceil_mode
     )
-    output = _flat(values, dtype, output_layout)
+    output = _from_nchw(values, dtype, output_layout)
     index_dtype = DataType.UINT16 if input_h * input_w < 2**16 else DataType.UINT32
-    return (output, _flat(indices, index_dtype, output_layout)) if return_indices else output
+    return (output, _from_nchw(indices, index_dtype, output_layout)) if return_indices else output
 
 
 @provide("avg_pool2d")
@@ -73,18 +76,18 @@ def avg_pool2d(
     dtype: DataType = DataType.BFLOAT16,
     output_layout: Layout = Layout.ROW_MAJOR,
 ) -> Tensor:
-    image = _image(input_tensor, batch_size, input_h, input_w, channels)
-    geometry = (list(kernel_size), list(stride), _even(padding), ceil_mode)
+    image = _to_nchw(input_tensor, batch_size, input_h, input_w, channels)
+    geometry = (list(kernel_size), list(stride), _symmetric_padding(padding), ceil_mode)
     sums = functional.avg_pool2d(image, *geometry, divisor_override=1)
     ones = torch.ones(1, 1, input_h, input_w)
     means = functional.avg_pool2d(ones, *geometry, count_include_pad, divisor_override)
-    shares = means / functional.avg_pool2d(ones, *geometry, divisor_override=1)
-    return _flat(sums * _truncated(shares), dtype, output_layout)
+    reciprocals = means / functional.avg_pool2d(ones, *geometry, divisor_override=1)
+    return _from_nchw(sums * _truncate_to_bfloat16(reciprocals), dtype, output_layout)
 
 
-def _truncated(shares: torch.Tensor) -> torch.Tensor:
-    """The device multiplies by one over the divisor, which it cuts to bfloat16."""
-    return ((shares * (1 + 2**-20)).view(torch.int32) & -(2**16)).view(torch.float32)
+def _truncate_to_bfloat16(reciprocals: torch.Tensor) -> torch.Tensor:
+    """Truncate the reciprocals of the divisors to bfloat16, as the device does before multiplying."""
+    return ((reciprocals * (1 + 2**-20)).view(torch.int32) & -(2**16)).view(torch.float32)
 
 
 @provide("adaptive_avg_pool2d")
@@ -98,8 +101,8 @@ def adaptive_avg_pool2d(
     *,
     compute_kernel_config: Any = None,
 ) -> Tensor:
-    image = _image(input_tensor, batch_size, input_h, input_w, channels)
-    return _flat(
+    image = _to_nchw(input_tensor, batch_size, input_h, input_w, channels)
+    return _from_nchw(
         functional.adaptive_avg_pool2d(image, (output_size[0], output_size[1])),
         DataType.BFLOAT16,
         Layout.ROW_MAJOR,
@@ -115,10 +118,13 @@ def upsample(
     compute_kernel_config: Any = None,
 ) -> Tensor:
     factors = [
-        float(it) for it in (scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * 2)
+        float(factor)
+        for factor in (scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * 2)
     ]
     require(mode in ("nearest", "bilinear"), "the mode must be nearest or bilinear")
-    require(mode == "nearest" or all(it.is_integer() for it in factors), "bilinear needs whole factors")
+    require(
+        mode == "nearest" or all(factor.is_integer() for factor in factors), "bilinear needs whole factors"
+    )
     image = input_tensor.values.permute(0, 3, 1, 2)
     exact = image.float() if input_tensor.dtype.is_float else image.double()
     resized = functional.interpolate(exact, scale_factor=factors, mode=mode)

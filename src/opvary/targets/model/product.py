@@ -5,7 +5,7 @@ import torch
 from opvary.arithmetic import matmul as arithmetic
 from opvary.ops.compute import Compute
 from opvary.targets.model.api import provide, require
-from opvary.targets.model.packing import floats_of, packed
+from opvary.targets.model.packing import packed, tiled_floats
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, default_compute
 
@@ -21,18 +21,27 @@ def linear(
     dtype: DataType | None = None,
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
-    a, b = floats_of(input_tensor_a), floats_of(input_tensor_b)
-    left = a[None] if a.ndim == 1 else a.mT if transpose_a else a
-    right = b[:, None] if b.ndim == 1 else b.mT if transpose_b else b
+    a, b = tiled_floats(input_tensor_a), tiled_floats(input_tensor_b)
+    left, right = a, b
+    if a.ndim == 1:
+        left = a[None]
+    elif transpose_a:
+        left = a.mT
+    if b.ndim == 1:
+        right = b[:, None]
+    elif transpose_b:
+        right = b.mT
     require(
         left.shape[-1] == right.shape[-2], "the width of the first tensor must be the height of the second"
     )
-    both = input_tensor_a.dtype if input_tensor_a.dtype == input_tensor_b.dtype else DataType.BFLOAT16
-    values = arithmetic.matmul(left, right, compute_kernel_config or default_compute("mm", both.value))
+    common_dtype = input_tensor_a.dtype if input_tensor_a.dtype == input_tensor_b.dtype else DataType.BFLOAT16
+    values = arithmetic.matmul(
+        left, right, compute_kernel_config or default_compute("mm", common_dtype.value)
+    )
     if bias is not None:
-        values = values + floats_of(bias)
-    vectors = [dim for dim, operand in ((-2, a), (-1, b)) if operand.ndim == 1]
-    return packed(torch.squeeze(values, vectors), dtype or input_tensor_a.dtype)
+        values = values + tiled_floats(bias)
+    vector_dims = [dim for dim, operand in ((-2, a), (-1, b)) if operand.ndim == 1]
+    return packed(torch.squeeze(values, vector_dims), dtype or input_tensor_a.dtype)
 
 
 @provide("matmul", into="optional_output_tensor")

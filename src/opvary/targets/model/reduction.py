@@ -36,22 +36,22 @@ def _variance(values: torch.Tensor, dims: list[int], _compute: Compute, correcti
     )
 
 
-def _as_read(values: torch.Tensor) -> torch.Tensor:
-    """The matrix unit reads ten bits of a float32."""
+def _as_matrix_unit_input(values: torch.Tensor) -> torch.Tensor:
+    """Keep ten mantissa bits of a float32, which is all that the matrix unit reads."""
     return keep_mantissa(values, 10) if values.dtype == torch.float32 else values
 
 
 _REDUCERS: dict[str, Reducer] = {
     "sum": _sum,
     "mean": _mean,
-    "max": lambda values, dims, *_: _as_read(values).amax(dims, keepdim=True),
-    "min": lambda values, dims, *_: _as_read(values).amin(dims, keepdim=True),
+    "max": lambda values, dims, *_: _as_matrix_unit_input(values).amax(dims, keepdim=True),
+    "min": lambda values, dims, *_: _as_matrix_unit_input(values).amin(dims, keepdim=True),
     "var": _variance,
     "std": lambda *args: _variance(*args).sqrt(),
 }
 
 
-def _offer_reduction(name: str, reducer: Reducer) -> None:
+def _provide_reduction(name: str, reducer: Reducer) -> None:
     @provide(name)
     def reduce(
         input_tensor: Tensor,
@@ -68,15 +68,15 @@ def _offer_reduction(name: str, reducer: Reducer) -> None:
         compute = compute_kernel_config or default_compute(name, dtype.value)
         if values.ndim == 0:
             values, dim, keepdim = values[None], 0, False
-        given = [dim] if isinstance(dim, int) else dim or range(values.ndim)
-        require(all(-values.ndim <= each < values.ndim for each in given), "the dimension is out of range")
-        dims = [each % values.ndim for each in given]
+        axes = [dim] if isinstance(dim, int) else dim or range(values.ndim)
+        require(all(-values.ndim <= axis < values.ndim for axis in axes), "the dimension is out of range")
+        dims = [axis % values.ndim for axis in axes]
         result = reducer(values if scalar == 1 else values.float() * scalar, dims, compute, correction)
         return packed(result if keepdim else result.squeeze(dims), dtype)
 
 
 for _entry in _REDUCERS.items():
-    _offer_reduction(*_entry)
+    _provide_reduction(*_entry)
 
 
 @provide("prod")
@@ -92,7 +92,7 @@ def argmax(input_tensor: Tensor, dim: int | None = None, keepdim: bool = False) 
     return Tensor(input_tensor.values.argmax(dim, keepdim), DataType.UINT32, Layout.ROW_MAJOR)
 
 
-def _offer_running(name: str) -> None:
+def _provide_cumulative(name: str) -> None:
     @provide(name, into="out")
     def accumulate(
         input: Tensor, dim: int, *, dtype: DataType | None = None, reverse_order: bool = False
@@ -104,8 +104,8 @@ def _offer_running(name: str) -> None:
         return packed(getattr(values.flip(flipped), name)(dim).flip(flipped), dtype)
 
 
-_offer_running("cumsum")
-_offer_running("cumprod")
+_provide_cumulative("cumsum")
+_provide_cumulative("cumprod")
 
 
 @provide("LossReductionMode")
@@ -115,7 +115,7 @@ class LossReductionMode(Enum):
     SUM = 2
 
 
-def _offer_loss(name: str, of_difference: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def _provide_loss(name: str, elementwise_loss: Callable[[torch.Tensor], torch.Tensor]) -> None:
     @provide(name)
     def loss(
         input_reference: Tensor,
@@ -123,14 +123,14 @@ def _offer_loss(name: str, of_difference: Callable[[torch.Tensor], torch.Tensor]
         *,
         reduction: LossReductionMode = LossReductionMode.NONE,
     ) -> Tensor:
-        each = input_reference.like(
-            of_difference(input_reference.values.float() - input_prediction.values.float())
+        losses = input_reference.like(
+            elementwise_loss(input_reference.values.float() - input_prediction.values.float())
         )
         if reduction == LossReductionMode.NONE:
-            return each
-        values = each.values.float()
-        return packed(values.mean() if reduction == LossReductionMode.MEAN else values.sum(), each.dtype)
+            return losses
+        values = losses.values.float()
+        return packed(values.mean() if reduction == LossReductionMode.MEAN else values.sum(), losses.dtype)
 
 
-_offer_loss("mse_loss", torch.square)
-_offer_loss("l1_loss", torch.abs)
+_provide_loss("mse_loss", torch.square)
+_provide_loss("l1_loss", torch.abs)

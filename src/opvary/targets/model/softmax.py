@@ -6,12 +6,13 @@ from opvary.arithmetic.matmul import matmul
 from opvary.arithmetic.rounding import round_half_away
 from opvary.ops.compute import Compute
 from opvary.targets.model.api import provide, require
-from opvary.targets.model.packing import floats_of, packed, refuse_low_fidelity
+from opvary.targets.model.packing import packed, refuse_low_fidelity, tiled_floats
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, default_compute
 
 
 def _exponentials(values: torch.Tensor, dim: int, dtype: DataType) -> torch.Tensor:
+    """Return exp(values - max) along `dim`, rounded to bfloat16 at each step unless `dtype` is float32."""
     shifted = values - values.amax(dim, keepdim=True)
     return shifted.exp() if dtype == DataType.FLOAT32 else round_half_away(round_half_away(shifted).exp())
 
@@ -24,7 +25,7 @@ def softmax(
     compute_kernel_config: Compute | None = None,
     numeric_stable: bool = True,
 ) -> Tensor:
-    values = floats_of(input_tensor)
+    values = tiled_floats(input_tensor)
     if values.numel() == 0:
         return input_tensor
     powers = _exponentials(values, dim, input_tensor.dtype) if numeric_stable else values.exp()
@@ -34,7 +35,7 @@ def softmax(
 @provide("moreh_logsoftmax", into="output_tensor")
 def log_softmax(input_tensor: Tensor, dim: int, *, compute_kernel_config: Compute | None = None) -> Tensor:
     refuse_low_fidelity(compute_kernel_config)
-    return packed(floats_of(input_tensor).log_softmax(dim), input_tensor.dtype)
+    return packed(tiled_floats(input_tensor).log_softmax(dim), input_tensor.dtype)
 
 
 @provide("moreh_softmax_backward", into="input_grad_tensor")
@@ -46,7 +47,7 @@ def softmax_backward(
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
     refuse_low_fidelity(compute_kernel_config)
-    y, gradient = floats_of(output_tensor), floats_of(output_grad_tensor)
+    y, gradient = tiled_floats(output_tensor), tiled_floats(output_grad_tensor)
     return packed(y * (gradient - (y * gradient).sum(dim, keepdim=True)), output_tensor.dtype)
 
 
@@ -59,7 +60,7 @@ def log_softmax_backward(
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
     refuse_low_fidelity(compute_kernel_config)
-    y, gradient = floats_of(output_tensor), floats_of(output_grad_tensor)
+    y, gradient = tiled_floats(output_tensor), tiled_floats(output_grad_tensor)
     return packed(gradient - y.exp() * gradient.sum(dim, keepdim=True), output_tensor.dtype)
 
 
@@ -77,14 +78,18 @@ def attention(
     dtype = input_tensor_q.dtype
     require(dtype != DataType.FLOAT32, "attention does not take float32")
     require(not (is_causal and attn_mask is not None), "causal attention takes no mask")
-    query, key, value = (floats_of(it) for it in (input_tensor_q, input_tensor_k, input_tensor_v))
-    key, value = (it.repeat_interleave(query.shape[1] // it.shape[1], 1) for it in (key, value))
+    query, key, value = (
+        tiled_floats(operand) for operand in (input_tensor_q, input_tensor_k, input_tensor_v)
+    )
+    key, value = (
+        operand.repeat_interleave(query.shape[1] // operand.shape[1], 1) for operand in (key, value)
+    )
     compute = compute_kernel_config or default_compute("scaled_dot_product_attention", dtype.value)
     scores = matmul(query, key.mT, compute) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         scores += torch.full(scores.shape[-2:], -torch.inf).triu(1)
     elif attn_mask is not None:
-        scores += floats_of(attn_mask)
+        scores += tiled_floats(attn_mask)
     powers = _exponentials(scores, -1, dtype)
     # Each chunk of keys starts from an empty accumulator, as under packer accumulation.
     chunked = Compute(compute.fidelity, compute.fp32_accumulate, packer_l1_accumulate=True)

@@ -13,7 +13,16 @@ import torch
 
 from opvary.arithmetic.rounding import to_block_float
 from opvary.targets.model.api import PROVIDED, NotModelled, device_ops, provide, require
-from opvary.targets.model.types import DEVICE, DRAM, DataType, Device, Layout, MemoryConfig, Partial, Shape
+from opvary.targets.model.types import (
+    DEVICE,
+    DRAM,
+    DataType,
+    Device,
+    Layout,
+    MemoryConfig,
+    PartlyModelled,
+    Shape,
+)
 
 # What ttnn picks when from_torch is given no dtype. Note int64: -1 becomes 4294967295.
 _INFERRED = {
@@ -30,6 +39,8 @@ _UNSIGNED_MASKS = {DataType.UINT32: 2**32 - 1, DataType.UINT16: 2**16 - 1}
 
 
 def _operator(name: str) -> Callable[..., Any]:
+    """Return a method that implements a Python operator by calling `ttnn.<name>`."""
+
     def call(self: Tensor, other: Any) -> Any:
         if name not in PROVIDED:
             raise NotModelled(f"the model has no ttnn.{name}")
@@ -40,7 +51,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 @dataclass
 class _Buffer:
-    """What views share. Its values are replaced and never edited, so two buffers may hold the same ones."""
+    """The storage that views share. Its values are replaced, never edited, so buffers may share them."""
 
     values: torch.Tensor
     memory: MemoryConfig | None = None  # None where an op chose it
@@ -49,20 +60,24 @@ class _Buffer:
 
 
 @dataclass
-class _Claim:
-    is_held: bool = True
+class _Allocation:
+    """Whether a tensor is still allocated. Its aliases share this object."""
+
+    is_live: bool = True
 
 
 @provide("Tensor")
-class Tensor(Partial):
+class Tensor(PartlyModelled):
+    """A stand-in for `ttnn.Tensor`, with its values in a torch tensor."""
+
     def __init__(self, values: torch.Tensor, dtype: DataType, layout: Layout, on_device: bool = True) -> None:
-        """Rounds `values` to `dtype`, to nearest; an op that rounds otherwise does so first."""
+        """Round `values` to the nearest in `dtype`. An op that rounds differently must do so first."""
         if not isinstance(values, torch.Tensor) or not isinstance(layout, Layout):
             raise NotModelled("the model makes tensors only with ttnn.from_torch")
         require(not dtype.is_block or layout == Layout.TILE, f"{dtype.value} needs the tile layout")
-        values = to_block_float(values, dtype.value) if dtype.is_block else values.to(dtype.holder)
+        values = to_block_float(values, dtype.value) if dtype.is_block else values.to(dtype.torch_dtype)
         self._buffer = _Buffer(values & _UNSIGNED_MASKS[dtype] if dtype in _UNSIGNED_MASKS else values)
-        self._claims = [_Claim()]  # its own, then those of the tensors that it is a view of
+        self._allocations = [_Allocation()]  # its own, then those of the tensors that it is a view of
         self.shape = Shape(values.shape)
         self.dtype = dtype
         self.layout = layout
@@ -82,7 +97,7 @@ class Tensor(Partial):
 
     @property
     def padded_values(self) -> torch.Tensor:
-        """With the padding of its tiles."""
+        """The values, including the tile padding."""
         if self.layout != Layout.TILE:
             return self.host_values
         values = torch.atleast_2d(self.host_values)
@@ -91,50 +106,56 @@ class Tensor(Partial):
 
     @property
     def host_values(self) -> torch.Tensor:
+        """The values, whether the tensor is on the host or on the device."""
         require(self.is_allocated(), "the tensor was deallocated")
         values = self._buffer.values
         return values if values.shape == tuple(self.shape) else values.reshape(tuple(self.shape))
 
     @property
     def values(self) -> torch.Tensor:
-        """For a device op, which refuses a tensor that is on the host."""
+        """The values as a device op reads them. A tensor on the host is refused."""
         require(self.on_device, "the tensor must be on the device")
         return self.host_values
 
     def like(
         self, values: torch.Tensor, dtype: DataType | None = None, layout: Layout | None = None
     ) -> Tensor:
-        """A tensor in the same place that holds these values."""
+        """Return a new tensor of `values`, by default with this one's dtype, layout and device."""
         return Tensor(values, dtype or self.dtype, layout or self.layout, self.on_device)
 
     def alias(self, shape: Sequence[int] | None = None) -> Tensor:
-        """Another tensor in this buffer. As in ttnn, freeing a view frees its base, but not the other way."""
+        """Return another tensor that shares this buffer.
+
+        As in ttnn, freeing a view frees its base, but freeing the base does not mark the view as freed.
+        """
         require(self.is_allocated(), "the tensor was deallocated")
         other = copy.copy(self)
         if shape is not None and self.shape != list(shape):
-            other.shape, other._claims = Shape(shape), [_Claim(), *self._claims]
+            other.shape, other._allocations = Shape(shape), [_Allocation(), *self._allocations]
         self._buffer.sharers.update({id(self): self, id(other): other})
         return other
 
-    def part(self, values: torch.Tensor) -> Tensor:
-        """The result of cutting, padding or repeating. ttnn hands back its input if the shape stays."""
+    def alias_or_like(self, values: torch.Tensor) -> Tensor:
+        """Return the result of a slice, pad or repeat: an alias if the shape is unchanged, as in ttnn."""
         return self.alias() if self.shape == values.shape else self.like(values)
 
     def placed_in(self, memory: MemoryConfig) -> Tensor:
-        if memory == self._buffer.memory and not memory.is_sharded():  # the model has no shard specs
+        """Return this tensor in `memory`: an alias if it is already there, or else a copy."""
+        if memory == self._buffer.memory and not memory.is_sharded():  # shard specs are not modelled
             return self.alias()
         moved = self.like(self.host_values)
         moved._buffer.memory, moved.padding = memory, self.padding
         return moved
 
     def overwrite(self, values: torch.Tensor) -> Tensor:
+        """Replace the values in this tensor's buffer, and return the tensor."""
         require(self.shape == values.shape, "the output tensor must have the result's shape")
         require(self.is_allocated(), "the tensor was deallocated")
         self._buffer.values = self.like(values).host_values
         return self
 
     def is_allocated(self) -> bool:
-        return self._claims[0].is_held
+        return self._allocations[0].is_live
 
     def buffer_address(self) -> int:
         return id(self._buffer)
@@ -165,8 +186,8 @@ class Tensor(Partial):
 
     def deallocate(self, force: bool = False) -> None:
         if force or len(self._buffer.sharers) < 2:
-            for claim in self._claims:
-                claim.is_held = False
+            for allocation in self._allocations:
+                allocation.is_live = False
 
     __hash__ = object.__hash__
     __add__ = __radd__ = _operator("add")
@@ -184,7 +205,7 @@ class Tensor(Partial):
 
     def __getitem__(self, index: Any) -> Tensor:
         device_ops.append("slice")
-        return self.part(self.values[index])
+        return self.alias_or_like(self.values[index])
 
 
 @provide("from_torch", on_device=False)
@@ -199,15 +220,15 @@ def from_torch(
     require(dtype or tensor.dtype in _INFERRED, f"ttnn has no dtype for {tensor.dtype}")
     dtype = dtype or _INFERRED[tensor.dtype]
     layout = layout or (Layout.TILE if dtype.is_block else Layout.ROW_MAJOR)
-    made = Tensor(tensor.detach().clone(), dtype, layout, device is not None)
-    made._buffer.memory = memory_config or DRAM
-    return made
+    result = Tensor(tensor.detach().clone(), dtype, layout, device is not None)
+    result._buffer.memory = memory_config or DRAM
+    return result
 
 
 @provide("to_torch", on_device=False)
 def to_torch(tensor: Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    native = torch.float32 if tensor.dtype.is_block else tensor.dtype.holder
-    return tensor.host_values.to(dtype or native, memory_format=torch.contiguous_format, copy=True)
+    default_dtype = torch.float32 if tensor.dtype.is_block else tensor.dtype.torch_dtype
+    return tensor.host_values.to(dtype or default_dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 @provide("from_device", on_device=False)

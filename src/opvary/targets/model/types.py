@@ -34,8 +34,8 @@ class DataType(Enum):
         return self.value in BLOCK_FLOATS
 
     @property
-    def holder(self) -> torch.dtype:
-        """The torch dtype in which the model keeps such values."""
+    def torch_dtype(self) -> torch.dtype:
+        """The torch dtype that stores values of this dtype."""
         return getattr(torch, HOST_DTYPES.get(self.value, self.value))
 
 
@@ -55,7 +55,7 @@ class MathFidelity(Enum):
 
 @dataclass(frozen=True)
 class MemoryConfig:
-    """Where a tensor lives changes no value, so the model only carries it along."""
+    """A tensor's memory placement. It affects no value, so it is only recorded."""
 
     name: str
 
@@ -83,7 +83,7 @@ class Shape(tuple[int, ...]):
         return len(self)
 
     def in_tiles(self) -> Shape:
-        """Rounded up to whole tiles."""
+        """Return the shape rounded up to whole tiles."""
         *outer, height, width = (1,) * (2 - len(self)) + tuple(self)
         return Shape((*outer, height + -height % 32, width + -width % 32))
 
@@ -101,8 +101,8 @@ class Shape(tuple[int, ...]):
     __hash__ = tuple.__hash__
 
 
-class Partial:
-    """A class of which only a part is modelled."""
+class PartlyModelled:
+    """A base class whose missing public attributes raise `NotModelled`."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -111,20 +111,21 @@ class Partial:
 
 
 @provide("Device", "MeshDevice")
-class Device(Partial):
+class Device(PartlyModelled):
     chip = "blackhole"
 
     def arch(self) -> str:
         return self.chip
 
     def clear_program_cache(self) -> None:
-        """The model compiles nothing."""
+        """Do nothing, because the `model` target compiles no programs."""
 
 
 DEVICE = Device()
 
 
 def default_compute(op_name: str, dtype: str) -> Compute:
+    """Return ttnn's default compute settings for this op and dtype on the modelled chip."""
     return table.default_compute(op_name, dtype, DEVICE.chip)
 
 
@@ -134,8 +135,8 @@ def open_device(*, device_id: int = 0, **sizes: Any) -> Device:
 
 
 @provide("close_device", "synchronize_device", on_device=False)
-def nothing_to_wait_for(device: Device) -> None:
-    """The model's ops have ended when they return."""
+def synchronize_device(device: Device) -> None:
+    """Do nothing, because ops on the `model` target finish before they return."""
 
 
 @provide("WormholeComputeKernelConfig", on_device=False)
@@ -150,7 +151,7 @@ def compute_config(
 
 
 @provide("init_device_compute_kernel_config", on_device=False)
-def compute_config_for(
+def init_device_compute_kernel_config(
     arch: str,
     device_kernel_config: Compute | None = None,
     math_fidelity: MathFidelity = MathFidelity.LoFi,
