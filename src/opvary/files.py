@@ -24,7 +24,7 @@ _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
 
 
 def bundled_folder(name: str) -> Path:
-    """The `kernels`, `variations` or `optests` folder of this installation or checkout."""
+    """Return the `kernels`, `variations` or `optests` folder of this installation or checkout."""
     package = Path(__file__).resolve().parent
     installed = package / "_bundled" / name
     return installed if installed.is_dir() else package.parents[1] / name
@@ -52,17 +52,19 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES, *, holes: bool = Fals
 
 
 def parse_json(text: str, source: object) -> Any:
-    """The JSON value in `text`, which may stand under a title or inside a Markdown fence."""
+    """Parse the JSON value in `text`, which may follow a title or be inside a Markdown fence."""
     opening = re.search(r"^[^\S\n]*[{\[]", text, re.MULTILINE)
     if opening is None:
         raise UserError(f"{source}: {'not JSON' if text.strip() else 'the file is empty'}")
     try:
-        value, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, opening.end() - 1)
+        value, end = json.JSONDecoder(object_pairs_hook=_dict_of_unique_keys).raw_decode(
+            text, opening.end() - 1
+        )
         if text[end:].strip().strip("`\x1a"):
             raise json.JSONDecodeError("more text follows the JSON", text, end)
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(text.rstrip()) or not text.rstrip().endswith(("}", "]", "`"))
-        hint = "; is the file truncated?" if cut else ""
+        looks_truncated = error.pos >= len(text.rstrip()) or not text.rstrip().endswith(("}", "]", "`"))
+        hint = "; is the file truncated?" if looks_truncated else ""
         raise UserError(f"{source}: line {error.lineno}, column {error.colno}: {error.msg}{hint}") from None
     except RecursionError:
         raise UserError(f"{source}: nested too deeply") from None
@@ -71,7 +73,8 @@ def parse_json(text: str, source: object) -> Any:
     return value
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_of_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, and raise `ValueError` if a key appears twice."""
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         ((repeated, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -97,10 +100,10 @@ class FileKind:
 
         def recognises(text: str) -> bool:
             try:
-                found = json.loads(text)
+                value = json.loads(text)
             except (ValueError, RecursionError):
                 return False
-            return isinstance(found, dict) and found.keys() >= set(keys) and found.items() >= values.items()
+            return isinstance(value, dict) and value.keys() >= set(keys) and value.items() >= values.items()
 
         return cls(name, recognises)
 
@@ -165,6 +168,7 @@ class Output:
 
 
 def _is_stream(path: Path) -> bool:
+    """Return whether the path is a pipe, a device or a standard stream, which cannot be replaced."""
     is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
     return is_special or str(path).startswith(_STREAMS)
 
@@ -176,7 +180,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     """
     data = content.encode(errors="replace") if isinstance(content, str) else content
     target = Path(os.path.realpath(path))  # a symbolic link stays a link
-    draft = target.parent / f".{target.name[:200]}.{os.getpid()}.part"
+    temporary = target.parent / f".{target.name[:200]}.{os.getpid()}.part"
     try:
         if _is_stream(path):
             with path.open("ab") as stream:
@@ -184,22 +188,22 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(data)
+            temporary.write_bytes(data)
             if target.is_file():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"{path}: cannot be written: {error.strerror}") from None
 
 
 def files_in(paths: Iterable[Path], pattern: str, kind: str) -> list[Path]:
-    """Each file once. A folder stands for its files that match, but for the hidden ones."""
+    """Return the files at `paths` without duplicates, expanding each folder to its visible matching files."""
     files = []
     for path in paths:
-        found = sorted(filter(Path.is_file, path.glob(f"[!.]{pattern}"))) if path.is_dir() else [path]
-        if not found:
+        matches = sorted(filter(Path.is_file, path.glob(f"[!.]{pattern}"))) if path.is_dir() else [path]
+        if not matches:
             raise UserError(f"{path}: there are no {kind} in this folder")
-        files += found
+        files += matches
     return list({file.resolve(): file for file in files}.values())

@@ -1,4 +1,4 @@
-"""Ways to spare a process needless work on its memory."""
+"""Tuning of the garbage collector and of malloc, for speed."""
 
 import ctypes
 import gc
@@ -12,7 +12,10 @@ _KEPT_BYTES = 2**29
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For making much that holds no cycles, such as results: the collector would walk it again and again."""
+    """Disable the garbage collector for the duration of the block.
+
+    Use it while creating many objects without cycles, which the collector would otherwise scan repeatedly.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -24,15 +27,21 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def long_lived_objects() -> Iterator[None]:
-    """For making what lives as long as the process, such as torch: the collector never has to walk it."""
+    """Exempt all objects that exist at the end of the block from garbage collection.
+
+    Use it around imports such as torch, whose objects live as long as the process.
+    """
     with collector_paused():
         yield
         gc.freeze()
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, so the next one faults in page by page."""
-    if platform.system() == "Linux" and (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
-        tune(_M_MMAP_THRESHOLD, _KEPT_BYTES)
-        tune(_M_TRIM_THRESHOLD, _KEPT_BYTES)
-        tune(_M_ARENA_MAX, 1)  # a thread's own arena would not keep it
+    """Make glibc keep freed memory for reuse.
+
+    By default it returns each large tensor to the system, so the next one has to fault in page by page.
+    """
+    if platform.system() == "Linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        mallopt(_M_ARENA_MAX, 1)  # a thread's own arena would not keep it

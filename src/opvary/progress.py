@@ -1,4 +1,4 @@
-"""Shows how far long work has come, and how much time is left."""
+"""A progress display with an estimate of the time left."""
 
 import time
 from collections.abc import Callable
@@ -11,9 +11,10 @@ _NEXT_LINE_SECONDS = 60
 
 
 class ProgressMeter:
-    """A bar on stderr while its `with` block lasts. Where stderr is no terminal, a line now and then.
+    """A progress bar on stderr, shown inside a `with` block.
 
-    With `log`, there is never a bar, and the lines go there. Work may be counted in any unit.
+    If stderr is not a terminal, an occasional line is printed instead. With `log`, those lines go there and
+    no bar is shown. Work may be counted in any unit.
     """
 
     def __init__(self, log: Callable[[str], None] | None = None) -> None:

@@ -18,13 +18,20 @@ from opvary.data.signature import NUMBER, Signature, error_line, mask_numbers
 from opvary.groups import group_by
 from opvary.words import count, shortened
 
-# These introduce the reason that follows them.
+# A reason of these kinds is only a prefix to the reason that follows it.
 _INTRODUCTIONS = CONTEXT_KINDS | {"argument_misupdated"}
 # After the deciding reason, only these say more about the fault.
 _HINTS = frozenset({"offset", "ceiling", "flat", "bias", "tile", "line", "refused_helper"})
 _NUMBERS = re.compile(f"({NUMBER})")
 _MAX_TEXT = 300
 _MAX_SYMPTOMS = 2
+
+# One number, or the two ends of a range.
+Span = Annotated[
+    tuple[Annotated[float, msgspec.Meta(ge=-1e308, le=1e308)], ...], msgspec.Meta(min_length=1, max_length=2)
+]
+_LARGE_FACTOR = 1.5  # different inputs alone change a small tensor's error by less than this
+_ROUNDING = 1e-5  # a known-failures file records six digits
 
 
 @dataclass(frozen=True)
@@ -86,13 +93,13 @@ def summarize_results(results: Iterable[Result]) -> str:
     """Describe several cases in one line, with the range of each number and the commonest symptom first."""
     summaries = filter(None, map(summarize_result, results))
     symptoms = sorted(group_by(summaries, mask_numbers).values(), key=len, reverse=True)
-    parts = [_with_ranges(texts) for texts in symptoms[:_MAX_SYMPTOMS]]
+    parts = [_merge_into_ranges(texts) for texts in symptoms[:_MAX_SYMPTOMS]]
     if remaining := len(symptoms) - len(parts):
         parts.append(count(remaining, "other symptom"))
     return ", or ".join(parts)
 
 
-def _with_ranges(texts: Sequence[str]) -> str:
+def _merge_into_ranges(texts: Sequence[str]) -> str:
     """Merge texts that differ only in their numbers."""
     pieces = [_NUMBERS.split(text) for text in dict.fromkeys(texts)]
     try:
@@ -109,19 +116,11 @@ def _range_text(numbers: Sequence[str]) -> str:
 
 
 def advice(result: Result) -> str:
-    """Say which settings an imprecise case passes with, and whether that was run or predicted."""
+    """Return which settings an imprecise case passes with, and whether that was run or predicted."""
     reason = next((reason for reason in result.reasons if reason.kind in ADVICE_KINDS), None)
     if reason is None:
         reason = Reason("passes_with", {"flags": result.mend}) if result.mend else Reason("no_advice")
     return render_message([reason], SHORT_MESSAGES)
-
-
-# One number, or the two ends of a range.
-Span = Annotated[
-    tuple[Annotated[float, msgspec.Meta(ge=-1e308, le=1e308)], ...], msgspec.Meta(min_length=1, max_length=2)
-]
-_LARGE_FACTOR = 1.5  # other inputs change the error of a small tensor by less
-_ROUNDING = 1e-5  # a file records six digits
 
 
 class FailureSize(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -132,6 +131,7 @@ class FailureSize(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, results: Sequence[Result]) -> FailureSize:
+        """Return the ranges that cover these results."""
         deciding = [result.deciding for result in results]
         return cls(_span(result.gain for result in deciding), _span(result.rel_l2 for result in deciding))
 

@@ -51,7 +51,7 @@ class KnownFailure(msgspec.Struct, frozen=True, eq=False, kw_only=True):
     outcomes: Annotated[tuple[Outcome, ...], msgspec.Meta(min_length=1)] = msgspec.field(name="outcome")
     signature: str | None = None
     side_effects: tuple[SideEffectKind, ...] = ()
-    cause: str | None = None  # what entries had before there were signatures
+    cause: str | None = None  # a masked message, which older files have in place of a signature
     gain: Span | None = None
     rel_l2: Span | None = None
     sizes: dict[str, FailureSize] = {}  # by case id, in place of `gain` and `rel_l2`
@@ -67,9 +67,11 @@ class KnownFailure(msgspec.Struct, frozen=True, eq=False, kw_only=True):
             raise ValueError("'pass' and 'accepted' are not failures")
 
     def size_for(self, result: Result) -> FailureSize:
+        """Return the expected size of this case's failure."""
         return self.sizes.get(result.id, FailureSize(self.gain, self.rel_l2))
 
     def expects(self, result: Result) -> bool:
+        """Return whether the result fails in the expected way and at about the expected size."""
         return self.describes(result) and self.size_for(result).matches(result)
 
     def describes(self, result: Result) -> bool:
@@ -82,17 +84,17 @@ class KnownFailure(msgspec.Struct, frozen=True, eq=False, kw_only=True):
                 return False
         if self.signature is None:
             return True
-        found = result.signature or ""
-        is_same = found == self.signature or wildcard_match(mask_numbers(self.signature), found)
+        signature = result.signature or ""
+        is_same = signature == self.signature or wildcard_match(mask_numbers(self.signature), signature)
         return is_same and result.further_side_effects.issubset(self.side_effects)
 
     def mismatch(self, info: RunInfo) -> str:
-        """Say why the entry does not apply to this run, or return "" if it does."""
-        for allowed, found in ((self.targets, info.target), (self.chips, info.chip or "an unknown chip")):
-            if allowed and found.lower() not in allowed:
-                return f"it is for {' or '.join(allowed)}, not {found}"
+        """Return why the entry does not apply to this run, or "" if it does."""
+        for allowed, actual in ((self.targets, info.target), (self.chips, info.chip or "an unknown chip")):
+            if allowed and actual.lower() not in allowed:
+                return f"it is for {' or '.join(allowed)}, not {actual}"
         for name, wanted in self.versions.items():
-            if not _is_within(info.versions.get(name), wanted):
+            if not _version_in_range(info.versions.get(name), wanted):
                 return f"it is for {name} {wanted}, not {info.versions.get(name) or 'an unknown version'}"
         return ""
 
@@ -100,7 +102,7 @@ class KnownFailure(msgspec.Struct, frozen=True, eq=False, kw_only=True):
 _ENTRY_FIELDS = tuple(name for name in KnownFailure.__struct_encode_fields__ if name != "line")
 
 
-def _is_within(version: str | None, wanted: SpecifierSet) -> bool:
+def _version_in_range(version: str | None, wanted: SpecifierSet) -> bool:
     try:
         return wanted.contains(Version(version or ""), prereleases=True)
     except InvalidVersion:
@@ -108,20 +110,22 @@ def _is_within(version: str | None, wanted: SpecifierSet) -> bool:
 
 
 class _NodeError(Exception):
+    """A problem at a node of the YAML document. The message starts with the node's line."""
+
     def __init__(self, node: yaml.Node, problem: str) -> None:
         super().__init__(f"line {node.start_mark.line + 1}: {problem}")
 
 
 def parse_entries(text: str, path: Path) -> list[KnownFailure]:
     """Parse the text of a known-failures file. Errors name `path` and the line."""
-    text = _INDENT.sub(lambda found: found[0].expandtabs(2), text.replace("\xa0", " "))
+    text = _INDENT.sub(lambda match: match[0].expandtabs(2), text.replace("\xa0", " "))
     start = _START.search(text)
     if start is None:
         raise UserError(f"{path}: not a known-failures file: it has no 'failures:' list")
     # A title above the first field is dropped; its lines still count.
     text = "\n" * text.count("\n", 0, start.start()) + _FENCE.sub("", text[start.start() :])
     try:
-        return _entries(yaml.compose(text, yaml.BaseLoader))
+        return _parse_document(yaml.compose(text, yaml.BaseLoader))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = "; put quotes around text that begins with *" if "alias" in str(error) else ""
@@ -132,28 +136,30 @@ def parse_entries(text: str, path: Path) -> list[KnownFailure]:
         raise UserError(f"{path}: nested too deeply") from None
 
 
-def _entries(root: yaml.Node | None) -> list[KnownFailure]:
+def _parse_document(root: yaml.Node | None) -> list[KnownFailure]:
     assert root is not None  # the text begins with a field
     # The version is checked first: a newer file may have fields that this reader does not know.
-    version_node = _fields(root).get("format")
-    if version_node and (version := _text(version_node)) != str(FORMAT):
+    version_node = _mapping_fields(root).get("format")
+    if version_node and (version := _scalar_text(version_node)) != str(FORMAT):
         if version.isdecimal() and version.strip("0"):
             raise _NodeError(
                 version_node, f"format {version:.40} is newer than this opvary reads; upgrade opvary"
             )
         raise _NodeError(version_node, f"format {version:.40} is not a version number")
-    failures = _fields(root, ("format", "failures")).get("failures")
+    failures = _mapping_fields(root, ("format", "failures")).get("failures")
     if failures is None:
         raise _NodeError(root, "not a known-failures file: it has no 'failures:' list")
     if failures.value and not isinstance(failures, yaml.SequenceNode):
         raise _NodeError(failures, "'failures' must be a list: begin each entry with '- '")
-    return [_entry(node) for node in failures.value]
+    return [_parse_entry(node) for node in failures.value]
 
 
-def _entry(node: yaml.Node) -> KnownFailure:
-    fields = _fields(node, _ENTRY_FIELDS)
+def _parse_entry(node: yaml.Node) -> KnownFailure:
+    fields = _mapping_fields(node, _ENTRY_FIELDS)
     # A field that is left empty is not given, except that an empty cause expects an empty message.
-    raw = {name: _value(name, field) for name, field in fields.items() if field.value or name == "cause"}
+    raw = {
+        name: _field_value(name, field) for name, field in fields.items() if field.value or name == "cause"
+    }
     try:
         return msgspec.convert(
             raw | {"line": node.start_mark.line + 1}, KnownFailure, dec_hook=_version_range
@@ -171,13 +177,13 @@ def _entry(node: yaml.Node) -> KnownFailure:
         raise _NodeError(fields.get(name, node), problem) from None
 
 
-def _fields(node: yaml.Node, allowed: tuple[str, ...] = ()) -> dict[str, yaml.Node]:
+def _mapping_fields(node: yaml.Node, allowed: tuple[str, ...] = ()) -> dict[str, yaml.Node]:
     """Return a mapping's values by key. PyYAML itself lets a repeated key replace the earlier one."""
     if not isinstance(node, yaml.MappingNode):
         raise _NodeError(node, "expected 'name: value' fields")
     fields = {}
     for key, value in node.value:
-        name = _text(key)
+        name = _scalar_text(key)
         if allowed and name not in allowed:
             raise _NodeError(key, f"unknown field {name!r:.60}; the fields are {', '.join(allowed)}")
         if name in fields:
@@ -186,30 +192,34 @@ def _fields(node: yaml.Node, allowed: tuple[str, ...] = ()) -> dict[str, yaml.No
     return fields
 
 
-def _value(name: str, node: yaml.Node) -> Any:
+def _field_value(name: str, node: yaml.Node) -> Any:
     """Convert the value of an entry's field to text, lists and dicts."""
     if name == "versions":
-        return {component: _text(versions) for component, versions in _fields(node).items()}
+        return {component: _scalar_text(versions) for component, versions in _mapping_fields(node).items()}
     if name == "sizes":
-        sizes = {case: _fields(size, FailureSize.__struct_fields__) for case, size in _fields(node).items()}
-        return {case: {key: _value(key, span) for key, span in size.items()} for case, size in sizes.items()}
+        sizes = {
+            case: _mapping_fields(size, FailureSize.__struct_fields__)
+            for case, size in _mapping_fields(node).items()
+        }
+        return {
+            case: {key: _field_value(key, span) for key, span in size.items()} for case, size in sizes.items()
+        }
     if name in _LIST_FIELDS:
-        texts = map(_text, node.value if isinstance(node, yaml.SequenceNode) else [node])
-        if (
-            name in FailureSize.__struct_fields__
-        ):  # YAML allows numbers that msgspec does not read, such as `.5`
-            return [_number(text) for text in texts]
+        texts = map(_scalar_text, node.value if isinstance(node, yaml.SequenceNode) else [node])
+        # YAML allows numbers that msgspec does not read, such as `.5`.
+        if name in FailureSize.__struct_fields__:
+            return [_parse_number(text) for text in texts]
         return list(dict.fromkeys(map(str.lower, texts) if name in _CASE_INSENSITIVE_FIELDS else texts))
-    return " ".join(_text(node).split()) if name == "reason" else _text(node)
+    return " ".join(_scalar_text(node).split()) if name == "reason" else _scalar_text(node)
 
 
-def _text(node: yaml.Node) -> str:
+def _scalar_text(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise _NodeError(node, "expected text; put quotes around it")
     return node.value.strip().encode(errors="replace").decode()
 
 
-def _number(text: str) -> float | str:
+def _parse_number(text: str) -> float | str:
     try:
         return float(text)
     except ValueError:
@@ -217,6 +227,7 @@ def _number(text: str) -> float | str:
 
 
 def _version_range(_type: type, text: str) -> SpecifierSet:
+    """Parse a version range for msgspec. A bare version means exactly that version."""
     try:
         return SpecifierSet(f"=={text}" if text[:1].isdigit() else text)
     except InvalidSpecifier:

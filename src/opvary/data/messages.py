@@ -1,4 +1,4 @@
-"""The wording of every reason. Nothing depends on these words, so they can be changed freely."""
+"""The message template for each kind of reason. No logic depends on the wording, so it can change freely."""
 
 from __future__ import annotations
 

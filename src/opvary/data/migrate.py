@@ -212,8 +212,8 @@ def _typed_worker_reason(reason: Reason) -> Reason:
     if reason.kind == "said":
         for kind, template in _WORKER_WORDING.items():
             pattern = _template_pattern(template, _WORKER_FIELD_PATTERNS)
-            if found := re.fullmatch(pattern, str(reason.figures.get("text"))):
-                return Reason(kind, _parse_fields(found), reason.output)
+            if match := re.fullmatch(pattern, str(reason.figures.get("text"))):
+                return Reason(kind, _parse_fields(match), reason.output)
     return reason
 
 
@@ -245,9 +245,9 @@ def _parse_message(message: str) -> tuple[Reason, ...]:
     while rest:
         if numbered := re.match(r"output (\d{1,6}): ", rest):
             rest, output = rest[numbered.end() :], int(numbered[1])
-        kind, found = next((kind, found) for kind, pattern in _patterns() if (found := pattern.match(rest)))
-        reasons.append(Reason(kind, _parse_fields(found), output))
-        rest = rest[found.end() :].removeprefix("; ")
+        kind, match = next((kind, match) for kind, pattern in _patterns() if (match := pattern.match(rest)))
+        reasons.append(Reason(kind, _parse_fields(match), output))
+        rest = rest[match.end() :].removeprefix("; ")
     return tuple(reasons)
 
 
@@ -264,6 +264,7 @@ def _patterns() -> list[tuple[str, re.Pattern[str]]]:
 
 
 def _template_pattern(template: str, field_patterns: dict[str, str]) -> str:
+    """Convert a message template to a regular expression with a named group for each field."""
     pattern = ""
     for words, name, _, _ in string.Formatter().parse(template):
         pattern += re.escape(words)
@@ -272,8 +273,8 @@ def _template_pattern(template: str, field_patterns: dict[str, str]) -> str:
     return pattern
 
 
-def _parse_fields(found: re.Match[str]) -> dict[str, Any]:
-    return {name: _parse_field(name, text) for name, text in found.groupdict().items()}
+def _parse_fields(match: re.Match[str]) -> dict[str, Any]:
+    return {name: _parse_field(name, text) for name, text in match.groupdict().items()}
 
 
 def _parse_field(name: str, text: str) -> Any:

@@ -133,7 +133,7 @@ class Reason(msgspec.Struct, frozen=True, omit_defaults=True):
     """One finding about a case."""
 
     kind: str  # a ReasonKind, unless a later release stored it
-    figures: dict[str, Any] = {}  # the values of the fields in its message's template
+    figures: dict[str, Any] = {}  # the values for its message's template; the name is a stored key
     output: int | None = None  # which output it is about, if the op has several
 
     def __str__(self) -> str:
@@ -148,6 +148,7 @@ def make_reason(kind: ReasonKind, /, **fields: Any) -> Reason:
 
 
 def _storable(value: Any) -> Any:
+    """Return a value as strict JSON can hold it: a non-finite float becomes text."""
     if isinstance(value, float):
         # The last digits of a sum depend on the number of threads, so they would differ between machines.
         return float(f"{value:.10g}") if math.isfinite(value) else str(value)

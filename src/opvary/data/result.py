@@ -30,8 +30,8 @@ Outcome = Literal[
     "not_run",
     "error",
 ]
-TYPICAL = "typical"  # the first probe
-RIGHT = frozenset({"pass", "imprecise"})
+TYPICAL = "typical"  # the name of the first probe
+RIGHT = frozenset({"pass", "imprecise"})  # the values were checked, and are not wrong
 FAILING = frozenset({"wrong", "rejected", "out_of_memory", "crash", "hang", "error"})
 SKIPPING = frozenset({"sim_limit", "fallback", "no_kernel", "unjudged", "incomplete", "not_run"})
 
@@ -60,12 +60,12 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     # The rest of the variation, as in its file: modules, baseline, settings, before, incomplete...
     source: dict[str, Any] = {}
-    calls: dict[str, int] = {}  # by model
+    calls: dict[str, int] = {}  # the number of calls in each model
 
-    # The metrics above and below are the first probe's. If another decided, this has its name, its purpose
-    # and its own pcc, gain, rel_l2, worst, budget and digests.
+    # All other metrics are those of the first probe. If a later probe decided the outcome, this holds its
+    # name, purpose, pcc, gain, rel_l2, worst, budget and digests.
     probe: dict[str, Any] = {}
-    probes: list[str] = []  # those that ran, unless it was only the first
+    probes: list[str] = []  # the probes that ran; empty if only the first did
 
     worst: dict[str, Any] = {}  # index, got, expected, error
     budget: dict[str, float] = {}  # gain, rel_l2, worst, as they were applied
@@ -75,7 +75,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     settings_applied: bool | None = None  # None when no settings were asked for
 
     ttnn_calls: list[str] = []
-    device_ops: list[str] = []  # none, on a right or accepted case, is "Removed"
+    device_ops: list[str] = []  # a right or accepted case without any counts as "Removed"
     host_trips: int = 0
     decomposed: bool = False
     emulated: bool = False  # an in-place, `out` or `_copy` variant ran as its functional op
@@ -86,7 +86,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     board: str | None = None
     retry: str | None = None  # what a second try showed: steady, flaky, order or board
     known: str | None = None  # the reason of the known-failure entry that expects this outcome
-    fingerprint: str | None = None  # of everything that decides the result
+    fingerprint: str | None = None  # a hash of everything that decides the result
     reads: dict[str, str] = {}  # the files that its kernel opened, each with a hash
     reused: bool = False
 
@@ -105,13 +105,14 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def further_side_effects(self) -> frozenset[str]:
-        """The kinds of side effect that it has besides the fault that its signature names."""
+        """The kinds of side effect that the case has, apart from the fault that its signature names."""
         signature = self.signature_parts
         kinds = SIDE_EFFECT_KINDS.intersection(reason.kind for reason in self.reasons)
         return kinds - {signature.fault} if signature else kinds
 
     @property
     def reason(self) -> Reason | None:
+        """The first reason, or None if there is none."""
         return self.reasons[0] if self.reasons else None
 
     @property
@@ -121,10 +122,11 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return self.changed(**metrics) if metrics else self
 
     def has(self, *kinds: str) -> bool:
-        """Whether any of its reasons is of one of these kinds."""
+        """Return whether any of the result's reasons is of one of these kinds."""
         return any(reason.kind in kinds for reason in self.reasons)
 
     def fails(self, *, strict: bool = False) -> bool:
+        """Return whether the case counts as a failure. With `strict`, imprecise and skipped cases do too."""
         return self.outcome in FAILING or (strict and self.outcome not in ("pass", "accepted"))
 
     @classmethod
@@ -156,7 +158,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         )
 
     def variation(self) -> Variation:
-        """The variation that gave this result, with the same id."""
+        """Rebuild the variation that gave this result, with the same id."""
         variation = Variation.from_json({"op": self.op, "args": self.args, **self.source})
         models = self.calls or dict.fromkeys(self.models, 1)
         return replace(variation, models=models, calls=sum(models.values()) or 1)

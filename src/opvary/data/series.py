@@ -1,4 +1,4 @@
-"""Several runs together: their order, how they were made differently, and joining them into one."""
+"""Working with several runs: ordering them, comparing their setups, and merging them into one."""
 
 import re
 from collections.abc import Sequence
@@ -19,31 +19,37 @@ from opvary.words import count, setting_text, truncated_list
 _HASH_DIGITS = 12
 _MAX_FILES = 20
 
+_MAX_NAMED = 10
+_PATH_OPTIONS = ("options.kernels", "options.load")
+
 
 def runs_in_order(paths: Sequence[Path]) -> list[Path]:
-    """The runs at or directly under these paths, by their start; as given if that does not tell."""
+    """Return the folders of the runs at or directly under these paths, oldest first.
+
+    If any run has no start time, the given order is kept.
+    """
     folders: list[Path] = []
     for path in paths:
         path = path.parent if path.name in (INFO_FILE, RESULTS_FILE) else path
         inside = [] if (path / INFO_FILE).exists() else sorted(path.glob(f"*/{INFO_FILE}"))
-        folders += [found.parent for found in inside] or [path]
+        folders += [info_file.parent for info_file in inside] or [path]
     real = {folder.resolve() for folder in folders if not folder.is_symlink()}
     folders = [folder for folder in folders if not (folder.is_symlink() and folder.resolve() in real)]
-    starts = [_started(folder / INFO_FILE) for folder in folders]
+    starts = [_start_time(folder / INFO_FILE) for folder in folders]
     if not all(starts):
         return folders
     return sorted(folders, key=dict(zip(folders, starts, strict=True)).__getitem__)
 
 
-def _started(path: Path) -> str:
-    """Without loading the results. What is wrong with a run is said when it is loaded."""
+def _start_time(path: Path) -> str:
+    """Return the start time in a `run.json`, or "" if it has none. The results are not loaded."""
     info = parse_json(read_text(path), path) if path.is_file() else None
     return str(info.get("started") or "") if isinstance(info, dict) else ""
 
 
 def differences(old: RunInfo, new: RunInfo) -> dict[str, tuple[Any, Any]]:
-    """The versions, options and settings that are not the same, by names such as `versions.ttnn`."""
-    before, after = _setup(old), _setup(new)
+    """Return the old and new value of each version, option or setting that differs, as `versions.ttnn`."""
+    before, after = _flat_setup(old), _flat_setup(new)
     return {
         name: (before.get(name), after.get(name))
         for name in {**before, **after}
@@ -58,40 +64,44 @@ def _is_off(value: Any) -> bool:
 
 
 def kernel_changes(old: RunInfo, new: RunInfo) -> dict[str, str]:
-    """Each kernel file that was `changed`, `added` or `removed`. A run of the first release records none."""
+    """Return `changed`, `added` or `removed` for each kernel file that differs, if both runs record theirs."""
     before, after = old.kernel_files, new.kernel_files
-    return {
-        name: "added" if name not in before else "removed" if name not in after else "changed"
-        for name in (sorted({*before, *after}) if before and after else ())
-        if before.get(name) != after.get(name)
-    }
+    if not before or not after:
+        return {}
+    changes = {}
+    for name in sorted({*before, *after}):
+        if name not in before:
+            changes[name] = "added"
+        elif name not in after:
+            changes[name] = "removed"
+        elif before[name] != after[name]:
+            changes[name] = "changed"
+    return changes
 
 
 def difference_lines(old: RunInfo, new: RunInfo) -> list[str]:
+    """Return a line for each difference between the kernel files and setups of two runs."""
     files = kernel_changes(old, new)
     lines = [
         f"kernel files {how}: {truncated_list(names, _MAX_FILES)}"
         for how, names in group_by(files, files.get).items()
     ]
-    return lines + [difference_text(*item) for item in differences(old, new).items()]
+    return lines + [_difference_text(*item) for item in differences(old, new).items()]
 
 
-def difference_text(name: str, values: tuple[Any, Any]) -> str:
+def _difference_text(name: str, values: tuple[Any, Any]) -> str:
     old, new = ("unset" if value is None else setting_text(value) for value in values)
     if name.endswith("_hash"):  # the JSON has them whole
         old, new = old[:_HASH_DIGITS], new[:_HASH_DIGITS]
     return f"{name}: {old} → {new}"
 
 
-def _setup(info: RunInfo) -> dict[str, Any]:
+def _flat_setup(info: RunInfo) -> dict[str, Any]:
+    """Return a run's target, versions, options and environment as one flat dict."""
     setup: dict[str, Any] = {"target": info.target, "chip": info.chip}
     for part in ("versions", "options", "stack", "environment"):
         setup.update({f"{part}.{name}": value for name, value in getattr(info, part).items()})
     return setup
-
-
-_MAX_NAMED = 10
-_PLACES = ("options.kernels", "options.load")
 
 
 @dataclass(frozen=True)
@@ -102,6 +112,7 @@ class MergedRun:
 
 
 def merge_runs(runs: Sequence[Run]) -> MergedRun:
+    """Combine runs, such as the shards of one, and raise `UserError` if their setups differ."""
     first = runs[0]
     notes = list(dict.fromkeys(note for run in runs[1:] for note in _tolerated_differences(first, run)))
     gaps = _missing_shards(runs) + [f"{run.path} is unfinished." for run in runs if not run.info.finished]
@@ -112,19 +123,19 @@ def merge_runs(runs: Sequence[Run]) -> MergedRun:
             if earlier := results.get(result.id):
                 repeats += 1
                 conflicts += earlier.outcome != result.outcome
-                result = _either(earlier, result)
+                result = _choose_result(earlier, result)
             results[result.id] = result
     if repeats and all(run.info.shard for run in runs):
         raise UserError(
-            f"these shards overlap in {count(repeats, 'case')}, so they were not cut from one selection"
+            f"these shards overlap in {count(repeats, 'case')}, so they are not shards of the same selection"
         )
     if repeats:
         notes.append(
-            f"{count(repeats, 'case')} stood in more than one run, {conflicts:,} with different outcomes; "
-            "a failure is kept over any other result, and otherwise the latest."
+            f"{count(repeats, 'case')} appeared in more than one run, {conflicts:,} with different outcomes; "
+            "a failure is kept over any other result, and otherwise the latest result is kept."
         )
     planned = [run.info.planned for run in runs if run.info.planned is not None]
-    whole = len(planned) == len(runs) and not _missing_shards(runs)
+    is_complete = len(planned) == len(runs) and not _missing_shards(runs)
     info = msgspec.structs.replace(
         first.info,
         command="merge",
@@ -138,14 +149,15 @@ def merge_runs(runs: Sequence[Run]) -> MergedRun:
         host=", ".join(dict.fromkeys(run.info.host for run in runs if run.info.host)) or None,
         started=min((run.info.started for run in runs if run.info.started), default=""),
         seconds=sum(run.info.seconds for run in runs),
-        planned=sum(planned) - repeats if whole else None,
+        planned=sum(planned) - repeats if is_complete else None,
         shard=None,
         finished=not gaps,
     )
     return MergedRun(Run(info, [results[name] for name in sorted(results)]), gaps, notes)
 
 
-def _either(earlier: Result, later: Result) -> Result:
+def _choose_result(earlier: Result, later: Result) -> Result:
+    """Choose between two results for one case: a failure if only one failed, and otherwise the later."""
     keep_earlier = later.outcome == "not_run" or (earlier.outcome in FAILING and later.outcome not in FAILING)
     kept = earlier if keep_earlier else later
     models = list(dict.fromkeys(earlier.models + later.models))
@@ -153,19 +165,24 @@ def _either(earlier: Result, later: Result) -> Result:
 
 
 def _tolerated_differences(first: Run, other: Run) -> list[str]:
-    """Hosts differ in their folders and in the boards that they see. Any other difference is refused."""
+    """Return a note for each harmless difference between two runs, and raise `UserError` for any other.
+
+    Hosts may differ in their paths and in their environment, such as the boards that they see.
+    """
     tolerated: list[str] = []
     refused: list[str] = []
     ours, theirs = _files_read(first), _files_read(other)
     files = [
         *kernel_changes(first.info, other.info),
-        *(it for it in ours if theirs.get(it, ours[it]) != ours[it]),
+        *(path for path in ours if theirs.get(path, ours[path]) != ours[path]),
     ]
     has_same_kernels = bool(first.info.kernel_files and other.info.kernel_files) and not files
     for name, values in differences(first.info, other.info).items():
-        if (name.startswith("stack.") and name.endswith("path")) or (name in _PLACES and has_same_kernels):
+        if (name.startswith("stack.") and name.endswith("path")) or (
+            name in _PATH_OPTIONS and has_same_kernels
+        ):
             continue
-        (tolerated if name.startswith("environment.") else refused).append(difference_text(name, values))
+        (tolerated if name.startswith("environment.") else refused).append(_difference_text(name, values))
     if files:
         (refused or tolerated).append(f"the kernel files {truncated_list(files, _MAX_NAMED)}")
     if refused:
@@ -176,12 +193,16 @@ def _tolerated_differences(first: Run, other: Run) -> list[str]:
 
 
 def _files_read(run: Run) -> dict[str, str]:
-    """Environment variables are left out, since each host hashes them with a key of its own."""
+    """Return the hash of each file that the run's kernels read.
+
+    Environment variables are left out, since each host hashes them with its own key.
+    """
     reads = (read for result in run.results for read in result.reads.items())
     return {name: state for name, state in reads if not name.startswith(VARIABLE)}
 
 
 def _missing_shards(runs: Sequence[Run]) -> list[str]:
+    """Return a sentence that names the missing shards, if any. Raise `UserError` for inconsistent shards."""
     seen: dict[int, Run] = {}
     total = 0
     for run in runs:

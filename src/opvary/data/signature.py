@@ -24,7 +24,7 @@ _NOT_DECIDING = CONTEXT_KINDS | REMARK_KINDS
 # The fields of a reason that tell one fault from another.
 _IDENTIFYING_FIELDS = ("name", "what", "argument", "function", "signal", "error", "text")
 
-_MAX_READ = 2000
+_MAX_SCANNED_CHARS = 2000
 _MAX_DETAIL = 300
 _IN_PLACE_OPERATOR = re.compile(r"\.__i(and|or|xor|lshift|rshift)__$")
 _ASSERTION = re.compile(r"TT_(?:FATAL|THROW|ASSERT)\b")
@@ -83,16 +83,17 @@ def _is_op_assertion(reason: Reason) -> bool:
 
     The checks of the runtime below ttnn, such as the limit of L1, fail for many unrelated causes.
     """
-    found = _ASSERTION_FILE.search(str(reason.figures.get("text"))[:_MAX_READ])
-    return found is not None and "tt_metal/" not in found[1]
+    match = _ASSERTION_FILE.search(str(reason.figures.get("text"))[:_MAX_SCANNED_CHARS])
+    return match is not None and "tt_metal/" not in match[1]
 
 
 def _detail(reason: Reason) -> str:
+    """Return the text that tells this fault from others of its kind, with numbers masked."""
     if reason.kind in VALUE_KINDS:  # their `error` is a metric, which is text when it is not finite
         return ""
     texts = [reason.figures.get(name) for name in _IDENTIFYING_FIELDS]
     joined = ": ".join(text.lstrip(": ") for text in texts if text and isinstance(text, str))
-    return _masked_line(joined[:_MAX_READ])
+    return _masked_line(joined[:_MAX_SCANNED_CHARS])
 
 
 @lru_cache(maxsize=4096)
@@ -102,7 +103,7 @@ def _masked_line(text: str) -> str:
 
 def error_line(text: str) -> str:
     """Return ttnn's assertion with its explanation, or else the first line of an error's text."""
-    lines = text[:_MAX_READ].replace("\ninfo:\n", ": ").strip().splitlines() or [""]
+    lines = text[:_MAX_SCANNED_CHARS].replace("\ninfo:\n", ": ").strip().splitlines() or [""]
     line = next(filter(_ASSERTION.search, lines), lines[0])
     return _without_clutter(line.partition("backtrace:")[0])
 
@@ -116,4 +117,5 @@ def mask_numbers(text: str) -> str:
 
 
 def _without_clutter(text: str) -> str:
+    """Remove colour codes, the folders of paths, and repeated whitespace."""
     return " ".join(_FOLDER.sub("", _COLOUR_CODE.sub("", text)).split())

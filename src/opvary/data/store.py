@@ -37,7 +37,7 @@ EVIDENCE_FOLDER = "evidence"  # the worker's log and files for each crash or han
 COMPARISON_FILE = "comparison.json"  # the changes and the trend that its page shows
 SCORE = FileKind.starting("the score of a run", "# Score on")
 PAGE = FileKind.starting("a page of a run", r"(?s)<!doctype html>.{0,4096}?opvary</title>")
-# These describe a run's results, so they go when the results are replaced.
+# These describe a run's results, so they are removed when the results are replaced.
 REPORT_FILES = {
     "score.md": SCORE,
     "index.html": PAGE,
@@ -51,7 +51,7 @@ REPORT_FILES = {
 _MANIFEST_FILE = ".opvary-files.json"  # a hash of each further file that opvary wrote there
 RESUMABLE = ("run", "sweep")  # the commands that have --resume
 # These options decide no value, but may decide whether a case fails, or what becomes of its board.
-_ALSO_RERUN = ("device_param", "case_timeout", "strict", "no_reset")
+_EXTRA_RERUN_OPTIONS = ("device_param", "case_timeout", "strict", "no_reset")
 _MAX_RESULTS_BYTES = 4 * 2**30
 
 
@@ -72,7 +72,7 @@ class RunInfo(msgspec.Struct, kw_only=True):
     options: dict[str, Any] = {}  # those that decide results; runs that differ here do not merge
     invocation: dict[str, Any] = {}  # every option that was given, so that --resume needs no others
     environment: dict[str, str] = {}  # the TT_* variables, with the values of known settings
-    fingerprint: str | None = None  # of all that decides results, but for the variations and kernels
+    fingerprint: str | None = None  # a hash of what decides results, except variations and kernels
     host: str | None = None
     started: str = ""  # ISO 8601, UTC
     seconds: float = 0.0
@@ -82,14 +82,14 @@ class RunInfo(msgspec.Struct, kw_only=True):
     finished: bool = False
 
     def __post_init__(self) -> None:
-        # Here it covers runs that are loaded too, so that no report passes on a secret that one holds.
+        # This also runs for loaded runs, so that no report repeats a secret that an old run stored.
         self.environment = without_secrets(self.environment)
         self.invocation = {name: value for name, value in self.invocation.items() if name != "on_hang"}
 
     def rerun_options(self) -> str:
         """Return the options of `opvary run` under which a case runs as it did in this run."""
         options = {"target": self.target, **self.options}
-        options |= {name: self.invocation.get(name) for name in _ALSO_RERUN}
+        options |= {name: self.invocation.get(name) for name in _EXTRA_RERUN_OPTIONS}
         options.pop("device_params", None)  # `device_param` has those that were given
         words = []
         for name, value in options.items():
@@ -104,15 +104,17 @@ class RunInfo(msgspec.Struct, kw_only=True):
 
 @dataclass(frozen=True)
 class Run:
+    """A run's description and results, and the folder that it was loaded from."""
+
     info: RunInfo
     results: list[Result]
     path: Path | None = None
     lost: int = 0  # results that it had when it finished, and that its file no longer holds
 
     def rows(self) -> list[dict[str, Any]]:
-        """One dict for each result, all with the same keys, holding only numbers, text, booleans and None."""
+        """Return one flat dict for each result. All have the same keys, and hold only scalars and None."""
         variations = [result.variation() for result in self.results]
-        rows = [_row(*pair, self.info) for pair in zip(self.results, variations, strict=True)]
+        rows = [_result_row(*pair, self.info) for pair in zip(self.results, variations, strict=True)]
         return with_axes(rows, variations)
 
     def coverage_notes(self) -> list[str]:
@@ -124,12 +126,15 @@ class Run:
         given = [
             f"{flag} {info.invocation[name]!r}" for name, flag in flags.items() if info.invocation.get(name)
         ]
-        how = f" ({', '.join(given)})" if given else ""
+        flags_text = f" ({', '.join(given)})" if given else ""
         part = "a sample" if info.invocation.get("sample") else "a selection"
         if info.available is None or info.planned is None:
-            notes += [f"Only {part} of the variations ran{how}."] if given else []
+            if given:
+                notes.append(f"Only {part} of the variations ran{flags_text}.")
         elif info.planned < info.available and (given or not info.shard):
-            notes.append(f"Only {part} ran: {info.planned:,} of {count(info.available, 'variation')}{how}.")
+            notes.append(
+                f"Only {part} ran: {info.planned:,} of {count(info.available, 'variation')}{flags_text}."
+            )
         if reused := sum(result.reused for result in self.results):
             notes.append(f"{reused:,} of {count(len(self.results), 'result')} reused from an earlier run.")
         return notes
@@ -143,10 +148,10 @@ def earlier_cases(result: Result) -> list[str]:
     return []
 
 
-def _row(result: Result, variation: Variation, info: RunInfo) -> dict[str, Any]:
-    plain = "id op target outcome signature pcc gain rel_l2 seconds message mend predicted_gain reduction retry known reused"
+def _result_row(result: Result, variation: Variation, info: RunInfo) -> dict[str, Any]:
+    copied_fields = "id op target outcome signature pcc gain rel_l2 seconds message mend predicted_gain reduction retry known reused"
     return {
-        **{name: getattr(result, name) for name in (*plain.split(), "input_digest", "output_digest")},
+        **{name: getattr(result, name) for name in (*copied_fields.split(), "input_digest", "output_digest")},
         **flat_row(variation, info.options),
         "probe": result.probe.get("name"),
         "reason": result.reason and result.reason.kind,
@@ -158,7 +163,7 @@ def _row(result: Result, variation: Variation, info: RunInfo) -> dict[str, Any]:
 
 
 def load_run(path: Path | str) -> Run:
-    """A stored run. A line that a kill, a full disk or a power cut left unfinished is left out."""
+    """Load a stored run, skipping any line that a kill, a full disk or a power cut left unfinished."""
     path = Path(path)
     folder = path.parent if path.name in (RESULTS_FILE, INFO_FILE) else path
     if not (folder / INFO_FILE).is_file():
@@ -166,7 +171,7 @@ def load_run(path: Path | str) -> Run:
     info, stored_format = _load_info(folder)
     results = _load_results(folder / RESULTS_FILE, stored_format)
     if (folder / SAVED_FOLDER).is_dir():
-        results = [_with_own_tensors(result, folder / SAVED_FOLDER) for result in results]
+        results = [_with_saved_tensors(result, folder / SAVED_FOLDER) for result in results]
     lost = max((info.planned or 0) - len(results), 0) if info.finished else 0
     run = Run(info, results, folder, lost)
     if lost:
@@ -175,17 +180,18 @@ def load_run(path: Path | str) -> Run:
     return run
 
 
-def _with_own_tensors(result: Result, saved: Path) -> Result:
-    """The run may have moved since it saved them."""
+def _with_saved_tensors(result: Result, saved: Path) -> Result:
+    """Point a result's stored tensors at the copies in `saved`, since the run may have been moved."""
 
-    def found(stored: dict[str, Any]) -> dict[str, Any]:
+    def relocate(stored: dict[str, Any]) -> dict[str, Any]:
         own = saved / Path(stored["file"]).name
         return stored | {"file": str(own.resolve())} if os.path.isfile(own) else stored
 
-    return result.changed(args=with_stored(result.args, found))
+    return result.changed(args=with_stored(result.args, relocate))
 
 
 def loss_text(run: Run) -> str:
+    """Return the warning for a finished run whose results file has since been truncated."""
     advice = "; --resume runs the rest again" if run.info.command in RESUMABLE else ""
     return (
         f"Results are missing: the run finished with {run.info.planned:,}, but {RESULTS_FILE} has been cut "
@@ -194,9 +200,9 @@ def loss_text(run: Run) -> str:
 
 
 def check_run_folder(folder: Path, *more: str) -> None:
-    """Raise unless a run can be written here: it may replace another run, but no file of the user's.
+    """Raise `UserError` if writing a run here would overwrite a file of the user's.
 
-    `more` names further files that it writes.
+    Replacing another run is allowed. `more` names further files that the run will write.
     """
     if _holds_run(folder):
         for name, kind in REPORT_FILES.items():
@@ -256,7 +262,7 @@ def _hash_of(path: Path) -> str:
 
 
 def _files_of_run(folder: Path) -> set[Path]:
-    """Return the files that opvary wrote for the run in `folder`, but for its results and reports."""
+    """Return the files that opvary wrote for the run in `folder`, except its results and reports."""
     root = folder.resolve()
     files = unedited_files(root)
     for marker in root.glob(f"{EVIDENCE_FOLDER}/*/earlier-cases.txt"):
@@ -327,12 +333,12 @@ def _load_results(path: Path, stored_format: int) -> list[Result]:
                 if has_hole or (number == len(lines) and not isinstance(error, msgspec.ValidationError)):
                     continue
                 raise UserError(f"{path}: line {number}: {error}") from None
-            results[result.id] = result  # a resumed run may hold a later word on a case
+            results[result.id] = result  # a resumed run may have a newer line for the same case
     return list(results.values())
 
 
 def encode_result(result: Result) -> bytes:
-    """One ASCII line, so that a cut can never fall inside a character."""
+    """Encode a result as one line of ASCII, so that truncation can never split a character."""
     line = msgspec.json.encode(result)
     if not line.isascii():
         line = json.dumps(json.loads(line), separators=(",", ":")).encode()
@@ -340,10 +346,10 @@ def encode_result(result: Result) -> bytes:
 
 
 class RunWriter:
-    """Appends to a run. Whatever stops the process, the lines already written still open.
+    """Writes a run, one result at a time. However the process ends, the lines already written can be loaded.
 
-    A run that is already in the folder stays as it is until a result shows that the new one has started.
-    Then its files are removed, but for those at or under the paths in `keep`, which the new run reads or has
+    A run that is already in the folder is left alone until a result shows that the new one has started. Then
+    its files are removed, except those at or under the paths in `keep`, which the new run reads or has
     already written. Leaving the `with` block finishes `run.json`.
     """
 
@@ -359,14 +365,11 @@ class RunWriter:
         check_run_folder(folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._file = self._locked(self._path)
+            self._file = self._open_locked(self._path)
         except OSError as error:
             raise UserError(f"{folder}: the run cannot be written here: {error.strerror}") from None
-        self._results = (
-            {result.id: result for result in _load_results(self._path, _load_info(folder)[1])}
-            if resume
-            else {}
-        )
+        resumed = _load_results(self._path, _load_info(folder)[1]) if resume else []
+        self._results = {result.id: result for result in resumed}
         self.holds_old_run = (folder / INFO_FILE).is_file() and (folder / INFO_FILE).stat().st_size > 0
         replaced = _files_of_run(folder) if self.holds_old_run and not resume else set()
         kept = {path.resolve() for path in keep}
@@ -377,9 +380,9 @@ class RunWriter:
 
     @classmethod
     def store(cls, folder: Path, run: Run) -> Run:
-        """Write a run that is already over, with its `info` as it is."""
+        """Write a run whose results are all known, keeping its `info` unchanged."""
         with closing(cls(folder, msgspec.structs.replace(run.info, finished=False))) as writer:
-            writer._take_over()
+            writer._replace_old_run()
             for result in run.results:
                 writer.append(result)
             writer.info = run.info
@@ -397,18 +400,21 @@ class RunWriter:
         return Run(self.info, list(self._results.values()), self.folder)
 
     def finish(self, *, cut_short: bool = False) -> None:
-        """A run is finished once each planned case has a result, and none is that the device was lost."""
+        """Write the final `run.json` and close the run.
+
+        The run counts as finished if every planned case has a result and the device was never lost.
+        """
         results = self._results.values()
-        is_whole = len(results) >= (self.info.planned or 0) and not any(
-            it.has("device_lost") for it in results
+        is_complete = len(results) >= (self.info.planned or 0) and not any(
+            result.has("device_lost") for result in results
         )
-        self.info.finished = is_whole and not cut_short
+        self.info.finished = is_complete and not cut_short
         self.info.seconds = round(time.monotonic() - self._started, 3)
         if self.info.finished:
-            self.info.planned = len(results)  # by which a later loss shows
+            self.info.planned = len(results)  # so that a later truncation can be detected
         with closing(self):
             if self.holds_old_run and self.info.finished:
-                self._take_over()
+                self._replace_old_run()
             elif self._has_repeats:
                 self._rewrite()
             self.save_info()
@@ -416,16 +422,18 @@ class RunWriter:
             point_latest_at(self._former_latest)
 
     def become_latest(self) -> None:
+        """Point the `latest` link at this run, and remember where it pointed before."""
         link = self.folder.with_name("latest")
         self._former_latest = link.with_name(link.resolve().name) if link.is_symlink() else None
         point_latest_at(self.folder)
 
     def forget(self, ids: Iterable[str]) -> None:
-        """Results of the resumed run that are no longer part of it."""
+        """Drop results of the resumed run that are no longer part of it."""
         for name in ids:
             self._results.pop(name, None)
 
-    def _locked(self, path: Path) -> int:
+    def _open_locked(self, path: Path) -> int:
+        """Open a file for appending with an exclusive lock, and return its descriptor."""
         file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -434,8 +442,12 @@ class RunWriter:
             raise UserError(f"{self.folder}: another run is writing here; choose another folder") from None
         return file
 
-    def _take_over(self) -> None:
-        """In this order, so that a kill never leaves one run's results under the other's description."""
+    def _replace_old_run(self) -> None:
+        """Replace the old run in the folder with this one.
+
+        The results are replaced before `run.json`, so that a kill never leaves the old results under the new
+        description.
+        """
         if self._is_resumed:
             self._rewrite()
         else:
@@ -459,20 +471,23 @@ class RunWriter:
             (root / _MANIFEST_FILE).unlink(missing_ok=True)
 
     def _rewrite(self) -> None:
-        """One whole line for each result, replacing the file in one step."""
-        data, draft = b"".join(map(encode_result, self._results.values())), self.folder / f".{RESULTS_FILE}"
+        """Atomically replace the results file with one that has a single line for each result."""
+        data, temporary = (
+            b"".join(map(encode_result, self._results.values())),
+            self.folder / f".{RESULTS_FILE}",
+        )
         if data == self._path.read_bytes():
             return
         try:
-            draft.unlink(missing_ok=True)
-            file = self._locked(draft)
+            temporary.unlink(missing_ok=True)
+            file = self._open_locked(temporary)
             self._write(file, data)
             os.fsync(file)
-            draft.replace(self._path)
+            temporary.replace(self._path)
         except OSError as error:
             raise UserError(f"{self._path}: cannot be written: {error.strerror}") from None
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         os.close(self._file)
         self._file = file
 
@@ -481,20 +496,22 @@ class RunWriter:
             while data:
                 data = data[os.write(file, data) :]
         except OSError as error:
-            advice = f"; go on with --resume {self.folder}" if self.info.command in RESUMABLE else ""
+            advice = f"; continue with --resume {self.folder}" if self.info.command in RESUMABLE else ""
             raise UserError(
                 f"{self._path}: cannot be written: {error.strerror}. The finished results are kept{advice}"
             ) from None
 
     def save_info(self) -> None:
+        """Write `run.json`, unless the folder still holds the old run."""
         if not self.holds_old_run:
             text = msgspec.json.format(msgspec.json.encode(self.info)).decode()
             write_atomically(self.folder / INFO_FILE, text + "\n")
 
     def append(self, result: Result) -> None:
-        # These two come about without a kernel or a device, so they show no start.
+        # These two results need no kernel or device, so they do not show that the run has started.
+        """Add a result, replacing any earlier one for the same case."""
         if self.holds_old_run and result.outcome != "incomplete" and not result.has("device_lost"):
-            self._take_over()
+            self._replace_old_run()
         earlier = self._results.get(result.id)
         if not self.holds_old_run and result != earlier:
             self._write(self._file, encode_result(result))
@@ -512,8 +529,9 @@ def new_run_folder(target: str, *, is_rerun: bool = False) -> Path:
 
 
 def point_latest_at(folder: Path) -> None:
-    draft = folder.with_name(f".latest-{folder.name}")
+    """Atomically point the `latest` link beside `folder` at it."""
+    temporary = folder.with_name(f".latest-{folder.name}")
     with suppress(OSError):  # a file system without links
-        draft.symlink_to(folder.name)
-        draft.replace(folder.with_name("latest"))
-    draft.unlink(missing_ok=True)
+        temporary.symlink_to(folder.name)
+        temporary.replace(folder.with_name("latest"))
+    temporary.unlink(missing_ok=True)

@@ -14,9 +14,43 @@ from typing import TYPE_CHECKING, Any, TypeVar
 if TYPE_CHECKING:
     import msgspec
 
+DTYPE_BYTES = {
+    "bool": 1,
+    "uint8": 1,
+    "int8": 1,
+    "int16": 2,
+    "uint16": 2,
+    "int32": 4,
+    "uint32": 4,
+    "int64": 8,
+    "bfloat4_b": 1,
+    "bfloat8_b": 1,
+    "bfloat16": 2,
+    "float16": 2,
+    "float32": 4,
+    "float64": 8,
+    "complex32": 4,
+    "complex64": 8,
+    "complex128": 16,
+}
+BLOCK_FLOATS = ("bfloat4_b", "bfloat8_b")
+# The ttnn dtypes that torch lacks or barely supports, each with a torch dtype that holds all its values.
+HOST_DTYPES = {"bfloat4_b": "bfloat16", "bfloat8_b": "bfloat16", "uint16": "int32", "uint32": "int64"}
+FLOAT_DTYPES = frozenset({*BLOCK_FLOATS, "bfloat16", "float16", "float32", "float64"})
+LAYOUTS = ("tile", "row_major")
+MEMORIES = ("dram", "l1", "height_sharded", "width_sharded", "block_sharded", "host")
+TILE = 32  # elements along each side
+MAX_RANK = 16
+MAX_NESTING = 4
+_NON_FINITE = ("nan", "inf", "-inf")
+_PAIR_KINDS = ("normal", "uniform", "distinct", "sorted")
+_LIST_KINDS = ("data", "choice", "quantiles")
+Number = bool | int | float | str  # the string is one of _NON_FINITE
+_Struct = TypeVar("_Struct", bound="msgspec.Struct")
+
 
 class Config(Mapping[str, Any]):
-    """`type` names ttnn's class, and the items are its constructor's arguments. It is never changed."""
+    """An immutable ttnn config. `type` names the class, and the items are its constructor's arguments."""
 
     def __init__(self, type: str, /, **fields: Any) -> None:
         self.type, self._fields = type, fields
@@ -43,6 +77,7 @@ class Config(Mapping[str, Any]):
         return f"{self.type}({', '.join(f'{name}={value}' for name, value in self.items())})"
 
     def changed(self, **fields: Any) -> Config:
+        """Return a copy with these fields replaced."""
         return Config(self.type, **self._fields | fields)
 
     def to_json(self) -> dict[str, Any]:
@@ -57,7 +92,7 @@ def _to_json(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """One tensor of a file. The id knows the file by its contents, so the file may move."""
+    """One tensor in a file. A variation's id uses the file's hash and not its path, so the file may move."""
 
     file: str = field(compare=False)
     name: str
@@ -68,18 +103,18 @@ class StoredTensor:
 
 
 def file_digest(path: Path) -> str:
-    """Raises `OSError`."""
+    """Return the SHA-256 of a file, cached until the file changes. Raise `OSError` if it cannot be read."""
     status = path.stat()
-    return _digest(path.resolve(), status.st_size, status.st_mtime_ns)
+    return _cached_digest(path.resolve(), status.st_size, status.st_mtime_ns)
 
 
 @lru_cache(maxsize=256)
-def _digest(path: Path, size: int, changed: int) -> str:
+def _cached_digest(path: Path, size: int, mtime_ns: int) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def with_stored(raw: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
-    """A variation's JSON, or any part of it, with `change` applied to each of its stored values."""
+    """Return a variation's JSON, or any part of it, with `change` applied to each `stored` entry."""
     if isinstance(raw, list):
         return [with_stored(item, change) for item in raw]
     if not isinstance(raw, dict):
@@ -88,42 +123,6 @@ def with_stored(raw: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) ->
     if isinstance(stored, dict) and isinstance(stored.get("file"), str):
         return raw | {"stored": change(stored)}
     return {key: with_stored(item, change) for key, item in raw.items()}
-
-
-DTYPE_BYTES = {
-    "bool": 1,
-    "uint8": 1,
-    "int8": 1,
-    "int16": 2,
-    "uint16": 2,
-    "int32": 4,
-    "uint32": 4,
-    "int64": 8,
-    "bfloat4_b": 1,
-    "bfloat8_b": 1,
-    "bfloat16": 2,
-    "float16": 2,
-    "float32": 4,
-    "float64": 8,
-    "complex32": 4,
-    "complex64": 8,
-    "complex128": 16,
-}
-BLOCK_FLOATS = ("bfloat4_b", "bfloat8_b")
-# ttnn's dtypes that torch lacks or hardly computes in, each with one that holds all its values.
-HOST_DTYPES = {"bfloat4_b": "bfloat16", "bfloat8_b": "bfloat16", "uint16": "int32", "uint32": "int64"}
-FLOAT_DTYPES = frozenset({*BLOCK_FLOATS, "bfloat16", "float16", "float32", "float64"})
-LAYOUTS = ("tile", "row_major")
-MEMORIES = ("dram", "l1", "height_sharded", "width_sharded", "block_sharded", "host")
-TILE = 32  # elements along each side
-MAX_RANK = 16
-MAX_NESTING = 4
-_NON_FINITE = ("nan", "inf", "-inf")
-_PAIR_KINDS = ("normal", "uniform", "distinct", "sorted")
-_LIST_KINDS = ("data", "choice", "quantiles")
-
-Number = bool | int | float | str  # the string is one of _NON_FINITE
-_Struct = TypeVar("_Struct", bound="msgspec.Struct")
 
 
 class InvalidVariation(ValueError):
@@ -135,15 +134,17 @@ def is_number(value: object) -> bool:
 
 
 def from_number(value: bool | int | float) -> Number:
-    """The form that a number has in a variation: non-finite ones are strings."""
+    """Return a number as a variation holds it: a non-finite one becomes a string."""
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def to_number(value: Number) -> Any:
+    """Return the Python number for a number in a variation. This is the inverse of `from_number`."""
     return float(value) if isinstance(value, str) else value
 
 
 def check_keys(raw: dict[str, Any], known: Collection[str]) -> None:
+    """Raise `InvalidVariation` if `raw` has a key that is not in `known`."""
     for key in raw:
         if key not in known:
             raise InvalidVariation(f"unknown field {key!r}; the fields are {', '.join(sorted(known))}")
@@ -171,12 +172,13 @@ def fields_of(struct: msgspec.Struct) -> dict[str, Any]:
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raise `InvalidVariation` if `value` is not one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise InvalidVariation(f"unknown {name} {value!r:.60}; choose from {', '.join(choices)}")
 
 
 def plain_from_json(value: Any, depth: int = 0) -> Any:
-    """Numbers, text, lists and configs."""
+    """Convert a JSON value that holds no tensors: a number, text, a list or a config."""
     if not isinstance(value, list | dict):
         return from_number(value) if isinstance(value, float) else value
     if depth > MAX_NESTING:
@@ -189,16 +191,16 @@ def plain_from_json(value: Any, depth: int = 0) -> Any:
     return Config(value["type"], **fields)
 
 
-def _element(value: Any) -> Number:
-    """One spelling per value, so that 100 and 100.0 give one id."""
+def _canonical_number(value: Any) -> Number:
+    """Validate a number and return its canonical form, so that 100 and 100.0 give the same id."""
     if not is_number(value):
         raise InvalidVariation(f"{value!r:.60} is not a number")
     if isinstance(value, int) and abs(value) >= 2**1024:
         raise InvalidVariation("a number is too large")
     if isinstance(value, bool):
         return int(value)
-    whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53 and str(value) != "-0.0"
-    return int(value) if whole else from_number(value)
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53 and str(value) != "-0.0"
+    return int(value) if is_whole else from_number(value)
 
 
 @dataclass(frozen=True)
@@ -210,7 +212,7 @@ class Values:
     source: StoredTensor | None = None  # of the kind `stored`
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "params", tuple(_element(param) for param in self.params))
+        object.__setattr__(self, "params", tuple(_canonical_number(param) for param in self.params))
 
     @classmethod
     def from_json(cls, raw: Any) -> Values:
@@ -266,7 +268,7 @@ class TensorSpec:
     padding: Number | None = None  # what the tile padding holds before the call
     padded_shape: tuple[int, ...] | None = None  # where it is not what the layout implies
     tile: tuple[int, ...] | None = None  # None is 32 by 32
-    same_as: str | None = None  # the argument of a ttnn call that is this very tensor
+    same_as: str | None = None  # another argument of the ttnn call that is the same tensor object
 
     def __post_init__(self) -> None:
         if self.stride is not None and _is_contiguous(self.shape, self.stride):
@@ -310,7 +312,7 @@ class TensorSpec:
             check_choice("memory", given.memory, MEMORIES)
         fields["memory"] = plain_from_json(given.memory)
         if given.padding is not None:
-            fields["padding"] = _element(given.padding)
+            fields["padding"] = _canonical_number(given.padding)
         return cls(**fields)
 
     def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
@@ -334,21 +336,21 @@ class TensorSpec:
         extras = self.to_json(hashed_only=True)
         del extras["shape"], extras["dtype"]
         if isinstance(self.memory, Config):
-            extras["memory"] = " ".join(str(it).lower() for it in self.memory.values())
+            extras["memory"] = " ".join(str(value).lower() for value in self.memory.values())
         details = "".join(f" {key}={value!s:.60}" for key, value in extras.items())
         return f"{self.dtype}{list(self.shape)}{details}"
 
 
 def reshaped(tensor: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
-    """With another shape. Dimensions keep their order in memory, and listed values repeat."""
+    """Return the tensor with another shape. Dimensions keep their order in memory, and listed values repeat."""
     if shape == tensor.shape:
         return tensor
     stride, values = None, tensor.values
     if tensor.stride is not None:
-        steps, reach = [0] * len(shape), 1
+        steps, next_step = [0] * len(shape), 1
         for old_step, dim in sorted(zip(tensor.stride, range(len(shape)), strict=True)):
             if old_step:
-                steps[dim], reach = reach, reach * shape[dim]
+                steps[dim], next_step = next_step, next_step * shape[dim]
         stride = tuple(steps)
     if values is not None and values.kind == "data":
         values = Values("data", tuple(islice(cycle(values.params or (0,)), math.prod(shape))))

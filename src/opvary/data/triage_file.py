@@ -11,12 +11,16 @@ TRIAGE_FILE = "triage.json"
 
 
 class ErrorMap(msgspec.Struct):
+    """The error in each tile of an output, which the page draws as a heat map."""
+
     tiles: list[list[float | None]]  # error as a multiple of the budget
     caption: str = ""
     case: str = ""  # the id of the case that it shows
 
 
 class TriageGroup(msgspec.Struct):
+    """The failures that have one signature, and what triage found out about them."""
+
     title: str
     outcome: str = ""
     ops: list[str] = []
@@ -38,6 +42,7 @@ class _Triage(msgspec.Struct):
 
 
 def triage_text(groups: list[TriageGroup]) -> str:
+    """Return the contents of `triage.json`."""
     return msgspec.json.format(msgspec.json.encode(_Triage(groups))).decode() + "\n"
 
 

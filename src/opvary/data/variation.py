@@ -27,6 +27,12 @@ from opvary.data.tensor import (
 
 TTNN = "ttnn"
 
+Label = bool | int | float | str
+FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
+_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+# A grid axis with one of these names needs no column of its own if it agrees with the existing column.
+_SHARED_COLUMNS = ("dtype", "fidelity", "fp32_accumulate")
+
 
 def namespace_of(op: str) -> str:
     """Return `aten` for `aten.relu.default`, and `ttnn` for `ttnn.experimental.dropout`."""
@@ -43,8 +49,10 @@ def short_name(op: str) -> str:
 
 @dataclass(frozen=True)
 class RecordedDevice:
+    """The device on which a ttnn call was recorded."""
+
     chip: str | None = None
-    params: dict[str, int | str] = field(default_factory=dict)  # with which it was opened
+    params: dict[str, int | str] = field(default_factory=dict)  # the parameters that it was opened with
     mesh: tuple[int, ...] | None = None  # its shape, where it had several chips
 
     def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
@@ -63,16 +71,16 @@ class RecordedDevice:
         return cls(given.chip, given.params, given.mesh if math.prod(given.mesh) > 1 else None)
 
 
-Label = bool | int | float | str
-
-
 @dataclass(frozen=True)
 class GridPoint:
-    """It is not in the id. Each result carries its own, so that any part of a run can show its grid."""
+    """A variation's position in a grid. It is not part of the id.
+
+    Each result stores its own point, so that the grid can be drawn from any part of a run.
+    """
 
     grid: str  # the grid's title
-    at: dict[str, Label]  # by axis
-    place: list[int]  # of each of these among its axis's values
+    at: dict[str, Label]  # the value on each axis
+    place: list[int]  # the index of each of those values along its axis
     refused: int = 0  # how many of the grid's combinations were left out
 
     def to_json(self) -> dict[str, Any]:
@@ -97,10 +105,6 @@ def point_text(at: dict[str, Label]) -> str:
     return ", ".join(f"{axis}={label_text(label)}" for axis, label in at.items())
 
 
-FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
-_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
-
-
 @dataclass(frozen=True)
 class Settings:
     """Compute settings. None leaves one at ttnn's default for the op."""
@@ -114,10 +118,11 @@ class Settings:
         return bool(self.to_json())
 
     def over(self, base: Settings) -> Settings:
+        """Return `base` with the settings that are set here overriding its own."""
         return replace(base, **self.to_json())
 
     def flags(self) -> str:
-        """The options that ask for these settings."""
+        """Return the command-line options that request these settings."""
         flags = {
             f"--fidelity {self.fidelity}": self.fidelity,
             "--fp32-accumulate": self.fp32_accumulate,
@@ -141,7 +146,7 @@ class Settings:
 
 @dataclass(frozen=True, eq=True)
 class Variation:
-    """`args` holds JSON values, but for tensors, which are `TensorSpec`s.
+    """One call of one op. `args` holds JSON values, with a `TensorSpec` for each tensor.
 
     The id is stable only for canonical arguments: see `opvary.ops.canonical`.
     """
@@ -158,7 +163,7 @@ class Variation:
     before: dict[str, Any] | None = None  # arguments that differ in a call made just before this one
     models: dict[str, int] = field(default_factory=dict)  # calls by model; set when files are read
     device: RecordedDevice = field(default_factory=RecordedDevice)  # of a ttnn call; only a mesh is in the id
-    point: GridPoint | None = None  # in the grid that it came from
+    point: GridPoint | None = None  # its position, if it came from a grid
     decode_calls: int = 0  # those of `calls` that are made after the prompt
 
     @property
@@ -168,8 +173,8 @@ class Variation:
 
     @cached_property
     def id(self) -> str:
-        """The op's name and twelve digits. Hex would spell words that `-k add` matches."""
-        digest = hashlib.sha256(_encode(self.to_json(hashed_only=True)).encode()).digest()
+        """The op's name and twelve decimal digits. Hex digits could spell words that `-k add` would match."""
+        digest = hashlib.sha256(_canonical_json(self.to_json(hashed_only=True)).encode()).digest()
         return f"{self.name}-{int.from_bytes(digest[:8], 'big') % 10**12:012d}"
 
     def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
@@ -252,7 +257,7 @@ def args_to_json(args: dict[str, Any], *, hashed_only: bool = False) -> dict[str
 
 
 def tensors_in(value: Any) -> Iterator[TensorSpec]:
-    """Every tensor in an argument, or in a dict of arguments, in order."""
+    """Yield every tensor in an argument, or in a dict of arguments, in order."""
     if isinstance(value, TensorSpec):
         yield value
     elif isinstance(value, dict | list):
@@ -261,13 +266,13 @@ def tensors_in(value: Any) -> Iterator[TensorSpec]:
 
 
 def dtypes_in(args: dict[str, Any]) -> frozenset[str]:
-    """Those of the tensors, and those that arguments name."""
-    named = (it for it in args.values() if isinstance(it, str) and it in DTYPE_BYTES)
-    return frozenset([*(it.dtype for it in tensors_in(args)), *named])
+    """Return the dtypes of the tensors, and any dtype that an argument names."""
+    named = (value for value in args.values() if isinstance(value, str) and value in DTYPE_BYTES)
+    return frozenset([*(tensor.dtype for tensor in tensors_in(args)), *named])
 
 
 def merge(variations: Iterable[Variation]) -> list[Variation]:
-    """One variation per id, in first-seen order, credited with all its twins' calls."""
+    """Return one variation for each id, in first-seen order, with the calls of its duplicates added up."""
     merged: dict[str, Variation] = {}
     for variation in variations:
         first = merged.setdefault(variation.id, variation)
@@ -276,8 +281,8 @@ def merge(variations: Iterable[Variation]) -> list[Variation]:
                 first,
                 calls=first.calls + variation.calls,
                 decode_calls=first.decode_calls + variation.decode_calls,
-                modules=_added(first.modules, variation.modules),
-                models=_added(first.models, variation.models),
+                modules=_sum_counts(first.modules, variation.modules),
+                models=_sum_counts(first.models, variation.models),
                 baseline=first.baseline or variation.baseline,
                 point=first.point or variation.point,
                 notes=tuple(dict.fromkeys(first.notes + variation.notes)),
@@ -286,36 +291,46 @@ def merge(variations: Iterable[Variation]) -> list[Variation]:
 
 
 def by_phase(variations: Sequence[Variation]) -> dict[str, list[Variation]]:
-    """Those of prefill and of decode, each with its calls there. Without decode there is one phase, unnamed."""
-    if not any(it.decode_calls for it in variations):
+    """Split variations into `prefill` and `decode`, each with its number of calls in that phase.
+
+    If no call is made during decode, there is a single phase, named "".
+    """
+    if not any(variation.decode_calls for variation in variations):
         return {"": list(variations)}
     phases = {
-        "prefill": [replace(it, calls=it.calls - it.decode_calls) for it in variations],
-        "decode": [replace(it, calls=it.decode_calls) for it in variations],
+        "prefill": [
+            replace(variation, calls=variation.calls - variation.decode_calls) for variation in variations
+        ],
+        "decode": [replace(variation, calls=variation.decode_calls) for variation in variations],
     }
-    return {name: [it for it in calls if it.calls > 0] for name, calls in phases.items()}
+    return {name: [variation for variation in calls if variation.calls > 0] for name, calls in phases.items()}
 
 
-def _added(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
+def _sum_counts(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
     total = Counter(first)
     total.update(second)
     return dict(total)
 
 
-# An axis of one of these names means what the column does.
-_SHARED_COLUMNS = ("dtype", "fidelity", "fp32_accumulate")
-
-
 def flat_row(variation: Variation, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The shape and dtype are the first tensor's. The dtype and settings are those that ran under `options`."""
+    """Return a variation as a flat table row.
+
+    The shape and dtype are those of the first tensor. The dtype and settings are those in effect under the
+    run's `options`.
+    """
     first, own = next(tensors_in(variation.args), None), variation.settings
     accumulates = options.get("fp32_accumulate") or None
+    shape = dtype = None
+    if first:
+        shape, dtype = "x".join(map(str, first.shape)), first.dtype
+        if dtype in FLOAT_DTYPES:
+            dtype = options.get("dtype") or dtype
     return {
         "id": variation.id,
         "op": variation.op,
         "args": variation.describe_args(),
-        "shape": first and "x".join(map(str, first.shape)),
-        "dtype": first and ((first.dtype in FLOAT_DTYPES and options.get("dtype")) or first.dtype),
+        "shape": shape,
+        "dtype": dtype,
         "fidelity": own.fidelity or options.get("fidelity"),
         "fp32_accumulate": accumulates if own.fp32_accumulate is None else own.fp32_accumulate,
         "models": ", ".join(variation.models),
@@ -324,17 +339,17 @@ def flat_row(variation: Variation, options: Mapping[str, Any]) -> dict[str, Any]
 
 
 def with_axes(rows: Sequence[dict[str, Any]], variations: Sequence[Variation]) -> list[dict[str, Any]]:
-    """With a column for each axis of a grid. One whose name is taken is called `axis_NAME`."""
-    points = [it.point.at if it.point else {} for it in variations]
-    axes = dict.fromkeys(axis for at in points for axis in at)
+    """Return the rows with a column for each grid axis. An axis whose name is taken becomes `axis_NAME`."""
+    points = [variation.point.at if variation.point else {} for variation in variations]
+    axes = dict.fromkeys(axis for labels in points for axis in labels)
     for axis in _SHARED_COLUMNS:
         if all(
-            at[axis] in (row[axis], "default", "none")
-            for row, at in zip(rows, points, strict=True)
-            if axis in at
+            labels[axis] in (row[axis], "default", "none")
+            for row, labels in zip(rows, points, strict=True)
+            if axis in labels
         ):
             axes.pop(axis, None)
     return [
-        row | {f"axis_{axis}" if axis in row else axis: at.get(axis) for axis in axes}
-        for row, at in zip(rows, points, strict=True)
+        row | {f"axis_{axis}" if axis in row else axis: labels.get(axis) for axis in axes}
+        for row, labels in zip(rows, points, strict=True)
     ]
