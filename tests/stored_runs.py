@@ -11,7 +11,7 @@ VERSIONS = {"opvary": "0.1.0", "torch": "2.14.0", "ttnn": "0.76.0"}
 
 
 def case(number, outcome="pass", message="", *, op="aten.relu.default", models=("net",), **fields):
-    """The result of the variation that `number` and `op` pick out."""
+    """Return a result for the variation that `number` and `op` identify."""
     variation = Variation(
         op,
         {"self": TensorSpec((number, 32), "bfloat16")},
@@ -26,7 +26,7 @@ def case(number, outcome="pass", message="", *, op="aten.relu.default", models=(
 
 
 def grid(outcome_at, **axes):
-    """The results of a sweep. `outcome_at` gives the outcome and the error at each point."""
+    """Return the results of a sweep. `outcome_at` gives the outcome and the error at each point."""
     results = []
     for number, pairs in enumerate(product(*map(enumerate, axes.values()))):
         place, values = zip(*pairs, strict=True)
@@ -43,7 +43,7 @@ def run_of(results, target="sim", **info):
 
 
 def stored(folder, results, target="sim", **info):
-    """Write a run, and give its folder as a command's argument."""
+    """Write a run, and return its folder as a command-line argument."""
     run = run_of(results, target, **info)
     writer = RunWriter(folder, run.info)
     for result in run.results:

@@ -33,12 +33,12 @@ def stored(request, tmp_path, monkeypatch):
 def test_every_command_has_its_flags(capsys, tmp_path):
     for command, flags in SURFACE["commands"].items():
         if command == "run":
-            said = opvary("run", "--help", cwd=tmp_path).stdout
+            output = opvary("run", "--help", cwd=tmp_path).stdout
         else:
             with pytest.raises(SystemExit):
                 main([command, "--help"])
-            said = capsys.readouterr().out
-        assert set(flags) - set(re.findall(r"--[\w-]+", said)) == set(), command
+            output = capsys.readouterr().out
+        assert set(flags) - set(re.findall(r"--[\w-]+", output)) == set(), command
 
 
 def test_every_documented_name_exists():
@@ -46,15 +46,15 @@ def test_every_documented_name_exists():
         assert [name for name in names if not hasattr(importlib.import_module(module), name)] == []
 
 
-def test_its_variations_keep_their_ids_inputs_and_figures_and_its_failures_stay_known(stored):
+def test_its_variations_keep_their_ids_inputs_and_metrics_and_its_failures_stay_known(stored):
     words = ("--target", "model", "--variations", "variations.json", "--kernels", "kernels", "--no-retry")
     done = opvary("run", *words, "--known", "known.yaml", "--report-dir", "now", cwd=stored)
     assert done.returncode == 0, done.stdout
     then, now = results_in(stored / "faulty"), results_in(stored / "now")
-    assert {name for name, it in now.items() if it.known} == failing_ids(stored / "faulty")
+    assert {name for name, result in now.items() if result.known} == failing_ids(stored / "faulty")
     for field in ("outcome", "input_digest", "output_digest", "gain", "rel_l2"):
-        assert {name: getattr(it, field) for name, it in now.items()} == pytest.approx(
-            {name: getattr(it, field) for name, it in then.items()}
+        assert {name: getattr(result, field) for name, result in now.items()} == pytest.approx(
+            {name: getattr(result, field) for name, result in then.items()}
         )
     assert main(["diff", "faulty", "now", "--fail-on", "changed", "--fail-on", "drift"]) == 0
 
@@ -67,7 +67,7 @@ def test_its_runs_open_whole(stored, capsys):
             upgraded = json.loads(msgspec.json.encode(loaded[line["id"]]))
             assert {key: upgraded[key] for key in line} == line
     assert main(["diff", "sound", "faulty", "--json"]) == 1
-    assert {it["id"] for it in json.loads(capsys.readouterr().out)["regressions"]} == failing_ids(
+    assert {change["id"] for change in json.loads(capsys.readouterr().out)["regressions"]} == failing_ids(
         stored / "faulty"
     )
     assert main(["report", "faulty"]) == 0
@@ -77,8 +77,8 @@ def test_its_runs_open_whole(stored, capsys):
     assert main(["known", "faulty", "--check", "known.yaml"]) == 0
     capsys.readouterr()
     main(["history", "sound", "faulty", "--json"])
-    said = capsys.readouterr().out
-    assert all(name in said for name in failing_ids(stored / "faulty"))
+    output = capsys.readouterr().out
+    assert all(name in output for name in failing_ids(stored / "faulty"))
 
 
 def test_its_failures_are_triaged_and_reproduced(stored):

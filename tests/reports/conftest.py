@@ -44,7 +44,7 @@ def refuses(x):
 
 @pytest.fixture(scope="session")
 def planted(tmp_path_factory):
-    """A real run on the model, in a folder whose name a shell would split, with its triage."""
+    """A real run on the `model` target, in a folder whose name a shell would split, with its triage."""
     folder = tmp_path_factory.mktemp("planted")
     variations = [call(op, self=tensor(32, 32)) for op in ("sigmoid", "neg", "abs", "exp", "relu")]
     variations += [call("exp", self=tensor(32, 96))]
@@ -67,7 +67,7 @@ def recorded(tmp_path_factory):
     """SSD300 as it was recorded on the simulator."""
     folder = tmp_path_factory.mktemp("recorded")
     lines = (ROOT / "tests" / "recorded" / "ssd300.jsonl").read_text().splitlines()
-    assert main(["report", stored(folder, [msgspec.json.decode(it, type=Result) for it in lines])]) == 0
+    assert main(["report", stored(folder, [msgspec.json.decode(line, type=Result) for line in lines])]) == 0
     return folder
 
 
@@ -98,13 +98,13 @@ def night(tmp_path_factory, odd):
     rest = [case(n, reduction=n, rel_l2=n * 2e-5 * (n > 9)) for n in range(1, 120)]
     rest.append(case(500, "imprecise", pcc=0.9, rel_l2=0.1, reduction=4096, mend="--fp32-accumulate"))
     sound = {"pcc": 1.0, "gain": 1.0, "rel_l2": 0.001, "message": ""}
-    before = [it.changed(outcome="pass", **sound) for it in failures]
+    before = [result.changed(outcome="pass", **sound) for result in failures]
     gone = [case(600 + n, models=["gone"]) for n in range(5)]
     info = {"started": "2026-03-01T02:00:00+00:00", "kernel_files": {"product.py": "a"}}
     old = stored(folder / "old", [*rest, standing, *before, *gone], **info)
     info = {"started": "2026-03-02T02:00:00+00:00", "kernel_files": {"product.py": "b"}}
     new = stored(folder / "new", [*rest, standing, *failures], **info)
-    ids = [it.id for it in failures[:10]]
+    ids = [result.id for result in failures[:10]]
     heat = {"caption": odd, "tiles": [[0.1, None, 100]], "case": ids[3]}
     groups = [{"title": "relu: gain 1.03", "outcome": "wrong", "ids": ids, "models": models, "heat": heat}]
     groups.append({"title": odd, "outcome": "crash", "ids": [standing.id]})
@@ -142,13 +142,13 @@ def studied(tmp_path_factory):
         )
         for n in range(12)
     ]
-    figures = {"pcc": 0.95, "rel_l2": 0.32, "top1_agrees": False}
+    metrics = {"pcc": 0.95, "rel_l2": 0.32, "top1_agrees": False}
     answer = Answer(
         model="net",
         target="sim",
         verified=True,
-        **figures,
-        inputs=[Compared(name="cat.png", **figures, bfloat16=Agreement(pcc=0.9999, rel_l2=0.012))],
+        **metrics,
+        inputs=[Compared(name="cat.png", **metrics, bfloat16=Agreement(pcc=0.9999, rel_l2=0.012))],
         calls=12,
         host_calls=[],
         first_failing=layers[7].name,
@@ -182,7 +182,7 @@ def tab(browser):
 
 @pytest.fixture
 def visit(tab):
-    """Opens a run's page. An error in its script fails the test."""
+    """Return a function that opens a run's page. An error in its script fails the test."""
     errors = []
 
     def note(error):
@@ -190,7 +190,7 @@ def visit(tab):
 
     def visit(folder, fragment="", width=1280, name="index.html"):
         tab.set_viewport_size({"width": width, "height": 800})
-        # With another query it is another document, and cheaper than another tab.
+        # A new query string loads a fresh document, which is cheaper than a new tab.
         tab.goto(f"{(folder / name).as_uri()}?{next(_VISITS)}#{fragment}")
         return tab
 

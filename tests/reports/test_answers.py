@@ -31,14 +31,14 @@ def with_gain(gain, number=1):
 
 
 def on_edges(**first):
-    figures = {"pcc": 0.5, "gain": 4.0, "rel_l2": 7.0, "worst": WORST}
-    probe = EDGES | figures | {"budget": {"gain": 0.02, "rel_l2": 0.075, "worst": 0.0625}}
+    metrics = {"pcc": 0.5, "gain": 4.0, "rel_l2": 7.0, "worst": WORST}
+    probe = EDGES | metrics | {"budget": {"gain": 0.02, "rel_l2": 0.075, "worst": 0.0625}}
     reasons = [make_reason("gain", gain=4.0, budget=0.02), make_reason("probe", **EDGES)]
     budget = {"gain": 0.01, "rel_l2": 0.031, "worst": 0.031}
     return case(1, "wrong", reasons=reasons, probe=probe, probes=PROBES, budget=budget, **first)
 
 
-def said(capsys, *words):
+def output_of(capsys, *words):
     capsys.readouterr()
     main(list(map(str, words)))
     return " ".join(capsys.readouterr().out.split())
@@ -48,7 +48,7 @@ def every_report(run):
     return [" ".join(terminal_summary(run, 80, False).split()), score_markdown(run), page_html(run)]
 
 
-def test_a_cause_has_the_range_of_its_figures():
+def test_a_cause_has_the_range_of_its_metrics():
     assert summarize_results([with_gain(1.03), with_gain(1.02), with_gain(1.5)]) == "gain 1.02 to 1.5"
     assert summarize_result(with_gain(0.0)) == "all zero"
 
@@ -64,17 +64,17 @@ def test_a_summary_keeps_the_probe_and_the_helper_after_ttnns_many_lines():
 def test_no_report_shows_a_masked_number(planted, tmp_path, capsys):
     run = load_run(planted)
     sound = stored(
-        tmp_path / "sound", [it.changed(outcome="pass", message="") for it in run.results], "model"
+        tmp_path / "sound", [result.changed(outcome="pass", message="") for result in run.results], "model"
     )
     (tmp_path / "known.yaml").write_text("failures:\n- {pattern: '*', outcome: hang, reason: it hung}")
     page = tmp_path / "page.html"
     texts = [
-        said(capsys, "report", planted, "--against", sound, "-v", "-o", page),
-        said(capsys, "diff", sound, planted),
-        said(capsys, "diff", planted, sound),
-        said(capsys, "history", sound, planted),
-        said(capsys, "known", planted, "--check", tmp_path / "known.yaml"),
-        said(capsys, "triage", planted, "--no-device"),
+        output_of(capsys, "report", planted, "--against", sound, "-v", "-o", page),
+        output_of(capsys, "diff", sound, planted),
+        output_of(capsys, "diff", planted, sound),
+        output_of(capsys, "history", sound, planted),
+        output_of(capsys, "known", planted, "--check", tmp_path / "known.yaml"),
+        output_of(capsys, "triage", planted, "--no-device"),
         (planted / "triage.json").read_text(),
         (planted.parent / "terminal.txt").read_text(),
         re.sub(r"(?m)^#+", "", score_markdown(run)),
@@ -94,7 +94,7 @@ def test_the_main_job_ends_with_25_lines_at_most(recorded):
         ("mend_predicted", "--fp32-accumulate"),
         ("mend_predicted", "--fidelity HiFi3 --fp32-accumulate"),
     ]
-    results = [it for it in load_run(recorded).results if it.op == "aten.convolution.default"]
+    results = [result for result in load_run(recorded).results if result.op == "aten.convolution.default"]
     for place, result in enumerate(results):
         if result.outcome == "imprecise":
             kind, flags = fixes[place % len(fixes)]
@@ -134,11 +134,11 @@ def test_a_run_ends_with_its_answer_and_one_table(planted):
         (run_of([case(1), with_gain(0.0, 2).changed(pcc=None)]), "undefined"),
     ],
 )
-def test_every_report_says(run, words):
+def test_every_report_contains_the_text(run, words):
     assert [words in text for text in every_report(run)] == [True] * 3
 
 
-def test_a_failure_is_explained_by_the_figures_and_budget_of_its_probe():
+def test_a_failure_is_explained_by_the_metrics_and_budget_of_its_probe():
     text = " ".join(explain(on_edges(), "").split())
     assert 'probe "edges" (values above max_val) gain 4.00000 budget 1 ± 0.02 rel L2 7 budget 0.075' in text
     assert "off by 25% of its scale: at [0] got 128, expected 6 (budget 6.25%)" in text
@@ -183,25 +183,25 @@ def test_a_ttnn_config_reads_as_its_class():
         (case(1), case(1, "unjudged"), "regressions"),
     ],
 )
-def test_where_a_diff_lists_it(old, new, kind):
+def test_a_diff_lists_a_change_under_its_kind(old, new, kind):
     assert list(diff_runs(run_of([old]), run_of([new])).lists()) == [kind]
 
 
 def test_a_new_probe_fails_a_diff_only_on_request(tmp_path, capsys):
     words = ["diff", stored(tmp_path / "a", [case(1)], **QUICK), stored(tmp_path / "b", [on_edges()])]
     assert (main(words), main([*words, "--fail-on", "new_probes"])) == (0, 1)
-    assert "Old: This run was --quick" in said(capsys, *words)
-    assert "Shown only by a new probe: 1 Models: net" in said(capsys, *words)
+    assert "Old: This run was --quick" in output_of(capsys, *words)
+    assert "Shown only by a new probe: 1 Models: net" in output_of(capsys, *words)
 
 
 def test_a_night_names_its_kernel_files_and_what_still_fails(tmp_path, capsys):
     old = stored(tmp_path / "a", [with_gain(1.03), with_gain(2, 2)], kernel_files={"a.py": "1", "b.py": "1"})
     new = stored(tmp_path / "b", [with_gain(1.03), case(2)], kernel_files={"a.py": "2", "c.py": "1"})
-    text = said(capsys, "diff", old, new)
+    text = output_of(capsys, "diff", old, new)
     assert "Now 50.0 % right (1 of 2), 1 failing. Still failing: 1. Fixes: 1." in text
     assert "changed: a.py kernel files removed: b.py kernel files added: c.py" in text
-    about = json.loads(said(capsys, "diff", old, new, "--json"))["about"]
-    assert [it["gist"] for it in about["standing"]] == ["gain 1.03"]
+    about = json.loads(output_of(capsys, "diff", old, new, "--json"))["about"]
+    assert [change["gist"] for change in about["standing"]] == ["gain 1.03"]
 
 
 def test_a_quick_run_between_two_others_hides_no_regression():

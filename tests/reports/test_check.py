@@ -43,7 +43,7 @@ def answered(outcomes, target="sim", **about):
             variation, accepted, outcome and Result.of(variation, target, outcome)
         )
 
-    answer = check_report.summary("net", [finding(*it) for it in outcomes], about)
+    answer = check_report.summary("net", [finding(*pair) for pair in outcomes], about)
     check_report.write_summary(out := Terminal(200, color=False), answer)
     assert out.text().startswith(answer["verdict"] + "\n")
     return answer, out.text()
@@ -75,7 +75,7 @@ def test_phases_are_kept_apart_and_what_was_left_out_is_named():
     both = replace(TINY[0], calls=5, decode_calls=2)
     answer, text = answered([(PREFILL[2], "pass"), (PREFILL[4], None), (DECODE[0], "hang"), (both, "pass")])
     assert answer["verdict"].startswith("net is blocked in decode:")
-    assert [it["verified"]["calls"] for it in answer["phases"].values()] == [63, 2]
+    assert [phase["verified"]["calls"] for phase in answer["phases"].values()] == [63, 2]
     assert answer["blockers"][0]["phases"] == ["decode"]
     assert f"{PREFILL[4].id}: 34.8%, in to_49152 (outside the sample" in text.partition("Decode")[0]
 
@@ -91,9 +91,14 @@ def test_a_language_model_in_its_own_dtype(tmp_path, monkeypatch, capsys):
         phases["prefill"]["predicted"]["multiply_adds"] > phases["decode"]["predicted"]["multiply_adds"] > 0
     )
     products = [
-        it for it in read_variation_file(tmp_path / "variations.json").variations if it.name == "addmm"
+        variation
+        for variation in read_variation_file(tmp_path / "variations.json").variations
+        if variation.name == "addmm"
     ]
-    assert {(it.args["mat1"].shape[0], it.decode_calls, it.args["mat1"].dtype) for it in products} == {
+    assert {
+        (variation.args["mat1"].shape[0], variation.decode_calls, variation.args["mat1"].dtype)
+        for variation in products
+    } == {
         (4, 0, "float32"),
         (1, 1, "float32"),
     }
@@ -114,7 +119,7 @@ def test_no_file_of_the_users_is_overwritten(tmp_path, capsys, name):
     (tmp_path / name).write_text("mine")
     assert main(["check", "torchvision:alexnet", "--target=model", f"--report-dir={tmp_path}"]) == 2
     assert f"its {name} would be lost" in capsys.readouterr().err
-    assert {it.name: it.read_text() for it in tmp_path.iterdir()} == {name: "mine"}
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "mine"}
 
 
 @pytest.mark.parametrize("outcome", ["unjudged", "sim_limit"])

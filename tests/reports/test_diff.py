@@ -64,11 +64,11 @@ def test_outcomes(old, new, expected):
     assert list(kinds([case(1, old)], [case(1, new)])) == expected.split()
 
 
-def test_a_vanished_case_is_not_mended():
+def test_a_vanished_case_is_not_a_fix():
     assert kinds([case(1, "wrong")], [case(2)]) == {"missing": 1, "added": 1}
 
 
-def test_dry_neither_mends_nor_spoils_values():
+def test_dry_shows_neither_fixes_nor_regressions_of_values():
     assert kinds([case(1, "wrong"), case(2)], [case(1, "accepted"), case(2, "accepted")], "sim", "dry") == {
         "changed": 1
     }

@@ -19,13 +19,13 @@ LEAST_CONTRAST = """() => {
   const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
   const luminance = (colors) => {
     for (const color of colors) { pen.fillStyle = color; pen.fillRect(0, 0, 1, 1); }
-    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((it) => it / 255)
-      .map((it) => (it <= 0.04045 ? it / 12.92 : ((it + 0.055) / 1.055) ** 2.4));
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+      .map((value) => (value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4));
     return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
   };
   const behind = (node) => (node ? [...behind(node.parentElement), getComputedStyle(node).backgroundColor] : []);
-  const hasText = (node) => [...node.childNodes].some((it) => it.nodeType === 3 && it.data.trim());
-  const seen = [...document.querySelectorAll("body *")].filter((it) => it.checkVisibility() && (hasText(it) || it.placeholder));
+  const hasText = (node) => [...node.childNodes].some((child) => child.nodeType === 3 && child.data.trim());
+  const seen = [...document.querySelectorAll("body *")].filter((node) => node.checkVisibility() && (hasText(node) || node.placeholder));
   return seen.map((node) => {
     const style = getComputedStyle(node, node.placeholder && "::placeholder");
     const [back, ink] = [luminance(behind(node)), luminance([node instanceof SVGElement ? style.fill : style.color])];
@@ -33,9 +33,9 @@ LEAST_CONTRAST = """() => {
   }).sort((one, other) => one[0] - other[0])[0];
 }"""
 OVERFLOWING = """() => [...document.querySelectorAll("html, body *:not(svg *, option, .arguments)")]
-  .filter((it) => it.checkVisibility() && (it.getBoundingClientRect().right > innerWidth + 1
-    || (it.scrollWidth > it.clientWidth + 1 && it.clientWidth && !it.matches("select, input"))))
-  .map((it) => it.outerHTML.slice(0, 80))"""
+  .filter((node) => node.checkVisibility() && (node.getBoundingClientRect().right > innerWidth + 1
+    || (node.scrollWidth > node.clientWidth + 1 && node.clientWidth && !node.matches("select, input"))))
+  .map((node) => node.outerHTML.slice(0, 80))"""
 
 
 def ids(page):
@@ -103,7 +103,7 @@ def test_back_gives_each_view_before(visit, recorded):
     ]
 
     def seen():
-        controls = [page.input_value(it) for it in ("#outcome", "#q")]
+        controls = [page.input_value(control) for control in ("#outcome", "#q")]
         first_op = page.locator("#by-op tbody th").first.inner_text()
         return view(page), ids(page), controls, first_op, page.locator(".details").count()
 
@@ -170,7 +170,7 @@ def test_the_focus_stays_on_what_was_pressed(visit, recorded):
     ):
         press(page, selector)
         page.keyboard.press("Enter")
-        assert page.locator(selector).first.evaluate("it => it === document.activeElement"), selector
+        assert page.locator(selector).first.evaluate("node => node === document.activeElement"), selector
 
 
 @pytest.mark.parametrize("width", [390, 640, 1181])
@@ -178,11 +178,11 @@ def test_the_focus_stays_on_what_was_pressed(visit, recorded):
 def test_a_narrow_window_needs_no_sideways_scrolling(visit, request, run, width):
     page = visit(request.getfixturevalue(run), width=width)
     page.click("#cases .case >> nth=0")
-    page.evaluate("document.querySelectorAll('details').forEach((it) => (it.open = true))")
+    page.evaluate("document.querySelectorAll('details').forEach((node) => (node.open = true))")
     assert page.evaluate(OVERFLOWING) == []
     assert page.locator(".details").bounding_box()["width"] > 0.8 * width
     rows = page.locator(".groups li, tr:not(:has(.details))")
-    assert rows.evaluate_all("rows => Math.max(...rows.map((it) => it.offsetHeight))") < 300
+    assert rows.evaluate_all("rows => Math.max(...rows.map((node) => node.offsetHeight))") < 300
 
 
 @pytest.mark.parametrize(("card", "more"), [("#changes details", 13), ("#triage details", 6)])
@@ -223,7 +223,7 @@ def test_the_first_click_gives_the_worst_first_and_the_arrow_tells_the_order(
     for arrow, is_worst in zip(arrows, (True, False), strict=True):
         page.click(heading(table, name))
         assert (page.inner_text(sorted_by), top.inner_text() == worst) == (name, is_worst)
-        assert arrow in page.eval_on_selector(sorted_by, "it => getComputedStyle(it, '::after').content")
+        assert arrow in page.eval_on_selector(sorted_by, "node => getComputedStyle(node, '::after').content")
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,7 @@ def test_every_failure_is_counted_in_the_plot_and_can_be_reached(visit, night, w
     failing, reached = ids(page), []
     for link in page.locator("#figure a").all():
         label = link.evaluate(
-            "it => it.querySelector('title') ? it.querySelector('text')?.textContent : it.text"
+            "node => node.querySelector('title') ? node.querySelector('text')?.textContent : node.text"
         )
         link.click()
         found = [view(page)["case"]] if "case" in view(page) else ids(page)
@@ -278,7 +278,11 @@ def test_the_theme_is_kept_and_all_text_has_contrast_in_both(visit, night):
 
 def test_a_heat_map_names_its_case(visit, night):
     page = visit(night)
-    assert page.locator(".heat i").evaluate_all("all => all.map((it) => it.className)") == ["h1", "h0", "h6"]
+    assert page.locator(".heat i").evaluate_all("all => all.map((node) => node.className)") == [
+        "h1",
+        "h0",
+        "h6",
+    ]
     page.click("#triage figcaption a")
     assert page.inner_text(".case.opened th") == case(203).id
 
@@ -299,7 +303,9 @@ def test_the_plot_of_layers_can_be_read_at_any_width(visit, studied, width):
     page = visit(studied, width=width, name="impact.html")
     assert page.evaluate(OVERFLOWING) == []
     assert page.locator(".errors text").first.bounding_box()["height"] >= 12
-    marks = page.locator(".errors path").evaluate_all("all => all.map((it) => it.getBoundingClientRect())")
+    marks = page.locator(".errors path").evaluate_all(
+        "all => all.map((node) => node.getBoundingClientRect())"
+    )
     across, down = ([mark[axis] for mark in marks] for axis in "xy")
     assert (len(marks), across, down.index(min(down))) == (12, sorted(across), 7)
     assert width / 2 < across[-1] - across[0] < width
@@ -355,7 +361,7 @@ def assert_fails_again(command, run, wanted, cwd):
 
 
 def test_a_case_names_its_probe_and_its_commands_fail_in_the_same_way(visit, planted, tmp_path):
-    (result,) = (it for it in results_in(planted).values() if it.probe)
+    (result,) = (result for result in results_in(planted).values() if result.probe)
     page = visit(planted, f"case={result.id}")
     assert result.probe["purpose"] in fact(page, "Deciding probe").inner_text()
     assert_fails_again(copied(page, "Rerun", "#cases"), planted, [result.id], tmp_path)
@@ -367,10 +373,10 @@ def test_a_case_names_its_probe_and_its_commands_fail_in_the_same_way(visit, pla
 def test_a_triage_group_runs_again_from_a_run_that_was_moved(visit, planted, tmp_path):
     moved = shutil.copytree(planted, tmp_path / "from CI")
     page, group = visit(moved), "#triage details:has(.tag:text-is('error'))"
-    page.eval_on_selector(group, "it => (it.open = true)")
+    page.eval_on_selector(group, "node => (node.open = true)")
     command = copied(page, "Rerun", group)
     assert str(moved) in command
-    raised = [name for name, it in results_in(planted).items() if it.outcome == "error"]
+    raised = [name for name, result in results_in(planted).items() if result.outcome == "error"]
     assert len(raised) == 2
     assert_fails_again(command, planted, raised, tmp_path)
 

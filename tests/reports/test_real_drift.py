@@ -1,4 +1,4 @@
-"""The diff's margins, against figures that the verdict really gives."""
+"""The diff's margins, against metrics that the verdict really gives."""
 
 import pytest
 from stored_runs import run_of
@@ -20,8 +20,8 @@ def run_with_gain(op, other, gain):
     output = ((x @ y if op == "mm.default" else x * y) * gain).bfloat16()
     verdict = judge_outputs(reference_of(call, [output.to("meta")]), [output])
     assert verdict.outcome == "pass"
-    figures = {name: getattr(verdict.figures, name) for name in ("pcc", "gain", "rel_l2")}
-    return run_of([Result.of(variation, "sim", verdict.outcome, **figures)])
+    metrics = {name: getattr(verdict.figures, name) for name in ("pcc", "gain", "rel_l2")}
+    return run_of([Result.of(variation, "sim", verdict.outcome, **metrics)])
 
 
 @pytest.mark.parametrize("gain", [0.995, 1.005])

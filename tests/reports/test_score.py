@@ -59,7 +59,7 @@ def test_nothing_is_rounded_up_to_perfect():
         (run_of([case(1, "imprecise", mend="--fp32-accumulate")]), "--fp32-accumulate"),
     ],
 )
-def test_every_report_says(tmp_path, run, words):
+def test_every_report_contains_the_text(tmp_path, run, words):
     assert [words in text for text in reports(run, tmp_path)] == [True] * 3
 
 
@@ -126,7 +126,7 @@ def test_op_names_are_escaped_only_where_markdown_needs_it():
     assert list(map(escape_markdown, names)) == [names[0], r"aten.add\_.Tensor", r"aten.__and\_\_.Tensor"]
 
 
-def test_a_spoilt_triage_file(tmp_path):
+def test_a_damaged_triage_file(tmp_path):
     run = stored(tmp_path, [case(1)])
     (tmp_path / "triage.json").write_text('{"groups": [{"title": 1}]}')
     assert "run opvary triage again" in reports(run_of([case(1)]), tmp_path)[2]

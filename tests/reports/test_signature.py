@@ -73,7 +73,7 @@ def test_the_text_that_known_failure_files_quote(result, signature):
         (on_board("1", "aten.mm.default"), on_board("1", "aten.exp.default")),
     ],
 )
-def test_one_fault(one, other):
+def test_one_fault_has_one_signature(one, other):
     assert len(group_failures([one, other])) == 1
 
 
@@ -96,7 +96,7 @@ def test_one_fault(one, other):
         (on_board("1", "aten.mm.default"), on_board("2", "aten.mm.default")),
     ],
 )
-def test_two_faults(one, other):
+def test_two_faults_have_different_signatures(one, other):
     assert len(group_failures([one, other])) == 2
 
 

@@ -22,10 +22,33 @@ SOUND = RIGHT | {"accepted"}
 # Failures that `accepted` on dry says nothing about.
 _NEEDS_EXECUTION = frozenset({"wrong", "crash", "hang", "sim_limit", "error"})
 
-_SLOWER = 1.3
-_SLOWER_SECONDS = 0.0005
+_SLOWDOWN_FACTOR = 1.3
+_MIN_SLOWDOWN_SECONDS = 0.0005
 _NOISE_SIGMAS = 5
 _MIN_CASES_FOR_NOISE = 10
+
+_MAX_OPS = 3
+PAGE = "page"  # the target of a run that stands for an imported page
+STANDING = "standing"  # failures that are the same in both runs
+TITLES = {
+    "regressions": "Regressions",
+    "new_probes": "Shown only by a new probe",
+    STANDING: "Still failing",
+    "drift": "Drift",
+    "slowdowns": "Slowdowns",
+    "fixes": "Fixes",
+    "improved": "More accurate",
+    "changed": "Neither better nor worse",
+    "not_run": "Not run",
+    "missing": "Missing",
+    "added": "Added",
+}
+_CHANGE_KINDS = tuple(kind for kind in TITLES if kind != STANDING)
+_PHASES = ("compile", "reference", "device")
+# These options say what is being tested, so they may differ between the two ends of a bisection.
+_SUBJECT_OPTIONS = ("kernel", "variation", "known")
+_PAGE_MIN_PCC = 0.99  # a page's Done says only that the op ran
+_ISOLATED_OUTCOMES: dict[str, Outcome] = {"fallback": "fallback", "failed": "rejected"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +68,10 @@ _OTHER_INPUTS = _Margin(0.004, 1.5, 0.003, 2.0, 2e-5)
 
 
 def outcome_change(old: Result, new: Result) -> str | None:
-    """`regressions`, `new_probes`, `fixes`, `changed` (neither better nor worse), or None."""
+    """Classify how a case's outcome changed, or return None if it did not.
+
+    The kinds are `regressions`, `new_probes`, `fixes` and `changed`, which is neither better nor worse.
+    """
     before, after = old.outcome, new.outcome
     if before == after:
         return _failure_change(old, new) if after in FAILING else None
@@ -54,7 +80,7 @@ def outcome_change(old: Result, new: Result) -> str | None:
     if after in RIGHT and old.probe and old.probe.get("name") not in new.probes:
         return "changed"  # what failed was not tried again
     if "unjudged" in (before, after) and (after in SOUND or before == "accepted"):
-        return "changed"  # a first verdict fixes nothing, and dry never had one to lose
+        return "changed"  # gaining a verdict is not a fix, and `accepted` had no verdict to lose
     if before in SOUND:
         if after not in SOUND or (before, after) == ("pass", "imprecise"):
             return "regressions"
@@ -68,6 +94,7 @@ def outcome_change(old: Result, new: Result) -> str | None:
 
 
 def _failure_change(old: Result, new: Result) -> str | None:
+    """Classify the change in a case that fails with the same outcome in both runs."""
     size = FailureSize.of([old])
     if old.probe.get("name") == new.probe.get("name") and not size.matches(new):
         return "regressions" if size.is_exceeded_by(new) else "changed"
@@ -78,10 +105,10 @@ def _failure_change(old: Result, new: Result) -> str | None:
 
 
 def _only_a_new_probe_shows(old: Result, new: Result) -> bool:
-    """The old run never tried the probe that decided, and the first probe's metrics are no worse."""
+    """Return whether the case got worse only on a probe that the old run did not try."""
     is_worse = new.outcome not in RIGHT or old.outcome == "pass"
     is_new = bool(new.probe) and new.probe.get("name") not in old.probes
-    return is_worse and is_new and not _worse(old, new, _margin(old, new))
+    return is_worse and is_new and not _is_less_accurate(old, new, _margin(old, new))
 
 
 def _margin(old: Result, new: Result) -> _Margin:
@@ -90,21 +117,22 @@ def _margin(old: Result, new: Result) -> _Margin:
 
 
 def accuracy_change(old: Result, new: Result) -> str | None:
-    """`drift`, `improved` or None, for a case that is right in both runs."""
+    """Return `drift`, `improved` or None for a case that is right in both runs."""
     if old.outcome not in RIGHT or new.outcome not in RIGHT:
         return None
     margin = _margin(old, new)
-    if _worse(old, new, margin):
+    if _is_less_accurate(old, new, margin):
         return "drift"
     has_more_error = old.rel_l2 is not None and (new.rel_l2 or 0) > old.rel_l2  # PCC does not see a gain
-    if _worse(new, old, margin) and not has_more_error:
+    if _is_less_accurate(new, old, margin) and not has_more_error:
         return "improved"
     # A gain that moved from one side of 1 to the other is no nearer, but the kernel has changed.
     crossed = old.gain is not None and new.gain is not None and abs(new.gain - old.gain) > 2 * margin.gain
     return "drift" if crossed and margin is _SAME_INPUTS else None
 
 
-def _worse(old: Result, new: Result, margin: _Margin) -> bool:
+def _is_less_accurate(old: Result, new: Result, margin: _Margin) -> bool:
+    """Return whether any metric of `new` is worse than that of `old` by more than the margin."""
     if old.gain is not None and new.gain is not None:
         scatter = (old.rel_l2 or 0) / 4 if margin is _OTHER_INPUTS else 0
         if abs(new.gain - 1) - abs(old.gain - 1) > margin.gain + scatter:
@@ -121,21 +149,24 @@ def _worse(old: Result, new: Result, margin: _Margin) -> bool:
 
 
 def slowdowns(pairs: Sequence[tuple[Result, Result]]) -> list[tuple[Result, Result]]:
-    """Cases whose warm execution on a card grew by more than these two runs' times scatter."""
+    """Return the pairs whose warm execution time on a card grew by more than the timing noise."""
     timed = [pair for pair in pairs if all(map(_timed_on_card, pair))]
     growth = [math.log(new.timing["device"]) - math.log(old.timing["device"]) for old, new in timed]
-    limit = math.log(_SLOWER)
+    limit = math.log(_SLOWDOWN_FACTOR)
     if len(timed) >= _MIN_CASES_FOR_NOISE:
-        limit = max(limit, _NOISE_SIGMAS * _scatter(growth))
+        limit = max(limit, _NOISE_SIGMAS * _timing_noise(growth))
     return [
         (old, new)
         for (old, new), grown in zip(timed, growth, strict=True)
-        if grown > limit and new.timing["device"] - old.timing["device"] > _SLOWER_SECONDS
+        if grown > limit and new.timing["device"] - old.timing["device"] > _MIN_SLOWDOWN_SECONDS
     ]
 
 
-def _scatter(growth: list[float]) -> float:
-    """A robust standard deviation, from the faster side alone: real slowdowns must not pass for noise."""
+def _timing_noise(growth: list[float]) -> float:
+    """Estimate the standard deviation of the log time ratios.
+
+    Only the faster half is used, so that real slowdowns are not mistaken for noise.
+    """
     middle = min(statistics.median(growth), 0.0)
     faster = [middle - value for value in growth if value <= middle]
     return 1.4826 * statistics.median(faster) if faster else 0.0
@@ -146,30 +177,10 @@ def _timed_on_card(result: Result) -> bool:
     return measured and result.timing.get("device", 0) > 0
 
 
-_MAX_OPS = 3
-PAGE = "page"  # the target of a run that stands for an imported page
-STANDING = "standing"
-TITLES = {
-    "regressions": "Regressions",
-    "new_probes": "Shown only by a new probe",
-    STANDING: "Still failing",
-    "drift": "Drift",
-    "slowdowns": "Slowdowns",
-    "fixes": "Fixes",
-    "improved": "More accurate",
-    "changed": "Neither better nor worse",
-    "not_run": "Not run",
-    "missing": "Missing",
-    "added": "Added",
-}
-KINDS = {kind: title for kind, title in TITLES.items() if kind != STANDING}  # of change
-PHASES = ("compile", "reference", "device")
-# These options say what is being tested, so they may differ between the two ends of a bisection.
-_SUBJECT_OPTIONS = ("kernel", "variation", "known")
-
-
 @dataclass(frozen=True, slots=True)
 class Change:
+    """One case's results in the old and the new run. None means that the run lacks the case."""
+
     old: Result | None
     new: Result | None
 
@@ -181,12 +192,12 @@ class Change:
 
     @property
     def transition(self) -> str:
-        """Such as `pass → wrong`."""
+        """The old and new outcome, such as `pass → wrong`."""
         return " → ".join(dict.fromkeys(_outcome_text(result) for result in (self.old, self.new) if result))
 
     @property
     def failure(self) -> Result | None:
-        """The new result if it is not sound, or else the old one if that was not."""
+        """The new result if it has a signature, or else the old one if that has."""
         results = (result for result in (self.new, self.old) if result and result.target != PAGE)
         return next((result for result in results if result.signature), None)
 
@@ -225,13 +236,13 @@ def group_changes(changes: list[Change], *, with_causes: bool = True) -> list[Ch
         return change.case.op, change.transition
 
     groups = [
-        ChangeGroup(_what_happened(members) if with_causes and members[0].signature else "", members)
+        ChangeGroup(_describe_change(members) if with_causes and members[0].signature else "", members)
         for _, members in sorted(group_by(changes, key).items())
     ]
     return sorted(groups, key=lambda group: -len(group.changes))
 
 
-def _what_happened(changes: list[Change]) -> str:
+def _describe_change(changes: list[Change]) -> str:
     """Describe the new and the old failure, such as `gain 49.8 (was gain 0.498)`."""
     now = summarize_results(change.new for change in changes if change.new and change.new is change.failure)
     old_results = (change.old for change in changes if change.old and change.old.target != PAGE)
@@ -243,10 +254,12 @@ def _what_happened(changes: list[Change]) -> str:
 
 @dataclass(frozen=True)
 class Diff:
+    """Two runs, and their changed cases by kind of change."""
+
     old: Run
     new: Run
     pairs: list[tuple[Result, Result]]  # the cases in both
-    changes: dict[str, list[Change]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
+    changes: dict[str, list[Change]] = field(default_factory=lambda: {kind: [] for kind in _CHANGE_KINDS})
 
     def __bool__(self) -> bool:
         return any(self.changes.values())
@@ -257,10 +270,7 @@ class Diff:
 
     @property
     def cut_short(self) -> bool:
-        """The new run stopped before cases that the old one has, or either has lost results.
-
-        Regressions would then be unseen.
-        """
+        """Whether regressions may be unseen, because the new run stopped early or either run lost results."""
         has_stopped = not self.new.info.finished and bool(self.changes["missing"])
         return has_stopped or bool(self.old.lost or self.new.lost)
 
@@ -277,53 +287,57 @@ class Diff:
         ]
 
     def lists(self) -> dict[str, list[Change]]:
-        """Those that are not empty, in the order of TITLES."""
+        """Return the lists of changes that are not empty, in the order of `TITLES`."""
         every = {**self.changes, STANDING: self.standing}
         return {kind: every[kind] for kind in TITLES if every[kind]}
 
     def what_differs(self) -> list[str]:
+        """Return a line for each difference between the setups of the two runs."""
         return [] if self.against_page else difference_lines(self.old.info, self.new.info)
 
     def differences(self) -> dict[str, tuple[Any, Any]]:
         return {} if self.against_page else differences(self.old.info, self.new.info)
 
     def seconds(self) -> dict[str, tuple[float, float]]:
-        """Time by phase, summed over the cases that both runs timed."""
+        """Return the old and new time of each phase, summed over the cases that both runs timed."""
         fresh = [(old.timing, new.timing) for old, new in self.pairs if not (old.reused or new.reused)]
         timed = [(old, new) for old, new in fresh if old and new]
         return {
             phase: (sum(old.get(phase, 0) for old, _ in timed), sum(new.get(phase, 0) for _, new in timed))
-            for phase in PHASES
+            for phase in _PHASES
             if any(phase in old or phase in new for old, new in timed)
         }
 
     def why_not_comparable(self) -> str | None:
-        """Why this diff cannot call a commit good or bad."""
+        """Return why this diff cannot call a commit good or bad, or None if it can."""
         if not self.pairs:
             return "they have no variation in common"
-        unlike = [
+        mismatched = [
             name
             for name in self.differences()
             if name in ("target", "chip")
             or (name.startswith("options.") and not any(word in name for word in _SUBJECT_OPTIONS))
         ]
-        if unlike:
-            return f"they differ in {', '.join(unlike)}"
+        if mismatched:
+            return f"they differ in {', '.join(mismatched)}"
         regressions = self.changes["regressions"]
         if any(change.case.outcome not in ("not_run", "error") for change in regressions):
             return None
         if regressions or any(change.case.outcome in SOUND for change in self.changes["missing"]):
-            return "cases that were sound have no verdict in the new run"
-        return f"the {'old' if self.old.lost else 'new'} run is unfinished" if self.cut_short else None
+            return "cases that were right or accepted have no verdict in the new run"
+        if self.cut_short:
+            return f"the {'old' if self.old.lost else 'new'} run is unfinished"
+        return None
 
 
 def diff_runs(old: Run, new: Run) -> Diff:
+    """Compare two runs case by case."""
     earlier = {result.id: result for result in old.results}
     later = {result.id: result for result in new.results}
     diff = Diff(old, new, [(earlier[name], later[name]) for name in sorted(later) if name in earlier])
-    judge = _page_change if diff.against_page else outcome_change
+    classify = _page_change if diff.against_page else outcome_change
     for before, after in diff.pairs:
-        kind = judge(before, after) or accuracy_change(before, after)
+        kind = classify(before, after) or accuracy_change(before, after)
         stopped = after.outcome == "not_run" != before.outcome and after.target != PAGE
         if stopped:
             diff.changes["not_run"].append(Change(before, after))
@@ -336,7 +350,10 @@ def diff_runs(old: Run, new: Run) -> Diff:
 
 
 def _page_change(old: Result, new: Result) -> str | None:
-    """A page records less than a run: no causes, no `imprecise`, and for many rows nothing at all."""
+    """Classify a change where one side is an imported page.
+
+    A page records less than a run: no causes, no `imprecise`, and for many rows no outcome.
+    """
     outcomes = {old.outcome, new.outcome}
     if any(result.target == PAGE and result.outcome == "not_run" for result in (old, new)):
         return None
@@ -353,11 +370,8 @@ def models_of(changes: list[Change]) -> list[str]:
     return sorted({model for change in changes for model in change.case.models})
 
 
-_PAGE_MIN_PCC = 0.99  # a page's Done says only that the op ran
-_ISOLATED: dict[str, Outcome] = {"fallback": "fallback", "failed": "rejected"}
-
-
 def load_run_or_page(path: Path) -> Run:
+    """Load a stored run, or build one from the results that an imported page recorded."""
     if not path.is_file() or path.name in (INFO_FILE, RESULTS_FILE):
         return load_run(path)
     from opvary.interop.importing import import_file  # loads torch
@@ -365,15 +379,24 @@ def load_run_or_page(path: Path) -> Run:
     variations = merge(import_file(path).file.variations)
     if not any(variation.baseline for variation in variations):
         raise UserError(f"{path}: there is nothing to compare with: none of its variations has a baseline")
-    return Run(RunInfo(target=PAGE, finished=True), [_recorded(variation) for variation in variations], path)
+    return Run(
+        RunInfo(target=PAGE, finished=True),
+        [_result_from_baseline(variation) for variation in variations],
+        path,
+    )
 
 
-def _recorded(variation: Variation) -> Result:
-    """Isolated is the column to go by: Status is what happened inside the whole compiled model."""
+def _result_from_baseline(variation: Variation) -> Result:
+    """Build a result from the baseline that a page recorded for a variation.
+
+    The page's Isolated column is used, because Status describes the op inside the whole compiled model.
+    """
     isolated = str(variation.baseline.get("isolated") or "Unknown")
     pcc = finite(variation.baseline.get("pcc"))
-    outcome = _ISOLATED.get(isolated.lower(), "not_run")
+    outcome = _ISOLATED_OUTCOMES.get(isolated.lower(), "not_run")
     if isolated.lower() in ("done", "removed"):
-        outcome = "accepted" if pcc is None else "pass" if pcc >= _PAGE_MIN_PCC else "wrong"
+        outcome = "accepted"
+        if pcc is not None:
+            outcome = "pass" if pcc >= _PAGE_MIN_PCC else "wrong"
     label = f"{isolated} (PCC below {_PAGE_MIN_PCC})" if outcome == "wrong" else isolated
     return Result.of(variation, PAGE, outcome, label, pcc=pcc if outcome in ("pass", "wrong") else None)

@@ -22,11 +22,12 @@ STYLES = {
 _MAX_GROUPS = 15
 _MAX_CASES = 3
 _MAX_MODELS = 8
-_MAX_RECORDED = 40
+_MAX_PCC_ROWS = 40
 _PHASE_NAMES = {"compile": "compilation", "reference": "reference", "device": "warm execution"}
 
 
 def run_name(run: Run) -> str:
+    """Return a run's folder name, target and date."""
     target = "imported page" if run.info.target == PAGE else formatting.target_text(run.info)
     return ", ".join(
         filter(None, (run.path.resolve().name if run.path else "", target, formatting.date_text(run.info)))
@@ -34,12 +35,14 @@ def run_name(run: Run) -> str:
 
 
 def headline(diff: Diff) -> str:
+    """Return one line with the number of changes of each kind."""
     compared = f"{count(len(diff.pairs), 'variation')} compared"
     counts = [f"{TITLES[kind]}: {len(changes):,}" for kind, changes in diff.lists().items()]
     return ". ".join([*([] if diff else ["No differences"]), *counts, compared]) + "."
 
 
 def cautions(diff: Diff) -> list[str]:
+    """Return the caveats of both runs, marking those that apply to only one."""
     old, new = formatting.caveats(diff.old), formatting.caveats(diff.new)
     lines = [line if line in new else f"Old: {line}" for line in old]
     lines += [f"New: {line}" for line in new if line not in old]
@@ -49,7 +52,7 @@ def cautions(diff: Diff) -> list[str]:
 
 
 def changed_metrics_text(change: Change, kind: str) -> str:
-    """The metrics that moved, such as `gain 1.0000 → 1.0050`."""
+    """Format the metrics that changed, as in `gain 1.0000 → 1.0050`."""
     old, new = change.old, change.new
     if old is None or new is None:
         return ""
@@ -84,7 +87,7 @@ def write_diff(out: Document, diff: Diff, *, everything: bool = False) -> None:
         ):
             _write_group(out, group, kind, everything)
     if diff.against_page:
-        _write_recorded(out, diff, everything)
+        _write_pcc_table(out, diff, everything)
     if (seconds := diff.seconds()) and (diff or diff.new.info.target == "card"):
         out.heading("Time of the cases in both")
         rows = [[_PHASE_NAMES[phase], f"{old:.2f}", f"{new:.2f}"] for phase, (old, new) in seconds.items()]
@@ -110,9 +113,10 @@ def _with_both_pccs(diff: Diff) -> list[tuple[Result, Result]]:
     return [(old, new) for old, new in diff.pairs if old.pcc is not None and new.pcc is not None]
 
 
-def _write_recorded(out: Document, diff: Diff, everything: bool) -> None:
+def _write_pcc_table(out: Document, diff: Diff, everything: bool) -> None:
+    """Write a table that compares a run's PCCs with those of an imported page."""
     pairs = sorted(_with_both_pccs(diff), key=lambda pair: -abs((pair[0].pcc or 0) - (pair[1].pcc or 0)))
-    shown = pairs if everything else pairs[:_MAX_RECORDED]
+    shown = pairs if everything else pairs[:_MAX_PCC_ROWS]
     if shown:
         out.heading(f"PCC side by side: {len(shown):,} of {len(pairs):,}, the furthest apart first")
         sides = [{"model": "predicted"}.get(run.info.target, run.info.target) for run in (diff.old, diff.new)]
@@ -121,7 +125,7 @@ def _write_recorded(out: Document, diff: Diff, everything: bool) -> None:
 
 
 def diff_json(diff: Diff) -> dict[str, Any]:
-    """Every list at the top level is a list of changed cases, so an empty diff has only empty lists."""
+    """Return the diff as JSON. Only changed cases are in top-level lists, so an empty diff has empty lists."""
     about: dict[str, Any] = {
         "old": _run_json(diff.old),
         "new": _run_json(diff.new),
@@ -144,12 +148,12 @@ def diff_json(diff: Diff) -> dict[str, Any]:
 def change_json(change: Change) -> dict[str, Any]:
     case = change.case
     sides = {"old": _result_json(change.old), "new": _result_json(change.new)}
-    why = {
+    cause = {
         "signature": change.signature,
         "cause": change.signature or "",
         "gist": summarize_result(change.failure) if change.failure else "",
     }
-    return {"id": case.id, "op": case.op, "models": case.models, **why, **sides}
+    return {"id": case.id, "op": case.op, "models": case.models, **cause, **sides}
 
 
 def _result_json(result: Result | None) -> dict[str, Any] | None:

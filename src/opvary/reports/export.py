@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from opvary import words
 from opvary.data.result import FAILING, RIGHT, Result
 from opvary.data.store import Run
 from opvary.data.variation import Variation, flat_row, with_axes
@@ -20,7 +19,7 @@ from opvary.interop.table_writers import PageRow, StageRow, page_text, stage_tab
 from opvary.interop.tables import CSV_FILE, csv_text
 from opvary.ops import functional_form
 from opvary.reports import coverage, formatting, score
-from opvary.words import truncated_list
+from opvary.words import count, truncated_list
 
 # 4 to 6 are as in tt-torch: taken by the compiler, compiled, executed.
 NO_KERNEL, HAS_KERNEL, ACCEPTED, COMPILED, EXECUTED, IS_RIGHT = 0, 3, 4, 5, 6, 7
@@ -29,6 +28,8 @@ _LEGEND = (
 )
 _STATES = ("Done", "Removed", "Fallback", "None", "Unknown", "Failed")
 
+_CAVEAT_LINES = r"(?:[^#\s].*\n\s*){0,20}"  # the caveats that precede a table
+
 
 @dataclass
 class Source:
@@ -36,26 +37,27 @@ class Source:
 
     variations: list[Variation]
     run: Run | None
-    find_kernels: Callable[[], Mapping[str, bool]]  # called only by the formats that need it
+    find_kernels: Callable[[], Mapping[str, bool]]  # called only by the formats that need variation
     warnings: list[str] = field(default_factory=list)
 
     @cached_property
-    def _served(self) -> set[str]:
+    def _ops_with_kernels(self) -> set[str]:
         return set(map(functional_form, self.find_kernels()))
 
     def has_kernel(self, op: str) -> bool:
-        return functional_form(op) in self._served
+        return functional_form(op) in self._ops_with_kernels
 
 
 def input_variations(source: Source) -> str:
+    """Return a page in the input-variation format: a score table, then the variations of each op."""
     if source.run is None:
-        rows = [_recorded(variation) for variation in source.variations]
+        rows = [_row_from_baseline(variation) for variation in source.variations]
         summary = []
         for op, cases in sorted(group_by(rows, lambda row: row.variation.op).items()):
             states = Counter(row.status for row in cases)
             summary.append(score.Score(op, len(cases), states["Done"], states["Removed"], states["Fallback"]))
     else:
-        rows = list(map(_measured, source.variations, source.run.results))
+        rows = list(map(_row_from_result, source.variations, source.run.results))
         summary = score.by_op(source.run.results)
     cells = [entry.cells()[: 1 + len(score.COVERAGE_COLUMNS)] for entry in summary]
     return page_text([[*row[:-1], f"{float(row[-1]):g}"] for row in cells], rows, _caveats(source))
@@ -65,12 +67,11 @@ def _caveats(source: Source) -> list[str]:
     return list(formatting.caveats(source.run)) if source.run else []
 
 
-def _recorded(variation: Variation) -> PageRow:
-    """What an imported page said; a variation from elsewhere is Unknown."""
+def _row_from_baseline(variation: Variation) -> PageRow:
+    """Build a page's row from what an imported page recorded. Other variations are Unknown."""
     baseline = variation.baseline
-    status, isolated = (
-        state if (state := baseline.get(key)) in _STATES else "Unknown" for key in ("status", "isolated")
-    )
+    states = [baseline.get(key) for key in ("status", "isolated")]
+    status, isolated = (str(state) if state in _STATES else "Unknown" for state in states)
     host = baseline.get("host")
     known = type(host) is int and 0 <= host < 10**6
     return PageRow(
@@ -78,11 +79,11 @@ def _recorded(variation: Variation) -> PageRow:
     )
 
 
-def _measured(variation: Variation, result: Result) -> PageRow:
-    """Status agrees with the score table. Isolated is Done only where the values were right."""
+def _row_from_result(variation: Variation, result: Result) -> PageRow:
+    """Build a page's row. Status agrees with the score table, and Isolated is Done only for right values."""
     counted = score.total_score([result])
     states = {"Done": counted.converted, "Removed": counted.removed, "Fallback": counted.fallback}
-    status = next((state for state, count in states.items() if count), "Unknown")
+    status = next((state for state, number in states.items() if number), "Unknown")
     if result.outcome in RIGHT:
         isolated = "Done"
     elif result.outcome in FAILING - {"error"}:
@@ -94,8 +95,12 @@ def _measured(variation: Variation, result: Result) -> PageRow:
 
 
 def stage_table(source: Source) -> str:
+    """Return a table, in tt-torch's format, of how far each case got."""
     if source.run is None:
-        rows = [StageRow(v, HAS_KERNEL if source.has_kernel(v.op) else NO_KERNEL) for v in source.variations]
+        rows = [
+            StageRow(variation, HAS_KERNEL if source.has_kernel(variation.op) else NO_KERNEL)
+            for variation in source.variations
+        ]
     else:
         rows = [
             StageRow(variation, _stage(result, source), _main_call(result))
@@ -105,6 +110,7 @@ def stage_table(source: Source) -> str:
 
 
 def _stage(result: Result, source: Source) -> int:
+    """Return the number of the last stage that a case reached."""
     outcome = result.outcome
     if outcome in RIGHT:
         return IS_RIGHT
@@ -119,7 +125,7 @@ def _stage(result: Result, source: Source) -> int:
 
 
 def _main_call(result: Result) -> str:
-    """The last call that is not a change of layout or place."""
+    """Return the case's last ttnn call, preferring one that does more than move or convert data."""
     moves = ("to_", "from_", "deallocate", "reshape", "permute", "typecast")
     names = [call.removeprefix("ttnn.") for call in result.ttnn_calls]
     main = [name for name in names if not name.startswith(moves)] or names
@@ -127,6 +133,7 @@ def _main_call(result: Result) -> str:
 
 
 def census(source: Source) -> str:
+    """Return the number of calls of each op, one op on each line."""
     return op_list.census_text(calls_by_op(source.variations))
 
 
@@ -134,7 +141,7 @@ def _is_census(text: str) -> bool:
     return all(re.fullmatch(r' *\d+ (?:\S+\.\S+|unknown|".*")', line) for line in text.splitlines())
 
 
-def _models(source: Source, name: Callable[[str], str] = str) -> dict[str, set[str]]:
+def _models_by_op(source: Source, name: Callable[[str], str] = str) -> dict[str, set[str]]:
     models: dict[str, set[str]] = defaultdict(set)
     for variation in source.variations:
         models[name(variation.op)].update(variation.models)
@@ -142,8 +149,8 @@ def _models(source: Source, name: Callable[[str], str] = str) -> dict[str, set[s
 
 
 def coverage_report(source: Source) -> str:
-    """The ops that have a kernel, or were right in the run, stand where mobile lists its tested ops."""
-    needed = OpList("variations", {op: max(len(models), 1) for op, models in _models(source).items()})
+    """Return PyTorch mobile's `coverage.yaml`. An op is covered if it has a kernel, or was right in the run."""
+    needed = OpList("variations", {op: max(len(models), 1) for op, models in _models_by_op(source).items()})
     if source.run is None:
         kernels = source.find_kernels()
         offered = {*kernels, *(need.op for need in coverage.by_kernels(needed, kernels).covered)}
@@ -154,27 +161,28 @@ def coverage_report(source: Source) -> str:
 
 
 def selected_operators(source: Source) -> str:
+    """Return an ExecuTorch manifest of the ops and their kernel keys."""
     variations = source.variations
     if source.run is not None and source.run.info.options.get("dtype"):
         variations = [coverage.as_run(result, source.run) for result in source.run.results]
     keys: dict[str, set[str]] = defaultdict(set)
     keyless: Counter[str] = Counter()
     for variation in variations:
-        found = keys[_selected_name(variation.op)]
+        op_keys = keys[_selected_name(variation.op)]
         if key := kernel_key(variation):
-            found.add(str(key))
+            op_keys.add(str(key))
         else:
             keyless[variation.op] += 1
     if keyless:
         source.warnings.append(
-            f"there is no kernel key for {words.count(keyless.total(), 'incomplete variation')}, "
+            f"there is no kernel key for {count(keyless.total(), 'incomplete variation')}, "
             f"of {truncated_list(sorted(keyless), 5)}"
         )
     if plain := sorted({variation.op for variation in variations if out_form(variation.op) is None}):
         source.warnings.append(
             f"listed under their own names, having no out variant: {truncated_list(plain, 5)}"
         )
-    return op_list.manifest_text(keys, _models(source, _selected_name))
+    return op_list.manifest_text(keys, _models_by_op(source, _selected_name))
 
 
 def _selected_name(op: str) -> str:
@@ -182,9 +190,12 @@ def _selected_name(op: str) -> str:
 
 
 def csv(source: Source) -> str:
+    """Return a CSV table with a row for each result or variation."""
     if source.run:
         return csv_text(source.run.rows())
-    return csv_text(with_axes([flat_row(it, {}) for it in source.variations], source.variations))
+    return csv_text(
+        with_axes([flat_row(variation, {}) for variation in source.variations], source.variations)
+    )
 
 
 WRITERS: dict[str, Callable[[Source], str]] = {
@@ -195,12 +206,13 @@ WRITERS: dict[str, Callable[[Source], str]] = {
     "selected-operators": selected_operators,
     "csv": csv,
 }
-_REMARKS = r"(?:[^#\s].*\n\s*){0,20}"  # the caveats that stand before a table
 FILE_KINDS = {
     "input-variations": FileKind.starting(
-        "an input-variation page", rf"{_REMARKS}# High Level Operations Status"
+        "an input-variation page", rf"{_CAVEAT_LINES}# High Level Operations Status"
     ),
-    "stage-table": FileKind.starting("a stage table", rf"{_REMARKS}### \S+\s+\|\|ATen Input Variations\|"),
+    "stage-table": FileKind.starting(
+        "a stage table", rf"{_CAVEAT_LINES}### \S+\s+\|\|ATen Input Variations\|"
+    ),
     "census": FileKind("an op census", _is_census),
     "coverage": FileKind.starting("a coverage report", r"(?:#.*\n)*_coverage:"),
     "selected-operators": FileKind.starting("an ExecuTorch manifest", r"build_features:"),

@@ -4,8 +4,7 @@ from collections import Counter
 from datetime import datetime
 from typing import Any, get_args
 
-from opvary.data.messages import UNDEFINED as UNDEFINED
-from opvary.data.messages import pcc_text as pcc_text
+from opvary.data.messages import UNDEFINED, pcc_text
 from opvary.data.reason import Reason
 from opvary.data.result import Outcome, Result
 from opvary.data.store import Run, RunInfo, loss_text
@@ -21,7 +20,7 @@ _CAVEATS = {
 
 
 def is_uncorrelated(result: Result) -> bool:
-    """Wrong values that are constant or not finite."""
+    """Return whether a wrong output has no PCC because its values are constant or not finite."""
     return (
         result.outcome == "wrong"
         and result.deciding.pcc is None
@@ -30,16 +29,17 @@ def is_uncorrelated(result: Result) -> bool:
 
 
 def with_listed_metrics(result: Result) -> Result:
-    """A wrong case is listed, sorted and plotted by the metrics that show it."""
+    """Return the result with the metrics to list it by: for a wrong case, those of the deciding probe."""
     return result.deciding if result.outcome == "wrong" else result
 
 
 def case_pcc_text(result: Result) -> str:
+    """Format a case's PCC, as `undefined` if its wrong output has none."""
     return NO_CORRELATION if result.pcc is None and is_uncorrelated(result) else pcc_text(result.pcc)
 
 
 def metrics_text(result: Result) -> str:
-    """Such as `PCC 0.999990, gain 1.0300, relative L2 3.00e-02`, without those that are undefined."""
+    """Format the metrics that are defined, as in `PCC 0.999990, gain 1.0300, relative L2 3.00e-02`."""
     metrics = {
         "PCC": pcc_text(result.pcc),
         "gain": gain_text(result.gain),
@@ -49,14 +49,17 @@ def metrics_text(result: Result) -> str:
 
 
 def probe_text(result: Result) -> str:
-    """The probe that decided, if it was not the first, with its purpose and metrics."""
+    """Describe the deciding probe with its purpose and metrics, or return "" if the first probe decided."""
     if not result.probe:
         return ""
-    said = metrics_text(result.deciding)
-    return f'"{result.probe.get("name")}" ({result.probe.get("purpose")})' + (f": {said}" if said else "")
+    metrics = metrics_text(result.deciding)
+    return f'"{result.probe.get("name")}" ({result.probe.get("purpose")})' + (
+        f": {metrics}" if metrics else ""
+    )
 
 
 def budget_text(result: Result) -> str:
+    """Describe the error budget that was applied to a case."""
     forms = {
         "gain": "gain 1 ± {:.3g}".format,
         "rel_l2": "relative L2 {:.3g}".format,
@@ -66,6 +69,7 @@ def budget_text(result: Result) -> str:
 
 
 def worst_text(result: Result) -> str:
+    """Describe a case's worst element, or return "" if none was recorded."""
     if not result.worst:
         return ""
     error, element = finite(result.worst.get("error")), str(Reason("element", result.worst))
@@ -79,20 +83,24 @@ def gain_text(gain: float | None) -> str:
 
 
 def error_text(error: float | None) -> str:
-    return UNDEFINED if error is None else f"{error:.2e}" if error else "0"
+    if error is None:
+        return UNDEFINED
+    return f"{error:.2e}" if error else "0"
 
 
 def baseline_pcc(result: Result) -> float | None:
-    """The PCC that an imported page recorded for this variation."""
+    """Return the PCC that an imported page recorded for this variation, if any."""
     baseline = result.source.get("baseline")
     return finite(baseline.get("pcc")) if isinstance(baseline, dict) else None
 
 
 def finite(value: Any) -> float | None:
+    """Return a JSON value as a float, or None if it is not a finite number."""
     return float(value) if type(value) in (int, float) and abs(value) < 1e300 else None
 
 
 def arguments_text(result: Result) -> str:
+    """Format a case's arguments, followed by its settings and preceding call if it has them."""
     extras = {key: result.source[key] for key in ("settings", "before") if key in result.source}
     return ", ".join(
         f"{name}={_value_text(value)}" for name, value in (*result.args.items(), *extras.items())
@@ -100,7 +108,7 @@ def arguments_text(result: Result) -> str:
 
 
 def shapes_text(result: Result) -> str:
-    """The tensors' shapes alone, for narrow places."""
+    """Format only the shapes of a case's tensors, for narrow columns."""
     items = [
         item for value in result.args.values() for item in (value if isinstance(value, list) else [value])
     ]
@@ -131,14 +139,14 @@ def _value_text(value: Any) -> str:
 
 
 def target_text(info: RunInfo) -> str:
-    """Such as `sim (blackhole)`, or `model (blackhole, predicted)`."""
+    """Format a run's target, as in `sim (blackhole)` or `model (blackhole, predicted)`."""
     details = [info.chip, {"model": "predicted", "dry": "no values computed"}.get(info.target)]
-    said = ", ".join(filter(None, details))
-    return f"{info.target} ({said})" if said else info.target
+    details_text = ", ".join(filter(None, details))
+    return f"{info.target} ({details_text})" if details_text else info.target
 
 
 def date_text(info: RunInfo) -> str:
-    """Such as `2026-03-01 02:00 UTC`."""
+    """Format a run's start time, as in `2026-03-01 02:00 UTC`."""
     try:
         return f"{datetime.fromisoformat(info.started.replace('Z', '+00:00')):%Y-%m-%d %H:%M %Z}".strip()
     except ValueError:
@@ -150,7 +158,7 @@ def title(run: Run) -> str:
 
 
 def caveats(run: Run) -> list[str]:
-    """What a reader must know before trusting the run's metrics."""
+    """Return the warnings that a reader needs before trusting the run's metrics."""
     info = run.info
     lines = [_CAVEATS[info.target]] if info.target in _CAVEATS else []
     if info.options.get("quick"):
@@ -164,7 +172,7 @@ def caveats(run: Run) -> list[str]:
 
 
 def versions_and_options(run: Run, *, with_options: bool = True) -> list[str]:
-    """The versions and options that the run was made with."""
+    """Return a line for the versions, and one for the options, that the run was made with."""
     info = run.info
     versions = ", ".join(f"{name} {version}" for name, version in info.versions.items() if version)
     options = ", ".join(
@@ -179,7 +187,7 @@ def versions_and_options(run: Run, *, with_options: bool = True) -> list[str]:
 
 
 def outcome_counts_text(run: Run) -> str:
-    """Such as `31 variations: 20 pass, 11 imprecise`."""
+    """Format a run's outcome counts, as in `31 variations: 20 pass, 11 imprecise`."""
     outcomes = Counter[str](result.outcome for result in run.results)
     line = count(len(run.results), "variation")
     if outcomes:
@@ -189,8 +197,8 @@ def outcome_counts_text(run: Run) -> str:
         "known to fail": sum(result.known is not None for result in run.results),
         "reused": sum(result.reused for result in run.results),
     }
-    said = [name if number is True else f"{number:,} {name}" for name, number in marks.items() if number]
-    return f"{line} ({'; '.join(said)})" if said else line
+    notes = [name if number is True else f"{number:,} {name}" for name, number in marks.items() if number]
+    return f"{line} ({'; '.join(notes)})" if notes else line
 
 
 def first_line(message: str, limit: int = 200) -> str:

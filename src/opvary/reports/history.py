@@ -28,84 +28,94 @@ class TrendPoint:
 
 @dataclass(slots=True)
 class CaseHistory:
-    """One case through the runs. A run that lacks it, or did not run it, says nothing about it."""
+    """One case's outcomes over the runs. Runs that lack the case, or did not run it, are ignored."""
 
     last: Result
     last_seen: int
     first_right: Result | None = None
-    outcomes: dict[int, str] = field(default_factory=dict)  # by the run's place
-    turns: int = 0  # how often it went from better to worse, or back
+    outcomes: dict[int, str] = field(default_factory=dict)  # by the run's index
+    direction_changes: int = 0  # how often it went from better to worse, or back
     direction: str | None = None
     flaky: bool = False  # within one run, by its retry
-    last_good: tuple[int, Result] | None = None  # set while the case stands regressed
+    last_good: tuple[int, Result] | None = None  # set while the case is regressed
     first_bad: int = 0
     probed: tuple[int, Result] | None = None  # the latest result on more than the first probe
 
-    def add(self, place: int, result: Result) -> None:
-        """A quick run says nothing of what only a further probe shows."""
+    def add(self, run_index: int, result: Result) -> None:
+        """Record the case's result in the next run.
+
+        A run on the first probe alone can neither confirm nor clear a failure that only a later probe shows.
+        """
         if self.last.probe and result.outcome in RIGHT and not result.probes:
             return
         before = (self.last_seen, self.last)
         if result.probe and self.probed and self.last.outcome in RIGHT and not self.last.probes:
             before = self.probed
         if result.probes:
-            self.probed = (place, result)
+            self.probed = (run_index, result)
         kind = outcome_change(before[1], result)
         if kind in ("regressions", "fixes") and kind != self.direction:
-            self.turns += 1
+            self.direction_changes += 1
             self.direction = kind
         if kind == "regressions" and self.last_good is None:
-            self.last_good, self.first_bad = before, place
+            self.last_good, self.first_bad = before, run_index
         elif self.last_good and outcome_change(self.last_good[1], result) != "regressions":
             self.last_good = None
         if self.first_right is None and result.outcome in RIGHT:
             self.first_right = result
         self.flaky |= result.retry == "flaky"
-        self.outcomes[place] = result.outcome
-        self.last, self.last_seen = result, place
+        self.outcomes[run_index] = result.outcome
+        self.last, self.last_seen = result, run_index
 
 
 @dataclass(frozen=True)
 class History:
+    """A summary of each run in a series, and the history of each case."""
+
     points: list[TrendPoint]
-    tracks: list[CaseHistory]
+    cases: list[CaseHistory]
 
     def first_bad(self) -> dict[tuple[int, int], list[Change]]:
-        """Cases that stand regressed, by the places of their last good run and their first bad one."""
-        found: dict[tuple[int, int], list[Change]] = defaultdict(list)
-        for track in self.tracks:
-            if track.last_good:
-                found[track.last_good[0], track.first_bad].append(Change(track.last_good[1], track.last))
-        return dict(sorted(found.items(), reverse=True))
+        """Return the cases that are still regressed, by the indices of their last good and first bad run."""
+        changes: dict[tuple[int, int], list[Change]] = defaultdict(list)
+        for case in self.cases:
+            if case.last_good:
+                changes[case.last_good[0], case.first_bad].append(Change(case.last_good[1], case.last))
+        return dict(sorted(changes.items(), reverse=True))
 
     def standing(self) -> list[Change]:
-        """The last run's failures that no earlier run had right, on the same probes."""
+        """Return the last run's failures that were right in no earlier run, on the same probes."""
         latest = (
-            track for track in self.tracks if track.last_seen == len(self.points) - 1 and not track.last_good
+            case for case in self.cases if case.last_seen == len(self.points) - 1 and not case.last_good
         )
-        return [Change(None, track.last) for track in latest if track.last.outcome in FAILING]
+        return [Change(None, case.last) for case in latest if case.last.outcome in FAILING]
 
     def flips(self) -> list[CaseHistory]:
-        flipping = [track for track in self.tracks if track.turns > 1 or track.flaky]
-        return sorted(flipping, key=lambda track: -track.turns)
+        """Return the cases that changed direction between runs or were flaky, the most changeable first."""
+        flipping = [case for case in self.cases if case.direction_changes > 1 or case.flaky]
+        return sorted(flipping, key=lambda case: -case.direction_changes)
 
     def drift(self) -> list[Change]:
-        """Since each case's first right result, which shows a slide too slow for any one night's diff."""
-        changes = [Change(track.first_right, track.last) for track in self.tracks]
-        return [c for c in changes if c.old and c.new and accuracy_change(c.old, c.new) == "drift"]
+        """Return the cases that lost accuracy since their first right result, however slowly."""
+        changes = [Change(case.first_right, case.last) for case in self.cases]
+        return [
+            change
+            for change in changes
+            if change.old and change.new and accuracy_change(change.old, change.new) == "drift"
+        ]
 
 
 def history_of(runs: Iterable[Run]) -> History:
-    """`runs` come oldest first, and are needed only one at a time."""
+    """Build the history of `runs`, which come oldest first. Only one is held in memory at a time."""
     points: list[TrendPoint] = []
-    tracks: dict[str, CaseHistory] = {}
-    for place, run in enumerate(runs):
-        name = run.path.resolve().name if run.path else f"run {place + 1}"
+    cases: dict[str, CaseHistory] = {}
+    for run_index, run in enumerate(runs):
+        name = run.path.resolve().name if run.path else f"run {run_index + 1}"
         points.append(TrendPoint(name, run.info, score.total_score(run.results, name)))
         for result in run.results:
             if result.outcome != "not_run":
-                tracks.setdefault(result.id, CaseHistory(result, place)).add(place, result)
-    return History(points, [tracks[name] for name in sorted(tracks)])
+                cases.setdefault(result.id, CaseHistory(result, run_index)).add(run_index, result)
+    return History(points, [cases[name] for name in sorted(cases)])
 
 
 TREND_COLUMNS: Row = (
@@ -118,12 +128,13 @@ TREND_COLUMNS: Row = (
     "Worst gain",
     "Score",
 )
-_LEAST_COLUMNS = 4  # a narrow terminal drops the others, from the right
+_MIN_COLUMNS = 4  # a narrow terminal drops the others, from the right
 _MAX_LISTED = 10
 _MAX_IDS = 3
 
 
 def trend_row(point: TrendPoint) -> list[str]:
+    """Return a run's cell for each of `TREND_COLUMNS`."""
     score = point.score
     good, word = score.good(point.info.target)
     marks = {
@@ -142,15 +153,16 @@ def trend_row(point: TrendPoint) -> list[str]:
 
 
 def cautions(history: History) -> list[str]:
+    """Return a warning if the runs are on different targets."""
     targets = dict.fromkeys(formatting.target_text(point.info) for point in history.points)
     return [f"These runs are on different targets: {'; '.join(targets)}."] if len(targets) > 1 else []
 
 
-def outcomes_text(track: CaseHistory) -> str:
-    """Such as `pass ×3, hang, pass`."""
-    streaks = [(outcome, len(list(runs))) for outcome, runs in groupby(track.outcomes.values())]
+def _outcomes_text(case: CaseHistory) -> str:
+    """Format a case's outcomes over the runs, as in `pass ×3, hang, pass`."""
+    streaks = [(outcome, len(list(runs))) for outcome, runs in groupby(case.outcomes.values())]
     text = ", ".join(outcome if length == 1 else f"{outcome} ×{length}" for outcome, length in streaks)
-    return text + ("; flaky on a retry" if track.flaky else "")
+    return text + ("; flaky on a retry" if case.flaky else "")
 
 
 def write_history(out: Document, history: History, *, everything: bool = False) -> None:
@@ -161,7 +173,7 @@ def write_history(out: Document, history: History, *, everything: bool = False) 
     for line in cautions(history):
         out.line(line, "warn")
     header, rows = TREND_COLUMNS, [trend_row(point) for point in points]
-    while len(header) > _LEAST_COLUMNS and not out.fits(header, rows):
+    while len(header) > _MIN_COLUMNS and not out.fits(header, rows):
         header, rows = header[:-1], [row[:-1] for row in rows]
     out.table(header, rows)
     first_bad, flips, drift = history.first_bad(), history.flips(), history.drift()
@@ -178,8 +190,8 @@ def write_history(out: Document, history: History, *, everything: bool = False) 
         _write_groups(out, standing, limit)
     if flips:
         out.heading(f"Cases that flip: {len(flips):,}", style="warn")
-        for track in out.first(flips, limit, where):
-            out.item(f"{track.last.id}: {outcomes_text(track)}")
+        for case in out.first(flips, limit, where):
+            out.item(f"{case.last.id}: {_outcomes_text(case)}")
     if drift:
         out.heading(f"Drift since each case's first right result: {len(drift):,}", style="warn")
         for change in out.first(drift, limit, where):
@@ -215,12 +227,12 @@ def history_json(history: History) -> dict[str, Any]:
         ],
         "flips": [
             {
-                "id": track.last.id,
-                "op": track.last.op,
-                "outcomes": [track.outcomes.get(place) for place in range(len(points))],
-                "flaky": track.flaky,
+                "id": case.last.id,
+                "op": case.last.op,
+                "outcomes": [case.outcomes.get(run_index) for run_index in range(len(points))],
+                "flaky": case.flaky,
             }
-            for track in history.flips()
+            for case in history.flips()
         ],
         "standing": [change_json(change) for change in history.standing()],
         "drift": [change_json(change) for change in history.drift()],

@@ -24,6 +24,16 @@ from opvary.words import count, truncated_list
 _MAX_NAMED = 3
 _SEEN_ON_DRY = frozenset({"rejected", "out_of_memory", "fallback", "no_kernel", "incomplete"})
 
+_STRICT_OUTCOMES = (FAILING | SKIPPING | {"imprecise"}) - {"not_run"}
+_HEADER = f"""\
+# Known failures, for `opvary run --known FILE`. Give each entry its real reason and a link.
+# A pattern is a variation's id or an op. In patterns and signatures * is any text; # stands for any number.
+# A case whose gain or rel_l2 moves far from its entry's is no longer expected.
+# To limit an entry to some releases, add:  versions: {{ttnn: ">=0.76,<0.81"}}
+format: {FORMAT}
+failures:
+"""
+
 
 class KnownFailures:
     """The entries of one known-failures file."""
@@ -33,11 +43,11 @@ class KnownFailures:
         self.path = path
         # A drafted file lists thousands of ids, so only patterns with wildcards are tried one by one.
         self._exact: dict[str, list[KnownFailure]] = defaultdict(list)
-        self._wild: list[tuple[str, KnownFailure]] = []
+        self._wildcards: list[tuple[str, KnownFailure]] = []
         for entry in entries:
             for pattern in entry.patterns:
                 if re.search(r"[*?]", pattern):
-                    self._wild.append((pattern, entry))
+                    self._wildcards.append((pattern, entry))
                 else:
                     self._exact[pattern].append(entry)
 
@@ -78,7 +88,7 @@ class KnownFailures:
         for name in names:
             for entry in self._exact.get(name, ()):
                 yield name, entry
-        for pattern, entry in self._wild:
+        for pattern, entry in self._wildcards:
             if any(wildcard_match(pattern, name) for name in names):
                 yield pattern, entry
 
@@ -86,6 +96,7 @@ class KnownFailures:
 def _remarks(
     entry: KnownFailure, by_pattern: dict[str, list[Result]], unexpected_ids: set[str], info: RunInfo
 ) -> Iterator[str]:
+    """Yield what the user should know about one entry, given the results that its patterns match."""
     cases = {result.id: result for results in by_pattern.values() for result in results}
     unexpected = [result for result in cases.values() if result.id in unexpected_ids]
     if mismatch := entry.mismatch(info):
@@ -130,21 +141,10 @@ def _is_fixed(entry: KnownFailure, results: list[Result]) -> bool:
     )
 
 
-_STRICT = (FAILING | SKIPPING | {"imprecise"}) - {"not_run"}
-_HEADER = f"""\
-# Known failures, for `opvary run --known FILE`. Give each entry its real reason and a link.
-# A pattern is a variation's id or an op. In patterns and signatures * is any text; # stands for any number.
-# A case whose gain or rel_l2 moves far from its entry's is no longer expected.
-# To limit an entry to some releases, add:  versions: {{ttnn: ">=0.76,<0.81"}}
-format: {FORMAT}
-failures:
-"""
-
-
 def draft(run: Run, path: Path, *, strict: bool = False) -> list[Result]:
     """Add entries for the failures that the file does not expect yet, and return those failures.
 
-    What the file already holds stays as it is, comments included.
+    The file's existing text, comments included, is kept.
     """
     output = Output(path, KNOWN_FILE)
     text = read_text(path) if path.is_file() else ""
@@ -152,7 +152,7 @@ def draft(run: Run, path: Path, *, strict: bool = False) -> list[Result]:
         raise UserError(f"{path}: some of its characters would be lost by adding to it; save it as UTF-8")
     text = text.rstrip("\n") + "\n" if text.strip() else _HEADER
     known = KnownFailures(parse_entries(text, path), path)
-    outcomes = _STRICT if strict else FAILING
+    outcomes = _STRICT_OUTCOMES if strict else FAILING
     new = known.unexpected(run, outcomes)
     groups = sorted(group_failures(new, outcomes), key=lambda group: group.signature)
     first = re.search(r"^( *)- ", text.partition("failures")[2] if known.entries else "", re.MULTILINE)
@@ -165,13 +165,17 @@ def draft(run: Run, path: Path, *, strict: bool = False) -> list[Result]:
     except UserError:
         has_all_entries = False
     if not has_all_entries:
-        raise UserError(f"{path}: cannot be added to, as it does not end with its list; draft to a new file")
+        raise UserError(
+            f"{path}: entries cannot be appended, because the file does not end with its list of failures; "
+            "draft to a new file"
+        )
     if groups or not known.entries:
         output.write(text)
     return new
 
 
 def _entry_text(group: FailureGroup, info: RunInfo) -> str:
+    """Return the YAML of an entry that expects this group of failures."""
     cases = sorted(group.results, key=lambda case: case.id)
     lines = [f"- pattern:  # {_comment(', '.join(group.ops))}"]
     for case in cases:
@@ -187,7 +191,7 @@ def _entry_text(group: FailureGroup, info: RunInfo) -> str:
 
 
 def _size_lines(cases: list[Result]) -> list[str]:
-    """Give one size for all cases if they are alike, and otherwise each its own.
+    """Return the YAML lines for one size if the cases are alike, and otherwise for a size per case.
 
     A wide range would hide a large change in one case. A case that differs from run to run gets no size.
     """
@@ -217,10 +221,12 @@ def _size_fields(cases: list[Result]) -> list[str]:
 
 
 def _comment(text: str) -> str:
+    """Return text that is safe in a YAML comment."""
     return printable(text).encode("ascii", errors="replace").decode()
 
 
 def _quoted(text: str) -> str:
+    """Return text as a YAML scalar, quoted unless it is a plain word."""
     if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]*", text):
         return text
     escaped = json.dumps(text, ensure_ascii=False)

@@ -29,14 +29,14 @@ _STYLES = {"bold": "bold", "dim": "dim", "bad": "red", "good": "green", "warn": 
 
 
 def printable(text: str) -> str:
-    """One line, with control characters spelled out."""
-    return _UNPRINTABLE.sub(lambda found: " " if found[0] in "\n\t" else ascii(found[0])[1:-1], text)
+    """Return text as one line, with control characters written as escapes."""
+    return _UNPRINTABLE.sub(lambda match: " " if match[0] in "\n\t" else ascii(match[0])[1:-1], text)
 
 
 def escape_markdown(text: str) -> str:
-    if _PLAIN.fullmatch(text):  # most cells are figures
+    if _PLAIN.fullmatch(text):  # most cells are numbers
         return text
-    return _MARKUP.sub(lambda found: _ENTITIES.get(found[0], "\\" + found[0]), printable(text))
+    return _MARKUP.sub(lambda match: _ENTITIES.get(match[0], "\\" + match[0]), printable(text))
 
 
 class Document(ABC):
@@ -62,13 +62,14 @@ class Document(ABC):
     def table(
         self, header: Row, rows: Sequence[Row], *, left: Collection[int] = (0,), styles: Sequence[str] = ()
     ) -> None:
-        """Columns are set to the right, but for those in `left`. `styles` has one for each row."""
+        """Write a table. Columns are right-aligned, except those in `left`. `styles` has one for each row."""
 
     def fits(self, header: Row, rows: Sequence[Row]) -> bool:
+        """Return whether a table fits the document's width."""
         return True
 
     def first(self, items: Sequence[_Item], limit: int | None, where: str, depth: int = 0) -> Iterator[_Item]:
-        """The first few items. Once they are written, a line says `where` the others are."""
+        """Yield at most about `limit` items, then write a line "and N more" that ends with `where`."""
         if limit is None or len(items) <= limit + 1:  # that line would take as much room as one item
             yield from items
         else:
@@ -76,6 +77,7 @@ class Document(ABC):
             self.item(f"and {len(items) - limit:,} more{where}", "dim", depth)
 
     def gap(self) -> None:
+        """Write an empty line, unless there already is one."""
         if self._lines and self._lines[-1]:
             self._lines.append("")
 
@@ -114,7 +116,7 @@ class Markdown(Document):
 
 
 class Terminal(Document):
-    """Nothing is ever cut to fit: prose wraps, and so does a cell that is too long for its column."""
+    """A document for a terminal. Text and cells that are too long are wrapped, never cut."""
 
     def __init__(self, width: int, color: bool) -> None:
         super().__init__()
@@ -130,19 +132,19 @@ class Terminal(Document):
 
     def heading(self, text: str, level: int = 2, style: str = "") -> None:
         self.gap()
-        self._wrapped(text, f"bold {style}", "", "")
+        self._write_wrapped(text, f"bold {style}", "", "")
 
     def line(self, text: str, style: str = "") -> None:
-        self._wrapped(text, style, "", "  ")
+        self._write_wrapped(text, style, "", "  ")
 
     def item(self, text: str, style: str = "", depth: int = 0) -> None:
-        self._wrapped(text, style, "  " * (depth + 1), "  " * (depth + 2))
+        self._write_wrapped(text, style, "  " * (depth + 1), "  " * (depth + 2))
 
     def command(self, text: str) -> None:
         self._lines.append(f"  {printable(text)}")
 
     def fits(self, header: Row, rows: Sequence[Row]) -> bool:
-        return self._width_of(_table(header, rows, gap=1)) <= self.width
+        return self._width_of(_rich_table(header, rows, gap=1)) <= self.width
 
     def _width_of(self, table: Table) -> int:
         return self._console.measure(table, options=self._console.options.update_width(10**6)).maximum
@@ -150,35 +152,37 @@ class Terminal(Document):
     def table(
         self, header: Row, rows: Sequence[Row], *, left: Collection[int] = (0,), styles: Sequence[str] = ()
     ) -> None:
-        gap = 2 if self._width_of(_table(header, rows, gap=2)) <= self.width else 1
+        gap = 2 if self._width_of(_rich_table(header, rows, gap=2)) <= self.width else 1
         with self._console.capture() as drawn:
-            self._console.print(_table(header, rows, left, styles, gap=gap))
+            self._console.print(_rich_table(header, rows, left, styles, gap=gap))
         self._lines += [line.rstrip() for line in drawn.get().splitlines()]
 
-    def _wrapped(self, text: str, style: str, first: str, later: str) -> None:
-        wrapper = TextWrapper(self.width, first, later, break_long_words=False, break_on_hyphens=False)
+    def _write_wrapped(self, text: str, style: str, first_indent: str, later_indent: str) -> None:
+        wrapper = TextWrapper(
+            self.width, first_indent, later_indent, break_long_words=False, break_on_hyphens=False
+        )
         paint = Style.parse(" ".join(_STYLES[name] for name in style.split()) if self.color else "")
         self._lines += map(paint.render, wrapper.wrap(printable(text)))
 
 
-def _table(
+def _rich_table(
     header: Row, rows: Sequence[Row], left: Collection[int] = (), styles: Sequence[str] = (), *, gap: int
 ) -> Table:
     table = Table(box=None, padding=(0, 0, 0, gap), pad_edge=False, header_style="dim")
-    for place, name in enumerate(header):
+    for index, name in enumerate(header):
         two_lines = Text("\n".join(printable(name).rsplit(" ", 1)))
-        table.add_column(two_lines, justify="left" if place in left else "right", overflow="fold")
+        table.add_column(two_lines, justify="left" if index in left else "right", overflow="fold")
     for row, style in zip_longest(rows, styles):
         table.add_row(*(Text(printable(cell)) for cell in row), style=_STYLES.get(style))
     return table
 
 
 def print_to_stderr(text: str) -> None:
-    """Progress and warnings, which stay out of a command's output."""
+    """Print progress or a warning, keeping it out of a command's output."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:
-    """Print, even where the terminal's encoding lacks a character."""
+    """Print text, replacing any character that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(text.encode(encoding, errors="replace").decode(encoding))

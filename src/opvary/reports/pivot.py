@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from statistics import mean
 from typing import Any
 
+from opvary.data.messages import pcc_text
 from opvary.data.result import FAILING, Result
 from opvary.data.store import Run
 from opvary.data.tensor import InvalidVariation
@@ -22,29 +24,32 @@ from opvary.words import count, truncated_list
 
 _FEW_COLUMNS, _MAX_ROWS, _MAX_CAUSES = 8, 40, 5
 _NEGLIGIBLE = 1e-7  # a relative error that float32's rounding gives
-_MATTERS = 1.25  # the factor by which an axis must move the error, on average
+_SIGNIFICANT_FACTOR = 1.25  # the factor by which an axis must move the error, on average
+# The page's script has these in the same order. A skipped case must not hide behind one that passed.
+_PASSED, _SKIPPED, _IMPRECISE, _FAILED = range(4)
 
 
 @dataclass(frozen=True)
-class Figure:
+class Metric:
+    """A metric that a pivot table can show."""
+
     title: str
     of: Callable[[Result], float | None]
     text: Callable[[Any], str]
-    badness: Callable[[float], float]  # above zero, and compared as a ratio
+    as_error: Callable[[float], float]  # converts the metric to a relative error
 
 
 FIGURES = {
-    "rel_l2": Figure("Relative L2 error", lambda it: it.rel_l2, formatting.error_text, abs),
-    "pcc": Figure("PCC", lambda it: it.pcc, formatting.pcc_text, lambda it: math.sqrt(2 * abs(1 - it))),
-    "gain": Figure("Gain", lambda it: it.gain, formatting.gain_text, lambda it: abs(it - 1)),
+    "rel_l2": Metric("Relative L2 error", attrgetter("rel_l2"), formatting.error_text, abs),
+    "pcc": Metric("PCC", attrgetter("pcc"), pcc_text, lambda pcc: math.sqrt(2 * abs(1 - pcc))),
+    "gain": Metric("Gain", attrgetter("gain"), formatting.gain_text, lambda gain: abs(gain - 1)),
 }
 
 
-def _gravity(result: Result) -> int:
-    """A case that was skipped must not hide behind one that passed."""
-    return (
-        3 if result.outcome in FAILING else {"pass": 0, "accepted": 0, "imprecise": 2}.get(result.outcome, 1)
-    )
+def _severity(result: Result) -> int:
+    if result.outcome in FAILING:
+        return _FAILED
+    return {"pass": _PASSED, "accepted": _PASSED, "imprecise": _IMPRECISE}.get(result.outcome, _SKIPPED)
 
 
 @dataclass(frozen=True)
@@ -53,133 +58,158 @@ class PivotCase:
     result: Result
 
     def at(self, axes: Iterable[str]) -> tuple[int, ...]:
+        """Return the case's index on each of these axes."""
         places = dict(zip(self.point.at, self.point.place, strict=True))
         return tuple(places[axis] for axis in axes)
 
-    def log_error(self, figure: Figure) -> float | None:
-        value = figure.of(self.result)
-        return None if value is None else math.log(figure.badness(value) + _NEGLIGIBLE)
+    def log_error(self, metric: Metric) -> float | None:
+        """Return the logarithm of the error that the metric implies, or None if the metric is undefined."""
+        value = metric.of(self.result)
+        return None if value is None else math.log(metric.as_error(value) + _NEGLIGIBLE)
 
 
 @dataclass(frozen=True)
 class Pivot:
+    """The cases of one grid, and the metric to show for them."""
+
     title: str
     cases: list[PivotCase]  # in the grid's order
-    figure: Figure
+    metric: Metric
 
     @cached_property
     def axes(self) -> dict[str, dict[int, str]]:
-        """The values of each, by their places."""
-        return {
-            axis: dict(
-                sorted({it.point.place[at]: label_text(it.point.at[axis]) for it in self.cases}.items())
-            )
-            for at, axis in enumerate(self.cases[0].point.at)
-        }
+        """The label of each value on each axis, by the value's index."""
+        axes = {}
+        for position, axis in enumerate(self.cases[0].point.at):
+            labels = {case.point.place[position]: label_text(case.point.at[axis]) for case in self.cases}
+            axes[axis] = dict(sorted(labels.items()))
+        return axes
 
     @cached_property
     def effects(self) -> dict[str, tuple[float, float]]:
-        """Of each axis that varies, the strongest first.
+        """The effect of each axis that varies, the strongest first.
 
-        Over the lines along which only it changes: the share on which the outcome does, and the mean factor
-        between their largest and smallest error.
+        A line is a set of cases that differ only on that axis. The effect is the share of lines on which the
+        outcome changes, and the geometric mean of the ratio between a line's largest and smallest error.
         """
         effects = {}
         for axis in (name for name, values in self.axes.items() if len(values) > 1):
-            others = [name for name in self.axes if name != axis]
-            lines = [it for it in _by(self.cases, others).values() if len(it) > 1] or [self.cases]
-            logs = [[it.log_error(FIGURES["rel_l2"]) for it in line] for line in lines]
-            errors = [[it for it in line if it is not None] for line in logs]
+            groups = _group_by_axes(self.cases, [name for name in self.axes if name != axis])
+            lines = [line for line in groups.values() if len(line) > 1] or [self.cases]
+            logs = [[case.log_error(FIGURES["rel_l2"]) for case in line] for line in lines]
+            errors = [[error for error in line if error is not None] for line in logs]
             effects[axis] = (
-                mean(len({it.result.outcome for it in line}) > 1 for line in lines),
-                math.exp(mean([max(it) - min(it) for it in errors if it] or [0])),
+                mean(len({case.result.outcome for case in line}) > 1 for line in lines),
+                math.exp(mean([max(line) - min(line) for line in errors if line] or [0])),
             )
-        return dict(sorted(effects.items(), key=lambda it: -it[1][0] - math.log10(it[1][1])))
+        return dict(sorted(effects.items(), key=lambda item: -item[1][0] - math.log10(item[1][1])))
 
     @property
-    def mattering(self) -> list[str]:
-        return [axis for axis, (share, factor) in self.effects.items() if share or factor >= _MATTERS]
+    def significant_axes(self) -> list[str]:
+        return [
+            axis for axis, (share, factor) in self.effects.items() if share or factor >= _SIGNIFICANT_FACTOR
+        ]
 
     def layout(self, rows: Sequence[str] = (), columns: Sequence[str] = ()) -> tuple[list[str], list[str]]:
-        """The axes down and across, where they are not given: those that matter, and at least two."""
-        rows, columns = ([it for it in given if it in self.axes] for given in (rows, columns))
-        free = list(self.effects)[: max(len(self.mattering), 2)] or list(self.axes)[:1]
-        free = [it for it in free if it not in (*rows, *columns)]
+        """Return the axes for the rows and the columns.
+
+        Those that are not given are chosen from the significant axes, or from the two with the most effect.
+        """
+        rows, columns = ([axis for axis in given if axis in self.axes] for given in (rows, columns))
+        free = list(self.effects)[: max(len(self.significant_axes), 2)] or list(self.axes)[:1]
+        free = [axis for axis in free if axis not in (*rows, *columns)]
         if not columns and len(free) + len(rows) > 1:
-            columns = sorted(free, key=lambda it: max(len(self.axes[it]), _FEW_COLUMNS))[:1]
+            columns = sorted(free, key=lambda axis: max(len(self.axes[axis]), _FEW_COLUMNS))[:1]
         if not rows:
-            for axis in (it for it in free if it not in columns):
-                rows += [axis] if not rows or len(_by(self.cases, [*rows, axis])) <= _MAX_ROWS else []
+            for axis in free:
+                fits = not rows or len(_group_by_axes(self.cases, [*rows, axis])) <= _MAX_ROWS
+                if axis not in columns and fits:
+                    rows.append(axis)
         return rows, columns
 
     def cell(self, cases: Sequence[PivotCase]) -> str:
+        """Return the text of a cell: the outcome and the metric of its worst case."""
         if not cases:
             return "-"
-        worst = max(cases, key=lambda it: (_gravity(it.result), it.log_error(self.figure) or 0)).result
-        value, alike = self.figure.of(worst), sum(it.result.outcome == worst.outcome for it in cases)
-        outcome = worst.outcome if alike == len(cases) else f"{alike}/{len(cases)} {worst.outcome}"
+        worst = max(cases, key=lambda case: (_severity(case.result), case.log_error(self.metric) or 0)).result
+        value, same_outcome = (
+            self.metric.of(worst),
+            sum(case.result.outcome == worst.outcome for case in cases),
+        )
+        outcome = (
+            worst.outcome if same_outcome == len(cases) else f"{same_outcome}/{len(cases)} {worst.outcome}"
+        )
         if value is None:
             return outcome
-        return self.figure.text(value) if worst.outcome == "pass" else f"{outcome} {self.figure.text(value)}"
+        return self.metric.text(value) if worst.outcome == "pass" else f"{outcome} {self.metric.text(value)}"
 
 
-def _by(cases: Sequence[PivotCase], axes: Sequence[str]) -> dict[tuple[int, ...], list[PivotCase]]:
-    return dict(sorted(group_by(cases, lambda it: it.at(axes)).items()))
+def _group_by_axes(cases: Sequence[PivotCase], axes: Sequence[str]) -> dict[tuple[int, ...], list[PivotCase]]:
+    return dict(sorted(group_by(cases, lambda case: case.at(axes)).items()))
 
 
-def pivots_of(results: Iterable[Result], figure: str = "rel_l2") -> list[Pivot]:
+def pivots_of(results: Iterable[Result], metric: str = "rel_l2") -> list[Pivot]:
+    """Return a pivot table for each grid that the results came from."""
     cases = []
-    for result in (it for it in results if "point" in it.source):
+    for result in (result for result in results if "point" in result.source):
         try:
             cases.append(PivotCase(GridPoint.from_json(result.source["point"]), result))
         except InvalidVariation as error:
             raise UserError(f"the result {result.id} is damaged: {error}") from None
     return [
-        Pivot(title, sorted(group, key=lambda it: it.point.place), FIGURES[figure])
-        for (title, *_), group in group_by(cases, lambda it: (it.point.grid, *it.point.at)).items()
+        Pivot(title, sorted(group, key=lambda case: case.point.place), FIGURES[metric])
+        for (title, *_), group in group_by(cases, lambda case: (case.point.grid, *case.point.at)).items()
     ]
 
 
-def remarks(pivot: Pivot, run: Run) -> list[str]:
-    """What the cells do not say."""
+def _remarks(pivot: Pivot, run: Run) -> list[str]:
+    """Return the warnings to show above the table."""
     lines, refused = [], pivot.cases[0].point.refused
     if refused:
         lines.append(f"Left out, since torch refuses them: {count(refused, 'combination')}.")
-    if ignored := sum(it.result.settings_applied is False for it in pivot.cases):
+    if ignored := sum(case.result.settings_applied is False for case in pivot.cases):
         lines.append(f"The compute settings were ignored in {count(ignored, 'case')}: the kernel takes none.")
-    if (dtype := run.info.options.get("dtype")) and any(it.endswith("dtype") for it in pivot.axes):
+    if (dtype := run.info.options.get("dtype")) and any(axis.endswith("dtype") for axis in pivot.axes):
         lines.append(f"--dtype made every float {dtype}, whatever the axes say.")
     return lines
 
 
-def effects_text(pivot: Pivot) -> str:
+def _effects_text(pivot: Pivot) -> str:
+    """Describe which axes change the outcome or the error."""
+
     def effect(axis: str) -> str:
         share, factor = pivot.effects[axis]
-        said = {"changes the outcome": share, f"{factor:,.1f}× in error": factor >= _MATTERS}
-        return f"{axis} ({', '.join(text for text, holds in said.items() if holds)})"
+        descriptions = {
+            "changes the outcome": share,
+            f"{factor:,.1f}× in error": factor >= _SIGNIFICANT_FACTOR,
+        }
+        return f"{axis} ({', '.join(text for text, holds in descriptions.items() if holds)})"
 
-    rest = ", ".join(axis for axis in pivot.effects if axis not in pivot.mattering)
-    if not pivot.mattering:
+    rest = ", ".join(axis for axis in pivot.effects if axis not in pivot.significant_axes)
+    if not pivot.significant_axes:
         return f"No axis changes the outcome, or the error by much: {rest}." if rest else ""
-    return f"What matters: {', '.join(map(effect, pivot.mattering))}." + (rest and f" Hardly: {rest}.")
+    text = f"What matters: {', '.join(map(effect, pivot.significant_axes))}."
+    return f"{text} Little effect: {rest}." if rest else text
 
 
 def write_pivot(
     out: Terminal, pivot: Pivot, run: Run, rows: Sequence[str] = (), columns: Sequence[str] = ()
 ) -> None:
     rows, columns = pivot.layout(rows, columns)
-    outcomes = Counter(it.result.outcome for it in pivot.cases)
-    tally = ", ".join(f"{number:,} {name}" for name, number in outcomes.most_common())
+    outcomes = Counter(case.result.outcome for case in pivot.cases)
+    counts = ", ".join(f"{number:,} {name}" for name, number in outcomes.most_common())
     out.heading(f"Sweep of {pivot.title}")
-    out.line(f"{count(len(pivot.cases), 'case')} on {formatting.target_text(run.info)}: {tally}.")
-    for line in remarks(pivot, run):
+    out.line(f"{count(len(pivot.cases), 'case')} on {formatting.target_text(run.info)}: {counts}.")
+    for line in _remarks(pivot, run):
         out.line(line, "warn")
-    if effects := effects_text(pivot):
+    if effects := _effects_text(pivot):
         out.line(effects)
     _write_table(out, pivot, rows, columns)
     folded = [axis for axis in pivot.effects if axis not in (*rows, *columns)]
-    has_figures = any(pivot.figure.of(it.result) is not None for it in pivot.cases)
-    caption = f"{pivot.figure.title} on typical values; a bare figure is a pass." if has_figures else ""
+    has_metrics = any(pivot.metric.of(case.result) is not None for case in pivot.cases)
+    caption = (
+        f"{pivot.metric.title} on typical values; a cell with only a number is a pass." if has_metrics else ""
+    )
     caption += f" Each cell is the worst over {truncated_list(folded, 8)}." if folded else ""
     if caption:
         out.line(caption.strip(), "dim")
@@ -190,20 +220,22 @@ def _write_table(out: Terminal, pivot: Pivot, rows: list[str], columns: list[str
     def labels(axes: list[str], places: tuple[int, ...]) -> list[str]:
         return [pivot.axes[axis][place] for axis, place in zip(axes, places, strict=True)]
 
-    across = _by(pivot.cases, columns)
-    header = [" ".join(map("{}={}".format, columns, labels(columns, it))) for it in across]
+    across = _group_by_axes(pivot.cases, columns)
+    header = [" ".join(map("{}={}".format, columns, labels(columns, column_key))) for column_key in across]
     body = []
-    for places, line in _by(pivot.cases, rows).items():
-        cells = _by(line, columns)
-        body.append([*labels(rows, places), *(pivot.cell(cells.get(it, [])) for it in across)])
-    whole, labelled = [[*rows, *header], *body], range(len(rows))
+    for places, line in _group_by_axes(pivot.cases, rows).items():
+        cells = _group_by_axes(line, columns)
+        body.append(
+            [*labels(rows, places), *(pivot.cell(cells.get(column_key, [])) for column_key in across)]
+        )
+    table, labelled = [[*rows, *header], *body], range(len(rows))
 
     def part(shown: list[int]) -> tuple[list[str], list[list[str]]]:
-        first, *rest = ([line[at] for at in (*labelled, *shown)] for line in whole)
+        first, *rest = ([line[index] for index in (*labelled, *shown)] for line in table)
         return first, rest
 
     parts: list[list[int]] = [[]]  # a table that is too wide continues below
-    for column in range(len(rows), len(whole[0])):
+    for column in range(len(rows), len(table[0])):
         if parts[-1] and not out.fits(*part([*parts[-1], column])):
             parts.append([])
         parts[-1].append(column)
@@ -213,11 +245,12 @@ def _write_table(out: Terminal, pivot: Pivot, rows: list[str], columns: list[str
 
 
 def _write_causes(out: Terminal, pivot: Pivot) -> None:
-    notable = [it for it in pivot.cases if _gravity(it.result) in (1, 3)]
-    groups = group_by(notable, lambda it: (it.result.outcome, it.result.signature)).values()
+    """Write one example for each group of failing or skipped cases."""
+    notable = [case for case in pivot.cases if _severity(case.result) in (_SKIPPED, _FAILED)]
+    groups = group_by(notable, lambda case: (case.result.outcome, case.result.signature)).values()
     if notable:
         out.gap()
-    ranked = sorted(groups, key=lambda group: (-_gravity(group[0].result), -len(group)))
+    ranked = sorted(groups, key=lambda group: (-_severity(group[0].result), -len(group)))
     for first, *rest in out.first(ranked, _MAX_CAUSES, " causes, in the page"):
         style = "bad" if first.result.outcome in FAILING else "warn"
         out.item(f"{1 + len(rest):,} {first.result.outcome}, as at {point_text(first.point.at)}", style)
@@ -225,20 +258,22 @@ def _write_causes(out: Terminal, pivot: Pivot) -> None:
 
 
 def map_data(pivot: Pivot, run: Run) -> dict[str, Any]:
-    """What the page's heat map is drawn from."""
+    """Return the data from which the page's script draws a heat map."""
     rows, columns = pivot.layout()
 
-    def case(it: PivotCase) -> list[Any]:
-        errors = [[figure.text(figure.of(it.result)), it.log_error(figure)] for figure in FIGURES.values()]
-        return [it.result.id, it.result.outcome, _gravity(it.result), it.point.place, errors]
+    def case_json(case: PivotCase) -> list[Any]:
+        errors = [
+            [metric.text(metric.of(case.result)), case.log_error(metric)] for metric in FIGURES.values()
+        ]
+        return [case.result.id, case.result.outcome, _severity(case.result), case.point.place, errors]
 
     return {
         "title": pivot.title,
-        "effects": effects_text(pivot),
-        "remarks": remarks(pivot, run),
+        "effects": _effects_text(pivot),
+        "remarks": _remarks(pivot, run),
         "axes": [[axis, values] for axis, values in pivot.axes.items()],
         "rows": rows,
         "columns": columns,
-        "figures": [it.title for it in FIGURES.values()],
-        "cases": list(map(case, pivot.cases)),
+        "metrics": [metric.title for metric in FIGURES.values()],
+        "cases": list(map(case_json, pivot.cases)),
     }

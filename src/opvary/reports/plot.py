@@ -41,9 +41,9 @@ class Axis:
         cls, values: Iterable[float], *, limits: tuple[float, float], base: int = 10, label: str = ""
     ) -> "Axis":
         """Return an axis with a tick at each power, which covers the positive `values` within `limits`."""
-        least, most = (round(math.log(limit, base)) for limit in limits)
-        exponents = [min(max(round(math.log(value, base), 9), least), most) for value in values]
-        low = min(math.floor(min(exponents)), most - 1)
+        lowest, highest = (round(math.log(limit, base)) for limit in limits)
+        exponents = [min(max(round(math.log(value, base), 9), lowest), highest) for value in values]
+        low = min(math.floor(min(exponents)), highest - 1)
         high = max(math.ceil(max(exponents)), low + 1)
         return cls(
             low, high, {power: _power_text(base, power) for power in range(low, high + 1)}, base, label

@@ -21,6 +21,23 @@ ACCURACY_COLUMNS = ("Right", "Imprecise", "Failing", "Lowest PCC", "Worst gain")
 COLUMNS = COVERAGE_COLUMNS + ACCURACY_COLUMNS
 _SOUND = RIGHT | {"accepted"}
 
+_MAX_OPS = 3
+_SKIP_MESSAGES = {"unjudged": "Ran, but has no reference to be judged by"}
+_MAX_MARKDOWN_GROUPS = 30
+_LEGEND = (
+    "Score is (Converted + Removed) / Input Variations, whether or not the values were right. "
+    "Right, Imprecise and Failing count the verdicts on the values. Each case ran alone."
+)
+_MAX_WHOLE_TABLE = 20
+_MAX_WORST_ROWS = 10
+_MAX_GROUPS = 5
+_MAX_LISTED = 500
+# A narrow table drops these columns in order. Counts are dropped until the names fit in full, and metrics
+# only until the names have _MIN_NAME characters.
+_COUNTS = ("Completed", "Fallback", "Removed", "Converted")
+_METRICS = ("Worst gain", "Lowest PCC", "Score")
+_MIN_NAME = 20
+
 
 @dataclass(slots=True)
 class Score:
@@ -72,10 +89,12 @@ class Score:
 
     @property
     def completed(self) -> str:
-        return "✅" if self.score == 1 else "🚧" if self.score else "✘"
+        if self.score == 1:
+            return "✅"
+        return "🚧" if self.score else "✘"
 
     def cells(self) -> list[str]:
-        """The name, then a text for each of COLUMNS. A partial score never reads as 0.00 or 1.00."""
+        """Return the name and a cell for each of `COLUMNS`. A partial score is never shown as 0.00 or 1.00."""
         score = min(max(self.score, 0.01), 0.99) if 0 < self.score < 1 else self.score
         return [
             self.name,
@@ -91,17 +110,17 @@ class Score:
         return dict(zip(COLUMNS, self.cells()[1:], strict=True))
 
     def share_text(self, part: int) -> str:
-        """Only all is 100 %, and only none is 0 %."""
+        """Format `part` as a percentage of the variations, never rounding to 0 % or 100 %."""
         if part in (0, self.variations):
             return "100 %" if part else "0 %"
         return f"{min(max(100 * part / self.variations, 0.1), 99.9):.1f} %"
 
     def good(self, target: str) -> tuple[int, str]:
-        """How many cases are as good as this target can show, and the word for that."""
+        """Return how many cases have the best outcome that this target can give, and the word for it."""
         return (self.accepted, "accepted") if target == "dry" else (self.right, "right")
 
     def answer(self, target: str) -> str:
-        """Such as `96.7 % right (29 of 30), 1 failing`."""
+        """Return the one-line summary, such as `96.7 % right (29 of 30), 1 failing`."""
         good, word = self.good(target)
         others = {"imprecise": self.imprecise, "unjudged": self.unjudged}
         others["skipped"] = self.variations - self.right - self.accepted - self.failing - sum(others.values())
@@ -109,7 +128,7 @@ class Score:
             f"{self.share_text(good)} {word} ({good:,} of {self.variations:,})",
             f"{self.failing:,} failing" + (f" ({self.known:,} known)" if self.known else ""),
         ]
-        parts += [f"{n:,} {name}" for name, n in others.items() if n]
+        parts += [f"{number:,} {name}" for name, number in others.items() if number]
         return ", ".join(parts)
 
 
@@ -121,19 +140,16 @@ def total_score(results: Iterable[Result], name: str = "Total") -> Score:
 
 
 def by_op(results: Iterable[Result]) -> list[Score]:
+    """Return the score of each op."""
     return [
         total_score(cases, op) for op, cases in sorted(group_by(results, lambda result: result.op).items())
     ]
 
 
 def by_model(results: Iterable[Result]) -> list[Score]:
-    """A variation that several models use counts for each of them."""
+    """Return the score of each model. A variation that several models use counts for each of them."""
     uses = group_by(((model, result) for result in results for model in result.models), lambda use: use[0])
     return [total_score((result for _, result in uses[model]), model) for model in sorted(uses)]
-
-
-_MAX_OPS = 3
-_SKIPPED = {"unjudged": "Ran, but has no reference to be judged by"}
 
 
 @dataclass(frozen=True)
@@ -158,7 +174,7 @@ def _short_op(case: Result) -> str:
 
 
 def failures(results: Sequence[Result]) -> list[CaseGroup]:
-    """Return one concern for each signature: the largest first, and those that are wholly known last."""
+    """Return one group for each signature: the largest first, and those that are entirely known last."""
     groups = sorted(group_failures(results), key=lambda group: _count_known(group) == len(group.results))
     return [CaseGroup(_failure_label(group), group.results, group.description) for group in groups]
 
@@ -185,6 +201,7 @@ def imprecise(results: Sequence[Result]) -> list[CaseGroup]:
 
 
 def _advice(cases: list[Result]) -> str:
+    """Return which settings these cases pass with, and for how many that was run or predicted."""
     tried = sum(case.has("passes_with") for case in cases)
     if tried in (0, len(cases)):
         return advice(cases[0])
@@ -192,49 +209,46 @@ def _advice(cases: list[Result]) -> str:
 
 
 def untested(results: Sequence[Result]) -> list[CaseGroup]:
-    """Return what the run was asked to test but did not."""
+    """Return groups of the cases that were skipped, or were not run as requested."""
     ignored = [result for result in results if result.settings_applied is False]
     emulated = [result for result in results if result.emulated]
     skipped = group_by((result for result in results if result.outcome in SKIPPING), attrgetter("outcome"))
-    concerns = [
+    groups = [
         CaseGroup("settings ignored", ignored, "The kernel ignored the compute settings"),
         CaseGroup("emulated", emulated, "The variant was emulated by the functional op"),
         *(
-            CaseGroup(name, cases, _SKIPPED.get(name, f"Skipped as {name}"))
+            CaseGroup(name, cases, _SKIP_MESSAGES.get(name, f"Skipped as {name}"))
             for name, cases in skipped.items()
         ),
     ]
-    return [concern for concern in concerns if concern.cases]
+    return [group for group in groups if group.cases]
 
 
 def write_attention(out: Document, results: Sequence[Result], limit: int | None, where: str = "") -> None:
-    """Write at most `limit` groups of each kind. `where` tells the reader where to find the rest."""
-    if concerns := failures(results):
-        out.heading(f"Failing: {sum(len(concern.cases) for concern in concerns):,}", style="bad")
-    for concern in out.first(concerns, limit, f" groups{where}"):
-        out.item(f"{concern.label}, {concern.subject}: {concern.text}")
-        if len(concern.cases) > 1:
-            example = concern.cases[0]
+    """Write the failing, imprecise and untested cases, with at most `limit` groups of each kind.
+
+    `where` tells the reader where to find the rest.
+    """
+    if groups := failures(results):
+        out.heading(f"Failing: {sum(len(group.cases) for group in groups):,}", style="bad")
+    for group in out.first(groups, limit, f" groups{where}"):
+        out.item(f"{group.label}, {group.subject}: {group.text}")
+        if len(group.cases) > 1:
+            example = group.cases[0]
             metrics = metrics_text(example.deciding)
             out.item(f"such as {example.id}" + (f": {metrics}" if metrics else ""), "dim", depth=1)
-    if concerns := imprecise(results):
+    if groups := imprecise(results):
         out.heading("Imprecise: outside the budget, but as accurate as these settings allow", style="warn")
-    for concern in out.first(concerns, limit, f" groups{where}"):
-        out.item(f"{concern.subject}: {concern.text}")
-    if concerns := untested(results):
+    for group in out.first(groups, limit, f" groups{where}"):
+        out.item(f"{group.subject}: {group.text}")
+    if groups := untested(results):
         out.gap()
-    for concern in concerns:
-        out.line(f"{concern.text}: {concern.subject}.", "warn")
-
-
-_MAX_MARKDOWN_GROUPS = 30
-_LEGEND = (
-    "Score is (Converted + Removed) / Input Variations, whether or not the values were right. "
-    "Right, Imprecise and Failing say how they were. Each case ran alone."
-)
+    for group in groups:
+        out.line(f"{group.text}: {group.subject}.", "warn")
 
 
 def score_markdown(run: Run, *, tables_only: bool = False) -> str:
+    """Return the text of `score.md`. With `tables_only`, the list of variations is left out."""
     out = Markdown()
     out.heading(formatting.title(run), 1)
     out.line(total_score(run.results).answer(run.info.target), "bold")
@@ -260,7 +274,8 @@ def score_markdown(run: Run, *, tables_only: bool = False) -> str:
 
 
 def _write_variation_tables(out: Markdown, results: list[Result]) -> None:
-    baseline = ["Baseline PCC"] if any(formatting.baseline_pcc(r) is not None for r in results) else []
+    has_baseline = any(formatting.baseline_pcc(result) is not None for result in results)
+    baseline = ["Baseline PCC"] if has_baseline else []
     header = ["Id", "Arguments", "Outcome", "PCC", *baseline, "Gain", "Relative L2", "Host", "Note"]
     rows = [
         [
@@ -268,7 +283,7 @@ def _write_variation_tables(out: Markdown, results: list[Result]) -> None:
             formatting.arguments_text(result),
             result.outcome,
             formatting.case_pcc_text(result),
-            *([formatting.pcc_text(formatting.baseline_pcc(result))] if baseline else []),
+            *([pcc_text(formatting.baseline_pcc(result))] if baseline else []),
             formatting.gain_text(result.gain),
             formatting.error_text(result.rel_l2),
             str(result.host_trips),
@@ -280,52 +295,52 @@ def _write_variation_tables(out: Markdown, results: list[Result]) -> None:
 
 
 def _note(result: Result) -> str:
+    """Return a case's cell in the Note column: its message, and anything unusual about how it ran."""
     message = formatting.first_line(result.message)
-    notes = (
-        message,
-        result.probe and f"probe {formatting.probe_text(result)}",
-        result.outcome == "imprecise" and advice(result) not in message and advice(result),
-        result.emulated and "emulated variant",
-        result.known and f"known: {result.known}",
-        result.retry and f"retry: {result.retry}",
-        result.settings_applied is False and "settings not applied",
-        result.decomposed and "decomposed",
-        result.reused and "reused",
-    )
-    return "; ".join(str(note) for note in notes if note)
-
-
-_MAX_WHOLE_TABLE = 20
-_MAX_WORST_ROWS = 10
-_MAX_GROUPS = 5
-_MAX_LISTED = 500
-# A narrow table drops these in turn: the counts to keep names whole, the metrics only to leave names some room.
-_COUNTS = ("Completed", "Fallback", "Removed", "Converted")
-_METRICS = ("Worst gain", "Lowest PCC", "Score")
-_MIN_NAME = 20
+    notes = [message] if message else []
+    if result.probe:
+        notes.append(f"probe {formatting.probe_text(result)}")
+    if result.outcome == "imprecise" and advice(result) not in message:
+        notes.append(advice(result))
+    flags = {
+        "emulated variant": result.emulated,
+        f"known: {result.known}": result.known,
+        f"retry: {result.retry}": result.retry,
+        "settings not applied": result.settings_applied is False,
+        "decomposed": result.decomposed,
+        "reused": result.reused,
+    }
+    return "; ".join(notes + [text for text, applies in flags.items() if applies])
 
 
 def terminal_summary(run: Run, width: int, color: bool, verbosity: int = 0) -> str:
-    """`verbosity` is pytest's: 1 for -v, -1 for -q."""
+    """Return the summary that ends a run. `verbosity` is pytest's: 1 for -v, -1 for -q."""
     out, total = Terminal(width, color), total_score(run.results)
     is_verbose = verbosity > 0
     if is_verbose and run.results:
-        _variations(out, run.results)
-        _scores(out, "Model", by_model(run.results), everything=True)
+        _write_case_table(out, run.results)
+        _write_score_table(out, "Model", by_model(run.results), everything=True)
     out.heading(formatting.title(run))
     out.line(total.answer(run.info.target), "bold bad" if total.failing else "bold")
     for line in formatting.caveats(run):
         out.line(line, "warn")
     for line in formatting.versions_and_options(run, with_options=is_verbose) if verbosity >= 0 else ():
         out.line(line, "dim")
-    _scores(out, "Op", by_op(run.results), total, everything=is_verbose)
+    _write_score_table(out, "Op", by_op(run.results), total, everything=is_verbose)
     write_attention(out, run.results, None if is_verbose else _MAX_GROUPS, "; -v lists them")
     return out.text()
 
 
-def _scores(
+def _row_style(is_failing: bool, is_imprecise: bool) -> str:
+    if is_failing:
+        return "bad"
+    return "warn" if is_imprecise else ""
+
+
+def _write_score_table(
     out: Terminal, kind: str, scores: list[Score], total: Score | None = None, *, everything: bool
 ) -> None:
+    """Write a score table that fits the terminal. Unless `everything`, a long one has only its worst rows."""
     if not scores:
         return
     out.gap()
@@ -333,11 +348,11 @@ def _scores(
     if len(scores) > _MAX_WHOLE_TABLE and not everything:
         flawed = [row for row in scores if row.right + row.accepted < row.variations]
         worst = sorted(flawed, key=lambda row: (-row.failing, row.score, -row.imprecise))[:_MAX_WORST_ROWS]
-        said = f"{len(flawed):,} of {len(scores):,} ops fall short"
-        cut = f", these {len(worst)} the most" if len(worst) < len(flawed) else ""
-        out.line(f"{said}{cut}; -v and score.md have all.", "dim")
+        summary = f"{len(flawed):,} of {len(scores):,} ops have cases that did not pass"
+        cut = f"; these are the worst {len(worst)}" if len(worst) < len(flawed) else ""
+        out.line(f"{summary}{cut}. -v and score.md list all ops.", "dim")
         scores = worst
-    styles = ["bad" if row.failing else "warn" if row.imprecise else "" for row in scores]
+    styles = [_row_style(row.failing > 0, row.imprecise > 0) for row in scores]
     rows = {row.name: row.by_column() for row in scores + totals}
 
     def table(columns: list[str], name_width: int | None = None) -> tuple[list[str], list[list[str]]]:
@@ -355,7 +370,8 @@ def _scores(
     out.table(*table(columns), styles=[*styles, *("bold" for _ in totals)])
 
 
-def _variations(out: Terminal, results: list[Result]) -> None:
+def _write_case_table(out: Terminal, results: list[Result]) -> None:
+    """Write a table with a row for each case."""
     heading = "Variations"
     if len(results) > _MAX_LISTED:
         heading += f": the worst {_MAX_LISTED} of {len(results):,}; score.md has all"
@@ -368,7 +384,7 @@ def _variations(out: Terminal, results: list[Result]) -> None:
         "Variation": [result.id for result in results],
         "Outcome": [result.outcome for result in results],
         "PCC": [formatting.case_pcc_text(result) for result in results],
-        "Baseline PCC": [formatting.pcc_text(formatting.baseline_pcc(result)) for result in results],
+        "Baseline PCC": [pcc_text(formatting.baseline_pcc(result)) for result in results],
         "Gain": [formatting.gain_text(result.gain) for result in results],
         "Relative L2": [formatting.error_text(result.rel_l2) for result in results],
         "Shapes": [formatting.shapes_text(result) for result in results],
@@ -377,6 +393,6 @@ def _variations(out: Terminal, results: list[Result]) -> None:
     if not out.fits(list(columns), list(zip(*columns.values(), strict=True))):
         del columns["Shapes"]
     out.heading(heading)
-    left = [place for place, name in enumerate(columns) if name in ("Variation", "Outcome", "Shapes")]
-    styles = ["bad" if r.outcome in FAILING else "warn" if r.outcome == "imprecise" else "" for r in results]
+    left = [index for index, name in enumerate(columns) if name in ("Variation", "Outcome", "Shapes")]
+    styles = [_row_style(result.outcome in FAILING, result.outcome == "imprecise") for result in results]
     out.table(list(columns), list(zip(*columns.values(), strict=True)), left=left, styles=styles)

@@ -17,8 +17,7 @@ from opvary.data.store import Run
 from opvary.data.triage_file import ErrorMap, TriageGroup, load_triage
 from opvary.errors import UserError
 from opvary.reports import formatting, pivot, plot, score
-from opvary.reports import score as attention
-from opvary.reports.page.comparison import Comparison, load_comparison
+from opvary.reports.page.comparison import RunComparison, load_comparison
 from opvary.reports.page.data import case_data
 from opvary.words import count, truncated_list
 
@@ -31,10 +30,11 @@ TONES = {
 }
 _MAX_GROUPS = 100
 _MAX_HEAT_SIDE = 64
-_SHADES = (0.5, 1, 2, 8, 32)  # errors, in budgets, above which the next shade begins
+_SHADES = (0.5, 1, 2, 8, 32)  # errors, as multiples of the budget, above which the next shade begins
 
 
 def templates() -> jinja2.Environment:
+    """Return the Jinja environment for the pages in `assets/`."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "assets"),
         autoescape=True,
@@ -47,7 +47,7 @@ def templates() -> jinja2.Environment:
     return environment
 
 
-def stored_page_html(run: Run, folder: Path, comparison: Comparison | None = None) -> str:
+def stored_page_html(run: Run, folder: Path, comparison: RunComparison | None = None) -> str:
     """Return the page for `folder`, with the run's stored triage and, unless one is given, its comparison.
 
     A damaged file of either kind becomes a notice, so that it does not cost the run its page.
@@ -67,21 +67,21 @@ def stored_page_html(run: Run, folder: Path, comparison: Comparison | None = Non
 def page_html(
     run: Run,
     triage: Sequence[TriageGroup] = (),
-    comparison: Comparison | None = None,
+    comparison: RunComparison | None = None,
     notices: Sequence[str] = (),
     folder: Path | None = None,
 ) -> str:
     """Return the page of a run. `folder` is where it will be written."""
     results = sorted(run.results, key=lambda result: result.id)
-    places = {result.id: place for place, result in enumerate(results)}
+    indices = {result.id: index for index, result in enumerate(results)}
     sets: dict[str, Any] = {}
 
     def named_set(label: str, ids: Iterable[str]) -> str:
-        """A link to just these cases; empty if none of them is in this run.
+        """Register a set of cases and return a link to it, or "" if none of them is in this run.
 
-        It follows from the label, so that in another night's page it leads to the same group, or to none.
+        The link depends only on the label, so in another run's page it leads to the same group or to none.
         """
-        if not (cases := [places[name] for name in ids if name in places]):
+        if not (cases := [indices[name] for name in ids if name in indices]):
             return ""
         key = f"{zlib.crc32(label.encode(errors='replace')):08x}"
         while key in sets:
@@ -89,18 +89,20 @@ def page_html(
         sets[key] = {"label": label, "cases": cases}
         return f"#set={key}"
 
-    home = run.path and run.path.resolve()
-    source = home and {
-        "folder": str(home),
-        "holdsPage": folder is not None and folder.resolve() == home,
-        "command": run.info.command,
-        "options": run.info.rerun_options(),
-    }
+    run_folder = run.path and run.path.resolve()
+    run_data = None
+    if run_folder:
+        run_data = {
+            "folder": str(run_folder),
+            "holdsPage": folder is not None and folder.resolve() == run_folder,
+            "command": run.info.command,
+            "options": run.info.rerun_options(),
+        }
     outcomes = Counter[str](result.outcome for result in results)
     triaged = {frozenset(group.ids) for group in triage}
     failures = [
         group
-        for group in attention.failures(results)
+        for group in score.failures(results)
         if frozenset(case.id for case in group.cases) not in triaged
     ]
     environment = templates()
@@ -113,15 +115,15 @@ def page_html(
         heat_cells=_heat_cells,
         named_set=named_set,
         # Called last in the template, when every set has been named.
-        data=lambda: {**case_data(results), "sets": sets, "tones": TONES, "run": source},
+        data=lambda: {**case_data(results), "sets": sets, "tones": TONES, "run": run_data},
     )
     return environment.get_template("page.html").render(
         chart=_case_chart(),
         run=run,
-        concerns={
+        attention={
             "bad": failures,
-            "warn": attention.imprecise(results),
-            "skip": attention.untested(results),
+            "warn": score.imprecise(results),
+            "skip": score.untested(results),
         },
         warnings=[*formatting.caveats(run), *notices],
         predicted=run.info.target == "model",
@@ -132,7 +134,7 @@ def page_html(
         by_op=score.by_op(run.results),
         by_model=score.by_model(run.results),
         # A triage that an earlier run left in this folder says nothing about this one.
-        triage=[group for group in triage if not group.ids or any(name in places for name in group.ids)],
+        triage=[group for group in triage if not group.ids or any(name in indices for name in group.ids)],
         comparison=comparison,
         sweeps=[pivot.map_data(table, run) for table in pivot.pivots_of(run.results)],
         max_groups=_MAX_GROUPS,
@@ -150,15 +152,18 @@ def _case_chart() -> plot.Chart:
 
 
 def _heat_cells(heat: ErrorMap) -> list[list[tuple[int, str]]]:
-    """Each cell's shade, 0 to 6, and its text. A large map shrinks, keeping each block's worst tile."""
+    """Return the shade, 0 to 6, and the tooltip of each cell. A large map shows each block's worst tile."""
     rows, width = heat.tiles, max(map(len, heat.tiles), default=0)
-    down, across = (math.ceil(size / _MAX_HEAT_SIDE) or 1 for size in (len(rows), width))
+    block_height, block_width = (math.ceil(size / _MAX_HEAT_SIDE) or 1 for size in (len(rows), width))
 
     def cell(top: int, left: int) -> tuple[int, str]:
-        block = [tile for row in rows[top : top + down] for tile in row[left : left + across]]
+        block = [tile for row in rows[top : top + block_height] for tile in row[left : left + block_width]]
         errors = [math.inf if math.isnan(tile) else tile for tile in block if tile is not None]
         if not errors:
-            return 0, f"tile {top}, {left}: no figure"
+            return 0, f"tile {top}, {left}: no error value"
         return 1 + bisect_left(_SHADES, max(errors)), f"tile {top}, {left}: {max(errors):.3g} × the budget"
 
-    return [[cell(top, left) for left in range(0, width, across)] for top in range(0, len(rows), down)]
+    return [
+        [cell(top, left) for left in range(0, width, block_width)]
+        for top in range(0, len(rows), block_height)
+    ]

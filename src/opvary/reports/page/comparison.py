@@ -16,16 +16,15 @@ from opvary.data.store import COMPARISON_FILE, REPORT_FILES, Run, load_run
 from opvary.errors import UserError
 from opvary.files import Output, read_text
 from opvary.reports import diff_text, formatting
-from opvary.reports import history as history_text
 from opvary.reports.diff import TITLES, Change, Diff, diff_runs, models_of
-from opvary.reports.history import History, history_of
+from opvary.reports.history import TREND_COLUMNS, History, cautions, history_of, trend_row
 from opvary.reports.score import Score
 from opvary.words import truncated_list
 
 _MAX_NAMED_RUNS = 3
 
 
-class ChangeGroup(msgspec.Struct):
+class ChangeRow(msgspec.Struct):
     op: str
     transition: str
     text: str
@@ -40,7 +39,7 @@ class ChangeList(msgspec.Struct):
     tone: str
     ids: list[str]
     models: list[str]
-    groups: list[ChangeGroup]
+    groups: list[ChangeRow]
 
 
 class TrendRow(msgspec.Struct):
@@ -55,7 +54,9 @@ class TrendFinding(msgspec.Struct):
     remark: str = ""
 
 
-class Comparison(msgspec.Struct):
+class RunComparison(msgspec.Struct):
+    """The contents of `comparison.json`."""
+
     since: str
     headline: str
     notices: list[str]
@@ -70,17 +71,17 @@ class Comparison(msgspec.Struct):
         Output(folder / COMPARISON_FILE, REPORT_FILES[COMPARISON_FILE]).write(msgspec.json.encode(self))
 
 
-def load_comparison(folder: Path) -> Comparison | None:
+def load_comparison(folder: Path) -> RunComparison | None:
     path = folder / COMPARISON_FILE
     if not path.is_file():
         return None
     try:
-        return msgspec.json.decode(read_text(path), type=Comparison)
+        return msgspec.json.decode(read_text(path), type=RunComparison)
     except msgspec.DecodeError as error:
         raise UserError(f"{path}: {error}; run opvary report --against again, or remove the file") from None
 
 
-def compare_with_earlier(run: Run, paths: Sequence[Path]) -> Comparison:
+def compare_with_earlier(run: Run, paths: Sequence[Path]) -> RunComparison:
     """Compare each case with the last of these runs that had it. `run` itself may be among them."""
     own = run.path and run.path.resolve()
     folders = list(takewhile(lambda folder: folder.resolve() != own, runs_in_order(paths)))
@@ -95,16 +96,16 @@ def compare_with_earlier(run: Run, paths: Sequence[Path]) -> Comparison:
             "Each case is compared with the last earlier run that had it, "
             f"which for some is {truncated_list(others, _MAX_NAMED_RUNS)}."
         )
-    return Comparison(
+    return RunComparison(
         since=diff_text.run_name(baseline),
         headline=diff_text.headline(diff),
         notices=notices,
         differences=diff.what_differs(),
         changes=[_change_list(diff, kind, changes) for kind, changes in diff.lists().items()],
-        trend_notices=history_text.cautions(history),
-        trend_columns=list(history_text.TREND_COLUMNS),
+        trend_notices=cautions(history),
+        trend_columns=list(TREND_COLUMNS),
         trend=[
-            TrendRow(history_text.trend_row(point), point.score, formatting.date_text(point.info))
+            TrendRow(trend_row(point), point.score, formatting.date_text(point.info))
             for point in reversed(history.points)
         ],
         findings=_findings(history),
@@ -112,10 +113,11 @@ def compare_with_earlier(run: Run, paths: Sequence[Path]) -> Comparison:
 
 
 def _baseline(run: Run, folders: Sequence[Path]) -> tuple[Run, list[str]]:
-    """Return a run of each case's last earlier result, and the names of the further runs that it draws on.
+    """Return a run made of each case's latest earlier result, and the names of the other runs that it uses.
 
-    It is described as the run that supplied the most. A case that `run` lacks is included if it is in the
-    latest run or in one that supplied a result, so that cases removed long ago are not missing forever.
+    Its description is that of the run that supplied the most results. A case that `run` lacks is included
+    only if it is in the latest run or in one that supplied a result, so that cases removed long ago are not
+    reported as missing forever.
     """
     wanted = {result.id for result in run.results}
     results: dict[str, Result] = {}
@@ -141,7 +143,7 @@ def _ids(changes: Sequence[Change]) -> list[str]:
 
 def _change_list(diff: Diff, kind: str, changes: list[Change]) -> ChangeList:
     groups = [
-        ChangeGroup(
+        ChangeRow(
             group.op,
             group.transition,
             group.cause or diff_text.changed_metrics_text(group.changes[0], kind),

@@ -5,10 +5,10 @@ const byId = (id) => document.getElementById(id);
 const thousands = (number) => number.toLocaleString("en");
 
 function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children);
-  return made;
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children);
+  return node;
 }
 
 const linkTo = (changes, ...children) => Object.assign(element("a", "", ...children), { href: `#${new URLSearchParams(changes)}` });
@@ -27,7 +27,7 @@ const gainError = gain.map((value) => Math.abs(value - 1));
 const lowerTexts = new Array(texts.length); // filled as searches need them
 const SEVERITY = { good: 0, info: 1, skip: 2, warn: 3, bad: 4 };
 
-// A wrong output without a figure, such as one of zeros or NaN, is worse than any with one.
+// A wrong output without a metric, such as one of zeros or NaN, is worse than any with one.
 const orWorst = (values, worst) => (index) => (Number.isNaN(values[index]) && text("outcome", index) === "wrong" ? worst : values[index]);
 
 // `first` is the order that puts the worst first.
@@ -42,14 +42,14 @@ const TABLE = [
   { name: "reduction", title: "Reduction", key: (index) => reduction[index], first: "descending" },
 ].filter(({ name }) => name !== "baseline" || baseline.some(Number.isFinite));
 
-// `asked` is a column's name for the worst first, or that with a minus for the reverse.
-function sorting(asked, among, otherwise) {
-  const column = among.find(({ name, first }) => first && name === asked?.replace(/^-/, ""));
-  if (!column) return { column: otherwise, order: otherwise.first };
+// Returns the column and order to sort by. `asked` is a column's name for the worst first, or `-name` for the reverse.
+function sorting(asked, tableColumns, fallback) {
+  const column = tableColumns.find(({ name, first }) => first && name === asked?.replace(/^-/, ""));
+  if (!column) return { column: fallback, order: fallback.first };
   return { column, order: asked.startsWith("-") === (column.first === "ascending") ? "descending" : "ascending" };
 }
 
-// What has no figure goes last either way.
+// Sorts items by key. Those whose key is NaN go last in either order.
 function sortedBy(items, key, order) {
   const keys = Float64Array.from(items, (item) => (order === "ascending" ? key(item) : -key(item)));
   const places = [...keys.keys()];

@@ -10,12 +10,12 @@ const terms = (index) => Math.max(reduction[index] || 1, 1);
 const heights = (view) => (view.get("y") === "gain" ? gainError : error);
 const bounds = (values) => [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
 
-// The cases that have no place on the axes. The failures among them are counted apart.
+// The cases that have no place on the axes. The failures among them are counted separately.
 const UNDRAWN = [
-  { name: "failing-none", label: "failing without a figure", isFailing: true, holds: Number.isNaN },
+  { name: "failing-none", label: "failing without a value", isFailing: true, holds: Number.isNaN },
   { name: "failing-zero", label: "failing at or near zero", isFailing: true, holds: (value) => value < NEGLIGIBLE },
   { name: "zero", label: "at or near zero", isFailing: false, holds: (value) => value < NEGLIGIBLE },
-  { name: "none", label: "without a figure", isFailing: false, holds: Number.isNaN },
+  { name: "none", label: "without a value", isFailing: false, holds: Number.isNaN },
 ];
 
 // A view's `spot` is one of UNDRAWN, or the bounds of one marker's cases.
@@ -62,7 +62,7 @@ function bands(points, axis, room) {
   return groups;
 }
 
-// A marker stands at its largest error. It shows and counts its worst cases, with a plus if it hides better ones.
+// Returns a marker at the cases' largest error. It counts the worst cases, with a plus if it also covers better ones.
 function marker(cases, x, y, values) {
   const counts = Object.entries(Object.groupBy(cases, (index) => text("outcome", index)));
   const [tone] = counts.map(([outcome]) => tones[outcome]).sort((one, other) => SEVERITY[other] - SEVERITY[one]);

@@ -1,23 +1,23 @@
-// All that is shown follows from the URL's fragment, so any view can be linked to, and Back returns to the one before.
+// Renders the page from the URL's fragment, so that any view can be linked to and Back returns to the previous one.
 
 const PAGE_SIZE = 50;
-const PLOTTED_AT_ONCE = 5000; // more wait for a pause in the typing
+const PLOTTED_AT_ONCE = 5000; // with more cases, the plot waits for a pause in typing
 const CONTROLS = ["q", "outcome", "op", "model", "y"];
 const FILTERS = ["q", "outcome", "op", "model", "set", "spot"];
-const NARROWED = { spot: "", page: "", case: "" }; // what another filter makes void
-const CLEARED = { ...NARROWED, ...Object.fromEntries(FILTERS.map((name) => [name, ""])) };
+const RESET_BY_FILTER = { spot: "", page: "", case: "" }; // reset whenever a filter changes
+const CLEARED = { ...RESET_BY_FILTER, ...Object.fromEntries(FILTERS.map((name) => [name, ""])) };
 const scoreTables = document.querySelectorAll(".sortable");
 
 let view;
 let matching = [];
 let page = 0;
 let pages = 1;
-let plotted;
+let plottedFilters;
 let plotTimer;
 let isTyping = false;
 
-// What a link asks for that is not in this run.
-function lacking() {
+// Returns a description of each thing that the URL asks for and this run lacks.
+function missingFromRun() {
   const isUnknown = (name) => view.get(name) && ![...byId(name).options].some(({ value }) => value === view.get(name));
   return [
     ...["op", "model", "outcome"].filter(isUnknown).map((name) => `${name} “${view.get(name)}”`),
@@ -30,14 +30,14 @@ function renderList() {
   const spot = view.get("spot") && spotOf(view.get("spot"), heights(view));
   const listed = spot ? matching.filter(spot.has) : matching;
   const open = indexOf(view.get("case"));
-  const itsPage = Math.floor(listed.indexOf(open) / PAGE_SIZE);
+  const openPage = Math.floor(listed.indexOf(open) / PAGE_SIZE);
   pages = Math.max(1, Math.ceil(listed.length / PAGE_SIZE));
-  page = Math.min(Math.max((parseInt(view.get("page")) || itsPage + 1) - 1, 0), pages - 1);
+  page = Math.min(Math.max((parseInt(view.get("page")) || openPage + 1) - 1, 0), pages - 1);
   const shown = listed.slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE);
   byId("cases").tBodies[0].replaceChildren(...shown.flatMap((index) => caseRows(index, index === open)));
   showOrder(byId("cases"), TABLE, caseSorting(view));
-  byId("elsewhere").hidden = open < 0 || itsPage === page;
-  const where = itsPage < 0 ? "outside these filters" : `on page ${thousands(itsPage + 1)}`;
+  byId("elsewhere").hidden = open < 0 || openPage === page;
+  const where = openPage < 0 ? "outside these filters" : `on page ${thousands(openPage + 1)}`;
   byId("elsewhere").replaceChildren(...(byId("elsewhere").hidden ? [] : caseElsewhere(open, where)));
   const counted = `${thousands(listed.length)} of ${thousands(everyCase.length)} variations`;
   byId("matches").textContent = [counted, sets.get(view.get("set"))?.label, spot?.label].filter(Boolean).join(" · ");
@@ -50,8 +50,8 @@ function renderList() {
 
 function renderPlot() {
   const subject = JSON.stringify([...CONTROLS, "set"].map((name) => view.get(name)));
-  if (subject === plotted) return ringChosen(view);
-  plotted = subject;
+  if (subject === plottedFilters) return ringChosen(view);
+  plottedFilters = subject;
   clearTimeout(plotTimer);
   if (matching.length > PLOTTED_AT_ONCE && isTyping) plotTimer = setTimeout(() => drawPlot(matching, view), 120);
   else drawPlot(matching, view);
@@ -61,7 +61,7 @@ function render() {
   view = new URLSearchParams(location.hash.slice(1));
   for (const name of CONTROLS) if (byId(name).value !== (view.get(name) ?? "")) byId(name).value = view.get(name) ?? "";
   for (const table of scoreTables) sortScores(table, view.get(table.id) ?? "");
-  const absent = lacking();
+  const absent = missingFromRun();
   byId("lacking").hidden = !absent.length;
   byId("lacking").textContent = absent.length ? `This run has no ${absent.join(", and no ")}.` : "";
   byId("clear").ariaDisabled = !absent.length && !FILTERS.some((name) => view.has(name));
@@ -70,8 +70,8 @@ function render() {
   renderList();
 }
 
-// Each change is a step for Back, but a search is one step however many keys it takes.
-function go(changes, { typed = false } = {}) {
+// Applies changes to the view as a new history entry. A typed search is one entry, however many keys it takes.
+function navigate(changes, { typed = false } = {}) {
   const next = new URLSearchParams(view);
   for (const [name, value] of Object.entries({ at: "", ...changes })) {
     if (value) next.set(name, value);
@@ -79,17 +79,17 @@ function go(changes, { typed = false } = {}) {
   }
   if (typed && isTyping) history.replaceState({}, "", `#${next}`);
   else if (`${next}` !== `${view}`) {
-    history.replaceState({ focus: pathTo(document.activeElement) }, "");
+    history.replaceState({ focus: selectorFor(document.activeElement) }, "");
     history.pushState({}, "", `#${next}`);
   }
   isTyping = typed;
   render();
 }
 
-// A selector, by which Back finds what had the focus.
-function pathTo(node) {
+// Returns a CSS selector for a node, so that Back can restore the focus.
+function selectorFor(node) {
   if (node.id || node === document.body) return node.id ? `#${CSS.escape(node.id)}` : "body";
-  return `${pathTo(node.parentNode)} > :nth-child(${[...node.parentNode.children].indexOf(node) + 1})`;
+  return `${selectorFor(node.parentNode)} > :nth-child(${[...node.parentNode.children].indexOf(node) + 1})`;
 }
 
 function show(target, block = "start") {
@@ -98,8 +98,8 @@ function show(target, block = "start") {
   target.scrollIntoView({ block });
 }
 
-// Scroll and focus go to what the view is about. `asked` is the part of the view that a link gave.
-function arrive(asked) {
+// Scrolls to and focuses what a link points at. `asked` holds the link's parameters.
+function focusView(asked) {
   const section = byId(asked.get("at"));
   const open = asked.has("case") && (byId("close") ?? byId(`case-${indexOf(view.get("case"))}`));
   if (section) show(section.querySelector("h1, h2") ?? section);
@@ -108,21 +108,25 @@ function arrive(asked) {
   else if (asked.size) show(byId("variations").querySelector("h2"));
 }
 
-// A link that filters replaces the filters. Any other keeps them.
+// Follows a link within the page. A link with filters replaces the current ones; any other keeps them.
 function follow(link) {
   const asked = new URLSearchParams(link.getAttribute("href").slice(1));
   const filters = FILTERS.some((name) => name !== "spot" && asked.has(name));
-  const implied = filters ? CLEARED : asked.has("spot") ? NARROWED : asked.has("case") ? { spot: "", page: "" } : asked.has("sort") ? firstPage() : {};
-  go({ ...implied, ...Object.fromEntries(asked) });
-  arrive(asked);
+  let implied = {};
+  if (filters) implied = CLEARED;
+  else if (asked.has("spot")) implied = RESET_BY_FILTER;
+  else if (asked.has("case")) implied = { spot: "", page: "" };
+  else if (asked.has("sort")) implied = firstPage();
+  navigate({ ...implied, ...Object.fromEntries(asked) });
+  focusView(asked);
 }
 
-// With no page in the view, it is that of the open case.
+// A view without a page number shows the open case's page, so the first page must then be named.
 const firstPage = () => ({ page: view.has("case") ? 1 : "" });
 
 function toggleCase(row) {
   const { top } = row.getBoundingClientRect();
-  go({ case: row.matches(".opened") ? "" : text("id", row.dataset.index), page: page ? page + 1 : "" });
+  navigate({ case: row.matches(".opened") ? "" : text("id", row.dataset.index), page: page ? page + 1 : "" });
   const link = byId(`case-${row.dataset.index}`);
   link.focus({ preventScroll: true });
   scrollBy(0, link.closest("tr").getBoundingClientRect().top - top); // a case above it may have closed
@@ -130,14 +134,14 @@ function toggleCase(row) {
 
 function sortBy(heading) {
   const table = heading.closest("table");
-  const [parameter, among, more] = table.id === "cases" ? ["sort", TABLE, firstPage()] : [table.id, scoreColumns(table), {}];
-  const { name } = among[heading.cellIndex];
-  go({ [parameter]: view.get(parameter) === name ? `-${name}` : name, ...more });
+  const [parameter, tableColumns, more] = table.id === "cases" ? ["sort", TABLE, firstPage()] : [table.id, scoreColumns(table), {}];
+  const { name } = tableColumns[heading.cellIndex];
+  navigate({ [parameter]: view.get(parameter) === name ? `-${name}` : name, ...more });
 }
 
 function turnPage(step) {
   if (page + step < 0 || page + step >= pages) return;
-  go({ page: page + step + 1 });
+  navigate({ page: page + step + 1 });
   byId("cases").scrollIntoView();
 }
 
@@ -150,11 +154,11 @@ function showRest(button) {
 }
 
 function closeCase() {
-  go({ case: "" });
+  navigate({ case: "" });
   show(byId("matches"), "nearest");
 }
 
-// The first that a click lies in.
+// A click runs the action of the first selector that contains its target.
 const ACTIONS = {
   "tr.case": toggleCase,
   'a[href^="#"]': follow,
@@ -162,36 +166,36 @@ const ACTIONS = {
   ".more": showRest,
   "#previous": () => turnPage(-1),
   "#next": () => turnPage(1),
-  "#clear": () => go(CLEARED),
+  "#clear": () => navigate(CLEARED),
   "#close": closeCase,
   "#copy": (button) => copy(location.href, button),
 };
 
 addEventListener("click", (event) => {
-  const selector = Object.keys(ACTIONS).find((it) => event.target.closest(it));
+  const selector = Object.keys(ACTIONS).find((candidate) => event.target.closest(candidate));
   if (!selector || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
   const [target, selection] = [event.target.closest(selector), getSelection()];
   const endsSelecting = event.detail && target.matches("tr") && !selection.isCollapsed && target.contains(selection.anchorNode);
   if (!endsSelecting) ACTIONS[selector](target);
 });
-for (const name of CONTROLS) byId(name).oninput = ({ target }) => go({ ...NARROWED, [name]: target.value }, { typed: name === "q" });
+for (const name of CONTROLS) byId(name).oninput = ({ target }) => navigate({ ...RESET_BY_FILTER, [name]: target.value }, { typed: name === "q" });
 byId("q").onblur = () => (isTyping = false);
 addEventListener("resize", () => drawPlot(matching, view));
 
-// An entry that we have not seen is a pasted link. On Back or a reload, the browser restores the scroll itself.
-function enter() {
+// Renders the current history entry. One without state is a pasted link. On Back or a reload, the browser restores the scroll itself.
+function loadView() {
   isTyping = false;
   render();
   if (history.state) return document.querySelector(history.state.focus ?? "body")?.focus({ preventScroll: true });
   history.replaceState({}, "");
-  arrive(view);
+  focusView(view);
 }
 
-addEventListener("popstate", enter);
+addEventListener("popstate", loadView);
 byId("cases").tHead.append(element("tr", "", ...caseHeadings()));
 byId("figure").hidden = !error.some(Number.isFinite);
 for (const list of document.querySelectorAll("dl[data-set]")) {
   if (sets.has(list.dataset.set)) list.append(...factRows(commandFacts(sets.get(list.dataset.set).cases)));
 }
-enter();
+loadView();

@@ -37,7 +37,7 @@ function caseFacts(index) {
   return element("dl", "", ...factRows(facts.filter(([, value]) => value)));
 }
 
-// Shown above the list, since sorting and paging keep the open case.
+// Returns the open case's details, for showing above the list when sorting or paging has moved its row away.
 function caseElsewhere(index, where) {
   const tag = element("span", `tag ${toneOf(index)}`, text("outcome", index));
   const close = Object.assign(element("button", "", "Close"), { id: "close" });
@@ -59,17 +59,17 @@ const scoreColumns = (table) =>
     key: ({ cells }) => parseFloat(cells[place].dataset.key ?? cells[place].textContent),
   }));
 
-function showOrder(table, among, { column, order }) {
-  [...table.tHead.rows[0].cells].forEach((heading, place) => (heading.ariaSort = among[place] === column ? order : null));
+function showOrder(table, tableColumns, { column, order }) {
+  [...table.tHead.rows[0].cells].forEach((heading, place) => (heading.ariaSort = tableColumns[place] === column ? order : null));
 }
 
 function sortScores(table, asked) {
   if (table.dataset.sorted === asked) return;
   table.dataset.sorted = asked;
-  const among = scoreColumns(table);
-  const chosen = sorting(asked, among, among[0]);
-  const byName = sortedBy([...table.tBodies[0].rows], among[0].key, "ascending");
+  const tableColumns = scoreColumns(table);
+  const chosen = sorting(asked, tableColumns, tableColumns[0]);
+  const byName = sortedBy([...table.tBodies[0].rows], tableColumns[0].key, "ascending");
   table.tBodies[0].append(...sortedBy(byName, chosen.column.key, chosen.order));
   table.parentNode.scrollTop = 0;
-  showOrder(table, among, chosen);
+  showOrder(table, tableColumns, chosen);
 }

@@ -1,7 +1,7 @@
 // The button for light and dark, which every page has.
 
-// Where the browser keeps nothing for this page, the choice lasts until it is closed.
-function theme(chosen) {
+// Stores and applies a theme, or applies the stored one. Without local storage, a choice lasts until the page closes.
+function applyTheme(chosen) {
   const { style } = document.documentElement;
   try {
     if (chosen) localStorage.setItem("opvary-theme", (style.colorScheme = chosen));
@@ -13,8 +13,8 @@ function theme(chosen) {
 
 function switchTheme() {
   const { colorScheme } = document.documentElement.style;
-  theme((colorScheme ? colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches) ? "light" : "dark");
+  applyTheme((colorScheme ? colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches) ? "light" : "dark");
 }
 
 document.getElementById("theme").onclick = switchTheme;
-theme();
+applyTheme();
