@@ -33,7 +33,7 @@ def main(target: str, path: Path) -> None:
     slot = CacheSlot(target)
     os.environ["TT_METAL_CACHE"] = str(slot.path)
     ttnn: Any = model.install() if target == "model" else __import__("ttnn")
-    with tolerating_missing_functions(ttnn, modelled=target == "model"):
+    with tolerating_missing_functions(ttnn, is_model=target == "model"):
         kernels = load_kernels([])
     device = ttnn.open_device(device_id=0, l1_small_size=32768)
     no_tracer: Any = None
@@ -50,7 +50,10 @@ def main(target: str, path: Path) -> None:
         if "device" in call.args:
             call.args["device"] = torch.device("cpu")
         expected = flat_outputs(call.with_tensors(torch.Tensor.float).run())
-        declared = [it.to("meta", torch.bfloat16 if it.is_floating_point() else it.dtype) for it in expected]
+        declared = [
+            output.to("meta", torch.bfloat16 if output.is_floating_point() else output.dtype)
+            for output in expected
+        ]
         kernel, specs = kernels[variation.op], call.schema.filled(variation.args)
         placed = {
             name: transfer.place(value, specs[name], kernel.layout_of(name))

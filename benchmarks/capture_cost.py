@@ -22,7 +22,7 @@ Pairs = list[tuple[float, float]]  # with capture, and without
 
 def times(folder: Path) -> dict[str, Pairs]:
     def seconds(*options: str, pairs: int = 0) -> float:
-        """Of opvary and the program together."""
+        """Return the CPU seconds of opvary and the program together."""
         words = ["-m", "opvary", "exec", "--target=sim", *options, "--", sys.executable, __file__, str(pairs)]
         before = os.times()
         done = subprocess.run([sys.executable, *words], cwd=folder, capture_output=True, text=True)

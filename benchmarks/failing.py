@@ -31,11 +31,13 @@ def measure(folder: Path, target: str, factor: float) -> dict[str, float]:
     started, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     subprocess.run([sys.executable, *words.split()], cwd=folder, capture_output=True)
     seconds, results = time.perf_counter() - started, load_run(folder / "run").results
-    print(f"Factor {factor}: {dict(Counter(f'{it.outcome}, retry {it.retry}' for it in results))}")
+    print(
+        f"Factor {factor}: {dict(Counter(f'{result.outcome}, retry {result.retry}' for result in results))}"
+    )
     return {
         "Whole command": seconds,
         "Its processor time": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used,
-        "Summed case times": sum(it.seconds for it in results),
+        "Summed case times": sum(result.seconds for result in results),
     }
 
 
@@ -46,7 +48,8 @@ def main() -> None:
     args = parser.parse_args()
     shapes = [[1 + n % 32, 32 - n // 32 % 24] for n in range(args.cases)]  # one tile, so one compilation
     cases = [
-        {"op": "aten.relu.default", "args": {"self": {"shape": it, "dtype": "bfloat16"}}} for it in shapes
+        {"op": "aten.relu.default", "args": {"self": {"shape": shape, "dtype": "bfloat16"}}}
+        for shape in shapes
     ]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

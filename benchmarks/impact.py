@@ -1,4 +1,4 @@
-"""Measure `opvary impact` on the model against float32 torch, all in one run. Use an otherwise idle machine.
+"""Measure `opvary impact` on the `model` target against float32 torch. Use an otherwise idle machine.
 
 usage: python benchmarks/impact.py [--only passes search memory] -- MODEL --image FILE
 """
@@ -49,12 +49,12 @@ def cpu_seconds() -> float:
 def timed(
     work: Callable[[], object], repeats: int = _REPEATS, clock: Callable[[], float] = cpu_seconds
 ) -> Times:
-    found = []
+    samples = []
     for _ in range(repeats):
         cpu, wall = clock(), time.perf_counter()
         work()
-        found.append((time.perf_counter() - wall, clock() - cpu))
-    return Times(*map(statistics.median, zip(*found, strict=True)))
+        samples.append((time.perf_counter() - wall, clock() - cpu))
+    return Times(*map(statistics.median, zip(*samples, strict=True)))
 
 
 def plain_pass(model: LoadedModel) -> None:
@@ -77,18 +77,20 @@ def speed(args: argparse.Namespace, folder: Path, *, searches: bool) -> Iterator
         baseline = meter.baseline(model.examples[0])
         meter.pcc(baseline, None)  # the worker starts
         plain, one = in_torch(model), timed(lambda: meter.pcc(baseline, None))
-        yield one.against(plain, "A pass on model, against one in float32 torch")
+        yield one.against(plain, "A pass on the `model` target, against one in float32 torch")
         with RunWriter(folder / "judged", RunInfo(target="model")) as writer:
             judged = timed(lambda: meter.judged_pass(baseline, None, ResultLog(model.name, writer)))
         yield judged.against(in_torch(model), "The same with a verdict on every call")
         if searches:
             costs = CostModel(baseline.workloads, meter.kernels.converter.dtype)
             planner = Planner(meter, [baseline], costs, _GOAL)
-            yield timed(planner.find, 1).against(one, f"The search for {_GOAL}, against a pass on model")
+            yield timed(planner.find, 1).against(
+                one, f"The search for {_GOAL}, against a pass on the `model` target"
+            )
 
 
 def peak_bytes(*words: object) -> int:
-    """Of a command and all its processes. The libraries that they share count once."""
+    """Return the peak memory of a command and all its processes. Shared libraries count once."""
     process, peak = psutil.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL), 0
     while process.poll() is None:
         with suppress(psutil.Error):
@@ -110,22 +112,22 @@ def memory(words: list[str], folder: Path) -> Iterator[Row]:
 
 
 def main() -> None:
-    parser, of_impact = argparse.ArgumentParser(description=__doc__), argparse.ArgumentParser()
+    parser, impact_parser = argparse.ArgumentParser(description=__doc__), argparse.ArgumentParser()
     parts = ["passes", "search", "memory"]
     parser.add_argument("--only", nargs="+", choices=[*parts, "torch"], default=parts)
     parser.add_argument("words", nargs="+", help="as for opvary impact")
-    configure(of_impact)
-    asked = parser.parse_args()
-    words = [*asked.command_line, "--target=model"]
-    args, rows = of_impact.parse_args(words), list[Row]()
-    if asked.only == ["torch"]:  # the model's own memory
+    configure(impact_parser)
+    options = parser.parse_args()
+    words = [*options.words, "--target=model"]
+    args, rows = impact_parser.parse_args(words), list[Row]()
+    if options.only == ["torch"]:  # the model's own memory
         with load_model(ModelOptions.from_namespace(args)) as model:
             in_torch(model)
         return
     with tempfile.TemporaryDirectory() as folder:
-        if {"passes", "search"} & set(asked.only):
-            rows += speed(args, Path(folder), searches="search" in asked.only)
-        if "memory" in asked.only:
+        if {"passes", "search"} & set(options.only):
+            rows += speed(args, Path(folder), searches="search" in options.only)
+        if "memory" in options.only:
             rows += memory(words, Path(folder))
     print(f"torch has {_THREADS} of {psutil.cpu_count()} cores\n")
     print(tabulate(rows, ["Measure", "Ratio", "In CPU time", "From"], "github", disable_numparse=True))

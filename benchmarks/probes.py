@@ -21,16 +21,16 @@ from opvary.runner.options import RunOptions
 from opvary.runner.protocol import Job, Reply
 from opvary.runner.runner import Runner
 
-FIRST, FURTHER, MENDS = "First probes", "Further probes", "Mends"
+FIRST, FURTHER, FIXES = "First probes", "Further probes", "Trying fixes"
 
 
-class Metered(WorkerDevice):
+class MeteredDevice(WorkerDevice):
     """Charges the time since the last reply to the job that has just replied."""
 
     def __init__(self, options: RunOptions) -> None:
         super().__init__(options)
         self.jobs: Counter[str] = Counter()
-        self.working: dict[str, float] = dict.fromkeys((FIRST, FURTHER, MENDS), 0.0)
+        self.working: dict[str, float] = dict.fromkeys((FIRST, FURTHER, FIXES), 0.0)
         self.compiling = dict(self.working)
         self._part, self._last_case = FIRST, ""
         self.open()
@@ -44,7 +44,7 @@ class Metered(WorkerDevice):
 
     def execute(self, job: Job, case: str, timeout: float) -> Reply:
         super().submit(job, case, timeout)
-        self._part = MENDS
+        self._part = FIXES
         return self.collect()
 
     def submit(self, job: Job, case: str, timeout: float) -> None:
@@ -69,7 +69,7 @@ def main() -> None:
     suite = sorted(load_variations([bundled_folder("variations") / "ssd300_vgg16.json"]), key=cost)
     info = RunInfo(target="sim", chip=args.arch)
     with Runner(options) as runner, RunWriter(args.report_dir or new_run_folder("sim"), info) as writer:
-        device = runner.device = Metered(runner.options)
+        device = runner.device = MeteredDevice(runner.options)
         for variation in suite:
             writer.append(runner.run(variation).result)
     print("| Part | Jobs | Seconds | Compiler's seconds |\n|---|--:|--:|--:|")

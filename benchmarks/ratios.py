@@ -25,12 +25,14 @@ REPEATS = 7  # of what takes only seconds
 Row = tuple[str, float, str]
 
 
-def middle(pairs: list[tuple[float, float]]) -> tuple[float, float]:
-    """The pair of times with the median ratio. A machine's speed drifts, so only neighbours are compared."""
+def median_pair(pairs: list[tuple[float, float]]) -> tuple[float, float]:
+    """Return the pair of times with the median ratio. Machine speed drifts, so only adjacent runs are compared."""
     return sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
 
 
-class Bench:
+class CommandTimer:
+    """Runs and times commands in a scratch folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -53,7 +55,7 @@ class Bench:
     def overhead(
         self, target: str, variations: Path, repeats: int = 1
     ) -> tuple[list[Row], float, list[Result]]:
-        """With the time and the results of the last `--quick` run."""
+        """Return the overhead ratios on a target, and the time and results of the last `--quick` run."""
         against_bare, against_quick = [], []
         for _ in range(repeats):
             bare = self.seconds(ROOT / "benchmarks" / "bare.py", target, variations)
@@ -63,8 +65,8 @@ class Bench:
             against_quick.append((probed, quick))
         name = f"{len(results)} SSD rows on {target}"
         rows = [
-            ratio(f"{name} with --quick, against the baseline", *middle(against_bare)),
-            ratio(f"{name} with all probes, against --quick", *middle(against_quick)),
+            ratio(f"{name} with --quick, against the baseline", *median_pair(against_bare)),
+            ratio(f"{name} with all probes, against --quick", *median_pair(against_quick)),
         ]
         return rows, quick, results
 
@@ -73,38 +75,40 @@ def ratio(name: str, seconds: float, against: float) -> Row:
     return name, seconds / against, f"{seconds:.1f} s / {against:.1f} s"
 
 
-def on_model(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
-    yield from bench.overhead("model", SSD, REPEATS)[0]
+def on_model(timer: CommandTimer, args: argparse.Namespace) -> Iterator[Row]:
+    yield from timer.overhead("model", SSD, REPEATS)[0]
 
 
-def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+def on_sim(timer: CommandTimer, args: argparse.Namespace) -> Iterator[Row]:
     if problem := unavailable_reason("sim"):
         sys.exit(f"no simulator: {problem}")
-    suite = bench.folder / "suite.json"
-    VariationFile("ssd", [it for it in load_variations([SSD]) if cost(it) <= args.max_cost]).save(suite)
+    suite = timer.folder / "suite.json"
+    VariationFile("ssd", [case for case in load_variations([SSD]) if cost(case) <= args.max_cost]).save(suite)
     if not args.warm:
-        bench.opvary("warming", "sim", suite, "-n2", quick=False)
-    rows, serial, on_simulator = bench.overhead("sim", suite)
+        timer.opvary("warming", "sim", suite, "-n2", quick=False)
+    rows, serial, on_simulator = timer.overhead("sim", suite)
     yield from rows
-    parallel, _ = bench.opvary("parallel", "sim", suite, "-n2")
+    parallel, _ = timer.opvary("parallel", "sim", suite, "-n2")
     yield ratio("-n 2 on sim, times faster", serial, parallel)
 
-    if slow := sum(it.seconds for it in on_simulator if "convolution" in it.op):  # --max-cost may leave none
-        _, modelled = bench.opvary("convolutions", "model", suite, "-kconvolution")
-        fast = sum(it.seconds for it in modelled)
+    if slow := sum(
+        result.seconds for result in on_simulator if "convolution" in result.op
+    ):  # --max-cost may leave none
+        _, modelled = timer.opvary("convolutions", "model", suite, "-kconvolution")
+        fast = sum(result.seconds for result in modelled)
         yield (
             f"{len(modelled)} convolutions, model against sim, times faster",
             slow / fast,
             f"{slow:.1f} s / {fast:.2f} s",
         )
 
-    edited = bench.folder / "edited"
+    edited = timer.folder / "edited"
     edited.mkdir()
     with open(shutil.copy(bundled_folder("kernels") / "relu.py", edited), "a") as relu:
         relu.write("# edited\n")
-    rerun, results = bench.opvary("rerun", "sim", suite, "--reuse=sim", f"--kernels={edited}")
-    ran = [it for it in results if not it.reused and it.outcome != "incomplete"]
-    ops = ", ".join(sorted({it.op for it in ran}))
+    rerun, results = timer.opvary("rerun", "sim", suite, "--reuse=sim", f"--kernels={edited}")
+    ran = [result for result in results if not result.reused and result.outcome != "incomplete"]
+    ops = ", ".join(sorted({result.op for result in ran}))
     yield (
         "--reuse after editing relu, times faster",
         serial / rerun,
@@ -112,34 +116,34 @@ def on_sim(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
     )
 
 
-def collecting(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+def collecting(timer: CommandTimer, args: argparse.Namespace) -> Iterator[Row]:
     zoo = load_variations(find_variation_files(["zoo"]))
     quick_import = "from opvary.memory import long_lived_objects\nwith long_lived_objects(): import torch"
-    (bench.folder / "test_bare.py").write_text(
+    (timer.folder / "test_bare.py").write_text(
         f"import pytest\n@pytest.mark.parametrize('n', range({len(zoo)}))\ndef test(n): pass\n"
     )
 
     def pair() -> tuple[float, float]:
-        ours = bench.seconds("-m", "opvary", "run", "--target=model", "--variations=zoo", "--co", "-q")
-        return ours - bench.seconds("-c", quick_import), bench.seconds(
+        ours = timer.seconds("-m", "opvary", "run", "--target=model", "--variations=zoo", "--co", "-q")
+        return ours - timer.seconds("-c", quick_import), timer.seconds(
             "-m", "pytest", "test_bare.py", "--co", "-q"
         )
 
-    ours, bare = middle([pair() for _ in range(REPEATS)])
+    ours, bare = median_pair([pair() for _ in range(REPEATS)])
     yield ratio(f"Collecting {len(zoo):,} cases, against bare pytest", ours, bare)
 
 
-def scaling(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+def scaling(timer: CommandTimer, args: argparse.Namespace) -> Iterator[Row]:
     import scale
 
-    yield from scale.growth(bench.folder)
+    yield from scale.growth(timer.folder)
 
 
-def capturing(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+def capturing(timer: CommandTimer, args: argparse.Namespace) -> Iterator[Row]:
     import capture_cost
 
-    for name, pairs in capture_cost.times(bench.folder).items():
-        yield ratio(name, *middle(pairs))
+    for name, pairs in capture_cost.times(timer.folder).items():
+        yield ratio(name, *median_pair(pairs))
 
 
 PARTS = {"model": on_model, "sim": on_sim, "collect": collecting, "scale": scaling, "capture": capturing}
@@ -148,13 +152,15 @@ PARTS = {"model": on_model, "sim": on_sim, "collect": collecting, "scale": scali
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--max-cost", type=float, default=float("inf"), help="leave dearer rows out on sim")
+    parser.add_argument(
+        "--max-cost", type=float, default=float("inf"), help="on sim, leave out costlier cases"
+    )
     parser.add_argument("--warm", action="store_true", help="the kernel cache already has SSD's kernels")
     args = parser.parse_args()
     print("| Measure | Ratio | From |\n|---|--:|---|")
     with tempfile.TemporaryDirectory() as folder:
         for part in args.only:
-            for name, ratio, source in PARTS[part](Bench(Path(folder)), args):
+            for name, ratio, source in PARTS[part](CommandTimer(Path(folder)), args):
                 print(f"| {name} | {ratio:.2f} | {source} |", flush=True)
 
 

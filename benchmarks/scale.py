@@ -76,6 +76,6 @@ def growth(scratch: Path) -> Iterator[tuple[str, float, str]]:
         costs.append({name: _seconds_and_mebibytes(command, folder) for name, command in COMMANDS.items()})
     for name in COMMANDS:
         for measure, unit, small, large in zip(
-            ("CPU time", "memory"), ("s", "MiB"), *(it[name] for it in costs), strict=True
+            ("CPU time", "memory"), ("s", "MiB"), *(by_command[name] for by_command in costs), strict=True
         ):
             yield f"{name}, growth of {measure}", large / small, f"{large:.1f} {unit} / {small:.1f} {unit}"

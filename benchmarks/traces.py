@@ -16,8 +16,8 @@ MOST_OF_ONE_OP = 25
 
 
 def choose(variations: Path, dry_run: Path, into: Path) -> None:
-    """The cheapest accepted call of each op, then the cheapest of the rest."""
-    accepted = {it.id for it in load_run(dry_run).results if it.outcome == "accepted"}
+    """Save the cheapest accepted call of each op, then the cheapest of the rest."""
+    accepted = {result.id for result in load_run(dry_run).results if result.outcome == "accepted"}
     taken, firsts, others = Counter(), [], []
     for variation in sorted(load_variations([variations]), key=cost):
         if variation.id in accepted and taken[variation.op] < MOST_OF_ONE_OP:

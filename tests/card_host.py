@@ -18,7 +18,7 @@ class Busy(Exception):
 
 
 class Host:
-    """A board's states are marks: wedged, dead (no reset mends it), fading (it goes as tt-smi starts)."""
+    """A fake host. Boards can be marked wedged, dead (no reset helps) or fading (gone once tt-smi starts)."""
 
     def __init__(self, root):
         self.root = str(root)
@@ -33,7 +33,7 @@ class Host:
         return Path(self.root, path).read_text() if os.path.exists(f"{self.root}/{path}") else ""
 
     def fit(self, node, address, *, kind=P150, serial=None, withheld=False, lists_holders=True):
-        """A `withheld` board is on the host, and not in this container."""
+        """Install a board. A `withheld` board is on the host, but not in this container."""
         entry = f"sys/class/tenstorrent/tenstorrent!{node}"
         self._write(f"sys/bus/{address}/subsystem_device", kind)
         self._write(f"{entry}/tt_serial", serial or address)
@@ -50,8 +50,10 @@ class Host:
             self._write(f"sys/class/tenstorrent/tenstorrent!{node}/tt_fw_bundle_ver", firmware)
 
     def present(self):
-        """Nodes by address, in UMD's order."""
-        return dict(sorted((self._read(f"dev/tenstorrent/{it}"), int(it)) for it in os.listdir(self.nodes)))
+        """Return the device nodes by address, in UMD's order."""
+        return dict(
+            sorted((self._read(f"dev/tenstorrent/{node}"), int(node)) for node in os.listdir(self.nodes))
+        )
 
     def vanish(self, address):
         if (node := self.present().get(address)) is not None:
@@ -71,7 +73,7 @@ class Host:
         return had
 
     def set_other_job(self, address, is_there):
-        """It has the node open from now on, and takes the board as soon as no other process has it."""
+        """Add or remove another job, which holds the node open and takes the board as soon as it is free."""
         (self.mark if is_there else self.unmark)("job", address)
         pids = f"proc/driver/tenstorrent/{self.present().get(address)}/pids"
         if os.path.exists(f"{self.root}/{pids}"):
@@ -81,7 +83,7 @@ class Host:
         self._write("events", f"{event}\n", "a")
 
     def events(self, *kinds):
-        return [it for it in self._read("events").splitlines() if it.startswith(kinds or "")]
+        return [line for line in self._read("events").splitlines() if line.startswith(kinds or "")]
 
     def visible(self, environment):
         present, given = list(self.present()), environment.get("TT_VISIBLE_DEVICES")
@@ -89,14 +91,17 @@ class Host:
             return present
         found = set()
         for word in filter(None, given.split(",")):
-            named = present[int(word) :][:1] if word.isdecimal() else [it for it in present if word in it]
+            if word.isdecimal():
+                named = present[int(word) :][:1]
+            else:
+                named = [address for address in present if word in address]
             if not named:
                 raise RuntimeError(f"TT_VISIBLE_DEVICES: {word} matches no device")
             found.update(named)
         return sorted(found)
 
     def open(self, environment):
-        """As ttnn does: it opens every visible board."""
+        """Open every visible board, as ttnn does, and return the first."""
         boards = self.visible(environment)
         for address in boards:
             self.note(f"open {address}")
@@ -111,7 +116,7 @@ class Host:
         return boards[0]
 
     def tt_smi(self, words, environment):
-        """Its status, and its standard output, where its errors go too."""
+        """Act as tt-smi, and return its exit status and its standard output, which includes its errors."""
         text = environment["TT_SMI_VERSION"]
         version = tuple(map(int, text.split(".")))
         if words == ["--version"]:
@@ -123,7 +128,7 @@ class Host:
                 self.vanish(address)
         try:
             seen = self.visible(environment if version >= (4, 2, 0) else {})
-            named = [it for it in words[1:] if it[0] != "-"] if words[0] == "-r" else []
+            named = [word for word in words[1:] if word[0] != "-"] if words[0] == "-r" else []
             boards = self._to_reset(named, seen, version) if "reset" in words[0] or words[0] == "-r" else []
         except RuntimeError as error:
             return 1, f"\x1b[91m{error}\x1b[0m"
@@ -142,13 +147,13 @@ class Host:
             if not all(map(str.isdecimal, named)):
                 raise RuntimeError(f"Invalid input: {named}")
             return [address for address, node in self.present().items() if str(node) in named]
-        if not all(re.fullmatch(r"\d+|\w{4}:\w\w:\w\w\.\w", it) for it in named):
+        if not all(re.fullmatch(r"\d+|\w{4}:\w\w:\w\w\.\w", name) for name in named):
             raise RuntimeError(f"Invalid device target: {named}")
         matched = [address for place, address in enumerate(seen) if address in named or str(place) in named]
         return matched or seen  # what matches nothing is dropped, and an empty list is every board
 
 
 if __name__ == "__main__":
-    status, said = Host(os.environ["CARD_HOST"]).tt_smi(sys.argv[1:], os.environ)
-    print(said)
+    status, output = Host(os.environ["CARD_HOST"]).tt_smi(sys.argv[1:], os.environ)
+    print(output)
     sys.exit(status)

@@ -55,11 +55,10 @@ def test_a_gain_that_pcc_cannot_see_is_wrong():
 def test_arguments_are_taken_as_torch_takes_them(op, got, args, named):
     kept = A.clone()
     assert opvary.judge(f"aten.{op}", got, *args, **named).outcome == "pass"
-    spoilt = (
-        [it.nan_to_num().flip(-1) + 1 for it in got]
-        if isinstance(got, tuple)
-        else got.nan_to_num(0, 0, 0) + 1
-    )
+    if isinstance(got, tuple):
+        spoilt = [output.nan_to_num().flip(-1) + 1 for output in got]
+    else:
+        spoilt = got.nan_to_num(0, 0, 0) + 1
     assert opvary.judge(f"aten.{op}", spoilt, *args, **named).outcome == "wrong"
     assert torch.equal(A, kept)
 
@@ -68,7 +67,7 @@ def test_low_settings_explain_an_error_only_when_they_are_named(monkeypatch):
     ttnn = model.build()
     monkeypatch.setitem(sys.modules, "ttnn", ttnn)
     device = ttnn.open_device(device_id=0)
-    a, b = (ttnn.from_torch(it, layout=ttnn.TILE_LAYOUT, device=device) for it in (A, B))
+    a, b = (ttnn.from_torch(value, layout=ttnn.TILE_LAYOUT, device=device) for value in (A, B))
     config = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.LoFi)
     got = ttnn.matmul(a, b, compute_kernel_config=config)
     assert opvary.judge("aten.mm.default", got, a, b).outcome == "wrong"
@@ -81,7 +80,7 @@ def test_packer_accumulation_is_a_setting_that_can_be_named(monkeypatch):
     ttnn = model.build()
     monkeypatch.setitem(sys.modules, "ttnn", ttnn)
     device, left, right = ttnn.open_device(device_id=0), normal(32, 4096), normal(4096, 32)
-    a, b = (ttnn.from_torch(it, layout=ttnn.TILE_LAYOUT, device=device) for it in (left, right))
+    a, b = (ttnn.from_torch(value, layout=ttnn.TILE_LAYOUT, device=device) for value in (left, right))
     config = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi2, packer_l1_acc=False)
     got = ttnn.matmul(a, b, compute_kernel_config=config)
     assert opvary.judge("aten.mm.default", got, a, b).outcome == "wrong"
@@ -92,7 +91,7 @@ def test_only_a_result_in_bfloat4_b_gets_its_budget(monkeypatch):
     ttnn = model.build()
     monkeypatch.setitem(sys.modules, "ttnn", ttnn)
     place = {"layout": ttnn.TILE_LAYOUT, "device": ttnn.open_device(device_id=0)}
-    a, b = (ttnn.from_torch(it, dtype=ttnn.bfloat4_b, **place) for it in (A, A.flip(0)))
+    a, b = (ttnn.from_torch(value, dtype=ttnn.bfloat4_b, **place) for value in (A, A.flip(0)))
     total = ttnn.add(a, b)
     assert opvary.judge("aten.add.Tensor", total, a, b).outcome == "pass"
     assert opvary.judge("aten.add.Tensor", ttnn.subtract(a, b), a, b).outcome == "wrong"
@@ -105,7 +104,7 @@ def test_arguments_wider_than_the_result_are_pointed_out():
 
 
 @pytest.mark.parametrize(
-    ("words", "named", "said"),
+    ("words", "named", "message"),
     [
         (("aten.mm", PRODUCT, A, B), {}, "did you mean aten.mm"),
         (("aten.mm.default", PRODUCT, A), {}, "'mat2' is missing"),
@@ -121,8 +120,8 @@ def test_arguments_wider_than_the_result_are_pointed_out():
         ((PRODUCT, PRODUCT), {}, "first argument names the op"),
     ],
 )
-def test_misuse_of_judge_is_explained(words, named, said):
-    with pytest.raises(opvary.UserError, match=said):
+def test_misuse_of_judge_is_explained(words, named, message):
+    with pytest.raises(opvary.UserError, match=message):
         opvary.judge(*words, **named)
 
 
@@ -136,13 +135,13 @@ def test_a_run_of_files_and_objects_is_stored_and_read_without_torch(tmp_path, m
     ]
     threads, kernels = torch.get_num_threads(), save_kernels(tmp_path / "k", LOUD)
     run = opvary.run(given, target="model", kernels=kernels, seed=2, device_param={"l1_small_size": 1024})
-    assert [(it.outcome, it.fails()) for it in run.results] == [("pass", False), ("wrong", True)]
+    assert [(result.outcome, result.fails()) for result in run.results] == [("pass", False), ("wrong", True)]
     assert run.results[1].id == call("relu", self=tensor(3, 40)).id
     assert (run.info.finished, run.info.options["seed"], torch.get_num_threads()) == (True, 2, threads)
     assert (run.path / "index.html").is_file()
     first, second = rows = opvary.load_run("reports/latest").rows()
     assert first.keys() == second.keys()
-    assert all(isinstance(it, str | float | int | None) for row in rows for it in row.values())
+    assert all(isinstance(value, str | float | int | None) for row in rows for value in row.values())
     assert (second["shape"], second["reason"], first["models"]) == ("3x40", "gain", "tiny")
     script = "import opvary, sys; opvary.load_run('reports/latest').rows(); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -151,7 +150,7 @@ def test_a_run_of_files_and_objects_is_stored_and_read_without_torch(tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("variations", "options", "said"),
+    ("variations", "options", "message"),
     [
         (RELU, {"fidelty": "LoFi"}, "no run option 'fidelty'"),
         (RELU, {"target": "gpu"}, "invalid choice"),
@@ -162,9 +161,9 @@ def test_a_run_of_files_and_objects_is_stored_and_read_without_torch(tmp_path, m
         ("nowhere.json", {}, "no such variation file"),
     ],
 )
-def test_misuse_of_run_is_explained(variations, options, said, tmp_path, monkeypatch):
+def test_misuse_of_run_is_explained(variations, options, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(opvary.UserError, match=said):
+    with pytest.raises(opvary.UserError, match=message):
         opvary.run(variations, **{"target": "model", **options})
     assert list(tmp_path.iterdir()) == []
 

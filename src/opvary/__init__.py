@@ -19,10 +19,9 @@ __version__ = "0.1.0"
 __all__ = ["Decline", "Meta", "UserError", "Variation", "assert_right", "capture", "decomposed"]
 __all__ += ["helper", "judge", "kernel", "load_run", "op", "run"]
 
-_HOMES = {
+_DEFINING_MODULES = {
     **dict.fromkeys(("Decline", "Meta", "decomposed", "helper", "kernel"), "opvary.kernel_api.registry"),
-    **dict.fromkeys(("assert_right", "judge"), "opvary.api"),
-    "run": "opvary.api",
+    **dict.fromkeys(("assert_right", "judge", "run"), "opvary.api"),
     "load_run": "opvary.data.store",
     "op": "opvary.ops",
     "Variation": "opvary.data.variation",
@@ -37,6 +36,6 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name == "capture":  # a package that can be called
         return import_module("opvary.capture")
-    if name not in _HOMES:
+    if name not in _DEFINING_MODULES:
         raise AttributeError(f"module 'opvary' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_DEFINING_MODULES[name]), name)

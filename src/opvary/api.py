@@ -65,30 +65,29 @@ def judge(
             f"the first argument names the op, as in 'aten.mm.default'; this is a {type(op).__name__}"
         )
     op = str(op)
-    if record_of(
-        op
-    ).takes_placement:  # its verdict also needs the layouts, memory and configs that only a capture sees
+    # A ttnn call's verdict also needs the layouts, memory and configs that only a capture sees.
+    if record_of(op).takes_placement:
         raise UserError(
             f"{op}: name torch's op, as in 'aten.mm.default'. To judge ttnn calls as they are made, "
             "record them with `opvary exec --capture FILE`, and run that file"
         )
-    is_block = not _ttnn_dtypes((got, args, named)).isdisjoint(BLOCK_FLOATS)
+    has_block_floats = not _ttnn_dtypes((got, args, named)).isdisjoint(BLOCK_FLOATS)
     try:
         schema = schema_of(op)
-        asked = {it: named.pop(it) for it in _SETTINGS if it in named and it not in schema.parameters}
-        settings = Settings.from_json({_SETTINGS[name]: it for name, it in asked.items() if it is not None})
-        given = _by_name(schema, args, named)
-        variation = canonical(
-            Variation.from_json({"op": op, "args": {k: _plain(v) for k, v in given.items()}})
-        )
-        outputs = [it if it is None else _on_host(it) for it in flat_outputs(got)]
-        tensors = {name: _on_host(it) for name, it in given.items() if any(map(_is_tensor, tree_leaves(it)))}
-        call = Call(schema, {k: _off_meta(v) for k, v in build_meta(variation).args.items()} | tensors)
-        chip = arch or _chip((got, args, named))
+        setting_names = [name for name in _SETTINGS if name in named and name not in schema.parameters]
+        asked = {_SETTINGS[name]: named.pop(name) for name in setting_names}
+        settings = Settings.from_json({name: value for name, value in asked.items() if value is not None})
+        given = _arguments_by_name(schema, args, named)
+        entry = {"op": op, "args": {name: _to_json(value) for name, value in given.items()}}
+        variation = canonical(Variation.from_json(entry))
+        outputs = _on_host(flat_outputs(got))
+        tensors = {name: _on_host(value) for name, value in given.items() if _has_tensor(value)}
+        other_args = {name: _with_cpu_device(value) for name, value in build_meta(variation).args.items()}
+        call = Call(schema, other_args | tensors)
+        chip = arch or _chip_of_tensors((got, args, named))
         check_choice("arch", chip, GRIDS)
-        compute = (_compute(compute_config) or call.record.default_compute(variation.args, chip)).on_chip(
-            chip
-        )
+        compute = _compute_from_config(compute_config) or call.record.default_compute(variation.args, chip)
+        compute = compute.on_chip(chip)
     except InvalidVariation as error:
         raise UserError(f"{op}: {error}") from None
     outputs = [as_tensor(output) if isinstance(output, int | float) else output for output in outputs]
@@ -100,7 +99,7 @@ def judge(
                 call.with_tensors(copy.deepcopy),
                 declared,
                 compute.with_settings(settings),
-                block_floats=is_block,
+                block_floats=has_block_floats,
             )
             tested = tested.with_reference()
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
@@ -125,19 +124,19 @@ def judge(
 
 
 def assert_right(op: Any, got: Any, /, *args: Any, strict: bool = False, **named: Any) -> Verdict:
-    """As `judge`, but `wrong` raises `AssertionError`. With `strict`, so does `imprecise`."""
+    """Call `judge`, and raise `AssertionError` if the outcome is `wrong` or, with `strict`, `imprecise`."""
     __tracebackhide__ = True
     verdict = judge(op, got, *args, **named)
     if verdict.outcome == "wrong" or (strict and verdict.outcome != "pass"):
-        figures = {"PCC": verdict.pcc, "gain": verdict.gain, "rel L2": verdict.rel_l2}
-        said = ", ".join(
-            f"{name} {'undefined' if it is None else f'{it:.6g}'}" for name, it in figures.items()
+        metrics = {"PCC": verdict.pcc, "gain": verdict.gain, "rel L2": verdict.rel_l2}
+        summary = ", ".join(
+            f"{name} undefined" if value is None else f"{name} {value:.6g}" for name, value in metrics.items()
         )
-        raise AssertionError(f"{op} is {verdict.outcome}: {verdict.message}\n{said}")
+        raise AssertionError(f"{op} is {verdict.outcome}: {verdict.message}\n{summary}")
     return verdict
 
 
-def _by_name(schema: Schema, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+def _arguments_by_name(schema: Schema, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
     names = [name for name, parameter in schema.parameters.items() if not parameter.keyword_only]
     if len(args) > len(names):
         raise InvalidVariation(
@@ -153,34 +152,39 @@ def _is_ttnn(value: Any) -> bool:
 
 
 def _ttnn_dtypes(values: Any) -> set[str]:
-    return {it.dtype.name.lower() for it in tree_leaves(values) if _is_ttnn(it)}
+    return {leaf.dtype.name.lower() for leaf in tree_leaves(values) if _is_ttnn(leaf)}
 
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or _is_ttnn(value)
 
 
-def _plain(value: Any) -> Any:
-    """An argument as a variation file has it."""
+def _has_tensor(value: Any) -> bool:
+    return any(map(_is_tensor, tree_leaves(value)))
+
+
+def _to_json(value: Any) -> Any:
+    """Return an argument in the form that a variation file uses."""
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_json(item) for item in value]
     if _is_ttnn(value):
         name = value.dtype.name.lower()
         return {"shape": list(value.shape), "dtype": _TTNN_INTEGERS.get(name, name)}
     if isinstance(value, torch.Tensor):
-        return {"shape": list(value.shape), "dtype": _plain(value.dtype)}
+        return {"shape": list(value.shape), "dtype": _to_json(value.dtype)}
     is_named = isinstance(value, torch.dtype | torch.memory_format | torch.layout | torch.device)
     return str(value).removeprefix("torch.") if is_named else value
 
 
 def _on_host(value: Any) -> Any:
+    """Convert torch or ttnn tensors to CPU tensors, and raise for those that cannot be judged."""
     if isinstance(value, list | tuple):
         return [item if item is None else _on_host(item) for item in value]
     if not _is_tensor(value):
         if isinstance(value, int | float):
             return value
         raise InvalidVariation(f"expected a torch or ttnn tensor, not {type(value).__name__}")
-    if (name := _plain(value)["dtype"]) == "float16":
+    if (name := _to_json(value)["dtype"]) == "float16":
         raise InvalidVariation("the device has no float16; give the tensors that it was given")
     if name.startswith(("complex", "float8", "float4")):
         raise InvalidVariation(f"the device has no {name}")
@@ -195,11 +199,11 @@ def _on_host(value: Any) -> Any:
     return value.long() if value.dtype in (torch.uint16, torch.uint32) else value.detach().cpu()
 
 
-def _off_meta(value: Any) -> Any:
+def _with_cpu_device(value: Any) -> Any:
     return torch.device("cpu") if isinstance(value, torch.device) else value
 
 
-def _compute(config: Any) -> Compute | None:
+def _compute_from_config(config: Any) -> Compute | None:
     compute = compute_of(config)
     if compute is None and config is not None:
         raise InvalidVariation(
@@ -208,6 +212,9 @@ def _compute(config: Any) -> Compute | None:
     return compute
 
 
-def _chip(tensors: Any) -> str:
-    devices = (it.device() for it in tree_leaves(tensors) if _is_ttnn(it))
-    return next((chip_of(it) for it in devices if it is not None), "blackhole")
+def _chip_of_tensors(tensors: Any) -> str:
+    """Return the chip of the first ttnn tensor that is on a device, or else blackhole."""
+    for tensor in filter(_is_ttnn, tree_leaves(tensors)):
+        if (device := tensor.device()) is not None:
+            return chip_of(device)
+    return "blackhole"

@@ -1,4 +1,4 @@
-"""`opvary run` and `pytest optests`, as a user calls them, on the model."""
+"""`opvary run` and `pytest optests`, as a user calls them, on the `model` target."""
 
 import json
 import shlex
@@ -69,7 +69,10 @@ def test_a_run_is_printed_and_stored(run, tmp_path, capsys):
     assert run("--junitxml=junit.xml", cases=[*RELUS, LONG, NO_KERNEL]) == 0
     latest = tmp_path / "reports" / "latest"
     assert {path.name for path in latest.iterdir()} == {"results.jsonl", "run.json", "score.md", "index.html"}
-    assert [it.outcome for it in load_run(latest).results] == ["pass"] * 3 + ["imprecise", "no_kernel"]
+    assert [result.outcome for result in load_run(latest).results] == ["pass"] * 3 + [
+        "imprecise",
+        "no_kernel",
+    ]
     assert load_run(latest).info.finished
     last = json.loads((latest / "results.jsonl").read_text().splitlines()[-1])
     assert (last["pcc"], last["gain"], last["rel_l2"], last["models"]) == (None, None, None, ["tiny"])
@@ -77,16 +80,19 @@ def test_a_run_is_printed_and_stored(run, tmp_path, capsys):
     assert "predicted" in printed
     assert "--fp32-accumulate" in printed
     gains = [
-        float(it.get("value"))
-        for it in ElementTree.parse("junit.xml").iter("property")
-        if it.get("name") == "gain"
+        float(element.get("value"))
+        for element in ElementTree.parse("junit.xml").iter("property")
+        if element.get("name") == "gain"
     ]
     assert gains == [1, 1, 1, results_in(latest)[LONG.id].gain]
 
 
-def test_the_named_setting_mends_an_imprecise_case(run):
+def test_the_named_setting_fixes_an_imprecise_case(run):
     assert run("--fp32-accumulate", "--report-dir=r", cases=[LONG, RELUS[0]]) == 0
-    assert [(it.outcome, it.settings_applied) for it in results_in_r()] == [("pass", True), ("pass", False)]
+    assert [(result.outcome, result.settings_applied) for result in results_in_r()] == [
+        ("pass", True),
+        ("pass", False),
+    ]
 
 
 def test_strict_fails_on_imprecise_and_on_skips(run, capsys):
@@ -96,7 +102,7 @@ def test_strict_fails_on_imprecise_and_on_skips(run, capsys):
 
 def test_min_pcc_only_tightens(run):
     assert run("--min-pcc=0.9999", "--report-dir=r", "--dtype=bfloat16", cases=[RELUS[0], LONG]) == 1
-    assert [it.outcome for it in results_in_r()] == ["pass", "wrong"]
+    assert [result.outcome for result in results_in_r()] == ["pass", "wrong"]
 
 
 def test_a_run_of_nothing_but_skips_fails(run, capsys):
@@ -109,7 +115,7 @@ def test_an_error_is_an_error_to_pytest(run, capsys):
     assert "1 error" in capsys.readouterr().out
 
 
-def test_a_failure_shows_its_figures_and_a_command_that_reruns_it_alone(run, tmp_path, capsys):
+def test_a_failure_shows_its_metrics_and_a_command_that_reruns_it_alone(run, tmp_path, capsys):
     assert (
         run(
             "--kernels",
@@ -136,7 +142,7 @@ def test_k_matches_model_id_and_op(run, capsys, word):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "message"),
     [
         (["--variations=nowhere"], "nowhere: no such variation file"),
         (["--kernels=nowhere"], "nowhere: no such folder"),
@@ -146,11 +152,11 @@ def test_k_matches_model_id_and_op(run, capsys, word):
         (["--resume=."], "not a run"),
     ],
 )
-def test_bad_usage_is_one_message(run, capsys, monkeypatch, words, said):
+def test_bad_usage_is_one_message(run, capsys, monkeypatch, words, message):
     monkeypatch.setenv("OPVARY_DEVICE_DIR", "nowhere")
     assert run(*words) == pytest.ExitCode.USAGE_ERROR
     printed = capsys.readouterr().err
-    assert said in printed
+    assert message in printed
     assert "Traceback" not in printed
 
 
@@ -219,7 +225,7 @@ def test_reuse_runs_exactly_what_changed(run, tmp_path):
 
     def reused(*words):
         run("--kernels", kernels, "--reuse=r", "--report-dir=new", *words, cases=[RELUS[0], LONG])
-        return [it.reused for it in load_run(tmp_path / "new").results]
+        return [result.reused for result in load_run(tmp_path / "new").results]
 
     run("--kernels", kernels, "--report-dir=r", cases=[RELUS[0], LONG])
     assert reused() == [True, True]
@@ -270,7 +276,7 @@ def test_in_process_runs_the_kernel_in_pytests_own_process(tmp_path):
 
 def test_check_keeps_what_is_known_apart(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("opvary.targets.choice.Ttnn.find", lambda: None)
+    monkeypatch.setattr("opvary.targets.stack.TtnnInstall.find", lambda: None)
     blocked = call("linalg_matrix_exp", self=tensor(4, 4), extra={"calls": 6, "modules": {"head.exp": 6}})
     save_variations(tmp_path / "v.json", [*RELUS, LONG, blocked])
     assert main(["check", "v.json", "--target=model", "--sample=1", "--json"]) == 1

@@ -16,7 +16,7 @@ from card_host import P150, P300, Busy, Host
 
 from opvary.data.reason import make_reason
 from opvary.errors import UserError
-from opvary.runner import boards as reset_module
+from opvary.runner import boards as boards_module
 from opvary.runner import device as device_module
 from opvary.runner.boards import board_environment, chosen_boards, reset
 from opvary.runner.device import DeviceLost, WorkerDevice
@@ -33,15 +33,15 @@ INHERITED = ("tt-smi -r", "tt-smi -r 0", "tt-smi -glx_reset_auto", "tt-smi -r {b
 
 @pytest.fixture
 def new_host(tmp_path, monkeypatch):
-    """Makes an empty host the present one. Every command that a reset runs goes to its tt-smi."""
+    """A function that creates an empty host and makes it current. Reset commands go to its fake tt-smi."""
 
     def run(command, env=None, **_):
         words = shlex.split(command) if isinstance(command, str) else list(command)
         assert words[0] == "tt-smi"
-        status, said = Host(os.environ["CARD_HOST"]).tt_smi(words[1:], env or os.environ)
-        return subprocess.CompletedProcess(words, status, said, "")
+        status, message = Host(os.environ["CARD_HOST"]).tt_smi(words[1:], env or os.environ)
+        return subprocess.CompletedProcess(words, status, message, "")
 
-    def made(**variables):
+    def make_host(**variables):
         host = Host(tmp_path / str(next(numbers)))
         os.makedirs(host.nodes)
         os.environ.clear()
@@ -54,14 +54,14 @@ def new_host(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(tempfile, "tempdir", None)
     monkeypatch.setattr(subprocess, "run", run)
-    monkeypatch.setattr(reset_module, "_GLANCE_SECONDS", 0)
+    monkeypatch.setattr(boards_module, "_HOLDER_WAIT_SECONDS", 0)
     ttnn = TtnnInstall(tmp_path / "site/ttnn")
     vars(ttnn).update(own_sfpi=tmp_path)
     monkeypatch.setattr(TtnnInstall, "find", lambda: ttnn)
-    return made
+    return make_host
 
 
-def three(new_host, **variables):
+def host_with_three_boards(new_host, **variables):
     host = new_host(**variables)
     for node, address in enumerate((C, A, B)):
         host.fit(node, address)
@@ -79,13 +79,13 @@ def three(new_host, **variables):
     ],
 )
 def test_boards_are_named_as_umd_names_them(new_host, visible, cards, boards):
-    three(new_host, **({} if visible is None else {"TT_VISIBLE_DEVICES": visible}))
+    host_with_three_boards(new_host, **({} if visible is None else {"TT_VISIBLE_DEVICES": visible}))
     assert chosen_boards(cards) == boards
-    assert len({board_environment(it)["OPVARY_INSPECTOR_PORT"] for it in boards}) == len(boards)
+    assert len({board_environment(board)["OPVARY_INSPECTOR_PORT"] for board in boards}) == len(boards)
 
 
 @pytest.mark.parametrize(
-    ("visible", "cards", "said"),
+    ("visible", "cards", "message"),
     [
         ("", None, "no board is visible"),
         ("3", None, "'3' names no board"),
@@ -94,9 +94,9 @@ def test_boards_are_named_as_umd_names_them(new_host, visible, cards, boards):
         ("1,2", A, "is not one of"),
     ],
 )
-def test_a_name_of_no_visible_board_is_refused(new_host, visible, cards, said):
-    three(new_host, TT_VISIBLE_DEVICES=visible)
-    with pytest.raises(UserError, match=said):
+def test_a_name_of_no_visible_board_is_refused(new_host, visible, cards, message):
+    host_with_three_boards(new_host, TT_VISIBLE_DEVICES=visible)
+    with pytest.raises(UserError, match=message):
         chosen_boards(cards)
     assert visible or "is empty" in unavailable_reason("card")
 
@@ -104,18 +104,18 @@ def test_a_name_of_no_visible_board_is_refused(new_host, visible, cards, said):
 @pytest.mark.parametrize("version", VERSIONS[1:])
 @pytest.mark.parametrize("inherited", ["", *INHERITED[:3]])
 def test_any_tt_smi_resets_that_board_alone(new_host, version, inherited):
-    host = three(new_host, TT_SMI_VERSION=version, TT_SMI_RESET_COMMAND=inherited)
+    host = host_with_three_boards(new_host, TT_SMI_VERSION=version, TT_SMI_RESET_COMMAND=inherited)
     assert (reset(B), host.events()) == (None, [f"reset {B}"])
 
 
 def test_the_stand_in_resets_every_board_for_an_id_that_matches_nothing(new_host):
-    host = three(new_host)
+    host = host_with_three_boards(new_host)
     host.tt_smi(["-r", "0000:ff:00.0"], os.environ)
     assert len(host.events("reset")) == len(host.events("open")) == 3
 
 
 def test_a_board_that_goes_as_tt_smi_starts_takes_no_other_with_it(new_host):
-    host = three(new_host)
+    host = host_with_three_boards(new_host)
     host.mark("fading", B)
     assert reset(B).endswith(f"exited with 1: TT_VISIBLE_DEVICES: {B} matches no device")
     assert "tt-smi -ls" in reset(B)
@@ -146,14 +146,14 @@ def test_in_doubt_nothing_is_reset_and_the_command_is_given(new_host):
 
 
 class Worker:
-    """A job is the name of what it does to the board."""
+    """A fake worker. A job is the name of what it does to the board."""
 
     pid, folder = 1, None
 
     def __init__(self, _supervisor, environment):
-        self.host, self.environment, self.said = Host(environment["CARD_HOST"]), environment, ""
+        self.host, self.environment, self.message = Host(environment["CARD_HOST"]), environment, ""
 
-    def send(self, method, *args, timeout, patience=None):
+    def send(self, method, *args, timeout, hang_timeout=None):
         self.request = method, args
 
     def receive(self):
@@ -162,7 +162,7 @@ class Worker:
             try:
                 self.board = self.host.open(self.environment)
             except Busy as warning:
-                self.said = str(warning)
+                self.message = str(warning)
                 raise WorkerLost("hang", make_reason("timeout", seconds=1.0)) from None
             except RuntimeError as error:
                 raise UserError(str(error)) from None
@@ -176,37 +176,37 @@ class Worker:
         return Reply("hang" if job == "timeout" else None)
 
     def log(self):
-        return self.said
+        return self.message
 
     def stop(self, *, gently):
         pass
 
 
-def random_host(new_host, dice):
-    """With `--cards`, the boards that are ours, and each chip's twin."""
-    host = new_host(TT_SMI_VERSION=dice.choice(VERSIONS), TT_LOGGER_LEVEL="error")
-    addresses = [f"0000:{bus:02x}:00.0" for bus in sorted(dice.sample(range(0xBA, 0xC8), dice.randint(1, 4)))]
-    pair = dice.sample(addresses, 2) if len(addresses) > 1 and dice.random() < 0.3 else []
-    lists_holders = dice.random() < 0.9
-    for place, (address, node) in enumerate(zip(addresses, dice.sample(range(5), 4), strict=False)):
+def random_host(new_host, rng):
+    """Return a random host, a `--cards` value, the boards that it selects, and each p300 chip's twin."""
+    host = new_host(TT_SMI_VERSION=rng.choice(VERSIONS), TT_LOGGER_LEVEL="error")
+    addresses = [f"0000:{bus:02x}:00.0" for bus in sorted(rng.sample(range(0xBA, 0xC8), rng.randint(1, 4)))]
+    pair = rng.sample(addresses, 2) if len(addresses) > 1 and rng.random() < 0.3 else []
+    lists_holders = rng.random() < 0.9
+    for place, (address, node) in enumerate(zip(addresses, rng.sample(range(5), 4), strict=False)):
         kind, serial = (P300, "pair") if address in pair else (P150, None)
-        withheld = place > 0 and dice.random() < 0.15
+        withheld = place > 0 and rng.random() < 0.15
         host.fit(node, address, kind=kind, serial=serial, withheld=withheld, lists_holders=lists_holders)
     visible = present = list(host.present())
-    if dice.random() < 0.5:
-        visible = sorted(dice.sample(present, dice.randint(1, len(present))))
-        spelled = (dice.choice([it, it[:7], str(present.index(it))]) for it in visible)
-        os.environ["TT_VISIBLE_DEVICES"] = ",".join(spelled)
-    if dice.random() < 0.4:
-        os.environ["TT_SMI_RESET_COMMAND"] = dice.choice(INHERITED)
-    places = dice.sample(range(len(visible)), dice.randint(1, min(len(visible), 2)))
+    if rng.random() < 0.5:
+        visible = sorted(rng.sample(present, rng.randint(1, len(present))))
+        names = (rng.choice([board, board[:7], str(present.index(board))]) for board in visible)
+        os.environ["TT_VISIBLE_DEVICES"] = ",".join(names)
+    if rng.random() < 0.4:
+        os.environ["TT_SMI_RESET_COMMAND"] = rng.choice(INHERITED)
+    places = rng.sample(range(len(visible)), rng.randint(1, min(len(visible), 2)))
     cards = None if places == [0] else ",".join(map(str, places))
-    return host, cards, {visible[it] for it in places}, dict(zip(pair, pair[::-1], strict=True))
+    return host, cards, {visible[place] for place in places}, dict(zip(pair, pair[::-1], strict=True))
 
 
-def disturb(host, dice, ours):
-    address = dice.choice([*host.present(), *sorted(ours)])
-    event = dice.choice(["job comes", "job comes", "job goes", "vanish", "fading", "dead", "wedged"])
+def disturb(host, rng, ours):
+    address = rng.choice([*host.present(), *sorted(ours)])
+    event = rng.choice(["job comes", "job comes", "job goes", "vanish", "fading", "dead", "wedged"])
     if event.startswith("job"):
         host.set_other_job(address, event == "job comes")
     elif event == "vanish":
@@ -220,22 +220,25 @@ def test_no_board_but_our_own_is_ever_reset_or_opened(new_host, monkeypatch):
     monkeypatch.setattr(device_module, "CacheSlot", lambda _: SimpleNamespace(path="", release=lambda: None))
     supervisor, seen = SimpleNamespace(is_alive=True, close=lambda: None), Counter()
     for seed in range(1000):
-        dice = random.Random(seed)
-        host, cards, ours, twins = random_host(new_host, dice)
-        for _ in range(dice.randint(1, 2)):  # a command such as triage opens the device more than once
+        rng = random.Random(seed)
+        host, cards, ours, twins = random_host(new_host, rng)
+        for _ in range(rng.randint(1, 2)):  # a command such as triage opens the device more than once
             options = RunOptions(target="card", cards=cards)
             with suppress(DeviceLost), WorkerDevice(options, supervisor=supervisor) as device:
-                for _ in range(dice.randint(1, 4)):
-                    if dice.random() < 0.4:
-                        disturb(host, dice, ours)
-                    job = dice.choice(["pass", "hang", "timeout", "crash", "wedging crash"])
+                for _ in range(rng.randint(1, 4)):
+                    if rng.random() < 0.4:
+                        disturb(host, rng, ours)
+                    job = rng.choice(["pass", "hang", "timeout", "crash", "wedging crash"])
                     device.submit(job, "case", 1)
                     board, before = device.board, len(host.events("reset"))
                     device.collect()
                     resets = host.events("reset")[before:]
                     may_reset = job != "pass" and not (board in twins and host.has("job", twins[board]))
                     assert resets in ([], [f"reset {board}"] * may_reset), f"seed {seed}"
-                    seen["reset" if resets else "given up" if device.board is None else "kept"] += 1
-        assert {it.split()[1] for it in host.events()} <= ours, f"seed {seed}"
+                    if resets:
+                        seen["reset"] += 1
+                    else:
+                        seen["given up" if device.board is None else "kept"] += 1
+        assert {event.split()[1] for event in host.events()} <= ours, f"seed {seed}"
         shutil.rmtree(host.root)
     assert min(seen["reset"], seen["given up"], seen["kept"]) > 300, seen

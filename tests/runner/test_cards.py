@@ -1,4 +1,4 @@
-"""Whole runs on a host with three cards, played by the model and `card_host`. No real card has been tried."""
+"""Whole runs on three fake cards, made of the `model` target and `card_host`. No real card has been tried."""
 
 import os
 import sys
@@ -67,7 +67,7 @@ def host(tmp_path):
 
 @pytest.fixture
 def run_on(host, tmp_path):
-    """Runs with the boards marked so. Returns the process and the run."""
+    """A function that marks boards with states, runs opvary, and returns the process and the run."""
     for name, text in {
         "site/ttnn/__init__.py": TTNN,
         "site/ttnn/tt_metal/sfpi-version": "",
@@ -106,38 +106,42 @@ def run_on(host, tmp_path):
 
 
 def test_a_hang_is_examined_and_then_that_board_alone_is_reset(host, run_on, tmp_path):
-    said = "alive on $OPVARY_BOARD, port $OPVARY_INSPECTOR_PORT"
-    examine = f'--on-hang=kill -0 $OPVARY_WORKER_PID && echo "{said}" >> $CARD_HOST/events'
+    message = "alive on $OPVARY_BOARD, port $OPVARY_INSPECTOR_PORT"
+    examine = f'--on-hang=kill -0 $OPVARY_WORKER_PID && echo "{message}" >> $CARD_HOST/events'
     _, run = run_on({C: "hangs"}, "--cards=1", examine, TT_VISIBLE_DEVICES="1,2")
     assert host.events("alive", "reset") == [f"alive on {C}, port 50052", f"reset {C}"]
     assert set(host.events("open")) == {f"open {C}"}
-    assert [it.outcome for it in run.results] == ["hang"] + ["pass"] * 11
-    assert {it.board for it in run.results} == {C}
-    assert [run.info.versions[it] for it in ("card", "firmware", "driver")] == ["p150a", "19.1.0", "2.5.0"]
+    assert [result.outcome for result in run.results] == ["hang"] + ["pass"] * 11
+    assert {result.board for result in run.results} == {C}
+    assert [run.info.versions[name] for name in ("card", "firmware", "driver")] == [
+        "p150a",
+        "19.1.0",
+        "2.5.0",
+    ]
     assert run.info.environment["TT_VISIBLE_DEVICES"] == "1,2"
     evidence = tmp_path / "r" / "evidence" / CASES[0].id
     assert {"worker.log", "generated", "earlier-cases.txt", "on-hang.log"} <= set(os.listdir(evidence))
 
 
 @pytest.mark.parametrize(
-    ("states", "words", "resets", "said"),
+    ("states", "words", "resets", "message"),
     [
-        ("dead", [], 1, "a reset did not mend it"),
+        ("dead", [], 1, "a reset did not fix it"),
         ("", ["--no-reset"], 0, f"`tt-smi -r {A}` resets it"),
         ("queued", [], 0, f"4242 holds it. When nobody uses it, run `tt-smi -r {A} --no_reinit`"),
     ],
 )
 def test_a_timeout_of_ttnn_is_a_hang_and_with_no_board_left_the_rest_are_not_run(
-    host, run_on, tmp_path, states, words, resets, said
+    host, run_on, tmp_path, states, words, resets, message
 ):
     done, run = run_on({A: f"times-out {states}"}, *words)
-    assert [it.outcome for it in run.results] == ["hang"] + ["not_run"] * 11
+    assert [result.outcome for result in run.results] == ["hang"] + ["not_run"] * 11
     assert (done.returncode, len(host.events("reset")), run.info.finished) == (1, resets, False)
-    assert said in run.results[-1].message
+    assert message in run.results[-1].message
     assert (tmp_path / "r" / "evidence" / CASES[0].id).is_dir()
 
 
-def test_resuming_does_not_count_its_way_to_another_board(host, run_on):
+def test_resuming_never_selects_another_board_after_one_drops_out(host, run_on):
     run_on({B: "falls times-out"}, "--cards=1")
     done, _ = run_on({}, "--resume=r")
     assert f"{B!r} is not one of" in done.stdout + done.stderr
@@ -147,18 +151,24 @@ def test_resuming_does_not_count_its_way_to_another_board(host, run_on):
 def test_a_busy_card_is_no_hang_and_no_reason_to_fall_back(host, run_on):
     host.set_other_job(A, True)
     done, run = run_on({}, "--busy-timeout=3", TT_LOGGER_LEVEL="error")
-    assert (done.returncode, host.events("reset"), {it.outcome for it in run.results}) == (1, [], {"not_run"})
+    assert (done.returncode, host.events("reset"), {result.outcome for result in run.results}) == (
+        1,
+        [],
+        {"not_run"},
+    )
     assert "it is busy" in done.stdout
 
 
 def test_a_healthy_card_takes_over(host, run_on):
     done, run = run_on({A: "wedged"}, "--cards=0,2")
     assert (done.returncode, host.events("reset")) == (0, []), done.stdout
-    assert [(it.outcome, it.board) for it in run.results] == [("pass", C)] * 12
+    assert [(result.outcome, result.board) for result in run.results] == [("pass", C)] * 12
 
 
 def test_a_retry_on_another_card_blames_the_bad_one(run_on):
     _, run = run_on({A: "bad"}, "--cards=0,1", "--sample=4", "--quick", PACE="0.2")
-    failed = [(it.outcome, it.board, it.retry) for it in run.results if it.outcome != "pass"]
+    failed = [
+        (result.outcome, result.board, result.retry) for result in run.results if result.outcome != "pass"
+    ]
     assert failed
     assert set(failed) == {("wrong", A, "board")}

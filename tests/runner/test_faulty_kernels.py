@@ -1,4 +1,4 @@
-"""Kernels with planted faults get the right outcome, on the model and on real ttnn."""
+"""Kernels with planted faults get the right outcome, on the `model` target and on real ttnn."""
 
 import psutil
 import pytest

@@ -1,4 +1,4 @@
-"""No file of the user's is harmed, and no result stands that is stale, lost or another case's."""
+"""No user file is harmed, and no stored result is stale, lost or attributed to another case."""
 
 import json
 import os
@@ -32,7 +32,7 @@ RESULTS = Path("r/results.jsonl")
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "ttnn", None)  # so that the model is taken out again
+    monkeypatch.setitem(sys.modules, "ttnn", None)  # so that the `model` target is removed afterwards
 
 
 def run(*words, cases=RELUS, worker=False):
@@ -59,15 +59,14 @@ def test_resuming_runs_again_what_an_edit_may_change_and_drops_what_was_removed(
     assert main(["run", "--resume=r", "--in-process"]) == 1
     lines = RESULTS.read_text().splitlines()
     assert lines[0] == untouched
-    assert [(it["id"], it["outcome"]) for it in map(json.loads, lines[1:])] == [
+    assert [(row["id"], row["outcome"]) for row in map(json.loads, lines[1:])] == [
         (RELUS[1].id, "wrong"),
         (RELUS[2].id, "pass"),
         (RELUS[3].id, "pass"),
     ]
     assert (load_run("r").info.planned, load_run("r").info.finished) == (4, True)
-    assert (
-        main(["run", "--resume=r", "--in-process", "-k", "neg"]) == 1
-    )  # the failure that it passes over still counts
+    # The failure that `-k` leaves out still counts.
+    assert main(["run", "--resume=r", "--in-process", "-k", "neg"]) == 1
     assert RESULTS.read_text().splitlines() == lines
 
 
@@ -79,7 +78,7 @@ def test_a_quick_result_never_stands_for_one_of_all_probes(capsys):
     assert run("--kernels=k", "--quick", "--report-dir=r", cases=cases) == 0
     assert run("--kernels=k", "--reuse=r", "--report-dir=all", cases=cases) == 1
     assert run("--kernels=k", "--reuse=all", "--report-dir=again", cases=cases) == 1
-    first, taken = (load_run(it).results[0] for it in ("all", "again"))
+    first, taken = (load_run(folder).results[0] for folder in ("all", "again"))
     assert (first.reused, taken.reused, taken.probe["name"]) == (False, True, first.probe["name"])
     cut_to(0)
     assert (main(["run", "--resume=r", "--in-process"]), load_run("r").results[0].probes) == (0, [])
@@ -124,7 +123,7 @@ def test_reuse_follows_the_files_that_each_kernel_reads():
         for op in changed:
             (copy / READERS[op][0].replace("abs-1", "abs-0")).write_text("2")  # for abs, a new file
         assert run(f"--kernels={copy}/k", "--reuse=r", "--report-dir=new", cases=cases) == 1
-        assert [(it.reused, it.outcome) for it in load_run("new").results] == [
+        assert [(result.reused, result.outcome) for result in load_run("new").results] == [
             (False, "wrong") if op in changed else (True, "pass") for op in READERS for _ in (1, 2)
         ]
 
@@ -136,7 +135,7 @@ def test_a_narrower_resume_keeps_no_result_whose_kernel_read_a_file_that_has_cha
     assert run("--kernels=k", "--report-dir=r", cases=[NEG, *RELUS[:2]]) == 0
     Path("shared/gain.txt").write_text("2")
     assert main(["run", "--resume=r", "--in-process", "-k", RELUS[0].id]) == 0
-    assert [it.id for it in load_run("r").results] == [it.id for it in RELUS[:2]]
+    assert [result.id for result in load_run("r").results] == [variation.id for variation in RELUS[:2]]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +177,7 @@ def test_the_old_run_stays_until_the_new_one_has_started(capsys):
         assert contents("reports/latest") == before
     assert capsys.readouterr().out.count("is as it was") == 2
     assert run("--report-dir=reports/latest", cases=cases[:2]) == 0
-    assert [it.outcome for it in load_run("reports/latest").results] == ["incomplete", "pass"]
+    assert [result.outcome for result in load_run("reports/latest").results] == ["incomplete", "pass"]
 
 
 def test_no_report_outlives_the_run_that_it_describes():
@@ -225,8 +224,8 @@ def test_a_finished_run_that_lost_results_says_so_and_passes_no_diff(capsys, cap
         stored(Path(name), [case(n) for n in range(1, 21)])
     cut_to(4)
     assert main(["report", "r"]) == 0
-    for said in (" ".join(capsys.readouterr().out.split()), caplog.text, Path("r/index.html").read_text()):
-        assert "finished with 20, but results.jsonl has been cut to 4" in said
+    for text in (" ".join(capsys.readouterr().out.split()), caplog.text, Path("r/index.html").read_text()):
+        assert "finished with 20, but results.jsonl has been cut to 4" in text
     assert [main(["diff", *pair]) for pair in (("whole", "r"), ("r", "whole"), ("r", "r"))] == [1, 1, 1]
     assert main(["diff", "whole", "r", "--bisect"]) == 125
     assert main(["merge", "r", "-o", "merged"]) == 1
@@ -253,7 +252,7 @@ def test_no_failure_of_our_own_exits_as_a_finding(error, monkeypatch, capsys):
     assert "opvary itself failed" in capsys.readouterr().err
 
 
-def test_nor_does_one_at_the_end_of_a_run(monkeypatch):
+def test_an_internal_error_while_writing_reports_does_not_exit_as_a_finding(monkeypatch):
     monkeypatch.setattr("opvary.plugin.controller.write_reports", lambda *_: 1 / 0)
     assert run("--report-dir=r") == pytest.ExitCode.INTERNAL_ERROR
     assert len(load_run("r").results) == len(RELUS)
@@ -296,7 +295,7 @@ def unruly(tmp_path_factory):
 
 
 def test_a_kernels_child_never_answers_for_the_worker(unruly):
-    outcomes = [unruly.run(it).result.outcome for it in [*RELUS, *RELUS[:2]]]
+    outcomes = [unruly.run(variation).result.outcome for variation in [*RELUS, *RELUS[:2]]]
     assert outcomes == ["pass", "pass", "pass", "crash", "pass", "pass"]
 
 
@@ -314,7 +313,7 @@ def test_what_a_kernel_prints_is_capped_and_its_end_is_kept(unruly):
     passing, dying = NEG, call("neg", self=tensor(1, 40))
     for variation in (passing, passing, dying):
         assert "last words" in unruly.run(variation).reply.log
-    kept = (unruly.device.crew.evidence / dying.id / "worker.log").read_bytes()
+    kept = (unruly.device.pool.evidence / dying.id / "worker.log").read_bytes()
     assert len(kept) <= MAX_LOG_BYTES
     assert b"only the end is kept" in kept[:100]
 
@@ -326,6 +325,6 @@ def test_shards_merge_wherever_their_kernels_are_unless_those_differ(capsys):
         part = 1 if place == "a" else 2
         run(f"--kernels={place}", f"--load={place}/_ops.py", f"--shard={part}/2", f"--report-dir=run-{place}")
     assert main(["merge", "run-a", "run-b", "-o", "whole"]) == 0
-    assert set(essence("whole")) == {it.id for it in RELUS}
+    assert set(essence("whole")) == {variation.id for variation in RELUS}
     assert main(["merge", "run-a", "run-c", "-o", "mixed"]) == 2
     assert "the kernel files planted.py" in capsys.readouterr().err

@@ -61,8 +61,8 @@ def wait_for(condition):
 
 def leftovers():
     mark = os.environ["OPVARY_TEST_MARK"]
-    others = (it for it in psutil.process_iter(["environ"]) if it.pid != os.getpid())
-    return [it for it in others if (it.info["environ"] or {}).get("OPVARY_TEST_MARK") == mark]
+    others = (process for process in psutil.process_iter(["environ"]) if process.pid != os.getpid())
+    return [process for process in others if (process.info["environ"] or {}).get("OPVARY_TEST_MARK") == mark]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

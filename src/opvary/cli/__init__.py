@@ -16,7 +16,7 @@ from pathlib import Path
 from opvary import __version__
 from opvary.errors import UserError
 
-_INTERNAL_ERROR, _SKIP_THIS_COMMIT = 3, 125  # as pytest and `git bisect run` have them
+_INTERNAL_ERROR, _SKIP_THIS_COMMIT = 3, 125  # the exit statuses of pytest and `git bisect run`
 
 _COMMANDS_BY_TASK = {
     "Test kernels": {
@@ -90,7 +90,7 @@ def _run_command(name: str, words: list[str]) -> int:
         raise UserError(f"`opvary {name}` has no option {', '.join(flags)}; see `opvary {name} --help`")
     if unused:
         parser.error(f"unrecognized arguments: {' '.join(unused)}")
-    if folder := getattr(args, "report_dir", None):  # before the work, and not when it is to be stored
+    if folder := getattr(args, "report_dir", None):  # refuse a bad folder before any work is done
         check_run_folder(Path(folder))
     return module.run(args)
 

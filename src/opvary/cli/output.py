@@ -29,7 +29,7 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
         form.add_argument(f"--{name}", dest="form", action="store_const", const=name, help=f"write {about}")
     parser.add_argument("--all", action="store_true", help="list every case, not the first few of each kind")
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="write here; .md and .json set the form"
+        "-o", "--output", type=Path, metavar="FILE", help="write here; .md and .json set the format"
     )
 
 
@@ -42,8 +42,11 @@ def check_output(args: argparse.Namespace, kinds: Iterable[FileKind], inputs: It
 def write_result(
     args: argparse.Namespace, subject: _T, write: Callable[..., None], as_json: Callable[[_T], Any]
 ) -> None:
+    """Write `subject` as JSON, Markdown or terminal text, to the `-o` file or to standard output."""
     output: Output | None = args.output
-    form = args.form or (output and {".md": "markdown", ".json": "json"}.get(output.path.suffix))
+    form = args.form
+    if output and not form:
+        form = {".md": "markdown", ".json": "json"}.get(output.path.suffix)
     if form == "json":
         text = msgspec.json.format(json.dumps(as_json(subject))) + "\n"
     else:

@@ -20,17 +20,23 @@ from opvary.errors import UserError
 from opvary.files import bundled_folder
 from opvary.kernel_api.registry import Kernel, registered
 
-_NATIVE_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp", ".inl")
+_CPP_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp", ".inl")
 _PART_OF_THE_STACK = ("opvary", "torch", "ttnn", "numpy")  # these are hashed or versioned with the run
+# A file of this name in a kernel folder defines custom torch ops. It is loaded outside the worker too.
+OPS_FILE = "torch_ops.py"
+_BUNDLED_PACKAGE = "opvary_kernels"
+# What the last load added to sys.modules and to sys.path.
+_added_modules: list[str] = []
+_added_paths: list[str] = []
 
 
 @cache
 def sources_of(file: Path) -> set[Path]:
-    """The file, all that it imports, and the C++ and data files that any of those name."""
+    """Return the file, everything that it imports, and the C++ and data files that any of those name."""
     seen = {file}
     waiting = [file]
     while waiting:
-        found = set(_uses(waiting.pop())) - seen
+        found = set(_direct_dependencies(waiting.pop())) - seen
         seen |= found
         waiting += found
     return seen
@@ -38,32 +44,27 @@ def sources_of(file: Path) -> set[Path]:
 
 @cache
 def source_hash(file: Path) -> str:
+    """Return a hash of the file and of everything that it depends on."""
     digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in sources_of(file))
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def kernel_files(folders: Sequence[Path]) -> dict[str, str]:
-    """A hash of each source file, named within its folder, so that two checkouts compare."""
+    """Return a hash of each kernel source file, by its path within its folder, so that checkouts compare equal."""
     prefixes = ["bundled/", "", *(f"folder {place}/" for place in range(2, len(folders) + 1))]
     return {
         f"{prefix}{path.relative_to(folder)}": hashlib.sha256(path.read_bytes()).hexdigest()[:16]
         for prefix, folder in zip(prefixes, [bundled_folder("kernels"), *folders], strict=False)
         for path in sorted([*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")])
-        if path.suffix in (".py", *_NATIVE_SUFFIXES) and path.is_file()
+        if path.suffix in (".py", *_CPP_SUFFIXES) and path.is_file()
     }
 
 
-def forget_sources() -> None:
-    """The files may have been edited since they were hashed."""
-    source_hash.cache_clear()
-    sources_of.cache_clear()
-    _uses.cache_clear()
-
-
 @cache
-def _uses(file: Path) -> list[Path]:
-    if file.suffix in _NATIVE_SUFFIXES:
-        return list(_native_files(file.parent))
+def _direct_dependencies(file: Path) -> list[Path]:
+    """Return the files that this file imports or names in a string."""
+    if file.suffix in _CPP_SUFFIXES:
+        return list(_cpp_files(file.parent))
     if file.suffix != ".py":
         return []
     used: list[Path] = []
@@ -83,13 +84,14 @@ def _uses(file: Path) -> list[Path]:
     return used
 
 
-def _native_files(folder: Path) -> Iterator[Path]:
-    return (path for path in folder.rglob("*") if path.suffix in _NATIVE_SUFFIXES and path.is_file())
+def _cpp_files(folder: Path) -> Iterator[Path]:
+    return (path for path in folder.rglob("*") if path.suffix in _CPP_SUFFIXES and path.is_file())
 
 
 def _named_files(folder: Path, text: str) -> Iterator[Path]:
-    if text.endswith(_NATIVE_SUFFIXES):  # the rest of its path may be computed
-        yield from _native_files(folder)
+    """Yield the files under `folder` that a string constant may refer to."""
+    if text.endswith(_CPP_SUFFIXES):  # the rest of its path may be computed
+        yield from _cpp_files(folder)
     if text.isprintable() and 0 < len(text.encode()) < 255 and (folder / text).is_file():
         yield folder / text
     if re.fullmatch(r"[\w-]{1,200}\.\w{1,20}", text):  # as in `HERE / "lib" / "tuning.json"`
@@ -103,6 +105,7 @@ def _relative_files(folder: Path, name: str) -> list[Path]:
 
 
 def _module_files(name: str) -> list[Path]:
+    """Return the source file of a module, unless it belongs to Python, opvary, torch, ttnn or NumPy."""
     top = name.partition(".")[0]
     if top in sys.stdlib_module_names or top in _PART_OF_THE_STACK:
         return []
@@ -113,16 +116,8 @@ def _module_files(name: str) -> list[Path]:
     return [Path(spec.origin)] if spec and spec.origin and Path(spec.origin).is_file() else []
 
 
-# A file of this name in a kernel folder defines custom torch ops. It is loaded outside the worker too.
-OPS_FILE = "torch_ops.py"
-_BUNDLED_PACKAGE = "opvary_kernels"
-# What the last load added to sys.modules and to sys.path.
-_imported: list[str] = []
-_searched: list[str] = []
-
-
 def load_kernels(folders: Sequence[Path]) -> dict[str, Kernel]:
-    """Each op's kernel. Users' folders win over the bundled one, and a later folder over an earlier one."""
+    """Return each op's kernel. Users' folders override the bundled one, and a later folder an earlier one."""
     _forget_earlier_load()
     known = set(sys.modules)
     ours = str(bundled_folder("kernels"))
@@ -131,15 +126,15 @@ def load_kernels(folders: Sequence[Path]) -> dict[str, Kernel]:
         kernels = _load_folder(bundled_folder("kernels"), _BUNDLED_PACKAGE)
         for number, folder in enumerate(folders):
             sys.path.append(str(folder))  # last, so that a kernel file named select.py hides no library
-            _searched.append(str(folder))
+            _added_paths.append(str(folder))
             kernels |= _load_folder(folder, f"{_BUNDLED_PACKAGE}_{number}")
     finally:
-        _imported.extend(name for name in set(sys.modules) - known if _is_kernel_code(name, folders))
+        _added_modules.extend(name for name in set(sys.modules) - known if _is_kernel_code(name, folders))
     return kernels
 
 
 def compile_bundled() -> None:
-    """So that the processes forked from this one need not."""
+    """Compile the bundled kernel files, so that processes forked from this one need not."""
     for file in bundled_folder("kernels").glob("*.py"):
         with suppress(OSError, SyntaxError, ValueError):  # loading it will say what is wrong
             _compiled(file.read_bytes(), str(file))
@@ -161,14 +156,15 @@ def _is_kernel_code(name: str, folders: Sequence[Path]) -> bool:
 
 
 def _forget_earlier_load() -> None:
-    """A file registers its kernels while it is imported, and Python imports it only once."""
-    while _imported:
-        sys.modules.pop(_imported.pop(), None)
-    while _searched:
+    """Undo the last load. A file registers its kernels while it is imported, and Python imports it only once."""
+    while _added_modules:
+        sys.modules.pop(_added_modules.pop(), None)
+    while _added_paths:
         with suppress(ValueError):
-            sys.path.remove(_searched.pop())
+            sys.path.remove(_added_paths.pop())
     importlib.invalidate_caches()
-    forget_sources()
+    for cached in (source_hash, sources_of, _direct_dependencies):  # the files may have been edited since
+        cached.cache_clear()
 
 
 def _load_folder(folder: Path, package_name: str) -> dict[str, Kernel]:
@@ -178,7 +174,7 @@ def _load_folder(folder: Path, package_name: str) -> dict[str, Kernel]:
     registered.clear()
     for file in sorted(folder.glob("[!._]*.py")):
         if file.name != OPS_FILE:
-            _import(file, f"{package_name}.{file.stem}")
+            _import_kernel_file(file, f"{package_name}.{file.stem}")
     kernels: dict[str, Kernel] = {}
     for kernel in registered:
         first = kernels.setdefault(kernel.op, kernel)
@@ -188,13 +184,13 @@ def _load_folder(folder: Path, package_name: str) -> dict[str, Kernel]:
 
 
 def _is_same_definition(first: Kernel, second: Kernel) -> bool:
-    """True when one file was loaded twice: by us, and by a neighbour's plain `import`."""
+    """Return whether one file was loaded twice: by opvary, and by another kernel file's plain `import`."""
     modules = {getattr(kernel.function, "__module__", None) for kernel in (first, second)}
     return first.file == second.file and len(modules) == 2 and None not in modules
 
 
-def _import(file: Path, name: str) -> None:
-    # Bytecode is trusted by size and whole seconds, and would hide a quick edit.
+def _import_kernel_file(file: Path, name: str) -> None:
+    # Python validates bytecode by size and whole seconds, so it could hide a quick edit.
     writes_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         importlib.import_module(name)

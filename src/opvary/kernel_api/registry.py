@@ -20,7 +20,10 @@ class Decline(Exception):
 
 @contextmanager
 def helper() -> Iterator[None]:
-    """Marks ttnn calls that only serve the op's own, as a `with` or a decorator. Their refusal says so."""
+    """Mark ttnn calls that only prepare for the op's main call. Use it in a `with` or as a decorator.
+
+    If ttnn refuses such a call, the result says that a helper call was refused.
+    """
     try:
         yield
     except Exception as error:
@@ -43,7 +46,7 @@ class Meta:
 
     @property
     def shape(self) -> list[int]:
-        """Of the first output."""
+        """The shape of the first output."""
         return list(self.outputs[0].shape)
 
     @property
@@ -67,7 +70,7 @@ registered: list[Kernel] = []
 
 
 def kernel(*ops: str, layout: str | Mapping[str, str] = "tile") -> Callable[[Function], Function]:
-    """Register a function as the kernel of these overloads, and of their in-place and `out` spellings.
+    """Register a function as the kernel of these overloads, and of their in-place and `out` variants.
 
     `layout` is how tensors arrive, for all or by argument name: `tile` or `row_major` on the device, or
     `host` for a row-major ttnn tensor that is not on it.
@@ -91,7 +94,7 @@ def decomposed(*ops: str) -> None:
 
 
 def _loading_file() -> Path:
-    """The innermost module whose top level is running, so that a shared factory is not taken for it."""
+    """Return the file of the innermost module that is being imported, rather than that of a shared factory."""
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
@@ -99,8 +102,8 @@ def _loading_file() -> Path:
 
 
 def buffer_of(tensor: Any) -> tuple[Any, int] | None:
-    """Equal for two tensors in one buffer. None for a tensor that has none on the device."""
+    """Return a key that is equal for tensors in the same device buffer, or None if the tensor has no buffer."""
     if not tensor.is_allocated() or tensor.device() is None or not tensor.logical_volume():
         return None
-    # Address 0 is that of every result while ttnn does not dispatch.
+    # Without dispatch, every result has address 0.
     return (tensor.memory_config().buffer_type, address) if (address := tensor.buffer_address()) else None

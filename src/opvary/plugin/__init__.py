@@ -37,13 +37,13 @@ __all__ = ["Case"]
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("opvary", "running variations on Tenstorrent hardware")
     for flag, keywords in option_arguments(OPTIONS):
-        if flag != "--strict":  # pytest has one of its own, which then serves for both
+        if flag != "--strict":  # pytest defines --strict itself, and opvary reads that one
             group.addoption(flag, **keywords)
     group.addoption("--bundled-optests", action="store_true", help=argparse.SUPPRESS)
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
-    if early_config.known_args_namespace.bundled_optests:  # each host has them in a place of its own
+    if early_config.known_args_namespace.bundled_optests:  # their path differs between hosts
         args.append(str(bundled_folder("optests")))
 
 
@@ -63,7 +63,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             unused = OPTIONS.keys() - RUNNER_OPTIONS - {"known", "strict"}
             refuse_options(config.option, unused, "without optests/, whose cases they choose and store")
             if config.option.target:
-                _become_target(config)
+                _activate_target(config)
         return
     is_controller = config.pluginmanager.has_plugin("dsession")
     supervisor = None
@@ -84,8 +84,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         config.pluginmanager.register(CasesPlugin(config, batch, supervisor), "opvary-cases")
 
 
-def _become_target(config: pytest.Config) -> None:
-    """Before users' tests are imported, so that their `ttnn` is the target's, whoever opens the device."""
+def _activate_target(config: pytest.Config) -> None:
+    """Set up this process for `--target`, before the user's tests import `ttnn`."""
     options = RunOptions.from_namespace(config.option)
     target = choose_target(options.target, options.arch)[0]
     options.check_target(target)
@@ -107,10 +107,10 @@ def _become_target(config: pytest.Config) -> None:
 
 @pytest.fixture(scope="session")
 def runner(request: pytest.FixtureRequest) -> Iterator[Runner]:
-    """This process's way to the device."""
+    """The `Runner` that runs cases on the chosen target, shared by the session."""
     cases = request.config.pluginmanager.get_plugin("opvary-cases")
     options = RunOptions.from_namespace(request.config.option)
-    # A card has one user at a time, so where tests hold the device, variations run beside them.
+    # Only one process can open a card, so if tests open the device, variations must run in this process too.
     if any("opvary_device" in getattr(item, "fixturenames", ()) for item in request.session.items):
         options = replace(options, in_process=True)
     try:
@@ -126,7 +126,7 @@ def runner(request: pytest.FixtureRequest) -> Iterator[Runner]:
 
 @pytest.fixture
 def case(request: pytest.FixtureRequest, runner: Runner, variation: Variation) -> Case:
-    """The variation, run. It runs here, in setup, so that an `error` is an error to pytest too."""
+    """The result of running the variation. It runs during setup, so that pytest reports an `error` as an error."""
     cases = request.config.pluginmanager.get_plugin("opvary-cases")
     if cases is None:
         return request.getfixturevalue("run_variation")(variation)
@@ -135,7 +135,7 @@ def case(request: pytest.FixtureRequest, runner: Runner, variation: Variation) -
 
 @pytest.fixture
 def run_variation(pytestconfig: pytest.Config, runner: Runner) -> Callable[[Any], Case]:
-    """Runs a `Variation`, or an entry of a variation file. Its `check()` passes, skips or fails the test."""
+    """A function that runs a `Variation` or a variation file's entry, and returns a `Case` to `check()`."""
     batch = Batch(runner.options, [], known=pytestconfig.option.known)
     return lambda variation: Case.of(batch.run(runner, validate_variation(variation)).result, batch)
 
@@ -153,5 +153,5 @@ def opvary_device(runner: Runner) -> Iterator[Any]:
 
 @pytest.fixture
 def device(opvary_device: Any) -> Any:
-    """The name that tt-metal's tests use. A `conftest.py` with a `device` of its own keeps it."""
+    """An alias of `opvary_device`, under the name that tt-metal's tests use. A `conftest.py` may override it."""
     return opvary_device

@@ -25,8 +25,12 @@ from opvary.words import percent
 if TYPE_CHECKING:
     from opvary.runner.runner import Runner
 
+_MESSAGE = pytest.StashKey[dict[str, Any]]()
+_MAX_SHAPES = 2
+
 
 def explain(result: Result, rerun: str) -> str:
+    """Return pytest's failure text for a result. `rerun` is the command that runs it again, without its `-k`."""
     variation = result.variation()
     predicted = ", predicted" if result.target == "model" else ""
     lines = [
@@ -40,21 +44,21 @@ def explain(result: Result, rerun: str) -> str:
         lines.append(
             f"  after   the same call with {Variation('', variation.before).describe_args() or 'other values'}"
         )
-    seen = result.deciding
+    deciding = result.deciding
     if result.probe:
         lines.append(f'  probe   "{result.probe.get("name")}" ({result.probe.get("purpose")})')
-    if seen.gain is not None or seen.budget:
-        budget = seen.budget
+    if deciding.gain is not None or deciding.budget:
+        budget = deciding.budget
         lines += [
-            f"  gain    {_figure(seen.gain, '.5f'):<12}budget 1 ± {budget.get('gain', 0):.3g}",
-            f"  rel L2  {_figure(seen.rel_l2, '.3g'):<12}budget {budget.get('rel_l2', 0):.3g}",
-            f"  PCC     {_figure(seen.pcc, '.6f')}",
+            f"  gain    {_format_metric(deciding.gain, '.5f'):<12}budget 1 ± {budget.get('gain', 0):.3g}",
+            f"  rel L2  {_format_metric(deciding.rel_l2, '.3g'):<12}budget {budget.get('rel_l2', 0):.3g}",
+            f"  PCC     {_format_metric(deciding.pcc, '.6f')}",
         ]
-    if seen.worst:
-        allowed = f" (budget {percent(seen.budget['worst'])})" if "worst" in seen.budget else ""
-        lines.append(f"  worst   {worst_text(seen)}{allowed}")
-    if result.probe and (figures := metrics_text(result)):
-        lines.append(f"  typical {figures}, on the first probe")
+    if deciding.worst:
+        allowed = f" (budget {percent(deciding.budget['worst'])})" if "worst" in deciding.budget else ""
+        lines.append(f"  worst   {worst_text(deciding)}{allowed}")
+    if result.probe and (metrics := metrics_text(result)):
+        lines.append(f"  typical {metrics}, on the first probe")
     if result.emulated:
         lines.append("  note    this variant was emulated by the functional op")
     if result.settings_applied is False:
@@ -72,12 +76,8 @@ def explain(result: Result, rerun: str) -> str:
     return "\n".join(lines)
 
 
-def _figure(value: float | None, form: str) -> str:
+def _format_metric(value: float | None, form: str) -> str:
     return "undefined" if value is None else format(value, form)
-
-
-_MESSAGE = pytest.StashKey[dict[str, Any]]()
-_MAX_SHAPES = 2
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,6 @@ class Case:
 
     @classmethod
     def of(cls, result: Result, batch: Batch, rerun: str = "") -> Case:
-
         is_failing = result.fails(strict=batch.options.strict)
         return cls(result, explain(result, rerun) if is_failing else "", batch.options.strict)
 
@@ -107,6 +106,7 @@ class Case:
 
 
 def _label(variation: Variation) -> str:
+    """Return a case's pytest id: its variation id and its first shapes."""
     shapes = ["x".join(map(str, tensor.shape)) or "0d" for tensor in tensors_in(variation.args)]
     return "-".join([variation.id, *shapes[:_MAX_SHAPES]])
 
@@ -117,11 +117,13 @@ def _variation_of(item: pytest.Item | None) -> Variation | None:
 
 
 class CasesPlugin:
+    """The plugin in each process that collects and runs cases."""
+
     def __init__(self, config: pytest.Config, batch: Batch, supervisor: Supervisor | None) -> None:
         self._config, self._batch, self._supervisor = config, batch, supervisor
         self._worker_input: dict[str, Any] = getattr(config, "workerinput", {})
         self._upcoming: Variation | None = None
-        self._described: str | None = ""  # the chip of the last description sent to the controller
+        self._reported_chip: str | None = ""  # the chip of the last description sent to the controller
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, Any, Any]:
@@ -131,7 +133,7 @@ class CasesPlugin:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         variations = self._batch.variations
         if "variation" in metafunc.fixturenames:
-            metafunc.parametrize("variation", variations, ids=[_label(it) for it in variations])
+            metafunc.parametrize("variation", variations, ids=list(map(_label, variations)))
         if "explored_op" in metafunc.fixturenames:
             by_op = defaultdict(list)
             for variation in variations:
@@ -145,19 +147,18 @@ class CasesPlugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
-        """Around pytest's own `-k`: first give it words to match, then choose among what it left."""
+        """Let `-k` match op and model names, then apply `--sample` and `--shard` to what it leaves."""
         for item in items:
             if self._config.option.keyword and (variation := _variation_of(item)):
                 item.extra_keyword_matches.update((variation.op, *variation.models))
         yield
         variations = [_variation_of(item) for item in items]
-        chosen = {
-            variation.id for variation in self._batch.select([it for it in variations if it is not None])
-        }
+        candidates = [variation for variation in variations if variation is not None]
+        chosen = {variation.id for variation in self._batch.select(candidates)}
         keep = [variation is None or variation.id in chosen for variation in variations]
         if not all(keep):
             self._config.hook.pytest_deselected(
-                items=[it for it, kept in zip(items, keep, strict=True) if not kept]
+                items=[item for item, kept in zip(items, keep, strict=True) if not kept]
             )
             items[:] = [item for item, kept in zip(items, keep, strict=True) if kept]
         if self._worker_input:
@@ -177,6 +178,7 @@ class CasesPlugin:
         return self._worker_input.get("opvary", {}).get("rerun") or self._batch.rerun_command()
 
     def run(self, item: pytest.Item, runner: Runner, variation: Variation) -> Case:
+        """Run the item's variation, and attach its result for the controller."""
         try:
             trial = self._batch.run(runner, variation, self._upcoming)
         except UserError as error:  # such as a kernel file that does not load: no case can run
@@ -186,8 +188,8 @@ class CasesPlugin:
         if trial.reply.log.strip():
             item.add_report_section("setup", "worker output", trial.reply.log)
         item.stash[_MESSAGE] = {"result": msgspec.json.encode(result).decode()}
-        if self._described != info.chip:
-            self._described = info.chip
+        if self._reported_chip != info.chip:
+            self._reported_chip = info.chip
             item.stash[_MESSAGE]["info"] = msgspec.json.encode(info).decode()
         for name in ("id", "target", "outcome", "pcc", "gain", "rel_l2"):  # for --junitxml
             if getattr(result, name) is not None:
@@ -199,7 +201,7 @@ class CasesPlugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        """Results travel as plain data on the report, since only the controller writes."""
+        """Attach the result to the report as plain data, since only the controller writes the run."""
         report = yield
         if _MESSAGE in item.stash:
             report.opvary = item.stash[_MESSAGE]
@@ -208,9 +210,14 @@ class CasesPlugin:
 
 
 def _longest_first(items: list[pytest.Item], workers: int) -> list[pytest.Item]:
+    """Order the items so that xdist's processes finish at about the same time."""
     from opvary.ops.cost import cost
 
-    ordered = sorted(items, key=lambda item: -cost(it) if (it := _variation_of(item)) else 0)
+    def item_cost(item: pytest.Item) -> int:
+        variation = _variation_of(item)
+        return cost(variation) if variation else 0
+
+    ordered = sorted(items, key=item_cost, reverse=True)
     if len(ordered) < 2 * workers:
         return ordered
     # xdist first deals two in a row to each process: pair the longest with the shortest of those.

@@ -56,9 +56,9 @@ class Controller:
         self._begin(ids)
 
     def _begin(self, test_ids: list[str]) -> None:
-        ids = {found[1] for test_id in test_ids if (found := _CASE_ID.search(test_id))} & set(
-            self._variations
-        )
+        """Start recording, once the tests have been collected."""
+        matches = filter(None, map(_CASE_ID.search, test_ids))
+        ids = {match[1] for match in matches} & set(self._variations)
         if self._recorder is None and (ids or self._batch.resumed or self._batch.shard):
             with usage_errors():
                 self._recorder = BatchRecorder(self._batch, ids, ProgressMeter(self._progress_lines.append))
@@ -92,6 +92,7 @@ class Controller:
             terminal.write_line(f"\n{line}" if is_mid_line else line)
 
     def _stop(self, cause: str) -> None:
+        """End the session because of an error that would affect every case."""
         self._fatal = self._fatal or cause
         self._session.shouldfail = cause
         if distributed := self._config.pluginmanager.get_plugin("dsession"):
@@ -138,7 +139,7 @@ class Controller:
             if batch.resumed:
                 finished = sum(result.fingerprint is not None for result in batch.done.values())
                 held = self._recorder.still_valid
-                out.write_line(f"Resumed: {held:,} of {finished:,} earlier results were found to hold.")
+                out.write_line(f"Resumed: {held:,} of {finished:,} earlier results are still valid.")
             out.write_line(f"Stored in {place}")
         for problem in filter(None, [*self._problems, self._fatal]):
             out.write_line(f"opvary: error: {problem}", red=True, bold=True)

@@ -26,7 +26,7 @@ _MAX_SHIPPED_BYTES = 64 * 2**20
 
 
 def choose_workers(config: pytest.Config) -> None:
-    """One process for each card, or with `-n auto` for each core on the other targets."""
+    """Set xdist's process count: one for each card or, with `-n auto` on other targets, one for each core."""
     given = config.option
     if not hasattr(given, "numprocesses") or given.collectonly:
         return
@@ -44,7 +44,7 @@ def choose_workers(config: pytest.Config) -> None:
 
 
 class Distributor:
-    """The controller's side."""
+    """The controller's plugin, which sends the batch to each xdist process."""
 
     def __init__(self, config: pytest.Config, batch: Batch) -> None:
         self._batch = batch
@@ -57,7 +57,9 @@ class Distributor:
         batch = self._batch
         return {
             "options": json.dumps(asdict(batch.options)),
-            "variations": json.dumps([[it.to_json(), it.models] for it in batch.variations]),
+            "variations": json.dumps(
+                [[variation.to_json(), variation.models] for variation in batch.variations]
+            ),
             "reusable": msgspec.json.encode(batch.reusable),
             "done": msgspec.json.encode(batch.done),
             "rerun": batch.rerun_command(),
@@ -76,7 +78,9 @@ class Distributor:
             and not any(part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts)
         }
         files |= {
-            f"load/{number}.py": Path(it) for number, it in enumerate(options.load) if it.endswith(".py")
+            f"load/{number}.py": Path(source)
+            for number, source in enumerate(options.load)
+            if source.endswith(".py")
         }
         files |= {"known": Path(self._batch.known)} if self._batch.known else {}
         if sum(path.stat().st_size for path in files.values()) > _MAX_SHIPPED_BYTES:
@@ -90,13 +94,18 @@ class Distributor:
         spec = node.gateway.spec
         is_here = spec.popen and not spec.chdir
         where = {"folder": str(self._batch.folder)} if is_here else {"files": self._files}
-        hosts = [(it.ssh, it.socket and it.socket.rpartition(":")[0]) for it in node.nodemanager.specs]
+        hosts = [
+            (other.ssh, other.socket and other.socket.rpartition(":")[0]) for other in node.nodemanager.specs
+        ]
         neighbours = hosts.count((spec.ssh, spec.socket and spec.socket.rpartition(":")[0]))
         node.workerinput["opvary"] = {**self._message, **where, "neighbours": neighbours}
 
 
 def _without_paths(args: list[str], config: pytest.Config) -> tuple[str, ...]:
-    """xdist refuses an argument that is a local path. Each host runs its own copy of `optests/`."""
+    """Return the arguments for remote hosts, which run their own copy of `optests/`.
+
+    xdist refuses an argument that is a local path, so each is dropped or joined to its option.
+    """
     kept = ["-p", "opvary.plugin", "--bundled-optests", "--import-mode=importlib", "--noconftest"]
     kept.append("--rootdir=/dev")  # it holds no host's copy, so all hosts give a test the same id
     for arg in map(str, args):
@@ -110,6 +119,7 @@ def _without_paths(args: list[str], config: pytest.Config) -> tuple[str, ...]:
 
 
 def received_batch(config: Any) -> Batch:
+    """Rebuild, in an xdist process, the batch that the controller sent."""
     message = config.workerinput["opvary"]
     options = RunOptions.from_namespace(Namespace(**json.loads(message["options"])))
     variations = [
@@ -126,6 +136,7 @@ def received_batch(config: Any) -> Batch:
 
 
 def _unpack(files: dict[str, bytes], batch: Batch, config: pytest.Config) -> None:
+    """Write the files that the controller sent into a temporary folder, and point the batch at them."""
     scratch = tempfile.TemporaryDirectory(prefix="opvary-")
     config.add_cleanup(scratch.cleanup)
     root = Path(scratch.name)
@@ -138,6 +149,7 @@ def _unpack(files: dict[str, bytes], batch: Batch, config: pytest.Config) -> Non
         options,
         kernels=tuple(str(root / "kernels" / str(number)) for number in range(len(options.kernels))),
         load=tuple(
-            str(root / f"load/{n}.py") if it.endswith(".py") else it for n, it in enumerate(options.load)
+            str(root / f"load/{number}.py") if source.endswith(".py") else source
+            for number, source in enumerate(options.load)
         ),
     )

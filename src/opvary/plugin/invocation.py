@@ -11,17 +11,19 @@ from opvary.errors import UserError
 
 
 def runs_optests(config: pytest.Config) -> bool:
+    """Return whether pytest's arguments include the `optests/` folder."""
     paths = [(config.invocation_params.dir / str(arg).partition("::")[0]).resolve() for arg in config.args]
     return any("optests" in (path.name, path.parent.name) or (path / "optests").is_dir() for path in paths)
 
 
 def remote_hosts(config: pytest.Config) -> list[str]:
-    """xdist's `--tx` places that may not share this folder."""
+    """Return the `--tx` specs of xdist processes that may not share this folder."""
     return [spec for spec in getattr(config.option, "tx", []) if "popen" not in spec or "chdir" in spec]
 
 
 @contextmanager
 def usage_errors() -> Iterator[None]:
+    """Turn a `UserError` inside the block into pytest's usage error."""
     try:
         yield
     except UserError as error:

@@ -47,7 +47,8 @@ if TYPE_CHECKING:
     from opvary.runner.supervisor import Supervisor
     from opvary.runner.trial import Trial
 
-_SELECTING = ("keyword", "shard", "known")  # with RunOptions, what --resume takes from the stored run
+# --resume takes these from the stored run, as well as its `RunOptions`.
+_SELECTION_OPTIONS = ("keyword", "shard", "known")
 
 
 @dataclass
@@ -58,15 +59,15 @@ class Batch:
     variations: list[Variation]
     folder: Path | None = None  # None on another host
     command: str = "run"
-    reason: str = ""  # for the choice of target
+    reason: str = ""  # why the target was chosen
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     keyword: str = ""
     shard: str | None = None
     known: str | None = None
     resumed: Run | None = None
-    done: dict[str, Result] = field(default_factory=dict)  # of the resumed run; kept if they still hold
+    done: dict[str, Result] = field(default_factory=dict)  # the resumed run's; kept if still valid
     reusable: dict[str, Result] = field(default_factory=dict)
-    is_unfiled: bool = False  # some variations were given as objects, which `--resume` cannot find again
+    has_object_variations: bool = False  # some are in no file, so `--resume` cannot find them again
     becomes_latest: bool = False
     available: int | None = None  # how many variations there were, if these are already a selection
     keep: Sequence[Path] = ()  # what the command has already written into the folder
@@ -77,27 +78,27 @@ class Batch:
     def from_arguments(
         cls,
         given: argparse.Namespace,
-        more: Sequence[Any] = (),
+        extra_variations: Sequence[Any] = (),
         *,
         command: str = "run",
         remote: bool = False,
     ) -> Batch:
         """Build a batch from parsed options, and raise `UserError` for anything that would stop it later.
 
-        `more` are variations that are in no file. A `remote` batch's cases run on other hosts.
+        `extra_variations` are variations that are in no file. A `remote` batch's cases run on other hosts.
         """
         from opvary.inputs.variation_file import find_variation_files, load_variations
         from opvary.ops import load_definitions
 
-        resumed = _load_resumed(given, command, has_objects=bool(more)) if given.resume else None
+        resumed = _load_resumed(given, command, has_objects=bool(extra_variations)) if given.resume else None
         options, reason = _resolve_options(given, resumed, remote=remote)
         for source in options.definitions:
             load_definitions(source)
-        files = find_variation_files(options.variations) if options.variations or not more else []
+        files = find_variation_files(options.variations) if options.variations or not extra_variations else []
         if files and not options.variations and not files[0].is_absolute():
             # Name ./variations, so that --resume finds it from any folder.
             options = replace(options, variations=(str(files[0].parent),))
-        variations = merge([*load_variations(files), *map(validate_variation, more)])
+        variations = merge([*load_variations(files), *map(validate_variation, extra_variations)])
         if not variations:
             raise UserError(
                 f'{truncated_list(list(map(str, files)), 3)}: there is nothing to run: "variations" is empty'
@@ -105,7 +106,7 @@ class Batch:
 
         stored = resumed.info.invocation if resumed else {}
         selection: dict[str, Any] = {
-            name: getattr(given, name, "") or stored.get(name, "") for name in _SELECTING
+            name: getattr(given, name, "") or stored.get(name, "") for name in _SELECTION_OPTIONS
         }
         batch = cls(
             options,
@@ -113,12 +114,12 @@ class Batch:
             command=command,
             reason=reason,
             resumed=resumed,
-            is_unfiled=bool(more),
+            has_object_variations=bool(extra_variations),
             **selection,
         )
         batch._choose_folder(files)
         if resumed is not None:
-            batch._continue(resumed, remote=remote)
+            batch._adopt_resumed_results(resumed, remote=remote)
         if given.reuse and (options.target != "card" or given.reuse_on_card):
             earlier = load_run(Path(given.reuse)).results
             batch.reusable = {result.id: result for result in earlier if is_reusable(result)}
@@ -128,6 +129,7 @@ class Batch:
         return batch
 
     def _choose_folder(self, files: Sequence[Path]) -> None:
+        """Set the folder that the run is stored in, and check that it may be written."""
         source_runs = [file.parent.resolve() for file in files if file.name == RESULTS_FILE]
         if self.resumed and self.resumed.path:
             folder = self.resumed.path
@@ -145,20 +147,20 @@ class Batch:
         self.folder = folder.resolve()
         check_run_folder(self.folder)
 
-    def _continue(self, resumed: Run, *, remote: bool) -> None:
+    def _adopt_resumed_results(self, resumed: Run, *, remote: bool) -> None:
         """Take over the resumed run's results, unless this batch is a different run."""
 
-        def facts(info: RunInfo) -> dict[str, Any]:
+        def run_identity(info: RunInfo) -> dict[str, Any]:
             hashes = {name: value for name, value in info.stack.items() if name.endswith("hash")}
             stack = {} if remote else info.versions | hashes
             return {"target": info.target, "shard": info.shard, **info.options, **stack}
 
-        old, now = resumed.info, facts(self.info)
-        for name, was in facts(old).items():
+        old, current = resumed.info, run_identity(self.info)
+        for name, old_value in run_identity(old).items():
             # Each result's fingerprint covers these three, so a change only makes cases run again.
-            if name not in ("kernels", "load", "opvary") and now.get(name, was) != was:
+            if name not in ("kernels", "load", "opvary") and current.get(name, old_value) != old_value:
                 raise UserError(
-                    f"{resumed.path}: cannot be resumed: {name} was {was}, and is now {now[name]}"
+                    f"{resumed.path}: cannot be resumed: {name} was {old_value}, and is now {current[name]}"
                 )
         ids = {variation.id for variation in self.variations}
         if resumed.results and ids.isdisjoint(result.id for result in resumed.results):
@@ -178,7 +180,7 @@ class Batch:
             "keyword": self.keyword,
             "shard": self.shard,
             "known": self.known and absolute_if_exists(self.known),
-            "unfiled": self.is_unfiled,
+            "unfiled": self.has_object_variations,
         }
         info.invocation |= {name: value for name, value in given.items() if value}
         return info
@@ -212,11 +214,12 @@ class Batch:
         return variations
 
     def start_runner(self, neighbours: int = 1, supervisor: Supervisor | None = None) -> Runner:
+        """Return a runner for this batch. `neighbours` is the number of runners that share the host's cores."""
         from opvary.runner.device import WorkerPool
         from opvary.runner.runner import Runner
 
-        crew = WorkerPool(self.name, neighbours, self.folder and self.folder / EVIDENCE_FOLDER)
-        return Runner(self.options, crew, supervisor)
+        pool = WorkerPool(self.name, neighbours, self.folder and self.folder / EVIDENCE_FOLDER)
+        return Runner(self.options, pool, supervisor)
 
     def start_writer(self, ids: Collection[str]) -> RunWriter:
         """Open the run's folder for the cases with these ids."""
@@ -249,7 +252,7 @@ class Batch:
         return variation_id in self.done or variation_id in self.reusable
 
     def run(self, runner: Runner, variation: Variation, upcoming: Variation | None = None) -> Trial:
-        """Run the case, or take over an earlier result that still holds, and mark it if its failure is known."""
+        """Run the case, or reuse an earlier result that is still valid, and mark a known failure."""
         from opvary.runner.trial import Trial
 
         fingerprint = self._fingerprint_of(variation, runner)
@@ -270,6 +273,7 @@ class Batch:
         return replace(trial, result=result)
 
     def _fingerprint_of(self, variation: Variation, runner: Runner) -> str | None:
+        """Return the case's fingerprint, or None if the case cannot run."""
         from opvary.ops import record_of
 
         kernel = None if variation.incomplete else runner.available_kernel(variation.op)
@@ -280,10 +284,10 @@ class Batch:
         return self._fingerprints.of(variation.id, kernel.source_hash, (observed, device))
 
     def _earlier_result(self, variation: Variation, fingerprint: str) -> Result | None:
-        """Return a result that still holds, credited to the models that use the variation now."""
+        """Return an earlier result that is still valid, updated with the models that use the variation now."""
         done = self.done.get(variation.id)
         for old in (done, self.reusable.get(variation.id)):
-            if old and self._fingerprints.holds(old, fingerprint):
+            if old and self._fingerprints.is_still_valid(old, fingerprint):
                 # Through JSON, so that the fields compare equal to those of a stored result.
                 stored = encode_result(Result.of(variation, old.target, old.outcome))
                 now = msgspec.json.decode(stored, type=Result)
@@ -307,14 +311,14 @@ class BatchRecorder:
         )
         self._earlier_seen = self._earlier_run_again = 0
         self._hosts: list[RunInfo] = []
-        self.still_valid = 0  # results of the resumed run that were found to hold
+        self.still_valid = 0  # results of the resumed run that are still valid
         self.writer = batch.start_writer(ids)
         meter.begin(f"On {batch.options.target}", self._cost_left)
 
     @property
     def run(self) -> Run:
         """The run so far, in the order of the variations."""
-        order = {variation.id: place for place, variation in enumerate(self._batch.variations)}
+        order = {variation.id: position for position, variation in enumerate(self._batch.variations)}
         run = self.writer.run
         return replace(run, results=sorted(run.results, key=lambda result: order.get(result.id, 0)))
 
@@ -325,7 +329,7 @@ class BatchRecorder:
         self._advance(result.id, was_run=not (result.reused or is_unchanged))
 
     def _advance(self, variation_id: str, *, was_run: bool) -> None:
-        """Estimate the time left, assuming that earlier results go on holding as often as they have so far."""
+        """Update the progress meter, assuming that earlier results stay valid at the rate seen so far."""
         work = self.waiting.pop(variation_id, 0)
         self._cost_left -= work
         if self._batch.has_earlier_result(variation_id):
@@ -354,15 +358,15 @@ class BatchRecorder:
         """Return the reasons to fail the run that no single selected case shows."""
         batch, results = self._batch, self.writer.run.results
         problems = [
-            f"{host.host} has another stack than {first.host}: {host.versions}"
+            f"{host.host} has different software from {first.host}: {host.versions}"
             for first in self._hosts[:1]
             for host in self._hosts
             if (host.versions, host.stack.get("ttnn_hash")) != (first.versions, first.stack.get("ttnn_hash"))
         ]
         if lost := [result.message for result in results if result.has("device_lost")]:
-            then = "run again" if self.writer.holds_old_run and not batch.resumed else "--resume"
+            next_step = "run again" if self.writer.holds_old_run and not batch.resumed else "--resume"
             problems.append(
-                f"{len(lost)} cases were not run, since {lost[0]}. See `opvary doctor`, then {then}"
+                f"{len(lost)} cases were not run, since {lost[0]}. See `opvary doctor`, then {next_step}"
             )
         elif results and not self.waiting and all(result.outcome in SKIPPING for result in results):
             problems.append("every case was skipped, so nothing was tested")
@@ -395,6 +399,7 @@ def validate_variation(given: Any) -> Variation:
 
 
 def _load_resumed(given: argparse.Namespace, command: str, *, has_objects: bool) -> Run:
+    """Load the run named by `--resume`, and raise `UserError` if this command cannot finish it."""
     run = load_run(Path(given.resume))
     assert run.path is not None
     if (writer := run.info.command) != command:

@@ -22,63 +22,83 @@ _POLL_SECONDS = 0.05
 _SWAP_SECONDS = 60
 _ONE_CHIP_MESH = "tt_metal/fabric/mesh_graph_descriptors/p150_mesh_graph_descriptor.textproto"
 _ADDRESS = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_RESET_SECONDS = 1000  # UMD gives the links of cabled Wormhole boards 900 s to train
+_HOLDER_WAIT_SECONDS = 3.0  # any process that lists the boards opens each for a moment
+# The first versions of tt-smi that accept `--no_reinit`, and PCI addresses.
+_TAKES_NO_REINIT, _TAKES_ADDRESSES = (3, 0, 21), (4, 2, 0)
 
 
 def visible_boards() -> list[str]:
-    """By PCI address, since numbers shift when a board drops out. By number only where the driver gives none."""
+    """Return the PCI addresses of the boards that TT_VISIBLE_DEVICES allows.
+
+    Board numbers shift when a board drops off the bus, so one is used only where the driver gives no address.
+    """
     addresses = [card.address for card in cards_at_start()]
     given = os.environ.get("TT_VISIBLE_DEVICES")
     if given is None:
-        return [address or str(place) for place, address in enumerate(addresses)]
+        return [address or str(index) for index, address in enumerate(addresses)]
     words = filter(None, map(str.strip, given.split(",")))
-    return list(dict.fromkeys(board for word in words for board in _named(word, addresses)))
+    return list(dict.fromkeys(board for word in words for board in _boards_matching(word, addresses)))
 
 
-def _named(word: str, addresses: list[str | None]) -> list[str]:
-    """As UMD reads it: a place among the boards, or any part of their addresses."""
+def _boards_matching(entry: str, addresses: list[str | None]) -> list[str]:
+    """Return the boards that one entry of TT_VISIBLE_DEVICES selects: as in UMD, an index or part of an address."""
     known = [address for address in addresses if address]
     if not known or len(known) < len(addresses):
-        found = [word] if word.isdecimal() or _ADDRESS.fullmatch(word) else []
-    elif word.isdecimal():
-        found = known[int(word) : int(word) + 1]
+        matches = [entry] if entry.isdecimal() or _ADDRESS.fullmatch(entry) else []
+    elif entry.isdecimal():
+        matches = known[int(entry) : int(entry) + 1]
     else:
-        found = [address for address in known if word in address and (":" in word or "." in word)]
-    if not found:
+        matches = [address for address in known if entry in address and (":" in entry or "." in entry)]
+    if not matches:
         raise UserError(
-            f"TT_VISIBLE_DEVICES: {word!r} names no board; there are {', '.join(known) or 'none'}"
+            f"TT_VISIBLE_DEVICES: {entry!r} names no board; there are {', '.join(known) or 'none'}"
         )
-    return found
+    return matches
 
 
 def chosen_boards(cards: str | None) -> list[str]:
-    """`--cards` counts within the visible boards, so it can never reach one that a scheduler withheld."""
+    """Return the boards that `--cards` selects.
+
+    Indices count within the visible boards, so they can never reach a board that a scheduler withheld.
+    """
     visible = visible_boards()
     if not visible:
         raise UserError("no board is visible; check TT_VISIBLE_DEVICES, and your rights to /dev/tenstorrent")
     if cards in (None, "all"):
         return visible if cards else visible[:1]
-    named = {board: board for board in visible if _ADDRESS.fullmatch(board)}
-    named |= {str(place): board for place, board in enumerate(visible)}
+    by_name = {board: board for board in visible if _ADDRESS.fullmatch(board)}
+    by_name |= {str(index): board for index, board in enumerate(visible)}
     words = [word.strip() for word in str(cards).split(",")]
     for word in words:
-        if word not in named:
+        if word not in by_name:
             raise UserError(
                 f"--cards {cards}: {word!r} is not one of 0..{len(visible) - 1}, "
-                f"the places of the visible boards ({','.join(visible)}), nor the address of one"
+                f"the indices of the visible boards ({','.join(visible)}), nor the address of one"
             )
-    return list(dict.fromkeys(named[word] for word in words))
+    return list(dict.fromkeys(by_name[word] for word in words))
 
 
-def lasting_choice(cards: str | None) -> dict[str, str]:
-    """`--cards` for resuming, by address: a board may have dropped out by then. A scheduler's choice stays its own."""
+def cards_option_for_resume(cards: str | None) -> dict[str, str]:
+    """Return `--cards` as PCI addresses, to be stored for `--resume`, since a board may drop out before then.
+
+    Nothing is stored for `all`, or if TT_VISIBLE_DEVICES is set: a scheduler may assign other boards next
+    time.
+    """
     boards = chosen_boards(cards)
     is_ours = cards != "all" and "TT_VISIBLE_DEVICES" not in os.environ
     return {"cards": ",".join(boards)} if is_ours and all(map(_ADDRESS.fullmatch, boards)) else {}
 
 
 def board_environment(board: str) -> dict[str, str]:
+    """Return the environment variables under which a process opens only this board."""
     card, ttnn = card_at(board), TtnnInstall.find()
-    number = card.node if card else int(board) if board.isdecimal() else int(board.split(":")[-2], 16)
+    if card:
+        number = card.node
+    elif board.isdecimal():
+        number = int(board)
+    else:
+        number = int(board.split(":")[-2], 16)  # the PCI bus
     port = _FIRST_INSPECTOR_PORT + number
     variables = {
         "TT_VISIBLE_DEVICES": board,
@@ -86,19 +106,27 @@ def board_environment(board: str) -> dict[str, str]:
         "OPVARY_INSPECTOR_PORT": str(port),
     }
     if card and card.has_twin and ttnn and "TT_MESH_GRAPH_DESC_PATH" not in os.environ:
-        # Half a p300 is no cluster that tt-metal knows.
+        # tt-metal has no mesh descriptor for a single chip of a p300, so use the p150's.
         variables["TT_MESH_GRAPH_DESC_PATH"] = str(ttnn.root / _ONE_CHIP_MESH)
     return variables
 
 
-def hardware(cards: str | None) -> dict[str, str | None]:
-    """Of the chosen boards, from the driver: tt-smi's snapshot would open every board."""
+def hardware_versions(cards: str | None) -> dict[str, str | None]:
+    """Return the card type, firmware and driver version of the chosen boards.
+
+    They are read from the driver's files, because tt-smi's snapshot would open every board.
+    """
     chosen = list(filter(None, map(card_at, chosen_boards(cards))))
 
-    def each(attribute: str) -> str | None:
-        return ", ".join(sorted({it for card in chosen if (it := card.attribute(attribute))})) or None
+    def distinct_values(attribute: str) -> str | None:
+        values = {card.attribute(attribute) for card in chosen}
+        return ", ".join(sorted(filter(None, values))) or None
 
-    return {"card": each("tt_card_type"), "firmware": each("tt_fw_bundle_ver"), "driver": driver_version()}
+    return {
+        "card": distinct_values("tt_card_type"),
+        "firmware": distinct_values("tt_fw_bundle_ver"),
+        "driver": driver_version(),
+    }
 
 
 class NoBoard(Exception):
@@ -106,80 +134,76 @@ class NoBoard(Exception):
 
 
 class BoardPool:
-    """Boards are held through locks, so that no two workers, of this run or another, open the same one."""
+    """The boards of a run. File locks keep two workers, of this run or another, from opening the same one."""
 
     def __init__(self, cards: str | None, run_name: str, busy_timeout: float) -> None:
         self.held: str | None = None
         self._lock: FileLock | None = None
         self._busy_timeout = busy_timeout
         self._locks = Path(tempfile.gettempdir()) / f"opvary-boards-{os.getuid()}"
-        self._notes = self._locks / run_name  # what the workers of this run tell each other
-        self._notes.mkdir(parents=True, exist_ok=True)
-        # A worker that starts after a board has dropped out would count its way to another.
-        with FileLock(self._notes / "chosen.lock"):
-            if not (chosen := self._notes / "chosen").exists():
+        self._state_folder = self._locks / run_name  # files through which this run's workers share state
+        self._state_folder.mkdir(parents=True, exist_ok=True)
+        # Resolve `--cards` once: after a board has dropped out, the same index means another board.
+        with FileLock(self._state_folder / "chosen.lock"):
+            if not (chosen := self._state_folder / "chosen").exists():
                 chosen.write_text(" ".join(chosen_boards(cards)))
             self.boards = chosen.read_text().split()
 
-    def _note(self, kind: str, board: str) -> Path:
-        return self._notes / f"{kind}-{board}"
+    def _state_file(self, kind: str, board: str) -> Path:
+        return self._state_folder / f"{kind}-{board}"
 
     def acquire(self, avoid: str | None = None) -> str:
-        """Wait for a healthy board: another than `avoid`, if its holder gives it up soon.
+        """Wait for a healthy board and lock it. Prefer one other than `avoid`, if it becomes free soon.
 
         A worker whose own board is lost waits here while the others run the rest of the cases.
         """
         started = waiting_since = time.monotonic()
-        while healthy := [board for board in self.boards if not self._note("lost", board).exists()]:
+        while healthy := [board for board in self.boards if not self._state_file("lost", board).exists()]:
             others = [board for board in healthy if board != avoid]
-            insists = avoid is not None and others and time.monotonic() - started < _SWAP_SECONDS
-            for board in others if insists else healthy:
-                if self._take(board):
-                    self._note("wanted", str(os.getpid())).unlink(missing_ok=True)
+            must_swap = avoid is not None and others and time.monotonic() - started < _SWAP_SECONDS
+            for board in others if must_swap else healthy:
+                if self._try_lock(board):
+                    self._state_file("wanted", str(os.getpid())).unlink(missing_ok=True)
                     return board
-            if insists:
-                self._note("wanted", str(os.getpid())).write_text(others[0])
-            if any(self._note("held", board).exists() for board in healthy):
+            if must_swap:
+                self._state_file("wanted", str(os.getpid())).write_text(others[0])
+            if any(self._state_file("held", board).exists() for board in healthy):
                 waiting_since = time.monotonic()
             elif time.monotonic() - waiting_since > self._busy_timeout:
                 raise NoBoard(f"board {', '.join(healthy)} is busy: another opvary run holds it")
             time.sleep(_POLL_SECONDS)
-        raise NoBoard("; ".join(self._note("lost", board).read_text() for board in self.boards))
+        raise NoBoard("; ".join(self._state_file("lost", board).read_text() for board in self.boards))
 
-    def _take(self, board: str) -> bool:
+    def _try_lock(self, board: str) -> bool:
+        """Lock the board if it is free and healthy, and return whether this worker now holds it."""
         lock = FileLock(self._locks / f"{board}.lock", timeout=0, thread_local=False)
         with suppress(Timeout):
             lock.acquire()
-            if self._note("lost", board).exists():  # its holder gave up on it a moment ago
+            if self._state_file("lost", board).exists():  # its holder gave up on it a moment ago
                 lock.release()
                 return False
-            self._note("held", board).touch()
+            self._state_file("held", board).touch()
             self.held, self._lock = board, lock
         return self.held == board
 
     def is_wanted(self) -> bool:
-        """Whether another worker is waiting to retry a case on the board that this one holds."""
+        """Return whether another worker is waiting to retry a case on the board that this one holds."""
         with suppress(FileNotFoundError):
-            return any(note.read_text() == self.held for note in self._notes.glob("wanted-*"))
+            return any(note.read_text() == self.held for note in self._state_folder.glob("wanted-*"))
         return False
 
     def release(self, *, lost: str | None = None) -> None:
-        """With a reason in `lost`, no worker of this run uses the board again."""
+        """Unlock the board. If `lost` gives a reason, no worker of this run uses the board again."""
         if self.held is not None and self._lock is not None:
             if lost:
-                self._note("lost", self.held).write_text(f"board {self.held}: {lost}")
-            self._note("held", self.held).unlink(missing_ok=True)
+                self._state_file("lost", self.held).write_text(f"board {self.held}: {lost}")
+            self._state_file("held", self.held).unlink(missing_ok=True)
             self._lock.release()
         self.held = self._lock = None
 
 
-_RESET_SECONDS = 1000  # UMD gives the links of cabled Wormhole boards 900 s to train
-_GLANCE_SECONDS = 3.0  # any process that lists the boards opens each for a moment
-_TAKES_NO_REINIT, _TAKES_ADDRESSES = (3, 0, 21), (4, 2, 0)  # versions of tt-smi
-
-
 def reset(board: str) -> str | None:
-    """Returns why the board was not reset, or why that failed, with what to run."""
+    """Reset one board. Return None on success, or else the reason and the command for the user to run."""
     version = tuple(map(int, re.findall(r"\d+", output_of("tt-smi", "--version") or "")[:3]))
     card = card_at(board)
     if card is None:
@@ -187,38 +211,45 @@ def reset(board: str) -> str | None:
             "it was not reset, since the driver does not list it by that PCI address, and tt-smi takes an "
             "unknown one for every board. Look for it with `tt-smi -ls`"
         )
-    command, variables = _command(card, version)
+    command, variables = _reset_command(card, version)
     is_alone = host_cards() == [card]
-    given = os.environ.get("TT_SMI_RESET_COMMAND", "")
-    if "{board}" in given or "OPVARY_BOARD" in given or (given and is_alone):
-        command, variables = given.replace("{board}", shlex.quote(board)), {"TT_VISIBLE_DEVICES": board}
+    custom_command = os.environ.get("TT_SMI_RESET_COMMAND", "")
+    if "{board}" in custom_command or "OPVARY_BOARD" in custom_command or (custom_command and is_alone):
+        command, variables = (
+            custom_command.replace("{board}", shlex.quote(board)),
+            {"TT_VISIBLE_DEVICES": board},
+        )
     elif version < _TAKES_NO_REINIT and not is_alone:
         return (
             f"it was not reset, since tt-smi is missing or too old. Upgrade it, and run `tt-smi -r {board}`"
         )
-    if doubt := _other_users(card):
-        return f"it was not reset, since {doubt}. When nobody uses it, run `{command}`"
-    if card_at(board) != card:  # it went, or came back as another node, while we waited
+    if obstacle := _why_possibly_in_use(card):
+        return f"it was not reset, since {obstacle}. When nobody uses it, run `{command}`"
+    if card_at(board) != card:  # it dropped out or changed its node during the wait
         return "it was not reset, since it has left the bus. Look for it with `tt-smi -ls`"
     inherited = {name: value for name, value in os.environ.items() if name != "TT_VISIBLE_DEVICES"}
-    return _run(command, inherited | variables | {"OPVARY_BOARD": board})
+    return _run_reset_command(command, inherited | variables | {"OPVARY_BOARD": board})
 
 
-def _command(card: Card, version: tuple[int, ...]) -> tuple[str, dict[str, str]]:
-    """Without `--no_reinit`, tt-smi opens every board afterwards."""
+def _reset_command(card: Card, version: tuple[int, ...]) -> tuple[str, dict[str, str]]:
+    """Return the tt-smi command that resets only this card, and the environment variables that it needs."""
+    # Without `--no_reinit`, tt-smi opens every board afterwards.
     if version >= _TAKES_ADDRESSES:
-        # With only this board in sight, even "every board" is no other.
+        # tt-smi treats an unknown address as "every board", so make only this one visible.
         return f"tt-smi -r {card.address} --no_reinit", {"TT_VISIBLE_DEVICES": str(card.address)}
     flag = " --no_reinit" if version >= _TAKES_NO_REINIT else ""
     return f"tt-smi -r {card.node}{flag}", {}
 
 
-def _other_users(card: Card) -> str | None:
-    """A job that waited for the board has it the moment that our worker dies."""
+def _why_possibly_in_use(card: Card) -> str | None:
+    """Return why another process may be using the board, or None if none is.
+
+    A job that was waiting for the board gets it as soon as our worker dies.
+    """
     chips = [other for other in host_cards() if card.shares_a_board_with(other)]
     if card.has_twin and len(chips) == 1:  # it may have been passed to a virtual machine
         return "the driver does not list the other chip of its board"
-    deadline = time.monotonic() + _GLANCE_SECONDS
+    deadline = time.monotonic() + _HOLDER_WAIT_SECONDS
     while True:
         holders = [chip.holders() for chip in chips]
         if None in holders:
@@ -231,9 +262,10 @@ def _other_users(card: Card) -> str | None:
         time.sleep(0.1)
 
 
-def _run(command: str, environment: dict[str, str]) -> str | None:
+def _run_reset_command(command: str, environment: dict[str, str]) -> str | None:
+    """Run a reset command, and return an error message if it fails."""
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             command,
             shell=True,
             env=environment,
@@ -245,5 +277,5 @@ def _run(command: str, environment: dict[str, str]) -> str | None:
         )
     except subprocess.TimeoutExpired:
         return f"`{command}` did not end within {_RESET_SECONDS} s"
-    said = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", done.stdout).split())
-    return f"`{command}` exited with {done.returncode}: {said[-300:]}" if done.returncode else None
+    output = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", process.stdout).split())
+    return f"`{command}` exited with {process.returncode}: {output[-300:]}" if process.returncode else None

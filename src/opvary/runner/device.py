@@ -26,6 +26,7 @@ from opvary.targets.environment import CacheSlot, environment
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
 _START_SECONDS = 300
 _ON_HANG_SECONDS = 900
 _WATCHER_PERIOD_SECONDS = "5"
@@ -38,41 +39,41 @@ class DeviceLost(Exception):
 
 @dataclass(frozen=True)
 class WorkerPool:
-    """What the processes of one run have in common."""
+    """The settings that the worker processes of one run share."""
 
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     size: int = 1
-    evidence: Path | None = None  # where the traces of crashes and hangs are kept
+    evidence: Path | None = None  # where the logs of crashed and hung workers are kept
 
 
 class WorkerDevice:
-    """`options.target` must be a real target, not `auto`."""
+    """A device that is open in a worker process. `options.target` must be a real target, not `auto`."""
 
     def __init__(
         self,
         options: RunOptions,
-        crew: WorkerPool | None = None,
+        pool: WorkerPool | None = None,
         supervisor: Supervisor | None = None,
         while_loading: Callable[[], None] | None = None,
     ) -> None:
-        """`while_loading` is work for the host, each time that it waits for a worker to start."""
+        """Create the device without starting a worker. `while_loading` is called during each worker's start-up."""
         self.options, self._while_loading = options, while_loading
-        self.crew = crew or WorkerPool()
+        self.pool = pool or WorkerPool()
         self.chip: str | None = None
-        self.patience: float | None = None  # a search's own limit for a case, not counting compilation
+        self.patience: float | None = None  # a shorter timeout, which does not count compilation
         self.preceding_cases: list[str] = []  # what the last case's worker had run before it
-        self.reads: dict[str, str] = {}  # what the present case's kernel has opened
-        self._earlier: list[str] = []
+        self.reads: dict[str, str] = {}  # the files and variables that the current kernel has read
+        self._worker_history: list[str] = []
         self._case: str | None = None  # submitted, and not yet collected
         self._supervisor = supervisor
         self._worker: WorkerProcess | WorkerInProcess | None = None
         self._cache: CacheSlot | None = None
         self._is_open = False
-        self._has_waited = False  # the last worker, for another job on its board
-        self._lost: str | None = None
+        self._has_waited = False  # whether the last worker had to wait for another job's lock
+        self._lost_reason: str | None = None
         self._boards: boards.BoardPool | None = None
         if options.target == "card":
-            self._boards = boards.BoardPool(options.cards, self.crew.name, options.busy_timeout)
+            self._boards = boards.BoardPool(options.cards, self.pool.name, options.busy_timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -89,9 +90,9 @@ class WorkerDevice:
         return self._start()
 
     def worker_environment(self) -> dict[str, str]:
-        """The worker ends, and its board stays ours. Returns the environment in which a process opens it."""
-        if self._lost:
-            raise DeviceLost(self._lost)
+        """Stop the worker but keep its board, and return the environment in which a process opens that board."""
+        if self._lost_reason:
+            raise DeviceLost(self._lost_reason)
         options = self.options
         self._stop(gently=True)
         variables = environment(options.target, options.arch)
@@ -105,9 +106,10 @@ class WorkerDevice:
         return variables
 
     def _start(self) -> dict[str, KernelInfo]:
+        """Start a worker, have it load ttnn and the kernels, and return their descriptions."""
         options, variables = self.options, self.worker_environment()
         given = os.environ.get("OMP_NUM_THREADS", "")
-        threads = max(int(given) if given.isdecimal() else cores() // self.crew.size, 1)
+        threads = max(int(given) if given.isdecimal() else cores() // self.pool.size, 1)
         setup = WorkerSetup(
             options.target,
             options.kernel_folders,
@@ -137,19 +139,19 @@ class WorkerDevice:
         try:
             return pool.acquire()
         except boards.NoBoard as error:
-            self._lost = str(error)
-            raise DeviceLost(self._lost) from None
+            self._lost_reason = str(error)
+            raise DeviceLost(self._lost_reason) from None
 
     def open(self) -> None:
-        """Have a worker with the device open. Raises `DeviceLost`."""
+        """Ensure that a worker has the device open. Raises `DeviceLost`."""
         while not self._is_open:
             if self._worker is None:
                 vars(self).setdefault("kernels", self._start())
-            if problem := self._open_worker():
+            if problem := self._try_open():
                 self._give_up(problem)
 
     def in_this_process(self) -> Any:
-        """ttnn's open device, under `--in-process`."""
+        """Return ttnn's open device, which is in this process only with `--in-process`."""
         try:
             self.open()
         except DeviceLost as lost:
@@ -158,7 +160,8 @@ class WorkerDevice:
             raise UserError("the device is open in a worker; name the fixture as an argument of the test")
         return self._worker.session.device
 
-    def _open_worker(self) -> str | None:
+    def _try_open(self) -> str | None:
+        """Have the worker open the device, and return an error message if it cannot."""
         assert self._worker is not None
         try:
             self._worker.send("open", timeout=self.options.busy_timeout if self._boards else _START_SECONDS)
@@ -175,23 +178,24 @@ class WorkerDevice:
         return problem
 
     def _give_up(self, problem: str) -> None:
+        """Stop using the current board or, on a target without boards, the device."""
         self._stop(gently=False)
         if self._boards:
-            print(f"opvary: board {self.board} is given up: {problem}", file=sys.stderr)
+            print(f"opvary: board {self.board} will not be used again: {problem}", file=sys.stderr)
             self._boards.release(lost=problem)
         else:
-            self._lost = problem
+            self._lost_reason = problem
 
     def renew(self, *, other_board: bool = False) -> None:
-        """The next case gets a fresh worker."""
+        """Stop the worker, so that the next case gets a fresh one, on another board if `other_board` is set."""
         self._stop(gently=True)
         if other_board and self._boards and len(self._boards.boards) > 1 and (board := self._boards.held):
             self._boards.release()
-            with suppress(boards.NoBoard):  # the next `open` says so
+            with suppress(boards.NoBoard):  # the next `open` reports it
                 self._boards.acquire(avoid=board)
 
     def is_working(self) -> bool:
-        """Whether the worker is still at work on the present case."""
+        """Return whether the worker is still running the current job."""
         return self._worker is not None and not self._worker.has_answered()
 
     def execute(self, job: Job, case: str, timeout: float) -> Reply:
@@ -206,11 +210,12 @@ class WorkerDevice:
             self.renew(other_board=True)
         self.open()
         assert self._worker is not None
-        self.preceding_cases = [name for name in self._earlier[-50:] if name != case]
+        self.preceding_cases = [name for name in self._worker_history[-50:] if name != case]
         self._case = case
-        self._worker.send("run", job, timeout=timeout, patience=self.patience)
+        self._worker.send("run", job, timeout=timeout, hang_timeout=self.patience)
 
     def collect(self) -> Reply:
+        """Wait for the submitted job's reply. After a crash or a hang, keep the evidence and recover the device."""
         worker, board, case = self._worker, self.board, self._case
         assert worker is not None and case is not None
         self._case = None
@@ -225,8 +230,8 @@ class WorkerDevice:
             reply = replace(reply, log=worker.log(), board=board)
             self.reads |= reply.reads
             if reply.failure != "hang":  # which ttnn reports itself, when it is given a timeout
-                if self._earlier[-1:] != [case]:  # once, and not for each probe
-                    self._earlier.append(case)
+                if self._worker_history[-1:] != [case]:  # once, and not for each probe
+                    self._worker_history.append(case)
                 return reply
         if reply.failure != "sim_limit":
             note = self._keep_evidence(worker, case, is_hung=reply.failure == "hang")
@@ -237,20 +242,24 @@ class WorkerDevice:
         return reply
 
     def _keep_evidence(self, worker: WorkerProcess | WorkerInProcess, case: str, *, is_hung: bool) -> str:
-        """Before anything is killed or reset, since that destroys it. Returns a line that says where."""
-        said = self._run_on_hang(worker, case) if is_hung and self.options.on_hang else None
-        if self.crew.evidence is None:
-            return said or ""
-        folder = self.crew.evidence / case
+        """Run `--on-hang`, copy the worker's files into the run, and return a line that says where they are.
+
+        This must come before the worker is killed or the board is reset, which destroys the evidence.
+        """
+        hook_output = self._run_on_hang(worker, case) if is_hung and self.options.on_hang else None
+        if self.pool.evidence is None:
+            return hook_output or ""
+        folder = self.pool.evidence / case
         with suppress(OSError):
             folder = folder / "retry" if folder.exists() else folder
             shutil.copytree(worker.folder, folder, dirs_exist_ok=True)
-            (folder / "earlier-cases.txt").write_text("".join(f"{name}\n" for name in self._earlier))
-            if said is not None:
-                (folder / "on-hang.log").write_text(said)
+            (folder / "earlier-cases.txt").write_text("".join(f"{name}\n" for name in self._worker_history))
+            if hook_output is not None:
+                (folder / "on-hang.log").write_text(hook_output)
         return f"\nThe worker's log and files are kept in {folder}"
 
     def _run_on_hang(self, worker: WorkerProcess | WorkerInProcess, case: str) -> str:
+        """Run the `--on-hang` command and return its output."""
         variables = {
             "OPVARY_CASE": case,
             "OPVARY_WORKER_PID": str(worker.pid),
@@ -272,25 +281,28 @@ class WorkerDevice:
             return f"--on-hang did not end within {_ON_HANG_SECONDS} s"
 
     def recover(self, *, is_hung: bool) -> None:
-        """After a process of ours hung or died on the board that we hold."""
+        """Reset the board, or stop using it, if a hang or a crash has left it unusable."""
         board = self.board
-        if board is None or not (problem := "it hung" if is_hung else self.check_health()):
+        if board is None:
+            return
+        problem = "it hung" if is_hung else self.check_health()
+        if not problem:
             return
         self._stop(gently=False)
-        if not is_hung and self._has_waited:  # whatever ails it now, another job has had it since
+        if not is_hung and self._has_waited:  # another job has used the board since the crash
             self._give_up(problem)
         elif self.options.no_reset:
             self._give_up(f"it stopped working, and --no-reset was given; `tt-smi -r {board}` resets it")
         elif problem := reset(board):
             self._give_up(f"it stopped working: {problem}")
         elif problem := self.check_health():  # a reset can exit 0 and fail
-            self._give_up(f"it stopped working, and a reset did not mend it: {problem}")
+            self._give_up(f"it stopped working, and a reset did not fix it: {problem}")
 
     def check_health(self) -> str | None:
-        """What is wrong, if a fresh worker cannot open the device and get a small known case right."""
+        """Open the device in a fresh worker and run a small known case. Return what went wrong, or None."""
         self._start()
         assert self._worker is not None
-        if (problem := self._open_worker()) or self.options.target == "dry":  # the mock computes nothing
+        if (problem := self._try_open()) or self.options.target == "dry":  # the mock computes nothing
             return problem
         try:
             self._worker.send("check_health", timeout=_START_SECONDS)
@@ -299,7 +311,7 @@ class WorkerDevice:
             return f"a small known case failed: {lost}"
 
     def _stop(self, *, gently: bool) -> None:
-        worker, self._worker, self._is_open, self._earlier = self._worker, None, False, []
+        worker, self._worker, self._is_open, self._worker_history = self._worker, None, False, []
         self._case = None
         if worker is not None:
             # Only silicon needs closing; a simulator's state dies with its process.
@@ -320,6 +332,6 @@ class WorkerDevice:
 
 
 def kernel_ops(extra_dirs: Sequence[Path] = ()) -> dict[str, bool]:
-    """Each overload that has a kernel, and whether it is decomposed. A worker loads them, on the model."""
+    """Return whether each overload that has a kernel is decomposed. A worker on the `model` target loads them."""
     with WorkerDevice(RunOptions(target="model", kernels=tuple(map(str, extra_dirs)))) as device:
         return {op: info.decomposed for op, info in device.kernels.items()}

@@ -1,8 +1,8 @@
 """Meta kernels without importing torch's compiler.
 
 torch writes many meta kernels in Python, and wraps each so that its first call imports torch._dynamo, only
-to switch that off. The import takes longer than most runs on the model. A runner compiles nothing, so the
-wrappers are told that the work is done. If torch changes them, this finds nothing and costs those seconds.
+to switch that off. The import takes longer than most runs on the `model` target. A runner compiles
+nothing, so the wrappers are marked as already set up. If torch changes them, the only cost is the slow import.
 """
 
 import sys
@@ -17,6 +17,7 @@ from opvary.memory import long_lived_objects
 
 @cache
 def skip_dynamo_import() -> None:
+    """Keep torch's Python meta kernels from importing torch._dynamo on their first call."""
     if "torch._dynamo" in sys.modules or not hasattr(torch, "_disable_dynamo"):
         return
     wrapper_code = torch._disable_dynamo(len).__code__
@@ -34,6 +35,6 @@ def skip_dynamo_import() -> None:
 
 @cache
 def load_meta_kernels() -> None:
-    """The first of them to run imports sympy, which would otherwise hold up a case."""
+    """Run one meta kernel now. The first call imports sympy, which would otherwise delay a case."""
     with long_lived_objects():
         torch.empty(1, device="meta").add(1)

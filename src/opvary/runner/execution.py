@@ -44,7 +44,7 @@ def run_and_store(batch: Batch) -> Run:
             finally:
                 recorder.finish()
     finally:
-        torch.set_num_threads(threads)  # a runner leaves cores to its worker
+        torch.set_num_threads(threads)  # a runner lowers it, to leave cores for its worker
     if not recorder.writer.holds_old_run:
         write_reports(recorder.run, recorder.writer.folder)
     return recorder.run

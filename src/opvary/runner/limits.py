@@ -16,7 +16,7 @@ _TIMEOUTS = {"card": (180, 1e9), "sim": (300, 2e6), "dry": (180, 1e9), "model": 
 
 @cache
 def total_memory() -> int:
-    """The machine's, or the container's if that is less."""
+    """Return the machine's memory in bytes, or the container's limit if that is less."""
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -28,10 +28,11 @@ def cores() -> int:
 
 
 def element_limit(*, with_values: bool) -> int:
-    """Of a case's inputs and outputs together: what fits in a quarter of the memory."""
+    """Return how many elements a case's inputs and outputs may have: with values, a quarter of the memory."""
     return total_memory() // 4 // _BYTES_PER_ELEMENT if with_values else _DRY_ELEMENTS
 
 
 def default_timeout(target: str, cost: int) -> float:
+    """Return the seconds after which a case of this cost counts as hung."""
     base, speed = _TIMEOUTS[target]
     return round(base + cost / speed)

@@ -21,9 +21,9 @@ from opvary.kernel_api.loading import OPS_FILE
 from opvary.targets import TARGETS
 from opvary.targets.stack import CHIPS
 
-_DEVICE_PARAMS = {"l1_small_size": 32768}
+_DEFAULT_DEVICE_PARAMS = {"l1_small_size": 32768}
 _NEVER_RESTORED = ("on_hang", "in_process", "report_dir")  # a stored file never supplies a command to run
-_ONLY_RESUMED = ("variations", "sample", "strict", "no_retry", "cards", "no_reset", "busy_timeout")
+_RESTORED_ONLY_ON_RESUME = ("variations", "sample", "strict", "no_retry", "cards", "no_reset", "busy_timeout")
 
 
 @dataclass(frozen=True)
@@ -64,51 +64,57 @@ class RunOptions:
     def from_namespace(cls, parsed: argparse.Namespace) -> RunOptions:
         given = {field.name: getattr(parsed, field.name, None) for field in fields(cls)}
         frozen: dict[str, Any] = {
-            name: tuple(it) if isinstance(it, list) else it for name, it in given.items()
+            name: tuple(value) if isinstance(value, list) else value for name, value in given.items()
         }
         return cls(**{name: value for name, value in frozen.items() if value is not None})
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> RunOptions:
-        """From plain values, which are checked as if they were typed."""
+        """Build options from Python values, which are validated like command-line arguments."""
         return cls.from_namespace(parse_values(values))
 
     @classmethod
     def from_run(cls, run: Run, given: Mapping[str, Any], *, resuming: bool = False) -> RunOptions:
-        """A stored run's options, under those `given` on the command line, as `vars(args)` has them.
+        """Return a stored run's options, overridden by those `given` on the command line, as in `vars(args)`.
 
-        Which cases the run chose, and on which boards, is restored only for `resuming` it.
+        The options that choose cases and boards are restored only when `resuming`.
         """
         stored = {**run.info.invocation, **run.info.options}
         if isinstance(params := stored.get("device_params"), dict):
             stored["device_param"] = [
-                f"{key}={it}" for key, it in params.items() if _DEVICE_PARAMS.get(key) != it
+                f"{key}={value}" for key, value in params.items() if _DEFAULT_DEVICE_PARAMS.get(key) != value
             ]
         if run.info.chip in CHIPS and not resuming:  # a card's chip is not in its options
             stored["arch"] = run.info.chip
         names = {field.name for field in fields(cls)}
-        left_out = {"target", *_NEVER_RESTORED, *(() if resuming else _ONLY_RESUMED)}
+        left_out = {"target", *_NEVER_RESTORED, *(() if resuming else _RESTORED_ONLY_ON_RESUME)}
         if (given.get("target") or run.info.target) == "model":
             left_out.add("watcher")
         try:
-            old = cls.from_values({name: it for name, it in stored.items() if name in names - left_out})
+            old = cls.from_values({name: value for name, value in stored.items() if name in names - left_out})
         except UserError as error:
             raise UserError(f"{run.path}: the run's options in run.json cannot be used: {error}") from None
-        new = {name: it for name, it in given.items() if name in names and it is not None and it is not False}
+        new = {
+            name: value
+            for name, value in given.items()
+            if name in names and value is not None and value is not False
+        }
         new["device_param"] = [*old.device_param, *new.get("device_param", ())]
         return cls.from_namespace(argparse.Namespace(**{**asdict(old), "target": run.info.target, **new}))
 
     def invocation(self) -> dict[str, Any]:
-        """What `restored` needs, from whatever folder."""
+        """Return the options to store for `from_run`, with absolute paths so that they work from any folder."""
         paths = {
             name: list(map(absolute_if_exists, getattr(self, name)))
             for name in ("variations", "kernels", "load")
         }
-        return {name: it for name, it in (asdict(self) | paths).items() if it and name != "report_dir"}
+        return {
+            name: value for name, value in (asdict(self) | paths).items() if value and name != "report_dir"
+        }
 
     def command_line(self) -> list[str]:
-        """The command line that gives these options."""
-        changed = {name: it for name, it in asdict(self).items() if it != getattr(RunOptions, name)}
+        """Return the command-line arguments that give these options."""
+        changed = {name: value for name, value in asdict(self).items() if value != getattr(RunOptions, name)}
         return [word for flag in _flags(changed) for word in flag]
 
     @property
@@ -121,7 +127,7 @@ class RunOptions:
     @property
     def device_params(self) -> dict[str, int]:
         pairs = (param.partition("=") for param in self.device_param)
-        return _DEVICE_PARAMS | {key: int(value, 0) for key, _, value in pairs}
+        return _DEFAULT_DEVICE_PARAMS | {key: int(value, 0) for key, _, value in pairs}
 
     @property
     def kernel_folders(self) -> list[Path]:
@@ -156,7 +162,7 @@ class RunOptions:
             raise UserError("--on-hang cannot be used with --in-process, which detects no hang")
 
     def result_affecting(self) -> dict[str, Any]:
-        """The options that can change a case's result."""
+        """Return the options that can change a case's result."""
         names = ("arch", "seed", "observed", "dtype", "fidelity", "fp32_accumulate", "no_approximate")
         more = ("min_pcc", "compile", "repeat", "max_elements", "watcher", "device_params")
         return {name: getattr(self, name) for name in (*names, *more, "packer_accumulate", "quick")}
@@ -175,64 +181,74 @@ def parse_values(values: Mapping[str, Any]) -> argparse.Namespace:
 
 
 def absolute_if_exists(name: str) -> str:
+    """Return the absolute form of an existing path. Leave the name of a module or a bundled set as it is."""
     return str(Path(name).resolve()) if name not in BUNDLED_SETS and Path(name).exists() else name
 
 
 def _flags(values: Mapping[str, Any]) -> list[list[str]]:
-    return [
-        [_flag(name), *([] if item is True else [str(item)])]
-        for name, value in values.items()
-        for item in _items(value)
-        if item is not None and item is not False
-    ]
+    """Return each option as `[flag]` or `[flag, value]`, repeated for each item of a list or a mapping."""
+    flags = []
+    for name, value in values.items():
+        for item in _option_values(value):
+            if item is True:
+                flags.append([_flag(name)])
+            elif item is not None and item is not False:
+                flags.append([_flag(name), str(item)])
+    return flags
 
 
-def _items(value: Any) -> Any:
+def _option_values(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return [f"{key}={it}" for key, it in value.items()]
+        return [f"{key}={item}" for key, item in value.items()]
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _number(kind: Callable[[str], Any], accepts: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+def _checked_type(
+    convert: Callable[[str], Any], accepts: Callable[[Any], bool], expected: str
+) -> Callable[[str], Any]:
+    """Return an argparse `type` that converts with `convert` and validates with `accepts`."""
+
     def parse(text: str) -> Any:
         try:
-            if accepts(value := kind(text)):
+            if accepts(value := convert(text)):
                 return value
         except (ValueError, OverflowError):
             pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        raise argparse.ArgumentTypeError(f"{text!r} is not {expected}")
 
     return parse
 
 
-count = _number(int, lambda value: value > 0, "a whole number above 0")
-seconds = _number(float, lambda value: 0 < value < math.inf, "a number of seconds above 0")
-_size = _number(lambda text: int(float(text)), lambda value: value > 0, "a number above 0, such as 1e8")
-correlation = _number(float, lambda value: -1 <= value <= 1, "a number from -1 to 1")
-_device_param = _number(
+count = _checked_type(int, lambda value: value > 0, "a whole number above 0")
+seconds = _checked_type(float, lambda value: 0 < value < math.inf, "a number of seconds above 0")
+_element_count = _checked_type(
+    lambda text: int(float(text)), lambda value: value > 0, "a number above 0, such as 1e8"
+)
+correlation = _checked_type(float, lambda value: -1 <= value <= 1, "a number from -1 to 1")
+_device_param = _checked_type(
     str,
     lambda text: text.partition("=")[0].isidentifier() and int(text.partition("=")[2], 0) >= 0,
     "KEY=NUMBER, as in l1_small_size=65536",
 )
 
 
-def _fidelity(text: str) -> str:
+def _parse_fidelity(text: str) -> str:
     return next((name for name in FIDELITIES if name.lower() == text.lower()), text)
 
 
-def _shard(text: str) -> str:
+def _parse_shard(text: str) -> str:
     parts = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)
     if parts is None or not 1 <= int(parts[1]) <= int(parts[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N")
     return f"{int(parts[1])}/{int(parts[2])}"
 
 
-def _value(metavar: str | None, text: str, **more: Any) -> dict[str, Any]:
+def _valued_option(metavar: str | None, text: str, **more: Any) -> dict[str, Any]:
     return {"metavar": metavar, "help": text, **more}
 
 
 def _repeatable(metavar: str, text: str, **more: Any) -> dict[str, Any]:
-    return _value(metavar, f"{text}; repeatable", action="append", **more)
+    return _valued_option(metavar, f"{text}; repeatable", action="append", **more)
 
 
 def _switch(text: str) -> dict[str, Any]:
@@ -241,62 +257,79 @@ def _switch(text: str) -> dict[str, Any]:
 
 # The keywords for `add_argument`, by option. Defaults are those of `RunOptions`.
 _DEVICE = {
-    "target": _value(None, "where to run; auto takes card, else sim, else model", choices=("auto", *TARGETS)),
-    "arch": _value(None, "the chip for sim, dry and model (default blackhole)", choices=tuple(CHIPS)),
-    "device_param": _repeatable("KEY=VALUE", "an argument for opening the device", type=_device_param),
-    "in_process": _switch("no worker process, for --pdb and gdb"),
-    "case_timeout": _value("S", "when a case counts as hung (default: by its work)", type=seconds),
-    "cards": _value("0,2", "the boards to use: places within TT_VISIBLE_DEVICES, addresses, or all"),
-    "on_hang": _value("CMD", "a command to run on a hung device, before anything is killed"),
+    "target": _valued_option(
+        None,
+        "where to run; auto picks the first available of card, sim and model",
+        choices=("auto", *TARGETS),
+    ),
+    "arch": _valued_option(
+        None, "the chip of the sim, dry and model targets (default blackhole)", choices=tuple(CHIPS)
+    ),
+    "device_param": _repeatable("KEY=VALUE", "a keyword argument for ttnn.open_device", type=_device_param),
+    "in_process": _switch("run kernels in this process instead of a worker, for --pdb and gdb"),
+    "case_timeout": _valued_option(
+        "S", "seconds until a case counts as hung (default: based on its size)", type=seconds
+    ),
+    "cards": _valued_option(
+        "0,2", "the boards to use: indices into TT_VISIBLE_DEVICES, PCI addresses, or all"
+    ),
+    "on_hang": _valued_option("CMD", "a command to run on a hung device, before anything is killed"),
     "no_reset": _switch("after a hang, stop using the board instead of resetting it"),
     "watcher": _switch("turn on tt-metal's watcher"),
-    "busy_timeout": _value("S", "how long to wait for a busy card (default 600)", type=seconds),
+    "busy_timeout": _valued_option("S", "seconds to wait for a busy card (default 600)", type=seconds),
 }
 _KERNELS = {
-    "kernels": _repeatable("DIR", "more kernel files, which take precedence over the bundled ones"),
+    "kernels": _repeatable("DIR", "a folder of kernel files, which take precedence over the bundled ones"),
     "load": _repeatable("MODULE", "a module or Python file that defines custom torch ops"),
 }
 _PRECISION = {
-    "dtype": _value(
+    "dtype": _valued_option(
         None, "override the floating dtype", choices=("bfloat16", "float32", "bfloat8_b", "bfloat4_b")
     ),
-    "fidelity": _value(None, "override the math fidelity", choices=FIDELITIES, type=_fidelity),
+    "fidelity": _valued_option(None, "override the math fidelity", choices=FIDELITIES, type=_parse_fidelity),
     "fp32_accumulate": _switch("accumulate in float32"),
-    "packer_accumulate": _switch("let the packer add up a product's partial sums, in L1"),
+    "packer_accumulate": _switch("accumulate a matmul's partial sums in L1 (ttnn's packer_l1_acc)"),
     "no_approximate": _switch("turn off approximate math"),
 }
 _CASE = {
-    "seed": _value("N", "inputs depend only on this and the variation's id (default 0)", type=int),
+    "seed": _valued_option(
+        "N", "the random seed, which with a variation's id determines its inputs (default 0)", type=int
+    ),
     "observed": _switch("draw inputs from the ranges that the capture observed"),
-    "max_elements": _value("N", "larger cases are not run (default: by the memory)", type=_size),
-    "min_pcc": _value("X", "also call a result wrong when its PCC is below X", type=correlation),
-    "quick": _switch("run only the first probe of each variation"),
-    "compile": _switch("on dry, also compile each case's device kernels"),
-    "repeat": _value("N", "run each case N times and compare the outputs bit for bit", type=count),
+    "max_elements": _valued_option(
+        "N", "skip cases with more elements (default: based on host memory)", type=_element_count
+    ),
+    "min_pcc": _valued_option("X", "also call a result wrong when its PCC is below X", type=correlation),
+    "quick": _switch("run each variation only on typical inputs (its first probe)"),
+    "compile": _switch("on the dry target, also compile each case's device kernels"),
+    "repeat": _valued_option("N", "run each case N times and compare the outputs bit for bit", type=count),
     "no_retry": _switch("do not try a failed case again"),
 }
 _RUN = {
-    "variations": _repeatable("PATH", "a variation file, a folder of them, a run, zoo or ttnn"),
-    "sample": _value("N", "run N varied, cheap variations of each op", type=count),
-    "shard": _value("I/N", "run part I of N, balanced by cost; I counts from 1", type=_shard),
-    "report_dir": _value("DIR", "where the run is written (default: a new folder under reports/)"),
+    "variations": _repeatable(
+        "PATH", "a variation file, a folder of them, a run, or the bundled set zoo or ttnn"
+    ),
+    "sample": _valued_option("N", "run N varied, cheap variations of each op", type=count),
+    "shard": _valued_option("I/N", "run part I of N, balanced by cost; I counts from 1", type=_parse_shard),
+    "report_dir": _valued_option("DIR", "where the run is written (default: a new folder under reports/)"),
     "strict": _switch("also fail on imprecise and on every outcome that skips"),
-    "known": _value("FILE", "expect the failures that this file lists"),
-    "resume": _value("DIR", "finish this interrupted run, with the options that it had"),
-    "reuse": _value("DIR", "take over this run's results whose inputs have not changed"),
+    "known": _valued_option("FILE", "expect the failures that this file lists"),
+    "resume": _valued_option("DIR", "finish this interrupted run, with the options that it had"),
+    "reuse": _valued_option("DIR", "reuse this run's results for the cases in which nothing has changed"),
     "reuse_on_card": _switch("allow --reuse on a card, which may itself have changed"),
 }
-_PYTEST = {"explore": _value("SECONDS", "also search each op for faults, for this long", type=seconds)}
+_PYTEST = {
+    "explore": _valued_option("SECONDS", "also search each op for faults, for this long", type=seconds)
+}
 OPTIONS = _RUN | _PYTEST | _KERNELS | _PRECISION | _CASE | _DEVICE
 
 DEVICE_OPTIONS = frozenset(_DEVICE)
 KERNEL_OPTIONS = frozenset(_KERNELS)
 PRECISION_OPTIONS = frozenset(_PRECISION)
 CASE_OPTIONS = frozenset(_CASE)
-RUNNER_OPTIONS = (
-    DEVICE_OPTIONS | KERNEL_OPTIONS | PRECISION_OPTIONS | CASE_OPTIONS
-)  # `Runner.run` honours these
-RUN_OPTIONS = RUNNER_OPTIONS | frozenset(_RUN)  # a whole run honours these
+# The options that `Runner.run` honours, and those that a whole run honours.
+RUNNER_OPTIONS = DEVICE_OPTIONS | KERNEL_OPTIONS | PRECISION_OPTIONS | CASE_OPTIONS
+RUN_OPTIONS = RUNNER_OPTIONS | frozenset(_RUN)
 
 
 def option_arguments(names: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:

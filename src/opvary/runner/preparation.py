@@ -1,4 +1,4 @@
-"""From a variation to a job for the worker."""
+"""Preparing a variation to run: building its inputs and the job that the worker gets."""
 
 from __future__ import annotations
 
@@ -20,17 +20,20 @@ from opvary.runner.options import RunOptions
 from opvary.runner.protocol import Job, JobOperands
 from opvary.verdict.observation import unjudged_reason
 
-# The options of a device that decide whether a call fits. The others only set memory aside for traces.
+# The device params that decide whether a call fits. The others only set memory aside for traces.
 _DECIDING_DEVICE_PARAMS = ("l1_small_size", "worker_l1_size")
 
 
 class Unrunnable(Exception):
+    """The case cannot be sent to the device, and ends with this outcome."""
+
     def __init__(self, outcome: Outcome, reason: Reason) -> None:
         super().__init__(str(reason))
         self.outcome, self.reason = outcome, reason
 
 
 def torch_refusal(error: Exception) -> Unrunnable:
+    """Convert an error from building the inputs or computing the reference into an `Unrunnable`."""
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
         return Unrunnable("not_run", make_reason("host_memory"))
     text = str(error).strip().partition("\n")[0]
@@ -41,7 +44,7 @@ def torch_refusal(error: Exception) -> Unrunnable:
 
 @dataclass(frozen=True)
 class GivenTensors:
-    """A call's own tensors, in the order of its arguments. One that is not judged is at best `accepted`."""
+    """Tensors to use instead of random inputs, in argument order. Unless `is_judged`, no values are compared."""
 
     tensors: Sequence[torch.Tensor]
     is_judged: bool = True
@@ -49,12 +52,14 @@ class GivenTensors:
 
 @dataclass(frozen=True)
 class PreparedCase:
+    """A variation with its inputs built, ready to be submitted to a worker."""
+
     variation: Variation
     call: Call  # with values, except on `dry`
     job: Job
     settings: Settings  # the variation's own, over the run's
     defaults: Compute
-    key: str | None = None  # from which further probes are drawn; None where there can be none
+    key: str | None = None  # seeds the further probes; None if the case has none
     probe: Probe | None = None  # None for the first
     unjudged: Reason | None = None  # why this ttnn call has no reference
     given: GivenTensors | None = None
@@ -63,14 +68,14 @@ class PreparedCase:
     def is_real(self) -> bool:
         """Whether its tensors are a model's own."""
         specs = tensors_in(self.variation.args)
-        return self.given is not None or any(it.values and it.values.source for it in specs)
+        return self.given is not None or any(spec.values and spec.values.source for spec in specs)
 
     def with_settings(self, settings: Settings) -> PreparedCase:
         job = replace(self.job, compute=self.defaults.with_settings(settings) if settings else None)
         return replace(self, job=job, settings=settings)
 
-    def is_fair_under(self, compute: Compute | None) -> bool:
-        """False for a probe that would blame the kernel for bits that these settings drop."""
+    def probe_applies_under(self, compute: Compute | None) -> bool:
+        """Return whether the probe applies: one that needs full precision would wrongly fail lower settings."""
         if not (self.probe and self.probe.needs_all_bits):
             return True
         return compute is not None and compute.fp32_accumulate and compute.fidelity in ("HiFi3", "HiFi4")
@@ -79,9 +84,9 @@ class PreparedCase:
 def prepare(
     variation: Variation, options: RunOptions, key: str | None = None, given: GivenTensors | None = None
 ) -> PreparedCase:
-    """Raises `Unrunnable`. Nothing is allocated for a case that is over the size limit.
+    """Build the variation's inputs and job, or raise `Unrunnable`. Nothing is allocated for an oversized case.
 
-    `key` is the id from which inputs are drawn, by default the variation's own. With `given`, none is.
+    `key` is the id that seeds the inputs, by default the variation's own. With `given`, no inputs are drawn.
     """
     if mesh := variation.device.mesh:
         raise Unrunnable("not_run", make_reason("mesh", shape="x".join(map(str, mesh))))
@@ -89,11 +94,11 @@ def prepare(
         raise Unrunnable("not_run", make_reason("undefined_op", op=variation.op))
     key = key or variation.id
     resolved = on_device_dtypes(variation, options.dtype)
-    call, operands, is_shaped, unjudged = _operands(resolved, options, key, given)
+    call, operands, has_known_shapes, unjudged = _build_operands(resolved, options, key, given)
     before = None
     if variation.before is not None:
         earlier = on_device_dtypes(replace(variation, args=variation.args | variation.before), options.dtype)
-        _, before, *_ = _operands(earlier, options, f"{key}/before")
+        _, before, *_ = _build_operands(earlier, options, f"{key}/before")
     dtypes = dtypes_in(resolved.args)
     job = Job(
         variation.op,
@@ -103,13 +108,15 @@ def prepare(
         block_floats=not dtypes.isdisjoint(BLOCK_FLOATS),
         compile=options.compile,
         dtypes=dtypes,
-        origin=_origin_for(variation, options),
+        origin=_recorded_device(variation, options),
     )
     defaults = call.record.default_compute(resolved.args, options.arch)
     # Where the outputs' shapes depend on the values, other values would be another case.
-    has_probes = not unjudged and (call.record.has_static_shapes or is_shaped)
-    drawn = f"{options.seed}/{key}" if has_probes and options.target != "dry" and not given else None
-    prepared = PreparedCase(variation, call, job, Settings(), defaults, drawn, unjudged=unjudged, given=given)
+    has_probes = not unjudged and (call.record.has_static_shapes or has_known_shapes)
+    probe_key = f"{options.seed}/{key}" if has_probes and options.target != "dry" and not given else None
+    prepared = PreparedCase(
+        variation, call, job, Settings(), defaults, probe_key, unjudged=unjudged, given=given
+    )
     return prepared.with_settings(variation.settings.over(options.settings))
 
 
@@ -135,7 +142,7 @@ def with_each_probe(prepared: PreparedCase, only: str | None = None) -> Iterator
             yield prepared
 
 
-def _origin_for(variation: Variation, options: RunOptions) -> RecordedDevice:
+def _recorded_device(variation: Variation, options: RunOptions) -> RecordedDevice:
     """Keep the device params that the call was recorded under, except those that the run overrides."""
     overridden = {param.partition("=")[0] for param in options.device_param}
     params = {
@@ -146,10 +153,14 @@ def _origin_for(variation: Variation, options: RunOptions) -> RecordedDevice:
     return replace(variation.device, params=params)
 
 
-def _operands(
+def _build_operands(
     variation: Variation, options: RunOptions, key: str, given: GivenTensors | None = None
 ) -> tuple[Call, JobOperands, bool, Reason | None]:
-    """Then whether the outputs' shapes follow from the inputs' alone, and why there is no reference."""
+    """Build one call.
+
+    Return the call, its operands for the worker, whether its output shapes follow from the input shapes
+    alone, and the reason if it has no reference.
+    """
     is_dry = options.target == "dry"
     limit = options.max_elements or element_limit(with_values=not is_dry)
     size = sum(max(spec.numel, spec.storage_size) for spec in tensors_in(variation.args))
@@ -158,16 +169,16 @@ def _operands(
     unjudged = None
     try:
         call = build_meta(variation)
-        shaped = call.outputs()
+        meta_outputs = call.outputs()
     except Unjudged as error:
         declared, unjudged = [], error.reason
     except Exception:  # the outputs depend on the values, or the call is wrong: real torch decides
         _check_size(size, min(limit, element_limit(with_values=True)))
         declared = None
     else:
-        _check_size(size + sum(output.numel() for output in shaped if output is not None), limit)
-        declared = shaped
-    is_shaped = declared is not None
+        _check_size(size + sum(output.numel() for output in meta_outputs if output is not None), limit)
+        declared = meta_outputs
+    has_known_shapes = declared is not None
     try:
         if not is_dry or declared is None:
             if given is None:
@@ -180,20 +191,21 @@ def _operands(
     except Exception as error:
         raise torch_refusal(error) from None
     if not is_dry and any(
-        spec.dtype == "int64" and not torch.equal(it, it.int().long())
-        for it, spec in zip(call.tensors(), tensors_in(call.specs), strict=True)
+        spec.dtype == "int64" and not torch.equal(tensor, tensor.int().long())
+        for tensor, spec in zip(call.tensors(), tensors_in(call.specs), strict=True)
     ):
         raise Unrunnable("not_run", make_reason("too_wide"))
     outputs = [None if output is None else output.to("meta") for output in declared]
     return (
         call,
         JobOperands(call.args, call.specs, outputs, variation.args, call.written),
-        is_shaped,
+        has_known_shapes,
         unjudged,
     )
 
 
 def _real_outputs(call: Call) -> tuple[list[torch.Tensor | None], Reason | None]:
+    """Compute the outputs from real values. For a ttnn call whose reference fails, return the reason instead."""
     try:
         return call.outputs(), None
     except Exception as error:

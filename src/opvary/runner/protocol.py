@@ -1,4 +1,8 @@
-"""The messages between a runner and its worker, and how they travel over a socket pair."""
+"""The messages between a runner and its worker, and how they travel over a socket pair.
+
+Tensors travel as raw bytes beside the pickle, which avoids a copy. Both ends are opvary's own processes, so
+nothing that a user supplies is unpickled.
+"""
 
 from __future__ import annotations
 
@@ -18,20 +22,26 @@ from opvary.ops.compute import Compute
 from opvary.ttnn_api.signatures import compute_argument, is_known_op, overloads_of
 from opvary.verdict.observation import Observation, raw_bytes
 
+_COUNT = struct.Struct("<Q")
+
 
 @dataclass(frozen=True)
 class WorkerSetup:
+    """What a worker needs to load ttnn and the kernels, and to open its device."""
+
     target: str
     kernel_folders: list[Path] = field(default_factory=list)
     definitions: list[str] = field(default_factory=list)  # modules and files that define custom ops
     device_params: dict[str, int] = field(default_factory=dict)
     threads: int = 1
-    arch: str = "blackhole"  # the chip that the model stands in for
+    arch: str = "blackhole"  # the chip that the `model` target imitates
     is_restart: bool = False  # the runner already knows the kernels
 
 
 @dataclass(frozen=True)
 class KernelInfo:
+    """What the runner knows about a kernel, which only the worker imports."""
+
     decomposed: bool
     takes_settings: bool
     source_hash: str
@@ -57,6 +67,8 @@ class JobOperands:
 
 @dataclass(frozen=True)
 class Job:
+    """A request to make one call on the device."""
+
     op: str
     schema: str | None
     operands: JobOperands
@@ -65,10 +77,9 @@ class Job:
     block_floats: bool = False
     compile: bool = False
     record_script: bool = False
-    dtypes: frozenset[str] = frozenset()  # all that the variation names
-    origin: RecordedDevice = field(
-        default_factory=RecordedDevice
-    )  # of a ttnn call, with the device params to run it under
+    dtypes: frozenset[str] = frozenset()  # every dtype that the variation names
+    # The device that a ttnn call was recorded on, with the device params to run it under.
+    origin: RecordedDevice = field(default_factory=RecordedDevice)
 
 
 @dataclass(frozen=True)
@@ -81,25 +92,17 @@ class Reply(Observation):
     script: Any = None  # the calls that were made, when the job asked for them
     log: str = ""
     board: str | None = None
-    reads: dict[str, str] = field(
-        default_factory=dict
-    )  # the files and environment variables that the kernel has read
+    reads: dict[str, str] = field(default_factory=dict)  # the files and variables that the kernel has read
     emulated: bool = False  # an in-place, `out` or `_copy` variant ran as its functional op
 
 
-# Messages over a socket pair. Tensors travel as raw bytes, never through a copy in the pickle.
-#
-# Both ends are opvary's own processes: nothing that a user supplies is unpickled.
-
-
-_COUNT = struct.Struct("<Q")
-
-
-def _tensor(data: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def _tensor_from_bytes(data: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(np.asarray(data)).view(dtype).reshape(shape)
 
 
-def _empty(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
+def _empty_tensor(
+    shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, device: str
+) -> torch.Tensor:
     return torch.empty_strided(shape, stride, dtype=dtype, device=device)
 
 
@@ -108,8 +111,8 @@ class _Pickler(pickle.Pickler):
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         if value.is_meta or value.numel() == 0:
-            return _empty, (tuple(value.shape), value.stride(), value.dtype, value.device.type)
-        return _tensor, (pickle.PickleBuffer(raw_bytes(value)), tuple(value.shape), value.dtype)
+            return _empty_tensor, (tuple(value.shape), value.stride(), value.dtype, value.device.type)
+        return _tensor_from_bytes, (pickle.PickleBuffer(raw_bytes(value)), tuple(value.shape), value.dtype)
 
 
 def send(channel: socket.socket, message: Any) -> None:
@@ -123,14 +126,14 @@ def send(channel: socket.socket, message: Any) -> None:
 
 
 def receive(channel: socket.socket) -> Any:
-    """Raises EOFError when the other end has gone."""
-    (count,) = _COUNT.unpack(_read(channel, _COUNT.size).data)
-    sizes = struct.unpack(f"<{count}Q", _read(channel, count * _COUNT.size).data)
-    head, *buffers = (_read(channel, size) for size in sizes)
+    """Read one message. Raises `EOFError` if the other end has closed."""
+    (count,) = _COUNT.unpack(_read_exactly(channel, _COUNT.size).data)
+    sizes = struct.unpack(f"<{count}Q", _read_exactly(channel, count * _COUNT.size).data)
+    head, *buffers = (_read_exactly(channel, size) for size in sizes)
     return pickle.loads(head.data, buffers=buffers)
 
 
-def _read(channel: socket.socket, size: int) -> np.ndarray:
+def _read_exactly(channel: socket.socket, size: int) -> np.ndarray:
     data = np.empty(size, np.uint8)
     rest = data.data
     while len(rest):

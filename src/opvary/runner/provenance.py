@@ -1,4 +1,4 @@
-"""What a run was made with, and whether an old result still holds for it."""
+"""Recording what a run was made with, and deciding whether an earlier result is still valid."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from opvary.data.result import Result
 from opvary.data.store import RunInfo
 from opvary.kernel_api.loading import kernel_files, source_hash
 from opvary.kernel_api.reads import path_of, state_of
-from opvary.runner.boards import hardware, lasting_choice
+from opvary.runner.boards import cards_option_for_resume, hardware_versions
 from opvary.runner.options import RunOptions
 from opvary.targets.environment import simulated_header
 from opvary.targets.stack import (
@@ -34,10 +34,10 @@ from opvary.targets.stack import (
     simulator_version,
 )
 
-# These say nothing lasting about a case: they may come from the machine's load or memory.
+# These outcomes may be caused by the machine's load or memory, and not by the case.
 _NEVER_REUSED = ("crash", "hang", "out_of_memory", "not_run", "error")
-_PLACES = ("TT_METAL_CACHE", "TT_VISIBLE_DEVICES")  # these say where a case runs, and not how
-_BOOKKEEPING = ("_", "OLDPWD", "PWD", "SHLVL")  # the shell changes these by itself
+_LOCATION_VARIABLES = ("TT_METAL_CACHE", "TT_VISIBLE_DEVICES")  # these say where a case runs, and not how
+_SHELL_VARIABLES = ("_", "OLDPWD", "PWD", "SHLVL")  # the shell changes these by itself
 _KEY_FILE, _KEY_BYTES = "environment.key", 32
 
 
@@ -66,22 +66,26 @@ def describe_run(options: RunOptions, command: str = "unknown") -> RunInfo:
         if ttnn and (header := simulated_header(ttnn, options.arch)):
             stack["edited_header_hash"] = _hash(header)
     if options.target == "card":
-        versions |= hardware(options.cards)
+        versions |= hardware_versions(options.cards)
     loaded = options.definitions[: len(options.load)]
+    file_hashes = kernel_files(options.kernel_folders)
+    for number, source in enumerate(loaded, 1):
+        if file := _file_of(source):
+            file_hashes[f"load {number}"] = source_hash(file)[:16]
     return RunInfo(
         command=command,
         target=options.target,
         chip=None if options.target == "card" else options.arch,
         versions=versions,
         stack=stack,
-        kernel_files=kernel_files(options.kernel_folders)
-        | {f"load {n}": source_hash(file)[:16] for n, it in enumerate(loaded, 1) if (file := _file_of(it))},
+        kernel_files=file_hashes,
         options={
             **options.result_affecting(),
             "kernels": list(map(str, options.kernel_folders)),
             "load": loaded,
         },
-        invocation=options.invocation() | (lasting_choice(options.cards) if options.target == "card" else {}),
+        invocation=options.invocation()
+        | (cards_option_for_resume(options.cards) if options.target == "card" else {}),
         environment=tt_variables(),
         host=socket.gethostname(),
         started=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
@@ -93,10 +97,10 @@ def _hash(value: object) -> str:
 
 
 class Fingerprints:
-    """Decides whether an earlier result still holds: all that can change it must be the same."""
+    """Hashes of everything that can change a result. An earlier result is valid only if they are the same."""
 
     def __init__(self, options: RunOptions, info: RunInfo, environment: dict[str, str]) -> None:
-        """`environment` is the user's, before a target added its own variables."""
+        """Create the fingerprints of a run. `environment` is the user's, without the target's own variables."""
         self._options, self._info, self._environment = options, info, environment
         self._state_of = cache(self._read_state)
 
@@ -113,7 +117,7 @@ class Fingerprints:
         variables = {
             name: self._state_of(VARIABLE + name) if value == NOT_STORED else value
             for name, value in self._info.environment.items()
-            if name not in _PLACES
+            if name not in _LOCATION_VARIABLES
         }
         return _hash(
             (
@@ -128,7 +132,7 @@ class Fingerprints:
         """Return a case's fingerprint. `unhashed` is what affects the case and is not part of its id."""
         return _hash((self.of_run, variation_id, kernel_hash, unhashed))[:24]
 
-    def holds(self, old: Result, fingerprint: str) -> bool:
+    def is_still_valid(self, old: Result, fingerprint: str) -> bool:
         return old.fingerprint == fingerprint and self.are_reads_unchanged(old)
 
     def are_reads_unchanged(self, old: Result) -> bool:
@@ -143,6 +147,7 @@ class Fingerprints:
         }
 
     def _read_state(self, name: str) -> str:
+        """Return a hash of the file or environment variable that a kernel read under this name."""
         if not name.startswith(VARIABLE):
             return state_of(path_of(name, self._options.kernel_folders))
         value: object = self._environment.get(name.removeprefix(VARIABLE))
@@ -150,7 +155,7 @@ class Fingerprints:
             value = [
                 (variable, text)
                 for variable, text in sorted(self._environment.items())
-                if variable not in _BOOKKEEPING and not variable.startswith("PYTEST_")
+                if variable not in _SHELL_VARIABLES and not variable.startswith("PYTEST_")
             ]
         if value is None:
             return "absent"
@@ -159,14 +164,13 @@ class Fingerprints:
 
     @cached_property
     def _key(self) -> bytes:
-        """The key in OPVARY_HOME. If none can be kept there, a new one, under which no earlier hash matches."""
+        """The HMAC key in OPVARY_HOME. If none can be stored there, a new key, which matches no earlier hash."""
         path, key = home() / _KEY_FILE, secrets.token_bytes(_KEY_BYTES)
         with suppress(OSError):
             if not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.NamedTemporaryFile(
-                    dir=path.parent, buffering=0
-                ) as draft:  # private to its owner
+                # Only its owner can read a temporary file, and so the key.
+                with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
                     draft.write(key)
                     with suppress(FileExistsError):  # another process was first
                         os.link(draft.name, path)
@@ -176,6 +180,7 @@ class Fingerprints:
 
 
 def _file_of(source: str) -> Path | None:
+    """Return the source file of a `--load` argument, which is a path or a module name."""
     if source.endswith(".py"):
         return Path(source) if Path(source).is_file() else None
     spec = importlib.util.find_spec(source)

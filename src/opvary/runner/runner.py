@@ -33,16 +33,18 @@ from opvary.targets.choice import choose_target
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-_FRESH_AT = frozenset(4**power for power in range(16))
+
+_FRESH_WORKER_OCCURRENCES = frozenset(4**power for power in range(16))
 # Where a worker is cheap, it still costs as much as 15 small cases.
 _CHEAP_FIRST, _CHEAP_EVERY = 32, 16
 
 
 class RetryPolicy:
-    """Only a fresh worker shows that earlier cases are to blame, and with real ttnn one costs seconds.
+    """Decides which failures are retried in a fresh worker, and what a retry shows.
 
-    So of failures that are alike, the 1st, 4th, 16th… get one, and all do once one was not steady.
-    Where it is cheap, so do a run's first failures, and every 16th of those that are alike.
+    Only a fresh worker shows that earlier cases caused a failure, but with real ttnn it takes seconds to
+    start. So among failures with one signature, the 1st, 4th, 16th… get one, and all do once a retry has
+    differed. Where workers are cheap, so do the first failures of a run, and every 16th with one signature.
     """
 
     def __init__(self, *, is_fresh_cheap: bool) -> None:
@@ -51,23 +53,26 @@ class RetryPolicy:
         self._unsteady: set[Any] = set()
 
     def wants_fresh_worker(self, first: Result) -> bool:
-        kind = _kind_of(first)
-        self._seen[kind] += 1
-        alike = self._seen[kind]
+        """Count this failure, and return whether its retry should run in a fresh worker."""
+        key = _failure_key(first)
+        self._seen[key] += 1
+        occurrences = self._seen[key]
         # The worker is gone already, or earlier cases may hold its memory.
         if first.outcome in ("crash", "hang", "out_of_memory"):
             return True
-        if self._is_fresh_cheap and (self._seen.total() <= _CHEAP_FIRST or alike % _CHEAP_EVERY == 0):
+        if self._is_fresh_cheap and (self._seen.total() <= _CHEAP_FIRST or occurrences % _CHEAP_EVERY == 0):
             return True
-        return alike in _FRESH_AT or kind in self._unsteady
+        return occurrences in _FRESH_WORKER_OCCURRENCES or key in self._unsteady
 
-    def compared(self, first: Result, second: Result, earlier: list[str], *, is_fresh: bool) -> Result:
-        """The failure stands whatever the second try gives: it did happen."""
+    def with_retry_finding(
+        self, first: Result, second: Result, earlier: list[str], *, is_fresh: bool
+    ) -> Result:
+        """Return the first result, marked with what the retry showed. It fails even if the retry passed."""
         if second.outcome == "not_run":
             return first
-        if _are_alike(first, second):
+        if _have_same_output(first, second):
             return first.changed(retry="steady") if is_fresh else first
-        self._unsteady.add(_kind_of(first))
+        self._unsteady.add(_failure_key(first))
         got_further = len(second.probes) > max(len(first.probes), 1)  # it passed the probe that had failed
         if not is_fresh:
             retry, reason = "flaky", make_reason("retry_at_once", outcome=second.outcome)
@@ -77,20 +82,18 @@ class RetryPolicy:
             retry = "board"
             reason = make_reason("retry_board", outcome=second.outcome, other=second.board, board=first.board)
         elif earlier:
-            retry, reason = (
-                "order",
-                make_reason("retry_order", outcome=second.outcome, last=earlier[-1], earlier=earlier),
-            )
+            retry = "order"
+            reason = make_reason("retry_order", outcome=second.outcome, last=earlier[-1], earlier=earlier)
         else:
             retry, reason = "flaky", make_reason("retry_alone", outcome=second.outcome)
         return first.changed(retry=retry, reasons=[*first.reasons, reason])
 
 
-def _are_alike(first: Result, second: Result) -> bool:
+def _have_same_output(first: Result, second: Result) -> bool:
     return (second.outcome, second.deciding.output_digest) == (first.outcome, first.deciding.output_digest)
 
 
-def _kind_of(result: Result) -> Any:
+def _failure_key(result: Result) -> Any:
     return result.board, result.signature
 
 
@@ -98,19 +101,19 @@ class Runner:
     """Runs cases one after another on one device. Use it as a context manager."""
 
     def __init__(
-        self, options: RunOptions, crew: WorkerPool | None = None, supervisor: Supervisor | None = None
+        self, options: RunOptions, pool: WorkerPool | None = None, supervisor: Supervisor | None = None
     ) -> None:
         self.options = replace(options, target=choose_target(options.target, options.arch)[0])
         for source in options.definitions:
             load_definitions(source)
         skip_dynamo_import()
         keep_freed_memory()
-        self.device = WorkerDevice(self.options, crew, supervisor, load_meta_kernels)
-        if "OMP_NUM_THREADS" not in os.environ:  # on the model, the worker computes at the same time
-            share = cores() // self.device.crew.size
+        self.device = WorkerDevice(self.options, pool, supervisor, load_meta_kernels)
+        if "OMP_NUM_THREADS" not in os.environ:  # except on a card, the worker needs cores too
+            share = cores() // self.device.pool.size
             torch.set_num_threads(max(share if self.options.target == "card" else share // 2, 1))
         use_threads(torch.get_num_threads())
-        self._ahead: PreparedCase | None = None
+        self._prepared_ahead: PreparedCase | None = None
         self._retries = RetryPolicy(is_fresh_cheap=self.options.target == "model")
 
     def __enter__(self) -> Self:
@@ -120,30 +123,31 @@ class Runner:
         self.device.close(gently=error_type is None)
 
     def use_kernels(self, folders: tuple[str, ...]) -> None:
-        """From now on these stand for `--kernels`."""
+        """Replace the `--kernels` folders for the cases that follow."""
         self.options = self.device.options = replace(self.options, kernels=folders)
         self.device.renew()
         vars(self.device).pop("kernels", None)
 
     def kernel_for(self, op: str) -> KernelInfo | None:
+        """Describe the kernel that runs this op, or return None if there is none. Raises `DeviceLost`."""
         kernels = self.device.kernels
         if not record_of(op).uses_kernel:
             return KernelInfo.of_ttnn_op(op)
         return kernels.get(op) or kernels.get(functional_form(op))
 
     def available_kernel(self, op: str) -> KernelInfo | None:
-        """As `kernel_for`, but None too when the device is lost."""
+        """Return `kernel_for(op)`, or None if the device is lost."""
         try:
             return self.kernel_for(op)
         except DeviceLost:
             return None
 
     def run(self, variation: Variation, upcoming: Variation | None = None) -> Trial:
-        """The case, tried once more if it fails. `upcoming` is prepared while it runs."""
+        """Run a case, and retry it once if it fails. The inputs of `upcoming` are built while it runs."""
         started, self.device.reads = time.perf_counter(), {}
         trial = self.attempt(variation, upcoming=upcoming)
         if self._deserves_retry(trial.result):
-            trial = replace(trial, result=self._retried(variation, trial.result))
+            trial = replace(trial, result=self._retry(variation, trial.result))
         timing = {name: round(seconds, 6) for name, seconds in trial.result.timing.items()}
         seconds = round(time.perf_counter() - started, 6)
         return replace(
@@ -161,22 +165,23 @@ class Runner:
         timeout: float | None = None,
         given: GivenTensors | None = None,
     ) -> Trial:
-        """One try. With `key`, inputs are those of the variation of that id, as far as the shapes agree.
+        """Run a case once, with no retry.
 
-        With `probe`, only the one of that name runs, or the typical one if the variation has no such probe.
+        With `key`, the inputs are those of the variation with that id, as far as the shapes agree. With
+        `probe`, only the probe of that name runs, or the typical one if the variation has no such probe.
         """
 
-        def ended(outcome: Outcome, reason: Reason) -> Trial:
+        def without_running(outcome: Outcome, reason: Reason) -> Trial:
             return Trial(Result.of(variation, self.options.target, outcome, reasons=[reason]))
 
         if variation.incomplete and not variation.device.mesh:
-            return ended("incomplete", make_reason("said", text=variation.incomplete))
+            return without_running("incomplete", make_reason("said", text=variation.incomplete))
         try:
             kernel = self.kernel_for(variation.op)
             if kernel is None:
-                return ended("no_kernel", make_reason("no_kernel", op=variation.op))
+                return without_running("no_kernel", make_reason("no_kernel", op=variation.op))
             started = time.perf_counter()
-            prepared, self._ahead = self._ahead, None
+            prepared, self._prepared_ahead = self._prepared_ahead, None
             if prepared is None or prepared.variation is not variation or key:
                 prepared = prepare(variation, self._options_for_chip(), key, given)
             timing = {"inputs": time.perf_counter() - started}
@@ -184,14 +189,16 @@ class Runner:
             trial = self._run_probes(prepared, kernel, upcoming, probe, timeout)
             return replace(trial, result=trial.result.changed(timing=timing | trial.result.timing))
         except Unrunnable as error:
-            return ended(error.outcome, error.reason)
+            return without_running(error.outcome, error.reason)
         except DeviceLost as error:
-            return ended("not_run", make_reason("device_lost", text=str(error)))
+            return without_running("not_run", make_reason("device_lost", text=str(error)))
         except UserError:
             raise
-        except Exception as error:  # a fault of ours must cost one case, and never read as the device's
+        except Exception as error:  # a bug in opvary fails only this case, and is not blamed on the device
             frame, text = traceback.extract_tb(error.__traceback__)[-1], f"{type(error).__name__}: {error}"
-            return ended("error", make_reason("internal", function=frame.name, line=frame.lineno, text=text))
+            return without_running(
+                "error", make_reason("internal", function=frame.name, line=frame.lineno, text=text)
+            )
 
     def _run_probes(
         self,
@@ -201,17 +208,17 @@ class Runner:
         only: str | None,
         timeout: float | None,
     ) -> Trial:
-        """The path of a case: run and judge each probe until one fails, then look for a fix if it is imprecise."""
+        """Run and judge each probe until one fails, then look for a fix if the case is imprecise."""
         case, options = prepared.variation.id, self.options
         timeout = timeout or options.case_timeout or default_timeout(options.target, cost(prepared.variation))
         execute = partial(self.device.execute, case=case, timeout=timeout)
         trials: list[Trial] = []
         for probed in with_each_probe(prepared, only or (TYPICAL if options.quick else None)):
-            if trials and not probed.is_fair_under(trials[0].compute):
+            if trials and not probed.probe_applies_under(trials[0].compute):
                 continue
             self.device.submit(probed.job, case, timeout)
             pending = PendingTrial.of(probed, kernel, options)  # torch works while the device does
-            if upcoming and self._ahead is None and self.device.is_working():
+            if upcoming and self._prepared_ahead is None and self.device.is_working():
                 self._prepare_ahead(upcoming)
             reply = self.device.collect()
             if pending.is_in_range or not trials:
@@ -228,9 +235,10 @@ class Runner:
         return replace(self.options, arch=str(self.device.chip))
 
     def _prepare_ahead(self, variation: Variation | None) -> None:
+        """Build the next case's inputs while the device is busy."""
         if variation is not None and not variation.incomplete and self.kernel_for(variation.op):
-            with suppress(Unrunnable):  # its own turn will say why
-                self._ahead = prepare(variation, self._options_for_chip())
+            with suppress(Unrunnable):  # it is reported when that case runs
+                self._prepared_ahead = prepare(variation, self._options_for_chip())
 
     def _deserves_retry(self, result: Result) -> bool:
         if result.outcome not in FAILING - {"error"} or self.options.no_retry or self.options.in_process:
@@ -238,8 +246,11 @@ class Runner:
         # The mock device has no state that could make ttnn refuse a call once and take it later.
         return not (self.options.target == "dry" and result.outcome == "rejected")
 
-    def _retried(self, variation: Variation, first: Result) -> Result:
+    def _retry(self, variation: Variation, first: Result) -> Result:
+        """Run a failed case again, and return its first result marked with what the retry showed."""
         earlier, is_fresh = self.device.preceding_cases, self._retries.wants_fresh_worker(first)
         if is_fresh:
             self.device.renew(other_board=True)
-        return self._retries.compared(first, self.attempt(variation).result, earlier, is_fresh=is_fresh)
+        return self._retries.with_retry_finding(
+            first, self.attempt(variation).result, earlier, is_fresh=is_fresh
+        )

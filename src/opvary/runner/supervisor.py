@@ -1,7 +1,7 @@
-"""A small process that starts workers and buries them.
+"""A small process that starts workers and cleans up after them.
 
-It imports torch once and forks each worker, so replacing one takes a moment. It runs no native code
-of ttnn, so it always notices that its owner has gone, even by `kill -9`, and takes the worker along.
+It imports torch once and forks each worker, so replacing one is quick. It runs none of ttnn's C++ code, so it
+always notices when its owner has gone, even by `kill -9`, and then kills the worker.
 """
 
 from __future__ import annotations
@@ -49,18 +49,20 @@ def start_python(
 
 
 class Supervisor:
-    """The owner's handle. It has at most one worker at a time."""
+    """The runner's handle on a supervisor process, which has at most one worker at a time."""
 
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="opvary-"))
         self._has_spawned = False
-        self._control, theirs = socket.socketpair()
+        self._control, supervisor_end = socket.socketpair()
         # The worker changes folder, so it is given the owner's search path in full.
         paths = json.dumps([os.path.abspath(path) for path in sys.path])
         start = f"import sys, json; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as s; s.main()"
-        with theirs:
-            arguments = [paths, str(theirs.fileno()), str(self.scratch)]
-            self._process = start_python(start, arguments, cwd=self.scratch, pass_fds=[theirs.fileno()])
+        with supervisor_end:
+            arguments = [paths, str(supervisor_end.fileno()), str(self.scratch)]
+            self._process = start_python(
+                start, arguments, cwd=self.scratch, pass_fds=[supervisor_end.fileno()]
+            )
         self._replies = self._control.makefile("rb", buffering=0)
 
     @property
@@ -76,6 +78,7 @@ class Supervisor:
         return int(self._replies.readline())
 
     def has_exited(self) -> bool:
+        """Return whether the worker has exited."""
         return bool(select.select([self._control], [], [], 0)[0])
 
     def reap(self, grace: float = 0) -> int:
@@ -96,6 +99,7 @@ class Supervisor:
 
 
 def main() -> None:
+    """Start a worker for each request, until the owner closes the control socket."""
     control = socket.socket(fileno=int(sys.argv[2]))
     if sys.platform == "linux":  # on macOS, forking after torch has loaded is not safe
         with long_lived_objects():
@@ -113,6 +117,7 @@ def main() -> None:
 
 
 def _run_worker(control: socket.socket, channel: int, request: dict[str, Any]) -> int:
+    """Fork a worker, wait until it exits or the owner asks to kill it, and return its exit code."""
     pid = os.fork()
     if pid == 0:
         control.close()
@@ -125,7 +130,7 @@ def _run_worker(control: socket.socket, channel: int, request: dict[str, Any]) -
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 return os.waitstatus_to_exitcode(status)
-            _cap(request["log"], pid)
+            _truncate_log(request["log"], pid)
         family = {psutil.Process(pid), *psutil.Process(pid).children(recursive=True)}
     except (OSError, psutil.Error):
         pass
@@ -135,12 +140,15 @@ def _run_worker(control: socket.socket, channel: int, request: dict[str, Any]) -
         for process in family:  # those that left the process group
             with suppress(psutil.Error):
                 process.kill()
-        _cap(request["log"], None)
+        _truncate_log(request["log"], None)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _cap(log: str, writer: int | None) -> None:
-    """In place, since the worker goes on appending. The first line differs each time, for who reads along."""
+def _truncate_log(log: str, writer: int | None) -> None:
+    """Truncate an oversized log to its end, in place, since the worker goes on appending.
+
+    The first line differs each time, so that a reader can tell that the log was truncated.
+    """
     with suppress(OSError, psutil.Error):
         if os.path.getsize(log) <= MAX_LOG_BYTES:
             return
@@ -156,7 +164,7 @@ def _cap(log: str, writer: int | None) -> None:
 
 @contextmanager
 def _paused(pid: int) -> Iterator[None]:
-    """Or its last words, which say why it died, might fall into the cut."""
+    """Suspend the process inside the block, so that truncating its log cannot lose its last error message."""
     process = psutil.Process(pid)
     process.suspend()
     try:
@@ -169,6 +177,7 @@ def _paused(pid: int) -> Iterator[None]:
 
 
 def _become_worker(channel: int, request: dict[str, Any]) -> None:
+    """Turn this forked process into a worker. It never returns."""
     try:
         os.setsid()
         os.set_inheritable(channel, False)

@@ -96,7 +96,7 @@ class PendingTrial:
 
     @property
     def is_in_range(self) -> bool:
-        """False for a probe that takes torch itself to NaN, inf or beyond int32, as no real model does."""
+        """Whether the probe is usable: torch itself must not reach NaN, inf or values beyond int32 on it."""
         probe, reference = self.prepared.probe, self.call.reference
         return not (probe and probe.is_finite and reference) or reference.fits_its_dtypes()
 
@@ -131,8 +131,8 @@ class PendingTrial:
             input_digest=self.input_digest,
             output_digest=output_digest() if output_digest and not is_fallback else None,
             worst=verdict.worst,
-            budget=_rounded(verdict.applied, "gain", "rel_l2", "worst") if verdict.applied else {},
-            **_rounded(verdict, "pcc", "gain", "rel_l2", "predicted_gain"),
+            budget=_rounded_metrics(verdict.applied, "gain", "rel_l2", "worst") if verdict.applied else {},
+            **_rounded_metrics(verdict, "pcc", "gain", "rel_l2", "predicted_gain"),
         )
         compared = verdict if verdict.reference and not is_fallback else None
         compute = applied_compute(self.call, reply)
@@ -179,7 +179,7 @@ def _start_digest(tensors: Sequence[torch.Tensor | None]) -> Callable[[], str]:
     return hashed.result
 
 
-def _rounded(source: Any, *names: str) -> dict[str, Any]:
+def _rounded_metrics(source: Any, *names: str) -> dict[str, Any]:
     """Read these metrics to ten digits: the last ones of a float64 sum depend on the number of threads."""
     metrics = {name: getattr(source, name) for name in names}
     return {name: None if value is None else float(f"{value:.10g}") for name, value in metrics.items()}
@@ -190,7 +190,7 @@ def probe_name(trial: Trial) -> str:
 
 
 def deciding_trial(trials: Sequence[Trial]) -> Trial:
-    """Pick the first of the worst among a case's probes. Its result keeps the first probe's metrics."""
+    """Return the first of a case's probes with the worst outcome. Its result keeps the first probe's metrics."""
     deciding = max(trials, key=lambda trial: (not trial.has_right_values, trial.result.outcome != "pass"))
     first, result = trials[0].result, deciding.result
     timing: Counter[str] = Counter()

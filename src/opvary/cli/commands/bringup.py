@@ -1,6 +1,6 @@
-"""Climb from opening the device to a convolution, and stop at the first rung that is broken.
+"""Test a device in steps ("rungs"), from opening it to a convolution, and stop at the first broken one.
 
-With --report-dir the cases are also stored as a run, for opvary triage and opvary repro.
+With --report-dir the cases are also stored as a run, for `opvary triage` and `opvary repro`.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _STYLES = {"ok": "good", "broken": "bad", "skipped": "dim", "untested": "warn"}
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--keep-going", action="store_true", help="skip only the rungs that need a broken one"
+        "--keep-going", action="store_true", help="continue after a broken rung, skipping those that need it"
     )
     parser.add_argument("--json", action="store_true", help="print the rungs as JSON")
     add_options(parser, RUNNER_OPTIONS - {"observed"} | {"strict", "report_dir"})
@@ -54,17 +54,18 @@ def run(args: argparse.Namespace) -> int:
         ):
             steps.append(step)
             if not args.json:
-                _show(step)
+                _print_rung(step)
         if writer:
             writer.info.chip = runner.device.chip
     if writer:
         write_reports(writer.run, writer.folder)
-    broken, untested = ([it.rung for it in steps if it.state == state] for state in ("broken", "untested"))
+    broken = [step.rung for step in steps if step.state == "broken"]
+    untested = [step.rung for step in steps if step.state == "untested"]
     if args.json:
         rungs = [{"name": step.rung, "state": step.state, "notes": step.notes} for step in steps]
         print(json.dumps({"target": target, "rungs": rungs}, indent=2))
     elif broken:
-        more = not args.keep_going and any(it.state == "skipped" and not it.notes for it in steps)
+        more = not args.keep_going and any(step.state == "skipped" and not step.notes for step in steps)
         advice = " --keep-going tries the rungs that do not need it." if more else ""
         print(f"Broken: {', '.join(broken)}.{advice}")
     else:
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if broken else 0
 
 
-def _show(step: RungResult) -> None:
+def _print_rung(step: RungResult) -> None:
     from opvary.reports.layout import Terminal, show
     from opvary.words import count
 

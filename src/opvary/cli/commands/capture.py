@@ -6,7 +6,7 @@
   opvary capture ttnn:port.py:run -o port.json
 
 Library models run on fake tensors by default, with no weights and no download.
-A ttnn function is given the device, which is the mock unless --target says otherwise.
+A ttnn function is given the device, which is ttnn's mock device unless --target says otherwise.
 """
 
 import argparse
@@ -28,10 +28,14 @@ _DEVICE_OPTIONS = {"arch", "device_param"}
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_FORMS)
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
-    parser.add_argument("--dtype", choices=DTYPES, help="what floats are recorded as (default: bfloat16)")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="the file to write (default: standard output)"
+    )
+    parser.add_argument("--dtype", choices=DTYPES, help="the dtype to record floats as (default: bfloat16)")
     add_capture_options(parser)
-    parser.add_argument("--target", choices=("auto", *TARGETS), help="for a ttnn function (default: dry)")
+    parser.add_argument(
+        "--target", choices=("auto", *TARGETS), help="where a ttnn function runs (default: dry)"
+    )
     add_options(parser, _DEVICE_OPTIONS, "the device of a ttnn function")
 
 

@@ -1,8 +1,8 @@
-"""Say what in a model works, and what blocks the rest.
+"""Say which of a model's calls work on the device, and what blocks the rest.
 
 Captures the model, has ttnn validate every call on its mock device, and computes a sample on the best
-target at hand: the products that do 99 % of the work, and three variations of each op. --sample N takes N of
-each op, the heaviest first. With --decode, prefill and decode are sampled and counted apart.
+available target: the matmuls and convolutions that do 99 % of the work, and three variations of each op.
+--sample N takes N of each op, the largest first. With --decode, prefill and decode are counted separately.
 """
 
 import argparse
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--dtype",
         choices=(*OPTIONS["dtype"]["choices"], "keep"),
-        help="of floats (default: bfloat16), or keep",
+        help="the dtype of floats (default: bfloat16); keep leaves the model's own",
     )
     add(
         "--strict", action="store_true", help="also fail on imprecise, unjudged, untested or unrecorded calls"

@@ -2,7 +2,7 @@
 
 --needs takes an op census, a coverage report, a root_operators list, an ExecuTorch manifest, a plain list
 of ops, or variations in any format that `opvary import` reads. By default an op is covered if it has a
-kernel, under any spelling.
+kernel, for any of its variants (functional, in-place or `out`).
 """
 
 from __future__ import annotations
@@ -24,16 +24,25 @@ from opvary.words import count, truncated_list
 if TYPE_CHECKING:
     from opvary.reports.coverage import Coverage
 
-_AGAINST = {"kernels": "have a kernel", "list": "are in the other list", "run": "were right in the run"}
+_COVERED_WORDING = {
+    "kernels": "have a kernel",
+    "list": "are in the other list",
+    "run": "were right in the run",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--needs", required=True, metavar="FILE", help="a file, a folder of variations, or `zoo`"
+        "--needs",
+        required=True,
+        metavar="FILE",
+        help="the ops you need: a file, a folder of variations, or `zoo`",
     )
     against = parser.add_mutually_exclusive_group()
     against.add_argument("--have", metavar="FILE", help="compare with this list, by exact name")
-    against.add_argument("--run", type=Path, metavar="DIR", help="count only what was right in this run")
+    against.add_argument(
+        "--run", type=Path, metavar="DIR", help="count only the ops that gave right results in this run"
+    )
     for flag, keywords in option_arguments({"kernels"}):
         against.add_argument(flag, **keywords)
     parser.add_argument("--top", type=int, metavar="N", help="missing ops to show (default: 30; 0: all)")
@@ -49,69 +58,76 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         refuse_options(args, ["top"], "with --json, which lists every op")
     top = 30 if args.top is None else args.top
-    needs = _read(args.needs)
+    needs = _read_ops(args.needs)
     listed = coverage.as_list(needs)
     if not listed.weights:
         raise UserError(f"{args.needs}: read as {listed.kind}, it lists no ops")
     if args.have:
-        found = coverage.by_name(listed, coverage.as_list(_read(args.have)))
+        result = coverage.by_name(listed, coverage.as_list(_read_ops(args.have)))
     elif args.run:
         try:
-            found = coverage.by_run(listed, load_run(args.run), needs if isinstance(needs, list) else ())
+            result = coverage.by_run(listed, load_run(args.run), needs if isinstance(needs, list) else ())
         except InvalidVariation as error:
             raise UserError(f"{args.run}: a result is damaged: {error}") from None
     else:
         from opvary.runner.device import kernel_ops
 
-        found = coverage.by_kernels(listed, kernel_ops(args.kernels or ()))
-    show(json.dumps(found.to_json(), indent=2) + "\n" if args.json else _text(found, args.needs, top))
-    return int(args.min is not None and 100 * len(found.covered) < args.min * len(found.needs))
+        result = coverage.by_kernels(listed, kernel_ops(args.kernels or ()))
+    if args.json:
+        show(json.dumps(result.to_json(), indent=2) + "\n")
+    else:
+        show(_coverage_text(result, args.needs, top))
+    return int(args.min is not None and 100 * len(result.covered) < args.min * len(result.needs))
 
 
-def _read(source: str) -> OpList | list[Variation]:
+def _read_ops(source: str) -> OpList | list[Variation]:
+    """Read a list of ops or variations from a file, a folder or a bundled set."""
     from opvary.inputs.variation_file import BUNDLED_SETS, find_variation_files
     from opvary.interop.importing import import_file, read_ops
 
     if source in BUNDLED_SETS or Path(source).is_dir():
-        return merge(v for file in find_variation_files([source]) for v in import_file(file).file.variations)
-    found = read_ops(Path(source))
-    for warning in [] if isinstance(found, list) else found.warnings:
+        files = find_variation_files([source])
+        return merge(variation for file in files for variation in import_file(file).file.variations)
+    contents = read_ops(Path(source))
+    for warning in [] if isinstance(contents, list) else contents.warnings:
         print_to_stderr(f"opvary: warning: {source}: {warning}")
-    return found
+    return contents
 
 
-def _text(found: Coverage, source: str, top: int) -> str:
+def _coverage_text(coverage: Coverage, source: str, top: int) -> str:
     out = Terminal.for_stdout()
-    figures, unit = found.to_json(), found.listed.unit
-    calls = f", {sum(found.listed.weights.values()):,} calls" if unit == "calls" else ""
-    out.line(f"{source}: {found.listed.kind}, {count(figures['listed'], 'op')}{calls}")
-    if found.predicted:
-        out.line("The run's results are predicted by opvary's model; none was measured on ttnn.", "warn")
-    if found.quick:
+    summary, unit = coverage.to_json(), coverage.listed.unit
+    calls = f", {sum(coverage.listed.weights.values()):,} calls" if unit == "calls" else ""
+    out.line(f"{source}: {coverage.listed.kind}, {count(summary['listed'], 'op')}{calls}")
+    if coverage.predicted:
+        out.line("The run's results are predicted by the `model` target; none was measured on ttnn.", "warn")
+    if coverage.quick:
         out.line("The run was --quick: each case ran on its first probe only.", "warn")
-    if found.needs:
-        share = f"{figures['covered']} of {figures['needed']} ops {_AGAINST[found.against]}"
-        out.line(f"{share}: {figures['coverage']:.2f} %", "bold")
-    if unit and figures["needed_weight"]:
-        share = f"{figures['covered_weight']:,} of {figures['needed_weight']:,}"
-        out.line(f"Weighted by {unit}, {share}: {figures['weighted_coverage']:.2f} %", "bold")
-    if found.variations:
+    if coverage.needs:
+        share = f"{summary['covered']} of {summary['needed']} ops {_COVERED_WORDING[coverage.against]}"
+        out.line(f"{share}: {summary['coverage']:.2f} %", "bold")
+    if unit and summary["needed_weight"]:
+        share = f"{summary['covered_weight']:,} of {summary['needed_weight']:,}"
+        out.line(f"Weighted by {unit}, {share}: {summary['weighted_coverage']:.2f} %", "bold")
+    if coverage.variations:
         out.line(
-            "{right:,} of the {needed:,} needed variations were themselves right.".format(**found.variations)
+            "{right:,} of the {needed:,} needed variations were themselves right.".format(
+                **coverage.variations
+            )
         )
-    if figures["decomposed"]:
-        out.line(f"Covered only by decomposition: {truncated_list(figures['decomposed'], 5)}")
-    if found.apart:
-        where = "counted above" if found.against == "list" else "not counted above"
+    if summary["decomposed"]:
+        out.line(f"Covered only by decomposition: {truncated_list(summary['decomposed'], 5)}")
+    if coverage.apart:
+        where = "counted above" if coverage.against == "list" else "not counted above"
         out.line(
-            f"Not tensor ops ({len(found.apart)}, {where}): {truncated_list(figures['not_tensor_ops'], 3)}"
+            f"Not tensor ops ({len(coverage.apart)}, {where}): {truncated_list(summary['not_tensor_ops'], 3)}"
         )
-    shown = figures["missing"][: top if top > 0 else None]
+    shown = summary["missing"][: top if top > 0 else None]
     if shown:
         out.heading(f"Missing, the most {unit} first" if unit else "Missing")
         rows = [[gap["op"], *([f"{gap['weight']:,}"] if unit else []), gap["reason"]] for gap in shown]
         header = ["Op", *([unit.capitalize()] if unit else []), "Why"]
         out.table(header, rows, left=(0, len(header) - 1))
-    if len(shown) < len(found.missing):
-        out.line(f"and {len(found.missing) - len(shown):,} more; --top 0 shows all", "dim")
+    if len(shown) < len(coverage.missing):
+        out.line(f"and {len(coverage.missing) - len(shown):,} more; --top 0 shows all", "dim")
     return out.text()

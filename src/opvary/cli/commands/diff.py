@@ -1,6 +1,6 @@
 """Say what changed between two runs: what broke, drifted, slowed down or was fixed.
 
-Either side may be an imported page, or a variation file with its recorded figures.
+Either side may be an imported page, or a variation file with its recorded metrics.
 Exit status: 1 on a regression, or if NEW stopped before cases that OLD has; 2 if no case is in both.
 """
 

@@ -7,7 +7,7 @@ from opvary.targets.stack import CHIPS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--arch", choices=CHIPS, help="only this chip for sim and dry (default: both)")
+    parser.add_argument("--arch", choices=CHIPS, help="check sim and dry only for this chip (default: both)")
     parser.add_argument("--quick", action="store_true", help="only check the files; open no device")
 
 

@@ -22,11 +22,18 @@ from opvary.targets.stack import CHIPS
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--target", choices=("auto", *TARGETS), default="auto", help="auto takes card, else sim, else model")
-    add("--arch", choices=tuple(CHIPS), default="blackhole", help="the chip for sim, dry and model")
+    add(
+        "--target",
+        choices=("auto", *TARGETS),
+        default="auto",
+        help="where to run; auto picks the first available of card, sim and model",
+    )
+    add(
+        "--arch", choices=tuple(CHIPS), default="blackhole", help="the chip of the sim, dry and model targets"
+    )
     add("--capture", type=Path, metavar="FILE", help="write the command's ttnn calls to this variation file")
-    add("--name", metavar="NAME", help="the model's name in that file (default: the file's)")
-    add("--compile", action="store_true", help="on dry, also compile each call's device kernels")
+    add("--name", metavar="NAME", help="the model's name in that file (default: the file's name)")
+    add("--compile", action="store_true", help="on the dry target, also compile each call's device kernels")
     add("words", nargs=argparse.REMAINDER, metavar="-- COMMAND ...")
 
 
@@ -44,16 +51,16 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"--compile is for the target dry; {target} does not need it")
     print(f"opvary: target {target} ({reason})", file=sys.stderr)
 
-    def file_of(tally: CallCounter, *, has_ended: bool) -> VariationFile:
+    def file_of(counter: CallCounter, *, has_ended: bool) -> VariationFile:
         return VariationFile(
-            args.name or args.capture.stem, tally.variations(), tally.header(has_ended=has_ended)
+            args.name or args.capture.stem, counter.variations(), counter.header(has_ended=has_ended)
         )
 
     save = (lambda tally: file_of(tally, has_ended=False).save(output)) if output else None
     ending = run_command(words, target, args.arch, on_calls=save, compiles=args.compile)
     if output:
-        for remark in ending.tally.warnings():
-            print(f"opvary: warning: {remark}", file=sys.stderr)
+        for warning in ending.tally.warnings():
+            print(f"opvary: warning: {warning}", file=sys.stderr)
         file = file_of(ending.tally, has_ended=True)
         if file.save(output):
             print(f"{output}: {file.summary()}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """Search an op for the faults that replaying its variations would miss.
 
 It starts from the op's variations (by default, the bundled ones) and varies sizes, arguments, values,
-dtypes, layouts, memory, tile padding, compute settings and the call before; for a ttnn call, also
+dtypes, layouts, memory, tile padding, compute settings and the preceding call; for a ttnn call, also
 shards, grids, output tensors and fused activations. Each distinct fault is reduced and reported once.
 Exit status: 1 if there are findings.
 """
@@ -17,7 +17,7 @@ from opvary.runner.supervisor import Supervisor
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("op", metavar="OP", help="softplus, aten.softplus.default or ttnn.softplus")
-    add("--budget", type=seconds, default=120, metavar="SECONDS", help="how long (default 120)")
+    add("--budget", type=seconds, default=120, metavar="SECONDS", help="how long to search (default 120)")
     add("--cases", type=count, metavar="N", help="stop after N cases, to repeat a search exactly")
     add("-o", "--output", type=Path, metavar="FILE", help="save the findings as variations")
     add("--plot", type=Path, metavar="FILE", help="save the plot of error in ulps, as SVG")
@@ -31,5 +31,7 @@ def run(args: argparse.Namespace) -> int:
         from opvary.diagnose.explore.session import ExplorationOutputs, explore_and_report
 
         outputs = ExplorationOutputs(options, args.output, args.plot)
-        done = explore_and_report(args.op, options, args.budget, args.cases, outputs, supervisor)
-    return int(bool(done.findings or done.cut_short or (options.strict and done.not_computed)))
+        exploration = explore_and_report(args.op, options, args.budget, args.cases, outputs, supervisor)
+    return int(
+        bool(exploration.findings or exploration.cut_short or (options.strict and exploration.not_computed))
+    )

@@ -24,15 +24,17 @@ FORMATS = ("input-variations", "stage-table", "census", "coverage", "selected-op
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("format", choices=FORMATS, metavar="FORMAT", help="one of those above")
+    parser.add_argument("format", choices=FORMATS, metavar="FORMAT", help="one of the formats above")
     parser.add_argument(
         "sources",
         nargs="+",
         metavar="SOURCE",
         help="a run; or variation files, folders of them, `zoo`, or files that `opvary import` reads",
     )
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
-    add_options(parser, {"kernels"}, "for stage-table and coverage")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="the file to write (default: standard output)"
+    )
+    add_options(parser, {"kernels"}, "options for stage-table and coverage")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -60,7 +62,9 @@ def run(args: argparse.Namespace) -> int:
             raise UserError(f"{runs[0]}: a result is damaged: {error}") from None
     else:
         source = Source(
-            merge(v for file in files for v in import_file(file).file.variations), None, find_kernels
+            merge(variation for file in files for variation in import_file(file).file.variations),
+            None,
+            find_kernels,
         )
     if not source.variations:
         raise UserError(f"{', '.join(args.sources)}: there are no variations to export")

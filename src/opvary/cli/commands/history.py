@@ -1,4 +1,4 @@
-"""Show the trend over several runs, the first bad run of each regression, and cases that flip.
+"""Show the trend over several runs, the first bad run of each regression, and flaky cases.
 
 Runs are put in the order in which they started. A folder of runs stands for all of them.
 """

@@ -21,7 +21,8 @@ from opvary.runner.options import (
     count,
 )
 
-_OWN_CASE_OPTIONS = {"max_elements", "min_pcc", "repeat"}  # the others draw inputs, and a model has its own
+# The other case options control random inputs, and here the model supplies real ones.
+_OWN_CASE_OPTIONS = {"max_elements", "min_pcc", "repeat"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,25 +35,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=Path,
         metavar="FILE",
-        help="an input, through the model's own preprocessing; repeatable",
+        help="an input image, which goes through the model's preprocessing; repeatable",
     )
     add(
         "--prompt",
         action="append",
         default=[],
         metavar="TEXT",
-        help="an input, through its tokenizer; repeatable",
+        help="an input text, which goes through the model's tokenizer; repeatable",
     )
-    add("--tokens", type=count, metavar="N", help="how many to generate from a prompt (default 8)")
+    add("--tokens", type=count, metavar="N", help="how many tokens to generate from a prompt (default 8)")
     add(
         "--inputs-from",
         metavar="FILE.py:FUNCTION",
         help="a function that returns an input, or a list of them",
     )
-    add("--weights", choices=("pretrained", "random"), help="of a library's model (default pretrained)")
+    add(
+        "--weights",
+        choices=("pretrained", "random"),
+        help="the weights of a library model (default pretrained)",
+    )
     add_model_options(add)
     add("--goal-pcc", type=correlation, metavar="X", help="find the cheapest plan that reaches this PCC")
-    add("--plan", type=Path, metavar="FILE", help="apply these settings for each layer, and search for none")
+    add(
+        "--plan",
+        type=Path,
+        metavar="FILE",
+        help="apply this plan's settings to each layer instead of searching",
+    )
     add(
         "--strict",
         action="store_true",
@@ -79,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
     out = Terminal.for_stdout()
     write_answer(out, answer)
     out.gap()
-    out.line(f"Target: {target} ({reason}). Every layer, and the plot: {Path(answer.run, PAGE_FILE)}", "dim")
+    out.line(f"Target: {target} ({reason}). Per-layer report and plot: {Path(answer.run, PAGE_FILE)}", "dim")
     show(answer.to_json() if args.json else out.text())
     missed_goal = args.goal_pcc is not None and not answer.reached
     return int(answer.has_findings or missed_goal or (args.strict and answer.has_strict_findings))

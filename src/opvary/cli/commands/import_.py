@@ -1,8 +1,8 @@
 """Turn other tools' files into variation files.
 
 Reads input-variation pages, operator logs and stage tables, clean or pasted; tt-metal's master files and
---trace-params folders; and torch.profiler's traces. The content tells which.
-Every row becomes a variation, is merged with its twin, or is kept as incomplete with the reason.
+--trace-params folders; and torch.profiler's traces. The format is detected from the content.
+Every row becomes a variation, is merged with a duplicate, or is kept as incomplete with the reason.
 """
 
 from __future__ import annotations
@@ -28,7 +28,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help="a file, or a folder of them")
     add(
-        "-o", "--output", type=Path, required=True, metavar="DIR", help="gets a variation file for each input"
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder for the variation files, one per input",
     )
     add(
         "--bind",
@@ -38,12 +43,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a symbolic size, as in s0=32; repeatable",
     )
     parser.add_argument(
-        "--one-chip", action="store_true", help="of a ttnn call traced on a mesh, keep the work of one chip"
+        "--one-chip", action="store_true", help="reduce each ttnn call traced on a mesh to one chip's share"
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    bindings = _bindings(args.bind)
+    bindings = _parse_bindings(args.bind)
 
     from opvary.inputs.validation import TorchValidator
     from opvary.interop.importing import import_file
@@ -57,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     for file in files:
         try:
             imports[file] = import_file(file, bindings, TorchValidator())
-        except UserError as error:  # one bad file must not cost the others
+        except UserError as error:  # one bad file must not stop the others
             print_to_stderr(f"opvary: error: {error}")
     if len(imports) == len(files):
         _refuse_unused(bindings, args.one_chip, list(imports.values()))
@@ -66,20 +71,21 @@ def run(args: argparse.Namespace) -> int:
     for file, imported in imports.items():
         if args.one_chip:
             imported.file.variations[:] = merge(map(on_one_chip, imported.file.variations))
-        target = _free_name(args.output, imported.file.model, taken)
+        target = _unused_path(args.output, imported.file.model, taken)
         try:
             imported.file.save(Output(target, _earlier_import(imported, target), inputs=files))
         except UserError as error:
             print_to_stderr(f"opvary: error: {error}")
             continue
         done.append(imported)
-        _show(file, imported, target)
+        _print_import(file, imported, target)
     if len(files) > 1:
-        print(f"{len(done)} of {len(files)} files, {_counts(done)}")
+        print(f"{len(done)} of {len(files)} files, {_counts_text(done)}")
     return 0 if len(done) == len(files) else 2
 
 
 def _refuse_unused(bindings: dict[str, int], one_chip: bool, imports: list[Imported]) -> None:
+    """Raise `UserError` if `--bind` or `--one-chip` had no effect on any file."""
     if unused := sorted(bindings.keys() - {symbol for imported in imports for symbol in imported.bound}):
         raise UserError(f"--bind {unused[0]}: no page or stage table among these files has that symbol")
     ops = (variation.op for imported in imports for variation in imported.file.variations)
@@ -95,10 +101,10 @@ def _earlier_import(imported: Imported, target: Path) -> FileKind:
     return FileKind.json_object(name, "variations", source=imported.kind, model=imported.file.model)
 
 
-def _show(file: Path, imported: Imported, target: Path) -> None:
+def _print_import(file: Path, imported: Imported, target: Path) -> None:
     print(printable(f"{file} ({imported.kind}) -> {target}"))
-    print(f"  {_counts([imported])}")
-    reasons = Counter(v.incomplete for v in imported.file.variations if v.incomplete)
+    print(f"  {_counts_text([imported])}")
+    reasons = Counter(variation.incomplete for variation in imported.file.variations if variation.incomplete)
     for reason, count in reasons.most_common(_REASONS_SHOWN):
         print(printable(f"  {count:6,} {reason}"))
     if len(reasons) > _REASONS_SHOWN:
@@ -107,18 +113,18 @@ def _show(file: Path, imported: Imported, target: Path) -> None:
         print_to_stderr(f"opvary: warning: {file}: {warning}")
 
 
-def _bindings(words: list[str]) -> dict[str, int]:
+def _parse_bindings(words: list[str]) -> dict[str, int]:
     bindings = {}
     for word in ",".join(words).split(",") if words else []:
-        found = re.fullmatch(r"\s*([A-Za-z_]\w*)\s*=\s*([0-9]{1,18})\s*", word)
-        if found is None:
+        match = re.fullmatch(r"\s*([A-Za-z_]\w*)\s*=\s*([0-9]{1,18})\s*", word)
+        if match is None:
             raise UserError(f"--bind {word!r}: expected a symbol and a whole number, as in s0=32")
-        bindings[found[1]] = int(found[2])
+        bindings[match[1]] = int(match[2])
     return bindings
 
 
-def _free_name(folder: Path, model: str, taken: set[Path]) -> Path:
-    """Two inputs may share a name, and no output may replace an input or another output."""
+def _unused_path(folder: Path, model: str, taken: set[Path]) -> Path:
+    """Return an output path that is not in `taken`, and add it, so that no output replaces an input or another."""
     stem = re.sub(r"[/\\\0]", "_", model).lstrip(".")[:200] or "model"
     target, number = folder / f"{stem}.json", 1
     while target.resolve() in taken:
@@ -128,7 +134,7 @@ def _free_name(folder: Path, model: str, taken: set[Path]) -> Path:
     return target
 
 
-def _counts(files: list[Imported]) -> str:
+def _counts_text(files: list[Imported]) -> str:
     rows, complete, merged, incomplete = (
         sum(getattr(file, name) for file in files) for name in ("rows", "complete", "merged", "incomplete")
     )

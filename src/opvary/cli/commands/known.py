@@ -1,6 +1,6 @@
 """Draft a known-failures file from a run, or check one against it.
 
-With -o, there is one entry for each signature. A file that exists is added to, and keeps its
+With -o, there is one entry for each signature. An existing file is extended, and keeps its
 entries and comments. With --check, the exit status is 1 if a failure is not expected or an entry is stale.
 """
 
@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
     job = parser.add_mutually_exclusive_group(required=True)
     job.add_argument("-o", "--output", type=Path, metavar="FILE", help="the file to write or add to")
-    job.add_argument("--check", type=Path, metavar="FILE", help="review this file instead")
+    job.add_argument("--check", type=Path, metavar="FILE", help="check this file against the run")
     parser.add_argument("--strict", action="store_true", help="also draft imprecise and skipped cases")
 
 

@@ -21,7 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or a folder of runs"
     )
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the merged run")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder for the merged run"
+    )
     parser.add_argument("--force", action="store_true", help="replace a run that is already in DIR")
 
 
@@ -35,21 +37,21 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"{args.output}: a run is already here; choose another folder, or give --force")
     check_run_folder(args.output)
     merged = merge_runs([load_run(folder) for folder in folders])
-    whole = merged.run
-    if holds_run and not whole.results:
+    merged_run = merged.run
+    if holds_run and not merged_run.results:
         raise UserError(
             f"{args.output}: the runs to merge have no results, so the run here is left as it was"
         )
-    RunWriter.store(args.output, whole)
-    write_reports(whole, args.output)
+    RunWriter.store(args.output, merged_run)
+    write_reports(merged_run, args.output)
 
     out = Terminal.for_stdout()
     out.line(
-        f"Merged {count(len(folders), 'run')} on {formatting.target_text(whole.info)} into {args.output}"
+        f"Merged {count(len(folders), 'run')} on {formatting.target_text(merged_run.info)} into {args.output}"
     )
-    out.line(score.total_score(whole.results).answer(whole.info.target), "bold")
-    out.line(formatting.outcome_counts_text(whole))
-    for line in (*whole.coverage_notes(), *merged.notes):
+    out.line(score.total_score(merged_run.results).answer(merged_run.info.target), "bold")
+    out.line(formatting.outcome_counts_text(merged_run))
+    for line in (*merged_run.coverage_notes(), *merged.notes):
         out.line(line)
     for line in merged.gaps:
         out.line(f"{line} The merged run is marked unfinished.", "warn")

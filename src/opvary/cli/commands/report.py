@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a folder for both files (default: RUN), or one .md, .html or .csv file",
     )
     parser.add_argument(
-        "--tables-only", action="store_true", help="leave the single variations out of the Markdown"
+        "--tables-only", action="store_true", help="leave the individual variations out of the Markdown"
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="also print each variation and model")
     parser.add_argument(

@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a variation file")
-    parser.add_argument("id", metavar="ID", help="the case's id, or enough of it")
+    parser.add_argument("id", metavar="ID", help="the case's id, or a unique part of it")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the script (default: ID.py)")
-    parser.add_argument("--always-report", action="store_true", help="also where the kernel is the suspect")
+    parser.add_argument(
+        "--always-report", action="store_true", help="draft the report even if the kernel is the likely cause"
+    )
     add_options(parser, RUNNER_OPTIONS - {"in_process", "repeat", "no_retry"})
 
 
@@ -32,51 +34,60 @@ def run(args: argparse.Namespace) -> int:
     from opvary.diagnose.repro.reproduction import (
         NothingToReproduce,
         find_case,
-        reproduce,  # these load torch
+        reproduce,
     )
 
     variation, options, stored = find_case(args.run, args.id, vars(args))
     path = args.output or Path(f"{variation.id}.py")
     out = Terminal.for_stdout()
     try:
-        done = reproduce(variation, options, path, always_report=args.always_report, inputs=[args.run])
+        reproduction = reproduce(
+            variation, options, path, always_report=args.always_report, inputs=[args.run]
+        )
     except NothingToReproduce as reason:
         out.line(f"{variation.id} is not reproduced: {reason}", "warn")
         show(out.text())
         return 1
-    result = done.result
+    result = reproduction.result
     out.line(f"{result.id} on {result.target}: {result.outcome}: {result.message}")
     if result.id != variation.id:
         out.line(f"This is {variation.id} with synthetic values, which reproduce the fault too.")
-    out.line(f"The script: {done.said}")
-    is_same = stored is None or done.is_failure_of(stored)
+    out.line(f"The script: {reproduction.said}")
+    is_same = stored is None or reproduction.is_failure_of(stored)
     if stored and not is_same:
         out.line(f"It is not the run's failure, which was {stored.outcome}: {stored.message}", "warn")
     else:
-        _write_confirmation(out, done)
-    if done.kernel_suspicion:
-        out.line(f"Suspect the kernel: {done.kernel_suspicion}. No report against ttnn is drafted.", "warn")
-    if done.warning:
-        out.line(f"Private data: {done.warning}", "warn")
-    command = done.command
+        _write_confirmation(out, reproduction)
+    if reproduction.kernel_suspicion:
+        out.line(
+            f"Suspect the kernel: {reproduction.kernel_suspicion}. No report against ttnn is drafted.", "warn"
+        )
+    if reproduction.warning:
+        out.line(f"Private data: {reproduction.warning}", "warn")
+    command = reproduction.command
     if path.parent != Path():
         command = f"(cd {shlex.quote(str(path.parent))} && {command})"
     # These lines are for copying, so they are not wrapped.
-    lines = {"Script": done.script, "Its tensors": done.tensors, "Report": done.report, "Run it": command}
+    lines = {
+        "Script": reproduction.script,
+        "Its tensors": reproduction.tensors,
+        "Report": reproduction.report,
+        "Run it": command,
+    }
     show(
         out.text() + "".join(printable(f"{label}: {value}") + "\n" for label, value in lines.items() if value)
     )
-    return 0 if done.confirmed and is_same else 1
+    return 0 if reproduction.confirmed and is_same else 1
 
 
-def _write_confirmation(out: Terminal, done: Reproduction) -> None:
-    if not done.confirmed:
+def _write_confirmation(out: Terminal, reproduction: Reproduction) -> None:
+    if not reproduction.confirmed:
         out.line(
             "Not confirmed: the script does not fail as the case does. The fault may be in the kernel's "
             "own Python, or depend on what ran before.",
             "warn",
         )
-    elif done.result.target == "model":
+    elif reproduction.result.target == "model":
         out.line(
             "Confirmed against the `model` target's stand-in for ttnn, so only predicted. Try sim or a card.",
             "good",

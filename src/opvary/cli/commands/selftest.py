@@ -1,7 +1,7 @@
 """Test the verdict itself: run faulty kernels, inject faults into working ones, and count what it catches.
 
 PCC and torch.testing.assert_close judge the same outputs. False alarms are counted on sound results that
-were recorded from the simulator. Kernels run on the model unless --target names another.
+were recorded from the simulator. Kernels run on the `model` target unless --target names another.
 """
 
 import argparse
@@ -21,11 +21,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print the counts as JSON")
     add("--only", choices=_PARTS, action="append", help="run only this part; repeatable")
-    about = (
-        "run only these faulty kernels: a folder with a kernel and its variations.json, or a folder of such"
-    )
+    about = "run only these faulty kernels: a folder with a kernel and variations.json, or a folder of those"
     add("--faulty", type=Path, metavar="DIR", help=about)
-    add("--record", type=Path, metavar="FILE", help="only record the sound results again, by default on sim")
+    add(
+        "--record",
+        type=Path,
+        metavar="FILE",
+        help="record the sound results to FILE instead, by default on sim",
+    )
     add("--sound", type=Path, metavar="FILE", help="use this recording instead of the bundled one")
     add_options(parser, _OPTIONS)
 
@@ -58,22 +61,22 @@ def run(args: argparse.Namespace) -> int:
         refuse_options(args, ["sound"], "without --only sound")
     if parts == {"sound"}:
         refuse_options(args, _OPTIONS, "with --only sound, which runs nothing")
-    tally = DetectionCounts()
-    mistakes = faulty_kernels_in(args.faulty or FAULTY_KERNELS) if "kernels" in parts else []
+    counts = DetectionCounts()
+    faulty_kernels = faulty_kernels_in(args.faulty or FAULTY_KERNELS) if "kernels" in parts else []
     source, trials = sound.replayed(args.sound or sound.RECORDING) if "sound" in parts else ("", [])
     for trial in trials:
-        tally.add_sound(trial)
+        counts.add_sound(trial)
     with Runner(options) as runner:
         for subject in subjects() if "injected" in parts else ():
             for fault, trial in injected(runner, subject):
-                tally.add_injected(fault, trial)
-        for finding in findings(runner, mistakes):
-            tally.add_mistake(finding)
+                counts.add_injected(fault, trial)
+        for finding in findings(runner, faulty_kernels):
+            counts.add_mistake(finding)
     terminal = Terminal.for_stdout()
-    tally.write(terminal, runner.options.target, source)
+    counts.write(terminal, runner.options.target, source)
     about = {"target": runner.options.target, "sound_source": source}
-    show(json.dumps(about | tally.to_json(), indent=2) + "\n" if args.json else terminal.text())
-    return 0 if tally.is_good else 1
+    show(json.dumps(about | counts.to_json(), indent=2) + "\n" if args.json else terminal.text())
+    return 0 if counts.is_good else 1
 
 
 def _record(options: RunOptions, output: Output) -> int:

@@ -1,7 +1,7 @@
 """Install ttnn's compiler (SFPI) and simulator (ttsim).
 
 Without options, both are downloaded from Tenstorrent's releases and verified. With --sfpi or --ttsim,
-those local copies are adopted and nothing is downloaded. They go under OPVARY_HOME.
+those local copies are used and nothing is downloaded. They go under OPVARY_HOME.
 """
 
 import argparse
@@ -12,9 +12,11 @@ from opvary.targets.stack import CHIPS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--sfpi", type=Path, metavar="DIR", help="adopt this unpacked SFPI")
-    parser.add_argument("--ttsim", type=Path, metavar="FILE", help="adopt this simulator library")
-    parser.add_argument("--ttsim-tag", metavar="TAG", help="the ttsim release to download, or that FILE is")
+    parser.add_argument("--sfpi", type=Path, metavar="DIR", help="use this unpacked SFPI folder")
+    parser.add_argument("--ttsim", type=Path, metavar="FILE", help="use this simulator library")
+    parser.add_argument(
+        "--ttsim-tag", metavar="TAG", help="the ttsim release to download, or the release of FILE"
+    )
     parser.add_argument(
         "--arch", choices=CHIPS, help="the simulator's chip (default: FILE's own, or blackhole)"
     )

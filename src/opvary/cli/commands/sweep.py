@@ -3,7 +3,7 @@
   opvary sweep mm --arg self=32xK --arg mat2=Kx32 --vary K=64..4096:x4 --vary fidelity=LoFi,HiFi2,HiFi4
   opvary sweep ttnn.exp --arg input_tensor=32xW --vary W=32,33 --vary dtype=bfloat16,bfloat8_b
   opvary sweep grids.json         the entries of a variation file that have a "grid"
-  opvary sweep reports/latest     a stored run's tables again, as with other --rows
+  opvary sweep reports/latest     a stored run's tables again, for example with other --rows
 
 Combinations that torch refuses are counted and left out. Exit status: 1 if a case fails.
 """
@@ -44,16 +44,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--arg", action="append", default=[], metavar="NAME=VALUE", help=about)
     about = "an axis: a size, an argument, dtype, layout, memory, NAME.FIELD or a setting; repeatable"
     add("--vary", action="append", default=[], metavar="AXIS=A,B", help=about)
-    add("--rows", type=names, default=[], metavar="AXES", help="the axes down (default: those that matter)")
-    add("--columns", type=names, default=[], metavar="AXES", help="the axes across")
-    add("--show", choices=tuple(pivot.FIGURES), default="rel_l2", help="the figure (default: rel_l2)")
+    add(
+        "--rows",
+        type=names,
+        default=[],
+        metavar="AXES",
+        help="the table's row axes (default: those that affect the result)",
+    )
+    add("--columns", type=names, default=[], metavar="AXES", help="the table's column axes")
+    add("--show", choices=tuple(pivot.FIGURES), default="rel_l2", help="the metric to show (default: rel_l2)")
     add_options(parser, RUN_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
     is_stored = args.op and not args.vary and (Path(args.op) / INFO_FILE).is_file()
-    is_filed = not args.op or is_stored or args.op.endswith(".json") or "/" in args.op
-    if is_filed and (args.arg or args.vary):
+    is_from_file = not args.op or is_stored or args.op.endswith(".json") or "/" in args.op
+    if is_from_file and (args.arg or args.vary):
         raise UserError("--arg and --vary need an op, as in: opvary sweep mm --arg self=MxK ...")
     if args.resume and args.op:
         raise UserError("--resume finishes the sweep that it names; leave out OP")
@@ -61,25 +67,30 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("name an op, a variation file with a grid, or a run")
     if is_stored:
         refuse_options(args, RUN_OPTIONS - {"strict"}, "with a stored run, which is only shown again")
-        done = load_run(args.op)
+        sweep = load_run(args.op)
+    elif args.resume:
+        sweep = _resume(args)
     else:
-        done = _carried_out(args, [] if args.resume else _from_files(args) if is_filed else _from_words(args))
-    pivots, out = pivot.pivots_of(done.results, args.show), Terminal.for_stdout()
+        sweep = _run_sweep(args, _grid_from_files(args) if is_from_file else _grid_from_arguments(args))
+    pivots, out = pivot.pivots_of(sweep.results, args.show), Terminal.for_stdout()
     if is_stored and not pivots:
         raise UserError(f"{args.op}: no case of this run comes from a grid")
-    _check_axes(args, [axis for it in pivots for axis in it.axes])
-    for it in pivots:
-        pivot.write_pivot(out, it, done, args.rows, args.columns)
+    _check_axes(args, [axis for table in pivots for axis in table.axes])
+    for table in pivots:
+        pivot.write_pivot(out, table, sweep, args.rows, args.columns)
     out.gap()
-    for line in formatting.caveats(done):
+    for line in formatting.caveats(sweep):
         out.line(line, "warn")
-    folder = os.path.relpath(done.path or "")
+    folder = os.path.relpath(sweep.path or "")
     show(f"{out.text()}Heat map: {folder}/index.html\nFlat rows: opvary export csv {shlex.quote(folder)}\n")
-    is_failed = any(it.fails(strict=args.strict) and it.known is None for it in done.results)
-    return int(is_failed or not done.info.finished or all(it.outcome in SKIPPING for it in done.results))
+    is_failed = any(result.fails(strict=args.strict) and result.known is None for result in sweep.results)
+    return int(
+        is_failed or not sweep.info.finished or all(result.outcome in SKIPPING for result in sweep.results)
+    )
 
 
-def _from_words(args: argparse.Namespace) -> list[Variation]:
+def _grid_from_arguments(args: argparse.Namespace) -> list[Variation]:
+    """Return the variations of the grid that OP, `--arg` and `--vary` describe."""
     from opvary.inputs.grid import expand, grid_entry
     from opvary.ops import load_definitions
     from opvary.runner.device import kernel_ops
@@ -95,25 +106,30 @@ def _from_words(args: argparse.Namespace) -> list[Variation]:
         raise UserError(str(error)) from None
 
 
-def _from_files(args: argparse.Namespace) -> list[Variation]:
+def _grid_from_files(args: argparse.Namespace) -> list[Variation]:
+    """Return the variations that come from a grid in the given files."""
     from opvary.ops import load_definitions
 
     for source in RunOptions.from_namespace(args).definitions:
         load_definitions(source)
     sources = [*filter(None, [args.op]), *(args.variations or ())]
     files = map(read_variation_file, find_variation_files(sources))
-    if variations := [it for file in files for it in file.variations if it.point]:
+    if variations := [variation for file in files for variation in file.variations if variation.point]:
         return variations
     raise UserError(f'{", ".join(sources)}: no entry has a "grid"')
 
 
-def _carried_out(args: argparse.Namespace, variations: list[Variation]) -> Run:
-    """The cases are saved in the run's folder, where `--resume` finds them."""
+def _resume(args: argparse.Namespace) -> Run:
     from opvary.runner.execution import run_and_store
 
-    if args.resume:
-        return run_and_store(Batch.from_arguments(args, command="sweep"))
-    axes = [axis for it in variations if it.point for axis in it.point.at]
+    return run_and_store(Batch.from_arguments(args, command="sweep"))
+
+
+def _run_sweep(args: argparse.Namespace, variations: list[Variation]) -> Run:
+    """Run the variations, after saving them in the run's folder, where `--resume` finds them."""
+    from opvary.runner.execution import run_and_store
+
+    axes = [axis for variation in variations if variation.point for axis in variation.point.at]
     _check_axes(args, axes)
     if args.dtype and any(axis.endswith("dtype") for axis in axes):
         raise UserError("--dtype would override the grid's own dtypes; leave out one of them")
@@ -126,12 +142,14 @@ def _carried_out(args: argparse.Namespace, variations: list[Variation]) -> Run:
     VariationFile("sweep", variations).save(saved)
     record_files(batch.folder, saved.path)
     return run_and_store(
-        replace(batch, options=replace(batch.options, variations=(str(saved),)), is_unfiled=False)
+        replace(batch, options=replace(batch.options, variations=(str(saved),)), has_object_variations=False)
     )
 
 
 def _check_axes(args: argparse.Namespace, axes: list[str]) -> None:
-    for name in (it for it in (*args.rows, *args.columns) if it not in axes):
-        raise UserError(f"there is no axis {name!r:.60}; there are {', '.join(dict.fromkeys(axes))}")
-    for name in set(args.rows) & set(args.columns):
-        raise UserError(f"the axis {name!r} cannot run both down and across")
+    """Raise `UserError` if `--rows` or `--columns` names an unknown axis, or both name the same one."""
+    for name in (*args.rows, *args.columns):
+        if name not in axes:
+            raise UserError(f"there is no axis {name!r:.60}; there are {', '.join(dict.fromkeys(axes))}")
+        if name in args.rows and name in args.columns:
+            raise UserError(f"the axis {name!r} cannot be in both --rows and --columns")

@@ -40,15 +40,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--attempts",
         type=count,
         metavar="N",
-        help=f"new cases for each group (default {TriageLimits.attempts})",
+        help=f"how many new cases to try for each group (default {TriageLimits.attempts})",
     )
     add(
         "--budget",
         type=seconds,
         metavar="SECONDS",
-        help=f"for each group's cases (default {TriageLimits.budget})",
+        help=f"the time limit for each group (default {TriageLimits.budget})",
     )
-    add("-o", "--output", type=Path, metavar="FILE", help="the smallest cases (default RUN/smallest.json)")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="where to write the smallest cases (default RUN/smallest.json)",
+    )
     add("--json", action="store_true", help="print the groups as triage.json has them, instead of text")
     add("--strict", action="store_true", help="also group the cases that are imprecise or skipped")
     add_options(parser, _SHARED_OPTIONS)
@@ -76,11 +82,10 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         show(triage_text([finding.record() for finding in findings]))
     written = files.save(findings)
-    saved = (
-        f"Wrote {', '.join(map(str, written))}"
-        if written
-        else f"Kept the fuller {TRIAGE_FILE} of an earlier triage."
-    )
+    if written:
+        saved = f"Wrote {', '.join(map(str, written))}"
+    else:
+        saved = f"Kept the fuller {TRIAGE_FILE} of an earlier triage."
     say("")
     say(f"{words.count(len(findings), 'group')}. {saved}")
     if options and files.smallest and files.smallest.path in written:

@@ -1,4 +1,4 @@
-"""Remake the zoo: capture each of its models, with no weights and no network."""
+"""Capture the bundled models again, with no weights and no network access."""
 
 import argparse
 import sys
@@ -12,7 +12,7 @@ from opvary.inputs.variation_file import VARIATION_FILE
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="only these models (default: all)")
-    add("-o", "--output", type=Path, metavar="DIR", help="default: variations/zoo")
+    add("-o", "--output", type=Path, metavar="DIR", help="the folder to write (default: variations/zoo)")
     add("--list", action="store_true", help="show the models, and capture nothing")
 
 
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     for name in names:
         try:
             file = capture_entry(name)
-        except UserError as error:  # one library's change must not cost the other models
+        except UserError as error:  # one library's change must not stop the other models
             print(f"{name}: {error}", file=sys.stderr)
             failed.append(name)
             continue

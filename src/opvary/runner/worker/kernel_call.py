@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from inspect import Parameter, signature
 from typing import Any
 
 import torch
@@ -23,6 +23,9 @@ from opvary.runner.worker.transfer import Transfer
 
 # Calls a kernel with its op's arguments.
 Invoke = Callable[[Kernel, dict[str, Any], Meta], Any]
+# These say how torch stores a tensor, which the device decides for itself.
+_STORAGE_KINDS = ("MemoryFormat", "Layout")
+_signature = cache(signature)
 
 
 def run_decomposed(
@@ -65,8 +68,8 @@ def _has_function(kernels: Mapping[str, Kernel], op: str) -> bool:
 
 
 @cache
-def _rules() -> dict[Any, tuple[str, Callable[..., Any]]]:
-    """Each overload's functional form and decomposition."""
+def _decomposition_rules() -> dict[Any, tuple[str, Callable[..., Any]]]:
+    """Return each overload's functional form and its decomposition rule."""
     from torch._decomp import decomposition_table
 
     return {
@@ -79,12 +82,14 @@ def _rules() -> dict[Any, tuple[str, Callable[..., Any]]]:
 
 
 def _trace(kernels: Mapping[str, Kernel], meta: Meta) -> GraphModule:
-    """The call as a graph that stops at ops with kernels, and changes no tensor but its arguments."""
+    """Trace the call into a graph of ops that have kernels, which mutates no tensor except its arguments."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
     call = Call(schema_of(meta.op), meta.args)
-    table = {op: rule for op, (form, rule) in _rules().items() if not _has_function(kernels, form)}
+    table = {
+        op: rule for op, (form, rule) in _decomposition_rules().items() if not _has_function(kernels, form)
+    }
     # Fake tensors on the CPU, not meta ones: rules choose by device, and their constants need values.
     with FakeTensorMode(allow_non_fake_inputs=True):
         inputs = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in call.tensors()]
@@ -107,114 +112,132 @@ def _trace(kernels: Mapping[str, Kernel], meta: Meta) -> GraphModule:
 def _run_part(
     kernels: Mapping[str, Kernel], transfer: Transfer, invoke: Invoke, node: Any, values: dict[Node, Any]
 ) -> Any:
+    """Run one op of a decomposition on its kernel. `values` holds the results of the earlier nodes."""
     ttnn, kernel = transfer.ttnn, kernels[functional_form(str(node.target))]
     parameters = schema_of(kernel.op).parameters
-    given = {name: torch_value(it, it.default) for name, it in parameters.items()}
+    given = {name: torch_value(parameter, parameter.default) for name, parameter in parameters.items()}
     given |= dict(zip(parameters, node.args, strict=False)) | node.kwargs
 
-    def arranged(part: Node, layout: str) -> Any:
+    def in_layout(part: Node, layout: str) -> Any:
         tensor, wanted = values[part], ttnn.TILE_LAYOUT if layout == "tile" else ttnn.ROW_MAJOR_LAYOUT
         tensor = tensor if tensor.layout == wanted else ttnn.to_layout(tensor, wanted)
         return ttnn.from_device(tensor) if layout == "host" else tensor
 
-    def mapped(value: Any, convert: Callable[..., Any], *more: Any) -> Any:
+    def map_nodes(value: Any, convert: Callable[..., Any], *more: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [mapped(item, convert, *more) for item in value]
+            return [map_nodes(item, convert, *more) for item in value]
         return convert(value, *more) if isinstance(value, Node) else value
 
-    args = {name: mapped(value, arranged, kernel.layout_of(name)) for name, value in given.items()}
-    shapes = {name: mapped(value, _described) for name, value in given.items()}
-    meta = Meta(kernel.op, shapes, flat_outputs(_described(node)), transfer.device_dtype)
+    args = {name: map_nodes(value, in_layout, kernel.layout_of(name)) for name, value in given.items()}
+    shapes = {name: map_nodes(value, _meta_outputs) for name, value in given.items()}
+    meta = Meta(kernel.op, shapes, flat_outputs(_meta_outputs(node)), transfer.device_dtype)
     result = invoke(kernel, args, meta)
     if node.target is torch.ops.aten.copy_.default:  # the op's last step: writing back into an argument
         return ttnn.copy(ttnn.to_layout(result, values[node.args[0]].layout), values[node.args[0]])
     return result
 
 
-def _described(node: Node) -> Any:
+def _meta_outputs(node: Node) -> Any:
+    """Return a node's outputs as meta tensors."""
     return tree_map_only(
-        torch.Tensor, lambda it: torch.empty(it.shape, dtype=it.dtype, device="meta"), node.meta["val"]
+        torch.Tensor,
+        lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"),
+        node.meta["val"],
     )
 
 
-# These say how torch stores a tensor, which the device decides for itself.
-_STORAGE_KINDS = ("MemoryFormat", "Layout")
-_signature = cache(inspect.signature)
-
-
 def takes_settings(kernel: Kernel) -> bool:
-    return kernel.function is not None and "compute_config" in _keywords(kernel.function)
+    """Return whether the kernel accepts compute settings."""
+    return kernel.function is not None and "compute_config" in _keyword_only_names(kernel.function)
 
 
-def _keywords(function: Callable[..., Any]) -> list[str]:
-    return [name for name, it in _signature(function).parameters.items() if it.kind == it.KEYWORD_ONLY]
+def _keyword_only_names(function: Callable[..., Any]) -> list[str]:
+    parameters = _signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind == Parameter.KEYWORD_ONLY]
 
 
 @dataclass(frozen=True)
-class Bound:
+class BoundOperands:
     """A job's operands, on the device."""
 
     placed: dict[str, Any]  # as the job's op names them
     args: dict[str, Any]  # as the kernel's op does
     meta: Meta
-    destination: Any = None  # the one tensor that an in-place or `out` spelling writes
+    destination: Any = None  # the one tensor that an in-place or `out` variant writes
 
 
 @dataclass(frozen=True)
 class Invoker:
+    """Uploads a job's operands and calls kernels with them."""
+
     kernels: dict[str, Kernel]
     transfer: Transfer
     compute: Compute | None
 
-    def prepare(self, kernel: Kernel, job: Job, operands: JobOperands) -> Bound:
+    def prepare(self, kernel: Kernel, job: Job, operands: JobOperands) -> BoundOperands:
+        """Upload the operands in the layouts that the kernel asks for, and name them as its op does."""
         called, specs = schema_of(job.op, job.schema), operands.specs
-        is_own = kernel.op == job.op
-        sources = {name: name for name in operands.args} if is_own else _sources(called, schema_of(kernel.op))
+        is_same_overload = kernel.op == job.op
+        if is_same_overload:
+            sources = {name: name for name in operands.args}
+        else:
+            sources = _argument_sources(called, schema_of(kernel.op))
         layouts = {source: kernel.layout_of(name) for name, source in sources.items() if source}
-        destination = None if is_own else _destination(called, operands)
-        if destination and kernel.function and "output_tensor" in _keywords(kernel.function):
+        destination = None if is_same_overload else _destination_argument(called, operands)
+        if destination and kernel.function and "output_tensor" in _keyword_only_names(kernel.function):
             layouts.setdefault(destination, "tile")
         placed = {
-            name: self.transfer.place(operands.args[name], specs[name], it) for name, it in layouts.items()
+            name: self.transfer.place(operands.args[name], specs[name], layout)
+            for name, layout in layouts.items()
         }
-        args = {name: source and placed[source] for name, source in sources.items()}
-        shapes = {name: it and _without_values(operands.args[it], specs[it]) for name, it in sources.items()}
-        if "dtype" in args and "dtype" not in called.parameters:  # an `out` tensor stood for it
+        args, shapes = dict.fromkeys(sources), dict.fromkeys(sources)
+        for name, source in sources.items():
+            if source:
+                args[name] = placed[source]
+                shapes[name] = _without_values(operands.args[source], specs[source])
+        if "dtype" in args and "dtype" not in called.parameters:  # the `out` tensor implied it
             args["dtype"] = shapes["dtype"] = operands.declared[0].dtype
         meta = Meta(kernel.op, shapes, operands.declared, self.transfer.device_dtype)
-        return Bound(placed, args, meta, placed.get(destination or ""))
+        return BoundOperands(placed, args, meta, placed.get(destination or ""))
 
     def invoke(self, kernel: Kernel, args: dict[str, Any], meta: Meta, output_tensor: Any = None) -> Any:
-        """`args` are all of the op's, in schema order. A function may leave out those at their defaults."""
+        """Call the kernel with `args`, which holds all of the op's arguments in schema order.
+
+        A kernel's signature may omit the arguments that are at their defaults.
+        """
         if kernel.function is None:
             return run_decomposed(self.kernels, self.transfer, self.invoke, args, meta)
-        parameters = _signature(kernel.function).parameters.values()
-        offered = {"device": self.transfer.device, "compute_config": self._config(), "meta": meta}
+        kinds = [parameter.kind for parameter in _signature(kernel.function).parameters.values()]
+        offered = {"device": self.transfer.device, "compute_config": self._compute_config(), "meta": meta}
         offered["output_tensor"] = output_tensor
         keywords = {
-            name: (args | offered)[name] for name in _keywords(kernel.function) if name in args | offered
+            name: (args | offered)[name]
+            for name in _keyword_only_names(kernel.function)
+            if name in args | offered
         }
         names = [name for name in args if name not in keywords or name in offered]
-        if not any(it.kind == it.VAR_POSITIONAL for it in parameters):
-            room = sum(it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD) for it in parameters)
-            names, left_over = names[:room], names[room:]
-            if any(it.kind == it.VAR_KEYWORD for it in parameters):
+        if Parameter.VAR_POSITIONAL not in kinds:
+            positional_count = kinds.count(Parameter.POSITIONAL_ONLY) + kinds.count(
+                Parameter.POSITIONAL_OR_KEYWORD
+            )
+            names, left_over = names[:positional_count], names[positional_count:]
+            if Parameter.VAR_KEYWORD in kinds:
                 keywords = {name: args[name] for name in left_over} | keywords
             else:
-                _check_unneeded(
+                _check_omitted_arguments(
                     schema_of(kernel.op), {name: args[name] for name in left_over}, "meta" in keywords
                 )
         return kernel.function(*(args[name] for name in names), **keywords)
 
     def with_mutated(self, job: Job, args: dict[str, Any], returned: list[Any], count: int) -> list[Any]:
-        """For a kernel of an in-place overload itself, what counts is the argument that it had to change."""
+        """Return the outputs of an in-place overload's own kernel: the mutated arguments replace the last ones."""
         parameters = schema_of(job.op, job.schema).parameters
         mutated = flat_outputs(
             [args[name] for name in args if parameters[name].mutated and args[name] is not None]
         )
         return returned[: max(count - len(mutated), 0)] + mutated if mutated else returned
 
-    def _config(self) -> Any:
+    def _compute_config(self) -> Any:
         if self.compute is None:
             return None
         ttnn = self.transfer.ttnn
@@ -227,7 +250,7 @@ class Invoker:
 
 
 def _without_values(value: Any, spec: Any) -> Any:
-    """Tensors reach the worker contiguous, so their strides are taken from the variation."""
+    """Replace tensors with meta tensors. They reach the worker contiguous, so strides come from the variation."""
     if isinstance(value, list):
         return [_without_values(*pair) for pair in zip(value, spec, strict=True)]
     if not isinstance(value, torch.Tensor):
@@ -237,7 +260,8 @@ def _without_values(value: Any, spec: Any) -> Any:
     return torch.empty_strided(value.shape, spec.stride, dtype=value.dtype, device="meta")
 
 
-def _check_unneeded(schema: Schema, args: dict[str, Any], has_meta: bool) -> None:
+def _check_omitted_arguments(schema: Schema, args: dict[str, Any], has_meta: bool) -> None:
+    """Raise `Decline` if an argument that the kernel does not take could affect the result."""
     for name, value in args.items():
         parameter = schema.parameters[name]
         is_ignorable = parameter.is_placement or parameter.kind in _STORAGE_KINDS
@@ -249,16 +273,20 @@ def _check_unneeded(schema: Schema, args: dict[str, Any], has_meta: bool) -> Non
             raise Decline(f"it does not take the argument {name!r}")
 
 
-def _sources(called: Schema, own: Schema) -> dict[str, Any]:
-    """For each parameter of a functional overload, its name in an in-place or `out` spelling, or None."""
-    given = [name for name, it in called.parameters.items() if not (it.mutated and it.keyword_only)]
-    renamed = iter(name for name in given if name not in own.parameters)
-    return {name: name if name in given else next(renamed, None) for name in own.parameters}
+def _argument_sources(called: Schema, functional: Schema) -> dict[str, Any]:
+    """Map each parameter of a functional overload to its name in the in-place or `out` variant, or to None."""
+    given = [
+        name
+        for name, parameter in called.parameters.items()
+        if not (parameter.mutated and parameter.keyword_only)
+    ]
+    renamed = iter(name for name in given if name not in functional.parameters)
+    return {name: name if name in given else next(renamed, None) for name in functional.parameters}
 
 
-def _destination(called: Schema, operands: JobOperands) -> str | None:
-    """None where several tensors are written, or torch would first resize the one."""
-    written = [name for name, it in called.parameters.items() if it.mutated]
+def _destination_argument(called: Schema, operands: JobOperands) -> str | None:
+    """Return the name of the written argument, or None if there are several or torch would resize it."""
+    written = [name for name, parameter in called.parameters.items() if parameter.mutated]
     if len(written) != 1 or len(operands.declared) != 1:
         return None
     tensor = operands.args[written[0]]

@@ -20,8 +20,8 @@ from opvary.runner.worker.tracing import READING_METHODS, unmarked
 from opvary.ttnn_api.interceptor import Interceptor, TtnnCall, unwrapped
 from opvary.verdict.effects import labelled_arguments
 
-_MAX_LISTED = 64
-_LINE = 100
+_MAX_LITERAL_ELEMENTS = 64
+_LINE_LENGTH = 100
 # The properties that each constructor takes, in order, where their names are not its keywords.
 _POSITIONAL = {
     "MemoryConfig": ("memory_layout", "buffer_type", "shard_spec"),
@@ -29,6 +29,33 @@ _POSITIONAL = {
     "CoreRange": ("start", "end"),
     "CoreCoord": ("x", "y"),
 }
+JOURNAL = "ttnn-calls.jsonl"  # in the worker's folder, since a crash or a hang sends no reply
+# An event is a kind and a text:
+#   uploads, kernel   a part of the call begins
+#   call              the source of a call, written before it is made
+#   bind              the variables that took its result: `_t1` is a tensor, `_o1` another object
+#   raised            it raised instead
+#   arguments         the variables of the uploaded tensors by their labels, as JSON
+#   outputs           the kernel's outputs, between commas
+#   unrecordable      why no script can do the same
+Event = tuple[str, str]
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@"}
+_OPERATORS |= {"eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
+_OPERATOR_TEMPLATES = {f"__{name}__": f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()}
+_OPERATOR_TEMPLATES |= {
+    f"__r{name}__": f"{{1}} {_OPERATORS[name]} {{0}}" for name in ("add", "mul", "truediv")
+}
+_OPERATOR_TEMPLATES |= {"__getitem__": "{0}[{1}]"}
+_METHODS = (
+    "reshape",
+    "to",
+    "deallocate",
+    "pad",
+    "unpad",
+    "pad_to_tile",
+    "unpad_from_tile",
+    *_OPERATOR_TEMPLATES,
+)
 
 
 class Unrecordable(Exception):
@@ -36,12 +63,12 @@ class Unrecordable(Exception):
 
 
 def input_name(argument: str, place: int | None, *, earlier: bool) -> str:
-    """The script's variable for one torch tensor of the call."""
+    """Return the script's variable name for one torch tensor of the call."""
     return f"{'earlier' if earlier else 'in'}_{argument}" + ("" if place is None else f"_{place}")
 
 
 def plain_source(value: Any, other: Callable[[Any], str]) -> str:
-    """Numbers, text and containers. `other` spells whatever else there is."""
+    """Return Python source for numbers, strings and containers. `other` gives the source of any other value."""
     if isinstance(value, Enum):
         return other(value)
     if isinstance(value, float):
@@ -54,7 +81,7 @@ def plain_source(value: Any, other: Callable[[Any], str]) -> str:
     if isinstance(value, slice):
         return f"slice{plain_source((value.start, value.stop, value.step), other)}"
     if isinstance(value, dict):
-        pairs = (f"{plain_source(key, other)}: {plain_source(it, other)}" for key, it in value.items())
+        pairs = (f"{plain_source(key, other)}: {plain_source(entry, other)}" for key, entry in value.items())
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, torch.device):
         return repr(value.type)
@@ -68,7 +95,7 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def tensor_source(tensor: torch.Tensor) -> str:
-    """Bit for bit. A large, irregular tensor needs the script's `unpack`."""
+    """Return source that rebuilds the tensor bit for bit. A large, irregular one needs the script's `unpack`."""
     shape, dtype, flat = list(tensor.shape), tensor.dtype, tensor.reshape(-1)
     if not tensor.numel():
         return f"torch.empty({shape}, dtype={dtype})"
@@ -78,15 +105,15 @@ def tensor_source(tensor: torch.Tensor) -> str:
             return f"torch.full({shape}, {plain_source(first, repr)}, dtype={dtype})"
         if len(flat) > 8 and dtype != torch.bool and same_bits(torch.arange(len(flat)).to(dtype), flat):
             return f"torch.arange({len(flat)}).to({dtype}).reshape({shape})"
-        if len(flat) <= _MAX_LISTED and same_bits(torch.tensor(flat.tolist(), dtype=dtype), flat):
+        if len(flat) <= _MAX_LITERAL_ELEMENTS and same_bits(torch.tensor(flat.tolist(), dtype=dtype), flat):
             return f"torch.tensor({plain_source(tensor.tolist(), repr)}, dtype={dtype})"
     text = base64.b64encode(zlib.compress(raw_bytes(tensor).tobytes(), 9)).decode()
-    lines = "\n".join(text[start : start + _LINE] for start in range(0, len(text), _LINE))
+    lines = "\n".join(text[start : start + _LINE_LENGTH] for start in range(0, len(text), _LINE_LENGTH))
     return f'unpack({shape}, {dtype}, """\n{lines}""")'
 
 
-def settable(value: Any) -> dict[str, Any]:
-    """A config object's fields."""
+def _writable_fields(value: Any) -> dict[str, Any]:
+    """Return a config object's writable fields and their values."""
     fields = {}
     for name, field in vars(type(value)).items():
         if isinstance(field, property) and field.fset is not None:
@@ -97,13 +124,16 @@ def settable(value: Any) -> dict[str, Any]:
     return fields
 
 
-def object_source(ttnn: Any, value: Any, source: Callable[[Any], str]) -> str:
-    """A ttnn constant, or an object that was not seen being made, such as a tensor's memory config."""
-    kind, public = type(value), {name: it for name, it in vars(ttnn).items() if not name.startswith("_")}
+def _object_source(ttnn: Any, value: Any, source: Callable[[Any], str]) -> str:
+    """Return source for a ttnn constant, or for an object whose constructor call was not recorded."""
+    kind, public = (
+        type(value),
+        {name: member for name, member in vars(ttnn).items() if not name.startswith("_")},
+    )
     for name, constant in public.items():
         if type(constant) is kind and (constant is value or constant == value):
             return f"ttnn.{name}"
-    owner = next((name for name, it in public.items() if unwrapped(it) is kind), None)
+    owner = next((name for name, member in public.items() if unwrapped(member) is kind), None)
     if owner is None:
         raise Unrecordable(f"the kernel gave ttnn a {kind.__name__}")
     if isinstance(value, Enum):
@@ -118,27 +148,8 @@ def object_source(ttnn: Any, value: Any, source: Callable[[Any], str]) -> str:
         return f"ttnn.UnaryWithParam({', '.join(map(source, [value.op_type, *more]))})"
     if owner in _POSITIONAL:
         return f"ttnn.{owner}({', '.join(source(getattr(value, name)) for name in _POSITIONAL[owner])})"
-    fields = {"x": value.x, "y": value.y} if owner == "CoreGrid" else settable(value)
-    return f"ttnn.{owner}({', '.join(f'{name}={source(it)}' for name, it in fields.items())})"
-
-
-JOURNAL = "ttnn-calls.jsonl"  # in the worker's folder, since a crash or a hang sends no reply
-# An event is a kind and a text:
-#   uploads, kernel   a part of the call begins
-#   call              the source of a call, written before it is made
-#   bind              the variables that took its result: `_t1` is a tensor, `_o1` another object
-#   raised            it raised instead
-#   arguments         the variables of the uploaded tensors by their labels, as JSON
-#   outputs           the kernel's outputs, between commas
-#   unrecordable      why no script can do the same
-Event = tuple[str, str]
-
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@"}
-_OPERATORS |= {"eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
-_FORMS = {f"__{name}__": f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()}
-_FORMS |= {f"__r{name}__": f"{{1}} {_OPERATORS[name]} {{0}}" for name in ("add", "mul", "truediv")}
-_FORMS |= {"__getitem__": "{0}[{1}]"}
-_METHODS = ("reshape", "to", "deallocate", "pad", "unpad", "pad_to_tile", "unpad_from_tile", *_FORMS)
+    fields = {"x": value.x, "y": value.y} if owner == "CoreGrid" else _writable_fields(value)
+    return f"ttnn.{owner}({', '.join(f'{name}={source(member)}' for name, member in fields.items())})"
 
 
 class ScriptWriter:
@@ -148,13 +159,14 @@ class ScriptWriter:
         self.events: list[Event] = []
         self._ttnn, self._device = ttnn, device
         self._is_in_line = False
-        self._tensors: dict[int, tuple[str, Any]] = {}  # its name, and what tells it from a later one
-        self._objects: dict[int, tuple[str, Any, dict[str, str]]] = {}  # its name, itself, its fields
+        self._tensors: dict[int, tuple[str, Any]] = {}  # by id: its name, and its shape and dtype
+        self._objects: dict[int, tuple[str, Any, dict[str, str]]] = {}  # by id: name, object and fields
         self._inputs: dict[str, torch.Tensor] = {}
         self._count = 0
         Path(JOURNAL).unlink(missing_ok=True)
 
     def note(self, kind: str, text: str = "") -> None:
+        """Record an event, in memory and in the journal file."""
         self.events.append((kind, text))
         with open(JOURNAL, "a", encoding="ascii") as journal:
             journal.write(json.dumps([kind, text]) + "\n")
@@ -185,9 +197,9 @@ class ScriptWriter:
             return function()
         self._is_in_line = True
         try:
-            self._noting("call", source)
+            self._try_note("call", source)
             result = function()
-            self.note("bind", self._bound(result))
+            self.note("bind", self._bind_variables(result))
             return result
         except Exception:
             self.note("raised")
@@ -196,8 +208,13 @@ class ScriptWriter:
             self._is_in_line = False
 
     def note_arguments(self, placed: dict[str, Any]) -> None:
-        held = {label: it for label, _, it in labelled_arguments(placed) if id(it) in self._tensors}
-        self.note("arguments", json.dumps({label: self._tensors[id(it)][0] for label, it in held.items()}))
+        """Record which variable holds each uploaded argument."""
+        held = {
+            label: tensor for label, _, tensor in labelled_arguments(placed) if id(tensor) in self._tensors
+        }
+        self.note(
+            "arguments", json.dumps({label: self._tensors[id(tensor)][0] for label, tensor in held.items()})
+        )
 
     def note_outputs(self, outputs: list[Any]) -> None:
         def name(output: Any) -> str:
@@ -205,9 +222,10 @@ class ScriptWriter:
                 raise Unrecordable("the kernel made its output on the host")
             return self.source(output)
 
-        self._noting("outputs", lambda: ",".join(map(name, outputs)))
+        self._try_note("outputs", lambda: ",".join(map(name, outputs)))
 
-    def _noting(self, kind: str, text: Callable[[], str]) -> None:
+    def _try_note(self, kind: str, text: Callable[[], str]) -> None:
+        """Record an event with the text that `text` returns, or an `unrecordable` event if that raises."""
         try:
             self.note(kind, text())
         except Exception as error:  # recording must never change the case's outcome
@@ -216,21 +234,22 @@ class ScriptWriter:
     def _call_source(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         if path == "ttnn.generic_op":
             raise Unrecordable("ttnn.generic_op needs device kernels and buffer addresses")
-        given = [*map(self.source, args), *(f"{name}={self.source(it)}" for name, it in kwargs.items())]
+        given = [*map(self.source, args), *(f"{name}={self.source(value)}" for name, value in kwargs.items())]
         owner, _, method = path.rpartition(".")
         if owner != "ttnn.Tensor":
             return f"{path}({', '.join(given)})"
-        if method in _FORMS:
-            return _FORMS[method].format(*given)
+        if method in _OPERATOR_TEMPLATES:
+            return _OPERATOR_TEMPLATES[method].format(*given)
         return f"{given[0]}.{method}({', '.join(given[1:])})"
 
     def source(self, value: Any) -> str:
         return plain_source(value, self._other_source)
 
     def _other_source(self, value: Any) -> str:
+        """Return source for a tensor, the device or a ttnn object, and record changes to the object's fields."""
         if isinstance(value, self._ttnn.Tensor):
             name, mark = self._tensors.get(id(value), ("", None))
-            if not name or mark != _mark(value):
+            if not name or mark != _shape_and_dtype(value):
                 raise Unrecordable("the kernel made a tensor in a way that is not recorded")
             return name
         if isinstance(value, torch.Tensor):
@@ -238,42 +257,44 @@ class ScriptWriter:
         if isinstance(value, type(self._device)):
             return "device"
         if id(value) not in self._objects:
-            return object_source(self._ttnn, value, self.source)
+            return _object_source(self._ttnn, value, self.source)
         name, _, fields = self._objects[id(value)]
-        for field, source in self._fields(value).items():
+        for field, source in self._field_sources(value).items():
             if fields.get(field) != source:
                 self.note("call", f"{name}.{field} = {source}")
                 fields[field] = source
         return name
 
     def _host_source(self, tensor: torch.Tensor) -> str:
-        """Inputs are uploaded in order, once each, so equal ones keep their own names."""
+        """Return source for a torch tensor. Each input matches once, in order, so equal inputs keep their names."""
         for name, given in self._inputs.items():
             if given.shape == tensor.shape and same_bits(given.to(tensor.dtype), tensor):
                 del self._inputs[name]
                 return name if given.dtype == tensor.dtype else f"{name}.to({tensor.dtype})"
         return tensor_source(tensor)
 
-    def _fields(self, value: Any) -> dict[str, str]:
+    def _field_sources(self, value: Any) -> dict[str, str]:
         fields = {}
-        for name, field in settable(value).items():
+        for name, field in _writable_fields(value).items():
             with suppress(Unrecordable):
                 fields[name] = self.source(field)
         return fields
 
-    def _bound(self, result: Any) -> str:
+    def _bind_variables(self, result: Any) -> str:
+        """Give a call's result variable names, and return them as an assignment target."""
         if type(result) in (list, tuple):
-            names = [self._bound(item) for item in result]
+            names = [self._bind_variables(item) for item in result]
             return "_" if set(names) <= {"_"} else f"[{', '.join(names)}]"
         if result is None or isinstance(result, int | float | str | Enum | torch.Tensor | self._ttnn.Shape):
             return "_"
         self._count += 1
         if isinstance(result, self._ttnn.Tensor):
-            self._tensors[id(result)] = (f"_t{self._count}", _mark(result))
+            self._tensors[id(result)] = (f"_t{self._count}", _shape_and_dtype(result))
             return f"_t{self._count}"
-        self._objects[id(result)] = (f"_o{self._count}", result, self._fields(result))
+        self._objects[id(result)] = (f"_o{self._count}", result, self._field_sources(result))
         return f"_o{self._count}"
 
 
-def _mark(tensor: Any) -> Any:
+def _shape_and_dtype(tensor: Any) -> Any:
+    """Return what distinguishes a tensor from a later one that reuses its `id`."""
     return list(tensor.shape), tensor.dtype

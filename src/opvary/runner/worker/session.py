@@ -48,7 +48,7 @@ from opvary.verdict.observation import digest
 
 
 class Session:
-    """Its public methods are the requests that a worker answers."""
+    """The state of one worker. Its public methods are the requests that the runner can send."""
 
     def __init__(self) -> None:
         self.device: Any = None
@@ -72,21 +72,24 @@ class Session:
         except Exception as error:
             raise UserError(f"ttnn does not import: {error}. Reinstall it, or use --target model") from None
         self.tracer = Tracer(self.ttnn)
-        ours = bundled_folder("kernels")
-        with tolerating_missing_functions(self.ttnn, modelled=setup.target == "model"), self._in_users_code():
+        bundled = bundled_folder("kernels")
+        with tolerating_missing_functions(self.ttnn, is_model=setup.target == "model"), self._in_users_code():
             self.kernels = load_kernels(setup.kernel_folders)
         self._kernel_files = {kernel.file for kernel in self.kernels.values()}
-        users = {file for file in self._kernel_files if file.parent != ours}
+        user_files = {file for file in self._kernel_files if file.parent != bundled}
         for op, kernel in self.kernels.items():
             # A misspelt name would leave the bundled kernel to pass in its place.
-            if kernel.file in users and _is_misspelt(op):
+            if kernel.file in user_files and _is_misspelt(op):
                 raise UserError(f"{kernel.file}: unknown op {op!r}; write it in full, as in aten.add.Tensor")
         gc.freeze()  # so that collecting after a failure does not walk all of torch
         return {} if setup.is_restart else self._describe_kernels()
 
     @contextmanager
     def _in_users_code(self) -> Iterator[None]:
-        """A child that it forks ends here: it must neither use the device nor answer for the worker."""
+        """Track what the user's code reads inside the block, and end any child process that it forks.
+
+        A forked child must neither use the device nor answer for the worker.
+        """
         worker, status = os.getpid(), 1
         try:
             with self._reads.watching():
@@ -101,17 +104,20 @@ class Session:
 
     def _describe_kernels(self) -> dict[str, KernelInfo]:
         hashes = {op: source_hash(kernel.file) for op, kernel in self.kernels.items()}
-        everything = hashlib.sha256(repr(sorted(hashes.items())).encode()).hexdigest()
-        users = {op for op, kernel in self.kernels.items() if kernel.file.parent != bundled_folder("kernels")}
-        return {
-            op: KernelInfo(False, takes_settings(kernel), hashes[op], op in users)
-            if kernel.function
-            else KernelInfo(True, True, everything, bool(users))  # a decomposition may reach any kernel
-            for op, kernel in self.kernels.items()
+        combined_hash = hashlib.sha256(repr(sorted(hashes.items())).encode()).hexdigest()
+        user_ops = {
+            op for op, kernel in self.kernels.items() if kernel.file.parent != bundled_folder("kernels")
         }
+        infos = {}
+        for op, kernel in self.kernels.items():
+            if kernel.function:
+                infos[op] = KernelInfo(False, takes_settings(kernel), hashes[op], op in user_ops)
+            else:  # a decomposition may reach any kernel
+                infos[op] = KernelInfo(True, True, combined_hash, bool(user_ops))
+        return infos
 
     def open(self) -> str:
-        """Open the device, and name its chip."""
+        """Open the device, and return the name of its chip."""
         try:
             self._open_with(self.setup.device_params)
         except TypeError:
@@ -127,8 +133,8 @@ class Session:
         self.device = self.ttnn.open_device(**{"device_id": 0, **params})
         self._params = params
 
-    def _suit_device_to(self, job: Job) -> None:
-        """A ttnn call runs under the device params of the program that made it."""
+    def _reopen_device_for(self, job: Job) -> None:
+        """Reopen the device if the job's ttnn call was recorded under other device params."""
         earlier, params = self._params, self.setup.device_params | job.origin.params
         if params == earlier:
             return
@@ -148,7 +154,7 @@ class Session:
             self.device = None
 
     def check_health(self) -> str | None:
-        """What is wrong with the device, if it cannot add small whole numbers."""
+        """Add two tensors of small integers. Return what went wrong, or None."""
         ttnn, values = self.ttnn, torch.arange(1024).remainder(100).reshape(32, 32).bfloat16()
         try:
             tensor = ttnn.from_torch(values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=self.device)
@@ -158,16 +164,17 @@ class Session:
         return None if is_right else "a small known case gave wrong values"
 
     def run(self, job: Job) -> Reply:
+        """Run one job, and return its reply. An exception from the kernel becomes the reply's failure."""
         reply = Reply()
         self.tracer.reset()
         try:
-            self._suit_device_to(job)
+            self._reopen_device_for(job)
             if job.record_script:
                 self._script = ScriptWriter(self.ttnn, self.device)
                 reply = Reply(script=self._script.events)
             reply = self._run(job, reply)
         except (Exception, SystemExit) as error:
-            reply = self._failed(job, reply, error)
+            reply = self._with_failure(job, reply, error)
         reply = replace(
             reply,
             ttnn_calls=list(dict.fromkeys(self.tracer.calls)),
@@ -178,14 +185,14 @@ class Session:
         self.tracer.reset()
         self._script = None
         if kernel := self._kernel_for(job):  # a decomposition may reach any other
-            reads = self._reads.by(kernel.file if kernel.function else None, self._kernel_files)
+            reads = self._reads.reads_of(kernel.file if kernel.function else None, self._kernel_files)
             reply = replace(reply, reads=reads)
         if reply.failure:
             gc.collect()  # the traceback held device tensors
         self.device.clear_program_cache()  # cached programs keep L1, which later cases would miss
         return reply
 
-    def _failed(self, job: Job, reply: Reply, error: BaseException) -> Reply:
+    def _with_failure(self, job: Job, reply: Reply, error: BaseException) -> Reply:
         """Add to the reply the failure that this exception stands for."""
         in_ttnn = error is self.tracer.raised
         failure, reason = classify(error, in_ttnn=in_ttnn)
@@ -220,9 +227,10 @@ class Session:
     def _call_again(
         self, job: Job, kernel: Kernel | None, invoker: Invoker, first: Reply, held: list[Any]
     ) -> Reply:
-        """Repeat the call on a card, where that is cheap. It gives the warm time, and shows a stale program.
+        """Repeat the call on a card, where that is cheap, to get the warm time and to expose a stale program.
 
-        The first call's tensors are `held` if there is room: in their place, a stale address would be right.
+        The first call's tensors stay `held` if memory allows. Otherwise the second call would get the same
+        addresses, and a program that kept a stale address would still be right.
         """
         try:
             warm, _ = self._call(job, job.operands, kernel, invoker, Reply())
@@ -252,36 +260,36 @@ class Session:
         is_dry = self.setup.target == "dry"
         transfer, script = invoker.transfer, self._script
         self.tracer.reset()
-        native = TtnnReplay(transfer, job, operands, is_model=self.setup.target == "model", script=script)
+        replay = TtnnReplay(transfer, job, operands, is_model=self.setup.target == "model", script=script)
 
-        def prepare() -> Any:
-            return invoker.prepare(kernel, job, operands) if kernel else native.upload()
+        def upload() -> Any:
+            return invoker.prepare(kernel, job, operands) if kernel else replay.upload()
+
+        def invoke(uploaded: Any) -> Any:
+            if kernel:
+                return invoker.invoke(kernel, uploaded.args, uploaded.meta, uploaded.destination)
+            return replay.invoke(uploaded.placed)
 
         with script.recording("uploads", operands, job) if script else nullcontext():
-            bound = prepare()
+            bound = upload()
         if script:
             script.note_arguments(bound.placed)
-        elif (
-            is_dry and not job.compile and (not kernel or any(it.memory for it in tensors_in(operands.specs)))
-        ):
-            # They fit. But without dispatch, ttnn never frees real memory, and its pools refuse any in L1.
+        elif is_dry and not job.compile and (not kernel or _has_memory_config(operands)):
+            # The real upload showed that the operands fit. Upload them again without dispatch: in that mode
+            # ttnn never frees real memory, and its pooling ops refuse real tensors in L1.
             del bound
-            with self._captured([], dispatch=False):
-                bound = prepare()
+            with self._capturing_graph([], dispatch=False):
+                bound = upload()
         with _timed(reply.timing):
             with (
-                self._captured(reply.device_ops, dispatch=not is_dry or job.compile),
+                self._capturing_graph(reply.device_ops, dispatch=not is_dry or job.compile),
                 self.tracer.watching(),
                 script.recording("kernel", operands, job) if script else nullcontext(),
                 self._in_users_code(),
             ):
-                returned = flat_outputs(
-                    invoker.invoke(kernel, bound.args, bound.meta, bound.destination)
-                    if kernel
-                    else native.invoke(bound.placed)
-                )
+                returned = flat_outputs(invoke(bound))
             if kernel is None:
-                reply = replace(reply, placements=native.placements(returned))
+                reply = replace(reply, placements=replay.placements(returned))
             elif kernel.op == job.op:
                 returned = invoker.with_mutated(job, bound.args, returned, len(operands.declared))
             elif self._has_written(bound.destination, returned):
@@ -291,32 +299,36 @@ class Session:
             if script:
                 script.note_outputs(returned)
             self.tracer.host.check_outputs(returned)
-            outputs = [transfer.describe(it) if is_dry else transfer.download(it) for it in returned]
+            outputs = [
+                transfer.describe(output) if is_dry else transfer.download(output) for output in returned
+            ]
         effects = read_back(
             transfer,
             operands.args,
             bound.placed,
             returned,
             written=operands.written,
-            place_again=lambda: prepare().placed,
+            place_again=lambda: upload().placed,
         )
-        if reply.emulated:  # the spelling stands for a copy of what the kernel gave
+        if reply.emulated:  # the in-place or `out` variant would copy the kernel's output
             effects = replace(effects, aliases=[])
         if is_dry and not job.compile and reply.device_ops:
             transfer.check_room_for(returned)
         return replace(reply, outputs=outputs, effects=effects), [bound, returned]
 
     def _has_written(self, destination: Any, returned: list[Any]) -> bool:
+        """Return whether the kernel wrote its result into the `destination` tensor."""
         if destination is None:
             return False
         if id(destination) in self.tracer.destinations:
             return True
-        buffers = [buffer_of(it) for it in returned if isinstance(it, self.ttnn.Tensor)]
+        buffers = [buffer_of(output) for output in returned if isinstance(output, self.ttnn.Tensor)]
         return None not in buffers and buffers == [buffer_of(destination)]
 
     @contextmanager
-    def _captured(self, device_ops: list[str], *, dispatch: bool) -> Iterator[None]:
-        # The native functions: ttnn's Python wrappers would also describe every argument of every call.
+    def _capturing_graph(self, device_ops: list[str], *, dispatch: bool) -> Iterator[None]:
+        """Append the device ops that run inside the block to `device_ops`, using ttnn's graph capture."""
+        # Use the C++ bindings: ttnn's Python wrappers would also describe every argument of every call.
         graph = getattr(vars(self.ttnn).get("_ttnn"), "graph", self.ttnn.graph)
         modes = self.ttnn.graph.RunMode
         graph.begin_graph_capture(modes.NORMAL if dispatch else modes.NO_DISPATCH)
@@ -330,13 +342,17 @@ class Session:
             )
 
 
+def _has_memory_config(operands: JobOperands) -> bool:
+    return any(spec.memory for spec in tensors_in(operands.specs))
+
+
 def _is_misspelt(op: str) -> bool:
     return op.count(".") != 2 or (op.startswith("aten.") and find_op(op) is None)
 
 
 @contextmanager
 def _timed(timing: dict[str, float]) -> Iterator[None]:
-    """Compilation is the time of the worker's child processes, which are ttnn's compilers."""
+    """Time the block as `compile` and `device`. Compile time is the CPU time of the worker's child processes."""
 
     def compiler_seconds() -> float:
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -352,23 +368,24 @@ def _timed(timing: dict[str, float]) -> Iterator[None]:
 
 
 def warm_up() -> None:
-    """What every worker would do alike, done once in the process that forks them."""
+    """Do the start-up work that all workers share, once, in the process that forks them."""
     model.build()
     compile_bundled()
 
 
 def serve(channel: socket.socket) -> None:
+    """Answer the runner's requests until it closes the channel."""
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the simulator's core is many gigabytes
     os.register_at_fork(after_in_child=channel.close)  # or a kernel's child would hide the worker's death
     session = Session()
     with suppress(EOFError, ConnectionError):
         while True:
-            ticket, method, arguments = protocol.receive(channel)
+            request_id, method, arguments = protocol.receive(channel)
             try:
                 answer = getattr(session, method)(*arguments)
             except UserError as error:
                 answer = error
-            protocol.send(channel, (ticket, answer))
+            protocol.send(channel, (request_id, answer))
             del arguments, answer
     session.close()

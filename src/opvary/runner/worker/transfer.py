@@ -40,6 +40,8 @@ _SHARD_GRIDS = {"height_sharded": (4, 1), "width_sharded": (1, 4), "block_sharde
 
 @dataclass(frozen=True)
 class Transfer:
+    """Uploads and downloads the tensors of one case."""
+
     ttnn: Any
     device: Any
     tracer: Tracer
@@ -47,7 +49,7 @@ class Transfer:
     dtypes: frozenset[str] = frozenset()  # those that the case names
 
     def device_dtype(self, dtype: torch.dtype) -> Any:
-        """The ttnn dtype that holds a torch dtype in this case."""
+        """Return the ttnn dtype that holds a torch dtype in this case."""
         if dtype not in _DEVICE_DTYPES:
             raise Decline(f"ttnn has no dtype for {dtype}")
         holder = str(dtype).removeprefix("torch.")
@@ -56,41 +58,47 @@ class Transfer:
         return getattr(self.ttnn, held or _DEVICE_DTYPES[dtype])
 
     def place(self, value: Any, spec: Any, layout: str) -> Any:
-        """An argument, with its tensors uploaded."""
+        """Return the argument with its tensors uploaded."""
         if isinstance(value, list):
             return [self.place(*pair, layout) for pair in zip(value, spec, strict=True)]
         return self.upload(value, spec, layout) if isinstance(value, torch.Tensor) else value
 
     def upload(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
-        """A meta tensor becomes one of the same size with any contents."""
+        """Upload a tensor as `spec` describes it. A meta tensor becomes one of its size with arbitrary contents."""
         ttnn = self.ttnn
         if tensor.dtype not in _DEVICE_DTYPES:
             raise Decline(f"ttnn has no dtype for {tensor.dtype}")
         is_on_host = "host" in (layout, spec.memory)
-        layout = layout if layout == "host" else spec.layout or layout
+        if layout != "host":
+            layout = spec.layout or layout
         name = _DEVICE_DTYPES[tensor.dtype]
         # Block floats exist only in tiles. Elsewhere their values, already rounded, travel as bfloat16.
-        is_own = spec.dtype in HOST_DTYPES and (layout == "tile" or spec.dtype not in BLOCK_FLOATS)
-        dtype = getattr(ttnn, spec.dtype if is_own else name)
-        arrangement = ttnn.TILE_LAYOUT if layout == "tile" else ttnn.ROW_MAJOR_LAYOUT
-        place = {} if is_on_host else {"device": self.device, "memory_config": self._memory(spec, layout)}
+        uses_spec_dtype = spec.dtype in HOST_DTYPES and (layout == "tile" or spec.dtype not in BLOCK_FLOATS)
+        dtype = getattr(ttnn, spec.dtype if uses_spec_dtype else name)
+        ttnn_layout = ttnn.TILE_LAYOUT if layout == "tile" else ttnn.ROW_MAJOR_LAYOUT
+        placement = (
+            {} if is_on_host else {"device": self.device, "memory_config": self._memory_config(spec, layout)}
+        )
         if spec.padded_shape:
             return self._upload_padded(tensor, spec, layout)
         if spec.tile:
-            place["tile"] = ttnn.Tile(list(spec.tile))
-        elif tensor.is_meta and place:
-            return ttnn.empty(list(tensor.shape), dtype=dtype, layout=arrangement, **place)
-        holder = getattr(torch, name)  # uint32 travels as the int32 of the same bits
-        values = torch.zeros(tensor.shape, dtype=holder) if tensor.is_meta else tensor.to(holder).contiguous()
+            placement["tile"] = ttnn.Tile(list(spec.tile))
+        elif tensor.is_meta and placement:
+            return ttnn.empty(list(tensor.shape), dtype=dtype, layout=ttnn_layout, **placement)
+        host_dtype = getattr(torch, name)  # uint32 travels as the int32 of the same bits
+        if tensor.is_meta:
+            values = torch.zeros(tensor.shape, dtype=host_dtype)
+        else:
+            values = tensor.to(host_dtype).contiguous()
         if spec.padding is None or layout != "tile" or is_on_host or spec.tile or not tensor.numel():
-            return ttnn.from_torch(values, dtype=dtype, layout=arrangement, **place)
+            return ttnn.from_torch(values, dtype=dtype, layout=ttnn_layout, **placement)
         # ttnn cannot fill the padding of every sharded tensor, but moving one keeps its tiles whole.
-        placed = ttnn.from_torch(values, dtype=dtype, layout=arrangement, device=self.device)
-        placed = ttnn.fill_implicit_tile_padding(placed, _held_by(holder, to_number(spec.padding)))
-        return ttnn.to_memory_config(placed, place["memory_config"]) if spec.memory else placed
+        placed = ttnn.from_torch(values, dtype=dtype, layout=ttnn_layout, device=self.device)
+        placed = ttnn.fill_implicit_tile_padding(placed, _padding_value(host_dtype, to_number(spec.padding)))
+        return ttnn.to_memory_config(placed, placement["memory_config"]) if spec.memory else placed
 
     def _upload_padded(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
-        """Only a reshape gives a tensor more padding than its layout needs."""
+        """Upload a tensor with more padding than its layout needs, which only a reshape can produce."""
         ttnn, padded = self.ttnn, spec.padded_shape or ()
         whole = tensor.new_zeros(padded)
         filled: tuple[Any, ...] = (..., *map(slice, spec.shape))
@@ -98,7 +106,8 @@ class Transfer:
         placed = self.upload(whole, replace(spec, shape=padded, padded_shape=None), layout)
         return ttnn.reshape(placed, ttnn.Shape(list(spec.shape)), ttnn.Shape(list(padded)))
 
-    def _memory(self, spec: TensorSpec, layout: str) -> Any:
+    def _memory_config(self, spec: TensorSpec, layout: str) -> Any:
+        """Return the tensor's memory config, choosing a shard shape if the variation names only a strategy."""
         ttnn = self.ttnn
         if isinstance(spec.memory, Config):
             return rebuild(ttnn, "MemoryConfig", spec.memory)
@@ -130,7 +139,7 @@ class Transfer:
         return values.long() if values.dtype in (torch.uint16, torch.uint32) else values
 
     def describe(self, output: Any) -> torch.Tensor | None:
-        """The output's shape and dtype, as a meta tensor."""
+        """Return the output's shape and dtype, as a meta tensor."""
         if not isinstance(output, self.ttnn.Tensor):
             return _from_host(output)
         return torch.empty(
@@ -138,15 +147,20 @@ class Transfer:
         )
 
     def check_room_for(self, outputs: list[Any]) -> None:
-        """Without dispatch, ttnn accepts an output of any size. Allocating it for real raises if it cannot fit."""
-        self._allocate([it for it in outputs if isinstance(it, self.ttnn.Tensor) and it.logical_volume()])
+        """Allocate the outputs, which raises if they do not fit. Without dispatch, ttnn accepts any size."""
+        self._allocate(
+            [output for output in outputs if isinstance(output, self.ttnn.Tensor) and output.logical_volume()]
+        )
 
     def _allocate(self, tensors: list[Any]) -> list[Any]:
-        return [self.ttnn.allocate_tensor_on_device(it.spec, self.device) for it in tensors]
+        return [self.ttnn.allocate_tensor_on_device(tensor.spec, self.device) for tensor in tensors]
 
 
-def _held_by(dtype: torch.dtype, value: float) -> float:
-    """ttnn reads an int as a bit pattern and a float as a number. Integers have no NaN: it is their largest."""
+def _padding_value(dtype: torch.dtype, value: float) -> float:
+    """Convert a padding value to the dtype, clamping it to an integer dtype's range. NaN becomes the maximum.
+
+    The Python type matters, since ttnn reads an int as a bit pattern and a float as a number.
+    """
     if dtype.is_floating_point:
         return float(value)
     limits = torch.iinfo(dtype)
@@ -170,9 +184,10 @@ def read_back(
     written: Collection[str],
     place_again: Callable[[], dict[str, Any]],
 ) -> Effects:
-    """`sent` are the arguments in torch and `placed` the same in ttnn. Those in `written` may hold anything.
+    """Read the arguments back after a call, and return which were changed, freed or aliased by an output.
 
-    Only an argument that has changed travels back to the runner.
+    `sent` are the arguments in torch and `placed` the same in ttnn. Those in `written` may hold anything.
+    Only an argument that has changed is sent back to the runner.
     """
 
     def is_tensor(value: Any) -> bool:
@@ -182,7 +197,7 @@ def read_back(
     def untouched() -> dict[str, Any]:
         return {label: value for label, _, value in labelled_arguments(place_again())}
 
-    effects = Effects(dtypes=[it.dtype.name.lower() if is_tensor(it) else None for it in outputs])
+    effects = Effects(dtypes=[output.dtype.name.lower() if is_tensor(output) else None for output in outputs])
     before = {label: value for label, _, value in labelled_arguments(sent)}
     owners: dict[Any, str] = {}
     for label, name, tensor in labelled_arguments(placed):
@@ -196,7 +211,7 @@ def read_back(
                 continue
             after = transfer.download(tensor)
             assert after is not None
-            # ttnn's way to the device and back may itself alter a value, which is not the call's doing.
+            # The round trip itself may alter a value, so also compare with a fresh upload.
             if _differ(after, before[label]) and _differ(after, transfer.download(untouched()[label])):
                 effects.changed[label] = after
     for position, output in enumerate(outputs):

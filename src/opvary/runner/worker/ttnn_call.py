@@ -1,4 +1,4 @@
-"""Making a variation's own ttnn call, with no kernel between."""
+"""Replaying a recorded ttnn call directly, with no kernel."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ def _is_sharded(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class TtnnReplay:
+    """Uploads the operands of one recorded ttnn call, and makes the call."""
+
     transfer: Transfer
     job: Job
     operands: JobOperands
@@ -45,10 +47,12 @@ class TtnnReplay:
         self._check_chip()
         if self.is_model and any(map(_is_sharded, [*specs.values(), *tensors_in(specs)])):
             raise NotModelled("the model lays out no shards")
-        held = {name: spec for name, spec in specs.items() if any(tensors_in(spec))}
-        twins = {name: spec.same_as for name, spec in held.items() if getattr(spec, "same_as", None)}
-        placed = {name: self._place(name, spec) for name, spec in held.items() if name not in twins}
-        return Uploaded(placed | {name: placed[twin] for name, twin in twins.items()})
+        tensor_specs = {name: spec for name, spec in specs.items() if any(tensors_in(spec))}
+        aliases = {
+            name: spec.same_as for name, spec in tensor_specs.items() if getattr(spec, "same_as", None)
+        }
+        placed = {name: self._place(name, spec) for name, spec in tensor_specs.items() if name not in aliases}
+        return Uploaded(placed | {name: placed[original] for name, original in aliases.items()})
 
     def _place(self, name: str, spec: Any) -> Any:
         try:
@@ -60,7 +64,7 @@ class TtnnReplay:
             raise CaseStopped(outcome, reason) from None
 
     def invoke(self, placed: dict[str, Any]) -> list[Any]:
-        """Its outputs: the tensors that it writes, in place of the first that it returns."""
+        """Make the call and return its outputs. The arguments that it writes replace the first returned tensors."""
         script = self.script
 
         def source() -> str:
@@ -73,7 +77,7 @@ class TtnnReplay:
         call = partial(self._call, placed)
         returned = flat_outputs(script.as_one_line(source, call) if script else call())
         written = flat_outputs([placed[name] for name in self.operands.written if name in placed])
-        tensors = [it for it in returned if isinstance(it, self.transfer.ttnn.Tensor)]
+        tensors = [output for output in returned if isinstance(output, self.transfer.ttnn.Tensor)]
         return written + tensors[len(written) :]
 
     def _call(self, placed: dict[str, Any]) -> Any:
@@ -90,14 +94,14 @@ class TtnnReplay:
         try:
             return function(*positional, **keywords)
         except (TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
-            if self.is_model:  # its rules are those that the kernels meet, and ttnn takes more
+            if self.is_model:  # the `model` target accepts fewer calls than ttnn does
                 raise NotModelled(f"the model's {op} does not take this call: {error}") from None
             if isinstance(error, RuntimeError):
                 raise
             raise CaseStopped("rejected", make_reason("said", text=ttnn_error_text(error))) from None
 
     def _arguments(self) -> dict[str, Any]:
-        """With the run's settings, if it has any, laid over the call's own."""
+        """Return the call's arguments, with the run's compute settings overriding its own."""
         given, compute = self.operands.given, self.job.compute
         name = compute_argument(overload_for(self.job.op, given, self.job.schema))
         if compute is None or name is None:
@@ -122,11 +126,11 @@ class TtnnReplay:
         return self.transfer.tracer.traced(op, function)
 
     def placements(self, outputs: list[Any]) -> list[TensorSpec]:
-        """The model keeps no tensor's memory config, so it gives none."""
-        return [] if self.is_model else [encode_tensor(it) for it in outputs]
+        """Return each output's layout and memory config, or nothing on the `model` target, which tracks none."""
+        return [] if self.is_model else [encode_tensor(output) for output in outputs]
 
     def _check_chip(self) -> None:
-        """The mock device takes cores and DRAM banks that the chip lacks, and the model takes any."""
+        """Stop the case if it needs more cores or DRAM banks than the chip has. `dry` and `model` do not check."""
         device, given = self.transfer.device, self.operands.given
         chip = chip_of(device)
         if self.is_model:
@@ -136,7 +140,7 @@ class TtnnReplay:
             columns, rows = grid.x, grid.y
         other = None if self.job.origin.chip == chip else self.job.origin.chip
         for extent in extents(overload_for(self.job.op, given, self.job.schema), given):
-            # A product takes its weights to be spread over every bank, so fewer are as unfit as more.
+            # A matmul assumes that its weights are spread over every bank, so too few fail like too many.
             if extent.is_dram and (extent.x > banks or extent.x == DRAM_BANKS.get(other or "") != banks):
                 needs, has = f"{extent.x} DRAM banks", str(banks)
             elif not extent.is_dram and (extent.x > columns or extent.y > rows):
