@@ -13,7 +13,7 @@ from opvary.data.tensor import TILE
 from opvary.ops.compute import Compute
 
 Item = TypeVar("Item")
-Result = TypeVar("Made")
+Result = TypeVar("Result")
 Step = tuple[torch.Tensor, torch.Tensor]  # activations and weights
 
 PHASES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
