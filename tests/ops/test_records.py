@@ -12,18 +12,17 @@ from opvary.ops.table import _FACTS
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 
-# The watch on host work lists functions of torch, which are no ops under test.
-# The table of ttnn's signatures says which integers a capture stores.
-# The steps of `bringup` are named after what they test.
-KNOWING = (
-    "bringup/ladder.py",
+# The places that may name ops.
+MAY_NAME_OPS = (
     "ops/",
-    "native/signatures.py",
     "targets/model/",
     "arithmetic/",
     "capture/",
-    "formats/",
-    "runner/worker/host_watch.py",
+    "interop/",
+    "diagnose/selftest/faulty-kernels/",  # kernels, which are registered by op name
+    "runner/worker/tracing.py",  # it lists torch functions, to detect work on the host
+    "diagnose/bringup.py",  # its steps are named after what they test
+    "ttnn_api/signatures.py",  # it says which integers a capture stores
 )
 DEFINITIONS = """
 import torch
@@ -149,7 +148,7 @@ def test_only_the_places_that_must_know_ops_name_them():
     source, found = ROOT / "src" / "opvary", []
     for path in source.rglob("*.py"):
         place = path.relative_to(source).as_posix()
-        if place.startswith(KNOWING):
+        if place.startswith(MAY_NAME_OPS):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             text = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
