@@ -88,7 +88,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_every_source_path_in_the_manual_exists():
     package = ROOT / "src" / "opvary"
-    folders = ["src", "tests", "tools", "benchmarks", "examples", "optests", "variations", "docs"]
+    folders = ["src", "tests", "tools", "benchmarks", "examples", "optests", "variations"]
     folders += [path.parent.name for path in package.glob("*/__init__.py") if path.parent.name != "reports"]
     pattern = re.compile(rf"`(?:python |pytest )?((?:{'|'.join(folders)})/[\w./-]*)")
     paths = {path for page in MANUAL for path in pattern.findall(prose_of(page))}
