@@ -156,7 +156,7 @@ def test_a_run_of_files_and_objects_is_stored_and_read_without_torch(tmp_path, m
         (RELU, {"target": "gpu"}, "invalid choice"),
         (RELU, {"seed": "x"}, "--seed"),
         ([], {}, "is empty"),
-        (3, {}, "must be an object"),
+        (3, {}, "Expected `object`, got `int`"),
         ({"op": "aten.relu.default", "args": {}}, {}, "'self' is missing"),
         ("nowhere.json", {}, "no such variation file"),
     ],
