@@ -15,7 +15,8 @@ BUFFERS = (0, 1, 2, 16)  # circular buffers for a, b, c and the sum; the C++ use
 @kernel("custom.add_3.default")
 def add_3(a: ttnn.Tensor, b: ttnn.Tensor, c: ttnn.Tensor, *, device: Any) -> ttnn.Tensor:
     inputs = [a, b, c]
-    if any((it.shape, it.dtype, it.layout) != (a.shape, ttnn.bfloat16, ttnn.TILE_LAYOUT) for it in inputs):
+    expected = (a.shape, ttnn.bfloat16, ttnn.TILE_LAYOUT)
+    if any((tensor.shape, tensor.dtype, tensor.layout) != expected for tensor in inputs):
         raise Decline("it takes three bfloat16 tensors of one shape, in tiles")
     total = ttnn.empty(a.shape, dtype=a.dtype, layout=a.layout, device=device)
     tiles = math.prod(a.padded_shape) // (32 * 32)
@@ -24,12 +25,12 @@ def add_3(a: ttnn.Tensor, b: ttnn.Tensor, c: ttnn.Tensor, *, device: Any) -> ttn
 
     def stage(source: str, tensors: list[ttnn.Tensor], config: Any) -> Any:
         arguments = ttnn.RuntimeArgs()
-        arguments[core.x][core.y] = [tiles, *(it.buffer_address() for it in tensors)]
+        arguments[core.x][core.y] = [tiles, *(tensor.buffer_address() for tensor in tensors)]
         return ttnn.KernelDescriptor(
             kernel_source=str(Path(__file__).with_name(source)),
             core_ranges=cores,
             compile_time_args=[
-                n for it in tensors for n in ttnn.TensorAccessorArgs(it).get_compile_time_args()
+                arg for tensor in tensors for arg in ttnn.TensorAccessorArgs(tensor).get_compile_time_args()
             ],
             runtime_args=arguments,
             config=config,

@@ -10,7 +10,7 @@ SIZE, CHANNELS = 16, 32
 
 
 class Convolution:
-    """After its first call it holds the weights as ttnn has prepared them on the device."""
+    """A 3x3 convolution. After its first call, it reuses the weights that ttnn prepared on the device."""
 
     def __init__(self, device, activation=None):
         self.device = device

@@ -35,9 +35,9 @@ class Layer:
         self.keys, self.values = upload(empty, device), upload(empty, device)
         pages = (torch.arange(USERS * PAGES_PER_USER) * 7 % (USERS * PAGES_PER_USER)).reshape(USERS, -1)
         self.page_table = upload(pages, device, ttnn.int32, ttnn.ROW_MAJOR_LAYOUT)
-        self.turn = torch.zeros(1, 1, TILE, TILE)  # swaps the two numbers of each pair, and negates one
-        self.turn[..., torch.arange(0, TILE, 2), torch.arange(1, TILE, 2)] = 1
-        self.turn[..., torch.arange(1, TILE, 2), torch.arange(0, TILE, 2)] = -1
+        self.rotation = torch.zeros(1, 1, TILE, TILE)  # swaps the two numbers of each pair, and negates one
+        self.rotation[..., torch.arange(0, TILE, 2), torch.arange(1, TILE, 2)] = 1
+        self.rotation[..., torch.arange(1, TILE, 2), torch.arange(0, TILE, 2)] = -1
         self.accurate = ttnn.WormholeComputeKernelConfig(
             math_fidelity=ttnn.MathFidelity.HiFi2, math_approx_mode=False, fp32_dest_acc_en=True
         )
@@ -59,15 +59,15 @@ def angles(positions):
 def prefill(device, length=64):
     layer = Layer(device)
     x = upload(torch.randn(1, 1, length, WIDTH), device)
-    turned = angles(torch.arange(length))[None, None]
-    rope = [upload(it, device) for it in (turned.cos(), turned.sin(), layer.turn)]
+    theta = angles(torch.arange(length))[None, None]
+    rope = [upload(table, device) for table in (theta.cos(), theta.sin(), layer.rotation)]
 
     normed = ttnn.rms_norm(x, epsilon=1e-5, weight=layer.norm)
     qkv = ttnn.linear(normed, layer.qkv, compute_kernel_config=layer.accurate)
     q, k, v = ttnn.experimental.nlp_create_qkv_heads(
         qkv, num_heads=HEADS, num_kv_heads=KV_HEADS, transpose_k_heads=False
     )
-    q, k = (ttnn.experimental.rotary_embedding_llama(it, *rope, is_decode_mode=False) for it in (q, k))
+    q, k = (ttnn.experimental.rotary_embedding_llama(qk, *rope, is_decode_mode=False) for qk in (q, k))
     for cache, new in ((layer.keys, k), (layer.values, v)):
         ttnn.experimental.paged_fill_cache(cache, new, layer.page_table, batch_idx=1)
     chunks = ttnn.SDPAProgramConfig(compute_with_storage_grid_size=(4, 1), q_chunk_size=32, k_chunk_size=32)
@@ -84,9 +84,9 @@ def decode(device):
     by_width = sharded((TILE, WIDTH // 4), 4, ttnn.ShardStrategy.WIDTH)
     by_user = sharded((TILE, HEAD), USERS, ttnn.ShardStrategy.HEIGHT)
     x = upload(torch.randn(1, 1, USERS, WIDTH), device)
-    turned = angles(places)[None, :, None]
-    tables = (turned.cos(), turned.sin(), layer.turn.repeat(1, 1, USERS, 1))
-    rope = [upload(it, device, memory_config=by_user) for it in tables]
+    theta = angles(places)[None, :, None]
+    tables = (theta.cos(), theta.sin(), layer.rotation.repeat(1, 1, USERS, 1))
+    rope = [upload(table, device, memory_config=by_user) for table in tables]
 
     blocks = ttnn.LayerNormShardedMultiCoreProgramConfig(
         compute_with_storage_grid_size=(4, 1), subblock_w=1, block_h=1, block_w=1, inplace=False
@@ -117,7 +117,7 @@ def decode(device):
         num_kv_heads=KV_HEADS,
         memory_config=by_user,
     )
-    q, k = (ttnn.experimental.rotary_embedding_llama(it, *rope, is_decode_mode=True) for it in (q, k))
+    q, k = (ttnn.experimental.rotary_embedding_llama(qk, *rope, is_decode_mode=True) for qk in (q, k))
     for cache, new in ((layer.keys, k), (layer.values, v)):
         ttnn.experimental.paged_update_cache(
             cache, new, update_idxs_tensor=positions, page_table=layer.page_table

@@ -1,4 +1,4 @@
-"""A capture says what it lacks, `check` believes it, and `exec` leaves the program's process and files alone."""
+"""A capture reports what it lacks, `check` uses that, and `exec` does not disturb the program."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`--observed` replays the shape of what a capture saw."""
+"""`--observed` reproduces the distribution of the values that a capture saw."""
 
 import pytest
 import torch

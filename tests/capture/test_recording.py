@@ -144,21 +144,21 @@ def test_torch_accepts_every_variation(name, decompose):
 
 
 @pytest.mark.parametrize("name", AWKWARD)
-def test_hollow_tensors_give_the_same_variations_as_real_ones(name):
+def test_shape_only_tensors_give_the_same_variations_as_real_ones(name):
     real = captured(AWKWARD[name], torch.randn(3, 4))
     with weightless():
         tensor = torch.randn(3, 4)
         assert is_shape_only(tensor)
-        with opvary.capture() as hollow:
+        with opvary.capture() as shape_only:
             AWKWARD[name](tensor)
-    # Building a module inside the capture detaches each hollow parameter once more.
+    # Building a module inside the capture detaches each shape-only parameter once more.
     first, second = (
-        {v.id: v.calls for v in found if v.name != "detach"} for found in (hollow.variations, real)
+        {v.id: v.calls for v in found if v.name != "detach"} for found in (shape_only.variations, real)
     )
     assert first == second
 
 
-def test_a_real_tensor_that_takes_hollow_values_is_hollow():
+def test_a_real_tensor_that_takes_shape_only_values_is_shape_only():
     with weightless():
         total = torch.zeros(4)
         part = total[:2]

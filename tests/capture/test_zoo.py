@@ -2,7 +2,7 @@ from importlib import import_module
 
 import pytest
 
-from opvary.capture.narrowing import elements
+from opvary.capture.thinning import count_elements
 from opvary.capture.zoo import ENTRIES
 from opvary.cli import main
 from opvary.files import bundled_folder
@@ -28,9 +28,9 @@ def test_the_zoo_is_wide_complete_and_small(variations):
 
 def test_torch_accepts_the_smallest_variation_of_each_op(variations):
     pytest.importorskip("torchvision")
-    smallest = {variation.op: variation for variation in sorted(variations, key=elements, reverse=True)}
+    smallest = {variation.op: variation for variation in sorted(variations, key=count_elements, reverse=True)}
     for variation in smallest.values():
-        (build if elements(variation) < 2**20 else build_meta)(variation).run()
+        (build if count_elements(variation) < 2**20 else build_meta)(variation).run()
 
 
 @pytest.mark.parametrize("name", ["squeezenet1_1", "gan_train", "recommender"])

@@ -1,4 +1,4 @@
-"""Run by test_real_calls, in a process of its own: random configs of every class, sound and damaged."""
+"""Round-trips random configs of every class, valid and damaged. test_real_calls runs it in a subprocess."""
 
 import json
 import os
@@ -7,12 +7,12 @@ import random
 import ttnn
 
 from opvary.data.tensor import Config, InvalidVariation, plain_from_json
-from opvary.ttnn_api.arguments import checked
+from opvary.ttnn_api.arguments import check_value
 from opvary.ttnn_api.convert import encode, rebuild, source
 from opvary.ttnn_api.introspection import survey
 from opvary.ttnn_api.signatures import RESHAPED_CLASSES, TABLE_FILE, ParameterType, fields_of, table
 
-draw = random.Random(0)
+rng = random.Random(0)
 JUNK = [
     None,
     -1,
@@ -32,41 +32,41 @@ JUNK = [
 ]
 
 
-def value_of(kind):
+def random_value(kind):
     if kind.name in table()["enums"]:
-        return draw.choice(table()["enums"][kind.name]["members"].split())
+        return rng.choice(table()["enums"][kind.name]["members"].split())
     plain = {
         "None": None,
-        "bool": draw.random() < 0.5,
-        "int": draw.randint(1, 64),
-        "list": [draw.randint(1, 3) for _ in range(3)],
-        "CoreCoord": [draw.randint(1, 12), draw.randint(1, 9)],
-        "CoreRangeSet": [
-            [x, 0, x + draw.randint(0, 1), draw.randint(0, 7)] for x in draw.sample([0, 3, 6], 2)
-        ],
+        "bool": rng.random() < 0.5,
+        "int": rng.randint(1, 64),
+        "list": [rng.randint(1, 3) for _ in range(3)],
+        "CoreCoord": [rng.randint(1, 12), rng.randint(1, 9)],
+        "CoreRangeSet": [[x, 0, x + rng.randint(0, 1), rng.randint(0, 7)] for x in rng.sample([0, 3, 6], 2)],
     }
-    return plain[kind.name] if kind.name in plain else config_of(kind.name)
+    return plain[kind.name] if kind.name in plain else random_config(kind.name)
 
 
-def config_of(name):
-    slots = fields_of(name).values()
+def random_config(name):
+    parameters = fields_of(name).values()
     fields = {
-        it.name: value_of(draw.choice(it.types)) for it in slots if it.is_required or draw.random() < 0.7
+        field.name: random_value(rng.choice(field.types))
+        for field in parameters
+        if field.is_required or rng.random() < 0.7
     }
     if name == "MemoryConfig":
         is_nd = fields["memory_layout"] == "ND_SHARDED"
         if not is_nd:
             fields.pop("distribution", None)
         fields |= {
-            "grid": value_of(ParameterType("CoreRangeSet")),
-            "shard_shape": [2] * is_nd + [32, draw.randint(1, 99)],
+            "grid": random_value(ParameterType("CoreRangeSet")),
+            "shard_shape": [2] * is_nd + [32, rng.randint(1, 99)],
         }
-        if not is_nd and (fields["memory_layout"] == "INTERLEAVED" or draw.random() < 0.3):
-            fields = {it: fields[it] for it in ("memory_layout", "buffer_type")}
+        if not is_nd and (fields["memory_layout"] == "INTERLEAVED" or rng.random() < 0.3):
+            fields = {key: fields[key] for key in ("memory_layout", "buffer_type")}
     if name == "UnaryWithParam":
-        fields["params"] = draw.sample([0.1, -3.0, 1e-5, "inf", 12345.5], draw.randint(0, 2))
+        fields["params"] = rng.sample([0.1, -3.0, 1e-5, "inf", 12345.5], rng.randint(0, 2))
     if name == "Tile":
-        fields["tile_shape"] = [draw.choice([16, 32]), draw.choice([16, 32])]
+        fields["tile_shape"] = [rng.choice([16, 32]), rng.choice([16, 32])]
     return Config(name, **fields)
 
 
@@ -77,14 +77,14 @@ def text_of(value):
 tried = refused = 0
 for name in [*table()["classes"], *RESHAPED_CLASSES]:
     for _ in range(40):
-        drawn = checked([ParameterType(name)], config_of(name))
+        drawn = check_value([ParameterType(name)], random_config(name))
         first = encode(rebuild(ttnn, name, drawn))
         stored = plain_from_json(json.loads(text_of(first)))
         assert text_of(encode(rebuild(ttnn, name, stored))) == text_of(first), first
         assert text_of(encode(eval(source(stored, name)))) == text_of(first), first
         assert isinstance(drawn, str) or all(first[field] == drawn[field] for field in drawn), (drawn, first)
         tried += 1
-        damaged = config_of(name).to_json() | {draw.choice([*fields_of(name), "other"]): draw.choice(JUNK)}
+        damaged = random_config(name).to_json() | {rng.choice([*fields_of(name), "other"]): rng.choice(JUNK)}
         try:
             rebuild(ttnn, name, plain_from_json(damaged))
         except InvalidVariation:

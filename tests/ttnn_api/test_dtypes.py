@@ -14,23 +14,25 @@ from opvary.runner.runner import Runner
 from opvary.targets import model
 
 
-def test_they_pass_on_the_model():
-    coarse, fine = (tensor(32, 64, dtype=it) for it in ("bfloat4_b", "bfloat8_b"))
+def test_block_floats_and_unsigned_integers_pass_on_the_model_target():
+    coarse, fine = (tensor(32, 64, dtype=dtype) for dtype in ("bfloat4_b", "bfloat8_b"))
     cases = [
         call("clone", self=coarse),
         call("log", self=coarse),
         call("mm", self=coarse, mat2=tensor(64, 32, dtype="bfloat4_b")),
         call("mm", self=tensor(32, 32), mat2=coarse),
         call("_to_copy", self=tensor(32, 64), dtype="bfloat4_b"),
-        *(call("div.Tensor", self=it, other=it) for it in (coarse, fine)),
+        *(call("div.Tensor", self=operand, other=operand) for operand in (coarse, fine)),
         call("addcdiv", self=fine, tensor1=fine, tensor2=fine),
     ]
     for dtype in ("uint16", "uint32"):
         wrapping = tensor(9, 12, dtype=dtype, values={"uniform": [40000, 65536]})
         cases += [call(op, self=wrapping, other=wrapping) for op in ("add.Tensor", "sub.Tensor", "lt.Tensor")]
     with Runner(RunOptions(target="model", no_retry=True)) as runner:
-        results = [runner.run(it).result for it in cases]
-    assert [(it.id, it.message) for it in results if it.outcome not in ("pass", "imprecise")] == []
+        results = [runner.run(case).result for case in cases]
+    assert [
+        (result.id, result.message) for result in results if result.outcome not in ("pass", "imprecise")
+    ] == []
 
 
 @pytest.mark.parametrize("dtype", ["bfloat4_b", "bfloat8_b"])

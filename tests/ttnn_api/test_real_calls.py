@@ -43,7 +43,7 @@ def ttnn_call(op, device=None, schema=None, **args):
 
 @pytest.fixture(scope="module")
 def captured(tmp_path_factory):
-    """One pytest run of a user's: the field cases, the examples, a network, and a child process that dies."""
+    """A user's pytest run: the field cases, the examples, a network, and a child process that dies."""
     folder = tmp_path_factory.mktemp("captured")
     files = [FIELD / f"{name}.py" for name in FIELD_OUTCOMES]
     examples = ROOT / "examples" / "ttnn"
@@ -100,7 +100,7 @@ def captured(tmp_path_factory):
 
 
 def made_in(file, name):
-    return [it for it in file.variations if any(line.startswith(f"{name}.py:") for line in it.modules)]
+    return [call for call in file.variations if any(line.startswith(f"{name}.py:") for line in call.modules)]
 
 
 def test_exec_gives_the_commands_status_and_says_what_it_did_not_see(captured):
@@ -112,7 +112,7 @@ def test_exec_gives_the_commands_status_and_says_what_it_did_not_see(captured):
 
 def test_the_call_that_ends_a_child_process_is_in_the_file(captured):
     calls = made_in(captured[1], "dying")
-    assert [it.name for it in calls] == ["ones", "sin", "add_", "multiply", "cos"]
+    assert [call.name for call in calls] == ["ones", "sin", "add_", "multiply", "cos"]
     assert calls[-2].args["output_tensor"].same_as == "input_tensor_a"
     assert f"this call never returned: {calls[-1].id} at dying.py:17" in captured[0].stderr
     assert calls[-1].device.to_json() == {
@@ -123,17 +123,17 @@ def test_the_call_that_ends_a_child_process_is_in_the_file(captured):
 
 def test_a_ported_network_is_recorded_as_it_was_written(captured):
     calls = made_in(captured[1], "ported_network")
-    assert (len(calls), sum(it.calls for it in calls)) == (27, 39)
-    uploaded, computed = (it.args["input_tensor"].observed for it in calls if it.name == "embedding")
+    assert (len(calls), sum(call.calls for call in calls)) == (27, 39)
+    uploaded, computed = (call.args["input_tensor"].observed for call in calls if call.name == "embedding")
     assert (uploaded.params, computed) == ((0, 65), None)
-    assert [it.args["output_tensor"].same_as for it in calls if "output_tensor" in it.args] == [
+    assert [call.args["output_tensor"].same_as for call in calls if "output_tensor" in call.args] == [
         "input_tensor_a"
     ]
 
 
 def test_the_bundled_set_is_what_its_examples_give(captured):
     made = made_in(captured[1], "decoder_layer") + made_in(captured[1], "conv_block")
-    assert {it.id for it in made} == {it.id for it in load_variations(find_variation_files(["ttnn"]))}
+    assert {call.id for call in made} == {call.id for call in load_variations(find_variation_files(["ttnn"]))}
 
 
 def test_replay_on_the_mock(captured):
@@ -141,7 +141,7 @@ def test_replay_on_the_mock(captured):
     banks = {"type": "MemoryConfig", "memory_layout": "WIDTH_SHARDED", "buffer_type": "DRAM"}
     banks |= {"grid": [[0, 0, 11, 0]], "shard_shape": [32, 32]}
     wide = {"type": "CoreGrid", "x": 14, "y": 1}
-    odd = {
+    unrunnable = {
         "captured for wormhole: it needs 12 DRAM banks, and blackhole has 8": ttnn_call(
             "ttnn.relu", {"chip": "wormhole"}, input_tensor=x | {"memory": banks}
         ),
@@ -153,9 +153,9 @@ def test_replay_on_the_mock(captured):
         ),
     }
     with Runner(RunOptions(target="dry", no_retry=True)) as runner:
-        results = [runner.run(it).result for it in captured[1].variations]
-        assert [runner.run(it).result.message for it in odd.values()] == list(odd)
-    assert [(it.id, it.outcome) for it in results if it.outcome != "accepted"] == [
+        results = [runner.run(call).result for call in captured[1].variations]
+        assert [runner.run(call).result.message for call in unrunnable.values()] == list(unrunnable)
+    assert [(result.id, result.outcome) for result in results if result.outcome != "accepted"] == [
         ("add-860159446856", "rejected")
     ]
 
@@ -178,10 +178,10 @@ def test_a_with_block(tmp_path):
         """
         import os, warnings, opvary, torch
 
-        with warnings.catch_warnings(record=True) as said, opvary.capture():
+        with warnings.catch_warnings(record=True) as caught, opvary.capture():
             import ttnn
             host = ttnn.to_layout(ttnn.from_torch(torch.randn(32, 32).bfloat16()), ttnn.TILE_LAYOUT)
-        print(said[-1].message)
+        print(caught[-1].message)
         device = ttnn.open_device(device_id=0)
         with opvary.capture() as calls:
             torch.nn.ReLU()(torch.randn(2))
@@ -202,22 +202,25 @@ def test_a_with_block(tmp_path):
     )
     done = opvary("exec", "--target", "dry", "--", sys.executable, "-u", name, cwd=tmp_path)
     assert "holds no device work" in done.stdout, done.stderr
-    whole, cut = (read_variation_file(tmp_path / it).variations for it in ("whole.json", "cut.json"))
-    assert [it.op for it in whole[:2]] == ["aten.relu.default", "ttnn.multiply"]
-    updates = [it for it in whole if it.name == "update_cache"]
-    assert ([it.args["update_idx"] for it in updates], sum(it.calls for it in updates)) == ([0, 20, 39], 40)
+    whole, cut = (read_variation_file(tmp_path / file).variations for file in ("whole.json", "cut.json"))
+    assert [call.op for call in whole[:2]] == ["aten.relu.default", "ttnn.multiply"]
+    updates = [call for call in whole if call.name == "update_cache"]
+    assert ([call.args["update_idx"] for call in updates], sum(call.calls for call in updates)) == (
+        [0, 20, 39],
+        40,
+    )
     assert whole[-1].incomplete == "a SubDeviceId cannot be written down"
-    assert [(it.op, it.modules) for it in cut] == [("ttnn.neg", {"program.py:22": 1})]
+    assert [(call.op, call.modules) for call in cut] == [("ttnn.neg", {"program.py:22": 1})]
 
 
 def test_a_function_that_ttnn_stops_is_captured_up_to_that_call(tmp_path, capfd):
     file = tmp_path / "add.json"
     assert main(["capture", f"ttnn:{FIELD}/add_of_narrow_shards.py:run", "-o", str(file)]) == 0
     assert "run raised RuntimeError at add_of_narrow_shards.py:15: TT_FATAL" in capfd.readouterr().err
-    assert [it.id for it in read_variation_file(file).variations] == ["add-860159446856"]
+    assert [call.id for call in read_variation_file(file).variations] == ["add-860159446856"]
 
 
-def test_exec_on_the_model_keeps_a_users_own_sitecustomize(tmp_path):
+def test_exec_on_the_model_target_keeps_a_users_own_sitecustomize(tmp_path):
     program(tmp_path, "import builtins; builtins.OWN = 7", "sitecustomize.py")
     code = "import sys, ttnn; sys.exit(OWN if ttnn.open_device().arch() == 'blackhole' else 1)"
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT / "src")])}
@@ -243,11 +246,12 @@ def test_a_command_that_hangs_in_a_call_is_stopped_and_the_call_is_kept(tmp_path
         """
         import json, os, pathlib, signal, time
         from opvary.capture.ttnn_calls.journal import JournalWriter
-        from opvary.variation import TensorSpec, Variation
+        from opvary.data.tensor import TensorSpec
+        from opvary.data.variation import Variation
 
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as inside ttnn, where Python hears no signal
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as inside ttnn, where Python handles no signal
         journal = JournalWriter(pathlib.Path(json.loads(os.environ["OPVARY_EXEC"])["journal"]))
-        journal.call(Variation("ttnn.relu", {"input_tensor": TensorSpec((32,), "bfloat16")}), "port.py:7")
+        journal.record_call(Variation("ttnn.relu", {"input_tensor": TensorSpec((32,), "bfloat16")}), "port.py:7")
         while not os.path.exists("calls.json"):
             time.sleep(0.1)
         os.kill(os.getppid(), signal.SIGTERM)
@@ -266,5 +270,5 @@ def test_every_config_class_is_rebuilt_exactly_and_no_damage_aborts(tmp_path):
         [sys.executable, HERE / "round_trip.py"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    figures = json.loads(done.stdout.splitlines()[-1])
-    assert figures["tried"] >= 800 and figures["refused"] > 600 and figures["is_current"]
+    counts = json.loads(done.stdout.splitlines()[-1])
+    assert counts["tried"] >= 800 and counts["refused"] > 600 and counts["is_current"]

@@ -1,4 +1,4 @@
-"""ttnn calls as plain data, and on the model. None of this needs ttnn."""
+"""ttnn calls as plain data, and on the `model` target. None of this needs ttnn."""
 
 import json
 import subprocess
@@ -60,9 +60,9 @@ def test_an_id_is_pinned():
     assert read("ttnn.add", input_tensor_a=sharded, input_tensor_b=sharded).id == "add-860159446856"
 
 
-def test_spellings_of_one_call_have_one_id():
+def test_variants_of_one_call_have_one_id():
     plain = read("ttnn.multiply", input_tensor_a=X, input_tensor_b=X, memory_config="l1")
-    spelled = read(
+    variant = read(
         "ttnn.mul",
         {"device": {"chip": "wormhole", "params": {"l1_small_size": 0}, "mesh": [1, 1]}},
         memory_config={"type": "MemoryConfig", "memory_layout": "INTERLEAVED", "buffer_type": "L1"},
@@ -71,8 +71,8 @@ def test_spellings_of_one_call_have_one_id():
         dtype=None,
         activations=[],
     )
-    assert spelled.id == plain.id
-    assert Variation.from_json(spelled.to_json()).device == spelled.device
+    assert variant.id == plain.id
+    assert Variation.from_json(variant.to_json()).device == variant.device
 
 
 def test_all_that_changes_a_call_changes_its_id():
@@ -87,13 +87,13 @@ def test_all_that_changes_a_call_changes_its_id():
         {"output_tensor": X | {"same_as": "input_tensor_a"}},
         {"extra": {"device": {"mesh": [1, 2]}}},
     ]
-    assert len({read("ttnn.add", input_tensor_a=X, input_tensor_b=X, **it).id for it in others}) == len(
+    assert len({read("ttnn.add", input_tensor_a=X, input_tensor_b=X, **args).id for args in others}) == len(
         others
     )
 
 
 @pytest.mark.parametrize(
-    ("op", "args", "said"),
+    ("op", "args", "message"),
     [
         ("ttnn.os.system", {}, "'ttnn.os.system' is not one of ttnn's operations"),
         ("ttnn.close_device", {}, "'ttnn.close_device' is not one of ttnn's operations"),
@@ -106,8 +106,8 @@ def test_all_that_changes_a_call_changes_its_id():
         ("ttnn.relu", {"input_tensor": X | {"same_as": "other"}}, "same_as names 'other'"),
         ("ttnn.typecast", {"input_tensor": X, "dtype": "float8"}, "choose from bfloat16, float32"),
         *(
-            ("ttnn.clamp", {"input_tensor": X, "min": 0.5, "memory_config": damaged}, said)
-            for damaged, said in [
+            ("ttnn.clamp", {"input_tensor": X, "min": 0.5, "memory_config": damaged}, message)
+            for damaged, message in [
                 ({"type": "Popen", "args": "ls"}, "'Popen' is not one of ttnn's config classes"),
                 ({"type": "CoreGrid", "x": 1, "y": 1}, "expected MemoryConfig or None, not CoreGrid"),
                 (SHARDS | {"shard_shape": [0, 32]}, "MemoryConfig: the shard_shape cannot be"),
@@ -120,8 +120,8 @@ def test_all_that_changes_a_call_changes_its_id():
         ),
     ],
 )
-def test_a_bad_call_is_refused_by_name(op, args, said):
-    with pytest.raises(UserError, match=f"calls.json: entry 1 .*{said}"):
+def test_a_bad_call_is_refused_by_name(op, args, message):
+    with pytest.raises(UserError, match=f"calls.json: entry 1 .*{message}"):
         read(op, **args)
 
 
@@ -198,8 +198,8 @@ def test_the_bundled_set_is_canonical_and_sharded():
     files = find_variation_files(["ttnn"])
     written = [entry for file in files for entry in json.loads(file.read_text())["variations"]]
     variations = load_variations(files)
-    assert {Variation.from_json(entry).id for entry in written} == {it.id for it in variations}
-    assert any(isinstance(it.args.get("program_config"), Config) for it in variations)
+    assert {Variation.from_json(entry).id for entry in written} == {variation.id for variation in variations}
+    assert any(isinstance(variation.args.get("program_config"), Config) for variation in variations)
 
 
 def test_recording_needs_no_torch():
@@ -207,11 +207,11 @@ def test_recording_needs_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_on_the_model(tmp_path, monkeypatch):
+def test_outcomes_on_the_model_target(tmp_path, monkeypatch):
     from opvary.ops import record_of
     from opvary.ops import table as records
 
-    monkeypatch.setattr(records, "_FACTS", {name: dict(it) for name, it in records._FACTS.items()})
+    monkeypatch.setattr(records, "_FACTS", {name: dict(facts) for name, facts in records._FACTS.items()})
     (tmp_path / "references.py").write_text(REFERENCES)
     ones = tensor(7, 32, values={"fill": 1})
     into_itself = ones | {"same_as": "input_tensor"}
@@ -239,15 +239,15 @@ def test_on_the_model(tmp_path, monkeypatch):
     options = RunOptions(target="model", no_retry=True, load=(str(tmp_path / "references.py"),))
     try:
         with Runner(options) as runner:
-            results = [runner.run(it).result for it in cases.values()]
+            results = [runner.run(variation).result for variation in cases.values()]
             unlisted = runner.run(read("ttnn.abs", input_tensor=X, memory_config="l1")).result
             idle = runner.run(read("ttnn.abs", input_tensor=ones, output_tensor=into_itself)).result
-            said = [runner.run(it).result.message for it in uncovered.values()]
+            messages = [runner.run(variation).result.message for variation in uncovered.values()]
     finally:
         record_of.cache_clear()
-    assert [(it.outcome, it.reason and it.reason.kind) for it in results] == list(cases)
+    assert [(result.outcome, result.reason and result.reason.kind) for result in results] == list(cases)
     assert unlisted.message == "it ran, but the reference does not understand memory_config"
-    assert said == list(uncovered)
+    assert messages == list(uncovered)
     assert idle.message.endswith("output_tensor still holds what it held before the call")
     assert not results[1].has("unwritten")
     total = score.total_score(results)

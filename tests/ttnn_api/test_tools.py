@@ -7,12 +7,12 @@ from harness import opvary, results_in, tensor
 
 from opvary.cli import main
 
-OTHER_MEANING = 'import opvary\nopvary.op("ttnn.neg", reference=lambda input_tensor: input_tensor)\n'
+WRONG_REFERENCE = 'import opvary\nopvary.op("ttnn.neg", reference=lambda input_tensor: input_tensor)\n'
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Two runs. The second judges neg by a reference that it does not meet, and expects that."""
+    """Two runs. The second judges neg against a wrong reference, and lists it as a known failure."""
     folder = tmp_path_factory.mktemp("tools")
     entries = [
         {"op": f"ttnn.{op}", "args": {"input_tensor": tensor(32, width)}}
@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
         for width in (32, 64)
     ]
     (folder / "port.json").write_text(json.dumps({"variations": entries}))
-    (folder / "meaning.py").write_text(OTHER_MEANING)
+    (folder / "meaning.py").write_text(WRONG_REFERENCE)
     (folder / "known.yaml").write_text("failures:\n- {pattern: ttnn.neg, outcome: wrong, reason: planted}\n")
     common = ("run", "--target=model", "--variations=port.json", "--sample=1", "--no-retry", "--in-process")
     common += ("-k", "port and (neg or ttnn.abs or nlp_concat)")
@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
 
 
 def test_a_sample_of_the_ops_that_k_names_is_run_and_scored(folder):
-    assert sorted((it.op, it.outcome) for it in results_in(folder / "new").values()) == [
+    assert sorted((result.op, result.outcome) for result in results_in(folder / "new").values()) == [
         ("ttnn.abs", "pass"),
         ("ttnn.experimental.nlp_concat_heads", "sim_limit"),
         ("ttnn.neg", "wrong"),
@@ -41,10 +41,10 @@ def test_a_sample_of_the_ops_that_k_names_is_run_and_scored(folder):
 
 def test_diff_names_the_call_that_broke(folder, capsys):
     main(["diff", str(folder / "old"), str(folder / "new"), "--json"])
-    assert [it["op"] for it in json.loads(capsys.readouterr().out)["regressions"]] == ["ttnn.neg"]
+    assert [row["op"] for row in json.loads(capsys.readouterr().out)["regressions"]] == ["ttnn.neg"]
 
 
 def test_a_drafted_entry_expects_the_failure_and_goes_stale_without_it(folder):
     drafted = str(folder / "drafted.yaml")
     assert main(["known", str(folder / "new"), "-o", drafted]) == 0
-    assert [main(["known", str(folder / it), "--check", drafted]) for it in ("new", "old")] == [0, 1]
+    assert [main(["known", str(folder / run), "--check", drafted]) for run in ("new", "old")] == [0, 1]

@@ -20,13 +20,15 @@ __all__ = ["add_capture_options", "capture_model"]
 
 
 def capture_model(spec: str, options: argparse.Namespace, dtype: str | None = None) -> VariationFile:
-    """The variations of the model that `spec` names. Floats become `dtype`, by default bfloat16."""
+    """Return the variations of the model that `spec` names, with floats as `dtype` (default bfloat16)."""
     from opvary.capture.model_capture import capture_spec
 
     return capture_spec(spec, options, dtype or DTYPES[0])
 
 
 class _CallablePackage(ModuleType):
+    """Makes `opvary.capture(...)` return a `Capture`."""
+
     def __call__(self, *args: Any, **options: Any) -> Any:
         from opvary.capture.session import Capture
 

@@ -1,4 +1,4 @@
-"""Seeing each ATen call that torch code makes, with its arguments and the module that makes it."""
+"""A dispatch mode that sees each ATen call, with its arguments and the module that makes it."""
 
 from __future__ import annotations
 
@@ -14,10 +14,14 @@ import torch
 from torch.nn.modules import module as hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_INDEXING = ("index", "_unsafe_index")
+_INDEXING_OPS = ("index", "_unsafe_index")
+_IGNORED_NAMESPACES = ("prim", "profiler")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class TensorMetadata(NamedTuple):
+    """A tensor's shape, strides and dtype, without its values."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -26,7 +30,7 @@ class TensorMetadata(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> TensorMetadata:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
-    def meta(self) -> torch.Tensor:
+    def meta_tensor(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
 
 
@@ -37,6 +41,7 @@ class Opaque(NamedTuple):
 
 
 def tensors_of(value: Any) -> list[torch.Tensor]:
+    """Return the tensors in a value, searching nested lists, tuples and dicts."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, list | tuple | dict):
@@ -46,6 +51,7 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Return a copy of a nested value in which each tensor is replaced by `change(tensor)`."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):
@@ -57,11 +63,12 @@ def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor is an ordinary dense one: not sparse, nested or quantized."""
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def frozen(value: Any) -> Any:
-    """A hashable form that tells apart all that a variation does, such as 1, 1.0 and True."""
+    """Return a hashable key for an argument. Like a variation, it distinguishes 1, 1.0 and True."""
     if type(value) is int or value is None:
         return value
     if isinstance(value, torch.Tensor):
@@ -80,36 +87,42 @@ def is_mask(index: Any) -> bool:
 
 
 def has_dynamic_shape(op: Any, args: Any) -> bool:
-    """Whether the values of the arguments decide the shape of the result."""
-    if op._opname in _INDEXING and op.namespace == "aten":
+    """Return whether the shape of the result depends on the values of the arguments."""
+    if op._opname in _INDEXING_OPS and op.namespace == "aten":
         return any(map(is_mask, args[1]))
     return torch.Tag.dynamic_output_shape in op.tags or op._opname == "nms"
 
 
-class _ThreadState(threading.local):
+class _ModuleStack(threading.local):
+    """The modules that one thread is running, outermost first."""
+
     def __init__(self) -> None:
         self.stack: list[str] = []
         self.is_tracked = False
 
 
 class ModuleTracker:
-    """Submodules are named by their path, and the outermost module by its class."""
+    """Tracks which torch module is running, in the forward and the backward pass.
+
+    Submodules are named by their path, and the outermost module by its class.
+    """
 
     def __init__(self) -> None:
         self._names: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
-        self._thread = _ThreadState()
+        self._thread = _ModuleStack()
         # Called with the name of each module that runs on a thread that is not tracked.
         self.on_untracked: Callable[[str], None] = lambda name: None
-        # Autograd numbers its nodes in order: from each of these numbers on, that module made them.
-        self._first_nodes: list[int] = []
-        self._makers: list[str] = []
+        # Autograd numbers its nodes in order. `_node_modules[i]` made those from `_first_node_numbers[i]` on.
+        self._first_node_numbers: list[int] = []
+        self._node_modules: list[str] = []
 
     def install(self, cleanup: ExitStack) -> None:
+        """Track the calling thread's modules until `cleanup` is closed."""
         cleanup.enter_context(self.tracking())
-        self._mkldnn = torch._C._get_mkldnn_enabled()
-        cleanup.callback(torch._C._set_mkldnn_enabled, self._mkldnn)
-        cleanup.enter_context(hooks.register_module_forward_pre_hook(self._enter))
-        cleanup.enter_context(hooks.register_module_forward_hook(self._leave, always_call=True))
+        self._was_mkldnn_enabled = torch._C._get_mkldnn_enabled()
+        cleanup.callback(torch._C._set_mkldnn_enabled, self._was_mkldnn_enabled)
+        cleanup.enter_context(hooks.register_module_forward_pre_hook(self._before_forward))
+        cleanup.enter_context(hooks.register_module_forward_hook(self._after_forward, always_call=True))
 
     @contextmanager
     def tracking(self) -> Iterator[None]:
@@ -130,69 +143,71 @@ class ModuleTracker:
 
     @property
     def current(self) -> str:
+        """The running module's name, or in a backward pass that of the forward op's module. May be empty."""
         if self._stack:
             return self._stack[-1]
         node = torch._C._current_autograd_node()
         if node is None:
             return ""
-        place = bisect.bisect_right(self._first_nodes, node._sequence_nr())
-        return self._makers[place - 1] if place else ""
+        position = bisect.bisect_right(self._first_node_numbers, node._sequence_nr())
+        return self._node_modules[position - 1] if position else ""
 
     @contextmanager
     def inside(self, name: str) -> Iterator[None]:
+        """Attribute the calls in this block to the module `name`."""
         self._stack.append(name)
         try:
             yield
         finally:
             self._stack.pop()
 
-    def _enter(self, module: torch.nn.Module, _: Any) -> None:
+    def _before_forward(self, module: torch.nn.Module, _: Any) -> None:
         if not self.is_tracking:
             self.on_untracked(self._names.get(module, type(module).__name__))
             return
         if module not in self._names:
-            own = ".".join([*self._stack[-1:], type(module).__name__])
-            for path, child in module.named_modules(prefix=own if self._stack else ""):
-                self._names.setdefault(child, path or own)
+            class_path = ".".join([*self._stack[-1:], type(module).__name__])
+            for path, child in module.named_modules(prefix=class_path if self._stack else ""):
+                self._names.setdefault(child, path or class_path)
         self._stack.append(self._names[module])
-        self._mark()
-        if isinstance(module, torch.nn.RNNBase):  # or the whole layer is one op that only x86 has
+        self._mark_autograd_nodes()
+        if isinstance(module, torch.nn.RNNBase):  # with MKL-DNN, the layer is one op that only x86 has
             torch._C._set_mkldnn_enabled(False)
 
-    def _leave(self, module: torch.nn.Module, *_: Any) -> None:
+    def _after_forward(self, module: torch.nn.Module, *_: Any) -> None:
         if not self.is_tracking or not self._stack:
             return
         self._stack.pop()
-        self._mark()
+        self._mark_autograd_nodes()
         if isinstance(module, torch.nn.RNNBase):
-            torch._C._set_mkldnn_enabled(self._mkldnn)
+            torch._C._set_mkldnn_enabled(self._was_mkldnn_enabled)
 
-    def _mark(self) -> None:
+    def _mark_autograd_nodes(self) -> None:
+        """Attribute the autograd nodes that are made from now on to the running module."""
         if torch.is_grad_enabled():
-            self._first_nodes.append(torch.autograd._get_sequence_nr())
-            self._makers.append(self._stack[-1] if self._stack else "")
-
-
-_NOT_TENSOR_WORK = ("prim", "profiler")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+            self._first_node_numbers.append(torch.autograd._get_sequence_nr())
+            self._node_modules.append(self._stack[-1] if self._stack else "")
 
 
 @cache
 def _is_composite(op: Any) -> bool:
-    """Autograd takes these apart before a mode sees them, except in inference mode."""
+    """Return whether the op is defined only in terms of other ops.
+
+    Autograd decomposes these before a mode sees them, except in inference mode.
+    """
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    known = op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name())
-    return known and has_kernel(op.name(), _COMPOSITE) and not has_kernel(op.name(), "CPU")
+    is_registered = op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name())
+    return is_registered and has_kernel(op.name(), _COMPOSITE) and not has_kernel(op.name(), "CPU")
 
 
 def by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that were given, in the order of the schema."""
+    """Return the given arguments by name, in the order of the op's schema."""
     names = [argument.name for argument in op._schema.arguments]
     return dict(zip(names, args, strict=False)) | {name: kwargs[name] for name in names if name in kwargs}
 
 
 class CallMode(TorchDispatchMode):
-    """A subclass makes each call itself."""
+    """A dispatch mode that passes each ATen call to `call`, which subclasses implement."""
 
     supports_higher_order_operators = True
 
@@ -201,6 +216,7 @@ class CallMode(TorchDispatchMode):
         self.tracker = ModuleTracker()
 
     def install(self, cleanup: ExitStack) -> None:
+        """Enter the mode and track modules until `cleanup` is closed."""
         # The fast path runs a whole transformer layer as one op that only torch has.
         cleanup.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
@@ -208,10 +224,11 @@ class CallMode(TorchDispatchMode):
         cleanup.enter_context(self)
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run the op and return its result."""
         raise NotImplementedError
 
     def note_unopened(self, name: str) -> None:
-        """A higher-order op runs, and the calls inside it will not be seen."""
+        """Handle a higher-order op whose inner calls the mode cannot see. By default, do nothing."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -222,7 +239,7 @@ class CallMode(TorchDispatchMode):
                     return branch(*args[3])
             self.note_unopened(op.name())
             return op(*args, **kwargs)
-        if op.namespace in _NOT_TENSOR_WORK:
+        if op.namespace in _IGNORED_NAMESPACES:
             return op(*args, **kwargs)
         if _is_composite(op):
             with self:

@@ -1,4 +1,4 @@
-"""From a model's name and the options to its variation file."""
+"""Finding the model that a MODEL argument names, running it, and returning its calls as a variation file."""
 
 import argparse
 import sys
@@ -31,34 +31,38 @@ from opvary.capture.shape_only import weightless
 from opvary.errors import UserError
 from opvary.inputs.variation_file import VariationFile
 
-Source = Callable[[ModelRequest], CallableModel]
-_LIBRARIES: dict[str, Source] = {"torchvision": from_torchvision, "timm": from_timm, "hf": from_hugging_face}
+ModelBuilder = Callable[[ModelRequest], CallableModel]
+_LIBRARIES: dict[str, ModelBuilder] = {
+    "torchvision": from_torchvision,
+    "timm": from_timm,
+    "hf": from_hugging_face,
+}
 
 
 @dataclass(frozen=True)
 class ModelSource:
     """A model that can be built."""
 
-    build: Source
-    argument: str  # what `build` knows it by
-    source: str
-    name: str
+    build: ModelBuilder
+    argument: str  # the name that `build` receives in its request
+    source: str  # how messages and the file's header name the model
+    name: str  # the default for `--name`
     has_own_weights: bool = False
 
 
 @contextmanager
 def find_model(spec: str) -> Iterator[ModelSource | None]:
-    """None where `spec` names neither a library's model nor a function."""
+    """Yield the library model or function that `spec` names, or None if it names neither."""
     prefix, _, name = spec.partition(":")
-    file, _, function = spec.rpartition(":")
+    file, _, function_name = spec.rpartition(":")
     if prefix in _LIBRARIES and name:
-        short = Path(name).resolve().name if Path(name).is_dir() else name.rpartition("/")[2]
-        yield ModelSource(_LIBRARIES[prefix], name, spec, short)
+        short_name = Path(name).resolve().name if Path(name).is_dir() else name.rpartition("/")[2]
+        yield ModelSource(_LIBRARIES[prefix], name, spec, short_name)
     elif file.endswith(".py"):
         path = Path(file)
-        with imported(path, function) as found:
-            source, name = f"{path.name}:{function}", f"{path.stem}_{function}"
-            yield ModelSource(partial(from_function, found), spec, source, name, has_own_weights=True)
+        with imported(path, function_name) as function:
+            source, name = f"{path.name}:{function_name}", f"{path.stem}_{function_name}"
+            yield ModelSource(partial(from_function, function), spec, source, name, has_own_weights=True)
     elif spec.endswith(".py"):
         raise UserError(f"{spec}: name the function that gives the model, as in {spec}:build")
     else:
@@ -66,19 +70,20 @@ def find_model(spec: str) -> Iterator[ModelSource | None]:
 
 
 @contextmanager
-def imported(path: Path, function: str) -> Iterator[Callable[..., Any]]:
-    """A user's function, with its folder on the path for as long as it may be called."""
+def imported(path: Path, function_name: str) -> Iterator[Callable[..., Any]]:
+    """Yield a function from a user's file, keeping the file's folder on `sys.path` during the block."""
     with mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]):
-        with explain_errors(f"{path}:{function}"), seeded():
-            found = find_function(path, function)
-        yield found
+        with explain_errors(f"{path}:{function_name}"), seeded():
+            function = find_function(path, function_name)
+        yield function
 
 
 def capture_spec(spec: str, options: argparse.Namespace, dtype: str) -> VariationFile:
-    with find_model(spec) as found:
-        if found:
-            request = make_request(found.argument, options, "own" if found.has_own_weights else "none")
-            return capture_source(found.build, request, options, dtype, source=found.source, name=found.name)
+    """Capture the library model, function or archive that `spec` names."""
+    with find_model(spec) as model:
+        if model:
+            request = make_request(model.argument, options, "own" if model.has_own_weights else "none")
+            return capture_source(model.build, request, options, dtype, source=model.source, name=model.name)
     if Path(spec).is_file():
         from opvary.capture.archive import capture_archive
 
@@ -87,78 +92,90 @@ def capture_spec(spec: str, options: argparse.Namespace, dtype: str) -> Variatio
     raise UserError(f"{spec}: no such file or kind of model; give {MODEL_FORMS}")
 
 
-def make_request(name: str, options: argparse.Namespace, usual_weights: str) -> ModelRequest:
+def make_request(name: str, options: argparse.Namespace, default_weights: str) -> ModelRequest:
+    """Return the request that the options describe, refusing options that conflict."""
     if options.train and options.decode:
         raise UserError("--train and --decode cannot be combined")
     if getattr(options, "optimizer", None) and not options.train:
         raise UserError("--optimizer is used only with --train")
-    return ModelRequest(name, options.weights or usual_weights, options.train, dict(options.model_settings))
+    return ModelRequest(name, options.weights or default_weights, options.train, dict(options.model_settings))
 
 
 def capture_source(
-    build: Source, request: ModelRequest, options: argparse.Namespace, dtype: str, *, source: str, name: str
+    build: ModelBuilder,
+    request: ModelRequest,
+    options: argparse.Namespace,
+    dtype: str,
+    *,
+    source: str,
+    name: str,
 ) -> VariationFile:
-    real = request.weights in ("own", "pretrained")
-    capture = Capture(dtype=dtype, decompose=options.decompose, float_ranges=real)
+    """Build the model, run it on each `--input`, and return the recorded calls."""
+    has_real_weights = request.weights in ("own", "pretrained")
+    capture = Capture(dtype=dtype, decompose=options.decompose, float_ranges=has_real_weights)
     if source.partition(":")[0] in (*_LIBRARIES, "zoo"):  # their inputs are seeded, not the user's
         capture.keep_exact_ranges()
-    fake = request.weights == "none"
-    hint = "; if the model needs real values, try --weights random" if fake else ""
-    with explain_errors(source, hint), seeded(), weightless() if fake else nullcontext():
+    is_weightless = request.weights == "none"
+    hint = "; if the model needs real values, try --weights random" if is_weightless else ""
+    with explain_errors(source, hint), seeded(), weightless() if is_weightless else nullcontext():
         with explain_errors(source):
-            subject = build(request)
-        if options.decode and subject.next_step is None:
+            built = build(request)
+        if options.decode and built.next_step is None:
             raise UserError(f"{source}: --decode needs an hf: model that generates text")
-        gradients = True  # a plain function may call backward() itself
-        if isinstance(subject.model, torch.nn.Module):
-            gradients = subject.model.train(options.train).training
+        needs_gradients = True  # a plain function may call backward() itself
+        if isinstance(built.model, torch.nn.Module):
+            needs_gradients = built.model.train(options.train).training
         for sizes in options.input or [()]:
-            args, keywords = subject.arguments(sizes)
-            with torch.set_grad_enabled(gradients), capture:
-                output = subject.model(*args, **keywords)
+            args, keywords = built.arguments(sizes)
+            with torch.set_grad_enabled(needs_gradients), capture:
+                output = built.model(*args, **keywords)
                 if options.train:
-                    _finish_training_step(subject, output, options.optimizer)
-                elif options.decode and subject.next_step is not None:
+                    _finish_training_step(built, output, options.optimizer)
+                elif options.decode and built.next_step is not None:
                     with capture.decoding():
-                        subject.model(**subject.next_step(keywords, output))
+                        built.model(**built.next_step(keywords, output))
     if not capture.variations:
         raise UserError(f"{source}: no torch op was called")
+    optimizer = options.optimizer or "sgd"
     about = {
         "source": source,
         "inputs": [",".join(map(str, sizes)) for sizes in options.input],
         "settings": request.settings,
         "weights": request.weights,
-        "train": options.train and (options.optimizer or "sgd"),
+        "train": optimizer if options.train else None,
         "decode": options.decode,
         "decompose": options.decompose,
         "unseen": capture.header.get("unseen"),
         "stopped": capture.header.get("stopped"),
         "versions": {
-            key: import_module(key).__version__.partition("+")[0] for key in ("torch", *subject.libraries)
+            key: import_module(key).__version__.partition("+")[0] for key in ("torch", *built.libraries)
         },
     }
+    optimizer = options.optimizer or "sgd"
     about = {key: value for key, value in about.items() if value}
     return VariationFile(options.model_name or name, capture.variations, about)
 
 
-def _finish_training_step(subject: CallableModel, output: Any, optimizer: str | None) -> None:
+def _finish_training_step(built: CallableModel, output: Any, optimizer: str | None) -> None:
+    """Run the backward pass and one optimizer step, with a generic loss if the model returns none."""
     loss = output.get("loss") if isinstance(output, Mapping) else None
     if loss is None:
         results = [tensor for tensor in tensors_of(output) if tensor.requires_grad]
         if not results:
             raise UserError("--train: nothing that the model returns has a gradient")
-        losses = [_loss(result, subject.classifies) for result in results]
+        losses = [_loss(result, built.classifies) for result in results]
         loss = sum(losses[1:], losses[0])
     loss.backward()
-    parameters = list(subject.model.parameters()) if isinstance(subject.model, torch.nn.Module) else []
+    parameters = list(built.model.parameters()) if isinstance(built.model, torch.nn.Module) else []
     if parameters:
-        update = torch.optim.AdamW if optimizer == "adamw" else torch.optim.SGD
-        step = update(parameters, lr=1e-3, foreach=False)
-        step.step()
-        step.zero_grad()
+        optimizer_class = torch.optim.AdamW if optimizer == "adamw" else torch.optim.SGD
+        updater = optimizer_class(parameters, lr=1e-3, foreach=False)
+        updater.step()
+        updater.zero_grad()
 
 
 def _loss(result: torch.Tensor, classifies: bool) -> torch.Tensor:
+    """Return a scalar loss for one output: cross entropy for class scores, and otherwise mean squared error."""
     if result.dim() == 0:
         return result
     if classifies and result.dim() in (2, 4):
@@ -175,12 +192,12 @@ def explain_errors(source: str, hint: str = "") -> Iterator[None]:
     except UserError:
         raise
     except (Exception, SystemExit) as error:
-        ours = (Path(torch.__file__).parent, Path(__file__).parents[1])
+        library_folders = (Path(torch.__file__).parent, Path(__file__).parents[1])
         frames = [
             f" ({Path(frame.filename).name}, line {frame.lineno})"
             for frame in traceback.extract_tb(error.__traceback__)
             if Path(frame.filename).is_file()
-            and not any(Path(frame.filename).is_relative_to(folder) for folder in ours)
+            and not any(Path(frame.filename).is_relative_to(folder) for folder in library_folders)
             and Path(frame.filename).name != "contextlib.py"
         ]
         cause = " ".join(str(error).split())[:400]

@@ -18,6 +18,8 @@ _SHAPE = re.compile(r"(\d{1,9}(?:[x×]\d{1,9}){0,15})(?::(\w+))?", re.IGNORECASE
 
 @dataclass(frozen=True)
 class InputSize:
+    """One size given with `--input`, such as `1x128:int64`."""
+
     shape: tuple[int, ...]
     dtype: str | None = None  # None leaves it to the model
 
@@ -25,7 +27,7 @@ class InputSize:
         return "x".join(map(str, self.shape)) + (f":{self.dtype}" if self.dtype else "")
 
 
-def _inputs(text: str) -> tuple[InputSize, ...]:
+def _parse_input_sizes(text: str) -> tuple[InputSize, ...]:
     inputs = []
     for part in text.replace(" ", "").split(","):
         match = _SHAPE.fullmatch(part)
@@ -38,7 +40,8 @@ def _inputs(text: str) -> tuple[InputSize, ...]:
     return tuple(inputs)
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _parse_setting(text: str) -> tuple[str, Any]:
+    """Parse `KEY=VALUE`. The value is read as JSON if it can be, and is otherwise a string."""
     key, equals, value = text.partition("=")
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
@@ -49,40 +52,40 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def add_model_options(add: Callable[..., Any]) -> None:
-    """Those that any command which builds a model takes."""
+    """Add the options of every command that builds a model. `add` is a parser's `add_argument`."""
     add(
         "--input",
-        type=_inputs,
+        type=_parse_input_sizes,
         action="append",
         default=[],
         metavar="SIZE",
-        help="such as 1x3x480x640, or 1x64,1x8:int64 for two arguments; repeat it for several sizes",
+        help="input size, such as 1x3x480x640, or 1x64,1x8:int64 for two arguments; repeat it for several sizes",
     )
     add(
         "--set",
-        type=_setting,
+        type=_parse_setting,
         action="append",
         default=[],
         dest="model_settings",
         metavar="KEY=VALUE",
-        help="a field of an hf config, or else a keyword for the function that builds the model",
+        help="set a field of a Hugging Face config, or pass a keyword to the function that builds the model",
     )
 
 
 def add_capture_options(parser: argparse.ArgumentParser) -> None:
-    """Every option of `opvary capture` but the model, `-o` and `--dtype`."""
+    """Add every option of `opvary capture` except the model, `-o` and `--dtype`."""
     add = parser.add_argument_group("capture").add_argument
     add_model_options(add)
     add(
         "--weights",
         choices=("none", "random", "pretrained"),
-        help="none runs on fake tensors, and is the default but for FILE.py; pretrained downloads them",
+        help="none uses shapes only; pretrained downloads weights (default: none, or the model's own for FILE.py)",
     )
     add("--train", action="store_true", help="record a training step: forward, backward and update")
-    add("--optimizer", choices=("sgd", "adamw"), help="the update of --train (default: sgd)")
+    add("--optimizer", choices=("sgd", "adamw"), help="the optimizer for --train (default: sgd)")
     add("--decode", action="store_true", help="after the prompt, also record one step with the KV cache")
-    add("--decompose", action="store_true", help="record core ATen ops in place of the others")
-    add("--name", dest="model_name", metavar="NAME", help="the model's name in the file")
+    add("--decompose", action="store_true", help="decompose ops into core ATen ops")
+    add("--name", dest="model_name", metavar="NAME", help="the model's name in the variation file")
 
 
 def refuse_capture_options(args: argparse.Namespace, situation: str, *, used: tuple[str, ...] = ()) -> None:

@@ -1,4 +1,4 @@
-"""The same random numbers in every capture, whichever generator a model draws from."""
+"""Seeding the random number generators, so that a capture is reproducible."""
 
 import random
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ import torch
 
 @contextmanager
 def seeded() -> Iterator[None]:
+    """Seed the generators of torch, NumPy and Python for the block, and restore them afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

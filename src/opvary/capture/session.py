@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opvary.capture.narrowing import narrowed
 from opvary.capture.options import DTYPES
-from opvary.capture.recorder import CallRecorder, describe, describe_unopened
+from opvary.capture.recorder import CallRecorder, describe, describe_higher_order_op
 from opvary.capture.thinning import keep_representatives, without_long_loops
 from opvary.capture.ttnn_calls.journal import CallCounter
 from opvary.capture.ttnn_calls.recorder import TtnnRecorder
@@ -33,8 +33,9 @@ class Capture:
     Floats are recorded as `dtype`; "keep" leaves them as they are. `decompose` records core ATen ops.
     Turn `float_ranges` off when the weights are not real.
 
-    ttnn's calls are recorded too. Beside them, torch's count only inside a module: the others prepare
-    inputs. `output` is a file that is written before each new ttnn call, and so outlives a crash.
+    ttnn's calls are recorded too. Once there are any, torch's calls count only inside a module, since the
+    others just prepare inputs. `output` is a file that is rewritten before each new ttnn call, so that it
+    survives a crash.
     """
 
     def __init__(
@@ -52,8 +53,8 @@ class Capture:
             raise UserError(f"floats cannot be recorded as {dtype}; choose from {', '.join(DTYPES)}")
         self._recorder = CallRecorder(decompose=decompose, float_ranges=float_ranges)
         self._output = Output(Path(output), VARIATION_FILE) if output else None
-        self._tally = CallCounter(self._save_ttnn_calls)
-        self._ttnn = TtnnRecorder(self._tally, aside=self._inside_ttnn)
+        self._counter = CallCounter(self._save_ttnn_calls)
+        self._ttnn = TtnnRecorder(self._counter, around_call=self._inside_ttnn)
         self._recorder.tracker.on_untracked = self._count_untracked_module
         self._cleanup: ExitStack | None = None
         self._variations: list[Variation] | None = None
@@ -75,19 +76,19 @@ class Capture:
             self._cleanup.close()
             self._cleanup = None
             if error_type:
-                self._tally.stopped(f"the block raised {error_type.__name__}")
-            for remark in self._tally.warnings(expects_ttnn=self._ttnn.saw_ttnn):
-                warnings.warn(remark, stacklevel=2)
+                self._counter.record_stop(f"the block raised {error_type.__name__}")
+            for message in self._counter.warnings(expects_ttnn=self._ttnn.saw_ttnn):
+                warnings.warn(message, stacklevel=2)
             if self._output:
                 self.save(self._output.path)
 
     def keep_exact_ranges(self) -> None:
-        """Store the exact extremes of torch's integers from now on. It is for inputs that opvary generated."""
+        """Store the exact extremes of integer tensors from now on. Use it only for generated inputs."""
         self._recorder.is_private = False
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """torch's calls in this block count as decode, and the others as prefill."""
+        """Count the torch calls in this block as decode calls. All others count as prefill."""
         self._recorder.is_decoding = True
         try:
             yield
@@ -104,31 +105,35 @@ class Capture:
             if self._ttnn.saw_ttnn:
                 records = [record for record in records if any(record.modules)]
             variations = narrowed([describe(record) for record in records], self._dtype)
-            families = [record.site and (record.op, record.site) for record in records]
+            families = [
+                (record.op, record.calling_line) if record.calling_line else None for record in records
+            ]
             variations = keep_representatives(variations, families, "their sizes depend on the data")
             self._variations = without_long_loops(variations, _LONGEST_LOOP)
-            self._variations += [describe_unopened(*item) for item in self._recorder.unopened.items()]
-            self._variations += self._tally.variations()
+            self._variations += [
+                describe_higher_order_op(*item) for item in self._recorder.higher_order_calls.items()
+            ]
+            self._variations += self._counter.variations()
         return list(self._variations)
 
     @property
     def header(self) -> dict[str, Any]:
         """The fields of the file's header that say how complete the capture is."""
-        return self._tally.header(has_ended=self._cleanup is None)
+        return self._counter.header(has_ended=self._cleanup is None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a variation file. The model's name defaults to the file's."""
         VariationFile(self.model or Path(path).stem, self.variations, self.header).save(Path(path))
 
     def _count_untracked_module(self, name: str) -> None:
-        self._tally.unseen("torch modules on a thread that started before the capture", name)
+        self._counter.record_unseen("torch modules on a thread that started before the capture", name)
 
     def _inside_ttnn(self) -> AbstractContextManager[Any]:
-        """Hides ttnn's own use of torch. From now on, torch's calls outside a module would only cost time."""
+        """Return a context that hides ttnn's own use of torch, and stop recording torch outside modules."""
         self._recorder.only_in_modules = True
         return _disable_current_modes()
 
     def _save_ttnn_calls(self) -> None:
         if self._output:
             model = self.model or self._output.path.stem
-            VariationFile(model, self._tally.variations(), self.header).save(self._output)
+            VariationFile(model, self._counter.variations(), self.header).save(self._output)

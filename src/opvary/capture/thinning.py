@@ -1,4 +1,4 @@
-"""Keeping a few of many calls that differ only by accident, with the calls of the rest."""
+"""Reducing many near-identical variations to a few representatives, which keep the total call counts."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -7,42 +7,52 @@ from dataclasses import replace
 from opvary.data.variation import Variation, merge, tensors_in
 from opvary.groups import group_by
 
-KEPT = 3
+_REPRESENTATIVES = 3
 # A loop over classes, experts or time steps calls one op many times, with only these changed.
-_POSITIONS = ("index", "start", "end", "storage_offset")
+_POSITION_ARGUMENTS = ("index", "start", "end", "storage_offset")
 
 
-def elements(variation: Variation) -> int:
+def count_elements(variation: Variation) -> int:
+    """Return the total number of elements in the variation's tensors."""
     return sum(tensor.numel for tensor in tensors_in(variation.args))
 
 
-def without_long_loops(variations: Sequence[Variation], longest: int = KEPT) -> list[Variation]:
+def without_long_loops(variations: Sequence[Variation], longest: int = _REPRESENTATIVES) -> list[Variation]:
+    """Thin each group of more than `longest` variations that differ only in a position."""
+
     def family(variation: Variation) -> str:
-        rest = {k: v for k, v in variation.args.items() if k not in _POSITIONS or type(v) is not int}
+        rest = {
+            name: value
+            for name, value in variation.args.items()
+            if name not in _POSITION_ARGUMENTS or type(value) is not int
+        }
         start, end = variation.args.get("start") or 0, variation.args.get("end") or 0
         length = end - start if type(start) is type(end) is int and "end" in variation.args else None
         return f"{replace(variation, args=rest).id}/{length}"
 
     families = [family(variation) for variation in variations]
     sizes = Counter(families)
-    long = [family if sizes[family] > longest else None for family in families]
-    return keep_representatives(variations, long, "they differ only in a position")
+    long_families = [family if sizes[family] > longest else None for family in families]
+    return keep_representatives(variations, long_families, "they differ only in a position")
 
 
 def keep_representatives(
-    variations: Sequence[Variation], families: Sequence[Hashable], why: str
+    variations: Sequence[Variation], families: Sequence[Hashable], reason: str
 ) -> list[Variation]:
-    """Of each family, the smallest, the median and the largest. A family of None is left whole."""
+    """Keep the smallest, median and largest variation of each family, and add the others' calls to them.
+
+    `families` has a key for each variation. Those with the key None are all kept.
+    """
     result = list(variations)
-    for family, places in group_by(range(len(families)), families.__getitem__).items():
-        if family is None or len(places) <= KEPT:
+    for family, indices in group_by(range(len(families)), families.__getitem__).items():
+        if family is None or len(indices) <= _REPRESENTATIVES:
             continue
-        places.sort(key=lambda place: elements(variations[place]))
-        step = (len(places) - 1) / (KEPT - 1)
-        note = f"also counts the calls of others like it: {why}"
-        for rank, place in enumerate(places):
-            kept = variations[places[round(round(rank / step) * step)]]
-            own = variations[place]
-            counts = {name: getattr(own, name) for name in ("calls", "decode_calls", "modules")}
-            result[place] = replace(kept, **counts, notes=(*kept.notes, note))
+        indices.sort(key=lambda index: count_elements(variations[index]))
+        step = (len(indices) - 1) / (_REPRESENTATIVES - 1)
+        note = f"also counts the calls of others like it: {reason}"
+        for rank, index in enumerate(indices):
+            representative = variations[indices[round(round(rank / step) * step)]]
+            original = variations[index]
+            counts = {name: getattr(original, name) for name in ("calls", "decode_calls", "modules")}
+            result[index] = replace(representative, **counts, notes=(*representative.notes, note))
     return merge(result)

@@ -1,4 +1,4 @@
-"""What a variation keeps of a tensor's values: what validity needs, and what was seen."""
+"""What a variation stores about a tensor's values: those that the call requires, and those observed."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from opvary.data.tensor import FLOAT_DTYPES, TensorSpec, Values
 from opvary.inputs.build import default_values
 from opvary.inputs.generator import QUANTILE_SCORES, interpolate_quantiles
 
-Place = tuple[str, int]  # an argument's name, and the index in it if it is a list
+TensorPosition = tuple[str, int]  # an argument's name, and the index in it if it is a list
 
 # These must agree, element by element, with the other arguments.
 _EXACT_NAMES = frozenset(
@@ -24,38 +24,44 @@ _EXACT_NAMES = frozenset(
     | {"input_lengths", "target_lengths", "sorter", "info"}
 )
 _INDEX_NAMES = frozenset({"index", "indices", "target", "targets", "maximum_indices", "argmax"})
-_PUTS = ("index_put", "_index_put_impl", "_unsafe_index_put")
-_OVERWRITES = ("copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential")
+_INDEX_PUT_OPS = ("index_put", "_index_put_impl", "_unsafe_index_put")
+_OVERWRITING_OPS = ("copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential")
 _MASK_STEPS = 16
-_SHARES = [NormalDist().cdf(score) for score in QUANTILE_SCORES]
-_SAMPLE, _FEW = 2**13, 64  # elements: of one call that are looked at, and too few to have a shape
-_MIXED_CALLS = 32
-_SCATTER = 2_654_435_761  # a prime, so that the sample keeps to no channel
+_QUANTILE_LEVELS = [NormalDist().cdf(score) for score in QUANTILE_SCORES]
+_SAMPLE_SIZE = 2**13  # elements of each call
+_MIN_QUANTILE_SAMPLES = 64  # with fewer elements, only the range is stored
+_MAX_MIXED_CALLS = 32
+_SAMPLE_STRIDE = 2_654_435_761  # a prime, so that the sample covers every channel
 
 
 def has_values(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor has elements whose values can be read."""
     unknown = tensor.is_meta or isinstance(tensor, FakeTensor)
     return not unknown and is_plain(tensor) and tensor.numel() > 0 and not is_shape_only(tensor)
 
 
 def is_read(op: Any, argument: Any) -> bool:
-    """False where the op ignores the values, which may then be uninitialised."""
+    """Return whether the op reads the argument's values. If it does not, they may be uninitialised."""
     name = op._opname
     if argument.is_out or op.is_view or name == "_unsafe_view":
         return False
-    ignores_self = name.endswith("_like") or name.startswith("new_") or name[:-1] in _OVERWRITES
+    ignores_self = name.endswith("_like") or name.startswith("new_") or name[:-1] in _OVERWRITING_OPS
     return not (argument.name == "self" and ignores_self)
 
 
 def exact_values(op: Any, name: str, tensor: torch.Tensor, args: dict[str, Any]) -> Values | None:
-    """The tensor's own elements, if torch would refuse the call with others."""
+    """Return the tensor's elements if torch would refuse the call with any others, and otherwise None."""
     stem = op._opname.removesuffix("_")
     if name == "indices" and is_mask(tensor):
         # The number of true elements must match the other indices, and the values to be put.
-        others = sum(index is not None for index in args[name]) > 1
-        put = args["values"].shape if stem in _PUTS else ()
-        tail = args["self"].dim() - sum(index.dim() if is_mask(index) else 1 for index in args[name])
-        needed = others or any(size != 1 for size in put[: max(len(put) - tail, 0)])
+        has_other_indices = sum(index is not None for index in args[name]) > 1
+        values_shape = args["values"].shape if stem in _INDEX_PUT_OPS else ()
+        unindexed_dims = args["self"].dim() - sum(
+            index.dim() if is_mask(index) else 1 for index in args[name]
+        )
+        needed = has_other_indices or any(
+            size != 1 for size in values_shape[: max(len(values_shape) - unindexed_dims, 0)]
+        )
     elif stem in ("masked_scatter", "masked_scatter_backward"):
         needed = name == "mask"
     else:
@@ -72,17 +78,18 @@ class ValueSummary:
 
     low: float = math.inf
     high: float = -math.inf
-    true: int = 0
-    count: int = 0
+    true_count: int = 0
+    bool_count: int = 0
     quantiles: list[np.ndarray] = field(default_factory=list)  # of each call, for floats
-    tops: list[float] = field(default_factory=list)  # of each call, the share of elements above the least
+    fractions_above_min: list[float] = field(default_factory=list)  # of each call, for floats
     sampled: int = 0
 
     def add(self, tensor: torch.Tensor) -> None:
+        """Add the values of one call. Infinities and NaN are ignored."""
         tensor = tensor.detach()
         if tensor.dtype == torch.bool:
-            self.true += int(tensor.count_nonzero())
-            self.count += tensor.numel()
+            self.true_count += int(tensor.count_nonzero())
+            self.bool_count += tensor.numel()
             return
         low, high = tensor.amin().item(), tensor.amax().item()
         if not (math.isfinite(low) and math.isfinite(high)):
@@ -92,19 +99,20 @@ class ValueSummary:
             low, high = finite.amin().item(), finite.amax().item()
         self.low, self.high = min(self.low, low), max(self.high, high)
         if tensor.is_floating_point():
-            places = torch.arange(min(tensor.numel(), _SAMPLE)) * _SCATTER % tensor.numel()
-            sample = tensor.take(places).double().numpy()
+            indices = torch.arange(min(tensor.numel(), _SAMPLE_SIZE)) * _SAMPLE_STRIDE % tensor.numel()
+            sample = tensor.take(indices).double().numpy()
             sample = sample[np.isfinite(sample)]
             if len(sample):
-                self.quantiles.append(np.quantile(sample, _SHARES, method="nearest"))
-                self.tops.append(float((sample > low).mean()))
+                self.quantiles.append(np.quantile(sample, _QUANTILE_LEVELS, method="nearest"))
+                self.fractions_above_min.append(float((sample > low).mean()))
                 self.sampled += len(sample)
 
     def values(self, dtype: str, *, is_private: bool = True) -> Values | None:
         """Summarise the values. The extremes of integers that may be a user's data are rounded."""
-        if self.count:
-            is_constant = self.true in (0, self.count)
-            return Values("fill", (self.true > 0,)) if is_constant else _either(0, 1, self.true / self.count)
+        if self.bool_count:
+            if self.true_count in (0, self.bool_count):
+                return Values("fill", (self.true_count > 0,))
+            return _two_valued(0, 1, self.true_count / self.bool_count)
         if self.low > self.high:
             return None
         if dtype not in FLOAT_DTYPES and is_private:
@@ -113,37 +121,45 @@ class ValueSummary:
             return Values("fill", (self.low,))
         if dtype not in FLOAT_DTYPES:
             return Values("uniform", (self.low, self.high + 1))
-        low, high = _short(self.low), _short(self.high)
-        if self.sampled < _FEW:
+        low, high = _round_for_storage(self.low), _round_for_storage(self.high)
+        if self.sampled < _MIN_QUANTILE_SAMPLES:
             return Values("uniform", (low, high))
-        if np.isin(self.quantiles, (self.low, self.high)).all() and 0.01 < np.mean(self.tops) < 0.99:
-            return _either(low, high, float(np.mean(self.tops)))  # a mask, with nothing between its values
-        calls = self.quantiles[:: len(self.quantiles) // _MIXED_CALLS + 1]
-        mixed = (
-            np.quantile([interpolate_quantiles(list(it))[2::4] for it in calls], _SHARES)
-            if calls[1:]
-            else calls[0]
-        )
-        return Values("quantiles", (low, *map(_short, mixed[1:-1]), high))
+        if (
+            np.isin(self.quantiles, (self.low, self.high)).all()
+            and 0.01 < np.mean(self.fractions_above_min) < 0.99
+        ):
+            return _two_valued(
+                low, high, float(np.mean(self.fractions_above_min))
+            )  # a mask, with nothing between its values
+        calls = self.quantiles[:: len(self.quantiles) // _MAX_MIXED_CALLS + 1]
+        mixed = calls[0]
+        if len(calls) > 1:
+            samples = [interpolate_quantiles(list(quantiles))[2::4] for quantiles in calls]
+            mixed = np.quantile(samples, _QUANTILE_LEVELS)
+        return Values("quantiles", (low, *map(_round_for_storage, mixed[1:-1]), high))
 
 
-def _short(number: float) -> float:
-    """The last digits differ between CPUs."""
+def _round_for_storage(number: float) -> float:
+    """Round to four significant digits, because the later ones differ between CPUs."""
     return float(f"{number:.4g}")
 
 
-def _either(low: float, high: float, share: float) -> Values:
+def _two_valued(low: float, high: float, share: float) -> Values:
+    """Return a choice between `low` and `high` in which about `share` of the elements are `high`."""
     highs = min(max(round(_MASK_STEPS * share), 1), _MASK_STEPS - 1)
     common = math.gcd(highs, _MASK_STEPS)
     return Values("choice", (low,) * ((_MASK_STEPS - highs) // common) + (high,) * (highs // common))
 
 
 def needed_values(
-    op: str, place: Place, spec: TensorSpec, seen: Values | None, args: dict[str, Any]
+    op: str, position: TensorPosition, spec: TensorSpec, observed: Values | None, args: dict[str, Any]
 ) -> Values | None:
-    """The range outside which the call is invalid. It comes from shapes where it can, to keep ids stable."""
+    """Return the values that the tensor must have for the call to be valid, or None if any will do.
+
+    They are derived from shapes where possible, so that the variation's id does not depend on the data.
+    """
     namespace, stem, _ = op.split(".")
-    name, index = place
+    name, index = position
     if spec.numel == 0:
         return None
     if name == "rois":  # the first column picks the image, and torchvision does not check it
@@ -158,7 +174,7 @@ def needed_values(
         return None
     if stem.startswith("max_unpool"):
         return Values("distinct", (0, math.prod(args["output_size"])))
-    suited = default_values(stem, name, index, spec, args)
-    if suited != default_values("", "", index, spec, args):
-        return suited
-    return seen or Values("fill", (0,))
+    op_specific = default_values(stem, name, index, spec, args)
+    if op_specific != default_values("", "", index, spec, args):
+        return op_specific
+    return observed or Values("fill", (0,))

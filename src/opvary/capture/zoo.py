@@ -15,7 +15,8 @@ from opvary.groups import group_by
 from opvary.inputs.variation_file import VariationFile
 
 
-def _options(line: str) -> tuple[str, argparse.Namespace]:
+def _parse_entry(line: str) -> tuple[str, argparse.Namespace]:
+    """Return the model and the capture options in one line of the list."""
     parser = argparse.ArgumentParser()
     add_capture_options(parser)
     spec, *words = line.split()
@@ -25,13 +26,18 @@ def _options(line: str) -> tuple[str, argparse.Namespace]:
     return spec, options
 
 
-_LISTED = read_text(bundled_folder("variations") / "zoo" / "models.txt").splitlines()
-_LINES = [line for line in _LISTED if line and not line.startswith("#")]
-ENTRIES = {_options(line)[1].model_name: line for line in _LINES}
+def _read_entries() -> dict[str, str]:
+    """Return each model's line in the list, by the model's name."""
+    lines = read_text(bundled_folder("variations") / "zoo" / "models.txt").splitlines()
+    return {_parse_entry(line)[1].model_name: line for line in lines if line and not line.startswith("#")}
+
+
+ENTRIES = _read_entries()
 
 
 def capture_entry(name: str) -> VariationFile:
-    spec, options = _options(ENTRIES[name])
+    """Capture one zoo model, in the compact form in which the zoo is stored."""
+    spec, options = _parse_entry(ENTRIES[name])
     if spec.startswith("zoo:"):
         build = partial(from_function, getattr(zoo_models, spec.removeprefix("zoo:")))
         request = make_request(spec, options, "none")
@@ -39,11 +45,16 @@ def capture_entry(name: str) -> VariationFile:
     else:
         file = capture_spec(spec, options, "bfloat16")
     variations = without_long_loops(file.variations)
-    return replace(file, variations=[replace(v, modules=_by_pattern(v.modules)) for v in variations])
+    return replace(
+        file,
+        variations=[
+            replace(variation, modules=_merge_numbered_modules(variation.modules)) for variation in variations
+        ],
+    )
 
 
-def _by_pattern(modules: dict[str, int]) -> dict[str, int]:
-    """`layers.*.mlp` for `layers.0.mlp` and `layers.1.mlp`, which keeps the files small."""
+def _merge_numbered_modules(modules: dict[str, int]) -> dict[str, int]:
+    """Merge names such as `layers.0.mlp` and `layers.1.mlp` into `layers.*.mlp`, to keep files small."""
     patterns = {}
     for names in group_by(modules, lambda name: re.sub(r"\d+", "*", name)).values():
         columns = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)

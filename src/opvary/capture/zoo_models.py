@@ -1,4 +1,4 @@
-"""Models of the zoo that no library builds from a name. Each function gives a model and its inputs."""
+"""Zoo models that no library builds from a name. Each function returns a model and its inputs."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -184,22 +184,22 @@ def gan() -> Example:
 def variational_autoencoder() -> Example:
     def connect(net: Any, pixels: Tensor) -> Tensor:
         mean, log_variance = net.encoder(pixels).chunk(2, 1)
-        drawn = net.decoder(mean + torch.randn_like(mean) * (log_variance / 2).exp()).sigmoid()
+        reconstruction = net.decoder(mean + torch.randn_like(mean) * (log_variance / 2).exp()).sigmoid()
         divergence = (mean.square() + log_variance.expm1() - log_variance).sum() / 2
-        return functional.binary_cross_entropy(drawn, pixels, reduction="sum") + divergence
+        return functional.binary_cross_entropy(reconstruction, pixels, reduction="sum") + divergence
 
     encoder, decoder = _mlp(784, 400, 128, 40, activation=nn.ELU), _mlp(20, 128, 400, 784, activation=nn.SELU)
     return Net(connect, encoder=encoder, decoder=decoder), torch.rand(32, 784)
 
 
 def policy_gradient() -> Example:
-    def connect(net: Any, states: Tensor, actions: Tensor, returns: Tensor, old: Tensor) -> Tensor:
+    def connect(net: Any, states: Tensor, actions: Tensor, returns: Tensor, old_log_probs: Tensor) -> Tensor:
         policy = torch.distributions.Categorical(logits=net.actor(states), validate_args=False)
         value = net.critic(states).squeeze(1)
-        gain = returns - value.detach()
-        gain = (gain - gain.mean()) / (gain.std() + 1e-8)
-        ratio = (policy.log_prob(actions) - old).exp()
-        clipped = torch.minimum(ratio * gain, ratio.clamp(0.8, 1.2) * gain)
+        advantage = returns - value.detach()
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        ratio = (policy.log_prob(actions) - old_log_probs).exp()
+        clipped = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
         return functional.smooth_l1_loss(value, returns) - clipped.mean() - 0.01 * policy.entropy().mean()
 
     net = Net(

@@ -1,4 +1,7 @@
-"""Converting ttnn's objects to plain data, and plain data to ttnn's objects or to the source that makes them."""
+"""Converting ttnn's objects to plain data, and plain data to ttnn's objects or to Python source.
+
+Every name that is looked up in ttnn comes from the table of signatures, never from a variation.
+"""
 
 from __future__ import annotations
 
@@ -14,39 +17,39 @@ from opvary.data.tensor import DTYPE_BYTES, Config, InvalidVariation, TensorSpec
 from opvary.data.variation import tensors_in
 from opvary.ttnn_api.arguments import (
     INTERLEAVED,
-    checked_config,
+    check_config,
     checked_tensor,
-    matched,
+    match_type,
     overload_for,
     with_defaults,
 )
 from opvary.ttnn_api.signatures import INDEXING, ParameterType, fields_of, is_class, table
 
-_MAX_REASON = 1200
-
-
-def ttnn_error_text(error: BaseException) -> str:
-    """ttnn's own words and the place of its assertion, without the native backtrace."""
-    text = re.split(r"\n\s*backtrace:", str(error))[0]
-    text = re.sub(r"@ \S*?/((?:ttnn|tt_metal)/)", r"@ \1", text).replace("\ninfo:\n", ": ")
-    return " ".join(text.split())[:_MAX_REASON] or type(error).__name__
-
-
+_MAX_ERROR_LENGTH = 1200
 _FULL_TILE = (32, 32)
 
 
+def ttnn_error_text(error: BaseException) -> str:
+    """Return ttnn's error message and the location of its assertion, without the C++ backtrace."""
+    text = re.split(r"\n\s*backtrace:", str(error))[0]
+    text = re.sub(r"@ \S*?/((?:ttnn|tt_metal)/)", r"@ \1", text).replace("\ninfo:\n", ": ")
+    return " ".join(text.split())[:_MAX_ERROR_LENGTH] or type(error).__name__
+
+
 def chip_of(device: Any) -> str:
+    """Return the name of the device's chip, such as "blackhole" or "wormhole"."""
     return str(device.arch()).rpartition(".")[2].lower().removesuffix("_b0")
 
 
 def member_name(member: Enum) -> str:
+    """Return an enum member's name as a variation holds it: lower case for dtypes and layouts."""
     return member.name.lower() if type(member).__name__ in ("DataType", "Layout") else member.name
 
 
 def encode(value: Any) -> Any:
-    """An argument as a variation holds it. Raises `InvalidVariation` for an object that cannot be made again.
+    """Return a ttnn argument as a variation holds it, or raise `InvalidVariation` if it cannot be rebuilt.
 
-    Classes go by name, so that the model's are understood as well.
+    Classes are recognised by name, so that those of the `model` target work too.
     """
     kind = type(value).__name__
     if kind == "UnaryOpType":
@@ -75,7 +78,7 @@ def encode(value: Any) -> Any:
         return encode(value.start) + encode(value.end)
     if kind == "CoreRangeSet":
         return encode(list(value.ranges()))
-    return checked_config(_encode_config(kind.removeprefix("Eltwise"), value))
+    return check_config(_encode_config(kind.removeprefix("Eltwise"), value))
 
 
 def _is_activation(first: Any, second: Any) -> bool:
@@ -89,14 +92,18 @@ def _encode_config(kind: str, value: Any) -> Config:
         listed = re.search(r"params=\[(.*)\]", repr(value))
         if listed is None and "op_type=" not in repr(value):
             raise InvalidVariation("ttnn does not show this activation's parameters")
-        params = [from_number(float(it)) for it in listed[1].split(",") if it] if listed else []
+        params = [from_number(float(text)) for text in listed[1].split(",") if text] if listed else []
         return Config(kind, op_type=value.op_type.name, params=params)
     if kind == "Tile":
         return Config(kind, tile_shape=list(value.tile_shape), transpose_tile=bool(value.transpose_of_faces))
     if not is_class(kind):
         raise InvalidVariation(f"a {kind} cannot be written down")
     # A field that a later ttnn has added is refused by name, unless it is unset.
-    added = [name for name, it in vars(type(value)).items() if isinstance(it, property) and it.fset]
+    added = [
+        name
+        for name, attribute in vars(type(value)).items()
+        if isinstance(attribute, property) and attribute.fset
+    ]
     names = [*fields_of(kind), *(name for name in added if getattr(value, name))]
     return Config(kind, **{name: encode(getattr(value, name)) for name in names})
 
@@ -104,17 +111,18 @@ def _encode_config(kind: str, value: Any) -> Config:
 def _encode_memory(memory: Any) -> Config:
     fields = {"memory_layout": memory.memory_layout, "buffer_type": memory.buffer_type}
     if not memory.is_sharded():
-        return Config("MemoryConfig", **{name: it.name for name, it in fields.items()})
+        return Config("MemoryConfig", **{name: value.name for name, value in fields.items()})
     if re.search(r"created_with_nd_shard_spec=(1|true)", repr(memory)):
         spec = memory.nd_shard_spec
         fields |= {"memory_layout": "ND_SHARDED", "distribution": spec.shard_distribution_strategy}
         fields |= {"grid": spec.grid, "shard_shape": spec.shard_shape, "orientation": spec.orientation}
     elif spec := memory.shard_spec:
         fields |= {"grid": spec.grid, "shard_shape": spec.shape, "orientation": spec.orientation}
-    return Config("MemoryConfig", **{name: encode(it) for name, it in fields.items()})
+    return Config("MemoryConfig", **{name: encode(value) for name, value in fields.items()})
 
 
 def encode_tensor(tensor: Any) -> TensorSpec:
+    """Return the shape, dtype, layout and memory of a ttnn tensor, without its values."""
     shape, dtype, layout = tuple(tensor.shape), member_name(tensor.dtype), member_name(tensor.layout)
     if dtype not in DTYPE_BYTES:
         raise InvalidVariation(f"opvary has no dtype {dtype}")
@@ -127,26 +135,24 @@ def encode_tensor(tensor: Any) -> TensorSpec:
             layout=layout,
             memory="host" if tensor.device() is None else encode(tensor.memory_config()),
             tile=None if tile == _FULL_TILE else tile,
-            padded_shape=None if padded == usual_padding(shape, layout, tile) else padded,
+            padded_shape=None if padded == _default_padded_shape(shape, layout, tile) else padded,
         )
     )
 
 
-def usual_padding(shape: tuple[int, ...], layout: str | None, tile: tuple[int, ...]) -> tuple[int, ...]:
+def _default_padded_shape(
+    shape: tuple[int, ...], layout: str | None, tile: tuple[int, ...]
+) -> tuple[int, ...]:
+    """Return the padded shape that ttnn gives a tensor unless it is told otherwise."""
     if layout != "tile":
         return shape or (1,)
     *outer, height, width = (1,) * (2 - len(shape)) + shape
     return (*outer, height + -height % tile[0], width + -width % tile[1])
 
 
-# From plain data to ttnn's objects, or to the Python source that makes them.
-#
-# Every name that is looked up in ttnn comes from the table of signatures, never from a variation.
-
-
 def rebuild(ttnn: Any, types: Sequence[ParameterType] | str, value: Any) -> Any:
-    """A value that holds no tensor, as one of these types or as the type of this name."""
-    wanted, value = matched((ParameterType(types),) if isinstance(types, str) else types, value)
+    """Return the ttnn object for a value that holds no tensor. `types` may be the name of one type."""
+    wanted, value = match_type((ParameterType(types),) if isinstance(types, str) else types, value)
     name = wanted.name
     if name == "list":
         return [rebuild(ttnn, wanted.items, item) for item in value]
@@ -165,10 +171,8 @@ def rebuild(ttnn: Any, types: Sequence[ParameterType] | str, value: Any) -> Any:
     if name == "CoreRangeSet":
         return ttnn.CoreRangeSet([rebuild(ttnn, "CoreRange", item) for item in value])
     if name == "Index":
-        return tuple(
-            ... if it == "..." else rebuild(ttnn, (ParameterType("int"), ParameterType("slice")), it)
-            for it in value
-        )
+        index_types = (ParameterType("int"), ParameterType("slice"))
+        return tuple(... if index == "..." else rebuild(ttnn, index_types, index) for index in value)
     if name == "MemoryConfig" and isinstance(value, str):
         return getattr(ttnn, f"{INTERLEAVED[value]}_MEMORY_CONFIG")
     if isinstance(value, Config):
@@ -177,19 +181,21 @@ def rebuild(ttnn: Any, types: Sequence[ParameterType] | str, value: Any) -> Any:
 
 
 def find(ttnn: Any, path: str) -> Any:
+    """Return the attribute of ttnn at a dotted path."""
     return reduce(getattr, path.split("."), ttnn)
 
 
 def _rebuild_config(ttnn: Any, config: Config) -> Any:
-    slots = fields_of(config.type)
-    fields = {name: rebuild(ttnn, slots[name].types, value) for name, value in config.items()}
+    parameters = fields_of(config.type)
+    fields = {name: rebuild(ttnn, parameters[name].types, value) for name, value in config.items()}
     if config.type == "slice":
-        return slice(*(fields.get(name) for name in slots))
+        return slice(*(fields.get(name) for name in parameters))
     if config.type == "MemoryConfig":
         return _rebuild_memory(ttnn, config, fields)
     if config.type == "UnaryWithParam":
         parts = (fields["op_type"], *fields.get("params", ()))
-        return parts if list(map(type, parts[1:])) == [int] else ttnn.UnaryWithParam(*parts)
+        has_one_integer = [type(param) for param in parts[1:]] == [int]
+        return parts if has_one_integer else ttnn.UnaryWithParam(*parts)
     if config.type == "Tile":
         return ttnn.Tile(**fields)
     return find(ttnn, table()["classes"][config.type]["path"])(**fields)
@@ -211,44 +217,44 @@ def _rebuild_memory(ttnn: Any, config: Config, fields: dict[str, Any]) -> Any:
 def arguments(
     ttnn: Any, op: str, args: Mapping[str, Any], tensors: Mapping[str, Any], device: Any, declared: str | None
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Positional arguments and keywords. `tensors` stand for the arguments that hold any."""
+    """Return the `(args, kwargs)` with which to call `op`. `tensors` has the arguments that hold tensors."""
     positional: list[Any] = []
     keywords: dict[str, Any] = {}
-    is_on_device = any(it.memory != "host" for it in tensors_in(dict(args)))
-    for place, (name, slot) in enumerate(overload_for(op, args, declared).items()):
-        if slot.is_device and (slot.is_required or not is_on_device):
+    is_on_device = any(tensor.memory != "host" for tensor in tensors_in(dict(args)))
+    for position, (name, parameter) in enumerate(overload_for(op, args, declared).items()):
+        if parameter.is_device and (parameter.is_required or not is_on_device):
             value = device
-        elif name in args and not slot.is_device:
-            value = tensors[name] if name in tensors else rebuild(ttnn, slot.types, args[name])
+        elif name in args and not parameter.is_device:
+            value = tensors[name] if name in tensors else rebuild(ttnn, parameter.types, args[name])
         else:
             continue
-        if slot.is_required and not slot.keyword_only and place == len(positional):
+        if parameter.is_required and not parameter.keyword_only and position == len(positional):
             positional.append(value)
         else:
             keywords[name] = value
     return positional, keywords
 
 
-class _Source:
-    """Stands for ttnn, or a part of it, and writes down what is done with it."""
+class _SourceWriter:
+    """Stands in for ttnn, and turns attribute access and calls into Python source."""
 
     def __init__(self, text: str) -> None:
         self._text = text
 
-    def __getattr__(self, name: str) -> _Source:
-        return _Source(f"{self._text}.{name}")
+    def __getattr__(self, name: str) -> _SourceWriter:
+        return _SourceWriter(f"{self._text}.{name}")
 
-    def __call__(self, *args: Any, **keywords: Any) -> _Source:
-        given = [*map(_spelled, args), *(f"{name}={_spelled(it)}" for name, it in keywords.items())]
-        return _Source(f"{self._text}({', '.join(given)})")
+    def __call__(self, *args: Any, **keywords: Any) -> _SourceWriter:
+        given = [*map(_to_source, args), *(f"{name}={_to_source(value)}" for name, value in keywords.items())]
+        return _SourceWriter(f"{self._text}({', '.join(given)})")
 
     def __repr__(self) -> str:
         return self._text
 
 
-def _spelled(value: Any) -> str:
+def _to_source(value: Any) -> str:
     if isinstance(value, list | tuple):
-        items = ", ".join(map(_spelled, value))
+        items = ", ".join(map(_to_source, value))
         return f"[{items}]" if isinstance(value, list) else f"({items},)"
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
@@ -256,24 +262,29 @@ def _spelled(value: Any) -> str:
 
 
 def source(value: Any, type_name: str | None = None) -> str:
-    """Of a config, or of a value of the named type: `source("l1", "MemoryConfig")`."""
-    return _spelled(rebuild(_Source("ttnn"), type_name or value.type, value))
+    """Return Python source for a config, or for a value of the named type: `source("l1", "MemoryConfig")`."""
+    return _to_source(rebuild(_SourceWriter("ttnn"), type_name or value.type, value))
 
 
 def call_source(
     op: str, args: Mapping[str, Any], name_of: Callable[[str, int | None], str], declared: str | None = None
 ) -> str:
-    """`name_of` gives a tensor's variable, from its argument's name and its place in a list."""
+    """Return Python source for a ttnn call.
 
-    def variables(name: str, value: Any, place: int | None = None) -> Any:
+    `name_of` returns a tensor's variable name, given its argument's name and its index in a list, if any.
+    """
+
+    def variables(name: str, value: Any, position: int | None = None) -> Any:
         if isinstance(value, list):
             return [variables(name, item, index) for index, item in enumerate(value)]
         if isinstance(value, TensorSpec):
-            return _Source(name_of(value.same_as, None) if value.same_as else name_of(name, place))
+            return _SourceWriter(name_of(value.same_as, None) if value.same_as else name_of(name, position))
         return value
 
     tensors = {name: variables(name, value) for name, value in args.items() if any(tensors_in(value))}
-    positional, keywords = arguments(_Source("ttnn"), op, args, tensors, _Source("device"), declared)
+    positional, keywords = arguments(
+        _SourceWriter("ttnn"), op, args, tensors, _SourceWriter("device"), declared
+    )
     if op == INDEXING:
-        return f"{positional[0]}[{_spelled(positional[1])}]"
-    return repr(_Source(op)(*positional, **keywords))
+        return f"{positional[0]}[{_to_source(positional[1])}]"
+    return repr(_SourceWriter(op)(*positional, **keywords))

@@ -57,6 +57,12 @@ _REEXPORTING_MODULES = ("ttnn.device", "ttnn.distributed", "ttnn.distributed.dis
 _NOT_CONFIG_CLASSES = ("Tensor", "Shape", "Device", "MeshDevice", "ModuleType")
 _OPVARY_FOLDER = str(Path(__file__).parents[1]) + os.sep
 
+Listener = Callable[["TtnnCall", Callable[[], Any]], Any]
+
+# Each attribute is patched once, with its original value and the interceptors that share the patch. So a
+# reference that the program took earlier reaches later listeners, and listeners may leave in any order.
+_patches: dict[tuple[Any, str], tuple[Any, list[Interceptor]]] = {}
+
 
 class Location(NamedTuple):
     """A line of the user's program."""
@@ -90,7 +96,7 @@ class TtnnCall:
 
     @cached_property
     def encoded(self) -> EncodedCall:
-        """The operation's arguments as plain data. Raises `InvalidVariation` if they cannot be written down.
+        """The operation's arguments as plain data. Raises `InvalidVariation` if they cannot be encoded.
 
         Read it before the call, which may free its inputs.
         """
@@ -118,7 +124,7 @@ class TtnnCall:
         ttnn_file = vars(self.ttnn).get("__file__")
         skipped = (_OPVARY_FOLDER, os.path.dirname(ttnn_file) + os.sep) if ttnn_file else (_OPVARY_FOLDER,)
         frame = sys._getframe()
-        while frame.f_back and frame.f_code is not _intercepted.__code__:  # the listeners' own frames
+        while frame.f_back and frame.f_code is not _call_intercepted.__code__:  # the listeners' own frames
             frame = frame.f_back
         while frame.f_back and frame.f_code.co_filename.startswith(skipped):
             frame = frame.f_back
@@ -143,19 +149,18 @@ class TtnnCall:
         return []
 
 
-Listener = Callable[[TtnnCall, Callable[[], Any]], Any]
-
-
-class _ThreadState(threading.local):
+class _InterceptionState(threading.local):
     # The interceptors whose listeners have proceeded with a call that is still running.
     active: frozenset[Interceptor] = frozenset()
     in_listener = False
 
 
-_thread = _ThreadState()
+_thread = _InterceptionState()
 
 
-def _intercepted(interceptors: Iterable[Interceptor], call: TtnnCall, original: Callable[..., Any]) -> Any:
+def _call_intercepted(
+    interceptors: Iterable[Interceptor], call: TtnnCall, original: Callable[..., Any]
+) -> Any:
     """Make the call through the listeners that are to see it."""
     outer = _thread.active
     waiting = [interceptor for interceptor in interceptors if interceptor not in outer]
@@ -163,23 +168,24 @@ def _intercepted(interceptors: Iterable[Interceptor], call: TtnnCall, original: 
         return original(*call.args, **call.kwargs)
     _thread.active = outer.union(waiting)
     try:
-        return _dispatch(waiting, call, original)
+        return _run_listeners(waiting, call, original)
     finally:
         _thread.active = outer
 
 
-def _dispatch(waiting: Sequence[Interceptor], call: TtnnCall, original: Callable[..., Any]) -> Any:
+def _run_listeners(waiting: Sequence[Interceptor], call: TtnnCall, original: Callable[..., Any]) -> Any:
+    """Call the first waiting listener, whose `proceed` runs the others and then the original function."""
     was_in_listener, _thread.in_listener = _thread.in_listener, bool(waiting)
     try:
         if not waiting:
             return original(*call.args, **call.kwargs)
-        return waiting[0].listener(call, lambda: _dispatch(waiting[1:], call, original))
+        return waiting[0].listener(call, lambda: _run_listeners(waiting[1:], call, original))
     finally:
         _thread.in_listener = was_in_listener
 
 
 class _Proxy:
-    """Stands in for one of ttnn's functions or classes. A native constructor cannot be patched in place."""
+    """Stands in for one of ttnn's functions or classes. A C++ constructor cannot be patched in place."""
 
     def __init__(self, ttnn: ModuleType, name: str, original: Any, interceptors: list[Interceptor]) -> None:
         self._ttnn, self._name, self._interceptors = ttnn, name, interceptors
@@ -187,7 +193,7 @@ class _Proxy:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = TtnnCall(self._ttnn, self._name, self.__wrapped__, args, kwargs)
-        return _intercepted(self._interceptors, call, self.__wrapped__)
+        return _call_intercepted(self._interceptors, call, self.__wrapped__)
 
     def __instancecheck__(self, value: Any) -> bool:
         return isinstance(value, self.__wrapped__)
@@ -212,11 +218,6 @@ def _is_registered_by_user(operation: Any) -> bool:
     return not (
         operation.is_cpp_operation or name in TRANSFERS or name in table()["aliases"] or is_known_op(name)
     )
-
-
-# Each attribute is patched once, with its original value and the interceptors that share the patch. So a
-# reference that the program took earlier reaches later listeners, and listeners may leave in any order.
-_patches: dict[tuple[Any, str], tuple[Any, list[Interceptor]]] = {}
 
 
 class Interceptor:
@@ -256,7 +257,7 @@ class Interceptor:
                 if _is_registered_by_user(operation):
                     return original(operation, *args, **kwargs)
                 call = TtnnCall(self._ttnn, operation.python_fully_qualified_name, operation, args, kwargs)
-                return _intercepted(interceptors, call, original.__get__(operation))
+                return _call_intercepted(interceptors, call, original.__get__(operation))
 
             return call_operation
 
@@ -266,12 +267,13 @@ class Interceptor:
 
     def functions(self, names: Collection[str], module: ModuleType | None = None) -> None:
         """Subscribe to those of the named functions that exist in `module`, by default `ttnn` itself."""
-        homes = (
-            [module] if module else [self._ttnn, *filter(None, map(sys.modules.get, _REEXPORTING_MODULES))]
-        )
-        for home in homes:
-            for name in vars(home).keys() & names:
-                self._patch_with_proxy(home, name, f"{homes[0].__name__}.{name}")
+        if module:
+            modules = [module]
+        else:
+            modules = [self._ttnn, *filter(None, map(sys.modules.get, _REEXPORTING_MODULES))]
+        for namespace in modules:
+            for name in vars(namespace).keys() & names:
+                self._patch_with_proxy(namespace, name, f"{modules[0].__name__}.{name}")
 
     def public_functions(self) -> None:
         """Subscribe to every public function, by the name that the caller uses. It works on `model` too."""
@@ -302,7 +304,7 @@ class Interceptor:
             @wraps(original)
             def call_method(*args: Any, **kwargs: Any) -> Any:
                 call = TtnnCall(self._ttnn, f"ttnn.Tensor.{name}", original, args, kwargs)
-                return _intercepted(interceptors, call, original)
+                return _call_intercepted(interceptors, call, original)
 
             return call_method
 
@@ -314,6 +316,7 @@ class Interceptor:
     def _patch(
         self, owner: Any, attribute: str, replacement: Callable[[Any, list[Interceptor]], Any]
     ) -> None:
+        """Subscribe to an attribute. The first subscriber patches it with `replacement`."""
         key = (owner, attribute)
         if key not in _patches:
             _patches[key] = (vars(owner)[attribute], [])

@@ -1,7 +1,7 @@
-"""What ttnn's operations and config classes take, known without ttnn.
+"""The parameters of ttnn's operations and config classes, available without importing ttnn.
 
-`signatures.json` is written by `python tools/survey_signatures.py`. Defaults are left out of ids, so those
-that stand in it must never change.
+`python tools/survey_signatures.py` writes `signatures.json`. A variation's id leaves out arguments that are
+at their default, so the defaults in that file must never change.
 """
 
 from __future__ import annotations
@@ -28,14 +28,14 @@ TRANSFERS = frozenset(
     copy_host_to_device_tensor_partial copy_device_to_host_tensor pearson_correlation_coefficient
     """.split()  # noqa: SIM905
 )
-# Written in Python, and so without types of their own. ttnn registers the first alone.
+# These are written in Python, so they have no typed signature. ttnn registers only the first.
 PYTHON_OPS = {
     INDEXING: "(input_tensor: Tensor, slices: Index)",
     "ttnn.global_avg_pool2d": (
         "(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None, dtype: DataType | None = None)"
     ),
 }
-# Classes whose constructors do not take what their properties give.
+# The fields that variations store for classes whose constructor arguments differ from their properties.
 RESHAPED_CLASSES = {
     "MemoryConfig": (
         "(*, memory_layout: TensorMemoryLayout, buffer_type: BufferType, grid: CoreRangeSet | None = None,"
@@ -49,8 +49,8 @@ RESHAPED_CLASSES = {
 _OPERANDS = re.compile(
     r"(input_)?tensors?(_[abc])?|input(_[abc])?|other|predicate|(true|false)_value|(optional_)?output_tensor"
 )
-_MAX_SIGNATURE = 10_000
-_STAR = "_keywords_follow"
+_MAX_SIGNATURE_LENGTH = 10_000
+_KEYWORD_MARKER = "_keywords_follow"
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class TtnnParameter:
     default: Any
 
     def takes(self, name: str) -> bool:
-        return any(it.name == name for it in self.types)
+        return any(allowed.name == name for allowed in self.types)
 
     @property
     def is_device(self) -> bool:
@@ -87,7 +87,10 @@ Overload = dict[str, TtnnParameter]
 
 @cache
 def table() -> dict[str, Any]:
-    """`enums` and `classes` give each one's path under ttnn; `ops` and `aliases` are by full name."""
+    """Return the bundled table of signatures.
+
+    `enums` and `classes` give each one's path under ttnn. `ops` and `aliases` are keyed by full name.
+    """
     raw = json.loads(TABLE_FILE.read_text(encoding="utf-8"))
     ops = {f"ttnn.{name}": group["takes"] for group in raw["ops"] for name in group["names"].split()}
     return raw | {"ops": ops | {name: [text] for name, text in PYTHON_OPS.items()}}
@@ -98,22 +101,27 @@ def is_known_op(op: str) -> bool:
 
 
 def takes_any_integers(op: str, name: str) -> bool:
-    """Whether any integers do for this argument. Others may be positions, indices or page tables."""
+    """Return whether the argument may hold any integers, unlike a position, an index or a page table."""
     return _OPERANDS.fullmatch(name) is not None and "embedding" not in op
 
 
 def is_class(name: str) -> bool:
+    """Return whether `name` is one of the config classes that a variation can hold."""
     return name in RESHAPED_CLASSES or name in table()["classes"]
 
 
 def fields_of(name: str) -> Overload:
+    """Return the fields of a config class, by name."""
     if not is_class(name):
         raise InvalidVariation(f"{name!r:.60} is not one of ttnn's config classes")
     return parse(RESHAPED_CLASSES.get(name) or table()["classes"][name]["takes"])
 
 
 def overloads_of(op: str, declared: str | None = None) -> list[Overload]:
-    """`declared` is the signature that a variation brings along, where its ttnn differs from the table's."""
+    """Return the overloads of a ttnn op, or raise `InvalidVariation` if there is no such op.
+
+    `declared` is a signature stored in the variation, because its ttnn differed from the bundled table.
+    """
     if op in TRANSFERS:
         raise InvalidVariation(f"{op} is a transfer, not a computation on the device")
     if declared is not None:
@@ -128,41 +136,46 @@ def overloads_of(op: str, declared: str | None = None) -> list[Overload]:
 
 
 def compute_argument(overload: Overload) -> str | None:
-    """The parameter that takes the compute settings."""
-    return next((name for name, slot in overload.items() if slot.takes(COMPUTE_CONFIG)), None)
+    """Return the name of the parameter that takes the compute kernel config, if there is one."""
+    return next((name for name, parameter in overload.items() if parameter.takes(COMPUTE_CONFIG)), None)
 
 
 @cache
 def parse(signature: str) -> Overload:
-    """From Python's way to write parameters: `(x: Tensor, *, dim: int = -1)`. Nothing in it is run."""
+    """Parse a parameter list such as `(x: Tensor, *, dim: int = -1)`, without running any of it."""
     try:
         # ttnn has required parameters after optional ones, which Python allows only among keywords.
-        inner = signature[:_MAX_SIGNATURE].removeprefix("(").replace("*,", f"{_STAR}: None,", 1)
+        inner = (
+            signature[:_MAX_SIGNATURE_LENGTH].removeprefix("(").replace("*,", f"{_KEYWORD_MARKER}: None,", 1)
+        )
         (function,) = ast.parse(f"def _(*, _: None, {inner}: ...").body
-        given = function.args  # type: ignore[attr-defined]
-        names = [it.arg for it in given.kwonlyargs] + [_STAR]
-        return {
-            it.arg: TtnnParameter(
-                it.arg,
-                _types(it.annotation),
-                keyword_only=place > names.index(_STAR),
-                is_required=default is None,
-                default=default and json.loads(json.dumps(ast.literal_eval(default))),
-            )
-            for place, (it, default) in enumerate(zip(given.kwonlyargs, given.kw_defaults, strict=True))
-            if it.arg not in ("_", _STAR)
-        }
+        arguments = function.args  # type: ignore[attr-defined]
+        overload = {}
+        keyword_only = False
+        for argument, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
+            if argument.arg == _KEYWORD_MARKER:
+                keyword_only = True
+            elif argument.arg != "_":
+                overload[argument.arg] = TtnnParameter(
+                    argument.arg,
+                    _parse_types(argument.annotation),
+                    keyword_only=keyword_only,
+                    is_required=default is None,
+                    default=None if default is None else json.loads(json.dumps(ast.literal_eval(default))),
+                )
+        return overload
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
         raise InvalidVariation(
             f"the schema {signature!r:.100} is not a list of parameters with types"
         ) from None
 
 
-def _types(node: Any) -> tuple[ParameterType, ...]:
+def _parse_types(node: Any) -> tuple[ParameterType, ...]:
+    """Return the types that an annotation such as `list[int] | None` allows."""
     if isinstance(node, ast.BinOp):
-        return _types(node.left) + _types(node.right)
+        return _parse_types(node.left) + _parse_types(node.right)
     if isinstance(node, ast.Tuple):
-        return sum(map(_types, node.elts), ())
+        return sum(map(_parse_types, node.elts), ())
     if isinstance(node, ast.Subscript):
-        return (ParameterType("list", _types(node.slice)),)
+        return (ParameterType("list", _parse_types(node.slice)),)
     return (ParameterType("None" if isinstance(node, ast.Constant) else node.id),)

@@ -1,1 +1,1 @@
-"""Recording the ttnn calls of a program. Nothing here imports torch, but for `function`."""
+"""Recording the ttnn calls of a program. Only the `function` module imports torch."""

@@ -17,17 +17,21 @@ from typing import Any
 
 from opvary.ttnn_api.interceptor import CLOSERS, Interceptor, TtnnCall, when_imported
 
-# The mock crashes on these, and has no work to order or repeat. The calls in a trace are still made, once.
-_TRACING = ("begin_trace_capture", "end_trace_capture", "execute_trace", "release_trace")
-_EVENTS = ("record_event", "wait_for_event", "event_synchronize")
+# The mock device crashes on these, so they are skipped. The calls inside a trace are still made, once.
+_TRACE_FUNCTIONS = ("begin_trace_capture", "end_trace_capture", "execute_trace", "release_trace")
+_EVENT_FUNCTIONS = ("record_event", "wait_for_event", "event_synchronize")
 # A graph capture keeps about 21 kB for each call until it ends.
 _CALLS_PER_CAPTURE = 500
-_for_good = ExitStack()
+_never_closed = ExitStack()  # the hooks stay until the process exits
 
 
 def start(target: str, arch: str, cache: str | None, journal: str | None, dispatches: bool) -> None:
+    """Arrange for `import ttnn` to use `target`, and to record its calls in the folder `journal`, if given.
+
+    `cache` is the folder for compiled kernels. On `dry`, kernels are compiled only if `dispatches` is true.
+    """
     if target == "model":
-        sys.meta_path.insert(0, _ModelFinder(arch))
+        sys.meta_path.insert(0, _ModelTargetFinder(arch))
         return
 
     def hook(ttnn: ModuleType) -> None:
@@ -38,16 +42,19 @@ def start(target: str, arch: str, cache: str | None, journal: str | None, dispat
             from opvary.capture.ttnn_calls.recorder import TtnnRecorder
 
             recorder = TtnnRecorder(JournalWriter(Path(journal)))
-            recorder.watch_exceptions(_for_good)
-            recorder.install(ttnn, _for_good)
+            recorder.watch_exceptions(_never_closed)
+            recorder.install(ttnn, _never_closed)
         if target == "dry":  # last, so that the recorder still sees the calls that this skips
-            Interceptor(ttnn, lambda call, proceed: None).functions(_TRACING + _EVENTS)
+            Interceptor(ttnn, lambda call, proceed: None).functions(_TRACE_FUNCTIONS + _EVENT_FUNCTIONS)
 
-    when_imported(hook, _for_good, before=lambda: _take_cache(Path(str(cache))))
+    when_imported(hook, _never_closed, before=lambda: _claim_kernel_cache(Path(str(cache))))
 
 
-def _take_cache(slot: Path) -> None:
-    """Two live processes must not share compiled kernels, so all but the first get a folder within."""
+def _claim_kernel_cache(slot: Path) -> None:
+    """Lock a folder for this process's compiled kernels, and point ttnn at it.
+
+    Two live processes must not share one, so all but the first get a subfolder of `slot`.
+    """
     for folder in itertools.chain([slot], (slot / f".process-{number}" for number in itertools.count(1))):
         folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder / ".process.lock", os.O_CREAT | os.O_RDWR)
@@ -58,8 +65,8 @@ def _take_cache(slot: Path) -> None:
         os.close(lock)
 
 
-class _ModelFinder:
-    """Makes `import ttnn` give the `model` target."""
+class _ModelTargetFinder:
+    """An import finder that makes `import ttnn` return the `model` target."""
 
     def __init__(self, arch: str) -> None:
         self._arch = arch
@@ -73,7 +80,7 @@ class _ModelFinder:
         return model.build(self._arch)
 
     def exec_module(self, module: ModuleType) -> None:
-        """It is whole when it is made."""
+        """Do nothing, since `create_module` returns the complete module."""
 
 
 class _NoDispatch:
@@ -90,18 +97,18 @@ class _NoDispatch:
         interceptor.functions(
             ("begin_graph_capture", "end_graph_capture", "end_graph_capture_to_file"), ttnn.graph
         )
-        atexit.register(self._end)
+        atexit.register(self._end_capture)
 
     def _on_call(self, call: TtnnCall, proceed: Callable[[], Any]) -> Any:
         name = call.name.rpartition(".")[2]
         is_graph_function = call.name.startswith("ttnn.graph.")
         if threading.current_thread() is not threading.main_thread():
-            return proceed() if is_graph_function or name in CLOSERS else self._call_alone(proceed)
+            return proceed() if is_graph_function or name in CLOSERS else self._call_in_own_capture(proceed)
         if name in CLOSERS:
-            self._end()
+            self._end_capture()
             return proceed()
         if self._calls >= _CALLS_PER_CAPTURE and not self._nested_captures:
-            self._end()
+            self._end_capture()
         if not self._is_capturing:
             self._graph.begin_graph_capture(self._graph.RunMode.NO_DISPATCH)
             self._is_capturing = True
@@ -111,7 +118,7 @@ class _NoDispatch:
             self._nested_captures += 1 if name == "begin_graph_capture" else -1
         return result
 
-    def _call_alone(self, proceed: Callable[[], Any]) -> Any:
+    def _call_in_own_capture(self, proceed: Callable[[], Any]) -> Any:
         """Make one call in a capture of its own. A capture belongs to its thread, which may end at any time."""
         self._graph.begin_graph_capture(self._graph.RunMode.NO_DISPATCH)
         try:
@@ -119,7 +126,7 @@ class _NoDispatch:
         finally:
             self._graph.end_graph_capture()
 
-    def _end(self) -> None:
+    def _end_capture(self) -> None:
         if self._is_capturing:
             self._graph.end_graph_capture()
             self._is_capturing, self._calls = False, 0

@@ -30,7 +30,9 @@ _GRACE_SECONDS = 3  # for a ttnn call to end, once the command is interrupted
 
 @dataclass(frozen=True)
 class CommandResult:
-    status: int  # as a shell gives it
+    """A command's exit status, and the ttnn calls that it made."""
+
+    status: int  # as a shell reports it: 128 + N after signal N
     tally: CallCounter
 
 
@@ -43,10 +45,13 @@ def run_command(
     compiles: bool = False,
     stdout: Any = None,
 ) -> CommandResult:
-    """Calls are recorded if there is `on_calls`, which hears of new ones while the command runs."""
+    """Run a command on `target` and wait for it to end.
+
+    Its ttnn calls are recorded only if `on_calls` is given. That is called whenever there are new ones.
+    """
     if on_calls and target == "model":
         raise UserError(
-            "only real ttnn's calls can be captured, and the model is a stand-in; use --target dry"
+            "calls can be captured only from real ttnn, not from the `model` target; use --target dry"
         )
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="opvary-")))
@@ -56,7 +61,7 @@ def run_command(
             cleanup.callback(slot.release)
             settings["cache"] = str(slot.path)
         variables = _program_environment(target, arch, compiles=compiles)
-        variables.setdefault("TT_METAL_LOGS_PATH", str(folder))  # or ttnn writes into the current folder
+        variables.setdefault("TT_METAL_LOGS_PATH", str(folder))  # the default is the current folder
         variables["OPVARY_EXEC"] = json.dumps(settings | {"journal": str(folder) if on_calls else None})
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), variables.get("PYTHONPATH")]))
         watchdog = cleanup.enter_context(Watchdog(folder))
@@ -65,26 +70,28 @@ def run_command(
         except OSError as error:
             raise UserError(f"{words[0]}: cannot be run: {error.strerror}") from None
         watchdog.watch(process.pid)
-        stopper, journal, known = _Stopper(process, cleanup), JournalReader(folder), 0
+        interrupts = _InterruptHandler(process, cleanup)
+        journal = JournalReader(folder)
+        reported = 0
         while process.returncode is None:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_POLL_SECONDS)
-            journal.catch_up()
-            if on_calls and len(journal.tally) > known:
-                known = len(journal.tally)
-                on_calls(journal.tally)
-            if time.monotonic() > stopper.deadline and journal.tally.running():
-                stopper.kill()
+            journal.read_new_entries()
+            if on_calls and len(journal.counter) > reported:
+                reported = len(journal.counter)
+                on_calls(journal.counter)
+            if time.monotonic() > interrupts.deadline and journal.counter.unfinished_calls():
+                interrupts.kill()
         status = process.returncode if process.returncode >= 0 else 128 - process.returncode
         if status:
-            journal.tally.stopped(f"the command ended with status {status}")
-        elif stopper.deadline < math.inf:
-            journal.tally.stopped("the command was interrupted")
+            journal.counter.record_stop(f"the command ended with status {status}")
+        elif interrupts.deadline < math.inf:
+            journal.counter.record_stop("the command was interrupted")
         elif any(map(_is_running, journal.process_ids())):
-            journal.tally.stopped("one of the command's processes was still running when it ended")
-        elif journal.tally.running():
-            journal.tally.stopped("one of the command's processes ended during a ttnn call")
-        return CommandResult(status, journal.tally)
+            journal.counter.record_stop("one of the command's processes was still running when it ended")
+        elif journal.counter.unfinished_calls():
+            journal.counter.record_stop("one of the command's processes ended during a ttnn call")
+        return CommandResult(status, journal.counter)
 
 
 def _program_environment(target: str, arch: str, *, compiles: bool) -> dict[str, str]:
@@ -107,10 +114,11 @@ def _is_running(process_id: int) -> bool:
         return False
 
 
-class _Stopper:
-    """The command gets Ctrl-C from the terminal. A hung ttnn call does not heed it, so a second one kills.
+class _InterruptHandler:
+    """Handles SIGINT and SIGTERM while the command runs.
 
-    An interrupted command's children go with it, since a hung one would hold the device for good.
+    The command gets Ctrl-C from the terminal. A hung ttnn call ignores it, so a second signal kills the
+    command. Its children are killed too, since a hung one would hold the device forever.
     """
 
     def __init__(self, process: subprocess.Popen[bytes], cleanup: ExitStack) -> None:

@@ -1,4 +1,4 @@
-"""`ttnn:FILE.py:FUNCTION`. The function runs in a process of its own, which a fault of ttnn may end."""
+"""Capturing `ttnn:FILE.py:FUNCTION`. The function runs in its own process, because ttnn may abort."""
 
 from __future__ import annotations
 
@@ -30,40 +30,50 @@ def capture_function(
     *,
     target: str = "dry",
 ) -> VariationFile:
-    """Says on standard error what the file lacks. `meanwhile` gets the file as it grows."""
+    """Run the function on `target` and return its ttnn calls. Warnings go to standard error.
+
+    `meanwhile` is called with the partial file whenever there are new calls.
+    """
     file, _, name = spec.removeprefix("ttnn:").rpartition(":")
     if not file.endswith(".py"):
-        raise UserError(f"{spec}: name a file and its function of the device, as in ttnn:model.py:run")
+        raise UserError(f"{spec}: name a file and a function that takes the device, as in ttnn:model.py:run")
     refuse_capture_options(
         options, "with a ttnn function, which takes its keywords from --set", used=("--set", "--name")
     )
     path, arch = Path(file), options.arch or "blackhole"
     target = choose_target(target, arch)[0]
 
-    def file_of(tally: CallCounter, *, has_ended: bool) -> VariationFile:
-        about = {"source": f"ttnn:{path.name}:{name}", **tally.header(has_ended=has_ended)}
-        return VariationFile(options.model_name or f"{path.stem}_{name}", tally.variations(), about)
+    def variation_file(counter: CallCounter, *, has_ended: bool) -> VariationFile:
+        about = {"source": f"ttnn:{path.name}:{name}", **counter.header(has_ended=has_ended)}
+        return VariationFile(options.model_name or f"{path.stem}_{name}", counter.variations(), about)
 
-    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as failure:
-        request = json.dumps([file, name, dict(options.model_settings), device_params, failure.name])
-        ending = run_command(
+    def report_new_calls(counter: CallCounter) -> None:
+        if meanwhile:
+            meanwhile(variation_file(counter, has_ended=False))
+
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as error_file:
+        request = json.dumps([file, name, dict(options.model_settings), device_params, error_file.name])
+        result = run_command(
             [sys.executable, "-m", __name__, request],
             target,
             arch,
-            on_calls=lambda tally: meanwhile and meanwhile(file_of(tally, has_ended=False)),
+            on_calls=report_new_calls,
             stdout=sys.__stderr__,
         )
-        why = failure.read() or f"the process of {name} ended with status {ending.status}"
-    if ending.status and not len(ending.tally):
-        raise UserError(why)
-    if ending.status:
-        ending.tally.stop_reason = why
-    for remark in ending.tally.warnings():
-        print(f"opvary: warning: {remark}", file=sys.stderr)
-    return file_of(ending.tally, has_ended=True)
+        reason = error_file.read() or f"the process of {name} ended with status {result.status}"
+    if result.status and not len(result.tally):
+        raise UserError(reason)
+    if result.status:
+        result.tally.stop_reason = reason
+    for warning in result.tally.warnings():
+        print(f"opvary: warning: {warning}", file=sys.stderr)
+    return variation_file(result.tally, has_ended=True)
 
 
-def _call(file: str, name: str, keywords: dict[str, Any], device_params: dict[str, int], failure: str) -> int:
+def _run_function(
+    file: str, name: str, keywords: dict[str, Any], device_params: dict[str, int], error_path: str
+) -> int:
+    """Call the user's function with an open device, and return an exit status. Errors go to `error_path`."""
     from opvary.capture.models import find_function
     from opvary.capture.seeding import seeded
 
@@ -79,18 +89,18 @@ def _call(file: str, name: str, keywords: dict[str, Any], device_params: dict[st
                 ttnn.close_device(device)
     except (Exception, SystemExit) as error:
         frames = [
-            it
-            for it in traceback.extract_tb(error.__traceback__)
-            if Path(it.filename).resolve().is_relative_to(folder)
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if Path(frame.filename).resolve().is_relative_to(folder)
         ]
-        place = "".join(f" at {Path(it.filename).name}:{it.lineno}" for it in frames[-1:])
-        lead = "" if isinstance(error, UserError) else f"{name} raised {type(error).__name__}{place}: "
-        Path(failure).write_text(lead + ttnn_error_text(error), encoding="utf-8")
+        location = "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in frames[-1:])
+        prefix = "" if isinstance(error, UserError) else f"{name} raised {type(error).__name__}{location}: "
+        Path(error_path).write_text(prefix + ttnn_error_text(error), encoding="utf-8")
         return 1
     return 0
 
 
 if __name__ == "__main__":
-    _status = _call(*json.loads(sys.argv[1]))
+    _status = _run_function(*json.loads(sys.argv[1]))
     sys.stdout.flush()
     os._exit(_status)  # ttnn prints pages about leaks at a normal exit

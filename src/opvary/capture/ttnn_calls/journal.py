@@ -1,4 +1,8 @@
-"""The counted calls of one capture, and the files through which each process of a command reports them."""
+"""Counting the ttnn calls of a capture, and passing them from a command's processes to opvary.
+
+Each process appends to a journal file of its own, one JSON line for each event. A call's line is on disk
+before the call is made, so it survives a crash. A variation is written in full once, and then by its id.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,10 @@ from opvary.data.tensor import TensorSpec
 from opvary.data.variation import Variation
 from opvary.words import count, truncated_list
 
-NO_WORK = "the capture holds no device work: no ttnn operation ran on a tensor on the device"
+_NO_DEVICE_WORK = "the capture holds no device work: no ttnn operation ran on a tensor on the device"
 _LONGEST_LOOP = 32
 # A decoding loop repeats its calls with only these changed, and the values of its tensors.
-_POSITIONS = (
+_POSITION_ARGUMENTS = (
     "cur_pos",
     "update_idx",
     "update_idxs",
@@ -31,7 +35,9 @@ _POSITIONS = (
 
 
 @dataclass
-class _Seen:
+class _CountedCall:
+    """One distinct ttnn call, with the source lines that made it and how it has ended so far."""
+
     variation: Variation
     family: str
     lines: Counter[str] = field(default_factory=Counter)
@@ -44,9 +50,14 @@ class _Seen:
 
 
 class CallCounter:
+    """Counts the distinct ttnn calls of a capture, and notes anything that makes it incomplete.
+
+    `on_new` is called after each call that has not been seen before.
+    """
+
     def __init__(self, on_new: Callable[[], None] | None = None) -> None:
         self._on_new = on_new
-        self._calls: dict[str, _Seen] = {}
+        self._calls: dict[str, _CountedCall] = {}
         self._unseen: dict[str, Counter[str]] = defaultdict(Counter)
         self.stop_reason: str | None = None
         self.read_back_line: str | None = None
@@ -54,42 +65,46 @@ class CallCounter:
     def __len__(self) -> int:
         return len(self._calls)
 
-    def call(self, variation: Variation, line: str) -> None:
-        if is_new := variation.id not in self._calls:
-            self._calls[variation.id] = _Seen(variation, _family(variation))
-        seen = self._calls[variation.id]
-        seen.lines[line] += 1
-        seen.latest_line, seen.running = line, seen.running + 1
+    def record_call(self, variation: Variation, line: str) -> None:
+        is_new = variation.id not in self._calls
+        if is_new:
+            self._calls[variation.id] = _CountedCall(variation, _loop_family(variation))
+        counted = self._calls[variation.id]
+        counted.lines[line] += 1
+        counted.latest_line = line
+        counted.running += 1
         if is_new and self._on_new:
             self._on_new()
 
-    def ended(self, name: str, *, raised: bool) -> None:
-        self._calls[name].running -= 1
-        self._calls[name].has_raised |= raised
+    def record_end(self, variation_id: str, *, raised: bool) -> None:
+        self._calls[variation_id].running -= 1
+        self._calls[variation_id].has_raised |= raised
 
-    def unseen(self, name: str, line: str) -> None:
+    def record_unseen(self, name: str, line: str) -> None:
         self._unseen[name][line] += 1
 
-    def stopped(self, reason: str) -> None:
+    def record_stop(self, reason: str) -> None:
         self.stop_reason = self.stop_reason or reason
 
-    def read_back(self, line: str) -> None:
+    def record_read_back(self, line: str) -> None:
         self.read_back_line = self.read_back_line or line
 
-    def running(self) -> list[str]:
-        """The calls that have not ended, each with its line."""
-        return [str(it) for it in self._calls.values() if it.running]
+    def unfinished_calls(self) -> list[str]:
+        """Return the id and source line of each call that has not returned."""
+        return [str(call) for call in self._calls.values() if call.running]
 
     def variations(self) -> list[Variation]:
-        """The distinct calls, in the order in which each was first made. One that failed is always kept."""
-        seen = self._calls.values()
-        variations = [replace(it.variation, calls=it.lines.total(), modules=dict(it.lines)) for it in seen]
-        sizes = Counter(it.family for it in seen)
-        long = [
-            it.family if sizes[it.family] > _LONGEST_LOOP and not (it.running or it.has_raised) else None
-            for it in seen
+        """Return the distinct calls in order of first use. Long loops are thinned, except for failed calls."""
+        calls = self._calls.values()
+        variations = [
+            replace(call.variation, calls=call.lines.total(), modules=dict(call.lines)) for call in calls
         ]
-        return keep_representatives(variations, long, "they differ only in positions")
+        sizes = Counter(call.family for call in calls)
+        long_families = []
+        for call in calls:
+            can_thin = sizes[call.family] > _LONGEST_LOOP and not call.running and not call.has_raised
+            long_families.append(call.family if can_thin else None)
+        return keep_representatives(variations, long_families, "they differ only in positions")
 
     def header(self, *, has_ended: bool) -> dict[str, Any]:
         """Return the fields of a variation file's header that say how complete the capture is."""
@@ -103,71 +118,70 @@ class CallCounter:
 
     def warnings(self, *, expects_ttnn: bool = True) -> list[str]:
         """Return a warning for each thing that the capture lacks."""
-        said = [NO_WORK] if expects_ttnn and not self._calls else []
+        messages = [_NO_DEVICE_WORK] if expects_ttnn and not self._calls else []
         for name, lines in self._unseen.items():
-            hint = "; ttnn.reshape would be" if name == "ttnn.Tensor.reshape" else ""
-            said.append(
+            hint = "; use ttnn.reshape to have it recorded" if name == "ttnn.Tensor.reshape" else ""
+            messages.append(
                 f"not recorded: {count(lines.total(), 'call')} of {name}, at {truncated_list(lines, 3)}{hint}"
             )
-        if raised := [str(it) for it in self._calls.values() if it.has_raised]:
-            said.append(f"ttnn raised in {truncated_list(raised, 3)}")
-        said += [f"this call never returned: {call}" for call in self.running()]
+        if raised := [str(call) for call in self._calls.values() if call.has_raised]:
+            messages.append(f"ttnn raised in {truncated_list(raised, 3)}")
+        messages += [f"this call never returned: {call}" for call in self.unfinished_calls()]
         if self.stop_reason and self._calls:
-            said.append(f"{self.stop_reason}\nThe capture ends there, and lacks any later calls.")
+            messages.append(f"{self.stop_reason}\nThe capture ends there, and lacks any later calls.")
         if self.read_back_line:
-            said.append(
+            messages.append(
                 f"the capture may be partial: the program went on after reading a tensor at {self.read_back_line}, "
                 "and the mock device gives only zeros. Capture it on sim or a card."
             )
-        return said
+        return messages
 
 
-def _family(variation: Variation) -> str:
+def _loop_family(variation: Variation) -> str:
+    """Return a key that is the same for calls that differ only in positions and tensor values."""
     rest = {
         name: replace(value, values=None) if isinstance(value, TensorSpec) else value
         for name, value in variation.args.items()
-        if name not in _POSITIONS
+        if name not in _POSITION_ARGUMENTS
     }
     return replace(variation, args=rest).id
 
 
-# How each process of a command tells opvary of its calls: a file of its own, a line for each call.
-#
-# A line is on disk before its call is made. A variation is written out once, and named by its id thereafter.
-
-
 class JournalWriter:
+    """Writes one process's events to its journal file in `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._process: int | None = None
+        self._process_id: int | None = None
         self._written: set[str] = set()
 
-    def call(self, variation: Variation, line: str) -> None:
-        self._follow_fork()
+    def record_call(self, variation: Variation, line: str) -> None:
+        self._select_file()
         self._write(
             "call", variation.id, line, None if variation.id in self._written else variation.to_json()
         )
         self._written.add(variation.id)
 
-    def ended(self, name: str, *, raised: bool) -> None:
-        self._write("raised" if raised else "returned", name, "", None)
+    def record_end(self, variation_id: str, *, raised: bool) -> None:
+        self._write("raised" if raised else "returned", variation_id, "", None)
 
-    def unseen(self, name: str, line: str) -> None:
-        self._follow_fork()
+    def record_unseen(self, name: str, line: str) -> None:
+        self._select_file()
         self._write("unseen", name, line, None)
 
-    def stopped(self, reason: str) -> None:
-        self._follow_fork()
+    def record_stop(self, reason: str) -> None:
+        self._select_file()
         self._write("stopped", reason, "", None)
 
-    def read_back(self, line: str) -> None:
-        self._follow_fork()
+    def record_read_back(self, line: str) -> None:
+        self._select_file()
         self._write("read_back", "", line, None)
 
-    def _follow_fork(self) -> None:
-        if self._process != os.getpid():
-            self._process, self._written = os.getpid(), set()
-            self._path = self._folder / f"{time.time_ns()}-{self._process}.jsonl"
+    def _select_file(self) -> None:
+        """Start a new journal file on first use, and again after a fork."""
+        if self._process_id != os.getpid():
+            self._process_id, self._written = os.getpid(), set()
+            self._path = self._folder / f"{time.time_ns()}-{self._process_id}.jsonl"
 
     def _write(self, *entry: object) -> None:
         if self._folder.is_dir():  # a process may outlive the command
@@ -176,32 +190,35 @@ class JournalWriter:
 
 
 class JournalReader:
+    """Reads the journal files in `folder` into `counter`, while they are still being written."""
+
     def __init__(self, folder: Path) -> None:
-        self.tally = CallCounter()
+        self.counter = CallCounter()
         self._folder = folder
-        self._read: dict[Path, int] = {}
+        self._offsets: dict[Path, int] = {}
         self._variations: dict[str, Variation] = {}
 
     def process_ids(self) -> list[int]:
         """Return the processes that have made a call."""
-        return [int(path.stem.partition("-")[2]) for path in self._read]
+        return [int(path.stem.partition("-")[2]) for path in self._offsets]
 
-    def catch_up(self) -> None:
+    def read_new_entries(self) -> None:
+        """Count the complete lines that were written since the last read."""
         for path in sorted(self._folder.glob("*.jsonl")):
             with path.open("rb") as file:
-                file.seek(self._read.get(path, 0))
-                whole, newline, _ = file.read().rpartition(b"\n")
-            self._read[path] = self._read.get(path, 0) + len(whole + newline)
-            for kind, name, line, raw in map(json.loads, whole.splitlines()):
+                file.seek(self._offsets.get(path, 0))
+                complete_lines, newline, _ = file.read().rpartition(b"\n")
+            self._offsets[path] = self._offsets.get(path, 0) + len(complete_lines + newline)
+            for kind, name, line, raw in map(json.loads, complete_lines.splitlines()):
                 if kind == "unseen":
-                    self.tally.unseen(name, line)
+                    self.counter.record_unseen(name, line)
                 elif kind == "stopped":
-                    self.tally.stopped(name)
+                    self.counter.record_stop(name)
                 elif kind == "read_back":
-                    self.tally.read_back(line)
+                    self.counter.record_read_back(line)
                 elif kind == "call":
                     if raw is not None:
                         self._variations[name] = Variation.from_json(raw)
-                    self.tally.call(self._variations[name], line)
+                    self.counter.record_call(self._variations[name], line)
                 else:
-                    self.tally.ended(name, raised=kind == "raised")
+                    self.counter.record_end(name, raised=kind == "raised")

@@ -1,4 +1,8 @@
-"""The listener that turns a program's ttnn calls into variations, and follows what it uploads and reads back."""
+"""The listener that turns a program's ttnn calls into variations.
+
+It also follows the integers that the program uploads, since positions and page tables define a call, and
+detects whether the program depends on values that it read from the mock device.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ _MAX_ELEMENTS = 2**16
 _MAX_TENSORS = 1024
 _FROM_TORCH = ("from_torch", "as_tensor")
 _COPIES = ("copy_host_to_device_tensor", "copy")  # from the first argument into the second
-_KEEP_VALUES = """to_device to_layout to_memory_config reshape view squeeze unsqueeze unsqueeze_to_4D clone move
+_VALUE_PRESERVING_OPS = """to_device to_layout to_memory_config reshape view squeeze unsqueeze unsqueeze_to_4D clone move
 reallocate typecast tilize untilize interleaved_to_sharded sharded_to_interleaved reshard to""".split()  # noqa: SIM905
 # The arguments whose integers define the call: positions, lengths, bounds and page tables. Any other integer
 # tensor may be the user's data.
@@ -39,99 +43,106 @@ _DEFINING_ARGUMENT = re.compile(
     r"|cu_window_seqlens|kv_actual_global|valid_global|padding_config|(\w+_)?counts(_tensor)?"
 )
 
-
-def _holds_integers(tensor: Any) -> bool:
-    return hasattr(tensor, "tensor_id") and hasattr(tensor, "padded_shape") and "INT" in tensor.dtype.name
-
-
-class Uploads:
-    """Knows a tensor by ttnn's id for it: holding it would change when its memory is freed."""
-
-    def __init__(self) -> None:
-        self._numbers: OrderedDict[int, list[int]] = OrderedDict()
-
-    def follow(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
-        """See a call that has been made."""
-        name = op.rpartition(".")[2]
-        # By name, each of these ops has its source before its destination, but for the one with a host tensor.
-        keywords = sorted(kwargs, key=lambda it: (it != "host_tensor", it))
-        given: list[Any] = [
-            it for it in (*args, *map(kwargs.get, keywords)) if hasattr(it, "shape") and hasattr(it, "dtype")
-        ]
-        target = given[1] if name in _COPIES and len(given) > 1 else result
-        for tensor in target if isinstance(target, list | tuple) else [target]:
-            if not _holds_integers(tensor):
-                continue
-            numbers = None
-            if name not in _KEEP_VALUES:  # whatever goes wrong below, these are stale
-                self._numbers.pop(tensor.tensor_id, None)
-            if name in _FROM_TORCH and math.prod(tensor.shape) <= _MAX_ELEMENTS:
-                numbers = given[0].reshape(-1).tolist()
-            elif name in _COPIES or name in _KEEP_VALUES:
-                numbers = self._numbers_of(given[0])
-            if numbers and len(numbers) == math.prod(tensor.shape) and all(map(math.isfinite, numbers)):
-                self._numbers[tensor.tensor_id] = numbers
-                if len(self._numbers) > _MAX_TENSORS:
-                    self._numbers.popitem(last=False)
-
-    def _numbers_of(self, tensor: Any) -> list[int] | None:
-        if not _holds_integers(tensor):
-            return None
-        if tensor.tensor_id in self._numbers:
-            self._numbers.move_to_end(tensor.tensor_id)
-            return self._numbers[tensor.tensor_id]
-        if tensor.device() is None and math.prod(tensor.shape) <= _MAX_ELEMENTS:
-            return tensor.to_torch().reshape(-1).tolist()
-        return None
-
-    def described(self, op: str, name: str, spec: TensorSpec, tensor: Any) -> TensorSpec:
-        """Add the integers of an argument that defines the call, or else only their range."""
-        if spec.dtype in FLOAT_DTYPES or not (numbers := self._numbers_of(tensor)):
-            return spec
-        bits = int(spec.dtype.rpartition("int")[2])
-        least = 0 if spec.dtype.startswith("u") else -(2 ** (bits - 1))
-        held = tuple((int(number) - least) % 2**bits + least for number in numbers)
-        if _DEFINING_ARGUMENT.fullmatch(name):
-            return replace(spec, values=Values("data", held))
-        if "scatter" in op and name == "index":  # they must be distinct, which a range cannot say
-            return spec
-        return replace(spec, observed=integer_range(min(held), max(held)))
-
-
-# Detects whether a program depends on values that it read from the mock device, where they are all zero.
-#
-# A program that only returns its result is captured whole. One that looks at the values may take another path
-# on a real device, even if it makes no further call on this one.
-
-
 # These copy a device tensor into a ttnn tensor on the host.
 _DOWNLOADS = ("from_device", "cpu", "copy_device_to_host_tensor")
 _TO_TORCH = ("to_torch", "to_torch_with_padded_shape")
 # These put the values where they cannot be followed.
 _TO_PYTHON = ("to_numpy", "to_list", "item", "dump_tensor", "pearson_correlation_coefficient")
-READING_METHODS = (*_DOWNLOADS, *_TO_TORCH, *_TO_PYTHON)
+_READING_METHODS = (*_DOWNLOADS, *_TO_TORCH, *_TO_PYTHON)
 # torch functions through which the values of the first argument decide nothing. Any other is taken to use them.
 _NEUTRAL_FUNCTIONS = frozenset(
     """__get__ __getitem__ __len__ __repr__ size dim numel stride is_contiguous is_floating_point
     to float double bfloat16 half int long cpu detach clone contiguous
     reshape view flatten squeeze unsqueeze permute transpose t""".split()  # noqa: SIM905
 )
-_watchers: weakref.WeakSet[MockReads] = weakref.WeakSet()
+
+# These call device operations from C++, where no listener reaches, so they are only counted.
+_UNSEEN_METHODS = ("reshape", "to", "pad", "unpad", "pad_to_tile", "unpad_from_tile", "extract_shard")
+_DEVICE_CLASSES = ("MeshDevice", "Device")
+
+_read_trackers: weakref.WeakSet[_MockReadTracker] = weakref.WeakSet()
 
 
-def is_mock_device() -> bool:
+def _holds_integers(tensor: Any) -> bool:
+    return hasattr(tensor, "tensor_id") and hasattr(tensor, "padded_shape") and "INT" in tensor.dtype.name
+
+
+class _UploadedIntegers:
+    """Remembers the values of small integer tensors that the program has uploaded.
+
+    Tensors are known by ttnn's id, because holding one would change when its memory is freed.
+    """
+
+    def __init__(self) -> None:
+        self._integers: OrderedDict[int, list[int]] = OrderedDict()
+
+    def update(self, op: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+        """Update the known values after a call has been made."""
+        name = op.rpartition(".")[2]
+        # Put each op's source before its destination. Alphabetical order does that, except for `host_tensor`.
+        keywords = sorted(kwargs, key=lambda keyword: (keyword != "host_tensor", keyword))
+        values: list[Any] = [*args, *map(kwargs.get, keywords)]
+        tensors = [value for value in values if hasattr(value, "shape") and hasattr(value, "dtype")]
+        target = tensors[1] if name in _COPIES and len(tensors) > 1 else result
+        for tensor in target if isinstance(target, list | tuple) else [target]:
+            if not _holds_integers(tensor):
+                continue
+            numbers = None
+            if name not in _VALUE_PRESERVING_OPS:  # the old values are stale, even if the code below raises
+                self._integers.pop(tensor.tensor_id, None)
+            if name in _FROM_TORCH and math.prod(tensor.shape) <= _MAX_ELEMENTS:
+                numbers = tensors[0].reshape(-1).tolist()
+            elif name in _COPIES or name in _VALUE_PRESERVING_OPS:
+                numbers = self._integers_of(tensors[0])
+            if numbers and len(numbers) == math.prod(tensor.shape) and all(map(math.isfinite, numbers)):
+                self._integers[tensor.tensor_id] = numbers
+                if len(self._integers) > _MAX_TENSORS:
+                    self._integers.popitem(last=False)
+
+    def _integers_of(self, tensor: Any) -> list[int] | None:
+        """Return the tensor's integers if they are known or can be read on the host, and otherwise None."""
+        if not _holds_integers(tensor):
+            return None
+        if tensor.tensor_id in self._integers:
+            self._integers.move_to_end(tensor.tensor_id)
+            return self._integers[tensor.tensor_id]
+        if tensor.device() is None and math.prod(tensor.shape) <= _MAX_ELEMENTS:
+            return tensor.to_torch().reshape(-1).tolist()
+        return None
+
+    def with_values(self, op: str, name: str, spec: TensorSpec, tensor: Any) -> TensorSpec:
+        """Return `spec` with the tensor's integers if they define the call, and otherwise with their range."""
+        numbers = None if spec.dtype in FLOAT_DTYPES else self._integers_of(tensor)
+        if not numbers:
+            return spec
+        bits = int(spec.dtype.rpartition("int")[2])
+        lowest = 0 if spec.dtype.startswith("u") else -(2 ** (bits - 1))
+        stored = tuple((int(number) - lowest) % 2**bits + lowest for number in numbers)
+        if _DEFINING_ARGUMENT.fullmatch(name):
+            return replace(spec, values=Values("data", stored))
+        if "scatter" in op and name == "index":  # they must be distinct, which a range cannot say
+            return spec
+        return replace(spec, observed=integer_range(min(stored), max(stored)))
+
+
+def _is_mock_device() -> bool:
     """Return whether ttnn opens the mock in this process. A simulated mesh also needs a cluster file."""
     return "TT_METAL_MOCK_CLUSTER_DESC_PATH" in os.environ and "TT_METAL_SIMULATOR" not in os.environ
 
 
-class MockReads:
-    """Calls `report` once, with the line of the first read, when the program goes on from a read."""
+class _MockReadTracker:
+    """Detects whether a program depends on values read from the mock device, where they are all zero.
+
+    A program that only returns its result is captured whole. One that looks at the values may take another
+    path on a real device, even if it makes no further call on this one. In that case `report` is called once,
+    with the line of the first read.
+    """
 
     def __init__(self, report: Callable[[str], None]) -> None:
         self._report = report
         self._first_read: str | None = None
         self._has_reported = False
-        _watchers.add(self)
+        _read_trackers.add(self)
 
     def note_dependence(self) -> None:
         """Note that the program did something that an earlier read may have decided."""
@@ -140,7 +151,7 @@ class MockReads:
             self._report(self._first_read)
 
     def follow_read(self, name: str, line: str, result: Any, *, is_on_device: bool) -> Any:
-        """Note a call of one of `READING_METHODS`, and return the result to give to the program."""
+        """Note a call of one of `_READING_METHODS`, and return the result to give to the program."""
         if is_on_device:
             self._first_read = self._first_read or line
         if not self._first_read or self._has_reported or name in _DOWNLOADS:
@@ -151,19 +162,19 @@ class MockReads:
         return result
 
 
-def without_mark(value: Any) -> Any:
+def _unwrap_mock_values(value: Any) -> Any:
     """Return an argument as ttnn expects it. Passing on values that were read counts as using them."""
     if type(value).__name__ != "MockValues":
         return value
-    _note_use()
+    _note_mock_values_used()
     torch = sys.modules["torch"]
     with torch._C.DisableTorchFunctionSubclass():
         return value.as_subclass(torch.Tensor)
 
 
-def _note_use() -> None:
-    for watcher in list(_watchers):
-        watcher.note_dependence()
+def _note_mock_values_used() -> None:
+    for tracker in list(_read_trackers):
+        tracker.note_dependence()
 
 
 @cache
@@ -180,12 +191,12 @@ def _mock_values_class() -> type:
             is_marked_elsewhere = any(isinstance(leaf, cls) for leaf in tree_leaves((args[1:], kwargs)))
             if getattr(func, "__name__", "") in _NEUTRAL_FUNCTIONS and not is_marked_elsewhere:
                 return super().__torch_function__(func, types, args, kwargs)
-            _note_use()
+            _note_mock_values_used()
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
 
         def __reduce_ex__(self, protocol: Any) -> Any:
-            return without_mark(self).__reduce_ex__(protocol)
+            return _unwrap_mock_values(self).__reduce_ex__(protocol)
 
         def __deepcopy__(self, memo: Any) -> Any:
             return self.clone()
@@ -193,48 +204,54 @@ def _mock_values_class() -> type:
     return MockValues
 
 
-# These call device operations from C++, where no listener reaches, so they are only counted.
-_UNSEEN_METHODS = ("reshape", "to", "pad", "unpad", "pad_to_tile", "unpad_from_tile", "extract_shard")
-_DEVICE_CLASSES = ("MeshDevice", "Device")
-
-
-class Sink(Protocol):
+class CallSink(Protocol):
     """Receives what a `TtnnRecorder` sees, from one thread at a time."""
 
-    def call(self, variation: Variation, line: str) -> None: ...
+    def record_call(self, variation: Variation, line: str) -> None:
+        """Record a call that is about to be made from this source line."""
 
-    def ended(self, name: str, *, raised: bool) -> None: ...
+    def record_end(self, variation_id: str, *, raised: bool) -> None:
+        """Record that a call has returned or raised."""
 
-    def unseen(self, name: str, line: str) -> None: ...
+    def record_unseen(self, name: str, line: str) -> None:
+        """Record a call whose device operations cannot be intercepted."""
 
-    def stopped(self, reason: str) -> None: ...
+    def record_stop(self, reason: str) -> None:
+        """Record that the program stopped early."""
 
-    def read_back(self, line: str) -> None: ...
+    def record_read_back(self, line: str) -> None:
+        """Record that the program depends on values that it read from the mock device at this line."""
 
 
 class TtnnRecorder:
-    """Tells the sink of each call before it is made, so that one which never returns is recorded too."""
+    """Reports each ttnn call to a sink before it is made, so that a call that hangs is recorded too.
 
-    def __init__(self, sink: Sink, aside: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
-        """`aside` is entered around each operation."""
+    `around_call` returns a context manager, which is entered around each call.
+    """
+
+    def __init__(
+        self, sink: CallSink, around_call: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> None:
         self.saw_ttnn = False
-        self._sink, self._aside = sink, aside
+        self._sink, self._around_call = sink, around_call
         self._lock = threading.RLock()
-        self._uploads = Uploads()
-        self._mock_reads = MockReads(self._report_read_back)
+        self._uploads = _UploadedIntegers()
+        self._mock_reads = _MockReadTracker(self._report_read_back)
         self._device_params: dict[str, int | str] = {}
-        self._origins: dict[int, RecordedDevice] = {}
+        self._recorded_devices: dict[int, RecordedDevice] = {}
 
     def install(self, ttnn: ModuleType, cleanup: ExitStack) -> None:
         """Record ttnn's calls until `cleanup` is closed."""
         if "decorators" not in vars(ttnn):
-            warnings.warn("only real ttnn's calls can be captured, and this is a stand-in", stacklevel=2)
+            warnings.warn(
+                "calls can be captured only from real ttnn, not from the `model` target", stacklevel=2
+            )
             return
         self._ttnn = ttnn
-        self._is_mock = is_mock_device()
+        self._is_mock = _is_mock_device()
         interceptor = cleanup.enter_context(Interceptor(ttnn, self._on_call))
         interceptor.operations()
-        interceptor.methods(_UNSEEN_METHODS + READING_METHODS)
+        interceptor.methods(_UNSEEN_METHODS + _READING_METHODS)
         interceptor.functions(("execute_trace", *OPENERS, *CLOSERS))
 
     def watch_exceptions(self, cleanup: ExitStack) -> None:
@@ -243,13 +260,13 @@ class TtnnRecorder:
 
         def on_process_error(error_type: type[BaseException], error: BaseException, traceback: Any) -> None:
             with self._lock:
-                self._sink.stopped(f"the program raised {error_type.__name__}")
+                self._sink.record_stop(f"the program raised {error_type.__name__}")
             process_hook(error_type, error, traceback)
 
         def on_thread_error(failure: threading.ExceptHookArgs) -> None:
             if failure.exc_type is not SystemExit:
                 with self._lock:
-                    self._sink.stopped(f"a thread raised {failure.exc_type.__name__}")
+                    self._sink.record_stop(f"a thread raised {failure.exc_type.__name__}")
             thread_hook(failure)
 
         sys.excepthook, threading.excepthook = on_process_error, on_thread_error
@@ -263,11 +280,11 @@ class TtnnRecorder:
             return proceed()
         self.saw_ttnn = True
         if self._is_mock:
-            call.args = tuple(map(without_mark, call.args))
-            call.kwargs = {name: without_mark(value) for name, value in call.kwargs.items()}
-        with self._aside():
+            call.args = tuple(map(_unwrap_mock_values, call.args))
+            call.kwargs = {name: _unwrap_mock_values(value) for name, value in call.kwargs.items()}
+        with self._around_call():
             is_method = call.name.startswith("ttnn.Tensor.") and call.name != INDEXING
-            if short_name in READING_METHODS:
+            if short_name in _READING_METHODS:
                 result = self._read(call, proceed)
             elif is_method or short_name == "execute_trace":
                 result = self._count_as_unseen(call, proceed)
@@ -276,66 +293,71 @@ class TtnnRecorder:
             else:
                 result = self._record(call, proceed)
             with self._lock, suppress(Exception):  # recording must never stop the program
-                self._uploads.follow(call.name, call.args, call.kwargs, result)
+                self._uploads.update(call.name, call.args, call.kwargs, result)
         return result
 
     def _record(self, call: TtnnCall, proceed: Callable[[], Any]) -> Any:
+        """Make the call, reporting its start and its end to the sink."""
         with self._lock:
             try:
-                variation = self._variation(call)
+                variation = self._to_variation(call)
             except Exception as error:
-                variation = _incomplete(call, f"{type(error).__name__}: {error}")
+                variation = _incomplete_variation(call, f"{type(error).__name__}: {error}")
             if variation:
                 self._mock_reads.note_dependence()
-                self._sink.call(variation, _line_of(call))
+                self._sink.record_call(variation, _source_line(call))
         if variation is None:
             return proceed()
         raised = True
         try:
-            result, raised = proceed(), False
+            result = proceed()
+            raised = False
         finally:
             with self._lock:
-                self._sink.ended(variation.id, raised=raised)
+                self._sink.record_end(variation.id, raised=raised)
         return result
 
     def _read(self, call: TtnnCall, proceed: Callable[[], Any]) -> Any:
+        """Make a call that reads a tensor's values, and track them if they come from the mock device."""
         result = proceed()
         if not self._is_mock:
             return result
         is_on_device = self._device_of(call) is not None
         return self._mock_reads.follow_read(
-            call.name.rpartition(".")[2], _line_of(call), result, is_on_device=is_on_device
+            call.name.rpartition(".")[2], _source_line(call), result, is_on_device=is_on_device
         )
 
     def _report_read_back(self, line: str) -> None:
         with self._lock:
-            self._sink.read_back(line)
+            self._sink.record_read_back(line)
 
     def _count_as_unseen(self, call: TtnnCall, proceed: Callable[[], Any]) -> Any:
+        """Make a call whose device operations cannot be intercepted, and count it if it ran on the device."""
         result = proceed()
         with self._lock, suppress(Exception):
             if not call.name.startswith("ttnn.Tensor.") or call.args[0].device() is not None:
-                self._sink.unseen(call.name, _line_of(call))
+                self._sink.record_unseen(call.name, _source_line(call))
         return result
 
     def _note_device_params(self, kwargs: dict[str, Any]) -> None:
-        self._origins.clear()
+        """Remember the options of a call that opens a device. A call that closes one clears them."""
+        self._recorded_devices.clear()
         self._device_params = {
             name: value for name, value in kwargs.items() if type(value) is int and name != "device_id"
         }
         if (dispatch := kwargs.get("dispatch_core_config")) is not None:
             self._device_params["dispatch_core_config"] = f"{dispatch.type.name} {dispatch.axis.name}"
 
-    def _variation(self, call: TtnnCall) -> Variation | None:
+    def _to_variation(self, call: TtnnCall) -> Variation | None:
         """Return the call as a variation, or None if it works on the host."""
         device = self._device_of(call)
         if device is None:
             return None
-        origin = self._origin(device)
+        recorded_device = self._describe_device(device)
         try:
             op, _, args, schema = call.encoded
         except InvalidVariation as error:
-            return replace(_incomplete(call, str(error)), device=origin)
+            return replace(_incomplete_variation(call, str(error)), device=recorded_device)
         first_names: dict[int, str] = {}  # by ttnn's id: an in-place op returns a new handle of its input
 
         def with_values(name: str, value: Any, live: Any, *, is_listed: bool = False) -> Any:
@@ -345,35 +367,38 @@ class TtnnRecorder:
                 return value
             first = name if is_listed else first_names.setdefault(live.tensor_id, name)
             spec = replace(value, same_as=None if first == name else first)
-            return self._uploads.described(op, name, spec, live)
+            return self._uploads.with_values(op, name, spec, live)
 
         args = {name: with_values(name, value, call.arguments[name]) for name, value in args.items()}
-        return Variation(op, args, schema=schema, device=origin)
+        return Variation(op, args, schema=schema, device=recorded_device)
 
     def _device_of(self, call: TtnnCall) -> Any:
-        return next(self._devices([*call.args, *call.kwargs.values()]), None)
+        return next(self._find_devices([*call.args, *call.kwargs.values()]), None)
 
-    def _devices(self, values: Iterable[Any]) -> Iterator[Any]:
+    def _find_devices(self, values: Iterable[Any]) -> Iterator[Any]:
         for value in values:
             if isinstance(value, list | tuple):
-                yield from self._devices(value)
+                yield from self._find_devices(value)
             elif type(value).__name__ in _DEVICE_CLASSES:
                 yield value
             elif isinstance(value, self._ttnn.Tensor) and (device := value.device()) is not None:
                 yield device
 
-    def _origin(self, device: Any) -> RecordedDevice:
-        if device.id() not in self._origins:
+    def _describe_device(self, device: Any) -> RecordedDevice:
+        """Return the device's chip, options and mesh shape, as a variation stores them."""
+        if device.id() not in self._recorded_devices:
             # Read from the device, which may have been opened before the capture began.
-            small = self._ttnn.get_memory_view(device, self._ttnn.BufferType.L1_SMALL).total_bytes_per_bank
+            l1_small_size = self._ttnn.get_memory_view(
+                device, self._ttnn.BufferType.L1_SMALL
+            ).total_bytes_per_bank
             mesh = tuple(device.shape) if device.get_num_devices() > 1 else None
-            self._origins[device.id()] = RecordedDevice(
-                chip_of(device), self._device_params | {"l1_small_size": small}, mesh
+            self._recorded_devices[device.id()] = RecordedDevice(
+                chip_of(device), self._device_params | {"l1_small_size": l1_small_size}, mesh
             )
-        return self._origins[device.id()]
+        return self._recorded_devices[device.id()]
 
 
-def _line_of(call: TtnnCall) -> str:
+def _source_line(call: TtnnCall) -> str:
     return f"{_short_path(call.location.file)}:{call.location.line}"
 
 
@@ -383,16 +408,19 @@ def _short_path(file: str) -> str:
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
 
 
-def _incomplete(call: TtnnCall, reason: str) -> Variation:
-    """Keep what can be written down, so that such calls stay distinct and can be completed by hand."""
+def _incomplete_variation(call: TtnnCall, reason: str) -> Variation:
+    """Return an incomplete variation with the arguments that can be encoded.
 
-    def written(value: Any) -> Any:
+    Keeping them makes such calls distinct, and lets a user complete them by hand.
+    """
+
+    def encode_or_describe(value: Any) -> Any:
         is_host_array = hasattr(value, "tolist") and getattr(value, "ndim", 0) > 0  # it may hold token ids
         if not is_host_array:
             with suppress(Exception):
                 return encode(value)
         return f"<{type(value).__name__}>"
 
-    args = {name: written(value) for name, value in call.arguments.items()}
+    args = {name: encode_or_describe(value) for name, value in call.arguments.items()}
     op = table()["aliases"].get(call.name, call.name)
     return Variation(op, args, incomplete=reason.partition("\n")[0][:300])

@@ -16,7 +16,7 @@ class Watchdog:
     """Kills the watched process tree, and deletes `folder`, if this process dies inside the `with` block."""
 
     def __init__(self, folder: Path) -> None:
-        # By path, so that it imports only psutil. Its own session keeps it from the terminal's signals.
+        # Run this file by path, so that it imports only psutil, and in a new session, so that Ctrl-C misses it.
         self._process = subprocess.Popen(
             [sys.executable, __file__, str(folder)],
             stdin=subprocess.PIPE,
@@ -32,12 +32,14 @@ class Watchdog:
         self._process.communicate()
 
     def watch(self, process_id: int) -> None:
+        """Tell the watchdog which process to kill, with its descendants."""
         assert self._process.stdin is not None
         self._process.stdin.write(b"%d\n" % process_id)
         self._process.stdin.flush()
 
 
 def _wait_and_clean_up(folder: str) -> None:
+    """Read a process id, wait for standard input to close, then kill that process tree and delete `folder`."""
     with suppress(psutil.Error, ValueError):
         command = psutil.Process(int(sys.stdin.readline()))
         sys.stdin.read()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 
 def _start() -> None:
+    """Install opvary's hooks, then run any `sitecustomize` that this one hides."""
     here = Path(__file__).parent
     sys.path[:] = [entry for entry in sys.path if entry != str(here)]
     if settings := os.environ.get("OPVARY_EXEC"):
@@ -18,9 +19,9 @@ def _start() -> None:
         finally:
             del sys.path[0]
         start(**json.loads(settings))
-    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
-    if hidden and hidden.loader:
-        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+    shadowed = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if shadowed and shadowed.loader:
+        shadowed.loader.exec_module(importlib.util.module_from_spec(shadowed))
 
 
 _start()
