@@ -221,7 +221,7 @@ def test_outcomes_on_the_model_target(tmp_path, monkeypatch):
         return read("ttnn.abs", {"device": {"chip": chip}}, input_tensor=X | {"memory": memory})
 
     uncovered = {
-        "made for wormhole: it needs 12 DRAM banks, and blackhole has 8": in_dram(12, "wormhole"),
+        "captured for wormhole: it needs 12 DRAM banks, and blackhole has 8": in_dram(12, "wormhole"),
         "the model lays out no shards": in_dram(2, "wormhole"),
         "the model's ttnn.layer_norm does not take this call: the tensor must be in the tile layout": read(
             "ttnn.layer_norm", input_tensor=X | {"layout": "row_major"}
