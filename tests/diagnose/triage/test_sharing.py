@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 from opvary.cli import main
 from opvary.data.store import RunWriter, load_run
+from opvary.diagnose.triage.session import TriageFiles
 from opvary.inputs.variation_file import load_variations
 from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
@@ -151,3 +152,29 @@ def test_a_lesser_triage_keeps_what_a_fuller_one_found(run):
     for lesser in (["--no-device"], ["--top", "1", "--attempts", "4"]):
         assert main(["triage", str(run), *lesser]) == 1
         assert files() == fuller
+
+
+@pytest.mark.parametrize("during_search", [False, True])
+def test_an_edited_file_of_smallest_cases_is_never_replaced(run, capsys, monkeypatch, during_search):
+    command = ["triage", str(run), "--top", "1", "--attempts", "2"]
+    assert main(command) == 1
+    smallest = run / "smallest.json"
+    edited = smallest.read_text().replace("group 1", "my own note")
+    assert edited != smallest.read_text()
+    save = TriageFiles.save
+
+    def edit_and_save(files, findings):
+        smallest.write_text(edited)
+        return save(files, findings)
+
+    if during_search:
+        monkeypatch.setattr(TriageFiles, "save", edit_and_save)
+    else:
+        smallest.write_text(edited)
+    for _ in range(2):  # the second time, triage replaces its own unedited file
+        capsys.readouterr()
+        assert main(command) == 1
+        assert smallest.read_text() == edited
+        assert f"--variations={run / 'smallest-2.json'}" in capsys.readouterr().out
+    assert {path.name for path in run.glob("smallest*")} == {"smallest.json", "smallest-2.json"}
+    assert load_variations([run / "smallest-2.json"])

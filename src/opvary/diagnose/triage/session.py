@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opvary.data.failures import group_failures
 from opvary.data.result import FAILING, SKIPPING
-from opvary.data.store import REPORT_FILES, Run, record_files
+from opvary.data.store import REPORT_FILES, Run, record_files, unedited_files
 from opvary.data.tensor import InvalidVariation
 from opvary.data.triage_file import TRIAGE_FILE, TriageGroup, load_triage, triage_text
 from opvary.data.variation import Variation
@@ -111,9 +111,10 @@ class TriageFiles:
         self._triage = Output(run.path / TRIAGE_FILE, REPORT_FILES[TRIAGE_FILE])
         for name in ("index.html", "score.md"):  # so that the work is not done in vain
             Output(run.path / name, REPORT_FILES[name])
+        self._is_named_by_user = smallest is not None
         self.smallest: Output | None = None
         if with_smallest:
-            path = smallest or run.path / "smallest.json"
+            path = smallest or _default_smallest_path(run.path)
             if os.path.realpath(path) in [os.path.realpath(run.path / name) for name in REPORT_FILES]:
                 raise UserError(f"{path}: this is one of the run's reports; choose another output")
             self.smallest = Output(path, _SMALLEST_KIND, inputs=run.info.invocation.get("variations", ()))
@@ -141,6 +142,8 @@ class TriageFiles:
         self._triage.write(triage_text([record for record, _ in entries]))
         written = [self._triage.path, self._folder / "index.html"]
         if self.smallest and found:
+            if not self._is_named_by_user:  # the user may have edited the file during the search
+                self.smallest = Output(_default_smallest_path(self._folder), _SMALLEST_KIND)
             _smallest_file(entries).save(self.smallest)
             record_files(self._folder, self.smallest.path)
             written.append(self.smallest.path)
@@ -160,6 +163,16 @@ class TriageFiles:
             return read_variation_file(self.smallest.path).variations
         except UserError:  # its tensors are gone, so its cases cannot run any more
             return []
+
+
+def _default_smallest_path(folder: Path) -> Path:
+    """Return `smallest.json`, or a numbered name if that would replace a file that the user may have edited."""
+    unedited = unedited_files(folder)
+    path, number = folder / "smallest.json", 1
+    while path.exists() and path.resolve() not in unedited:
+        number += 1
+        path = folder / f"smallest-{number}.json"
+    return path
 
 
 def _smallest_case(finding: TriageFinding) -> Variation | None:
