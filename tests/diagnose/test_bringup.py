@@ -34,7 +34,10 @@ def test_a_sound_device_climbs_every_rung(tmp_path, capsys):
 
 def test_a_broken_rung(kernels):
     with Runner(RunOptions(target="model", kernels=(kernels,), no_retry=True)) as runner:
-        stopped, kept = (list(climb(runner, keep_going=it, on_result=lambda _: None)) for it in (False, True))
+        stopped, kept = (
+            list(climb(runner, keep_going=keep_going, on_result=lambda _: None))
+            for keep_going in (False, True)
+        )
     states = [step.state for step in stopped]
     broken = stopped[states.index("broken")]
     assert broken.rung == "elementwise"
@@ -51,7 +54,7 @@ def test_a_device_that_does_not_open(monkeypatch, capsys):
 
     monkeypatch.setattr("opvary.runner.device.Device.open", refuse)
     assert main(["bringup", "--target", "model", "--keep-going"]) == 1
-    said = capsys.readouterr().out
-    assert "no answer from the board" in said
-    assert said.count("skipped") == len(rungs())
-    assert said.endswith(f"Broken: {OPEN}.\n")
+    output = capsys.readouterr().out
+    assert "no answer from the board" in output
+    assert output.count("skipped") == len(rungs())
+    assert output.endswith(f"Broken: {OPEN}.\n")

@@ -1,4 +1,4 @@
-"""Scripts and bug reports, on the model."""
+"""Scripts and bug reports, on the `model` target."""
 
 import ast
 import re
@@ -12,7 +12,7 @@ from opvary.cli import main
 from opvary.data.reason import make_reason
 from opvary.data.result import Result
 from opvary.data.store import RunInfo, RunWriter
-from opvary.diagnose.repro.checks import Reading
+from opvary.diagnose.repro.checks import Readback
 from opvary.diagnose.repro.inputs import evaluate_source, input_sources
 from opvary.diagnose.repro.reproduction import ScriptExit, reproduce
 from opvary.diagnose.repro.script import call_lines, write_script
@@ -39,7 +39,8 @@ def script_of(runner, variation):
     return write_script(trial, trial.reply.script, OPTIONS, RunInfo(target="model"), 60).text, trial
 
 
-def ran(text, monkeypatch):
+def run_script_text(text, monkeypatch):
+    """Run a script on the `model` target. Return its fault message, or None, and its variables."""
     monkeypatch.setitem(sys.modules, "ttnn", model.build())
     scope = {}
     try:
@@ -91,7 +92,7 @@ def test_an_input_with_no_recipe_is_written_out():
 
 
 @pytest.mark.parametrize(
-    ("variation", "fault", "mended"),
+    ("variation", "fault", "fixed"),
     [
         (PADDED, "tt_self, 100.0)", "tt_self, 0.0)"),
         (call("tanh_", self=tensor(3, 70)), "1.03", "1.0"),
@@ -105,18 +106,18 @@ def test_an_input_with_no_recipe_is_written_out():
             "(tt_self, 2)",
         ),
     ],
-    ids=lambda it: getattr(it, "name", ""),
+    ids=lambda value: getattr(value, "name", ""),
 )
-def test_a_script_fails_with_the_same_output_until_the_fault_is_mended(
-    runner, monkeypatch, variation, fault, mended
+def test_a_script_fails_with_the_same_output_until_the_fault_is_fixed(
+    runner, monkeypatch, variation, fault, fixed
 ):
     text, trial = script_of(runner, variation)
-    said, scope = ran(text, monkeypatch)
-    assert said.startswith("FAULT: ")
+    message, scope = run_script_text(text, monkeypatch)
+    assert message.startswith("FAULT: ")
     assert same_bits(scope["got"], trial.reply.outputs[0].double())
     assert imports_of(text) == {"torch", "ttnn"}
     assert fault in text
-    assert ran(text.replace(fault, mended), monkeypatch)[0] is None
+    assert run_script_text(text.replace(fault, fixed), monkeypatch)[0] is None
 
 
 def test_configs_and_host_tensors_are_recorded(runner, monkeypatch):
@@ -124,12 +125,12 @@ def test_configs_and_host_tensors_are_recorded(runner, monkeypatch):
     text, trial = script_of(runner, variation)
     assert trial.result.outcome == "imprecise"
     assert "ttnn.MathFidelity.LoFi" in text
-    said, scope = ran(text, monkeypatch)
-    assert said and same_bits(scope["got"], trial.reply.outputs[0].double())
+    message, scope = run_script_text(text, monkeypatch)
+    assert message and same_bits(scope["got"], trial.reply.outputs[0].double())
 
 
 def test_recording_changes_no_result(runner):
-    plain, recorded = (runner.attempt(PADDED, record_script=it).result for it in (False, True))
+    plain, recorded = (runner.attempt(PADDED, record_script=record).result for record in (False, True))
     assert plain.changed(timing={}) == recorded.changed(timing={})
 
 
@@ -142,7 +143,7 @@ def test_the_call_that_never_returned_is_the_last_line():
         ("bind", "_t2"),
     ]
     events += [("call", "ttnn.refused(_t2)"), ("raised", ""), ("call", "ttnn.stuck(_t2)")]
-    assert call_lines(events, Reading()) == ["y = ttnn.full([1])", "ttnn.stuck(y)"]
+    assert call_lines(events, Readback()) == ["y = ttnn.full([1])", "ttnn.stuck(y)"]
 
 
 REFUSED = "Traceback:\nRuntimeError: TT_FATAL @ /a/ttnn/cpp/b.cpp:7: w == 32\ninfo:\nBad width 33\nbacktrace:\n --- c"
@@ -186,7 +187,11 @@ REFUSED = "Traceback:\nRuntimeError: TT_FATAL @ /a/ttnn/cpp/b.cpp:7: w == 32\nin
 def test_only_the_same_failure_confirms(outcome, reason, alike, unlike):
     result = Result.of(PADDED, "sim", outcome, reasons=[reason])
     endings = (alike, unlike, ScriptExit(0, "The fault did not show."))
-    assert [it.is_like(result, "FAULT: the gain is 2") for it in endings] == [True, False, False]
+    assert [script_exit.matches_failure(result, "FAULT: the gain is 2") for script_exit in endings] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def stored_run(folder, *results, **options):
@@ -234,21 +239,21 @@ def in_place(x):
 )
 def test_a_script_drops_the_calls_that_do_not_matter(tmp_path, op, calls, title):
     options = RunOptions(target="model", kernels=(str(save_kernels(tmp_path / "kernels", SIDE_WORK)),))
-    done = reproduce(call(op, self=tensor(4, 32)), options, tmp_path / "fault.py")
-    assert done.confirmed
-    assert set(re.findall(r"ttnn\.(exp|sigmoid|abs|copy)\(", done.script.read_text())) == calls
-    assert done.report.read_text().replace("\\", "").startswith(f"# [kernel]: {title}")
+    reproduction = reproduce(call(op, self=tensor(4, 32)), options, tmp_path / "fault.py")
+    assert reproduction.confirmed
+    assert set(re.findall(r"ttnn\.(exp|sigmoid|abs|copy)\(", reproduction.script.read_text())) == calls
+    assert reproduction.report.read_text().replace("\\", "").startswith(f"# [kernel]: {title}")
 
 
 def test_a_shorter_script_that_fails_otherwise_gives_way_to_the_whole(tmp_path, monkeypatch):
-    def spoilt(steps):
+    def corrupt_steps(steps):
         return [replace(step, source=step.source.replace("sigmoid", "neg")) for step in steps]
 
-    monkeypatch.setattr("opvary.diagnose.repro.script._feeding_the_last", spoilt)
+    monkeypatch.setattr("opvary.diagnose.repro.script._drop_unused_steps", corrupt_steps)
     options = RunOptions(target="model", kernels=(str(save_kernels(tmp_path / "kernels", SIDE_WORK)),))
-    done = reproduce(call("tanh", self=tensor(4, 32)), options, tmp_path / "fault.py")
-    assert done.confirmed
-    assert "ttnn.sigmoid" in done.script.read_text()
+    reproduction = reproduce(call("tanh", self=tensor(4, 32)), options, tmp_path / "fault.py")
+    assert reproduction.confirmed
+    assert "ttnn.sigmoid" in reproduction.script.read_text()
 
 
 def test_a_crash_in_the_kernels_own_python_is_not_confirmed(tmp_path, capsys):
@@ -263,17 +268,17 @@ def test_a_crash_in_the_kernels_own_python_is_not_confirmed(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "said"),
+    ("name", "options", "message"),
     [
         ("relu", {}, "no fault to reproduce"),
         ("cat-1", {}, "no case has the id"),
         ("sum", {"seed": "soon"}, "the run's options"),
     ],
 )
-def test_bad_input(tmp_path, capsys, name, options, said):
+def test_bad_input(tmp_path, capsys, name, options, message):
     results = Result.of(call("relu", self=tensor(3)), "model", "pass"), Result.of(PADDED, "model", "wrong")
     assert main(["repro", stored_run(tmp_path, *results, **options), name]) == 2
-    assert said in capsys.readouterr().err
+    assert message in capsys.readouterr().err
 
 
 def test_each_committed_fault_has_its_script_and_a_confirmed_report():

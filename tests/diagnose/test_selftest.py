@@ -4,24 +4,22 @@ import json
 import shutil
 
 import pytest
-from harness import ROOT, needs, save_kernels
+from harness import needs, save_kernels
 
 from opvary.cli import main
 from opvary.data.result import RIGHT
 from opvary.diagnose.selftest.faults import FAULTS
-from opvary.diagnose.selftest.faulty_kernels import faulty_kernels_in
+from opvary.diagnose.selftest.faulty_kernels import FAULTY_KERNELS, faulty_kernels_in
 from opvary.diagnose.selftest.sound import RECORDING
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 
 
 def test_the_verdict_beside_pcc_and_assert_close(capsys):
-    status, said = (
-        main(["selftest", "--json", "--only", "injected", "--only", "sound"]),
-        capsys.readouterr().out,
-    )
-    print(said)  # shown on failure
-    counts = json.loads(said)
+    status = main(["selftest", "--json", "--only", "injected", "--only", "sound"])
+    output = capsys.readouterr().out
+    print(output)  # shown on failure
+    counts = json.loads(output)
     assert status == 0
     caught, alarms = counts["caught"], counts["false_alarms"]
     assert caught["cases"] >= 200
@@ -35,7 +33,7 @@ def test_the_verdict_beside_pcc_and_assert_close(capsys):
 
 def test_a_faulty_kernel_is_caught_only_by_its_values_or_effects(tmp_path, capsys):
     for name in ("clone_aliases", "relu6_no_ceiling", "relu_inplace_not_written"):
-        shutil.copytree(ROOT / "src/opvary/diagnose/selftest/faulty-kernels" / name, tmp_path / name)
+        shutil.copytree(FAULTY_KERNELS / name, tmp_path / name)
     shutil.copytree(tmp_path / "clone_aliases", tmp_path / "raises")
     save_kernels(tmp_path / "raises", "kernel('aten.clone.default')(lambda x: 1 / 0)", "kernel.py")
     assert main(["selftest", "--json", "--faulty", str(tmp_path)]) == 1
@@ -57,18 +55,16 @@ def test_one_faulty_kernel_of_each_kind_is_caught_on_the_simulator():
         "relu_clobbers_input",
         "mm_weights_in_bf8",
     ]
-    mistakes = [
-        it
-        for name in names
-        for it in faulty_kernels_in(ROOT / "src/opvary/diagnose/selftest/faulty-kernels" / name)
-    ]
+    kernels = [kernel for name in names for kernel in faulty_kernels_in(FAULTY_KERNELS / name)]
     with Runner(RunOptions(target="sim", case_timeout=900)) as runner:
-        sound = [runner.attempt(it.variations[0]).result for it in mistakes]
-        runner.use_kernels(tuple(str(it.folder) for it in mistakes))
-        faulty = [runner.attempt(it.variations[0]).result for it in mistakes]
-    print(*(f"{it.id}: {it.outcome} {it.message}" for it in sound + faulty), sep="\n")  # shown on failure
-    assert [it.id for it in sound if it.outcome not in RIGHT] == []
-    assert [it.outcome for it in faulty] == ["wrong"] * len(names)
+        sound = [runner.attempt(kernel.variations[0]).result for kernel in kernels]
+        runner.use_kernels(tuple(str(kernel.folder) for kernel in kernels))
+        faulty = [runner.attempt(kernel.variations[0]).result for kernel in kernels]
+    print(
+        *(f"{result.id}: {result.outcome} {result.message}" for result in sound + faulty), sep="\n"
+    )  # shown on failure
+    assert [result.id for result in sound if result.outcome not in RIGHT] == []
+    assert [result.outcome for result in faulty] == ["wrong"] * len(names)
 
 
 def test_a_folder_without_faulty_kernels_is_bad_input(tmp_path, capsys):
@@ -81,7 +77,7 @@ def test_the_recording_is_small():
 
 
 @pytest.mark.parametrize("contents", [b"", b"not a zip", None])
-def test_a_spoilt_recording_is_bad_input(tmp_path, capsys, contents):
+def test_a_corrupt_recording_is_bad_input(tmp_path, capsys, contents):
     path = tmp_path / "sound.npz"
     path.write_bytes(RECORDING.read_bytes()[:5000] if contents is None else contents)
     assert main(["selftest", "--sound", str(path)]) == 2

@@ -1,4 +1,4 @@
-"""The rungs that a new chip or build climbs, from opening the device to a convolution."""
+"""The bring-up ladder: groups of cases, called rungs, that test a new chip or build in order of dependency."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from opvary.runner.trial import Trial
 
 OPEN = "open the device"
 # A rung needs only what its own cases use, so that one fault hides as little as it can.
-_NEEDS = {
+_PREREQUISITES = {
     "bfloat16 round trips": (OPEN,),
     "float32 round trips": (OPEN,),
     "int32 round trips": (OPEN,),
@@ -37,6 +37,8 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class Rung:
+    """A group of cases, and the names of the rungs that must work before it is run."""
+
     name: str
     needs: tuple[str, ...]
     cases: list[Variation]
@@ -44,7 +46,10 @@ class Rung:
 
 @dataclass
 class RungResult:
-    """`state` is ok, broken, skipped (it needs a broken rung), or untested (none of its cases could run)."""
+    """How a rung did.
+
+    `state` is ok, broken, skipped (an earlier rung is broken), or untested (none of its cases could run).
+    """
 
     rung: str
     state: str
@@ -53,56 +58,63 @@ class RungResult:
 
 
 def rungs() -> list[Rung]:
+    """Return the rungs in the order in which they run, each with its cases from `ladder.json`."""
     ladder = read_variation_file(Path(__file__).with_name("ladder.json"))
     return [
         Rung(name, needs, [case for case in ladder.variations if name in case.modules])
-        for name, needs in _NEEDS.items()
+        for name, needs in _PREREQUISITES.items()
     ]
 
 
 def climb(runner: Runner, *, keep_going: bool, on_result: Callable[[Result], None]) -> Iterator[RungResult]:
-    """A step for every rung, in order."""
+    """Open the device, run the rungs in order, and yield each one's result.
+
+    After a broken rung the rest are skipped. With `keep_going`, only those that depend on it are.
+    """
     try:
         runner.device.open()
     except DeviceLost as error:
-        step = RungResult(OPEN, "broken", [str(error)])
+        rung_result = RungResult(OPEN, "broken", [str(error)])
     else:
-        step = RungResult(OPEN, "ok")
-    yield step
-    blockers = {OPEN: OPEN} if step.state == "broken" else {}  # by rung: the broken one that it waits for
+        rung_result = RungResult(OPEN, "ok")
+    yield rung_result
+    blockers = (
+        {OPEN: OPEN} if rung_result.state == "broken" else {}
+    )  # by rung: the broken one that it waits for
     for rung in rungs():
-        needed = next((blockers[name] for name in rung.needs if name in blockers), None)
-        if needed:
-            blockers[rung.name] = needed
-            yield RungResult(rung.name, "skipped", [f"it needs: {needed}"])
+        blocker = next((blockers[name] for name in rung.needs if name in blockers), None)
+        if blocker:
+            blockers[rung.name] = blocker
+            yield RungResult(rung.name, "skipped", [f"it needs: {blocker}"])
         elif blockers and not keep_going:
             yield RungResult(rung.name, "skipped")
         else:
-            yield (step := _tried(rung, runner, on_result))
-            if step.state == "broken":
+            rung_result = _run_rung(rung, runner, on_result)
+            yield rung_result
+            if rung_result.state == "broken":
                 blockers[rung.name] = rung.name
 
 
-def _tried(rung: Rung, runner: Runner, on_result: Callable[[Result], None]) -> RungResult:
-    step = RungResult(rung.name, "untested")
+def _run_rung(rung: Rung, runner: Runner, on_result: Callable[[Result], None]) -> RungResult:
+    rung_result = RungResult(rung.name, "untested")
     for variation in rung.cases:
         trial = runner.run(variation)
         result = trial.result
         on_result(result)
-        step.results.append(result)
-        is_fine = result.outcome in ("pass", "accepted")
-        if not is_fine:
-            step.notes.append(_described(trial))
-        if result.outcome in FAILING or result.has("device_lost") or (runner.options.strict and not is_fine):
-            step.state = "broken"
-        elif step.state == "untested" and (is_fine or result.outcome == "imprecise"):
-            step.state = "ok"
-        if result.outcome in ("crash", "hang"):  # each more would cost a timeout or a reset
+        rung_result.results.append(result)
+        passed = result.outcome in ("pass", "accepted")
+        if not passed:
+            rung_result.notes.append(_describe_failure(trial))
+        if result.outcome in FAILING or result.has("device_lost") or (runner.options.strict and not passed):
+            rung_result.state = "broken"
+        elif rung_result.state == "untested" and (passed or result.outcome == "imprecise"):
+            rung_result.state = "ok"
+        if result.outcome in ("crash", "hang"):  # every further case could cost a timeout or a reset
             break
-    return step
+    return rung_result
 
 
-def _described(trial: Trial) -> str:
+def _describe_failure(trial: Trial) -> str:
     result, pattern = trial.result, pattern_of(trial)
-    named = f" ({pattern.name}: {pattern.detail})" if pattern and pattern.name != UNNAMED else ""
-    return f"{result.op}({formatting.arguments_text(result)}) is {result.outcome}{named}: {result.message}"
+    pattern_note = f" ({pattern.name}: {pattern.detail})" if pattern and pattern.name != UNNAMED else ""
+    return f"{result.op}({formatting.arguments_text(result)}) is {result.outcome}{pattern_note}: {result.message}"

@@ -70,7 +70,8 @@ def _describe_stack(ttnn: TtnnInstall | None, sfpi_problem: str | None) -> list[
     lines.append(f"ttnn   {ttnn.version} in {ttnn.package}" if ttnn else "ttnn   not installed")
     if ttnn is None or ttnn.sfpi is None:
         return [*lines, "SFPI   not found"]
-    return [*lines, f"SFPI   {sfpi_problem or f'{ttnn.sfpi}, and it compiles'}"]
+    sfpi_status = sfpi_problem or f"{ttnn.sfpi}, and it compiles"
+    return [*lines, f"SFPI   {sfpi_status}"]
 
 
 def _describe_simulators(ttnn: TtnnInstall | None, chips: list[str]) -> list[str]:
@@ -108,6 +109,7 @@ def _device_problem(target: str, arch: str) -> str | None:
 
 
 def _next_step(target: str) -> str:
+    """Return advice for a target that is installed but broken."""
     needs_avx2 = target == "sim" and platform.machine() == "x86_64"
     if needs_avx2 and "avx2" not in Path("/proc/cpuinfo").read_text().split():
         return "ttsim is built for x86-64-v3, and this processor lacks AVX2. Use another machine."

@@ -1,4 +1,4 @@
-"""Where a wrong output is wrong, and the name of the pattern that its error has."""
+"""Locate the errors of a wrong output, and name their pattern, such as a gain or a bad tile."""
 
 from __future__ import annotations
 
@@ -26,10 +26,31 @@ from opvary.verdict.metrics import SMALLEST_NORMAL, measure, tile_sizes, tile_su
 from opvary.verdict.placement import mask_unspecified
 from opvary.verdict.reference import wide_outputs
 
-_FAR = 1000.0  # stands for an infinite error, and for any error where none is allowed
-_MAX_TILES = 48  # across or down a map
-_MAX_PROBED = 2**22
-_ACCIDENT = re.compile(
+GAIN, OFFSET, SATURATION = "gain", "offset", "saturation"
+EDGE, ONE_TILE, ONE_CHANNEL = "edge tiles", "one tile", "one channel"
+TRANSPOSED, SHIFTED, REARRANGED = "transposed", "shifted", "rearranged"
+STALE, ZERO, CONSTANT = "stale output", "zero output", "constant output"
+NAN_TO_INF, NAN_LOST, INF_LOST = "NaN turned to inf", "NaN turned to a number", "inf lost"
+FALSE_INF, FALSE_NAN = "unexpected inf", "unexpected NaN"
+UNNAMED = "wrong values"
+# The name of each side effect, by the kind of reason.
+_SIDE_EFFECTS = {
+    "argument_freed": "freed input",
+    "argument_changed": "overwritten input",
+    "argument_not_updated": "argument not updated",
+    "argument_misupdated": "argument updated wrongly",
+    "aliased": "shared buffer",
+    "narrow_dtype": "narrow output",
+    "placement": "misplaced output",
+}
+
+_MIN_ELEMENTS = 8  # with fewer wrong elements, a pattern may fit by chance
+_SHIFTS = (1, -1, 2, -2, 16, -16, 32, -32)
+_PRECHECK_ELEMENTS = 2**12  # elements of the first row that are compared before the whole output
+_MAX_ERROR_RATIO = 1000.0  # stands for an infinite error, and for any error where none is allowed
+_MAX_MAP_CELLS = 48  # across or down a map
+_MAX_PROBED = 2**22  # elements; the cancellation floor of a larger output is too expensive
+_ACCIDENTAL_ERROR = re.compile(
     r"build failed|failed to generate binaries|compile failure|_M_range_check|map::at|bad.(optional|variant)",
     re.IGNORECASE,
 )
@@ -42,12 +63,12 @@ def quoted_error(result: Result) -> str:
 
 def is_accidental_rejection(result: Result) -> bool:
     """Return whether ttnn refused the call by accident, and not by one of its checks."""
-    return result.outcome == "rejected" and bool(_ACCIDENT.search(quoted_error(result)))
+    return result.outcome == "rejected" and bool(_ACCIDENTAL_ERROR.search(quoted_error(result)))
 
 
 @dataclass(frozen=True)
 class ElementErrors:
-    """Tensors are float64, of rank 2 or more."""
+    """An output beside its reference and its error budget. The tensors are float64, of rank 2 or more."""
 
     got: torch.Tensor
     expected: torch.Tensor
@@ -60,7 +81,7 @@ class ElementErrors:
 
     @classmethod
     def of(cls, trial: Trial) -> ElementErrors | None:
-        """None unless the trial has an output of the right shape."""
+        """Compare the output that decided the verdict. Return None if it cannot be compared by element."""
         verdict, reference = trial.verdict, trial.reference
         if verdict is None or reference is None or reference.kind in ("random", "uninitialized"):
             return None
@@ -93,25 +114,29 @@ class ElementErrors:
         allowed = worst * (finite.abs() + floor) + (SMALLEST_NORMAL if worst else 0)
         if reference.is_coarse:
             allowed = allowed + block_steps(finite, "bfloat4_b")
-        got, expected, allowed = (torch.atleast_2d(it) for it in (got.double(), expected, allowed))
+        got, expected, allowed = (torch.atleast_2d(tensor) for tensor in (got.double(), expected, allowed))
         return cls(got, expected, allowed, rounding, gain, step, reference, position)
 
-    def excess(self, expected: torch.Tensor, slack: Any = 0.0) -> torch.Tensor:
-        """Each element's distance from `expected`, as a multiple of what it is allowed."""
+    def error_ratios(self, expected: torch.Tensor, slack: Any = 0.0) -> torch.Tensor:
+        """Return each element's distance from `expected`, as a multiple of its allowed error plus `slack`."""
         same = (self.got == expected) | (self.got.isnan() & expected.isnan())
-        ratio = ((self.got - expected).abs() / (self.allowed + slack)).nan_to_num(_FAR, _FAR)
-        return ratio.clamp_(max=_FAR).masked_fill_(same, 0)
+        ratio = ((self.got - expected).abs() / (self.allowed + slack)).nan_to_num(
+            _MAX_ERROR_RATIO, _MAX_ERROR_RATIO
+        )
+        return ratio.clamp_(max=_MAX_ERROR_RATIO).masked_fill_(same, 0)
 
     @cached_property
-    def bad(self) -> torch.Tensor:
+    def over_budget(self) -> torch.Tensor:
         """The elements that are over the budget by themselves."""
-        return self.excess(self.expected) > 1
+        return self.error_ratios(self.expected) > 1
 
-    def heat(self, case: str = "") -> ErrorMap:
-        """The error of each 32×32 tile as a multiple of the budget: the worst over the outer dimensions."""
+    def error_map(self, case: str = "") -> ErrorMap:
+        """Return each 32×32 tile's error as a multiple of the budget, the worst over outer dimensions."""
         *outer, height, width = self.got.shape
-        excess = self.excess(self.expected).reshape(-1, height, width)
-        tiles = torch.nn.functional.max_pool2d(excess, (min(height, 32), min(width, 32)), ceil_mode=True)
+        error_ratios = self.error_ratios(self.expected).reshape(-1, height, width)
+        tiles = torch.nn.functional.max_pool2d(
+            error_ratios, (min(height, 32), min(width, 32)), ceil_mode=True
+        )
         if self.rounding:  # a gain is small in every element, and shows only in their sum
             expected = self.expected.nan_to_num(0, 0, 0)
             error = (self.got - self.expected).nan_to_num(0, 0, 0)
@@ -123,37 +148,14 @@ class ElementErrors:
             slope = (
                 tile_sums(error * expected).abs() / energy / (self.gain + 3 * self.rounding / sizes.sqrt())
             )
-            tiles = torch.maximum(tiles, slope.nan_to_num(_FAR).clamp(max=_FAR))
+            tiles = torch.maximum(tiles, slope.nan_to_num(_MAX_ERROR_RATIO).clamp(max=_MAX_ERROR_RATIO))
         tiles = tiles.amax(0, keepdim=True)
-        block = [math.ceil(size / _MAX_TILES) for size in tiles.shape[1:]]
+        block = [math.ceil(size / _MAX_MAP_CELLS) for size in tiles.shape[1:]]
         tiles = torch.nn.functional.max_pool2d(tiles, block, ceil_mode=True)[0]
         caption = f"Error by 32×32 tile of the output {list(self.got.shape)}"
         caption += f", the worst of {math.prod(outer)} planes" if math.prod(outer) > 1 else ""
         caption += f"; a cell is {block[0]}×{block[1]} tiles" if max(block) > 1 else ""
         return ErrorMap([[float(f"{cell:.3g}") for cell in row] for row in tiles.tolist()], caption, case)
-
-
-GAIN, OFFSET, SATURATION = "gain", "offset", "saturation"
-EDGE, ONE_TILE, ONE_CHANNEL = "edge tiles", "one tile", "one channel"
-TRANSPOSED, SHIFTED, REARRANGED = "transposed", "shifted", "rearranged"
-STALE, ZERO, CONSTANT = "stale output", "zero output", "constant output"
-NAN_TO_INF, NAN_LOST, INF_LOST = "NaN turned to inf", "NaN turned to a number", "inf lost"
-FALSE_INF, FALSE_NAN = "unexpected inf", "unexpected NaN"
-UNNAMED = "wrong values"
-# The name of each side effect, by the kind of reason.
-_SIDE_EFFECTS = {
-    "argument_freed": "freed input",
-    "argument_changed": "overwritten input",
-    "argument_not_updated": "argument not updated",
-    "argument_misupdated": "argument updated wrongly",
-    "aliased": "shared buffer",
-    "narrow_dtype": "narrow output",
-    "placement": "misplaced output",
-}
-
-_ENOUGH = 8  # with fewer wrong elements, a pattern may fit by chance
-_SHIFTS = (1, -1, 2, -2, 16, -16, 32, -32)
-_GLANCE = 2**12
 
 
 @dataclass(frozen=True)
@@ -164,9 +166,10 @@ class Pattern:
     detail: str = field(default="", compare=False)  # a sentence about this one case
     amount: float | None = None  # the gain, the offset or the limit
     margin: float = 0.0  # how far off `amount` may be
-    is_shown: bool = field(default=True, compare=False)  # false where it may fit by chance
+    is_significant: bool = field(default=True, compare=False)  # false where it may fit by chance
 
     def matches(self, other: Pattern) -> bool:
+        """Return whether both have the same name, and amounts that agree within their margins."""
         if self.name != other.name or self.amount is None or other.amount is None:
             return self.name == other.name
         return abs(self.amount - other.amount) <= self.margin + other.margin
@@ -178,11 +181,11 @@ class Pattern:
         return f"{self.name} {self.amount:.{digits}g}"
 
 
-# A pattern, and whether the output shows it or is merely consistent with it.
-Fits = Iterator[tuple[Pattern, bool]]
+# Each pattern that fits, and whether the fit is significant, that is, unlikely to be chance.
+_Fits = Iterator[tuple[Pattern, bool]]
 
 
-def effects_of(result: Result) -> list[Pattern]:
+def side_effect_patterns(result: Result) -> list[Pattern]:
     """Return a pattern for each of the result's side effects."""
     reasons = [reason for reason in result.reasons if reason.kind in _SIDE_EFFECTS]
     patterns = (Pattern(_SIDE_EFFECTS[reason.kind], str(reason).rstrip(": ")) for reason in reasons)
@@ -205,25 +208,38 @@ def pattern_of(trial: Trial) -> Pattern | None:
 
 
 def patterns_of(trial: Trial) -> list[Pattern]:
-    """Return every pattern that fits, the best first. A side effect stands alone, since it may spoil values too."""
-    if effects := effects_of(trial.result):
+    """Return every pattern that fits, the best first.
+
+    If there are side effects, only they are returned, since they may also cause wrong values.
+    """
+    if effects := side_effect_patterns(trial.result):
         return effects
     errors = ElementErrors.of(trial) if trial.result.outcome in ("wrong", "imprecise") else None
     if errors is None or (trial.verdict and trial.verdict.outcome == "pass"):
         return []
-    whole = [*_special(errors), *_blank(errors), *_stale(errors, trial), *_linear(errors, trial)]
-    whole += _moved(errors)
-    fits = [*whole[:1], *_saturated(errors), *_places(errors), *whole[1:]]
-    if whole and whole[0][0].name in (FALSE_INF, FALSE_NAN):  # where says more than what
+    global_fits = [
+        *_non_finite_fits(errors),
+        *_constant_fits(errors),
+        *_stale_fits(errors, trial),
+        *_linear_fits(errors, trial),
+    ]
+    global_fits += _rearrangement_fits(errors)
+    fits = [*global_fits[:1], *_saturation_fits(errors), *_region_fits(errors), *global_fits[1:]]
+    if global_fits and global_fits[0][0].name in (FALSE_INF, FALSE_NAN):  # their location is the better clue
         fits = fits[1:] + fits[:1]
-    count = int(errors.bad.sum())
-    spread = f"{count} of {errors.bad.numel()} elements are over the budget" if count else "it is diffuse"
-    shown = [pattern for pattern, is_shown in fits if is_shown]
-    by_chance = [replace(pattern, is_shown=False) for pattern, is_shown in fits if not is_shown]
-    return (shown or [Pattern(UNNAMED, f"the error has no known pattern: {spread}")]) + by_chance
+    count = int(errors.over_budget.sum())
+    extent = (
+        f"{count} of {errors.over_budget.numel()} elements are over the budget" if count else "it is diffuse"
+    )
+    significant = [pattern for pattern, is_significant in fits if is_significant]
+    by_chance = [
+        replace(pattern, is_significant=False) for pattern, is_significant in fits if not is_significant
+    ]
+    return (significant or [Pattern(UNNAMED, f"the error has no known pattern: {extent}")]) + by_chance
 
 
-def _special(errors: ElementErrors) -> Fits:
+def _non_finite_fits(errors: ElementErrors) -> _Fits:
+    """Yield each way in which NaN or inf appears, disappears or changes."""
     got, expected = errors.got, errors.expected
     if got.isfinite().all() and expected.isfinite().all():
         return
@@ -240,21 +256,23 @@ def _special(errors: ElementErrors) -> Fits:
             yield Pattern(name, f"in {int(places.sum())} of {got.numel()} elements, such as {first}"), True
 
 
-def _blank(errors: ElementErrors) -> Fits:
+def _constant_fits(errors: ElementErrors) -> _Fits:
+    """Yield a pattern if the output is all zeros or one constant."""
     got, expected = errors.got, errors.expected
     if not got.any():
-        yield Pattern(ZERO, "every element is zero"), bool(errors.bad.any())
-    elif (got == got.flatten()[0]).all() and got.numel() >= _ENOUGH and expected.min() < expected.max():
+        yield Pattern(ZERO, "every element is zero"), bool(errors.over_budget.any())
+    elif (got == got.flatten()[0]).all() and got.numel() >= _MIN_ELEMENTS and expected.min() < expected.max():
         yield Pattern(CONSTANT, f"every element is {float(got.flatten()[0]):.6g}"), True
 
 
-def _stale(errors: ElementErrors, trial: Trial) -> Fits:
+def _stale_fits(errors: ElementErrors, trial: Trial) -> _Fits:
+    """Yield a pattern if the output is an unchanged input, or comes from the earlier call's arguments."""
     call = errors.reference.call
     for name, value in call.args.items():
         if isinstance(value, torch.Tensor) and torch.equal(torch.atleast_2d(value).double(), errors.got):
             yield (
                 Pattern(STALE, f"the output is the input {name}, unchanged"),
-                errors.got.numel() >= _ENOUGH,
+                errors.got.numel() >= _MIN_ELEMENTS,
             )
             return
     if trial.prepared is None or trial.prepared.job.before is None:
@@ -270,28 +288,33 @@ def _stale(errors: ElementErrors, trial: Trial) -> Fits:
         f"what the earlier call's {name} gives": call.args | {name: earlier[name]} for name in call.args
     }
     guesses["what the earlier call's scalars give"] = call.args | scalars
-    for words, args in guesses.items():
+    for description, args in guesses.items():
         with suppress(RuntimeError, IndexError, ValueError):
             guess = Call(call.schema, args)
             is_exact = call.record.kind_for(args) in ("exact", "fill")
             output = (guess.outputs() if is_exact else wide_outputs(guess))[errors.position]
             assert output is not None
             output = torch.atleast_2d(output).double()
-            if output.shape == errors.got.shape and _explains(errors, output):
-                yield Pattern(STALE, f"the output is {words}"), True
+            if output.shape == errors.got.shape and _output_matches(errors, output):
+                yield Pattern(STALE, f"the output is {description}"), True
                 return
 
 
-def _explains(errors: ElementErrors, guess: torch.Tensor) -> bool:
-    """Whether the output is `guess`, but for rounding, and much closer to it than to the reference."""
-    left, whole = ((errors.got - it).nan_to_num(0).square().sum() for it in (guess, errors.expected))
-    return bool(left < whole / 16 and left <= errors.rounding**2 * guess.nan_to_num(0, 0, 0).square().sum())
+def _output_matches(errors: ElementErrors, guess: torch.Tensor) -> bool:
+    """Return whether the output equals `guess` up to rounding, and is much closer to it than to the reference."""
+    residual, total = (
+        (errors.got - target).nan_to_num(0).square().sum() for target in (guess, errors.expected)
+    )
+    return bool(
+        residual < total / 16 and residual <= errors.rounding**2 * guess.nan_to_num(0, 0, 0).square().sum()
+    )
 
 
-def _moved(errors: ElementErrors) -> Fits:
+def _rearrangement_fits(errors: ElementErrors) -> _Fits:
+    """Yield a pattern if the values are right, but transposed, shifted or otherwise misplaced."""
     got, expected = errors.got, errors.expected
-    is_shown = int(errors.bad.sum()) >= _ENOUGH
-    if errors.bad.sum() < 2 or not got.any():
+    is_significant = int(errors.over_budget.sum()) >= _MIN_ELEMENTS
+    if errors.over_budget.sum() < 2 or not got.any():
         return
     *outer, height, width = got.shape
     transposes = {"the last two dimensions are swapped": lambda: expected.mT.reshape(got.shape)}
@@ -302,42 +325,52 @@ def _moved(errors: ElementErrors) -> Fits:
         if height % side == width % side == 0:
             blocks = expected.reshape(-1, height // side, side, width // side, side)
             transposes[f"each {side}×{side} block is transposed"] = (
-                lambda it=blocks: it.transpose(2, 4).reshape(got.shape)  # type: ignore[misc]
+                lambda blocks=blocks: blocks.transpose(2, 4).reshape(got.shape)  # type: ignore[misc]
             )
-    for words, guess in transposes.items():
-        if _explains(errors, guess()):
-            yield Pattern(TRANSPOSED, words), is_shown
+    for description, guess in transposes.items():
+        if _output_matches(errors, guess()):
+            yield Pattern(TRANSPOSED, description), is_significant
             return
     for dim in (*range(-1, -got.ndim - 1, -1), None):
         for shift in _SHIFTS:
             if _is_shifted(errors, dim, shift):
                 along = "in memory" if dim is None else f"along dimension {dim}"
-                yield Pattern(SHIFTED, f"by {shift} {along}"), is_shown
+                yield Pattern(SHIFTED, f"by {shift} {along}"), is_significant
                 return
-    if errors.bad.double().mean() > 0.25 and abs(got.sum() - expected.sum()) <= errors.allowed.sum() + 1e-6:
-        ours, theirs = got.flatten().sort().values, expected.flatten().sort().values
-        if (ours - theirs).norm() <= min(errors.rounding, 2 * errors.step) * theirs.norm():
-            yield Pattern(REARRANGED, "the right values are in the wrong places"), is_shown
+    if (
+        errors.over_budget.double().mean() > 0.25
+        and abs(got.sum() - expected.sum()) <= errors.allowed.sum() + 1e-6
+    ):
+        got_sorted, expected_sorted = got.flatten().sort().values, expected.flatten().sort().values
+        if (got_sorted - expected_sorted).norm() <= min(
+            errors.rounding, 2 * errors.step
+        ) * expected_sorted.norm():
+            yield Pattern(REARRANGED, "the right values are in the wrong places"), is_significant
 
 
 def _is_shifted(errors: ElementErrors, dim: int | None, shift: int) -> bool:
-    """What is shifted in at the end may be anything."""
+    """Return whether the output is the reference shifted along `dim`, or in memory if that is None.
+
+    The values that are shifted in may be anything.
+    """
     got, expected = (
-        it.flatten() if dim is None else it.movedim(dim, -1) for it in (errors.got, errors.expected)
+        tensor.flatten() if dim is None else tensor.movedim(dim, -1)
+        for tensor in (errors.got, errors.expected)
     )
     kept = got.shape[-1] - abs(shift)
     if kept < abs(shift):
         return False
-    ours, moved = got.narrow(-1, max(shift, 0), kept), expected.narrow(-1, max(-shift, 0), kept)
+    got_part, moved = got.narrow(-1, max(shift, 0), kept), expected.narrow(-1, max(-shift, 0), kept)
     unmoved = expected.narrow(-1, max(shift, 0), kept)
-    for part in ((0,) * (got.ndim - 1) + (slice(_GLANCE),), ...):  # one row rules most shifts out
-        left = (ours[part] - moved[part]).norm()
-        if not left <= errors.rounding * moved[part].norm():
+    for part in ((0,) * (got.ndim - 1) + (slice(_PRECHECK_ELEMENTS),), ...):  # one row rules most shifts out
+        residual = (got_part[part] - moved[part]).norm()
+        if not residual <= errors.rounding * moved[part].norm():
             return False
-    return bool(left < (ours - unmoved).norm() / 4)
+    return bool(residual < (got_part - unmoved).norm() / 4)
 
 
-def _linear(errors: ElementErrors, trial: Trial) -> Fits:
+def _linear_fits(errors: ElementErrors, trial: Trial) -> _Fits:
+    """Yield a gain and an offset if they explain the error, the closer fit first."""
     got, expected, count = errors.got, errors.expected, errors.got.numel()
     if not (got.isfinite() & expected.isfinite()).all() or not got.any():
         return
@@ -347,70 +380,81 @@ def _linear(errors: ElementErrors, trial: Trial) -> Fits:
     fits = []
     for name, amount, basis in ((GAIN, slope, expected), (OFFSET, float(error.mean()), 1.0)):
         guess = expected + amount * basis
-        left = float((got - guess).square().sum())
+        residual = float((got - guess).square().sum())
         noise = max(errors.rounding, 2 * errors.step) ** 2 * max(energy, float(guess.square().sum()))
-        strays = errors.excess(guess, 4 * errors.step * guess.abs())
-        strays /= max(abs(1 + amount), 1) if name == GAIN else 1
-        is_fit = left <= total / 25 or (left <= min(noise, 0.6 * total) and strays.max() <= 2)
+        ratios = errors.error_ratios(guess, 4 * errors.step * guess.abs())
+        if name == GAIN:
+            ratios /= max(abs(1 + amount), 1)
+        is_fit = residual <= total / 25 or (residual <= min(noise, 0.6 * total) and ratios.max() <= 2)
         if not amount or not is_fit:
             continue
         unit = math.sqrt(energy if name == GAIN else count)
-        margin = (4 * math.sqrt(left / count) + math.sqrt(noise / count)) / unit + abs(amount) / 10
+        margin = (4 * math.sqrt(residual / count) + math.sqrt(noise / count)) / unit + abs(amount) / 10
         if name == GAIN:
-            own = trial.result.predicted_gain or 1  # the hardware's gain is no part of the fault
-            own = own if trial.result.outcome == "wrong" else 1
+            rounding_gain = 1.0
+            if trial.result.outcome == "wrong":  # the gain from rounding is no part of the fault
+                rounding_gain = trial.result.predicted_gain or 1
             detail = f"the output is {1 + amount:.4g} times the reference"
-            detail += f", where rounding would give {own:.4g}" if abs(own - 1) > 0.005 else ""
-            pattern = Pattern(name, detail, (1 + amount) / own, margin + 0.002)
+            detail += (
+                f", where rounding would give {rounding_gain:.4g}" if abs(rounding_gain - 1) > 0.005 else ""
+            )
+            pattern = Pattern(name, detail, (1 + amount) / rounding_gain, margin + 0.002)
         else:
             pattern = Pattern(name, f"the output is the reference {amount:+.4g}", amount, margin)
-        fits.append((left, pattern))
-    varies = count >= _ENOUGH and bool(expected.min() < expected.max())
-    for place, (_, pattern) in enumerate(sorted(fits, key=lambda fit: fit[0])):
-        yield pattern, varies and place == 0
+        fits.append((residual, pattern))
+    varies = count >= _MIN_ELEMENTS and bool(expected.min() < expected.max())
+    for rank, (_, pattern) in enumerate(sorted(fits, key=lambda fit: fit[0])):
+        yield pattern, varies and rank == 0
 
 
-def _saturated(errors: ElementErrors) -> Fits:
-    got, expected, bad = errors.got, errors.expected, errors.bad
-    if not bad.any() or not got.isfinite().all():
+def _saturation_fits(errors: ElementErrors) -> _Fits:
+    """Yield a pattern if every wrong element is clamped at the lowest or highest output value."""
+    got, expected, over_budget = errors.got, errors.expected, errors.over_budget
+    if not over_budget.any() or not got.isfinite().all():
         return
     low, high = float(got.min()), float(got.max())
-    above, below = (bad & (got == high) & (expected > high)), (bad & (got == low) & (expected < low))
-    if torch.equal(above | below, bad) and got.any():
+    above, below = (
+        (over_budget & (got == high) & (expected > high)),
+        (over_budget & (got == low) & (expected < low)),
+    )
+    if torch.equal(above | below, over_budget) and got.any():
         limits = [limit for limit, hit in ((low, below), (high, above)) if hit.any()]
-        pattern = Pattern(SATURATION, f"values stop at {' and '.join(f'{it:.6g}' for it in limits)}")
-        yield pattern, low < high and int(bad.sum()) > len(limits) + 1
+        pattern = Pattern(SATURATION, f"values stop at {' and '.join(f'{limit:.6g}' for limit in limits)}")
+        yield pattern, low < high and int(over_budget.sum()) > len(limits) + 1
 
 
-def _places(errors: ElementErrors) -> Fits:
-    bad = errors.bad
-    count, (height, width) = int(bad.sum()), bad.shape[-2:]
+def _region_fits(errors: ElementErrors) -> _Fits:
+    """Yield the regions that hold all wrong elements: the edge tiles, one tile or one channel."""
+    over_budget = errors.over_budget
+    count, (height, width) = int(over_budget.sum()), over_budget.shape[-2:]
     if not count:
         return
-    held = ", and are zero" if not errors.got[bad].any() else ""
+    zero_note = ", and are zero" if not errors.got[over_budget].any() else ""
     rows, columns = height - height % 32, width - width % 32
     edges = {"column": (height, columns), "row": (rows, width), "row and column": (rows, columns)}
     fits = []
-    for words, (down, across) in edges.items():
-        if not bad[..., :down, :across].any():
+    for edge, (down, across) in edges.items():
+        if not over_budget[..., :down, :across].any():
             share = 1 - down * across / (height * width)
-            detail = f"all {count} wrong elements lie in the last, partly filled {words} of tiles{held}"
+            detail = f"all {count} wrong elements lie in the last, partly filled {edge} of tiles{zero_note}"
             fits.append((share, Pattern(EDGE, detail)))
             break
-    spans = [bad.movedim(dim, 0).flatten(1).any(1).nonzero().flatten() for dim in range(bad.ndim)]
+    spans = [
+        over_budget.movedim(dim, 0).flatten(1).any(1).nonzero().flatten() for dim in range(over_budget.ndim)
+    ]
     first = [int(span[0]) for span in spans]
     last = [int(span[-1]) for span in spans]
     if first[:-2] == last[:-2] and all(first[dim] // 32 == last[dim] // 32 for dim in (-2, -1)):
         corner = [*first[:-2], first[-2] // 32 * 32, first[-1] // 32 * 32]
-        share = min(height, 32) * min(width, 32) / bad.numel()
+        share = min(height, 32) * min(width, 32) / over_budget.numel()
         fits.append(
-            (share, Pattern(ONE_TILE, f"all {count} wrong elements lie in the tile at {corner}{held}"))
+            (share, Pattern(ONE_TILE, f"all {count} wrong elements lie in the tile at {corner}{zero_note}"))
         )
-    for dim in sorted(range(bad.ndim), key=lambda dim: -bad.shape[dim]):
-        if first[dim] == last[dim] and bad.shape[dim] > 1:
-            detail = f"all {count} wrong elements have index {first[dim]} in dimension {dim}{held}"
-            fits.append((1 / bad.shape[dim], Pattern(ONE_CHANNEL, detail)))
+    for dim in sorted(range(over_budget.ndim), key=lambda dim: -over_budget.shape[dim]):
+        if first[dim] == last[dim] and over_budget.shape[dim] > 1:
+            detail = f"all {count} wrong elements have index {first[dim]} in dimension {dim}{zero_note}"
+            fits.append((1 / over_budget.shape[dim], Pattern(ONE_CHANNEL, detail)))
             break
-    # The smallest region is the best name. It shows if chance would hardly have put them all there.
+    # The smallest region is the best name. It is significant if chance would hardly put every error there.
     for share, pattern in sorted(fits, key=lambda fit: fit[0]):
         yield pattern, share ** (count - (pattern.name != EDGE)) < 0.01

@@ -151,12 +151,14 @@ def _at_most_two_tiles(size: int) -> int:
 
 
 def _single_element(variation: Variation, call: Call, index: Sequence[int]) -> Variation | None:
-    """For an elementwise op, return the call on only the inputs that gave the output at `index`."""
+    """Return an elementwise call on only the inputs that gave the output at `index`, or None."""
     if torch.Tag.pointwise not in getattr(find_op(variation.op), "tags", ()):
         return None
     changes = {}
     for operand, tensor in operands_of_type(call.args, torch.Tensor).items():
-        from_the_end = [min(at, size - 1) for at, size in zip(index[::-1], tensor.shape[::-1], strict=False)]
+        from_the_end = [
+            min(position, size - 1) for position, size in zip(index[::-1], tensor.shape[::-1], strict=False)
+        ]
         values = Values("fill", (from_number(tensor[tuple(from_the_end[::-1])].item()),))
         changes[operand] = {"shape": (1,) * tensor.ndim, "stride": None, "values": values}
     before = variation.before and differing_arguments(variation, variation.args | variation.before)

@@ -48,11 +48,12 @@ class HangTimer:
         work, timings = _work(variation), self._timings[variation.op]
         if not timings:  # what any run allows for this work, without its allowance for compiling
             return 3 * _MIN_TIMEOUT + default_timeout(self._target, work) - default_timeout(self._target, 0)
-        expected = median(seconds * max(work / done, 1) for seconds, done in timings)
+        expected = median(seconds * max(work / earlier_work, 1) for seconds, earlier_work in timings)
         return float(round(max(_TIMEOUT_MARGIN * expected, _MIN_TIMEOUT)))
 
 
 def _work(variation: Variation) -> int:
+    """Return the variation's cost without the part that every call of its op has."""
     return max(cost(variation) - cost(Variation(variation.op, {})), 1)
 
 

@@ -47,6 +47,7 @@ def real_values_warning(names: list[str]) -> str:
 
 
 def _is_real(tensor: TensorSpec) -> bool:
+    """Return whether the tensor's values may come from a user's model or input."""
     if tensor.values is None:
         return False
     # A capture stores the single token of a decoding step as a fill.

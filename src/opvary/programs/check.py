@@ -1,4 +1,4 @@
-"""Checks a model: captures it, has ttnn validate every call, and computes a sample of them."""
+"""Check a model: capture it, have ttnn validate every call, and compute a sample of them."""
 
 from __future__ import annotations
 
@@ -43,18 +43,16 @@ VALIDATION_FOLDER = "dry"
 class CheckResult:
     """The answer of a check, and how it was reached."""
 
-    answer: dict[str, Any]  # see `opvary.reports.check.summary`
+    answer: dict[str, Any]  # see `check_report.summary`
     target: str
     target_reason: str
     folder: Path
     not_validated: str | None  # why the mock device validated nothing
 
     def passes(self, *, strict: bool) -> bool:
-        """Return whether the model has earned exit status 0."""
+        """Return whether the check should exit with status 0."""
         answer = self.answer
-        has_evidence = any(
-            answer[standing]["variations"] for standing in ("verified", "predicted", "accepted")
-        )
+        has_evidence = any(answer[status]["variations"] for status in ("verified", "predicted", "accepted"))
         if answer["blockers"] or answer["errors"] or answer["partial"] or not has_evidence:
             return False
         gaps = [answer[key] for key in ("imprecise", "unjudged", "skipped", "unrecorded")]
@@ -64,7 +62,7 @@ class CheckResult:
 def check_model(
     model: str, capture_options: argparse.Namespace, options: RunOptions, *, compute_all: bool = False
 ) -> CheckResult:
-    """Check the model that `opvary capture` would name so, or a variation file, and store the run."""
+    """Check a variation file, or a model named as for `opvary capture`, and store the run."""
     target, target_reason = choose_target(options.target, options.arch)
     if target == "dry" and (compute_all or options.sample):
         raise UserError("--all and --sample choose what is computed, and the target dry computes nothing")
@@ -114,6 +112,7 @@ def check_model(
 def _capture(
     model: str, capture_options: argparse.Namespace, options: RunOptions, target: str
 ) -> VariationFile:
+    """Return the calls of a variation file, a torch model or a ttnn function."""
     if model.endswith(".json"):
         return read_variation_file(Path(model))
     if not model.startswith("ttnn:"):
@@ -126,7 +125,7 @@ def _capture(
         return captured
     print(
         f"opvary: capturing it again on {target}, with real values. That takes about "
-        f"{_duration(captured.variations, target)}, or longer if it then makes more calls.",
+        f"{_estimated_duration(captured.variations, target)}, or longer if it then makes more calls.",
         file=sys.stderr,
         flush=True,
     )
@@ -139,6 +138,7 @@ def _may_replace_capture(folder: Path, model: str) -> bool:
 
 
 def _store_capture(captured: VariationFile, folder: Path, model: str) -> None:
+    """Save the capture in the run's folder. Raise `UserError` if that would lose other calls."""
     path = folder / _CAPTURE_FILE
     if path.resolve() == Path(model).resolve():
         return
@@ -152,7 +152,7 @@ def _store_capture(captured: VariationFile, folder: Path, model: str) -> None:
     record_files(folder, path)
 
 
-def _duration(variations: list[Variation], target: str) -> str:
+def _estimated_duration(variations: list[Variation], target: str) -> str:
     """Estimate how long a program that makes these calls runs, if its kernels are still to be compiled."""
     seconds: float = _SECONDS_TO_COMPILE * (len(variations) + 2)  # the firmware is compiled too
     if target == "sim":
@@ -160,15 +160,16 @@ def _duration(variations: list[Variation], target: str) -> str:
         seconds += work / _SIMULATED_MULTIPLY_ADDS_PER_SECOND
     if seconds < 120:
         return count(round(seconds), "second")
-    return count(round(seconds / 60), "minute") if seconds < 7200 else count(round(seconds / 3600), "hour")
+    if seconds < 7200:
+        return count(round(seconds / 60), "minute")
+    return count(round(seconds / 3600), "hour")
 
 
 def _why_not_validated(options: RunOptions) -> str | None:
-    return (
-        "--in-process can hold only one target"
-        if options.in_process
-        else unavailable_reason("dry", options.arch)
-    )
+    """Return why the mock device cannot validate the calls, or None if it can."""
+    if options.in_process:
+        return "--in-process can hold only one target"
+    return unavailable_reason("dry", options.arch)
 
 
 def _run(

@@ -15,43 +15,50 @@ from opvary.reports import formatting
 from opvary.reports.layout import Document
 from opvary.words import count, truncated_list
 
-STANDINGS = {
+_STATUSES = {
     "verified": "real ttnn computed right values",
-    "predicted": "the model computed right values",
+    "predicted": "the `model` target computed right values",
     "accepted": "ttnn took the call; no values were checked",
     "untested": "nothing was run",
     "blocked": "it fails, or has no kernel",
 }
 _BLOCKING = (FAILING - {"error"}) | {"no_kernel", "fallback"}
-_REPLAY = "ttnn.execute_trace"  # it repeats calls that were recorded, so it hides none
+_TRACE_REPLAY = "ttnn.execute_trace"  # it repeats calls that were recorded, so it hides none
 _MAX_BLOCKERS = 20
 _MAX_MODULES = 3
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """What is known about one variation. `status` is a key of `_STATUSES`."""
+
     variation: Variation
-    standing: str
-    result: Result | None  # the one that decided it
-    skipped: str | None = None  # the outcome of an attempt at its values that gave none
+    status: str
+    result: Result | None  # the result that decided the status
+    skipped: str | None = None  # the outcome, if it was chosen to be computed but no values were checked
 
     @property
     def work(self) -> int:
+        """The multiply-adds of all its calls."""
         return 0 if self.variation.incomplete else self.variation.calls * multiply_adds(self.variation)
 
     @property
     def is_unjudged(self) -> bool:
         """Whether ttnn takes the call, but no reference can say if its values are right."""
-        lacks_reference = self.standing == "accepted" and not record_of(self.variation.op).has_reference
+        lacks_reference = self.status == "accepted" and not record_of(self.variation.op).has_reference
         return self.skipped == "unjudged" or lacks_reference
 
 
 def evidence_for(variation: Variation, validated: Result | None, computed: Result | None) -> Evidence:
-    """Real ttnn's word counts before the model's, and values before mere acceptance."""
+    """Combine a variation's results from the mock device and from the computing target.
+
+    Real ttnn takes precedence over the `model` target, and checked values over mere acceptance.
+    """
     is_real = computed is not None and computed.target != "model"
     if computed and is_real and computed.outcome in RIGHT:
         return Evidence(variation, "verified", computed)
-    for result in (computed, validated) if is_real else (validated, computed):
+    by_precedence = (computed, validated) if is_real else (validated, computed)
+    for result in by_precedence:
         if result and result.outcome in _BLOCKING:
             return Evidence(variation, "blocked", result)
     if computed and computed.outcome in RIGHT:
@@ -66,54 +73,57 @@ def evidence_for(variation: Variation, validated: Result | None, computed: Resul
     return Evidence(variation, "untested", computed or validated, skipped)
 
 
-def summary(model: str, findings: Sequence[Evidence], about: Mapping[str, Any]) -> dict[str, Any]:
+def summary(model: str, evidence_list: Sequence[Evidence], about: Mapping[str, Any]) -> dict[str, Any]:
     """Return the answer as plain data, which `--json` prints. `about` is the header of the capture."""
-    by_id = {evidence.variation.id: evidence for evidence in findings}
+    by_id = {evidence.variation.id: evidence for evidence in evidence_list}
     phases = {
         name: [replace(by_id[variation.id], variation=variation) for variation in variations]
-        for name, variations in by_phase([evidence.variation for evidence in findings]).items()
+        for name, variations in by_phase([evidence.variation for evidence in evidence_list]).items()
         if name
     }
-    results = [evidence.result for evidence in findings if evidence.result]
-    blocked = [result for result in results if by_id[result.id].standing == "blocked"]
+    results = [evidence.result for evidence in evidence_list if evidence.result]
+    blocked = [result for result in results if by_id[result.id].status == "blocked"]
     imprecise = [result for result in results if result.outcome == "imprecise"]
     blockers = [
-        _row(group.results, by_id, phases) | {"signature": str(group.signature), "ops": group.ops}
+        _group_row(group.results, by_id, phases) | {"signature": str(group.signature), "ops": group.ops}
         for group in group_failures(blocked, _BLOCKING)
     ]
     advised = [
-        _row(group, by_id, phases) | {"mend": group[0].mend or "", "advice": advice(group[0])}
+        _group_row(group, by_id, phases) | {"mend": group[0].mend or "", "advice": advice(group[0])}
         for group in group_by(imprecise, lambda result: (result.op, result.target, advice(result))).values()
     ]
     answer = {
         "model": model,
-        **_standings(findings),
-        "phases": {name: _standings(part) for name, part in phases.items()},
+        **_totals_by_status(evidence_list),
+        "phases": {name: _totals_by_status(part) for name, part in phases.items()},
         "blockers": _most_calls_first(blockers),
         "imprecise": _most_calls_first(advised),
         "errors": [
             {"id": result.id, "message": result.message} for result in results if result.outcome == "error"
         ],
-        "unjudged": sorted({evidence.variation.op for evidence in findings if evidence.is_unjudged}),
+        "unjudged": sorted({evidence.variation.op for evidence in evidence_list if evidence.is_unjudged}),
         "skipped": {
             evidence.variation.id: evidence.skipped
-            for evidence in findings
+            for evidence in evidence_list
             if evidence.skipped not in (None, "unjudged", "error")
         },
-        "unrecorded": {name: lines for name, lines in about.get("unseen", {}).items() if name != _REPLAY},
+        "unrecorded": {
+            name: lines for name, lines in about.get("unseen", {}).items() if name != _TRACE_REPLAY
+        },
         "stopped": _stop_reason(about),
         "partial": _why_partial(about),
-        "is_ttnn": all(namespace_of(evidence.variation.op) == TTNN for evidence in findings),
+        "is_ttnn": all(namespace_of(evidence.variation.op) == TTNN for evidence in evidence_list),
     }
-    return {"verdict": _verdict(answer), **answer}
+    return {"verdict": _verdict_sentence(answer), **answer}
 
 
 def _stop_reason(about: Mapping[str, Any]) -> str | None:
+    """Return why the capture ended before the program did, or None."""
     if about.get("stopped"):
         return str(about["stopped"])
-    return (
-        "the file was written while the program was still running" if about.get("finished") is False else None
-    )
+    if about.get("finished") is False:
+        return "the file was written while the program was still running"
+    return None
 
 
 def _why_partial(about: Mapping[str, Any]) -> str | None:
@@ -126,37 +136,51 @@ def _why_partial(about: Mapping[str, Any]) -> str | None:
     return "it stopped during the capture, and its later calls are unknown" if _stop_reason(about) else None
 
 
-def _standings(findings: Sequence[Evidence]) -> dict[str, Any]:
-    products = sorted((it for it in findings if it.work), key=lambda it: -it.work)
-    left = [it for it in products if it.standing in ("accepted", "untested")]
+def _totals_by_status(evidence_list: Sequence[Evidence]) -> dict[str, Any]:
+    """Return the amounts for each status, and the products whose values were not checked."""
+    products = sorted(
+        (evidence for evidence in evidence_list if evidence.work), key=lambda evidence: -evidence.work
+    )
+    unchecked = [evidence for evidence in products if evidence.status in ("accepted", "untested")]
     return {
-        **{name: _amounts([it for it in findings if it.standing == name]) for name in STANDINGS},
+        **{
+            name: _amounts([evidence for evidence in evidence_list if evidence.status == name])
+            for name in _STATUSES
+        },
         "products": len(products),
         "products_not_computed": [
-            {"id": it.variation.id, **_amounts([it]), "modules": it.variation.modules, "outcome": it.skipped}
-            for it in left
+            {
+                "id": evidence.variation.id,
+                **_amounts([evidence]),
+                "modules": evidence.variation.modules,
+                "outcome": evidence.skipped,
+            }
+            for evidence in unchecked
         ],
     }
 
 
-def _amounts(findings: Sequence[Evidence]) -> dict[str, int]:
-    calls, work = sum(it.variation.calls for it in findings), sum(it.work for it in findings)
-    return {"variations": len(findings), "calls": calls, "multiply_adds": work}
+def _amounts(evidence_list: Sequence[Evidence]) -> dict[str, int]:
+    calls, work = (
+        sum(evidence.variation.calls for evidence in evidence_list),
+        sum(evidence.work for evidence in evidence_list),
+    )
+    return {"variations": len(evidence_list), "calls": calls, "multiply_adds": work}
 
 
-def _row(
+def _group_row(
     results: Sequence[Result], by_id: Mapping[str, Evidence], phases: Mapping[str, list[Evidence]]
 ) -> dict[str, Any]:
-    """Describe a group of results. One from real ttnn speaks for the group, if there is any."""
+    """Describe a group of results by its first one, preferring one from real ttnn."""
     results = sorted(results, key=lambda result: result.target == "model")
     first, ids = results[0], [result.id for result in results]
-    findings = [by_id[name] for name in ids]
-    modules = sum((Counter(evidence.variation.modules) for evidence in findings), Counter[str]())
+    evidence_list = [by_id[name] for name in ids]
+    modules = sum((Counter(evidence.variation.modules) for evidence in evidence_list), Counter[str]())
     return {
         "op": first.op,
         "outcome": first.outcome,
         "target": first.target,
-        **_amounts(findings),
+        **_amounts(evidence_list),
         "message": formatting.first_line(first.message),
         "modules": dict(modules.most_common()),
         "ids": ids,
@@ -170,62 +194,74 @@ def _most_calls_first(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (-row["calls"], row["op"]))
 
 
-def _total(standings: dict[str, Any], amount: str, names: Iterable[str] = STANDINGS) -> int:
-    return sum(standings[name][amount] for name in names)
+def _total(totals: dict[str, Any], amount: str, names: Iterable[str] = _STATUSES) -> int:
+    return sum(totals[name][amount] for name in names)
 
 
-def _share(part: int, whole: int) -> str:
-    """Only all is 100 %, and only none is 0 %."""
+def _percent(part: int, whole: int) -> str:
+    """Format a share, which is rounded to 100% or 0% only if it is exactly that."""
     share = part / (whole or 1)
     return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
 
 
-def _verdict(answer: dict[str, Any]) -> str:
+def _verdict_sentence(answer: dict[str, Any]) -> str:
+    """Return the answer in one sentence."""
     model, blockers = answer["model"], answer["blockers"]
     if blockers:
         ops = list(dict.fromkeys(op for row in blockers for op in row["ops"]))
-        phases = [name for name, it in answer["phases"].items() if it["blocked"]["variations"]]
+        phases = [name for name, totals in answer["phases"].items() if totals["blocked"]["variations"]]
         is_predicted = all(row["target"] == "model" and row["outcome"] != "no_kernel" for row in blockers)
         where = f" in {' and '.join(phases)}" if phases else ""
         calls = f"{answer['blocked']['calls']:,} of its {count(_total(answer, 'calls'), 'call')}"
-        return f"{model} is {'predicted to be ' if is_predicted else ''}blocked{where}: {calls}, by {truncated_list(ops, 3)}."
+        blocked = "predicted to be blocked" if is_predicted else "blocked"
+        return f"{model} is {blocked}{where}: {calls}, by {truncated_list(ops, 3)}."
     if answer["partial"]:
         return f"{model} could not be checked whole: {answer['partial']}."
     total, untested = _total(answer, "variations"), answer["untested"]["variations"]
     if untested == total:
         return f"Nothing is known of {model}: none of its {count(total, 'variation')} could be run."
-    standing = next((it for it in ("verified", "predicted") if answer[it]["variations"]), None)
-    opening = f"Nothing blocks {model}"
-    if untested or answer["unrecorded"]:
-        opening = f"Nothing that was {'run' if untested else 'recorded'} blocks {model}"
-    if standing is None:
+    status = next((name for name in ("verified", "predicted") if answer[name]["variations"]), None)
+    if untested:
+        opening = f"Nothing that was run blocks {model}"
+    elif answer["unrecorded"]:
+        opening = f"Nothing that was recorded blocks {model}"
+    else:
+        opening = f"Nothing blocks {model}"
+    if status is None:
         return f"{opening} from running, but no values were checked."
-    said = f"{opening}: {answer[standing]['variations']:,} of its {count(total, 'variation')}"
+    sentence = f"{opening}: {answer[status]['variations']:,} of its {count(total, 'variation')}"
     if work := _total(answer, "multiply_adds"):
-        said += f", with {_share(answer[standing]['multiply_adds'], work)} of the multiply-adds,"
-    said += (
-        " gave right values on real ttnn" if standing == "verified" else " are predicted to give right values"
-    )
+        sentence += f", with {_percent(answer[status]['multiply_adds'], work)} of the multiply-adds,"
+    if status == "verified":
+        sentence += " gave right values on real ttnn"
+    else:
+        sentence += " are predicted to give right values"
     imprecise = sum(row["variations"] for row in answer["imprecise"])
-    return said + (f", though {imprecise:,} only imprecisely." if imprecise else ".")
+    return sentence + (f", though {imprecise:,} only imprecisely." if imprecise else ".")
+
+
+def _verdict_style(answer: dict[str, Any]) -> str:
+    if answer["blockers"]:
+        return "bold bad"
+    if answer["partial"] or answer["unrecorded"] or answer["untested"]["variations"] or answer["imprecise"]:
+        return "bold warn"
+    return "bold"
 
 
 def write_summary(out: Document, answer: dict[str, Any]) -> None:
-    is_open = (
-        answer["partial"] or answer["unrecorded"] or answer["untested"]["variations"] or answer["imprecise"]
-    )
-    out.line(answer["verdict"], "bold bad" if answer["blockers"] else "bold warn" if is_open else "bold")
+    """Write the answer that `summary` returned, for people to read."""
+    out.line(answer["verdict"], _verdict_style(answer))
     if answer["partial"] and answer["blockers"]:
         out.line(f"More may block it: {answer['partial']}.", "warn")
     if answer["stopped"]:
         out.line(f"The capture stopped: {formatting.first_line(answer['stopped'])}", "warn")
-    for phase, standings in (answer["phases"] or {"": answer}).items():
+    for phase, totals in (answer["phases"] or {"": answer}).items():
         out.heading(phase.capitalize() or f"Check of {answer['model']}")
-        _write_standings(out, standings)
+        _write_totals(out, totals)
     if answer["blockers"]:
         out.heading("What blocks it", style="bad")
     for row in out.first(answer["blockers"], _MAX_BLOCKERS, " causes, which --json lists"):
-        where = "" if row["outcome"] == "no_kernel" else f" on {row['target']}{_predicted(row)}"
+        where = "" if row["outcome"] == "no_kernel" else f" on {row['target']}{_predicted_suffix(row)}"
         out.item(f"{truncated_list(row['ops'], 3)}: {row['outcome']}{where}, {_amounts_text(row)}", "bold")
         out.item(f"{row['ids'][0]}: {row['message']}", depth=1)
         if row["modules"]:
@@ -234,7 +270,7 @@ def write_summary(out: Document, answer: dict[str, Any]) -> None:
     if answer["imprecise"]:
         out.heading("Right, but imprecise at these settings", style="warn")
     for row in answer["imprecise"]:
-        out.item(f"{row['op']}{_predicted(row)}: {_amounts_text(row)}; {row['advice']}")
+        out.item(f"{row['op']}{_predicted_suffix(row)}: {_amounts_text(row)}; {row['advice']}")
     if answer["errors"]:
         first = answer["errors"][0]
         out.heading(f"Untested after an error: {len(answer['errors']):,}", style="warn")
@@ -257,25 +293,28 @@ def write_summary(out: Document, answer: dict[str, Any]) -> None:
         )
 
 
-def _write_standings(out: Document, standings: dict[str, Any]) -> None:
-    calls, work = _total(standings, "calls"), _total(standings, "multiply_adds")
+def _write_totals(out: Document, totals: dict[str, Any]) -> None:
+    calls, work = _total(totals, "calls"), _total(totals, "multiply_adds")
     rows = []
-    for name, meaning in STANDINGS.items():
-        own = standings[name]
-        shares = [_share(own["calls"], calls), _share(own["multiply_adds"], work) if work else "-"]
-        rows.append([name, f"{own['variations']:,}", f"{own['calls']:,}", *shares, meaning])
+    for name, meaning in _STATUSES.items():
+        amounts = totals[name]
+        shares = [
+            _percent(amounts["calls"], calls),
+            _percent(amounts["multiply_adds"], work) if work else "-",
+        ]
+        rows.append([name, f"{amounts['variations']:,}", f"{amounts['calls']:,}", *shares, meaning])
     out.table(["", "Variations", "Calls", "Of calls", "Of work", ""], rows, left=(0, 5))
-    if left := standings["products_not_computed"]:
-        share = _share(sum(it["multiply_adds"] for it in left), work)
-        products = f"{len(left):,} of {count(standings['products'], 'product')}"
+    if unchecked := totals["products_not_computed"]:
+        share = _percent(sum(product["multiply_adds"] for product in unchecked), work)
+        products = f"{len(unchecked):,} of {count(totals['products'], 'product')}"
         out.line(f"No values were checked for {products}, with {share} of the work:", "warn")
-    for it in out.first(left, _MAX_MODULES, ", which --json lists"):
-        where = f", in {truncated_list(it['modules'], 1)}" if it["modules"] else ""
-        why = it["outcome"] or "outside the sample, see --all"
-        out.item(f"{it['id']}: {_share(it['multiply_adds'], work)}{where} ({why})")
+    for product in out.first(unchecked, _MAX_MODULES, ", which --json lists"):
+        where = f", in {truncated_list(product['modules'], 1)}" if product["modules"] else ""
+        why = product["outcome"] or "outside the sample, see --all"
+        out.item(f"{product['id']}: {_percent(product['multiply_adds'], work)}{where} ({why})")
 
 
-def _predicted(row: dict[str, Any]) -> str:
+def _predicted_suffix(row: dict[str, Any]) -> str:
     return " (predicted)" if row["target"] == "model" else ""
 
 

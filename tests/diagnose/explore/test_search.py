@@ -1,4 +1,4 @@
-"""The search, on the model, against kernels with planted faults and against sound ones."""
+"""The search, on the `model` target, against kernels with planted faults and against sound ones."""
 
 import json
 import shlex
@@ -29,10 +29,10 @@ def runner():
         yield runner
 
 
-def faults(runner, seed, cases):
-    """Those of no known kind. Each has failed under its own id in a fresh worker."""
-    done = explore(runner, [seed], LONG, cases=cases)
-    found = [finding for finding in done.findings if not finding.is_known]
+def new_findings(runner, seed, cases):
+    """Search, and return the findings of no known kind, after checking that each repeats."""
+    exploration = explore(runner, [seed], LONG, cases=cases)
+    found = [finding for finding in exploration.findings if not finding.is_known]
     for finding in found:
         assert finding.repeats
         assert finding.trial.result.id == finding.variation.id
@@ -42,14 +42,16 @@ def faults(runner, seed, cases):
 def test_a_kernel_that_reads_padding(runner):
     seed = call("sum.dim_IntList", self=X, dim=[-1])
     assert runner.attempt(seed).result.outcome == "pass"
-    (finding,) = [it for it in faults(runner, seed, 56) if it.rank == "ordinary values"]
+    (finding,) = [
+        candidate for candidate in new_findings(runner, seed, 56) if candidate.rank == "ordinary values"
+    ]
     assert finding.title == "wrong values when the tile padding is dirty"
     assert finding.variation.args["self"].padding is not None
     assert finding.variation.args["self"].numel <= 32
 
 
 def test_a_scalar_kept_between_cases_is_saved_with_the_call_that_leaves_it(runner):
-    (finding,) = faults(runner, call("leaky_relu", self=X, negative_slope=0.25), 40)
+    (finding,) = new_findings(runner, call("leaky_relu", self=X, negative_slope=0.25), 40)
     assert finding.title == "wrong values on a second call"
     assert "negative_slope" in finding.variation.before
     runner.device.renew()
@@ -57,19 +59,19 @@ def test_a_scalar_kept_between_cases_is_saved_with_the_call_that_leaves_it(runne
 
 
 def test_a_fault_at_many_sizes_is_reported_once(runner):
-    (finding,) = faults(runner, call("neg", self=X), 45)
+    (finding,) = new_findings(runner, call("neg", self=X), 45)
     assert finding.title == "wrong values at some sizes"
     assert finding.variation.args["self"].shape[-1] % 32
 
 
 def test_a_fault_in_every_case_hides_no_other(runner):
-    titles = [finding.title for finding in faults(runner, call("tanh", self=X), 36)]
+    titles = [finding.title for finding in new_findings(runner, call("tanh", self=X), 36)]
     assert titles == ["inaccurate values", "wrong values in row_major layout"]
 
 
 def test_one_wrong_starting_value_is_one_finding_for_all_kinds_of_values(runner):
-    found = faults(runner, call("amax", self=X, dim=[-1]), 22)
-    (finding,) = [it for it in found if it.symptom.name == "wrong values"]
+    found = new_findings(runner, call("amax", self=X, dim=[-1]), 22)
+    (finding,) = [candidate for candidate in found if candidate.symptom.name == "wrong values"]
     assert finding.trial.result.probe and len(finding.also) >= 2
     assert all(way.symptom.stuck_at == {0} for way in finding.examples)
 
@@ -117,13 +119,17 @@ def clamped(tmp_path_factory):
 )
 def test_one_stray_clamp_is_one_finding(clamped, seed):
     # mul's kernel has a second fault: for bfloat16 times float32 it returns bfloat16.
-    (finding,) = [it for it in faults(clamped, seed, 60) if it.symptom.name != "narrow output"]
+    (finding,) = [
+        candidate
+        for candidate in new_findings(clamped, seed, 60)
+        if candidate.symptom.name != "narrow output"
+    ]
     assert finding.rank == "chosen values"
     assert len(finding.also) >= 2
 
 
 def test_a_drawn_combination_is_reduced_to_the_changes_that_matter(clamped):
-    (finding,) = faults(clamped, call("sigmoid", self=X), 150)
+    (finding,) = new_findings(clamped, call("sigmoid", self=X), 150)
     assert [mutation.kind for mutation in finding.case.mutations] == ["dtype", "layout"]
 
 
@@ -157,18 +163,18 @@ def subtracts_a_rounded_mean(x, dim, correction, keepdim):
 def test_a_hang_costs_a_multiple_of_what_sound_cases_take(tmp_path, monkeypatch):
     monkeypatch.setattr("opvary.diagnose.search_runner._MIN_TIMEOUT", 3)
     with Runner(RunOptions(target="model", kernels=(str(save_kernels(tmp_path, HARD_CASES)),))) as runner:
-        done = explore(runner, [call("relu", self=X)], LONG, cases=40)
+        exploration = explore(runner, [call("relu", self=X)], LONG, cases=40)
         assert runner.device.patience is None
-    (hang,) = [it for it in done.findings if not it.is_known]
+    (hang,) = [candidate for candidate in exploration.findings if not candidate.is_known]
     assert hang.title == "a hang in row_major layout"
     assert hang.trial.result.reason.figures["seconds"] < 30  # a run waits 60 s
-    assert done.outcomes["hang"] == 2  # once more to confirm it
+    assert exploration.outcomes["hang"] == 2  # once more to confirm it
 
 
 def test_values_suit_the_dtype_that_runs(tmp_path):
     options = RunOptions(target="model", dtype="float32", kernels=(str(save_kernels(tmp_path, HARD_CASES)),))
     with Runner(options) as runner:
-        finding, *_ = faults(runner, call("var.correction", self=X, dim=[-1]), 12)
+        finding, *_ = new_findings(runner, call("var.correction", self=X, dim=[-1]), 12)
     assert finding.rank == "chosen values"
     assert "offset" in finding.needs[0]
     assert finding.variation.args["self"].dtype == "float32"
@@ -181,17 +187,17 @@ def test_a_fault_whose_example_is_zero_still_repeats(tmp_path):
         return ttnn.where(ttnn.gt(x, 1000.0), 5.0, ttnn.where(ttnn.gt(x, 16.0), 0.0, ttnn.sigmoid(x)))
     """
     with Runner(RunOptions(target="model", kernels=(str(save_kernels(tmp_path, source)),))) as runner:
-        found = faults(runner, call("sigmoid", self=X), 3)
-    (large,) = [it for it in found if "large positive" in it.title]
+        found = new_findings(runner, call("sigmoid", self=X), 3)
+    (large,) = [candidate for candidate in found if "large positive" in candidate.title]
     assert large.trial.result.worst["got"] == 0
 
 
 def test_the_search_goes_on_after_a_crash(runner):
-    done = explore(runner, [call("clone", self=X)], LONG, cases=12)
-    (crash,) = done.findings
+    exploration = explore(runner, [call("clone", self=X)], LONG, cases=12)
+    (crash,) = exploration.findings
     assert (crash.trial.result.outcome, crash.repeats) == ("crash", True)
     assert 60_000 < crash.variation.args["self"].numel <= 256 * 256
-    assert done.forms > 3  # the second and third both crash
+    assert exploration.forms > 3  # the second and third both crash
 
 
 @pytest.mark.parametrize(
@@ -203,7 +209,7 @@ def test_the_search_goes_on_after_a_crash(runner):
     ids=lambda seed: seed.name,
 )
 def test_a_sound_kernel_shows_only_known_kinds(runner, seed):
-    assert faults(runner, seed, 30) == []
+    assert new_findings(runner, seed, 30) == []
 
 
 def test_a_seed_fixes_the_cases():
@@ -238,7 +244,8 @@ def test_elementwise_ops_are_told_by_what_they_do(seed, expected):
 
 def test_an_op_has_several_names():
     found = [
-        {it.id for it in seeds_for(name)} for name in ("softmax", "aten._softmax", "aten._softmax.default")
+        {case.id for case in seeds_for(name)}
+        for name in ("softmax", "aten._softmax", "aten._softmax.default")
     ]
     assert found[0] >= found[1] == found[2] != set()
     with pytest.raises(UserError, match="did you mean softplus"):
@@ -250,15 +257,15 @@ def test_the_command_saves_findings_a_plot_and_a_run(tmp_path, monkeypatch, caps
     seeds = save_variations(tmp_path / "seeds.json", [call("abs", self=X)])
     words = f"explore abs --target model --cases 12 --budget {LONG} -o found.json --plot ulps.svg --report-dir run"
     assert main([*words.split(), "--variations", str(seeds), "--kernels", PLANTED]) == 1
-    said = capsys.readouterr().out
+    message = capsys.readouterr().out
     saved = load_variations([tmp_path / "found.json"])
-    assert {it.id: "wrong" for it in saved} == {
-        it.id: it.outcome for it in load_run(tmp_path / "run").results
+    assert {case.id: "wrong" for case in saved} == {
+        result.id: result.outcome for result in load_run(tmp_path / "run").results
     }
     (limit,) = saved
     assert abs(limit.args["self"].values.params[0]) > 4096
-    assert limit.id in said and "predicted" in said
-    assert "aten.abs.default in bfloat16: within 1 ulp at 35,332 of 65,024 inputs" in said
+    assert limit.id in message and "predicted" in message
+    assert "aten.abs.default in bfloat16: within 1 ulp at 35,332 of 65,024 inputs" in message
     assert json.loads((tmp_path / "found.json").read_text())["seed"] == 0
     assert len(ElementTree.parse(tmp_path / "ulps.svg").findall("{*}g")) >= 1
     assert {path.name for path in tmp_path.iterdir()} == {"seeds.json", "found.json", "ulps.svg", "run"}

@@ -38,7 +38,7 @@ def diagnosed(variation, got, *, elementwise=True):
 def test_known_kinds_are_set_apart_from_a_fault_in_the_same_output():
     variation = call("log", self=data("nan", -1, 1e-39, 4, 1e7, 3e7, dtype="float32"))
     found = diagnosed(variation, [math.inf, math.inf, -math.inf, math.log(4), math.inf, 5])
-    assert [(it.name, it.inputs) for it in found] == [
+    assert [(symptom.name, symptom.inputs) for symptom in found] == [
         (names.KNOWN_LIMITS["nan_to_inf"], names.CHOSEN),
         (names.KNOWN_LIMITS["flushed"], names.CHOSEN),
         (names.WRONG_VALUES, names.POSITIVE),
@@ -55,7 +55,7 @@ def test_known_kinds_are_set_apart_from_a_fault_in_the_same_output():
         (call("_to_copy", self=data(3e38, "nan"), dtype="int32"), [7, 7]),  # undefined
         (call("mul.Tensor", self=data(2**30, dtype="int64"), other=8), [0]),  # beyond the device's integers
     ],
-    ids=lambda it: getattr(it, "name", ""),
+    ids=lambda value: getattr(value, "name", ""),
 )
 def test_an_element_with_no_one_right_answer_is_no_fault(variation, got):
     assert diagnosed(variation, got) == []

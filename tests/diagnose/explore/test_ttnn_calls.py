@@ -18,16 +18,16 @@ from opvary.runner.runner import Runner
 X = tensor(64, 128)
 
 
-def native(op, **args):
+def ttnn_call(op, **args):
     return canonical(Variation.from_json({"op": f"ttnn.{op}", "args": args}))
 
 
-ADD = native("add", input_tensor_a=X, input_tensor_b=X)
-MATMUL = native("matmul", input_tensor_a=X, input_tensor_b=tensor(128, 64))
+ADD = ttnn_call("add", input_tensor_a=X, input_tensor_b=X)
+MATMUL = ttnn_call("matmul", input_tensor_a=X, input_tensor_b=tensor(128, 64))
 
 
 def forms_of(seed):
-    """As if ttnn took every form and got it right."""
+    """Yield the scheduled variations, as if ttnn accepted every one and got it right."""
     schedule = Schedule([seed], 0, settings=False)
     for form in schedule.forms():
         if not form.case.mutations:
@@ -38,10 +38,10 @@ def forms_of(seed):
 
 
 def test_each_dtype_and_layout_comes_early_and_with_a_narrow_shape():
-    early = [next(tensors_in(it.args)) for it in islice(forms_of(native("rsqrt", input_tensor=X)), 16)]
-    assert {it.dtype for it in early} == {"bfloat16", "float32", "bfloat8_b", "bfloat4_b"}
-    assert any(it.layout == "row_major" for it in early)
-    assert any(it.dtype == "bfloat8_b" and it.shape[-1] < 16 for it in early)
+    early = [next(tensors_in(case.args)) for case in islice(forms_of(ttnn_call("rsqrt", input_tensor=X)), 16)]
+    assert {spec.dtype for spec in early} == {"bfloat16", "float32", "bfloat8_b", "bfloat4_b"}
+    assert any(spec.layout == "row_major" for spec in early)
+    assert any(spec.dtype == "bfloat8_b" and spec.shape[-1] < 16 for spec in early)
 
 
 @pytest.mark.parametrize(
@@ -53,18 +53,18 @@ def test_each_dtype_and_layout_comes_early_and_with_a_narrow_shape():
         (MATMUL, "grid", "core_grid"),
         (MATMUL, "activation", "activation"),
     ],
-    ids=lambda it: getattr(it, "name", it),
+    ids=lambda value: getattr(value, "name", value),
 )
 def test_what_only_ttnn_has_is_varied(seed, kind, argument):
-    edited = [it.apply(seed) for it in call_mutations(seed)[kind]]
-    assert any(it and it.args.get(argument) != seed.args.get(argument) for it in edited)
+    edited = [mutation.apply(seed) for mutation in call_mutations(seed)[kind]]
+    assert any(case and case.args.get(argument) != seed.args.get(argument) for case in edited)
 
 
 def test_a_sound_call_shows_only_known_kinds():
     with Runner(RunOptions(target="model")) as runner:
-        done = explore(runner, [ADD], 3600, cases=30)
-    assert [it.title for it in done.findings if not it.is_known] == []
-    assert done.outcomes["pass"] and done.varied["dtype"] and not done.outcomes["error"]
+        exploration = explore(runner, [ADD], 3600, cases=30)
+    assert [finding.title for finding in exploration.findings if not finding.is_known] == []
+    assert exploration.outcomes["pass"] and exploration.varied["dtype"] and not exploration.outcomes["error"]
 
 
 def test_an_op_with_no_reference_is_refused():

@@ -39,7 +39,7 @@ def variations():
         *_, height, width = shape()
         yield call("mm", self=tensor(height, width), mat2=tensor(width, draw.choice((10, 64))))
     yield from (call("neg", self=tensor(*large)) for large in ((300, 300), (4, 256, 128)))
-    # As in real models: the in-place spellings are narrow, and never pass.
+    # As in real models: the in-place variants are narrow, and never pass.
     yield from (call(op, self=tensor(1, 8, side, side)) for op in ("relu_", "silu_") for side in (7, 14, 38))
     yield from (call("sigmoid_", self=tensor(1, 8, side, side)) for side in (1, 20))
     yield call("rsqrt", self=tensor(1, 100_000))
@@ -55,11 +55,11 @@ def runner():
 @pytest.fixture(scope="module")
 def stored_run(runner, tmp_path_factory):
     with RunWriter(tmp_path_factory.mktemp("planted"), describe_run(runner.options)) as writer:
-        for case in {it.id: it for it in variations()}.values():
+        for case in {variation.id: variation for variation in variations()}.values():
             models = {"net": 1, "other": 2} if case.name == "neg" else {"net": 1}
             # A retry takes a fresh worker, and only the stale scalar needs one.
-            how = runner.run if case.name == "leaky_relu" else runner.attempt
-            writer.append(how(replace(case, models=models)).result)
+            run_case = runner.run if case.name == "leaky_relu" else runner.attempt
+            writer.append(run_case(replace(case, models=models)).result)
     return writer.folder
 
 
@@ -69,6 +69,7 @@ def run(stored_run, tmp_path):
 
 
 def triaged(run, *options):
+    """Run triage, and return its eight groups by op, each with its facts."""
     assert main(["triage", str(run), *options]) == 1
     groups = json.loads((run / "triage.json").read_text())["groups"]
     by_op = {group["ops"][0].split(".")[1].rstrip("_"): group | dict(group["facts"]) for group in groups}
@@ -95,7 +96,7 @@ def test_the_stored_run_alone_gives_the_groups(run):
 
 def test_each_fault_is_explained(run, runner, capsys):
     groups = triaged(run, "--attempts", "50")
-    print(said := capsys.readouterr().out)  # shown on failure
+    print(output := capsys.readouterr().out)  # shown on failure
     for op in ("relu", "silu"):
         edge = groups[op]
         assert edge["title"] == f"{op}: edge tiles; last dimension not a multiple of 32"
@@ -118,7 +119,7 @@ def test_each_fault_is_explained(run, runner, capsys):
     assert groups["leaky_relu"]["Pattern"].startswith("stale output")
     assert "negative_slope" in groups["leaky_relu"]["Boundary"]
     assert "last dimension not a multiple of 32" in (run / "index.html").read_text()
-    assert "Smallest case" in said
+    assert "Smallest case" in output
     smallest = read_variation_file(run / "smallest.json").variations
     assert len(smallest) == 8
     for case in smallest:

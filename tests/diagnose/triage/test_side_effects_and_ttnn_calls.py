@@ -40,14 +40,14 @@ def runner():
         yield opened
 
 
-def native(op, **args):
+def ttnn_call(op, **args):
     return canonical(Variation.from_json({"op": f"ttnn.{op}", "args": args}))
 
 
 def lofi_product(rows, inner, fidelity="LoFi"):
     config = {"type": "WormholeComputeKernelConfig", "math_fidelity": fidelity}
     operands = {"input_tensor_a": tensor(rows, inner), "input_tensor_b": tensor(inner, 32)}
-    return native("matmul", **operands, compute_kernel_config=config)
+    return ttnn_call("matmul", **operands, compute_kernel_config=config)
 
 
 def script_of(runner, variation, *, trimmed=False):
@@ -57,7 +57,7 @@ def script_of(runner, variation, *, trimmed=False):
     ), trial
 
 
-def said_by(text, monkeypatch):
+def fault_message_of(text, monkeypatch):
     monkeypatch.setitem(sys.modules, "ttnn", model.build())
     try:
         exec(text, {})
@@ -69,12 +69,12 @@ def said_by(text, monkeypatch):
 def groups_of(run, *options):
     assert main(["triage", run, *options]) == 1
     groups = json.loads(Path(run, "triage.json").read_text())["groups"]
-    assert not any("Cut short" in dict(it["facts"]) for it in groups), groups
-    return [it | dict(it["facts"]) for it in groups]
+    assert not any("Cut short" in dict(group["facts"]) for group in groups), groups
+    return [group | dict(group["facts"]) for group in groups]
 
 
 @pytest.mark.parametrize(
-    ("variation", "said", "fault", "mended"),
+    ("variation", "message", "fault", "fixed"),
     [
         (call("relu", self=tensor(7, 32)), "of the argument self were overwritten", "ttnn.copy(", "("),
         (call("add.Tensor", self=tensor(8), other=tensor(8)), "other was deallocated", "ttnn.deallocate", ""),
@@ -93,21 +93,21 @@ def groups_of(run, *options):
         (RELU6, "expected 6", "ttnn.relu(", "ttnn.relu6("),
         (lofi_product(32, 64), "the error of the gain", "LoFi", "HiFi4"),
     ],
-    ids=lambda it: getattr(it, "name", ""),
+    ids=lambda value: getattr(value, "name", ""),
 )
-def test_a_script_shows_the_fault_until_it_is_mended(runner, monkeypatch, variation, said, fault, mended):
+def test_a_script_shows_the_fault_until_it_is_fixed(runner, monkeypatch, variation, message, fault, fixed):
     script, _ = script_of(runner, variation)
-    assert said in script.said
-    assert said_by(script.text, monkeypatch) == script.said
+    assert message in script.fault_message
+    assert fault_message_of(script.text, monkeypatch) == script.fault_message
     assert fault in script.text
-    assert said_by(script.text.replace(fault, mended), monkeypatch) is None
+    assert fault_message_of(script.text.replace(fault, fixed), monkeypatch) is None
 
 
 def test_a_script_shows_statistics_that_were_not_updated(runner, monkeypatch):
     case = call(
         "native_batch_norm", input=tensor(2, 4, 8, 8), **CHANNELS, training=True, momentum=0.1, eps=1e-5
     )
-    assert "running_mean was not updated" in said_by(script_of(runner, case)[0].text, monkeypatch)
+    assert "running_mean was not updated" in fault_message_of(script_of(runner, case)[0].text, monkeypatch)
 
 
 def test_a_call_that_should_have_written_the_output_is_never_dropped(runner):
@@ -125,7 +125,7 @@ def test_a_ttnn_call_is_one_line_as_it_was_written(runner):
 
 
 def with_real_tensors(folder, op, **args):
-    """A file with one variation, whose values stand beside it."""
+    """Save a variation whose values are in a file beside it. Return its path and the values."""
     values = torch.linspace(-9, 9, 64 * 96).bfloat16().reshape(64, 96)
     folder.mkdir(parents=True, exist_ok=True)
     save_file({"x": values}, folder / "real.safetensors")
@@ -142,22 +142,26 @@ def triaged(runner, tmp_path_factory):
     cases = [call(op, self=tensor(*shape)) for op in ("relu", "abs", "clone") for shape in SHAPES]
     cases += [call("add.Tensor", self=tensor(*shape), other=tensor(*shape)) for shape in SHAPES]
     cases += [
-        call("neg", self=tensor(*it, dtype=dtype)) for it in SHAPES for dtype in ("float32", "bfloat16")
+        call("neg", self=tensor(*shape, dtype=dtype)) for shape in SHAPES for dtype in ("float32", "bfloat16")
     ]
     cases += [call("hardtanh", self=tensor(*shape), min_val=0, max_val=6) for shape in SHAPES]
-    cases += [lofi_product(32, inner, it) for inner in (32, 64, 96, 128, 160) for it in ("LoFi", "HiFi4")]
+    cases += [
+        lofi_product(32, inner, fidelity)
+        for inner in (32, 64, 96, 128, 160)
+        for fidelity in ("LoFi", "HiFi4")
+    ]
     with RunWriter(folder, describe_run(runner.options)) as writer:
         file, _ = with_real_tensors(folder / SAVED_FOLDER, "tanh")
         for case in (*cases, *load_variations([file])):
             writer.append(runner.attempt(case).result)
     run = folder.rename(folder.with_name("moved"))
     groups = groups_of(str(run), "--strict", "--attempts", "16")
-    return run, {it["ops"][0].split(".")[1]: it for it in groups}
+    return run, {group["ops"][0].split(".")[1]: group for group in groups}
 
 
 def test_each_fault_is_one_group_with_its_probe_or_its_side_effect(runner, triaged):
     run, groups = triaged
-    assert {op: it["Pattern"].partition(".")[0] for op, it in groups.items() if op != "matmul"} == {
+    assert {op: group["Pattern"].partition(".")[0] for op, group in groups.items() if op != "matmul"} == {
         "abs": "overwritten input",
         "relu": "overwritten input",
         "add": "freed input",
@@ -168,7 +172,7 @@ def test_each_fault_is_one_group_with_its_probe_or_its_side_effect(runner, triag
     }
     assert "max_val" in groups["hardtanh"]["Probe"]
     assert groups["neg"]["Boundary"].startswith("dtype is float32")
-    again = [runner.attempt(it).result.outcome for it in load_variations([run / "smallest.json"])]
+    again = [runner.attempt(case).result.outcome for case in load_variations([run / "smallest.json"])]
     assert sorted(again) == ["imprecise"] + ["wrong"] * 7
 
 
@@ -204,8 +208,8 @@ def test_a_wrong_case_gets_the_cheapest_settings_that_pass(runner):
     low = call("mm", self=tensor(32, 64), mat2=tensor(64, 32), extra={"settings": {"fidelity": "LoFi"}})
     trial = runner.attempt(low)
     unadvised = replace(trial, result=trial.result.changed(outcome="wrong", reasons=[]))
-    said = 'precision: it passes with "settings": {"fidelity": "HiFi2"} in the variation'
-    assert precision_or_bug(trial, runner) == precision_or_bug(unadvised, runner) == said
+    message = 'precision: it passes with "settings": {"fidelity": "HiFi2"} in the variation'
+    assert precision_or_bug(trial, runner) == precision_or_bug(unadvised, runner) == message
 
 
 @pytest.mark.parametrize(
@@ -229,10 +233,10 @@ def test_who_is_suspected_of_a_failure_on_sim(runner, monkeypatch, is_users, on_
         return nullcontext(SimpleNamespace(attempt=lambda _: other))
 
     monkeypatch.setattr(report, "Runner", second_runner)
-    doubt = report.why_kernel_is_suspect(
+    suspicion = report.why_kernel_is_suspect(
         trial, replace(OPTIONS, target="sim"), is_users=is_users, confirmed=True
     )
-    assert ("kernel" if doubt else "ttnn") == suspect
+    assert ("kernel" if suspicion else "ttnn") == suspect
 
 
 @needs("dry")
@@ -241,11 +245,13 @@ def test_a_refused_ttnn_call_is_confirmed_with_its_shard_spec(tmp_path):
     given = tensor(
         64, 96, layout="row_major", memory=shards | {"grid": [[0, 0, 1, 1]], "shard_shape": [32, 48]}
     )
-    file = save_variations(tmp_path / "v.json", [native("add", input_tensor_a=given, input_tensor_b=given)])
+    file = save_variations(
+        tmp_path / "v.json", [ttnn_call("add", input_tensor_a=given, input_tensor_b=given)]
+    )
     assert main(["repro", str(file), "add", "--target", "dry", "-o", str(tmp_path / "fault.py")]) == 0
     assert "ttnn.CoreRange(ttnn.CoreCoord(0, 0), ttnn.CoreCoord(1, 1))" in (tmp_path / "fault.py").read_text()
     text = (tmp_path / "fault.md").read_text()
     required = "Component / Area, Observed, Expected, Steps, Input data, Frequency, Software Versions, Hardware Details"
     headings = [line for line in text.splitlines() if line.startswith("### ")]
     assert text.startswith("# [ttnn]: ttnn.add refuses")
-    assert all(any(field in it for it in headings) for field in required.split(", "))
+    assert all(any(field in heading for heading in headings) for field in required.split(", "))

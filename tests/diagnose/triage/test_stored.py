@@ -38,7 +38,7 @@ def test_an_assertion_is_one_cause_whatever_its_numbers_and_ops(tmp_path, capsys
         case(11, "fallback"),
     ]
     groups = groups_of(stored(tmp_path, results), capsys, "--no-device")
-    assert [(len(it["ids"]), it["models"], it["calls"]) for it in groups] == [
+    assert [(len(group["ids"]), group["models"], group["calls"]) for group in groups] == [
         (1, ["a", "b"], 2),
         (6, ["net"], 6),
     ]
@@ -130,10 +130,10 @@ def test_a_boundary_in_the_channels_of_a_group():
 def test_without_a_device_torch_is_not_imported(tmp_path, info, options):
     words = ["triage", stored(tmp_path, [case(1, "crash", "<b>\x1b[2J")], **info), *options]
     code = f"import sys; from opvary.cli import main; print(main({words}), 'torch' in sys.modules)"
-    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    assert said.endswith("1 False\n")
-    assert "stored results alone" in said
-    assert "\x1b" not in said
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert output.endswith("1 False\n")
+    assert "stored results alone" in output
+    assert "\x1b" not in output
 
 
 def test_a_clean_run_has_no_groups(tmp_path):
@@ -171,15 +171,15 @@ def test_triage_and_repro_keep_the_runs_timeout(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("result", "options", "said"),
+    ("result", "options", "message"),
     [
         (case(1, "crash"), {"seed": "x"}, "options in run.json"),
         (case(1, "crash").changed(args={"self": {"shape": "x"}}), {}, "argument 'self'"),
     ],
 )
-def test_a_spoilt_run_is_bad_input(tmp_path, capsys, result, options, said):
+def test_a_corrupt_run_is_bad_input(tmp_path, capsys, result, options, message):
     assert main(["triage", stored(tmp_path, [result], options=options)]) == 2
-    assert said in capsys.readouterr().err
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

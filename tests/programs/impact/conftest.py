@@ -17,11 +17,11 @@ def shared_runner():
 
 @pytest.fixture
 def impact(shared_runner, tmp_path, capsys, monkeypatch):
-    """The command, on a function of nets.py or any other model. Gives the exit status and the answer."""
+    """Return a function that runs the command on a model, and returns its exit status and answer."""
 
-    def runner_for(options, crew):  # a worker takes seconds to start
+    def runner_for(options, pool):  # a worker takes seconds to start
         is_usual = (options.target, options.arch, options.kernels) == ("model", "blackhole", ())
-        return nullcontext(shared_runner) if is_usual else Runner(options, crew)
+        return nullcontext(shared_runner) if is_usual else Runner(options, pool)
 
     def run(model, *words):
         model = model if ":" in model else f"{Path(__file__).with_name('nets.py')}:{model}"

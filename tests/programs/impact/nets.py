@@ -68,7 +68,7 @@ def rectifier():
 
 
 def loud_middle():
-    """Only the second tanh meets a value beyond 20."""
+    """Return a model in which only the second tanh meets a value beyond 20."""
     layers = [
         nn.Linear(64, 32),
         nn.Tanh(),
@@ -120,7 +120,7 @@ def silent():
 
 
 def near_tie():
-    """The two largest scores are equal in bfloat16."""
+    """Return a model whose two largest scores are equal in bfloat16."""
     return nn.ReLU(), torch.tensor([[0.5, 1.0, 1.003, 0.25]])
 
 

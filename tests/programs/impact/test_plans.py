@@ -67,7 +67,7 @@ def test_no_search_tries_settings_that_corrupt(chip, highest):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "message"),
     [
         ("{", "mine.json"),
         ("[]", 'no "layers"'),
@@ -80,8 +80,8 @@ def test_no_search_tries_settings_that_corrupt(chip, highest):
         ('\ufeff{"layers":\r\n\r\n{"1:tanh": {}}}', "the plan names '1:tanh'"),
     ],
 )
-def test_a_bad_plan_is_refused(impact, text, said):
+def test_a_bad_plan_is_refused(impact, text, message):
     Path("mine.json").write_text(text)
     status, error = impact("perceptron", "--plan=mine.json")
     assert status == 2
-    assert said in error
+    assert message in error

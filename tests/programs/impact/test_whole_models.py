@@ -156,7 +156,7 @@ def test_the_answer_comes_first(impact, capsys):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "message"),
     [
         (["timm:resnet18"], "needs an input"),
         (["what:ever"], "not a model that can be run"),
@@ -168,10 +168,10 @@ def test_the_answer_comes_first(impact, capsys):
         (["silent"], "returns no tensor"),
     ],
 )
-def test_bad_input_is_named(impact, words, said):
+def test_bad_input_is_named(impact, words, message):
     status, error = impact(*words)
     assert status == 2
-    assert said in error
+    assert message in error
 
 
 @pytest.mark.parametrize("spoiled", [slice(None), slice(0, None, 1024), slice(5, 6)])

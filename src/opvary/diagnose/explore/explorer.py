@@ -223,7 +223,7 @@ class _Explorer:
         return result, seen
 
     def _note_imprecise(self, case: Mutant, result: Result) -> None:
-        """A single change is to blame only where its base passes."""
+        """Record an imprecise case. A single change is blamed only if the case passes without it."""
         noted, op = self._summary.imprecise, case.base.op
         if not case.mutations:
             noted.setdefault((op,), (result, "as given"))

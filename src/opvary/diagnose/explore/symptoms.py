@@ -16,7 +16,7 @@ from opvary.data.messages import MESSAGES
 from opvary.data.reason import OUTPUT_FORM_KINDS, SIDE_EFFECT_KINDS
 from opvary.data.result import Result
 from opvary.data.signature import Signature, op_family
-from opvary.diagnose.patterns import effects_of, is_accidental_rejection
+from opvary.diagnose.patterns import is_accidental_rejection, side_effect_patterns
 from opvary.inputs.slots import Operand, operands, operands_of_type
 from opvary.runner.trial import Trial
 from opvary.verdict import Reference
@@ -99,7 +99,7 @@ def symptoms_of(trial: Trial, *, elementwise: bool, chosen: bool) -> list[Sympto
         return [symptom_of_result(result)]
     if result.outcome != "wrong":
         return []
-    if reference is None or result.has(*OUTPUT_FORM_KINDS) or (effects_of(result) and not chosen):
+    if reference is None or result.has(*OUTPUT_FORM_KINDS) or (side_effect_patterns(result) and not chosen):
         return [symptom_of_result(result)]
     ordinary = not chosen and not result.probe
     inputs = None if ordinary else CHOSEN
@@ -126,7 +126,9 @@ def symptoms_of(trial: Trial, *, elementwise: bool, chosen: bool) -> list[Sympto
 
 def symptom_of_result(result: Result) -> Symptom:
     """Return the symptom of a failure that has no wrong values to take apart."""
-    if effects := effects_of(result):  # a side effect stands alone, since it may well spoil the values too
+    if effects := side_effect_patterns(
+        result
+    ):  # a side effect stands alone, since it may well spoil the values too
         reasons = [reason for reason in result.reasons if reason.kind in SIDE_EFFECT_KINDS]
         return Symptom(Signature.of(result.op, result.outcome, reasons), effects[0].name)
     return Symptom(Signature.of(result.op, result.outcome, result.reasons), result.outcome)

@@ -1,1 +1,1 @@
-"""From a failed case to a script that needs only torch and ttnn, confirmed, with its bug report."""
+"""Turn a failed case into a script that needs only torch and ttnn, and draft its bug report."""

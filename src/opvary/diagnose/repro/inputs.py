@@ -1,4 +1,4 @@
-"""A case's input tensors as short source that gives the same bits."""
+"""Write a case's input tensors as short Python source that reproduces them bit for bit."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from opvary.inputs.build import default_values, observed_values
 from opvary.runner.protocol import JobOperands
 from opvary.runner.worker.script import input_name, plain_source, same_bits, tensor_source
 
-# opvary.inputs.generator again, without NumPy. A helper comes after those that it uses.
+# Scripts carry these copies of opvary.inputs.generator, which need no NumPy.
+# A helper comes after those that it uses.
 _HELPERS = {
     "draw": '''
 def draw(count, state, step):
@@ -81,27 +82,30 @@ _IMPORTS = {
     "Path(": "from pathlib import Path",
     "NormalDist": "from statistics import NormalDist",
 }
-_MAX_LISTED = 8  # a few values read better than their recipe
+_MAX_LISTED = 8  # a few values read better than the code that draws them
 _MAX_EMBEDDED = 2**20  # bytes of one tensor
 
 
 @dataclass
 class TensorWriter:
-    """Writes tensors out. Those that are too large for a script are kept in `apart`, for a file beside it."""
+    """Writes tensors as source. Those too large for a script go to `external_tensors`, for a file beside it."""
 
-    apart: dict[str, torch.Tensor] = field(default_factory=dict)
+    external_tensors: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def __call__(self, name: str, tensor: torch.Tensor) -> str:
-        if tensor.nbytes <= _MAX_EMBEDDED or same_bits(
-            tensor.flatten()[:1].expand(tensor.numel()), tensor.flatten()
-        ):
+        if tensor.nbytes <= _MAX_EMBEDDED or _is_constant(tensor):
             return tensor_source(tensor)
-        self.apart[name] = tensor.clone(memory_format=torch.contiguous_format)
+        self.external_tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
         return f'load("{name}", {tensor.dtype})'
 
 
+def _is_constant(tensor: torch.Tensor) -> bool:
+    flat = tensor.flatten()
+    return same_bits(flat[:1].expand(tensor.numel()), flat)
+
+
 def helpers_for(source: str) -> tuple[list[str], list[str]]:
-    """The imports and the functions that this source needs."""
+    """Return the imports and the helper functions that `source` needs."""
     needed: list[str] = []
     for name, helper in reversed(_HELPERS.items()):
         if re.search(rf"(?<![\w.]){name}\(", source):
@@ -111,7 +115,7 @@ def helpers_for(source: str) -> tuple[list[str], list[str]]:
 
 
 def evaluate_source(expression: str, **variables: Any) -> Any:
-    """Only for source that opvary wrote itself, to check it before a user gets it."""
+    """Evaluate an expression as a script would, to check it. Pass only source that opvary wrote."""
     imports, helpers = helpers_for(expression)
     scope = {"torch": torch, **variables}
     exec("\n".join([*imports, *helpers, f"result = {expression}"]), scope)
@@ -119,9 +123,10 @@ def evaluate_source(expression: str, **variables: Any) -> Any:
 
 
 def named_tensors(operands: JobOperands, *, earlier: bool = False) -> Iterator[tuple[str, str, int, Any]]:
-    """Each tensor with its variable, its argument and its place in a list."""
+    """Yield each tensor's variable name, argument name, index in a list argument, and value."""
     for name, value in operands.args.items():
-        for place, item in enumerate(value) if isinstance(value, list) else [(None, value)]:
+        items = enumerate(value) if isinstance(value, list) else [(None, value)]
+        for place, item in items:
             if isinstance(item, torch.Tensor):
                 yield input_name(name, place, earlier=earlier), name, place or 0, item
 
@@ -133,52 +138,53 @@ def input_sources(
     *,
     earlier: bool,
     observed: bool,
-    spelled: TensorWriter | None = None,
+    tensor_writer: TensorWriter | None = None,
 ) -> dict[str, str]:
-    """By variable. `key` is the seed and the id from which the values were drawn."""
+    """Return each input's source, by variable name. `key` is the seed and id that its values came from."""
     sources = {}
     for variable, name, place, tensor in named_tensors(operands, earlier=earlier):
         if tensor.is_meta:
             continue
         spec = operands.specs[name]
         spec = spec[place] if isinstance(spec, list) else spec
-        values = spec.values or (observed_values(spec) if observed else None)
+        values = spec.values
+        if not values and observed:
+            values = observed_values(spec)
         values = values or default_values(op_name, name, place, spec, operands.specs)
-        recipe = _recipe(values, spec, tensor.dtype, f"{key}/{name}/{place}")
-        is_right = (
-            recipe is not None and tensor.numel() > _MAX_LISTED and same_bits(evaluate_source(recipe), tensor)
-        )
-        sources[variable] = str(recipe) if is_right else (spelled or TensorWriter())(variable, tensor)
+        generator = _generator_source(values, spec, tensor.dtype, f"{key}/{name}/{place}")
+        if generator and tensor.numel() > _MAX_LISTED and same_bits(evaluate_source(generator), tensor):
+            sources[variable] = generator
+        else:
+            sources[variable] = (tensor_writer or TensorWriter())(variable, tensor)
     return sources
 
 
-def _recipe(values: Values, spec: TensorSpec, dtype: torch.dtype, key: str) -> str | None:
+def _generator_source(values: Values, spec: TensorSpec, dtype: torch.dtype, key: str) -> str | None:
+    """Return an expression that draws the same values, or None if the helpers cannot draw them."""
     if not spec.numel or dtype.is_complex:
         return None
     stream: Any = np.random.PCG64(int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "big")).state
-    drawn = f"{spec.numel}, {stream['state']['state']:#x}, {stream['state']['inc']:#x}"
+    draw_arguments = f"{spec.numel}, {stream['state']['state']:#x}, {stream['state']['inc']:#x}"
     numbers = [to_number(param) for param in values.params]
     listed = plain_source(numbers, repr)
     if values.kind == "sweep":
         flat = f"torch.arange({spec.numel}).to(torch.int16).view(torch.bfloat16)"
     elif values.kind == "choice":
-        flat = (
-            f"torch.tensor({listed}, dtype=torch.float64).to({dtype})[integers(0, {len(numbers)}, {drawn})]"
-        )
+        flat = f"torch.tensor({listed}, dtype=torch.float64).to({dtype})[integers(0, {len(numbers)}, {draw_arguments})]"
     elif values.kind == "quantiles":
-        flat = f"quantiles({listed}, {drawn})"
+        flat = f"quantiles({listed}, {draw_arguments})"
     elif values.kind not in ("normal", "uniform"):
         return None
     elif dtype.is_floating_point:
-        flat = f"{values.kind}({listed[1:-1]}, {drawn})"
+        flat = f"{values.kind}({listed[1:-1]}, {draw_arguments})"
     elif dtype == torch.bool:
-        flat = f"({values.kind}({listed[1:-1]}, {drawn}) >= 0.5)"
+        flat = f"({values.kind}({listed[1:-1]}, {draw_arguments}) >= 0.5)"
     else:
-        flat = f"integers({int(numbers[0])}, {max(int(numbers[1]), int(numbers[0]) + 1)}, {drawn})"
+        flat = f"integers({int(numbers[0])}, {max(int(numbers[1]), int(numbers[0]) + 1)}, {draw_arguments})"
     source = f"{flat}.to({dtype}).reshape({list(spec.shape)})"
     if spec.dtype == "bfloat8_b":
         return f"block_rounded({source})" if spec.shape else None
     if spec.stride and 0 in spec.stride:
-        own = ", ".join(":" if step else ":1" for step in spec.stride)
-        return f"{source}[{own}].expand({list(spec.shape)}).contiguous()"
+        slices = ", ".join(":" if step else ":1" for step in spec.stride)
+        return f"{source}[{slices}].expand({list(spec.shape)}).contiguous()"
     return source

@@ -26,7 +26,7 @@ from opvary.data.store import RunInfo, load_run
 from opvary.data.tensor import InvalidVariation
 from opvary.data.variation import Variation, tensors_in
 from opvary.diagnose.patterns import quoted_error, same_fault
-from opvary.diagnose.repro.checks import MARK
+from opvary.diagnose.repro.checks import FAULT_PREFIX
 from opvary.diagnose.repro.report import TITLES, bug_report, why_kernel_is_suspect
 from opvary.diagnose.repro.script import TITLE, Script, write_script
 from opvary.diagnose.synthetic import real_arguments, real_values_warning, with_synthetic_values
@@ -52,10 +52,10 @@ _TENSOR_METADATA = {"written by": "opvary repro"}
 _SCRIPT_FILE = FileKind.starting("a script that repro wrote", re.escape(f"# {TITLE}"))
 _REPORT_FILE = FileKind.starting("a report that repro wrote", "|".join(map(re.escape, TITLES)))
 _START_SECONDS = 300
-_COMPARED = 160  # characters of ttnn's reason
+_COMPARED_CHARACTERS = 160  # of ttnn's error message
 _LAUNCH = "import resource, runpy, sys; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {}runpy.run_path(sys.argv[1])"
 _HUNG = "it hung"
-_STAND_IN = "import opvary.targets.model as model; model.install({!r}); "
+_INSTALL_MODEL_TARGET = "import opvary.targets.model as model; model.install({!r}); "
 _SIMULATOR_STOP = re.compile(r"ERROR: \w+:.*")
 
 
@@ -69,7 +69,7 @@ class Reproduction:
 
     result: Result  # of the case that the script holds, run just now
     script: Path
-    command: str  # runs the script, from its folder
+    command: str  # the shell command that runs the script from its folder
     report: Path | None
     confirmed: bool  # the script failed in the same way
     said: str  # how the script ended
@@ -89,7 +89,7 @@ class Reproduction:
         return real_values_warning(real) if real else None
 
 
-class _Files:
+class _ReproFiles:
     """The files of a reproduction. Creating this raises `UserError` if one would replace a user's file."""
 
     def __init__(self, script: Path, inputs: Sequence[Path]) -> None:
@@ -100,18 +100,20 @@ class _Files:
             raise UserError(f"{script}: the script must be an ordinary file, since it is run")
         self.report = Output(script.with_suffix(".md"), _REPORT_FILE, inputs=inputs)
         tensors = script.with_suffix(".safetensors")
-        kind = FileKind("a file of tensors that repro wrote", lambda _text: _is_ours(tensors))
+        kind = FileKind("a file of tensors that repro wrote", lambda _text: _is_written_by_repro(tensors))
         self.tensors = Output(tensors, kind, inputs=inputs)
 
     def write(self, script: Script) -> None:
-        if script.apart:
-            self.tensors.write(safetensors.torch.save(script.apart, _TENSOR_METADATA))
+        if script.external_tensors:
+            self.tensors.write(safetensors.torch.save(script.external_tensors, _TENSOR_METADATA))
         self.script.write(script.text)
-        if not script.apart:  # an earlier script's tensors may be private, and must not pass for this one's
+        if (
+            not script.external_tensors
+        ):  # an earlier script's tensors may be private, and must not pass for this one's
             self.tensors.path.unlink(missing_ok=True)
 
 
-def _is_ours(tensors: Path) -> bool:
+def _is_written_by_repro(tensors: Path) -> bool:
     try:
         with safetensors.safe_open(tensors, "pt") as file:
             return bool(file.metadata() == _TENSOR_METADATA)
@@ -133,7 +135,7 @@ def reproduce(
     No file in `inputs` is replaced.
     """
     stored = [tensor.values.source for tensor in tensors_in(variation.args) if tensor.values]
-    files = _Files(
+    files = _ReproFiles(
         path, [*inputs, *options.input_files(), *(Path(source.file) for source in stored if source)]
     )
     isolated = replace(options, in_process=False, repeat=1)
@@ -148,23 +150,33 @@ def reproduce(
             events = [tuple(json.loads(line)) for line in read_text(journal).splitlines()]
         info = describe_run(options)
         info.chip = runner.device.chip
-        script, ending = _write_and_run(trial, events or [], runner, info, files)
+        script, script_exit = _write_and_run(trial, events or [], runner, info, files)
         kernel = runner.available_kernel(variation.op)
-    confirmed = ending.is_like(trial.result, script.said)
+    confirmed = script_exit.matches_failure(trial.result, script.fault_message)
     if info.chip in CHIPS:
         options = replace(options, arch=info.chip)
-    doubt = why_kernel_is_suspect(
+    kernel_suspicion = why_kernel_is_suspect(
         trial, options, is_users=bool(kernel and kernel.is_users), confirmed=confirmed
     )
     report = None
     # An earlier report against ttnn must not stay beside this script.
-    if always_report or not doubt or files.report.path.exists():
+    if always_report or not kernel_suspicion or files.report.path.exists():
         files.report.write(
-            bug_report(trial, script, path.name, info, ending.said, confirmed=confirmed, doubt=doubt)
+            bug_report(
+                trial,
+                script,
+                path.name,
+                info,
+                script_exit.summary,
+                confirmed=confirmed,
+                kernel_suspicion=kernel_suspicion,
+            )
         )
         report = files.report.path
-    tensors = files.tensors.path if script.apart else None
-    return Reproduction(trial.result, path, script.command, report, confirmed, ending.said, tensors, doubt)
+    tensors = files.tensors.path if script.external_tensors else None
+    return Reproduction(
+        trial.result, path, script.command, report, confirmed, script_exit.summary, tensors, kernel_suspicion
+    )
 
 
 def _shareable_trial(variation: Variation, runner: Runner) -> Trial:
@@ -186,23 +198,26 @@ def _shareable_trial(variation: Variation, runner: Runner) -> Trial:
 
 
 def _write_and_run(
-    trial: Trial, events: list[Event], runner: Runner, info: RunInfo, files: _Files
+    trial: Trial, events: list[Event], runner: Runner, info: RunInfo, files: _ReproFiles
 ) -> tuple[Script, ScriptExit]:
-    """Leave on disk the trimmed script if it fails exactly as the case does, and else the whole one."""
+    """Write and run the trimmed script, or the whole one if that does not fail exactly as the case does."""
     result, options, path = trial.result, runner.options, files.script.path
     timeout = options.case_timeout or default_timeout(options.target, cost(result.variation()))
     try:
         build = partial(write_script, trial, events, options, info, timeout, file_name=path.name)
-        short, whole = build(trimmed=record_of(result.op).uses_kernel), build()
+        trimmed, whole = build(trimmed=record_of(result.op).uses_kernel), build()
     except Unrecordable as error:
         raise NothingToReproduce(
             f"its outcome is {result.outcome}, but no script can show it: {error}"
         ) from None
-    files.write(short)
-    ending = run_script(path, runner.device, timeout)
+    files.write(trimmed)
+    script_exit = run_script(path, runner.device, timeout)
     # Without a call that worked in place, the values would be wrong too. So the metrics must be the same.
-    if short == whole or (ending.is_like(result, short.said) and short.said in ending.said):
-        return short, ending
+    if trimmed == whole or (
+        script_exit.matches_failure(result, trimmed.fault_message)
+        and trimmed.fault_message in script_exit.summary
+    ):
+        return trimmed, script_exit
     files.write(whole)
     return whole, run_script(path, runner.device, timeout)
 
@@ -218,9 +233,9 @@ def find_case(
         options = RunOptions.from_namespace(argparse.Namespace(**given))
         for definitions in options.definitions:
             load_definitions(definitions)
-        return replace(_choose(load_variations([source]), name, source), models={}), options, None
+        return replace(_choose_case(load_variations([source]), name, source), models={}), options, None
     run = load_run(source)
-    result = _choose(run.results, name, source)
+    result = _choose_case(run.results, name, source)
     if result.outcome not in REPRODUCIBLE:
         raise UserError(f"{result.id}: its outcome is {result.outcome}, so there is no fault to reproduce")
     try:
@@ -229,15 +244,16 @@ def find_case(
         raise UserError(f"{run.path}: the result {result.id}: {error}") from None
 
 
-def _choose(cases: list[_Case], name: str, source: Path) -> _Case:
+def _choose_case(cases: list[_Case], name: str, source: Path) -> _Case:
+    """Return the one case that `name` identifies, preferring a failing one."""
     # pytest's name for a case has its shapes after the id.
-    found = [case for case in cases if case.id in name] or [case for case in cases if name in case.id]
-    if not found:
+    matching = [case for case in cases if case.id in name] or [case for case in cases if name in case.id]
+    if not matching:
         raise UserError(f"{source}: no case has the id {name!r}")
-    best = [case for case in found if not isinstance(case, Result) or case.outcome in FAILING] or found
+    best = [case for case in matching if not isinstance(case, Result) or case.outcome in FAILING] or matching
     if len(best) > 1:
         raise UserError(
-            f"{source}: {len(found)} cases match {name!r}: {truncated_list((case.id for case in best), 5)}"
+            f"{source}: {len(matching)} cases match {name!r}: {truncated_list((case.id for case in best), 5)}"
         )
     return best[0]
 
@@ -250,11 +266,14 @@ class ScriptExit:
     output: str
 
     @property
-    def said(self) -> str:
+    def summary(self) -> str:
+        """One line on how the script ended: a hang, its fault message, a signal or ttnn's error."""
         if "Timeout (" in self.output or DEVICE_TIMEOUT in self.output:
             return _HUNG
-        if found := re.search(f"^{MARK}.*", self.output, re.MULTILINE) or _SIMULATOR_STOP.search(self.output):
-            return found[0]
+        if match := re.search(f"^{FAULT_PREFIX}.*", self.output, re.MULTILINE) or _SIMULATOR_STOP.search(
+            self.output
+        ):
+            return match[0]
         if self.status < 0:
             return f"it died of {signal.Signals(-self.status).name}"
         raised = re.search(r"^[\w.]*(?:Error|Exception|NotModelled): (?s:.*)", self.output, re.MULTILINE)
@@ -262,34 +281,36 @@ class ScriptExit:
             return ttnn_error_text(RuntimeError(raised[0].partition("\nnanobind:")[0]))
         return f"it exited with status {self.status}"
 
-    def is_like(self, result: Result, expected: str) -> bool:
-        """Return whether this is the result's failure. `expected` is what the check says of the kernel's output."""
-        said = mask_numbers(self.said)
+    def matches_failure(self, result: Result, expected: str) -> bool:
+        """Return whether the script failed as `result` did. `expected` is the check's fault message."""
+        summary = mask_numbers(self.summary)
         if not self.status:
             return False
         if result.outcome in ("wrong", "imprecise"):
-            return said == mask_numbers(expected)
+            return summary == mask_numbers(expected)
         if result.outcome == "hang":
-            return said == _HUNG
+            return summary == _HUNG
         if result.outcome == "crash":
-            return any(map(self._dies_of, result.reasons))
-        words = mask_numbers(quoted_error(result).partition("\n")[0])[:_COMPARED]
-        return bool(words) and words in said
+            return any(map(self._died_like_worker, result.reasons))
+        error_text = mask_numbers(quoted_error(result).partition("\n")[0])[:_COMPARED_CHARACTERS]
+        return bool(error_text) and error_text in summary
 
-    def _dies_of(self, reason: Reason) -> bool:
+    def _died_like_worker(self, reason: Reason) -> bool:
         """Return whether the script's process ended as the worker did."""
         if reason.kind == "worker_died":
             return self.status < 0 and signal.Signals(-self.status).name == reason.figures["signal"]
         if reason.kind == "worker_exited":
-            return self.said == f"it exited with status {reason.figures['status']}"
+            return self.summary == f"it exited with status {reason.figures['status']}"
         if reason.kind == "simulator_stopped":  # its text starts with the kind of error
-            return self.said.startswith(f"ERROR: {reason.figures['text'].partition(':')[0]}:")
+            return self.summary.startswith(f"ERROR: {reason.figures['text'].partition(':')[0]}:")
         return False
 
 
 def run_script(path: Path, device: WorkerDevice, timeout: float) -> ScriptExit:
     """Run a script in a process of its own, on the target and the board that `device` holds."""
-    launch = _LAUNCH.format(_STAND_IN.format(device.options.arch) if device.options.target == "model" else "")
+    launch = _LAUNCH.format(
+        _INSTALL_MODEL_TARGET.format(device.options.arch) if device.options.target == "model" else ""
+    )
     try:
         variables = device.worker_environment()
     except DeviceLost as lost:
@@ -299,7 +320,7 @@ def run_script(path: Path, device: WorkerDevice, timeout: float) -> ScriptExit:
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [sys.executable, "-u", "-c", launch, path.resolve()],
-                cwd=folder,  # ttnn writes into the current one
+                cwd=folder,  # ttnn writes into the working directory
                 env=variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -311,12 +332,13 @@ def run_script(path: Path, device: WorkerDevice, timeout: float) -> ScriptExit:
                 process.wait(timeout + _START_SECONDS)
             is_stuck = process.returncode is None
         finally:
-            with suppress(OSError):  # with its compilers
+            with suppress(OSError):  # the whole group, to end any compiler that it started
                 os.killpg(process.pid, signal.SIGKILL)
-        ending = ScriptExit(process.wait(), log.read_text(errors="replace"))
-    if is_stuck and WAITING in ending.output:
+        script_exit = ScriptExit(process.wait(), log.read_text(errors="replace"))
+    if is_stuck and WAITING in script_exit.output:
         return ScriptExit(1, "Error: it waited for a board that another process holds")
-    ending = ScriptExit(ending.status, f"{ending.output}\nTimeout (") if is_stuck else ending
-    if ending.said == _HUNG or ending.status < 0:
-        device.recover(is_hung=ending.said == _HUNG)
-    return ending
+    if is_stuck:  # report it as the script's own watchdog would have
+        script_exit = ScriptExit(script_exit.status, f"{script_exit.output}\nTimeout (")
+    if script_exit.summary == _HUNG or script_exit.status < 0:
+        device.recover(is_hung=script_exit.summary == _HUNG)
+    return script_exit

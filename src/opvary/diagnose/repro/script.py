@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from opvary.data.store import RunInfo
-from opvary.diagnose.repro.checks import Reading, check_for
+from opvary.diagnose.repro.checks import Readback, check_for
 from opvary.diagnose.repro.inputs import TensorWriter, helpers_for, input_sources
 from opvary.diagnose.synthetic import real_arguments, real_values_warning
 from opvary.ops import OUTPUT_NAMES, record_of
@@ -28,7 +28,7 @@ from opvary.words import truncated_list
 TITLE = "A fault that opvary found."
 _WIDTH = 108
 _FOLDERS = re.compile(r"(?<![\w.)\]:/])(?:/[\w.+~@-]+)+/(?=[\w.+-])")
-_RUNNING = """\
+_HOW_TO_RUN = """\
 Needs only torch and ttnn, and exits non-zero while the fault is there. This command shows it:
 
     {command}
@@ -42,8 +42,9 @@ tt_metal/soc_descriptors/{chip.soc_descriptor} beside the library as soc_descrip
 
 If ttnn does not find its compiler, SFPI, set TT_METAL_RUNTIME_ROOT to a ttnn root that has runtime/sfpi.
 `opvary exec --target sim` sets all this."""
-_WORMHOLE = """
+_WORMHOLE_NOTE = """
 It also leaves out the dummy instruction for TEN-3868, at which this simulator stops on 32-bit values."""
+# The worker records tensors as _t1, _t2, ... and other objects, such as configs, as _o1, _o2, ...
 _VARIABLE = re.compile(r"(?<![\w./+])_[to]\d+\b")
 _DESTINATION = re.compile(rf"\b(?:{'|'.join(OUTPUT_NAMES)})=(_t\d+)")
 _INPUT = re.compile(r"\((in|earlier)_(\w+)")
@@ -55,20 +56,24 @@ _FAILING_CALL = "# The call that fails."
 
 @dataclass(frozen=True)
 class Script:
+    """A reproduction script, and what the bug report needs to know about it."""
+
     text: str
     calls: list[str]
     command: str  # runs it where the fault was seen
-    said: str  # what it prints when it shows wrong values
-    apart: dict[str, torch.Tensor] = field(compare=False)  # what it reads from the file beside it
+    fault_message: str  # what it prints when it shows wrong values
+    external_tensors: dict[str, torch.Tensor] = field(compare=False)  # what it reads from the file beside it
 
 
 def without_folders(text: str) -> str:
+    """Reduce each absolute path in the text to its file name, since folder names may be private."""
     return _FOLDERS.sub("", text)
 
 
 def where_seen(info: RunInfo) -> str:
+    """Describe the run's target and its versions, for a sentence."""
     if info.target == "model":
-        return "opvary's model of ttnn, so it is only predicted"
+        return "opvary's `model` target, so it is only predicted"
     places = {"card": "a {} card", "sim": "the {} simulator", "dry": "ttnn's mock {} device"}
     versions = [f"{name} {info.versions[name]}" for name in ("ttnn", "ttsim") if info.versions.get(name)]
     return f"{places[info.target].format((info.chip or '').title())}, with {' and '.join(versions)}"
@@ -87,18 +92,25 @@ def write_script(
     """Build the script for a failed trial. Raises `Unrecordable`."""
     assert trial.prepared is not None
     result, job = trial.result, trial.prepared.job
-    spelled = TensorWriter()
-    check = check_for(trial, spelled, options.min_pcc) if result.outcome in ("wrong", "imprecise") else None
-    reading = check.reading if check else Reading()
-    calls = call_lines(events, reading, trimmed=trimmed)
+    tensor_writer = TensorWriter()
+    check = (
+        check_for(trial, tensor_writer, options.min_pcc) if result.outcome in ("wrong", "imprecise") else None
+    )
+    readback = check.readback if check else Readback()
+    calls = call_lines(events, readback, trimmed=trimmed)
     inputs: dict[str, str] = {}
     for operands, suffix in ((job.before, "/before"), (job.operands, "")):
         if operands is not None:
             key = f"{options.seed}/{result.id}{suffix}"
             inputs |= input_sources(
-                result.op, operands, key, earlier=bool(suffix), observed=options.observed, spelled=spelled
+                result.op,
+                operands,
+                key,
+                earlier=bool(suffix),
+                observed=options.observed,
+                tensor_writer=tensor_writer,
             )
-    if not calls or not calls[-1].startswith(f"{reading.variable} = "):
+    if not calls or not calls[-1].startswith(f"{readback.variable} = "):
         calls.append("ttnn.synchronize_device(device)")
     ending = [check.source] if check else []
     used = "\n".join(calls + ending)
@@ -113,7 +125,7 @@ def write_script(
             f"device = ttnn.open_device({params})",
             *([watchdog] if result.outcome == "hang" else []),
             "try:",
-            *(textwrap.indent(_wrapped(line), "    ") for line in calls),
+            *(textwrap.indent(_wrap_call(line), "    ") for line in calls),
             "finally:",
             "    ttnn.close_device(device)",
         ],
@@ -121,18 +133,21 @@ def write_script(
     ]
     body = "\n\n".join("\n".join(part) for part in parts if part)
     imports, helpers = helpers_for(body)
-    imports = ["import faulthandler", *imports] if result.outcome == "hang" else imports
+    if result.outcome == "hang":
+        imports.insert(0, "import faulthandler")
     arch = info.chip if info.chip in CHIPS else options.arch
-    command = _command(replace(options, arch=arch), file_name)
+    command = _run_command(replace(options, arch=arch), file_name)
     head = [_header(trial, info, arch, command), "\n".join(imports), "import torch\nimport ttnn"]
     gap = "\n\n\n" if helpers else "\n\n"
     text = gap.join(["\n\n".join(filter(None, head)), *helpers, body]) + "\n"
-    apart = {name: it for name, it in spelled.apart.items() if f'load("{name}"' in body}
-    return Script(text, calls, command, check.said if check else "", apart)
+    external_tensors = {
+        name: tensor for name, tensor in tensor_writer.external_tensors.items() if f'load("{name}"' in body
+    }
+    return Script(text, calls, command, check.fault_message if check else "", external_tensors)
 
 
-def _wrapped(line: str, width: int = _WIDTH - 4) -> str:
-    """A long call is broken between its arguments, and so is any of those that is too long."""
+def _wrap_call(line: str, width: int = _WIDTH - 4) -> str:
+    """Break a long call between its arguments, and do the same to any argument that is too long."""
     if len(line) <= width or line.startswith("#") or not line.isascii() or '"""' in line:
         return line
     call = getattr(ast.parse(line).body[0], "value", None)  # a keyword reads as an assignment
@@ -141,35 +156,34 @@ def _wrapped(line: str, width: int = _WIDTH - 4) -> str:
     rows: list[str] = []
     nodes: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     for node in nodes:
-        piece = _wrapped(line[node.col_offset : node.end_col_offset], width - 5) + ","
-        rows += [f"{rows.pop()} {piece}" if rows and len(rows[-1] + piece) < width - 4 else piece]
+        piece = _wrap_call(line[node.col_offset : node.end_col_offset], width - 5) + ","
+        if rows and len(rows[-1] + piece) < width - 4:
+            rows[-1] += f" {piece}"
+        else:
+            rows.append(piece)
     return "\n".join([f"{line[: call.func.end_col_offset]}(", textwrap.indent("\n".join(rows), "    "), ")"])
 
 
-def _command(options: RunOptions, file_name: str) -> str:
+def _run_command(options: RunOptions, file_name: str) -> str:
     """Return the shell command that runs the script on the target of `options`."""
     words = ["python", f"./{file_name}" if file_name.startswith("-") else file_name]
     if options.target != "card":
-        compiles = ["--compile"] if options.compile else []
-        words = [
-            "opvary",
-            "exec",
-            "--target",
-            options.target,
-            "--arch",
-            options.arch,
-            *compiles,
-            "--",
-            *words,
-        ]
+        launcher = ["opvary", "exec", "--target", options.target, "--arch", options.arch]
+        if options.compile:
+            launcher.append("--compile")
+        words = [*launcher, "--", *words]
     return ("TT_METAL_WATCHER=5 " if options.watcher else "") + shlex.join(words)
 
 
 def _header(trial: Trial, info: RunInfo, arch: str, command: str) -> str:
-    """Describe the fault in comments, which no text of a variation or of an error can end."""
+    """Describe the fault in comments. Unlike a docstring, they cannot be ended by quotes in the text."""
     result = trial.result
-    said = without_folders(result.message.partition("\n")[0])
-    prose = [f"{result.variation()}"[:600], f"{result.outcome}: {said}"[:600], f"Seen on {where_seen(info)}."]
+    first_line = without_folders(result.message.partition("\n")[0])
+    prose = [
+        f"{result.variation()}"[:600],
+        f"{result.outcome}: {first_line}"[:600],
+        f"Seen on {where_seen(info)}.",
+    ]
     if not record_of(result.op).uses_kernel and (places := result.variation().modules):
         prose.append(f"The call is made at {without_folders(truncated_list(places, 3))}.")
     if real := real_arguments(result.variation()):
@@ -177,38 +191,47 @@ def _header(trial: Trial, info: RunInfo, arch: str, command: str) -> str:
     lines = [
         line for text in prose for line in textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ")
     ]
-    running = _RUNNING.format(chip=CHIPS[arch], command=printable(command))
+    running = _HOW_TO_RUN.format(chip=CHIPS[arch], command=printable(command))
     if arch == "wormhole":
-        running += _WORMHOLE
+        running += _WORMHOLE_NOTE
     # Python reads `coding:` in the first two lines as the file's encoding.
     return "\n".join(f"# {line}".rstrip() for line in [TITLE, "", *lines, "", *running.splitlines()])
 
 
 @dataclass
 class _Step:
+    """One line of the script."""
+
     source: str
-    part: str  # uploads or kernel
-    target: str = "_"
+    part: str  # uploads, kernel or reading
+    target: str = "_"  # the variables that it assigns
     raised: bool = False
 
 
-def call_lines(events: list[Event], reading: Reading, *, trimmed: bool = False) -> list[str]:
-    """Return the calls as lines of source. If the kernel returned, `reading` is the last line.
+def call_lines(events: list[Event], readback: Readback, *, trimmed: bool = False) -> list[str]:
+    """Return the calls as lines of source. If the kernel returned, `readback` is the last line.
 
     `trimmed` leaves out the calls whose results never reach the last line.
     """
-    steps = _steps(events, reading)
-    # Without the refusals that the kernel caught, and the configs that nothing uses.
-    steps = _backwards(steps, lambda it, used: not it.raised and (it.target[:2] != "_o" or it.target in used))
-    steps = _with_parts_inlined(_feeding_the_last(steps) if trimmed else steps)
-    names = _names(steps)
+    steps = _parse_events(events, readback)
+
+    def is_needed(step: _Step, used: set[str]) -> bool:
+        """Drop the calls whose exception the kernel caught, and the configs that nothing uses."""
+        return not step.raised and (not _is_config(step) or step.target in used)
+
+    steps = _filter_backwards(steps, is_needed)
+    if trimmed:
+        steps = _drop_unused_steps(steps)
+    steps = _inline_nested_configs(steps)
+    names = _readable_names(steps)
     lines = [step.source if step.target == "_" else f"{step.target} = {step.source}" for step in steps]
-    return [_VARIABLE.sub(lambda found: names[found[0]], line) for line in lines]
+    return [_VARIABLE.sub(lambda match: names[match[0]], line) for line in lines]
 
 
-def _steps(events: list[Event], reading: Reading) -> list[_Step]:
+def _parse_events(events: list[Event], readback: Readback) -> list[_Step]:
+    """Turn the worker's events into steps, and add the lines that read the outputs back."""
     steps: list[_Step] = []
-    held: dict[str, str] = {}
+    variables: dict[str, str] = {}
     part, is_earlier = "", False
     for kind, text in events:
         if kind == "unrecordable":
@@ -224,28 +247,38 @@ def _steps(events: list[Event], reading: Reading) -> list[_Step]:
         elif kind == "raised":
             steps[-1].raised = True
         elif kind == "arguments":
-            held = json.loads(text)
+            variables = json.loads(text)
         else:
-            outputs = {f"output {at}": it for at, it in enumerate(text.split(",")) if it[:1] == "_"}
-            held |= outputs
+            outputs = {
+                f"output {position}": variable
+                for position, variable in enumerate(text.split(","))
+                if variable[:1] == "_"
+            }
+            variables |= outputs
             if is_earlier:
-                steps += [_Step(f"ttnn.to_torch({it})", "reading") for it in outputs.values()]
-            elif held.keys() >= set(reading.labels):
+                steps += [_Step(f"ttnn.to_torch({variable})", "reading") for variable in outputs.values()]
+            elif variables.keys() >= set(readback.labels):
                 steps.append(
-                    _Step(reading.form.format(*map(held.get, reading.labels)), "reading", reading.variable)
+                    _Step(
+                        readback.form.format(*map(variables.get, readback.labels)),
+                        "reading",
+                        readback.variable,
+                    )
                 )
     return steps
 
 
-def _with_parts_inlined(steps: list[_Step]) -> list[_Step]:
-    """A config that only goes into another, as a core's place does into a grid, needs no line of its own."""
+def _inline_nested_configs(steps: list[_Step]) -> list[_Step]:
+    """Inline each config that is used only by the next config, such as a core inside a grid."""
     kept: list[_Step] = []
     uses = Counter(name for step in steps for name in _VARIABLE.findall(step.source))
     for step in steps:
-        while _is_config(step) and kept and _is_config(part := kept[-1]) and uses[part.target] == 1:
-            if part.target not in _VARIABLE.findall(step.source):
+        while kept and _is_config(step) and _is_config(kept[-1]):
+            inner = kept[-1]
+            if uses[inner.target] != 1 or inner.target not in _VARIABLE.findall(step.source):
                 break
-            step = replace(step, source=part.source.join(re.split(rf"\b{kept.pop().target}\b", step.source)))
+            kept.pop()
+            step = replace(step, source=inner.source.join(re.split(rf"\b{inner.target}\b", step.source)))
         kept.append(step)
     return kept
 
@@ -254,8 +287,8 @@ def _is_config(step: _Step) -> bool:
     return step.target[:2] == "_o"
 
 
-def _backwards(steps: list[_Step], is_needed: Callable[[_Step, set[str]], bool]) -> list[_Step]:
-    """The last step, and each that `is_needed` for the variables that the later ones use."""
+def _filter_backwards(steps: list[_Step], is_needed: Callable[[_Step, set[str]], bool]) -> list[_Step]:
+    """Keep the last step, and each one that `is_needed` given the variables that later kept steps use."""
     kept: list[_Step] = []
     used: set[str] = set()
     for step in reversed(steps):
@@ -265,44 +298,58 @@ def _backwards(steps: list[_Step], is_needed: Callable[[_Step, set[str]], bool])
     return kept[::-1]
 
 
-def _feeding_the_last(steps: list[_Step]) -> list[_Step]:
-    """An earlier call stays whole, since it is there for the program cache."""
+def _drop_unused_steps(steps: list[_Step]) -> list[_Step]:
+    """Drop the steps that the last one does not depend on.
 
-    read = set(_VARIABLE.findall(steps[-1].source)) if steps and steps[-1].part == "reading" else set()
+    An earlier call stays whole, since it is there to fill the program cache.
+    """
+    read_back = set(_VARIABLE.findall(steps[-1].source)) if steps and steps[-1].part == "reading" else set()
 
-    def feeds(step: _Step, used: set[str]) -> bool:
+    def is_needed(step: _Step, used: set[str]) -> bool:
         # A call that should write a tensor and does not is the fault, though the script fails without it too.
-        taken = _VARIABLE.findall(step.source)
-        written = (
-            taken if step.target == "_" else [*_DESTINATION.findall(step.source), *read.intersection(taken)]
-        )
+        arguments = _VARIABLE.findall(step.source)
+        if step.target == "_":
+            written = arguments
+        else:
+            written = [*_DESTINATION.findall(step.source), *read_back.intersection(arguments)]
         return not used.isdisjoint([*written, *_VARIABLE.findall(step.target)])
 
-    start = next((at + 1 for at, step in enumerate(steps) if step.source == _FAILING_CALL), 0)
-    return steps[:start] + _backwards(steps[start:], feeds)
+    start = next((position + 1 for position, step in enumerate(steps) if step.source == _FAILING_CALL), 0)
+    return steps[:start] + _filter_backwards(steps[start:], is_needed)
 
 
-def _names(steps: list[_Step]) -> dict[str, str]:
-    """A result takes the name of an intermediate that is not used again, which frees it as the kernel did."""
-    last_use = {name: at for at, step in enumerate(steps) for name in _VARIABLE.findall(step.source)}
+def _readable_names(steps: list[_Step]) -> dict[str, str]:
+    """Map the worker's variable names to those of the script.
+
+    A result takes the name of an intermediate that is not used again, which frees it as the kernel did.
+    """
+    last_use = {
+        name: position for position, step in enumerate(steps) for name in _VARIABLE.findall(step.source)
+    }
     names: dict[str, str] = {}
     made_in: dict[str, str] = {}
 
-    def fresh(stem: str) -> str:
-        spellings = (f"{stem}{number if number > 1 else ''}" for number in range(1, len(names) + 2))
-        return next(name for name in spellings if name not in names.values())
+    def unused_name(stem: str) -> str:
+        candidates = (f"{stem}{number if number > 1 else ''}" for number in range(1, len(names) + 2))
+        return next(name for name in candidates if name not in names.values())
 
-    for at, step in enumerate(steps):
+    for position, step in enumerate(steps):
         used = dict.fromkeys(_VARIABLE.findall(step.source))
-        spent = [it for it in used if it[1] == "t" and last_use[it] == at and made_in[it] == step.part]
+        reusable = [
+            name
+            for name in used
+            if name[1] == "t" and last_use[name] == position and made_in[name] == step.part
+        ]
         for name in _VARIABLE.findall(step.target):
             made_in[name] = step.part
             if name[1] == "o":
-                names[name] = fresh("config")
-            elif spent:
-                names[name] = names[spent.pop(0)]
-            elif step.part == "uploads" and (given := _INPUT.search(step.source)):
-                names[name] = fresh(f"tt_{given[2]}" if given[1] == "in" else f"tt_earlier_{given[2]}")
+                names[name] = unused_name("config")
+            elif reusable:
+                names[name] = names[reusable.pop(0)]
+            elif step.part == "uploads" and (input_match := _INPUT.search(step.source)):
+                names[name] = unused_name(
+                    f"tt_{input_match[2]}" if input_match[1] == "in" else f"tt_earlier_{input_match[2]}"
+                )
             else:
-                names[name] = fresh("y" if step.part == "kernel" else "x")
+                names[name] = unused_name("y" if step.part == "kernel" else "x")
     return names

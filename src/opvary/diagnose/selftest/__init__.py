@@ -1,1 +1,1 @@
-"""Putting the verdict itself to the test, beside two common checks."""
+"""The self-test: how many faults opvary's verdict catches, compared with PCC and `assert_close`."""

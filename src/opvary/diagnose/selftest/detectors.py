@@ -1,4 +1,4 @@
-"""Three ways to decide that an output is wrong, and the judging of outputs that come from no worker."""
+"""The three checks that the self-test compares, and a way to judge injected or recorded outputs."""
 
 from __future__ import annotations
 
@@ -14,20 +14,25 @@ from opvary.runner.protocol import KernelInfo
 from opvary.runner.trial import Execute, PendingTrial, Trial
 from opvary.verdict.metrics import measure
 
-Respond = Execute
+
+def judge_replies(prepared: PreparedCase, kernel: KernelInfo, options: RunOptions, execute: Execute) -> Trial:
+    """Judge the reply that `execute` gives for the case's job.
+
+    `execute` is called again if the verdict needs a rerun at other settings.
+    """
+    return PendingTrial.of(prepared, kernel, options).finish(execute(prepared.job), execute)
 
 
-def judged(prepared: PreparedCase, kernel: KernelInfo, options: RunOptions, respond: Respond) -> Trial:
-    """`respond` is asked again if the verdict wants a second try at other settings."""
-    return PendingTrial.of(prepared, kernel, options).finish(respond(prepared.job), respond)
-
-
-def on_device(device: WorkerDevice, prepared: PreparedCase) -> Respond:
+def device_executor(device: WorkerDevice, prepared: PreparedCase) -> Execute:
+    """Return a function that runs a job of this case on the device."""
     return lambda job: device.execute(job, prepared.variation.id, device.options.case_timeout or 1800)
 
 
-def _pairs(trial: Trial) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """The reference is computed in float64 and rounded once, which is the best that a test could have."""
+def _output_pairs(trial: Trial) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield each output with its reference.
+
+    The reference is computed in float64 and rounded once, which is the best that any test could have.
+    """
     assert trial.reference is not None
     for got, expected, dtype in zip(
         trial.reply.outputs, trial.reference.values, trial.reference.dtypes, strict=False
@@ -37,10 +42,13 @@ def _pairs(trial: Trial) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
 
 
 def _has_low_pcc(got: torch.Tensor, expected: torch.Tensor) -> bool:
-    """NaN and inf count as zero. Where PCC is undefined, as for a constant, the values must agree to 1 %."""
+    """Return whether PCC is below 0.99.
+
+    NaN and inf count as zero. Where PCC is undefined, as for a constant, the values must agree to 1 %.
+    """
     if got.shape != expected.shape:
         return True
-    got, expected = (it.double().nan_to_num(0, 0, 0) for it in (got, expected))
+    got, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (got, expected))
     pcc = measure(got, expected).pcc
     return not torch.allclose(got, expected, rtol=0.01) if pcc is None else pcc < 0.99
 
@@ -56,6 +64,6 @@ def _is_not_close(got: torch.Tensor, expected: torch.Tensor) -> bool:
 # `imprecise` passes a test, so it is no alarm: on a fault it is a miss.
 DETECTORS: dict[str, Callable[[Trial], bool]] = {
     "opvary": lambda trial: trial.result.outcome not in RIGHT,
-    "PCC ≥ 0.99": lambda trial: any(_has_low_pcc(*pair) for pair in _pairs(trial)),
-    "assert_close": lambda trial: any(_is_not_close(*pair) for pair in _pairs(trial)),
+    "PCC ≥ 0.99": lambda trial: any(_has_low_pcc(*pair) for pair in _output_pairs(trial)),
+    "assert_close": lambda trial: any(_is_not_close(*pair) for pair in _output_pairs(trial)),
 }

@@ -1,4 +1,4 @@
-"""Kernels with a mistake in their logic, run as a user's would be: whole, on ordinary variations."""
+"""Run kernels that have a mistake in their logic as a user would, and record which checks catch each."""
 
 from __future__ import annotations
 
@@ -30,62 +30,74 @@ class FaultyKernel:
 
 @dataclass(frozen=True)
 class Detection:
+    """The checks that caught one faulty kernel."""
+
     name: str
     caught_by: set[str]
-    spoilt: list[Result]  # of the sound kernel, where that is not right either
+    sound_failures: list[Result]  # cases that the sound kernel fails too, which prove nothing
 
 
-class _Seen(NamedTuple):
+class _ProbeOutcome(NamedTuple):
     result: Result
-    alarms: set[str]
+    alarms: set[str]  # the checks that reject the output
 
 
 def faulty_kernels_in(source: Path) -> list[FaultyKernel]:
-    """The folder itself if it holds variations, or else each of its folders that does."""
+    """Load the faulty kernel in `source`, or else one from each of its subfolders."""
     files = list(source.glob(_VARIATIONS)) or sorted(source.glob(f"*/{_VARIATIONS}"))
     if not files:
         raise UserError(f"{source}: neither it nor a folder in it has a kernel with its {_VARIATIONS}")
     return [FaultyKernel(file.parent, sorted(load_variations([file]), key=cost)) for file in files]
 
 
-def findings(runner: Runner, mistakes: list[FaultyKernel]) -> Iterator[Detection]:
-    """A check catches a mistake if, on some variation, it rejects that kernel and accepts the sound one."""
+def findings(runner: Runner, faulty_kernels: list[FaultyKernel]) -> Iterator[Detection]:
+    """Yield the checks that catch each faulty kernel.
+
+    A check catches it if, on some variation, the check rejects this kernel and accepts the sound one.
+    """
     sound_folders = runner.options.kernels
-    sound = {it.id: _first_probe(runner, it) for mistake in mistakes for it in mistake.variations}
-    seen = []
-    for mistake in mistakes:
-        runner.use_kernels((*sound_folders, str(mistake.folder)))
-        seen.append(_caught(runner, mistake, sound))
+    sound = {
+        case.id: _run_first_probe(runner, case) for faulty in faulty_kernels for case in faulty.variations
+    }
+    catches = []
+    for faulty in faulty_kernels:
+        runner.use_kernels((*sound_folders, str(faulty.folder)))
+        catches.append(_run_faulty_kernel(runner, faulty, sound))
     runner.use_kernels(sound_folders)
-    for mistake, (caught, shown_on) in zip(mistakes, seen, strict=True):
-        results = [sound[it.id].result for it in mistake.variations]
-        if shown_on is not None:
-            results.append(runner.attempt(shown_on).result)
-            caught |= {"opvary"} if results[-1].outcome in RIGHT else set()
-        yield Detection(mistake.folder.name, caught, [it for it in results if it.outcome not in RIGHT])
+    for faulty, (caught, failing_variation) in zip(faulty_kernels, catches, strict=True):
+        results = [sound[case.id].result for case in faulty.variations]
+        if failing_variation is not None:
+            results.append(runner.attempt(failing_variation).result)
+            if results[-1].outcome in RIGHT:
+                caught.add("opvary")
+        yield Detection(
+            faulty.folder.name, caught, [result for result in results if result.outcome not in RIGHT]
+        )
 
 
-def _caught(
-    runner: Runner, mistake: FaultyKernel, sound: dict[str, _Seen]
+def _run_faulty_kernel(
+    runner: Runner, faulty: FaultyKernel, sound: dict[str, _ProbeOutcome]
 ) -> tuple[set[str], Variation | None]:
-    """The checks that catch it on the first probe, and the first variation that is wrong on any probe."""
+    """Return the checks that catch it on the first probe, and the first variation wrong on any probe."""
     caught: set[str] = set()
-    shown_on = None
-    for variation in mistake.variations:
+    failing_variation = None
+    for variation in faulty.variations:
         result, false_alarms = sound[variation.id]
         if result.outcome not in RIGHT or set(CHECKS[1:]) <= caught | false_alarms:
             continue
-        alarms = _first_probe(runner, variation).alarms
+        alarms = _run_first_probe(runner, variation).alarms
         caught |= alarms - false_alarms
-        if shown_on is None and (QUICK in alarms or runner.attempt(variation).result.outcome == "wrong"):
-            shown_on = variation
-    return caught, shown_on
+        if failing_variation is None and (
+            QUICK in alarms or runner.attempt(variation).result.outcome == "wrong"
+        ):
+            failing_variation = variation
+    return caught, failing_variation
 
 
-def _first_probe(runner: Runner, variation: Variation) -> _Seen:
-    """What a test sees that draws once. A refusal or a crash is no catch."""
+def _run_first_probe(runner: Runner, variation: Variation) -> _ProbeOutcome:
+    """Run only typical values, as an ordinary test does. A refusal or a crash raises no alarm."""
     trial = runner.attempt(variation, probe=TYPICAL)
     alarms = {QUICK} if trial.result.outcome == "wrong" else set()
     if trial.verdict is not None:
         alarms |= {name for name in CHECKS[2:] if DETECTORS[name](trial)}
-    return _Seen(trial.result, alarms)
+    return _ProbeOutcome(trial.result, alarms)

@@ -14,7 +14,7 @@ import torch
 
 from opvary.data.reason import make_reason
 from opvary.data.variation import Variation
-from opvary.diagnose.selftest.detectors import judged, on_device
+from opvary.diagnose.selftest.detectors import device_executor, judge_replies
 from opvary.errors import UserError
 from opvary.files import FileKind, Output
 from opvary.inputs.variation_file import read_variation_file
@@ -35,7 +35,7 @@ def sound_cases() -> list[Variation]:
 
 
 def record(runner: Runner, output: Output, report: Callable[[Trial], None]) -> int:
-    """Run the sound cases and save their outputs, whatever the verdict. Returns how many there are."""
+    """Run the sound cases, save their outputs whatever the verdict, and return how many were saved."""
     entries: list[dict[str, Any]] = []
     arrays: dict[str, Any] = {}
     runner.device.open()
@@ -45,55 +45,56 @@ def record(runner: Runner, output: Output, report: Callable[[Trial], None]) -> i
             raise UserError(f"there is no kernel for {variation.op}")
         replies: dict[str, list[Any]] = {}
 
-        def respond(job: Job) -> Reply:
-            reply = on_device(runner.device, prepared)(job)  # noqa: B023
+        def execute(job: Job) -> Reply:
+            reply = device_executor(runner.device, prepared)(job)  # noqa: B023
             if not reply.failure:
-                replies[_settings_of(job)] = [_stored(tensor, arrays) for tensor in reply.outputs]  # noqa: B023
+                replies[_settings_key(job)] = [_store_output(tensor, arrays) for tensor in reply.outputs]  # noqa: B023
             return reply
 
-        report(judged(prepared, kernel, runner.options, respond))
+        report(judge_replies(prepared, kernel, runner.options, execute))
         if replies:
             inputs = digest(prepared.call.tensors())
-            kind = [kernel.decomposed, kernel.takes_settings]
+            kernel_flags = [kernel.decomposed, kernel.takes_settings]
             entries.append(
-                {"case": variation.to_json(), "inputs": inputs, "kernel": kind, "replies": replies}
+                {"case": variation.to_json(), "inputs": inputs, "kernel": kernel_flags, "replies": replies}
             )
     ttnn = TtnnInstall.find()
-    about = {"target": runner.options.target, "chip": runner.device.chip, "ttnn": ttnn and ttnn.version}
-    index = json.dumps({**about, "seed": runner.options.seed, "entries": entries}).encode()
+    header = {"target": runner.options.target, "chip": runner.device.chip, "ttnn": ttnn and ttnn.version}
+    index = json.dumps({**header, "seed": runner.options.seed, "entries": entries}).encode()
     packed = io.BytesIO()
     np.savez_compressed(packed, index=np.frombuffer(index, np.uint8), **arrays)
     output.write(packed.getvalue(), empty=not entries)
     return len(entries)
 
 
-def _settings_of(job: Job) -> str:
-    """The key of an output. Recordings hold it, so it must not change with the class."""
+def _settings_key(job: Job) -> str:
+    """Return the key under which a job's outputs are recorded. Recordings store it, so keep its format."""
     names = ("fidelity", "fp32_accumulate", "approximate", "packer_l1_accumulate")
     if job.compute is None:
         return "None"
     return f"Compute({', '.join(f'{name}={getattr(job.compute, name)!r}' for name in names)})"
 
 
-def _stored(output: torch.Tensor | None, arrays: dict[str, Any]) -> list[Any] | None:
+def _store_output(output: torch.Tensor | None, arrays: dict[str, Any]) -> list[Any] | None:
+    """Add the output to `arrays`, and return its name there, its dtype and its shape."""
     if output is None:
         return None
     name = str(len(arrays))
-    # Like bytes lie together, which compresses better.
+    # Grouping the bytes by their position in an element compresses better.
     arrays[name] = output.contiguous().reshape(-1, 1).view(torch.uint8).T.contiguous().numpy()
     return [name, str(output.dtype).removeprefix("torch."), list(output.shape)]
 
 
 def replayed(path: Path = RECORDING) -> tuple[str, list[Trial]]:
-    """Where the recording was made, and today's verdict on each of its outputs."""
+    """Return where the recording was made, and the current verdict on each of its outputs."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             index = json.loads(arrays["index"].tobytes())
             options = RunOptions(target=index["target"], arch=index["chip"], seed=index["seed"])
             trials = [_replay(entry, arrays, options) for entry in index["entries"]]
-        source = index["target"] + (
-            f" ({index['chip']}, ttnn {index['ttnn']})" if index["target"] != "model" else ""
-        )
+        source = index["target"]
+        if source != "model":
+            source += f" ({index['chip']}, ttnn {index['ttnn']})"
     except (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(
             f"{path}: not a usable recording ({error}); make one with selftest --record"
@@ -102,19 +103,21 @@ def replayed(path: Path = RECORDING) -> tuple[str, list[Trial]]:
 
 
 def _replay(entry: dict[str, Any], arrays: Any, options: RunOptions) -> Trial:
-    def loaded(name: str, dtype: str, shape: list[int]) -> torch.Tensor:
+    """Judge the recorded outputs of one case."""
+
+    def load_output(name: str, dtype: str, shape: list[int]) -> torch.Tensor:
         return torch.from_numpy(arrays[name]).T.flatten().view(getattr(torch, dtype)).reshape(shape)
 
-    def respond(job: Job) -> Reply:
-        outputs = entry["replies"].get(_settings_of(job))
+    def execute(job: Job) -> Reply:
+        outputs = entry["replies"].get(_settings_key(job))
         if outputs is None:
             return Reply(
                 "not_run", (make_reason("said", text="the recording has no output at these settings"),)
             )
-        return Reply(outputs=[it and loaded(*it) for it in outputs])
+        return Reply(outputs=[load_output(*stored) if stored else None for stored in outputs])
 
     prepared = prepare(Variation.from_json(entry["case"]), options)
     if digest(prepared.call.tensors()) != entry["inputs"]:
         raise ValueError("the inputs are no longer those that it was made with")
     decomposed, takes_settings = entry["kernel"]
-    return judged(prepared, KernelInfo(decomposed, takes_settings, ""), options, respond)
+    return judge_replies(prepared, KernelInfo(decomposed, takes_settings, ""), options, execute)

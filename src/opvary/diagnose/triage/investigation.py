@@ -148,7 +148,7 @@ def _pattern_shares(reruns: list[_Rerun]) -> dict[Pattern, int]:
     """Count the cases by pattern. A small output fits several, so the pattern that fits most takes them all."""
     shares: Counter[Pattern] = Counter()
     while reruns:
-        shown = [pattern for rerun in reruns for pattern in rerun.patterns if pattern.is_shown]
+        shown = [pattern for rerun in reruns for pattern in rerun.patterns if pattern.is_significant]
         named = [pattern for pattern in shown if pattern.name != UNNAMED] or shown
         fitting = {pattern: [rerun for rerun in reruns if rerun.match(pattern)] for pattern in named}
         best = max(fitting, key=lambda pattern: len(fitting[pattern]))
@@ -171,7 +171,11 @@ def _find_example(
 
     def unsuitability(rerun: _Rerun) -> tuple[bool, bool, int]:
         match = rerun.match(pattern) if pattern else None
-        return not (match and match.is_shown), element_count(rerun.case) < _MAP_ELEMENTS, cost(rerun.case)
+        return (
+            not (match and match.is_significant),
+            element_count(rerun.case) < _MAP_ELEMENTS,
+            cost(rerun.case),
+        )
 
     cheapest = _cheapest_first(group.results)
     cases = [rerun.case for rerun in sorted(reruns, key=unsuitability)]
@@ -211,7 +215,7 @@ def _describe_pattern(finding: TriageFinding, example: Trial, shares: dict[Patte
     if len(shares) == 1 and commonest.name != UNNAMED and not is_varying:
         finding.pattern = commonest
     if errors := ElementErrors.of(example):
-        finding.heat = errors.heat(example.result.id)
+        finding.heat = errors.error_map(example.result.id)
     return commonest if is_varying and commonest.matches(pattern) else pattern
 
 

@@ -12,7 +12,7 @@ _programs = {}
 @kernel("aten.sum.dim_IntList")
 def reads_padding(x, dim, keepdim):
     rank, shape = len(x.shape), list(x.shape)
-    dims = [it % rank for it in dim or range(rank)]
+    dims = [axis % rank for axis in dim or range(rank)]
     if rank > 1 and dims == [rank - 1] and x.layout == ttnn.TILE_LAYOUT:
         whole_tiles = ttnn.Shape([*shape[:-1], -(-shape[-1] // 32) * 32])
         x = ttnn.reshape(x, whole_tiles, x.padded_shape)
