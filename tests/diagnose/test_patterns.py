@@ -57,7 +57,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize("kind", CASES)
-@pytest.mark.parametrize(("name", "spoil"), FAULTS)
+@pytest.mark.parametrize(("name", "corrupt"), FAULTS)
 def test_the_name(kind, name, corrupt):
     assert str(pattern_of(trial(CASES[kind], corrupt))) == name
 

@@ -282,7 +282,7 @@ def test_bad_input(tmp_path, capsys, name, options, message):
 
 
 def test_each_committed_fault_has_its_script_and_a_confirmed_report():
-    folder = ROOT / "reports" / "faults"
+    folder = ROOT / "docs" / "results" / "faults"
     findings = load_variations([folder / "findings.json", folder / "native.json"])
     index = (folder / "README.md").read_text()
     scripts = sorted(folder.glob("*.py"))

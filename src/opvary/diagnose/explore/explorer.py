@@ -48,6 +48,7 @@ class Exploration:
 
     @property
     def judged(self) -> int:
+        """The number of cases that ran to a verdict."""
         return sum(self.outcomes[outcome] for outcome in (*COMPUTED, "crash", "hang"))
 
     @property
@@ -96,6 +97,8 @@ def _schedules(runner: Runner, seeds: list[Variation]) -> dict[str, Schedule]:
 
 
 class _Explorer:
+    """The state of one search."""
+
     def __init__(
         self,
         runner: SearchRunner,
@@ -107,7 +110,7 @@ class _Explorer:
         self._runner, self._schedules = runner, schedules
         self._budget, self._max_cases, self._on_finding = budget, max_cases, on_finding
         self._isolator = Isolator(runner, {op for op, schedule in schedules.items() if schedule.elementwise})
-        self._found = Discoveries()
+        self._discoveries = Discoveries()
         self._summary = Exploration(outcomes=runner.outcomes)
         self._tried: set[str] = set()
 
@@ -116,19 +119,19 @@ class _Explorer:
         try:
             with suppress(SearchStopped):
                 with self._runner.limited(seconds=self._budget + _GRACE_SECONDS):
-                    for _ in zip_longest(*map(self._turns, self._schedules.values())):
+                    for _ in zip_longest(*map(self._run_schedule, self._schedules.values())):
                         pass
                 self._reduce_and_replay()
         except KeyboardInterrupt:
             interrupted = INTERRUPTED
         return replace(
             self._summary,
-            findings=self._found.ranked(),
+            findings=self._discoveries.ranked(),
             seconds=self._runner.seconds,
             cut_short=interrupted or self._runner.lost,
         )
 
-    def _turns(self, schedule: Schedule) -> Iterator[None]:
+    def _run_schedule(self, schedule: Schedule) -> Iterator[None]:
         """Work through one schedule, and yield after each step so that overloads take turns."""
         rounds = count()
         for number, form in enumerate(schedule.forms(), 1):
@@ -145,16 +148,17 @@ class _Explorer:
             yield
 
     def _try_combinations(self, schedule: Schedule, round_number: int) -> None:
+        """Try one round of drawn combinations, and investigate those that no finding explains."""
         self._check_budget()
         for form in schedule.drawn_forms(round_number):
             if any(map(self._is_unexplained, self._observe_form(schedule, form))):
                 self._investigate(schedule, form)
 
     def _is_unexplained(self, seen: Discovery) -> bool:
-        """Return whether no finding so far accounts for this. That is cheaper to tell than to isolate it."""
+        """Return whether no finding so far accounts for `seen`. Checking is cheaper than isolating it."""
         if not seen.symptom.is_wrong_on_ordinary_inputs:
-            return self._found.is_new(seen) and self._isolator.pin_element(seen) is not None
-        for known in self._found.examples():
+            return self._discoveries.is_new(seen) and self._isolator.pin_element(seen) is not None
+        for known in self._discoveries.examples():
             kinds = [mutation.kind for mutation in known.case.mutations]
             if not known.symptom.inputs and self._isolator.retry_with(seen, seen.case.only("shape", *kinds)):
                 return False
@@ -163,22 +167,22 @@ class _Explorer:
     def _investigate(self, schedule: Schedule, form: Form) -> None:
         """Isolate each symptom that the form shows, and keep those that are new."""
         for seen in self._observe_form(schedule, form):
-            if not seen.symptom.is_wrong_on_ordinary_inputs and not self._found.is_new(seen):
+            if not seen.symptom.is_wrong_on_ordinary_inputs and not self._discoveries.is_new(seen):
                 continue
             if (found := self._isolator.pin_element(seen)) is None:
                 continue
             try:
                 found = self._isolator.revert_mutations(found)
-                if found.symptom.is_wrong_on_ordinary_inputs and self._found.is_new(found):
+                if found.symptom.is_wrong_on_ordinary_inputs and self._discoveries.is_new(found):
                     found = self._isolator.confirm_alone(found, seen.case)
             finally:  # when the time is up, it is kept as it is
-                if self._found.is_new(found) and self._found.add(found):
+                if self._discoveries.is_new(found) and self._discoveries.add(found):
                     self._on_finding(found)
 
     def _observe_form(self, schedule: Schedule, form: Form) -> Iterator[Discovery]:
         """Yield what the form shows on ordinary values, then what only other values or contexts show."""
         case = form.case
-        if any(known.symptom.name == "hang" and known.predicts(case) for known in self._found.all):
+        if any(known.symptom.name == "hang" and known.predicts(case) for known in self._discoveries.all):
             return
         result, seen = self._observe(case, is_form=True)
         seen = [self._isolator.pin_element(found) or found for found in seen]
@@ -189,7 +193,7 @@ class _Explorer:
             schedule.working.append(case.base)
         errors = {found.symptom.name for found in seen if found.symptom.inputs is None}
         if errors - {INACCURATE}:
-            return  # whatever else is tried on it, this would be the answer
+            return  # this fault would hide whatever other values might show
         if result.outcome == "imprecise":
             errors.add(INACCURATE)
         schedule.sound.add(result.id)
@@ -232,9 +236,10 @@ class _Explorer:
             noted.setdefault((op, mutation.kind, mutation.subject), (result, f"with {mutation.label}"))
 
     def _check_budget(self) -> None:
+        """Raise `SearchStopped` if no new case may start. Some time is kept back for reducing findings."""
         if self._runner.lost:
             raise SearchStopped
-        symptoms = [found.symptom for found in self._found.all]
+        symptoms = [found.symptom for found in self._discoveries.all]
         needs_reducing = any(symptom.element is None or symptom.inputs is None for symptom in symptoms)
         limit = self._budget * (_SHARE_FOR_SEARCH if needs_reducing else 1)
         if self._tried and (self._runner.seconds > limit or len(self._tried) == self._max_cases):
@@ -242,7 +247,7 @@ class _Explorer:
 
     def _reduce_and_replay(self) -> None:
         """Reduce the findings, then replay them in a fresh worker, in the order of the saved file."""
-        findings, deadline = self._found.ranked(), self._budget + _GRACE_SECONDS
+        findings, deadline = self._discoveries.ranked(), self._budget + _GRACE_SECONDS
         reduced = list(findings)
         with self._runner.limited(seconds=deadline - self._runner.seconds):
             for index, found in enumerate(findings):
@@ -252,4 +257,4 @@ class _Explorer:
         for index, found in enumerate(findings):
             if found.repeats and (found.symptom.name != "hang" or self._runner.seconds < deadline):
                 findings[index] = self._isolator.replay(reduced[index], found)
-        self._found.all = findings
+        self._discoveries.all = findings

@@ -60,7 +60,10 @@ class Isolator:
         return symptoms_of(trial, elementwise=elementwise, chosen=chosen)
 
     def _is_inconsistent_refusal(self, case: Mutant, result: Result) -> bool:
-        """Refusing a form is only a limit of ttnn. Refusing it for its values or the call before is a fault."""
+        """Return whether ttnn refuses the case only because of its values, padding or earlier call.
+
+        That is a fault, whereas refusing the form itself is only a limit of ttnn.
+        """
         form = case.without(*_SAME_PROGRAM_KINDS)
         if result.outcome != "rejected" or not result.ttnn_calls or form == case:
             return False
@@ -121,7 +124,7 @@ class Isolator:
         alone = found.case.without("before")
         if again is None and alone.variation:
             trial = reducer.find_earlier_call(
-                self._runner, alone.variation, partial(self._shows, found), history
+                self._runner, alone.variation, partial(self._shows_symptom, found), history
             )
             if trial:
                 earlier_call = mutator.set_earlier_call(trial.result.variation().before or {})
@@ -134,7 +137,7 @@ class Isolator:
         """Make the case as small as possible, and write out its values if they are few."""
         if _ONE_ROW in found.case.mutations or found.symptom.name == "hang" or not found.repeats:
             return found
-        shows = partial(self._shows, found)
+        shows = partial(self._shows_symptom, found)
         best = reducer.reduce(found.trial, self._attempt, _REDUCTION_ATTEMPTS, shows)
         if self._runner.attempts_left > 0:
             explicit = reducer.with_explicit_values(best.result.variation(), self._runner.runner.options)
@@ -152,17 +155,18 @@ class Isolator:
             trial = self._attempt(found.variation)
             is_refused = found.symptom.name == trial.result.outcome == "rejected"
             has_same_output = trial.result.output_digest == (found.trial.result.output_digest or "")
-            if is_refused or has_same_output or self._shows(found, trial):
+            if is_refused or has_same_output or self._shows_symptom(found, trial):
                 return replace(found, trial=trial)
         return replace(original, repeats=False)
 
     def _attempt(self, variation: Variation) -> Trial:
         return self._runner.attempt(variation, fresh=self._keeps_state)
 
-    def _shows(self, found: Discovery, trial: Trial) -> bool:
+    def _shows_symptom(self, found: Discovery, trial: Trial) -> bool:
         return bool(self._matching_symptoms(found, trial))
 
     def _matching_symptoms(self, found: Discovery, trial: Trial) -> list[Symptom]:
+        """Return the trial's symptoms that are the same as the discovery's."""
         old, tensors = found.symptom, tensors_in(trial.result.variation().args)
         chosen = found.case.has("values") and any(tensor.values for tensor in tensors)
         # A zero where there was another number is likely to come from another path through ttnn.

@@ -58,9 +58,12 @@ class Schedule:
     def __init__(
         self, seeds: list[Variation], seed: int, *, settings: bool, dtype: str | None = None
     ) -> None:
-        """`settings` says that the kernel takes compute settings. `dtype` is the value of `--dtype`."""
+        """Start a schedule.
+
+        `settings` says that the kernel takes compute settings. `dtype` is the value of `--dtype`.
+        """
         self._seeds, self._seed, self._settings, self._dtype = seeds, seed, settings, dtype
-        self._bases = _diverse(seeds)
+        self._bases = _diverse_seeds(seeds)
         self._mutations: dict[str, dict[str, list[Mutation]]] = {}
         self.elementwise = is_elementwise(self._bases[0])
         # The search fills these in as it goes.
@@ -178,7 +181,7 @@ class Schedule:
         return [*mutator.padding_mutations(variation), mutator.set_earlier_call(earlier)]
 
 
-def _diverse(seeds: list[Variation]) -> list[Variation]:
+def _diverse_seeds(seeds: list[Variation]) -> list[Variation]:
     """Choose a few seeds that are unlike each other. Those with the most floating tensors come first."""
 
     def order(seed: Variation) -> tuple[int, bool]:
@@ -219,7 +222,7 @@ def _normal_values(variation: Variation, *, elementwise: bool) -> st.SearchStrat
 
 
 def is_elementwise(variation: Variation) -> bool:
-    """Return whether some of the op's inputs give the same outputs as they do among the rest.
+    """Return whether the op gives the same outputs on a subset of its elements as on the whole.
 
     This is found by trying, so that it holds for custom ops too.
     """

@@ -31,30 +31,36 @@ from opvary.words import count
 
 _MAX_LISTED = 8
 _MAX_LINE = 400
+_SOURCE = "opvary explore"
+_FINDINGS_FILE = FileKind.json_object("a file of explore's findings", "variations", source=_SOURCE)
+_PLOT_FILE = FileKind.starting(
+    "a plot of explore's", r"<svg [\s\S]*: (within 1 ulp at|no input has an answer)"
+)
+_REPRO_OPTIONS = RUNNER_OPTIONS - {"in_process", "repeat", "no_retry"}
 
 
-def write_exploration(out: Document, done: Exploration, options: RunOptions) -> None:
+def write_exploration(out: Document, exploration: Exploration, options: RunOptions) -> None:
     """Write the findings, the cases that were imprecise or not computed, and a summary."""
-    for number, finding in enumerate(done.findings, 1):
+    for number, finding in enumerate(exploration.findings, 1):
         out.heading(f"{number}. [{finding.rank}] {finding.title}", style="" if finding.is_known else "bad")
-        for line in _details(finding):
+        for line in _finding_lines(finding):
             out.item(line[:_MAX_LINE])
-    if done.imprecise:
+    if exploration.imprecise:
         out.heading("Imprecise, so not counted as faults", style="warn")
-    for result, change in out.first(list(done.imprecise.values()), _MAX_LISTED, " changes"):
+    for result, change in out.first(list(exploration.imprecise.values()), _MAX_LISTED, " changes"):
         out.item(f"{change}: {result.message}"[:_MAX_LINE])
         out.item(f"such as {result.variation()}"[:_MAX_LINE], "dim", depth=1)
-    if done.not_computed:
+    if exploration.not_computed:
         out.heading("Not computed, so not counted as faults")
-    groups = group_failures(done.not_computed, {result.outcome for result in done.not_computed})
+    groups = group_failures(exploration.not_computed, {result.outcome for result in exploration.not_computed})
     for group in out.first(groups, _MAX_LISTED, " causes"):
         example = group.results[0]
         out.item(f"{len(group.results)} × {group.outcome}: {example.message}"[:_MAX_LINE])
         out.item(f"such as {example.variation()}"[:_MAX_LINE], "dim", depth=1)
-    _write_summary(out, done, options.target, options.seed)
+    _write_summary(out, exploration, options.target, options.seed)
 
 
-def _details(finding: Discovery) -> list[str]:
+def _finding_lines(finding: Discovery) -> list[str]:
     result, symptom = finding.trial.result, finding.symptom
     lines = [f"{result.id}: {finding.variation}", f"{result.outcome}: {result.message}"]
     if finding.needs and not finding.is_known:
@@ -71,9 +77,9 @@ def _details(finding: Discovery) -> list[str]:
     return lines
 
 
-def _write_summary(out: Document, done: Exploration, target: str, seed: int) -> None:
-    known = sum(finding.is_known for finding in done.findings)
-    faults = len(done.findings) - known
+def _write_summary(out: Document, exploration: Exploration, target: str, seed: int) -> None:
+    known = sum(finding.is_known for finding in exploration.findings)
+    faults = len(exploration.findings) - known
     headline = count(faults, "distinct fault") if faults else "No distinct faults"
     if known:
         headline += f", and {known} of a known kind"
@@ -81,24 +87,18 @@ def _write_summary(out: Document, done: Exploration, target: str, seed: int) -> 
         headline += " (predicted by the `model` target)"
     out.gap()
     out.line(f"{headline}.", "bad" if faults else "good")
-    outcomes = ", ".join(f"{number:,} {outcome}" for outcome, number in done.outcomes.most_common())
+    outcomes = ", ".join(f"{number:,} {outcome}" for outcome, number in exploration.outcomes.most_common())
     out.line(
-        f"{done.outcomes.total():,} cases in {done.forms:,} forms on {target}, in {done.seconds:.0f} s, "
+        f"{exploration.outcomes.total():,} cases in {exploration.forms:,} forms on {target}, in {exploration.seconds:.0f} s, "
         f"with seed {seed}: {outcomes}."
     )
-    varied = ", ".join(f"{kind} {done.varied[kind]:,}" for kind in done.kinds if done.varied[kind])
-    missed = ", ".join(kind for kind in done.kinds if not done.varied[kind])
+    varied = ", ".join(
+        f"{kind} {exploration.varied[kind]:,}" for kind in exploration.kinds if exploration.varied[kind]
+    )
+    missed = ", ".join(kind for kind in exploration.kinds if not exploration.varied[kind])
     out.line(f"Varied: {varied or 'nothing'}. Not varied: {missed or 'nothing'}.", "dim")
-    if done.cut_short:
-        out.line(f"The search was cut short: {done.cut_short}.", "warn")
-
-
-_SOURCE = "opvary explore"
-_FINDINGS_FILE = FileKind.json_object("a file of explore's findings", "variations", source=_SOURCE)
-_PLOT_FILE = FileKind.starting(
-    "a plot of explore's", r"<svg [\s\S]*: (within 1 ulp at|no input has an answer)"
-)
-_REPRO_OPTIONS = RUNNER_OPTIONS - {"in_process", "repeat", "no_retry"}
+    if exploration.cut_short:
+        out.line(f"The search was cut short: {exploration.cut_short}.", "warn")
 
 
 def explore_and_report(
@@ -121,15 +121,15 @@ def explore_and_report(
         print_to_stderr(
             f"Exploring {', '.join(sorted({seed.op for seed in seeds}))} on {options.target} for {budget:g} s"
         )
-        done = explore(runner, seeds, budget, cases=cases, on_finding=announce)
+        exploration = explore(runner, seeds, budget, cases=cases, on_finding=announce)
     out = Terminal.for_stdout()
-    write_exploration(out, done, options)
-    show("".join(f"{sweep.text()}\n\n" for sweep in done.sweeps) + out.text())
-    if not done.judged and not done.findings:
+    write_exploration(out, exploration, options)
+    show("".join(f"{sweep.text()}\n\n" for sweep in exploration.sweeps) + out.text())
+    if not exploration.judged and not exploration.findings:
         raise UserError(f"no case of {op} could be judged on {options.target}")
-    for line in outputs.save(done, options, runner.device.chip):
+    for line in outputs.save(exploration, options, runner.device.chip):
         print(printable(line))  # not wrapped, since commands are for copying
-    return done
+    return exploration
 
 
 class ExplorationOutputs:
@@ -150,19 +150,19 @@ class ExplorationOutputs:
                     f"{self._folder}: the search starts from this run; choose another --report-dir"
                 )
 
-    def save(self, done: Exploration, options: RunOptions, chip: str | None) -> list[str]:
+    def save(self, exploration: Exploration, options: RunOptions, chip: str | None) -> list[str]:
         """Write the files, and return the lines to show. `options` are the runner's, with a real target."""
         lines = []
         if self._folder:
-            lines += _save_run(done, options, chip, self._folder)
+            lines += _save_run(exploration, options, chip, self._folder)
         if self._findings:
             about = {"source": _SOURCE, "target": options.target, "seed": options.seed}
-            VariationFile("explore", [found.variation for found in done.confirmed], about).save(
+            VariationFile("explore", [finding.variation for finding in exploration.confirmed], about).save(
                 self._findings
             )
-            lines += _next_commands(done, options, str(self._findings))
-        if self._plot and done.sweeps:
-            self._plot.write(plot_sweeps(done.sweeps))
+            lines += _next_commands(exploration, options, str(self._findings))
+        if self._plot and exploration.sweeps:
+            self._plot.write(plot_sweeps(exploration.sweeps))
         elif self._plot:
             lines.append(
                 "There is no plot: it needs an elementwise op of one tensor, and enough cases to sweep it."
@@ -170,25 +170,26 @@ class ExplorationOutputs:
         return lines
 
 
-def _save_run(done: Exploration, options: RunOptions, chip: str | None, folder: Path) -> list[str]:
-    results = [found.trial.result for found in done.confirmed]
+def _save_run(exploration: Exploration, options: RunOptions, chip: str | None, folder: Path) -> list[str]:
+    """Store the confirmed findings as a run, and return the lines to show."""
+    results = [finding.trial.result for finding in exploration.confirmed]
     if not results and (folder / INFO_FILE).exists():
         return [f"The run in {folder} is left as it was: there is nothing to write."]
     info = describe_run(options, "explore")
-    info.chip, info.seconds, info.planned = chip, done.seconds, len(results)
-    info.finished = not done.cut_short
+    info.chip, info.seconds, info.planned = chip, exploration.seconds, len(results)
+    info.finished = not exploration.cut_short
     write_reports(RunWriter.store(folder, Run(info, results)), folder)
     return []
 
 
-def _next_commands(done: Exploration, options: RunOptions, path: str) -> list[str]:
+def _next_commands(exploration: Exploration, options: RunOptions, path: str) -> list[str]:
     """Return the commands that replay the saved findings, and that turn the first into a script."""
-    if not done.confirmed:
+    if not exploration.confirmed:
         return []
     replay = ["opvary", "run", "--variations", path, *_flags(options, RUNNER_OPTIONS)]
     lines = [f"Saved in {path}.", f"To replay: {shlex.join(replay)}"]
     # A script makes its call once, so it cannot show what only --repeat does.
-    results = [found.trial.result for found in done.confirmed]
+    results = [finding.trial.result for finding in exploration.confirmed]
     if first := next((result for result in results if not result.has("on_repeat", "unsteady")), None):
         script = ["opvary", "repro", path, first.id, *_flags(options, _REPRO_OPTIONS)]
         lines.append(f"For a script: {shlex.join(script)}")
@@ -205,15 +206,15 @@ def check_op(runner: Runner, seeds: list[Variation], budget: float) -> None:
     """Fail on a finding. Most ops show the known kinds, so those fail only with `--strict`."""
     if runner.kernel_for(seeds[0].op) is None:
         pytest.skip(f"no_kernel: there is no kernel for {seeds[0].op}")
-    done = explore(runner, seeds, budget)
-    if done.cut_short == INTERRUPTED:
+    exploration = explore(runner, seeds, budget)
+    if exploration.cut_short == INTERRUPTED:
         raise KeyboardInterrupt
     out = Terminal(110, color=False)
-    write_exploration(out, done, runner.options)
-    faults = [finding for finding in done.findings if runner.options.strict or not finding.is_known]
-    if faults or done.cut_short or (runner.options.strict and done.not_computed):
+    write_exploration(out, exploration, runner.options)
+    faults = [finding for finding in exploration.findings if runner.options.strict or not finding.is_known]
+    if faults or exploration.cut_short or (runner.options.strict and exploration.not_computed):
         entries = "".join(f"{json.dumps(finding.variation.to_json())}\n" for finding in faults)
         pytest.fail(out.text() + (entries and f"\nAs entries of a variation file:\n{entries}"), pytrace=False)
-    if not done.judged:
+    if not exploration.judged:
         pytest.skip(f"no case could be judged\n{out.text()}")
     print(out.text())

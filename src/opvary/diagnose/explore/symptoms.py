@@ -70,7 +70,7 @@ class Symptom:
 
     @property
     def is_wrong_on_ordinary_inputs(self) -> bool:
-        """Whether only the mutations that it needs can tell it from other faults, with no error text to go by."""
+        """Whether ordinary inputs give wrong results. Only their mutations tell such faults apart."""
         return self.inputs is None and self.signature.outcome == "wrong"
 
     @property
@@ -104,12 +104,12 @@ def symptoms_of(trial: Trial, *, elementwise: bool, chosen: bool) -> list[Sympto
     ordinary = not chosen and not result.probe
     inputs = None if ordinary else CHOSEN
     if verdict is None or verdict.outcome != "wrong":  # it is wrong by --repeat or --min-pcc
-        return [] if chosen else [_wrong_values(trial, INACCURATE, inputs)]
+        return [] if chosen else [_value_symptom(trial, INACCURATE, inputs)]
     if reference.kind == "random" or reference.block_floats:  # one element says nothing by itself
         if chosen:
             return []
         is_gross = reference.kind == "random" or (verdict.rel_l2 or 1) > MODERATE_ERROR
-        symptom = _wrong_values(trial, WRONG_VALUES if is_gross else INACCURATE, inputs)
+        symptom = _value_symptom(trial, WRONG_VALUES if is_gross else INACCURATE, inputs)
         if ordinary:
             return [symptom]
         kind, magnitude = _classify_inputs(trial, reference)  # the probe's, as other dtypes would name them
@@ -126,15 +126,14 @@ def symptoms_of(trial: Trial, *, elementwise: bool, chosen: bool) -> list[Sympto
 
 def symptom_of_result(result: Result) -> Symptom:
     """Return the symptom of a failure that has no wrong values to take apart."""
-    if effects := side_effect_patterns(
-        result
-    ):  # a side effect stands alone, since it may well spoil the values too
+    # A side effect is the only symptom, since it may also cause wrong values.
+    if effects := side_effect_patterns(result):
         reasons = [reason for reason in result.reasons if reason.kind in SIDE_EFFECT_KINDS]
         return Symptom(Signature.of(result.op, result.outcome, reasons), effects[0].name)
     return Symptom(Signature.of(result.op, result.outcome, result.reasons), result.outcome)
 
 
-def _wrong_values(trial: Trial, name: str, inputs: str | None) -> Symptom:
+def _value_symptom(trial: Trial, name: str, inputs: str | None) -> Symptom:
     return Symptom(Signature(op_family(trial.result.op), "wrong", "values"), name, inputs)
 
 
@@ -145,7 +144,7 @@ def _symptom_at(trial: Trial, fault: ValueFault, wrong: torch.Tensor, inputs: st
     got = fault.got[wrong]
     numbers = got.unique().tolist() if got.isfinite().all() else []
     return replace(
-        _wrong_values(trial, _ERROR_NAMES[fault.kind], inputs),
+        _value_symptom(trial, _ERROR_NAMES[fault.kind], inputs),
         non_finite=bool((~got.isfinite() & fault.expected[wrong].isfinite()).any()),
         stuck_at=frozenset(numbers if len(numbers) <= 2 else ()),
     )
@@ -174,6 +173,7 @@ def _classify_inputs(trial: Trial, reference: Reference) -> tuple[str, float]:
 
 
 def _whole_output_symptom(trial: Trial, reference: Reference, fault: ValueFault, ordinary: bool) -> Symptom:
+    """Describe a fault that cannot be traced to the inputs of single elements."""
     kind, magnitude = _classify_inputs(trial, reference)
     symptom = replace(
         _symptom_at(trial, fault, fault.places, None if ordinary else kind), magnitude=magnitude

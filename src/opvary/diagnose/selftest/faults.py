@@ -103,6 +103,10 @@ def _faces_transposed(right: Tensor, _: WorkingKernel) -> Tensor | None:
     return right.reshape(-1, height // 16, 16, width // 16, 16).transpose(2, 4).reshape(right.shape)
 
 
+def _times(factor: float) -> Callable[[Tensor], Tensor]:
+    return lambda right: right * factor
+
+
 def _clip_to_share(share: float) -> Callable[[Tensor], Tensor]:
     def change(right: Tensor) -> Tensor:
         limit = float(right.nan_to_num(0, 0, 0).abs().max()) * share
@@ -182,10 +186,7 @@ def _replace_nan(value: float) -> Callable[[Tensor], Tensor]:
 
 
 FAULTS = (
-    *(
-        Fault("gain", f"times {factor}", _on_floats(lambda right, factor=factor: right * factor))
-        for factor in (1.02, 0.97, 1.1)
-    ),  # type: ignore[misc]
+    *(Fault("gain", f"times {factor}", _on_floats(_times(factor))) for factor in (1.02, 0.97, 1.1)),
     Fault("offset", "plus 2 % of the RMS", _on_floats(lambda right: right + 0.02 * _rms(right))),
     Fault("offset", "minus 25 % of the RMS", _on_floats(lambda right: right - 0.25 * _rms(right))),
     Fault("edge tiles", "the partly filled column is zero", _scale_region(_last_columns, 0)),

@@ -34,7 +34,7 @@ from opvary.words import count, truncated_list
 
 _PASSING = ("pass", "imprecise", "accepted")
 _MAX_STORED_CASES = 400  # on each side; more say nothing new
-_MAX_RIVALS = 40
+_MAX_CANDIDATE_RULES = 40
 _MAX_OPS = 4
 _CONFIRMATIONS = 3  # new cases on each side
 _TRIES_FOR_A_PASS = 12  # where nothing passes yet
@@ -56,11 +56,11 @@ class BoundarySearch:
         self._group, self._search, self._is_alike = group, search, is_alike
         self._families = list(dict.fromkeys(map(op_family, group.ops)))
         self._feature_cache: dict[str, Features] = {}
-        self._failing = _thin([result for result in group.results if result.retry in (None, "steady")])
+        self._failing = _subsample([result for result in group.results if result.retry in (None, "steady")])
         self._judges_values = group.outcome in ("wrong", "imprecise")
-        slight_failures = sum(map(self._is_slight, self._failing))
-        self._doubts_slight_passes = self._judges_values and 2 * slight_failures <= len(self._failing)
-        same_ops = _thin(
+        small_failures = sum(map(self._may_pass_by_chance, self._failing))
+        self._distrusts_chance_passes = self._judges_values and 2 * small_failures <= len(self._failing)
+        same_ops = _subsample(
             [result for result in results if op_family(result.op) in self._families and self._passes(result)]
         )
         self._passing = list(filter(self._proves_a_pass, same_ops))
@@ -151,7 +151,7 @@ class BoundarySearch:
     def _unsuitability_as_seed(self, result: Result) -> tuple[bool, bool, int, str]:
         """Rank cheap cases first, but not so small that a neighbour's pass would prove nothing."""
         case = result.variation()
-        return self._is_slight(result), element_count(case) < 64, cost(case), case.id
+        return self._may_pass_by_chance(result), element_count(case) < 64, cost(case), case.id
 
     def _add_seed(self, seed: Variation) -> None:
         """Make the neighbours of this case candidates for running."""
@@ -161,6 +161,7 @@ class BoundarySearch:
             self._pool |= {case.id: (case, features_of(case)) for case in new}
 
     def _confirmed_families(self) -> list[str]:
+        """Return the op families for which the rule has predicted both a new failure and a new pass."""
         failed, passed = (set(map(op_family, self._predicted[fails])) for fails in (True, False))
         return [family for family in self._families if family in failed & passed]
 
@@ -178,14 +179,15 @@ class BoundarySearch:
     def _passes(self, result: Result) -> bool:
         return result.outcome in _PASSING and result.outcome != self._group.outcome
 
-    def _is_slight(self, result: Result) -> bool:
+    def _may_pass_by_chance(self, result: Result) -> bool:
         """Return whether the output is so small, or so blank, that a wrong kernel may get it right."""
         features = self._features(result)
         size = features.get(OUTPUT_ELEMENTS) or features.get(ELEMENTS) or _FEW_ELEMENTS
         return size < _FEW_ELEMENTS or (result.gain is None and result.outcome != "accepted")
 
     def _proves_a_pass(self, result: Result) -> bool:
-        return not (self._doubts_slight_passes and self._is_slight(result))
+        """Return whether a pass counts as evidence. A tiny case's does only if most failures are tiny too."""
+        return not (self._distrusts_chance_passes and self._may_pass_by_chance(result))
 
     def _fails_with_other_values(self, case: Variation, trial: Trial) -> bool:
         """Redraw a small case's inputs, since a few elements may be right by chance."""
@@ -204,8 +206,9 @@ class BoundarySearch:
         return sorted(left, key=lambda entry: (element_count(entry[0]) < 32, cost(entry[0])))
 
     def _fit_rules(self) -> list[Rule]:
+        """Fit rules to the cases so far, the simplest first, and discard the earlier confirmations."""
         failing, passing = ([*map(self._features, side)] for side in (self._failing, self._passing))
-        rules = rules_for(failing, passing, _MAX_RIVALS)
+        rules = rules_for(failing, passing, _MAX_CANDIDATE_RULES)
         self._rule = rules[0] if rules else None
         self._predicted = {True: [], False: []}
         return rules
@@ -228,16 +231,16 @@ class BoundarySearch:
         best = rules[0]
         rivals = [rule for rule in rules[1:] if rule.cost <= best.cost + 1]
 
-        def dissent(features: Features) -> float:
+        def disagreement(features: Features) -> float:
             return sum(2**-rule.cost for rule in rivals if rule.holds(features) != best.holds(features))
 
         for condition in best.conditions:
-            if case := self._inside_the_gap(best, condition):
+            if case := self._case_inside_gap(best, condition):
                 return case
-        case, features = max(self._untried(), key=lambda entry: dissent(entry[1]), default=(None, {}))
-        return case if case and dissent(features) else None
+        case, features = max(self._untried(), key=lambda entry: disagreement(entry[1]), default=(None, {}))
+        return case if case and disagreement(features) else None
 
-    def _inside_the_gap(self, rule: Rule, condition: Condition) -> Variation | None:
+    def _case_inside_gap(self, rule: Rule, condition: Condition) -> Variation | None:
         """Return a case between the values seen on either side of a threshold, at a round number if possible."""
         low, high = condition.gap or (0, 0)
         if not (type(low) is type(high) is int and 0 <= low < high - 1):
@@ -245,20 +248,24 @@ class BoundarySearch:
         wanted = max(low + 1, min(roundest(low, high), high - 1))
         others = replace(rule, conditions=tuple(other for other in rule.conditions if other is not condition))
 
-        def miss(features: Features) -> float:
+        def distance_to_wanted(features: Features) -> float:
             value = features.get(condition.feature)
             return abs(value - wanted) if type(value) is int else math.inf
 
-        nearest = min(self._failing, key=lambda result: (miss(self._features(result)), result.id))
+        nearest = min(
+            self._failing, key=lambda result: (distance_to_wanted(self._features(result)), result.id)
+        )
         found = []
         # The smallest may have too few elements for its pass to prove anything.
         for seed in (*self._seeds[:2], nearest.variation()):
             for case in _scaled(seed, wanted, condition):
                 features = features_of(case)
-                is_inside = miss(features) < math.inf and low < features[condition.feature] < high
+                is_inside = (
+                    distance_to_wanted(features) < math.inf and low < features[condition.feature] < high
+                )
                 is_deciding = not others.conditions or others.holds(features) != rule.is_either
                 if is_inside and is_deciding and case.id not in self._tried:
-                    found.append((miss(features), cost(case), case))
+                    found.append((distance_to_wanted(features), cost(case), case))
         return min(found, key=lambda entry: entry[:2])[2] if found else None
 
     def _confirm(self, rule: Rule) -> bool:
@@ -269,7 +276,7 @@ class BoundarySearch:
             untried = [
                 (case, features) for case, features in self._untried() if rule.holds(features) == fails
             ]
-            for case in _varied(untried, rule):
+            for case in _in_varied_order(untried, rule):
                 if len(self._predicted[fails]) >= wanted:
                     break
                 result = self.attempt(case).result
@@ -281,20 +288,23 @@ class BoundarySearch:
         return True
 
 
-def _thin(results: list[Result]) -> list[Result]:
+def _subsample(results: list[Result]) -> list[Result]:
+    """Return at most `_MAX_STORED_CASES` of the results, evenly spaced."""
     return results[:: len(results) // _MAX_STORED_CASES + 1]
 
 
-def _varied(cases: Iterable[tuple[Variation, Features]], rule: Rule) -> Iterator[Variation]:
+def _in_varied_order(cases: Iterable[tuple[Variation, Features]], rule: Rule) -> Iterator[Variation]:
     """Yield the cases so that each op, and each way to meet or miss the rule's conditions, comes early."""
-    left = [
+    remaining = [
         (case, op_family(case.op), tuple(condition.holds(features) for condition in rule.conditions))
         for case, features in cases
     ]
     used: Counter[object] = Counter()
-    while left:
-        position = min(range(len(left)), key=lambda at: (used[left[at][1]], used[left[at][2]]))
-        case, family, conditions_met = left.pop(position)
+    while remaining:
+        position = min(
+            range(len(remaining)), key=lambda index: (used[remaining[index][1]], used[remaining[index][2]])
+        )
+        case, family, conditions_met = remaining.pop(position)
         used.update([family, conditions_met])
         yield case
 

@@ -145,7 +145,7 @@ def _rerun_sample(group: FailureGroup, search: SearchRunner) -> list[_Rerun]:
 
 
 def _pattern_shares(reruns: list[_Rerun]) -> dict[Pattern, int]:
-    """Count the cases by pattern. A small output fits several, so the pattern that fits most takes them all."""
+    """Count the cases by pattern. A case that fits several counts for the commonest of them."""
     shares: Counter[Pattern] = Counter()
     while reruns:
         shown = [pattern for rerun in reruns for pattern in rerun.patterns if pattern.is_significant]
@@ -220,6 +220,7 @@ def _describe_pattern(finding: TriageFinding, example: Trial, shares: dict[Patte
 
 
 def _has_own_values(case: Variation, name: str) -> bool:
+    """Return whether the argument has explicit values, in the case or in its earlier call."""
     values = [case.args.get(name), (case.before or {}).get(name)]
     return any(tensor.values for tensor in tensors_in(values))
 

@@ -157,6 +157,7 @@ class TriageFiles:
             return []
 
     def _stored_cases(self) -> list[Variation]:
+        """Return the smallest cases that an earlier triage saved."""
         if not (self.smallest and self.smallest.path.is_file() and self.smallest.path.stat().st_size):
             return []
         try:

@@ -110,10 +110,11 @@ def random_projection(tensor: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _signs() -> torch.Tensor:
-    return generate(Values("choice", (-1, 1)), (_SUMS * _SIGN_ROWS,), torch.float32, "sketch")
+    return generate(Values("choice", (-1, 1)), (_SUMS * _SIGN_ROWS,), torch.float32, "sketch")  # the seed
 
 
 def _signed_sums(flat: torch.Tensor) -> torch.Tensor:
+    """Add each element, with its fixed random sign, to one of `_SUMS` sums."""
     if len(flat) <= _SUMS:
         return flat.clone()
     signs, sums = _signs(), torch.zeros(_SUMS)
@@ -209,7 +210,7 @@ class GradientPass(ModelPass):
             if base.grad_fn is not None:
                 edge = GradientEdge(base.grad_fn, base.output_nr)
                 self._outputs.append(
-                    _TrackedOutput(call.site, index, edge, base.numel(), _selector(output, base))
+                    _TrackedOutput(call.site, index, edge, base.numel(), _gradient_selector(output, base))
                 )
 
     def gradients(self, directions: torch.Tensor) -> Iterator[tuple[CallSite, int, torch.Tensor]]:
@@ -232,6 +233,7 @@ class GradientPass(ModelPass):
                     yield output.site, output.index, torch.stack(rows)
 
     def _batches(self, directions: int) -> Iterator[list[_TrackedOutput]]:
+        """Yield the tracked outputs in batches whose gradients fit in `_MAX_GRADIENT_ELEMENTS`."""
         batch: list[_TrackedOutput] = []
         elements = 0
         for output in self._outputs:
@@ -244,7 +246,8 @@ class GradientPass(ModelPass):
             yield batch
 
 
-def _selector(view: torch.Tensor, base: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+def _gradient_selector(view: torch.Tensor, base: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return a function that takes the view's gradient out of its base's."""
     if view is base:
         return lambda gradient: gradient
     outer = base.shape, base.stride()
@@ -271,6 +274,7 @@ class LayerLog:
         self._squares: dict[tuple[_LayerKey, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
 
     def add_call(self, key: _LayerKey, substitution: Substitution, results: ResultLog) -> None:
+        """Add a call to its layer, which keeps the worst result. Save the call if that is a failure."""
         result = substitution.result
         assert result is not None
         self.calls += 1
@@ -296,6 +300,7 @@ class LayerLog:
             first.calls += call.calls
 
     def add_distance(self, key: _LayerKey, metric: str, got: torch.Tensor, expected: torch.Tensor) -> None:
+        """Add to the squared error and norm from which `layers` computes this relative metric."""
         squares = self._squares[key, metric]
         squares[0] += float((got - expected).double().square().sum())
         squares[1] += float(expected.double().square().sum())
@@ -432,6 +437,7 @@ class ErrorMeter:
             self.log.add_distance(_layer_key(call.site, baseline.example), metric, got, expected)
 
     def _add_workload(self, workloads: dict[str, Workload], substitution: Substitution) -> None:
+        """Add a call's multiply-adds to its layer's workload."""
         call, variation = substitution.call, substitution.converted.variation
         converter, record = self.kernels.converter, record_of(variation.op)
         if call.site.layer not in workloads:

@@ -127,8 +127,8 @@ class Planner:
         meter, first, plan = self._meter, self._baselines[0], self._highest_plan
         meter.progress.begin("Searching", _USUAL_PASSES * first.work + self._work_of_all_inputs)
         work_before = meter.work
-        start = self._report("no plan", self._plan({}))
-        search = PlanSearch(start=start, best=self._report(str(self._highest), plan))
+        start = self._tried_plan("no plan", self._plan({}))
+        search = PlanSearch(start=start, best=self._tried_plan(str(self._highest), plan))
         if self._pcc(0, plan) >= self._goal:
             estimates: Estimates = {}
             with suppress(NoGradients):  # then only uniform settings are tried
@@ -137,7 +137,7 @@ class Planner:
             search.fitted_on = [self._baselines[example].example.name for example in fitted_on]
             if settings := self._cheapest_uniform_settings(estimates):
                 uniform = self._uniform_plan(settings)
-                search.single = self._report(str(settings), uniform)
+                search.single = self._tried_plan(str(settings), uniform)
                 if self._cost(uniform) < self._cost(plan) and (not estimates or self._has_margin(0, uniform)):
                     plan = uniform
         search.passes = round((meter.work - work_before) / first.work, 1)
@@ -154,17 +154,20 @@ class Planner:
         return self._costs.cost(plan).share
 
     def _pcc(self, example: int, plan: Plan) -> float:
+        """Return the plan's PCC on this input. Each pair runs only once."""
         measured = self._pccs.setdefault(tuple(plan.layers.values()), {})
         if example not in measured:
             measured[example] = self._meter.pcc(self._baselines[example], plan)
         return pcc_or_lowest(measured[example])
 
-    def _report(self, label: str, plan: Plan) -> TriedPlan:
+    def _tried_plan(self, label: str, plan: Plan) -> TriedPlan:
+        """Return the plan's cost and its lowest PCC so far, running it on the first input if need be."""
         self._pcc(0, plan)
         lowest = min(self._pccs[tuple(plan.layers.values())].values(), key=pcc_or_lowest)
         return TriedPlan(label, self._costs.cost(plan), lowest)
 
     def _has_margin(self, example: int, plan: Plan) -> bool:
+        """Return whether the plan's PCC on this input is close enough to the highest settings'."""
         best = self._pcc(example, self._highest_plan)
         return self._pcc(example, plan) >= best - _MARGIN_USED * (best - self._goal)
 
@@ -202,7 +205,10 @@ class Planner:
         return self._costs.layer_share(layer, settings) * (1 + surcharge)
 
     def _cheapest_plan(self, plans: list[Plan]) -> tuple[Plan, list[int]]:
-        """Fit a plan on the first input, and raise it for each input that misses the goal. Return those too."""
+        """Fit a plan on the first input, and raise it for each input that misses the goal.
+
+        Return the plan, and the inputs that it was fitted on.
+        """
         position, fitted_on = self._bisect(plans, 0, -1), [0]
         unchecked = range(1, len(self._baselines))
         while position < len(plans) - 1:
