@@ -1,8 +1,8 @@
 # A fault that opvary found.
 #
 # aten._adaptive_avg_pool2d.default(self=bfloat16[1, 32, 32, 33], output_size=[6, 6])
-# wrong: gain 0.7715 (budget 1 ± 0.01); relative L2 error 0.695 (budget 0.00869); worst element off by 2.1
-#   (budget 0.0521): at [0, 14, 2, 2] got 0.38476562, expected 0.0094129774
+# wrong: gain 0.7715 (budget 1 ± 0.01); relative L2 error 0.695 (budget 0.00869); worst element off by 210% of its scale
+#   (budget 5.21%): at [0, 14, 2, 2] got 0.38476562, expected 0.0094129774
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

@@ -4,7 +4,7 @@
 #   1], key=bfloat16[1, 12, 9, 64] stride=[6912, 64, 768, 1], value=bfloat16[1, 12, 9, 64] stride=[6912, 64,
 #   768, 1], attn_mask=bfloat16[1, 1, 9, 9], scale=0.125)
 # wrong: output 0: gain 0.5014 (budget 1 ± 0.01); relative L2 error 0.519 (budget 0.0312); worst element off
-#   by 0.476 (budget 0.125): at [0, 6, 8, 59] got -0.46484375, expected -1.6548198
+#   by 47.6% of its scale (budget 12.5%): at [0, 6, 8, 59] got -0.46484375, expected -1.6548198
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

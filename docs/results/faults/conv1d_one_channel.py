@@ -2,8 +2,8 @@
 #
 # aten.convolution.default(input=bfloat16[1, 1, 64], weight=bfloat16[1, 1, 3], stride=[1], padding=[1],
 #   dilation=[1], transposed=False, output_padding=[0], groups=1)
-# wrong: gain 0.0284 (budget 1 ± 0.01); relative L2 error 1.03 (budget 0.00809); worst element off by 1.06
-#   (budget 0.0486): at [0, 0, 40] got -2.015625, expected 0.16614532
+# wrong: gain 0.0284 (budget 1 ± 0.01); relative L2 error 1.03 (budget 0.00809); worst element off by 106% of its scale
+#   (budget 4.86%): at [0, 0, 40] got -2.015625, expected 0.16614532
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

@@ -1,8 +1,8 @@
 # A fault that opvary found.
 #
 # aten.digamma.default(self=bfloat16[1, 32] values={'fill': -1.5})
-# wrong: gain 5.8664 (budget 1 ± 0.01); relative L2 error 4.87 (budget 0.0156); worst element off by 4.58
-#   (budget 0.0312): at [0, 0] got 4.125, expected 0.70315664
+# wrong: gain 5.8664 (budget 1 ± 0.01); relative L2 error 4.87 (budget 0.0156); worst element off by 458% of its scale
+#   (budget 3.12%): at [0, 0] got 4.125, expected 0.70315664
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

@@ -1,8 +1,8 @@
 # A fault that opvary found.
 #
 # aten.erfinv.default(self=bfloat16[1, 32] values={'fill': -1e-05})
-# wrong: gain 0.0000 (budget 1 ± 0.01); relative L2 error 1 (budget 0.0156); worst element off by 0.941
-#   (budget 0.0312): at [0, 0] got 0, expected -8.8743045e-06
+# wrong: gain 0.0000 (budget 1 ± 0.01); relative L2 error 1 (budget 0.0156); worst element off by 94.1% of its scale
+#   (budget 3.12%): at [0, 0] got 0, expected -8.8743045e-06
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

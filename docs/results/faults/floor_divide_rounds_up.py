@@ -2,8 +2,8 @@
 #
 # aten.floor_divide.default(self=bfloat16[1, 32] values={'fill': 2.05}, other=bfloat16[1, 32] values={'fill':
 #   0.684})
-# wrong: gain 1.5000 (budget 1 ± 0.01); relative L2 error 0.5 (budget 0.0117); worst element off by 0.5
-#   (budget 0.0195): at [0, 0] got 3, expected 2
+# wrong: gain 1.5000 (budget 1 ± 0.01); relative L2 error 0.5 (budget 0.0117); worst element off by 50% of its scale
+#   (budget 1.95%): at [0, 0] got 3, expected 2
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

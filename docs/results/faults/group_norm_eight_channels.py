@@ -2,7 +2,7 @@
 #
 # aten.native_group_norm.default(input=bfloat16[1, 256, 1], N=1, C=256, HxW=1, group=32, eps=1e-05)
 # wrong: output 0: gain 0.4045 (budget 1 ± 0.01); relative L2 error 0.604 (budget 0.0156); worst element off
-#   by 0.514 (budget 0.0625): at [0, 190, 0] got -0.31445312, expected -1.7033647
+#   by 51.4% of its scale (budget 6.25%): at [0, 190, 0] got -0.31445312, expected -1.7033647
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

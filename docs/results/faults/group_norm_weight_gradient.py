@@ -5,7 +5,7 @@
 #   32] values={'data': [1.1015625, 1.3046875, 1.671875, 1.4140625, 1.72656, N=1, C=32, HxW=32, group=32,
 #   output_mask=[True, True, True])
 # wrong: output 1: gain 0.1228 (budget 1 ± 0.01); relative L2 error 1.15 (budget 0.0156); worst element off by
-#   0.937 (budget 0.0625): at [14] got 19.375, expected -20.007482
+#   93.7% of its scale (budget 6.25%): at [14] got 19.375, expected -20.007482
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

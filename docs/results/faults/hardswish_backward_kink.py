@@ -2,8 +2,8 @@
 #
 # aten.hardswish_backward.default(grad_output=bfloat16[1, 32] values={'fill': 0.1}, self=bfloat16[1, 32]
 #   values={'fill': 3})
-# wrong: gain 1.5024 (budget 1 ± 0.01); relative L2 error 0.502 (budget 0.0156); worst element off by 0.251
-#   (budget 0.0469): at [0, 0] got 0.15039062, expected 0.10009766
+# wrong: gain 1.5024 (budget 1 ± 0.01); relative L2 error 0.502 (budget 0.0156); worst element off by 25.1% of its scale
+#   (budget 4.69%): at [0, 0] got 0.15039062, expected 0.10009766
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.

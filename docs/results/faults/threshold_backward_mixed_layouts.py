@@ -3,8 +3,8 @@
 # aten.threshold_backward.default(grad_output=bfloat16[2, 2] values={'data': [-0.859375, -1.421875, 1.2578125,
 #   0.9453125]} layout=row_major, self=bfloat16[2, 2] values={'data': [0.79296875, -0.208984375,
 #   -0.021728515625, 1.96875, threshold=0)
-# wrong: gain 0.4525 (budget 1 ± 0.01); relative L2 error 0.74 (budget 0.0117); worst element off by 0.8
-#   (budget 0.0195): at [1, 1] got 0, expected 0.9453125
+# wrong: gain 0.4525 (budget 1 ± 0.01); relative L2 error 0.74 (budget 0.0117); worst element off by 80% of its scale
+#   (budget 1.95%): at [1, 1] got 0, expected 0.9453125
 # Seen on the Blackhole simulator, with ttnn 0.76.0 and ttsim 1.10.0.
 #
 # Needs only torch and ttnn, and exits non-zero while the fault is there. On a card, run it as it is.
