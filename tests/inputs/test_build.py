@@ -1,3 +1,5 @@
+"""A variation's arguments are built from the seed, and suit its op."""
+
 import pytest
 import torch
 from harness import SSD, call, tensor
@@ -59,7 +61,7 @@ def test_an_override_keeps_a_mask_value_within_the_dtype():
 
 
 @pytest.mark.parametrize(
-    ("spelling", "functional"),
+    ("variant", "functional"),
     [
         ("add_.Tensor", "add.Tensor"),
         ("add.out", "add.Tensor"),
@@ -68,8 +70,8 @@ def test_an_override_keeps_a_mask_value_within_the_dtype():
         ("max.dim_max", "max.dim"),
     ],
 )
-def test_spellings(spelling, functional):
-    assert functional_form(f"aten.{spelling}") == f"aten.{functional}"
+def test_each_variant_has_its_functional_form(variant, functional):
+    assert functional_form(f"aten.{variant}") == f"aten.{functional}"
 
 
 def test_a_sample_is_varied_and_cheap():
@@ -84,6 +86,6 @@ def test_a_sample_is_varied_and_cheap():
 def test_shards_are_a_balanced_partition():
     variations = load_variations([SSD])
     parts = [shard(variations, index, 3) for index in (1, 2, 3)]
-    assert sorted(it.id for part in parts for it in part) == sorted(it.id for it in variations)
+    assert sorted(case.id for part in parts for case in part) == sorted(case.id for case in variations)
     loads = [sum(map(cost, part)) for part in parts]
     assert max(loads) / min(loads) < 1.01

@@ -28,17 +28,17 @@ VARIATIONS, TRIES = 3, 4
 
 
 def smallest_variations():
-    """By op, from those that have run on the simulator."""
+    """Return the cheapest variations of each op, from those that have run on the simulator."""
     found = defaultdict(list)
     for line in (ROOT / "tests" / "recorded" / "kernels.jsonl").read_text().splitlines():
         result = msgspec.json.decode(line, type=Result)
         if record_of(result.op).kind not in ("random", "uninitialized"):
             found[result.op].append(result.variation())
-    return {op: sorted(them, key=cost)[:VARIATIONS] for op, them in found.items()}
+    return {op: sorted(cases, key=cost)[:VARIATIONS] for op, cases in found.items()}
 
 
 def mistakes(variation, call):
-    """Each as its name, the argument, and the values that a kernel might take for it."""
+    """Yield each mistake's name, its argument, and the values that a faulty kernel might use for it."""
     others = alternatives(variation)
     for name, value in call.args.items():
         parameter = call.schema.parameters[name]
@@ -50,22 +50,25 @@ def mistakes(variation, call):
                 yield f"{name} times {factor}", name, [value * factor]
         elif name in others and parameter.kind != "ScalarType":
             fitting = [
-                torch_value(parameter, it)
-                for it in others[name][:TRIES]
-                if record_of(variation.op).sizes_fit(call.specs | {name: it})
+                torch_value(parameter, other)
+                for other in others[name][:TRIES]
+                if record_of(variation.op).sizes_fit(call.specs | {name: other})
             ]
             yield f"{name} changed", name, fitting
 
 
 def is_caught(pending, name, value):
-    """None if torch refuses the mistaken call."""
+    """Return whether the mistaken call is judged wrong, or None if torch refuses it."""
     form, reference = pending.prepared, pending.call.reference
     try:
         call = Call(form.call.schema, form.call.args | {name: value})
         values = reference_of(call, form.job.operands.declared).values
     except (RuntimeError, IndexError, ValueError):
         return None
-    outputs = [it if it is None else it.to(dtype) for it, dtype in zip(values, reference.dtypes, strict=True)]
+    outputs = [
+        output if output is None else output.to(dtype)
+        for output, dtype in zip(values, reference.dtypes, strict=True)
+    ]
     return judge_outputs(reference, outputs).outcome == "wrong"
 
 
@@ -84,7 +87,7 @@ def unseen_mistakes(variations, only=None):
                 made.add(mistake)
                 # A refusal on a further probe means that its values have met the argument.
                 if at_once or any(
-                    is_caught(it, name, value) is not False for it in further if it.is_in_range
+                    is_caught(trial, name, value) is not False for trial in further if trial.is_in_range
                 ):
                     caught.add(mistake)
     return made - caught
@@ -99,7 +102,11 @@ def test_every_mistake_shows_but_for_the_listed_exceptions(variations):
     groups = yaml.safe_load(EXCEPTIONS.read_text())
     assert all(group["reason"] for group in groups)
     listed = {(op, name) for group in groups for op, names in group["ops"].items() for name in names}
-    unseen = {(stem_of(op), it.split()[0]) for op, them in variations.items() for it in unseen_mistakes(them)}
+    unseen = {
+        (stem_of(op), mistake.split()[0])
+        for op, cases in variations.items()
+        for mistake in unseen_mistakes(cases)
+    }
     assert unseen == listed
 
 

@@ -14,24 +14,24 @@ from opvary.inputs.variation_file import VariationFile, read_variation_file
 MM = {"op": "aten.mm.default", "args": {"self": {"shape": [32, "K"]}, "mat2": {"shape": ["K", 32]}}}
 
 
-def swept(op, arguments, axes):
+def from_command_line(op, arguments, axes):
     return expand(grid_entry(op, arguments.split(), axes.split(), lambda: ["aten._softmax.default"]))
 
 
-def filed(tmp_path, *entries):
+def from_entries(tmp_path, *entries):
     (path := tmp_path / "grid.json").write_text(json.dumps({"variations": entries}))
     return read_variation_file(path).variations
 
 
 def test_a_case_has_the_id_of_the_same_call_written_out(tmp_path):
-    typed = swept("mm", "self=32xK mat2=Kx32", "K=32,64 fidelity=default,lofi")
-    from_file = filed(tmp_path, MM | {"grid": {"K": [32, 64], "fidelity": [None, "LoFi"]}})
+    typed = from_command_line("mm", "self=32xK mat2=Kx32", "K=32,64 fidelity=default,lofi")
+    from_file = from_entries(tmp_path, MM | {"grid": {"K": [32, 64], "fidelity": [None, "LoFi"]}})
     written = [
         call("mm", self=tensor(32, size), mat2=tensor(size, 32), extra={"settings": settings})
         for size in (32, 64)
         for settings in ({}, {"fidelity": "LoFi"})
     ]
-    assert [it.id for it in typed] == [it.id for it in from_file] == [it.id for it in written]
+    assert [case.id for case in typed] == [case.id for case in from_file] == [case.id for case in written]
     VariationFile("m", typed).save(tmp_path / "saved.json")
     again = read_variation_file(tmp_path / "saved.json").variations
     assert again[-1].point.at == {"K": 64, "fidelity": "LoFi"}
@@ -67,17 +67,17 @@ X, HALF = tensor(4, 8), {"half_to_float": False}
     ],
 )
 def test_the_ways_to_name_an_axis(words, last):
-    assert swept(*words)[-1].id == last.id
+    assert from_command_line(*words)[-1].id == last.id
 
 
 def test_a_ttnn_call_takes_configs_and_settings():
     grid = 'core_grid={"type":"CoreGrid","x":"X","y":1}'
-    cases = swept(
+    cases = from_command_line(
         "ttnn.matmul",
         f"input_tensor_a=64x64 input_tensor_b=64x64 {grid}",
         "X=1,2 core_grid.y=2 fp32-accumulate=true",
     )
-    assert [dict(it.args["core_grid"]) for it in cases] == [{"x": 1, "y": 2}, {"x": 2, "y": 2}]
+    assert [dict(case.args["core_grid"]) for case in cases] == [{"x": 1, "y": 2}, {"x": 2, "y": 2}]
     assert cases[0].settings == Settings(fp32_accumulate=True)
 
 
@@ -85,13 +85,16 @@ def test_a_ttnn_call_takes_configs_and_settings():
     "words", [("mm", "self=4xK mat2=Jx4"), ("ttnn.matmul", "input_tensor_a=4xK input_tensor_b=Jx4")]
 )
 def test_what_torch_refuses_is_counted_and_left_out(words, capsys):
-    cases = swept(*words, "K=2,3 J=2..4")
-    assert [(it.point.at, it.point.refused) for it in cases] == [({"K": 2, "J": 2}, 4), ({"K": 3, "J": 3}, 4)]
+    cases = from_command_line(*words, "K=2,3 J=2..4")
+    assert [(case.point.at, case.point.refused) for case in cases] == [
+        ({"K": 2, "J": 2}, 4),
+        ({"K": 3, "J": 3}, 4),
+    ]
     assert "torch refuses 4 of 6 combinations, such as K=2, J=3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "message"),
     [
         (("relu", "self=MxK", "M=1,2"), "the size 'K' has no values"),
         (("relu", "self=Mx3", "M=1,2 Q=1,2"), "the axis 'Q' is no name"),
@@ -108,13 +111,13 @@ def test_what_torch_refuses_is_counted_and_left_out(words, capsys):
         (("mmm", "self=M", "M=1"), "did you mean aten.mm.default"),
     ],
 )
-def test_bad_words_are_refused(words, said):
-    with pytest.raises(InvalidVariation, match=said):
-        swept(*words)
+def test_bad_words_are_refused(words, message):
+    with pytest.raises(InvalidVariation, match=message):
+        from_command_line(*words)
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "message"),
     [
         ({"grid": []}, "1 to 16 axes"),
         ({"grid": {"K": 32}}, "'K' needs a list"),
@@ -124,6 +127,6 @@ def test_bad_words_are_refused(words, said):
         ({"grid": {"K": list(range(1, 10_000))}}, "10,001 combinations"),
     ],
 )
-def test_a_bad_grid_names_its_file_and_entry(change, said, tmp_path):
-    with pytest.raises(UserError, match=rf"grid.json: entry 2 \(aten.mm.default\): .*{said}"):
-        filed(tmp_path, MM | {"grid": {"K": [1, 2]}}, MM | change)
+def test_a_bad_grid_names_its_file_and_entry(change, message, tmp_path):
+    with pytest.raises(UserError, match=rf"grid.json: entry 2 \(aten.mm.default\): .*{message}"):
+        from_entries(tmp_path, MM | {"grid": {"K": [1, 2]}}, MM | change)

@@ -42,7 +42,10 @@ def test_every_size_can_shrink_and_the_call_still_runs(case):
 
 
 def test_a_square_product_has_three_sizes():
-    shapes = [[it.shape for it in resize(CASES[0], {size: 5}).args.values()] for size in free_sizes(CASES[0])]
+    shapes = [
+        [operand.shape for operand in resize(CASES[0], {size: 5}).args.values()]
+        for size in free_sizes(CASES[0])
+    ]
     assert shapes == [[(5, 64), (64, 64)], [(64, 5), (5, 64)], [(64, 64), (64, 5)]]
 
 

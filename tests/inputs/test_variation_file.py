@@ -22,15 +22,15 @@ def text_of(*entries, **header):
 def test_ssd_has_every_row():
     variations = load_variations([SSD])
     assert len(variations) == 232
-    assert sum(bool(it.incomplete) for it in variations) == 17
-    assert Counter(it.op for it in variations)["aten.convolution.default"] == 31
+    assert sum(bool(variation.incomplete) for variation in variations) == 17
+    assert Counter(variation.op for variation in variations)["aten.convolution.default"] == 31
 
 
 def test_ids_are_pinned_for_good():
     assert call("relu", self=tensor(1, 128, 3, 3)).id == "relu-550332162759"
     filled = tensor(1, 32, dtype="float32", values={"fill": -1e7})
     assert call("softplus", self=filled).id == "softplus-452106838289"
-    assert "convolution-398021722489" in {it.id for it in load_variations([SSD])}
+    assert "convolution-398021722489" in {variation.id for variation in load_variations([SSD])}
 
 
 def test_what_changes_no_call_changes_no_id():
@@ -73,7 +73,9 @@ def test_a_file_reads_back_as_it_was_written():
 )
 def test_files_as_people_save_them(tmp_path, save):
     (tmp_path / "v.json").write_bytes(save(text_of(RELU)))
-    assert [it.id for it in load_variations([tmp_path / "v.json"])] == [call("relu", self=tensor(2, 3)).id]
+    assert [variation.id for variation in load_variations([tmp_path / "v.json"])] == [
+        call("relu", self=tensor(2, 3)).id
+    ]
 
 
 @pytest.mark.parametrize(

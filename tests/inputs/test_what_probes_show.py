@@ -124,26 +124,28 @@ FAULTS = [
 ]
 
 
-def showing(variation, kernel):
-    """The probes on which this function of the call's tensors is wrong."""
+def failing_probes(variation, kernel):
+    """Return the names of the probes on which `kernel`, a function of the call's tensors, is wrong."""
     found = []
     for form in with_each_probe(prepare(variation, OPTIONS)):
         pending = PendingTrial.of(form, KernelInfo(False, False, ""), OPTIONS)
-        tensors = [it.double() if it.is_floating_point() else it for it in form.call.tensors()]
+        tensors = [
+            operand.double() if operand.is_floating_point() else operand for operand in form.call.tensors()
+        ]
         got = kernel(*tensors).to(pending.call.reference.dtypes[0])
         if pending.is_in_range and judge_outputs(pending.call.reference, [got]).outcome == "wrong":
             found.append(form.probe.name if form.probe else "typical")
     return found
 
 
-@pytest.mark.parametrize(("probe", "variation", "kernel"), FAULTS, ids=[it[0] for it in FAULTS])
+@pytest.mark.parametrize(("probe", "variation", "kernel"), FAULTS, ids=[fault[0] for fault in FAULTS])
 def test_a_probe_shows_what_typical_values_hide(probe, variation, kernel):
-    found = showing(variation, kernel)
+    found = failing_probes(variation, kernel)
     assert probe in found
     assert "typical" not in found
 
 
-@pytest.mark.parametrize(("probe", "variation", "kernel"), FAULTS, ids=[it[0] for it in FAULTS])
+@pytest.mark.parametrize(("probe", "variation", "kernel"), FAULTS, ids=[fault[0] for fault in FAULTS])
 def test_torchs_own_answer_is_right_on_every_probe(probe, variation, kernel):
     for form in with_each_probe(prepare(variation, OPTIONS)):
         reference = PendingTrial.of(form, KernelInfo(False, False, ""), OPTIONS).call.reference
@@ -152,20 +154,20 @@ def test_torchs_own_answer_is_right_on_every_probe(probe, variation, kernel):
 
 def test_float32_arithmetic_may_not_lose_a_thousandth():
     average = call("lerp.Scalar", self=WIDE, end=WIDE, weight=0.001)
-    assert showing(average, lambda start, end: start + 0.001 * end)
-    assert not showing(average, lambda start, end: 0.999 * start.float() + 0.001 * end.float())
+    assert failing_probes(average, lambda start, end: start + 0.001 * end)
+    assert not failing_probes(average, lambda start, end: 0.999 * start.float() + 0.001 * end.float())
 
 
 @pytest.mark.parametrize("values", [{"data": [1.5] * 8}, {"fill": 2}])
 def test_chosen_values_run_only_as_written(values):
     variation = call("add.Tensor", self=tensor(8, values=values), other=tensor(8))
-    assert [it.probe for it in with_each_probe(prepare(variation, OPTIONS))] == [None]
+    assert [form.probe for form in with_each_probe(prepare(variation, OPTIONS))] == [None]
 
 
 @pytest.mark.parametrize("op", ["add.Tensor", "div.Tensor", "xlogy.Tensor", "mse_loss"])
 def test_a_range_holds_on_every_probe_while_the_other_operand_varies(op):
     name = "target" if op == "mse_loss" else "other"
     variation = call(op, self=X, **{name: tensor(40, 96, values={"uniform": [1, 2]})})
-    first, *further = (it.call.args for it in with_each_probe(prepare(variation, OPTIONS)))
-    assert all(torch.equal(it[name], first[name]) for it in further)
-    assert any(not torch.equal(it["self"], first["self"]) for it in further)
+    first, *further = (form.call.args for form in with_each_probe(prepare(variation, OPTIONS)))
+    assert all(torch.equal(args[name], first[name]) for args in further)
+    assert any(not torch.equal(args["self"], first["self"]) for args in further)

@@ -40,9 +40,18 @@ from opvary.words import shortened
 
 MAX_COMBINATIONS = 10_000  # in one file
 MAX_AXES = 16
-SETTINGS = tuple(field.name for field in fields(Settings))
-OF_EVERY_TENSOR = ("dtype", "layout", "memory", "padding")
-_USUAL_DTYPE = "bfloat16"
+_SETTING_NAMES = tuple(field.name for field in fields(Settings))
+_TENSOR_FIELDS = ("dtype", "layout", "memory", "padding")
+_DEFAULT_DTYPE = "bfloat16"
+
+_KEYWORDS = {"true": True, "false": False, "none": None, "null": None} | {
+    fidelity.lower(): fidelity for fidelity in FIDELITIES
+}
+_TENSOR_WORDS = {"dtype": DTYPE_BYTES, "layout": LAYOUTS, "memory": MEMORIES}
+_AXIS_ALIASES = {"packer_accumulate": "packer_l1_accumulate"}
+_RANGE = re.compile(r"(-?\d{1,18})\.\.(-?\d{1,18})(?::(x?)(\d{1,18}))?")
+_SIZE = re.compile(r"\d{1,18}|[^\W\d]\w*")
+_MAX_DEPTH = 8
 
 
 def has_grid(entry: Any) -> bool:
@@ -50,6 +59,7 @@ def has_grid(entry: Any) -> bool:
 
 
 def combinations(entry: dict[str, Any]) -> int:
+    """Return how many combinations the entry's grid has. Raise `InvalidVariation` if it is malformed."""
     grid = entry["grid"]
     if not isinstance(grid, dict) or not 0 < len(grid) <= MAX_AXES:
         raise InvalidVariation(f'a grid gives the values of 1 to {MAX_AXES} axes, as in {{"M": [32, 64]}}')
@@ -60,6 +70,7 @@ def combinations(entry: dict[str, Any]) -> int:
 
 
 def check_count(total: int) -> None:
+    """Raise `InvalidVariation` if `total` combinations are too many."""
     if total > MAX_COMBINATIONS:
         raise InvalidVariation(
             f"{total:,} combinations are over the limit of {MAX_COMBINATIONS:,}; take fewer values"
@@ -67,51 +78,65 @@ def check_count(total: int) -> None:
 
 
 def expand(entry: dict[str, Any], where: str = "") -> list[Variation]:
-    """Canonical variations, in the grid's order. Raises `InvalidVariation`, also if torch refuses them all."""
-    grid, accepts = Grid(entry), TorchValidator()
-    taken, refused = [], []
+    """Return the grid's canonical variations in order, leaving out those that torch refuses.
+
+    Raise `InvalidVariation` if the grid is malformed or torch refuses them all. `where` prefixes the warning
+    about refused combinations.
+    """
+    grid, torch_refusal = Grid(entry), TorchValidator()
+    accepted, refused = [], []
     for variation, point in grid.variations():
-        refusal = accepts if record_of(variation.op).torch_is_reference else reference_refusal
-        if reason := refusal(variation):
+        find_refusal = torch_refusal if record_of(variation.op).torch_is_reference else reference_refusal
+        if reason := find_refusal(variation):
             refused.append(f"{point_text(point.at)}: {reason}")
         else:
-            taken.append((variation, point))
-    if not taken:
+            accepted.append((variation, point))
+    if not accepted:
         raise InvalidVariation(f"torch refuses every combination, such as {refused[0]}")
-    _check_distinct(taken)
+    _check_distinct(accepted)
     if refused:
-        share = f"{len(refused):,} of {len(refused) + len(taken):,} combinations"
+        share = f"{len(refused):,} of {len(refused) + len(accepted):,} combinations"
         print(f"{where}torch refuses {share}, such as {refused[0]}", file=sys.stderr)
-    return [replace(it, point=replace(at, refused=len(refused))) for it, at in taken]
+    return [replace(variation, point=replace(point, refused=len(refused))) for variation, point in accepted]
 
 
-def _check_distinct(taken: list[tuple[Variation, GridPoint]]) -> None:
-    """An axis that changes nothing would read as one that does not matter."""
-    for axis in taken[0][1].at:
-        lines = group_by(taken, lambda it, axis=axis: repr(it[1].at | {axis: None})).values()  # type: ignore[misc]
-        if len(lines) < len(taken) and all(len({it.id for it, _ in line}) == 1 for line in lines):
+def _check_distinct(accepted: list[tuple[Variation, GridPoint]]) -> None:
+    """Raise `InvalidVariation` if an axis never changes the call.
+
+    A report would otherwise show that axis as one that does not affect the result.
+    """
+    for axis in accepted[0][1].at:
+        # Each line holds the combinations that differ only in this axis.
+        lines = group_by(accepted, lambda pair, axis=axis: repr(pair[1].at | {axis: None})).values()  # type: ignore[misc]
+        if len(lines) < len(accepted) and all(len({case.id for case, _ in line}) == 1 for line in lines):
             raise InvalidVariation(f"every value of the axis {axis!r} gives the same call")
 
 
 class Grid:
+    """An entry with a `grid`, checked and ready to expand.
+
+    An axis is either a name that the entry uses as a placeholder, such as `M` in a shape, or the path of what
+    it sets, such as `self.dtype`.
+    """
+
     def __init__(self, entry: dict[str, Any]) -> None:
         check_count(combinations(entry))
         self._entry = {key: value for key, value in entry.items() if key != "grid"}
-        plain = Variation.from_json(self._entry | {"args": {}, "before": None, "settings": None})
-        if plain.point:
+        bare = Variation.from_json(self._entry | {"args": {}, "before": None, "settings": None})
+        if bare.point:
             raise InvalidVariation("'point' cannot be given with 'grid', which sets it")
         for key in ("args", "settings"):
             if not isinstance(entry.get(key, {}), dict):
                 raise InvalidVariation(f"{key!r} cannot be {entry[key]!r:.60}")
         self.axes = {
-            axis: list({json.dumps(it): it for it in values}.values())
+            axis: list({json.dumps(value): value for value in values}.values())
             for axis, values in entry["grid"].items()
         }
-        args, parameters = entry.get("args", {}), schema_of(plain.op, plain.schema).parameters
+        args, parameters = entry.get("args", {}), schema_of(bare.op, bare.schema).parameters
         given = [args, entry.get("before"), entry.get("settings"), *self.axes.values()]
-        self._names = self.axes.keys() & set(_texts(given))
-        self._paths = {axis: _path(axis, parameters) for axis in self.axes if axis not in self._names}
-        for size in _sizes(given):
+        self._names = self.axes.keys() & set(_strings_in(given))
+        self._paths = {axis: _axis_path(axis, parameters) for axis in self.axes if axis not in self._names}
+        for size in _sizes_in(given):
             if isinstance(size, str) and size not in self.axes:
                 raise InvalidVariation(
                     f"the size {size!r:.60} has no values: give it an axis, as with --vary {size:.60}=32,64"
@@ -122,15 +147,16 @@ class Grid:
                     f"the axis {axis!r:.60} has no effect: {path[1]!r} is no tensor or config here"
                 )
         shown = ", ".join(f"{name}={_label(value)}" for name, value in args.items())
-        self.title = shortened(f"{plain.op}({shown})", 300)
+        self.title = shortened(f"{bare.op}({shown})", 300)
 
     def _has_fields(self, argument: str) -> bool:
         """Return whether the argument is a tensor or a config in some combination."""
         value = self._entry.get("args", {}).get(argument)
-        values = [value, *(self.axes.get(name) for name in (argument, *_texts(value)))]
-        return any(isinstance(part, dict) for part in _parts(values))
+        values = [value, *(self.axes.get(name) for name in (argument, *_strings_in(value)))]
+        return any(isinstance(part, dict) for part in _nested_values(values))
 
     def variations(self) -> Iterator[tuple[Variation, GridPoint]]:
+        """Yield the variation for each combination, with its point in the grid."""
         for pairs in product(*map(enumerate, self.axes.values())):
             place, values = zip(*pairs, strict=True)
             chosen = dict(zip(self.axes, values, strict=True))
@@ -142,9 +168,12 @@ class Grid:
             yield variation, GridPoint(self.title, at, list(place))
 
     def _entry_at(self, chosen: dict[str, Any]) -> dict[str, Any]:
-        """Whole arguments come first, then what holds for every tensor, then single fields."""
+        """Return the entry with one chosen value for each axis.
+
+        Whole arguments are set first, then the fields of every tensor, then single fields.
+        """
         entry: dict[str, Any] = {"args": {}} | self._entry
-        steps = sorted(self._paths.items(), key=lambda it: 2.5 if len(it[1]) == 1 else len(it[1]))
+        steps = sorted(self._paths.items(), key=lambda step: 2.5 if len(step[1]) == 1 else len(step[1]))
         for axis, path in steps:
             if len(path) == 1:
                 entry["args"] = _with_field(entry["args"], path[0], chosen[axis], overrides=True)
@@ -152,29 +181,30 @@ class Grid:
                 entry = _with_value(entry, path, chosen[axis])
         names = {name: chosen[name] for name in self._names}
         for key in entry.keys() & ("args", "before", "settings"):
-            entry[key] = _substituted(entry[key], names)
+            entry[key] = _substitute_names(entry[key], names)
         for key in entry.keys() & ("args", "before"):
-            entry[key] = _with_field(entry[key], "dtype", _USUAL_DTYPE, overrides=False)
+            entry[key] = _with_field(entry[key], "dtype", _DEFAULT_DTYPE, overrides=False)
         settings = entry.get("settings", {})
         return entry | {
-            "settings": {name: it for name, it in settings.items() if it not in (None, "default")}
+            "settings": {name: value for name, value in settings.items() if value not in (None, "default")}
         }
 
 
-def _path(axis: str, parameters: Collection[str]) -> tuple[str, ...]:
-    """What an axis sets. A field of every tensor has a path of one step."""
+def _axis_path(axis: str, parameters: Collection[str]) -> tuple[str, ...]:
+    """Return the keys that lead to what an axis sets. A field of every tensor has a path of one key."""
     head, *rest = axis.split(".")
-    if axis in ("dtype", "layout") or (axis in OF_EVERY_TENSOR and axis not in parameters):
+    if axis in ("dtype", "layout") or (axis in _TENSOR_FIELDS and axis not in parameters):
         return (axis,)
     if head in parameters:
         return ("args", head, *rest)
-    if (setting := axis.removeprefix("settings.")) in SETTINGS:
+    if (setting := axis.removeprefix("settings.")) in _SETTING_NAMES:
         return ("settings", setting)
-    known = ", ".join(dict.fromkeys((*parameters, *OF_EVERY_TENSOR, *SETTINGS)))
+    known = ", ".join(dict.fromkeys((*parameters, *_TENSOR_FIELDS, *_SETTING_NAMES)))
     raise InvalidVariation(f"the axis {axis!r:.60} is no name in the arguments, nor one of {known}")
 
 
 def _with_value(holder: Any, path: tuple[str, ...], value: Any) -> Any:
+    """Return a copy of `holder` with `value` at `path`."""
     if not path:
         return holder | value if _is_tensor(holder) and _is_tensor(value) else value
     if isinstance(holder, list):
@@ -186,22 +216,22 @@ def _with_value(holder: Any, path: tuple[str, ...], value: Any) -> Any:
 
 
 def _with_field(value: Any, field: str, given: Any, *, overrides: bool) -> Any:
-    """In every tensor. Indices and masks keep their dtype."""
+    """Set a field in every tensor in `value`. Indices and masks keep their dtype."""
     if _is_tensor(value):
         is_free = overrides and (field != "dtype" or str(value.get(field)) in FLOAT_DTYPES)
         return value | {field: given} if is_free or field not in value else value
     if isinstance(value, dict):
-        return {key: _with_field(it, field, given, overrides=overrides) for key, it in value.items()}
+        return {key: _with_field(item, field, given, overrides=overrides) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_field(item, field, given, overrides=overrides) for item in value]
     return value
 
 
-def _substituted(value: Any, names: dict[str, Any]) -> Any:
+def _substitute_names(value: Any, names: dict[str, Any]) -> Any:
     if isinstance(value, dict):
-        return {key: _substituted(item, names) for key, item in value.items()}
+        return {key: _substitute_names(item, names) for key, item in value.items()}
     if isinstance(value, list):
-        return [_substituted(item, names) for item in value]
+        return [_substitute_names(item, names) for item in value]
     return names.get(value, value) if isinstance(value, str) else value
 
 
@@ -209,27 +239,28 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("shape"), list) and "type" not in value
 
 
-def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
+def _nested_values(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield the value and everything nested in it."""
     if depth > 3 * MAX_NESTING:
         raise InvalidVariation("it is nested too deeply")
     yield value
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _parts(item, depth + 1)
+            yield from _nested_values(item, depth + 1)
 
 
-def _texts(value: Any) -> Iterator[str]:
-    return (part for part in _parts(value) if isinstance(part, str))
+def _strings_in(value: Any) -> Iterator[str]:
+    return (part for part in _nested_values(value) if isinstance(part, str))
 
 
-def _sizes(value: Any) -> Iterator[Any]:
-    return (size for part in _parts(value) if _is_tensor(part) for size in part["shape"])
+def _sizes_in(value: Any) -> Iterator[Any]:
+    return (size for part in _nested_values(value) if _is_tensor(part) for size in part["shape"])
 
 
 def _label(value: Any) -> Label:
-    """As it would be typed after `--vary`."""
+    """Return the value as it would be typed after `--vary`."""
     if _is_tensor(value):
-        rest = [str(_label(it)) for key, it in value.items() if key != "shape"]
+        rest = [str(_label(item)) for key, item in value.items() if key != "shape"]
         return ":".join(["x".join(map(str, value["shape"])) or "[]", *rest])
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_label(item)}" for key, item in value.items()) + "}"
@@ -238,55 +269,60 @@ def _label(value: Any) -> Label:
     return "none" if value is None else from_number(value)
 
 
-_WORDS = {"true": True, "false": False, "none": None, "null": None} | {it.lower(): it for it in FIDELITIES}
-_TENSOR_WORDS = {"dtype": DTYPE_BYTES, "layout": LAYOUTS, "memory": MEMORIES}
-_AS_OPTIONS = {"packer_accumulate": "packer_l1_accumulate"}
-_RANGE = re.compile(r"(-?\d{1,18})\.\.(-?\d{1,18})(?::(x?)(\d{1,18}))?")
-_SIZE = re.compile(r"\d{1,18}|[^\W\d]\w*")
-_MAX_DEPTH = 8
-
-
 def grid_entry(
     op: str, arguments: Sequence[str], axes: Sequence[str], find_kernels: Callable[[], Collection[str]]
 ) -> dict[str, Any]:
-    """For the first overload that takes these `--arg` and `--vary` and has a kernel. Raises `InvalidVariation`."""
-    given = _pairs("--arg", arguments)
-    varied = {name: _listed(name, text) for name, text in _pairs("--vary", axes).items()}
+    """Return the grid entry that these `--arg` and `--vary` options describe.
+
+    Of the overloads that take the arguments, the first with a kernel is preferred. Raise `InvalidVariation`
+    if none takes them.
+    """
+    given = _parse_assignments("--arg", arguments)
+    varied = {name: _axis_values(name, text) for name, text in _parse_assignments("--vary", axes).items()}
     entries, refusals = [], []
-    for overload in _overloads(op):
+    for overload in _candidate_overloads(op):
         try:
-            next(Grid(entry := _entry(overload, given, varied)).variations())
+            entry = _build_entry(overload, given, varied)
+            next(Grid(entry).variations())  # raises if the overload does not take these arguments
             entries.append(entry)
         except InvalidVariation as error:
             refusals.append(f"{overload}: {error}")
     if not entries:
         raise InvalidVariation(refusals[0])
-    served = find_kernels() if entries[1:] else ()
-    return min(entries, key=lambda it: it["op"] not in served and functional_form(it["op"]) not in served)
+    with_kernels = find_kernels() if len(entries) > 1 else ()
+    for entry in entries:
+        if entry["op"] in with_kernels or functional_form(entry["op"]) in with_kernels:
+            return entry
+    return entries[0]
 
 
-def _overloads(op: str) -> list[str]:
-    """`softmax` also means `_softmax`, and `layer_norm` also `native_layer_norm`."""
+def _candidate_overloads(op: str) -> list[str]:
+    """Return the overloads that an op's name may mean.
+
+    `softmax` also means `_softmax`, and `layer_norm` also means `native_layer_norm`.
+    """
     op = op.removeprefix("torch.ops.").replace("::", ".")
     if namespace_of(op) == TTNN or op.count(".") > 1:
         return [op]
     namespace, name = op.split(".") if "." in op else ("aten", op)
     if find_op(f"aten.{op}"):  # such as add.Tensor
         return [f"aten.{op}"]
-    found = [
+    overloads = [
         f"{namespace}.{stem}.{schema.overload_name or 'default'}"
         for stem in (name, f"_{name}", f"native_{name}")
         if op.replace(".", "").isidentifier()
         for schema in torch._C._jit_get_schemas_for_operator(f"{namespace}::{stem}")
     ]
-    return list(filter(find_op, found)) or [f"{namespace}.{name}.default"]
+    return list(filter(find_op, overloads)) or [f"{namespace}.{name}.default"]
 
 
-def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
+def _parse_assignments(flag: str, words: Sequence[str]) -> dict[str, str]:
+    """Return the `NAME=VALUE` words that were given with `flag`, by name."""
     pairs = {}
     for word in words:
         name, _, text = (part.strip() for part in word.partition("="))
-        name = _AS_OPTIONS.get(name := name.replace("-", "_"), name)
+        name = name.replace("-", "_")
+        name = _AXIS_ALIASES.get(name, name)
         if not name or not text:
             raise InvalidVariation(f"{flag} {word!r:.60} is not NAME=VALUE")
         if name in pairs:
@@ -295,12 +331,12 @@ def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
     return pairs
 
 
-def _listed(axis: str, text: str) -> list[str]:
-    """With ranges written out."""
+def _axis_values(axis: str, text: str) -> list[str]:
+    """Split the text of a `--vary` into its values, with ranges written out."""
     words: list[str] = []
-    for word in _split(text):
+    for word in _split_at_commas(text):
         bounds = _RANGE.fullmatch(word)
-        numbers = _range(*bounds.groups()) if bounds else [word]
+        numbers = _expand_range(*bounds.groups()) if bounds else [word]
         if not word or not numbers:
             raise InvalidVariation(f"--vary {axis:.60}: {word!r:.60} gives no value")
         if len(words) + len(numbers) > MAX_COMBINATIONS:
@@ -309,15 +345,18 @@ def _listed(axis: str, text: str) -> list[str]:
     return words
 
 
-def _range(first: str, last: str, times: str | None, step: str | None) -> Sequence[int]:
+def _expand_range(first: str, last: str, times: str | None, step: str | None) -> Sequence[int]:
+    """Return the numbers of `FIRST..LAST:STEP`, or of `FIRST..LAST:xFACTOR` if `times` is given."""
     start, end, by = int(first), int(last), int(step or 1)
     if not times:
         return range(start, end + 1, by) if by else []
-    return [it for power in range(64) if (it := start * by**power) <= end] if start > 0 and by > 1 else []
+    if start <= 0 or by <= 1:
+        return []
+    return [start * by**power for power in range(64) if start * by**power <= end]
 
 
-def _split(text: str) -> Iterator[str]:
-    """At the commas outside brackets."""
+def _split_at_commas(text: str) -> Iterator[str]:
+    """Yield the parts between the commas that are outside all brackets."""
     depth = start = 0
     for place, letter in enumerate(f"{text},"):
         depth += (letter in "[{(") - (letter in "]})")
@@ -330,7 +369,8 @@ def _split(text: str) -> Iterator[str]:
         raise InvalidVariation(f"{text!r:.60}: its brackets do not match, or are nested too deeply")
 
 
-def _entry(op: str, given: dict[str, str], varied: dict[str, list[str]]) -> dict[str, Any]:
+def _build_entry(op: str, given: dict[str, str], varied: dict[str, list[str]]) -> dict[str, Any]:
+    """Return the grid entry for one overload. Required flags that are not given become False."""
     parameters = schema_of(op).parameters
     for name in given.keys() - parameters.keys():
         raise InvalidVariation(f"unknown argument {name!r:.60}; it takes {', '.join(parameters)}")
@@ -343,11 +383,15 @@ def _entry(op: str, given: dict[str, str], varied: dict[str, list[str]]) -> dict
 
     def value(name: str, text: str) -> Any:
         if name not in parameters or text in owners:
-            return _plain(text)
-        return _argument(parameters[name], text)
+            return _parse_literal(text)
+        return _parse_argument(parameters[name], text)
 
     args = {name: value(name, text) for name, text in given.items()}
-    flags = [it.name for it in parameters.values() if it.kind == "bool" and not it.is_list]
+    flags = [
+        parameter.name
+        for parameter in parameters.values()
+        if parameter.kind == "bool" and not parameter.is_list
+    ]
     args |= {
         name: False
         for name in flags
@@ -357,31 +401,32 @@ def _entry(op: str, given: dict[str, str], varied: dict[str, list[str]]) -> dict
     return {"op": op, "args": args, "grid": grid}
 
 
-def _argument(parameter: Parameter, text: str) -> Any:
+def _parse_argument(parameter: Parameter, text: str) -> Any:
+    """Parse the text of an argument according to its parameter's type."""
     if parameter.kind == "str" and not parameter.optional:  # gelu's `none` is a word
         return text
-    if text.lower() in _WORDS or text.startswith("{"):
-        return _plain(text)
+    if text.lower() in _KEYWORDS or text.startswith("{"):
+        return _parse_literal(text)
     if parameter.takes_tensor and parameter.is_list:
-        return [_tensor(word) for word in _split(_unwrapped(text))]
+        return [_parse_tensor(word) for word in _split_at_commas(_strip_brackets(text))]
     if parameter.takes_tensor:
-        return _tensor(text)
-    value = _plain(f"[{text}]" if len(list(_split(text))) > 1 else text)
+        return _parse_tensor(text)
+    value = _parse_literal(f"[{text}]" if len(list(_split_at_commas(text))) > 1 else text)
     if parameter.is_list and not isinstance(value, list):
-        return _shape(text) if "x" in text else [value] * (parameter.length or 1)
+        return _parse_shape(text) if "x" in text else [value] * (parameter.length or 1)
     return value
 
 
-def _tensor(text: str) -> Any:
-    """`Mx64:float32:row_major:l1`; or a number that stands in a tensor's place, such as 2.0."""
+def _parse_tensor(text: str) -> Any:
+    """Parse a tensor such as `Mx64:float32:row_major:l1`, or a number that is given in its place."""
     sizes, *words = text.split(":")
-    if text.lower() in _WORDS or text.startswith("{") or (shape := _shape(sizes)) is None:
-        return _plain(text)
+    if text.lower() in _KEYWORDS or text.startswith("{") or (shape := _parse_shape(sizes)) is None:
+        return _parse_literal(text)
     tensor = {"shape": shape}
     for word in words:
         field = next((name for name, known in _TENSOR_WORDS.items() if word in known), None)
         if field is None:
-            known = ", ".join(it for each in _TENSOR_WORDS.values() for it in each)
+            known = ", ".join(choice for choices in _TENSOR_WORDS.values() for choice in choices)
             raise InvalidVariation(
                 f"{word!r:.60} in {text!r:.60} is no dtype, layout or memory; choose from {known}"
             )
@@ -389,24 +434,25 @@ def _tensor(text: str) -> Any:
     return tensor
 
 
-def _shape(text: str) -> Any:
+def _parse_shape(text: str) -> Any:
+    """Parse `2x3` or `[2,3]`. Return None if the text is not a shape."""
     if text.startswith(("[", "(")):
-        return _plain(text)
+        return _parse_literal(text)
     sizes = re.split("[x×]", text)
     is_shape = all(map(_SIZE.fullmatch, sizes)) and text not in ("inf", "nan")
-    return [_plain(size) for size in sizes] if is_shape else None
+    return [_parse_literal(size) for size in sizes] if is_shape else None
 
 
-def _unwrapped(text: str) -> str:
+def _strip_brackets(text: str) -> str:
     return text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
 
 
-def _plain(text: str) -> Any:
-    """JSON, in which a word needs no quotes, but for those in an object."""
-    if (inner := _unwrapped(text)) != text:
-        return [_plain(word) for word in _split(inner) if word]
+def _parse_literal(text: str) -> Any:
+    """Parse a JSON-like value, in which strings need quotes only inside an object."""
+    if (inner := _strip_brackets(text)) != text:
+        return [_parse_literal(word) for word in _split_at_commas(inner) if word]
     if re.fullmatch(r"\d+([x×]\d+)+", text):
-        return _shape(text)
+        return _parse_shape(text)
     if text.startswith(("{", '"')):
         try:
             return json.loads(text)
@@ -415,4 +461,4 @@ def _plain(text: str) -> Any:
     for number in (int, float):
         with suppress(ValueError):
             return number(text)
-    return _WORDS.get(text.lower(), text)
+    return _KEYWORDS.get(text.lower(), text)

@@ -52,8 +52,8 @@ KINDS = (
     "padding",
     "before",
 )
-_MAX_WORK = 150_000_000  # beyond that of an empty case: about three seconds on the simulator
-_MAX_OPERANDS = 3  # that are changed one by one
+_MAX_WORK = 150_000_000  # the cost above that of an empty case: about three seconds on the simulator
+_MAX_OPERANDS = 3  # how many of a call's tensors are changed one by one
 _NEIGHBOUR_ELEMENTS = 2**16  # a neighbour may be this large, or four times the case that it comes from
 
 
@@ -183,7 +183,7 @@ def set_sizes(changes: dict[Size, int]) -> Mutation:
 
 
 def shape_mutations(base: Variation) -> list[Mutation]:
-    """Change each free size alone, and the last two of the first tensor together."""
+    """Return mutations of each free size alone, and of the first tensor's last two sizes together."""
     sizes = sorted(free_sizes(base), key=lambda size: -max(slot.dim for slot in size.slots))
     tiled = [size for size in sizes if size.is_tiled and size.slots[0].argument == sizes[0].slots[0].argument]
     groups = []
@@ -198,7 +198,7 @@ def shape_mutations(base: Variation) -> list[Mutation]:
 
 
 def set_shape(*shape: int) -> Mutation:
-    """Give this shape to every tensor that has dimensions, as suits an elementwise op."""
+    """Return the mutation that gives this shape to every tensor that has dimensions, for an elementwise op."""
 
     def reshape(tensor: TensorSpec) -> TensorSpec:
         return reshaped(replace(tensor, stride=None), shape) if tensor.shape else tensor
@@ -214,7 +214,7 @@ def set_shape(*shape: int) -> Mutation:
 
 
 def unalign(base: Variation) -> Mutation:
-    """Set every tiled size of a tile or more to one element over a tile, where torch allows it."""
+    """Return the mutation that sets every tiled size of a tile or more to 33, where torch allows it."""
 
     def apply(variation: Variation) -> Variation:
         for size in free_sizes(base):
@@ -290,6 +290,7 @@ def alternatives(variation: Variation, seeds: Sequence[Variation] = ()) -> dict[
 
 
 def _values_by_type(variation: Variation, parameter: Parameter, value: Any) -> Iterator[Any]:
+    """Yield other values to try for a parameter, judging by its type and name."""
     rank = _rank(variation)
     is_dim = parameter.kind == "int" and parameter.name.startswith(("dim", "axis"))
     if parameter.kind in _CHOICES_BY_TYPE:
@@ -314,12 +315,14 @@ def _values_by_type(variation: Variation, parameter: Parameter, value: Any) -> I
 
 
 def _other_dims(dims: list[int], rank: int) -> Iterator[list[int]]:
+    """Yield other lists of dimensions: single ones, common pairs, all of them, and reorderings of `dims`."""
     yield from ([dim] for dim in range(-1, -rank - 1, -1))
     yield from ([-2, -1], [0, -1], list(range(rank)), dims[::-1], dims[1:] + dims[:1])
     yield dims[:-2] + dims[-2:][::-1]
 
 
 def _nearby_lists(numbers: list[int]) -> Iterator[list[int]]:
+    """Yield lists that differ slightly from `numbers`, then constant lists of the same length."""
     if not numbers:
         return
     yield from ([number + step for number in numbers] for step in (1, -1, 2))
@@ -336,7 +339,7 @@ _KINDS_FOR_INTEGERS = ("exact", "fill", "basic", "reduction")
 
 
 def dtype_mutations(base: Variation) -> Iterator[Mutation]:
-    """Change the dtype of all floating tensors together, then of each alone. Indices keep theirs."""
+    """Yield dtype changes for all floating tensors together, then for each alone. Indices keep theirs."""
     tensors, record = operands(base), record_of(base.op)
     floats = [operand for operand, tensor in tensors.items() if tensor.dtype in FLOAT_DTYPES]
     other = _OTHER_FLOAT.get(tensors[floats[0]].dtype, "bfloat16") if floats else "bfloat16"
@@ -361,7 +364,10 @@ def dtype_mutations(base: Variation) -> Iterator[Mutation]:
 
 
 def _works_on_integers(base: Variation, changed: list[Operand]) -> bool:
-    """ttnn accepts integers for many functions that have no meaning for them, so ask the reference."""
+    """Return whether the op, given integers in the `changed` tensors, returns integers.
+
+    ttnn accepts integers for many functions that have no meaning for them, so the reference decides.
+    """
     if record_of(base.op).kind not in _KINDS_FOR_INTEGERS:
         return False
     outputs = meta_outputs(with_tensors(base, {operand: {"dtype": "int32"} for operand in changed}))
@@ -462,9 +468,10 @@ def _shard_mutations(base: Variation) -> Iterator[Mutation]:
     if not shapes:
         return
     first = str(next(iter(operands(base))))
-    groups = (
-        {"every tensor of its shape": True, first: False} if shapes.count(shapes[0]) > 1 else {first: True}
-    )
+    if shapes.count(shapes[0]) > 1:
+        groups = {"every tensor of its shape": True, first: False}
+    else:
+        groups = {first: True}
     for label, with_others in groups.items():
         for sharding in _SHARDINGS:
             yield Mutation(

@@ -59,6 +59,7 @@ def validated(variation: Variation) -> Variation | None:
 
 
 def _shapes_fit(variation: Variation) -> bool:
+    """Return whether the sizes suit the op and give it an output that is not empty."""
     if not record_of(variation.op).sizes_fit(variation.args) or _has_untiled_block_floats(variation):
         return False
     try:
@@ -71,7 +72,10 @@ def _shapes_fit(variation: Variation) -> bool:
 
 
 def _has_untiled_block_floats(variation: Variation) -> bool:
-    """ttnn has block floats only in tiles. A kernel is sent such a tensor as bfloat16 instead."""
+    """Return whether a ttnn call has a row-major block-float tensor.
+
+    ttnn has block floats only in tiles. A kernel is sent such a tensor as bfloat16 instead.
+    """
     return record_of(variation.op).takes_placement and any(
         tensor.dtype in BLOCK_FLOATS and tensor.layout == "row_major" for tensor in tensors_in(variation.args)
     )
@@ -120,7 +124,7 @@ def free_sizes(variation: Variation) -> list[Size]:
 
 
 def _is_derived(variation: Variation, slot: Slot, value: int) -> bool:
-    """Whether the size is computed from the others, as those of an output tensor are."""
+    """Return whether the size is computed from the others, as those of an output tensor are."""
     if not record_of(variation.op).takes_placement:
         return False
     return slots_of(refit(variation, with_sizes(variation, {slot: 2 * value}))).get(slot) == value
@@ -173,6 +177,7 @@ def _doublings(first: int, *, below: int) -> list[int]:
 
 
 def _first_valid_size(variation: Variation, size: Size, values: list[int]) -> Variation:
+    """Return the variation with the first of `values` that torch accepts for `size`, or else unchanged."""
     return next(filter(None, (resize(variation, {size: value}) for value in values)), variation)
 
 
@@ -241,12 +246,12 @@ def output_spec(variation: Variation) -> TensorSpec | None:
 
 
 def is_program_config(value: Any) -> bool:
-    """Whether this is a config that was computed for the call's own sizes and shards, and fits no others."""
+    """Return whether this is a config that was computed for the call's own sizes and shards."""
     return isinstance(value, Config) and any(field.startswith(("per_core", "block_")) for field in value)
 
 
 def has_fixed_sizes(variation: Variation) -> bool:
-    """Whether the call has a config, a shard spec or an output that cannot be refitted to other sizes."""
+    """Return whether the call has a config, shard spec or output that cannot be refitted to other sizes."""
     args = variation.args
     outputs = [args[name] for name in record_of(variation.op).output_arguments if name in args]
     if any(tensors_in(outputs)) and output_spec(variation) is None:

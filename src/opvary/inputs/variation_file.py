@@ -53,15 +53,19 @@ class _FileJson(msgspec.Struct):
 
 @dataclass(frozen=True)
 class VariationFile:
+    """The variations of one model, with the file's header."""
+
     model: str
     variations: list[Variation]
     about: dict[str, Any] = field(default_factory=dict)  # the header's other fields, such as `source`
 
     def text(self, folder: Path | None = None) -> str:
-        """Files of tensors are named from `folder`, so that both can move together."""
+        """Return the file's text. Paths of tensor files are relative to `folder`, so both can move together."""
         entries = [variation.to_json() for variation in self.variations]
         if folder:
-            entries = with_stored(entries, lambda it: it | {"file": os.path.relpath(it["file"], folder)})
+            entries = with_stored(
+                entries, lambda tensor: tensor | {"file": os.path.relpath(tensor["file"], folder)}
+            )
         header = json.dumps({"format": FORMAT, "model": self.model, **self.about})[:-1]
         lines = ",\n".join(json.dumps(entry, allow_nan=False) for entry in entries)
         return f'{header}, "variations": [\n{lines}\n]}}\n'
@@ -69,9 +73,9 @@ class VariationFile:
     def summary(self) -> str:
         variations = self.variations
         return (
-            f"{len(variations):,} variations of {len({it.op for it in variations})} ops, "
-            f"{sum(it.calls for it in variations):,} calls, "
-            f"{sum(bool(it.incomplete) for it in variations)} incomplete"
+            f"{len(variations):,} variations of {len({variation.op for variation in variations})} ops, "
+            f"{sum(variation.calls for variation in variations):,} calls, "
+            f"{sum(bool(variation.incomplete) for variation in variations)} incomplete"
         )
 
     def save(self, destination: Output | Path) -> bool:
@@ -85,8 +89,8 @@ def read_variation_file(path: Path) -> VariationFile:
 
 
 def parse_variation_file(text: str, path: Path) -> VariationFile:
-    """The file's variations: checked, canonical, and credited to its model."""
-    from opvary.inputs import grid  # these load torch, as writing a file does not
+    """Return the file's variations: checked, canonical, and credited to its model."""
+    from opvary.inputs import grid  # imported late: these load torch, which writing a file does not need
     from opvary.ops import canonical
 
     raw = parse_json(text, path)
@@ -98,17 +102,18 @@ def parse_variation_file(text: str, path: Path) -> VariationFile:
         combinations = 0
         for number, entry in enumerate(entries, 1):  # noqa: B007  (the error names it)
             if grid.has_grid(entry):
-                grid.check_count(combinations := combinations + grid.combinations(entry))
+                combinations += grid.combinations(entry)
+                grid.check_count(combinations)
         for number, entry in enumerate(entries, 1):
-            found = with_stored(entry, partial(_found, path)) if has_files else entry
+            located = with_stored(entry, partial(_locate_tensor_file, path)) if has_files else entry
             if grid.has_grid(entry):
-                made = grid.expand(found, f"{path}: entry {number}: ")
+                expanded = grid.expand(located, f"{path}: entry {number}: ")
             else:
-                made = [canonical(Variation.from_json(found))]
-            first = made[0]
+                expanded = [canonical(Variation.from_json(located))]
+            first = expanded[0]
             if first.device != RecordedDevice() and namespace_of(first.op) != TTNN and not first.incomplete:
                 raise InvalidVariation("'device' is only for a ttnn call; use --arch and --device-param")
-            variations += [replace(it, models={model: it.calls}) for it in made]
+            variations += [replace(variation, models={model: variation.calls}) for variation in expanded]
     except InvalidVariation as error:
         op = f" ({entry['op']!s:.100})" if isinstance(entry, dict) and "op" in entry else ""
         raise UserError(f"{path}: entry {number}{op}: {error}") from None
@@ -144,17 +149,17 @@ def _has_model_settings(raw: dict[str, Any]) -> bool:
     return ".py:" in str(raw.get("source")) and ("settings", "weights") in pairwise(raw)
 
 
-def _found(beside: Path, stored: dict[str, Any]) -> dict[str, Any]:
-    """With the file's whole path, so that a result is enough to find it, and with its digest."""
+def _locate_tensor_file(variation_file: Path, stored: dict[str, Any]) -> dict[str, Any]:
+    """Add the absolute path and the digest of a stored tensor's file, so that a result alone can find it."""
     try:
-        file = (beside.parent / stored["file"]).resolve()
+        file = (variation_file.parent / stored["file"]).resolve()
         return stored | {"file": str(file), "sha256": stored.get("sha256") or file_digest(file)}
     except (OSError, ValueError) as error:
         raise InvalidVariation(f"{stored['file']!r:.200} cannot be read: {error.args[-1]}") from None
 
 
 def find_variation_files(sources: Sequence[str]) -> list[Path]:
-    """The files that `--variations` names: by default those in `./variations`, else the bundled ones."""
+    """Return the files that `--variations` names: by default those in `./variations`, or the bundled ones."""
     if not sources:
         local = Path("variations")
         sources = [str(local if any(local.glob("*.json")) else bundled_folder("variations"))]
@@ -169,12 +174,12 @@ def find_variation_files(sources: Sequence[str]) -> list[Path]:
 
 
 def load_variations(files: Iterable[Path]) -> list[Variation]:
-    """The distinct variations of these files. A call that two models share is credited to both."""
+    """Return the distinct variations of these files. A call that two models share is credited to both."""
     return merge(variation for file in files for variation in _variations_in(file))
 
 
 def _variations_in(file: Path) -> list[Variation]:
-    """A run's results hold their variations whole, so a case runs again even if it stands in no file."""
+    """Return the variations of a variation file, or those stored in a run's results."""
     if file.name != RESULTS_FILE:
         return read_variation_file(file).variations
     try:

@@ -16,22 +16,22 @@ __all__ = ["Probe", "ProbeInputs", "probes_of"]
 
 
 def probes_of(inputs: ProbeInputs) -> Iterator[Probe]:
-    """Those after the typical one. Floating values that a variation gives stay as written."""
+    """Yield the call's probes, apart from `typical`. Floating values that a variation gives stay as written."""
     if inputs.is_written_out or inputs.kind in ("random", "uninitialized"):
         return
     for family in (pointwise, sums, rows, sizes, attention, indices):
         yield from family.probes(inputs)
     for name, custom in inputs.record.custom_probes.items():
-        if custom.is_finite or not inputs.has_block_floats:  # one infinity takes its whole block with it
+        if custom.is_finite or not inputs.has_block_floats:  # one infinity would spoil its whole block
             yield Probe(
                 name, custom.purpose, partial(_fill_custom, inputs, custom), is_finite=custom.is_finite
             )
 
 
 def _fill_custom(inputs: ProbeInputs, custom: CustomProbe, _: SeededRandom) -> ProbeTensors:
-    made = custom.make(dict(inputs.call.args))
+    tensors = custom.make(dict(inputs.call.args))
     return {
-        operand: made[operand.name]
+        operand: tensors[operand.name]
         for operand in inputs.operands
-        if operand.name in made and operand.spec.values is None
+        if operand.name in tensors and operand.spec.values is None
     }

@@ -1,4 +1,4 @@
-"""Scores as sharp and as large as trained models make them."""
+"""Probes for attention, with scores as sharp and as large as those of trained models."""
 
 from __future__ import annotations
 
@@ -18,32 +18,28 @@ from opvary.inputs.probes.base import (
 from opvary.inputs.values import MASKED, edge_positions
 from opvary.ops.block_floats import BLOCK
 
-_OFFSET, _ACTIVE_CHANNELS, _OUTLIER = 96, 6, 256
+_SCORE_OFFSET, _ACTIVE_CHANNELS, _OUTLIER = 96, 6, 256
 
 
 def probes(inputs: ProbeInputs) -> Iterator[Probe]:
     names = inputs.record.attention_operands
-    query, key, mask = [
-        *(inputs.floats[:2] if names is None else map(inputs.named, names)),
-        None,
-        None,
-        None,
-    ][:3]
+    operands = inputs.floats[:2] if names is None else [inputs.named(name) for name in names]
+    query, key, mask = [*operands, None, None, None][:3]
     if not (inputs.kind == "attention" and query and key and query.is_free and key.is_free):
         return
     if query.shape[-1] == key.shape[-1] >= 4:
-        fill = partial(_scores, inputs, query, key, mask)
+        fill = partial(_exact_scores, inputs, query, key, mask)
         yield Probe("sharp", "a few keys decide, the first and last among them", partial(fill, 0))
         if not inputs.has_block_floats:
-            yield Probe("logits", f"scores near ±{_OFFSET}", partial(fill, _OFFSET))
+            yield Probe("logits", f"scores near ±{_SCORE_OFFSET}", partial(fill, _SCORE_OFFSET))
             purpose = "outlier channels in queries and keys, beside which block floats lose the rest"
-            yield Probe("range", purpose, partial(_with_outliers, inputs, query, key, mask))
+            yield Probe("range", purpose, partial(_outlier_channels, inputs, query, key, mask))
         if not (inputs.has_block_floats or inputs.record.related):  # a gradient would be all cancellation
-            purpose = f"a last key that scores {_OFFSET} above the rest, masked if there is a mask"
-            yield Probe("towering", purpose, partial(_towering, inputs, query, key, mask))
+            purpose = f"a last key that scores {_SCORE_OFFSET} above the rest, masked if there is a mask"
+            yield Probe("towering", purpose, partial(_dominant_last_key, inputs, query, key, mask))
 
 
-def _scores(
+def _exact_scores(
     inputs: ProbeInputs,
     query: ProbeOperand,
     key: ProbeOperand,
@@ -51,7 +47,10 @@ def _scores(
     offset: int,
     random: SeededRandom,
 ) -> ProbeTensors:
-    """Every product of a query and a key is a small whole number of steps, so none of them rounds."""
+    """Return queries, keys and a mask that give a few keys high scores, all near ±`offset`.
+
+    Every product of a query and a key is a small multiple of a power of two, so none of them rounds.
+    """
     width = query.shape[-1]
     scale = inputs.scalars.get("scale") or width**-0.5
     step = nearest_power_of_two(1 / scale)
@@ -70,15 +69,18 @@ def _scores(
     return tensors
 
 
-def _towering(
+def _dominant_last_key(
     inputs: ProbeInputs,
     query: ProbeOperand,
     key: ProbeOperand,
     mask: ProbeOperand | None,
     random: SeededRandom,
 ) -> ProbeTensors:
-    """A mask of −30 hides ordinary scores as well as the real one does, and lets this one through."""
-    tensors = _scores(inputs, query, key, mask, _OFFSET, random)
+    """Make the last key score far above the rest, and mask it if there is a mask.
+
+    A kernel that masks with only -30 still hides ordinary scores, but lets this one through.
+    """
+    tensors = _exact_scores(inputs, query, key, mask, _SCORE_OFFSET, random)
     tensors[query][..., 0].abs_()
     tensors[key][..., :-1, 0] = 0
     if mask and mask.shape[-1:] > (1,):
@@ -87,15 +89,18 @@ def _towering(
     return tensors
 
 
-def _with_outliers(
+def _outlier_channels(
     inputs: ProbeInputs,
     query: ProbeOperand,
     key: ProbeOperand,
     mask: ProbeOperand | None,
     random: SeededRandom,
 ) -> ProbeTensors:
-    """Each block has one, and it meets a zero, so the scores stay small."""
-    tensors = _scores(inputs, query, key, mask, 0, random)
+    """Put an outlier channel in each block of the queries and keys.
+
+    Each outlier is multiplied by a zero, so the scores stay small.
+    """
+    tensors = _exact_scores(inputs, query, key, mask, 0, random)
     for first, (own, other) in enumerate(((key, query), (query, key)), 2):
         channels = tensors[own][..., first::BLOCK]
         channels.copy_(random.signs(channels.shape) * tensors[own][..., 1].max() * _OUTLIER / 2)

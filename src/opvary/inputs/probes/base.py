@@ -1,4 +1,4 @@
-"""What probes are made from, and what one is."""
+"""The `Probe` class, and what probes are built from: a call's operands and a seeded generator."""
 
 from __future__ import annotations
 
@@ -17,18 +17,20 @@ from opvary.inputs.generator import drawn_from, generate
 from opvary.ops import Call
 
 Shape = Sequence[int]
-# A tensor too small to hold all that a probe has to show is run again with the rest, at most so often.
+# A tensor too small for all of a probe's values is run again with the rest, up to this many runs in all.
 MAX_ROUNDS = 6
 _GRADIENTS = ("grad", "grad_out", "grad_output", "grad_tensor")
 
 
 @dataclass(frozen=True, eq=False)
 class ProbeOperand:
+    """One input tensor of the probed call, with its typical values."""
+
     name: str
     place: int  # in its list
     spec: TensorSpec
     typical: Tensor
-    rule: Values | None  # the record's valid values, where not all are
+    rule: Values | None  # the values that the op's record allows, or None if it allows any
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,7 +55,7 @@ class ProbeOperand:
 
     @property
     def is_free(self) -> bool:
-        """Any value of its dtype will do."""
+        """Whether any value of its dtype is valid, and the variation gives it none."""
         return self.rule is None and self.spec.values is None
 
 
@@ -66,50 +68,57 @@ class SeededRandom:
     def __init__(self, key: str) -> None:
         self._key, self._draws = key, 0
 
-    def _next(self) -> str:
+    def _next_key(self) -> str:
         self._draws += 1
         return f"{self._key}/{self._draws}"
 
     def normal(self, shape: Shape) -> Tensor:
-        return generate(Values("normal", (0, 1)), tuple(shape), torch.float32, self._next())
+        return generate(Values("normal", (0, 1)), tuple(shape), torch.float32, self._next_key())
 
     def uniform(self, low: float, high: float, shape: Shape) -> Tensor:
-        return (
-            generate(Values("uniform", (0, 1)), tuple(shape), torch.float32, self._next()) * (high - low)
-            + low
-        )
+        unit = generate(Values("uniform", (0, 1)), tuple(shape), torch.float32, self._next_key())
+        return unit * (high - low) + low
 
     def below(self, bound: int, shape: Shape) -> Tensor:
-        return generate(Values("uniform", (0, bound)), tuple(shape), torch.int64, self._next())
+        """Return integers from 0 up to, but not including, `bound`."""
+        return generate(Values("uniform", (0, bound)), tuple(shape), torch.int64, self._next_key())
 
     def pick(self, pool: Tensor | Sequence[float], shape: Shape) -> Tensor:
-        return drawn_from(torch.as_tensor(pool), tuple(shape), self._next())
+        return drawn_from(torch.as_tensor(pool), tuple(shape), self._next_key())
 
     def signs(self, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.pick(torch.tensor([-1, 1], dtype=dtype), shape)
 
     def magnitudes(self, low: float, high: float, shape: Shape) -> Tensor:
-        """About evenly spread over the powers of two between the ends."""
-        powers = [2.0**it for it in range(math.floor(math.log2(low)), max(math.ceil(math.log2(high)), -126))]
+        """Return positive values spread about evenly over the powers of two from `low` to `high`."""
+        exponents = range(math.floor(math.log2(low)), max(math.ceil(math.log2(high)), -126))
+        powers = [2.0**exponent for exponent in exponents]
         return (self.pick(powers or [low], shape) * self.uniform(1, 2, shape)).clamp(low, high)
 
 
 @dataclass(frozen=True)
 class Probe:
-    """`fill` gives values for some of the operands, and the others keep their typical ones. None: no probe."""
+    """One set of input values for a variation, designed to show one kind of fault.
+
+    `fill` returns values for some of the operands, and the others keep their typical ones. If it returns
+    none, the probe is skipped.
+    """
 
     name: str
     purpose: str
     fill: Callable[[SeededRandom], ProbeTensors]
     is_exact: bool = False  # nothing rounds, so the outputs must be torch's, bit for bit
-    is_finite: bool = True  # it is left out where torch's answer is not
-    needs_all_bits: bool = False  # it is left out at a fidelity or an accumulator that drops some
-    # From the call and the index of the worst output, what the probe was for at that place.
+    is_finite: bool = True  # skip the probe where torch's answer is not finite
+    needs_all_bits: bool = False  # skip the probe at a fidelity or an accumulator that drops bits
+    # Given the call and the index of the worst output element, returns what the probe tested there.
     purpose_at: Callable[[Call, Sequence[int]], str | None] | None = None
 
 
 def rounds(name: str, needed: int, room: int) -> Iterator[tuple[str, int]]:
-    """A name for each run that it takes to fit `needed` things, with the number of the first in that run."""
+    """Yield a probe name for each run needed to fit `needed` values into `room` places.
+
+    Each name comes with the index of the first value of that run.
+    """
     for number in range(min(math.ceil(needed / max(room, 1)), MAX_ROUNDS)):
         yield f"{name}-{number + 1}" if number else name, number * room
 
@@ -119,17 +128,20 @@ def nearest_power_of_two(number: float) -> float:
 
 
 class ProbeInputs:
-    """One call on its typical values. `specs` are its arguments as the variation has them, defaults filled in."""
+    """A call with its typical values, from which its probes are derived.
+
+    `specs` are its arguments as the variation has them, with the defaults filled in.
+    """
 
     def __init__(self, call: Call, specs: dict[str, Any], outputs: Sequence[Tensor | None], key: str) -> None:
         self.call, self.specs, self.key = call, specs, key
         self.record, self.kind = call.record, call.record.kind_for(call.args)
-        self.output = next((it for it in outputs if it is not None), torch.empty(0))
+        self.output = next((output for output in outputs if output is not None), torch.empty(0))
 
     @cached_property
     def operands(self) -> list[ProbeOperand]:
         """The tensors that the op reads."""
-        found = []
+        operands = []
         for name, given in self.specs.items():
             parameter = self.call.schema.parameters[name]
             if parameter.keyword_only and parameter.mutated:
@@ -138,39 +150,44 @@ class ProbeInputs:
                 if isinstance(spec, TensorSpec) and spec.numel:
                     typical = self.call.args[name][place] if isinstance(given, list) else self.call.args[name]
                     rule = self.record.suitable_values(name, place, spec, self.specs)
-                    found.append(ProbeOperand(name, place, spec, typical, rule))
-        return found
+                    operands.append(ProbeOperand(name, place, spec, typical, rule))
+        return operands
 
     @property
     def is_written_out(self) -> bool:
-        """A range for one operand leaves the others free. Chosen values are chosen for the whole call."""
-        given = [it.spec.values for it in self.operands if it.is_float]
-        return any(it and (all(given) or it.kind not in ("uniform", "normal")) for it in given)
+        """Whether the variation chooses the call's values, so that no probe may replace them.
+
+        That is so if it gives values for every floating operand, or anything but a distribution for one.
+        """
+        given = [operand.spec.values for operand in self.operands if operand.is_float]
+        return any(values and (all(given) or values.kind not in ("uniform", "normal")) for values in given)
 
     @property
     def floats(self) -> list[ProbeOperand]:
-        return [it for it in self.operands if it.is_float and it.is_free]
+        """The floating operands that may hold any values."""
+        return [operand for operand in self.operands if operand.is_float and operand.is_free]
 
     @property
     def linear(self) -> list[ProbeOperand]:
-        """Scaling these together scales the result."""
-        return [it for it in self.floats if it.name in (self.record.linear or _GRADIENTS)]
+        """The operands that, scaled together, scale the result by the same factor."""
+        return [operand for operand in self.floats if operand.name in (self.record.linear or _GRADIENTS)]
 
     @property
     def has_block_floats(self) -> bool:
-        return any(it.spec.dtype.endswith("_b") for it in self.operands)
+        return any(operand.spec.dtype.endswith("_b") for operand in self.operands)
 
     @property
     def source(self) -> ProbeOperand | None:
         """The operand that is reduced, searched or normalised, if it may hold any values."""
-        found = self.named(self.record.source) if self.record.source else next(iter(self.operands), None)
-        return found if found and found.is_free else None
+        operand = self.named(self.record.source) if self.record.source else next(iter(self.operands), None)
+        return operand if operand and operand.is_free else None
 
     def named(self, name: str | None) -> ProbeOperand | None:
-        return next((it for it in self.operands if it.name == name), None)
+        return next((operand for operand in self.operands if operand.name == name), None)
 
     @property
     def scalars(self) -> dict[str, float]:
+        """The call's finite numeric arguments, by name."""
         return {
             name: value
             for name, value in self.call.args.items()
@@ -178,12 +195,19 @@ class ProbeInputs:
         }
 
     def filled(self, probe: Probe) -> Call | None:
-        """The call on the probe's values."""
-        made = probe.fill(SeededRandom(f"{self.key}/{probe.name}"))
-        tensors = {it: values for it, values in made.items() if not (it.is_float and it.spec.values)}
-        args = {name: list(it) if isinstance(it, list) else it for name, it in self.call.args.items()}
+        """Return the call with the probe's values, or None if the probe changes no operand."""
+        proposed = probe.fill(SeededRandom(f"{self.key}/{probe.name}"))
+        tensors = {
+            operand: values
+            for operand, values in proposed.items()
+            if not (operand.is_float and operand.spec.values)
+        }
+        args = {
+            name: list(value) if isinstance(value, list) else value for name, value in self.call.args.items()
+        }
         for operand, values in tensors.items():
-            held = values.long() % (limit + 1) if (limit := operand.unsigned_limit) else values
+            limit = operand.unsigned_limit
+            held = values.long() % (limit + 1) if limit else values
             tensor = stored(operand.spec, held.reshape(operand.shape))
             if isinstance(args[operand.name], list):
                 args[operand.name][operand.place] = tensor

@@ -1,4 +1,4 @@
-"""Integers that standard draws seldom or never give: special indices, and ones too large for a float."""
+"""Probes with integers that random draws seldom give: special indices, and values too large for a float."""
 
 from __future__ import annotations
 
@@ -14,25 +14,34 @@ from opvary.inputs.values import edge_positions
 def probes(inputs: ProbeInputs) -> Iterator[Probe]:
     if inputs.record.pointwise or inputs.kind in ("basic", "function", "activation"):
         return
-    wanted = {it: found for it in inputs.operands if it.is_integer and (found := _special(inputs, it))}
+    special = {
+        operand: _special_indices(inputs, operand) for operand in inputs.operands if operand.is_integer
+    }
+    wanted = {operand: indices for operand, indices in special.items() if indices}
     if wanted:
         names = "".join(f"{name}, " for name in inputs.record.special.values())
-        needed, room = max(map(len, wanted.values())), min(it.spec.numel for it in wanted)
+        needed, room = max(map(len, wanted.values())), min(operand.spec.numel for operand in wanted)
         for name, first in rounds("indices", needed, room):
             yield Probe(
                 name,
                 f"{names}the first and last index, and repeats",
-                partial(_indices, inputs, wanted, first),
+                partial(_place_special_indices, inputs, wanted, first),
             )
-    # Capture writes down the valid range, which says no more than the rule does.
-    if counted := [it for it in wanted if inputs.record.wraps and it.spec.values in (None, it.rule)]:
-        yield Probe("negative", "indices that count from the end", partial(_from_the_end, counted))
-    wide = [it for it in inputs.operands if it.is_free and it.dtype in (torch.int32, torch.int64)]
+    # A capture records the valid range, which restricts the values no further than the rule does.
+    unrestricted = [operand for operand in wanted if operand.spec.values in (None, operand.rule)]
+    if unrestricted and inputs.record.wraps:
+        yield Probe("negative", "indices that count from the end", partial(_negative_indices, unrestricted))
+    wide = [
+        operand
+        for operand in inputs.operands
+        if operand.is_free and operand.dtype in (torch.int32, torch.int64)
+    ]
     if wide and inputs.kind in ("exact", "fill", "reduction", "compound"):
-        yield Probe("integers", "integers that a float cannot hold", partial(_wide, inputs, wide))
+        yield Probe("integers", "integers that a float cannot hold", partial(_large_integers, inputs, wide))
 
 
-def _special(inputs: ProbeInputs, operand: ProbeOperand) -> list[int]:
+def _special_indices(inputs: ProbeInputs, operand: ProbeOperand) -> list[int]:
+    """Return the indices worth trying in this operand, such as the ends of its range and tile edges."""
     values = operand.spec.values or operand.rule
     if values is None or values.kind not in ("uniform", "distinct"):
         return []
@@ -40,22 +49,25 @@ def _special(inputs: ProbeInputs, operand: ProbeOperand) -> list[int]:
     places = [low + place for place in edge_positions(max(high - low, 1))]
     if "distinct" in (values.kind, operand.rule and operand.rule.kind):
         return [place for place in places if place not in operand.typical][: operand.spec.numel]
-    return [*_named(inputs, operand), places[0], *places]
+    return [*_index_from_argument(inputs, operand), places[0], *places]
 
 
-def _named(inputs: ProbeInputs, operand: ProbeOperand) -> list[int]:
-    """The index that an argument makes special, if any. With every target ignored, a mean has no value."""
+def _index_from_argument(inputs: ProbeInputs, operand: ProbeOperand) -> list[int]:
+    """Return the index that an argument such as `ignore_index` makes special, as a list of at most one.
+
+    A single target is left alone, since a mean over no targets has no value.
+    """
     named = inputs.scalars.get(inputs.record.special.get(operand.name, ""), -1)
     return [int(named)] if named != -1 and operand.spec.numel > 1 else []
 
 
-def _indices(
+def _place_special_indices(
     inputs: ProbeInputs, wanted: dict[ProbeOperand, list[int]], first: int, _: SeededRandom
 ) -> ProbeTensors:
     tensors = {}
     for operand, special in wanted.items():
         values = operand.typical.flatten().clone()
-        for named in _named(inputs, operand):
+        for named in _index_from_argument(inputs, operand):
             values[1::3] = named  # as much padding as a batch has; one place would hardly move a mean
         chosen = torch.tensor(special).roll(-first)[: len(values)]
         values[len(values) - len(chosen) :] = chosen.flip(0)
@@ -63,8 +75,8 @@ def _indices(
     return tensors
 
 
-def _from_the_end(operands: list[ProbeOperand], _: SeededRandom) -> ProbeTensors:
-    """Every other one names the same place as before, so distinct ones stay distinct."""
+def _negative_indices(operands: list[ProbeOperand], _: SeededRandom) -> ProbeTensors:
+    """Make every other index negative. It names the same place as before, so distinct ones stay distinct."""
     tensors = {}
     for operand in operands:
         if operand.rule and operand.dtype.is_signed:
@@ -73,9 +85,9 @@ def _from_the_end(operands: list[ProbeOperand], _: SeededRandom) -> ProbeTensors
     return tensors
 
 
-def _wide(inputs: ProbeInputs, operands: list[ProbeOperand], random: SeededRandom) -> ProbeTensors:
-    """As large as leaves room for their sum."""
-    reach = inputs.record.max_integer_input(inputs.call.args)
+def _large_integers(inputs: ProbeInputs, operands: list[ProbeOperand], random: SeededRandom) -> ProbeTensors:
+    """Return integers that are as large as possible without overflowing their sum."""
+    limit = inputs.record.max_integer_input(inputs.call.args)
     if inputs.kind in ("reduction", "compound"):
-        reach = max(reach // max(it.spec.numel for it in operands), 2)
-    return {it: random.below(reach + reach // 4, it.shape) - reach // 4 for it in operands}
+        limit = max(limit // max(operand.spec.numel for operand in operands), 2)
+    return {operand: random.below(limit + limit // 4, operand.shape) - limit // 4 for operand in operands}
