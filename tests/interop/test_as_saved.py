@@ -19,7 +19,7 @@ FIXTURES = sorted((Path(__file__).parent / "fixtures").iterdir())
 
 
 def rendered(text):
-    """What copying the page from a browser gives."""
+    """Return the text that copying the page from a browser gives."""
     text = re.sub(r"(?m)^\|[-:| ]+\|\n|^#+ |^\*\*\*\n", "", text)
     return text.replace("<br>", "\n").replace("|", "\t") if "<br>" in text else text
 

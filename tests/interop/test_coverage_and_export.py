@@ -54,13 +54,13 @@ def covered(capsys, *options):
     return json.loads(capsys.readouterr().out)
 
 
-def figures(found):
+def coverage_numbers(found):
     return [found[key] for key in ("needed", "covered", "coverage", "weighted_coverage")]
 
 
 def test_a_report_is_recomputed_from_its_lists(capsys):
     report = FIXTURES / "coverage.yaml"
-    assert figures(covered(capsys, "--needs", report, "--have", report)) == [3, 2, 66.67, 90.0]
+    assert coverage_numbers(covered(capsys, "--needs", report, "--have", report)) == [3, 2, 66.67, 90.0]
 
 
 def test_have_matches_exact_names_only(tmp_path, capsys):
@@ -69,9 +69,9 @@ def test_have_matches_exact_names_only(tmp_path, capsys):
     assert found["covered_ops"] == ["aten.relu.default"]
 
 
-def test_kernels_match_across_spellings_and_the_missing_are_ranked():
+def test_kernels_match_across_variants_and_the_missing_are_ranked():
     found = coverage.by_kernels(read_ops(FIXTURES / "census.txt"), KERNELS).to_json()
-    assert figures(found) == [4, 2, 50.0, 40.0]
+    assert coverage_numbers(found) == [4, 2, 50.0, 40.0]
     assert [entry["op"] for entry in found["missing"]] == ["aten.mm.default", "torchvision.nms.default"]
     assert found["not_tensor_ops"] == ["prim.device.default"]
 
@@ -90,7 +90,7 @@ def test_kernels_match_across_spellings_and_the_missing_are_ranked():
 def test_ways_to_list_ops(tmp_path, text):
     (tmp_path / "needs").write_text(text)
     found = coverage.by_kernels(read_ops(tmp_path / "needs"), KERNELS).to_json()
-    assert (figures(found), len(found["decomposed"])) == ([3, 2, 66.67, 66.67], 1)
+    assert (coverage_numbers(found), len(found["decomposed"])) == ([3, 2, 66.67, 66.67], 1)
 
 
 def test_builtins_are_not_tensor_ops():

@@ -82,7 +82,8 @@ NEW_CALLS = {
 }
 NEW = {
     "operations": {
-        op: {"configurations": [{"arguments": it, "executions": RUNS}]} for op, it in NEW_CALLS.items()
+        op: {"configurations": [{"arguments": arguments, "executions": RUNS}]}
+        for op, arguments in NEW_CALLS.items()
     }
 }
 
@@ -92,7 +93,7 @@ def imported(tmp_path, content, name="master.json"):
     return import_file(tmp_path / name).file.variations
 
 
-def test_an_old_master_file_is_mended_and_says_what_it_lost(tmp_path):
+def test_an_old_master_file_is_repaired_and_says_what_it_lost(tmp_path):
     (linear,) = imported(tmp_path, OLD)
     args = linear.to_json()["args"]
     assert args["input_tensor_a"] == {
@@ -132,7 +133,9 @@ def test_a_master_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
 def test_no_configuration_of_the_sample_is_lost():
     found = import_file(SAMPLE)
     assert (found.rows, found.complete, found.merged) == (1079, 1052, 0)
-    assert {it.op for it in found.file.variations if it.incomplete} == {"ttnn.experimental.all_gather_async"}
+    assert {variation.op for variation in found.file.variations if variation.incomplete} == {
+        "ttnn.experimental.all_gather_async"
+    }
 
 
 @needs("dry")
@@ -168,7 +171,10 @@ def profile(tmp_path_factory):
 
 
 def test_a_profile_gives_the_calls_that_a_capture_would(profile):
-    found = {it.op.split(".")[1]: it for it in import_file(profile, check=TorchValidator()).file.variations}
+    found = {
+        variation.op.split(".")[1]: variation
+        for variation in import_file(profile, check=TorchValidator()).file.variations
+    }
     assert list(found) == [
         "convolution",
         "relu",
@@ -181,20 +187,21 @@ def test_a_profile_gives_the_calls_that_a_capture_would(profile):
         "t",
         "mm",
     ]
-    assert not any(it.incomplete for it in found.values())
+    assert not any(variation.incomplete for variation in found.values())
     assert (found["convolution"].args["stride"], found["relu"].calls, found["cat"].args["dim"]) == (
         [2, 2],
         2,
         1,
     )
     assert found["mm"].args["mat2"].to_json() == {"shape": [128, 5], "dtype": "float32", "stride": [1, 128]}
-    assert {name for name, it in found.items() if it.notes} == {"mul", "gelu"}
+    assert {name for name, variation in found.items() if variation.notes} == {"mul", "gelu"}
 
 
 def test_a_zipped_profile_reads_the_same(profile, tmp_path):
     (tmp_path / "trace.json.gz").write_bytes(gzip.compress(profile.read_bytes()))
     ids = [
-        [it.id for it in import_file(path).file.variations] for path in (profile, tmp_path / "trace.json.gz")
+        [variation.id for variation in import_file(path).file.variations]
+        for path in (profile, tmp_path / "trace.json.gz")
     ]
     assert ids[0] == ids[1]
 
@@ -260,6 +267,6 @@ def test_damage_gives_a_refusal_or_a_file_that_reads_back(tmp_path_factory, clea
     with suppress(UserError):
         file = import_file(path).file
     if file:
-        assert [it.id for it in parse_variation_file(file.text(), path).variations] == [
-            it.id for it in file.variations
+        assert [variation.id for variation in parse_variation_file(file.text(), path).variations] == [
+            variation.id for variation in file.variations
         ]

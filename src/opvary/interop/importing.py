@@ -1,4 +1,4 @@
-"""Telling a file's format from its content, and reading it."""
+"""Detecting a file's format from its content, and reading it."""
 
 import gzip
 import re
@@ -16,18 +16,18 @@ from opvary.interop.op_list import OpList
 from opvary.interop.operator_log import read_operator_log
 from opvary.interop.page import read_page
 from opvary.interop.profile import read_profile
-from opvary.interop.rows import Check, Imported, distinct
+from opvary.interop.rows import Check, Imported, merge_rows
 from opvary.interop.stage_table import read_stage_table
-from opvary.interop.tables import MAX_NESTING, TooDeep
+from opvary.interop.tables import MAX_NESTING, NestingTooDeep
 from opvary.interop.ttnn_trace import call_files, read_calls, read_master
 
 MAX_BYTES = 64 * 2**20
-_HEAD = 2**20  # a format shows within this many characters
+_HEAD_LENGTH = 2**20  # a format shows within this many characters
 _GAP = r"[^\S\n]{0,40}"
 _SHAPE = r"< ?\[[^][]{0,300}\] ?>"
 _KEY_END = r"[\"' ]{0,9}:"
-# The first format with a sign that matches is the file's.
-_SIGNS = {
+# A file has the first of these formats for which a pattern matches.
+_FORMAT_PATTERNS = {
     "variations": (r'"variations"\s*:', r'\A\s*\{\s*"format"'),
     "ttnn-master": (r'"configurations"\s*:', r'"unique_operations"\s*:'),
     "ttnn-calls": (r'"operation_name"\s*:\s*"ttnn\.',),
@@ -49,17 +49,17 @@ _SIGNS = {
         r"\boperators:\s+\w+::\S+:\s",
     ),
 }
-_LISTS: dict[str | None, Callable[[str], OpList | None]] = {
+_OP_LIST_READERS: dict[str | None, Callable[[str], OpList | None]] = {
     "coverage": op_list.read_coverage_report,
     "root-operators": op_list.read_root_operators,
     "selected-operators": op_list.read_manifest,
     None: op_list.read_census_or_list,
 }
-_TABLES = (
+_FORMATS_WITH_SHAPES = (
     "a variation file, an input-variation page, an operator log, a stage table, or a trace of ttnn or torch"
 )
-# What `capture` takes for each kind of file that holds a program.
-_PROGRAMS = {
+# A program is captured, not imported. These say how, by the file's suffix.
+_PROGRAM_HINTS = {
     ".pt2": "an exported program; record its calls with `opvary capture {path} -o FILE`",
     ".py": (
         "a script; record its calls with `opvary capture {path}:FUNCTION -o FILE`, or its ttnn calls with "
@@ -71,8 +71,8 @@ _TOO_DEEP = re.compile(
 )
 
 
-def _unzipped(path: Path) -> str:
-    """torch's profiler writes its trace so, when the name ends in `.gz`."""
+def _read_gzip(path: Path) -> str:
+    """Return the text of a gzip file, which torch's profiler writes if the name ends in `.gz`."""
     try:
         with gzip.open(path, "rt", encoding="utf-8", errors="replace") as file:
             text = file.read(MAX_BYTES + 1)
@@ -83,49 +83,60 @@ def _unzipped(path: Path) -> str:
     return text
 
 
-def _recognised(path: Path) -> tuple[str | None, str]:
-    text = _unzipped(path) if path.suffix == ".gz" else read_text(path, MAX_BYTES)
-    head = re.sub(r"(?<!`)`[^`\n]{1,300}`(?!`)", "", text[:_HEAD])  # prose may quote a format
+def _detect_format(path: Path) -> tuple[str | None, str]:
+    """Return the file's format, or None if no pattern matches, and its text."""
+    text = _read_gzip(path) if path.suffix == ".gz" else read_text(path, MAX_BYTES)
+    head = re.sub(r"(?<!`)`[^`\n]{1,300}`(?!`)", "", text[:_HEAD_LENGTH])  # prose may quote a format
     if not text.strip():
         raise UserError(f"{path}: the file is empty")
     if deep := _TOO_DEEP.search(head):
         line = head.count("\n", 0, deep.start()) + 1
         raise UserError(f"{path}: line {line}: nested too deeply")
-    kinds = (kind for kind, signs in _SIGNS.items() if any(re.search(sign, head) for sign in signs))
+    kinds = (
+        kind
+        for kind, patterns in _FORMAT_PATTERNS.items()
+        if any(re.search(pattern, head) for pattern in patterns)
+    )
     return next(kinds, None), text
 
 
-def _list_in(kind: str | None, text: str) -> OpList | None:
-    is_prose = kind is None and op_list.read_census_or_list(text[:_HEAD]) is None
-    return None if is_prose else _LISTS[kind](text)
+def _read_op_list(kind: str | None, text: str) -> OpList | None:
+    """Read a list of ops in the format `kind`. Return None if the text is not such a list."""
+    is_prose = kind is None and op_list.read_census_or_list(text[:_HEAD_LENGTH]) is None
+    return None if is_prose else _OP_LIST_READERS[kind](text)
 
 
 def import_file(
     path: Path, bindings: Mapping[str, int] | None = None, check: Check | None = None
 ) -> Imported:
-    """Any file that has calls with shapes. `check` says why torch refuses a call, if it does."""
-    if path.suffix in _PROGRAMS:
-        raise UserError(f"{path}: this is {_PROGRAMS[path.suffix].format(path=path)}")
+    """Import a file that has calls with shapes, or raise `UserError`.
+
+    `bindings` gives the values of symbolic sizes. `check` returns why torch refuses a call, if it does.
+    """
+    if path.suffix in _PROGRAM_HINTS:
+        raise UserError(f"{path}: this is {_PROGRAM_HINTS[path.suffix].format(path=path)}")
     if path.is_dir() and call_files(path):
-        return _imported(path, "ttnn-calls", "", {}, None)
-    kind, text = _recognised(path)
-    if kind is None or kind in _LISTS:
-        found = _list_in(kind, text)
-        if found is None:
-            raise UserError(f"{path}: not recognised as {_TABLES}")
+        return _import_as(path, "ttnn-calls", "", {}, None)
+    kind, text = _detect_format(path)
+    if kind is None or kind in _OP_LIST_READERS:
+        listed = _read_op_list(kind, text)
+        if listed is None:
+            raise UserError(f"{path}: not recognised as {_FORMATS_WITH_SHAPES}")
         raise UserError(
-            f"{path}: this {found.kind} names ops but no shapes, so it has no variations; "
+            f"{path}: this {listed.kind} names ops but no shapes, so it has no variations; "
             f"give it to `opvary coverage --needs`"
         )
-    return _imported(path, kind, text, bindings or {}, check)
+    return _import_as(path, kind, text, bindings or {}, check)
 
 
-def _imported(path: Path, kind: str, text: str, bindings: Mapping[str, int], check: Check | None) -> Imported:
+def _import_as(
+    path: Path, kind: str, text: str, bindings: Mapping[str, int], check: Check | None
+) -> Imported:
     if kind == "variations":
         own = parse_variation_file(text, path)
-        variations = distinct(own.variations, own.model, check)
+        variations = merge_rows(own.variations, own.model, check)
         return Imported(kind, VariationFile(own.model, variations, own.about), len(own.variations), [])
-    shown = rows.COMMENT.sub("", text)
+    visible = rows.COMMENT.sub("", text)
     try:
         if kind == "operator-log":
             table = read_operator_log(text)
@@ -136,40 +147,40 @@ def _imported(path: Path, kind: str, text: str, bindings: Mapping[str, int], che
         elif kind == "profile":
             table = read_profile(text, path)
         elif kind == "input-variations":
-            table = rows.restore(read_page(shown, bindings), text)
+            table = rows.apply_corrections(read_page(visible, bindings), text)
         else:
-            table = rows.restore(read_stage_table(shown, path.stem, bindings), text)
-    except TooDeep as error:
+            table = rows.apply_corrections(read_stage_table(visible, path.stem, bindings), text)
+    except NestingTooDeep as error:
         raise UserError(f"{path}: {error}") from None
     if not table.rows and not table.warnings:
         table.warnings.append("it has no rows")
     model = _model_name(path)
-    file = VariationFile(model, distinct(table.rows, model, check), {"source": kind})
+    file = VariationFile(model, merge_rows(table.rows, model, check), {"source": kind})
     takes_symbols = kind in ("input-variations", "stage-table")
-    bound = frozenset(name for name in bindings if takes_symbols and re.search(rf"\b{name}\b", shown))
+    bound = frozenset(name for name in bindings if takes_symbols and re.search(rf"\b{name}\b", visible))
     return Imported(kind, file, len(table.rows), table.warnings, bound)
 
 
 def _model_name(path: Path) -> str:
-    """pytorch2.0_ttnn keeps each page as `MODEL/input_variations.md`."""
+    """Return the model's name from the path. pytorch2.0_ttnn keeps pages as `MODEL/input_variations.md`."""
     name = path.resolve().parent.name if path.stem == "input_variations" else path.stem
     return (name or path.stem).encode(errors="replace").decode()
 
 
 def read_ops(path: Path) -> OpList | list[Variation]:
-    """What a file of any supported format needs: a list of ops, or variations."""
-    kind, text = _recognised(path)
-    if kind is not None and kind not in _LISTS:
-        return _imported(path, kind, text, {}, None).file.variations
+    """Read a file of any supported format as a list of ops or, if it has shapes, as variations."""
+    kind, text = _detect_format(path)
+    if kind is not None and kind not in _OP_LIST_READERS:
+        return _import_as(path, kind, text, {}, None).file.variations
     if kind == "selected-operators" and re.search(rf"\binclude_all_operators{_KEY_END}\s*true\b", text, re.I):
         raise UserError(f"{path}: include_all_operators is true, so its list of ops is not complete")
-    found = _list_in(kind, text)
-    if found is None:
+    listed = _read_op_list(kind, text)
+    if listed is None:
         raise UserError(
             f"{path}: not recognised as a census, a coverage report, a root_operators list, "
-            f"an ExecuTorch manifest or a list of ops, nor as {_TABLES}"
+            f"an ExecuTorch manifest or a list of ops, nor as {_FORMATS_WITH_SHAPES}"
         )
-    return found
+    return listed
 
 
 def calls_by_op(variations: Iterable[Variation]) -> dict[str, int]:

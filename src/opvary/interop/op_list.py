@@ -12,14 +12,14 @@ from typing import Any
 
 import yaml
 
-from opvary.interop.tables import tidy, without_markup
+from opvary.interop.tables import normalize_spaces, without_markup
 
-_KNOWN_SPACES = r"(?:aten|prims?|quantized|torchvision)"
+_KNOWN_NAMESPACES = r"(?:aten|prims?|quantized|torchvision)"
 OP = re.compile(
-    rf"(?:torch\.ops\.)?(?:\w{{1,99}}::\w+(?:\.\w+)?|[A-Za-z_]\w{{0,99}}\.[A-Za-z_]\w*\.[A-Za-z_]\w*|{_KNOWN_SPACES}\.\w+)",
+    rf"(?:torch\.ops\.)?(?:\w{{1,99}}::\w+(?:\.\w+)?|[A-Za-z_]\w{{0,99}}\.[A-Za-z_]\w*\.[A-Za-z_]\w*|{_KNOWN_NAMESPACES}\.\w+)",
     re.ASCII,
 )
-_SURELY_AN_OP = re.compile(rf"::|\.default$|^(?:torch\.ops|{_KNOWN_SPACES})\.")
+_SURELY_AN_OP = re.compile(rf"::|\.default$|^(?:torch\.ops|{_KNOWN_NAMESPACES})\.")
 _WORD = re.compile(r"v\d+/[\d;,|]*|[^\s,\[\]{}\"']+[\"']?:?")
 _COUNT = re.compile(r"[0-9]{1,18}")
 _SECTIONS = frozenset(
@@ -32,7 +32,7 @@ _SECTIONS = frozenset(
 
 @dataclass
 class OpList:
-    """Ops are named as in variations: `aten.relu.default` for `aten::relu`."""
+    """Ops without shapes, named as in variations: `aten.relu.default` for `aten::relu`."""
 
     kind: str
     weights: dict[str, int]
@@ -45,21 +45,23 @@ class OpList:
 
 
 def dotted(name: str) -> str:
+    """Return an op's name as variations have it: `aten.relu.default` for `aten::relu`."""
     name = name.removeprefix("torch.ops.").replace("::", ".")
     return name if name.count(".") > 1 else f"{name}.default"
 
 
 def qualified(op: str) -> str:
+    """Return an op's name as torch's C++ has it: `aten::relu` for `aten.relu.default`."""
     return op.removesuffix(".default").replace(".", "::", 1)
 
 
-def _sections(text: str) -> dict[str, dict[str, list[str]]]:
-    """For each top-level key, its ops, each with the words that follow it."""
+def _parse_sections(text: str) -> dict[str, dict[str, list[str]]]:
+    """Return the ops under each top-level key, each with the words that follow it."""
     sections: dict[str, dict[str, list[str]]] = {}
     section: dict[str, list[str]] = {}
     following: list[str] = []
     anchors: dict[str, list[str]] = {}
-    for written in _WORD.findall(re.sub(r"(?m)(?:^| )#.*| (?=:(?: |$))", "", tidy(text))):
+    for written in _WORD.findall(re.sub(r"(?m)(?:^| )#.*| (?=:(?: |$))", "", normalize_spaces(text))):
         word = written.rstrip(":\"'").rstrip(",")
         if word in _SECTIONS and written.endswith(":"):
             section, following = sections.setdefault(word, {}), []
@@ -74,11 +76,11 @@ def _sections(text: str) -> dict[str, dict[str, list[str]]]:
     return sections
 
 
-def _written(*groups: Iterable[str]) -> dict[str, str]:
+def _names_as_written(*groups: Iterable[str]) -> dict[str, str]:
     return {dotted(name): name for names in groups for name in names}
 
 
-def _counts(*sections: Mapping[str, list[str]]) -> dict[str, int]:
+def _op_counts(*sections: Mapping[str, list[str]]) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for section in sections:
         for name, words in section.items():
@@ -87,70 +89,75 @@ def _counts(*sections: Mapping[str, list[str]]) -> dict[str, int]:
 
 
 def read_coverage_report(text: str) -> OpList:
-    sections = _sections(text)
+    sections = _parse_sections(text)
     covered = sections.get("covered_ops", {})
     uncovered = sections.get("uncovered_ops", {})
-    needed = _counts(covered, uncovered)
+    needed = _op_counts(covered, uncovered)
     offered = set(map(dotted, sections.get("all_generated_ops", covered)))
-    found = OpList("coverage report", needed, "models", offered, written=_written(covered, uncovered))
+    op_list = OpList(
+        "coverage report", needed, "models", offered, written=_names_as_written(covered, uncovered)
+    )
     for key, count in (("_production_ops", len(needed)), ("_generated_ops", len(offered))):
         stated = re.search(rf"(?<!\w){key}\"?\s*:\s*(\d{{1,9}})", text)
         if stated and int(stated[1]) != count:
-            found.warnings.append(f"its header has {key}: {stated[1]}, but its lists have {count}")
-    return found
+            op_list.warnings.append(f"its header has {key}: {stated[1]}, but its lists have {count}")
+    return op_list
 
 
 def read_root_operators(text: str) -> OpList:
-    roots = _sections(text).get("root_operators", {})
-    return OpList("root_operators list", _counts(roots), "models", written=_written(roots))
+    roots = _parse_sections(text).get("root_operators", {})
+    return OpList("root_operators list", _op_counts(roots), "models", written=_names_as_written(roots))
 
 
 def read_manifest(text: str) -> OpList:
-    sections = _sections(text)
+    sections = _parse_sections(text)
     operators, metadata = sections.get("operators", {}), sections.get("et_kernel_metadata", {})
-    written = _written(operators, metadata)
-    found = OpList("ExecuTorch manifest", dict.fromkeys(written, 1), written=written)
+    written = _names_as_written(operators, metadata)
+    op_list = OpList("ExecuTorch manifest", dict.fromkeys(written, 1), written=written)
     for name, words in metadata.items():
-        found.kernel_keys[dotted(name)] = list(dict.fromkeys(w for w in words if re.match(r"v\d+/", w)))
+        op_list.kernel_keys[dotted(name)] = list(
+            dict.fromkeys(word for word in words if re.match(r"v\d+/", word))
+        )
     for name, words in operators.items():
         if "include_all_overloads true" in " ".join(words).lower():
-            found.any_overload.add(dotted(name))
-    return found
+            op_list.any_overload.add(dotted(name))
+    return op_list
 
 
 def read_census_or_list(text: str) -> OpList | None:
-    """Ops with a count before or after each, or with none. None if the text is mostly something else."""
+    """Read ops with a count before or after each, or none. Return None if the text is mostly not ops."""
     entries: list[tuple[str, int | None]] = []
-    stray: list[int] = []
-    filled = 0
+    stray_lines: list[int] = []
+    lines_with_ops = 0
     for number, line in enumerate(without_markup(text).split("\n"), 1):
         line = re.sub(r"(?:^| )#.*", "", line)
-        line = re.sub(r"(?<![\w,])\d{1,3}(?:,\d{3})+(?![\w,])", lambda found: found[0].replace(",", ""), line)
+        line = re.sub(r"(?<![\w,])\d{1,3}(?:,\d{3})+(?![\w,])", lambda match: match[0].replace(",", ""), line)
         words = [word.strip(":") for word in re.findall(r"[^\s,;\[\]{}\"']+", line) if word.strip("-*:=•")]
-        read = _entries(words)
-        entries += read
-        filled += bool(read)
-        if words and not read:
-            stray.append(number)
-            if len(stray) > 20 + filled:
+        line_entries = _parse_entries(words)
+        entries += line_entries
+        lines_with_ops += bool(line_entries)
+        if words and not line_entries:
+            stray_lines.append(number)
+            if len(stray_lines) > 20 + lines_with_ops:
                 return None
-    if len(stray) > 4 + filled or not any(_SURELY_AN_OP.search(name) for name, _ in entries):
+    if len(stray_lines) > 4 + lines_with_ops or not any(_SURELY_AN_OP.search(name) for name, _ in entries):
         return None
     counted = any(count is not None for _, count in entries)
     weights: Counter[str] = Counter()
     for name, count in entries:
         weights[dotted(name)] += 1 if count is None else count
-    found = OpList("op census", dict(weights), "calls")
+    op_list = OpList("op census", dict(weights), "calls")
     if not counted:
-        found = OpList("list of ops", dict.fromkeys(weights, 1))
-    found.written = _written(name for name, _ in entries)
-    found.any_overload = {dotted(name) for name, _ in entries if not name.endswith(".default")}
-    if stray:
-        found.warnings.append(f"no op was read on line {', '.join(map(str, stray[:10]))}")
-    return found
+        op_list = OpList("list of ops", dict.fromkeys(weights, 1))
+    op_list.written = _names_as_written(name for name, _ in entries)
+    op_list.any_overload = {dotted(name) for name, _ in entries if not name.endswith(".default")}
+    if stray_lines:
+        op_list.warnings.append(f"no op was read on line {', '.join(map(str, stray_lines[:10]))}")
+    return op_list
 
 
-def _entries(words: list[str]) -> list[tuple[str, int | None]]:
+def _parse_entries(words: list[str]) -> list[tuple[str, int | None]]:
+    """Return the ops among one line's words, each with its count if it has one."""
     if all(map(OP.fullmatch, words)):
         return [(word, None) for word in words]
     if len(words) > 2 and len(words) % 2 and not _COUNT.fullmatch(words[0]):
@@ -162,17 +169,17 @@ def _entries(words: list[str]) -> list[tuple[str, int | None]]:
 
 
 def census_text(calls: Mapping[str, int]) -> str:
-    """As `sort | uniq -c | sort -n` prints it."""
+    """Return the call counts as `sort | uniq -c | sort -n` prints them."""
     ordered = sorted(calls, key=lambda op: (calls[op], op))
     return "".join(f"{calls[op]:7} {op if op.isprintable() else json.dumps(op)}\n" for op in ordered)
 
 
 def coverage_text(models: Mapping[str, int], offered: Iterable[str]) -> str:
-    """PyTorch mobile's `coverage.yaml`."""
+    """Return the text of PyTorch mobile's `coverage.yaml`."""
     generated = set(offered)
     covered = {qualified(op): count for op, count in models.items() if op in generated}
     uncovered = {qualified(op): count for op, count in models.items() if op not in generated}
-    return _yaml(
+    return _dump_yaml(
         _coverage=round(100 * len(covered) / len(models), 2) if models else 0.0,
         _covered_ops=len(covered),
         _generated_ops=len(generated),
@@ -185,9 +192,9 @@ def coverage_text(models: Mapping[str, int], offered: Iterable[str]) -> str:
 
 
 def manifest_text(kernel_keys: Mapping[str, Iterable[str]], models: Mapping[str, Iterable[str]]) -> str:
-    """ExecuTorch's `selected_operators.yaml`. An op without keys takes its default kernel."""
+    """Return the text of ExecuTorch's `selected_operators.yaml`. An op without keys gets the default kernel."""
     flags = {"include_all_overloads": False, "is_root_operator": True, "is_used_for_training": True}
-    return _yaml(
+    return _dump_yaml(
         build_features=[],
         custom_classes=[],
         et_kernel_metadata={qualified(op): sorted(keys) or ["default"] for op, keys in kernel_keys.items()},
@@ -198,5 +205,5 @@ def manifest_text(kernel_keys: Mapping[str, Iterable[str]], models: Mapping[str,
     )
 
 
-def _yaml(**document: Any) -> str:
+def _dump_yaml(**document: Any) -> str:
     return yaml.safe_dump(document, width=2**30)

@@ -8,9 +8,15 @@ from typing import Any
 
 from opvary.data.tensor import InvalidVariation, TensorSpec, from_number
 from opvary.data.variation import Variation
-from opvary.interop.op_names import fits, in_todays_torch, old_parameters, renamed, sibling_overloads
+from opvary.interop.op_names import (
+    accepts_arguments,
+    old_parameters,
+    sibling_overloads,
+    upgrade_op,
+    with_new_op,
+)
 from opvary.interop.rows import ParsedRows, unreadable_row
-from opvary.interop.tables import pieces, sections, split_commas, tidy
+from opvary.interop.tables import normalize_spaces, sections, split_at_matches, split_commas
 from opvary.ops import find_op, schema_of
 
 _HEADING = re.compile(r"\bOperator ?: ?(\S+)")
@@ -33,57 +39,64 @@ _STATISTICS = {
 
 
 def read_operator_log(text: str) -> ParsedRows:
-    text = tidy(text)
+    text = normalize_spaces(text)
     table = ParsedRows()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python's parser comments on odd literals
         for heading, section in sections(text, _HEADING):
             op = (heading or "unknown").removeprefix("torch.ops.")
-            table.rows += _uncounted(op, _ROW.split(section, maxsplit=1)[0])
-            for start, row in pieces(section, _ROW):
+            table.rows += _rows_without_count(op, _ROW.split(section, maxsplit=1)[0])
+            for start, row in split_at_matches(section, _ROW):
                 call, rest = _cut_after_call(row)
-                table.rows.append(_row(op, call, int(start[1] or 1)))
-                table.rows += _uncounted(op, rest)
+                table.rows.append(_parse_row(op, call, int(start[1] or 1)))
+                table.rows += _rows_without_count(op, rest)
     return table
 
 
-def _uncounted(op: str, text: str) -> list[Variation]:
+def _rows_without_count(op: str, text: str) -> list[Variation]:
+    """Return an unreadable row for each line that looks like a call but has no `cnt:`."""
     lines = (line for line in text.split("\n") if "T([" in line)
     return [unreadable_row(op, line, "the row does not start with 'cnt: N,'") for line in lines]
 
 
 def _cut_after_call(row: str) -> tuple[str, str]:
-    """The call, which may be wrapped over lines, and whatever follows it."""
+    """Split a row into its call, which may be wrapped over lines, and whatever follows it."""
     end = re.search(r"\}\s*\)", row)
-    return (" ".join(row[: end.end()].split()), row[end.end() :]) if end else (" ".join(row.split()), "")
+    if end is None:
+        return " ".join(row.split()), ""
+    return " ".join(row[: end.end()].split()), row[end.end() :]
 
 
-def _row(op: str, text: str, calls: int) -> Variation:
+def _parse_row(op: str, text: str, calls: int) -> Variation:
     try:
-        positional, keywords = _parsed(text)
+        positional, keywords = _parse_call(text)
     except InvalidVariation as error:
         return unreadable_row(op, text, f"the row cannot be read: {error}", calls=calls)
-    row = Variation(op, _named(op, positional) | keywords, calls)
+    row = Variation(op, _name_arguments(op, positional) | keywords, calls)
     if find_op(op) is None and old_parameters(op) is None:
         for other in sibling_overloads(op):
-            if fits(other, args := _named(other, positional) | keywords):
-                return renamed(row, other, args)
-    return _for_the_cpu(in_todays_torch(row))
+            if accepts_arguments(other, args := _name_arguments(other, positional) | keywords):
+                return with_new_op(row, other, args)
+    return _with_cpu_statistics(upgrade_op(row))
 
 
-def _named(op: str, positional: list[Any]) -> dict[str, Any]:
+def _name_arguments(op: str, positional: list[Any]) -> dict[str, Any]:
     names = list(schema_of(op).parameters if find_op(op) else old_parameters(op) or ())
     names += [f"argument_{place + 1}" for place in range(len(names), len(positional))]
     return dict(zip(names, positional, strict=False))
 
 
-def _parsed(text: str) -> tuple[list[Any], dict[str, Any]]:
+def _parse_call(text: str) -> tuple[list[Any], dict[str, Any]]:
+    """Parse `((arguments), {keywords})` without evaluating it."""
     split_commas(text)  # bounds the length and the nesting before Python's parser sees it
     try:
         match ast.parse(text, mode="eval").body:
             case ast.Tuple(elts=[ast.Tuple(elts=items) | ast.List(elts=items), ast.Dict() as named]):
-                keywords = {str(_value(k)): _value(v) for k, v in zip(named.keys, named.values, strict=True)}
-                return [_value(item) for item in items], keywords
+                keywords = {
+                    str(_parse_value(key)): _parse_value(value)
+                    for key, value in zip(named.keys, named.values, strict=True)
+                }
+                return [_parse_value(item) for item in items], keywords
     except InvalidVariation:
         raise
     except (SyntaxError, ValueError, OverflowError, MemoryError, RecursionError):
@@ -91,29 +104,31 @@ def _parsed(text: str) -> tuple[list[Any], dict[str, Any]]:
     raise InvalidVariation("expected ((arguments), {keywords})")
 
 
-def _value(node: ast.expr | None, depth: int = 0) -> Any:
+def _parse_value(node: ast.expr | None, depth: int = 0) -> Any:
     match node:
         case ast.Constant(value=bool() | str() | None as value):
             return value
         case ast.List(elts=items) | ast.Tuple(elts=items) if depth < 2:
-            return [_value(item, depth + 1) for item in items]
+            return [_parse_value(item, depth + 1) for item in items]
         case ast.Name(id=name) if name in _DTYPES:
             return _DTYPES[name]
         case ast.Attribute(value=ast.Name(id="torch"), attr=name):
             return _DTYPE_ALIASES.get(name, name)
         case ast.Call(func=ast.Name(id="T"), args=args, keywords=keywords):
-            fields = dict(zip(("shape", "dtype", "stride"), map(_value, args), strict=False))
-            return TensorSpec.from_json(fields | {str(word.arg): _value(word.value) for word in keywords})
+            fields = dict(zip(("shape", "dtype", "stride"), map(_parse_value, args), strict=False))
+            return TensorSpec.from_json(
+                fields | {str(word.arg): _parse_value(word.value) for word in keywords}
+            )
         case ast.Call(func=ast.Name(id="device") | ast.Attribute(attr="device")):
             return "cpu"
         case ast.Call(func=ast.Name(id="ST")):
             raise InvalidVariation("a sparse tensor cannot be described")
         case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return from_number(-_number(operand))
-    return from_number(_number(node))
+            return from_number(-_parse_number(operand))
+    return from_number(_parse_number(node))
 
 
-def _number(node: ast.expr | None) -> int | float:
+def _parse_number(node: ast.expr | None) -> int | float:
     match node:
         case ast.Constant(value=float() as number):
             return number
@@ -126,7 +141,8 @@ def _number(node: ast.expr | None) -> int | float:
     )
 
 
-def _for_the_cpu(row: Variation) -> Variation:
+def _with_cpu_statistics(row: Variation) -> Variation:
+    """Give a norm's saved statistics the dtype that torch requires on the CPU, with a note."""
     sources = (row.args.get(name) for name in ("weight", "running_mean", "input"))
     source = next((tensor for tensor in sources if isinstance(tensor, TensorSpec)), None)
     for name in _STATISTICS.get(row.name, ()):

@@ -17,7 +17,7 @@ from opvary.data.tensor import FLOAT_DTYPES, InvalidVariation, TensorSpec, from_
 from opvary.data.variation import Variation
 from opvary.errors import UserError
 from opvary.files import parse_json
-from opvary.interop.op_names import DTYPES, fits, sibling_overloads
+from opvary.interop.op_names import DTYPES, accepts_arguments, sibling_overloads
 from opvary.interop.rows import ParsedRows, unreadable_row
 from opvary.ops import Parameter, find_op, schema_of
 from opvary.ops.schemas import MEMORY_FORMATS
@@ -38,10 +38,10 @@ _C_TYPES = {
 }
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # torch makes a Python number into a tensor of one of these before the profiler sees it.
-_STAND_INS = {"float64": 0.5, "int64": 2}
+_PLACEHOLDER_SCALARS = {"float64": 0.5, "int64": 2}
 
 
-class _Inputs(msgspec.Struct):
+class _EventInputs(msgspec.Struct):
     shapes: list[Any] | None = msgspec.field(name="Input Dims", default=None)
     types: list[str] = msgspec.field(name="Input type", default_factory=list)
     strides: list[Any] | None = msgspec.field(name="Input Strides", default=None)
@@ -54,11 +54,15 @@ class _OpEvent(msgspec.Struct):
     tid: int | str
     ts: float
     dur: float
-    args: _Inputs = msgspec.field(default_factory=_Inputs)
+    args: _EventInputs = msgspec.field(default_factory=_EventInputs)
 
 
 class _Trace(msgspec.Struct):
     events: list[dict[str, Any]] = msgspec.field(name="traceEvents")
+
+
+class _OtherOverload(Exception):
+    """The recorded inputs belong to another overload of the op."""
 
 
 def read_profile(text: str, source: Path) -> ParsedRows:
@@ -77,16 +81,20 @@ def read_profile(text: str, source: Path) -> ParsedRows:
         raise UserError(
             f"{source}: this trace has no shapes; profile with record_shapes=True and the CPU activity"
         )
-    usual = next((name for name, _ in dtypes.most_common() if name in FLOAT_DTYPES - {"float64"}), "float32")
-    rows = list(_outermost(shaped, str(usual)))
-    lossy = sum(1 for row in rows if row.notes)
-    return ParsedRows(
-        rows, [f"{lossy} calls have an argument that the trace lost; their `notes` name it"] if lossy else []
+    usual_dtype = next(
+        (name for name, _ in dtypes.most_common() if name in FLOAT_DTYPES - {"float64"}), "float32"
     )
+    rows = list(_outermost_calls(shaped, str(usual_dtype)))
+    lossy = sum(1 for row in rows if row.notes)
+    warnings = [f"{lossy} calls have an argument that the trace lost; their `notes` name it"] if lossy else []
+    return ParsedRows(rows, warnings)
 
 
-def _outermost(events: list[_OpEvent], usual: str) -> Iterator[Variation]:
-    """What a capture sees: an op that torch always decomposes gives way to its parts, and any other hides them."""
+def _outermost_calls(events: list[_OpEvent], usual_dtype: str) -> Iterator[Variation]:
+    """Yield the calls that a capture would see.
+
+    An op that torch always decomposes is replaced by its parts, and any other op hides the calls inside it.
+    """
     thread, end = None, 0.0
     known: dict[str, Variation | None] = {}
     for event in events:
@@ -94,28 +102,28 @@ def _outermost(events: list[_OpEvent], usual: str) -> Iterator[Variation]:
             continue
         fields = [event.args.types, event.args.shapes, event.args.strides, event.args.texts]
         if (key := f"{event.name}{fields}") not in known:
-            known[key] = _row(event.name.replace("::", "."), fields, usual)
+            known[key] = _parse_event(event.name.replace("::", "."), fields, usual_dtype)
         if row := known[key]:
             thread, end = (event.pid, event.tid), event.ts + event.dur
             yield row
 
 
-def _row(name: str, fields: list[Any], usual: str) -> Variation | None:
-    """None for an op that is only its parts."""
-    types, shapes, strides, texts = (it or [None] * len(fields[0]) for it in fields)
+def _parse_event(name: str, fields: list[Any], usual_dtype: str) -> Variation | None:
+    """Return the event's call, or None for an op that torch decomposes."""
+    types, shapes, strides, texts = (field or [None] * len(fields[0]) for field in fields)
     overloads = sibling_overloads(f"{name}.default", with_outs=True)
     if not overloads:
-        return (
-            None
-            if name.startswith(("aten.", "profiler."))
-            else unreadable_row(f"{name}.default", str(fields), f"this torch has no op {name}")
-        )
+        if name.startswith(("aten.", "profiler.")):
+            return None
+        return unreadable_row(f"{name}.default", str(fields), f"this torch has no op {name}")
     fitting = [op for op in overloads if len(schema_of(op).parameters) == len(types)]
     reason = "no overload in this torch takes its arguments"
     for op in fitting:
         parameters = schema_of(op).parameters.values()
         try:
-            row = _call(op, list(zip(parameters, types, shapes, strides, texts, strict=True)), usual)
+            row = _build_variation(
+                op, list(zip(parameters, types, shapes, strides, texts, strict=True)), usual_dtype
+            )
         except _OtherOverload:
             continue
         except (
@@ -129,7 +137,7 @@ def _row(name: str, fields: list[Any], usual: str) -> Variation | None:
         ) as error:
             reason, fitting = str(error), [op]
             continue
-        if fits(op, row.args):
+        if accepts_arguments(op, row.args):
             return None if _is_composite(op) else row
     op = (fitting or overloads)[0]
     return None if _is_composite(op) else unreadable_row(op, str(fields), reason)
@@ -140,34 +148,31 @@ def _is_composite(op: str) -> bool:
     return bool(overload.has_kernel_for_dispatch_key(_COMPOSITE))
 
 
-class _OtherOverload(Exception):
-    pass
+def _build_variation(
+    op: str, inputs: list[tuple[Parameter, Any, Any, Any, Any]], usual_dtype: str
+) -> Variation:
+    """Return a call of the overload `op`. Raise `_OtherOverload` if the inputs' types do not fit it.
 
-
-def _call(op: str, inputs: list[tuple[Parameter, Any, Any, Any, Any]], usual: str) -> Variation:
+    The trace gives no dtypes for a list of tensors, so those get `usual_dtype`.
+    """
     args: dict[str, Any] = {}
     notes = []
     for parameter, c_type, shape, stride, text in inputs:
         name, is_tensor = parameter.name, c_type in _C_TYPES or c_type == "TensorList"
-        if c_type and (
-            is_tensor != (parameter.kind == "Tensor") or c_type.endswith("List") > parameter.is_list
-        ):
+        is_unexpected_list = c_type.endswith("List") and not parameter.is_list
+        if c_type and (is_tensor != (parameter.kind == "Tensor") or is_unexpected_list):
             raise _OtherOverload
         if c_type == "TensorList":
-            args[name] = [replace(_tensor(it, usual, None), assumed=True) for it in shape]
+            args[name] = [replace(_tensor_spec(sizes, usual_dtype, None), assumed=True) for sizes in shape]
         elif (
-            is_tensor
-            and not shape
-            and args
-            and (number := _STAND_INS.get(_C_TYPES[c_type]))
-            and name == "other"
+            is_tensor and name == "other" and args and not shape and _C_TYPES[c_type] in _PLACEHOLDER_SCALARS
         ):
-            args[name] = number
+            number = args[name] = _PLACEHOLDER_SCALARS[_C_TYPES[c_type]]
             notes.append(f"the trace lost the value of {name}; {number} stands in")
         elif is_tensor:
-            args[name] = _tensor(shape, _C_TYPES[c_type], stride)
+            args[name] = _tensor_spec(shape, _C_TYPES[c_type], stride)
         elif text:
-            args[name] = _scalar(parameter, text)
+            args[name] = _parse_scalar(parameter, text)
         elif not (parameter.is_placement or parameter.optional or parameter.has_default):
             raise InvalidVariation(f"the trace lost {name}, which has no default")
         elif parameter.kind == "str" or (c_type and not parameter.is_placement):
@@ -175,14 +180,13 @@ def _call(op: str, inputs: list[tuple[Parameter, Any, Any, Any, Any]], usual: st
     return Variation(op, args, notes=tuple(notes))
 
 
-def _tensor(shape: Any, dtype: str, stride: Any) -> TensorSpec:
+def _tensor_spec(shape: Any, dtype: str, stride: Any) -> TensorSpec:
     return TensorSpec.from_json({"shape": shape, "dtype": dtype, "stride": stride or None})
 
 
-def _scalar(parameter: Parameter, text: str) -> Any:
-    value: Any = (
-        from_number(float(text)) if text.lstrip("-") in ("inf", "nan") else ast.literal_eval(text[:2000])
-    )
+def _parse_scalar(parameter: Parameter, text: str) -> Any:
+    is_special = text.lstrip("-") in ("inf", "nan")
+    value: Any = from_number(float(text)) if is_special else ast.literal_eval(text[:2000])
     if parameter.kind == "ScalarType":
         return DTYPES[value]
     if parameter.kind == "Layout":

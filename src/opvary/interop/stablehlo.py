@@ -1,4 +1,4 @@
-"""The ATen call that computes what a StableHLO row describes, where the row says enough."""
+"""Translating a row of a StableHLO table to the ATen call that computes the same."""
 
 import re
 from collections.abc import Callable
@@ -16,13 +16,16 @@ _SECOND_OPERAND = {"dot": "tensor", "mv": "vec", "mm": "mat2", "bmm": "mat2", "m
 
 
 @dataclass(frozen=True)
-class Row:
+class StableHloRow:
+    """One row of a stage table: its operands' shapes, its attributes and its op names."""
+
     shapes: list[Shape]
     attributes: dict[str, str]
     ttnn_op: str
     torch_name: str  # the op that the row was lowered from
 
     def operands(self, *counts: int) -> list[Shape]:
+        """Return the operands' shapes. Raise `InvalidVariation` unless their number is one of `counts`."""
         if len(self.shapes) not in counts:
             raise InvalidVariation(
                 f"it lists {len(self.shapes)} operands, not {' or '.join(map(str, counts))}"
@@ -30,7 +33,7 @@ class Row:
         return self.shapes
 
     def groups(self, *names: str) -> list[list[int]]:
-        """The lists in an attribute such as `[2] x [1]` or `[[0, 0], [1, 1]]`."""
+        """Return the lists in the first of these attributes, such as `[2] x [1]` or `[[0, 0], [1, 1]]`."""
         text = next((self.attributes[name] for name in names if name in self.attributes), None)
         if text is None:
             raise InvalidVariation(f"it does not give {names[0]}")
@@ -49,84 +52,86 @@ class Row:
         return numbers[0]
 
 
-def _call(op: str, shapes: dict[str, Shape], **rest: Any) -> Variation:
+def _aten_call(op: str, shapes: dict[str, Shape], **rest: Any) -> Variation:
     op = f"aten.{op}" if "." in op else f"aten.{op}.default"
     return Variation(op, {name: assumed_tensor(op, name, shape) for name, shape in shapes.items()} | rest)
 
 
-def _unary(op: str, row: Row) -> Variation:
-    return _call(op, {"self": row.operands(1)[0]})
+def _unary(op: str, row: StableHloRow) -> Variation:
+    return _aten_call(op, {"self": row.operands(1)[0]})
 
 
-def _binary(op: str, row: Row) -> Variation:
+def _binary(op: str, row: StableHloRow) -> Variation:
     first, second = row.operands(2)
-    return _call(op, {"self": first, "exponent" if op.startswith("pow") else "other": second})
+    return _aten_call(op, {"self": first, "exponent" if op.startswith("pow") else "other": second})
 
 
-def _compare(row: Row) -> Variation:
+def _compare(row: StableHloRow) -> Variation:
     direction = row.ttnn_op.removeprefix("ttnn.")
     if direction not in ("eq", "ne", "lt", "le", "gt", "ge"):
         raise InvalidVariation("it does not say which comparison")
     return _binary(f"{direction}.Tensor", row)
 
 
-def _convert(row: Row) -> Variation:
-    cast = _call("_to_copy", {"self": row.operands(1)[0]}, dtype="float32")
+def _convert(row: StableHloRow) -> Variation:
+    cast = _aten_call("_to_copy", {"self": row.operands(1)[0]}, dtype="float32")
     return replace(cast, notes=("the table gives no dtypes; a cast from bfloat16 to float32 is assumed",))
 
 
-def _clamp(row: Row) -> Variation:
+def _clamp(row: StableHloRow) -> Variation:
     shapes = row.operands(1, 2, 3)
     if len(shapes) < 3:  # StableHLO prints operands of one type only once
         if shapes[0] != shapes[-1]:
             raise InvalidVariation("it does not say which shape is which operand's")
         shapes = shapes[:1] * 3
-    return _call("clamp.Tensor", {"self": shapes[1], "min": shapes[0], "max": shapes[2]})
+    return _aten_call("clamp.Tensor", {"self": shapes[1], "min": shapes[0], "max": shapes[2]})
 
 
-def _select(row: Row) -> Variation:
+def _select(row: StableHloRow) -> Variation:
     shapes = row.operands(2, 3)
-    return _call("where.self", {"condition": shapes[0], "self": shapes[1], "other": shapes[-1]})
+    return _aten_call("where.self", {"condition": shapes[0], "self": shapes[1], "other": shapes[-1]})
 
 
-def _reshape(row: Row) -> Variation:
+def _reshape(row: StableHloRow) -> Variation:
     source, result = row.operands(2)
-    return _call("view", {"self": source}, size=result)
+    return _aten_call("view", {"self": source}, size=result)
 
 
-def _with_dims(op: str, row: Row) -> Variation:
-    return _call(op, {"self": row.operands(1, 2)[0]}, dims=row.numbers("dims", "permutation", "dimensions"))
+def _with_dims(op: str, row: StableHloRow) -> Variation:
+    return _aten_call(
+        op, {"self": row.operands(1, 2)[0]}, dims=row.numbers("dims", "permutation", "dimensions")
+    )
 
 
-def _broadcast(row: Row) -> Variation:
+def _broadcast(row: StableHloRow) -> Variation:
     if len(row.shapes) != 2:
         raise InvalidVariation("it does not give the shape to broadcast to")
     source, result = row.shapes
     if row.numbers("dims") != list(range(len(result) - len(source), len(result))):
         raise InvalidVariation("it broadcasts along dims that no single ATen call does")
-    return _call("expand", {"self": source}, size=result)
+    return _aten_call("expand", {"self": source}, size=result)
 
 
-def _concatenate(row: Row) -> Variation:
+def _concatenate(row: StableHloRow) -> Variation:
     tensors = [assumed_tensor("aten.cat.default", "tensors", shape) for shape in row.shapes]
-    return _call("cat", {}, tensors=tensors, dim=row.number("dim", "dimension"))
+    return _aten_call("cat", {}, tensors=tensors, dim=row.number("dim", "dimension"))
 
 
-def _slice(row: Row) -> Variation:
+def _slice(row: StableHloRow) -> Variation:
     (shape,) = row.operands(1)
     parts = row.attributes.get("indices", "").replace(" ", "").strip("[]").split(",")
     ranges = [re.fullmatch(r"(\d{1,18}):(\d{1,18})(?::(\d{1,18}))?", part) for part in parts]
-    bounds = [(int(found[1]), int(found[2]), int(found[3] or 1)) for found in ranges if found]
+    bounds = [(int(match[1]), int(match[2]), int(match[3] or 1)) for match in ranges if match]
     if not len(bounds) == len(parts) == len(shape):
         raise InvalidVariation("it does not give a range for each dim")
     cut = [dim for dim, size in enumerate(shape) if bounds[dim] != (0, size, 1)] or [0]
     if len(cut) > 1:
         raise InvalidVariation("it cuts several dims, and aten.slice cuts one")
     start, end, step = bounds[cut[0]]
-    return _call("slice.Tensor", {"self": shape}, dim=cut[0], start=start, end=end, step=step)
+    return _aten_call("slice.Tensor", {"self": shape}, dim=cut[0], start=start, end=end, step=step)
 
 
-def _product(row: Row) -> Variation:
+def _product(row: StableHloRow) -> Variation:
     left, right = row.operands(2)
     batch = row.groups("batching_dims") if "batching_dims" in row.attributes else [[], []]
     leading = list(range(len(left) - 2))
@@ -140,10 +145,10 @@ def _product(row: Row) -> Variation:
     if len(left) > 2 and len(right) != len(left):
         raise InvalidVariation("its operands differ in rank")
     op = _PRODUCTS.get((len(left), len(right)), "matmul")
-    return _call(op, {"self": left, _SECOND_OPERAND[op]: right})
+    return _aten_call(op, {"self": left, _SECOND_OPERAND[op]: right})
 
 
-def _convolution(row: Row) -> Variation:
+def _convolution(row: StableHloRow) -> Variation:
     image, weight = row.operands(2)
     if "lhs_dilate" in row.attributes:
         raise InvalidVariation(
@@ -154,7 +159,7 @@ def _convolution(row: Row) -> Variation:
     pads = row.groups("pad")
     if any(len(pad) != 2 or pad[0] != pad[1] for pad in pads):
         raise InvalidVariation("its padding is uneven, which aten.convolution's is not")
-    return _call(
+    return _aten_call(
         "convolution",
         {"input": image, "weight": weight},
         stride=row.numbers("stride"),
@@ -166,27 +171,27 @@ def _convolution(row: Row) -> Variation:
     )
 
 
-def _reduce(op: str, row: Row) -> Variation:
+def _reduce(op: str, row: StableHloRow) -> Variation:
     dims = row.numbers("dim", "dims", "dimensions")
     if not dims:  # ATen reads an empty list as every dim
         raise InvalidVariation("it reduces no dim")
     tensors = {"self": row.operands(1, 2)[0]}
     if op in ("all", "any") and len(dims) == 1:
-        return _call(f"{op}.dim", tensors, dim=dims[0])
+        return _aten_call(f"{op}.dim", tensors, dim=dims[0])
     if op in ("all", "any"):
-        return _call(f"{op}.dims", tensors, dim=dims)
-    return _call(op, tensors, dim=row.number("dim") if op == "prod.dim_int" else dims)
+        return _aten_call(f"{op}.dims", tensors, dim=dims)
+    return _aten_call(op, tensors, dim=row.number("dim") if op == "prod.dim_int" else dims)
 
 
-def _gather(row: Row) -> Variation:
+def _gather(row: StableHloRow) -> Variation:
     table, indices = row.operands(2)
     if row.torch_name != "aten::embedding" or row.number("index_vector_dim") != len(indices):
         raise InvalidVariation("it does not give the slice sizes")
-    return _call("embedding", {"weight": table, "indices": indices})
+    return _aten_call("embedding", {"weight": table, "indices": indices})
 
 
-def _empty(row: Row) -> Variation:
-    return _call("empty.memory_format", {}, size=row.operands(1)[0], dtype="bfloat16")
+def _empty(row: StableHloRow) -> Variation:
+    return _aten_call("empty.memory_format", {}, size=row.operands(1)[0], dtype="bfloat16")
 
 
 _UNARY = {
@@ -208,7 +213,7 @@ _REDUCTIONS = {
     **{"add": "sum.dim_IntList", "multiply": "prod.dim_int", "maximum": "amax", "minimum": "amin"},
     **{"and": "all", "or": "any"},
 }
-RULES: dict[str, Callable[[Row], Variation]] = {
+RULES: dict[str, Callable[[StableHloRow], Variation]] = {
     **{f"stablehlo.{name}": partial(_unary, op) for name, op in _UNARY.items()},
     **{f"stablehlo.{name}": partial(_binary, op) for name, op in _BINARY.items()},
     **{f"stablehlo.reduce_stablehlo.{name}": partial(_reduce, op) for name, op in _REDUCTIONS.items()},
@@ -228,7 +233,7 @@ RULES: dict[str, Callable[[Row], Variation]] = {
     "tensor.empty": _empty,
 }
 
-# For a table pasted without its heading: what gives its op away, in order of trust.
+# What identifies the op of a table that was pasted without its heading, the most reliable first.
 _BY_ATTRIBUTE = {"indices": "slice", "contracting_dims": "dot_general", "feature_group_count": "convolution"}
 _BY_TTNN_OP = {
     **{name: name for name in (*_UNARY, *_BINARY, "clamp", "reshape", "transpose")},
@@ -240,14 +245,15 @@ _BY_TTNN_OP = {
 }
 
 
-def evident_op(row: Row) -> str | None:
+def infer_op(row: StableHloRow) -> str | None:
+    """Return the StableHLO op that the row's attributes or ttnn op imply, or None."""
     by_attribute = (op for name, op in _BY_ATTRIBUTE.items() if name in row.attributes)
     name = next(by_attribute, _BY_TTNN_OP.get(row.ttnn_op.removeprefix("ttnn.")))
-    return name and f"stablehlo.{name}"
+    return f"stablehlo.{name}" if name else None
 
 
-def as_aten(op: str, row: Row) -> Variation:
-    """Raises `InvalidVariation`, with the reason, where the row does not say enough."""
+def as_aten(op: str, row: StableHloRow) -> Variation:
+    """Return the ATen call for a row of `op`. Raise `InvalidVariation` if the row does not say enough."""
     if op.endswith(".constant"):
         raise InvalidVariation("it does not give the constant's values")
     if op not in RULES:

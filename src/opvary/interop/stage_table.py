@@ -10,7 +10,7 @@ from opvary.data.variation import Variation
 from opvary.interop import stablehlo
 from opvary.interop.page import ValueReader
 from opvary.interop.rows import ParsedRows, assumed_tensor, resolve, unreadable_row
-from opvary.interop.tables import pieces, sections, table_rows, without_markup
+from opvary.interop.tables import sections, split_at_matches, table_rows, without_markup
 from opvary.ops import find_op, schema_of
 
 _HEADING = re.compile(
@@ -29,16 +29,19 @@ _CASTS = ("prims::convert_element_type", "aten::_to_copy")
 
 @dataclass(frozen=True)
 class _Line:
+    """One parsed line of the table. `row` holds the error if the line could not be read."""
+
     op: str | None
     text: str
-    row: stablehlo.Row | InvalidVariation
+    row: stablehlo.StableHloRow | InvalidVariation
     baseline: dict[str, Any]
 
 
 def read_stage_table(text: str, file_stem: str, bindings: Mapping[str, int]) -> ParsedRows:
+    """Read a stage table. For rows without a heading, the op is inferred from them or from `file_stem`."""
     text = re.sub(r"\n+", "\n", without_markup(text))
     lines = [
-        _line(op, row, end, bindings)
+        _parse_line(op, row, end, bindings)
         for op, section in sections(text, _HEADING)
         for row, end in table_rows(section, _ROW, _OPENING, _END)
         if op or _OPENING.search(row) or (end and end[2])
@@ -51,18 +54,18 @@ def read_stage_table(text: str, file_stem: str, bindings: Mapping[str, int]) -> 
         if _are_casts([line.row for line in lines if line.op is None]):
             fallback = "stablehlo.convert"
             table.warnings.append("the table has no heading; its rows are read as stablehlo.convert")
-    table.rows = [replace(_variation(line, fallback, bindings), baseline=line.baseline) for line in lines]
+    table.rows = [replace(_to_variation(line, fallback, bindings), baseline=line.baseline) for line in lines]
     return table
 
 
-def _are_casts(rows: list[stablehlo.Row | InvalidVariation]) -> bool:
-    """A cast lowers to stablehlo.convert alone, so one such row names a table of single operands."""
-    read = [row for row in rows if isinstance(row, stablehlo.Row)]
-    plain = all(len(row.shapes) == 1 and not row.attributes and not row.ttnn_op for row in read)
-    return plain and any(row.torch_name in _CASTS for row in read)
+def _are_casts(rows: list[stablehlo.StableHloRow | InvalidVariation]) -> bool:
+    """Return whether these are rows of `stablehlo.convert`: single operands, at least one from a cast."""
+    readable = [row for row in rows if isinstance(row, stablehlo.StableHloRow)]
+    plain = all(len(row.shapes) == 1 and not row.attributes and not row.ttnn_op for row in readable)
+    return plain and any(row.torch_name in _CASTS for row in readable)
 
 
-def _line(op: str | None, text: str, end: re.Match[str] | None, bindings: Mapping[str, int]) -> _Line:
+def _parse_line(op: str | None, text: str, end: re.Match[str] | None, bindings: Mapping[str, int]) -> _Line:
     if end is None:
         return _Line(op, text, InvalidVariation("it has no stage; is it cut short?"), {})
     baseline = {"stage": int(end[3] or end[4]), "torch_name": end[2], "ttnn_op": end[1]}
@@ -79,13 +82,13 @@ def _line(op: str | None, text: str, end: re.Match[str] | None, bindings: Mappin
         return _Line(
             op, text, InvalidVariation(f"expected a tensor or 'NAME: VALUE', not {rest!r:.60}"), baseline
         )
-    attributes = {name[1]: value.strip() for name, value in pieces(rest, _ATTRIBUTE)}
-    return _Line(op, text, stablehlo.Row(shapes, attributes, end[1] or "", end[2] or ""), baseline)
+    attributes = {name[1]: value.strip() for name, value in split_at_matches(rest, _ATTRIBUTE)}
+    return _Line(op, text, stablehlo.StableHloRow(shapes, attributes, end[1] or "", end[2] or ""), baseline)
 
 
-def _variation(line: _Line, fallback: str | None, bindings: Mapping[str, int]) -> Variation:
-    evident = stablehlo.evident_op(line.row) if isinstance(line.row, stablehlo.Row) else None
-    op = line.op or evident or fallback
+def _to_variation(line: _Line, fallback: str | None, bindings: Mapping[str, int]) -> Variation:
+    inferred = stablehlo.infer_op(line.row) if isinstance(line.row, stablehlo.StableHloRow) else None
+    op = line.op or inferred or fallback
     try:
         if isinstance(line.row, InvalidVariation):
             raise line.row
@@ -97,13 +100,13 @@ def _variation(line: _Line, fallback: str | None, bindings: Mapping[str, int]) -
         return unreadable_row(op or "unknown", line.text.replace(" ", ""), f"the row is not enough: {error}")
 
 
-def _aten_row(op: str, row: stablehlo.Row, bindings: Mapping[str, int]) -> Variation:
-    """A row as opvary exports it: the leading tensors, then the other arguments by name."""
+def _aten_row(op: str, row: stablehlo.StableHloRow, bindings: Mapping[str, int]) -> Variation:
+    """Read a row as opvary exports it: the leading tensors, then the other arguments by name."""
     names = list(schema_of(op).parameters)
     if len(row.shapes) > len(names):
         raise InvalidVariation(f"it lists more operands than {op} takes")
     args: dict[str, Any] = {
-        n: assumed_tensor(op, n, shape) for n, shape in zip(names, row.shapes, strict=False)
+        name: assumed_tensor(op, name, shape) for name, shape in zip(names, row.shapes, strict=False)
     }
     for name, text in row.attributes.items():
         reader = ValueReader(op, name, bindings)

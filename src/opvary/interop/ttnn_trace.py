@@ -1,4 +1,8 @@
-"""Reading what tt-metal's tracer writes, including ttnn's objects in the forms in which it prints them."""
+"""Reading the traces that tt-metal's tracer writes.
+
+The tracer prints ttnn's objects as C++ reprs, Python reprs and JSON, nested in each other, and the old ones
+are not well formed. Each is first parsed to dicts and lists, then rebuilt as a variation holds it.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +24,6 @@ from opvary.interop.rows import ParsedRows, unreadable_row
 from opvary.ttnn_api.arguments import canonical_arguments
 from opvary.ttnn_api.signatures import COMPUTE_CONFIG, TRANSFERS, fields_of, is_class, overloads_of, table
 
-# Reading ttnn's objects back from the ways in which its tracers print them.
-#
-# These are C++ reprs, Python reprs and JSON, nested in each other, and the old ones are not well formed.
-
-
 _MAX_DEPTH = 24
 _MAX_KEPT_INTEGERS = 2**15
 _CORE = r"(?:[{(]x[:=] ?(\d+), ?y[:=] ?(\d+)[})]|(\d+)-(\d+))"
@@ -33,177 +32,14 @@ _GRID_SIZE = re.compile(rf"(?:compute_grid|compute_with_storage_grid_size)[:=] ?
 _TOKENS = re.compile(r"[][{}(),=]|(?:::|[^][{}(),=:\s])+|:")
 _CLOSING = {"[": "]", "{": "}", "(": ")"}
 _UNPRINTED_OBJECT = re.compile(r"unsupported type|object at 0x|\{\.\.\.\}")
-_WORDS = {"nullopt": None, "std::nullopt": None, "None": None, "null": None}
-_WORDS |= {"true": True, "True": True, "false": False, "False": False}  # type: ignore[dict-item]
+_KEYWORDS = {"nullopt": None, "std::nullopt": None, "None": None, "null": None}
+_KEYWORDS |= {"true": True, "True": True, "false": False, "False": False}  # type: ignore[dict-item]
 _ENUM = re.compile(r"(?:\w+(?:::|\.))*(\w+)(?:::|\.)([A-Za-z]\w*)")
+_UNPARSED_FIELDS = ("values", "tensor_placement", "mesh_device")
 _LOWER_CASE = ("DataType", "Layout", "torch")
-_IN_PYTHON = {"L1_FULL": "L1Full", "DRAM_HEIGHT": "DRAMSliceHeight", "DRAM_WIDTH": "DRAMSliceWidth"}
+_PYTHON_ENUM_NAMES = {"L1_FULL": "L1Full", "DRAM_HEIGHT": "DRAMSliceHeight", "DRAM_WIDTH": "DRAMSliceWidth"}
 # C++ keeps these, and the constructors in Python work them out or have dropped them.
-_DERIVED = ("num_global_cb_receivers",)
-
-
-class Lost(Exception):
-    """The trace holds too little of a value to rebuild it."""
-
-
-def value_of(printed: Any) -> Any:
-    """As a variation holds it. Raises `Lost`, or `InvalidVariation` for a value that is damaged."""
-    try:
-        return _rebuilt(_structure(printed, 0))
-    except (KeyError, TypeError, IndexError, AttributeError) as error:
-        raise InvalidVariation(f"it is not as a tracer writes it ({type(error).__name__}: {error})") from None
-
-
-def _structure(printed: Any, depth: int) -> Any:
-    """Dicts, lists and words. The class of `Name(...)` is put under `type`."""
-    if depth > _MAX_DEPTH:
-        raise InvalidVariation("it is nested too deeply")
-    if isinstance(printed, list):
-        return [_structure(item, depth + 1) for item in printed]
-    if isinstance(printed, dict):
-        if printed.keys() in ({"type", "repr"}, {"type", "value"}):
-            text = printed.get("repr", printed.get("value"))
-            is_empty = (
-                "object at 0x" in str(text) and is_class(printed["type"]) and not fields_of(printed["type"])
-            )
-            return {"type": printed["type"]} if is_empty else _structure(text, depth + 1)
-        return {
-            key: item if key in ("values", "tensor_placement", "mesh_device") else _structure(item, depth + 1)
-            for key, item in printed.items()
-        }
-    if not isinstance(printed, str):
-        return printed
-    if _UNPRINTED_OBJECT.search(printed):
-        raise Lost
-    text = _RANGES.sub(lambda it: f"CoreRange({_numbers(it)})", re.sub("[\"']", "", printed))
-    text = _GRID_SIZE.sub(lambda it: f"compute_with_storage_grid_size=[{_numbers(it)}]", text)
-    tokens = deque(_TOKENS.findall(text))
-    return _parsed(tokens, depth) if tokens else printed
-
-
-def _numbers(found: re.Match[str]) -> str:
-    return ",".join(filter(None, found.groups()))
-
-
-def _parsed(tokens: deque[str], depth: int) -> Any:
-    if depth > _MAX_DEPTH:
-        raise InvalidVariation("it is nested too deeply")
-    name = None if tokens[0] in _CLOSING else tokens.popleft()
-    if name is not None and not (tokens and tokens[0] in _CLOSING):
-        return _word(name)
-    closing, items, fields = _CLOSING[tokens.popleft()], [], {}
-    while tokens[0] != closing:
-        if len(tokens) > 1 and tokens[1] in (":", "="):
-            key, _ = tokens.popleft(), tokens.popleft()
-            fields[key] = _parsed(tokens, depth + 1)
-        else:
-            items.append(_parsed(tokens, depth + 1))
-        if tokens[0] == ",":
-            tokens.popleft()
-    tokens.popleft()
-    if name is None:
-        return fields or items
-    return {"type": name.rpartition(".")[2], **({"items": items} if items else fields)}
-
-
-def _word(word: str) -> Any:
-    if re.fullmatch(r"-?\d{1,20}", word):
-        return int(word)
-    if re.fullmatch(r"-?(\d+\.?\d*(e[-+]?\d+)?|inf|nan)", word):
-        return from_number(float(word))
-    if enum := _ENUM.fullmatch(word):
-        if enum[1] == "UnaryOpType":
-            return {"type": "UnaryWithParam", "op_type": enum[2]}
-        if word not in _WORDS:
-            return enum[2].lower() if enum[1] in _LOWER_CASE else _IN_PYTHON.get(enum[2], enum[2])
-    return "..." if word == "Ellipsis" else _WORDS.get(word, word)
-
-
-def _rebuilt(value: Any) -> Any:
-    if isinstance(value, list) or value == {}:  # an empty set of cores is printed so
-        return [_rebuilt(item) for item in value]
-    if not isinstance(value, dict):
-        return from_number(value) if isinstance(value, float) else value
-    name = value.get("type")
-    if len(value) == 1 and name is None:  # {"Shape": [1, 32]}, or {"arg3": ...}
-        ((name, inner),) = value.items()
-        return _rebuilt({"type": name, **inner} if isinstance(inner, dict) and is_class(name) else inner)
-    if "tensor_spec" in value or name == "ttnn.Tensor" or "original_shape" in value:
-        return _tensor(value)
-    if "memory_layout" in value:
-        return _memory(value)
-    if name in ("Shape", "CoreRangeSet"):
-        return _rebuilt(value["items"][0])
-    if name == "CoreRange":
-        return value["items"]
-    if name is None and value.keys() == {"x", "y"}:
-        return [value["x"], value["y"]]
-    if value.keys() == {"start", "end"}:
-        return _rebuilt(value["start"]) + _rebuilt(value["end"])
-    if name == "slice":
-        return Config(name, **dict(zip(("start", "stop", "step"), value["items"], strict=False)))
-    return _config(COMPUTE_CONFIG if "math_fidelity" in value else name, value)
-
-
-def _config(name: Any, printed: dict[str, Any]) -> Config:
-    name = "UnaryWithParam" if "op_type" in printed else name
-    if not isinstance(name, str) or not is_class(name) or "items" in printed:
-        raise Lost
-    known = fields_of(name)
-    fields = {key: _rebuilt(item) for key, item in printed.items() if key != "type"}
-    if isinstance(operation := fields.get("op_type"), Config):
-        fields["op_type"] = operation["op_type"]
-    if isinstance(fields.get("op_type"), int) or any(fields[key] for key in fields.keys() - known.keys()):
-        raise Lost
-    return Config(
-        name, **{key: it for key, it in fields.items() if key in known and (it or key not in _DERIVED)}
-    )
-
-
-def _memory(printed: dict[str, Any]) -> Any:
-    layout, shards = printed["memory_layout"], printed.get("shard_spec")
-    fields = {"memory_layout": layout, "buffer_type": printed["buffer_type"]}
-    if (
-        layout == "INTERLEAVED"
-        and fields["buffer_type"] in ("DRAM", "L1")
-        and not printed.get("nd_shard_spec")
-    ):
-        return fields["buffer_type"].lower()
-    if not shards and (shards := printed.get("nd_shard_spec")):
-        fields |= {"memory_layout": "ND_SHARDED", "distribution": shards["shard_distribution_strategy"]}
-    if shards:
-        grid = _rebuilt(shards["grid"])
-        fields["grid"] = [grid] if grid and isinstance(grid[0], int) else grid
-        fields["shard_shape"] = _rebuilt(shards.get("shape") or shards["shard_shape"])
-        fields["orientation"] = shards["orientation"]
-    return Config("MemoryConfig", **fields)
-
-
-def _tensor(printed: dict[str, Any]) -> TensorSpec:
-    if "tensor_spec" in printed:
-        form = printed["tensor_spec"]["tensor_layout"]
-        shape, dtype, memory = printed["tensor_spec"]["logical_shape"], form["dtype"], form["memory_config"]
-        is_tiled = form.get("alignment") == [32, 32]
-    else:
-        shape, dtype, memory = (
-            printed["original_shape"],
-            printed["original_dtype"],
-            printed.get("memory_config"),
-        )
-        is_tiled = True
-    raw = {
-        "shape": shape,
-        "dtype": dtype,
-        "layout": printed.get("layout") or ("tile" if is_tiled else "row_major"),
-    }
-    memory = "host" if printed.get("storage_type") == "HOST" else memory and _rebuilt(memory)
-    raw["memory"] = memory.to_json() if isinstance(memory, Config) else memory
-    tensor = TensorSpec.from_json(raw)
-    if "values" in printed and "int" in tensor.dtype and tensor.numel <= _MAX_KEPT_INTEGERS:
-        data = [int(number) for number in re.findall(r"-?\d+", str(printed["values"]))]
-        return TensorSpec.from_json(raw | {"values": {"data": data}})
-    return tensor
-
+_DERIVED_FIELDS = ("num_global_cb_receivers",)
 
 _CALL_FILE = re.compile(r"(\d+)_ttnn_.*\.json")
 _COLLECTIVE = re.compile(r"all_(gather|reduce|to_all|broadcast)|reduce_scatter|point_to_point|mesh_partition")
@@ -214,8 +50,12 @@ _OLD_ORDERS = {
     "ttnn.experimental.nlp_create_qkv_heads_decode": """input_tensor num_heads num_kv_heads overlap_qk_coregrid
         batch_offset slice_size memory_config output_tensors""",
 }
-_ADDED_LATER = "fast_and_approximate_mode"  # to multiply and its like, in the midst of their arguments
+_ADDED_LATER = "fast_and_approximate_mode"  # old files lack this argument of `multiply` and similar ops
 _LOST = object()
+
+
+class _ValueLost(Exception):
+    """The trace holds too little of a value to rebuild it."""
 
 
 class _Argument(msgspec.Struct):
@@ -236,39 +76,214 @@ class _MasterFile(msgspec.Struct):
     operations: dict[str, Any]
 
 
+def _parse_value(printed: Any) -> Any:
+    """Convert a printed value to the form that a variation holds.
+
+    Raise `_ValueLost` if the trace has too little of it, and `InvalidVariation` if it is damaged.
+    """
+    try:
+        return _rebuild(_parse_structure(printed, 0))
+    except (KeyError, TypeError, IndexError, AttributeError) as error:
+        raise InvalidVariation(f"it is not as a tracer writes it ({type(error).__name__}: {error})") from None
+
+
+def _parse_structure(printed: Any, depth: int) -> Any:
+    """Parse a printed value to dicts, lists and words. The class of `Name(...)` is put under `type`."""
+    if depth > _MAX_DEPTH:
+        raise InvalidVariation("it is nested too deeply")
+    if isinstance(printed, list):
+        return [_parse_structure(item, depth + 1) for item in printed]
+    if isinstance(printed, dict):
+        if printed.keys() in ({"type", "repr"}, {"type", "value"}):
+            text = printed.get("repr", printed.get("value"))
+            is_empty = (
+                "object at 0x" in str(text) and is_class(printed["type"]) and not fields_of(printed["type"])
+            )
+            return {"type": printed["type"]} if is_empty else _parse_structure(text, depth + 1)
+        return {
+            key: item if key in _UNPARSED_FIELDS else _parse_structure(item, depth + 1)
+            for key, item in printed.items()
+        }
+    if not isinstance(printed, str):
+        return printed
+    if _UNPRINTED_OBJECT.search(printed):
+        raise _ValueLost
+    text = _RANGES.sub(lambda match: f"CoreRange({_join_groups(match)})", re.sub("[\"']", "", printed))
+    text = _GRID_SIZE.sub(lambda match: f"compute_with_storage_grid_size=[{_join_groups(match)}]", text)
+    tokens = deque(_TOKENS.findall(text))
+    return _parse_tokens(tokens, depth) if tokens else printed
+
+
+def _join_groups(match: re.Match[str]) -> str:
+    return ",".join(filter(None, match.groups()))
+
+
+def _parse_tokens(tokens: deque[str], depth: int) -> Any:
+    """Consume one value from the tokens: a word, or brackets with an optional class name before them."""
+    if depth > _MAX_DEPTH:
+        raise InvalidVariation("it is nested too deeply")
+    name = None if tokens[0] in _CLOSING else tokens.popleft()
+    if name is not None and not (tokens and tokens[0] in _CLOSING):
+        return _parse_word(name)
+    closing, items, fields = _CLOSING[tokens.popleft()], [], {}
+    while tokens[0] != closing:
+        if len(tokens) > 1 and tokens[1] in (":", "="):
+            key, _ = tokens.popleft(), tokens.popleft()
+            fields[key] = _parse_tokens(tokens, depth + 1)
+        else:
+            items.append(_parse_tokens(tokens, depth + 1))
+        if tokens[0] == ",":
+            tokens.popleft()
+    tokens.popleft()
+    if name is None:
+        return fields or items
+    return {"type": name.rpartition(".")[2], **({"items": items} if items else fields)}
+
+
+def _parse_word(word: str) -> Any:
+    if re.fullmatch(r"-?\d{1,20}", word):
+        return int(word)
+    if re.fullmatch(r"-?(\d+\.?\d*(e[-+]?\d+)?|inf|nan)", word):
+        return from_number(float(word))
+    if enum := _ENUM.fullmatch(word):
+        if enum[1] == "UnaryOpType":
+            return {"type": "UnaryWithParam", "op_type": enum[2]}
+        if word not in _KEYWORDS:
+            return enum[2].lower() if enum[1] in _LOWER_CASE else _PYTHON_ENUM_NAMES.get(enum[2], enum[2])
+    return "..." if word == "Ellipsis" else _KEYWORDS.get(word, word)
+
+
+def _rebuild(value: Any) -> Any:
+    """Turn parsed dicts into tensors, configs and lists of cores."""
+    if isinstance(value, list) or value == {}:  # an empty set of cores is printed so
+        return [_rebuild(item) for item in value]
+    if not isinstance(value, dict):
+        return from_number(value) if isinstance(value, float) else value
+    name = value.get("type")
+    if len(value) == 1 and name is None:  # {"Shape": [1, 32]}, or {"arg3": ...}
+        ((name, inner),) = value.items()
+        return _rebuild({"type": name, **inner} if isinstance(inner, dict) and is_class(name) else inner)
+    if "tensor_spec" in value or name == "ttnn.Tensor" or "original_shape" in value:
+        return _rebuild_tensor(value)
+    if "memory_layout" in value:
+        return _rebuild_memory(value)
+    if name in ("Shape", "CoreRangeSet"):
+        return _rebuild(value["items"][0])
+    if name == "CoreRange":
+        return value["items"]
+    if name is None and value.keys() == {"x", "y"}:
+        return [value["x"], value["y"]]
+    if value.keys() == {"start", "end"}:
+        return _rebuild(value["start"]) + _rebuild(value["end"])
+    if name == "slice":
+        return Config(name, **dict(zip(("start", "stop", "step"), value["items"], strict=False)))
+    return _rebuild_config(COMPUTE_CONFIG if "math_fidelity" in value else name, value)
+
+
+def _rebuild_config(name: Any, printed: dict[str, Any]) -> Config:
+    name = "UnaryWithParam" if "op_type" in printed else name
+    if not isinstance(name, str) or not is_class(name) or "items" in printed:
+        raise _ValueLost
+    known = fields_of(name)
+    fields = {key: _rebuild(item) for key, item in printed.items() if key != "type"}
+    if isinstance(operation := fields.get("op_type"), Config):
+        fields["op_type"] = operation["op_type"]
+    if isinstance(fields.get("op_type"), int) or any(fields[key] for key in fields.keys() - known.keys()):
+        raise _ValueLost
+    return Config(
+        name,
+        **{
+            key: item for key, item in fields.items() if key in known and (item or key not in _DERIVED_FIELDS)
+        },
+    )
+
+
+def _rebuild_memory(printed: dict[str, Any]) -> Any:
+    layout, shards = printed["memory_layout"], printed.get("shard_spec")
+    fields = {"memory_layout": layout, "buffer_type": printed["buffer_type"]}
+    if (
+        layout == "INTERLEAVED"
+        and fields["buffer_type"] in ("DRAM", "L1")
+        and not printed.get("nd_shard_spec")
+    ):
+        return fields["buffer_type"].lower()
+    if not shards and (shards := printed.get("nd_shard_spec")):
+        fields |= {"memory_layout": "ND_SHARDED", "distribution": shards["shard_distribution_strategy"]}
+    if shards:
+        grid = _rebuild(shards["grid"])
+        fields["grid"] = [grid] if grid and isinstance(grid[0], int) else grid
+        fields["shard_shape"] = _rebuild(shards.get("shape") or shards["shard_shape"])
+        fields["orientation"] = shards["orientation"]
+    return Config("MemoryConfig", **fields)
+
+
+def _rebuild_tensor(printed: dict[str, Any]) -> TensorSpec:
+    if "tensor_spec" in printed:
+        form = printed["tensor_spec"]["tensor_layout"]
+        shape, dtype, memory = printed["tensor_spec"]["logical_shape"], form["dtype"], form["memory_config"]
+        is_tiled = form.get("alignment") == [32, 32]
+    else:
+        shape, dtype, memory = (
+            printed["original_shape"],
+            printed["original_dtype"],
+            printed.get("memory_config"),
+        )
+        is_tiled = True
+    raw = {
+        "shape": shape,
+        "dtype": dtype,
+        "layout": printed.get("layout") or ("tile" if is_tiled else "row_major"),
+    }
+    if printed.get("storage_type") == "HOST":
+        memory = "host"
+    elif memory:
+        memory = _rebuild(memory)
+    raw["memory"] = memory.to_json() if isinstance(memory, Config) else memory
+    tensor = TensorSpec.from_json(raw)
+    if "values" in printed and "int" in tensor.dtype and tensor.numel <= _MAX_KEPT_INTEGERS:
+        data = [int(number) for number in re.findall(r"-?\d+", str(printed["values"]))]
+        return TensorSpec.from_json(raw | {"values": {"data": data}})
+    return tensor
+
+
 def call_files(folder: Path) -> list[Path]:
-    """The files that `--trace-params` wrote in this folder or under it, in the order of the calls."""
+    """Return the files that `--trace-params` wrote in this folder or under it, in the order of the calls."""
     places = (folder, folder / "operation_parameters")
-    found = [(it, _CALL_FILE.fullmatch(it.name)) for place in places for it in place.glob("*.json")]
-    return [path for _, path in sorted((int(name[1]), path) for path, name in found if name)]
+    matches = [(path, _CALL_FILE.fullmatch(path.name)) for place in places for path in place.glob("*.json")]
+    return [path for _, path in sorted((int(match[1]), path) for path, match in matches if match)]
 
 
 def read_calls(files: Iterable[Path]) -> ParsedRows:
+    """Read the files of `--trace-params`, each of which holds one call."""
     rows = []
     for file in files:
         try:
             call = msgspec.convert(parse_json(read_text(file), file.name), _CallFile)
-            rows.append(_row(call.operation_name, [argument.value for argument in call.args], call.kwargs))
+            rows.append(
+                _parse_call(call.operation_name, [argument.value for argument in call.args], call.kwargs)
+            )
         except (UserError, msgspec.ValidationError, KeyError, TypeError, ValueError) as error:
             # A killed job leaves half a file.
             rows.append(unreadable_row("unknown", file.name, f"it is not the record of a call: {error}"))
     nested = "such a trace also has the calls that ttnn makes inside others, and lacks a call that failed"
-    return _table(rows, [nested])
+    return _without_transfers(rows, [nested])
 
 
 def read_master(text: str, source: Path) -> ParsedRows:
+    """Read a master file, which lists the configurations of each op."""
     rows, place = [], str(source)
     try:
         for name, entry in msgspec.convert(parse_json(text, source), _MasterFile).operations.items():
             place = f"{source}: {name!r:.80}"
             configurations = msgspec.convert(entry, _Operation).configurations
-            rows += [_configuration(name.replace("::", "."), raw) for raw in configurations]
+            rows += [_parse_configuration(name.replace("::", "."), raw) for raw in configurations]
     except msgspec.ValidationError as error:
         raise UserError(f"{place}: {error}") from None
-    return _table(rows, [])
+    return _without_transfers(rows, [])
 
 
-def _table(rows: list[Variation], warnings: list[str]) -> ParsedRows:
+def _without_transfers(rows: list[Variation], warnings: list[str]) -> ParsedRows:
+    """Return the rows that are not host transfers, with warnings about those and about lost arguments."""
     calls = [row for row in rows if row.op not in TRANSFERS]
     if len(calls) < len(rows):
         warnings.append(f"{len(rows) - len(calls)} transfers to or from the host are left out")
@@ -277,17 +292,17 @@ def _table(rows: list[Variation], warnings: list[str]) -> ParsedRows:
     return ParsedRows(calls, warnings)
 
 
-def _configuration(op: str, raw: Any) -> Variation:
+def _parse_configuration(op: str, raw: Any) -> Variation:
     entry = raw if isinstance(raw, dict) else {"arguments": raw}
     try:
         arguments = entry["arguments"]
         if isinstance(arguments, list):
-            row = _row(op, [_old_argument(it) for it in arguments], {}, is_old=True)
+            row = _parse_call(op, [_old_argument(argument) for argument in arguments], {}, is_old=True)
         else:
             places = sorted((int(key[3:]), key) for key in arguments if re.fullmatch(r"arg\d{1,3}", key))
-            keywords = {key: it for key, it in arguments.items() if key not in dict(places).values()}
-            row = _row(op, [arguments[key] for _, key in places], keywords)
-        return _credited(row, entry.get("executions") or [entry])
+            keywords = {key: value for key, value in arguments.items() if key not in dict(places).values()}
+            row = _parse_call(op, [arguments[key] for _, key in places], keywords)
+        return _with_executions(row, entry.get("executions") or [entry])
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         return unreadable_row(
             op, json.dumps(raw), f"it is not a configuration ({type(error).__name__}: {error})"
@@ -295,81 +310,93 @@ def _configuration(op: str, raw: Any) -> Variation:
 
 
 def _old_argument(raw: Any) -> Any:
-    """One that the tracer could not parse is kept there as text."""
+    """Return the value of an old file's argument, which is text if the tracer could not parse it."""
     (value,) = raw.values()
     return value["element_info"] if "UnparsedElement" in raw else value
 
 
-def _credited(row: Variation, executions: list[dict[str, Any]]) -> Variation:
+def _with_executions(row: Variation, executions: list[dict[str, Any]]) -> Variation:
+    """Return the row with the call count, sources and chip of these executions."""
     sources: Counter[str] = Counter()
     for execution in executions:
         names = execution.get("source") or "unknown"
         for name in names if isinstance(names, list) else [names]:
             sources[str(name)] += max(int(execution.get("count", 1)), 0)
     chips = set(
-        re.findall("wormhole|blackhole", json.dumps([it.get("machine_info") for it in executions]).lower())
+        re.findall(
+            "wormhole|blackhole",
+            json.dumps([execution.get("machine_info") for execution in executions]).lower(),
+        )
     )
     device = replace(row.device, chip=chips.pop() if len(chips) == 1 else None)
     return replace(row, calls=sources.total(), modules=dict(sources), device=device)
 
 
-def _row(op: str, positional: list[Any], keywords: dict[str, Any], *, is_old: bool = False) -> Variation:
+def _parse_call(
+    op: str, positional: list[Any], keywords: dict[str, Any], *, is_old: bool = False
+) -> Variation:
     op, text = table()["aliases"].get(op, op), json.dumps([positional, keywords])
     try:
         overloads_of(op)
-        values = [_value(f"argument {place}", it) for place, it in enumerate(positional)]
-        given = {name: _value(f"argument {name!r}", it) for name, it in keywords.items()}
-        args, lost = _named(op, values, given, is_old=is_old)
+        values = [_value_or_lost(f"argument {place}", value) for place, value in enumerate(positional)]
+        given = {name: _value_or_lost(f"argument {name!r}", value) for name, value in keywords.items()}
+        args, lost = _bind_arguments(op, values, given, is_old=is_old)
     except InvalidVariation as error:
-        reason = (
-            "it needs several chips, and the trace lost their semaphores" if _COLLECTIVE.search(op) else error
-        )
-        return unreadable_row(op, text, reason)
+        if _COLLECTIVE.search(op):
+            return unreadable_row(op, text, "it needs several chips, and the trace lost their semaphores")
+        return unreadable_row(op, text, error)
     notes = tuple(f"the trace lost {name}; ttnn's default stands in" for name in lost)
-    return Variation(op, args, notes=notes, device=RecordedDevice(mesh=_mesh(op, text)))
+    return Variation(op, args, notes=notes, device=RecordedDevice(mesh=_mesh_shape(op, text)))
 
 
-def _value(label: str, printed: Any) -> Any:
+def _value_or_lost(label: str, printed: Any) -> Any:
     try:
-        return value_of(printed)
-    except Lost:
+        return _parse_value(printed)
+    except _ValueLost:
         return _LOST
     except InvalidVariation as error:
         raise InvalidVariation(f"{label}: {error}") from None
 
 
-def _named(
+def _bind_arguments(
     op: str, values: list[Any], keywords: dict[str, Any], *, is_old: bool
 ) -> tuple[dict[str, Any], list[str]]:
-    """The arguments under the first overload that takes them, and the names of those that are lost."""
+    """Return the arguments by name for the first overload that takes them, and the names of the lost ones."""
     refusals = []
-    for order, devices in _orders(op, is_old=is_old):
+    for order, devices in _argument_orders(op, is_old=is_old):
         given = dict(zip(order, values, strict=False)) | keywords
-        spare = {f"argument {place}": it for place, it in enumerate(values) if place >= len(order)}
-        if spare and not is_old:
+        surplus = {f"argument {place}": value for place, value in enumerate(values) if place >= len(order)}
+        if surplus and not is_old:
             refusals.append(f"{op} takes no {len(values)} arguments by position")
             continue
-        lost = [name for name, it in given.items() if it is _LOST and name not in devices]
-        kept = {name: it for name, it in given.items() if it is not _LOST and it is not None and name != "-"}
+        lost = [name for name, value in given.items() if value is _LOST and name not in devices]
+        kept = {
+            name: value
+            for name, value in given.items()
+            if value is not _LOST and value is not None and name != "-"
+        }
         try:
-            return canonical_arguments(op, (), kept), lost + [name for name, it in spare.items() if it]
+            return canonical_arguments(op, (), kept), lost + [
+                name for name, value in surplus.items() if value
+            ]
         except InvalidVariation as error:
             missing = [name for name in lost if f"{name!r} is missing" in str(error)]
             refusals.append(f"the trace lost {missing[0]}, which has no default" if missing else str(error))
     raise InvalidVariation(refusals[0])
 
 
-def _orders(op: str, *, is_old: bool) -> Iterator[tuple[list[str], list[str]]]:
+def _argument_orders(op: str, *, is_old: bool) -> Iterator[tuple[list[str], list[str]]]:
+    """Yield each order that the positional arguments may have, with the names of those that are devices."""
     if is_old and op in _OLD_ORDERS:
         yield _OLD_ORDERS[op].split(), []
-    for left_out in (None, _ADDED_LATER)[: 1 + is_old]:
+    for left_out in (None, _ADDED_LATER) if is_old else (None,):
         for overload in overloads_of(op):
             order = [name for name in overload if name != left_out]
             yield order, [name for name, slot in overload.items() if slot.is_device]
 
 
-def _mesh(op: str, text: str) -> tuple[int, ...] | None:
-    """A call on copies of the same tensors is the same on one chip."""
+def _mesh_shape(op: str, text: str) -> tuple[int, ...] | None:
+    """Return the mesh's shape, or None if the call runs on copies of the same tensors and needs one chip."""
     shape = re.search(
         r'"mesh_device_shape": "?\[(\d+), (\d+)\]|"shape": \[(\d+), (\d+)\], "device_ids"', text
     )
@@ -379,7 +406,7 @@ def _mesh(op: str, text: str) -> tuple[int, ...] | None:
 
 
 def on_one_chip(variation: Variation) -> Variation:
-    """A trace gives each chip's own shapes, so only a collective needs the others."""
+    """Drop the variation's mesh unless its op is a collective. A trace gives each chip's own shapes."""
     if _COLLECTIVE.search(variation.op):
         return variation
     return replace(variation, device=replace(variation.device, mesh=None))
