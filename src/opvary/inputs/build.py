@@ -55,7 +55,7 @@ def on_device_dtypes(variation: Variation, override: str | None = None) -> Varia
         return [convert(item) for item in value] if isinstance(value, list) else value
 
     schema = schema_of(variation.op, variation.schema)
-    args = {}
+    args: dict[str, Any] = {}
     for name, value in variation.args.items():
         if schema.parameters[name].kind in ("ScalarType", "DataType") and isinstance(value, str):
             args[name] = device_dtype(value)
