@@ -150,5 +150,5 @@ def test_a_capture_s_record_of_its_model_keywords_still_opens(tmp_path, keywords
 
 def test_recording_a_variation_needs_no_msgspec():
     """`opvary exec` records inside the user's own Python."""
-    code = "import sys; sys.modules['msgspec'] = None; from opvary.variation import *; print(Variation('ttnn.exp', {}).id)"
+    code = "import sys; sys.modules['msgspec'] = None; from opvary.data.variation import *; print(Variation('ttnn.exp', {}).id)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("exp-")
