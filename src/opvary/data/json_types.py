@@ -35,7 +35,7 @@ class TensorJson(msgspec.Struct):
 
 class OriginJson(msgspec.Struct):
     chip: str | None = None
-    params: dict[str, int | str] = {}
+    params: dict[str, Any] = {}  # RecordedDevice checks the values, so that its error can name the parameter
     mesh: tuple[Annotated[int, msgspec.Meta(gt=0)], ...] = ()
 
 

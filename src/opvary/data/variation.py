@@ -66,7 +66,8 @@ class RecordedDevice:
         given = validated(raw, OriginJson, "device")
         for name, value in given.params.items():
             # The numbers are written into repro's scripts, where text would be code.
-            if isinstance(value, str) != (name == "dispatch_core_config"):
+            expected_type = str if name == "dispatch_core_config" else int
+            if type(value) is not expected_type:
                 raise InvalidVariation(f"the device's param {name!r:.60} cannot be {value!r:.60}")
         return cls(given.chip, given.params, given.mesh if math.prod(given.mesh) > 1 else None)
 
