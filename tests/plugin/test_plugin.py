@@ -203,7 +203,7 @@ def test_repeat_finds_bits_that_change(run, tmp_path):
         )
         == 1
     )
-    assert "other bits" in results_in_r()[0].message
+    assert "not bit-identical" in results_in_r()[0].message
 
 
 def test_known_failures_are_expected_until_they_change(run, tmp_path, capsys):
