@@ -287,3 +287,9 @@ def test_check_keeps_what_is_known_apart(tmp_path, monkeypatch, capsys):
     assert standings == {"verified": 0, "predicted": 2, "accepted": 0, "untested": 2, "blocked": 6}
     assert answer["blockers"][0]["modules"] == {"head.exp": 6}
     assert answer["imprecise"][0]["mend"] == "--fp32-accumulate"
+
+
+def test_run_ignores_a_conftest_in_the_users_tests_folder(run, tmp_path):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests" / "conftest.py").write_text("raise RuntimeError('for the tests of the user')")
+    assert run("--collect-only", cases=RELUS) == 0

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
     optests = bundled_folder("optests")
     # The folder's own pytest settings and conftest.py are for its tests, not for ours.
-    isolation = [f"--config-file={os.devnull}", f"--rootdir={optests.parent}", f"--confcutdir={optests}"]
+    isolation = [f"--config-file={os.devnull}", f"--rootdir={optests.parent}", "--noconftest"]
     cache = f"--override-ini=cache_dir={os.path.abspath('.pytest_cache')}"
     plugin = ["-p", "opvary.plugin", "--bundled-optests", "--import-mode=importlib"]
     return int(pytest.main([*plugin, *isolation, cache, *args.options]))
