@@ -52,7 +52,7 @@ def test_a_device_that_does_not_open(monkeypatch, capsys):
     def refuse(_):
         raise DeviceLost("no answer from the board")
 
-    monkeypatch.setattr("opvary.runner.device.Device.open", refuse)
+    monkeypatch.setattr("opvary.runner.device.WorkerDevice.open", refuse)
     assert main(["bringup", "--target", "model", "--keep-going"]) == 1
     output = capsys.readouterr().out
     assert "no answer from the board" in output
