@@ -248,7 +248,7 @@ def test_outcomes_on_the_model_target(tmp_path, monkeypatch):
     assert [(result.outcome, result.reason and result.reason.kind) for result in results] == list(cases)
     assert unlisted.message == "it ran, but the reference does not understand memory_config"
     assert messages == list(uncovered)
-    assert idle.message.endswith("output_tensor still holds what it held before the call")
+    assert idle.message.endswith("output_tensor was not written: it has the same values as before the call")
     assert not results[1].has("unwritten")
     total = score.total_score(results)
     assert (total.converted, total.right, total.failing) == (5, 1, 1)
