@@ -18,7 +18,7 @@ def _extreme(name: str, x: ttnn.Tensor, meta: Meta, config: Any) -> ttnn.Tensor:
     return reduce(getattr(ttnn, name), x, meta.args.get("dim"), meta.args.get("keepdim", False), config)
 
 
-def _place_of(name: str, x: ttnn.Tensor, meta: Meta) -> ttnn.Tensor:
+def _extreme_index(name: str, x: ttnn.Tensor, meta: Meta) -> ttnn.Tensor:
     """Return the index of the maximum or the minimum, as `name` says.
 
     ttnn has no argmin, and its argmax supports every dtype only along the last dimension of a row-major
@@ -44,11 +44,11 @@ def _register(name: str) -> None:
 
     @kernel(f"aten.arg{name}.default")
     def indices(x: ttnn.Tensor, *_: Any, meta: Meta) -> ttnn.Tensor:
-        return _place_of(name, x, meta)
+        return _extreme_index(name, x, meta)
 
     @kernel(f"aten.{name}.dim")
     def both(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> tuple[ttnn.Tensor, ttnn.Tensor]:
-        return _extreme(name, x, meta, compute_config), _place_of(name, x, meta)
+        return _extreme(name, x, meta, compute_config), _extreme_index(name, x, meta)
 
 
 _register("max")

@@ -53,13 +53,13 @@ class ForkedProcess:
 
 
 def can_fork(env):
-    """False for an environment that would have changed how Python or torch starts."""
+    """Return False for an environment that would have changed how Python or torch starts."""
     names = {name for name in (*env, *_FIRST_ENV) if name.startswith(("PYTHON", "OMP_", "LC_", "LANG"))}
     return sys.platform == "linux" and all(env.get(name) == _FIRST_ENV.get(name) for name in names)
 
 
 def run_module(module, arguments, *, cwd, env):
-    """Like `subprocess.run` of `python -m MODULE`, with the output captured as text."""
+    """Run `python -m MODULE` as `subprocess.run` would, with the output captured as text."""
     code = (
         f"import os, runpy, sys; sys.path[0] = os.getcwd(); runpy.run_module({module!r}, run_name='__main__')"
     )

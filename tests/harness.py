@@ -30,7 +30,8 @@ def tensor(*shape, dtype="bfloat16", **more):
 
 
 def call(op, *, extra=None, **args):
-    op = op if op.count(".") == 2 else f"aten.{op}" if "." in op else f"aten.{op}.default"
+    if op.count(".") < 2:
+        op = f"aten.{op}" if "." in op else f"aten.{op}.default"
     return canonical(Variation.from_json({"op": op, "args": args, **(extra or {})}))
 
 
@@ -70,8 +71,15 @@ def results_in(folder):
 
 
 def essence(folder):
-    """What must be equal between two runs of the same thing."""
+    """Return what must be equal between two runs of the same thing."""
     return {
-        name: (it.outcome, it.pcc, it.gain, it.rel_l2, it.input_digest, it.output_digest)
-        for name, it in results_in(folder).items()
+        name: (
+            result.outcome,
+            result.pcc,
+            result.gain,
+            result.rel_l2,
+            result.input_digest,
+            result.output_digest,
+        )
+        for name, result in results_in(folder).items()
     }

@@ -119,7 +119,7 @@ def judge(
     if verdict.outcome == "wrong" and (torch.bfloat16, torch.float32) in dtypes:
         # This is the likelier cause, so the hint about low settings gives way to it.
         reasons = [reason for reason in verdict.reasons if reason.kind != "settings_untried"]
-        return verdict.because(*reasons, make_reason("wider_arguments"))
+        return verdict.with_reasons(*reasons, make_reason("wider_arguments"))
     return verdict
 
 

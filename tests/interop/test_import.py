@@ -199,7 +199,7 @@ def test_the_command_writes_one_file_for_each_input_and_prints_the_counts(tmp_pa
     files = [FIXTURES / "page.md", FIXTURES / "census.txt", twin]
     assert main(["import", *map(str, files), "-o", str(tmp_path / "out"), "--bind", "s0=3"]) == 2
     out, err = capsys.readouterr()
-    assert "10 rows: 5 complete variations, 1 merged with a twin, 4 incomplete" in out
+    assert "10 rows: 5 complete variations, 1 merged with a duplicate, 4 incomplete" in out
     assert "2 of 3 files, 18 rows" in out and "opvary coverage --needs" in err
     assert (
         read_variation_file(tmp_path / "out/page.json").variations

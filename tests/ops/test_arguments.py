@@ -13,7 +13,7 @@ from ttnn_calls import CALLS, ONE_D, config, host, t, unary
 from opvary.data.variation import Variation, args_from_json, tensors_in
 from opvary.inputs.build import build
 from opvary.ops import OUTPUT_NAMES, Call, Unjudged, canonical, record_of
-from opvary.ttnn_api.signatures import overloads_of, table
+from opvary.ttnn_api.signatures import overloads_of, signature_table
 
 SAMPLES = defaultdict(list)
 for _raw in CALLS:
@@ -116,7 +116,11 @@ def changes_the_reference(op, name):
 
 
 def test_every_reference_has_three_calls():
-    covered = {op for op in table()["ops"] if op not in table()["aliases"] and record_of(op).reference}
+    covered = {
+        op
+        for op in signature_table()["ops"]
+        if op not in signature_table()["aliases"] and record_of(op).reference
+    }
     assert len(covered) >= 150
     assert {op for op in covered if len({sample.id for sample in SAMPLES[op]}) < 3} == set()
 

@@ -12,7 +12,7 @@ from stored_runs import case, grid, run_of, stored
 from opvary.cli import main
 from opvary.data.reason import make_reason
 from opvary.data.result import Result
-from opvary.programs.impact.answer import Agreement, Answer, Compared, Layer
+from opvary.programs.impact.answer import Agreement, Answer, InputComparison, Layer
 from opvary.programs.impact.plans import Cost
 from opvary.programs.impact.report import PAGE_FILE, impact_html
 
@@ -148,7 +148,7 @@ def studied(tmp_path_factory):
         target="sim",
         verified=True,
         **metrics,
-        inputs=[Compared(name="cat.png", **metrics, bfloat16=Agreement(pcc=0.9999, rel_l2=0.012))],
+        inputs=[InputComparison(name="cat.png", **metrics, bfloat16=Agreement(pcc=0.9999, rel_l2=0.012))],
         calls=12,
         host_calls=[],
         first_failing=layers[7].name,

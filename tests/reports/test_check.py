@@ -82,7 +82,7 @@ def test_phases_are_kept_apart_and_what_was_left_out_is_named():
 
 def test_a_language_model_in_its_own_dtype(tmp_path, monkeypatch, capsys):
     pytest.importorskip("transformers")
-    monkeypatch.setattr("opvary.targets.choice.Ttnn.find", lambda: None)
+    monkeypatch.setattr("opvary.targets.choice.TtnnInstall.find", lambda: None)
     words = "check hf:gpt2 --set n_layer=1 --set n_embd=32 --set n_head=1 --set vocab_size=64 --input 1x4 --decode"
     more = "--dtype keep --target model --sample 1 --quick --json --report-dir"
     main([*words.split(), *more.split(), str(tmp_path)])

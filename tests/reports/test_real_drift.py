@@ -20,7 +20,7 @@ def run_with_gain(op, other, gain):
     output = ((x @ y if op == "mm.default" else x * y) * gain).bfloat16()
     verdict = judge_outputs(reference_of(call, [output.to("meta")]), [output])
     assert verdict.outcome == "pass"
-    metrics = {name: getattr(verdict.figures, name) for name in ("pcc", "gain", "rel_l2")}
+    metrics = {name: getattr(verdict.metrics, name) for name in ("pcc", "gain", "rel_l2")}
     return run_of([Result.of(variation, "sim", verdict.outcome, **metrics)])
 
 

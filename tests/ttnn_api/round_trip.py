@@ -8,9 +8,9 @@ import ttnn
 
 from opvary.data.tensor import Config, InvalidVariation, plain_from_json
 from opvary.ttnn_api.arguments import check_value
-from opvary.ttnn_api.convert import encode, rebuild, source
+from opvary.ttnn_api.convert import encode, rebuild, value_source
 from opvary.ttnn_api.introspection import survey
-from opvary.ttnn_api.signatures import RESHAPED_CLASSES, TABLE_FILE, ParameterType, fields_of, table
+from opvary.ttnn_api.signatures import RESHAPED_CLASSES, TABLE_FILE, ParameterType, fields_of, signature_table
 
 rng = random.Random(0)
 JUNK = [
@@ -33,8 +33,8 @@ JUNK = [
 
 
 def random_value(kind):
-    if kind.name in table()["enums"]:
-        return rng.choice(table()["enums"][kind.name]["members"].split())
+    if kind.name in signature_table()["enums"]:
+        return rng.choice(signature_table()["enums"][kind.name]["members"].split())
     plain = {
         "None": None,
         "bool": rng.random() < 0.5,
@@ -75,13 +75,13 @@ def text_of(value):
 
 
 tried = refused = 0
-for name in [*table()["classes"], *RESHAPED_CLASSES]:
+for name in [*signature_table()["classes"], *RESHAPED_CLASSES]:
     for _ in range(40):
         drawn = check_value([ParameterType(name)], random_config(name))
         first = encode(rebuild(ttnn, name, drawn))
         stored = plain_from_json(json.loads(text_of(first)))
         assert text_of(encode(rebuild(ttnn, name, stored))) == text_of(first), first
-        assert text_of(encode(eval(source(stored, name)))) == text_of(first), first
+        assert text_of(encode(eval(value_source(stored, name)))) == text_of(first), first
         assert isinstance(drawn, str) or all(first[field] == drawn[field] for field in drawn), (drawn, first)
         tried += 1
         damaged = random_config(name).to_json() | {rng.choice([*fields_of(name), "other"]): rng.choice(JUNK)}

@@ -19,7 +19,7 @@ from opvary.runner.runner import Runner
 from opvary.runner.selection import sample
 from opvary.ttnn_api.arguments import canonical_arguments
 from opvary.ttnn_api.convert import call_source
-from opvary.ttnn_api.signatures import fields_of, overloads_of, table
+from opvary.ttnn_api.signatures import fields_of, overloads_of, signature_table
 
 X = tensor(32, 64)
 SHARDS = {
@@ -144,8 +144,8 @@ def test_the_manuals_example_is_read():
 
 
 def test_every_bundled_signature_is_understood():
-    assert len(table()["ops"]) > 600 and all(map(overloads_of, table()["ops"]))
-    assert all(isinstance(fields_of(name), dict) for name in table()["classes"])
+    assert len(signature_table()["ops"]) > 600 and all(map(overloads_of, signature_table()["ops"]))
+    assert all(isinstance(fields_of(name), dict) for name in signature_table()["classes"])
 
 
 def test_positional_arguments_get_the_names_of_the_overload_that_takes_them():

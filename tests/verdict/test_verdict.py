@@ -58,8 +58,8 @@ def test_each_fault_is_wrong(op, fault):
 def test_metrics_of_a_constant_are_undefined_and_it_is_still_judged():
     constant = call("exp", self=tensor(4, 32, values={"fill": 1}))
     right, wrong = verdict_of(constant), verdict_of(constant, lambda y: y * 1.05)
-    assert (right.outcome, right.figures.pcc, wrong.outcome) == ("pass", None, "wrong")
-    zeros = verdict_of(call("zeros", size=[4, 4])).figures
+    assert (right.outcome, right.metrics.pcc, wrong.outcome) == ("pass", None, "wrong")
+    zeros = verdict_of(call("zeros", size=[4, 4])).metrics
     assert (zeros.pcc, zeros.gain, zeros.rel_l2) == (None, None, None)
 
 
@@ -102,7 +102,7 @@ def on_the_matrix_unit(with_bias=True):
 def test_the_hardwares_own_gain_is_imprecise():
     verdict = verdict_of(LONG, lambda _: on_the_matrix_unit())
     assert verdict.outcome == "imprecise"
-    assert verdict.figures.gain == pytest.approx(1.1, abs=0.015)
+    assert verdict.metrics.gain == pytest.approx(1.1, abs=0.015)
 
 
 @pytest.mark.parametrize(

@@ -62,21 +62,21 @@ def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     """Return whether the tensor is an ordinary dense one: not sparse, nested or quantized."""
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
-def frozen(value: Any) -> Any:
+def hashable_key(value: Any) -> Any:
     """Return a hashable key for an argument. Like a variation, it distinguishes 1, 1.0 and True."""
     if type(value) is int or value is None:
         return value
     if isinstance(value, torch.Tensor):
-        return TensorMetadata.of(value) if is_plain(value) else Opaque("a sparse, nested or quantized tensor")
+        return TensorMetadata.of(value) if is_dense(value) else Opaque("a sparse, nested or quantized tensor")
     if isinstance(value, list | tuple):
-        return tuple(map(frozen, value))
+        return tuple(map(hashable_key, value))
     if isinstance(value, dict):
-        return tuple((key, frozen(item)) for key, item in value.items())
+        return tuple((key, hashable_key(item)) for key, item in value.items())
     if isinstance(value, torch.ScriptObject | torch.Generator | torch.UntypedStorage):
         return Opaque(type(value).__name__)
     return repr(value)
@@ -200,7 +200,7 @@ def _is_composite(op: Any) -> bool:
     return is_registered and has_kernel(op.name(), _COMPOSITE) and not has_kernel(op.name(), "CPU")
 
 
-def by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def arguments_by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return the given arguments by name, in the order of the op's schema."""
     names = [argument.name for argument in op._schema.arguments]
     return dict(zip(names, args, strict=False)) | {name: kwargs[name] for name in names if name in kwargs}
@@ -227,7 +227,7 @@ class CallMode(TorchDispatchMode):
         """Run the op and return its result."""
         raise NotImplementedError
 
-    def note_unopened(self, name: str) -> None:
+    def on_higher_order_op(self, name: str) -> None:
         """Handle a higher-order op whose inner calls the mode cannot see. By default, do nothing."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -237,7 +237,7 @@ class CallMode(TorchDispatchMode):
                 branch = args[1] if args[0] else args[2]
                 with self:
                     return branch(*args[3])
-            self.note_unopened(op.name())
+            self.on_higher_order_op(op.name())
             return op(*args, **kwargs)
         if op.namespace in _IGNORED_NAMESPACES:
             return op(*args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opvary.capture.models import Arguments, CallableModel, ModelRequest, library, unknown_model
+from opvary.capture.models import Arguments, CallableModel, ModelRequest, import_library, unknown_model
 from opvary.capture.options import InputSize
 from opvary.errors import UserError
 
@@ -33,7 +33,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 def from_hugging_face(request: ModelRequest) -> CallableModel:
     """Build the transformers model that `hf:NAME` names."""
-    transformers = library("transformers", "hf")
+    transformers = import_library("transformers", "hf")
     config = _load_config(transformers, request)
     model_class = _model_class(transformers, config)
     # The eager implementation runs the experts one by one, as plain matrix products.

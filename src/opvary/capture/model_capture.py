@@ -60,7 +60,7 @@ def find_model(spec: str) -> Iterator[ModelSource | None]:
         yield ModelSource(_LIBRARIES[prefix], name, spec, short_name)
     elif file.endswith(".py"):
         path = Path(file)
-        with imported(path, function_name) as function:
+        with imported_function(path, function_name) as function:
             source, name = f"{path.name}:{function_name}", f"{path.stem}_{function_name}"
             yield ModelSource(partial(from_function, function), spec, source, name, has_own_weights=True)
     elif spec.endswith(".py"):
@@ -70,7 +70,7 @@ def find_model(spec: str) -> Iterator[ModelSource | None]:
 
 
 @contextmanager
-def imported(path: Path, function_name: str) -> Iterator[Callable[..., Any]]:
+def imported_function(path: Path, function_name: str) -> Iterator[Callable[..., Any]]:
     """Yield a function from a user's file, keeping the file's folder on `sys.path` during the block."""
     with mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]):
         with explain_errors(f"{path}:{function_name}"), seeded():

@@ -71,7 +71,7 @@ class CallableModel:
     name_of: Callable[[int], str | None] = lambda _: None  # the text of a class or token index
 
 
-def library(name: str, extra: str) -> Any:
+def import_library(name: str, extra: str) -> Any:
     """Import an optional library, or raise a `UserError` that says how to install it."""
     try:
         return importlib.import_module(name)
@@ -161,7 +161,7 @@ def _needs_arguments(function: Callable[..., Any]) -> bool:
 
 def from_torchvision(request: ModelRequest) -> CallableModel:
     """Build the model that `torchvision:NAME` names."""
-    models = library("torchvision.models", "vision")
+    models = import_library("torchvision.models", "vision")
     if request.name.lower() not in models.list_models():
         raise unknown_model("torchvision", request.name, models.list_models())
     builder = models.get_model_builder(request.name)
@@ -209,7 +209,7 @@ def _detection_target(image: torch.Tensor) -> dict[str, torch.Tensor]:
 
 def from_timm(request: ModelRequest) -> CallableModel:
     """Build the model that `timm:NAME` names."""
-    timm = library("timm", "vision")
+    timm = import_library("timm", "vision")
     if not timm.is_model(request.name):
         raise unknown_model("timm", request.name, timm.list_models())
     model = timm.create_model(request.name, pretrained=request.weights == "pretrained", **request.settings)

@@ -26,7 +26,7 @@ _TAKES_ANY_FLOAT = (
 )
 
 
-def narrowed(variations: Sequence[Variation], dtype: str) -> list[Variation]:
+def convert_float_dtypes(variations: Sequence[Variation], dtype: str) -> list[Variation]:
     """Return the variations with floats in `dtype`. A call that torch refuses in that dtype is unchanged."""
     if dtype == "keep":
         return list(variations)

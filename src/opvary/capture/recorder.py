@@ -21,10 +21,10 @@ from opvary.capture.dispatch import (
     CallMode,
     Opaque,
     TensorMetadata,
-    by_name,
-    frozen,
+    arguments_by_name,
     has_dynamic_shape,
-    is_plain,
+    hashable_key,
+    is_dense,
     map_tensors,
     tensors_of,
 )
@@ -148,14 +148,14 @@ class CallRecorder(CallMode):
             fixed_shapes = [
                 tensor.shape
                 for tensor, sized in zip(tensors, data_sized, strict=True)
-                if not sized and is_plain(tensor)
+                if not sized and is_dense(tensor)
             ]
             self._data_sized.update(
                 {tensor: None for tensor in tensors_of(result) if tensor.shape not in fixed_shapes}
             )
         return result
 
-    def note_unopened(self, name: str) -> None:
+    def on_higher_order_op(self, name: str) -> None:
         self.higher_order_calls.setdefault(name, Counter())[self.tracker.current] += 1
 
     def _record_decomposition(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -193,7 +193,7 @@ class CallRecorder(CallMode):
     def _update_record(self, op: Any, args: Any, kwargs: dict[str, Any], data_sized: bool) -> CallRecord:
         """Find or create the call's record, add the values of its tensors, and return it."""
         arguments = op._schema.arguments
-        named = by_name(op, args, kwargs)
+        named = arguments_by_name(op, args, kwargs)
         if op._opname in ("as_strided", "as_strided_", "as_strided_copy"):
             named = _rebase_as_strided(named)
         exact, readable = {}, {}
@@ -206,7 +206,7 @@ class CallRecorder(CallMode):
                     exact[argument.name, index] = values
                 elif is_read(op, argument) and has_values(tensor):
                     readable[argument.name, index] = tensor
-        key = (op, frozen(named), tuple(exact.items()))
+        key = (op, hashable_key(named), tuple(exact.items()))
         record = self.records.get(key)
         if record is None:
             calling_line = _calling_line() if data_sized else None
@@ -230,7 +230,7 @@ class CallRecorder(CallMode):
 
 
 def _metadata(tensor: torch.Tensor) -> TensorMetadata | Opaque:
-    return TensorMetadata.of(tensor) if is_plain(tensor) else frozen(tensor)
+    return TensorMetadata.of(tensor) if is_dense(tensor) else hashable_key(tensor)
 
 
 def _rebase_as_strided(args: dict[str, Any]) -> dict[str, Any]:
@@ -259,7 +259,7 @@ def _calling_line() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def describe(record: CallRecord) -> Variation:
+def record_to_variation(record: CallRecord) -> Variation:
     """Return the record as a variation. A call that the format cannot hold is marked incomplete."""
     op = str(record.op)
     declared = None if record.op.namespace == "aten" else str(record.op._schema)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opvary.capture.narrowing import narrowed
+from opvary.capture.narrowing import convert_float_dtypes
 from opvary.capture.options import DTYPES
-from opvary.capture.recorder import CallRecorder, describe, describe_higher_order_op
+from opvary.capture.recorder import CallRecorder, describe_higher_order_op, record_to_variation
 from opvary.capture.thinning import keep_representatives, without_long_loops
 from opvary.capture.ttnn_calls.journal import CallCounter
 from opvary.capture.ttnn_calls.recorder import TtnnRecorder
@@ -104,7 +104,9 @@ class Capture:
             records = [record for record in self._recorder.records.values() if record.modules]
             if self._ttnn.saw_ttnn:
                 records = [record for record in records if any(record.modules)]
-            variations = narrowed([describe(record) for record in records], self._dtype)
+            variations = convert_float_dtypes(
+                [record_to_variation(record) for record in records], self._dtype
+            )
             families = [
                 (record.op, record.calling_line) if record.calling_line else None for record in records
             ]

@@ -23,7 +23,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opvary.capture.dispatch import TensorMetadata, frozen, has_dynamic_shape, map_tensors, tensors_of
+from opvary.capture.dispatch import TensorMetadata, has_dynamic_shape, hashable_key, map_tensors, tensors_of
 from opvary.data.tensor import Values
 from opvary.inputs.generator import generate
 
@@ -188,7 +188,7 @@ def _fake_mode() -> fake_tensor.FakeTensorMode:
 
 def _infer_metadata(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Return the metadata of the op's results, or None if it cannot be known without running the op."""
-    key = (op, frozen(args), frozen(kwargs), torch.get_default_dtype())
+    key = (op, hashable_key(args), hashable_key(kwargs), torch.get_default_dtype())
     if key not in _metadata_cache:
         mode = _fake_mode()
 

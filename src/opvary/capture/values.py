@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from opvary.capture.dispatch import is_mask, is_plain
+from opvary.capture.dispatch import is_dense, is_mask
 from opvary.capture.ranges import integer_range
 from opvary.capture.shape_only import is_shape_only
 from opvary.data.tensor import FLOAT_DTYPES, TensorSpec, Values
@@ -37,7 +37,7 @@ _SAMPLE_STRIDE = 2_654_435_761  # a prime, so that the sample covers every chann
 def has_values(tensor: torch.Tensor) -> bool:
     """Return whether the tensor has elements whose values can be read."""
     unknown = tensor.is_meta or isinstance(tensor, FakeTensor)
-    return not unknown and is_plain(tensor) and tensor.numel() > 0 and not is_shape_only(tensor)
+    return not unknown and is_dense(tensor) and tensor.numel() > 0 and not is_shape_only(tensor)
 
 
 def is_read(op: Any, argument: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from opvary.capture.models import library
+from opvary.capture.models import import_library
 
 Example = tuple[Callable[..., Any], Any]
 
@@ -31,12 +31,12 @@ def _mlp(*widths: int, activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequ
 
 
 def stable_diffusion_unet() -> Example:
-    model = library("diffusers", "hf").UNet2DConditionModel(cross_attention_dim=768)
+    model = import_library("diffusers", "hf").UNet2DConditionModel(cross_attention_dim=768)
     return model, (torch.randn(1, 4, 64, 64), torch.tensor([500]), torch.randn(1, 77, 768))
 
 
 def stable_diffusion_vae() -> Example:
-    model = library("diffusers", "hf").AutoencoderKL(
+    model = import_library("diffusers", "hf").AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
         block_out_channels=(128, 256, 512, 512),
@@ -46,17 +46,17 @@ def stable_diffusion_vae() -> Example:
 
 
 def ddpm_unet() -> Example:
-    model = library("diffusers", "hf").UNet2DModel(block_out_channels=(128, 256, 256, 256))
+    model = import_library("diffusers", "hf").UNet2DModel(block_out_channels=(128, 256, 256, 256))
     return model, {"sample": torch.randn(1, 3, 32, 32), "timestep": torch.tensor([500]), "return_dict": False}
 
 
 def dit() -> Example:
-    model = library("diffusers", "hf").DiTTransformer2DModel(out_channels=8)
+    model = import_library("diffusers", "hf").DiTTransformer2DModel(out_channels=8)
     return model, (torch.randn(1, 4, 32, 32), torch.tensor([500]), torch.tensor([207]))
 
 
 def flux() -> Example:
-    return library("diffusers", "hf").FluxTransformer2DModel(), {
+    return import_library("diffusers", "hf").FluxTransformer2DModel(), {
         "hidden_states": torch.randn(1, 256, 64),
         "encoder_hidden_states": torch.randn(1, 64, 4096),
         "pooled_projections": torch.randn(1, 768),
@@ -67,7 +67,7 @@ def flux() -> Example:
 
 
 def vocoder() -> Example:
-    transformers = library("transformers", "hf")
+    transformers = import_library("transformers", "hf")
     return transformers.SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig()), torch.randn(1, 50, 80)
 
 
@@ -139,7 +139,7 @@ def graph_attention() -> Example:
 
 
 def token_sampling() -> Example:
-    transformers = library("transformers", "hf")
+    transformers = import_library("transformers", "hf")
     steps = transformers.LogitsProcessorList(
         [
             transformers.RepetitionPenaltyLogitsProcessor(1.2),

@@ -24,7 +24,7 @@ from opvary.data import migrate
 from opvary.data.environment import without_secrets
 from opvary.data.migrate import RUN_FORMAT
 from opvary.data.result import Result
-from opvary.data.tensor import with_stored
+from opvary.data.tensor import map_stored_values
 from opvary.data.variation import Variation, flat_row, with_axes
 from opvary.errors import UserError
 from opvary.files import FileKind, Output, parse_json, read_text, write_atomically
@@ -176,7 +176,7 @@ def load_run(path: Path | str) -> Run:
     run = Run(info, results, folder, lost)
     if lost:
         info.finished = False
-        logging.getLogger("opvary").warning("opvary: warning: %s: %s", folder, loss_text(run))
+        logging.getLogger("opvary").warning("opvary: warning: %s: %s", folder, truncation_warning(run))
     return run
 
 
@@ -187,10 +187,10 @@ def _with_saved_tensors(result: Result, saved: Path) -> Result:
         own = saved / Path(stored["file"]).name
         return stored | {"file": str(own.resolve())} if os.path.isfile(own) else stored
 
-    return result.changed(args=with_stored(result.args, relocate))
+    return result.changed(args=map_stored_values(result.args, relocate))
 
 
-def loss_text(run: Run) -> str:
+def truncation_warning(run: Run) -> str:
     """Return the warning for a finished run whose results file has since been truncated."""
     advice = "; --resume runs the rest again" if run.info.command in RESUMABLE else ""
     return (

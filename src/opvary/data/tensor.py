@@ -113,16 +113,16 @@ def _cached_digest(path: Path, size: int, mtime_ns: int) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def with_stored(raw: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+def map_stored_values(raw: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
     """Return a variation's JSON, or any part of it, with `change` applied to each `stored` entry."""
     if isinstance(raw, list):
-        return [with_stored(item, change) for item in raw]
+        return [map_stored_values(item, change) for item in raw]
     if not isinstance(raw, dict):
         return raw
     stored = raw.get("stored")
     if isinstance(stored, dict) and isinstance(stored.get("file"), str):
         return raw | {"stored": change(stored)}
-    return {key: with_stored(item, change) for key, item in raw.items()}
+    return {key: map_stored_values(item, change) for key, item in raw.items()}
 
 
 class InvalidVariation(ValueError):

@@ -92,7 +92,7 @@ class ElementErrors:
         expected, dtype = reference.values[position], reference.dtypes[position]
         if got is None or expected is None or dtype is None or got.shape != expected.shape or not got.numel():
             return None
-        if not verdict.figures and not verdict.worst and verdict.outcome == "wrong":
+        if not verdict.metrics and not verdict.worst and verdict.outcome == "wrong":
             return None  # of the wrong dtype, or bad indices
         got, expected = mask_unspecified(reference, position, got, expected)
         step = torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0

@@ -103,11 +103,13 @@ class SearchRunner:
             raise BudgetSpent
         if fresh and (self.history or not self.outcomes):  # others may have used the worker before
             self.renew_worker()
-        self.runner.device.patience = self._hang_timer.timeout_for(variation) if self._hang_timer else None
+        self.runner.device.hang_timeout = (
+            self._hang_timer.timeout_for(variation) if self._hang_timer else None
+        )
         try:
             trial = self.runner.attempt(variation, key=key, probe=probe)
         finally:
-            self.runner.device.patience = None
+            self.runner.device.hang_timeout = None
         result = trial.result
         if self._hang_timer and result.outcome in COMPUTED:
             self._hang_timer.record(variation, result.timing.get("device", 0) / max(len(result.probes), 1))

@@ -143,7 +143,7 @@ def build(variation: Variation, seed: int = 0, *, key: str | None = None, observ
         values = values or default_values(variation.op, name, place, spec, specs)
         tensor_key = f"{seed}/{key or variation.id}/{name}/{place}"
         try:
-            return stored(spec, generate(values, spec.shape, torch_dtype(spec.dtype), tensor_key))
+            return round_to_spec(spec, generate(values, spec.shape, torch_dtype(spec.dtype), tensor_key))
         except InvalidVariation as error:
             raise InvalidVariation(f"argument {name!r}: {error}") from None
 
@@ -168,7 +168,7 @@ def with_related(call: Call, specs: dict[str, Any]) -> Call:
                 raise InvalidVariation(
                     f"the op's `related` function gives {name!r} the shape {list(derived.shape)}, not {list(spec.shape)}"
                 )
-            args[name] = stored(spec, derived)
+            args[name] = round_to_spec(spec, derived)
     aliases = {
         name: args[spec.same_as]
         for name, spec in specs.items()
@@ -232,7 +232,7 @@ def _assemble_call(
     )
 
 
-def stored(spec: TensorSpec, values: torch.Tensor) -> torch.Tensor:
+def round_to_spec(spec: TensorSpec, values: torch.Tensor) -> torch.Tensor:
     """Return the values as the tensor `spec` holds them: rounded to its dtype, and with its strides."""
     logical = values.to(torch_dtype(spec.dtype)).contiguous()
     if spec.dtype in ("uint16", "uint32") and (logical >> 8 * DTYPE_BYTES[spec.dtype]).any():

@@ -47,7 +47,7 @@ DIRTY_PADDING: tuple[Number, ...] = (16384, -16384, "nan", "inf")
 
 # Single elements. The probes use all of these.
 
-ORDINARY = 8.0  # the largest input that needs no care
+MAX_ORDINARY = 8.0  # the largest input that needs no care
 SMALL, TINY = 2.0**-5, 2.0**-14
 # Scaling by a power of two changes no rounding. These reach a language model's outliers, and gradients.
 OUTLIER_EXPONENT, GRADIENT_EXPONENT = 10, -16

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import msgspec
 
 from opvary.data.store import RESULTS_FILE, load_run
-from opvary.data.tensor import InvalidVariation, file_digest, validated, with_stored
+from opvary.data.tensor import InvalidVariation, file_digest, map_stored_values, validated
 from opvary.data.variation import TTNN, RecordedDevice, Settings, Variation, merge, namespace_of
 from opvary.errors import UserError
 from opvary.files import FileKind, Output, bundled_folder, files_in, parse_json, read_text
@@ -63,7 +63,7 @@ class VariationFile:
         """Return the file's text. Paths of tensor files are relative to `folder`, so both can move together."""
         entries = [variation.to_json() for variation in self.variations]
         if folder:
-            entries = with_stored(
+            entries = map_stored_values(
                 entries, lambda tensor: tensor | {"file": os.path.relpath(tensor["file"], folder)}
             )
         header = json.dumps({"format": FORMAT, "model": self.model, **self.about})[:-1]
@@ -105,7 +105,7 @@ def parse_variation_file(text: str, path: Path) -> VariationFile:
                 combinations += grid.combinations(entry)
                 grid.check_count(combinations)
         for number, entry in enumerate(entries, 1):
-            located = with_stored(entry, partial(_locate_tensor_file, path)) if has_files else entry
+            located = map_stored_values(entry, partial(_locate_tensor_file, path)) if has_files else entry
             if grid.has_grid(entry):
                 expanded = grid.expand(located, f"{path}: entry {number}: ")
             else:

@@ -113,7 +113,7 @@ def _upgrade_upsample_backward(row: Variation) -> Variation:
     return with_new_op(row, row.op.removesuffix("vec") + "default", args)
 
 
-def spellings(op: str, any_overload: bool) -> list[str]:
+def serving_overloads(op: str, any_overload: bool) -> list[str]:
     """Return the functional overloads that would serve `op`. A bare `aten.add` may mean any of them."""
     op = _current_name(op)
     is_bare = any_overload and op.endswith(".default") and not _is_dispatched(op)

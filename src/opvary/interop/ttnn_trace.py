@@ -22,7 +22,14 @@ from opvary.errors import UserError
 from opvary.files import parse_json, read_text
 from opvary.interop.rows import ParsedRows, unreadable_row
 from opvary.ttnn_api.arguments import canonical_arguments
-from opvary.ttnn_api.signatures import COMPUTE_CONFIG, TRANSFERS, fields_of, is_class, overloads_of, table
+from opvary.ttnn_api.signatures import (
+    COMPUTE_CONFIG,
+    TRANSFERS,
+    fields_of,
+    is_config_class,
+    overloads_of,
+    signature_table,
+)
 
 _MAX_DEPTH = 24
 _MAX_KEPT_INTEGERS = 2**15
@@ -97,7 +104,9 @@ def _parse_structure(printed: Any, depth: int) -> Any:
         if printed.keys() in ({"type", "repr"}, {"type", "value"}):
             text = printed.get("repr", printed.get("value"))
             is_empty = (
-                "object at 0x" in str(text) and is_class(printed["type"]) and not fields_of(printed["type"])
+                "object at 0x" in str(text)
+                and is_config_class(printed["type"])
+                and not fields_of(printed["type"])
             )
             return {"type": printed["type"]} if is_empty else _parse_structure(text, depth + 1)
         return {
@@ -162,7 +171,9 @@ def _rebuild(value: Any) -> Any:
     name = value.get("type")
     if len(value) == 1 and name is None:  # {"Shape": [1, 32]}, or {"arg3": ...}
         ((name, inner),) = value.items()
-        return _rebuild({"type": name, **inner} if isinstance(inner, dict) and is_class(name) else inner)
+        return _rebuild(
+            {"type": name, **inner} if isinstance(inner, dict) and is_config_class(name) else inner
+        )
     if "tensor_spec" in value or name == "ttnn.Tensor" or "original_shape" in value:
         return _rebuild_tensor(value)
     if "memory_layout" in value:
@@ -182,7 +193,7 @@ def _rebuild(value: Any) -> Any:
 
 def _rebuild_config(name: Any, printed: dict[str, Any]) -> Config:
     name = "UnaryWithParam" if "op_type" in printed else name
-    if not isinstance(name, str) or not is_class(name) or "items" in printed:
+    if not isinstance(name, str) or not is_config_class(name) or "items" in printed:
         raise _ValueLost
     known = fields_of(name)
     fields = {key: _rebuild(item) for key, item in printed.items() if key != "type"}
@@ -335,7 +346,7 @@ def _with_executions(row: Variation, executions: list[dict[str, Any]]) -> Variat
 def _parse_call(
     op: str, positional: list[Any], keywords: dict[str, Any], *, is_old: bool = False
 ) -> Variation:
-    op, text = table()["aliases"].get(op, op), json.dumps([positional, keywords])
+    op, text = signature_table()["aliases"].get(op, op), json.dumps([positional, keywords])
     try:
         overloads_of(op)
         values = [_value_or_lost(f"argument {place}", value) for place, value in enumerate(positional)]

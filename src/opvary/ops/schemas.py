@@ -17,7 +17,7 @@ from opvary.data.tensor import DTYPE_BYTES, InvalidVariation, TensorSpec, check_
 from opvary.data.variation import TTNN, Variation, namespace_of
 from opvary.errors import UserError
 from opvary.ops.placement import OUTPUT_NAMES
-from opvary.ttnn_api.arguments import canonical_call, checked_tensor, overload_for
+from opvary.ttnn_api.arguments import canonical_call, check_tensor, overload_for
 from opvary.ttnn_api.signatures import TtnnParameter, overloads_of
 
 MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
@@ -280,7 +280,7 @@ def _checked_item(kind: str, value: Any) -> Any:
     if kind == "Tensor" and isinstance(value, TensorSpec):
         if value.memory == "host" or value.same_as:
             raise InvalidVariation("only a ttnn call's tensor can be on the host, or the same as another")
-        return checked_tensor(value)
+        return check_tensor(value)
     if kind in ("Tensor", "Scalar") and is_number(value):
         return from_number(value)
     if kind == "float" and is_number(value):

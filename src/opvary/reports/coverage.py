@@ -13,7 +13,7 @@ from opvary.groups import group_by
 from opvary.inputs.build import on_device_dtypes
 from opvary.interop.importing import calls_by_op
 from opvary.interop.op_list import OpList
-from opvary.interop.op_names import is_tensor_op, kernel_key, spellings
+from opvary.interop.op_names import is_tensor_op, kernel_key, serving_overloads
 from opvary.ops import functional_form
 
 # `error` is opvary's fault and the other skips say nothing of the kernel, so they count neither way.
@@ -139,7 +139,7 @@ def _coverage_of_variants(
     """Compute coverage by calling `assess` with each tensor op and the names of its variants."""
     needs, apart = [], []
     for op, weight in listed.weights.items():
-        forms = spellings(op, op in listed.any_overload)
+        forms = serving_overloads(op, op in listed.any_overload)
         if any(map(is_tensor_op, forms)):
             needs.append(assess(Need(op, weight, True, None), forms))
         else:
@@ -164,7 +164,7 @@ def _why_not_covered(results: list[Result]) -> str | None:
     return f"{others}, of {len(results)}"
 
 
-def as_run(result: Result, run: Run) -> Variation:
+def variation_as_run(result: Result, run: Run) -> Variation:
     """Return the result's variation with the dtypes that the run gave it."""
     variation, dtype = result.variation(), run.info.options.get("dtype")
     try:
@@ -177,6 +177,6 @@ def _untried_keys(keys: list[str], results: list[Result], run: Run) -> str | Non
     """Return a message that names the ExecuTorch kernel keys that no right case covers, if any."""
     right = (result for result in results if result.outcome in RIGHT)
     while keys and (result := next(right, None)) is not None:
-        if tried := kernel_key(as_run(result, run)):
+        if tried := kernel_key(variation_as_run(result, run)):
             keys = [key for key in keys if not tried.serves(key)]
     return f"no right case has the dtypes and dim orders {' or '.join(keys)}" if keys else None

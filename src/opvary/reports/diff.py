@@ -15,7 +15,7 @@ from opvary.data.store import INFO_FILE, RESULTS_FILE, Run, RunInfo, load_run
 from opvary.data.variation import Variation, merge
 from opvary.errors import UserError
 from opvary.groups import group_by
-from opvary.reports.formatting import finite
+from opvary.reports.formatting import finite_or_none
 from opvary.words import truncated_list
 
 SOUND = RIGHT | {"accepted"}
@@ -392,7 +392,7 @@ def _result_from_baseline(variation: Variation) -> Result:
     The page's Isolated column is used, because Status describes the op inside the whole compiled model.
     """
     isolated = str(variation.baseline.get("isolated") or "Unknown")
-    pcc = finite(variation.baseline.get("pcc"))
+    pcc = finite_or_none(variation.baseline.get("pcc"))
     outcome = _ISOLATED_OUTCOMES.get(isolated.lower(), "not_run")
     if isolated.lower() in ("done", "removed"):
         outcome = "accepted"

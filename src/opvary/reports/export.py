@@ -75,7 +75,7 @@ def _row_from_baseline(variation: Variation) -> PageRow:
     host = baseline.get("host")
     known = type(host) is int and 0 <= host < 10**6
     return PageRow(
-        variation, status, isolated, formatting.finite(baseline.get("pcc")), host if known else None
+        variation, status, isolated, formatting.finite_or_none(baseline.get("pcc")), host if known else None
     )
 
 
@@ -164,7 +164,7 @@ def selected_operators(source: Source) -> str:
     """Return an ExecuTorch manifest of the ops and their kernel keys."""
     variations = source.variations
     if source.run is not None and source.run.info.options.get("dtype"):
-        variations = [coverage.as_run(result, source.run) for result in source.run.results]
+        variations = [coverage.variation_as_run(result, source.run) for result in source.run.results]
     keys: dict[str, set[str]] = defaultdict(set)
     keyless: Counter[str] = Counter()
     for variation in variations:

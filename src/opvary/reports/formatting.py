@@ -7,7 +7,7 @@ from typing import Any, get_args
 from opvary.data.messages import UNDEFINED, pcc_text
 from opvary.data.reason import Reason
 from opvary.data.result import Outcome, Result
-from opvary.data.store import Run, RunInfo, loss_text
+from opvary.data.store import Run, RunInfo, truncation_warning
 from opvary.words import count, percent, setting_text, shortened
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
@@ -72,7 +72,7 @@ def worst_text(result: Result) -> str:
     """Describe a case's worst element, or return "" if none was recorded."""
     if not result.worst:
         return ""
-    error, element = finite(result.worst.get("error")), str(Reason("element", result.worst))
+    error, element = finite_or_none(result.worst.get("error")), str(Reason("element", result.worst))
     return element if error is None else f"off by {percent(error)} of its scale: {element}"
 
 
@@ -91,10 +91,10 @@ def error_text(error: float | None) -> str:
 def baseline_pcc(result: Result) -> float | None:
     """Return the PCC that an imported page recorded for this variation, if any."""
     baseline = result.source.get("baseline")
-    return finite(baseline.get("pcc")) if isinstance(baseline, dict) else None
+    return finite_or_none(baseline.get("pcc")) if isinstance(baseline, dict) else None
 
 
-def finite(value: Any) -> float | None:
+def finite_or_none(value: Any) -> float | None:
     """Return a JSON value as a float, or None if it is not a finite number."""
     return float(value) if type(value) in (int, float) and abs(value) < 1e300 else None
 
@@ -164,7 +164,7 @@ def caveats(run: Run) -> list[str]:
     if info.options.get("quick"):
         lines.append("This run was --quick: each case ran on its first probe only, which misses many faults.")
     if run.lost:
-        lines.append(loss_text(run))
+        lines.append(truncation_warning(run))
     elif not info.finished:
         planned = f" of {info.planned:,}" if info.planned is not None else ""
         lines.append(f"This run is unfinished: {len(run.results):,}{planned} cases have a result.")

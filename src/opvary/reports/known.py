@@ -141,7 +141,7 @@ def _is_fixed(entry: KnownFailure, results: list[Result]) -> bool:
     )
 
 
-def draft(run: Run, path: Path, *, strict: bool = False) -> list[Result]:
+def draft_entries(run: Run, path: Path, *, strict: bool = False) -> list[Result]:
     """Add entries for the failures that the file does not expect yet, and return those failures.
 
     The file's existing text, comments included, is kept.

@@ -39,7 +39,7 @@ class Metric:
     as_error: Callable[[float], float]  # converts the metric to a relative error
 
 
-FIGURES = {
+METRICS = {
     "rel_l2": Metric("Relative L2 error", attrgetter("rel_l2"), formatting.error_text, abs),
     "pcc": Metric("PCC", attrgetter("pcc"), pcc_text, lambda pcc: math.sqrt(2 * abs(1 - pcc))),
     "gain": Metric("Gain", attrgetter("gain"), formatting.gain_text, lambda gain: abs(gain - 1)),
@@ -96,7 +96,7 @@ class Pivot:
         for axis in (name for name, values in self.axes.items() if len(values) > 1):
             groups = _group_by_axes(self.cases, [name for name in self.axes if name != axis])
             lines = [line for line in groups.values() if len(line) > 1] or [self.cases]
-            logs = [[case.log_error(FIGURES["rel_l2"]) for case in line] for line in lines]
+            logs = [[case.log_error(METRICS["rel_l2"]) for case in line] for line in lines]
             errors = [[error for error in line if error is not None] for line in logs]
             effects[axis] = (
                 mean(len({case.result.outcome for case in line}) > 1 for line in lines),
@@ -157,7 +157,7 @@ def pivots_of(results: Iterable[Result], metric: str = "rel_l2") -> list[Pivot]:
         except InvalidVariation as error:
             raise UserError(f"the result {result.id} is damaged: {error}") from None
     return [
-        Pivot(title, sorted(group, key=lambda case: case.point.place), FIGURES[metric])
+        Pivot(title, sorted(group, key=lambda case: case.point.place), METRICS[metric])
         for (title, *_), group in group_by(cases, lambda case: (case.point.grid, *case.point.at)).items()
     ]
 
@@ -263,7 +263,7 @@ def map_data(pivot: Pivot, run: Run) -> dict[str, Any]:
 
     def case_json(case: PivotCase) -> list[Any]:
         errors = [
-            [metric.text(metric.of(case.result)), case.log_error(metric)] for metric in FIGURES.values()
+            [metric.text(metric.of(case.result)), case.log_error(metric)] for metric in METRICS.values()
         ]
         return [case.result.id, case.result.outcome, _severity(case.result), case.point.place, errors]
 
@@ -274,6 +274,6 @@ def map_data(pivot: Pivot, run: Run) -> dict[str, Any]:
         "axes": [[axis, values] for axis, values in pivot.axes.items()],
         "rows": rows,
         "columns": columns,
-        "metrics": [metric.title for metric in FIGURES.values()],
+        "metrics": [metric.title for metric in METRICS.values()],
         "cases": list(map(case_json, pivot.cases)),
     }

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from opvary.errors import UserError
 from opvary.targets.cards import Card, card_at, cards_at_start, driver_version, host_cards
-from opvary.targets.stack import TtnnInstall, output_of
+from opvary.targets.stack import TtnnInstall, command_output
 
 _FIRST_INSPECTOR_PORT = 50051
 _POLL_SECONDS = 0.05
@@ -105,7 +105,7 @@ def board_environment(board: str) -> dict[str, str]:
         "TT_METAL_INSPECTOR_RPC_SERVER_ADDRESS": f"localhost:{port}",
         "OPVARY_INSPECTOR_PORT": str(port),
     }
-    if card and card.has_twin and ttnn and "TT_MESH_GRAPH_DESC_PATH" not in os.environ:
+    if card and card.is_on_two_chip_board and ttnn and "TT_MESH_GRAPH_DESC_PATH" not in os.environ:
         # tt-metal has no mesh descriptor for a single chip of a p300, so use the p150's.
         variables["TT_MESH_GRAPH_DESC_PATH"] = str(ttnn.root / _ONE_CHIP_MESH)
     return variables
@@ -204,7 +204,7 @@ class BoardPool:
 
 def reset(board: str) -> str | None:
     """Reset one board. Return None on success, or else the reason and the command for the user to run."""
-    version = tuple(map(int, re.findall(r"\d+", output_of("tt-smi", "--version") or "")[:3]))
+    version = tuple(map(int, re.findall(r"\d+", command_output("tt-smi", "--version") or "")[:3]))
     card = card_at(board)
     if card is None:
         return (
@@ -247,11 +247,11 @@ def _why_possibly_in_use(card: Card) -> str | None:
     A job that was waiting for the board gets it as soon as our worker dies.
     """
     chips = [other for other in host_cards() if card.shares_a_board_with(other)]
-    if card.has_twin and len(chips) == 1:  # it may have been passed to a virtual machine
+    if card.is_on_two_chip_board and len(chips) == 1:  # it may have been passed to a virtual machine
         return "the driver does not list the other chip of its board"
     deadline = time.monotonic() + _HOLDER_WAIT_SECONDS
     while True:
-        holders = [chip.holders() for chip in chips]
+        holders = [chip.holder_pids() for chip in chips]
         if None in holders:
             return "the driver does not say who holds it (tt-kmd does from 2.5 on)"
         pids = ", ".join(pid for listed in holders for pid in listed or ())

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _START_SECONDS = 300
 _ON_HANG_SECONDS = 900
 _WATCHER_PERIOD_SECONDS = "5"
-WAITING = "Waiting for lock"  # UMD's warning that another process holds the board
+BOARD_LOCK_WARNING = "Waiting for lock"  # UMD's warning that another process holds the board
 
 
 class DeviceLost(Exception):
@@ -60,7 +60,7 @@ class WorkerDevice:
         self.options, self._while_loading = options, while_loading
         self.pool = pool or WorkerPool()
         self.chip: str | None = None
-        self.patience: float | None = None  # a shorter timeout, which does not count compilation
+        self.hang_timeout: float | None = None  # a shorter timeout, which does not count compilation
         self.preceding_cases: list[str] = []  # what the last case's worker had run before it
         self.reads: dict[str, str] = {}  # the files and variables that the current kernel has read
         self._worker_history: list[str] = []
@@ -170,11 +170,11 @@ class WorkerDevice:
         except WorkerLost as lost:
             log = self._worker.log().strip()
             problem = f"the {self.options.target} device does not open: {lost}. {log[-400:]}"
-            if WAITING in log and lost.outcome == "hang":
+            if BOARD_LOCK_WARNING in log and lost.outcome == "hang":
                 problem = "it is busy: another process holds it. Stop that one, or raise --busy-timeout"
         except UserError as error:
             problem = str(error)
-        self._is_open, self._has_waited = problem is None, WAITING in self._worker.log()
+        self._is_open, self._has_waited = problem is None, BOARD_LOCK_WARNING in self._worker.log()
         return problem
 
     def _give_up(self, problem: str) -> None:
@@ -212,7 +212,7 @@ class WorkerDevice:
         assert self._worker is not None
         self.preceding_cases = [name for name in self._worker_history[-50:] if name != case]
         self._case = case
-        self._worker.send("run", job, timeout=timeout, hang_timeout=self.patience)
+        self._worker.send("run", job, timeout=timeout, hang_timeout=self.hang_timeout)
 
     def collect(self) -> Reply:
         """Wait for the submitted job's reply. After a crash or a hang, keep the evidence and recover the device."""

@@ -42,7 +42,7 @@ class Card:
         return _read_if_possible(_driver_path(f"sys/class/tenstorrent/tenstorrent!{self.node}/{name}"))
 
     @property
-    def has_twin(self) -> bool:
+    def is_on_two_chip_board(self) -> bool:
         """Whether the chip is on a board with two chips."""
         return self.attribute("device/subsystem_device") in _TWO_CHIP_BOARDS
 
@@ -52,9 +52,13 @@ class Card:
         A hung chip may report no serial number, so an unknown one counts as a match.
         """
         serials = {self.attribute("tt_serial"), other.attribute("tt_serial")}
-        return self == other or (self.has_twin and other.has_twin and (None in serials or len(serials) == 1))
+        return self == other or (
+            self.is_on_two_chip_board
+            and other.is_on_two_chip_board
+            and (None in serials or len(serials) == 1)
+        )
 
-    def holders(self) -> list[str] | None:
+    def holder_pids(self) -> list[str] | None:
         """Return the ids of the processes that have the card open or wait for it, or None if unknown.
 
         A process in another container is listed as 0.

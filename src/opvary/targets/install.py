@@ -27,9 +27,9 @@ from opvary.targets.stack import (
     COMPILER,
     MATCHING_TTSIM,
     TtnnInstall,
+    command_output,
     compiler_problem,
     home,
-    output_of,
     sfpi_version,
     simulated_chip,
     simulator_library,
@@ -225,7 +225,7 @@ def _adopt_ttsim(given: Path, arch: str | None, tag: str | None = None) -> Path:
             f"{given}: it simulates {chip}, not {arch}; leave --arch out, or give {CHIPS[str(arch)].library}"
         )
     if tag is None and "_out" in given.resolve().parts:
-        tag = output_of("git", "-C", given.resolve().parent, "describe", "--tags", "--dirty")
+        tag = command_output("git", "-C", given.resolve().parent, "describe", "--tags", "--dirty")
     with _staging_folder() as folder:
         return _place_ttsim(Path(shutil.copy(given, folder / CHIPS[chip].library)), tag)
 

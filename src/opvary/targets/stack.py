@@ -48,7 +48,7 @@ def home() -> Path:
     return Path(os.environ.get("OPVARY_HOME") or platformdirs.user_cache_dir("opvary")).expanduser().resolve()
 
 
-def output_of(*command: str | Path, timeout: float = 30) -> str | None:
+def command_output(*command: str | Path, timeout: float = 30) -> str | None:
     """Run a command and return its standard output, or None if it fails."""
     try:
         process = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=True)
@@ -59,7 +59,7 @@ def output_of(*command: str | Path, timeout: float = 30) -> str | None:
 
 def sfpi_version(folder: Path) -> str | None:
     """Return the version that the SFPI in `folder` reports, or None if it does not run."""
-    match = re.search(r"sfpi:(\d[\w.-]*)", output_of(folder / COMPILER, "--version") or "")
+    match = re.search(r"sfpi:(\d[\w.-]*)", command_output(folder / COMPILER, "--version") or "")
     return match[1] if match else None
 
 
@@ -126,7 +126,7 @@ class TtnnInstall:
 
     @property
     def commit(self) -> str | None:
-        return None if self.is_wheel else output_of("git", "-C", self.package, "rev-parse", "HEAD")
+        return None if self.is_wheel else command_output("git", "-C", self.package, "rev-parse", "HEAD")
 
     @cached_property
     def sfpi_release(self) -> dict[str, str]:
@@ -194,7 +194,7 @@ def compiler_problem(sfpi: Path) -> str | None:
 def _missing_libraries(sfpi: Path, stderr: str) -> list[str]:
     """List all the shared libraries that the compiler lacks. The loader's error names only the first."""
     programs = [*sfpi.glob("compiler/libexec/gcc/*/*/cc1plus"), *sfpi.glob("compiler/*/bin/[al][sd]")]
-    listed = "\n".join(output_of("ldd", program) or "" for program in programs)
+    listed = "\n".join(command_output("ldd", program) or "" for program in programs)
     return sorted(
         {*re.findall(r"(\S+) => not found", listed), *re.findall(r"shared libraries: ([^:\s]+)", stderr)}
     )

@@ -23,9 +23,9 @@ from opvary.ttnn_api.signatures import (
     ParameterType,
     TtnnParameter,
     fields_of,
-    is_class,
+    is_config_class,
     overloads_of,
-    table,
+    signature_table,
 )
 
 INTERLEAVED = {"dram": "DRAM", "l1": "L1"}
@@ -63,9 +63,9 @@ def match_type(
     if isinstance(value, Config):
         fields_of(value.type)  # raises a clearer error if the class is unknown
     enums = [
-        table()["enums"][allowed.name]["members"].split()
+        signature_table()["enums"][allowed.name]["members"].split()
         for allowed in types
-        if allowed.name in table()["enums"]
+        if allowed.name in signature_table()["enums"]
     ]
     hint = _choices_hint(str(value), enums[0]) if enums else ""
     raise _TypeMismatch(f"expected {' or '.join(map(str, types))}, not {value!s:.60}{hint}")
@@ -83,12 +83,12 @@ def _convert(wanted: ParameterType, value: Any, converts: bool) -> Any:
     if name == "list" and isinstance(value, list):
         return [check_value(wanted.items, item, converting=converts) for item in value]
     if name == "Tensor" and isinstance(value, TensorSpec):
-        return checked_tensor(value)
+        return check_tensor(value)
     if name in ("int", "float", "bool"):
         return _convert_number(name, value, converts)
     if (name == "None" and value is None) or (name == "str" and isinstance(value, str)):
         return value
-    if name in table()["enums"] and value in table()["enums"][name]["members"].split():
+    if name in signature_table()["enums"] and value in signature_table()["enums"][name]["members"].split():
         return value
     if name == "Shape" and converts and _are_integers_below(value, 2**32):
         return value
@@ -100,7 +100,11 @@ def _convert(wanted: ParameterType, value: Any, converts: bool) -> Any:
         return [_check_index(item) for item in (value if isinstance(value, list) else [value])]
     if name == "MemoryConfig" and value in tuple(INTERLEAVED):
         return value
-    if isinstance(value, Config) and is_class(value.type) and value.type == name.removeprefix("Eltwise"):
+    if (
+        isinstance(value, Config)
+        and is_config_class(value.type)
+        and value.type == name.removeprefix("Eltwise")
+    ):
         config = check_config(value)
         if name == "UnaryWithParam" and "params" in config:  # only the elementwise kind holds integers
             return config.changed(
@@ -220,7 +224,7 @@ def _check_memory_config(values: dict[str, Any]) -> Any:
     return Config("MemoryConfig", **values)
 
 
-def checked_tensor(tensor: TensorSpec) -> TensorSpec:
+def check_tensor(tensor: TensorSpec) -> TensorSpec:
     """Return the tensor with its memory config in canonical form. Raise if that or its tile is invalid."""
     if tensor.tile is not None and not _is_tile(tensor.tile):
         raise InvalidVariation(f"no tile has the shape {list(tensor.tile)}")
@@ -256,7 +260,7 @@ def resolve(
     op: str, positional: Sequence[Any], keywords: Mapping[str, Any], declared: str | None = None
 ) -> tuple[Overload, dict[str, Any]]:
     """Return the overload that takes the call, and the call's canonical arguments. Raises `InvalidVariation`."""
-    overloads = overloads_of(table()["aliases"].get(op, op), declared)
+    overloads = overloads_of(signature_table()["aliases"].get(op, op), declared)
     keywords = {name: value for name, value in keywords.items() if name not in _QUEUE_ARGUMENTS}
     names = dict.fromkeys(name for overload in overloads for name in overload)
     for name in keywords.keys() - names:
@@ -324,7 +328,7 @@ def _tensor_format(tensor: TensorSpec) -> tuple[Any, ...]:
 
 def canonical_call(variation: Variation) -> Variation:
     """Return the ttnn variation in canonical form. `before` keeps only the arguments that differ."""
-    op = table()["aliases"].get(variation.op, variation.op)
+    op = signature_table()["aliases"].get(variation.op, variation.op)
     args, before = canonical_arguments(op, (), variation.args, variation.schema), variation.before
     if before is not None:
         earlier = canonical_arguments(op, (), args | before, variation.schema)
@@ -356,7 +360,7 @@ class Extent:
     is_dram: bool = False
 
 
-def extents(parameters: Overload, given: Mapping[str, Any]) -> Iterator[Extent]:
+def grid_extents(parameters: Overload, given: Mapping[str, Any]) -> Iterator[Extent]:
     """Yield the extent of every core grid among a call's arguments or a config's fields."""
     for name, value in given.items():
         if isinstance(value, TensorSpec | Config | list):
@@ -370,7 +374,7 @@ def _extents_of_value(types: Sequence[ParameterType], value: Any, *, is_dram: bo
     if isinstance(value, Config) and value.type == "CoreGrid":
         yield Extent(value["x"], value["y"])
     elif isinstance(value, Config):
-        yield from extents(fields_of(value.type), value)
+        yield from grid_extents(fields_of(value.type), value)
     elif isinstance(value, list) and value:
         kind = match_type(types, value)[0]
         if kind.name == "CoreCoord":

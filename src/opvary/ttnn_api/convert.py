@@ -18,12 +18,12 @@ from opvary.data.variation import tensors_in
 from opvary.ttnn_api.arguments import (
     INTERLEAVED,
     check_config,
-    checked_tensor,
+    check_tensor,
     match_type,
     overload_for,
     with_defaults,
 )
-from opvary.ttnn_api.signatures import INDEXING, ParameterType, fields_of, is_class, table
+from opvary.ttnn_api.signatures import INDEXING, ParameterType, fields_of, is_config_class, signature_table
 
 _MAX_ERROR_LENGTH = 1200
 _FULL_TILE = (32, 32)
@@ -96,7 +96,7 @@ def _encode_config(kind: str, value: Any) -> Config:
         return Config(kind, op_type=value.op_type.name, params=params)
     if kind == "Tile":
         return Config(kind, tile_shape=list(value.tile_shape), transpose_tile=bool(value.transpose_of_faces))
-    if not is_class(kind):
+    if not is_config_class(kind):
         raise InvalidVariation(f"a {kind} cannot be written down")
     # A field that a later ttnn has added is refused by name, unless it is unset.
     added = [
@@ -128,7 +128,7 @@ def encode_tensor(tensor: Any) -> TensorSpec:
         raise InvalidVariation(f"opvary has no dtype {dtype}")
     tile = tuple(tensor.tile.tile_shape) if layout == "tile" else _FULL_TILE
     padded = tuple(tensor.padded_shape)
-    return checked_tensor(
+    return check_tensor(
         TensorSpec(
             shape,
             dtype,
@@ -160,8 +160,8 @@ def rebuild(ttnn: Any, types: Sequence[ParameterType] | str, value: Any) -> Any:
         return getattr(ttnn, value)
     if name == "Layout":
         return getattr(ttnn, f"{value.upper()}_LAYOUT")
-    if name in table()["enums"]:
-        return find(ttnn, f"{table()['enums'][name]['path']}.{value}")
+    if name in signature_table()["enums"]:
+        return find_attribute(ttnn, f"{signature_table()['enums'][name]['path']}.{value}")
     if name == "Shape":
         return ttnn.Shape(value)
     if name == "CoreCoord":
@@ -180,7 +180,7 @@ def rebuild(ttnn: Any, types: Sequence[ParameterType] | str, value: Any) -> Any:
     return with_defaults(value) if name == "float" else value
 
 
-def find(ttnn: Any, path: str) -> Any:
+def find_attribute(ttnn: Any, path: str) -> Any:
     """Return the attribute of ttnn at a dotted path."""
     return reduce(getattr, path.split("."), ttnn)
 
@@ -198,7 +198,7 @@ def _rebuild_config(ttnn: Any, config: Config) -> Any:
         return parts if has_one_integer else ttnn.UnaryWithParam(*parts)
     if config.type == "Tile":
         return ttnn.Tile(**fields)
-    return find(ttnn, table()["classes"][config.type]["path"])(**fields)
+    return find_attribute(ttnn, signature_table()["classes"][config.type]["path"])(**fields)
 
 
 def _rebuild_memory(ttnn: Any, config: Config, fields: dict[str, Any]) -> Any:
@@ -214,7 +214,7 @@ def _rebuild_memory(ttnn: Any, config: Config, fields: dict[str, Any]) -> Any:
     return ttnn.MemoryConfig(fields["buffer_type"], spec)
 
 
-def arguments(
+def build_call_arguments(
     ttnn: Any, op: str, args: Mapping[str, Any], tensors: Mapping[str, Any], device: Any, declared: str | None
 ) -> tuple[list[Any], dict[str, Any]]:
     """Return the `(args, kwargs)` with which to call `op`. `tensors` has the arguments that hold tensors."""
@@ -261,8 +261,8 @@ def _to_source(value: Any) -> str:
     return "..." if value is ... else repr(value)
 
 
-def source(value: Any, type_name: str | None = None) -> str:
-    """Return Python source for a config, or for a value of the named type: `source("l1", "MemoryConfig")`."""
+def value_source(value: Any, type_name: str | None = None) -> str:
+    """Return Python source for a config, or for a value of the named type: `value_source("l1", "MemoryConfig")`."""
     return _to_source(rebuild(_SourceWriter("ttnn"), type_name or value.type, value))
 
 
@@ -282,7 +282,7 @@ def call_source(
         return value
 
     tensors = {name: variables(name, value) for name, value in args.items() if any(tensors_in(value))}
-    positional, keywords = arguments(
+    positional, keywords = build_call_arguments(
         _SourceWriter("ttnn"), op, args, tensors, _SourceWriter("device"), declared
     )
     if op == INDEXING:

@@ -45,8 +45,8 @@ from opvary.ttnn_api.signatures import (
     Overload,
     is_known_op,
     overloads_of,
-    parse,
-    table,
+    parse_signature,
+    signature_table,
 )
 
 OPENERS = ("open_device", "CreateDevice", "CreateDevices", "open_mesh_device")
@@ -100,7 +100,7 @@ class TtnnCall:
 
         Read it before the call, which may free its inputs.
         """
-        op = table()["aliases"].get(self.name, self.name)
+        op = signature_table()["aliases"].get(self.name, self.name)
         args = [encode(value) for value in self.args]
         kwargs = {name: encode(value) for name, value in self.kwargs.items()}
         try:
@@ -142,7 +142,7 @@ class TtnnCall:
             return list(overloads_of(self.name)[0])
         with suppress(InvalidVariation):
             for schema in signatures_of(self._implementation):
-                return positional_names(parse(schema))
+                return positional_names(parse_signature(schema))
         with suppress(TypeError, ValueError):
             parameters = inspect.signature(self._implementation).parameters.values()
             return [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
@@ -216,7 +216,10 @@ def op_namespaces(ttnn: ModuleType) -> list[ModuleType]:
 def _is_registered_by_user(operation: Any) -> bool:
     name = operation.python_fully_qualified_name
     return not (
-        operation.is_cpp_operation or name in TRANSFERS or name in table()["aliases"] or is_known_op(name)
+        operation.is_cpp_operation
+        or name in TRANSFERS
+        or name in signature_table()["aliases"]
+        or is_known_op(name)
     )
 
 

@@ -86,7 +86,7 @@ Overload = dict[str, TtnnParameter]
 
 
 @cache
-def table() -> dict[str, Any]:
+def signature_table() -> dict[str, Any]:
     """Return the bundled table of signatures.
 
     `enums` and `classes` give each one's path under ttnn. `ops` and `aliases` are keyed by full name.
@@ -97,7 +97,7 @@ def table() -> dict[str, Any]:
 
 
 def is_known_op(op: str) -> bool:
-    return op in table()["ops"]
+    return op in signature_table()["ops"]
 
 
 def takes_any_integers(op: str, name: str) -> bool:
@@ -105,16 +105,16 @@ def takes_any_integers(op: str, name: str) -> bool:
     return _OPERANDS.fullmatch(name) is not None and "embedding" not in op
 
 
-def is_class(name: str) -> bool:
+def is_config_class(name: str) -> bool:
     """Return whether `name` is one of the config classes that a variation can hold."""
-    return name in RESHAPED_CLASSES or name in table()["classes"]
+    return name in RESHAPED_CLASSES or name in signature_table()["classes"]
 
 
 def fields_of(name: str) -> Overload:
     """Return the fields of a config class, by name."""
-    if not is_class(name):
+    if not is_config_class(name):
         raise InvalidVariation(f"{name!r:.60} is not one of ttnn's config classes")
-    return parse(RESHAPED_CLASSES.get(name) or table()["classes"][name]["takes"])
+    return parse_signature(RESHAPED_CLASSES.get(name) or signature_table()["classes"][name]["takes"])
 
 
 def overloads_of(op: str, declared: str | None = None) -> list[Overload]:
@@ -127,12 +127,12 @@ def overloads_of(op: str, declared: str | None = None) -> list[Overload]:
     if declared is not None:
         if not all(part.isidentifier() and not part.startswith("_") for part in op.split(".")):
             raise InvalidVariation(f"{op!r:.100} is not one of ttnn's operations")
-        return [parse(declared)]
+        return [parse_signature(declared)]
     if not is_known_op(op):
-        close = difflib.get_close_matches(op[:100], table()["ops"], n=1, cutoff=0.85)
+        close = difflib.get_close_matches(op[:100], signature_table()["ops"], n=1, cutoff=0.85)
         hint = f"; did you mean {close[0]}?" if close else ""
         raise InvalidVariation(f"{op!r:.100} is not one of ttnn's operations{hint}")
-    return [parse(text) for text in table()["ops"][op]]
+    return [parse_signature(text) for text in signature_table()["ops"][op]]
 
 
 def compute_argument(overload: Overload) -> str | None:
@@ -141,7 +141,7 @@ def compute_argument(overload: Overload) -> str | None:
 
 
 @cache
-def parse(signature: str) -> Overload:
+def parse_signature(signature: str) -> Overload:
     """Parse a parameter list such as `(x: Tensor, *, dim: int = -1)`, without running any of it."""
     try:
         # ttnn has required parameters after optional ones, which Python allows only among keywords.

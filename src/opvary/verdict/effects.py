@@ -53,7 +53,7 @@ def with_effects(verdict: Verdict, tested: CallUnderTest, observation: Observati
         return verdict
     # They come last, so that a fault in the values stays the deciding reason.
     value_reasons = verdict.reasons if verdict.outcome == "wrong" else ()
-    return verdict.because(*value_reasons, *faults, outcome="wrong", unexplained=False)
+    return verdict.with_reasons(*value_reasons, *faults, outcome="wrong", unexplained=False)
 
 
 def _without_allowed_effects(call: Call, effects: Effects) -> Effects:

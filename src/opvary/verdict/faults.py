@@ -213,7 +213,7 @@ def _whole_output_faults(
     assert exact is not None and dtype is not None
     got, expected = corrected[verdict.position].double().flatten(), exact.to(dtype).double().flatten()
     inputs = torch.cat([torch.zeros(1), *(tensor.double().flatten() for tensor in reference.call.tensors())])
-    budget, metrics = verdict.budget, verdict.figures
+    budget, metrics = verdict.budget, verdict.metrics
     if inputs.isnan().any():
         kind = "nan_lost"
     elif _is_subnormal(inputs).any() and not inputs.isinf().any():

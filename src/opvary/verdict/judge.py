@@ -28,9 +28,9 @@ def judge(call: CallUnderTest, observation: Observation, rerun: Rerun | None = N
     they do not (`wrong`). Without it, an error that the arithmetic model cannot explain is `wrong`.
     """
     if observation.failure:
-        return Verdict(observation.failure).because(*observation.reasons)
+        return Verdict(observation.failure).with_reasons(*observation.reasons)
     if call.unjudged and call.has_values:
-        return Verdict("unjudged").because(call.unjudged)
+        return Verdict("unjudged").with_reasons(call.unjudged)
     if call.reference is None:
         return _judge_without_values(call, observation)
 
@@ -50,7 +50,7 @@ def judge(call: CallUnderTest, observation: Observation, rerun: Rerun | None = N
             verdict = _check_repeats(verdict, call.repeat, observation, rerun)
     verdict = _check_host_work(verdict, observation, moves_values=reference.kind in ("exact", "fill"))
     if verdict.outcome in RIGHT and (unchecked := unchecked_reason(call.call)):
-        verdict = verdict.because(unchecked, outcome="unjudged")
+        verdict = verdict.with_reasons(unchecked, outcome="unjudged")
     return replace(verdict, reference=reference)
 
 
@@ -62,7 +62,7 @@ def applied_compute(call: CallUnderTest, observation: Observation) -> Compute:
 def _judge_without_values(call: CallUnderTest, observation: Observation) -> Verdict:
     """Check the outputs' shapes and dtypes, and the side effects. At best the call is `accepted`."""
     if not call.unjudged and (fault := form_fault(call.specified_outputs, observation.outputs)):
-        return WRONG.because(fault)
+        return WRONG.with_reasons(fault)
     verdict = with_effects(Verdict("accepted"), call, observation)
     return _check_host_work(verdict, observation, moves_values=not observation.device_ops)
 
@@ -81,7 +81,7 @@ def _retry_at_higher_settings(
     """Make a wrong verdict `imprecise` if its error is moderate and the highest settings remove it."""
     if rerun is None:
         if verdict.unexplained:
-            return verdict.because(*verdict.reasons, make_reason("settings_untried"))
+            return verdict.with_reasons(*verdict.reasons, make_reason("settings_untried"))
         return verdict
     approximates = bool(call.exact_arguments)
     if not (call.takes_settings or approximates):
@@ -93,7 +93,7 @@ def _retry_at_higher_settings(
 
     compute = applied_compute(call, first)
     if compute.corrupts and passes_under(compute.without_corruption()):
-        return verdict.because(*verdict.reasons, make_reason("corrupting_settings"))
+        return verdict.with_reasons(*verdict.reasons, make_reason("corrupting_settings"))
     highest = compute.with_settings(compute.highest)
     if verdict.unexplained and call.takes_settings and highest != call.asked and passes_under(highest):
         return replace(verdict, outcome="imprecise")
@@ -108,17 +108,17 @@ def _check_warm_call(first: Verdict, call: CallUnderTest, warm: Observation) -> 
     assert call.reference is not None
     second = _judge_values(call, warm)
     if second.outcome == "wrong" and not (second.unexplained and first.unexplained):
-        return second.because(make_reason("warm_call"), *second.reasons)
+        return second.with_reasons(make_reason("warm_call"), *second.reasons)
     if call.reference.kind == "random":
         return first
-    return first.because(*first.reasons, make_reason("warm_bits"))
+    return first.with_reasons(*first.reasons, make_reason("warm_bits"))
 
 
 def _check_min_pcc(verdict: Verdict, min_pcc: float | None) -> Verdict:
     if min_pcc is None or verdict.pcc is None or verdict.pcc >= min_pcc:
         return verdict
     reason = make_reason("min_pcc", pcc=verdict.pcc, least=min_pcc)
-    return verdict.because(reason, *verdict.reasons, outcome="wrong")
+    return verdict.with_reasons(reason, *verdict.reasons, outcome="wrong")
 
 
 def _check_repeats(verdict: Verdict, runs: int, first: Observation, rerun: Rerun) -> Verdict:
@@ -130,9 +130,9 @@ def _check_repeats(verdict: Verdict, runs: int, first: Observation, rerun: Rerun
         again = rerun()
         if again.failure:
             when = make_reason("on_repeat", run=run, runs=runs)
-            return verdict.because(when, *again.reasons, outcome=again.failure)
+            return verdict.with_reasons(when, *again.reasons, outcome=again.failure)
         if digest(again.outputs) != expected:
-            return verdict.because(make_reason("unsteady", run=run, runs=runs), outcome="wrong")
+            return verdict.with_reasons(make_reason("unsteady", run=run, runs=runs), outcome="wrong")
     return verdict
 
 
@@ -143,5 +143,5 @@ def _check_host_work(verdict: Verdict, observation: Observation, *, moves_values
         return verdict
     reason = make_reason("host_work", calls=", ".join(work[:_MAX_HOST_CALLS_NAMED]))
     if verdict.outcome in ("pass", "imprecise", "accepted"):
-        return Verdict("fallback").because(reason)
-    return verdict.because(*verdict.reasons, reason)
+        return Verdict("fallback").with_reasons(reason)
+    return verdict.with_reasons(*verdict.reasons, reason)

@@ -33,7 +33,7 @@ class Verdict:
 
     outcome: Outcome  # `judge_outputs` gives only pass, imprecise or wrong
     message: str = ""
-    figures: Metrics | None = None
+    metrics: Metrics | None = None
     worst: dict[str, Any] = field(default_factory=dict)
     budget: Budget | None = None
     predicted_gain: float | None = None
@@ -44,21 +44,21 @@ class Verdict:
     applied: Budget | None = None  # `budget`, with the room that a floor or few elements added
     reference: Reference | None = field(default=None, repr=False, compare=False)  # if values were compared
 
-    def because(self, *reasons: Reason, **changes: Any) -> Verdict:
+    def with_reasons(self, *reasons: Reason, **changes: Any) -> Verdict:
         """Return a copy with these reasons in place of its own, their message, and any other `changes`."""
         return replace(self, reasons=reasons, message=render_message(reasons), **changes)
 
     @property
     def pcc(self) -> float | None:
-        return self.figures.pcc if self.figures else None
+        return self.metrics.pcc if self.metrics else None
 
     @property
     def gain(self) -> float | None:
-        return self.figures.gain if self.figures else None
+        return self.metrics.gain if self.metrics else None
 
     @property
     def rel_l2(self) -> float | None:
-        return self.figures.rel_l2 if self.figures else None
+        return self.metrics.rel_l2 if self.metrics else None
 
 
 WRONG = Verdict("wrong")
@@ -76,7 +76,7 @@ def judge_outputs(
         for value, dtype in zip(reference.values, reference.dtypes, strict=True)
     ]
     if fault := form_fault(declared, outputs, cast=reference.record.is_cast and not reference.block_floats):
-        return WRONG.because(fault)
+        return WRONG.with_reasons(fault)
     if reference.kind == "uninitialized":
         return Verdict("pass")
     pairs = [
@@ -86,7 +86,7 @@ def judge_outputs(
     ]
     if reference.kind == "random" and pairs:
         faults = random_faults(reference, [got for _, got, _ in pairs])
-        return Verdict("wrong" if faults else "pass").because(*faults)
+        return Verdict("wrong" if faults else "pass").with_reasons(*faults)
     verdicts = [replace(_judge_output(reference, *pair, compute), position=pair[0]) for pair in pairs]
     worst = max(
         verdicts,
@@ -94,7 +94,7 @@ def judge_outputs(
         default=Verdict("pass"),
     )
     if len(outputs) > 1:
-        return worst.because(
+        return worst.with_reasons(
             *(Reason(reason.kind, reason.figures, worst.position) for reason in worst.reasons)
         )
     return worst
@@ -136,9 +136,9 @@ def _judge_output(
         try:
             got, expected = values_at_indices(reference, got), values_at_indices(reference, expected)
         except BadIndices as fault:
-            return WRONG.because(fault.reason)
+            return WRONG.with_reasons(fault.reason)
         verdict = _judge_exactly(*_sorted_if_unordered(reference, got, expected))
-        return verdict.because(*(Reason("other_indices", reason.figures) for reason in verdict.reasons))
+        return verdict.with_reasons(*(Reason("other_indices", reason.figures) for reason in verdict.reasons))
     got, expected = _sorted_if_unordered(reference, *mask_unspecified(reference, position, got, expected))
     kind = _output_kind(reference, dtype)
     if kind == "exact":
@@ -150,7 +150,7 @@ def _judge_output(
         if mismatch.any():
             worst = element(got, rounded, int(mismatch.flatten().nonzero()[0]))
             reason = make_reason("non_finite", count=int(mismatch.sum()), total=got.numel(), **worst)
-            return WRONG.because(reason, worst=worst)
+            return WRONG.with_reasons(reason, worst=worst)
         metrics = measure(got[~special], expected[~special])
         got, expected = got.masked_fill(special, 0), expected.masked_fill(special, 0)  # they agree
     else:
@@ -162,7 +162,7 @@ def _judge_output(
     if reference.is_coarse:
         near = without_coarse_rounding(got, expected)
         comparison = FloatComparison(near, expected, measure(near, expected), reference)
-        return replace(_judge_floats(comparison, position, budget, None), figures=metrics)
+        return replace(_judge_floats(comparison, position, budget, None), metrics=metrics)
     return _judge_floats(FloatComparison(got, expected, metrics, reference), position, budget, compute)
 
 
@@ -184,7 +184,7 @@ def _judge_floats(
         )
         breaches, worst, applied = comparison.against_budget(budget, floor)
     verdict = Verdict("wrong" if breaches else "pass", "", metrics, worst, budget, applied=applied)
-    verdict = verdict.because(*breaches)
+    verdict = verdict.with_reasons(*breaches)
     if not breaches:
         return verdict
     call = reference.call
@@ -197,8 +197,8 @@ def _judge_floats(
         unexpected, gain = against_whole_prediction(comparison, whole or prediction, budget)
     verdict = replace(verdict, predicted_gain=gain)
     if unexpected:
-        return verdict.because(*breaches, *(reason for reason in unexpected if reason not in breaches))
-    return verdict.because(breaches[0], make_reason("predicted", gain=gain), outcome="imprecise")
+        return verdict.with_reasons(*breaches, *(reason for reason in unexpected if reason not in breaches))
+    return verdict.with_reasons(breaches[0], make_reason("predicted", gain=gain), outcome="imprecise")
 
 
 def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
@@ -209,16 +209,16 @@ def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
     if same and _is_finite(expected):
         low, high = (float(end) for end in torch.aminmax(expected))
         energy = float(low != 0 or high != 0)  # only its being zero matters when there is no error
-        return Verdict("pass", figures=Metrics(got.numel(), energy, 0, 0, 0, 0, 1.0 if low < high else None))
+        return Verdict("pass", metrics=Metrics(got.numel(), energy, 0, 0, 0, 0, 1.0 if low < high else None))
     is_different = differs(got, expected)
     finite = got.isfinite() & expected.isfinite()
     metrics = measure(got[finite], expected[finite]) if not (is_different & ~finite).any() else None
     if not is_different.any():
-        return Verdict("pass", figures=metrics)
+        return Verdict("pass", metrics=metrics)
     distance = (got.double() - expected.double()).abs().nan_to_num(torch.inf).clamp_min(1e-300)
     worst = element(got, expected, int((distance * is_different).nan_to_num(0).flatten().argmax()))
     reason = make_reason("inexact", count=int(is_different.sum()), total=got.numel(), **worst)
-    return WRONG.because(reason, figures=metrics, worst=worst)
+    return WRONG.with_reasons(reason, metrics=metrics, worst=worst)
 
 
 def _is_finite(values: torch.Tensor, limit: float = torch.finfo(torch.float64).max) -> bool:

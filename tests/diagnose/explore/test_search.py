@@ -164,7 +164,7 @@ def test_a_hang_costs_a_multiple_of_what_sound_cases_take(tmp_path, monkeypatch)
     monkeypatch.setattr("opvary.diagnose.search_runner._MIN_TIMEOUT", 3)
     with Runner(RunOptions(target="model", kernels=(str(save_kernels(tmp_path, HARD_CASES)),))) as runner:
         exploration = explore(runner, [call("relu", self=X)], LONG, cases=40)
-        assert runner.device.patience is None
+        assert runner.device.hang_timeout is None
     (hang,) = [candidate for candidate in exploration.findings if not candidate.is_known]
     assert hang.title == "a hang in row_major layout"
     assert hang.trial.result.reason.figures["seconds"] < 30  # a run waits 60 s

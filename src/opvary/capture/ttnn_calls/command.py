@@ -33,7 +33,7 @@ class CommandResult:
     """A command's exit status, and the ttnn calls that it made."""
 
     status: int  # as a shell reports it: 128 + N after signal N
-    tally: CallCounter
+    counter: CallCounter
 
 
 def run_command(

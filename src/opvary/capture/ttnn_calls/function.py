@@ -61,13 +61,13 @@ def capture_function(
             stdout=sys.__stderr__,
         )
         reason = error_file.read() or f"the process of {name} ended with status {result.status}"
-    if result.status and not len(result.tally):
+    if result.status and not len(result.counter):
         raise UserError(reason)
     if result.status:
-        result.tally.stop_reason = reason
-    for warning in result.tally.warnings():
+        result.counter.stop_reason = reason
+    for warning in result.counter.warnings():
         print(f"opvary: warning: {warning}", file=sys.stderr)
-    return variation_file(result.tally, has_ended=True)
+    return variation_file(result.counter, has_ended=True)
 
 
 def _run_function(

@@ -27,7 +27,7 @@ from opvary.data.tensor import FLOAT_DTYPES, InvalidVariation, TensorSpec, Value
 from opvary.data.variation import RecordedDevice, Variation
 from opvary.ttnn_api.convert import chip_of, encode
 from opvary.ttnn_api.interceptor import CLOSERS, OPENERS, Interceptor, TtnnCall
-from opvary.ttnn_api.signatures import INDEXING, TRANSFERS, table
+from opvary.ttnn_api.signatures import INDEXING, TRANSFERS, signature_table
 
 _MAX_ELEMENTS = 2**16
 _MAX_TENSORS = 1024
@@ -422,5 +422,5 @@ def _incomplete_variation(call: TtnnCall, reason: str) -> Variation:
         return f"<{type(value).__name__}>"
 
     args = {name: encode_or_describe(value) for name, value in call.arguments.items()}
-    op = table()["aliases"].get(call.name, call.name)
+    op = signature_table()["aliases"].get(call.name, call.name)
     return Variation(op, args, incomplete=reason.partition("\n")[0][:300])

@@ -59,9 +59,9 @@ def run(args: argparse.Namespace) -> int:
     save = (lambda tally: file_of(tally, has_ended=False).save(output)) if output else None
     ending = run_command(words, target, args.arch, on_calls=save, compiles=args.compile)
     if output:
-        for warning in ending.tally.warnings():
+        for warning in ending.counter.warnings():
             print(f"opvary: warning: {warning}", file=sys.stderr)
-        file = file_of(ending.tally, has_ended=True)
+        file = file_of(ending.counter, has_ended=True)
         if file.save(output):
             print(f"{output}: {file.summary()}", file=sys.stderr)
     return ending.status

@@ -138,6 +138,4 @@ def _counts_text(files: list[Imported]) -> str:
     rows, complete, merged, incomplete = (
         sum(getattr(file, name) for file in files) for name in ("rows", "complete", "merged", "incomplete")
     )
-    return (
-        f"{rows} rows: {complete} complete variations, {merged} merged with a twin, {incomplete} incomplete"
-    )
+    return f"{rows} rows: {complete} complete variations, {merged} merged with a duplicate, {incomplete} incomplete"

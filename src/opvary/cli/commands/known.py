@@ -10,7 +10,7 @@ from pathlib import Path
 from opvary.data.store import load_run
 from opvary.errors import UserError
 from opvary.memory import collector_paused
-from opvary.reports.known import KnownFailures, draft
+from opvary.reports.known import KnownFailures, draft_entries
 from opvary.reports.layout import printable, show
 from opvary.words import count, truncated_list
 
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--strict has no effect with --check: it chooses the cases that -o drafts")
     stored = load_run(args.run)
     if args.output:
-        added = draft(stored, args.output, strict=args.strict)
+        added = draft_entries(stored, args.output, strict=args.strict)
         show(f"{args.output}: added {count(len(added), 'case')}.\n")
         return 0
     known = KnownFailures.load(args.check)

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     out.line(f"{result.id} on {result.target}: {result.outcome}: {result.message}")
     if result.id != variation.id:
         out.line(f"This is {variation.id} with synthetic values, which reproduce the fault too.")
-    out.line(f"The script: {reproduction.said}")
+    out.line(f"The script: {reproduction.exit_summary}")
     is_same = stored is None or reproduction.is_failure_of(stored)
     if stored and not is_same:
         out.line(f"It is not the run's failure, which was {stored.outcome}: {stored.message}", "warn")

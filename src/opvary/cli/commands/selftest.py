@@ -36,8 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from opvary.diagnose.selftest import sound
     from opvary.diagnose.selftest.counts import DetectionCounts
-    from opvary.diagnose.selftest.faulty_kernels import FAULTY_KERNELS, faulty_kernels_in, findings
-    from opvary.diagnose.selftest.injection import injected, subjects
+    from opvary.diagnose.selftest.faulty_kernels import FAULTY_KERNELS, faulty_kernels_in, run_faulty_kernels
+    from opvary.diagnose.selftest.injection import inject_faults, injection_cases
     from opvary.reports.layout import Terminal, show
     from opvary.runner.runner import Runner
     from opvary.targets.choice import choose_target
@@ -63,15 +63,15 @@ def run(args: argparse.Namespace) -> int:
         refuse_options(args, _OPTIONS, "with --only sound, which runs nothing")
     counts = DetectionCounts()
     faulty_kernels = faulty_kernels_in(args.faulty or FAULTY_KERNELS) if "kernels" in parts else []
-    source, trials = sound.replayed(args.sound or sound.RECORDING) if "sound" in parts else ("", [])
+    source, trials = sound.replay_recording(args.sound or sound.RECORDING) if "sound" in parts else ("", [])
     for trial in trials:
         counts.add_sound(trial)
     with Runner(options) as runner:
-        for subject in subjects() if "injected" in parts else ():
-            for fault, trial in injected(runner, subject):
+        for subject in injection_cases() if "injected" in parts else ():
+            for fault, trial in inject_faults(runner, subject):
                 counts.add_injected(fault, trial)
-        for finding in findings(runner, faulty_kernels):
-            counts.add_mistake(finding)
+        for finding in run_faulty_kernels(runner, faulty_kernels):
+            counts.add_faulty_kernel(finding)
     terminal = Terminal.for_stdout()
     counts.write(terminal, runner.options.target, source)
     about = {"target": runner.options.target, "sound_source": source}

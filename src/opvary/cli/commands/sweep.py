@@ -52,7 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the table's row axes (default: those that affect the result)",
     )
     add("--columns", type=names, default=[], metavar="AXES", help="the table's column axes")
-    add("--show", choices=tuple(pivot.FIGURES), default="rel_l2", help="the metric to show (default: rel_l2)")
+    add("--show", choices=tuple(pivot.METRICS), default="rel_l2", help="the metric to show (default: rel_l2)")
     add_options(parser, RUN_OPTIONS)
 
 

@@ -17,7 +17,7 @@ from opvary.diagnose.repro.inputs import TensorWriter, evaluate_source, named_te
 from opvary.ops.call import flat_outputs
 from opvary.runner.trial import Trial
 from opvary.runner.worker.script import Unrecordable, plain_source, tensor_source
-from opvary.ttnn_api.convert import source
+from opvary.ttnn_api.convert import value_source
 from opvary.verdict.effects import labelled_arguments
 from opvary.verdict.outputs import form_fault
 from opvary.verdict.placement import mask_unspecified
@@ -196,7 +196,7 @@ def _effect_check(trial: Trial) -> ScriptCheck | None:
     if reason.kind == "placement":
         attribute, kind = _PLACEMENTS[details["what"]]
         actual = getattr(trial.reply.placements[0], details["what"]) or "dram"
-        return _condition_check(reason, f"{{}}.{attribute} == {source(actual, kind)}", "output 0")
+        return _condition_check(reason, f"{{}}.{attribute} == {value_source(actual, kind)}", "output 0")
     return _argument_check(trial, reason)
 
 

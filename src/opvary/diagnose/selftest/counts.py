@@ -41,7 +41,7 @@ class DetectionCounts:
         elif "opvary" not in _count_alarms(self.by_kind[fault.kind], trial):
             self.missed.append(f"{_case_text(result)}: {fault.kind}: {fault.name} ({result.outcome})")
 
-    def add_mistake(self, detection: Detection) -> None:
+    def add_faulty_kernel(self, detection: Detection) -> None:
         self.faulty_kernels.update([_TOTAL, *detection.caught_by])
         if "opvary" not in detection.caught_by:
             self.missed_kernels.append(detection.name)

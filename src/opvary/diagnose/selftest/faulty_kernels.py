@@ -50,7 +50,7 @@ def faulty_kernels_in(source: Path) -> list[FaultyKernel]:
     return [FaultyKernel(file.parent, sorted(load_variations([file]), key=cost)) for file in files]
 
 
-def findings(runner: Runner, faulty_kernels: list[FaultyKernel]) -> Iterator[Detection]:
+def run_faulty_kernels(runner: Runner, faulty_kernels: list[FaultyKernel]) -> Iterator[Detection]:
     """Yield the checks that catch each faulty kernel.
 
     A check catches it if, on some variation, the check rejects this kernel and accepts the sound one.

@@ -21,12 +21,12 @@ from opvary.runner.trial import Execute, Trial
 from opvary.verdict.observation import digest
 
 
-def subjects() -> list[Variation]:
+def injection_cases() -> list[Variation]:
     """Return the variations into which faults are injected. They cover every class of op."""
     return read_variation_file(Path(__file__).with_name("subjects.json")).variations
 
 
-def injected(runner: Runner, subject: Variation) -> Iterator[tuple[Fault | None, Trial]]:
+def inject_faults(runner: Runner, subject: Variation) -> Iterator[tuple[Fault | None, Trial]]:
     """Yield the trial without a fault and, if it is right, one for each fault that changes the output."""
     working = runner.attempt(subject)
     yield None, working

@@ -85,7 +85,7 @@ def _store_output(output: torch.Tensor | None, arrays: dict[str, Any]) -> list[A
     return [name, str(output.dtype).removeprefix("torch."), list(output.shape)]
 
 
-def replayed(path: Path = RECORDING) -> tuple[str, list[Trial]]:
+def replay_recording(path: Path = RECORDING) -> tuple[str, list[Trial]]:
     """Return where the recording was made, and the current verdict on each of its outputs."""
     try:
         with np.load(path, allow_pickle=False) as arrays:

@@ -238,7 +238,7 @@ def precision_or_bug(trial: Trial, runner: Runner) -> str:
     for reason in trial.result.reasons:
         if reason.kind in ADVICE_KINDS:  # the run has already tried the settings
             return f"precision: {reason}"
-    if trial.reference is None or not (trial.verdict and (trial.verdict.budget or not trial.verdict.figures)):
+    if trial.reference is None or not (trial.verdict and (trial.verdict.budget or not trial.verdict.metrics)):
         return "a bug: this op rounds nothing, so no setting can excuse a difference"
     kernel = runner.kernel_for(case.op)
     assert trial.compute

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opvary.data.tensor import DTYPE_BYTES, TensorSpec, Values
-from opvary.inputs.build import stored, with_related
+from opvary.inputs.build import round_to_spec, with_related
 from opvary.inputs.generator import drawn_from, generate
 from opvary.ops import Call
 
@@ -208,7 +208,7 @@ class ProbeInputs:
         for operand, values in tensors.items():
             limit = operand.unsigned_limit
             held = values.long() % (limit + 1) if limit else values
-            tensor = stored(operand.spec, held.reshape(operand.shape))
+            tensor = round_to_spec(operand.spec, held.reshape(operand.shape))
             if isinstance(args[operand.name], list):
                 args[operand.name][operand.place] = tensor
             else:

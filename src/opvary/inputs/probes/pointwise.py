@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opvary.data.tensor import to_number
 from opvary.inputs.probes.base import Probe, ProbeInputs, ProbeOperand, ProbeTensors, SeededRandom, rounds
-from opvary.inputs.values import ORDINARY, SMALL, TINY
+from opvary.inputs.values import MAX_ORDINARY, SMALL, TINY
 from opvary.ops import Call
 from opvary.ops.probes import UNBOUNDED
 from opvary.ops.record import DOMAINS
@@ -41,8 +41,8 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
     floats = [operand for operand in operands if operand.is_float]
     if inputs.kind == "function":
         yield Probe("small", "values near zero", partial(_fill_magnitudes, inputs, floats, TINY, SMALL))
-    if inputs.kind not in _JUDGED_PER_ELEMENT and inputs.record.max_input > ORDINARY:
-        fill = partial(_fill_magnitudes, inputs, floats, ORDINARY, inputs.record.max_input)
+    if inputs.kind not in _JUDGED_PER_ELEMENT and inputs.record.max_input > MAX_ORDINARY:
+        fill = partial(_fill_magnitudes, inputs, floats, MAX_ORDINARY, inputs.record.max_input)
         yield Probe("large", f"values up to {inputs.record.max_input:g}", fill)
 
 
@@ -79,7 +79,9 @@ def _largest_magnitude(inputs: ProbeInputs, operand: ProbeOperand) -> float:
     if operand.is_integer and inputs.kind in ("exact", "fill", "basic"):
         largest: float = record.max_integer_input(inputs.call.args)
     else:
-        largest = record.max_input if inputs.kind in _JUDGED_PER_ELEMENT else min(record.max_input, ORDINARY)
+        largest = (
+            record.max_input if inputs.kind in _JUDGED_PER_ELEMENT else min(record.max_input, MAX_ORDINARY)
+        )
         if inputs.kind in ("exact", "fill", "basic"):  # a limit of 65,504 must be reached too
             largest = max(
                 [largest, *(2 * abs(scalar) for scalar in inputs.scalars.values() if abs(scalar) < UNBOUNDED)]
@@ -138,7 +140,7 @@ def _fill_edges(
             magnitudes = torch.cat(
                 [magnitudes.double(), random.below(int(largest) + 1, [_POOL_SIZE]).double()]
             )
-        ordinary = random.uniform(max(low, -ORDINARY), min(high, ORDINARY), [_POOL_SIZE])
+        ordinary = random.uniform(max(low, -MAX_ORDINARY), min(high, MAX_ORDINARY), [_POOL_SIZE])
         spread = torch.cat([(magnitudes * random.signs(magnitudes.shape)).double(), ordinary.double()])
         pool = torch.cat(
             [_keep_valid(inputs, operand, spread), edges.repeat(_POOL_SIZE // max(len(edges), 1))]

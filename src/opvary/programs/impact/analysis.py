@@ -10,7 +10,7 @@ from opvary.data.store import RunWriter, new_run_folder, point_latest_at
 from opvary.errors import UserError
 from opvary.files import write_atomically
 from opvary.ops import load_definitions, record_of
-from opvary.programs.impact.answer import Answer, Compared, PlanSearch, pcc_or_lowest, worst_input
+from opvary.programs.impact.answer import Answer, InputComparison, PlanSearch, pcc_or_lowest, worst_input
 from opvary.programs.impact.measurement import Baseline, ErrorMeter, NoGradients
 from opvary.programs.impact.model import LoadedModel, ModelOptions, load_model
 from opvary.programs.impact.planner import Planner
@@ -119,7 +119,7 @@ def _check_layer_names(plan: Plan, costs: CostModel, model: LoadedModel) -> None
 
 def _run_judged_passes(
     meter: ErrorMeter, baselines: list[Baseline], plan: Plan | None, results: ResultLog
-) -> tuple[list[Compared], list[str]]:
+) -> tuple[list[InputComparison], list[str]]:
     """Run each input on the device, and return how its output compares, and any caveats."""
     meter.progress.begin(f"On {meter.kernels.runner.options.target}", sum(base.work for base in baselines))
     inputs, caveats = [], []
@@ -135,7 +135,7 @@ def _run_judged_passes(
 
 def _build_answer(
     meter: ErrorMeter,
-    inputs: list[Compared],
+    inputs: list[InputComparison],
     caveats: list[str],
     costs: CostModel,
     plan: Plan | None,

@@ -35,7 +35,7 @@ class Agreement(msgspec.Struct, kw_only=True):
     fault: str | None = None  # why there are no metrics
 
 
-class Compared(Agreement, kw_only=True):
+class InputComparison(Agreement, kw_only=True):
     """One input's output on the device, beside its output with bfloat16 rounding alone."""
 
     name: str
@@ -98,7 +98,7 @@ class Answer(msgspec.Struct, kw_only=True):
     pcc: float | None
     rel_l2: float | None
     top1_agrees: bool | None
-    inputs: list[Compared]
+    inputs: list[InputComparison]
     calls: int
     host_calls: list[HostCall]
     first_failing: str | None
@@ -149,5 +149,5 @@ def pcc_or_lowest(pcc: float | None) -> float:
     return -1.0 if pcc is None else pcc
 
 
-def worst_input(inputs: list[Compared]) -> Compared:
+def worst_input(inputs: list[InputComparison]) -> InputComparison:
     return min(inputs, key=lambda compared: pcc_or_lowest(compared.pcc))

@@ -11,14 +11,14 @@ import msgspec
 import torch
 from torch.autograd.graph import GradientEdge
 
-from opvary.capture.dispatch import is_plain, tensors_of
+from opvary.capture.dispatch import is_dense, tensors_of
 from opvary.data.result import FAILING
 from opvary.data.tensor import Values
 from opvary.errors import UserError
 from opvary.inputs.generator import generate
 from opvary.ops import record_of
 from opvary.ops.cost import cost, multiply_adds
-from opvary.programs.impact.answer import Agreement, Compared, HostCall, Layer, TopChoice
+from opvary.programs.impact.answer import Agreement, HostCall, InputComparison, Layer, TopChoice
 from opvary.programs.impact.model import CallSite, Example, LayerCall, LoadedModel, ModelPass, Outputs
 from opvary.programs.impact.plans import Plan, Workload
 from opvary.programs.impact.run_folder import ResultLog, severity
@@ -128,7 +128,7 @@ def _signed_sums(flat: torch.Tensor) -> torch.Tensor:
 
 
 def _first_output(call: LayerCall) -> torch.Tensor | None:
-    outputs = filter(is_plain, tensors_of(call.outputs))
+    outputs = filter(is_dense, tensors_of(call.outputs))
     return next((output for output in outputs if output.numel() and not output.is_complex()), None)
 
 
@@ -203,7 +203,7 @@ class GradientPass(ModelPass):
         if call is None:
             return
         for index, output in enumerate(call.outputs):
-            if not (isinstance(output, torch.Tensor) and is_plain(output)):
+            if not (isinstance(output, torch.Tensor) and is_dense(output)):
                 continue
             # Autograd treats a write through a view as a step of the tensor behind it.
             base = output._base if output._base is not None and call.op._schema.is_mutable else output
@@ -336,7 +336,7 @@ class Baseline:
 class JudgedPass:
     """A pass on the device, with a verdict on every call."""
 
-    compared: Compared
+    compared: InputComparison
     outputs: Outputs
     errors: dict[CallSite, dict[int, torch.Tensor]]  # each call's own error, by output index
 
@@ -389,7 +389,7 @@ class ErrorMeter:
             self.log.add_host_call(HostCall(site.layer, "higher_order", 1, "no_kernel", reason))
         metrics = msgspec.structs.asdict(compare_outputs(outputs, baseline.expected, self.model, example))
         tokens = example.steps if example.generates else None
-        compared = Compared(name=example.name, tokens=tokens, bfloat16=baseline.bfloat16, **metrics)
+        compared = InputComparison(name=example.name, tokens=tokens, bfloat16=baseline.bfloat16, **metrics)
         return JudgedPass(compared, outputs, errors)
 
     def add_shares(self, baseline: Baseline, judged: JudgedPass, weight: float) -> None:

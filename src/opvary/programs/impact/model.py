@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opvary.capture.dispatch import CallMode, by_name, is_plain, map_tensors, tensors_of
-from opvary.capture.model_capture import explain_errors, find_model, imported
-from opvary.capture.models import Arguments, CallableModel, ModelRequest, as_arguments, library
+from opvary.capture.dispatch import CallMode, arguments_by_name, is_dense, map_tensors, tensors_of
+from opvary.capture.model_capture import explain_errors, find_model, imported_function
+from opvary.capture.models import Arguments, CallableModel, ModelRequest, as_arguments, import_library
 from opvary.capture.options import InputSize
 from opvary.capture.seeding import seeded
 from opvary.errors import UserError
@@ -37,7 +37,7 @@ class LayerCall:
 
     def __init__(self, site: CallSite, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.site, self.op, self._args, self._kwargs = site, op, args, kwargs
-        self.arguments = by_name(op, args, kwargs)
+        self.arguments = arguments_by_name(op, args, kwargs)
         self.outputs: list[Any] = []
         self.is_view = op.is_view or torch.Tag.inplace_view in op.tags
 
@@ -58,7 +58,7 @@ class LayerCall:
 
 def storage_of(tensor: torch.Tensor) -> int:
     """Return a number that a tensor shares with its views, or 0 if it has no memory."""
-    return tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0
+    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
 
 
 class ModelPass(CallMode):
@@ -257,7 +257,7 @@ def _refuse_unloaded_weights(model: LoadedModel, unloaded: dict[str, torch.Tenso
 
 
 def _read_image(path: Path) -> Any:
-    images, operations = library("PIL.Image", "vision"), library("PIL.ImageOps", "vision")
+    images, operations = import_library("PIL.Image", "vision"), import_library("PIL.ImageOps", "vision")
     try:
         with images.open(path) as image:
             return operations.exif_transpose(image).convert("RGB")
@@ -294,7 +294,7 @@ def _examples_from_function(spec: str, imports: ExitStack) -> list[Example]:
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
         raise UserError(f"--inputs-from {spec}: name a function, as in inputs.py:examples")
-    function = imports.enter_context(imported(Path(file), name))
+    function = imports.enter_context(imported_function(Path(file), name))
     with explain_errors(spec), seeded():
         returned = function()
         inputs = list(returned) if isinstance(returned, list | Iterator) else [returned]

@@ -13,15 +13,15 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opvary.arithmetic.rounding import to_block_float
-from opvary.capture.dispatch import TensorMetadata, frozen, is_plain, map_tensors, tensors_of
-from opvary.capture.narrowing import narrowed
-from opvary.capture.recorder import CallRecord, describe
+from opvary.capture.dispatch import TensorMetadata, hashable_key, is_dense, map_tensors, tensors_of
+from opvary.capture.narrowing import convert_float_dtypes
+from opvary.capture.recorder import CallRecord, record_to_variation
 from opvary.data.reason import OUTPUT_FORM_KINDS
 from opvary.data.result import Result
 from opvary.data.tensor import TensorSpec
 from opvary.data.variation import Settings, Variation, tensors_in
 from opvary.errors import UserError
-from opvary.inputs.build import build_on, on_device_dtypes, stored, torch_dtype
+from opvary.inputs.build import build_on, on_device_dtypes, round_to_spec, torch_dtype
 from opvary.ops import record_of
 from opvary.programs.impact.model import CallSite, LayerCall, LoadedModel, ModelPass, storage_of
 from opvary.programs.impact.plans import LayerSettings, Plan
@@ -69,7 +69,7 @@ class CallConverter:
 
     def makes_table(self, call: LayerCall) -> bool:
         """Return whether the call reads integers or position tables, and otherwise only buffers."""
-        tensors = list(filter(is_plain, tensors_of(call.arguments)))
+        tensors = list(filter(is_dense, tensors_of(call.arguments)))
         others = [
             tensor
             for tensor in tensors
@@ -78,7 +78,7 @@ class CallConverter:
         return len(others) < len(tensors) and all(storage_of(tensor) in self._buffers for tensor in others)
 
     def mark_outputs(self, call: LayerCall, *, is_table: bool) -> None:
-        for output in filter(is_plain, tensors_of(call.outputs)):
+        for output in filter(is_dense, tensors_of(call.outputs)):
             if not is_table:
                 self._tables.pop(output.untyped_storage(), None)
             elif not call.op._schema.is_mutable:
@@ -110,13 +110,13 @@ class CallConverter:
 
     def _variation(self, op: Any, arguments: dict[str, Any], dtype: str) -> Variation:
         """Describe the call by its tensors' layouts alone, so that no variation holds the user's values."""
-        hashable = frozen(arguments)
+        hashable = hashable_key(arguments)
         key = op, hashable, dtype
         if key not in self._variations:
             layouts = dict(zip(arguments, map(_layouts, arguments.values(), hashable), strict=True))
-            variation = describe(CallRecord(op, layouts, {}))
+            variation = record_to_variation(CallRecord(op, layouts, {}))
             if not variation.incomplete:
-                variation = on_device_dtypes(narrowed([variation], dtype)[0])
+                variation = on_device_dtypes(convert_float_dtypes([variation], dtype)[0])
             self._variations[key] = variation
         return self._variations[key]
 
@@ -137,7 +137,7 @@ class CallConverter:
 
 def _layouts(value: Any, hashable: tuple[str, Any]) -> Any:
     """Replace an argument's tensors with their layouts. What has no layout stays in its hashable form."""
-    if isinstance(value, torch.Generator) or not all(map(is_plain, tensors_of(value))):
+    if isinstance(value, torch.Generator) or not all(map(is_dense, tensors_of(value))):
         return hashable[1]
     return map_tensors(TensorMetadata.of, value)
 
@@ -154,7 +154,7 @@ def _with_whole_storage(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _round_to_spec(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     if spec.dtype.endswith("_b"):
-        return stored(replace(spec, stride=None), tensor.detach())
+        return round_to_spec(replace(spec, stride=None), tensor.detach())
     return _cast(tensor, torch_dtype(spec.dtype))
 
 
@@ -249,7 +249,7 @@ class DevicePass(ModelPass):
         self._kernels, self._plan, self._listener, self._judged = kernels, plan, listener, judged
         self.higher_order_calls: list[CallSite] = []
 
-    def note_unopened(self, name: str) -> None:
+    def on_higher_order_op(self, name: str) -> None:
         self.higher_order_calls.append(self.next_site(name))
 
     def on_call(self, call: LayerCall) -> Any:
@@ -286,7 +286,7 @@ class DevicePass(ModelPass):
         source: Any = call.arguments.get("self")
         if not call.op.is_view or not self._kernels.converter.is_weight(source):
             return None
-        return call.op, source.data_ptr(), frozen(call.arguments)
+        return call.op, source.data_ptr(), hashable_key(call.arguments)
 
 
 def _is_arbitrary(call: LayerCall) -> bool:

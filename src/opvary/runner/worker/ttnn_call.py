@@ -16,8 +16,8 @@ from opvary.runner.worker.failures import CaseStopped, MissingFunction, classify
 from opvary.runner.worker.script import ScriptWriter
 from opvary.runner.worker.transfer import Transfer
 from opvary.targets.model import NotModelled
-from opvary.ttnn_api.arguments import DRAM_BANKS, extents, overload_for
-from opvary.ttnn_api.convert import arguments, call_source, chip_of, encode_tensor, find
+from opvary.ttnn_api.arguments import DRAM_BANKS, grid_extents, overload_for
+from opvary.ttnn_api.convert import build_call_arguments, call_source, chip_of, encode_tensor, find_attribute
 from opvary.ttnn_api.introspection import registered_operations
 from opvary.ttnn_api.signatures import COMPUTE_CONFIG, INDEXING, PYTHON_OPS, compute_argument, is_known_op
 
@@ -84,7 +84,7 @@ class TtnnReplay:
         ttnn, op = self.transfer.ttnn, self.job.op
         function = self._function()
         try:
-            positional, keywords = arguments(
+            positional, keywords = build_call_arguments(
                 ttnn, op, self._arguments(), placed, self.transfer.device, self.job.schema
             )
         except (NotModelled, MissingFunction):
@@ -122,7 +122,7 @@ class TtnnReplay:
             raise NotModelled(f"the model has no {op}")
         if not self.is_model and op not in PYTHON_OPS and op not in registered_operations(ttnn):
             raise CaseStopped("not_run" if is_known_op(op) else "error", make_reason("not_registered", op=op))
-        function = find(ttnn, op.removeprefix("ttnn."))
+        function = find_attribute(ttnn, op.removeprefix("ttnn."))
         return self.transfer.tracer.traced(op, function)
 
     def placements(self, outputs: list[Any]) -> list[TensorSpec]:
@@ -139,7 +139,7 @@ class TtnnReplay:
             grid, banks = device.compute_with_storage_grid_size(), device.dram_grid_size().x
             columns, rows = grid.x, grid.y
         other = None if self.job.origin.chip == chip else self.job.origin.chip
-        for extent in extents(overload_for(self.job.op, given, self.job.schema), given):
+        for extent in grid_extents(overload_for(self.job.op, given, self.job.schema), given):
             # A matmul assumes that its weights are spread over every bank, so too few fail like too many.
             if extent.is_dram and (extent.x > banks or extent.x == DRAM_BANKS.get(other or "") != banks):
                 needs, has = f"{extent.x} DRAM banks", str(banks)

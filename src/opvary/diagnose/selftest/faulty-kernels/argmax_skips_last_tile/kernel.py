@@ -8,4 +8,4 @@ from opvary import kernel
 
 @kernel("aten.argmax.default")
 def k(x, dim, keep, *, meta):
-    return extremes._place_of("max", sliced(x, -1, 0, x.shape[-1] // 32 * 32), meta)
+    return extremes._extreme_index("max", sliced(x, -1, 0, x.shape[-1] // 32 * 32), meta)
