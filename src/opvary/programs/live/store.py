@@ -1,0 +1,64 @@
+"""Keeping host copies of a program's tensors on disk, so that memory does not grow with its length."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from opvary.verdict.observation import digest, raw_bytes
+
+DISK_LIMIT = 4 * 2**30
+_REMEMBERED_DIGESTS = 2**14
+
+
+@dataclass(frozen=True)
+class StoredValues:
+    """A handle to a tensor's values in a `TensorStore`. Equal values usually share one handle."""
+
+    file: str
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str  # torch's name
+
+    def load(self) -> torch.Tensor:
+        dtype, elements = getattr(torch, self.dtype), math.prod(self.shape)
+        if not elements:
+            return torch.empty(self.shape, dtype=dtype)
+        data = np.fromfile(self.file, np.uint8, elements * dtype.itemsize, offset=self.offset)
+        return torch.from_numpy(data).view(dtype).reshape(self.shape)
+
+
+class TensorStore:
+    """Appends tensors to one file, up to `limit` bytes. Another process can load them at once."""
+
+    def __init__(self, path: Path, limit: int = DISK_LIMIT) -> None:
+        self._path, self._limit = path, limit
+        self._size = 0
+        self._handles: OrderedDict[str, StoredValues] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def put(self, tensor: torch.Tensor, *, is_needed: bool = False) -> StoredValues | None:
+        """Store a tensor and return its handle, or None past the limit, unless it `is_needed`."""
+        key = digest([tensor])
+        with self._lock:
+            if key in self._handles:
+                self._handles.move_to_end(key)
+                return self._handles[key]
+            if self._size + tensor.nbytes > self._limit and not is_needed:
+                return None
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            self._handles[key] = handle = StoredValues(
+                str(self._path), self._size, tuple(tensor.shape), dtype
+            )
+            if len(self._handles) > _REMEMBERED_DIGESTS:
+                self._handles.popitem(last=False)
+            if tensor.numel():
+                with self._path.open("ab") as file:
+                    self._size += file.write(raw_bytes(tensor.detach()).data)
+            return handle
