@@ -40,3 +40,10 @@ def test_the_correlation_with_a_parameter_is_normalised():
     negated = torch.randn(4096) - mean
     found = reported(random_faults(reference, [negated]), "correlation with mean")
     assert found == pytest.approx(correlation(negated, mean))
+
+
+def test_a_wrong_mean_is_reported_as_it_is():
+    torch.manual_seed(0)
+    reference = reference_for(call("uniform", self=tensor(4096, dtype="float32")))
+    skewed = torch.rand(4096).sqrt()
+    assert reported(random_faults(reference, [skewed]), "mean") == pytest.approx(float(skewed.mean()))

@@ -90,6 +90,7 @@ class Case:
 
     @classmethod
     def of(cls, result: Result, batch: Batch, rerun: str = "") -> Case:
+        """Wrap a result with its failure text. `rerun` is the command that repeats it, without `-k`."""
         is_failing = result.fails(strict=batch.options.strict)
         return cls(result, explain(result, rerun) if is_failing else "", batch.options.strict)
 

@@ -153,7 +153,7 @@ def date_text(info: RunInfo) -> str:
         return info.started
 
 
-def title(run: Run) -> str:
+def score_heading(run: Run) -> str:
     return f"Score on {target_text(run.info)}"
 
 

@@ -250,7 +250,7 @@ def write_attention(out: Document, results: Sequence[Result], limit: int | None,
 def score_markdown(run: Run, *, tables_only: bool = False) -> str:
     """Return the text of `score.md`. With `tables_only`, the list of variations is left out."""
     out = Markdown()
-    out.heading(formatting.title(run), 1)
+    out.heading(formatting.score_heading(run), 1)
     out.line(total_score(run.results).answer(run.info.target), "bold")
     for line in formatting.caveats(run):
         out.line(line, "warn")
@@ -320,7 +320,7 @@ def terminal_summary(run: Run, width: int, color: bool, verbosity: int = 0) -> s
     if is_verbose and run.results:
         _write_case_table(out, run.results)
         _write_score_table(out, "Model", by_model(run.results), everything=True)
-    out.heading(formatting.title(run))
+    out.heading(formatting.score_heading(run))
     out.line(total.answer(run.info.target), "bold bad" if total.failing else "bold")
     for line in formatting.caveats(run):
         out.line(line, "warn")

@@ -177,8 +177,9 @@ def _moment_faults(reference: Reference, got: torch.Tensor, sample: torch.Tensor
     faults = []
     for name, (ours, theirs) in statistics.items():
         error = math.sqrt(float(ours.var() + theirs.var()) / ours.numel())
-        bias = _ROUNDING * (4 * float(theirs.abs().mean()) + (abs(float(centre)) if name == "mean" else 0))
-        found, expected = float(ours.mean()), float(theirs.mean())
+        offset = float(centre) if name == "mean" else 0.0  # which was subtracted from both samples
+        bias = _ROUNDING * (4 * float(theirs.abs().mean()) + abs(offset))
+        found, expected = float(ours.mean()) + offset, float(theirs.mean()) + offset
         if abs(found - expected) > _DEVIATIONS * error + bias:
             faults.append(make_reason("random_moment", moment=name, got=found, expected=expected))
     return faults

@@ -46,6 +46,7 @@ class _CountedCall:
     has_raised: bool = False
 
     def __str__(self) -> str:
+        """Return the variation's id and the source line that last called it."""
         return f"{self.variation.id} at {self.latest_line}"
 
 

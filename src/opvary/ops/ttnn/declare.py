@@ -44,15 +44,17 @@ _UNSIGNED_BITS = {"uint8": 8, "uint16": 16, "uint32": 32}
 def ttnn(names: str, reference: Callable[..., Any], **facts: Any) -> None:
     """Declare ops. The reference is given None for any argument that it names and the op lacks.
 
-    `ignores` lists, with spaces between, the arguments that change no value.
+    `ignores` names the arguments that change no value, as a list or with spaces between.
     """
     wrapper = _with_requested_dtype(
         reference, may_truncate=facts["kind"] in ("exact", "fill", "uninitialized")
     )
-    ignores = facts.pop("ignores", "")
+    ignores = facts.pop("ignores", ())
+    if isinstance(ignores, str):
+        ignores = ignores.split()
     facts.setdefault("may_alias", True)  # ttnn hands its input back wherever it finds nothing to do
     for name in names.split():
-        op(f"ttnn.{name}", reference=wrapper, ignores=(*_ALWAYS_IGNORED, *ignores.split()), **facts)
+        op(f"ttnn.{name}", reference=wrapper, ignores=(*_ALWAYS_IGNORED, *ignores), **facts)
 
 
 def taking(function: Callable[..., Any], *names: str) -> Callable[..., Any]:
@@ -67,7 +69,10 @@ def like(aten: str, /, **names: str) -> dict[str, Any]:
     between, the tensor's first.
     """
     record = record_of(f"aten.{aten}" if "." in aten else f"aten.{aten}.default")
-    assert record.is_declared, aten
+    if not record.is_declared:
+        raise ValueError(
+            f"aten.{aten} has no record; declare it in ops/aten/, or give kind= instead of like()"
+        )
 
     def ttnn_name(name: str) -> str:
         return names.get(name, name).split()[0]

@@ -112,8 +112,8 @@ def _cost_model(baselines: list[Baseline], dtype: str) -> CostModel:
 def _check_layer_names(plan: Plan, costs: CostModel, model: LoadedModel) -> None:
     if unmatched := plan.unmatched_keys(costs.workloads):
         raise UserError(
-            f"the plan names {truncated_list(map(repr, unmatched), 3)}, which {model.name} has no product or attention "
-            f"for. Its layers are {truncated_list(costs.workloads, 3) or 'none of those'}"
+            f"the plan names {truncated_list(map(repr, unmatched), 3)}, but {model.name} has no matmul, "
+            f"convolution or attention layer of that name. Its layers: {truncated_list(costs.workloads, 3) or 'none'}"
         )
 
 

@@ -32,7 +32,7 @@ Estimates = dict[str, dict[LayerSettings, torch.Tensor]]
 
 
 def candidate_settings(dtype: str, chip: str) -> list[LayerSettings]:
-    """List the settings that a search tries, from the highest down."""
+    """List the combinations of weight dtype, fidelity and accumulation to try, most precise first."""
     block_dtypes = [name for name in ("bfloat8_b", "bfloat4_b") if WEIGHT_BYTES[name] < WEIGHT_BYTES[dtype]]
     return [
         LayerSettings(fidelity, in_float32, in_packer, weights)  # type: ignore[arg-type]
