@@ -46,6 +46,14 @@ class SettingsJson(msgspec.Struct):
     packer_l1_accumulate: bool | None = None
 
 
+class EarlierCallJson(msgspec.Struct):
+    op: str | None = None
+    args: dict[str, Any] = {}
+    shares: dict[str, str] = {}
+    schema: str | None = None
+    observed: bool = False
+
+
 class VariationJson(msgspec.Struct):
     op: str
     args: dict[str, Any]
@@ -57,6 +65,7 @@ class VariationJson(msgspec.Struct):
     schema: str | None = None
     settings: dict[str, Any] = {}
     before: dict[str, Any] | None = None
+    prelude: list[Any] = []
     device: dict[str, Any] = {}
     point: dict[str, Any] | None = None
     decode_calls: Count = 0

@@ -268,7 +268,7 @@ class TensorSpec:
     padding: Number | None = None  # what the tile padding holds before the call
     padded_shape: tuple[int, ...] | None = None  # where it is not what the layout implies
     tile: tuple[int, ...] | None = None  # None is 32 by 32
-    same_as: str | None = None  # another argument of the ttnn call that is the same tensor object
+    same_as: str | None = None  # the operand, such as `other` or `tensors[0]`, that is the same tensor
 
     def __post_init__(self) -> None:
         if self.stride is not None and _is_contiguous(self.shape, self.stride):

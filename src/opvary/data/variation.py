@@ -26,6 +26,7 @@ from opvary.data.tensor import (
 )
 
 TTNN = "ttnn"
+MAX_PRELUDE = 16  # calls
 
 Label = bool | int | float | str
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
@@ -145,6 +146,65 @@ class Settings:
         return cls(**fields_of(given))
 
 
+@dataclass(frozen=True)
+class EarlierCall:
+    """One call of a prelude. Without `op`, it is the variation's own call with `args` changed.
+
+    Its tensors have buffers and values of their own, except for the arguments in `shares`, each of which is
+    given the variation's operand of that name.
+    """
+
+    args: dict[str, Any] = field(default_factory=dict)
+    op: str | None = None
+    shares: dict[str, str] = field(default_factory=dict)
+    schema: str | None = None
+    observed: bool = False  # a capture saw it; not in the id, so that a recapture keeps the ids of its calls
+
+    def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
+        raw = {"op": self.op, "args": args_to_json(self.args, hashed_only=hashed_only), "shares": self.shares}
+        if not hashed_only:
+            raw |= {"schema": self.schema, "observed": self.observed}  # type: ignore[dict-item]
+        return {key: value for key, value in raw.items() if value}
+
+    @classmethod
+    def from_json(cls, raw: Any) -> EarlierCall:
+        from opvary.data.json_types import EarlierCallJson
+
+        given = validated(raw, EarlierCallJson)
+        if given.op == "" or (given.schema and not given.op):
+            raise InvalidVariation("'op' is missing")
+        return cls(**fields_of(given) | {"args": args_from_json(given.args)})
+
+    def __str__(self) -> str:
+        shared = {name: f"this call's {operand}" for name, operand in self.shares.items()}
+        arguments = Variation("", shared | self.args).describe_args()
+        return f"{self.op}({arguments})" if self.op else f"the same call with {arguments or 'other values'}"
+
+
+def _prelude_to_json(prelude: Sequence[EarlierCall], *, hashed_only: bool) -> dict[str, Any]:
+    """Return a prelude's field. One that `before` can express is written so, and has one id in either form."""
+    calls = [call.to_json(hashed_only=hashed_only) for call in prelude if not (hashed_only and call.observed)]
+    if len(calls) == 1 and calls[0].keys() <= {"args"}:
+        return {"before": calls[0].get("args", {})}
+    return {"prelude": calls} if calls else {}
+
+
+def _prelude_from_json(before: dict[str, Any] | None, entries: list[Any]) -> tuple[EarlierCall, ...]:
+    if before is not None:
+        if entries:
+            raise InvalidVariation("give 'before' or 'prelude', not both: 'before' is a prelude of one call")
+        return (EarlierCall(args_from_json(before)),)
+    if len(entries) > MAX_PRELUDE:
+        raise InvalidVariation(f"the prelude has {len(entries):,} calls; the limit is {MAX_PRELUDE}")
+    prelude = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            prelude.append(EarlierCall.from_json(entry))
+        except InvalidVariation as error:
+            raise InvalidVariation(f"call {number} of the prelude: {error}") from None
+    return tuple(prelude)
+
+
 @dataclass(frozen=True, eq=True)
 class Variation:
     """One call of one op. `args` holds JSON values, with a `TensorSpec` for each tensor.
@@ -161,11 +221,21 @@ class Variation:
     notes: tuple[str, ...] = ()
     schema: str | None = None  # for an op that torch itself does not define
     settings: Settings = field(default_factory=Settings)
-    before: dict[str, Any] | None = None  # arguments that differ in a call made just before this one
+    prelude: tuple[EarlierCall, ...] = ()  # the calls made before this one, in order
     models: dict[str, int] = field(default_factory=dict)  # calls by model; set when files are read
     device: RecordedDevice = field(default_factory=RecordedDevice)  # of a ttnn call; only a mesh is in the id
     point: GridPoint | None = None  # its position, if it came from a grid
     decode_calls: int = 0  # those of `calls` that are made after the prompt
+    # A view of a prelude of one call, until its last users have moved to `prelude`.
+    before: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    _last_before: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.before != self._last_before:
+            object.__setattr__(self, "prelude", () if self.before is None else (EarlierCall(self.before),))
+        is_simple = len(self.prelude) == 1 and self.prelude[0] == EarlierCall(self.prelude[0].args)
+        for name in ("before", "_last_before"):
+            object.__setattr__(self, name, self.prelude[0].args if is_simple else None)
 
     @property
     def name(self) -> str:
@@ -178,12 +248,32 @@ class Variation:
         digest = hashlib.sha256(_canonical_json(self.to_json(hashed_only=True)).encode()).digest()
         return f"{self.name}-{int.from_bytes(digest[:8], 'big') % 10**12:012d}"
 
+    def earlier_calls(self) -> list[Variation]:
+        """Return each call of the prelude as a variation of its own, with all its arguments."""
+        return [self.in_full(call) for call in self.prelude]
+
+    def in_full(self, call: EarlierCall) -> Variation:
+        """Return an earlier call as a variation of its own, with this one's settings and device."""
+        tensors = named_tensors(self.args)
+        args = dict(call.args) if call.op else self.args | call.args
+        for name, operand in call.shares.items():
+            if operand not in tensors:
+                raise InvalidVariation(
+                    f"shares names {operand!r:.60}; the tensors of {self.op} are {', '.join(tensors) or 'none'}"
+                )
+            args[name] = replace(tensors[operand], same_as=None)
+        op, schema = (call.op, call.schema) if call.op else (self.op, self.schema)
+        return Variation(op, args, schema=schema, settings=self.settings, device=self.device)
+
+    def with_prelude_in_id(self) -> Variation:
+        """Return the variation with an id that tells it from the same call after other calls."""
+        return replace(self, prelude=tuple(replace(call, observed=False) for call in self.prelude))
+
     def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
         raw: dict[str, Any] = {"op": self.op, "args": args_to_json(self.args, hashed_only=hashed_only)}
         if settings := self.settings.to_json():
             raw["settings"] = settings
-        if self.before is not None:
-            raw["before"] = args_to_json(self.before, hashed_only=hashed_only)
+        raw |= _prelude_to_json(self.prelude, hashed_only=hashed_only)
         if device := self.device.to_json(hashed_only=hashed_only):
             raw["device"] = device
         if hashed_only:
@@ -205,7 +295,7 @@ class Variation:
         fields: dict[str, Any] = fields_of(given)
         fields |= {
             "args": args_from_json(given.args),
-            "before": given.before and args_from_json(given.before),
+            "prelude": _prelude_from_json(fields.pop("before"), given.prelude),
             "notes": tuple(map(str, given.notes)),
             "settings": Settings.from_json(given.settings) if given.settings else Settings(),
             "device": RecordedDevice.from_json(given.device) if given.device else RecordedDevice(),
@@ -266,6 +356,66 @@ def tensors_in(value: Any) -> Iterator[TensorSpec]:
             yield from tensors_in(item)
 
 
+def operand_name(argument: str, position: int | None = None) -> str:
+    """Return the name by which `same_as` and `shares` refer to a tensor: `other`, or `tensors[0]` in a list."""
+    return argument if position is None else f"{argument}[{position}]"
+
+
+def by_operand_name(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Return every argument, or every item of one that is a list, by its operand name."""
+    return {
+        operand_name(name, position): item
+        for name, value in args.items()
+        for position, item in (enumerate(value) if isinstance(value, list) else [(None, value)])
+    }
+
+
+def named_tensors(args: Mapping[str, Any]) -> dict[str, TensorSpec]:
+    """Return a call's tensors by their operand names."""
+    return {name: item for name, item in by_operand_name(args).items() if isinstance(item, TensorSpec)}
+
+
+def with_operands(args: Mapping[str, Any], replacements: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments with some operands replaced. `replacements` is keyed by operand name."""
+
+    def replaced(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [replacements.get(operand_name(name, place), item) for place, item in enumerate(value)]
+        return replacements.get(name, value)
+
+    return {name: replaced(name, value) for name, value in args.items()}
+
+
+def aliases_in(specs: Mapping[str, Any]) -> dict[str, str]:
+    """Return the name of each operand that has `same_as`, with the name of the operand that it is."""
+    return {name: tensor.same_as for name, tensor in named_tensors(specs).items() if tensor.same_as}
+
+
+def with_aliases(args: Mapping[str, Any], specs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return real arguments, torch's or ttnn's, with each operand that has `same_as` replaced by the one it names."""
+    aliases = aliases_in(specs)
+    operands = by_operand_name(args) if aliases else {}
+    return with_operands(args, {name: operands[original] for name, original in aliases.items()})
+
+
+def checked_aliases(args: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments without any `same_as` that cannot hold. Raise if one names no tensor.
+
+    A grid or a mutation may change only one tensor of a pair, and the two are then distinct.
+    """
+    tensors, distinct = named_tensors(args), {}
+    for name, original_name in aliases_in(args).items():
+        if original_name not in tensors:
+            raise InvalidVariation(
+                f"argument {name!r}: same_as names {original_name!r:.60}, which is no tensor here"
+            )
+        alias, original = tensors[name], tensors[original_name]
+        fields = ("shape", "dtype", "stride", "layout", "memory")
+        if original.same_as or any(getattr(alias, key) != getattr(original, key) for key in fields):
+            distinct[name] = replace(alias, same_as=None)
+    return with_operands(args, distinct) if distinct else args
+
+
 def dtypes_in(args: dict[str, Any]) -> frozenset[str]:
     """Return the dtypes of the tensors, and any dtype that an argument names."""
     named = (value for value in args.values() if isinstance(value, str) and value in DTYPE_BYTES)
@@ -273,13 +423,20 @@ def dtypes_in(args: dict[str, Any]) -> frozenset[str]:
 
 
 def merge(variations: Iterable[Variation]) -> list[Variation]:
-    """Return one variation for each id, in first-seen order, with the calls of its duplicates added up."""
+    """Return one variation for each id, in first-seen order, with the calls of its duplicates added up.
+
+    A call that captures saw after different preludes stays a case for each, since either may be the wrong one.
+    """
     merged: dict[str, Variation] = {}
     for variation in variations:
         first = merged.setdefault(variation.id, variation)
+        if first.prelude and variation.prelude and first.prelude != variation.prelude:
+            variation = variation.with_prelude_in_id()
+            first = merged.setdefault(variation.id, variation)
         if first is not variation:
             merged[variation.id] = replace(
                 first,
+                prelude=first.prelude or variation.prelude,
                 calls=first.calls + variation.calls,
                 decode_calls=first.decode_calls + variation.decode_calls,
                 modules=_sum_counts(first.modules, variation.modules),

@@ -18,7 +18,7 @@ from opvary.data.tensor import (
     Values,
     to_number,
 )
-from opvary.data.variation import Variation, tensors_in
+from opvary.data.variation import Variation, tensors_in, with_aliases
 from opvary.inputs.generator import QUANTILE_SCORES, generate
 from opvary.ops import Call, Parameter, record_of, schema_for, schema_of
 from opvary.ops.block_floats import to_block_float
@@ -169,12 +169,7 @@ def with_related(call: Call, specs: dict[str, Any]) -> Call:
                     f"the op's `related` function gives {name!r} the shape {list(derived.shape)}, not {list(spec.shape)}"
                 )
             args[name] = round_to_spec(spec, derived)
-    aliases = {
-        name: args[spec.same_as]
-        for name, spec in specs.items()
-        if isinstance(spec, TensorSpec) and spec.same_as
-    }
-    return Call(call.schema, args | aliases)
+    return Call(call.schema, with_aliases(args, specs))
 
 
 def _has_given_values(spec: TensorSpec) -> bool:

@@ -122,7 +122,9 @@ class Grid:
     def __init__(self, entry: dict[str, Any]) -> None:
         check_count(combinations(entry))
         self._entry = {key: value for key, value in entry.items() if key != "grid"}
-        bare = Variation.from_json(self._entry | {"args": {}, "before": None, "settings": None})
+        bare = Variation.from_json(
+            self._entry | {"args": {}, "before": None, "prelude": None, "settings": None}
+        )
         if bare.point:
             raise InvalidVariation("'point' cannot be given with 'grid', which sets it")
         for key in ("args", "settings"):
@@ -133,7 +135,13 @@ class Grid:
             for axis, values in entry["grid"].items()
         }
         args, parameters = entry.get("args", {}), schema_of(bare.op, bare.schema).parameters
-        given = [args, entry.get("before"), entry.get("settings"), *self.axes.values()]
+        given = [
+            args,
+            entry.get("before"),
+            *_prelude_arguments(entry),
+            entry.get("settings"),
+            *self.axes.values(),
+        ]
         self._names = self.axes.keys() & set(_strings_in(given))
         self._paths = {axis: _axis_path(axis, parameters) for axis in self.axes if axis not in self._names}
         for size in _sizes_in(given):
@@ -184,10 +192,27 @@ class Grid:
             entry[key] = _substitute_names(entry[key], names)
         for key in entry.keys() & ("args", "before"):
             entry[key] = _with_field(entry[key], "dtype", _DEFAULT_DTYPE, overrides=False)
+        if isinstance(entry.get("prelude"), list):
+            entry["prelude"] = [_earlier_call_at(call, names) for call in entry["prelude"]]
         settings = entry.get("settings", {})
         return entry | {
             "settings": {name: value for name, value in settings.items() if value not in (None, "default")}
         }
+
+
+def _prelude_arguments(entry: dict[str, Any]) -> list[Any]:
+    prelude = entry.get("prelude")
+    return (
+        [call.get("args") for call in prelude if isinstance(call, dict)] if isinstance(prelude, list) else []
+    )
+
+
+def _earlier_call_at(call: Any, names: dict[str, Any]) -> Any:
+    """Return a call of a prelude with its placeholders filled in. A malformed one is left for the reader."""
+    if not isinstance(call, dict) or "args" not in call:
+        return call
+    args = _substitute_names(call["args"], names)
+    return call | {"args": _with_field(args, "dtype", _DEFAULT_DTYPE, overrides=False)}
 
 
 def _axis_path(axis: str, parameters: Collection[str]) -> tuple[str, ...]:

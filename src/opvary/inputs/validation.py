@@ -169,4 +169,4 @@ def _shrink_sizes(variation: Variation) -> Variation:
 
     parameters = schema_of(variation.op).parameters
     args = {name: shrink(value, parameters[name].kind == "int") for name, value in variation.args.items()}
-    return replace(variation, args=args, before=None)
+    return replace(variation, args=args, prelude=())

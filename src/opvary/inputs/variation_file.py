@@ -129,7 +129,9 @@ def _checked_header(raw: Any, path: Path) -> _FileJson:
             f"{path}: format {version} is newer than this opvary reads ({FORMAT}); upgrade opvary"
         )
     for key in raw:
-        if key in ("grid", "before", "device") or (key == "settings" and not _has_model_settings(raw)):
+        if key in ("grid", "before", "prelude", "device") or (
+            key == "settings" and not _has_model_settings(raw)
+        ):
             raise UserError(
                 f"{path}: {key!r} has no effect at the top level; put it in each entry that needs it"
             )

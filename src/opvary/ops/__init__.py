@@ -3,12 +3,12 @@
 from opvary.ops import aten, ttnn  # noqa: F401  (importing them declares the ops; ttnn's build on ATen's)
 from opvary.ops.call import Call, Unjudged
 from opvary.ops.placement import OUTPUT_NAMES
+from opvary.ops.prelude import canonical
 from opvary.ops.record import CustomProbe, Op
 from opvary.ops.schemas import (
     Parameter,
     Schema,
     argument_names,
-    canonical,
     find_op,
     functional_form,
     load_definitions,

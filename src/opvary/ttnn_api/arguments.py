@@ -17,7 +17,7 @@ from opvary.data.tensor import (
     is_number,
     to_number,
 )
-from opvary.data.variation import Variation
+from opvary.data.variation import Variation, checked_aliases
 from opvary.ttnn_api.signatures import (
     Overload,
     ParameterType,
@@ -304,38 +304,15 @@ def _with_tensors_checked(args: dict[str, Any]) -> dict[str, Any]:
             )
         if value.stride is not None:
             raise InvalidVariation(f"argument {name!r}: a ttnn tensor has no strides")
-        if value.same_as is not None and not isinstance(args.get(value.same_as), TensorSpec):
-            raise InvalidVariation(
-                f"argument {name!r}: same_as names {value.same_as!r:.60}, which is no tensor here"
-            )
-        shared = args.get(value.same_as or "")
-        is_valid_alias = (
-            value.same_as != name
-            and shared
-            and not shared.same_as
-            and _tensor_format(shared) == _tensor_format(value)
-        )
-        return replace(
-            value, layout=value.layout or "tile", same_as=value.same_as if is_valid_alias else None
-        )
+        return replace(value, layout=value.layout or "tile")
 
-    return {name: check_argument(name, value) for name, value in args.items()}
-
-
-def _tensor_format(tensor: TensorSpec) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.layout or "tile", tensor.memory
+    return checked_aliases({name: check_argument(name, value) for name, value in args.items()})
 
 
 def canonical_call(variation: Variation) -> Variation:
-    """Return the ttnn variation in canonical form. `before` keeps only the arguments that differ."""
+    """Return the ttnn variation with its op and its arguments in canonical form."""
     op = signature_table()["aliases"].get(variation.op, variation.op)
-    args, before = canonical_arguments(op, (), variation.args, variation.schema), variation.before
-    if before is not None:
-        earlier = canonical_arguments(op, (), args | before, variation.schema)
-        defaults = overload_for(op, earlier, variation.schema)
-        earlier |= {name: defaults[name].default for name in args if name not in earlier}
-        before = {name: value for name, value in earlier.items() if name not in args or value != args[name]}
-    return replace(variation, op=op, args=args, before=before)
+    return replace(variation, op=op, args=canonical_arguments(op, (), variation.args, variation.schema))
 
 
 def with_defaults(value: Any) -> Any:

@@ -14,7 +14,7 @@ from functools import reduce
 from typing import Any
 
 from opvary.data.tensor import DTYPE_BYTES, Config, InvalidVariation, TensorSpec, from_number
-from opvary.data.variation import tensors_in
+from opvary.data.variation import tensors_in, with_aliases
 from opvary.ttnn_api.arguments import (
     INTERLEAVED,
     check_config,
@@ -278,12 +278,12 @@ def call_source(
         if isinstance(value, list):
             return [variables(name, item, index) for index, item in enumerate(value)]
         if isinstance(value, TensorSpec):
-            return _SourceWriter(name_of(value.same_as, None) if value.same_as else name_of(name, position))
+            return None if value.same_as else _SourceWriter(name_of(name, position))
         return value
 
     tensors = {name: variables(name, value) for name, value in args.items() if any(tensors_in(value))}
     positional, keywords = build_call_arguments(
-        _SourceWriter("ttnn"), op, args, tensors, _SourceWriter("device"), declared
+        _SourceWriter("ttnn"), op, args, with_aliases(tensors, args), _SourceWriter("device"), declared
     )
     if op == INDEXING:
         return f"{positional[0]}[{_to_source(positional[1])}]"
