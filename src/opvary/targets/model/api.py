@@ -68,7 +68,7 @@ def _wrap_function(
         if destination is not None:
             (output,) = result if isinstance(result, list) else [result]
             require(destination.layout == output.layout, "the output tensor must have the result's layout")
-            destination.overwrite(output.values)
+            destination.overwrite(output.values).with_padding(output.padding)
             return [destination] if isinstance(result, list) else destination
         return result.placed_in(memory) if memory and not isinstance(result, list | tuple) else result
 

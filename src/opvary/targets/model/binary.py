@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opvary.targets.model.api import NotModelled, output_dtype, provide, require
-from opvary.targets.model.elementwise import Function, require_accurate, widened_values
+from opvary.targets.model.elementwise import Function, carry_padding, require_accurate, widened_values
 from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, Layout
 
@@ -23,11 +23,13 @@ _BINARY: dict[str, Function] = {name: getattr(torch, name) for name in _TORCH_NA
 _WITHOUT_OUTPUT_TENSOR = ("fmod", "atan2", "hypot", "floor_div")
 
 
-def _combine(function: Function, *operands: Operand, dtype: DataType | None = None) -> Tensor:
+def _combine(
+    function: Function, *operands: Operand, dtype: DataType | None = None, on_padding: Function | None = None
+) -> Tensor:
     """Apply `function` elementwise to tensors and scalars.
 
     As in ttnn, there is no type promotion: the result has the first tensor's dtype by default, and a scalar
-    is converted to a float or an integer to match it.
+    is converted to a float or an integer to match it. `on_padding` replaces `function` for the tile padding.
     """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     first = tensors[0]
@@ -40,7 +42,8 @@ def _combine(function: Function, *operands: Operand, dtype: DataType | None = No
     ]
     is_tiled = any(tensor.layout == Layout.TILE for tensor in tensors)
     dtype = output_dtype.get() or dtype
-    return first.like(function(*values), dtype, Layout.TILE if is_tiled else Layout.ROW_MAJOR)
+    result = first.like(function(*values), dtype, Layout.TILE if is_tiled else Layout.ROW_MAJOR)
+    return carry_padding(result, on_padding or function, *operands)
 
 
 def _provide_binary(name: str, function: Function) -> None:
@@ -131,7 +134,11 @@ def where(predicate: Tensor, true_value: Operand, false_value: Operand) -> Tenso
     choices: list[Any] = [true_value, false_value]
     if not any(isinstance(choice, Tensor) for choice in choices):
         choices[0] = predicate.like(torch.tensor(true_value))
-    return _combine(lambda a, b: torch.where(predicate.values != 0, a, b), *choices)
+    return _combine(
+        lambda a, b: torch.where(predicate.values != 0, a, b),
+        *choices,
+        on_padding=lambda a, b: a if predicate.padding else b,
+    )
 
 
 @provide("prelu")

@@ -25,7 +25,8 @@ def full(
 ) -> Tensor:
     """Return a filled tensor. ttnn fills it on the host and uploads it, so this is not a device op."""
     values = torch.tensor(fill_value, dtype=torch.float64).expand(tuple(shape)).contiguous()
-    return Tensor(values, dtype or DataType.BFLOAT16, layout or Layout.ROW_MAJOR, device is not None)
+    result = Tensor(values, dtype or DataType.BFLOAT16, layout or Layout.ROW_MAJOR, device is not None)
+    return result.with_padding(fill_value)
 
 
 @provide("full_like", on_device=False, into="optional_tensor")
@@ -74,7 +75,8 @@ for _name, _value in {"zeros": 0, "ones": 1, "empty": _UNINITIALIZED_VALUE}.item
 
 @provide("fill", into="output_tensor")
 def fill(input_tensor: Tensor, fill_value: float) -> Tensor:
-    return input_tensor.like(torch.full_like(input_tensor.values, fill_value, dtype=torch.float64))
+    values = torch.full_like(input_tensor.values, fill_value, dtype=torch.float64)
+    return input_tensor.like(values).with_padding(fill_value)
 
 
 @provide("arange", on_device=False)
@@ -96,7 +98,7 @@ def arange(
 def copy(input_a: Tensor, input_b: Tensor) -> Tensor:
     require(input_a.shape == input_b.shape, "copy needs tensors of one shape")
     require(input_a.layout == input_b.layout, "copy needs tensors of one layout")
-    return input_b.overwrite(input_a.values)
+    return input_b.overwrite(input_a.values).with_padding(input_a.padding)
 
 
 def _generator(seed: int | None) -> torch.Generator | None:

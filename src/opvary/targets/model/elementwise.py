@@ -1,6 +1,7 @@
 """ttnn's elementwise functions of one tensor, and their gradients."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -27,6 +28,31 @@ def float_values(tensor: Tensor, name: str) -> torch.Tensor:
     if not tensor.dtype.is_float:
         raise NotModelled(f"the model's ttnn.{name} takes only floats")
     return widened_values(tensor)
+
+
+def carry_padding(result: Tensor, function: Function, *operands: Tensor | float) -> Tensor:
+    """Apply an elementwise function to its operands' padding too, since the device computes whole tiles."""
+    if result.has_padding:
+        is_float = next(operand for operand in operands if isinstance(operand, Tensor)).dtype.is_float
+        dtype = torch.float32 if is_float else torch.int64
+        paddings = [torch.tensor(_padding_of(operand, result)).to(dtype) for operand in operands]
+        with suppress(RuntimeError):  # torch refuses an integer division by zero
+            result.padding = function(*paddings).item()
+    return result
+
+
+def _padding_of(operand: Tensor | float, result: Tensor) -> float:
+    """Return the value that an operand contributes to the result's padding."""
+    if not isinstance(operand, Tensor):
+        return operand
+    is_broadcast = operand.logical_volume() == 1 < result.logical_volume()
+    value: float = operand.item() if is_broadcast else operand.padding
+    return value
+
+
+def _apply(function: Function, tensor: Tensor, values: torch.Tensor) -> Tensor:
+    """Return the result of an elementwise function of `tensor`, whose widened values are `values`."""
+    return carry_padding(tensor.like(function(values)), function, tensor)
 
 
 _ANY_DTYPE: dict[str, Function] = {
@@ -109,7 +135,8 @@ def _provide_unary(name: str, function: Function, defaults: dict[str, Any]) -> N
         if name in _WITH_FAST_MODE:
             require_accurate(name, named.pop("fast_and_approximate_mode", False))
         values = widened_values(input_tensor) if name in _ANY_DTYPE else float_values(input_tensor, name)
-        return input_tensor.like(function(values, *_bind_parameters(name, defaults, args, named)))
+        parameters = _bind_parameters(name, defaults, args, named)
+        return _apply(lambda x: function(x, *parameters), input_tensor, values)
 
 
 for _name, _function in (_ANY_DTYPE | _FLOATS | _WITH_FAST_MODE).items():
@@ -132,7 +159,8 @@ def gelu(
     fast_and_approximate_mode: bool = False,
 ) -> Tensor:
     require_accurate("gelu", fast_and_approximate_mode)
-    return input_tensor.like(functional.gelu(float_values(input_tensor, "gelu"), approximate=variant.value))
+    values = float_values(input_tensor, "gelu")
+    return _apply(lambda x: functional.gelu(x, approximate=variant.value), input_tensor, values)
 
 
 @provide("glu")
@@ -144,7 +172,7 @@ def glu(input_tensor: Tensor, dim: int = -1) -> Tensor:
 @provide("bitwise_not", into="output_tensor")
 def bitwise_not(input_tensor: Tensor) -> Tensor:
     require(input_tensor.dtype == DataType.INT32, "bitwise_not takes only int32")
-    return input_tensor.like(~input_tensor.values)
+    return _apply(torch.bitwise_not, input_tensor, input_tensor.values)
 
 
 @provide("typecast", into="output_tensor")
@@ -152,7 +180,7 @@ def typecast(input_tensor: Tensor, dtype: DataType) -> Tensor:
     values = input_tensor.host_values
     if input_tensor.dtype.is_float and dtype == DataType.INT32:  # it saturates, where torch wraps
         values = values.double().clamp(-(2**31), 2**31 - 1)
-    return input_tensor.like(values, dtype)
+    return input_tensor.like(values, dtype).with_padding(input_tensor.padding)
 
 
 _aten = torch.ops.aten

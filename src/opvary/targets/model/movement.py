@@ -33,7 +33,7 @@ def reshape(
         return view.placed_in(memory_config) if memory_config else view
     if input_tensor.on_device:
         device_ops.append("reshape")
-        result.padding = pad_value or 0
+        result.with_padding(input_tensor.padding if pad_value is None else pad_value)
     return result
 
 
@@ -47,13 +47,15 @@ def _reshape_within_tiles(tensor: Tensor, shape: list[int], padded: Shape) -> Te
         "Attempting to reshape between two shapes with different volumes",
     )
     height, width = (1, 1, *shape)[-2:]
-    result = tensor.like(tensor.padded_values.reshape(tuple(padded))[..., :height, :width].reshape(shape))
-    result.padding = tensor.padding
-    return result
+    tiles = tensor.padded_values.reshape(tuple(padded))
+    result = tensor.like(tiles[..., :height, :width].reshape(shape))
+    hidden = torch.cat([tiles[..., height:, :].flatten(), tiles[..., width:].flatten()])
+    return result.with_padding(hidden[hidden.abs().argmax()].item()) if len(hidden) else result
 
 
 @provide("view", on_device=False)
 def view(input_tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    require(-1 in shape or math.prod(shape) == input_tensor.logical_volume(), "Invalid arguments to reshape")
     before = len(device_ops)
     result = reshape(input_tensor, shape)
     require(len(device_ops) == before, "a view may change neither the last dimension nor the tiles")
@@ -90,22 +92,42 @@ def fill_implicit_tile_padding(input_tensor: Tensor, fill_value: float) -> Tenso
 @provide("clone")
 def clone(input: Tensor, *, dtype: DataType | None = None, compute_kernel_config: Any = None) -> Tensor:
     require(dtype in (None, input.dtype) or input.layout == Layout.TILE, "a conversion needs the tile layout")
-    result = input.like(input.values.clone(), dtype)
-    result.padding = input.padding
-    return result
+    return input.like(input.values.clone(), dtype).with_padding(input.padding)
+
+
+@provide("untilize")
+def untilize(input_tensor: Tensor, *, use_multicore: bool = True) -> Tensor:
+    return _untilized(input_tensor, input_tensor.values)
+
+
+@provide("untilize_with_unpadding")
+def untilize_with_unpadding(
+    input_tensor: Tensor, output_tensor_end: Sequence[int], *, use_multicore: bool = True
+) -> Tensor:
+    kept = tuple(slice(end + 1) for end in output_tensor_end)
+    return _untilized(input_tensor, input_tensor.padded_values[kept])
+
+
+def _untilized(tensor: Tensor, values: torch.Tensor) -> Tensor:
+    require(tensor.layout == Layout.TILE, "only tiles can be untilized")
+    return tensor.like(values, DataType.BFLOAT16 if tensor.dtype.is_block else None, Layout.ROW_MAJOR)
 
 
 @provide("permute")
 def permute(input_tensor: Tensor, dims: Sequence[int], *, pad_value: float = 0.0) -> Tensor:
     values = input_tensor.values.permute(tuple(dims))
     is_identity = all(dim % values.ndim == position for position, dim in enumerate(dims))
-    return input_tensor.alias() if is_identity else input_tensor.like(values)
+    return (
+        input_tensor.alias() if is_identity else input_tensor.like(values).with_padding(input_tensor.padding)
+    )
 
 
 @provide("transpose")
 def transpose(input_tensor: Tensor, dim1: int, dim2: int, *, pad_value: float = 0.0) -> Tensor:
     values = input_tensor.values.transpose(dim1, dim2)
-    return input_tensor.alias() if (dim1 - dim2) % max(values.ndim, 1) == 0 else input_tensor.like(values)
+    if (dim1 - dim2) % max(values.ndim, 1) == 0:
+        return input_tensor.alias()
+    return input_tensor.like(values).with_padding(input_tensor.padding)
 
 
 @provide("slice")
@@ -123,16 +145,34 @@ def slice_(
         "a slice needs one start, end and step for each dimension",
     )
     require(input_tensor.dtype != DataType.BFLOAT8_B or set(steps) == {1}, "bfloat8_b has no strided slice")
-    values = input_tensor.host_values[tuple(map(slice, slice_start, slice_end, steps))]
-    return _with_padding(input_tensor, values, pad_value or 0)
+    source = input_tensor.host_values
+    if source.ndim > 1 and any(end > size for end, size in zip(slice_end, source.shape, strict=True)):
+        source = input_tensor.padded_values
+    values = source[tuple(map(slice, slice_start, slice_end, steps))]
+    if pad_value is None:
+        pad_value = _left_in_tiles(input_tensor, slice_start, values.shape) if set(steps) == {1} else 0
+    return _with_padding(input_tensor, values, pad_value)
+
+
+def _left_in_tiles(tensor: Tensor, start: Sequence[int], shape: Sequence[int]) -> float:
+    """Return what a slice leaves in its padding.
+
+    ttnn copies whole tiles if the slice starts at the edge of one, so the padding holds the elements that follow.
+    """
+    if tensor.layout != Layout.TILE or 0 in shape or any(first % 32 for first in list(start)[-2:]):
+        return 0
+    for dim in reversed(range(len(shape))[-2:]):
+        following = list(start)
+        following[dim] += shape[dim]
+        if shape[dim] % 32 and all(first < size for first, size in zip(following, tensor.shape, strict=True)):
+            return tensor.host_values[tuple(following)].item()
+    return tensor.padding
 
 
 def _with_padding(tensor: Tensor, values: torch.Tensor, padding: float) -> Tensor:
     """Return `values` as the result of slicing or padding `tensor`, with this tile padding if it is new."""
     result = tensor.alias_or_like(values)
-    if result.shape != tensor.shape:
-        result.padding = padding
-    return result
+    return result if result.shape == tensor.shape else result.with_padding(padding)
 
 
 @provide("split")
@@ -190,6 +230,8 @@ def pad(
     )
     sides = [side for pair in reversed(padding) for side in pair]
     values = torch.nn.functional.pad(input_tensor.host_values, sides, value=value)
+    if input_tensor.on_device and any(sides):
+        input_tensor.with_padding(value)  # ttnn first fills the input's own tiles, in place
     return _with_padding(input_tensor, values, value)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -12,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from opvary.arithmetic.rounding import to_block_float
+from opvary.targets.model.allocator import ALLOCATOR
 from opvary.targets.model.api import PROVIDED, NotModelled, device_ops, provide, require
 from opvary.targets.model.types import (
     DEVICE,
@@ -55,8 +57,21 @@ class _Buffer:
 
     values: torch.Tensor
     memory: MemoryConfig | None = None  # None where an op chose it
-    padding: float = 0  # what its tiles hold beyond the shape
+    padding: float = 0  # one value stands for all that its tiles hold beyond the shape
     sharers: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)
+    address: int = 0
+    _block: range | None = None
+
+    def allocate(self, elements: int) -> None:
+        self._block = ALLOCATOR.allocate(elements * self.values.element_size())
+        self.address = self._block.start
+
+    def free(self) -> None:
+        if self._block is not None:
+            ALLOCATOR.release(self._block)
+            self._block = None
+
+    __del__ = free
 
 
 @dataclass
@@ -82,6 +97,12 @@ class Tensor(PartlyModelled):
         self.dtype = dtype
         self.layout = layout
         self.on_device = on_device
+        if on_device:
+            self._buffer.allocate(self.volume())
+
+    @property
+    def has_padding(self) -> bool:
+        return self.layout == Layout.TILE and self.shape != self.shape.in_tiles()
 
     @property
     def padding(self) -> float:
@@ -90,6 +111,12 @@ class Tensor(PartlyModelled):
     @padding.setter
     def padding(self, value: float) -> None:
         self._buffer.padding = value
+
+    def with_padding(self, value: float) -> Tensor:
+        """Set the tile padding in place, if there is any, and return the tensor."""
+        if value != self.padding and self.layout == Layout.TILE:
+            self.padding = value
+        return self
 
     @property
     def padded_shape(self) -> Shape:
@@ -102,7 +129,10 @@ class Tensor(PartlyModelled):
             return self.host_values
         values = torch.atleast_2d(self.host_values)
         sides = (0, -values.shape[-1] % 32, 0, -values.shape[-2] % 32)
-        return torch.nn.functional.pad(values, sides, value=self.padding)
+        padded = torch.nn.functional.pad(values, sides)
+        padding = torch.tensor(self.padding).to(values.dtype)  # `pad` refuses a value that overflows
+        padded[..., values.shape[-2] :, :] = padded[..., values.shape[-1] :] = padding
+        return padded
 
     @property
     def host_values(self) -> torch.Tensor:
@@ -144,21 +174,22 @@ class Tensor(PartlyModelled):
         if memory == self._buffer.memory and not memory.is_sharded():  # shard specs are not modelled
             return self.alias()
         moved = self.like(self.host_values)
-        moved._buffer.memory, moved.padding = memory, self.padding
-        return moved
+        moved._buffer.memory = memory
+        return moved.with_padding(self.padding)
 
     def overwrite(self, values: torch.Tensor) -> Tensor:
         """Replace the values in this tensor's buffer, and return the tensor."""
         require(self.shape == values.shape, "the output tensor must have the result's shape")
         require(self.is_allocated(), "the tensor was deallocated")
-        self._buffer.values = self.like(values).host_values
+        self._buffer.values = Tensor(values, self.dtype, self.layout, on_device=False).host_values
         return self
 
     def is_allocated(self) -> bool:
         return self._allocations[0].is_live
 
     def buffer_address(self) -> int:
-        return id(self._buffer)
+        require(self.on_device and self.is_allocated(), "the tensor has no buffer on the device")
+        return self._buffer.address
 
     def device(self) -> Device | None:
         return DEVICE if self.on_device else None
@@ -172,11 +203,21 @@ class Tensor(PartlyModelled):
     def logical_volume(self) -> int:
         return self._buffer.values.numel()
 
+    def volume(self) -> int:
+        return math.prod(self.padded_shape)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        reshaped: Tensor = PROVIDED["reshape"](self, shape if isinstance(shape[0], int) else shape[0])
+        return reshaped
+
     def cpu(self) -> Tensor:
         return from_device(self)
 
     def to_torch(self) -> torch.Tensor:
         return to_torch(self)
+
+    def to_torch_with_padded_shape(self) -> torch.Tensor:
+        return to_torch(Tensor(self.padded_values, self.dtype, self.layout, on_device=False))
 
     def to_list(self) -> Any:
         return self.host_values.tolist()
@@ -188,6 +229,7 @@ class Tensor(PartlyModelled):
         if force or len(self._buffer.sharers) < 2:
             for allocation in self._allocations:
                 allocation.is_live = False
+            self._buffer.free()
 
     __hash__ = object.__hash__
     __add__ = __radd__ = _operator("add")
@@ -233,13 +275,27 @@ def to_torch(tensor: Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
 
 @provide("from_device", on_device=False)
 def from_device(tensor: Tensor) -> Tensor:
-    return Tensor(tensor.host_values, tensor.dtype, tensor.layout, on_device=False)
+    return Tensor(tensor.host_values, tensor.dtype, tensor.layout, on_device=False).with_padding(
+        tensor.padding
+    )
+
+
+@provide("copy_host_to_device_tensor", on_device=False)
+def copy_host_to_device_tensor(host_tensor: Tensor, device_tensor: Tensor, cq_id: int | None = None) -> None:
+    require(device_tensor.on_device and not host_tensor.on_device, "the copy must go from host to device")
+    require(host_tensor.dtype == device_tensor.dtype, "the host tensor has a different dtype")
+    require(host_tensor.layout == device_tensor.layout, "the host tensor has a different layout")
+    device_tensor.overwrite(host_tensor.host_values).with_padding(host_tensor.padding)
 
 
 @provide("to_device", on_device=False)
 def to_device(tensor: Tensor, device: Device, memory_config: MemoryConfig | None = None) -> Tensor:
-    placed = tensor if tensor.on_device else Tensor(tensor.host_values, tensor.dtype, tensor.layout)
-    return placed.placed_in(memory_config or tensor.memory_config())
+    memory = memory_config or tensor.memory_config()
+    if tensor.on_device:
+        return tensor.placed_in(memory)
+    placed = Tensor(tensor.host_values, tensor.dtype, tensor.layout).with_padding(tensor.padding)
+    placed._buffer.memory = memory
+    return placed
 
 
 @provide("to_layout", on_device=False)
@@ -256,8 +312,10 @@ def to_layout(
 
 @provide("to_memory_config", on_device=False)
 def to_memory_config(tensor: Tensor, memory_config: MemoryConfig, dtype: DataType | None = None) -> Tensor:
-    converted = tensor.like(tensor.values, dtype)
-    return (tensor if converted.dtype == tensor.dtype else converted).placed_in(memory_config)
+    require(tensor.on_device, "the tensor must be on the device")
+    if dtype not in (None, tensor.dtype):
+        tensor = tensor.like(tensor.values, dtype).with_padding(tensor.padding)
+    return tensor.placed_in(memory_config)
 
 
 @provide("sharded_to_interleaved", on_device=False)

@@ -120,6 +120,11 @@ class Device(PartlyModelled):
     def clear_program_cache(self) -> None:
         """Do nothing, because the `model` target compiles no programs."""
 
+    enable_program_cache = disable_and_clear_program_cache = clear_program_cache
+
+    def num_program_cache_entries(self) -> int:
+        return 0
+
 
 DEVICE = Device()
 
