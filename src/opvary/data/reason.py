@@ -42,9 +42,20 @@ SideEffectKind = Literal[
     "argument_changed",
     "argument_not_updated",
     "argument_misupdated",
+    "earlier_tensor_changed",
+]
+# What makes a call wrong that is right alone. A result with one of these is a context failure.
+TriggerKind = Literal[
+    "dirty_padding",
+    "earlier_call",
+    "later_call",
+    "repeated_call",
+    "reused_buffers",
+    "result_overwritten",
+    "same_tensor",
 ]
 # The circumstances that a failure needs. These become the `context` of its signature.
-ContextKind = Literal["warm_call", "on_repeat"]
+ContextKind = Literal[TriggerKind, "warm_call", "on_repeat"]
 # The settings that an imprecise case passes with.
 AdviceKind = Literal["passes_with", "mend", "mend_predicted", "mend_of_kernel", "no_mend"]
 RefusedCallKind = Literal["refused_call", "refused_helper"]
@@ -62,6 +73,10 @@ RemarkKind = Literal[
     "unmended",
     "corrupting_settings",
     "warm_bits",
+    "cache_cleared",
+    "cache_not_cause",
+    "small_copy",
+    "prelude_failed",
     "wider_arguments",
     "settings_untried",
     "retry_at_once",
@@ -123,6 +138,7 @@ VALUE_KINDS: frozenset[str] = frozenset(get_args(ValueKind))
 INDEX_KINDS: frozenset[str] = frozenset(get_args(IndexKind))
 RANDOM_KINDS: frozenset[str] = frozenset(get_args(RandomKind))
 SIDE_EFFECT_KINDS: frozenset[str] = frozenset(get_args(SideEffectKind))
+TRIGGER_KINDS: frozenset[str] = frozenset(get_args(TriggerKind))
 CONTEXT_KINDS: frozenset[str] = frozenset(get_args(ContextKind))
 ADVICE_KINDS: frozenset[str] = frozenset(get_args(AdviceKind))
 REFUSED_CALL_KINDS: frozenset[str] = frozenset(get_args(RefusedCallKind))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from opvary.data.messages import render_message
-from opvary.data.reason import SIDE_EFFECT_KINDS, Reason, make_reason
+from opvary.data.reason import SIDE_EFFECT_KINDS, TRIGGER_KINDS, Reason, make_reason
 from opvary.data.signature import Signature
 from opvary.data.variation import Variation
 
@@ -66,6 +66,9 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     # name, purpose, pcc, gain, rel_l2, worst, budget and digests.
     probe: dict[str, Any] = {}
     probes: list[str] = []  # the probes that ran; empty if only the first did
+    # If a context probe found the failure: the variation that reproduces it, with its own prelude, padding or
+    # shared tensors, as in a variation file.
+    trigger: dict[str, Any] = {}
 
     worst: dict[str, Any] = {}  # index, got, expected, error
     budget: dict[str, float] = {}  # gain, rel_l2, worst, as they were applied
@@ -108,7 +111,19 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         """The kinds of side effect that the case has, apart from the fault that its signature names."""
         signature = self.signature_parts
         kinds = SIDE_EFFECT_KINDS.intersection(reason.kind for reason in self.reasons)
+        if self.context_reason:
+            return frozenset()
         return kinds - {signature.fault} if signature else kinds
+
+    @property
+    def context_reason(self) -> Reason | None:
+        """What makes the call wrong although it is right alone, or None if this is no context failure."""
+        return next((reason for reason in self.reasons if reason.kind in TRIGGER_KINDS), None)
+
+    @property
+    def is_hazard(self) -> bool:
+        """Whether it fails only in a context that a probe supplied, and not in the one that the variation has."""
+        return bool(self.trigger)
 
     @property
     def reason(self) -> Reason | None:
@@ -162,6 +177,10 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         variation = Variation.from_json({"op": self.op, "args": self.args, **self.source})
         models = self.calls or dict.fromkeys(self.models, 1)
         return replace(variation, models=models, calls=sum(models.values()) or 1)
+
+    def failing_variation(self) -> Variation:
+        """Return the variation that fails without the context probes: the trigger, or else the case itself."""
+        return Variation.from_json(self.trigger) if self.trigger else self.variation()
 
     def changed(self, **fields: Any) -> Result:
         """Return a copy with these fields replaced, and with the message and the signature up to date."""

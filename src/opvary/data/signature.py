@@ -11,7 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from opvary.data.reason import CONTEXT_KINDS, INDEX_KINDS, RANDOM_KINDS, REMARK_KINDS, VALUE_KINDS, Reason
+from opvary.data.reason import (
+    CONTEXT_KINDS,
+    INDEX_KINDS,
+    RANDOM_KINDS,
+    REMARK_KINDS,
+    TRIGGER_KINDS,
+    VALUE_KINDS,
+    Reason,
+)
 
 # One fault trips different checks at different shapes, so these kinds share a name.
 _FAULT_NAMES = {
@@ -20,6 +28,7 @@ _FAULT_NAMES = {
     **dict.fromkeys(RANDOM_KINDS, "random_values"),
     "said": "",  # the quoted text is all there is to it
 }
+_TRIGGER_NAMES = {"later_call": "earlier_call"}  # one fault, whichever of the two calls is the case
 _NOT_DECIDING = CONTEXT_KINDS | REMARK_KINDS
 # The fields of a reason that tell one fault from another.
 _IDENTIFYING_FIELDS = ("name", "what", "argument", "function", "signal", "error", "text")
@@ -42,7 +51,7 @@ _MASKS = (
 
 @dataclass(frozen=True, order=True)
 class Signature:
-    """As text: `aten.sigmoid: wrong: values`, or `ttnn.add: wrong: values [warm_call]`."""
+    """As text: `aten.sigmoid: wrong: values`, or `ttnn.softmax: wrong [dirty_padding]`."""
 
     op: str  # see `op_family`; empty if the fault does not belong to one op
     outcome: str
@@ -56,6 +65,10 @@ class Signature:
         for reason in reasons:
             if reason.kind == "retry_board":  # a faulty board fails whichever op runs on it
                 return cls("", outcome, "board", str(reason.figures.get("board")))
+        for reason in reasons:
+            # The trigger alone identifies it: the same fault gives NaN at one shape and wrong values at another.
+            if reason.kind in TRIGGER_KINDS:
+                return cls(op_family(op), outcome, context=(_TRIGGER_NAMES.get(reason.kind, reason.kind),))
         context = tuple(sorted({reason.kind for reason in reasons} & CONTEXT_KINDS))
         deciding = next((reason for reason in reasons if reason.kind not in _NOT_DECIDING), None)
         if deciding is None:
