@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from opvary.errors import UserError
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -28,6 +30,11 @@ def bundled_folder(name: str) -> Path:
     package = Path(__file__).resolve().parent
     installed = package / "_bundled" / name
     return installed if installed.is_dir() else package.parents[1] / name
+
+
+def home() -> Path:
+    """Return the folder for opvary's installs and caches: `OPVARY_HOME`, or the user's cache folder."""
+    return Path(os.environ.get("OPVARY_HOME") or platformdirs.user_cache_dir("opvary")).expanduser().resolve()
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES, *, holes: bool = False) -> str:

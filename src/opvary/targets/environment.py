@@ -15,8 +15,8 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
-from opvary.files import write_atomically
-from opvary.targets.stack import CHIPS, TtnnInstall, file_hash, home, simulator_library
+from opvary.files import home, write_atomically
+from opvary.targets.stack import CHIPS, TtnnInstall, file_hash, simulator_library
 
 _TARGET_VARIABLES = ("TT_METAL_SIMULATOR", "TT_METAL_MOCK_CLUSTER_DESC_PATH")
 _UNPACKER_HEADER = Path("tt_metal/tt-llk/tt_llk_wormhole_b0/common/inc/cunpack_common.h")

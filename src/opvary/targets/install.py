@@ -20,7 +20,7 @@ from pathlib import Path
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from opvary.errors import UserError
-from opvary.files import write_atomically
+from opvary.files import home, write_atomically
 from opvary.targets.choice import missing_ttnn, unavailable_reason, warn_of_mismatch
 from opvary.targets.stack import (
     CHIPS,
@@ -29,7 +29,6 @@ from opvary.targets.stack import (
     TtnnInstall,
     command_output,
     compiler_problem,
-    home,
     sfpi_version,
     simulated_chip,
     simulator_library,

@@ -13,9 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import platformdirs
-
-from opvary.files import write_atomically
+from opvary.files import home, write_atomically
 
 SYSTEM_SFPI = Path("/opt/tenstorrent/sfpi")
 COMPILER = Path("compiler/bin/riscv-tt-elf-g++")
@@ -41,11 +39,6 @@ CHIPS = {
     "blackhole": Chip("libttsim_bh.so", "blackhole_140_arch.yaml", 0xB140),
     "wormhole": Chip("libttsim_wh.so", "wormhole_b0_80_arch.yaml", 0x401E),
 }
-
-
-def home() -> Path:
-    """Return the folder for opvary's installs and caches: `OPVARY_HOME`, or the user's cache folder."""
-    return Path(os.environ.get("OPVARY_HOME") or platformdirs.user_cache_dir("opvary")).expanduser().resolve()
 
 
 def command_output(*command: str | Path, timeout: float = 30) -> str | None:

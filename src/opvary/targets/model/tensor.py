@@ -258,13 +258,14 @@ def from_torch(
     layout: Layout | None = None,
     device: Device | None = None,
     memory_config: MemoryConfig | None = None,
+    pad_value: float | None = None,
 ) -> Tensor:
     require(dtype or tensor.dtype in _INFERRED, f"ttnn has no dtype for {tensor.dtype}")
     dtype = dtype or _INFERRED[tensor.dtype]
     layout = layout or (Layout.TILE if dtype.is_block else Layout.ROW_MAJOR)
     result = Tensor(tensor.detach().clone(), dtype, layout, device is not None)
     result._buffer.memory = memory_config or DRAM
-    return result
+    return result.with_padding(pad_value or 0)
 
 
 @provide("to_torch", on_device=False)
