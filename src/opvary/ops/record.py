@@ -265,6 +265,9 @@ class Op:
     # The tensors that the op writes. Outputs, updated caches and the first tensor of an in-place op are found
     # by their names, and need no entry.
     mutates: Collection[str] = ()
+    # For an op with several optional outputs: the argument that may preallocate each one, in the order returned.
+    # The reference returns one value for each, or None. Tensors that the op writes and does not return come last.
+    results: Sequence[str] = ()
     # Return the tensors that the call may deallocate or overwrite. Doing so to any other is wrong.
     consumes: Callable[[Args], Collection[str]] = lambda _: ()
     # Return true if the call takes several rounded steps, as with a fused activation. Its kind is then "compound".
