@@ -40,10 +40,7 @@ def explain(result: Result, rerun: str) -> str:
     ]
     if variation.settings:
         lines.append(f"  with    {variation.settings.to_json()}")
-    if variation.before is not None:
-        lines.append(
-            f"  after   the same call with {Variation('', variation.before).describe_args() or 'other values'}"
-        )
+    lines += (f"  after   {call}" for call in variation.prelude)
     deciding = result.deciding
     if result.probe:
         lines.append(f'  probe   "{result.probe.get("name")}" ({result.probe.get("purpose")})')

@@ -28,7 +28,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property, wraps
+from functools import WRAPPER_ASSIGNMENTS, cached_property, partial, wraps
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -250,8 +250,9 @@ class Interceptor:
     def operations(self) -> None:
         """Subscribe to real ttnn's registered operations, by their registered names, however they are reached.
 
-        That includes `@`, `+` and slicing. ttnn's own hooks see nothing in its default mode. An operation that
-        the program registered cannot be replayed, so the listener sees the calls inside it instead.
+        That includes `@`, `+`, slicing and raw bindings such as `ttnn.operations.moreh.adamw`. ttnn's own hooks
+        see nothing in its default mode. An operation that the program registered cannot be replayed, so the
+        listener sees the calls inside it instead.
         """
 
         def replacement(original: Any, interceptors: list[Interceptor]) -> Any:
@@ -267,6 +268,10 @@ class Interceptor:
         for operation_class in (self._ttnn.decorators.FastOperation, self._ttnn.decorators.Operation):
             self._patch(operation_class, "__call__", replacement)
         self.functions([name.removeprefix("ttnn.") for name in PYTHON_OPS if name != INDEXING])
+        for operation in self._ttnn.decorators.REGISTERED_OPERATIONS:
+            # ttnn gives each C++ function a class of its own.
+            if type(operation.function).__module__.startswith("ttnn._ttnn."):
+                self._patch_binding(operation)
 
     def functions(self, names: Collection[str], module: ModuleType | None = None) -> None:
         """Subscribe to those of the named functions that exist in `module`, by default `ttnn` itself."""
@@ -301,6 +306,19 @@ class Interceptor:
     def wrap(self, name: str, function: Any) -> Callable[..., Any]:
         """Return a function that makes the same call where this listener sees it. Nothing is patched."""
         return _Proxy(self._ttnn, name, function, [self])
+
+    def _patch_binding(self, operation: Any) -> None:
+        """Subscribe to direct calls of the C++ function behind a registered operation."""
+
+        def replacement(original: Any, interceptors: list[Interceptor]) -> Any:
+            @wraps(original, assigned=(*WRAPPER_ASSIGNMENTS, "__nb_signature__"))
+            def call_binding(binding: Any, /, *args: Any, **kwargs: Any) -> Any:
+                call = TtnnCall(self._ttnn, operation.python_fully_qualified_name, binding, args, kwargs)
+                return _call_intercepted(interceptors, call, partial(original, binding))
+
+            return call_binding
+
+        self._patch(type(operation.function), "__call__", replacement)
 
     def _patch_method(self, name: str) -> None:
         def replacement(original: Any, interceptors: list[Interceptor]) -> Any:
