@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from opvary.data.tensor import DTYPE_BYTES, InvalidVariation, TensorSpec, check_choice, from_number, is_number
-from opvary.data.variation import TTNN, Variation, namespace_of
+from opvary.data.variation import TTNN, Variation, checked_aliases, namespace_of
 from opvary.errors import UserError
 from opvary.ops.placement import OUTPUT_NAMES
 from opvary.ttnn_api.arguments import canonical_call, check_tensor, overload_for
@@ -34,6 +34,9 @@ _KIND_NAMES = {"SymInt": "int", "SymBool": "bool", "SymFloat": "float", "number"
 # torch's Layout is another thing than ttnn's.
 _TTNN_KINDS = {"MeshDevice": "Device", "Layout": "TensorLayout", "Shape": "int"}
 _CACHE_NAMES = ("cache", "cache_tensor", "cache_tensor1", "cache_tensor2")
+# Training ops name their preallocated outputs `input_grad`, `param_out`, `rstd` and the like.
+_RESULT_SUFFIXES = ("_grad", "_grad_tensor", "_out")
+_STATISTIC_NAMES = ("mean", "rstd", "total_norm")
 _loaded_files: set[Path] = set()
 
 
@@ -172,6 +175,8 @@ def _is_written(op: str, parameter: TtnnParameter, *, is_first: bool) -> bool:
     """Tell from the names whether a ttnn op writes this argument. Its signature does not say."""
     if parameter.name in OUTPUT_NAMES:  # a backward op's required `output` is the forward's, and only read
         return not parameter.is_required
+    if parameter.name.endswith(_RESULT_SUFFIXES) or (parameter.name in _STATISTIC_NAMES and "moreh" in op):
+        return not parameter.is_required
     if parameter.name in _CACHE_NAMES:
         return "update" in op or "fill" in op
     return is_first and op.endswith(("_", "_in_place", "_inplace")) and not op.endswith("__")
@@ -215,19 +220,15 @@ def _torch_parameter(argument: Any) -> Parameter:
 def canonical(variation: Variation) -> Variation:
     """Validate a variation, and return it with its arguments in schema order, without defaults and devices.
 
-    An incomplete variation is returned as it is. Raises `InvalidVariation`.
+    An incomplete variation is returned as it is. `opvary.ops.canonical` also does the prelude.
+    Raises `InvalidVariation`.
     """
     if variation.incomplete:
         return variation
     if namespace_of(variation.op) == TTNN:
         return canonical_call(variation)
     schema = schema_of(variation.op, variation.schema)
-    args = _canonical_args(schema, variation.args)
-    before = variation.before
-    if before is not None:
-        earlier, later = schema.filled(_canonical_args(schema, args | before)), schema.filled(args)
-        before = {name: value for name, value in earlier.items() if value != later[name]}
-    return replace(variation, args=args, before=before)
+    return replace(variation, args=checked_aliases(_canonical_args(schema, variation.args)))
 
 
 def _canonical_args(schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
@@ -278,8 +279,8 @@ def _checked_item(kind: str, value: Any) -> Any:
     if kind == "int" and type(value) is int:
         return value
     if kind == "Tensor" and isinstance(value, TensorSpec):
-        if value.memory == "host" or value.same_as:
-            raise InvalidVariation("only a ttnn call's tensor can be on the host, or the same as another")
+        if value.memory == "host":
+            raise InvalidVariation("only a ttnn call's tensor can be on the host")
         return check_tensor(value)
     if kind in ("Tensor", "Scalar") and is_number(value):
         return from_number(value)
