@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from opvary.capture.thinning import keep_representatives
+from opvary.capture.ttnn_calls.preludes import prelude_for
 from opvary.data.tensor import TensorSpec
 from opvary.data.variation import Variation
 from opvary.words import count, truncated_list
@@ -60,17 +61,24 @@ class CallCounter:
         self._on_new = on_new
         self._calls: dict[str, _CountedCall] = {}
         self._unseen: dict[str, Counter[str]] = defaultdict(Counter)
+        self._histories: dict[tuple[str, str], dict[str, _CountedCall]] = defaultdict(dict)  # by cache and op
         self.stop_reason: str | None = None
         self.read_back_line: str | None = None
 
     def __len__(self) -> int:
         return len(self._calls)
 
-    def record_call(self, variation: Variation, line: str) -> None:
+    def record_call(self, variation: Variation, line: str, program_cache: str = "") -> None:
         is_new = variation.id not in self._calls
         if is_new:
             self._calls[variation.id] = _CountedCall(variation, _loop_family(variation))
         counted = self._calls[variation.id]
+        history = self._histories[program_cache, variation.op]
+        if variation.id not in history and not variation.incomplete:
+            if not counted.variation.prelude:
+                earlier = [call.variation for call in history.values() if not call.has_raised]
+                counted.variation = replace(variation, prelude=prelude_for(variation, earlier))
+            history[variation.id] = counted
         counted.lines[line] += 1
         counted.latest_line = line
         counted.running += 1
@@ -156,11 +164,10 @@ class JournalWriter:
         self._process_id: int | None = None
         self._written: set[str] = set()
 
-    def record_call(self, variation: Variation, line: str) -> None:
+    def record_call(self, variation: Variation, line: str, program_cache: str = "") -> None:
         self._select_file()
-        self._write(
-            "call", variation.id, line, None if variation.id in self._written else variation.to_json()
-        )
+        raw = None if variation.id in self._written else variation.to_json()
+        self._write("call", variation.id, line, raw, program_cache)
         self._written.add(variation.id)
 
     def record_end(self, variation_id: str, *, raised: bool) -> None:
@@ -210,7 +217,7 @@ class JournalReader:
                 file.seek(self._offsets.get(path, 0))
                 complete_lines, newline, _ = file.read().rpartition(b"\n")
             self._offsets[path] = self._offsets.get(path, 0) + len(complete_lines + newline)
-            for kind, name, line, raw in map(json.loads, complete_lines.splitlines()):
+            for kind, name, line, raw, *program_cache in map(json.loads, complete_lines.splitlines()):
                 if kind == "unseen":
                     self.counter.record_unseen(name, line)
                 elif kind == "stopped":
@@ -220,6 +227,6 @@ class JournalReader:
                 elif kind == "call":
                     if raw is not None:
                         self._variations[name] = Variation.from_json(raw)
-                    self.counter.record_call(self._variations[name], line)
+                    self.counter.record_call(self._variations[name], line, f"{path.stem}/{program_cache[0]}")
                 else:
                     self.counter.record_end(name, raised=kind == "raised")

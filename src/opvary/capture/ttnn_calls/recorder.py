@@ -24,7 +24,7 @@ from typing import Any, Protocol
 
 from opvary.capture.ranges import integer_range
 from opvary.data.tensor import FLOAT_DTYPES, InvalidVariation, TensorSpec, Values
-from opvary.data.variation import RecordedDevice, Variation
+from opvary.data.variation import RecordedDevice, Variation, operand_name
 from opvary.ttnn_api.convert import chip_of, encode
 from opvary.ttnn_api.interceptor import CLOSERS, OPENERS, Interceptor, TtnnCall
 from opvary.ttnn_api.signatures import INDEXING, TRANSFERS, signature_table
@@ -207,8 +207,11 @@ def _mock_values_class() -> type:
 class CallSink(Protocol):
     """Receives what a `TtnnRecorder` sees, from one thread at a time."""
 
-    def record_call(self, variation: Variation, line: str) -> None:
-        """Record a call that is about to be made from this source line."""
+    def record_call(self, variation: Variation, line: str, program_cache: str = "") -> None:
+        """Record a call that is about to be made from this source line.
+
+        Calls of one process with the same `program_cache` were made on the same open device.
+        """
 
     def record_end(self, variation_id: str, *, raised: bool) -> None:
         """Record that a call has returned or raised."""
@@ -239,6 +242,7 @@ class TtnnRecorder:
         self._mock_reads = _MockReadTracker(self._report_read_back)
         self._device_params: dict[str, int | str] = {}
         self._recorded_devices: dict[int, RecordedDevice] = {}
+        self._devices_closed = 0
 
     def install(self, ttnn: ModuleType, cleanup: ExitStack) -> None:
         """Record ttnn's calls until `cleanup` is closed."""
@@ -277,6 +281,7 @@ class TtnnRecorder:
         short_name = call.name.rpartition(".")[2]
         if short_name in OPENERS + CLOSERS:
             self._note_device_params(call.kwargs)
+            self._devices_closed += short_name in CLOSERS
             return proceed()
         self.saw_ttnn = True
         if self._is_mock:
@@ -305,7 +310,7 @@ class TtnnRecorder:
                 variation = _incomplete_variation(call, f"{type(error).__name__}: {error}")
             if variation:
                 self._mock_reads.note_dependence()
-                self._sink.record_call(variation, _source_line(call))
+                self._sink.record_call(variation, _source_line(call), str(self._devices_closed))
         if variation is None:
             return proceed()
         raised = True
@@ -358,15 +363,17 @@ class TtnnRecorder:
             op, _, args, schema = call.encoded
         except InvalidVariation as error:
             return replace(_incomplete_variation(call, str(error)), device=recorded_device)
-        first_names: dict[int, str] = {}  # by ttnn's id: an in-place op returns a new handle of its input
+        # By ttnn's id, since an in-place op returns a new handle of its input. A view may have that id too.
+        first_names: dict[tuple[int, tuple[int, ...]], str] = {}
 
-        def with_values(name: str, value: Any, live: Any, *, is_listed: bool = False) -> Any:
+        def with_values(name: str, value: Any, live: Any, position: int | None = None) -> Any:
             if isinstance(value, list) and any(isinstance(item, TensorSpec) for item in value):
-                return [with_values(name, *pair, is_listed=True) for pair in zip(value, live, strict=True)]
+                return [with_values(name, item, live[index], index) for index, item in enumerate(value)]
             if not isinstance(value, TensorSpec):
                 return value
-            first = name if is_listed else first_names.setdefault(live.tensor_id, name)
-            spec = replace(value, same_as=None if first == name else first)
+            operand = operand_name(name, position)
+            first = first_names.setdefault((live.tensor_id, value.shape), operand)
+            spec = replace(value, same_as=None if first == operand else first)
             return self._uploads.with_values(op, name, spec, live)
 
         args = {name: with_values(name, value, call.arguments[name]) for name, value in args.items()}
