@@ -52,6 +52,7 @@ class EarlierCallJson(msgspec.Struct):
     shares: dict[str, str] = {}
     schema: str | None = None
     observed: bool = False
+    reused: bool = False
 
 
 class VariationJson(msgspec.Struct):

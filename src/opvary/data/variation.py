@@ -159,11 +159,13 @@ class EarlierCall:
     shares: dict[str, str] = field(default_factory=dict)
     schema: str | None = None
     observed: bool = False  # a capture saw it; not in the id, so that a recapture keeps the ids of its calls
+    reused: bool = False  # the next call writes its operands into the buffers of this one's
 
     def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
-        raw = {"op": self.op, "args": args_to_json(self.args, hashed_only=hashed_only), "shares": self.shares}
+        args = args_to_json(self.args, hashed_only=hashed_only)
+        raw: dict[str, Any] = {"op": self.op, "args": args, "shares": self.shares, "reused": self.reused}
         if not hashed_only:
-            raw |= {"schema": self.schema, "observed": self.observed}  # type: ignore[dict-item]
+            raw |= {"schema": self.schema, "observed": self.observed}
         return {key: value for key, value in raw.items() if value}
 
     @classmethod
@@ -178,7 +180,8 @@ class EarlierCall:
     def __str__(self) -> str:
         shared = {name: f"this call's {operand}" for name, operand in self.shares.items()}
         arguments = Variation("", shared | self.args).describe_args()
-        return f"{self.op}({arguments})" if self.op else f"the same call with {arguments or 'other values'}"
+        text = f"{self.op}({arguments})" if self.op else f"the same call with {arguments or 'other values'}"
+        return f"{text}, whose buffers are used again" if self.reused else text
 
 
 def _prelude_to_json(prelude: Sequence[EarlierCall], *, hashed_only: bool) -> dict[str, Any]:
