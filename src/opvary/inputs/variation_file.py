@@ -16,9 +16,10 @@ from opvary.data.tensor import InvalidVariation, file_digest, map_stored_values,
 from opvary.data.variation import TTNN, RecordedDevice, Settings, Variation, merge, namespace_of
 from opvary.errors import UserError
 from opvary.files import FileKind, Output, bundled_folder, files_in, parse_json, read_text
+from opvary.inputs.opinfo import OPINFO, opinfo_file
 
 FORMAT = 1
-BUNDLED_SETS = ("zoo", "ttnn")
+BUNDLED_SETS = ("zoo", "ttnn", OPINFO)
 VARIATION_FILE = FileKind.json_object("a variation file", "variations", "format")
 
 
@@ -165,14 +166,18 @@ def find_variation_files(sources: Sequence[str]) -> list[Path]:
     if not sources:
         local = Path("variations")
         sources = [str(local if any(local.glob("*.json")) else bundled_folder("variations"))]
-    paths = [
-        bundled_folder("variations") / source if source in BUNDLED_SETS else Path(source)
-        for source in sources
-    ]
+    paths = [_path_of(source) for source in sources]
     if missing := [path for path in paths if not path.exists()]:
         raise UserError(f"{missing[0]}: no such variation file or folder")
     paths = [path / RESULTS_FILE if (path / RESULTS_FILE).is_file() else path for path in paths]
     return files_in(paths, "*.json", "variation files (*.json)")
+
+
+def _path_of(source: str) -> Path:
+    """Return the file or folder that one `--variations` value names."""
+    if source == OPINFO:
+        return opinfo_file()
+    return bundled_folder("variations") / source if source in BUNDLED_SETS else Path(source)
 
 
 def load_variations(files: Iterable[Path]) -> list[Variation]:
