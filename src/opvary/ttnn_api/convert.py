@@ -23,7 +23,14 @@ from opvary.ttnn_api.arguments import (
     overload_for,
     with_defaults,
 )
-from opvary.ttnn_api.signatures import INDEXING, ParameterType, fields_of, is_config_class, signature_table
+from opvary.ttnn_api.signatures import (
+    COMPUTE_CONFIG,
+    INDEXING,
+    ParameterType,
+    fields_of,
+    is_config_class,
+    signature_table,
+)
 
 _MAX_ERROR_LENGTH = 1200
 _FULL_TILE = (32, 32)
@@ -72,6 +79,8 @@ def encode(value: Any) -> Any:
         return encode(value.tolist())
     if kind in ("MeshDevice", "Device", "QueueId"):
         return None
+    if kind == "MemoryConfig" and getattr(value, "name", None) in INTERLEAVED:  # the `model` target's
+        return value.name
     if kind == "CoreCoord":
         return [value.x, value.y]
     if kind == "CoreRange":
@@ -88,6 +97,14 @@ def _is_activation(first: Any, second: Any) -> bool:
 def _encode_config(kind: str, value: Any) -> Config:
     if kind == "MemoryConfig":
         return _encode_memory(value)
+    if kind == "Compute":  # the `model` target's
+        return Config(
+            COMPUTE_CONFIG,
+            math_fidelity=value.fidelity,
+            math_approx_mode=value.approximate,
+            fp32_dest_acc_en=value.fp32_accumulate,
+            packer_l1_acc=value.packer_l1_accumulate,
+        )
     if kind == "UnaryWithParam":  # its parameters show only in its text
         listed = re.search(r"params=\[(.*)\]", repr(value))
         if listed is None and "op_type=" not in repr(value):
@@ -126,7 +143,7 @@ def encode_tensor(tensor: Any) -> TensorSpec:
     shape, dtype, layout = tuple(tensor.shape), member_name(tensor.dtype), member_name(tensor.layout)
     if dtype not in DTYPE_BYTES:
         raise InvalidVariation(f"opvary has no dtype {dtype}")
-    tile = tuple(tensor.tile.tile_shape) if layout == "tile" else _FULL_TILE
+    tile = tuple(tensor.tile.tile_shape) if layout == "tile" and hasattr(type(tensor), "tile") else _FULL_TILE
     padded = tuple(tensor.padded_shape)
     return check_tensor(
         TensorSpec(

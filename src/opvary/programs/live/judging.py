@@ -58,6 +58,11 @@ def is_stand_in(ttnn: Any) -> bool:
     return "decorators" not in vars(ttnn)
 
 
+def tensor_id(tensor: Any) -> int:
+    """Return ttnn's id of a tensor, which its aliases share. The `model` target has none, so it gives Python's."""
+    return tensor.tensor_id if hasattr(type(tensor), "tensor_id") else id(tensor)
+
+
 def read_tensor(tensor: Any) -> Reading:
     """Copy a ttnn tensor to the host, and look at its tile padding."""
     is_on_device = tensor.device() is not None
@@ -90,8 +95,7 @@ def describe_call(call: TtnnCall) -> tuple[Variation, dict[str, Any]]:
     first_names: dict[Any, str] = {}
     aliases = {}
     for name, tensor in live.items():
-        # An in-place op returns a new handle with its input's id.
-        first = first_names.setdefault((getattr(tensor, "tensor_id", id(tensor)), specs[name].shape), name)
+        first = first_names.setdefault((tensor_id(tensor), specs[name].shape), name)
         if first != name:
             aliases[name] = replace(specs[name], same_as=first)
     return Variation(op, with_operands(args, aliases), schema=schema), live
