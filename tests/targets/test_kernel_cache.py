@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from opvary.targets.environment import CacheSlot
+from opvary.targets.environment import CacheSlot, environment
+from opvary.targets.stack import TtnnInstall
 
 
 @pytest.fixture
@@ -56,3 +57,26 @@ def test_a_slot_that_cannot_be_locked_is_passed_over(first):
     first.path.with_name("7").mkdir()
     first.path.with_name("7.lock").mkdir()
     assert kernels_of(CacheSlot("sim")) == ["new", "old"]
+
+
+def test_a_new_slot_gets_the_firmware_and_shares_binaries_on_disk(first):
+    folder = first.path / "key" / "firmware" / "brisc"
+    folder.mkdir(parents=True)
+    for name in ("brisc.elf", "brisc.elf.dephash"):
+        (folder / name).write_text(name)
+        os.utime(folder / name, (0, 0))
+    second = CacheSlot("sim")
+    second.release()
+    copied = second.path / "key" / "firmware" / "brisc"
+    assert (copied / "brisc.elf").samefile(folder / "brisc.elf")
+    assert (copied / "brisc.elf.dephash").read_text() == "brisc.elf.dephash"
+    assert not (copied / "brisc.elf.dephash").samefile(folder / "brisc.elf.dephash")
+
+
+@pytest.mark.parametrize(
+    ("target", "watcher", "debug_info"), [("dry", False, "0"), ("dry", True, None), ("card", False, None)]
+)
+def test_debug_information_is_kept_only_where_it_is_read(target, watcher, debug_info):
+    if TtnnInstall.find() is None:
+        pytest.skip("ttnn is not installed")
+    assert environment(target, "blackhole", watcher=watcher).get("TT_METAL_RISCV_DEBUG_INFO") == debug_info

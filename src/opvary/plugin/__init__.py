@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Case"]
 
+_LOADED_BATCH = pytest.StashKey[Batch | None]()
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("opvary", "running variations on Tenstorrent hardware")
@@ -50,8 +52,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     if runs_optests(config) and not hasattr(config, "workerinput"):
-        with usage_errors():
-            distribution.choose_workers(config)
+        with usage_errors(), long_lived_objects():
+            config.stash[_LOADED_BATCH] = distribution.choose_workers(config)
     return (yield)
 
 
@@ -74,7 +76,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         if hasattr(config, "workerinput"):
             batch = distribution.received_batch(config)
         else:
-            batch = Batch.from_arguments(config.option, remote=bool(remote_hosts(config)))
+            loaded = config.stash.get(_LOADED_BATCH, None)
+            batch = loaded or Batch.from_arguments(config.option, remote=bool(remote_hosts(config)))
             if not config.option.collectonly:
                 config.pluginmanager.register(Controller(session, batch), "opvary-controller")
     config.option.keyword = batch.keyword

@@ -66,8 +66,9 @@ def explain(result: Result, rerun: str) -> str:
         more = f" and {len(result.models) - 5} more" if len(result.models) > 5 else ""
         lines.append(f"  models  {', '.join(result.models[:5])}{more}")
     if rerun:
-        selection = " or ".join([*earlier_cases(result), result.id])
-        lines.append(f"  rerun   {rerun} -k {shlex.quote(selection)}")
+        ids = [*earlier_cases(result), result.id]
+        one_worker = " -n 0" if len(ids) > 1 else ""
+        lines.append(f"  rerun   {rerun}{one_worker} -k {shlex.quote(' or '.join(ids))}")
     if result.board:
         lines.append(f"          (it ran on board {result.board} of {result.host})")
     return "\n".join(lines)
@@ -103,7 +104,7 @@ class Case:
             pytest.skip(f"{result.outcome}: {result.message}")
 
 
-def _label(variation: Variation) -> str:
+def case_label(variation: Variation) -> str:
     """Return a case's pytest id: its variation id and its first shapes."""
     shapes = ["x".join(map(str, tensor.shape)) or "0d" for tensor in tensors_in(variation.args)]
     return "-".join([variation.id, *shapes[:_MAX_SHAPES]])
@@ -131,7 +132,7 @@ class CasesPlugin:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         variations = self._batch.variations
         if "variation" in metafunc.fixturenames:
-            metafunc.parametrize("variation", variations, ids=list(map(_label, variations)))
+            metafunc.parametrize("variation", variations, ids=list(map(case_label, variations)))
         if "explored_op" in metafunc.fixturenames:
             by_op = defaultdict(list)
             for variation in variations:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import tempfile
 from argparse import Namespace
 from dataclasses import asdict, replace
@@ -14,22 +15,27 @@ import msgspec
 import pytest
 
 from opvary.data.result import Result
-from opvary.data.variation import Variation
-from opvary.plugin.invocation import remote_hosts
+from opvary.data.variation import Variation, tensors_in
+from opvary.plugin.cases import case_label
+from opvary.plugin.invocation import remote_hosts, runs_only_optests
 from opvary.runner.batch import Batch
 from opvary.runner.boards import chosen_boards
-from opvary.runner.limits import cores
+from opvary.runner.limits import affordable_workers, cores
 from opvary.runner.options import RunOptions
 from opvary.targets.cards import card_count
+from opvary.targets.stack import CHIPS, simulator_library
 
 _MAX_SHIPPED_BYTES = 64 * 2**20
 
 
-def choose_workers(config: pytest.Config) -> None:
-    """Set xdist's process count: one for each card or, with `-n auto` on other targets, one for each core."""
-    given = config.option
-    if not hasattr(given, "numprocesses") or given.collectonly:
-        return
+def choose_workers(config: pytest.Config) -> Batch | None:
+    """Set xdist's process count: one for each card, or for each core on `sim` and with `-n auto`.
+
+    Returns the batch, if it had to be loaded to decide.
+    """
+    given, batch = config.option, None
+    if not hasattr(given, "numprocesses") or given.collectonly or given.help:
+        return None
     if given.tx and not given.numprocesses:
         given.dist = "load" if given.dist == "no" else given.dist
     elif given.target in ("card", "auto", None) and card_count():
@@ -37,10 +43,37 @@ def choose_workers(config: pytest.Config) -> None:
         boards = len(chosen_boards(given.cards))
         wanted = given.numprocesses if isinstance(given.numprocesses, int) else boards
         given.numprocesses = min(wanted, boards) if min(wanted, boards) > 1 else 0
-    elif given.numprocesses == "auto":
+    elif given.numprocesses == "auto" and not given.usepdb:
         given.numprocesses = cores()
+    elif given.numprocesses is None and _may_default_to_all_cores(config):
+        batch = Batch.from_arguments(given)
+        workers = _simulator_count(batch) if batch.options.target == "sim" else 1
+        given.numprocesses = workers if workers > 1 else 0
     if given.maxschedchunk is None:  # a case takes from milliseconds to minutes, so they go out one by one
         given.maxschedchunk = 1
+    return batch
+
+
+def _may_default_to_all_cores(config: pytest.Config) -> bool:
+    """Return whether the target may be `sim`, and nothing that was asked for needs a single process."""
+    given = config.option
+    if given.usepdb or given.trace or given.in_process or given.capture == "no":
+        return False
+    if given.target not in ("sim", "auto", None) or not runs_only_optests(config):
+        return False
+    return any(map(simulator_library, CHIPS))
+
+
+def _simulator_count(batch: Batch) -> int:
+    """Return how many simulators the batch's cases can keep busy on this machine."""
+    cases = [variation for variation in batch.variations if not variation.incomplete]
+    # pytest applies -k only after the processes have started, so keep any case that has one of its words.
+    words = set(re.findall(r"[^\s()]+", batch.keyword.lower())) - {"and", "or"}
+    if words and "not" not in words:
+        names = (" ".join([case_label(case), case.op, *case.models]).lower() for case in cases)
+        cases = [case for case, name in zip(cases, names, strict=True) if any(word in name for word in words)]
+    # The outputs are taken to be as large as the inputs.
+    return affordable_workers(2 * sum(spec.numel for spec in tensors_in(case.args)) for case in cases)
 
 
 class Distributor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -12,8 +13,20 @@ from opvary.errors import UserError
 
 def runs_optests(config: pytest.Config) -> bool:
     """Return whether pytest's arguments include the `optests/` folder."""
-    paths = [(config.invocation_params.dir / str(arg).partition("::")[0]).resolve() for arg in config.args]
-    return any("optests" in (path.name, path.parent.name) or (path / "optests").is_dir() for path in paths)
+    return any(_is_in_optests(path) or (path / "optests").is_dir() for path in _paths(config))
+
+
+def runs_only_optests(config: pytest.Config) -> bool:
+    """Return whether pytest's arguments include none of the user's own tests."""
+    return all(map(_is_in_optests, _paths(config)))
+
+
+def _paths(config: pytest.Config) -> list[Path]:
+    return [(config.invocation_params.dir / str(arg).partition("::")[0]).resolve() for arg in config.args]
+
+
+def _is_in_optests(path: Path) -> bool:
+    return "optests" in (path.name, path.parent.name)
 
 
 def remote_hosts(config: pytest.Config) -> list[str]:

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 _START_SECONDS = 300
 _ON_HANG_SECONDS = 900
-_WATCHER_PERIOD_SECONDS = "5"
 BOARD_LOCK_WARNING = "Waiting for lock"  # UMD's warning that another process holds the board
 
 
@@ -95,12 +94,10 @@ class WorkerDevice:
             raise DeviceLost(self._lost_reason)
         options = self.options
         self._stop(gently=True)
-        variables = environment(options.target, options.arch)
+        variables = environment(options.target, options.arch, watcher=options.watcher)
         if options.target != "model":
             self._cache = self._cache or CacheSlot(options.target)
             variables["TT_METAL_CACHE"] = str(self._cache.path)
-        if options.watcher:
-            variables["TT_METAL_WATCHER"] = _WATCHER_PERIOD_SECONDS
         if self._boards:
             variables |= boards.board_environment(self._boards.held or self._acquire(self._boards))
         return variables

@@ -26,11 +26,13 @@ _MOCK_BOARDS = {
     "blackhole": ("blackhole", "p150", 0x400_0000_0001, 0, 0x120, 2),
     "wormhole": ("wormhole_b0", "n150", 0x180_0000_0001, 1, 0, 0),
 }
+_WATCHER_PERIOD_SECONDS = "5"
+_BINARY_SUFFIXES = (".o", ".elf")
 _VOLATILE_FILES = "*.xip.elf"  # tt-metal rewrites these files on every use
 _MIN_KERNEL_AGE_SECONDS = 60  # a live worker has finished writing any kernel that is older
 
 
-def environment(target: str, arch: str) -> dict[str, str]:
+def environment(target: str, arch: str, *, watcher: bool = False) -> dict[str, str]:
     """Return a copy of this process's environment in which `ttnn.open_device` opens `target`."""
     variables = dict(os.environ)
     ttnn = TtnnInstall.find()
@@ -39,11 +41,17 @@ def environment(target: str, arch: str) -> dict[str, str]:
     for name in _TARGET_VARIABLES:  # a stale one would make `card` open a simulator
         variables.pop(name, None)
     if target == "card" and variables.get("TT_LOGGER_LEVEL", "").lower() not in ("trace", "debug", "info"):
-        variables["TT_LOGGER_LEVEL"] = "warning"  # only a warning says that another job holds the board
+        variables["TT_LOGGER_LEVEL"] = "warn"  # only a warning says that another job holds the board
     variables.setdefault("TT_LOGGER_LEVEL", "error")
     variables.setdefault("LOGURU_LEVEL", "ERROR")
     if ttnn.own_sfpi is None and ttnn.sfpi is not None:
         variables["TT_METAL_RUNTIME_ROOT"] = str(_root_with_compiler(ttnn.root, ttnn.sfpi))
+    if watcher:
+        variables["TT_METAL_WATCHER"] = _WATCHER_PERIOD_SECONDS
+    # The watcher, and tt-triage on a hung card, read the kernels' debug information. It is most of the cache.
+    if target != "card" and not variables.get("TT_METAL_WATCHER"):
+        variables.setdefault("TT_METAL_RISCV_DEBUG_INFO", "0")
+        variables.setdefault("TT_METAL_DISABLE_XIP_DUMP", "1")
     if target != "card":
         variables.pop("TT_VISIBLE_DEVICES", None)
         variables.setdefault("TT_METAL_INSPECTOR_RPC", "0")  # workers would fight over its port
@@ -165,7 +173,7 @@ class CacheSlot:
                     self._copy_missing_from(other)
 
     def _copy_missing_from(self, other: Path) -> None:
-        """Copy the kernels that this slot lacks from another slot.
+        """Copy the firmware and the kernels that this slot lacks from another slot.
 
         A case may go to a different worker in each run, which should not have to compile it again.
         """
@@ -181,13 +189,14 @@ class CacheSlot:
         Each copy is atomic, because tt-metal would load a partly written binary.
         """
         incoming = self.path / ".incoming"
-        for kernel in other.glob("*/kernels/*/*"):
+        for kernel in itertools.chain(other.glob("*/firmware"), other.glob("*/kernels/*/*")):
             destination = self.path / kernel.relative_to(other)
             if destination.exists():
                 continue
             shutil.rmtree(incoming, ignore_errors=True)
             with suppress(OSError):  # then it is compiled instead
-                shutil.copytree(kernel, incoming, ignore=shutil.ignore_patterns(_VOLATILE_FILES))
+                ignore = shutil.ignore_patterns(_VOLATILE_FILES)
+                shutil.copytree(kernel, incoming, ignore=ignore, copy_function=_link_or_copy)
                 files = (
                     path for path in kernel.rglob("*") if path.is_file() and not path.match(_VOLATILE_FILES)
                 )
@@ -197,6 +206,14 @@ class CacheSlot:
 
     def release(self) -> None:
         self._lock.release()
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    """Hard-link a binary, which tt-metal replaces and never edits, and copy any other file."""
+    if source.endswith(_BINARY_SUFFIXES) and not source.endswith("_weakened.elf"):
+        with suppress(OSError):  # a file system without links
+            return os.link(source, destination)
+    shutil.copy2(source, destination)
 
 
 def _slot_lock(slot: Path) -> FileLock:

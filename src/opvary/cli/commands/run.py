@@ -13,7 +13,7 @@ _PYTEST_OPTIONS = """\
 some of pytest's options:
   -k EXPRESSION         run only the cases whose names match
   -x                    stop at the first failure
-  -n N, --tx SPEC       run in several processes, or on other hosts
+  -n N, --tx SPEC       run in N processes (on sim, the default is every core), or on other hosts
   -s, --capture=no      show what kernels print
   --pdb, --trace        debug at a failure, or at the start of each case
   --junitxml FILE       also write a JUnit report"""
