@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -120,13 +121,45 @@ def _run_reference(call: Call) -> Any:
         is_understood = takes_all or name in (
             *names,
             *record.ignores,
-            *OUTPUT_NAMES.intersection(call.written),
+            *OUTPUT_NAMES.union(record.results).intersection(call.written),
         )
         if value != parameters[name].default and not is_understood:
             raise Unjudged(name)
     offered = call.args | {"specs": call.specs}
     keywords = {name: offered[name] for name in names if name in offered}
-    return reference(**(call.args | keywords if takes_all else keywords))
+    returned = reference(**(call.args | keywords if takes_all else keywords))
+    return _in_judged_order(call, returned) if record.results else returned
+
+
+def _in_judged_order(call: Call, returned: Any) -> list[Any]:
+    """Order the results of a reference as `judged_outputs` orders the device's."""
+    results = [returned] if isinstance(returned, torch.Tensor) else returned
+    by_name = dict(zip(call.record.results, results, strict=False))
+
+    def written_value(name: str) -> Any:
+        value, given = by_name.get(name), call.args[name]
+        return value.to(given.dtype) if isinstance(value, torch.Tensor) else value
+
+    return judged_outputs(call.record, {name: written_value(name) for name in call.written}, results)
+
+
+def judged_outputs(
+    record: Op, written: Mapping[str, Any], returned: Any, tensor_type: Any = torch.Tensor
+) -> list[Any]:
+    """Return the outputs of a ttnn call: the arguments that it wrote, then the other tensors that it returned.
+
+    `written` holds those arguments by name. Unless the record says which results they stand for, they stand for
+    the first ones.
+    """
+    arguments = flat_outputs(list(written.values()))
+    if not record.results:
+        tensors = [output for output in flat_outputs(returned) if isinstance(output, tensor_type)]
+        return arguments + tensors[len(arguments) :]
+    results = returned if isinstance(returned, tuple | list) else [returned]
+    named = zip_longest(record.results, results)
+    return arguments + [
+        output for name, output in named if name not in written and isinstance(output, tensor_type)
+    ]
 
 
 def flat_outputs(returned: Any) -> list[Any]:

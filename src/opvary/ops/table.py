@@ -96,7 +96,7 @@ def record_of(name: str) -> Op:
     found = None if record.is_declared else find_op(functional_form(name))
     if found is not None and name.startswith(("aten.", "prims.")) and _is_view(found):
         return replace(record, kind="exact", is_declared=True)
-    return replace(record, trusts_sizes=True) if "backward" in name else record
+    return replace(record, trusts_sizes=True) if "backward" in name or name.endswith("_bw") else record
 
 
 def stem_of(name: str) -> str:

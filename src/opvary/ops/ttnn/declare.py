@@ -53,6 +53,10 @@ def ttnn(names: str, reference: Callable[..., Any], **facts: Any) -> None:
     if isinstance(ignores, str):
         ignores = ignores.split()
     facts.setdefault("may_alias", True)  # ttnn hands its input back wherever it finds nothing to do
+    if facts.get("results"):  # a backward op's `output` is then the forward op's, and not preallocated
+        facts["output_arguments"] = [
+            name for name in facts["results"] if name not in facts.get("mutates", ())
+        ]
     for name in names.split():
         op(f"ttnn.{name}", reference=wrapper, ignores=(*_ALWAYS_IGNORED, *ignores), **facts)
 
@@ -134,6 +138,8 @@ def _with_requested_dtype(reference: Callable[..., Any], *, may_truncate: bool) 
     def wrapper(**args: Any) -> Any:
         result = reference(**{name: args.get(name) for name in names})
         first, *others = [result] if isinstance(result, Tensor) else result
+        if first is None:  # the call does not ask for its first output
+            return result
         return [_to_requested_dtype(first, args["specs"], may_truncate=may_truncate), *others]
 
     return _with_signature(wrapper, [*names, *DTYPE_NAMES, "specs"])

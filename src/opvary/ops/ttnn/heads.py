@@ -73,7 +73,7 @@ def _rotary(input_tensor: Tensor, cos_cache: Tensor, sin_cache: Tensor, token_in
     return rotated.to(input_tensor.dtype)
 
 
-def _rotary_llama(
+def rotary_llama(
     input_tensor: Tensor, cos_cache: Tensor, sin_cache: Tensor, trans_mat: Tensor, is_decode_mode: bool
 ) -> Tensor:
     """Compute Llama's rotary embedding, which multiplies each tile by `trans_mat`.
@@ -91,11 +91,11 @@ def _rotary_llama(
     return (x * cos + rotated * sin).to(x.dtype)
 
 
-def _pair_swap(args: Args) -> dict[str, Tensor]:
+def pair_swap(given: Tensor) -> Tensor:
     """Return the `trans_mat` that models use, which turns each pair (a, b) into (-b, a)."""
-    *_, height, width = args["trans_mat"].shape
+    *_, height, width = given.shape
     rows, columns = torch.arange(height)[:, None] % TILE, torch.arange(width)
-    return {"trans_mat": ((rows // 2 == columns // 2) * (columns - rows)).expand_as(args["trans_mat"])}
+    return ((rows // 2 == columns // 2) * (columns - rows)).expand_as(given)
 
 
 _COUNTS = ("num_heads", "num_kv_heads")
@@ -121,5 +121,9 @@ ttnn(
 ttnn("experimental.rotate_half", taking(_rotate_half, "input"), kind="exact")
 ttnn("experimental.rotary_embedding", _rotary, kind="compound", values=_ANGLES)
 ttnn(
-    "experimental.rotary_embedding_llama", _rotary_llama, kind="compound", values=_ANGLES, related=_pair_swap
+    "experimental.rotary_embedding_llama",
+    rotary_llama,
+    kind="compound",
+    values=_ANGLES,
+    related=lambda args: {"trans_mat": pair_swap(args["trans_mat"])},
 )

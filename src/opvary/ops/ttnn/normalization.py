@@ -18,7 +18,7 @@ from opvary.ops.ttnn.declare import X, consumes_input_if, like, taking, ttnn
 _GROUP_OFFSETS = ((3, 1), (-3, 4), (0, 0.25))
 
 
-def _unfold_vector(vector: Tensor, width: int) -> Tensor:
+def unfold_vector(vector: Tensor, width: int) -> Tensor:
     """Return a weight or bias as one vector.
 
     A row-major one is folded into rows of one tile's width. A tiled one has its values in the first row.
@@ -27,7 +27,7 @@ def _unfold_vector(vector: Tensor, width: int) -> Tensor:
     return (vector.flatten() if is_folded else vector.reshape(-1, vector.shape[-1])[0])[:width]
 
 
-def _apply_affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, unfold: Function) -> Tensor:
+def apply_affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, unfold: Function) -> Tensor:
     """Multiply by the weight and add the bias, each converted by `unfold`."""
     result = x if weight is None else x * unfold(weight)
     return (result if bias is None else result + unfold(bias)).to(x.dtype)
@@ -46,7 +46,7 @@ def _row_norm(*, is_centred: bool) -> Function:
     ) -> Tensor:
         x = input_tensor if residual_input_tensor is None else input_tensor + residual_input_tensor
         x = _standardize(x.to(input_tensor.dtype), -1, epsilon, is_centred=is_centred)
-        return _apply_affine(x, weight, bias, lambda vector: _unfold_vector(vector, x.shape[-1]))
+        return apply_affine(x, weight, bias, lambda vector: unfold_vector(vector, x.shape[-1]))
 
     return reference
 
@@ -60,7 +60,7 @@ def _batch_norm(
         x = _standardize(input, (0, 2, 3), eps)
     else:
         x = ((input - running_mean) * (running_var + eps).rsqrt()).to(input.dtype)
-    return _apply_affine(x, weight, bias, lambda vector: vector)
+    return apply_affine(x, weight, bias, lambda vector: vector)
 
 
 def _group_norm(
@@ -83,7 +83,7 @@ def _group_norm(
         cores = _cores_across(specs)
         return vector.reshape(cores, -1)[:, : channels // cores].flatten()
 
-    return _apply_affine(
+    return apply_affine(
         _standardize(groups, (1, 3), epsilon).reshape(input_tensor.shape), weight, bias, unfold
     )
 

@@ -13,7 +13,7 @@ from opvary.ops.ttnn.activations import Function
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
 
 
-def _dims(x: Tensor, dim: Any) -> list[int]:
+def reduced_dims(x: Tensor, dim: Any) -> list[int]:
     return [dim] if isinstance(dim, int) else list(dim or range(x.ndim))
 
 
@@ -26,7 +26,7 @@ def _scaled_reduction(reduce: Function, *more: str) -> Function:
     def reference(x: Tensor, dim: Any, keepdim: bool, scalar: float, *others: Any) -> Tensor:
         scaled = x if scalar == 1 else x * scalar
         options = {name: int(value) for name, value in zip(more, others, strict=True)}
-        return reduce(scaled, _dims(x, dim), keepdim=keepdim, **options).to(x.dtype)
+        return reduce(scaled, reduced_dims(x, dim), keepdim=keepdim, **options).to(x.dtype)
 
     return taking(reference, X, "dim", "keepdim", "scalar", *more)
 

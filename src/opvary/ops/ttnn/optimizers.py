@@ -1,0 +1,112 @@
+"""The optimizer steps and gradient clipping of the moreh family, as `torch.optim` defines them."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opvary.ops.call import Unjudged
+from opvary.ops.compute import approximate_defaults
+from opvary.ops.record import POSITIVE, Args, CustomProbe
+from opvary.ops.ttnn.declare import ttnn
+
+_CLIP_EPSILON = 1e-6  # from ttnn's documentation
+_SECOND_MOMENTS = ("exp_avg_sq_in", "max_exp_avg_sq_in")
+
+
+def _adam(
+    is_decoupled: bool,
+    param_in: Tensor,
+    grad: Tensor,
+    exp_avg_in: Tensor,
+    exp_avg_sq_in: Tensor,
+    max_exp_avg_sq_in: Tensor | None,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    step: int | None,
+    amsgrad: bool | None,
+) -> list[Tensor | None]:
+    """Take one step of Adam, or of AdamW if the weight decay `is_decoupled` from the gradient."""
+    if not step:
+        raise Unjudged("step", "steps count from 1, and the bias correction of step 0 divides by zero")
+    if is_decoupled:
+        param_in = param_in * (1 - lr * weight_decay)
+    else:
+        grad = grad + weight_decay * param_in
+    first = beta1 * exp_avg_in + (1 - beta1) * grad
+    second = beta2 * exp_avg_sq_in + (1 - beta2) * grad.square()
+    largest = second.maximum(max_exp_avg_sq_in) if amsgrad else None  # type: ignore[arg-type]
+    denominator = ((second if largest is None else largest) / (1 - beta2**step)).sqrt() + eps
+    return [param_in - lr / (1 - beta1**step) * first / denominator, first, second, largest]
+
+
+def _sgd(
+    param_in: Tensor,
+    grad: Tensor,
+    momentum_buffer_in: Tensor,
+    lr: float,
+    momentum: float,
+    dampening: float,
+    weight_decay: float,
+    nesterov: bool,
+    momentum_initialized: bool,
+) -> list[Tensor | None]:
+    grad = grad + weight_decay * param_in
+    if not momentum:
+        return [param_in - lr * grad, None]
+    buffer = momentum * momentum_buffer_in + (1 - dampening) * grad if momentum_initialized else grad
+    return [param_in - lr * (grad + momentum * buffer if nesterov else buffer), buffer]
+
+
+def _clip_grad_norm(inputs: list[Tensor], max_norm: float, norm_type: float) -> list[Tensor | list[Tensor]]:
+    total = torch.linalg.vector_norm(torch.cat([tensor.flatten() for tensor in inputs]), norm_type)
+    factor = (max_norm / (total + _CLIP_EPSILON)).clamp_max(1)
+    return [total.reshape(1), [tensor * factor for tensor in inputs]]
+
+
+def _small_parameters(args: Args) -> dict[str, Tensor]:
+    """Shrink the parameters to the size of one step. Beside larger ones, a lost step is within the budget."""
+    return {"param_in": args["param_in"] * args["lr"]} if args["lr"] else {}
+
+
+def _first_step(args: Args) -> dict[str, Tensor]:
+    """Zero the moments. Beside earlier ones, the new gradient's share of 1 - beta is within the budget."""
+    names = [name for name in ("exp_avg_in", *_SECOND_MOMENTS) if args[name] is not None]
+    return {name: torch.zeros_like(args[name]) for name in names} | _small_parameters(args)
+
+
+_UPDATE = {"update": CustomProbe("parameters as small as one step", _small_parameters)}
+for _name in ("adam", "adamw"):
+    ttnn(
+        f"moreh_{_name}",
+        partial(_adam, _name == "adamw"),
+        kind="compound",
+        results=("param_out", "exp_avg_out", "exp_avg_sq_out", "max_exp_avg_sq_out"),
+        values=dict.fromkeys(_SECOND_MOMENTS, POSITIVE),
+        custom_probes=_UPDATE | {"first": CustomProbe("moments of zero, as in the first step", _first_step)},
+        defaults=approximate_defaults,
+    )
+ttnn(
+    "moreh_sgd",
+    _sgd,
+    kind="compound",
+    results=("param_out", "momentum_buffer_out"),
+    ignores="param_out_memory_config momentum_buffer_out_memory_config",
+    custom_probes=_UPDATE,
+    defaults=approximate_defaults,
+)
+ttnn(
+    "moreh_clip_grad_norm",
+    _clip_grad_norm,
+    kind="compound",
+    results=("total_norm", "inputs"),
+    mutates=("inputs",),
+    ignores="error_if_nonfinite",
+    linear=("inputs",),  # only their norm is, but the rescaled gradients fall on both sides of `max_norm`
+    defaults=approximate_defaults,
+)
