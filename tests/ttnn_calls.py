@@ -1,4 +1,4 @@
-"""Three or more small calls of each ttnn op that has a reference.
+"""Small calls of each ttnn op that has a reference.
 
 `python tests/ttnn_calls.py FILE` writes them as a variation file. Most calls of one op differ only in
 shape, so that they share compiled kernels.
@@ -617,6 +617,163 @@ call(
     **PAGED,
     page_table_tensor=ints(1, 8),
     chunk_start_idx_tensor=ints(1, values={"fill": 32}),
+)
+
+# Gradients
+G, C = "grad_tensor", "input_tensor_c"
+ODD = (1, 2, 17, 40)
+
+
+def once(names, *tensors, **args):
+    each(names, *tensors, shapes=[ODD], **args)
+
+
+def backward(names, *tensors, **args):
+    once(" ".join(f"{name}_bw" for name in names.split()), G, *tensors, **args)
+
+
+backward(
+    "ceil floor round trunc sign frac fill fill_zero assign abs neg relu relu6 square deg2rad rad2deg", X
+)
+backward("leaky_relu hardshrink softshrink hardtanh elu celu softplus gelu silu selu softsign tanhshrink", X)
+backward("exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf erfc erfinv i0 lgamma digamma", X)
+backward("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh multigammaln", X)
+backward("sigmoid log_sigmoid logit hardsigmoid hardswish", X)
+backward("clamp clip threshold", X, min=-0.5, max=0.75)
+backward("div_no_nan rdiv", X, scalar=1.5)
+backward("logiteps", X, eps=0.125)
+backward("pow rpow", X, exponent=3.0)
+backward("polygamma", X, n=1)
+once("experimental.gelu_bw", "grad_output_tensor", X)
+backward("add sub mul div", X, "other_tensor")
+backward("add sub mul div fmod remainder", A, scalar=0.75)
+backward("rsub max min atan2 hypot ldexp logaddexp logaddexp2 squared_difference xlogy", A, B)
+backward("fmod remainder bias_gelu", A, B)
+backward("bias_gelu", X, bias=0.5)
+backward("addalpha subalpha", A, B, alpha=0.75)
+backward("addcmul addcdiv", A, B, C, alpha=0.75)
+backward("lerp", A, B, C)
+backward("lerp", A, B, scalar=0.25)
+backward("where", B, C, **{A: t(*ODD, values={"choice": [0, 1]})})
+backward("mul", X, "other_tensor", "other_grad", are_required_outputs=[False, True])
+backward("mul", X, "other_tensor", "other_grad")
+call("concat_bw", **{G: t(1, 3, 17, 40), A: t(*ODD), B: t(1, 1, 17, 40)}, dim=1)
+call("repeat_bw", **{G: t(3, 1, 17, 40), X: t(1, 1, 17, 40)}, shape=[3, 1, 1, 1])
+call("repeat_bw", **{G: t(1, 3, 17, 40), X: t(1, 1, 17, 40)}, shape=[1, 3, 1, 1])
+call("prod_bw", **{G: t(1, 1, 17, 40), X: t(*ODD)}, dim=1)
+call(
+    "embedding_bw",
+    input_tensor=ints(1, 1, 1, 32, dtype="uint32"),
+    weight_tensor=t(40, 32),
+    output_gradient_tensor=t(1, 1, 32, 32),
+)
+
+# The moreh family
+ROW = t(1, 1, 1, 40)
+call("moreh_matmul", input=t(17, 40), other=t(40, 9))
+call("moreh_matmul", input=t(40, 40), other=t(40, 40), transpose_other=True, bias=t(1, 40))
+call("moreh_bmm", input=t(2, 17, 40), mat2=t(2, 40, 9))
+call("moreh_linear", input=t(17, 40), weight=t(9, 40), bias=t(1, 9))
+call("moreh_dot", **{A: ROW, B: ROW})
+call("moreh_dot_backward", output_grad=t(1, 1, 1, 1), input=ROW, other=ROW, input_grad=ROW, other_grad=ROW)
+for name, left, right in (("matmul", "input_a", "input_b"), ("bmm", "input", "mat2")):
+    operands = {left: t(2, 17, 40), right: t(2, 40, 9)}
+    outputs = {f"{operand}_grad": tensor for operand, tensor in operands.items()}
+    call(f"moreh_{name}_backward", output_grad=t(2, 17, 9), **operands, **outputs)
+operands = {"input": t(17, 40), "weight": t(9, 40), "bias": t(1, 9)}
+outputs = {f"{operand}_grad": tensor for operand, tensor in operands.items()}
+call("moreh_linear_backward", output_grad=t(17, 9), **operands, **outputs)
+
+SUMS = t(1, 2, 17, 1)
+once("moreh_sum moreh_mean", "input", dim=3, keepdim=True)
+once("moreh_sum moreh_mean", "input", dim=1)
+once("moreh_norm", "input", p=2.0, dim=3, keepdim=True)
+once("moreh_sum_backward", "input", output_grad=SUMS, dim=[3], keepdim=True)
+once("moreh_mean_backward", "input_grad", output_grad=SUMS, dim=[3], keepdim=True)
+call("moreh_mean_backward", output_grad=SUMS, dim=[3], keepdim=True, input_grad_shape=list(ODD))
+once("moreh_norm_backward", "input", output=SUMS, output_grad=SUMS, p=2.0, dim=3, keepdim=True)
+once("moreh_abs_pow", "input", p=2.5)
+once("moreh_cumsum", "input", dim=1)
+once("moreh_cumsum_backward", "output_grad", dim=1)
+once("moreh_softmax moreh_softmin moreh_logsoftmax", X, dim=3)
+for name in ("softmax", "softmin", "logsoftmax"):
+    once(f"moreh_{name}_backward", "output_tensor", "output_grad_tensor", dim=3)
+
+STATISTICS = {"mean": t(1, 2, 17), "rstd": t(1, 2, 17)}
+once("moreh_layer_norm", "input", normalized_dims=1, gamma=t(1, 40), beta=t(1, 40), **STATISTICS)
+once(
+    "moreh_layer_norm_backward",
+    *("output_grad", "input", "input_grad"),
+    normalized_dims=1,
+    **STATISTICS,
+    **dict.fromkeys(("gamma", "gamma_grad", "beta_grad"), t(1, 40)),
+)
+GROUPS = {
+    "input": t(2, 4, 17, 40),
+    "num_groups": 2,
+    "gamma": t(1, 1, 1, 4),
+    "are_required_outputs": [True] * 3,
+}
+call("moreh_group_norm", **GROUPS, beta=t(1, 1, 1, 4))
+call(
+    "moreh_group_norm_backward", **GROUPS, output_grad=t(2, 4, 17, 40), mean=t(1, 1, 2, 2), rstd=t(1, 1, 2, 2)
+)
+
+TARGETS = {"target_tensor": t(17, dtype="int32"), "weight_tensor": t(1, 40), "ignore_index": 1}
+call(
+    "moreh_nll_loss",
+    input_tensor=t(17, 40),
+    reduction="mean",
+    divisor_tensor=t(1),
+    output_tensor=t(1),
+    **TARGETS,
+)
+call("moreh_nll_loss", input_tensor=t(17, 40), reduction="none", **TARGETS)
+call("moreh_nll_loss", input_tensor=t(17, 40), reduction="sum", **TARGETS)
+LOSS_GRADIENT = {**TARGETS, "input_grad_tensor": t(17, 40)}
+call(
+    "moreh_nll_loss_backward",
+    output_grad_tensor=t(1),
+    reduction_mean=True,
+    divisor_tensor=t(1),
+    **LOSS_GRADIENT,
+)
+call("moreh_nll_loss_unreduced_backward", output_grad_tensor=t(17), **LOSS_GRADIENT)
+
+ADAM = ("param_in", "grad", "exp_avg_in", "exp_avg_sq_in")
+once("moreh_adam moreh_adamw", *ADAM, lr=0.01, step=3)
+once(
+    "moreh_adam moreh_adamw", *ADAM, "max_exp_avg_sq_in", lr=0.25, beta1=0.5, beta2=0.75, step=2, amsgrad=True
+)
+once("moreh_sgd", "param_in", "grad", "momentum_buffer_in", lr=0.25, momentum=0.5, momentum_initialized=True)
+call("moreh_clip_grad_norm", inputs=[t(*ODD), t(1, 1, 9, 40)], max_norm=2.0)
+
+call("moreh_arange", start=3, end=120, step=3)
+call("moreh_full", shape=[17, 40], fill_value=0.3)
+once("moreh_full_like", "input", fill_value=0.3)
+call("moreh_getitem", input=rows(5, 5, 40), index_tensors=[ints(4)], index_dims=[0])
+call("moreh_fold", input=rows(1, 8, 16), output_size=[5, 5], kernel_size=[2, 2])
+
+# Norms in two steps, here for two chips. A row must fill its tiles.
+PART = t(1, 1, 17, 64)
+for name, width in (("rms_norm", 64), ("layer_norm", 128)):
+    call(f"{name}_pre_all_gather", input_tensor=PART)
+    call(
+        f"{name}_post_all_gather",
+        input_tensor=PART,
+        stats=t(1, 1, 17, width),
+        weight=rows(1, 1, 2, 32),
+        bias=rows(1, 1, 2, 32),
+    )
+call("experimental.wan_fused_rmsnorm_pre_allgather", input_tensor=PART)
+call("experimental.wan_fused_rmsnorm_post_allgather", input_tensor=PART, stats=PART, weight=t(1, 64))
+call(
+    "experimental.wan_fused_rmsnorm_post_allgather",
+    input_tensor=t(1, 1, 32, 64),
+    stats=t(1, 1, 32, 64),
+    num_heads_per_device=2,
+    weight=t(1, 64),
+    **dict.fromkeys(("transformation_mat", "rope_cos", "rope_sin"), t(1, 1, 32, 32)),
 )
 
 

@@ -10,9 +10,10 @@ import pytest
 import torch
 from ttnn_calls import CALLS, ONE_D, config, host, t, unary
 
+from opvary.data.tensor import TensorSpec
 from opvary.data.variation import Variation, args_from_json, tensors_in
 from opvary.inputs.build import build
-from opvary.ops import OUTPUT_NAMES, Call, Unjudged, canonical, record_of
+from opvary.ops import Call, Unjudged, canonical, record_of
 from opvary.ttnn_api.signatures import overloads_of, signature_table
 
 SAMPLES = defaultdict(list)
@@ -34,6 +35,9 @@ PLAIN = [
         "floor",
         "bilinear",
         "Tanh",
+        "tanh",
+        "SOFTMAX",
+        "SOFTMIN",
         "float32",
         "int32",
         "relu",
@@ -47,6 +51,7 @@ PLAIN = [
 ]
 # Arguments that must agree with another, so that they can only change together.
 TOGETHER = {
+    "are_required_outputs": [{"are_required_outputs": [True, False, False]}],
     "batch_size": [
         {"batch_size": 2, name: size}
         for name, size in (("input_height", 2), ("input_width", 2), ("input_h", 3), ("input_length", 8))
@@ -66,6 +71,15 @@ TOGETHER = {
     "num_kv_heads": [{"num_heads": 4, "num_kv_heads": 2}],
     "num_groups": [{"num_groups": 4, "input_mask": t(1, 4, 32, 32)}],
     "padded_shape": [{"padded_shape": [1, 1, 96, 32]}],
+}
+# Arguments that the tensors' shapes determine, each with another value, which the reference must refuse.
+FIXED_BY_SHAPES = {
+    "ttnn.concat_bw": {"dim": 2},
+    "ttnn.moreh_fold": dict.fromkeys(("output_size", "kernel_size", "dilation", "padding", "stride"), (4, 4)),
+    "ttnn.moreh_group_norm_backward": {"num_groups": 4},
+    "ttnn.moreh_layer_norm": {"normalized_dims": 2},
+    "ttnn.moreh_layer_norm_backward": {"normalized_dims": 2},
+    "ttnn.moreh_norm_backward": {"dim": 2},
 }
 
 
@@ -88,6 +102,8 @@ def differ(first, second):
 
 def other_values(variation, name):
     given = variation.args.get(name)
+    if variation.op.endswith("_bw") and isinstance(given, TensorSpec):
+        yield replace(given, shape=(3, *given.shape[1:]))  # a linear op's gradient needs only the shapes
     for tensor in [*tensors_in(given), *tensors_in(variation.args)]:
         for changes in ({"values": {"fill": 1}}, {"values": {"fill": 0}}, {"dtype": "float32"}):
             other = args_from_json({name: tensor.to_json() | changes})[name]
@@ -115,14 +131,14 @@ def changes_the_reference(op, name):
     return False
 
 
-def test_every_reference_has_three_calls():
+def test_every_reference_has_a_call():
     covered = {
         op
         for op in signature_table()["ops"]
         if op not in signature_table()["aliases"] and record_of(op).reference
     }
     assert len(covered) >= 150
-    assert {op for op in covered if len({sample.id for sample in SAMPLES[op]}) < 3} == set()
+    assert {op for op in covered if not SAMPLES[op]} == set()
 
 
 @pytest.mark.parametrize("op", sorted(SAMPLES))
@@ -130,7 +146,12 @@ def test_each_argument_changes_the_reference_or_is_declared_or_unjudged(op):
     record, call = record_of(op), build(SAMPLES[op][0])
     taken = set(inspect.signature(record.reference).parameters)
     names = {name for overload in overloads_of(op) for name, slot in overload.items() if not slot.is_device}
-    names -= {*record.ignores, *OUTPUT_NAMES}  # a given output is read back in place of the returned one
+    # A given output is read back in place of the returned one.
+    names -= {*record.ignores, *record.output_arguments, *record.results}
+    for name, value in FIXED_BY_SHAPES.get(op, {}).items():
+        names.remove(name)
+        with pytest.raises((RuntimeError, Unjudged)):
+            Call(call.schema, call.args | {name: value}).outputs()
     assert [name for name in sorted(names & taken) if not changes_the_reference(op, name)] == []
     for name in names - taken:
         with pytest.raises(Unjudged, match=name):

@@ -69,4 +69,4 @@ def test_a_sound_call_shows_only_known_kinds():
 
 def test_an_op_with_no_reference_is_refused():
     with pytest.raises(UserError, match="no reference"):
-        seeds_for("ttnn.moreh_adam")
+        seeds_for("ttnn.moe")

@@ -115,7 +115,9 @@ def _declare(
     def by_alias(by_forward_name: Mapping[str, Any]) -> dict[str, Any]:
         return {name: fact for old, fact in by_forward_name.items() for name in aliases.get(old, ())}
 
-    taken = [grad, *(name for names in aliases.values() for name in names), *{_REQUIRED} & {*parameters}]
+    taken = [grad, *(name for names in aliases.values() for name in names)]
+    if _REQUIRED in parameters and len(inputs) > 1:
+        taken.append(_REQUIRED)
     derived = {
         "kind": "compound",
         "pointwise": record.pointwise,
@@ -167,6 +169,7 @@ def _embedding_gradient(
 
 _ONE = _same(X)
 _TWO = {_A: f"{X} {_A}", _B: f"other_tensor {_B} scalar"}
+_TWO_REAL = _TWO | {_B: "other_tensor scalar"}  # these ops take `input_tensor_b` only as a complex tensor
 _THREE = {"input_a": _A, "input_b": _B, "input_c": _C}
 _FUNCTION_OF_X = {"x": X}
 
@@ -191,9 +194,10 @@ _backward(  # its `min` is the threshold, and its `max` the value that replaces 
     kind="basic",
     ignores="max",
 )
-_backward("add rsub", _TWO, kind="basic")
-_backward("sub", _TWO, forward="subtract", kind="basic")
-_backward("mul", _TWO, forward="multiply", kind="basic")
+_backward("add", _TWO_REAL, kind="basic", ignores="scalar")
+_backward("sub", _TWO_REAL, forward="subtract", kind="basic", ignores="scalar")
+_backward("rsub", _TWO, kind="basic")
+_backward("mul", _TWO_REAL, forward="multiply", kind="basic")
 _backward("max", _TWO, forward="maximum", kind="basic")
 _backward("min", _TWO, forward="minimum", kind="basic")
 _backward("addalpha subalpha", _TWO, _same("alpha"), kind="basic")
@@ -243,8 +247,9 @@ _backward(
         lambda x, bias, approximate: functional.gelu(x + bias, approximate=approximate), "gelu"
     ),
 )
-_backward("div", _TWO, _same("rounding_mode"))
-_backward("fmod remainder ldexp logaddexp logaddexp2 squared_difference xlogy", _TWO)
+_backward("div", _TWO_REAL, _same("rounding_mode"))
+_backward("fmod remainder", _TWO, ignores="scalar")
+_backward("ldexp logaddexp logaddexp2 squared_difference xlogy", _TWO)
 _backward("atan2 hypot", _TWO, divisor=_B)  # they have no gradient at the origin
 _backward("addcmul addcdiv", _THREE, {"value": "alpha"})
 _backward("lerp", {"input": _A, "end": _B, "weight": f"{_C} scalar"})
