@@ -26,6 +26,17 @@ def row_norm(x, eps=1e-5):
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
+def one_pass_variance(x):
+    return x.float().square().mean(1) - x.float().mean(1).square()
+
+
+def add_in_bfloat16(total, index, source):
+    total = total.bfloat16()
+    for place, row in zip(index, source.bfloat16(), strict=True):
+        total[place] += row
+    return total
+
+
 FAULTS = [
     ("edges", call("hardtanh", self=X, min_val=0.0, max_val=6.0), lambda x: x.relu()),
     ("edges", call("ge.Tensor", self=WIDE, other=WIDE), lambda x, y: x > y),
@@ -121,6 +132,35 @@ FAULTS = [
     ),
     ("bits-self", call("sum", self=WIDE), lambda x: x.bfloat16().double().sum()),
     ("range", call("mean", self=X), lambda x: narrowed(x).mean()),
+    ("first", call("argmax", self=tensor(2, 96, dtype="float32"), dim=1), lambda x: 95 - x.flip(1).argmax(1)),
+    ("halfway", call("_to_copy", self=WIDE, dtype="bfloat16"), lambda x: x * (1 + 2**-22)),
+    ("far-mean", call("var.correction", self=WIDE, dim=[1], correction=0), one_pass_variance),
+    (
+        "blank",
+        call("linalg_vector_norm", self=X, dim=[1]),
+        lambda x: x.square().sum(1) * x.square().sum(1).rsqrt(),
+    ),
+    (
+        "repeated",
+        call(
+            "index_add", self=tensor(256, 8), dim=0, index=tensor(512, dtype="int64"), source=tensor(512, 8)
+        ),
+        add_in_bfloat16,
+    ),
+    ("all-true", call("sum", self=tensor(400, dtype="bool")), lambda x: x.sum() % 256),
+    ("truthy", call("any.dim", self=X, dim=1), lambda x: x.amax(1) > 0),
+    ("huge", call("t", self=X), lambda x: x.t().clamp(-65504, 65504)),
+    (
+        "masked-inf",
+        call("_softmax", self=X, dim=1, half_to_float=False),
+        lambda x: x.softmax(1) + 0 * x[:, :32].amax(1, keepdim=True),
+    ),
+    ("nan", call("maximum", self=X, other=X), torch.fmax),
+    (
+        "ignored",
+        call("addmm", self=tensor(8), mat1=tensor(4, 8), mat2=tensor(8, 8), beta=0),
+        lambda bias, x, y: 0 * bias + x @ y,
+    ),
 ]
 
 
@@ -171,3 +211,37 @@ def test_a_range_holds_on_every_probe_while_the_other_operand_varies(op):
     first, *further = (form.call.args for form in with_each_probe(prepare(variation, OPTIONS)))
     assert all(torch.equal(args[name], first[name]) for args in further)
     assert any(not torch.equal(args["self"], first["self"]) for args in further)
+
+
+def test_a_cast_that_truncates_is_wrong():
+    def truncated(x):
+        return (x.float().view(torch.int32) & -(2**16)).view(torch.float32)
+
+    assert "typical" in failing_probes(call("_to_copy", self=WIDE, dtype="bfloat16"), truncated)
+
+
+def test_any_tie_may_win_where_torch_documents_no_rule():
+    variation = call("argsort", self=X, dim=1)
+    assert not failing_probes(variation, lambda x: 95 - x.flip(1).argsort(dim=1, stable=True))
+
+
+@pytest.mark.parametrize("first", ["running_mean", "weight"])
+def test_a_tensor_that_is_also_the_variance_is_never_negative(first):
+    args = {name: tensor(8) for name in ("weight", "bias", "running_mean")}
+    args |= {"running_var": tensor(8, same_as=first), "training": False, "momentum": 0.1, "eps": 1e-5}
+    variation = call("native_batch_norm", input=tensor(2, 8, 4, 4), **args)
+    for form in with_each_probe(prepare(variation, OPTIONS)):
+        assert torch.equal(form.call.args[first], form.call.args["running_var"])
+        assert form.call.args["running_var"].min() > 0
+
+
+def test_conv3d_is_not_probed_for_bits_that_its_default_settings_drop():
+    sizes = {"stride": [1] * 3, "padding": [0] * 3, "dilation": [1] * 3, "output_padding": [0] * 3}
+    operands = {
+        "input": tensor(1, 4, 3, 3, 3, dtype="float32"),
+        "weight": tensor(4, 4, 2, 2, 2, dtype="float32"),
+    }
+    prepared = prepare(
+        call("convolution", **operands, bias=None, transposed=False, groups=1, **sizes), OPTIONS
+    )
+    assert not next(with_each_probe(prepared, "bits-weight")).probe_applies_under(prepared.defaults)

@@ -39,6 +39,7 @@ MESSAGES = {
     "other_indices": "the indices select the wrong values: " + _NOT_EXACT,
     "index_outside": "index {got} is outside 0..{last}",
     "index_twice": "an index appears twice",
+    "index_not_first": "a tie went to index {got}, but the first of the equal elements, {expected}, must win",
     "index_outside_window": "an index is outside its pooling window",
     # Random values
     "random_not_finite": "a value is not finite",

@@ -18,7 +18,9 @@ OutputFormKind = Literal["output_count", "missing", "shape", "dtype"]
 # Finite values are wrong. Which of these checks fails first depends on the shape and on the inputs.
 BudgetKind = Literal["gain", "rel_l2", "worst"]
 ValueKind = Literal[BudgetKind, "inexact", "offset", "tile", "line", "ceiling", "flat", "bias"]
-IndexKind = Literal["other_indices", "index_outside", "index_twice", "index_outside_window"]
+IndexKind = Literal[
+    "other_indices", "index_outside", "index_twice", "index_outside_window", "index_not_first"
+]
 RandomKind = Literal[
     "random_not_finite",
     "random_range",

@@ -62,6 +62,13 @@ BLOCK_OUTLIER = 8.0
 BETWEEN_BLOCK_STEPS = tuple((step + 15 / 32) / 8 for step in range(7))
 # For successive rows: the mean in units of the scale, and the scale.
 ROW_OFFSETS = ((6, 1), (-6, 16), (3, 0.25), (-6, 4), (0, 1))
+# By dtype, a mean beside which E[x²] - E[x]² loses a variance of one. The whole numbers around each need no
+# more bits than the dtype has, or than the matrix unit reads of a float32.
+FAR_MEANS = {"bfloat16": 96, "float32": 1536}
+# Once a bfloat16 sum passes 32, adding any of these rounds down.
+STALLING_TERMS = (1 + 3 / 128, 1 + 7 / 128, 1 + 14 / 128)
+# Beyond any finite stand-in for "no limit", such as float16's 65,504, int32's 2³¹ or a mask's 1e9.
+HUGE = _both_signs((1.5 * 2**16, 1.25 * 2**23, 1.5 * 2**31, 1.75 * 2**40, 1.5 * 2**126))
 # For successive rows of logits: the mean and the standard deviation.
 ROW_LOGITS = ((100, 4), (-100, 2), (0, 10))
 

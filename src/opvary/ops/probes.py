@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -116,6 +117,50 @@ def members(elements: str, among: str) -> dict[str, CustomProbe]:
         return {elements: _replace_every(2, args[elements], args[among].flatten().roll(1))}
 
     return {"members": CustomProbe(f"values that are in {among}, the last of them first", make)}
+
+
+def ignored_if_zero(coefficient: str, operand: str) -> dict[str, CustomProbe]:
+    """Make a probe with NaN and inf in an operand that is documented to be ignored if its coefficient is 0."""
+    poison = sprinkled("ignored", "", operand, [math.nan, math.inf])["ignored"].make
+    purpose = f"NaN and inf in {operand}, which {coefficient}=0 must ignore"
+    return {
+        "ignored": CustomProbe(
+            purpose, lambda args: poison(args) if args[coefficient] == 0 else {}, is_finite=False
+        )
+    }
+
+
+def nearly_equal(first: str, second: str) -> dict[str, CustomProbe]:
+    """Make probes in which two tensors are equal, and equal but for their last element."""
+
+    def make(args: Args, *, differs: bool) -> dict[str, Tensor]:
+        if args[first].shape != args[second].shape or not args[first].numel():
+            return {}
+        copy = args[first].flatten().clone()
+        if differs:
+            copy[-1] = copy[-1] == 0
+        return {second: copy}
+
+    return {
+        "same": CustomProbe("equal tensors", partial(make, differs=False)),
+        "last-differs": CustomProbe(
+            "tensors that differ only in the last element", partial(make, differs=True)
+        ),
+    }
+
+
+def common_offset(*operands: str) -> dict[str, CustomProbe]:
+    """Make a probe for an op that subtracts its operands, which cancels if it expands (a - b)² first."""
+
+    def make(args: Args) -> dict[str, Tensor]:
+        if not all(args[name].is_floating_point() for name in operands):
+            return {}
+        return {
+            name: args[name].round() + (1536 if args[name].dtype == torch.float32 else 96)
+            for name in operands
+        }
+
+    return {"far-mean": CustomProbe(f"{' and '.join(operands)} close to one large value", make)}
 
 
 def _replace_every(step: int, tensor: Tensor, values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from opvary.data.tensor import FLOAT_DTYPES, TensorSpec, Values
+from opvary.data.tensor import FLOAT_DTYPES, TensorSpec, Values, to_number
 from opvary.data.variation import tensors_in
 from opvary.ops.compute import Compute, accurate_defaults, given_compute
 
@@ -45,13 +45,14 @@ DOMAINS = {
     INSIDE_ONE: (2**-8 - 1, 1 - 2**-8),
 }
 _POSITIVE_IN_ANY_OP = ("running_var", "save_invstd", "save_var", "rstd", "total_weight")
+_RANGES = ("uniform", "distinct", "sorted")
 
 
 @dataclass(frozen=True)
 class Indices:
     """Describes an output that holds indices into an input.
 
-    Ties are common and any winner is right, so such an output is judged by the values that it points at.
+    Most ops let any of several equal elements win, so such an output is judged by the values that it points at.
     """
 
     output: int = 1  # the position of that output
@@ -180,6 +181,8 @@ class Op:
     compares: bool = False
     # Set it if the op exponentiates its input, as `logsumexp` does, to get the probes of a softmax.
     exponentiates: bool = False
+    # Set it if a reduction ends in a root, as a vector norm does. A probe then has rows of zeros.
+    takes_root: bool = False
     # Set it if the op only adds. Probes then use whole numbers, whose sums must be exact.
     is_sum: bool = False
     # The tensors of which each output is a weighted sum, such as attention's `value`. Probes rescale them.
@@ -191,6 +194,11 @@ class Op:
     # For an index tensor, the scalar argument that names a special index: `{"indices": "padding_idx"}`.
     # A probe includes that index.
     special: Mapping[str, str] = field(default_factory=dict)
+    # For an op that combines the values at repeated indices, but not by adding: return the values to repeat.
+    repeated_terms: Callable[[Args], Sequence[float]] = lambda _: ()
+    # Set it if every output is an input, a scalar or a whole number, as for `clamp`, to get huge values too.
+    # The kinds "exact" and "fill" get them anyway.
+    selects: bool = False
     # Set it if a negative index counts from the end. A probe then uses negative indices.
     wraps: bool = False
     # For the kind "attention": the names of the query, the key and the mask. The default is the first two
@@ -221,12 +229,16 @@ class Op:
 
     # Set it if an output holds indices into an input, as for `topk`, so that ties may be broken either way.
     indices: Indices | None = None
+    # Set it if the op's documentation says that the first of several equal extremes wins, as for `argmax`.
+    first_index_wins: bool = False
     # The positions of the outputs that may hold anything, or a function that returns them. They are not judged.
     unspecified: Collection[int] | Callable[[Args], Collection[int]] = ()
     # For the kind "random": the range and the form of the values.
     random_output: RandomOutput = RandomOutput()
     # Set it if the op's job is to change the dtype. A wider float than was asked for is then wrong too.
     is_cast: bool = False
+    # Set it if the op only converts values, so that each must become the nearest one. Casts do anyway.
+    rounds_to_nearest: bool = False
     # Return the arguments that a torch op writes although its schema does not say so, such as running statistics.
     updates: Callable[[Args], Collection[str]] = lambda _: ()
     # Set it if an output may share memory with an argument although the schema does not say so.
@@ -251,6 +263,8 @@ class Op:
     cancels: bool = False
     # From a dtype, return the compute config that ttnn uses by default for the call that does most of the work.
     defaults: Callable[[str], Compute] = accurate_defaults
+    # From the specs and the result of `defaults`, return the config that ttnn uses for this particular call.
+    adjusts_defaults: Callable[[Args, Compute], Compute] = lambda _, compute: compute
     # Return torch's float64 output by a cheaper method, or None to run the op itself.
     fast_reference: Callable[[Args], Tensor | None] | None = None
 
@@ -284,8 +298,6 @@ class Op:
     # From (specs, output shape), return (argument, why) if right values do not prove that the op honoured the
     # argument, as with a padding value that is never read back. Such a call is unjudged instead of passing.
     unchecked: Callable[[Args, Sequence[int]], tuple[str, str] | None] | None = None
-    # From the specs and the result of `defaults`, return the config that ttnn uses for this particular call.
-    adjusts_defaults: Callable[[Args, Compute], Compute] = lambda _, compute: compute
 
     @property
     def has_reference(self) -> bool:
@@ -320,8 +332,18 @@ class Op:
     def suitable_values(self, name: str, place: int, tensor: TensorSpec, args: Args) -> Values | None:
         """Return the distribution for a tensor argument, or None if any values will do.
 
-        `place` is the tensor's index, if the argument is a list.
+        `place` is the tensor's index, if the argument is a list. A tensor that is passed for several
+        arguments gets values that suit them all.
         """
+        values = self._values_for_argument(name, place, tensor, args)
+        own_name = f"{name}[{place}]" if isinstance(args.get(name), list) else name
+        for other, given in args.items():
+            for other_place, spec in enumerate(given if isinstance(given, list) else [given]):
+                if isinstance(spec, TensorSpec) and spec.same_as == own_name:
+                    values = _common_values(values, self._values_for_argument(other, other_place, spec, args))
+        return values
+
+    def _values_for_argument(self, name: str, place: int, tensor: TensorSpec, args: Args) -> Values | None:
         rule = self.values.get(name) or (SPREAD if name in _POSITIVE_IN_ANY_OP else None)
         try:
             values = rule(args, place) if callable(rule) else rule
@@ -350,3 +372,15 @@ class Op:
     def defaults_on(self, chip: str, dtype: str) -> Compute:
         """Return ttnn's default config for this op on a chip."""
         return self.defaults(dtype).on_chip(chip).without_corruption()
+
+
+def _common_values(first: Values | None, second: Values | None) -> Values | None:
+    """Return a distribution that suits two uses of one tensor: where both are ranges, their overlap."""
+    if first is None or second is None:
+        return first or second
+    if first.kind not in _RANGES or second.kind not in _RANGES:
+        return second if first.kind in _RANGES else first
+    low = max(to_number(values.params[0]) for values in (first, second))
+    high = min(to_number(values.params[1]) for values in (first, second))
+    kind = second.kind if first.kind == "uniform" else first.kind
+    return Values(kind, (low, high)) if low < high else first

@@ -1,4 +1,4 @@
-"""Index outputs, judged by the values that they point at: ties are common, and any winner is right."""
+"""Index outputs, judged by the values that they point at: ties are common, and most ops let any of them win."""
 
 from __future__ import annotations
 

@@ -17,10 +17,10 @@ from opvary.ops.record import Kind
 from opvary.verdict.budgets import Budget, budget_for, cancellation_floor, plain_floor
 from opvary.verdict.floats import FloatComparison, against_whole_prediction
 from opvary.verdict.indices import BadIndices, dim_of, holds_indices, values_at_indices
-from opvary.verdict.metrics import Metrics, differs, element, measure
+from opvary.verdict.metrics import SMALLEST_NORMAL, Metrics, differs, element, measure
 from opvary.verdict.placement import mask_unspecified, without_coarse_rounding
 from opvary.verdict.randomness import random_faults
-from opvary.verdict.reference import Reference
+from opvary.verdict.reference import Reference, wide_outputs
 
 # Beyond this relative L2 error, low settings are not accepted as the whole explanation.
 MODERATE_ERROR = 0.25
@@ -134,10 +134,12 @@ def _judge_output(
     assert dtype is not None
     if holds_indices(reference, position):
         try:
-            got, expected = values_at_indices(reference, got), values_at_indices(reference, expected)
+            selected = values_at_indices(reference, got), values_at_indices(reference, expected)
         except BadIndices as fault:
             return WRONG.with_reasons(fault.reason)
-        verdict = _judge_exactly(*_sorted_if_unordered(reference, got, expected))
+        verdict = _judge_exactly(*_sorted_if_unordered(reference, *selected))
+        if verdict.outcome == "pass" and reference.record.first_index_wins:
+            return _judge_tie_rule(verdict, got, expected)
         return verdict.with_reasons(*(Reason("other_indices", reason.figures) for reason in verdict.reasons))
     got, expected = _sorted_if_unordered(reference, *mask_unspecified(reference, position, got, expected))
     kind = _output_kind(reference, dtype)
@@ -163,7 +165,42 @@ def _judge_output(
         near = without_coarse_rounding(got, expected)
         comparison = FloatComparison(near, expected, measure(near, expected), reference)
         return replace(_judge_floats(comparison, position, budget, None), metrics=metrics)
-    return _judge_floats(FloatComparison(got, expected, metrics, reference), position, budget, compute)
+    verdict = _judge_floats(FloatComparison(got, expected, metrics, reference), position, budget, compute)
+    if verdict.outcome == "pass" and dtype == torch.bfloat16 and _must_round_to_nearest(reference):
+        rounding = _judge_exactly(got, _nearest_values(reference, got, expected.to(dtype)))
+        return verdict if rounding.outcome == "pass" else rounding
+    return verdict
+
+
+def _judge_tie_rule(verdict: Verdict, got: torch.Tensor, expected: torch.Tensor) -> Verdict:
+    """Check that indices which select the right values are also the first that do."""
+    worst = _judge_exactly(got, expected).worst
+    if not worst:
+        return verdict
+    reason = make_reason("index_not_first", got=int(worst["got"]), expected=int(worst["expected"]))
+    return WRONG.with_reasons(reason, worst=worst)
+
+
+def _must_round_to_nearest(reference: Reference) -> bool:
+    """Return whether the op only converts values. Truncation then shrinks every one, and is a fault."""
+    record = reference.record
+    return (record.is_cast or record.rounds_to_nearest) and not reference.block_floats
+
+
+def _nearest_values(reference: Reference, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Return a conversion's expected values, with those of `got` wherever they are just as right.
+
+    A subnormal may be flushed. torch's casts between floats round a tie to even, as IEEE 754 says. No rule is
+    documented for other conversions, and the hardware rounds their ties away from zero.
+    """
+    is_right = (got == 0) & (expected.abs() < SMALLEST_NORMAL)
+    record, source = reference.record, reference.call.tensors()[0]
+    if not (record.is_cast and record.torch_is_reference and source.is_floating_point()):
+        exact = source.double() if record.is_cast else wide_outputs(reference.call)[0]
+        assert exact is not None
+        slack = exact.abs() * 2**-23  # an integer is rounded to float32 first
+        is_right |= (got.double() - exact).abs() <= (expected.double() - exact).abs() + slack
+    return torch.where(is_right, got, expected)
 
 
 def _judge_floats(

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from opvary.inputs.probes import attention, indices, pointwise, rows, sizes, sums
+from opvary.inputs.probes import attention, indices, masks, pointwise, rows, sizes, sums
 from opvary.inputs.probes.base import Probe, ProbeInputs, ProbeTensors, SeededRandom
 from opvary.ops import CustomProbe
 
@@ -19,7 +19,7 @@ def probes_of(inputs: ProbeInputs) -> Iterator[Probe]:
     """Yield the call's probes, apart from `typical`. Floating values that a variation gives stay as written."""
     if inputs.is_written_out or inputs.kind in ("random", "uninitialized"):
         return
-    for family in (pointwise, sums, rows, sizes, attention, indices):
+    for family in (pointwise, sums, rows, sizes, attention, indices, masks):
         yield from family.probes(inputs)
     for name, custom in inputs.record.custom_probes.items():
         if custom.is_finite or not inputs.has_block_floats:  # one infinity would spoil its whole block

@@ -37,6 +37,17 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
         if not (inputs.has_block_floats or inputs.record.related):  # a gradient would be all cancellation
             purpose = f"a last key that scores {_SCORE_OFFSET} above the rest, masked if there is a mask"
             yield Probe("towering", purpose, partial(_dominant_last_key, inputs, query, key, mask))
+    is_causal = inputs.call.args.get("is_causal")  # together, two masks could leave a query no key
+    if mask and mask.is_free and mask.shape[-1:] > (1,) and not (inputs.has_block_floats or is_causal):
+        purpose = "a mask that hides all but the last keys, as left padding does"
+        yield Probe("masked-inf", purpose, partial(_left_padding, mask))
+
+
+def _left_padding(mask: ProbeOperand, random: SeededRandom) -> ProbeTensors:
+    """Hide the first keys with -inf. A running maximum then starts at -inf, and subtracting it gives NaN."""
+    length = mask.shape[-1]
+    is_hidden = torch.arange(length) < length - 1 - random.below(-(-length // 4), [*mask.shape[:-1], 1])
+    return {mask: torch.zeros(mask.shape).masked_fill(is_hidden, -torch.inf) if mask.is_float else ~is_hidden}
 
 
 def _exact_scores(

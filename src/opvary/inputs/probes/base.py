@@ -14,7 +14,7 @@ from torch import Tensor
 from opvary.data.tensor import DTYPE_BYTES, TensorSpec, Values
 from opvary.inputs.build import round_to_spec, with_related
 from opvary.inputs.generator import drawn_from, generate
-from opvary.ops import Call
+from opvary.ops import Call, Unjudged
 
 Shape = Sequence[int]
 # A tensor too small for all of a probe's values is run again with the rest, up to this many runs in all.
@@ -110,6 +110,7 @@ class Probe:
     is_exact: bool = False  # nothing rounds, so the outputs must be torch's, bit for bit
     is_finite: bool = True  # skip the probe where torch's answer is not finite
     needs_all_bits: bool = False  # skip the probe at a fidelity or an accumulator that drops bits
+    may_be_invalid: bool = False  # skip the probe if the reference refuses its values
     # Given the call and the index of the worst output element, returns what the probe tested there.
     purpose_at: Callable[[Call, Sequence[int]], str | None] | None = None
 
@@ -195,7 +196,7 @@ class ProbeInputs:
         }
 
     def filled(self, probe: Probe) -> Call | None:
-        """Return the call with the probe's values, or None if the probe changes no operand."""
+        """Return the call with the probe's values, or None if the probe changes no operand or is invalid."""
         proposed = probe.fill(SeededRandom(f"{self.key}/{probe.name}"))
         tensors = {
             operand: values
@@ -213,4 +214,16 @@ class ProbeInputs:
                 args[operand.name][operand.place] = tensor
             else:
                 args[operand.name] = tensor
-        return with_related(Call(self.call.schema, args), self.specs) if tensors else None
+        if not tensors:
+            return None
+        call = with_related(Call(self.call.schema, args), self.specs)
+        return None if probe.may_be_invalid and _is_refused(call) else call
+
+
+def _is_refused(call: Call) -> bool:
+    """Return whether the reference refuses the call, as it does a mask that selects too many elements."""
+    try:
+        call.outputs()
+    except (RuntimeError, IndexError, ValueError, Unjudged):
+        return True
+    return False

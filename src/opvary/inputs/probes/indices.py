@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from opvary.inputs.probes.base import Probe, ProbeInputs, ProbeOperand, ProbeTensors, SeededRandom, rounds
-from opvary.inputs.values import edge_positions
+from opvary.inputs.values import STALLING_TERMS, edge_positions
 
 
 def probes(inputs: ProbeInputs) -> Iterator[Probe]:
@@ -38,6 +38,10 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
     ]
     if wide and inputs.kind in ("exact", "fill", "reduction", "compound"):
         yield Probe("integers", "integers that a float cannot hold", partial(_large_integers, inputs, wide))
+    repeatable = [operand for operand in wanted if _may_repeat(inputs, operand)]
+    if repeatable and inputs.kind in ("reduction", "compound"):
+        purpose = "one index throughout, so that its terms add up"
+        yield Probe("repeated", purpose, partial(_repeat_one_index, inputs, repeatable))
 
 
 def _special_indices(inputs: ProbeInputs, operand: ProbeOperand) -> list[int]:
@@ -91,3 +95,29 @@ def _large_integers(inputs: ProbeInputs, operands: list[ProbeOperand], random: S
     if inputs.kind in ("reduction", "compound"):
         limit = max(limit // max(operand.spec.numel for operand in operands), 2)
     return {operand: random.below(limit + limit // 4, operand.shape) - limit // 4 for operand in operands}
+
+
+def _may_repeat(inputs: ProbeInputs, operand: ProbeOperand) -> bool:
+    """Return whether the operand holds several indices, which may all be the same."""
+    if operand.rule is None or operand.spec.numel < 2:
+        return False
+    if operand.spec.values is not None:
+        return operand.spec.values.kind == "uniform" and operand.rule.kind == "uniform"
+    return operand.rule.kind == "uniform" or bool(inputs.call.args.get(inputs.record.accumulates_if or ""))
+
+
+def _repeat_one_index(
+    inputs: ProbeInputs, operands: list[ProbeOperand], random: SeededRandom
+) -> ProbeTensors:
+    """Repeat one index, as for a frequent token, with terms of one sign, on which a narrow sum stalls."""
+    tensors = {}
+    for operand in operands:
+        special = _index_from_argument(inputs, operand)
+        ordinary = [index for index in operand.typical.unique().tolist() if index not in special]
+        if not ordinary:
+            return {}
+        tensors[operand] = torch.full(operand.shape, ordinary[len(ordinary) // 2])
+    terms = inputs.record.repeated_terms(inputs.call.args)
+    return tensors | {
+        operand: random.pick(terms or STALLING_TERMS, operand.shape) for operand in inputs.floats
+    }

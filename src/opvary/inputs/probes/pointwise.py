@@ -44,6 +44,22 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
     if inputs.kind not in _JUDGED_PER_ELEMENT and inputs.record.max_input > MAX_ORDINARY:
         fill = partial(_fill_magnitudes, inputs, floats, MAX_ORDINARY, inputs.record.max_input)
         yield Probe("large", f"values up to {inputs.record.max_input:g}", fill)
+    if inputs.record.is_cast or inputs.record.rounds_to_nearest:
+        wide = [operand for operand in operands if operand.spec.dtype in ("float32", "int32", "int64")]
+        if wide and inputs.output.dtype == torch.bfloat16:
+            purpose = "values at and next to the midpoint of two bfloat16 numbers"
+            yield Probe("halfway", purpose, partial(_fill_midpoints, wide))
+
+
+def _fill_midpoints(operands: list[ProbeOperand], random: SeededRandom) -> ProbeTensors:
+    """Return whole numbers from 2²⁰ to 2²¹, where bfloat16 has steps of 2¹³, around the midpoints of those."""
+    tensors = {}
+    for operand in operands:
+        midpoints = (2 * random.below(128, operand.shape) + 257) * 2**12
+        tensors[operand] = (midpoints + random.pick([0, 0, -1, 1], operand.shape)) * random.signs(
+            operand.shape
+        )
+    return tensors
 
 
 def _may_vary(inputs: ProbeInputs, operand: ProbeOperand) -> bool:

@@ -19,10 +19,19 @@ from opvary.inputs.probes.base import (
     nearest_power_of_two,
     rounds,
 )
-from opvary.inputs.values import BEYOND_FLOAT32, LARGE_LOGIT, MASKED, ROW_LOGITS, ROW_OFFSETS, edge_positions
+from opvary.inputs.values import (
+    BEYOND_FLOAT32,
+    FAR_MEANS,
+    LARGE_LOGIT,
+    MASKED,
+    ROW_LOGITS,
+    ROW_OFFSETS,
+    edge_positions,
+)
 
 _LEAST_DEVIATION = 2.0**-13
 _PLANES_PER_PIXEL = 8
+_TIE_STARTS = (3, 0, 47)  # inside the first tile, at its start, and inside a later one
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,8 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
         yield Probe("ties", "many equal values, all on one side of zero", partial(_tied_values, inputs))
     if source is None:
         return
+    if record.first_index_wins or inputs.call.args.get("stable"):
+        yield from _first_index_probes(inputs, source)
     if record.extreme_signs:
         yield from _search_probes(inputs, source, rows_of(inputs, source))
     elif record.compares and record.along and source.is_float:
@@ -98,6 +109,9 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
                 partial(_dominant_logit, source, rows, first),
             )
         yield Probe("masked", f"logits masked with {MASKED:g}", partial(_masked_logits, source, rows))
+        if not inputs.has_block_floats:
+            fill = partial(_infinite_masks, source, rows, 1)
+            yield Probe("masked-inf", "logits masked with -inf, from either end", fill, is_finite=False)
     elif (
         source.is_float
         and inputs.kind in ("reduction", "normalization")
@@ -119,6 +133,31 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
                     f"a variance as small as {name}",
                     partial(_tiny_variance, inputs, source, inputs.scalars[name]),
                 )
+        if _centres_rows(inputs) and source.spec.dtype in FAR_MEANS and rows.length > 1:
+            purpose = f"a mean of {FAR_MEANS[source.spec.dtype]:,} beside a spread of about one"
+            yield Probe("far-mean", purpose, partial(_far_mean, source, rows), needs_all_bits=True)
+        if _centres_rows(inputs) or record.takes_root:
+            yield Probe("blank", "rows of zeros, as for padding tokens", partial(_blank_rows, source, rows))
+
+
+def _uses_running_statistics(inputs: ProbeInputs) -> bool:
+    args = inputs.call.args
+    return bool(inputs.record.statistic_powers) and not args.get("training", args.get("train"))
+
+
+def _centres_rows(inputs: ProbeInputs) -> bool:
+    """Return whether the op computes the mean of each row and subtracts it."""
+    is_forward_norm = inputs.kind == "normalization" and not inputs.record.trusts_sizes
+    return inputs.record.centres or (is_forward_norm and not _uses_running_statistics(inputs))
+
+
+def _first_index_probes(inputs: ProbeInputs, source: ProbeOperand) -> Iterator[Probe]:
+    """Yield probes in which the extreme appears many times, for an op that documents which one wins."""
+    rows, sign = rows_of(inputs, source), next(iter(inputs.record.extreme_signs), 1)
+    starts = [start for start in _TIE_STARTS if start < rows.length - 1]
+    for name, first in rounds("first", len(starts), rows.count):
+        fill = partial(_tied_extremes, source, rows, starts, first, sign)
+        yield Probe(name, "equal extremes, of which the first must win", fill)
 
 
 def _search_probes(inputs: ProbeInputs, source: ProbeOperand, rows: Rows) -> Iterator[Probe]:
@@ -133,6 +172,13 @@ def _search_probes(inputs: ProbeInputs, source: ProbeOperand, rows: Rows) -> Ite
             yield Probe(
                 "low" if sign > 0 else "high", f"nothing but masked values, near {-sign * 1e9:g}", fill
             )
+    sign = inputs.record.extreme_signs[0]
+    if is_logical and source.dtype.is_signed:
+        purpose = "non-zero values that are small or negative, or that add up to zero"
+        yield Probe("truthy", purpose, partial(_truthy_values, source, rows, sign))
+    elif source.is_float and not inputs.has_block_floats:
+        purpose = f"rows that are partly or wholly masked with {-sign * math.inf}"
+        yield Probe("masked-inf", purpose, partial(_masked_searches, source, rows, sign), is_finite=False)
 
 
 def _pooling_probes(inputs: ProbeInputs, source: ProbeOperand, planes: Rows) -> Iterator[Probe]:
@@ -182,6 +228,23 @@ def _deciding_flags(
     return {source: rows.folded(flags if sign > 0 else ~flags)}
 
 
+def _truthy_values(source: ProbeOperand, rows: Rows, sign: int, _: SeededRandom) -> ProbeTensors:
+    """Return rows whose truth a maximum, a sum or a cast to an integer gets wrong."""
+    unit = 2.0**-16 if source.is_float else 2**4
+    values = torch.full(rows.size, 0 if sign > 0 else unit, dtype=source.dtype)
+    values[:, -1] = -unit
+    values[1::2, 0] = unit
+    return {source: rows.folded(values)}
+
+
+def _tied_extremes(
+    source: ProbeOperand, rows: Rows, starts: list[int], first: int, sign: int, _: SeededRandom
+) -> ProbeTensors:
+    """Return rows in which every element from some position on is the extreme."""
+    is_extreme = torch.arange(rows.length) >= rows.cycled(starts, first)[:, None]
+    return {source: rows.folded(is_extreme if sign > 0 else ~is_extreme)}
+
+
 def _tied_values(inputs: ProbeInputs, _: SeededRandom) -> ProbeTensors:
     """Round the typical values so that many are equal. A sorted operand stays sorted."""
     side = -16 * inputs.record.extreme_signs[0] if inputs.record.extreme_signs else -16
@@ -209,6 +272,40 @@ def _masked_logits(source: ProbeOperand, rows: Rows, random: SeededRandom) -> Pr
     return {
         source: rows.folded(random.normal(rows.size).masked_fill(torch.arange(rows.length) > kept, MASKED))
     }
+
+
+def _infinite_masks(source: ProbeOperand, rows: Rows, sign: int, random: SeededRandom) -> ProbeTensors:
+    """Return rows that keep only their last elements or their first, as under left padding or a causal mask."""
+    kept = random.below(rows.length, [rows.count, 1])
+    kept[0] = 0
+    is_masked = torch.arange(rows.length) > kept
+    is_masked[::2] = is_masked[::2].flip(1)
+    return {source: rows.folded(random.normal(rows.size).masked_fill(is_masked, -sign * math.inf))}
+
+
+def _masked_searches(source: ProbeOperand, rows: Rows, sign: int, random: SeededRandom) -> ProbeTensors:
+    """Return masked rows, of which the first has nothing left, so that it ties with any padding."""
+    values = _infinite_masks(source, rows, sign, random)[source]
+    is_first = rows.folded((torch.arange(rows.count) == 0)[:, None].expand(rows.size))
+    return {source: values.masked_fill(is_first, -sign * math.inf)}
+
+
+def _far_mean(source: ProbeOperand, rows: Rows, random: SeededRandom) -> ProbeTensors:
+    """Return whole numbers close to a large mean.
+
+    Their deviations cancel in pairs, so the mean is exact and a kernel is not blamed for rounding it.
+    """
+    half = random.pick([-2.0, -1.0, -1.0, 0.0, 0.0, 0.0, 1.0, 1.0, 2.0], [rows.count, rows.length // 2])
+    half[:, 0] = 1
+    deviations = torch.cat([half, torch.zeros(rows.count, rows.length % 2), -half], 1)
+    return {source: rows.folded(deviations + FAR_MEANS[source.spec.dtype])}
+
+
+def _blank_rows(source: ProbeOperand, rows: Rows, random: SeededRandom) -> ProbeTensors:
+    """Return rows of which every other one is zero, so that dividing by its size gives NaN."""
+    values = random.normal(rows.size)
+    values[::2] = 0
+    return {source: rows.folded(values)}
 
 
 def _offset_rows(source: ProbeOperand, rows: Rows, random: SeededRandom) -> ProbeTensors:

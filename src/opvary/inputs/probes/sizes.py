@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -13,6 +14,7 @@ from opvary.inputs.values import (
     BETWEEN_BLOCK_STEPS,
     BLOCK_OUTLIER,
     GRADIENT_EXPONENT,
+    HUGE,
     NINTH_BIT,
     OUTLIER_EXPONENT,
 )
@@ -20,6 +22,7 @@ from opvary.ops.block_floats import BLOCK
 
 # A kernel's range of values does not depend on the size, so larger data movements skip the `sizes` probe.
 _SMALL_MOVEMENT = 2**20
+_SMALL_SELECTION = 2**17  # the same, for the `huge` probe
 
 
 def probes(inputs: ProbeInputs) -> Iterator[Probe]:
@@ -36,6 +39,18 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
         if not (record.exponentiates or record.product or inputs.kind in ("softmax", "attention")):
             yield from _joint_probes(inputs)
         yield from _linear_operand_probes(inputs)
+    if (inputs.kind in ("exact", "fill") or record.selects) and not inputs.has_block_floats:
+        yield from _huge_value_probes(inputs)
+
+
+def _huge_value_probes(inputs: ProbeInputs) -> Iterator[Probe]:
+    """Yield a probe with the values of masks, for an op that moves, selects or compares and so cannot overflow."""
+    floats, output = inputs.floats, inputs.output
+    is_small = max([output.numel(), *(operand.spec.numel for operand in floats)]) <= _SMALL_SELECTION
+    fits_output = output.is_floating_point() or output.dtype == torch.bool
+    if floats and is_small and fits_output and not inputs.record.extreme_signs:
+        purpose = "huge values and infinities, as in masks"
+        yield Probe("huge", purpose, partial(_huge_values, floats), is_finite=False)
 
 
 def _joint_probes(inputs: ProbeInputs) -> Iterator[Probe]:
@@ -110,6 +125,11 @@ def _all_magnitudes(operands: list[ProbeOperand], random: SeededRandom) -> Probe
         operand: random.magnitudes(*sizes, operand.shape) * random.signs(operand.shape)
         for operand in operands
     }
+
+
+def _huge_values(operands: list[ProbeOperand], random: SeededRandom) -> ProbeTensors:
+    pool = [*HUGE, -math.inf, -math.inf, math.inf, 0.75, -1.5, 3.0]
+    return {operand: random.pick(pool, operand.shape) for operand in operands}
 
 
 def _multiply_typical(operands: list[ProbeOperand], factor: float, _: SeededRandom) -> ProbeTensors:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import pad
 
-from opvary.ops.compute import approximate_defaults
+from opvary.ops.compute import Compute, approximate_defaults
 from opvary.ops.record import Args, Product
 from opvary.ops.table import aten
 
@@ -65,6 +65,13 @@ def _fits(args: Args) -> bool:
     )
 
 
+def _defaults_by_rank(args: Args, compute: Compute) -> Compute:
+    """Return ttnn's defaults for this convolution. Those of conv3d are lower, whatever the dtype."""
+    return (
+        Compute("HiFi2", approximate=True, chip=compute.chip) if len(args["weight"].shape) == 5 else compute
+    )
+
+
 def banded_convolution(args: Args) -> torch.Tensor | None:
     """Compute a large, plain 2-D convolution a band of output rows at a time. Return None for any other.
 
@@ -91,7 +98,7 @@ def banded_convolution(args: Args) -> torch.Tensor | None:
 
 
 aten("convolution _convolution convolution_backward", "product", fits=_fits, defaults=approximate_defaults)
-aten("convolution _convolution", terms=_terms, work=_work)
+aten("convolution _convolution", terms=_terms, work=_work, adjusts_defaults=_defaults_by_rank)
 _PRODUCT = Product("input", "weight", "bias", channels_first=True, summed=_summed_dims, window=_window)
 aten("_convolution", product=_PRODUCT)
 aten("convolution", product=replace(_PRODUCT, arithmetic="convolution"), fast_reference=banded_convolution)

@@ -3,10 +3,21 @@
 from functools import partial
 from math import inf, nan
 
+from torch import Tensor
+
 from opvary.data.tensor import FLOAT_DTYPES, Values
 from opvary.ops import table
 from opvary.ops.aten import saved
-from opvary.ops.probes import discarded, far_limit, members, non_finite, scaled, small_divisor, sprinkled
+from opvary.ops.probes import (
+    discarded,
+    far_limit,
+    members,
+    nearly_equal,
+    non_finite,
+    scaled,
+    small_divisor,
+    sprinkled,
+)
 from opvary.ops.record import INSIDE_ONE, POSITIVE, PROBABILITY, Args, CustomProbe, ValueRule
 
 aten = partial(table.aten, pointwise=True)
@@ -34,6 +45,26 @@ def _power_base(args: Args, _: int) -> Values | None:
     if args["self"].dtype not in FLOAT_DTYPES:
         return Values("uniform", (-5, 6))
     return None if isinstance(exponent, int | float) and float(exponent).is_integer() else POSITIVE
+
+
+def _whole_powers(args: Args) -> Args:
+    """Return bases of both signs and zero, with exponents from 0 to 3. exp(y * log(x)) fails on these."""
+    base, exponent = args["self"], args["exponent"]
+    if not (base.is_floating_point() and exponent.is_floating_point()):
+        return {}
+    return {"self": (base * 2).round() / 2 - 2, "exponent": (exponent * 2).round().remainder(4)}
+
+
+def _nan_in_each(args: Args) -> Args:
+    """Put NaN in each floating operand, at different places."""
+    tensors = {
+        name: args[name].flatten().clone()
+        for name in ("self", "other")
+        if isinstance(args[name], Tensor) and args[name].is_floating_point()
+    }
+    for start, values in enumerate(tensors.values()):
+        values[start::3] = nan
+    return tensors
 
 
 table.aten("equal isin", "exact", compares=True)
@@ -136,3 +167,20 @@ aten("where", custom_probes=discarded("condition", if_set="other", if_clear="sel
 aten("lerp", custom_probes=scaled("weight", "end", rest="self"))
 aten("isnan isinf isfinite isposinf isneginf nan_to_num", custom_probes=non_finite(nan, inf, -inf))
 aten("_thnn_fused_lstm_cell", max_input=8)
+aten("copy", rounds_to_nearest=True)
+aten("maximum minimum fmax fmin clamp clamp_min clamp_max relu hardtanh threshold abs neg", selects=True)
+table.aten("equal", custom_probes=nearly_equal("self", "other"))
+aten(
+    "maximum minimum fmax fmin",
+    custom_probes={
+        "nan": CustomProbe(
+            "NaN in one operand, for which torch documents the result", _nan_in_each, is_finite=False
+        )
+    },
+)
+aten("signbit", custom_probes=sprinkled("signed-zeros", "zeros of both signs", "self", [-0.0, 0.0]))
+aten("copysign", custom_probes=sprinkled("signed-zeros", "zeros of both signs", "other", [-0.0, 0.0]))
+aten(
+    "pow.Tensor_Tensor",
+    custom_probes={"whole": CustomProbe("whole powers of negative bases and of zero", _whole_powers)},
+)

@@ -4,7 +4,7 @@ import math
 
 from opvary.data.tensor import Values
 from opvary.ops.probes import scaled
-from opvary.ops.record import Args, ValueRule
+from opvary.ops.record import Args, CustomProbe, ValueRule
 from opvary.ops.table import aten
 
 
@@ -44,6 +44,19 @@ def _bag_offsets(args: Args, _: int) -> Values:
     bags, total = args["offsets"].numel, args["indices"].numel
     parts = max(bags - 1 if args.get("include_last_offset") else bags, 1)
     return Values("data", tuple(bag * total // parts for bag in range(bags)))
+
+
+def _uneven_bags(args: Args) -> Args:
+    """Return offsets that make the first bag empty and the last one long. The others hold one index each."""
+    offsets, total = args["offsets"].clone(), args["indices"].numel()
+    bags = len(offsets) - bool(args["include_last_offset"])
+    offsets[:bags] = offsets.new_tensor([min(max(bag - 1, 0), total) for bag in range(bags)])
+    return {"offsets": offsets} if bags > 1 else {}
+
+
+def _repeated_terms(args: Args) -> tuple[float, ...]:
+    """Return factors of ±1 for a product, which hundreds of others would overflow."""
+    return (1.0, -1.0) if args.get("reduce") in ("prod", "multiply") else ()
 
 
 aten("gather index_select", "exact", values=_index_along_dim("uniform"))
@@ -91,3 +104,9 @@ aten("embedding_dense_backward", is_sum=True)
 aten("scatter_add", is_sum=True, source="src")
 aten("index_add", is_sum=True, source="source", custom_probes=scaled("alpha", "source"))
 aten(f"index_add scatter_add scatter_reduce {_PUTS}", linear=("self", "source", "src", "values"))
+aten("scatter", accumulates_if="reduce")
+aten("scatter scatter_reduce", repeated_terms=_repeated_terms)
+aten(
+    "_embedding_bag _embedding_bag_forward_only",
+    custom_probes={"uneven": CustomProbe("empty, short and long bags", _uneven_bags)},
+)

@@ -1,9 +1,11 @@
 """Losses and their gradients."""
 
+import torch
+
 from opvary.data.tensor import FLOAT_DTYPES, Values
 from opvary.ops.aten import saved
 from opvary.ops.compute import approximate_defaults
-from opvary.ops.probes import sprinkled
+from opvary.ops.probes import common_offset, sprinkled
 from opvary.ops.record import PROBABILITY, SPREAD, Args, CustomProbe, ValueRule
 from opvary.ops.table import aten
 
@@ -19,6 +21,14 @@ def _near_threshold(args: Args) -> Args:
     """Scale the inputs so that their differences fall on both sides of `beta` or `delta`."""
     threshold = args.get("beta", args.get("delta")) or 1
     return {"self": args["self"] * threshold, "target": args["target"] * threshold}
+
+
+def _impossible_classes(args: Args) -> Args:
+    """Give all classes but the target a log-probability of -inf. Multiplying by a one-hot mask gives NaN."""
+    scores, dim = args["self"], min(1, args["self"].ndim - 1)
+    classes = torch.arange(scores.shape[dim]).reshape(-1, *[1] * (scores.ndim - dim - 1))
+    is_other = (classes != args["target"].unsqueeze(dim)).reshape(scores.shape)
+    return {"self": scores.masked_fill(is_other, -torch.inf)}
 
 
 _NEAR_THRESHOLD = CustomProbe("differences on both sides of beta or delta", _near_threshold)
@@ -57,3 +67,10 @@ aten(
 )
 aten("nll_loss_backward nll_loss2d_backward", related=saved.total_weight)
 aten("cross_entropy_loss", exponentiates=True, along=lambda args: [min(1, args["self"].ndim - 1)])
+aten("mse_loss", custom_probes=common_offset("self", "target"))
+aten(
+    "nll_loss_forward nll_loss2d_forward",
+    custom_probes={
+        "impossible": CustomProbe("-inf for every class but the target", _impossible_classes, is_finite=False)
+    },
+)

@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from opvary.ops.compute import product_defaults
+from opvary.ops.probes import ignored_if_zero
 from opvary.ops.record import Args, Product
 from opvary.ops.table import aten
 
@@ -26,3 +27,4 @@ _declare_product("dot", Product("self", "tensor"))
 _declare_product("vdot", Product("self", "other"))
 _declare_product("linear", Product("input", "weight", "bias", summed=lambda _: (-1,)), width=0)
 aten("addbmm", "compound", defaults=product_defaults)
+aten("addmm baddbmm addmv addbmm", custom_probes=ignored_if_zero("beta", "self"))
