@@ -34,7 +34,7 @@ def add(*shape, **more):
     )
 
 
-def captured_after(*earlier, last, raised=False, program_cache=""):
+def captured_after(*earlier, last, raised=False, program_cache=0):
     """Return the last call as a stored capture has it."""
     counter = CallCounter()
     for variation in earlier:
@@ -56,7 +56,7 @@ def test_earlier_calls_of_the_op_keep_their_order_and_the_call_keeps_its_id():
 
 def test_no_prelude_has_a_call_that_raised_or_was_made_on_another_device():
     assert not captured_after(add(64, 32), last=add(32, 32), raised=True).prelude
-    assert not captured_after(add(64, 32), last=add(32, 32), program_cache="closed").prelude
+    assert not captured_after(add(64, 32), last=add(32, 32), program_cache=1).prelude
 
 
 def test_a_large_call_follows_only_the_first_calls_of_its_own_size():

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -267,6 +267,21 @@ class Variation:
             args[name] = replace(tensors[operand], same_as=None)
         op, schema = (call.op, call.schema) if call.op else (self.op, self.schema)
         return Variation(op, args, schema=schema, settings=self.settings, device=self.device)
+
+    def earlier_call(self, earlier: Variation) -> EarlierCall:
+        """Return another call as one of this one's prelude: by the arguments that differ, where that is enough."""
+        is_same_op = (earlier.op, earlier.schema) == (self.op, self.schema)
+        if not is_same_op or not earlier.args.keys() >= self.args.keys():
+            return EarlierCall(earlier.args, earlier.op, schema=earlier.schema)
+        own = self.args
+        return EarlierCall(
+            {name: value for name, value in earlier.args.items() if name not in own or value != own[name]}
+        )
+
+    def map_arguments(self, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> Variation:
+        """Return the variation with its arguments converted, and those that its earlier calls give."""
+        prelude = tuple(replace(call, args=convert(call.args)) for call in self.prelude)
+        return replace(self, args=convert(self.args), prelude=prelude)
 
     def with_prelude_in_id(self) -> Variation:
         """Return the variation with an id that tells it from the same call after other calls."""

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from opvary.capture.thinning import keep_representatives
-from opvary.capture.ttnn_calls.preludes import prelude_for
+from opvary.capture.ttnn_calls.preludes import CallHistory, prelude_for
 from opvary.data.tensor import TensorSpec
 from opvary.data.variation import Variation
 from opvary.words import count, truncated_list
@@ -61,24 +61,26 @@ class CallCounter:
         self._on_new = on_new
         self._calls: dict[str, _CountedCall] = {}
         self._unseen: dict[str, Counter[str]] = defaultdict(Counter)
-        self._histories: dict[tuple[str, str], dict[str, _CountedCall]] = defaultdict(dict)  # by cache and op
+        self._histories: dict[str, CallHistory] = {}  # by process
         self.stop_reason: str | None = None
         self.read_back_line: str | None = None
 
     def __len__(self) -> int:
         return len(self._calls)
 
-    def record_call(self, variation: Variation, line: str, program_cache: str = "") -> None:
+    def record_call(self, variation: Variation, line: str, program_cache: int = 0, process: str = "") -> None:
         is_new = variation.id not in self._calls
         if is_new:
             self._calls[variation.id] = _CountedCall(variation, _loop_family(variation))
-        counted = self._calls[variation.id]
-        history = self._histories[program_cache, variation.op]
-        if variation.id not in history and not variation.incomplete:
+        counted, history = self._calls[variation.id], self._histories.get(process)
+        if history is None or history.program_cache != program_cache:
+            history = self._histories[process] = CallHistory(program_cache)
+        if not variation.incomplete and variation not in history:
             if not counted.variation.prelude:
-                earlier = [call.variation for call in history.values() if not call.has_raised]
-                counted.variation = replace(variation, prelude=prelude_for(variation, earlier))
-            history[variation.id] = counted
+                earlier = (self._calls[name] for name in history.candidates_for(variation))
+                returned = [call.variation for call in earlier if not call.has_raised]
+                counted.variation = replace(variation, prelude=prelude_for(variation, returned))
+            history.add(variation)
         counted.lines[line] += 1
         counted.latest_line = line
         counted.running += 1
@@ -164,7 +166,7 @@ class JournalWriter:
         self._process_id: int | None = None
         self._written: set[str] = set()
 
-    def record_call(self, variation: Variation, line: str, program_cache: str = "") -> None:
+    def record_call(self, variation: Variation, line: str, program_cache: int = 0) -> None:
         self._select_file()
         raw = None if variation.id in self._written else variation.to_json()
         self._write("call", variation.id, line, raw, program_cache)
@@ -227,6 +229,6 @@ class JournalReader:
                 elif kind == "call":
                     if raw is not None:
                         self._variations[name] = Variation.from_json(raw)
-                    self.counter.record_call(self._variations[name], line, f"{path.stem}/{program_cache[0]}")
+                    self.counter.record_call(self._variations[name], line, program_cache[0], path.stem)
                 else:
                     self.counter.record_end(name, raised=kind == "raised")

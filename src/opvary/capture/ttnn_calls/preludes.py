@@ -7,8 +7,10 @@ replayed after the earlier calls of its op that are most like it, within a limit
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import zip_longest
+from dataclasses import replace
+from itertools import islice, zip_longest
 from typing import Any
 
 from opvary.capture.thinning import count_elements
@@ -22,13 +24,31 @@ _MAX_SIZE_RATIO = 2  # of a larger prelude to its own call
 _CONSIDERED_AT_EACH_END = 16
 
 
+class CallHistory:
+    """The ids of the distinct calls that one process has made on its open device, in order of first use."""
+
+    def __init__(self, program_cache: int) -> None:
+        self.program_cache = program_cache
+        self._ids: dict[str, dict[str, None]] = defaultdict(dict)  # by op
+
+    def __contains__(self, variation: Variation) -> bool:
+        return variation.id in self._ids[variation.op]
+
+    def add(self, variation: Variation) -> None:
+        self._ids[variation.op][variation.id] = None
+
+    def candidates_for(self, variation: Variation) -> list[str]:
+        """Return the calls of the same op that are considered for its prelude."""
+        ids = self._ids[variation.op]
+        latest = list(islice(reversed(ids), _CONSIDERED_AT_EACH_END))
+        return list(dict.fromkeys([*islice(ids, _CONSIDERED_AT_EACH_END), *reversed(latest)]))
+
+
 def prelude_for(variation: Variation, history: Sequence[Variation]) -> tuple[EarlierCall, ...]:
     """Return the calls of `history` that may share a cached program with this call, in their original order.
 
     `history` has the distinct earlier calls of the same op on the same device, in order of first use.
     """
-    if len(history) > 2 * _CONSIDERED_AT_EACH_END:
-        history = [*history[:_CONSIDERED_AT_EACH_END], *history[-_CONSIDERED_AT_EACH_END:]]
     is_close = [_has_like_sizes(earlier, variation) for earlier in history]
     ranked = sorted(
         range(len(history)),
@@ -44,7 +64,7 @@ def prelude_for(variation: Variation, history: Sequence[Variation]) -> tuple[Ear
         ):
             chosen.append(index)
             elements += size
-    return tuple(_as_earlier_call(history[index], variation) for index in sorted(chosen))
+    return tuple(replace(variation.earlier_call(history[index]), observed=True) for index in sorted(chosen))
 
 
 def _count_differences(earlier: Variation, later: Variation) -> int:
@@ -71,15 +91,3 @@ def _size_key(tensor: TensorSpec) -> Any:
     if isinstance(tensor.memory, Config):
         return tensor.memory
     return math.prod(tensor.shape[:-2]) * math.prod(math.ceil(size / TILE) for size in tensor.shape[-2:])
-
-
-def _as_earlier_call(earlier: Variation, later: Variation) -> EarlierCall:
-    """Return the earlier call as the arguments that differ, or in full if it lacks some of the later call's."""
-    if earlier.schema != later.schema or not earlier.args.keys() >= later.args.keys():
-        return EarlierCall(earlier.args, earlier.op, schema=earlier.schema, observed=True)
-    changes = {
-        name: value
-        for name, value in earlier.args.items()
-        if name not in later.args or value != later.args[name]
-    }
-    return EarlierCall(changes, observed=True)

@@ -207,7 +207,7 @@ def _mock_values_class() -> type:
 class CallSink(Protocol):
     """Receives what a `TtnnRecorder` sees, from one thread at a time."""
 
-    def record_call(self, variation: Variation, line: str, program_cache: str = "") -> None:
+    def record_call(self, variation: Variation, line: str, program_cache: int = 0) -> None:
         """Record a call that is about to be made from this source line.
 
         Calls of one process with the same `program_cache` were made on the same open device.
@@ -310,7 +310,7 @@ class TtnnRecorder:
                 variation = _incomplete_variation(call, f"{type(error).__name__}: {error}")
             if variation:
                 self._mock_reads.note_dependence()
-                self._sink.record_call(variation, _source_line(call), str(self._devices_closed))
+                self._sink.record_call(variation, _source_line(call), self._devices_closed)
         if variation is None:
             return proceed()
         raised = True
