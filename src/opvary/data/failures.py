@@ -12,7 +12,7 @@ from typing import Annotated
 import msgspec
 
 from opvary.data.messages import SHORT_MESSAGES, render_message
-from opvary.data.reason import ADVICE_KINDS, CONTEXT_KINDS, Reason
+from opvary.data.reason import ADVICE_KINDS, CONTEXT_KINDS, TRIGGER_KINDS, Reason
 from opvary.data.result import FAILING, Result
 from opvary.data.signature import NUMBER, Signature, error_line, mask_numbers
 from opvary.groups import group_by
@@ -46,6 +46,11 @@ class FailureGroup:
         return self.signature.outcome
 
     @property
+    def needs_context(self) -> bool:
+        """Whether its calls are right alone, and wrong with dirty padding, after other calls or the like."""
+        return not TRIGGER_KINDS.isdisjoint(self.signature.context)
+
+    @property
     def ops(self) -> list[str]:
         """The overloads and variants that failed, the most frequent first."""
         return [op for op, _ in Counter(result.op for result in self.results).most_common()]
@@ -57,18 +62,24 @@ class FailureGroup:
 
 
 def group_failures(results: Iterable[Result], outcomes: Collection[str] = FAILING) -> list[FailureGroup]:
-    """Group the results that have one of `outcomes` by signature, the largest group first."""
+    """Group the results that have one of `outcomes` by signature.
+
+    The largest group comes first, except that context failures follow the calls that are wrong alone.
+    """
     selected = (result for result in results if result.outcome in outcomes)
     groups = [
         FailureGroup(signature, members)
         for members in group_by(selected, lambda result: result.signature).values()
         if (signature := members[0].signature_parts)
     ]
-    return sorted(groups, key=lambda group: (-len(group.results), group.signature))
+    return sorted(groups, key=lambda group: (group.needs_context, -len(group.results), group.signature))
 
 
 def summarize_result(result: Result) -> str:
     """Describe what happened to one case in a few words, such as `gain 1.03` or `all zero`."""
+    if trigger := result.context_reason:
+        remarks = [reason for reason in result.reasons if reason.kind == "cache_cleared"]
+        return "; ".join(shortened(str(reason), _MAX_TEXT) for reason in (trigger, *remarks))
     end = 1
     while end < len(result.reasons) and result.reasons[end - 1].kind in _INTRODUCTIONS:
         end += 1
@@ -91,6 +102,10 @@ def is_all_zero(result: Result) -> bool:
 
 def summarize_results(results: Iterable[Result]) -> str:
     """Describe several cases in one line, with the range of each number and the commonest symptom first."""
+    results = list(results)
+    if results and all(result.context_reason for result in results):  # a range of calls would mean nothing
+        (commonest, cases), *others = Counter(map(summarize_result, results)).most_common()
+        return f"{commonest} (in {cases:,} of {len(results):,})" if others else commonest
     summaries = filter(None, map(summarize_result, results))
     symptoms = sorted(group_by(summaries, mask_numbers).values(), key=len, reverse=True)
     parts = [_merge_into_ranges(texts) for texts in symptoms[:_MAX_SYMPTOMS]]
@@ -132,7 +147,8 @@ class FailureSize(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def of(cls, results: Sequence[Result]) -> FailureSize:
         """Return the ranges that cover these results."""
-        deciding = [result.deciding for result in results]
+        # The error of a context failure depends on what the device happened to hold.
+        deciding = [result.deciding for result in results if not result.context_reason]
         return cls(_span(result.gain for result in deciding), _span(result.rel_l2 for result in deciding))
 
     def __str__(self) -> str:

@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 
 from opvary.data.messages import render_message
-from opvary.data.reason import ADVICE_KINDS, REFUSED_CALL_KINDS, SIDE_EFFECT_KINDS, Reason
+from opvary.data.reason import ADVICE_KINDS, REFUSED_CALL_KINDS, SIDE_EFFECT_KINDS, TRIGGER_KINDS, Reason
 from opvary.data.result import Result
 from opvary.data.signature import error_line, mask_numbers
 
@@ -133,6 +133,7 @@ _FORMAT_1_WORDING = (
 )
 
 _NOT_IN_A_CAUSE = ADVICE_KINDS | REFUSED_CALL_KINDS | {"probe"}
+_CONTEXT_EXPLANATIONS = TRIGGER_KINDS | {"cache_cleared", "cache_not_cause"}
 _MAX_CAUSE_LENGTH = 300
 _TRAILING_ADVICE = re.compile(r"; (--[^;]* mends it|it passes with --[^;]*)$")
 _FIELD_PATTERNS = {"text": r"(?s:.+?)(?=\nIn a fresh worker|\Z)", "label": r"the output|output \d+"}
@@ -224,6 +225,8 @@ def cause_matches(cause: str, result: Result, *, has_size: bool) -> bool:
     """
     expected = _TRAILING_ADVICE.sub("", cause)
     reasons = [reason for reason in result.reasons if reason.kind not in _NOT_IN_A_CAUSE]
+    if not result.is_hazard:  # format 1 did not say that a variation's own `before` or `padding` is the cause
+        reasons = [reason for reason in reasons if reason.kind not in _CONTEXT_EXPLANATIONS]
     candidates = [_cause_text(reasons)]
     main_reasons = [reason for reason in reasons if reason.kind not in SIDE_EFFECT_KINDS]
     if not has_size and main_reasons:

@@ -126,6 +126,12 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return bool(self.trigger)
 
     @property
+    def signature_without_trigger(self) -> Signature:
+        """The signature that a context failure has where nothing tells that it is right alone."""
+        reasons = [reason for reason in self.reasons if reason.kind not in TRIGGER_KINDS]
+        return Signature.of(self.op, self.outcome, reasons)
+
+    @property
     def reason(self) -> Reason | None:
         """The first reason, or None if there is none."""
         return self.reasons[0] if self.reasons else None

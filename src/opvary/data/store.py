@@ -148,6 +148,13 @@ def earlier_cases(result: Result) -> list[str]:
     return []
 
 
+def cases_before(result: Result, results: Iterable[Result]) -> list[Variation]:
+    """Return the variations of `earlier_cases`, in the order in which they ran, as far as `results` has them."""
+    names = earlier_cases(result)
+    by_id = {other.id: other for other in results if other.id in names}
+    return [by_id[name].variation() for name in names if name in by_id]
+
+
 def _result_row(result: Result, variation: Variation, info: RunInfo) -> dict[str, Any]:
     copied_fields = "id op target outcome signature pcc gain rel_l2 seconds message mend predicted_gain reduction retry known reused"
     return {

@@ -77,8 +77,8 @@ def outcome_change(old: Result, new: Result) -> str | None:
         return _failure_change(old, new) if after in FAILING else None
     if before in RIGHT and _only_a_new_probe_shows(old, new):
         return "new_probes"
-    if after in RIGHT and old.probe and old.probe.get("name") not in new.probes:
-        return "changed"  # what failed was not tried again
+    if after in RIGHT and not _repeats_what_decided(old, new):
+        return "changed"
     if "unjudged" in (before, after) and (after in SOUND or before == "accepted"):
         return "changed"  # gaining a verdict is not a fix, and `accepted` had no verdict to lose
     if before in SOUND:
@@ -95,6 +95,10 @@ def outcome_change(old: Result, new: Result) -> str | None:
 
 def _failure_change(old: Result, new: Result) -> str | None:
     """Classify the change in a case that fails with the same outcome in both runs."""
+    if old.context_reason and not new.context_reason:
+        return "regressions"  # it was right alone
+    if new.context_reason and not new.is_hazard and old.signature_parts == new.signature_without_trigger:
+        return None  # the old run did not try the call without the context that its variation gives
     size = FailureSize.of([old])
     if old.probe.get("name") == new.probe.get("name") and not size.matches(new):
         return "regressions" if size.is_exceeded_by(new) else "changed"
@@ -107,8 +111,20 @@ def _failure_change(old: Result, new: Result) -> str | None:
 def _only_a_new_probe_shows(old: Result, new: Result) -> bool:
     """Return whether the case got worse only on a probe that the old run did not try."""
     is_worse = new.outcome not in RIGHT or old.outcome == "pass"
-    is_new = bool(new.probe) and new.probe.get("name") not in old.probes
-    return is_worse and is_new and not _is_less_accurate(old, new, _margin(old, new))
+    return (
+        is_worse
+        and not _repeats_what_decided(new, old)
+        and not _is_less_accurate(old, new, _margin(old, new))
+    )
+
+
+def _repeats_what_decided(result: Result, other: Result) -> bool:
+    """Return whether `other` ran the probe, or the captured prelude, that decided the outcome of `result`."""
+    # A recapture keeps a call's id, though it may have seen other calls before it.
+    has_other_prelude = result.source.get("prelude") != other.source.get("prelude")
+    if result.context_reason and not result.is_hazard and has_other_prelude:
+        return False
+    return not result.probe or result.probe.get("name") in other.probes
 
 
 def _margin(old: Result, new: Result) -> _Margin:

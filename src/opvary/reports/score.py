@@ -26,11 +26,13 @@ _SKIP_MESSAGES = {"unjudged": "Ran, but has no reference to be judged by"}
 _MAX_MARKDOWN_GROUPS = 30
 _LEGEND = (
     "Score is (Converted + Removed) / Input Variations, whether or not the values were right. "
-    "Right, Imprecise and Failing count the verdicts on the values. Each case ran alone."
+    "Right, Imprecise and Failing count the verdicts on the values. A call that is wrong only in some "
+    "context, such as after another call, counts as failing."
 )
 _MAX_WHOLE_TABLE = 20
 _MAX_WORST_ROWS = 10
 _MAX_GROUPS = 5
+_MAX_CONTEXT_GROUPS = 15  # each takes only one line
 _MAX_LISTED = 500
 # A narrow table drops these columns in order. Counts are dropped until the names fit in full, and metrics
 # only until the names have _MIN_NAME characters.
@@ -174,8 +176,14 @@ def _short_op(case: Result) -> str:
 
 
 def failures(results: Sequence[Result]) -> list[CaseGroup]:
-    """Return one group for each signature: the largest first, and those that are entirely known last."""
-    groups = sorted(group_failures(results), key=lambda group: _count_known(group) == len(group.results))
+    """Return one group for each signature: the largest first, then those that are entirely known.
+
+    The context failures follow all others, in the same order.
+    """
+    groups = sorted(
+        group_failures(results),
+        key=lambda group: (group.needs_context, _count_known(group) == len(group.results)),
+    )
     return [CaseGroup(_failure_label(group), group.results, group.description) for group in groups]
 
 
@@ -229,7 +237,7 @@ def write_attention(out: Document, results: Sequence[Result], limit: int | None,
 
     `where` tells the reader where to find the rest.
     """
-    if groups := failures(results):
+    if groups := failures([result for result in results if not result.context_reason]):
         out.heading(f"Failing: {sum(len(group.cases) for group in groups):,}", style="bad")
     for group in out.first(groups, limit, f" groups{where}"):
         out.item(f"{group.label}, {group.subject}: {group.text}")
@@ -237,6 +245,12 @@ def write_attention(out: Document, results: Sequence[Result], limit: int | None,
             example = group.cases[0]
             metrics = metrics_text(example.deciding)
             out.item(f"such as {example.id}" + (f": {metrics}" if metrics else ""), "dim", depth=1)
+    if groups := failures([result for result in results if result.context_reason]):
+        cases = sum(len(group.cases) for group in groups)
+        out.heading(f"Failing only in some context: {cases:,}", style="bad")
+    for group in out.first(groups, limit and max(limit, _MAX_CONTEXT_GROUPS), f" groups{where}"):
+        example = f", such as {group.cases[0].id}" if len(group.cases) > 1 else ""
+        out.item(f"{group.label}, {group.subject}{example}: {group.text}")
     if groups := imprecise(results):
         out.heading("Imprecise: outside the budget, but as accurate as these settings allow", style="warn")
     for group in out.first(groups, limit, f" groups{where}"):
