@@ -12,7 +12,9 @@ from opvary.arithmetic.prediction import predict_call
 from opvary.data.messages import render_message
 from opvary.data.reason import Reason, make_reason
 from opvary.data.result import Outcome
+from opvary.data.tensor import BLOCK_FLOATS
 from opvary.ops.compute import Compute
+from opvary.ops.placement import requested_dtype
 from opvary.ops.record import Kind
 from opvary.verdict.budgets import Budget, budget_for, cancellation_floor, plain_floor
 from opvary.verdict.floats import FloatComparison, against_whole_prediction
@@ -75,7 +77,7 @@ def judge_outputs(
         None if value is None else torch.empty(value.shape, dtype=dtype, device="meta")
         for value, dtype in zip(reference.values, reference.dtypes, strict=True)
     ]
-    if fault := form_fault(declared, outputs, cast=reference.record.is_cast and not reference.block_floats):
+    if fault := form_fault(declared, outputs, cast=_is_plain_cast(reference)):
         return WRONG.with_reasons(fault)
     if reference.kind == "uninitialized":
         return Verdict("pass")
@@ -170,6 +172,13 @@ def _judge_output(
         rounding = _judge_exactly(got, _nearest_values(reference, got, expected.to(dtype)))
         return verdict if rounding.outcome == "pass" else rounding
     return verdict
+
+
+def _is_plain_cast(reference: Reference) -> bool:
+    """Return whether the op is a cast with no block floats, which reach the host as float32."""
+    if not reference.record.is_cast or reference.block_floats:
+        return False
+    return requested_dtype(reference.call.specs) not in BLOCK_FLOATS
 
 
 def _judge_tie_rule(verdict: Verdict, got: torch.Tensor, expected: torch.Tensor) -> Verdict:
