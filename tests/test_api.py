@@ -98,6 +98,51 @@ def test_only_a_result_in_bfloat4_b_gets_its_budget(monkeypatch):
     assert opvary.judge("aten.add.Tensor", ttnn.to_torch(total).bfloat16(), a, b).outcome == "wrong"
 
 
+@pytest.fixture
+def ttnn(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ttnn", model.build())
+    return sys.modules["ttnn"]
+
+
+def upload(ttnn, *values):
+    device = ttnn.open_device(device_id=0)
+    return [ttnn.from_torch(value, layout=ttnn.TILE_LAYOUT, device=device) for value in values]
+
+
+def test_a_ttnn_op_is_judged_with_its_own_arguments(ttnn):
+    x, weight, bias = upload(ttnn, A, B, B[:1])
+    got = ttnn.linear(x, weight, bias=bias)
+    assert opvary.assert_right("ttnn.linear", got, x, weight, bias=bias).outcome == "pass"
+    assert opvary.judge("ttnn.linear", ttnn.to_torch(got), A, B, bias=B[:1]).outcome == "pass"
+    with pytest.raises(AssertionError, match="linear is wrong"):
+        opvary.assert_right("ttnn.linear", got, x, weight)
+
+
+def test_a_rerun_gives_tested_advice_and_excuses_no_other_result(ttnn):
+    a, b = upload(ttnn, A, B)
+    config = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.LoFi)
+    got = ttnn.matmul(a, b, compute_kernel_config=config)
+    verdict = opvary.judge("ttnn.matmul", got, a, b, compute_kernel_config=config)
+    assert (verdict.outcome, verdict.reasons[-1].kind) == ("imprecise", "passes_with")
+    loud = ttnn.multiply(ttnn.softmax(a, -1), 1.1)
+    assert opvary.judge("ttnn.softmax", loud, a, -1).outcome == "wrong"
+    assert opvary.judge("aten._softmax.default", loud, a, -1, False).outcome == "wrong"
+
+
+def test_a_ttnn_call_that_cannot_be_judged_never_passes(ttnn):
+    a, b = upload(ttnn, A, A)
+    for words, named, message in [
+        (("ttnn.add_", a, a, b), {}, "has overwritten"),
+        (("ttnn.add", a, a, b), {"output_tensor": a}, "has overwritten"),
+        (("ttnn.add", a, a, b), {"pcc": 0.99}, "pcc"),
+        (("ttnn.add", "nothing", a, b), {}, "not str"),
+        (("ttnn.matmull", a, a, b), {}, "ttnn.matmul"),
+        (("ttnn.plus_one", a, b), {}, "cannot be judged"),
+    ]:
+        with pytest.raises(opvary.UserError, match=message):
+            opvary.judge(*words, **named)
+
+
 def test_arguments_wider_than_the_result_are_pointed_out():
     verdict = opvary.judge("aten.add.Tensor", A + 0.3, A.float(), 0.3)
     assert (verdict.outcome, verdict.reasons[-1].kind) == ("wrong", "wider_arguments")
@@ -116,7 +161,6 @@ def test_arguments_wider_than_the_result_are_pointed_out():
         (("aten.mm.default", PRODUCT, A.half(), B.half()), {}, "no float16"),
         (("aten.mm.default", PRODUCT, A, B), {"fidelity": "HiFi5"}, "HiFi5"),
         (("aten.mm.default", PRODUCT, A, B), {"compute_config": "LoFi"}, "not ttnn's compute kernel config"),
-        (("ttnn.matmul", PRODUCT, A, B), {}, "opvary exec --capture"),
         ((PRODUCT, PRODUCT), {}, "first argument names the op"),
     ],
 )
@@ -173,6 +217,13 @@ def test_a_users_own_tests_get_the_target_and_the_fixtures(target, tmp_path):
     own = f"""
     import opvary, torch, ttnn
 
+    def test_softmax_agrees_with_a_run(device):
+        torch.manual_seed(0)
+        x = ttnn.from_torch(torch.randn(32, 64).bfloat16(), layout=ttnn.TILE_LAYOUT, device=device)
+        got = ttnn.softmax(x, dim=-1)
+        verdict = opvary.assert_right("ttnn.softmax", got, x, dim=-1)
+        assert opvary.judge("aten._softmax.default", got, x, -1, False).outcome == verdict.outcome
+
     def test_right(device):
         x = ttnn.from_torch(torch.randn(3, 40).bfloat16(), layout=ttnn.TILE_LAYOUT, device=device)
         opvary.assert_right("aten.relu.default", ttnn.relu(x), x)
@@ -188,7 +239,7 @@ def test_a_users_own_tests_get_the_target_and_the_fixtures(target, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *words], cwd=tmp_path, capture_output=True, text=True
     )
-    assert "1 failed, 1 passed" in done.stdout, done.stdout + done.stderr
+    assert "1 failed, 2 passed" in done.stdout, done.stdout + done.stderr
     assert f"wrong on {target}" in done.stdout
 
 

@@ -22,9 +22,10 @@ from opvary.inputs.build import build_meta
 from opvary.ops import Call, Schema, canonical, record_of, schema_of
 from opvary.ops.call import as_tensor, flat_outputs
 from opvary.ops.compute import GRIDS, Compute, compute_of
+from opvary.programs.reruns import judge_ttnn_result, judge_with_kernel_reruns
 from opvary.runner.batch import Batch
 from opvary.runner.execution import run_and_store
-from opvary.runner.options import parse_values
+from opvary.runner.options import RunOptions, parse_values
 from opvary.ttnn_api.convert import chip_of
 from opvary.verdict import CallUnderTest, Observation, Verdict
 
@@ -50,27 +51,41 @@ def run(variations: Any = None, **options: Any) -> Run:
     return run_and_store(Batch.from_arguments(parse_values(options | {"variations": files}), objects))
 
 
-def judge(
-    op: Any, got: Any, /, *args: Any, compute_config: Any = None, arch: str | None = None, **named: Any
-) -> Verdict:
-    """Judge `got` against torch's `op(*args, **named)`. Tensors are torch's or ttnn's. Raises `UserError`.
+def judge(op: Any, got: Any, /, *args: Any, arch: str | None = None, **named: Any) -> Verdict:
+    """Judge `got` as the result of `op(*args, **named)`. Tensors are torch's or ttnn's. Raises `UserError`.
 
-    Say how `got` was computed, if not with ttnn's defaults: by ttnn's `compute_config`, or by the
-    keywords `fidelity`, `fp32_accumulate`, `packer_accumulate` and `approximate` (unless the op has an
-    argument of that name). Give an in-place op its arguments as they were before it ran.
+    `op` is a ttnn op with ttnn's own arguments, or a torch op with torch's. For a torch op, say how `got` was
+    computed, if not with ttnn's defaults: by ttnn's `compute_config`, or by the keywords `fidelity`,
+    `fp32_accumulate`, `packer_accumulate` and `approximate` (unless the op has an argument of that name).
+    Give an in-place op its arguments as they were before it ran. A result that does not pass may be computed
+    again on copies of the device tensors, to tell `imprecise` from `wrong`.
     `arch` is the chip: by default that of the ttnn tensors' device, or else blackhole.
     """
-    if not isinstance(op, str | torch._ops.OpOverload):
+    name = _op_name(op)
+    if not record_of(name).takes_placement:
+        return _judge_torch_result(name, got, args, named, arch)
+    try:
+        chip = arch or _chip_of_tensors((got, args, named))
+        check_choice("arch", chip, GRIDS)
+        return judge_ttnn_result(name, got, args, named, RunOptions(arch=chip))
+    except InvalidVariation as error:
+        raise UserError(f"{name}: {error}") from None
+
+
+def _op_name(op: Any) -> str:
+    name = getattr(op, "python_fully_qualified_name", op)
+    if not isinstance(name, str | torch._ops.OpOverload):
         raise UserError(
-            f"the first argument names the op, as in 'aten.mm.default'; this is a {type(op).__name__}"
+            "the first argument names the op, as in 'ttnn.matmul' or 'aten.mm.default'; "
+            f"this is a {type(op).__name__}"
         )
-    op = str(op)
-    # A ttnn call's verdict also needs the layouts, memory and configs that only a capture sees.
-    if record_of(op).takes_placement:
-        raise UserError(
-            f"{op}: name torch's op, as in 'aten.mm.default'. To judge ttnn calls as they are made, "
-            "record them with `opvary exec --capture FILE`, and run that file"
-        )
+    return str(name)
+
+
+def _judge_torch_result(
+    op: str, got: Any, args: tuple[Any, ...], named: dict[str, Any], arch: str | None
+) -> Verdict:
+    compute_config = named.pop("compute_config", None)
     has_block_floats = not _ttnn_dtypes((got, args, named)).isdisjoint(BLOCK_FLOATS)
     try:
         schema = schema_of(op)
@@ -111,6 +126,8 @@ def judge(
         verdict = verdicts.judge(tested, Observation(outputs=outputs))
     except NotImplementedError as error:
         raise UserError(f"{variation} cannot be judged: {error}") from None
+    if verdict.outcome == "wrong" and verdict.unexplained and (device := _device_of((got, args, named))):
+        verdict = judge_with_kernel_reruns(variation, tested, Observation(outputs=outputs), device) or verdict
     dtypes = [
         (output.dtype, wanted.dtype)
         for output, wanted in zip(outputs, declared, strict=False)
@@ -132,7 +149,7 @@ def assert_right(op: Any, got: Any, /, *args: Any, strict: bool = False, **named
         summary = ", ".join(
             f"{name} undefined" if value is None else f"{name} {value:.6g}" for name, value in metrics.items()
         )
-        raise AssertionError(f"{op} is {verdict.outcome}: {verdict.message}\n{summary}")
+        raise AssertionError(f"{_op_name(op)} is {verdict.outcome}: {verdict.message}\n{summary}")
     return verdict
 
 
@@ -212,9 +229,12 @@ def _compute_from_config(config: Any) -> Compute | None:
     return compute
 
 
+def _device_of(tensors: Any) -> Any:
+    """Return the device of the first ttnn tensor that is on one, or None."""
+    allocated = (leaf for leaf in tree_leaves(tensors) if _is_ttnn(leaf) and leaf.is_allocated())
+    return next(filter(None, (tensor.device() for tensor in allocated)), None)
+
+
 def _chip_of_tensors(tensors: Any) -> str:
-    """Return the chip of the first ttnn tensor that is on a device, or else blackhole."""
-    for tensor in filter(_is_ttnn, tree_leaves(tensors)):
-        if (device := tensor.device()) is not None:
-            return chip_of(device)
-    return "blackhole"
+    device = _device_of(tensors)
+    return chip_of(device) if device else "blackhole"

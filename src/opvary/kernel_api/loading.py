@@ -133,6 +133,12 @@ def load_kernels(folders: Sequence[Path]) -> dict[str, Kernel]:
     return kernels
 
 
+@cache
+def bundled_kernels(ttnn: ModuleType) -> dict[str, Kernel]:
+    """Return the bundled kernels for the ttnn that is imported, without undoing what `load_kernels` loaded."""
+    return _load_folder(bundled_folder("kernels"), f"{_BUNDLED_PACKAGE}_for_{id(ttnn)}")
+
+
 def compile_bundled() -> None:
     """Compile the bundled kernel files, so that processes forked from this one need not."""
     for file in bundled_folder("kernels").glob("*.py"):

@@ -42,6 +42,8 @@ def registered_operations(ttnn: Any) -> dict[str, Any]:
 
 def signatures_of(function: Any) -> list[str]:
     """Return the signatures of a C++ function, in the notation of the bundled table."""
+    if function is None:
+        return []
     bound = getattr(function, "__nb_signature__", None) or getattr(function.__call__, "__nb_signature__", ())
     return list(dict.fromkeys(_simplify_signature(text, defaults) for text, _, defaults in bound))
 

@@ -1,6 +1,7 @@
 """The user's model with its real weights and inputs, and how to run one pass of it call by call."""
 
 import argparse
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -190,6 +191,11 @@ class ModelOptions:
 @contextmanager
 def load_model(options: ModelOptions) -> Iterator[LoadedModel]:
     """Build the model and its inputs. Weights that it uses and that failed to load are an error."""
+    if options.model.startswith("ttnn:"):
+        raise UserError(
+            "impact measures torch models. To find where a ttnn program loses accuracy, "
+            f"run `opvary check {shlex.quote(options.model)}`"
+        )
     images = [(path.name, _read_image(path)) for path in options.image]
     with ExitStack() as imports:
         with watch_checkpoints() as checkpoints:
