@@ -658,8 +658,9 @@ backward("where", B, C, **{A: t(*ODD, values={"choice": [0, 1]})})
 backward("mul", X, "other_tensor", "other_grad", are_required_outputs=[False, True])
 backward("mul", X, "other_tensor", "other_grad")
 call("concat_bw", **{G: t(1, 3, 17, 40), A: t(*ODD), B: t(1, 1, 17, 40)}, dim=1)
-call("repeat_bw", **{G: t(3, 1, 17, 40), X: t(1, 1, 17, 40)}, shape=[3, 1, 1, 1])
-call("repeat_bw", **{G: t(1, 3, 17, 40), X: t(1, 1, 17, 40)}, shape=[1, 3, 1, 1])
+call("repeat_bw", **{G: t(3, 1, 32, 32), X: t(1, 1, 32, 32)}, shape=[3, 1, 1, 1])
+call("repeat_bw", **{G: t(1, 3, 32, 32), X: t(1, 1, 32, 32)}, shape=[1, 3, 1, 1])
+call("prod_bw", **{G: t(1, 1, 32, 32), X: t(1, 2, 32, 32)}, dim=1)
 call("prod_bw", **{G: t(1, 1, 17, 40), X: t(*ODD)}, dim=1)
 call(
     "embedding_bw",

@@ -36,6 +36,8 @@ _COPIED_FIELDS = (
     "is_sum",
     "centres",
     "cancels",
+    "takes_root",
+    "selects",
     "defaults",
 )
 _UNSIGNED_BITS = {"uint8": 8, "uint16": 16, "uint32": 32}

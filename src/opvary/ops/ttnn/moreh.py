@@ -6,7 +6,8 @@ Most have no documentation beyond their name, so each reference is the torch op 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.nn import functional
 
 from opvary.data.tensor import Values
 from opvary.ops.call import Unjudged
-from opvary.ops.compute import approximate_defaults
+from opvary.ops.compute import Compute
 from opvary.ops.record import SPREAD, Args, Product
 from opvary.ops.ttnn.creation import LONGEST_RANGE, full
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
@@ -24,10 +25,14 @@ from opvary.ops.ttnn.gradients import gradients, only_required
 from opvary.ops.ttnn.reduction import reduced_dims
 
 
-def moreh(names: str, reference: Any, **facts: Any) -> None:
-    """Declare ops of the moreh family, which all have the same default compute config."""
+def _defaults(dtype: str) -> Compute:
+    return Compute(approximate=True)
+
+
+def moreh(names: str, reference: Any, compute: Callable[[str], Compute] = _defaults, **facts: Any) -> None:
+    """Declare ops of the moreh family. `compute` gives their default compute config."""
     prefixed = " ".join(f"moreh_{name}" for name in names.split())
-    ttnn(prefixed, reference, **facts | {"defaults": approximate_defaults})
+    ttnn(prefixed, reference, **facts | {"defaults": compute})
 
 
 def _shaped_like(given: Tensor | None, result: Tensor) -> Tensor:
@@ -44,6 +49,18 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1, keepdim=True)
 
 
+def _is_dot(a: Any, b: Any) -> bool:
+    """Return whether both tensors are rows of the shape [1, 1, 1, K], for which a matmul is their dot product."""
+    return bool(a.shape == b.shape and tuple(a.shape[:-1]) == (1, 1, 1))
+
+
+def _lowest_fidelity(left: str, right: str) -> Any:
+    """Return an `adjusts_defaults` rule. `moreh_matmul`, alone in its family, runs at LoFi unless it is a dot."""
+    return lambda args, compute: (
+        compute if _is_dot(args[left], args[right]) else replace(compute, fidelity="LoFi")
+    )
+
+
 def _matmul(
     input: Tensor,
     other: Tensor,
@@ -51,17 +68,11 @@ def _matmul(
     transpose_input: bool = False,
     transpose_other: bool = False,
 ) -> Tensor:
-    """Multiply two matrices. Two rows of the shape [1, 1, 1, K] give their dot product."""
-    if (
-        input.shape == other.shape
-        and input.shape[:-1] == (1, 1, 1)
-        and not (transpose_input or transpose_other)
-    ):
+    if _is_dot(input, other) and not (transpose_input or transpose_other):
         product = _dot(input, other)
     else:
-        product = (input.mT if transpose_input else input) @ (other.mT if transpose_other else other).to(
-            input.dtype
-        )
+        left, right = input.mT if transpose_input else input, other.mT if transpose_other else other
+        product = left @ right.to(input.dtype)
     return product if bias is None else (product + bias).to(input.dtype)
 
 
@@ -87,14 +98,14 @@ def _linear_backward(
     return only_required(gradients(_linear, operands, output_grad, "output_grad"), are_required_outputs)
 
 
-def _declare_product(name: str, reference: Any, product: Product) -> None:
+def _declare_product(name: str, reference: Any, product: Product, **facts: Any) -> None:
     def terms(args: Args) -> int:
         return int(args[product.right].shape[product.summed(args)[0]])
 
     def work(args: Args) -> int:
         return int(args[product.left].numel * math.prod(args[product.right].shape[-2:]) // terms(args))
 
-    moreh(name, reference, kind="product", product=product, terms=terms, work=work)
+    moreh(name, reference, kind="product", product=product, terms=terms, work=work, **facts)
 
 
 def _longest_gradient_sum(args: Args) -> int:
@@ -103,7 +114,7 @@ def _longest_gradient_sum(args: Args) -> int:
     return int(max(math.prod(rows), width))
 
 
-def _declare_product_gradients(name: str, reference: Any, *results: str) -> None:
+def _declare_product_gradients(name: str, reference: Any, *results: str, **facts: Any) -> None:
     moreh(
         name,
         reference,
@@ -112,31 +123,32 @@ def _declare_product_gradients(name: str, reference: Any, *results: str) -> None
         terms=_longest_gradient_sum,
         linear=("output_grad",),
         ignores=" ".join(f"{result}_memory_config" for result in results),
+        **facts,
     )
 
 
 def _summed_in_other(args: Args) -> tuple[int]:
-    is_dot = args["input"].shape == args["other"].shape and tuple(args["input"].shape[:-1]) == (1, 1, 1)
+    is_dot = _is_dot(args["input"], args["other"])
     return (-1 if args["transpose_other"] or (is_dot and not args["transpose_input"]) else -2,)
 
 
 _DOT_NAMES = ("input_tensor_a", "input_tensor_b")
-_REQUIRED = "are_required_outputs"
-_MATMUL_GRADIENTS = partial(_product_gradients, _matmul)
-_declare_product("matmul", _matmul, Product("input", "other", "bias", summed=_summed_in_other))
-_declare_product("bmm", taking(_matmul, "input", "mat2"), Product("input", "mat2"))
-_declare_product("linear", _linear, Product("input", "weight", "bias", summed=lambda _: (-1,)))
+for _name, _reference, _product in (
+    ("matmul", _matmul, Product("input", "other", "bias", summed=_summed_in_other)),
+    ("bmm", taking(_matmul, "input", "mat2"), Product("input", "mat2")),
+    ("linear", _linear, Product("input", "weight", "bias", summed=lambda _: (-1,))),
+):
+    _declare_product(
+        _name, _reference, _product, adjusts_defaults=_lowest_fidelity(_product.left, _product.right)
+    )
 _declare_product("dot", taking(_dot, *_DOT_NAMES), Product(*_DOT_NAMES, summed=lambda _: (-1,)))
-_declare_product_gradients(
-    "matmul_backward",
-    taking(_MATMUL_GRADIENTS, "output_grad", "input_a", "input_b", _REQUIRED),
-    *("input_a_grad", "input_b_grad"),
-)
-_declare_product_gradients(
-    "bmm_backward",
-    taking(_MATMUL_GRADIENTS, "output_grad", "input", "mat2", _REQUIRED),
-    *("input_grad", "mat2_grad"),
-)
+for _name, _operands in {"matmul": ("input_a", "input_b"), "bmm": ("input", "mat2")}.items():
+    _declare_product_gradients(
+        f"{_name}_backward",
+        taking(partial(_product_gradients, _matmul), "output_grad", *_operands, "are_required_outputs"),
+        *(f"{operand}_grad" for operand in _operands),
+        adjusts_defaults=_lowest_fidelity(*_operands),
+    )
 _declare_product_gradients("linear_backward", _linear_backward, "input_grad", "weight_grad", "bias_grad")
 _declare_product_gradients("dot_backward", _dot_backward, "input_grad", "other_grad")
 

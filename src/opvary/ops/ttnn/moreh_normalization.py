@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opvary.ops.call import Unjudged
+from opvary.ops.compute import approximate_defaults
 from opvary.ops.record import Args
 from opvary.ops.ttnn.declare import X, like, taking
 from opvary.ops.ttnn.gradients import only_required
@@ -151,6 +152,7 @@ for _name, _aten in {"softmax": "_softmax", "softmin": "_softmax", "logsoftmax":
         _name,
         taking(lambda x, dim, op: _SOFTMAXES[op](x, dim), X, "dim", "op"),
         ignores="strategy",
+        compute=approximate_defaults,
         **like(_aten),
     )
     moreh(

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from opvary.ops.call import Unjudged
-from opvary.ops.compute import approximate_defaults
 from opvary.ops.record import POSITIVE, Args, CustomProbe
-from opvary.ops.ttnn.declare import ttnn
+from opvary.ops.ttnn.moreh import moreh
 
 _CLIP_EPSILON = 1e-6  # from ttnn's documentation
 _SECOND_MOMENTS = ("exp_avg_sq_in", "max_exp_avg_sq_in")
@@ -82,31 +81,28 @@ def _first_step(args: Args) -> dict[str, Tensor]:
 
 _UPDATE = {"update": CustomProbe("parameters as small as one step", _small_parameters)}
 for _name in ("adam", "adamw"):
-    ttnn(
-        f"moreh_{_name}",
+    moreh(
+        _name,
         partial(_adam, _name == "adamw"),
         kind="compound",
         results=("param_out", "exp_avg_out", "exp_avg_sq_out", "max_exp_avg_sq_out"),
         values=dict.fromkeys(_SECOND_MOMENTS, POSITIVE),
         custom_probes=_UPDATE | {"first": CustomProbe("moments of zero, as in the first step", _first_step)},
-        defaults=approximate_defaults,
     )
-ttnn(
-    "moreh_sgd",
+moreh(
+    "sgd",
     _sgd,
     kind="compound",
     results=("param_out", "momentum_buffer_out"),
     ignores="param_out_memory_config momentum_buffer_out_memory_config",
     custom_probes=_UPDATE,
-    defaults=approximate_defaults,
 )
-ttnn(
-    "moreh_clip_grad_norm",
+moreh(
+    "clip_grad_norm",
     _clip_grad_norm,
     kind="compound",
     results=("total_norm", "inputs"),
     mutates=("inputs",),
     ignores="error_if_nonfinite",
     linear=("inputs",),  # only their norm is, but the rescaled gradients fall on both sides of `max_norm`
-    defaults=approximate_defaults,
 )
