@@ -307,7 +307,7 @@ _CASE = {
 }
 _RUN = {
     "variations": _repeatable(
-        "PATH", "a variation file, a folder of them, a run, or the bundled set zoo or ttnn"
+        "PATH", "a variation file, a folder of them, a run, or the set zoo, ttnn or opinfo"
     ),
     "sample": _valued_option("N", "run N varied, cheap variations of each op", type=count),
     "shard": _valued_option("I/N", "run part I of N, balanced by cost; I counts from 1", type=_parse_shard),
