@@ -406,11 +406,11 @@ class TtnnRecorder:
 
 
 def _source_line(call: TtnnCall) -> str:
-    return f"{_short_path(call.location.file)}:{call.location.line}"
+    return f"{short_path(call.location.file)}:{call.location.line}"
 
 
 @lru_cache(maxsize=1024)
-def _short_path(file: str) -> str:
+def short_path(file: str) -> str:
     path = Path(file).absolute()
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
 
