@@ -1,0 +1,355 @@
+"""Naming the call behind a divergence, by trying small changes to the suspects until one matches."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opvary.ops import Call
+from opvary.ops.record import Args
+from opvary.ops.ttnn.activations import CONTINUOUS
+from opvary.programs.live.divergence import Divergence, MatchedGraph
+from opvary.programs.live.fingerprints import aligned, aligned_error, arrangements
+from opvary.programs.live.replay import Node, Value, evaluate, reachable, relative_error, with_operands
+from opvary.words import percent
+
+_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "relu6", "hardswish", "mish", "elu")
+_SUSPECTS_TRIED, _CALLS_FOLLOWED, _OPS_AHEAD = 8, 6, 24
+_MAX_ELEMENTS = 2**28  # read by all the trials together, which is some seconds of work
+
+
+@dataclass(frozen=True)
+class Blame:
+    """The call that first departs from the reference."""
+
+    node: Node
+    expected: Value | None  # the reference's tensor that is nearest to its output
+    cause: str | None = None
+
+
+class Change(NamedTuple):
+    """A change to one call, and the cause that it shows if the port then matches."""
+
+    cause: str
+    args: Args
+    finish: Callable[[Tensor], Tensor] | None = None  # applied to the first output
+
+
+def place_of(node: Node) -> str:
+    assert node.call
+    return f"{os.path.basename(node.call.file)}:{node.call.line}"
+
+
+def _upload_of(value: Value) -> Node | None:
+    """Return the upload from which a tensor was only moved."""
+    node = value.node
+    while node and node.call and node.is_movement and node.call.role != "upload":
+        node = node.inputs[0].node if node.inputs else None
+    return node if node and node.call and node.call.role == "upload" else None
+
+
+def _operand_text(node: Node, position: int) -> str:
+    name, upload = node.device_inputs[position].name, _upload_of(node.inputs[position])
+    return f"`{name}` (uploaded at {place_of(upload)})" if upload else f"`{name}`"
+
+
+def _numbers_in(nodes: Sequence[Node]) -> list[float]:
+    """Return the scalar arguments of the reference's ops."""
+    numbers = []
+    for node in nodes:
+        assert node.step
+        numbers += [value for value in node.step.args.values() if isinstance(value, float)]
+        numbers += [
+            float(value.load())
+            for value in node.inputs
+            if value.size == 1 and value.load().is_floating_point()
+        ]
+        if isinstance(other := node.step.args.get("other"), int):
+            numbers.append(float(other))
+    return [number for number in dict.fromkeys(numbers) if number and math.isfinite(number)]
+
+
+def _argument_changes(node: Node, call: Call, numbers: Sequence[float]) -> Iterator[Change]:
+    assert node.call and node.call.variation
+    for name, value in call.args.items():
+        parameter = call.schema.parameters[name]
+        others: list[Any] = []
+        if name in call.record.ignores or parameter.is_placement:
+            continue
+        if isinstance(value, bool):
+            others = [not value]
+        elif isinstance(value, float) or (value is None and parameter.kind == "float"):
+            others = list(numbers)
+        elif isinstance(value, int):
+            others = [value - 1, value + 1] + ([] if "dim" in name or node.is_movement else list(numbers))
+        elif isinstance(value, list) and value and all(type(item) is int for item in value):
+            others = [[item + step for item in value] for step in (-1, 1)]
+        elif name == "activation":
+            others = [None, *_ACTIVATIONS]
+        for other in others:
+            if other != value:
+                text = f"{other:.6g}" if isinstance(other, float) else repr(other)
+                given = f"{value:.6g}" if isinstance(value, float) else repr(value)
+                yield Change(f"`{name}` is {given}, and it matches with {text}", {name: other})
+
+
+def _operand_changes(
+    node: Node, call: Call, ahead: Sequence[Node], factors: Sequence[float]
+) -> Iterator[Change]:
+    operands = {
+        live.name: (call.args[live.name], position)
+        for position, live in enumerate(node.device_inputs)
+        if live.name in call.args
+    }
+    for (first, (a, _)), (second, (b, _)) in combinations(operands.items(), 2):
+        if a.shape == b.shape:
+            yield Change(f"`{first}` and `{second}` are swapped", {first: b, second: a})
+    for name, (tensor, position) in operands.items():
+        text = _operand_text(node, position)
+        if not tensor.is_floating_point():
+            yield Change(f"{text} is one too low", {name: tensor + 1})
+            yield Change(f"{text} is one too high", {name: tensor - 1})
+        elif not node.is_movement and tensor.ndim > 1 and min(tensor.shape[-2:]) > 1:
+            rows, columns = tensor.shape[-2:]
+            if rows == columns:
+                yield Change(f"{text} is transposed", {name: tensor.mT})
+            else:
+                turned = tensor.reshape(*tensor.shape[:-2], columns, rows).mT
+                yield Change(f"{text} is reshaped where it should be transposed", {name: turned})
+    if node.is_movement:
+        return
+    for name, (tensor, position) in operands.items():
+        if not tensor.is_floating_point():
+            continue
+        text = _operand_text(node, position)
+        if _upload_of(node.inputs[position]):
+            yield from _substitutions(name, tensor, text, ahead)
+        elif call.record.kind not in ("basic", "product"):  # there, the factor shows in the output
+            for factor in factors:
+                yield Change(f"{text} lacks a factor of {factor:.6g}", {name: tensor * factor})
+
+
+def _substitutions(name: str, tensor: Tensor, text: str, ahead: Sequence[Node]) -> Iterator[Change]:
+    """Yield the changes that put one of the reference's operands in the place of an uploaded one."""
+    for user in ahead:
+        for value in user.inputs:
+            if value.size != tensor.numel() or not value.load().is_floating_point():
+                continue
+            for arranged in arrangements(value.load()):
+                other = arranged.reshape(tensor.shape)
+                if not torch.allclose(other, tensor):
+                    how = f"is {percent(relative_error(tensor, other))} off"
+                    if torch.allclose(other.flatten().sort().values, tensor.flatten().sort().values):
+                        how = "has its values in another order than"
+                    yield Change(f"{text} {how} the operand of {describe(user)}", {name: other})
+
+
+def _activation_changes(node: Node, call: Call) -> Iterator[Change]:
+    tensors = call.tensors()
+    for name in () if node.is_movement else _ACTIVATIONS:
+        if len(tensors) == 1 and call.record.kind in ("activation", "function", "exact"):
+            replaced = CONTINUOUS[name](tensors[0].float())
+            yield Change(f"the reference's activation is {name}", {}, lambda _, output=replaced: output)  # type: ignore[misc]
+        yield Change(f"the reference applies {name} to the output", {}, CONTINUOUS[name])
+        for live, value in zip(node.device_inputs, node.inputs, strict=True):
+            if live.name in call.args and value.node and not _upload_of(value):
+                changed = {live.name: CONTINUOUS[name](call.args[live.name].float())}
+                yield Change(f"the reference applies {name} to `{live.name}` first", changed)
+
+
+def describe(node: Node) -> str:
+    """Name one of the reference's ops, with its module."""
+    assert node.step
+    op = f"aten.{node.step.op.partition('.')[0]}"
+    return f"{op} in {node.step.module}" if node.step.module else op
+
+
+class _Search:
+    def __init__(self, graph: MatchedGraph, divergence: Divergence) -> None:
+        self._graph, self._divergence = graph, divergence
+        self._suspects = set(divergence.suspects)
+        self._elements = 0
+
+    def blame(self) -> Blame:
+        first = self._divergence.first
+        if not self._suspects:
+            return self._misarranged(first) or Blame(first, self._divergence.expected, "its order differs")
+        return (
+            self._repaired(first)
+            or self._misarranged(first)
+            or self._lacking(first)
+            or next(filter(None, map(self._repaired, self._other_candidates())), None)
+            or self._described(first)
+        )
+
+    def _other_candidates(self) -> list[Node]:
+        first = self._divergence.first
+        moves = reachable(first.parents, lambda node: node.parents if node.is_movement else ())
+        moves = [node for node in moves if node.is_movement and node.exact_call][-2 * _SUSPECTS_TRIED :]
+        return moves + [node for node in self._divergence.suspects if node is not first][:_SUSPECTS_TRIED]
+
+    def _ahead(self, node: Node) -> list[Node]:
+        """Return the reference's ops from where a call stands, nearest first."""
+        frontier = self._graph.frontier(node) or self._graph.frontier(self._divergence.first)
+        following = self._graph.following(frontier[:2])
+        return list(dict.fromkeys([*frontier[:4], *following[:_OPS_AHEAD]]))
+
+    def _nearest(self, node: Node) -> Value | None:
+        """Return the tensor among the reference's next ones that is nearest to a call's output."""
+        outputs = [output for user in self._ahead(node) for output in user.outputs if output.size > 1]
+        if not node.outputs or not outputs:
+            return None
+        tensor = node.outputs[0].load()
+        errors = {output: aligned_error(tensor, output.load()) for output in outputs}
+        best = min(errors, key=errors.__getitem__)
+        if errors[best] < 1:
+            return best
+        return next((output for output in outputs if output.size == tensor.numel()), outputs[0])
+
+    def _repaired(self, node: Node) -> Blame | None:
+        if node.exact_call is None:
+            return None
+        call = with_operands(node.exact_call, (value.load() for value in node.inputs))
+        ahead = self._ahead(node)
+        numbers = _numbers_in(ahead)
+        numbers += [
+            user.inputs[0].shape[-1] ** -0.5 for user in ahead if user.step and "query" in user.step.args
+        ]
+        numbers = list(dict.fromkeys([*numbers, *(1 / number for number in numbers if number > 1)]))
+        changes = [
+            _argument_changes(node, call, numbers),
+            _operand_changes(node, call, ahead, numbers),
+            _activation_changes(node, call),
+        ]
+        for change in (change for group in changes for change in group):
+            if self._elements > _MAX_ELEMENTS:
+                break
+            if found := self._try(node, change):
+                matched_node, expected = found
+                return Blame(node, expected if matched_node is node else self._nearest(node), change.cause)
+        return None
+
+    def _try(self, node: Node, change: Change) -> tuple[Node, Value] | None:
+        """Make a change, and return the first suspect that then matches, with the reference's tensor."""
+        changed: dict[Value, Tensor] = {}
+        # A position that is wrong for the keys is wrong for the values too.
+        alike = [node]
+        if node.is_movement and node.call:
+            alike += [
+                other
+                for other in self._other_candidates()
+                if other.is_movement and other.position > node.position and _is_same_call(node, other)
+            ]
+        waiting, followed = list(alike), 0
+        while waiting and followed < _CALLS_FOLLOWED:
+            current = min(waiting, key=lambda other: other.position)
+            waiting = [other for other in waiting if other is not current]
+            outputs = self._evaluate(current, changed, change if current in alike else None)
+            if outputs is None:
+                continue
+            followed += current.is_arithmetic
+            for value, output in zip(current.outputs, outputs, strict=True):
+                if output is None or output.shape != value.shape or torch.equal(output, value.load()):
+                    continue
+                changed[value] = output
+                waiting += [
+                    child for child in current.children if child.is_movement or child in self._suspects
+                ]
+                if expected := self._new_match(current, value, output):
+                    return current, expected
+        return None
+
+    def _evaluate(self, node: Node, changed: dict[Value, Tensor], change: Change | None) -> list[Any] | None:
+        tensors = [changed[value] if value in changed else value.load() for value in node.inputs]
+        self._elements += sum(tensor.numel() for tensor in tensors) + 2**14
+        if node.exact_call is None:
+            is_copy = (
+                node.is_movement and len(node.outputs) == 1 and node.outputs[0].size == tensors[0].numel()
+            )
+            return [tensors[0].reshape(node.outputs[0].shape)] if is_copy else None
+        call = with_operands(node.exact_call, tensors)
+        if change:
+            call = Call(call.schema, call.args | change.args)
+        outputs = evaluate(call, node.device_outputs)
+        if change and change.finish and outputs and outputs[0] is not None:
+            outputs[0] = change.finish(outputs[0].float())
+        return outputs
+
+    def _new_match(self, node: Node, value: Value, output: Tensor) -> Value | None:
+        """Return the reference's tensor that a suspect now equals, unless the port had it already."""
+        graph, tolerance = self._graph, self._divergence.tolerance
+        is_partial = node.is_movement and not graph.match(value, tolerance) and node not in self._suspects
+        if node not in self._suspects and not (is_partial and self._suspects.intersection(node.parents)):
+            return None
+        match = graph.index.find(output, graph.tolerance_of(value, tolerance / 4))
+        if match is None or any(expected.node in graph.reproduced for expected in match.values[:1]):
+            return None
+        known = {
+            expected
+            for operand in node.inputs
+            if (operand_match := graph.match(operand))
+            for expected in operand_match.values
+        }
+        return match.values[0] if match.values[0].node and match.values[0] not in known else None
+
+    def _misarranged(self, node: Node) -> Blame | None:
+        found = [
+            pair
+            for operand in node.inputs
+            if (pair := self._graph.first_misarranged(operand)) and pair[0].node and pair[0].node.call
+        ]
+        if not found:
+            return None
+        value, expected = min(found, key=lambda pair: pair[0].node.position)  # type: ignore[union-attr]
+        assert value.node
+        cause = (
+            "it has the reference's values in another order, as with swapped heads or a reshape for a permute"
+        )
+        return Blame(value.node, expected, cause)
+
+    def _lacking(self, node: Node) -> Blame | None:
+        """Blame an earlier call that matches only a part of a fused op, which no later call completes."""
+        if node.exact_call and node.exact_call.record.kind == "basic" and any(map(_upload_of, node.inputs)):
+            return None
+        for operand in node.inputs:
+            for source in self._graph.sources(operand):
+                match = source.node and source.node.is_arithmetic and self._graph.match(source)
+                if match and source.node and all(value.lacks for value in match.values):
+                    partial = match.values[0]
+                    assert partial.node
+                    return Blame(source.node, partial.node.outputs[0], f"the {partial.lacks} is missing")
+        return None
+
+    def _described(self, node: Node) -> Blame:
+        """Blame a call for which no change helps, and say what is known about it."""
+        expected = self._nearest(node)
+        pair = expected and aligned(node.outputs[0].load(), expected.load())
+        if pair and pair[1].any():
+            factor = float(pair[0] @ pair[1] / (pair[1] @ pair[1]))
+            if relative_error(pair[0], factor * pair[1]) <= self._divergence.tolerance:
+                return Blame(node, expected, f"its output is {factor:.4g} times the reference's")
+        unknown = [
+            _operand_text(node, position)
+            for position, value in enumerate(node.inputs)
+            if _upload_of(value) and value.load().is_floating_point() and not self._graph.match(value)
+        ]
+        if unknown:
+            return Blame(node, expected, f"the reference has no tensor like {' or '.join(unknown)}")
+        return Blame(node, expected)
+
+
+def _is_same_call(node: Node, other: Node) -> bool:
+    return bool(node.call and other.call and node.call.variation == other.call.variation)
+
+
+def find_blame(graph: MatchedGraph, divergence: Divergence) -> Blame:
+    """Return the call to blame for a divergence, with its cause where a test shows one."""
+    with torch.no_grad():
+        return _Search(graph, divergence).blame()
