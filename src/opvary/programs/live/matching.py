@@ -89,6 +89,7 @@ def _errors_of_matches(graph: MatchedGraph) -> list[dict[str, Any]]:
                         "call": node.call.index,
                         "error": total,
                         "explained": error,
+                        "matches": True,
                         **_origin_fields(match.values[0]),
                     }
                 )
@@ -140,7 +141,12 @@ def _report_divergence(graph: MatchedGraph, divergence: Divergence, fields: dict
         (blame.node, blame.expected, after),
     ):
         if node.call and error is not None:
-            point = {"call": node.call.index, "error": error, "explained": _error_before(node)}
+            point = {
+                "call": node.call.index,
+                "error": error,
+                "explained": _error_before(node),
+                "matches": False,
+            }
             points[node.call.index] = point | _origin_fields(expected)
     fields["errors"] = [points[index] for index in sorted(points)]
     line = (
