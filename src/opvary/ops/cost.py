@@ -11,6 +11,9 @@ from opvary.ops.table import record_of
 _ELEMENT_COST = 100
 # What any case costs, in the same unit: mostly compiling its kernels.
 _CASE_COST = 50_000_000
+# Measured on the simulator.
+_SIMULATED_MULTIPLY_ADDS_PER_SECOND = 45e6
+_SECONDS_PER_CALL = 0.03
 
 
 def multiply_adds(variation: Variation) -> int:
@@ -38,3 +41,8 @@ def _padded_elements(shape: tuple[int, ...]) -> int:
     """Count the elements after the last two dimensions are padded to whole tiles."""
     *outer, height, width = (1, 1, *shape)
     return math.prod(outer) * -(-height // 32) * -(-width // 32) * 1024
+
+
+def simulator_seconds(variation: Variation) -> float:
+    """Estimate how long the simulator takes over one call whose kernels are compiled."""
+    return _SECONDS_PER_CALL + max(cost(variation) - _CASE_COST, 0) / _SIMULATED_MULTIPLY_ADDS_PER_SECOND

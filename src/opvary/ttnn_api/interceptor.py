@@ -24,14 +24,14 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import WRAPPER_ASSIGNMENTS, cached_property, partial, wraps
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from opvary.data.tensor import InvalidVariation
@@ -121,6 +121,23 @@ class TtnnCall:
     @cached_property
     def location(self) -> Location:
         """The innermost caller outside ttnn and opvary. Read it while the listener runs."""
+        frame = self._calling_frame()
+        return Location(frame.f_code.co_filename, frame.f_lineno)
+
+    def outer_locations(self, limit: int) -> tuple[Location, ...]:
+        """Return the callers beyond `location`, innermost first, up to the first one in a test runner or opvary."""
+        locations: list[Location] = []
+        frame = self._calling_frame().f_back
+        while frame and len(locations) < limit:
+            file = frame.f_code.co_filename
+            if file.startswith(_OPVARY_FOLDER) or "/_pytest/" in file:
+                break
+            if "/torch/" not in file:
+                locations.append(Location(file, frame.f_lineno))
+            frame = frame.f_back
+        return tuple(locations)
+
+    def _calling_frame(self) -> FrameType:
         ttnn_file = vars(self.ttnn).get("__file__")
         skipped = (_OPVARY_FOLDER, os.path.dirname(ttnn_file) + os.sep) if ttnn_file else (_OPVARY_FOLDER,)
         frame = sys._getframe()
@@ -128,7 +145,7 @@ class TtnnCall:
             frame = frame.f_back
         while frame.f_back and frame.f_code.co_filename.startswith(skipped):
             frame = frame.f_back
-        return Location(frame.f_code.co_filename, frame.f_lineno)
+        return frame
 
     @property
     def _implementation(self) -> Any:
@@ -156,6 +173,16 @@ class _InterceptionState(threading.local):
 
 
 _thread = _InterceptionState()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide this thread's calls from every listener, because they are opvary's own and not the program's."""
+    was_in_listener, _thread.in_listener = _thread.in_listener, True
+    try:
+        yield
+    finally:
+        _thread.in_listener = was_in_listener
 
 
 def _call_intercepted(

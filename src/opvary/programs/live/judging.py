@@ -28,7 +28,7 @@ from opvary.runner.worker.tracing import Tracer
 from opvary.runner.worker.transfer import Transfer, read_back
 from opvary.runner.worker.ttnn_call import TtnnReplay
 from opvary.ttnn_api.convert import chip_of, encode_tensor, find_attribute
-from opvary.ttnn_api.interceptor import TtnnCall
+from opvary.ttnn_api.interceptor import TtnnCall, unobserved
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,8 @@ class OnDevice:
 
     def __call__(self, job: Job) -> Reply:
         try:
-            return self._call(job)
+            with unobserved():
+                return self._call(job)
         except Exception as error:
             failure, reason = classify(error, in_ttnn=True)
             return Reply(failure, (reason,))

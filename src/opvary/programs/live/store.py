@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class StoredValues:
 
 
 class TensorStore:
-    """Appends tensors to one file, up to `limit` bytes. Another process can load them at once."""
+    """Appends tensors to a file for each process, up to `limit` bytes. Another process can load them at once."""
 
     def __init__(self, path: Path, limit: int = DISK_LIMIT) -> None:
         self._path, self._limit = path, limit
@@ -53,12 +54,11 @@ class TensorStore:
             if self._size + tensor.nbytes > self._limit and not is_needed:
                 return None
             dtype = str(tensor.dtype).removeprefix("torch.")
-            self._handles[key] = handle = StoredValues(
-                str(self._path), self._size, tuple(tensor.shape), dtype
-            )
+            with open(f"{self._path}.{os.getpid()}", "ab") as file:  # a fork has a copy of this store
+                handle = StoredValues(file.name, file.tell(), tuple(tensor.shape), dtype)
+                if tensor.numel():
+                    self._size += file.write(raw_bytes(tensor.detach()).data)
+            self._handles[key] = handle
             if len(self._handles) > _REMEMBERED_DIGESTS:
                 self._handles.popitem(last=False)
-            if tensor.numel():
-                with self._path.open("ab") as file:
-                    self._size += file.write(raw_bytes(tensor.detach()).data)
             return handle

@@ -9,12 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from opvary.capture.ttnn_calls.recorder import _short_path as short_path
 from opvary.data.variation import Variation
 from opvary.programs.live.store import StoredValues
 from opvary.runner.trial import Trial
 
 CulpritKind = Literal["wrong", "context", "overwritten", "diverges"]
-Role = Literal["upload", "compute", "download"]
+Role = Literal["upload", "compute", "download", "free"]
 # Makes a call on fresh uploads of these tensors, which are in argument order, and judges it.
 RunOnCopies = Callable[[Variation, Sequence[torch.Tensor]], Trial]
 
@@ -58,6 +59,18 @@ class LiveCall:
     outcome: str | None = None  # as in a run; None if it was not judged
     rel_l2: float | None = None  # against the op's reference on the call's own inputs
     advice: str | None = None  # what an imprecise call passes with
+    callers: tuple[tuple[str, int], ...] = ()  # the files and lines that led to it, innermost first
+    # If it did not pass: the index of the call like it, perhaps itself, whose reruns decide its outcome.
+    represented_by: int | None = None
+
+    @property
+    def place(self) -> str:
+        """The file and line, as in `port.py:53`."""
+        return f"{short_path(self.file)}:{self.line}"
+
+    def summary(self) -> dict[str, Any]:
+        """Return the call's op, place and index as plain data."""
+        return {"op": self.op, "file": self.file, "line": self.line, "call": self.index}
 
 
 @dataclass(frozen=True)
