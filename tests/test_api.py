@@ -137,7 +137,7 @@ def test_a_ttnn_call_that_cannot_be_judged_never_passes(ttnn):
         (("ttnn.add", a, a, b), {"pcc": 0.99}, "pcc"),
         (("ttnn.add", "nothing", a, b), {}, "not str"),
         (("ttnn.matmull", a, a, b), {}, "ttnn.matmul"),
-        (("ttnn.plus_one", a, b), {}, "cannot be judged"),
+        (("ttnn.alt_complex_rotate90", a, b), {}, "cannot be judged"),
     ]:
         with pytest.raises(opvary.UserError, match=message):
             opvary.judge(*words, **named)

@@ -6,6 +6,8 @@ from harness import call, tensor
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from opvary.arithmetic.rounding import to_bfloat8_b
+from opvary.data.variation import Variation
+from opvary.ops import canonical
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import prepare, with_each_probe
 from opvary.runner.protocol import KernelInfo
@@ -218,6 +220,22 @@ def test_a_cast_that_truncates_is_wrong():
         return (x.float().view(torch.int32) & -(2**16)).view(torch.float32)
 
     assert "typical" in failing_probes(call("_to_copy", self=WIDE, dtype="bfloat16"), truncated)
+
+
+def test_an_integer_must_become_the_nearest_float32():
+    def truncated(x):
+        return torch.where(x.float().long().abs() > x.abs(), x.float().nextafter(torch.zeros(())), x.float())
+
+    cast = call("_to_copy", self=tensor(8, 64, dtype="int32"), dtype="float32")
+    assert failing_probes(cast, truncated)
+    assert not failing_probes(cast, lambda x: x.float())
+
+
+def test_a_ttnn_predicate_is_probed_as_a_mask():
+    args = {"predicate": X, "true_value": X, "false_value": X}
+    variation = canonical(Variation.from_json({"op": "ttnn.where", "args": args}))
+    form = next(with_each_probe(prepare(variation, OPTIONS), "all-true"))
+    assert form.call.args["predicate"].all()
 
 
 def test_any_tie_may_win_where_torch_documents_no_rule():

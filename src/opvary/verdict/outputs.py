@@ -168,7 +168,11 @@ def _judge_output(
         comparison = FloatComparison(near, expected, measure(near, expected), reference)
         return replace(_judge_floats(comparison, position, budget, None), metrics=metrics)
     verdict = _judge_floats(FloatComparison(got, expected, metrics, reference), position, budget, compute)
-    if verdict.outcome == "pass" and dtype == torch.bfloat16 and _must_round_to_nearest(reference):
+    if (
+        verdict.outcome == "pass"
+        and dtype in (torch.bfloat16, torch.float32)
+        and _must_round_to_nearest(reference)
+    ):
         rounding = _judge_exactly(got, _nearest_values(reference, got, expected.to(dtype)))
         return verdict if rounding.outcome == "pass" else rounding
     return verdict
@@ -207,7 +211,8 @@ def _nearest_values(reference: Reference, got: torch.Tensor, expected: torch.Ten
     if not (record.is_cast and record.torch_is_reference and source.is_floating_point()):
         exact = source.double() if record.is_cast else wide_outputs(reference.call)[0]
         assert exact is not None
-        slack = exact.abs() * 2**-23  # an integer is rounded to float32 first
+        # On its way to bfloat16, an integer is rounded to float32 first.
+        slack = exact.abs() * 2**-23 * (expected.dtype == torch.bfloat16)
         is_right |= (got.double() - exact).abs() <= (expected.double() - exact).abs() + slack
     return torch.where(is_right, got, expected)
 
