@@ -29,8 +29,8 @@ def take_along(x: ttnn.Tensor, dim: int, index: ttnn.Tensor | torch.Tensor, coun
     The `count` dimensions from `dim` on are treated as one flat dimension. A torch `index` is uploaded as a
     constant.
     """
-    shape = list(x.shape) or [1]
-    dim %= len(shape)
+    shape = list(x.shape)
+    dim %= max(len(shape), 1)
     result_shape = [*shape[:dim], *index.shape, *shape[dim + count :]]
     if is_empty(result_shape):
         return empty_result(x, result_shape)

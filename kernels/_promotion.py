@@ -8,7 +8,7 @@ import ttnn
 
 from opvary import Decline, Meta
 
-from ._movement import cast
+from ._movement import cast, is_empty
 from ._writing import Output, memory_kwargs, output_kwargs
 
 Operand = Any  # a ttnn.Tensor, or a Python number where torch got one
@@ -39,6 +39,8 @@ def to_scalar(value: float, dtype: Any) -> float:
 
 def full(shape: Sequence[int], value: float, dtype: Any, device: Any, output: Output = None) -> ttnn.Tensor:
     """Return a tiled tensor filled with `value`, written into `output` if ttnn can do that."""
+    if is_empty(shape):
+        return ttnn.empty(list(shape), dtype=dtype, layout=ttnn.TILE_LAYOUT, device=device)
     out_kwargs = output_kwargs(output, dtype, keyword="optional_tensor")
     return ttnn.full(
         list(shape),
@@ -74,6 +76,19 @@ def to_output_dtype(x: ttnn.Tensor, meta: Meta) -> ttnn.Tensor:
         limits, x = torch.iinfo(dtype), cast(x, ttnn.int32)
         x = ttnn.add(ttnn.bitwise_and(ttnn.subtract(x, limits.min), limits.max - limits.min), limits.min)
     return cast(x, meta.dtype)
+
+
+def from_counts(x: ttnn.Tensor, meta: Meta) -> ttnn.Tensor:
+    """Turn the sums in `x` into zeros and ones if the output is boolean, since torch adds bools with `or`."""
+    if meta.outputs[0].dtype != torch.bool or is_empty(x.shape):
+        return x
+    return ttnn.nez(ttnn.to_layout(x, ttnn.TILE_LAYOUT))
+
+
+def require_floats(meta: Meta, operation: str) -> None:
+    """Decline a call whose result is an integer, for an `operation` that ttnn computes only in floats."""
+    if not next(output for output in meta.outputs if output is not None).is_floating_point():
+        raise Decline(f"ttnn has no {operation} of integers")
 
 
 def common_dtype(meta: Meta) -> torch.dtype:
@@ -173,6 +188,17 @@ def binary(
     if not isinstance(x, ttnn.Tensor):
         x = full([], x, dtype, device)  # ttnn takes a scalar only in second place
     return promoting_call(function, meta, output, dtype, x, y, **options)
+
+
+def in_computing_dtype(x: ttnn.Tensor, meta: Meta) -> ttnn.Tensor:
+    """Convert a reduction's input to the output's dtype, as torch does first. uint8 becomes int32."""
+    source, dtype = meta.args["self"].dtype, meta.outputs[0].dtype
+    return to_bool(x, source) if dtype == torch.bool else cast(x, computing_dtype(meta, dtype))
+
+
+def from_computing_dtype(x: ttnn.Tensor, meta: Meta) -> ttnn.Tensor:
+    """Convert a sum or a product of `in_computing_dtype` values to the output's dtype."""
+    return to_output_dtype(from_counts(x, meta), meta)
 
 
 def to_bool(x: ttnn.Tensor, dtype: torch.dtype) -> ttnn.Tensor:

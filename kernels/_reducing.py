@@ -42,6 +42,13 @@ def log_sum_exp(x: ttnn.Tensor, dim: Dims, config: Any) -> ttnn.Tensor:
     """Return log(sum(exp(x))) over `dim`, keeping the reduced dimensions.
 
     The maximum that is subtracted for stability is clamped to a finite value, because inf - inf is NaN.
+    `ttnn.max` keeps only 11 of a float32's 24 bits, so it takes three rounds to subtract all of them.
     """
-    shift = ttnn.clamp(reduce(ttnn.max, x, dim, True, config), -3e38, 3e38)
-    return ttnn.add(ttnn.log(reduce(ttnn.sum, ttnn.exp(ttnn.subtract(x, shift)), dim, True, config)), shift)
+    shifts = []
+    for _ in range(3 if x.dtype == ttnn.float32 else 1):
+        shifts.append(ttnn.clamp(reduce(ttnn.max, x, dim, True, config), -3e38, 3e38))
+        x = ttnn.subtract(x, shifts[-1])
+    result = ttnn.log(reduce(ttnn.sum, ttnn.exp(x), dim, True, config))
+    for shift in reversed(shifts):
+        result = ttnn.add(result, shift)
+    return result

@@ -8,7 +8,10 @@ from collections.abc import Callable, Sequence
 import torch
 import ttnn
 
+from opvary import Decline
+
 from ._movement import cast, constant, empty_result, is_empty, reshaped, tiles
+from ._promotion import is_float
 
 AxisOp = Callable[[torch.Tensor], torch.Tensor]
 
@@ -23,6 +26,8 @@ def resample(x: ttnn.Tensor, weights: Sequence[torch.Tensor]) -> ttnn.Tensor:
     dtype, shape = x.dtype, [*list(x.shape)[: -len(weights)], *(matrix.shape[1] for matrix in weights)]
     if is_empty(shape):
         return empty_result(x, shape)
+    if not is_float(dtype):  # torch rounds integers in its own way, and a float32 cannot hold them all
+        raise Decline("ttnn has no pooling or interpolation of integers")
     # Partial results stay in float32, because torch's op does not round between axes.
     is_wormhole = "wormhole" in str(x.device().arch()).lower()  # HiFi4 corrupts some outputs there
     fidelity = ttnn.MathFidelity.HiFi3 if is_wormhole else ttnn.MathFidelity.HiFi4

@@ -8,6 +8,7 @@ import ttnn
 
 from opvary import Meta, helper, kernel
 
+from ._empty import if_empty
 from ._movement import cast, permuted, reshaped
 from ._normalizing import OptionalTensor, inverse_root, moments
 from ._reducing import reduce, reduced_size, scaled
@@ -85,6 +86,7 @@ def batch_norm(*values: Any, meta: Meta, compute_config: Any) -> list[OptionalTe
 
 
 @kernel("aten.native_batch_norm_backward.default", "aten.cudnn_batch_norm_backward.default")
+@if_empty(0)
 def batch_norm_backward(*values: Any, meta: Meta, compute_config: Any) -> list[OptionalTensor]:
     args = dict(zip(meta.args, values, strict=True))
     x, gradient = _as_image(args["input"]), _as_image(args.get("grad_out", args.get("grad_output")))

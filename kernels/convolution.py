@@ -9,7 +9,9 @@ import ttnn
 from opvary import Meta, kernel
 
 from ._convolving import Geometry, channels_last, convolve
-from ._movement import empty_result, is_empty, joined, permuted, reshaped, rows, sliced, tiles
+from ._empty import if_empty
+from ._movement import empty_result, is_empty, joined, padded, permuted, reshaped, rows, sliced, tiles
+from ._promotion import require_floats
 from ._reducing import reduce
 
 
@@ -20,6 +22,7 @@ def convolution(
 ) -> ttnn.Tensor:
     if is_empty(meta.shape):
         return empty_result(x, meta.shape)
+    require_floats(meta, "convolution")
     return convolve(x, weight, bias, Geometry.from_args(meta.args), meta.shape, compute_config)
 
 
@@ -27,6 +30,7 @@ def convolution(
     "aten.convolution_backward.default",
     layout={"grad_output": "row_major", "input": "row_major", "weight": "host"},
 )
+@if_empty(0)
 def convolution_backward(
     gradient: ttnn.Tensor, x: ttnn.Tensor, weight: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any
 ) -> list[ttnn.Tensor | None]:
@@ -34,10 +38,7 @@ def convolution_backward(
     results: list[ttnn.Tensor | None] = [None, None, None]
     wants_input, wants_weight, wants_bias = (output is not None for output in meta.outputs)
     if wants_input:
-        backward_geometry = _input_gradient_geometry(
-            geometry, *(list(tensor.shape)[2:] for tensor in (gradient, x, weight))
-        )
-        results[0] = convolve(gradient, weight, None, backward_geometry, list(x.shape), compute_config)
+        results[0] = _input_gradient(gradient, weight, list(x.shape), geometry, compute_config)
     gradient = channels_last(gradient)
     if wants_weight:
         x = channels_last(x)
@@ -48,16 +49,26 @@ def convolution_backward(
     return results
 
 
-def _input_gradient_geometry(
-    geometry: Geometry, outputs: list[int], inputs: list[int], window: list[int]
-) -> Geometry:
-    """Return the geometry of the convolution that maps the output's shape back to the input's."""
-    axes = zip(inputs, outputs, window, geometry.stride, geometry.padding, geometry.dilation, strict=True)
+def _input_gradient(
+    gradient: ttnn.Tensor, weight: ttnn.Tensor, shape: list[int], geometry: Geometry, config: Any
+) -> ttnn.Tensor:
+    """Compute the input's gradient, of `shape`, with the convolution that runs the other way."""
+    if geometry.transposed:
+        # An output padding of a stride or more gives positions that no element of the input belongs to.
+        extra = [size // step for size, step in zip(geometry.output_padding, geometry.stride, strict=True)]
+        extent = [size + more for size, more in zip(shape[2:], extra, strict=True)]
+        result = convolve(
+            gradient, weight, None, replace(geometry, transposed=False), [*shape[:2], *extent], config
+        )
+        return padded(result, [(0, -more) for more in extra])
+    sizes = (list(tensor.shape)[2:] for tensor in (gradient, weight))
+    axes = zip(shape[2:], *sizes, geometry.stride, geometry.padding, geometry.dilation, strict=True)
     output_padding = [
         size + 2 * padding - (out - 1) * stride - dilation * (kernel_size - 1) - 1
         for size, out, kernel_size, stride, padding, dilation in axes
     ]
-    return replace(geometry, transposed=not geometry.transposed, output_padding=output_padding)
+    backward = replace(geometry, transposed=True, output_padding=output_padding)
+    return convolve(gradient, weight, None, backward, shape, config)
 
 
 def _as_rows(x: ttnn.Tensor) -> ttnn.Tensor:

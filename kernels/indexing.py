@@ -22,6 +22,7 @@ from ._movement import (
     sliced,
     tiles,
 )
+from ._promotion import from_counts, to_scalar
 
 Indices = list[ttnn.Tensor | None]
 _ROW_MAJOR_DATA = {"self": "row_major", "source": "row_major", "values": "row_major", "weight": "row_major"}
@@ -65,8 +66,12 @@ def take(x: ttnn.Tensor, index: ttnn.Tensor) -> ttnn.Tensor:
 
 @kernel("aten.index_add.default", layout="row_major")
 @clone_aliased_results
-def index_add(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor, alpha: float) -> ttnn.Tensor:
-    return put_along(x, dim, index, source if alpha == 1 else ttnn.multiply(tiles(source), alpha), add=True)
+def index_add(
+    x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor, alpha: float, *, meta: Meta
+) -> ttnn.Tensor:
+    if alpha != 1 and not is_empty(source.shape):
+        source = ttnn.multiply(tiles(source), to_scalar(alpha, source.dtype))
+    return from_counts(put_along(x, dim, index, source, add=True), meta)
 
 
 @kernel("aten.index_copy.default", layout="row_major")
@@ -77,12 +82,12 @@ def index_copy(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor
 
 @kernel("aten.index_fill.int_Scalar", layout=_ROW_MAJOR_DATA)
 @clone_aliased_results
-def index_fill(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, value: float) -> ttnn.Tensor:
+def index_fill(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, value: float, *, meta: Meta) -> ttnn.Tensor:
     if is_empty(index.shape) or is_empty(x.shape):
         return x
     shape = list(x.shape) or [1]
     index = reshaped(rows(cast(_wrap_negative(index, shape[dim]), ttnn.uint32)), [math.prod(index.shape)])
-    value = int(value) if x.dtype == ttnn.int32 else float(value)
+    value = to_scalar(bool(value) if meta.outputs[0].dtype == torch.bool else value, x.dtype)
     return reshaped(ttnn.index_fill(reshaped(rows(x), shape), dim % len(shape), index, value), x.shape)
 
 
@@ -147,13 +152,15 @@ def index_put(
     # A mask selects as many elements as there are values, unless one value is broadcast to all.
     num_selected = [*[1] * (len(after) + 1), *values.shape][-len(after) - 1]
     if advanced.has_mask and num_selected == 1:
-        return _put_where(x, index_tensors[0], values, advanced, accumulate)
+        result = _put_where(x, index_tensors[0], values, advanced, accumulate)
+        return from_counts(result, meta) if accumulate else result
     position = advanced.position(num_selected)
     values = expanded(values, [*before, *position.shape, *after])
     result = put_along(
         permuted(x, advanced.order), advanced.dim, position, values, advanced.count, add=accumulate
     )
-    return permuted(result, [advanced.order.index(dim) for dim in range(len(shape))])
+    result = permuted(result, [advanced.order.index(dim) for dim in range(len(shape))])
+    return from_counts(result, meta) if accumulate else result
 
 
 def _put_where(

@@ -7,6 +7,7 @@ import ttnn
 
 from opvary import Meta, helper, kernel
 
+from ._empty import if_empty
 from ._movement import cast, reshaped, tiles
 from ._normalizing import OptionalTensor, inverse_root, mean_and_rstd
 from ._reducing import reduce
@@ -29,6 +30,7 @@ def _as_affine(x: OptionalTensor, normalized: list[int]) -> OptionalTensor:
 
 
 @kernel("aten.native_layer_norm.default")
+@if_empty(0, 0, math.nan)
 def layer_norm(
     x: ttnn.Tensor,
     normalized: list[int],
@@ -47,6 +49,7 @@ def layer_norm(
 
 
 @kernel("aten.rms_norm.default", "aten._fused_rms_norm.default")
+@if_empty(math.nan)
 def rms_norm(
     x: ttnn.Tensor,
     normalized: list[int],
@@ -66,6 +69,7 @@ def rms_norm(
 
 
 @kernel("aten.native_layer_norm_backward.default")
+@if_empty(0)
 def layer_norm_backward(
     gradient: ttnn.Tensor,
     x: ttnn.Tensor,
@@ -114,6 +118,7 @@ def _as_row(x: OptionalTensor) -> OptionalTensor:
 
 
 @kernel("aten.native_group_norm.default")
+@if_empty(0, 0, math.nan)
 def group_norm(
     x: ttnn.Tensor, weight: OptionalTensor, bias: OptionalTensor, *_: Any, meta: Meta, compute_config: Any
 ) -> list[OptionalTensor]:
@@ -134,6 +139,7 @@ def group_norm(
 
 
 @kernel("aten.native_group_norm_backward.default")
+@if_empty(0)
 def group_norm_backward(
     gradient: ttnn.Tensor,
     x: ttnn.Tensor,

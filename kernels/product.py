@@ -7,6 +7,7 @@ import ttnn
 from opvary import Decline, Meta, kernel
 
 from ._movement import is_empty, reshaped
+from ._promotion import require_floats
 from ._reducing import scaled
 from ._writing import Output, output_kwargs
 
@@ -25,8 +26,7 @@ def _matmul_output_kwargs(output: Output, left: ttnn.Tensor, right: ttnn.Tensor)
 def matmul(
     left: ttnn.Tensor, right: ttnn.Tensor, *, meta: Meta, compute_config: Any, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    if not meta.outputs[0].is_floating_point():
-        raise Decline("ttnn has no matrix product of integers")
+    require_floats(meta, "matrix product")
     if is_empty(left.shape) or is_empty(right.shape):
         return ttnn.zeros(meta.shape, dtype=left.dtype, layout=ttnn.TILE_LAYOUT, device=left.device())
     y = ttnn.matmul(
@@ -47,6 +47,7 @@ def add_product(
     compute_config: Any,
     output_tensor: Output = None,
 ) -> ttnn.Tensor:
+    require_floats(meta, "matrix product")
     is_bias = len(meta.shape) == 2 and list(addend.shape) in (meta.shape[1:], [1, meta.shape[1]])
     if is_bias and alpha == beta == 1 and not (is_empty(left.shape) or is_empty(right.shape)):
         bias = reshaped(addend, [1, meta.shape[1]])
@@ -73,6 +74,7 @@ def linear(
     compute_config: Any,
     output_tensor: Output = None,
 ) -> ttnn.Tensor:
+    require_floats(meta, "matrix product")
     if len(weight.shape) != 2:
         raise Decline("the weight is not a matrix")
     y = ttnn.linear(

@@ -9,7 +9,9 @@ import ttnn
 from opvary import Meta, kernel
 
 from ._copying import clone_aliased_results
+from ._empty import if_empty
 from ._movement import cast, reshaped, rows, sliced, tiles
+from ._promotion import from_computing_dtype, in_computing_dtype
 from ._reducing import Dims, log_sum_exp, reduce, reduced_size, scaled
 from ._writing import Output, memory_kwargs, output_kwargs
 
@@ -20,16 +22,18 @@ def _dim_and_keepdim(meta: Meta) -> tuple[Dims, bool]:
 
 
 @kernel("aten.sum.default", "aten.sum.dim_IntList")
+@if_empty(0)
 def total(
     x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any, output_tensor: Output = None
 ) -> ttnn.Tensor:
     """Compute `aten.sum`."""
-    return reduce(
-        ttnn.sum, cast(x, meta.dtype), *_dim_and_keepdim(meta), compute_config, **memory_kwargs(output_tensor)
-    )
+    x = in_computing_dtype(x, meta)
+    y = reduce(ttnn.sum, x, *_dim_and_keepdim(meta), compute_config, **memory_kwargs(output_tensor))
+    return from_computing_dtype(y, meta)
 
 
 @kernel("aten.nansum.default")
+@if_empty(0)
 def nansum(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
     if meta.args["self"].is_floating_point():
         x = ttnn.where(ttnn.isnan(x), 0.0, x)
@@ -37,6 +41,7 @@ def nansum(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Ten
 
 
 @kernel("aten.mean.default", "aten.mean.dim")
+@if_empty(math.nan)
 def mean(
     x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any, output_tensor: Output = None
 ) -> ttnn.Tensor:
@@ -54,6 +59,7 @@ def mean(
     "aten.var_mean.correction",
     "aten.std_mean.correction",
 )
+@if_empty(math.nan)
 def variance_or_std(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) -> Any:
     """Compute the variance or the standard deviation, with the mean if the op returns it."""
     name = meta.op.split(".")[1]
@@ -61,39 +67,47 @@ def variance_or_std(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) ->
     correction = meta.args.get("unbiased", meta.args.get("correction"))
     correction = 1 if correction is None else correction
     dim, keepdim = _dim_and_keepdim(meta)
-    y = reduce(ttnn.std if is_std else ttnn.var, x, dim, keepdim, compute_config, correction=correction == 1)
-    if correction not in (0, 1):  # ttnn supports only Bessel's correction
-        terms = reduced_size(x, dim)
-        factor = terms / (terms - correction) if terms > correction else math.inf
-        y = scaled(y, factor ** (0.5 if is_std else 1))
+    terms = reduced_size(x, dim)
+    is_bessel = correction == 1 < terms  # the only correction that ttnn supports
+    y = reduce(ttnn.std if is_std else ttnn.var, x, dim, keepdim, compute_config, correction=is_bessel)
+    if terms <= correction:  # torch divides by zero
+        y = ttnn.where(ttnn.gtz(y), math.inf, math.nan)
+    elif not is_bessel:
+        y = scaled(y, (terms / (terms - correction)) ** (0.5 if is_std else 1))
     return (y, reduce(ttnn.mean, x, dim, keepdim, compute_config)) if name.endswith("mean") else y
 
 
 @kernel("aten.logsumexp.default")
+@if_empty(-math.inf)
 def logsumexp(x: ttnn.Tensor, dim: Dims, _keepdim: bool, *, meta: Meta, compute_config: Any) -> ttnn.Tensor:
     return reshaped(log_sum_exp(cast(x, meta.dtype), dim, compute_config), meta.shape)
 
 
 @kernel("aten.cumsum.default", "aten.cumprod.default")
+@if_empty(0)
 @clone_aliased_results
 def cumulative(x: ttnn.Tensor, dim: int, *, meta: Meta, output_tensor: Output = None) -> ttnn.Tensor:
-    x = cast(x, meta.dtype)
+    x = in_computing_dtype(x, meta)
     function = getattr(ttnn, meta.op.split(".")[1])
-    return function(x, dim, **output_kwargs(output_tensor, x.dtype, x, keyword="out")) if meta.shape else x
+    if meta.shape:
+        is_final = meta.outputs[0].is_floating_point() or meta.outputs[0].dtype in (torch.int32, torch.int64)
+        x = function(x, dim, **output_kwargs(output_tensor if is_final else None, x.dtype, x, keyword="out"))
+    return from_computing_dtype(x, meta)
 
 
 @kernel("aten.prod.default", "aten.prod.dim_int")
+@if_empty(1)
 @clone_aliased_results
 def product(x: ttnn.Tensor, *_: Any, meta: Meta) -> ttnn.Tensor:
-    x, dim = cast(x, meta.dtype), meta.args.get("dim")
+    x, dim = in_computing_dtype(x, meta), meta.args.get("dim")
     if not len(x.shape):
-        return x
+        return from_computing_dtype(x, meta)
     if meta.outputs[0].is_floating_point():
         return reshaped(ttnn.prod(x, dim), meta.shape)
     if dim is None:
         x, dim = reshaped(x, [reduced_size(x, None)]), 0
     # ttnn multiplies integers only as a running product.
-    return reshaped(sliced(ttnn.cumprod(x, dim), dim, -1, None), meta.shape)
+    return from_computing_dtype(reshaped(sliced(ttnn.cumprod(x, dim), dim, -1, None), meta.shape), meta)
 
 
 def _norm(x: ttnn.Tensor, order: float, dim: Dims, keepdim: bool, config: Any) -> ttnn.Tensor:
@@ -109,6 +123,7 @@ def _norm(x: ttnn.Tensor, order: float, dim: Dims, keepdim: bool, config: Any) -
 
 
 @kernel("aten.linalg_vector_norm.default", "aten.norm.Scalar", "aten.norm.ScalarOpt_dim")
+@if_empty(0)
 def norm(x: ttnn.Tensor, order: float | None, *_: Any, meta: Meta, compute_config: Any) -> ttnn.Tensor:
     return _norm(cast(x, meta.dtype), 2 if order is None else order, *_dim_and_keepdim(meta), compute_config)
 

@@ -9,6 +9,7 @@ from opvary import Decline, Meta, kernel
 
 from ._copying import clone_aliased_results
 from ._movement import cast, constant, empty_result, full_like, is_empty, reshaped, rows, sliced, tiles
+from ._promotion import from_counts, is_float
 from ._writing import Output, output_kwargs
 
 _NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}
@@ -31,6 +32,19 @@ def gather(
 @kernel("aten.scatter.src", "aten.scatter.reduce", layout="row_major")
 @clone_aliased_results
 def scatter(
+    x: ttnn.Tensor,
+    dim: int,
+    index: ttnn.Tensor,
+    source: ttnn.Tensor,
+    reduce: str | None = None,
+    *,
+    meta: Meta,
+) -> ttnn.Tensor:
+    result = _scatter(x, dim, index, source, reduce)
+    return from_counts(result, meta) if reduce == "add" else result
+
+
+def _scatter(
     x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor, reduce: str | None = None
 ) -> ttnn.Tensor:
     if is_empty(index.shape):
@@ -54,31 +68,43 @@ def scatter_value(
     if is_empty(index.shape):
         return x
     value = bool(value) if meta.outputs[0].dtype == torch.bool else value
-    return scatter(x, dim, index, full_like(x, index.shape, value), reduce)
+    return scatter(x, dim, index, full_like(x, index.shape, value), reduce, meta=meta)
 
 
 @kernel("aten.scatter_add.default", layout="row_major")
-def scatter_add(x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor) -> ttnn.Tensor:
-    return scatter(x, dim, index, source, "add")
+def scatter_add(
+    x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor, *, meta: Meta
+) -> ttnn.Tensor:
+    return scatter(x, dim, index, source, "add", meta=meta)
 
 
 @kernel("aten.scatter_reduce.two", layout="row_major")
 @clone_aliased_results
 def scatter_reduce(
-    x: ttnn.Tensor, dim: int, index: ttnn.Tensor, source: ttnn.Tensor, reduce: str, include_self: bool
+    x: ttnn.Tensor,
+    dim: int,
+    index: ttnn.Tensor,
+    source: ttnn.Tensor,
+    reduce: str,
+    include_self: bool,
+    *,
+    meta: Meta,
 ) -> ttnn.Tensor:
     if is_empty(index.shape):
         return x
-    if x.dtype == ttnn.int32 and reduce not in ("sum", "prod"):
+    if not is_float(x.dtype) and reduce not in ("sum", "prod"):
         raise Decline(f"ttnn's scatter has no {reduce}, and its lowering here is for floats")
     if not include_self:
-        x = scatter(x, dim, index, full_like(x, index.shape, _NEUTRAL[reduce]))
+        neutral = _NEUTRAL[reduce]
+        if meta.outputs[0].dtype == torch.bool:
+            neutral = neutral > 0
+        x = _scatter(x, dim, index, full_like(x, index.shape, neutral))
     if reduce in _EXTREMES:
         return _scatter_extreme(x, dim, index, source, reduce)
-    total = scatter(x, dim, index, source, "multiply" if reduce == "prod" else "add")
+    total = scatter(x, dim, index, source, "multiply" if reduce == "prod" else "add", meta=meta)
     if reduce != "mean":
         return total
-    counts = scatter(full_like(x, x.shape, include_self), dim, index, full_like(x, index.shape, 1), "add")
+    counts = _scatter(full_like(x, x.shape, include_self), dim, index, full_like(x, index.shape, 1), "add")
     return ttnn.divide(tiles(total), ttnn.maximum(tiles(counts), 1.0))
 
 

@@ -6,6 +6,7 @@ import ttnn
 
 from opvary import Meta, kernel
 
+from ._empty import if_empty
 from ._movement import cast, reshaped
 from ._reducing import reduce
 from ._writing import Output, memory_kwargs, output_kwargs
@@ -17,6 +18,7 @@ def _as_matrix(x: ttnn.Tensor, dim: int) -> tuple[ttnn.Tensor, int]:
 
 
 @kernel("aten._softmax.default")
+@if_empty(0)
 def softmax(
     x: ttnn.Tensor,
     dim: int,
@@ -26,20 +28,22 @@ def softmax(
     compute_config: Any,
     output_tensor: Output = None,
 ) -> ttnn.Tensor:
-    return ttnn.softmax(
-        cast(x, meta.dtype), dim, compute_kernel_config=compute_config, **memory_kwargs(output_tensor)
-    )
+    x = reshaped(cast(x, meta.dtype), meta.shape or [1])  # ttnn refuses a tensor with no dimensions
+    y = ttnn.softmax(x, dim, compute_kernel_config=compute_config, **memory_kwargs(output_tensor))
+    return reshaped(y, meta.shape)
 
 
 @kernel("aten._safe_softmax.default")
+@if_empty(0)
 def safe_softmax(x: ttnn.Tensor, dim: int, *, meta: Meta, compute_config: Any) -> ttnn.Tensor:
     """Compute a softmax in which a fully masked row gives zeros."""
     x = cast(x, meta.dtype)
     is_masked = ttnn.isneginf(reduce(ttnn.max, x, dim, True, compute_config))
-    return ttnn.where(is_masked, 0.0, ttnn.softmax(x, dim, compute_kernel_config=compute_config))
+    return ttnn.where(is_masked, 0.0, softmax(x, dim, False, meta=meta, compute_config=compute_config))
 
 
 @kernel("aten._log_softmax.default")
+@if_empty(0)
 def log_softmax(
     x: ttnn.Tensor,
     dim: int,
@@ -56,6 +60,7 @@ def log_softmax(
 
 
 @kernel("aten._softmax_backward_data.default", "aten._log_softmax_backward_data.default")
+@if_empty(0)
 def softmax_backward(
     gradient: ttnn.Tensor,
     y: ttnn.Tensor,

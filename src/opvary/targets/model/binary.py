@@ -21,6 +21,31 @@ _BINARY: dict[str, Function] = {name: getattr(torch, name) for name in _TORCH_NA
     "floor_div": torch.floor_divide,
 }
 _WITHOUT_OUTPUT_TENSOR = ("fmod", "atan2", "hypot", "floor_div")
+_ONLY_FLOATS = ("pow", "logaddexp", "logaddexp2", "atan2", "hypot", "xlogy")
+_DIVISIONS = ("divide", "floor_div", "fmod")
+_COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
+
+
+def _check_dtype(name: str, operand: Operand) -> None:
+    """Refuse an operand whose dtype `ttnn.<name>` does not take."""
+    if not isinstance(operand, Tensor):
+        return
+    refused = {
+        DataType.UINT8: name not in _COMPARISONS,
+        DataType.UINT16: name in (*_ONLY_FLOATS, *_DIVISIONS, "remainder", "maximum", "minimum", "addcmul"),
+        DataType.UINT32: name in (*_ONLY_FLOATS, *_DIVISIONS),
+        DataType.INT32: name in _ONLY_FLOATS,
+    }
+    is_refused = refused.get(operand.dtype, name.startswith("bitwise"))
+    require(not is_refused, f"{name} does not take {operand.dtype.value}")
+
+
+def _check_ternary(name: str, *operands: Operand) -> None:
+    """Refuse the tensors that ttnn's ops of three operands do not take."""
+    for tensor in operands:
+        if isinstance(tensor, Tensor):
+            require(tensor.layout == Layout.TILE, f"{name} takes only tiles")
+            require(tensor.logical_volume(), f"{name} does not take a tensor with no elements")
 
 
 def _combine(
@@ -51,7 +76,7 @@ def _provide_binary(name: str, function: Function) -> None:
     def run(input_tensor_a: Tensor, input_tensor_b: Operand, *, dtype: DataType | None = None) -> Tensor:
         if not isinstance(input_tensor_a, Tensor):
             raise TypeError(f"the first operand of ttnn.{name} must be a tensor")
-        require(not (name.startswith("bitwise") and input_tensor_a.dtype.is_float), f"{name} takes integers")
+        _check_dtype(name, input_tensor_a)
         return _combine(function, input_tensor_a, input_tensor_b, dtype=dtype)
 
 
@@ -68,6 +93,7 @@ def multiply(
     dtype: DataType | None = None,
 ) -> Tensor:
     require_accurate("multiply", fast_and_approximate_mode)
+    _check_dtype("multiply", input_tensor_a)
     return _combine(torch.mul, input_tensor_a, input_tensor_b, dtype=dtype)
 
 
@@ -81,6 +107,7 @@ def divide(
     dtype: DataType | None = None,
 ) -> Tensor:
     require_accurate("divide", fast_and_approximate_mode)
+    _check_dtype("divide", input_tensor_a)
     if rounding_mode is None and not input_tensor_a.dtype.is_float:
         dtype = dtype or DataType.FLOAT32
     return _combine(
@@ -90,6 +117,8 @@ def divide(
 
 @provide("pow", into="output_tensor")
 def power(input_tensor: Operand, exponent: Operand) -> Tensor:
+    if isinstance(exponent, Tensor):
+        _check_dtype("pow", exponent)
     return _combine(torch.pow, input_tensor, exponent)
 
 
@@ -105,6 +134,8 @@ def subalpha(input_tensor_a: Tensor, input_tensor_b: Tensor, alpha: float) -> Te
 
 @provide("addcmul", into="output_tensor")
 def addcmul(input_a: Tensor, input_b: Tensor, input_c: Tensor, *, value: float = 1.0) -> Tensor:
+    _check_dtype("addcmul", input_a)
+    _check_ternary("addcmul", input_a, input_b, input_c)
     return _combine(lambda a, b, c: a + value * b * c, input_a, input_b, input_c)
 
 
@@ -123,6 +154,8 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 def clamp(input_tensor: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     bounds = {name: bound for name, bound in (("min", min), ("max", max)) if bound is not None}
     require(bounds, "clamp needs a bound")
+    for bound in bounds.values():
+        _check_dtype("minimum", bound)
     return _combine(
         lambda x, *limits: x.clamp(**dict(zip(bounds, limits, strict=True))), input_tensor, *bounds.values()
     )
@@ -132,6 +165,7 @@ def clamp(input_tensor: Tensor, min: Operand | None = None, max: Operand | None 
 def where(predicate: Tensor, true_value: Operand, false_value: Operand) -> Tensor:
     """Select by `predicate`, in the dtype of the first value that is a tensor, or else the predicate's."""
     choices: list[Any] = [true_value, false_value]
+    _check_ternary("where", predicate, *choices)
     if not any(isinstance(choice, Tensor) for choice in choices):
         choices[0] = predicate.like(torch.tensor(true_value))
     return _combine(

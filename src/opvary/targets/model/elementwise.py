@@ -134,6 +134,7 @@ def _provide_unary(name: str, function: Function, defaults: dict[str, Any]) -> N
     def run(input_tensor: Tensor, *args: Any, **named: Any) -> Tensor:
         if name in _WITH_FAST_MODE:
             require_accurate(name, named.pop("fast_and_approximate_mode", False))
+        require(name != "logical_not" or input_tensor.dtype != DataType.UINT8, f"{name} does not take uint8")
         values = widened_values(input_tensor) if name in _ANY_DTYPE else float_values(input_tensor, name)
         parameters = _bind_parameters(name, defaults, args, named)
         return _apply(lambda x: function(x, *parameters), input_tensor, values)

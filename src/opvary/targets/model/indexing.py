@@ -58,6 +58,9 @@ def embedding_bw(
 @provide("gather", into="out")
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     require(input.layout == index.layout, "the input and the index must have the same layout")
+    if input.layout == Layout.TILE:
+        require(input.dtype != DataType.UINT8, "gather does not take uint8 in tiles")
+        require(len(input.shape) != 1, "gather does not take a vector in tiles")
     return input.like(input.values.gather(dim, _positions(index, input.shape[dim], _UNSIGNED)))
 
 
@@ -69,6 +72,9 @@ def scatter(input: Tensor, dim: int, index: Tensor, src: Tensor, *, reduce: str 
         is_long = tensor.dtype in (DataType.INT32, DataType.UINT32) and tensor.shape[dim] > 256
         is_refused = tensor.layout == Layout.TILE and (is_long or tensor.dtype == DataType.FLOAT32)
         require(not is_refused, "scatter takes float32, and int32 rows beyond 256, only in rows")
+    require(len(input.shape) > 0, "scatter does not take a tensor with no dimensions")
+    if input.layout == Layout.TILE:
+        input.require_tilizable()
     positions = _positions(index, input.shape[dim], (*_UNSIGNED, DataType.INT32, DataType.UINT8))
     if reduce is None:
         return input.like(input.values.scatter(dim, positions, src.values))
@@ -87,6 +93,9 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 @provide("index_fill")
 def index_fill(input: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
     require(input.layout == Layout.ROW_MAJOR and dim >= 0, "index_fill takes rows, and a dim from the front")
+    require(
+        input.dtype.is_float or input.dtype == DataType.INT32, f"index_fill does not take {input.dtype.value}"
+    )
     return input.like(input.values.index_fill(dim, _positions(index, input.shape[dim], _UNSIGNED), value))
 
 
@@ -114,7 +123,8 @@ def sort(input_tensor: Tensor, dim: int = -1, descending: bool = False) -> list[
 def topk(
     input_tensor: Tensor, k: int = 32, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Tensor]:
-    require(input_tensor.dtype.is_float and input_tensor.layout == Layout.TILE, "topk takes floats in tiles")
+    takes_dtype = input_tensor.dtype in (DataType.BFLOAT16, DataType.BFLOAT8_B)
+    require(takes_dtype and input_tensor.layout == Layout.TILE, "topk takes bfloat16 or bfloat8_b in tiles")
     return _with_indices(input_tensor, dim, input_tensor.values.topk(k, dim, largest))
 
 

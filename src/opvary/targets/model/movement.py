@@ -11,6 +11,10 @@ from opvary.targets.model.tensor import Tensor
 from opvary.targets.model.types import DataType, Layout, MemoryConfig, Shape
 
 
+def _refuse_uint8(tensor: Tensor, name: str) -> None:
+    require(not tensor.on_device or tensor.dtype != DataType.UINT8, f"{name} does not take uint8")
+
+
 @provide("reshape", on_device=False)
 def reshape(
     input_tensor: Tensor,
@@ -33,6 +37,8 @@ def reshape(
         return view.placed_in(memory_config) if memory_config else view
     if input_tensor.on_device:
         device_ops.append("reshape")
+        is_narrow = input_tensor.dtype in (DataType.UINT8, DataType.UINT16)
+        require(not is_narrow, f"a reshape that moves data does not take {input_tensor.dtype.value}")
         result.with_padding(input_tensor.padding if pad_value is None else pad_value)
     return result
 
@@ -85,6 +91,7 @@ def unsqueeze_to_4d(tensor: Tensor) -> Tensor:
 @provide("fill_implicit_tile_padding")
 def fill_implicit_tile_padding(input_tensor: Tensor, fill_value: float) -> Tensor:
     require(input_tensor.layout == Layout.TILE, "only tiles have implicit padding")
+    _refuse_uint8(input_tensor, "fill_implicit_tile_padding")
     input_tensor.padding = fill_value  # in place, as in ttnn
     return input_tensor
 
@@ -124,6 +131,8 @@ def permute(input_tensor: Tensor, dims: Sequence[int], *, pad_value: float = 0.0
 
 @provide("transpose")
 def transpose(input_tensor: Tensor, dim1: int, dim2: int, *, pad_value: float = 0.0) -> Tensor:
+    min_rank = 2 if input_tensor.layout == Layout.TILE else 1
+    require(len(input_tensor.shape) >= min_rank, "the tensor has too few dimensions to be transposed")
     values = input_tensor.values.transpose(dim1, dim2)
     if (dim1 - dim2) % max(values.ndim, 1) == 0:
         return input_tensor.alias()
@@ -149,9 +158,18 @@ def slice_(
     if source.ndim > 1 and any(end > size for end, size in zip(slice_end, source.shape, strict=True)):
         source = input_tensor.padded_values
     values = source[tuple(map(slice, slice_start, slice_end, steps))]
+    if values.shape != tuple(input_tensor.shape):
+        _check_tile_cut(input_tensor, slice_start, is_strided=set(steps) != {1})
     if pad_value is None:
         pad_value = _left_in_tiles(input_tensor, slice_start, values.shape) if set(steps) == {1} else 0
     return _with_padding(input_tensor, values, pad_value)
+
+
+def _check_tile_cut(tensor: Tensor, start: Sequence[int], *, is_strided: bool = False) -> None:
+    """Check a slice from `start`, which ttnn takes through rows unless it can copy whole tiles."""
+    copies_tiles = len(start) > 1 and not is_strided and not any(first % 32 for first in list(start)[-2:])
+    if tensor.layout == Layout.TILE and not copies_tiles:
+        tensor.require_tilizable()
 
 
 def _left_in_tiles(tensor: Tensor, start: Sequence[int], shape: Sequence[int]) -> float:
@@ -180,6 +198,10 @@ def split(input_tensor: Tensor, split_size: int | Sequence[int], dim: int = 0) -
     sizes = split_size if isinstance(split_size, int) else list(split_size)
     parts = torch.split(input_tensor.values, sizes, dim)
     require(all(part.shape[dim] for part in parts), "every part of a split must have elements")
+    start = [0] * len(input_tensor.shape)
+    for part in parts[:-1]:
+        start[dim] += part.shape[dim]
+        _check_tile_cut(input_tensor, start)
     return [input_tensor.alias_or_like(part) for part in parts]
 
 
@@ -193,7 +215,11 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     require(len({tensor.dtype for tensor in tensors}) == 1, "all tensors must have the same dtype")
     require(len({tensor.layout for tensor in tensors}) == 1, "all tensors must have the same layout")
     require(len({len(tensor.shape) for tensor in tensors}) == 1, "all tensors must have the same rank")
-    return tensors[0].alias_or_like(torch.cat([tensor.values for tensor in tensors], dim))
+    values = torch.cat([tensor.values for tensor in tensors], dim)
+    is_padded = any(tensor.shape[dim] != tensor.padded_shape[dim] for tensor in tensors)
+    if is_padded and len(tensors) > 1:  # ttnn then joins them as rows
+        tensors[0].require_tilizable()
+    return tensors[0].alias_or_like(values)
 
 
 @provide("stack")
@@ -203,19 +229,25 @@ def stack(input_tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 @provide("repeat")
 def repeat(input_tensor: Tensor, repeat_dims: Sequence[int]) -> Tensor:
-    return input_tensor.alias_or_like(
-        input_tensor.values.repeat((1,) * (len(input_tensor.shape) - len(repeat_dims)) + tuple(repeat_dims))
-    )
+    repeats = (1,) * (len(input_tensor.shape) - len(repeat_dims)) + tuple(repeat_dims)
+    require(repeats, "repeat does not take a tensor with no dimensions")
+    if any(times != 1 for times in repeats):
+        _refuse_uint8(input_tensor, "repeat")
+    return input_tensor.alias_or_like(input_tensor.values.repeat(repeats))
 
 
 @provide("repeat_interleave")
 def repeat_interleave(input_tensor: Tensor, repeats: int, dim: int) -> Tensor:
+    require(len(input_tensor.shape) > 1 or repeats == 1, "repeat_interleave needs two dimensions")
     return input_tensor.alias_or_like(input_tensor.values.repeat_interleave(repeats, dim))
 
 
 @provide("expand", "experimental.broadcast_to")
 def expand(input_tensor: Tensor, output_shape: Sequence[int]) -> Tensor:
-    return input_tensor.alias_or_like(input_tensor.values.expand(tuple(output_shape)).contiguous())
+    values = input_tensor.values.expand(tuple(output_shape))
+    if values.numel() != input_tensor.logical_volume():
+        _refuse_uint8(input_tensor, "expand")
+    return input_tensor.alias_or_like(values.contiguous())
 
 
 @provide("pad")
@@ -231,6 +263,7 @@ def pad(
     sides = [side for pair in reversed(padding) for side in pair]
     values = torch.nn.functional.pad(input_tensor.host_values, sides, value=value)
     if input_tensor.on_device and any(sides):
+        _refuse_uint8(input_tensor, "pad")
         input_tensor.with_padding(value)  # ttnn first fills the input's own tiles, in place
     return _with_padding(input_tensor, values, value)
 
@@ -241,6 +274,10 @@ def roll(input_tensor: Tensor, shifts: int | Sequence[int], dim: int | Sequence[
     steps = shifts if isinstance(shifts, int) else tuple(shifts)
     if steps in (0, (0,)):
         return input_tensor.alias()
+    if input_tensor.layout == Layout.TILE:
+        input_tensor.require_tilizable()
+    if dim is None and values.ndim > 1:  # ttnn flattens the tensor first
+        _refuse_uint8(input_tensor, "roll")
     dims = dim if dim is None or isinstance(dim, int) else tuple(dim)
     return input_tensor.like(values.roll(steps) if dims is None else values.roll(steps, dims))
 
@@ -256,4 +293,9 @@ def triu(input_tensor: Tensor, *, diagonal: int = 0) -> Tensor:
 
 
 def _masked(tensor: Tensor, mask: torch.Tensor) -> Tensor:
+    require(tensor.layout == Layout.TILE, "the tensor must be in the tile layout")
+    require(
+        tensor.dtype not in (DataType.UINT8, DataType.UINT16),
+        f"a triangle of {tensor.dtype.value} is refused",
+    )
     return tensor.like(tensor.values.masked_fill(mask == 0, 0))

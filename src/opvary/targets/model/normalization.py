@@ -36,6 +36,7 @@ def _provide_row_norm(name: str, subtract_mean: bool) -> None:
     ) -> Tensor:
         refuse_low_fidelity(compute_kernel_config)
         x = tiled_floats(input_tensor)
+        require(x.ndim > 0 or not subtract_mean, f"{name} does not take a tensor with no dimensions")
         x = x if residual_input_tensor is None else x + tiled_floats(residual_input_tensor)
         x = x - x.mean(-1, keepdim=True) if subtract_mean else x
         y = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()

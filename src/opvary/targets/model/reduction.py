@@ -89,6 +89,9 @@ def prod(input_tensor: Tensor, dim: int | None = None, keepdim: bool = False) ->
 @provide("argmax")
 def argmax(input_tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     require(dim is not None or input_tensor.layout == Layout.ROW_MAJOR, "without a dim, it must be row-major")
+    dtype = input_tensor.dtype
+    takes_integers = input_tensor.layout == Layout.ROW_MAJOR and dtype != DataType.UINT8
+    require(dtype.is_float or takes_integers, f"argmax does not take {dtype.value} in this layout")
     return Tensor(input_tensor.values.argmax(dim, keepdim), DataType.UINT32, Layout.ROW_MAJOR)
 
 
@@ -99,6 +102,7 @@ def _provide_cumulative(name: str) -> None:
     ) -> Tensor:
         require(input.layout == Layout.TILE, "the tensor must be in the tile layout")
         dtype = dtype or input.dtype
+        require(dtype != DataType.UINT8, f"{name} does not take uint8")
         values = input.values.to(torch.float32 if dtype.is_float else torch.int64)
         flipped = [dim] if reverse_order else []
         return packed(getattr(values.flip(flipped), name)(dim).flip(flipped), dtype)

@@ -26,6 +26,7 @@ def softmax(
     numeric_stable: bool = True,
 ) -> Tensor:
     values = tiled_floats(input_tensor)
+    require(values.ndim > 0, "softmax does not take a tensor with no dimensions")
     if values.numel() == 0:
         return input_tensor
     powers = _exponentials(values, dim, input_tensor.dtype) if numeric_stable else values.exp()
@@ -35,7 +36,17 @@ def softmax(
 @provide("moreh_logsoftmax", into="output_tensor")
 def log_softmax(input_tensor: Tensor, dim: int, *, compute_kernel_config: Compute | None = None) -> Tensor:
     refuse_low_fidelity(compute_kernel_config)
+    require(input_tensor.logical_volume(), "ttnn crashes on the log-softmax of a tensor with no elements")
     return packed(tiled_floats(input_tensor).log_softmax(dim), input_tensor.dtype)
+
+
+def _backward_operands(*tensors: Tensor) -> list[torch.Tensor]:
+    require(
+        all(tensor.dtype != DataType.FLOAT32 for tensor in tensors),
+        "a softmax's gradient does not take float32",
+    )
+    require(tensors[0].logical_volume(), "ttnn crashes on the gradient of a softmax with no elements")
+    return [tiled_floats(tensor) for tensor in tensors]
 
 
 @provide("moreh_softmax_backward", into="input_grad_tensor")
@@ -47,7 +58,7 @@ def softmax_backward(
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
     refuse_low_fidelity(compute_kernel_config)
-    y, gradient = tiled_floats(output_tensor), tiled_floats(output_grad_tensor)
+    y, gradient = _backward_operands(output_tensor, output_grad_tensor)
     return packed(y * (gradient - (y * gradient).sum(dim, keepdim=True)), output_tensor.dtype)
 
 
@@ -60,7 +71,7 @@ def log_softmax_backward(
     compute_kernel_config: Compute | None = None,
 ) -> Tensor:
     refuse_low_fidelity(compute_kernel_config)
-    y, gradient = tiled_floats(output_tensor), tiled_floats(output_grad_tensor)
+    y, gradient = _backward_operands(output_tensor, output_grad_tensor)
     return packed(gradient - y.exp() * gradient.sum(dim, keepdim=True), output_tensor.dtype)
 
 

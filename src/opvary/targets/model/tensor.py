@@ -147,6 +147,10 @@ class Tensor(PartlyModelled):
         require(self.on_device, "the tensor must be on the device")
         return self.host_values
 
+    def require_tilizable(self) -> None:
+        """Refuse uint8, for an op that makes tiles out of rows on the device."""
+        require(not self.on_device or self.dtype != DataType.UINT8, "ttnn cannot tilize uint8")
+
     def like(
         self, values: torch.Tensor, dtype: DataType | None = None, layout: Layout | None = None
     ) -> Tensor:
@@ -307,6 +311,9 @@ def to_layout(
         return tensor.placed_in(memory_config) if memory_config else tensor.alias()
     if tensor.on_device and layout != tensor.layout:
         device_ops.append("to_layout")
+        require(len(tensor.shape) < 2 or tensor.shape[-1], "ttnn crashes on a tensor of width 0")
+        if layout == Layout.TILE:
+            tensor.require_tilizable()
     unpacked = tensor.dtype.is_block and layout == Layout.ROW_MAJOR
     return tensor.like(tensor.host_values, dtype or (DataType.BFLOAT16 if unpacked else None), layout)
 
