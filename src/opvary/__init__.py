@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from opvary.errors import UserError
     from opvary.kernel_api.registry import Decline, Meta, decomposed, helper, kernel
     from opvary.ops import op
+    from opvary.programs.live.block import Check as check
 
 __version__ = "0.1.0"
-__all__ = ["Decline", "Meta", "UserError", "Variation", "assert_right", "capture", "decomposed"]
+__all__ = ["Decline", "Meta", "UserError", "Variation", "assert_right", "capture", "check", "decomposed"]
 __all__ += ["helper", "judge", "kernel", "load_run", "op", "run"]
 
 _DEFINING_MODULES = {
@@ -36,6 +37,8 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name == "capture":  # a package that can be called
         return import_module("opvary.capture")
+    if name == "check":
+        return import_module("opvary.programs.live.block").Check
     if name not in _DEFINING_MODULES:
         raise AttributeError(f"module 'opvary' has no attribute {name!r}")
     return getattr(import_module(_DEFINING_MODULES[name]), name)

@@ -57,7 +57,7 @@ class ProgressMeter:
         if not self._done:
             return
         now, share = time.monotonic(), self._done / max(self._total, self._done)
-        left = _duration_text((now - self._started) * (1 / share - 1))
+        left = duration_text((now - self._started) * (1 / share - 1))
         status = f"{position or format(share, '.0%')}, about {left} left"
         self._bar.update(self._task, completed=share, status=status)
         if self._bar.disable and share < 1 and now >= self._next_line:
@@ -65,7 +65,7 @@ class ProgressMeter:
             self._log(f"{self._stage}: {status}")
 
 
-def _duration_text(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.0f} s"
     if seconds < 90 * 60:

@@ -26,7 +26,7 @@ _COMMANDS_BY_TASK = {
         "coverage": "show which of the ops that you need have a kernel",
     },
     "Check a model or a ttnn program": {
-        "check": "say what works, and what blocks the rest",
+        "check": "say what works, what blocks the rest, and which line spoils a port",
         "impact": "measure what the kernels' errors do to a model's output",
         "exec": "run any command on a chosen target",
     },
@@ -85,6 +85,11 @@ def _run_command(name: str, words: list[str]) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     module.configure(parser)
+    if (
+        parser.get_default("command") is not None and "--" in words
+    ):  # argparse would take a word of it as MODEL
+        parser.set_defaults(command=words[words.index("--") + 1 :])
+        words = words[: words.index("--")]
     args, unused = parser.parse_known_args(words)
     if flags := [word.partition("=")[0] for word in unused if word.startswith("-") and word != "--"]:
         raise UserError(f"`opvary {name}` has no option {', '.join(flags)}; see `opvary {name} --help`")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opvary.data.failures import advice, group_failures
+from opvary.data.failures import advice, group_failures, summarize_result
 from opvary.data.result import FAILING, RIGHT, Result
 from opvary.data.variation import TTNN, Variation, by_phase, namespace_of
 from opvary.groups import group_by
@@ -52,16 +52,18 @@ class Evidence:
 def evidence_for(variation: Variation, validated: Result | None, computed: Result | None) -> Evidence:
     """Combine a variation's results from the mock device and from the computing target.
 
-    Real ttnn takes precedence over the `model` target, and checked values over mere acceptance.
+    Real ttnn takes precedence over the `model` target, and checked values over mere acceptance. A hazard
+    is right in the context that the model gives it.
     """
     is_real = computed is not None and computed.target != "model"
-    if computed and is_real and computed.outcome in RIGHT:
+    is_right = computed is not None and (computed.outcome in RIGHT or computed.is_hazard)
+    if is_real and is_right:
         return Evidence(variation, "verified", computed)
     by_precedence = (computed, validated) if is_real else (validated, computed)
     for result in by_precedence:
-        if result and result.outcome in _BLOCKING:
+        if result and result.outcome in _BLOCKING and not result.is_hazard:
             return Evidence(variation, "blocked", result)
-    if computed and computed.outcome in RIGHT:
+    if is_right:
         return Evidence(variation, "predicted", computed)
     skipped = computed.outcome if computed else None
     if computed and is_real and computed.outcome == "unjudged":
@@ -92,12 +94,21 @@ def summary(model: str, evidence_list: Sequence[Evidence], about: Mapping[str, A
         _group_row(group, by_id, phases) | {"mend": group[0].mend or "", "advice": advice(group[0])}
         for group in group_by(imprecise, lambda result: (result.op, result.target, advice(result))).values()
     ]
+    hazards = [
+        hazard_row(group.results, _modules_of([by_id[result.id] for result in group.results]))
+        for group in group_failures(
+            result for result in results if result.is_hazard and by_id[result.id].status != "blocked"
+        )
+    ]
     answer = {
         "model": model,
         **_totals_by_status(evidence_list),
         "phases": {name: _totals_by_status(part) for name, part in phases.items()},
         "blockers": _most_calls_first(blockers),
         "imprecise": _most_calls_first(advised),
+        "hazards": hazards,
+        "culprit": None,
+        "values_checked": False,
         "errors": [
             {"id": result.id, "message": result.message} for result in results if result.outcome == "error"
         ],
@@ -114,7 +125,55 @@ def summary(model: str, evidence_list: Sequence[Evidence], about: Mapping[str, A
         "partial": _why_partial(about),
         "is_ttnn": all(namespace_of(evidence.variation.op) == TTNN for evidence in evidence_list),
     }
+    if answer["is_ttnn"]:
+        answer["culprit"] = _first_refusal([by_id[result.id] for result in blocked])
     return {"verdict": _verdict_sentence(answer), **answer}
+
+
+def hazard_row(results: Sequence[Result], modules: Mapping[str, int]) -> dict[str, Any]:
+    """Describe a fault that needs a context which the model was not seen to give it."""
+    first = results[0]
+    return {
+        "op": first.op,
+        "signature": first.signature,
+        "target": first.target,
+        "message": summarize_result(first),
+        "modules": dict(modules),
+        "ids": [result.id for result in results],
+    }
+
+
+def hazard_text(row: dict[str, Any]) -> str:
+    where = f" in {truncated_list(filter(None, row['modules']), 2)}" if any(row["modules"]) else ""
+    return f"{row['op']}{_predicted_suffix(row)}{where}: {row['message']}"
+
+
+def counts_text(answer: dict[str, Any]) -> str:
+    """Return how many variations have each status, as in `3 verified, 1 blocked`."""
+    return ", ".join(
+        f"{answer[name]['variations']:,} {name}" for name in _STATUSES if answer[name]["variations"]
+    )
+
+
+def _first_refusal(blocked: Sequence[Evidence]) -> dict[str, Any] | None:
+    """Return the first call of a ttnn program that ttnn does not run, which no values could change."""
+    for evidence in blocked:
+        file, _, line = next(iter(evidence.variation.modules), "").rpartition(":")
+        if evidence.result and evidence.result.outcome != "wrong" and line.isdecimal():
+            message = formatting.first_line(evidence.result.message)
+            return {
+                "kind": "wrong",
+                "op": evidence.result.op,
+                "file": file,
+                "line": int(line),
+                "message": message,
+            }
+    return None
+
+
+def _modules_of(evidence_list: Sequence[Evidence]) -> dict[str, int]:
+    modules = sum((Counter(evidence.variation.modules) for evidence in evidence_list), Counter[str]())
+    return dict(modules.most_common())
 
 
 def _stop_reason(about: Mapping[str, Any]) -> str | None:
@@ -175,14 +234,13 @@ def _group_row(
     results = sorted(results, key=lambda result: result.target == "model")
     first, ids = results[0], [result.id for result in results]
     evidence_list = [by_id[name] for name in ids]
-    modules = sum((Counter(evidence.variation.modules) for evidence in evidence_list), Counter[str]())
     return {
         "op": first.op,
         "outcome": first.outcome,
         "target": first.target,
         **_amounts(evidence_list),
         "message": formatting.first_line(first.message),
-        "modules": dict(modules.most_common()),
+        "modules": _modules_of(evidence_list),
         "ids": ids,
         "phases": [
             name for name, part in phases.items() if any(evidence.variation.id in ids for evidence in part)
@@ -271,6 +329,10 @@ def write_summary(out: Document, answer: dict[str, Any]) -> None:
         out.heading("Right, but imprecise at these settings", style="warn")
     for row in answer["imprecise"]:
         out.item(f"{row['op']}{_predicted_suffix(row)}: {_amounts_text(row)}; {row['advice']}")
+    if answer["hazards"]:
+        out.heading("Hazards: right here, but wrong in another context", style="warn")
+    for row in out.first(answer["hazards"], _MAX_BLOCKERS, ", which --json lists"):
+        out.item(hazard_text(row))
     if answer["errors"]:
         first = answer["errors"][0]
         out.heading(f"Untested after an error: {len(answer['errors']):,}", style="warn")
@@ -286,7 +348,13 @@ def write_summary(out: Document, answer: dict[str, Any]) -> None:
         out.line(
             f"Not recorded, and so not checked: {calls} of {name}, at {truncated_list(lines, 3)}.", "warn"
         )
-    if not answer["is_ttnn"]:
+    if answer["is_ttnn"]:
+        out.line(
+            "The program's own values were not checked, and neither were porting mistakes. For that, check the "
+            "program itself on sim or a card.",
+            "warn",
+        )
+    else:
         out.line(
             "These are results for ATen calls. For a model that is ported by hand, check ttnn:FILE.py:FUNCTION.",
             "dim",

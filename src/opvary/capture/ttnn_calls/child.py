@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -23,20 +24,37 @@ _EVENT_FUNCTIONS = ("record_event", "wait_for_event", "event_synchronize")
 # A graph capture keeps about 21 kB for each call until it ends.
 _CALLS_PER_CAPTURE = 500
 _never_closed = ExitStack()  # the hooks stay until the process exits
+_closed_at_exit = ExitStack()
 
 
-def start(target: str, arch: str, cache: str | None, journal: str | None, dispatches: bool) -> None:
+def start(
+    target: str,
+    arch: str,
+    cache: str | None,
+    journal: str | None,
+    dispatches: bool,
+    startup: tuple[str, dict[str, Any]] | None = None,
+) -> None:
     """Arrange for `import ttnn` to use `target`, and to record its calls in the folder `journal`, if given.
 
     `cache` is the folder for compiled kernels. On `dry`, kernels are compiled only if `dispatches` is true.
+    `startup` names a module whose `start(ttnn, cleanup, **keywords)` is called once ttnn is imported.
     """
+
+    def start_module(ttnn: ModuleType) -> None:
+        if startup:
+            import_module(startup[0]).start(ttnn, _closed_at_exit, **startup[1])
+            atexit.register(finish)
+
     if target == "model":
         sys.meta_path.insert(0, _ModelTargetFinder(arch))
+        when_imported(start_module, _never_closed)
         return
 
     def hook(ttnn: ModuleType) -> None:
+        start_module(ttnn)  # first, so that its listeners run outermost
         if target == "dry" and not dispatches:
-            _NoDispatch(ttnn)
+            NoDispatch(ttnn)
         if journal:
             from opvary.capture.ttnn_calls.journal import JournalWriter
             from opvary.capture.ttnn_calls.recorder import TtnnRecorder
@@ -48,6 +66,11 @@ def start(target: str, arch: str, cache: str | None, journal: str | None, dispat
             Interceptor(ttnn, lambda call, proceed: None).functions(_TRACE_FUNCTIONS + _EVENT_FUNCTIONS)
 
     when_imported(hook, _never_closed, before=lambda: _claim_kernel_cache(Path(str(cache))))
+
+
+def finish() -> None:
+    """Close what the startup module began. A process that ends with `os._exit` must call this itself."""
+    _closed_at_exit.close()
 
 
 def _claim_kernel_cache(slot: Path) -> None:
@@ -83,7 +106,7 @@ class _ModelTargetFinder:
         """Do nothing, since `create_module` returns the complete module."""
 
 
-class _NoDispatch:
+class NoDispatch:
     """Runs ttnn's operations in a graph capture without dispatch, which checks each call and compiles nothing."""
 
     def __init__(self, ttnn: Any) -> None:
@@ -91,7 +114,7 @@ class _NoDispatch:
         self._is_capturing = False
         self._calls = 0
         self._nested_captures = 0  # the program's own, which must end before this one does
-        interceptor = Interceptor(ttnn, self._on_call)
+        interceptor = Interceptor(ttnn, self.on_call)
         interceptor.operations()
         interceptor.functions(CLOSERS)
         interceptor.functions(
@@ -99,7 +122,7 @@ class _NoDispatch:
         )
         atexit.register(self._end_capture)
 
-    def _on_call(self, call: TtnnCall, proceed: Callable[[], Any]) -> Any:
+    def on_call(self, call: TtnnCall, proceed: Callable[[], Any]) -> Any:
         name = call.name.rpartition(".")[2]
         is_graph_function = call.name.startswith("ttnn.graph.")
         if threading.current_thread() is not threading.main_thread():

@@ -26,6 +26,7 @@ from opvary.targets.environment import CacheSlot, environment
 _STARTUP = Path(__file__).with_name("startup")
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3  # for a ttnn call to end, once the command is interrupted
+_CLEANUP_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,19 @@ class CommandResult:
     counter: CallCounter
 
 
+class Monitor:
+    """Watches a command while it runs. `startup` is as for `child.start`."""
+
+    def __init__(self, startup: tuple[str, dict[str, Any]] | None = None) -> None:
+        self.startup = startup
+        self.variables: dict[str, str] = {}  # added to the command's environment
+        self.is_interrupted = False
+
+    def poll(self, process: subprocess.Popen[bytes]) -> bool:
+        """Look at the command, about twice a second, and return whether to kill it."""
+        return False
+
+
 def run_command(
     words: Sequence[str],
     target: str,
@@ -44,6 +58,7 @@ def run_command(
     on_calls: Callable[[CallCounter], object] | None = None,
     compiles: bool = False,
     stdout: Any = None,
+    monitor: Monitor | None = None,
 ) -> CommandResult:
     """Run a command on `target` and wait for it to end.
 
@@ -61,6 +76,9 @@ def run_command(
             cleanup.callback(slot.release)
             settings["cache"] = str(slot.path)
         variables = _program_environment(target, arch, compiles=compiles)
+        if monitor:
+            settings["startup"] = monitor.startup
+            variables |= monitor.variables
         variables.setdefault("TT_METAL_LOGS_PATH", str(folder))  # the default is the current folder
         variables["OPVARY_EXEC"] = json.dumps(settings | {"journal": str(folder) if on_calls else None})
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), variables.get("PYTHONPATH")]))
@@ -80,8 +98,15 @@ def run_command(
             if on_calls and len(journal.counter) > reported:
                 reported = len(journal.counter)
                 on_calls(journal.counter)
-            if time.monotonic() > interrupts.deadline and journal.counter.unfinished_calls():
+            is_overdue = time.monotonic() > interrupts.deadline
+            if (is_overdue and journal.counter.unfinished_calls()) or (monitor and monitor.poll(process)):
                 interrupts.kill()
+            elif (
+                is_overdue and monitor
+            ):  # the signal may have reached only opvary, which still owes an answer
+                interrupts.pass_on()
+        if monitor:
+            monitor.is_interrupted = interrupts.deadline < math.inf
         status = process.returncode if process.returncode >= 0 else 128 - process.returncode
         if status:
             journal.counter.record_stop(f"the command ended with status {status}")
@@ -123,7 +148,7 @@ class _InterruptHandler:
 
     def __init__(self, process: subprocess.Popen[bytes], cleanup: ExitStack) -> None:
         self.deadline = math.inf
-        self._process = process
+        self._process, self._was_passed_on = process, False
         self._children: list[psutil.Process] = []
         cleanup.callback(self.kill)
         if threading.current_thread() is threading.main_thread():
@@ -138,6 +163,14 @@ class _InterruptHandler:
         self._find_children()
         if number != signal.SIGINT:
             self._process.send_signal(number)
+
+    def pass_on(self) -> None:
+        """Interrupt the command, which is still running after its grace period. The next time, kill it."""
+        if self._was_passed_on:
+            self.kill()
+        else:
+            self._was_passed_on, self.deadline = True, time.monotonic() + _CLEANUP_SECONDS
+            self._process.send_signal(signal.SIGINT)
 
     def _find_children(self) -> None:
         if self._process.returncode is None:

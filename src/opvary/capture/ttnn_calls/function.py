@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from opvary.capture.options import refuse_capture_options
-from opvary.capture.ttnn_calls.command import run_command
+from opvary.capture.ttnn_calls import child
+from opvary.capture.ttnn_calls.command import Monitor, run_command
 from opvary.capture.ttnn_calls.journal import CallCounter
 from opvary.errors import UserError
 from opvary.inputs.variation_file import VariationFile
@@ -29,10 +30,12 @@ def capture_function(
     meanwhile: Callable[[VariationFile], object] | None = None,
     *,
     target: str = "dry",
+    monitor: Monitor | None = None,
 ) -> VariationFile:
     """Run the function on `target` and return its ttnn calls. Warnings go to standard error.
 
-    `meanwhile` is called with the partial file whenever there are new calls.
+    `meanwhile` is called with the partial file whenever there are new calls. With a `monitor`, the
+    caller reports what the capture lacks.
     """
     file, _, name = spec.removeprefix("ttnn:").rpartition(":")
     if not file.endswith(".py"):
@@ -59,13 +62,14 @@ def capture_function(
             arch,
             on_calls=report_new_calls,
             stdout=sys.__stderr__,
+            monitor=monitor,
         )
         reason = error_file.read() or f"the process of {name} ended with status {result.status}"
     if result.status and not len(result.counter):
         raise UserError(reason)
     if result.status:
         result.counter.stop_reason = reason
-    for warning in result.counter.warnings():
+    for warning in [] if monitor else result.counter.warnings():
         print(f"opvary: warning: {warning}", file=sys.stderr)
     return variation_file(result.counter, has_ended=True)
 
@@ -87,7 +91,7 @@ def _run_function(
                 function(device, **keywords)
             finally:
                 ttnn.close_device(device)
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
@@ -102,5 +106,6 @@ def _run_function(
 
 if __name__ == "__main__":
     _status = _run_function(*json.loads(sys.argv[1]))
+    child.finish()
     sys.stdout.flush()
     os._exit(_status)  # ttnn prints pages about leaks at a normal exit

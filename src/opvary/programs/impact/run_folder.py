@@ -47,8 +47,8 @@ class ResultLog:
         self._modules: dict[str, Counter[str]] = defaultdict(Counter)
         self._saved: dict[tuple[str, str | None], SavedFailure] = {}
 
-    def add(self, layer: str, result: Result) -> None:
-        self._modules[result.id][_module_of(layer)] += 1
+    def add(self, layer: str, result: Result, calls: int = 1) -> None:
+        self._modules[result.id][_module_of(layer)] += calls
         if result.id not in self._worst or severity(result) > severity(self._worst[result.id]):
             self._worst[result.id] = result
 

@@ -125,6 +125,7 @@ class LiveListener:
         reference: tuple[TensorStore, ReferenceRecorder] | None = None,
     ) -> None:
         self.device: Any = None  # the last one that a call used
+        self.chip = RunOptions.arch
         self._ttnn, self._folder, self._given_options = ttnn, folder, options or RunOptions()
         self._judges_all, self._seconds_left, self._past_budget = judges_all, budget, past_budget
         self._owns_reference = reference is None
@@ -277,12 +278,12 @@ class LiveListener:
         for label, tensor in tensors.items():
             is_allocated = tensor.is_allocated()
             if is_allocated and tensor.device() is not None:
-                self.device = tensor.device()
+                self.device, self.chip = tensor.device(), chip_of(tensor.device())
             is_written = label.partition("[")[0] in written
             handle = self._tracker.handle_of(tensor)
             operands[label] = _Operand(tensor, handle, _address_of(tensor), is_allocated, is_written)
         if variation and self.device is not None:
-            variation = replace(variation, device=RecordedDevice(chip_of(self.device)))
+            variation = replace(variation, device=RecordedDevice(self.chip))
         live = replace(self._new_call(call), variation=variation)
         return _RunningCall(live, operands, is_transfer, written, unchecked)
 
@@ -441,6 +442,7 @@ class LiveListener:
         if call.represented_by == call.index:
             call = replace(
                 call,
+                variation=replace(variation, device=self._recorded_device()),
                 inputs=self._kept(call.inputs, list(inputs.values())),
                 outputs=self._kept(call.outputs, values),
             )
@@ -462,6 +464,15 @@ class LiveListener:
         ):
             self._representatives[key], self._representative_indices[key] = result, call.index
         return self._representative_indices[key]
+
+    def _recorded_device(self) -> RecordedDevice:
+        """Describe the device, so that a rerun has as much L1_SMALL as the program did."""
+        if self.device is None or is_stand_in(self._ttnn):
+            return RecordedDevice(self.chip)
+        view = self._ttnn.get_memory_view(self.device, self._ttnn.BufferType.L1_SMALL)
+        # Reopening a worker's device is slow, and more of this memory than a call needs does it no harm.
+        is_larger = view.total_bytes_per_bank > self.options.device_params["l1_small_size"]
+        return RecordedDevice(self.chip, {"l1_small_size": view.total_bytes_per_bank} if is_larger else {})
 
     def _kept(self, tensors: tuple[LiveTensor, ...], values: list[torch.Tensor]) -> tuple[LiveTensor, ...]:
         """Return a suspect's tensors with their values, which are stored even past the store's limit."""

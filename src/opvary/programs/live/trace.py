@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from opvary.capture.ttnn_calls.recorder import _short_path as short_path
+from opvary.capture.ttnn_calls.recorder import short_path
 from opvary.data.variation import Variation
 from opvary.programs.live.store import StoredValues
 from opvary.runner.trial import Trial
