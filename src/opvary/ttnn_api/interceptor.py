@@ -132,7 +132,7 @@ class TtnnCall:
             file = frame.f_code.co_filename
             if file.startswith(_OPVARY_FOLDER) or "/_pytest/" in file:
                 break
-            if "/torch/" not in file:
+            if "/torch/" not in file and not file.startswith("<frozen"):
                 locations.append(Location(file, frame.f_lineno))
             frame = frame.f_back
         return tuple(locations)

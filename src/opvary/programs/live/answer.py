@@ -146,10 +146,11 @@ def write_live_answer(
         if callers := [replace(call, file=file, line=line).place for file, line in call.callers]:
             out.item(f"called from {', '.join(callers)}", "dim")
     out.gap()
-    for line in conclusion.comparison.lines:
-        out.line(line)
-    if not conclusion.comparison.has_reference and not conclusion.comparison.lines:
-        out.line(_NO_REFERENCE, "warn")
+    if (
+        culprit is None or culprit.kind == "diverges"
+    ):  # after any other culprit, the comparison shows its damage
+        for line in conclusion.comparison.lines or [_NO_REFERENCE] * (not answer["has_reference"]):
+            (out.item if line.startswith(" ") else out.line)(line.strip())
     out.gap()
     _write_coverage(out, answer, conclusion)
     result = conclusion.finding and conclusion.finding.result
