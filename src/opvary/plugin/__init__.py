@@ -9,6 +9,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -144,14 +145,31 @@ def run_variation(pytestconfig: pytest.Config, runner: Runner) -> Callable[[Any]
 
 
 @pytest.fixture
-def opvary_device(runner: Runner) -> Iterator[Any]:
+def device_params(request: pytest.FixtureRequest) -> dict[str, Any]:
+    """Keywords for `ttnn.open_device`. As in tt-metal, a test sets them by indirect parametrization."""
+    return dict(getattr(request, "param", {}))
+
+
+@pytest.fixture
+def opvary_device(runner: Runner, device_params: dict[str, Any]) -> Iterator[Any]:
     """ttnn's open device, on the chosen target."""
-    try:
-        opened = runner.device.in_this_process()
-    except UserError as error:
-        raise pytest.fail.Exception(str(error), pytrace=False) from None
-    yield opened
-    opened.clear_program_cache()  # cached programs keep L1, which later tests would miss
+    with ExitStack() as stack:
+        try:
+            opened = stack.enter_context(runner.device.in_this_process(_open_keywords(device_params)))
+        except UserError as error:
+            given = f"device_params {device_params}: " if device_params else ""
+            raise pytest.fail.Exception(f"{given}{error}", pytrace=False) from None
+        yield opened
+        opened.clear_program_cache()  # cached programs keep L1, which later tests would miss
+
+
+def _open_keywords(device_params: dict[str, Any]) -> dict[str, Any]:
+    """Convert tt-metal's `device_params`, which name the dispatch cores' type and axis separately."""
+    params = {name: value for name, value in device_params.items() if value is not None}
+    names = [name for name in ("type", "axis") if f"dispatch_core_{name}" in params]
+    if dispatch := {name: params.pop(f"dispatch_core_{name}") for name in names}:
+        params["dispatch_core_config"] = sys.modules["ttnn"].DispatchCoreConfig(**dispatch)
+    return params
 
 
 @pytest.fixture

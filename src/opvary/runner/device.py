@@ -8,7 +8,7 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -147,15 +147,15 @@ class WorkerDevice:
             if problem := self._try_open():
                 self._give_up(problem)
 
-    def in_this_process(self) -> Any:
-        """Return ttnn's open device, which is in this process only with `--in-process`."""
+    def in_this_process(self, params: dict[str, Any]) -> AbstractContextManager[Any]:
+        """Lend ttnn's device, opened with these params too. It is in this process only with `--in-process`."""
         try:
             self.open()
         except DeviceLost as lost:
             raise UserError(str(lost)) from None
         if not isinstance(self._worker, WorkerInProcess):
             raise UserError("the device is open in a worker; name the fixture as an argument of the test")
-        return self._worker.session.device
+        return self._worker.session.device_with(params)
 
     def _try_open(self) -> str | None:
         """Have the worker open the device, and return an error message if it cannot."""

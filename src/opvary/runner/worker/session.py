@@ -129,6 +129,21 @@ class Session:
             ) from None
         return chip_of(self.device)
 
+    @contextmanager
+    def device_with(self, params: dict[str, Any]) -> Iterator[Any]:
+        """Yield the device, opened with these params too. Jobs that run inside the block leave it so."""
+        setup = self.setup
+        self.setup = replace(setup, device_params=setup.device_params | params)
+        try:
+            if self._params != self.setup.device_params:
+                self.close()
+                self.open()
+            yield self.device
+        finally:
+            self.setup = setup
+            if self.device is None:
+                self.open()
+
     def _open_with(self, params: dict[str, Any]) -> None:
         self.device = self.ttnn.open_device(**{"device_id": 0, **params})
         self._params = params
