@@ -74,6 +74,7 @@ MESSAGES = {
     "cache_cleared": "right with the program cache cleared",
     "cache_not_cause": "clearing the program cache does not help",
     "small_copy": "found on a small copy of the call, with {shapes}",
+    "nearby_call": "found on a neighbouring call, with {arguments}",
     "prelude_failed": "the earlier call of {op} was {outcome}, so this one ran without it",
     # The circumstances of a failure
     "probe": 'on the probe "{name}" ({purpose})',

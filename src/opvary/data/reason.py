@@ -78,6 +78,7 @@ RemarkKind = Literal[
     "cache_cleared",
     "cache_not_cause",
     "small_copy",
+    "nearby_call",
     "prelude_failed",
     "wider_arguments",
     "settings_untried",

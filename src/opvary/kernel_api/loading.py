@@ -26,7 +26,7 @@ _PART_OF_THE_STACK = ("opvary", "torch", "ttnn", "numpy")  # these are hashed or
 OPS_FILE = "torch_ops.py"
 _BUNDLED_PACKAGE = "opvary_kernels"
 # What the last load added to sys.modules and to sys.path.
-_added_modules: list[str] = []
+_added_modules: set[str] = set()
 _added_paths: list[str] = []
 
 
@@ -129,8 +129,32 @@ def load_kernels(folders: Sequence[Path]) -> dict[str, Kernel]:
             _added_paths.append(str(folder))
             kernels |= _load_folder(folder, f"{_BUNDLED_PACKAGE}_{number}")
     finally:
-        _added_modules.extend(name for name in set(sys.modules) - known if _is_kernel_code(name, folders))
+        _added_modules.update(name for name in set(sys.modules) - known if _is_kernel_code(name, folders))
     return kernels
+
+
+def load_copies(folders: Sequence[Path], *, with_bundled: bool) -> dict[str, Kernel]:
+    """Import the files of the last load again, and return their kernels. The loaded ones stay as they are."""
+
+    def take_modules() -> dict[str, ModuleType]:
+        names = [name for name in sys.modules if name in _added_modules or name.startswith(_BUNDLED_PACKAGE)]
+        spared = () if with_bundled else (_BUNDLED_PACKAGE,)
+        return {name: sys.modules.pop(name) for name in names if name.partition(".")[0] not in spared}
+
+    loaded = take_modules()
+    try:
+        kernels = _load_folder(bundled_folder("kernels"), _BUNDLED_PACKAGE) if with_bundled else {}
+        for number, folder in enumerate(folders):
+            kernels |= _load_folder(folder, f"{_BUNDLED_PACKAGE}_{number}")
+        return kernels
+    finally:
+        take_modules()
+        sys.modules.update(loaded)
+
+
+def is_kernel_module(name: str) -> bool:
+    """Return whether the last load imported a module of this name from a kernel folder."""
+    return name in _added_modules
 
 
 @cache

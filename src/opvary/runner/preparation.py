@@ -10,7 +10,7 @@ import torch
 from opvary.data.reason import Reason, make_reason
 from opvary.data.result import TYPICAL, Outcome
 from opvary.data.tensor import BLOCK_FLOATS, InvalidVariation
-from opvary.data.variation import RecordedDevice, Settings, Variation, dtypes_in, tensors_in
+from opvary.data.variation import EarlierCall, RecordedDevice, Settings, Variation, dtypes_in, tensors_in
 from opvary.inputs.build import build, build_meta, build_on, on_device_dtypes
 from opvary.inputs.probes import Probe, ProbeInputs, probes_of
 from opvary.ops import Call, Unjudged, is_defined
@@ -95,21 +95,12 @@ def prepare(
     key = key or variation.id
     resolved = on_device_dtypes(variation, options.dtype)
     call, operands, has_known_shapes, unjudged = _build_operands(resolved, options, key, given)
-    before = None
-    if variation.before is not None:
-        earlier = on_device_dtypes(replace(variation, args=variation.args | variation.before), options.dtype)
-        _, before, *_ = _build_operands(earlier, options, f"{key}/before")
-    dtypes = dtypes_in(resolved.args)
-    job = Job(
-        variation.op,
-        variation.schema,
-        operands,
-        before,
-        block_floats=not dtypes.isdisjoint(BLOCK_FLOATS),
-        compile=options.compile,
-        dtypes=dtypes,
-        origin=_recorded_device(variation, options),
-    )
+    job = _job_for(resolved, operands, options)
+    for number, earlier in enumerate(variation.prelude, 1):
+        earlier_job = _earlier_job(variation, earlier, options, earlier_key(key, number))
+        earlier_job = replace(earlier_job, reuses_buffers=job.reuses_buffers)
+        job = replace(job, prelude=(*job.prelude, earlier_job), reuses_buffers=earlier.reused)
+    job = replace(job, fresh_kernels=bool(job.prelude))  # the prelude is all that came before
     defaults = call.record.default_compute(resolved.args, options.arch)
     # Where the outputs' shapes depend on the values, other values would be another case.
     has_probes = not unjudged and (call.record.has_static_shapes or has_known_shapes)
@@ -118,6 +109,34 @@ def prepare(
         variation, call, job, Settings(), defaults, probe_key, unjudged=unjudged, given=given
     )
     return prepared.with_settings(variation.settings.over(options.settings))
+
+
+def earlier_key(key: str, number: int) -> str:
+    """Return what seeds the inputs of a prelude's call. The calls are numbered from 1."""
+    return f"{key}/before" if number == 1 else f"{key}/before{number}"
+
+
+def _job_for(resolved: Variation, operands: JobOperands, options: RunOptions) -> Job:
+    dtypes = dtypes_in(resolved.args)
+    return Job(
+        resolved.op,
+        resolved.schema,
+        operands,
+        block_floats=not dtypes.isdisjoint(BLOCK_FLOATS),
+        compile=options.compile,
+        dtypes=dtypes,
+        origin=_recorded_device(resolved, options),
+    )
+
+
+def _earlier_job(variation: Variation, call: EarlierCall, options: RunOptions, key: str) -> Job:
+    """Return the job of one call of the variation's prelude. Raises `Unrunnable`."""
+    earlier = variation.in_full(call)
+    if not is_defined(earlier.op):
+        raise Unrunnable("not_run", make_reason("undefined_op", op=earlier.op))
+    resolved = on_device_dtypes(earlier, options.dtype)
+    operands = _build_operands(resolved, options, key)[1]
+    return replace(_job_for(resolved, operands, options), shares=call.shares)
 
 
 def with_each_probe(prepared: PreparedCase, only: str | None = None) -> Iterator[PreparedCase]:

@@ -72,7 +72,7 @@ class Job:
     op: str
     schema: str | None
     operands: JobOperands
-    before: JobOperands | None = None  # a call to make first, which fills the program cache
+    prelude: tuple[Job, ...] = ()  # the calls to make first. Their tensors stay allocated.
     compute: Compute | None = None  # None leaves ttnn's defaults
     block_floats: bool = False
     compile: bool = False
@@ -80,6 +80,15 @@ class Job:
     dtypes: frozenset[str] = frozenset()  # every dtype that the variation names
     # The device that a ttnn call was recorded on, with the device params to run it under.
     origin: RecordedDevice = field(default_factory=RecordedDevice)
+    shares: dict[str, str] = field(default_factory=dict)  # in a prelude: as in `EarlierCall`
+    reuses_buffers: bool = False  # its operands are written into the buffers of the call before it
+
+    # The context. By default a job starts with an empty program cache, and leaves nothing behind.
+    follows: bool = False  # it starts with the program cache and the tensors that the last job kept
+    keeps: int = 0  # if not 0, the program cache stays, and so do the tensors of this many calls
+    fresh_kernels: bool = False  # it starts with kernels that hold no Python state from earlier calls
+    cached_only: bool = False  # ttnn refuses the call unless its programs are in the cache
+    clears_cache: bool = False  # the program cache is cleared between the prelude and the call
 
 
 @dataclass(frozen=True)
@@ -94,6 +103,7 @@ class Reply(Observation):
     board: str | None = None
     reads: dict[str, str] = field(default_factory=dict)  # the files and variables that the kernel has read
     emulated: bool = False  # an in-place, `out` or `_copy` variant ran as its functional op
+    keeps_state: bool = False  # the kernel has been seen to keep Python state between calls
 
 
 def _tensor_from_bytes(data: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

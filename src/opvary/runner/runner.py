@@ -8,7 +8,6 @@ import traceback
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +20,8 @@ from opvary.errors import UserError
 from opvary.memory import keep_freed_memory
 from opvary.ops import functional_form, load_definitions, record_of
 from opvary.ops.cost import cost
+from opvary.runner.context import CaseDevice, explained, without_failing_earlier_call
+from opvary.runner.context_probes import ContextProbes, Hazard
 from opvary.runner.device import DeviceLost, WorkerDevice, WorkerPool
 from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import
 from opvary.runner.limits import cores, default_timeout
@@ -59,6 +60,8 @@ class RetryPolicy:
         occurrences = self._seen[key]
         # The worker is gone already, or earlier cases may hold its memory.
         if first.outcome in ("crash", "hang", "out_of_memory"):
+            return True
+        if first.context_reason:  # it blames the case's own context, which only a clean worker can confirm
             return True
         if self._is_fresh_cheap and (self._seen.total() <= _CHEAP_FIRST or occurrences % _CHEAP_EVERY == 0):
             return True
@@ -114,6 +117,7 @@ class Runner:
             torch.set_num_threads(max(share if self.options.target == "card" else share // 2, 1))
         use_threads(torch.get_num_threads())
         self._prepared_ahead: PreparedCase | None = None
+        self._small_copies: dict[str, list[str] | Hazard] = {}
         self._retries = RetryPolicy(is_fresh_cheap=self.options.target == "model")
 
     def __enter__(self) -> Self:
@@ -127,6 +131,7 @@ class Runner:
         self.options = self.device.options = replace(self.options, kernels=folders)
         self.device.renew()
         vars(self.device).pop("kernels", None)
+        self._small_copies.clear()
 
     def kernel_for(self, op: str) -> KernelInfo | None:
         """Describe the kernel that runs this op, or return None if there is none. Raises `DeviceLost`."""
@@ -164,11 +169,14 @@ class Runner:
         probe: str | None = None,
         timeout: float | None = None,
         given: GivenTensors | None = None,
+        context: bool = True,
     ) -> Trial:
         """Run a case once, with no retry.
 
         With `key`, the inputs are those of the variation with that id, as far as the shapes agree. With
         `probe`, only the probe of that name runs, or the typical one if the variation has no such probe.
+        The context probes run unless `context` is false, or one of `key`, `probe`, `given` and `record_script`
+        is given.
         """
 
         def without_running(outcome: Outcome, reason: Reason) -> Trial:
@@ -186,7 +194,11 @@ class Runner:
                 prepared = prepare(variation, self._options_for_chip(), key, given)
             timing = {"inputs": time.perf_counter() - started}
             prepared = replace(prepared, job=replace(prepared.job, record_script=record_script))
-            trial = self._run_probes(prepared, kernel, upcoming, probe, timeout)
+            only = probe or (TYPICAL if self.options.quick else None)
+            context = context and not (only or key or given or record_script)
+            trial = self._run_case(
+                prepared, self._device_for(variation, kernel, timeout), upcoming, only, context
+            )
             return replace(trial, result=trial.result.changed(timing=timing | trial.result.timing))
         except Unrunnable as error:
             return without_running(error.outcome, error.reason)
@@ -200,33 +212,58 @@ class Runner:
                 "error", make_reason("internal", function=frame.name, line=frame.lineno, text=text)
             )
 
+    def _device_for(self, variation: Variation, kernel: KernelInfo, timeout: float | None) -> CaseDevice:
+        options = self._options_for_chip()
+        work = sum(map(cost, [variation, *variation.earlier_calls()]))
+        timeout = timeout or options.case_timeout or default_timeout(options.target, work)
+        return CaseDevice(self.device, options, kernel, variation.id, timeout)
+
+    def _run_case(
+        self,
+        prepared: PreparedCase,
+        device: CaseDevice,
+        upcoming: Variation | None,
+        only: str | None,
+        with_context: bool,
+    ) -> Trial:
+        """Run the value probes and, if they are right, the context probes. Explain what fails or is imprecise."""
+        context = ContextProbes(device, prepared, self._small_copies) if with_context else None
+        trials = self._run_probes(prepared, device, upcoming, only, context)
+        if pruned := without_failing_earlier_call(device, prepared, trials[-1]):
+            trial = self._run_case(pruned.prepared, device, upcoming, only, with_context)
+            return replace(trial, result=trial.result.changed(reasons=[*trial.result.reasons, pruned.reason]))
+        trial = deciding_trial([*trials[:-1], explained(device, trials[-1])])
+        if context:
+            trial = context.run(trial)
+        return with_fix(trial, trials, device.execute) if trial.result.outcome == "imprecise" else trial
+
     def _run_probes(
         self,
         prepared: PreparedCase,
-        kernel: KernelInfo,
+        device: CaseDevice,
         upcoming: Variation | None,
         only: str | None,
-        timeout: float | None,
-    ) -> Trial:
-        """Run and judge each probe until one fails, then look for a fix if the case is imprecise."""
-        case, options = prepared.variation.id, self.options
-        timeout = timeout or options.case_timeout or default_timeout(options.target, cost(prepared.variation))
-        execute = partial(self.device.execute, case=case, timeout=timeout)
+        context: ContextProbes | None,
+    ) -> list[Trial]:
+        """Run and judge each value probe until one fails."""
         trials: list[Trial] = []
-        for probed in with_each_probe(prepared, only or (TYPICAL if options.quick else None)):
+        for probed in with_each_probe(prepared, only):
             if trials and not probed.probe_applies_under(trials[0].compute):
                 continue
-            self.device.submit(probed.job, case, timeout)
-            pending = PendingTrial.of(probed, kernel, options)  # torch works while the device does
+            device.submit(context.job_for(probed) if context else probed.job)
+            pending = PendingTrial.of(
+                probed, device.kernel, self.options
+            )  # torch works while the device does
             if upcoming and self._prepared_ahead is None and self.device.is_working():
                 self._prepare_ahead(upcoming)
             reply = self.device.collect()
             if pending.is_in_range or not trials:
-                trials.append(pending.finish(reply, execute))
+                trials.append(
+                    context.finish(pending, reply) if context else pending.finish(reply, device.execute)
+                )
             if not trials[-1].has_right_values:
                 break
-        deciding = deciding_trial(trials)
-        return with_fix(deciding, trials, execute) if deciding.result.outcome == "imprecise" else deciding
+        return trials
 
     def _options_for_chip(self) -> RunOptions:
         if self.options.target != "card":
@@ -242,6 +279,8 @@ class Runner:
 
     def _deserves_retry(self, result: Result) -> bool:
         if result.outcome not in FAILING - {"error"} or self.options.no_retry or self.options.in_process:
+            return False
+        if result.is_hazard:  # a clean worker has confirmed it already
             return False
         # The mock device has no state that could make ttnn refuse a call once and take it later.
         return not (self.options.target == "dry" and result.outcome == "rejected")

@@ -100,15 +100,15 @@ class PendingTrial:
         probe, reference = self.prepared.probe, self.call.reference
         return not (probe and probe.is_finite and reference) or reference.fits_its_dtypes()
 
-    def finish(self, reply: Reply, execute: Execute) -> Trial:
-        """Judge the reply. `execute` runs the jobs that the judge asks for."""
+    def finish(self, reply: Reply, execute: Execute | None) -> Trial:
+        """Judge the reply. `execute` runs the jobs that the judge asks for; without it, the judge asks for none."""
         output_digest = _start_digest(reply.outputs) if self._has_meaningful_outputs(reply) else None
-        rerun = _JobRerun(self.prepared.job, self.call, execute)
+        rerun = _JobRerun(self.prepared.job, self.call, execute) if execute else None
         started = time.perf_counter()
         verdict = judge(self.call, reply, rerun)
         timing = dict(self.timing)
         if verdict.reference:
-            timing["verdict"] = time.perf_counter() - started - rerun.seconds
+            timing["verdict"] = time.perf_counter() - started - (rerun.seconds if rerun else 0)
 
         is_fallback = verdict.outcome == "fallback"
         reference = verdict.reference or self.call.reference
@@ -209,6 +209,21 @@ def deciding_trial(trials: Sequence[Trial]) -> Trial:
             **{name: getattr(first, name) for name in _PROBE_METRICS},
         )
     return replace(deciding, result=result)
+
+
+def as_hazard(case: Trial, failed: Trial, name: str, purpose: str) -> Trial:
+    """Return the trial of a case that is right alone, given the trial that failed in the context probe `name`."""
+    assert failed.prepared
+    result, first = failed.result, case.result
+    probe = {"name": name, "purpose": purpose, "values": probe_name(failed)}
+    hazard = first.changed(
+        outcome=result.outcome,
+        reasons=result.reasons,
+        probe=probe | {metric: getattr(result, metric) for metric in _PROBE_METRICS},
+        trigger=failed.prepared.variation.to_json(),
+        retry="steady",
+    )
+    return replace(failed, result=hazard)
 
 
 def with_fix(deciding: Trial, trials: Sequence[Trial], execute: Execute) -> Trial:

@@ -49,6 +49,7 @@ def with_effects(verdict: Verdict, tested: CallUnderTest, observation: Observati
     faults += (make_reason("argument_freed", name=label) for label in effects.freed)
     faults += _changed_arguments(call, declared, effects, tested.block_floats)
     faults += _forbidden_aliases(call, effects)
+    faults += (make_reason("earlier_tensor_changed", label=label) for label in effects.earlier[:1])
     if not faults:
         return verdict
     # They come last, so that a fault in the values stays the deciding reason.
@@ -67,7 +68,8 @@ def _without_allowed_effects(call: Call, effects: Effects) -> Effects:
     def is_kept(label: str) -> bool:
         return tensors.get(label.partition("[")[0], label) not in may_change
 
-    return Effects(
+    return replace(
+        effects,
         freed=list(filter(is_kept, effects.freed)),
         changed={label: values for label, values in effects.changed.items() if is_kept(label)},
         aliases=[(position, label) for position, label in effects.aliases if is_kept(label)],

@@ -73,6 +73,7 @@ class Effects:
     changed: dict[str, torch.Tensor] = field(default_factory=dict)  # with their new values
     aliases: list[tuple[int, str]] = field(default_factory=list)  # (output, label of the shared tensor)
     dtypes: list[str | None] = field(default_factory=list)  # ttnn's, of each output
+    earlier: list[str] = field(default_factory=list)  # the tensors of earlier calls that it changed or freed
 
 
 @dataclass(frozen=True)

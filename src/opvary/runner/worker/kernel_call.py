@@ -19,7 +19,7 @@ from opvary.ops import Call, Schema, functional_form, schema_of
 from opvary.ops.call import flat_outputs
 from opvary.ops.compute import Compute
 from opvary.runner.protocol import Job, JobOperands
-from opvary.runner.worker.transfer import Transfer
+from opvary.runner.worker.transfer import Transfer, Uploader
 
 # Calls a kernel with its op's arguments.
 Invoke = Callable[[Kernel, dict[str, Any], Meta], Any]
@@ -174,8 +174,9 @@ class Invoker:
     transfer: Transfer
     compute: Compute | None
 
-    def prepare(self, kernel: Kernel, job: Job, operands: JobOperands) -> BoundOperands:
+    def prepare(self, kernel: Kernel, job: Job, uploader: Uploader) -> BoundOperands:
         """Upload the operands in the layouts that the kernel asks for, and name them as its op does."""
+        operands = job.operands
         called, specs = schema_of(job.op, job.schema), operands.specs
         is_same_overload = kernel.op == job.op
         if is_same_overload:
@@ -187,7 +188,7 @@ class Invoker:
         if destination and kernel.function and "output_tensor" in _keyword_only_names(kernel.function):
             layouts.setdefault(destination, "tile")
         placed = {
-            name: self.transfer.place(operands.args[name], specs[name], layout)
+            name: uploader.place(name, operands.args[name], specs[name], layout)
             for name, layout in layouts.items()
         }
         args, shapes = dict.fromkeys(sources), dict.fromkeys(sources)

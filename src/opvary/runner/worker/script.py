@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from opvary.runner.protocol import Job, JobOperands, raw_bytes
+from opvary.runner.protocol import JobOperands, raw_bytes
 from opvary.runner.worker.tracing import READING_METHODS, unmarked
 from opvary.ttnn_api.interceptor import Interceptor, TtnnCall, unwrapped
 from opvary.verdict.effects import labelled_arguments
@@ -62,9 +62,10 @@ class Unrecordable(Exception):
     """A value that no script can make again."""
 
 
-def input_name(argument: str, place: int | None, *, earlier: bool) -> str:
-    """Return the script's variable name for one torch tensor of the call."""
-    return f"{'earlier' if earlier else 'in'}_{argument}" + ("" if place is None else f"_{place}")
+def input_name(argument: str, place: int | None, *, earlier: int) -> str:
+    """Return the script's variable name for one torch tensor of the call, or of the earlier call of that number."""
+    prefix = f"earlier{earlier:d}" if earlier else "in"
+    return f"{prefix}_{argument}" + ("" if place is None else f"_{place}")
 
 
 def plain_source(value: Any, other: Callable[[Any], str]) -> str:
@@ -172,16 +173,18 @@ class ScriptWriter:
             journal.write(json.dumps([kind, text]) + "\n")
 
     @contextmanager
-    def recording(self, part: str, operands: JobOperands, job: Job) -> Iterator[None]:
-        """Write down the calls inside the block, as the `uploads` or the `kernel` part of the script."""
-        earlier = operands is job.before
+    def recording(self, part: str, operands: JobOperands, earlier: int = 0) -> Iterator[None]:
+        """Write down the calls inside the block, as the `uploads` or the `kernel` part of the script.
+
+        `earlier` is the call's number in the prelude, or 0 for the case's own call.
+        """
         self._inputs = {
             input_name(name, place, earlier=earlier): item
             for name, value in operands.args.items()
             for place, item in (enumerate(value) if isinstance(value, list) else [(None, value)])
             if isinstance(item, torch.Tensor) and not item.is_meta and part == "uploads"
         }
-        self.note(part, "earlier" if earlier else "")
+        self.note(part, str(earlier or ""))
         with Interceptor(self._ttnn, self._on_call) as interceptor:
             interceptor.public_functions()
             interceptor.constructors()

@@ -11,15 +11,16 @@ import resource
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from opvary.arithmetic.matrix_unit import use_threads
 from opvary.data.reason import make_reason
-from opvary.data.variation import tensors_in
+from opvary.data.variation import by_operand_name, tensors_in
 from opvary.errors import UserError
 from opvary.files import bundled_folder
 from opvary.kernel_api.loading import compile_bundled, load_kernels, source_hash
@@ -37,10 +38,12 @@ from opvary.runner.worker.failures import (
     tolerating_missing_functions,
     ttnn_error_text,
 )
+from opvary.runner.worker.held_calls import HeldCalls
 from opvary.runner.worker.kernel_call import Invoker, takes_settings
+from opvary.runner.worker.kernel_state import KernelState
 from opvary.runner.worker.script import ScriptWriter
 from opvary.runner.worker.tracing import Tracer
-from opvary.runner.worker.transfer import Transfer, read_back
+from opvary.runner.worker.transfer import Transfer, Uploader, read_back
 from opvary.runner.worker.ttnn_call import TtnnReplay
 from opvary.targets import model
 from opvary.ttnn_api.convert import chip_of
@@ -53,6 +56,8 @@ class Session:
     def __init__(self) -> None:
         self.device: Any = None
         self._script: ScriptWriter | None = None
+        self._held = HeldCalls()
+        self._has_context = False  # a job has left programs in the cache, or tensors in `_held`
 
     def load(self, setup: WorkerSetup) -> dict[str, KernelInfo]:
         """Import ttnn and the kernels. No device is opened yet."""
@@ -75,6 +80,7 @@ class Session:
         bundled = bundled_folder("kernels")
         with tolerating_missing_functions(self.ttnn, is_model=setup.target == "model"), self._in_users_code():
             self.kernels = load_kernels(setup.kernel_folders)
+        self._state = KernelState(self.kernels, setup.kernel_folders)
         self._kernel_files = {kernel.file for kernel in self.kernels.values()}
         user_files = {file for file in self._kernel_files if file.parent != bundled}
         for op, kernel in self.kernels.items():
@@ -132,6 +138,7 @@ class Session:
     @contextmanager
     def device_with(self, params: dict[str, Any]) -> Iterator[Any]:
         """Yield the device, opened with these params too. Jobs that run inside the block leave it so."""
+        self._clear_context()
         setup = self.setup
         self.setup = replace(setup, device_params=setup.device_params | params)
         try:
@@ -164,6 +171,7 @@ class Session:
             ) from None
 
     def close(self) -> None:
+        self._held.clear()
         if self.device is not None:
             self.ttnn.close_device(self.device)
             self.device = None
@@ -182,8 +190,13 @@ class Session:
         """Run one job, and return its reply. An exception from the kernel becomes the reply's failure."""
         reply = Reply()
         self.tracer.reset()
+        if not job.follows:
+            self._clear_context()
+        self._has_context = True
         try:
             self._reopen_device_for(job)
+            if not job.follows:
+                self._choose_kernels(job)
             if job.record_script:
                 self._script = ScriptWriter(self.ttnn, self.device)
                 reply = Reply(script=self._script.events)
@@ -201,11 +214,31 @@ class Session:
         self._script = None
         if kernel := self._kernel_for(job):  # a decomposition may reach any other
             reads = self._reads.reads_of(kernel.file if kernel.function else None, self._kernel_files)
-            reply = replace(reply, reads=reads)
+            reply = replace(reply, reads=reads, keeps_state=self._state.is_kept_by(kernel))
         if reply.failure:
             gc.collect()  # the traceback held device tensors
-        self.device.clear_program_cache()  # cached programs keep L1, which later cases would miss
+        self._held.keep_last(job.keeps)
+        if not job.keeps:
+            self._clear_context()
         return reply
+
+    def _clear_context(self) -> None:
+        """Free what earlier jobs have left. Cached programs keep L1, which later cases would miss."""
+        self._held.clear()
+        if self._has_context:
+            self.device.clear_program_cache()
+        self._has_context = False
+
+    def _choose_kernels(self, job: Job) -> None:
+        """Choose the kernels for this job and those that follow it: the loaded ones, or fresh copies."""
+        self.kernels = self._state.loaded
+        if job.fresh_kernels:
+            wanted = [kernel for call in (*job.prelude, job) if (kernel := self._kernel_for(call))]
+            with self._in_users_code():
+                loading = partial(
+                    tolerating_missing_functions, self.ttnn, is_model=self.setup.target == "model"
+                )
+                self.kernels = self._state.without_state(wanted, loading)
 
     def _with_failure(self, job: Job, reply: Reply, error: BaseException) -> Reply:
         """Add to the reply the failure that this exception stands for."""
@@ -227,30 +260,51 @@ class Session:
         return self.kernels.get(job.op) or self.kernels.get(functional_form(job.op))
 
     def _run(self, job: Job, reply: Reply) -> Reply:
-        kernel = self._kernel_for(job)
-        transfer = Transfer(self.ttnn, self.device, self.tracer, job.block_floats, job.dtypes)
-        invoker = Invoker(self.kernels, transfer, job.compute)
-        # Its tensors stay allocated, so the real call gets other buffers.
-        earlier = job.before and self._call(job, job.before, kernel, invoker, Reply())
-        reply, held = self._call(job, job.operands, kernel, invoker, reply)
-        del earlier
+        given = self._run_prelude(job)
+        if job.clears_cache:
+            self.device.clear_program_cache()
+        reply, placed, returned = self._call(job, reply, given)
         self._script = None
-        if self.setup.target == "card" and (kernel is None or kernel.function):
-            return self._call_again(job, kernel, invoker, reply, held)
+        if reply.effects and self._held:
+            changed = self._held.changed_tensors(self._transfer_for(job))
+            reply = replace(reply, effects=replace(reply.effects, earlier=changed))
+        self._held.add(self._transfer_for(job), placed, returned, is_watched=job.keeps > 0)
+        del given, placed, returned  # only `_held` may keep them
+        kernel = self._kernel_for(job)
+        if self.setup.target == "card" and not job.follows and (kernel is None or kernel.function):
+            return self._call_again(job, reply)
         return reply
 
-    def _call_again(
-        self, job: Job, kernel: Kernel | None, invoker: Invoker, first: Reply, held: list[Any]
-    ) -> Reply:
+    def _run_prelude(self, job: Job) -> dict[str, Any]:
+        """Make the earlier calls. Return those of the job's operands that had to be uploaded for them."""
+        shared = {operand for earlier in job.prelude for operand in earlier.shares.values()}
+        operands = {}
+        if shared:
+            with self._recording("uploads", job):
+                operands = by_operand_name(self._upload(job).placed)
+        for number, earlier in enumerate(job.prelude, 1):
+            if earlier.op == job.op:  # or a rerun under other settings would miss its cached program
+                earlier = replace(earlier, compute=job.compute)
+            given = {
+                name: operands[operand] for name, operand in earlier.shares.items() if operand in operands
+            }
+            _, placed, returned = self._call(earlier, Reply(), given, number=number)
+            # The case's own call may write to a shared tensor, and so to any view of it.
+            is_watched = not given and self.setup.target != "dry"
+            own = {name: tensor for name, tensor in placed.items() if name not in given}
+            self._held.add(self._transfer_for(earlier), own, returned, is_watched=is_watched)
+        return {name: tensor for name, tensor in operands.items() if name in shared or not job.reuses_buffers}
+
+    def _call_again(self, job: Job, first: Reply) -> Reply:
         """Repeat the call on a card, where that is cheap, to get the warm time and to expose a stale program.
 
-        The first call's tensors stay `held` if memory allows. Otherwise the second call would get the same
+        The first call's tensors stay allocated if memory allows. Otherwise the second call would get the same
         addresses, and a program that kept a stale address would still be right.
         """
         try:
-            warm, _ = self._call(job, job.operands, kernel, invoker, Reply())
+            warm = self._call(replace(job, reuses_buffers=False), Reply(), {})[0]
         except Exception as error:
-            if not held or classify(error, in_ttnn=True)[0] != "out_of_memory":
+            if not self._held or classify(error, in_ttnn=True)[0] != "out_of_memory":
                 raise
         else:
             device_seconds = warm.timing["device"]
@@ -261,32 +315,53 @@ class Session:
             return replace(
                 first, timing=timing, warm=None if digest(first.outputs) == digest(warm.outputs) else warm
             )
-        held.clear()
+        self._held.clear()
         gc.collect()  # the traceback held device tensors
-        return self._call_again(job, kernel, invoker, first, held)
+        return self._call_again(job, first)
+
+    def _transfer_for(self, job: Job) -> Transfer:
+        return Transfer(self.ttnn, self.device, self.tracer, job.block_floats, job.dtypes)
+
+    def _replay_for(self, job: Job) -> TtnnReplay:
+        is_model = self.setup.target == "model"
+        return TtnnReplay(self._transfer_for(job), job, job.operands, is_model=is_model, script=self._script)
+
+    def _recording(self, part: str, job: Job, number: int = 0) -> AbstractContextManager[None]:
+        return self._script.recording(part, job.operands, number) if self._script else nullcontext()
+
+    def _upload(
+        self, job: Job, given: dict[str, Any] | None = None, reused: dict[str, Any] | None = None
+    ) -> Any:
+        """Upload the operands, for the op's kernel or for a direct ttnn call. See `Uploader` for the rest."""
+        transfer = self._transfer_for(job)
+        uploader = Uploader(transfer, given or {}, reused or {})
+        if kernel := self._kernel_for(job):
+            return Invoker(self.kernels, transfer, job.compute).prepare(kernel, job, uploader)
+        if record_of(job.op).uses_kernel:
+            raise CaseStopped("no_kernel", make_reason("no_kernel", op=job.op))
+        return self._replay_for(job).upload(uploader)
 
     def _call(
-        self, job: Job, operands: JobOperands, kernel: Kernel | None, invoker: Invoker, reply: Reply
-    ) -> tuple[Reply, list[Any]]:
-        """Make one call, and return the reply and the device tensors that it used. A ttnn call has no kernel.
+        self, job: Job, reply: Reply, given: dict[str, Any], *, number: int = 0
+    ) -> tuple[Reply, dict[str, Any], list[Any]]:
+        """Make one call, and return the reply, the operands on the device and the outputs there.
 
-        Times and device ops are added to `reply` in place, so that a call that raises still has them.
+        `number` is the call's place in a prelude, where nothing is observed. Times and device ops are added to
+        `reply` in place, so that a call that raises still has them.
         """
-        is_dry = self.setup.target == "dry"
-        transfer, script = invoker.transfer, self._script
+        is_dry, operands, script = self.setup.target == "dry", job.operands, self._script
+        kernel, transfer, replay = self._kernel_for(job), self._transfer_for(job), self._replay_for(job)
+        invoker = Invoker(self.kernels, transfer, job.compute)
         self.tracer.reset()
-        replay = TtnnReplay(transfer, job, operands, is_model=self.setup.target == "model", script=script)
-
-        def upload() -> Any:
-            return invoker.prepare(kernel, job, operands) if kernel else replay.upload()
 
         def invoke(uploaded: Any) -> Any:
-            if kernel:
+            if kernel is None:
+                return replay.invoke(uploaded.placed)
+            with self._state.watching(kernel, self.kernels, always=job.keeps > 0):
                 return invoker.invoke(kernel, uploaded.args, uploaded.meta, uploaded.destination)
-            return replay.invoke(uploaded.placed)
 
-        with script.recording("uploads", operands, job) if script else nullcontext():
-            bound = upload()
+        with self._recording("uploads", job, number):
+            bound = self._upload(job, given, self._held.take_operands() if job.reuses_buffers else {})
         if script:
             script.note_arguments(bound.placed)
         elif is_dry and not job.compile and (not kernel or _has_memory_config(operands)):
@@ -294,12 +369,13 @@ class Session:
             # ttnn never frees real memory, and its pooling ops refuse real tensors in L1.
             del bound
             with self._capturing_graph([], dispatch=False):
-                bound = upload()
+                bound = self._upload(job)
         with _timed(reply.timing):
             with (
                 self._capturing_graph(reply.device_ops, dispatch=not is_dry or job.compile),
                 self.tracer.watching(),
-                script.recording("kernel", operands, job) if script else nullcontext(),
+                self._recording("kernel", job, number),
+                self._refusing_cache_misses() if job.cached_only else nullcontext(),
                 self._in_users_code(),
             ):
                 returned = flat_outputs(invoke(bound))
@@ -313,6 +389,8 @@ class Session:
                 reply = replace(reply, emulated=True)
             if script:
                 script.note_outputs(returned)
+            if number:
+                return reply, by_operand_name(bound.placed), returned
             self.tracer.host.check_outputs(returned)
             outputs = [
                 transfer.describe(output) if is_dry else transfer.download(output) for output in returned
@@ -323,13 +401,21 @@ class Session:
             bound.placed,
             returned,
             written=operands.written,
-            place_again=lambda: upload().placed,
+            place_again=lambda: self._upload(job).placed,
         )
         if reply.emulated:  # the in-place or `out` variant would copy the kernel's output
             effects = replace(effects, aliases=[])
         if is_dry and not job.compile and reply.device_ops:
             transfer.check_room_for(returned)
-        return replace(reply, outputs=outputs, effects=effects), [bound, returned]
+        return replace(reply, outputs=outputs, effects=effects), by_operand_name(bound.placed), returned
+
+    @contextmanager
+    def _refusing_cache_misses(self) -> Iterator[None]:
+        self.device.set_program_cache_misses_allowed(False)
+        try:
+            yield
+        finally:
+            self.device.set_program_cache_misses_allowed(True)
 
     def _has_written(self, destination: Any, returned: list[Any]) -> bool:
         """Return whether the kernel wrote its result into the `destination` tensor."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import torch
 
 from opvary.data.tensor import BLOCK_FLOATS, HOST_DTYPES, Config, TensorSpec, to_number
+from opvary.data.variation import operand_name
 from opvary.kernel_api.registry import Decline, buffer_of
 from opvary.ops.call import as_tensor
 from opvary.runner.worker.tracing import Tracer, unmarked
@@ -35,6 +36,9 @@ _DEVICE_DTYPES = {
 _HOST_DTYPES = {"BFLOAT16": torch.bfloat16} | dict.fromkeys(
     ("FLOAT32", "BFLOAT8_B", "BFLOAT4_B"), torch.float32
 )
+# ttnn takes a padding value as a float32, which would round int32's maximum up and out of range.
+_INTEGER_PADDING = dict.fromkeys(("int8", "int16", "int32", "int64"), (-(2**31), 2**31 - 128))
+_INTEGER_PADDING |= {"uint8": (0, 2**8 - 1), "uint16": (0, 2**16 - 1), "uint32": (0, 2**31 - 128)}
 _SHARD_GRIDS = {"height_sharded": (4, 1), "width_sharded": (1, 4), "block_sharded": (2, 2)}
 
 
@@ -56,12 +60,6 @@ class Transfer:
         named = self.dtypes - {"uint16", "uint32"} if holder in self.dtypes else self.dtypes
         held = max((name for name in named if HOST_DTYPES.get(name) == holder), default=None)
         return getattr(self.ttnn, held or _DEVICE_DTYPES[dtype])
-
-    def place(self, value: Any, spec: Any, layout: str) -> Any:
-        """Return the argument with its tensors uploaded."""
-        if isinstance(value, list):
-            return [self.place(*pair, layout) for pair in zip(value, spec, strict=True)]
-        return self.upload(value, spec, layout) if isinstance(value, torch.Tensor) else value
 
     def upload(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
         """Upload a tensor as `spec` describes it. A meta tensor becomes one of its size with arbitrary contents."""
@@ -90,12 +88,9 @@ class Transfer:
             values = torch.zeros(tensor.shape, dtype=host_dtype)
         else:
             values = tensor.to(host_dtype).contiguous()
-        if spec.padding is None or layout != "tile" or is_on_host or spec.tile or not tensor.numel():
-            return ttnn.from_torch(values, dtype=dtype, layout=ttnn_layout, **placement)
-        # ttnn cannot fill the padding of every sharded tensor, but moving one keeps its tiles whole.
-        placed = ttnn.from_torch(values, dtype=dtype, layout=ttnn_layout, device=self.device)
-        placed = ttnn.fill_implicit_tile_padding(placed, _padding_value(host_dtype, to_number(spec.padding)))
-        return ttnn.to_memory_config(placed, placement["memory_config"]) if spec.memory else placed
+        if spec.padding is not None and layout == "tile" and not spec.tile and tensor.numel():
+            placement["pad_value"] = _padding_value(spec.dtype, to_number(spec.padding))
+        return ttnn.from_torch(values, dtype=dtype, layout=ttnn_layout, **placement)
 
     def _upload_padded(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
         """Upload a tensor with more padding than its layout needs, which only a reshape can produce."""
@@ -156,15 +151,51 @@ class Transfer:
         return [self.ttnn.allocate_tensor_on_device(tensor.spec, self.device) for tensor in tensors]
 
 
-def _padding_value(dtype: torch.dtype, value: float) -> float:
-    """Convert a padding value to the dtype, clamping it to an integer dtype's range. NaN becomes the maximum.
+@dataclass(frozen=True)
+class Uploader:
+    """Uploads the operands of one call. Operands that the variation marks as one tensor become one."""
 
-    The Python type matters, since ttnn reads an int as a bit pattern and a float as a number.
-    """
-    if dtype.is_floating_point:
+    transfer: Transfer
+    # Both hold device tensors by operand name. `given` are used as they are, and `reused` get new values.
+    given: Mapping[str, Any] = field(default_factory=dict)
+    reused: Mapping[str, Any] = field(default_factory=dict)
+    _uploaded: dict[tuple[str, str], Any] = field(default_factory=dict)
+
+    def place(self, name: str, value: Any, spec: Any, layout: str) -> Any:
+        """Return the argument `name` with its tensors uploaded."""
+        if isinstance(value, list):
+            items = enumerate(zip(value, spec, strict=True))
+            return [self.place(operand_name(name, position), *pair, layout) for position, pair in items]
+        if not isinstance(value, torch.Tensor):
+            return value
+        if name in self.given:
+            return self.given[name]
+        key = spec.same_as or name, layout
+        if key not in self._uploaded:
+            self._uploaded[key] = self._in_reused_buffer(name, self.transfer.upload(value, spec, layout))
+        return self._uploaded[key]
+
+    def _in_reused_buffer(self, name: str, tensor: Any) -> Any:
+        """Return the reused tensor of this name with the values of `tensor`, or `tensor` if they do not fit."""
+        ttnn, old = self.transfer.ttnn, self.reused.get(name)
+        if not isinstance(old, ttnn.Tensor) or not (buffer_of(old) and buffer_of(tensor)):
+            return tensor
+        if _format_of(old) != _format_of(tensor) or any(old is used for used in self._uploaded.values()):
+            return tensor
+        ttnn.copy_host_to_device_tensor(ttnn.from_device(tensor), old)
+        return old
+
+
+def _format_of(tensor: Any) -> tuple[Any, ...]:
+    return list(tensor.shape), list(tensor.padded_shape), tensor.dtype, tensor.layout, tensor.memory_config()
+
+
+def _padding_value(dtype: str, value: float) -> float:
+    """Return a padding value that the dtype holds. For an integer dtype, NaN becomes the maximum."""
+    if dtype not in _INTEGER_PADDING:
         return float(value)
-    limits = torch.iinfo(dtype)
-    return limits.max if math.isnan(value) else int(min(max(value, limits.min), limits.max))
+    low, high = _INTEGER_PADDING[dtype]
+    return high if math.isnan(value) else int(min(max(value, low), high))
 
 
 def _from_host(output: Any) -> torch.Tensor | None:
@@ -200,8 +231,9 @@ def read_back(
     effects = Effects(dtypes=[output.dtype.name.lower() if is_tensor(output) else None for output in outputs])
     before = {label: value for label, _, value in labelled_arguments(sent)}
     owners: dict[Any, str] = {}
+    destinations = {id(tensor) for _, name, tensor in labelled_arguments(placed) if name in written}
     for label, name, tensor in labelled_arguments(placed):
-        if not is_tensor(tensor):
+        if not is_tensor(tensor) or (name not in written and id(tensor) in destinations):
             continue
         if not tensor.is_allocated():
             effects.freed.append(label)

@@ -9,12 +9,13 @@ from typing import Any
 from opvary.data.reason import make_reason
 from opvary.data.tensor import Config, TensorSpec
 from opvary.data.variation import tensors_in
-from opvary.ops.call import flat_outputs
+from opvary.ops import record_of
+from opvary.ops.call import judged_outputs
 from opvary.ops.compute import GRIDS
 from opvary.runner.protocol import Job, JobOperands
 from opvary.runner.worker.failures import CaseStopped, MissingFunction, classify, ttnn_error_text
 from opvary.runner.worker.script import ScriptWriter
-from opvary.runner.worker.transfer import Transfer
+from opvary.runner.worker.transfer import Transfer, Uploader
 from opvary.targets.model import NotModelled
 from opvary.ttnn_api.arguments import DRAM_BANKS, grid_extents, overload_for
 from opvary.ttnn_api.convert import build_call_arguments, call_source, chip_of, encode_tensor, find_attribute
@@ -42,21 +43,18 @@ class TtnnReplay:
     is_model: bool
     script: ScriptWriter | None = None
 
-    def upload(self) -> Uploaded:
+    def upload(self, uploader: Uploader | None = None) -> Uploaded:
         specs = self.operands.specs
         self._check_chip()
         if self.is_model and any(map(_is_sharded, [*specs.values(), *tensors_in(specs)])):
             raise NotModelled("the model lays out no shards")
-        tensor_specs = {name: spec for name, spec in specs.items() if any(tensors_in(spec))}
-        aliases = {
-            name: spec.same_as for name, spec in tensor_specs.items() if getattr(spec, "same_as", None)
-        }
-        placed = {name: self._place(name, spec) for name, spec in tensor_specs.items() if name not in aliases}
-        return Uploaded(placed | {name: placed[original] for name, original in aliases.items()})
+        uploader = uploader or Uploader(self.transfer)
+        names = [name for name, spec in specs.items() if any(tensors_in(spec))]
+        return Uploaded({name: self._place(uploader, name) for name in names})
 
-    def _place(self, name: str, spec: Any) -> Any:
+    def _place(self, uploader: Uploader, name: str) -> Any:
         try:
-            return self.transfer.place(self.operands.args[name], spec, "tile")
+            return uploader.place(name, self.operands.args[name], self.operands.specs[name], "tile")
         except (RuntimeError, MemoryError) as error:
             outcome, reason = classify(error, in_ttnn=True)
             if outcome in ("rejected", "out_of_memory"):
@@ -75,10 +73,9 @@ class TtnnReplay:
             return call_source(self.job.op, self._arguments(), variable, self.job.schema)
 
         call = partial(self._call, placed)
-        returned = flat_outputs(script.as_one_line(source, call) if script else call())
-        written = flat_outputs([placed[name] for name in self.operands.written if name in placed])
-        tensors = [output for output in returned if isinstance(output, self.transfer.ttnn.Tensor)]
-        return written + tensors[len(written) :]
+        returned = script.as_one_line(source, call) if script else call()
+        written = {name: placed[name] for name in self.operands.written if name in placed}
+        return judged_outputs(record_of(self.job.op), written, returned, self.transfer.ttnn.Tensor)
 
     def _call(self, placed: dict[str, Any]) -> Any:
         ttnn, op = self.transfer.ttnn, self.job.op

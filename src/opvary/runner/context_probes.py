@@ -1,0 +1,471 @@
+"""The context probes: making a call that is right alone under the conditions that a program gives it.
+
+Calls run in sequences that share a program cache. A failure there is only a suspect. It counts once a variation
+that brings its own context, the trigger, fails on a clean worker. docs/context.md explains the probes.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice, permutations
+
+from opvary.data.reason import Reason, make_reason
+from opvary.data.result import RIGHT, TYPICAL
+from opvary.data.tensor import Number
+from opvary.data.variation import MAX_PRELUDE, EarlierCall, Variation, aliases_in, named_tensors
+from opvary.inputs import context as contexts
+from opvary.inputs.build import on_device_dtypes
+from opvary.inputs.context import PADDING_VALUES, Neighbour
+from opvary.inputs.resizing import small_copy, validated, without_placement
+from opvary.inputs.slots import element_count
+from opvary.ops.cost import multiply_adds
+from opvary.runner.context import CaseDevice, explained, verdict_of, without
+from opvary.runner.preparation import PreparedCase, Unrunnable, prepare, with_each_probe
+from opvary.runner.protocol import Job, Reply
+from opvary.runner.trial import PendingTrial, Trial, as_hazard, deciding_trial, probe_name
+from opvary.verdict.context import SUSPECT_OUTCOMES, Cause, causes_in, is_spoiled
+
+PURPOSES = {
+    "padding": "dirty tile padding",
+    "buffers": "the same call on new and on reused buffers",
+    "aliasing": "one tensor for two operands",
+    "neighbours": "calls that differ in one thing",
+}
+_PROBE_OF_TRIGGER = {"dirty_padding": "padding", "same_tensor": "aliasing", "earlier_call": "neighbours"}
+
+# Elements and multiply-adds. Beyond the first pair a small copy stands in for the call, if it has one. Beyond
+# the second, the copy also gives up the call's shard specs and program configs.
+_SMALL_ON_SIM, _SMALL_ELSEWHERE, _LARGE = (2**15, 2**21), (2**18, 2**25), (2**21, 2**28)
+_REPEATS, _REPEATS_WITH_STATE = 4, 12
+_HELD_CALLS = 2  # whose tensors stay allocated, outside the probe that is about buffers
+_MAX_CONFIRMATIONS = 3  # clean workers for one suspect
+_HANG_SECONDS, _HANG_FACTOR = (
+    30,
+    50,
+)  # a neighbour hangs after these seconds plus this many times the case's own
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a sequence, with its values and its reference."""
+
+    variation: Variation
+    pending: PendingTrial
+    reuses_buffers: bool = False
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A call that failed after these others."""
+
+    earlier: Sequence[Step]
+    step: Step
+    trial: Trial
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """A confirmed context failure."""
+
+    trial: Trial  # of the trigger
+    probes: list[str] = field(default_factory=list)  # the probes that ran
+
+
+class CallSequence:
+    """Calls that run one after another, with the program cache on and the last ones' tensors allocated."""
+
+    def __init__(self, device: CaseDevice, held: int = _HELD_CALLS) -> None:
+        self._device, self._held = device, held
+        self.steps: list[Step] = []
+        self.suspects: list[Suspect] = []
+
+    def call(self, step: Step, *, cached_only: bool = False) -> Trial:
+        """Make the call and judge it. With `cached_only`, it fails at once unless it hits the program cache."""
+        job = replace(
+            step.pending.prepared.job,
+            follows=bool(self.steps),
+            keeps=self._held,
+            fresh_kernels=True,
+            reuses_buffers=step.reuses_buffers,
+            cached_only=cached_only,
+        )
+        trial = step.pending.finish(self._device.execute(job), None)
+        failure = trial.reply.failure
+        if cached_only and failure in ("rejected", "error"):
+            return trial
+        if trial.result.outcome in SUSPECT_OUTCOMES and (self.steps or causes_in(step.variation)):
+            self.suspects.append(Suspect(self.steps, step, trial))
+        # After a failure the worker may be another one, or short of memory, so the sequence starts again.
+        self.steps = [] if failure else [*self.steps, step]
+        return trial
+
+
+class ContextProbes:
+    """The context probes of one case.
+
+    The case's value probes go through `job_for` and `finish`, which gives them a context at no extra cost.
+    `run` then does the rest. `small_copies` remembers what each small copy showed, since many cases share one.
+    """
+
+    def __init__(
+        self, device: CaseDevice, prepared: PreparedCase, small_copies: dict[str, list[str] | Hazard]
+    ) -> None:
+        self._own_device, self._prepared, self._small_copies = device, prepared, small_copies
+        self._device = replace(device, options=replace(device.options, repeat=1, min_pcc=None))
+        self._is_off = device.options.target == "dry" or prepared.unjudged is not None
+        self._case = contexts.alone(prepared.variation)
+        self._paddable: list[str] = []
+        if not self._is_off:
+            self._paddable = contexts.paddable_operands(
+                on_device_dtypes(prepared.variation, device.options.dtype)
+            )
+        self._untried_padding = list(PADDING_VALUES if self._paddable else ())
+        self._steps: list[Step] = []
+        self._suspect: Suspect | None = None
+        self._keeps_state = False
+        self._right_alone: dict[str, bool] = {}
+        self._seconds_per_call = 0.0
+
+    # With the value probes
+
+    def job_for(self, probed: PreparedCase) -> Job:
+        """Return a value probe's job. A further probe follows the one before, and gets dirty padding."""
+        job = probed.job
+        if self._is_off or self._suspect:
+            return job
+        if not self._steps:
+            return replace(job, keeps=_HELD_CALLS)
+        if self._untried_padding:
+            specs = contexts.with_padding(job.operands.specs, self._paddable, self._untried_padding[0])
+            job = replace(job, operands=replace(job.operands, specs=specs))
+        if all(call.observed for call in probed.variation.prelude):  # their programs are still in the cache
+            return replace(without(job, "prelude"), keeps=_HELD_CALLS, follows=True)
+        return job
+
+    def finish(self, pending: PendingTrial, reply: Reply) -> Trial:
+        """Judge the reply to `job_for`. If it fails in the context that it was given, judge the probe alone."""
+        device, step = self._own_device, Step(self._case, pending)
+        self._keeps_state |= reply.keeps_state
+        if self._is_off or self._suspect or not self._steps:
+            self._steps.append(step)
+            self._seconds_per_call = max(self._seconds_per_call, reply.timing.get("device", 0))
+            return pending.finish(reply, device.execute)
+        if self._untried_padding:
+            step = Step(self._with_padding(self._paddable, self._untried_padding.pop(0)), pending)
+        earlier, self._steps = self._steps, [*self._steps, step]
+        in_context = pending.finish(reply, None)
+        if in_context.has_right_values:
+            return in_context
+        alone = device.run(pending, pending.prepared.job)
+        if is_spoiled(verdict_of(in_context), verdict_of(alone)):
+            self._suspect = Suspect(earlier, step, in_context)
+        return alone
+
+    # After them
+
+    def run(self, case: Trial) -> Trial:
+        """Run the remaining probes if the case is right so far, and return its trial with what they show."""
+        if self._is_off or case.result.outcome not in RIGHT or not case.reference:
+            return case
+        started, probes = time.perf_counter(), ["prelude"] if self._prepared.job.prelude else []
+        with self._noticing_hangs():
+            hazard = self._find_hazard(probes) if case.reference.kind != "uninitialized" else None
+        timing = case.result.timing | {"context": time.perf_counter() - started}
+        names = list(dict.fromkeys([*(case.result.probes or [TYPICAL]), *probes]))
+        case = replace(case, result=case.result.changed(timing=timing, probes=names))
+        if hazard:
+            return self._reported(case, hazard.trial)
+        if self._suspect and self._suspect.trial.result.outcome not in ("rejected", "error"):
+            # The case's own call failed, and no context explains it. The retry tells why.
+            failed = deciding_trial([case, self._suspect.trial])
+            return replace(failed, result=failed.result.changed(probes=names))
+        return case
+
+    @contextmanager
+    def _noticing_hangs(self) -> Iterator[None]:
+        """Give up early on a call that hangs. ttnn hangs on some valid calls, and a neighbour may be one."""
+        worker, usual = self._device.device, self._device.device.hang_timeout
+        worker.hang_timeout = usual or _HANG_SECONDS + _HANG_FACTOR * self._seconds_per_call
+        try:
+            yield
+        finally:
+            worker.hang_timeout = usual
+
+    def _find_hazard(self, probes: list[str]) -> Hazard | None:
+        """Run each probe until one finds a hazard, and add their names to `probes`."""
+        probes += ["padding"] if self._paddable else []
+        if self._suspect and (hazard := self._confirmed(self._suspect)):
+            return hazard
+        if hazard := self._probe_padding():
+            return hazard
+        base = self._small_enough()
+        if base is None:
+            return None
+        key = f"{base.id} {base.device.params} {self._device.options}"
+        found = self._small_copies.get(key) or self._probe_sequences(base)
+        if base.id != self._case.id:
+            self._small_copies[key] = found
+        probes += found.probes if isinstance(found, Hazard) else found
+        return found if isinstance(found, Hazard) else None
+
+    def _probe_padding(self) -> Hazard | None:
+        """Try the padding values that no value probe had. A large case gets only the likeliest."""
+        untried = self._untried_padding
+        if not self._is_small(self._case):
+            untried = [value for value in untried if value == PADDING_VALUES[0]]
+        pending = self._steps[0].pending
+        for value in untried:
+            job = without(pending.prepared.job, "prelude")
+            specs = contexts.with_padding(job.operands.specs, self._paddable, value)
+            prepared = replace(
+                pending.prepared, job=replace(job, operands=replace(job.operands, specs=specs))
+            )
+            step = Step(self._with_padding(self._paddable, value), replace(pending, prepared=prepared))
+            if hazard := self._run_sequence([step]):
+                return hazard
+        return None
+
+    def _with_padding(self, names: Sequence[str], value: Number) -> Variation:
+        return replace(self._case, args=contexts.with_padding(self._case.args, names, value))
+
+    def _is_small(self, variation: Variation, limits: tuple[int, int] | None = None) -> bool:
+        elements, work = limits or (
+            _SMALL_ON_SIM if self._device.options.target == "sim" else _SMALL_ELSEWHERE
+        )
+        return element_count(variation) <= elements and multiply_adds(variation) <= work
+
+    def _small_enough(self) -> Variation | None:
+        """Return the case, or a small copy of it that depends on the case alone."""
+        if self._is_small(self._case):
+            return validated(self._case) or self._case
+        copy = small_copy(self._case, aligned=True)
+        if copy is None or not self._is_small(copy, _LARGE):
+            copy = small_copy(without_placement(self._case), aligned=True)
+        return copy if copy and self._is_small(copy, _LARGE) else None
+
+    def _probe_sequences(self, base: Variation) -> list[str] | Hazard:
+        """Probe buffers, aliasing and neighbours. Return a hazard, or else the names of the probes that ran."""
+        options, ran = self._device.options, []
+        # The `model` target has no program cache, so only a kernel or a user's op can remember a call there.
+        has_memory = options.target != "model" or self._device.kernel.is_users or options.definitions
+        has_memory = bool(has_memory or self._keeps_state)
+        aliased = contexts.aliased_calls(base)
+        probes = {
+            "buffers": has_memory and partial(self._probe_buffers, base),
+            "aliasing": bool(aliased)
+            and partial(self._probe_aliasing, base, aliased, in_both_orders=has_memory),
+            "neighbours": has_memory and partial(self._probe_neighbours, base),
+        }
+        for name, probe in probes.items():
+            if probe:
+                ran.append(name)
+                if hazard := probe():
+                    return replace(hazard, probes=ran)
+        return ran
+
+    def _probe_buffers(self, base: Variation) -> Hazard | None:
+        """Repeat the call with new values: on new buffers, and last on the buffers of the call before."""
+        count = _REPEATS_WITH_STATE if self._keeps_state else _REPEATS
+        steps = [step for number in range(count) if (step := self._step(base, number))]
+        steps[-1:] = [replace(step, reuses_buffers=True) for step in steps[-1:]]
+        return self._run_sequence(steps, held=count)
+
+    def _probe_aliasing(
+        self, base: Variation, aliased: list[Variation], *, in_both_orders: bool
+    ) -> Hazard | None:
+        """Make the call with one tensor for two operands: alone, or before and after the call itself."""
+        steps = list(filter(None, map(self._step, aliased)))
+        orders = [[step] for step in steps]
+        if in_both_orders and (own := self._step(base)):
+            orders = [order for step in steps for order in ([step, own], [own, step])]
+        return next(filter(None, map(self._run_sequence, orders)), None)
+
+    def _probe_neighbours(self, base: Variation) -> Hazard | None:
+        """Alternate the call with each of its neighbours, and then try those that may share its programs first."""
+        own = [step for number in range(2) if (step := self._step(base, number))]
+        if not own or not self._is_right_alone(own[0]):
+            return None
+        # A neighbour that misses ttnn's program cache is not misled by it, and would have to be compiled.
+        has_cache = self._device.options.target != "model"
+        neighbours = [
+            (each, step) for each in contexts.neighbouring_calls(base) if (step := self._step(each.variation))
+        ]
+        sequence, hits = CallSequence(self._device), []
+        for number, (_, step) in enumerate(neighbours):
+            if not sequence.steps:
+                sequence.call(own[0])
+            trial = sequence.call(step, cached_only=has_cache)
+            self._keeps_state |= trial.reply.keeps_state
+            if not trial.reply.failure:
+                hits.append(step)
+                sequence.call(own[number % len(own)])
+        if hazard := self._first_confirmed(sequence.suspects):
+            return hazard
+        orders: Iterator[list[Step]] = ([step, own[0]] for step in hits if has_cache)
+        if self._keeps_state:
+            orders = self._orders_for_kernel_state(own[0], neighbours)
+        return next(filter(None, map(self._run_sequence, orders)), None)
+
+    def _orders_for_kernel_state(
+        self, own: Step, neighbours: list[tuple[Neighbour, Step]]
+    ) -> Iterator[list[Step]]:
+        """Yield every pair in both orders. A stale argument may show only on the values that a probe chooses."""
+        for _, step in neighbours:
+            yield from ([step, own], [own, step])
+        own_probes = self._further_probes(own)
+        by_argument: dict[str, list[Step]] = {}
+        for neighbour, step in neighbours:
+            if neighbour.argument:
+                by_argument.setdefault(neighbour.argument, []).append(step)
+        for steps in by_argument.values():
+            yield from map(list, permutations(steps[:3], 2))  # the call's own value may take another path
+            for step in steps[:2]:
+                yield from ([step, *own_probes], [own, *self._further_probes(step)])
+
+    # Running sequences
+
+    def _step(self, variation: Variation, number: int = 0, probe: str = TYPICAL) -> Step | None:
+        """Build a call with its `number`th draw of values. Return None if it is invalid or has no reference."""
+        with suppress(Unrunnable):
+            prepared = prepare(
+                variation, self._device.options, f"{variation.id}/{number}" if number else None
+            )
+            return self._judged_step(next(with_each_probe(prepared, probe)))
+        return None
+
+    def _judged_step(self, prepared: PreparedCase) -> Step | None:
+        with suppress(Unrunnable):
+            pending = PendingTrial.of(prepared, self._device.kernel, self._device.options)
+            if pending.call.reference and pending.is_in_range:
+                return Step(prepared.variation, pending)
+        return None
+
+    def _further_probes(self, step: Step) -> list[Step]:
+        probes = islice(with_each_probe(step.pending.prepared), 1, None)
+        usable = (probed for probed in probes if probed.probe_applies_under(None))
+        return list(filter(None, map(self._judged_step, usable)))
+
+    def _run_sequence(self, steps: Sequence[Step], held: int = _HELD_CALLS) -> Hazard | None:
+        sequence = CallSequence(self._device, held)
+        for step in steps:
+            if sequence.call(step).reply.failure:
+                break
+        return self._first_confirmed(sequence.suspects)
+
+    def _alone(self, step: Step, *removed: Cause) -> Trial:
+        """Judge the step by itself, with clean padding, and without the other `removed` kinds of context."""
+        job = without(step.pending.prepared.job, "prelude", "padding", *removed)
+        trial = self._device.run(step.pending, job)
+        # A user's kernel may keep state where a fresh copy does not escape it. On `model` a worker is cheap.
+        may_hide_state = self._device.kernel.is_users and self._device.options.target == "model"
+        if trial.result.outcome == "wrong" and may_hide_state and not self._keeps_state:
+            self._device.start_clean_worker()
+            return self._device.run(step.pending, job)
+        return trial
+
+    def _is_right_alone(self, step: Step) -> bool:
+        name = contexts.alone(step.variation).id
+        if name not in self._right_alone:
+            self._right_alone[name] = self._alone(step).result.outcome in RIGHT
+        return self._right_alone[name]
+
+    # Confirming
+
+    def _first_confirmed(self, suspects: Sequence[Suspect]) -> Hazard | None:
+        for suspect in suspects:
+            alone = self._alone(suspect.step, "aliasing")
+            if is_spoiled(verdict_of(suspect.trial), verdict_of(alone)) and (
+                hazard := self._confirmed(suspect)
+            ):
+                return hazard
+        return None
+
+    def _confirmed(self, suspect: Suspect) -> Hazard | None:
+        """Return the simplest trigger that fails on a clean worker, where its calls are all right alone."""
+        reproducing = (
+            pending
+            for trigger, earlier in self._triggers(suspect)
+            if (pending := self._failing_probe(trigger, probe_name(suspect.trial)))
+            and all(map(self._is_right_alone, earlier))
+        )
+        for pending in islice(reproducing, _MAX_CONFIRMATIONS):
+            self._device.start_clean_worker()
+            failed = deciding_trial([self._device.run(pending, pending.prepared.job)])
+            trial = explained(self._device, failed, renews_worker=self._device.kernel.is_users)
+            if trial.result.context_reason:
+                return Hazard(trial)
+        return None
+
+    def _failing_probe(self, trigger: Variation, probe: str) -> PendingTrial | None:
+        """Return the trigger on its typical values, or else on those of `probe`, if it fails in this worker."""
+        for name in dict.fromkeys((TYPICAL, probe)):
+            step = self._step(trigger, probe=name)
+            if (
+                step
+                and self._device.run(step.pending, step.pending.prepared.job).result.outcome
+                in SUSPECT_OUTCOMES
+            ):
+                return step.pending
+        return None
+
+    def _triggers(self, suspect: Suspect) -> Iterator[tuple[Variation, Sequence[Step]]]:
+        """Yield the variations that may reproduce the suspect, the simplest first, each with its earlier calls."""
+        dirty, variation = suspect.step.variation, contexts.alone(suspect.step.variation)
+        if "padding" in causes_in(dirty):
+            paddings = [tensor.padding for tensor in named_tensors(dirty.args).values()]
+            for value in dict.fromkeys(
+                [PADDING_VALUES[-1], *(value for value in PADDING_VALUES if value in paddings)]
+            ):
+                yield from ((self._with_padding([name], value), ()) for name in self._paddable)
+            yield dirty, ()
+        if aliases_in(variation.args):
+            yield variation, ()
+        if not suspect.earlier:
+            return
+
+        def after(steps: Sequence[Step], *, reused: bool = False) -> tuple[Variation, Sequence[Step]]:
+            calls = [(contexts.alone(step.variation), reused and step is steps[-1]) for step in steps]
+            return contexts.after(variation, calls), steps
+
+        distinct = {contexts.alone(step.variation).id: step for step in reversed(suspect.earlier)}
+        same = distinct.pop(variation.id, None)
+        if same:
+            yield from (after([same]), after([same], reused=True))
+        yield from (after([step]) for step in distinct.values())
+        for length in range(2, min(len(suspect.earlier), MAX_PRELUDE) + 1):
+            yield after(suspect.earlier[-length:])
+        if len(suspect.earlier) > 1:
+            yield after(suspect.earlier[-MAX_PRELUDE:], reused=True)
+
+    def _reported(self, case: Trial, failed: Trial) -> Trial:
+        """Return the case's trial as a hazard, saying how the trigger's call differs from the case's own."""
+        assert failed.prepared
+        trigger, (cause, *rest) = failed.prepared.variation, failed.result.reasons
+        name = _PROBE_OF_TRIGGER.get(cause.kind, "buffers")
+        if name not in case.result.probes:
+            case = replace(case, result=case.result.changed(probes=[*case.result.probes, name]))
+        reasons = [cause, *rest]
+        if name != "padding":
+            reasons = self._with_differences(trigger, reasons)
+        return as_hazard(
+            case, replace(failed, result=failed.result.changed(reasons=reasons)), name, PURPOSES[name]
+        )
+
+    def _with_differences(self, trigger: Variation, reasons: list[Reason]) -> list[Reason]:
+        """Add to a trigger's reasons how its call differs from the case's own."""
+        own, (cause, *rest) = self._case, reasons
+        differing = contexts.differences(trigger, own)
+        arguments = Variation("", differing).describe_args()
+        if differing and not self._is_small(own):
+            return [*reasons, make_reason("small_copy", shapes=arguments)]
+        if not differing or cause.kind == "same_tensor":
+            return reasons
+        if cause.kind == "earlier_call" and not any(
+            contexts.differences(call, own) for call in trigger.earlier_calls()
+        ):
+            return [make_reason("later_call", call=str(EarlierCall(differing))), *rest]
+        return [*reasons, make_reason("nearby_call", arguments=arguments)]
