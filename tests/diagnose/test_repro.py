@@ -78,7 +78,7 @@ def imports_of(text):
 def test_an_input_is_a_short_line_that_gives_the_same_bits(spec):
     variation = call("clone", self=spec)
     operands = prepare(variation, replace(OPTIONS, seed=5)).job.operands
-    (source,) = input_sources("clone", operands, f"5/{variation.id}", earlier=False, observed=False).values()
+    (source,) = input_sources("clone", operands, f"5/{variation.id}", earlier=0, observed=False).values()
     assert len(source) < 300
     assert same_bits(evaluate_source(source), operands.args["self"])
 
@@ -86,7 +86,7 @@ def test_an_input_is_a_short_line_that_gives_the_same_bits(spec):
 def test_an_input_with_no_recipe_is_written_out():
     variation = call("clone", self=tensor(500, values={"sorted": [0, 9]}))
     operands = prepare(variation, OPTIONS).job.operands
-    (source,) = input_sources("clone", operands, f"0/{variation.id}", earlier=False, observed=False).values()
+    (source,) = input_sources("clone", operands, f"0/{variation.id}", earlier=0, observed=False).values()
     assert source.startswith("unpack(")
     assert same_bits(evaluate_source(source), operands.args["self"])
 
@@ -94,7 +94,7 @@ def test_an_input_with_no_recipe_is_written_out():
 @pytest.mark.parametrize(
     ("variation", "fault", "fixed"),
     [
-        (PADDED, "tt_self, 100.0)", "tt_self, 0.0)"),
+        (PADDED, "pad_value=100.0", "pad_value=0.0"),
         (call("tanh_", self=tensor(3, 70)), "1.03", "1.0"),
         (call("neg", self=tensor(2, 33, dtype="int64")), "ttnn.abs", "ttnn.neg"),
         (call("amax", self=tensor(4, 9, values={"fill": "-inf"}), dim=[1]), "ttnn.relu", "ttnn.clone"),

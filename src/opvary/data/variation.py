@@ -229,16 +229,6 @@ class Variation:
     device: RecordedDevice = field(default_factory=RecordedDevice)  # of a ttnn call; only a mesh is in the id
     point: GridPoint | None = None  # its position, if it came from a grid
     decode_calls: int = 0  # those of `calls` that are made after the prompt
-    # A view of a prelude of one call, until its last users have moved to `prelude`.
-    before: dict[str, Any] | None = field(default=None, compare=False, repr=False)
-    _last_before: dict[str, Any] | None = field(default=None, compare=False, repr=False)
-
-    def __post_init__(self) -> None:
-        if self.before != self._last_before:
-            object.__setattr__(self, "prelude", () if self.before is None else (EarlierCall(self.before),))
-        is_simple = len(self.prelude) == 1 and self.prelude[0] == EarlierCall(self.prelude[0].args)
-        for name in ("before", "_last_before"):
-            object.__setattr__(self, name, self.prelude[0].args if is_simple else None)
 
     @property
     def name(self) -> str:

@@ -16,7 +16,6 @@ from opvary.data.result import Result
 from opvary.data.triage_file import ErrorMap
 from opvary.data.variation import tensors_in
 from opvary.diagnose.reducer import fails_like
-from opvary.inputs.build import torch_value
 from opvary.ops import Call
 from opvary.ops.block_floats import block_steps
 from opvary.runner.trial import Trial
@@ -40,6 +39,7 @@ _SIDE_EFFECTS = {
     "argument_not_updated": "argument not updated",
     "argument_misupdated": "argument updated wrongly",
     "aliased": "shared buffer",
+    "earlier_tensor_changed": "overwritten earlier result",
     "narrow_dtype": "narrow output",
     "placement": "misplaced output",
 }
@@ -275,21 +275,22 @@ def _stale_fits(errors: ElementErrors, trial: Trial) -> _Fits:
                 errors.got.numel() >= _MIN_ELEMENTS,
             )
             return
-    if trial.prepared is None or trial.prepared.job.before is None:
-        return
-    earlier, changed = trial.prepared.job.before.args, trial.prepared.variation.before or {}
-    scalars = {
-        name: torch_value(call.schema.parameters[name], value)
-        for name, value in changed.items()
-        if not any(tensors_in(value))
-    }
+    if trial.prepared is not None:
+        for earlier in trial.prepared.job.prelude:
+            if earlier.op == trial.result.op:
+                yield from _earlier_call_fits(errors, earlier.operands.args)
+
+
+def _earlier_call_fits(errors: ElementErrors, earlier: dict[str, Any]) -> _Fits:
+    """Yield a pattern if the output comes from these arguments, which an earlier call of the op had."""
+    call = errors.reference.call
+    shared = [name for name in call.args if name in earlier]
+    scalars = {name: earlier[name] for name in shared if not any(tensors_in(call.specs[name]))}
     guesses = {"the earlier call's output": earlier}
-    guesses |= {
-        f"what the earlier call's {name} gives": call.args | {name: earlier[name]} for name in call.args
-    }
+    guesses |= {f"what the earlier call's {name} gives": call.args | {name: earlier[name]} for name in shared}
     guesses["what the earlier call's scalars give"] = call.args | scalars
     for description, args in guesses.items():
-        with suppress(RuntimeError, IndexError, ValueError):
+        with suppress(RuntimeError, LookupError, ValueError, TypeError):
             guess = Call(call.schema, args)
             is_exact = call.record.kind_for(args) in ("exact", "fill")
             output = (guess.outputs() if is_exact else wide_outputs(guess))[errors.position]

@@ -6,17 +6,16 @@ pattern of the error, passes that further test as `is_alike`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import torch
 
 from opvary.data.tensor import TILE, Values, from_number
-from opvary.data.variation import Variation, tensors_in
-from opvary.diagnose.search_runner import BudgetSpent, SearchRunner
+from opvary.data.variation import MAX_PRELUDE, EarlierCall, Variation, tensors_in
+from opvary.diagnose.search_runner import BudgetSpent
 from opvary.inputs.mutator import (
     Mutant,
     Mutation,
@@ -24,6 +23,7 @@ from opvary.inputs.mutator import (
     apply_each,
     differing_arguments,
     simplifications,
+    with_args,
 )
 from opvary.inputs.resizing import Size, free_sizes, resize, validated
 from opvary.inputs.slots import element_count, operands, operands_of_type, slots_of, with_tensors
@@ -37,6 +37,7 @@ TrialTest = Callable[[Trial], bool]
 
 _VALID_SIZE_RANGE = 64  # how far to look for a size that torch accepts
 _EARLIER_CALL_TRIES = 3  # from each source; every try costs a new worker
+_PRELUDE_ATTEMPTS = 3 * MAX_PRELUDE
 _MAX_EXPLICIT_VALUES = 40
 
 
@@ -61,6 +62,14 @@ def reduce(trial: Trial, attempt: Attempt, budget: int = 40, is_alike: TrialTest
     return reducer.best
 
 
+def with_shortest_prelude(trial: Trial, attempt: Attempt, still_fails: TrialTest) -> Trial:
+    """Return the trial of the same call after only the earlier calls that its failure needs."""
+    reducer = _Reducer(trial, attempt, _PRELUDE_ATTEMPTS, still_fails)
+    with suppress(BudgetSpent):
+        reducer.shorten_prelude()
+    return reducer.best
+
+
 def revert_mutations(
     mutant: Mutant, still_fails: Callable[[Mutant], bool], optional: Iterable[Mutation]
 ) -> Mutant:
@@ -77,12 +86,13 @@ def revert_mutations(
 class _Reducer:
     def __init__(self, trial: Trial, attempt: Attempt, budget: int, still_fails: TrialTest) -> None:
         self.best = trial
-        self._case = trial.result.variation()
+        self._case = trial.result.failing_variation().with_prelude_in_id()
         self._attempt, self._attempts_left, self._still_fails = attempt, budget, still_fails
         self._tried = {self._case.id}
 
     def run(self) -> None:
         """Take the long steps first: on a real device, every new shape costs a compilation."""
+        self.shorten_prelude()
         self._shrink_all_sizes()
         self._keep_worst_element()
         for size in self._largest_first():
@@ -91,6 +101,17 @@ class _Reducer:
             pass
         for size in self._largest_first():
             self._bisect(size)
+
+    def shorten_prelude(self) -> None:
+        """Drop all the earlier calls, or else ever shorter runs of them, until each that is left is needed."""
+        length = len(self._case.prelude)
+        while length:
+            calls = self._case.prelude
+            shorter = (calls[:start] + calls[start + length :] for start in range(0, len(calls), length))
+            if self._accept_first(replace(self._case, prelude=prelude) for prelude in shorter):
+                length = min(length, len(self._case.prelude))
+            else:
+                length //= 2
 
     def _shrink_all_sizes(self) -> None:
         sizes = free_sizes(self._case)
@@ -161,8 +182,11 @@ def _single_element(variation: Variation, call: Call, index: Sequence[int]) -> V
         ]
         values = Values("fill", (from_number(tensor[tuple(from_the_end[::-1])].item()),))
         changes[operand] = {"shape": (1,) * tensor.ndim, "stride": None, "values": values}
-    before = variation.before and differing_arguments(variation, variation.args | variation.before)
-    return validated(replace(with_tensors(variation, changes), before=before))
+    prelude = tuple(
+        call if call.op else replace(call, args=differing_arguments(variation, variation.args | call.args))
+        for call in variation.prelude
+    )
+    return validated(replace(with_tensors(variation, changes), prelude=prelude))
 
 
 def with_explicit_values(variation: Variation, options: RunOptions) -> Variation | None:
@@ -180,24 +204,30 @@ def with_explicit_values(variation: Variation, options: RunOptions) -> Variation
     return validated(with_tensors(variation, changes)) if changes else None
 
 
-def find_earlier_call(
-    runner: SearchRunner, variation: Variation, is_alike: TrialTest, history: Sequence[Variation] = ()
+def find_prelude(
+    variation: Variation, history: Sequence[Variation], attempt_alone: Attempt, still_fails: TrialTest
 ) -> Trial | None:
-    """Find the one earlier call that brings back a failure which a fresh worker does not show.
+    """Find the shortest prelude that brings back a failure which a fresh worker does not show.
 
-    It tries the arguments of the calls in `history`, those with the same sizes first; then other values
-    for each argument; then a call that differs only in its buffers.
+    `history` has the cases that had run before it, and `attempt_alone` runs a case in a fresh worker.
     """
-    calls = [call for call in history if call.op == variation.op]
-    calls.sort(key=lambda call: slots_of(call) != slots_of(variation))
-    seen = [
-        differing_arguments(variation, call.args | args) for call in calls for args in (call.before or {}, {})
-    ]
-    guessed = [{name: values[0]} for name, values in alternatives(variation).items()]
-    sources: list[list[dict[str, Any]]] = [list(filter(None, seen)), guessed, [{}]]
-    candidates: dict[str, Variation] = {}
-    for source in sources:
-        distinct = {repr(args): args for args in source}.values()
-        valid = filter(None, (validated(replace(variation, before=args)) for args in distinct))
-        candidates |= {case.id: case for case in islice(valid, _EARLIER_CALL_TRIES)}
-    return next(filter(is_alike, (runner.attempt(case, fresh=True) for case in candidates.values())), None)
+    cases = (replace(variation, prelude=prelude) for prelude in _likely_preludes(variation, history))
+    for case in {case.id: case for case in filter(None, map(validated, cases))}.values():
+        if still_fails(trial := attempt_alone(case)):
+            return with_shortest_prelude(trial, attempt_alone, still_fails)
+    return None
+
+
+def _likely_preludes(variation: Variation, history: Sequence[Variation]) -> Iterator[tuple[EarlierCall, ...]]:
+    """Yield the op's own calls in `history`, then all its calls, then single calls that are much like this one."""
+    made = [call for case in history if not case.incomplete for call in (*case.earlier_calls(), case)]
+    made = list({call.id: call for call in (replace(call, prelude=()) for call in made)}.values())
+    same_op = [call for call in made if call.op == variation.op]
+    same_sizes = [call for call in same_op if slots_of(call) == slots_of(variation)]
+    for calls in (same_sizes, same_op, made):
+        ends = range(len(calls), 0, -MAX_PRELUDE)[:_EARLIER_CALL_TRIES]
+        for end in ends:
+            yield tuple(map(variation.earlier_call, calls[max(end - MAX_PRELUDE, 0) : end]))
+    guesses = ({name: values[0]} for name, values in alternatives(variation).items())
+    valid = (args for args in guesses if with_args(variation, **args))
+    yield from ((EarlierCall(args),) for args in [*islice(valid, _EARLIER_CALL_TRIES), {}])

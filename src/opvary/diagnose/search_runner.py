@@ -93,9 +93,15 @@ class SearchRunner:
             self._max_attempts, self._max_seconds = enclosing
 
     def attempt(
-        self, variation: Variation, *, fresh: bool = False, key: str | None = None, probe: str | None = None
+        self,
+        variation: Variation,
+        *,
+        fresh: bool = False,
+        key: str | None = None,
+        probe: str | None = None,
+        context: bool = False,
     ) -> Trial:
-        """Run one case, in a new worker if `fresh`.
+        """Run one case, in a new worker if `fresh`. It has only its own context, unless `context` adds those probes.
 
         `key` seeds the inputs in place of the case's id. Such a redraw does not count as an attempt.
         """
@@ -107,11 +113,11 @@ class SearchRunner:
             self._hang_timer.timeout_for(variation) if self._hang_timer else None
         )
         try:
-            trial = self.runner.attempt(variation, key=key, probe=probe)
+            trial = self.runner.attempt(variation, key=key, probe=probe, context=context)
         finally:
             self.runner.device.hang_timeout = None
         result = trial.result
-        if self._hang_timer and result.outcome in COMPUTED:
+        if self._hang_timer and result.outcome in COMPUTED and not context:
             self._hang_timer.record(variation, result.timing.get("device", 0) / max(len(result.probes), 1))
         if result.has("device_lost"):
             self.lost = result.message

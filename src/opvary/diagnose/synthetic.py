@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from opvary.data.tensor import FLOAT_DTYPES, TensorSpec, Values
@@ -16,7 +17,7 @@ _MIN_SUMMARISED = 32  # the mean and spread of fewer elements would give them aw
 
 def real_arguments(variation: Variation) -> list[str]:
     """Return the names of the arguments whose values may be a user's own, such as weights or token ids."""
-    calls = (variation.args, variation.before or {})
+    calls = (variation.args, *(call.args for call in variation.prelude))
     names = (name for args in calls for name, value in args.items() if any(map(_is_real, tensors_in(value))))
     return list(dict.fromkeys(names))
 
@@ -65,12 +66,15 @@ def _candidates(variation: Variation, names: list[str]) -> Iterator[Variation]:
             return replace(value, values=values_for(value), observed=None)
         return value
 
+    def converted_args(
+        values_for: Callable[[TensorSpec], Values | None], args: dict[str, Any]
+    ) -> dict[str, Any]:
+        return {
+            name: converted(value, values_for) if name in names else value for name, value in args.items()
+        }
+
     for values_for in (lambda tensor: None, _normal_like):
-        args, before = (
-            {name: converted(value, values_for) if name in names else value for name, value in call.items()}
-            for call in (variation.args, variation.before or {})
-        )
-        yield replace(variation, args=args, before=None if variation.before is None else before)
+        yield variation.map_arguments(partial(converted_args, values_for))
 
 
 def _normal_like(tensor: TensorSpec) -> Values | None:

@@ -370,5 +370,5 @@ def _format_groups(variation: Variation) -> Iterator[_Group]:
     placements = mutator.placement_mutations(variation)
     layouts = placements.pop("layout")  # each operand alone, and last all together
     yield _Group([refitted(mutation) for mutation in (*layouts[-1:], *layouts[:-1])], 3)
-    for mutations in (*placements.values(), list(mutator._activation_mutations(variation))):
+    for mutations in (*placements.values(), list(mutator.activation_mutations(variation))):
         yield _Group(list(map(refitted, mutations)), _MAX_VALUES)

@@ -14,7 +14,7 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 from opvary.data.tensor import BLOCK_FLOATS, FLOAT_DTYPES, TILE, Config, Number, TensorSpec, Values, reshaped
-from opvary.data.variation import Settings, Variation, tensors_in
+from opvary.data.variation import EarlierCall, Settings, Variation, named_tensors, tensors_in, with_operands
 from opvary.inputs import values as library
 from opvary.inputs.resizing import (
     Sharding,
@@ -39,19 +39,9 @@ from opvary.ttnn_api.signatures import fields_of
 _T = TypeVar("_T")
 
 TTNN_KINDS = ("shards", "grid", "activation", "output")
+CONTEXTS = ("aliasing", "padding", "prelude")  # what a program may surround a call with
 # A mutant applies its mutations in this order.
-KINDS = (
-    "shape",
-    "argument",
-    "dtype",
-    "layout",
-    "memory",
-    *TTNN_KINDS,
-    "settings",
-    "values",
-    "padding",
-    "before",
-)
+KINDS = ("shape", "argument", "dtype", "layout", "memory", *TTNN_KINDS, "settings", "values", *CONTEXTS)
 _MAX_WORK = 150_000_000  # the cost above that of an empty case: about three seconds on the simulator
 _MAX_OPERANDS = 3  # how many of a call's tensors are changed one by one
 _NEIGHBOUR_ELEMENTS = 2**16  # a neighbour may be this large, or four times the case that it comes from
@@ -117,7 +107,7 @@ def call_mutations(
         "argument": argument_mutations(base, seeds),
         "dtype": [mutation for mutation in dtype_mutations(base) if floats or "int" in mutation.subject],
         **placement_mutations(base),
-        "activation": list(_activation_mutations(base)),
+        "activation": list(activation_mutations(base)),
         "settings": settings_mutations() if settings else [],
     }
     return {kind: mutations for kind, mutations in by_kind.items() if mutations}
@@ -558,7 +548,7 @@ def _set_option(path: tuple[str, ...], value: Any, variation: Variation) -> Vari
     return _set_arg(name, config.changed(**{keys[0]: value}), variation)
 
 
-def _activation_mutations(base: Variation) -> Iterator[Mutation]:
+def activation_mutations(base: Variation) -> Iterator[Mutation]:
     options = [
         (path, accepted.name == "list")
         for path, parameter in _ttnn_options(base)
@@ -671,10 +661,23 @@ def _with_padding(value: Number, variation: Variation) -> Variation | None:
     return with_tensors(variation, changes) if changes else None
 
 
-def set_earlier_call(args: dict[str, Any]) -> Mutation:
-    """Precede the call by one that differs in `args`, or only in its buffers if there are none."""
-    differences = ", ".join(f"{name} = {value}" for name, value in args.items()) or "other buffers"
-    return Mutation("before", f"an earlier call with {differences}", partial(replace, before=args))
+def set_alias(alias: str, original: str) -> Mutation:
+    """Pass the operand `original` for `alias` too."""
+
+    def apply(variation: Variation) -> Variation | None:
+        tensors = named_tensors(variation.args)
+        if alias not in tensors or original not in tensors:
+            return None
+        shared = replace(tensors[original], same_as=original)
+        return replace(variation, args=with_operands(variation.args, {alias: shared}))
+
+    return Mutation("aliasing", f"one tensor for {original} and {alias}", apply)
+
+
+def set_prelude(*prelude: EarlierCall) -> Mutation:
+    """Precede the call by these."""
+    label = f"after {' and '.join(map(str, prelude))}" if prelude else "no earlier call"
+    return Mutation("prelude", label, partial(replace, prelude=prelude))
 
 
 def differing_arguments(variation: Variation, args: dict[str, Any]) -> dict[str, Any]:
@@ -705,8 +708,12 @@ _KIND_OF_FIELD = {
 def simplifications(variation: Variation) -> list[Mutation]:
     """Return the mutations that each remove one feature of this variation."""
     mutations = []
-    if variation.before is not None:
-        mutations.append(Mutation("before", "no earlier call", partial(replace, before=None)))
+    for place, call in enumerate(variation.prelude):
+        first, rest = variation.prelude[:place], variation.prelude[place + 1 :]
+        mutations.append(set_prelude(*first, *rest))
+        for name in () if call.op else call.args:
+            fewer = {key: value for key, value in call.args.items() if key != name}
+            mutations.append(set_prelude(*first, replace(call, args=fewer), *rest))
     if variation.settings:
         mutations.append(Mutation("settings", "the default settings", partial(replace, settings=Settings())))
     parameters = schema_of(variation.op, variation.schema).parameters
@@ -749,6 +756,4 @@ def _squeeze_leading_dim(variation: Variation) -> Variation | None:
 
     if all(squeeze(tensor) is tensor for tensor in tensors_in(variation.args)):
         return None
-    return replace(
-        variation, args=convert(variation.args), before=variation.before and convert(variation.before)
-    )
+    return variation.map_arguments(convert)

@@ -43,18 +43,16 @@ _torch_refusal = TorchValidator()
 def validated(variation: Variation) -> Variation | None:
     """Return the variation as a new case: canonical, and credited to no model.
 
-    Return None if torch refuses the call or its earlier call, or if the output is empty.
+    Return None if torch refuses the call or an earlier call, or if the output is empty.
     """
     uncredited = replace(
         variation, calls=1, modules={}, baseline={}, notes=(), models={}, point=None, decode_calls=0
     )
     try:
-        case = canonical(uncredited)
+        case = canonical(uncredited.with_prelude_in_id())
     except InvalidVariation:
         return None
-    calls = [case]
-    if case.before:
-        calls.append(replace(case, args=case.args | case.before, before=None))
+    calls = [case, *(call for call in case.earlier_calls() if record_of(call.op).has_reference)]
     return case if all(_shapes_fit(call) and _torch_refusal(call) is None for call in calls) else None
 
 
@@ -152,11 +150,11 @@ def resize(variation: Variation, changes: dict[Size, int]) -> Variation | None:
 
 
 def small_copy(original: Variation, *, aligned: bool = False) -> Variation | None:
-    """Return a copy of at most a few tiles, without the earlier call. It depends on `original` alone.
+    """Return a copy of at most a few tiles, without earlier calls. It depends on `original` alone.
 
     A partly filled last tile stays as full as it was, unless `aligned` asks for whole tiles.
     """
-    variation = validated(replace(original, before=None))
+    variation = validated(replace(original, prelude=()))
     if variation is None or (element_count(variation) <= _SMALL_CASE and not aligned):
         return variation
     sizes = sorted(free_sizes(variation), key=lambda size: -size.of(original))
@@ -188,7 +186,15 @@ def refit(old: Variation, new: Variation) -> Variation:
     """Update the arguments of `new` that follow from sizes or layouts in which it differs from `old`."""
     new = replace(new, args=new.args | record_of(new.op).dependent_arguments(old.args, new.args))
     args = new.args | _refitted_outputs(old, new)
-    return replace(new, args={name: _reshard(old.args.get(name), value) for name, value in args.items()})
+    prelude = new.prelude
+    if len(prelude) == len(old.prelude):
+        pairs = zip(old.prelude, prelude, strict=True)
+        prelude = tuple(replace(call, args=_reshard_all(was.args, call.args)) for was, call in pairs)
+    return replace(new, args=_reshard_all(old.args, args), prelude=prelude)
+
+
+def _reshard_all(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return {name: _reshard(old.get(name), value) for name, value in new.items()}
 
 
 def _refitted_outputs(old: Variation, new: Variation) -> dict[str, Any]:

@@ -108,12 +108,20 @@ def element_count(variation: Variation) -> int:
 def with_sizes(variation: Variation, wanted: dict[Slot, int]) -> Variation:
     """Replace the given sizes. The result is not validated.
 
-    The earlier call's tensors change too, so that it still fills the program cache for this call.
+    The earlier calls change too, so that they still fill the program cache for this one. A size in which one
+    differs from the call, as under another broadcast, follows the changed sizes that it was equal to.
     """
+    own = slots_of(variation)
+    followed = {(slot.dim, own[slot]): size for slot, size in wanted.items() if slot in own}
+
+    def new_size(slot: Slot, size: Any) -> Any:
+        if slot in own and own[slot] == size:
+            return wanted.get(slot, size)
+        return followed.get((slot.dim, size), size) if slot.rank and type(size) is int and size > 1 else size
 
     def new_shape(name: str, position: int | None, shape: Any) -> list[int]:
         rank = len(shape)
-        return [wanted.get(Slot(name, position, dim - rank, rank), size) for dim, size in enumerate(shape)]
+        return [new_size(Slot(name, position, dim - rank, rank), size) for dim, size in enumerate(shape)]
 
     def convert(name: str, value: Any, position: int | None = None) -> Any:
         if isinstance(value, TensorSpec):
@@ -124,10 +132,6 @@ def with_sizes(variation: Variation, wanted: dict[Slot, int]) -> Variation:
             return new_shape(name, None, value)
         if isinstance(value, list):
             return [convert(name, item, index) for index, item in enumerate(value)]
-        return wanted.get(Slot(name, None, 0, 0), value) if position is None else value
+        return new_size(Slot(name, None, 0, 0), value) if position is None else value
 
-    def convert_all(args: dict[str, Any]) -> dict[str, Any]:
-        return {name: convert(name, value) for name, value in args.items()}
-
-    before = variation.before and convert_all(variation.before)
-    return replace(variation, args=convert_all(variation.args), before=before)
+    return variation.map_arguments(lambda args: {name: convert(name, value) for name, value in args.items()})

@@ -52,8 +52,8 @@ def test_a_kernel_that_reads_padding(runner):
 
 def test_a_scalar_kept_between_cases_is_saved_with_the_call_that_leaves_it(runner):
     (finding,) = new_findings(runner, call("leaky_relu", self=X, negative_slope=0.25), 40)
-    assert finding.title == "wrong values on a second call"
-    assert "negative_slope" in finding.variation.before
+    assert finding.title == "wrong values after an earlier call"
+    assert "negative_slope" in finding.variation.prelude[0].args
     runner.device.renew()
     assert runner.attempt(finding.variation).result.outcome == "wrong"
 

@@ -123,7 +123,7 @@ def test_each_fault_is_explained(run, runner, capsys):
     smallest = read_variation_file(run / "smallest.json").variations
     assert len(smallest) == 8
     for case in smallest:
-        if case.before:  # the kernel remembers its first scalar
+        if case.prelude:  # the kernel remembers its first scalar
             runner.device.renew()
         assert runner.attempt(case).result.signature == groups[case.name.rstrip("_")]["signature"]
         assert case.name in ("neg", "rsqrt") or case.args["self"].numel <= 64

@@ -37,21 +37,33 @@ def run(args: argparse.Namespace) -> int:
         reproduce,
     )
 
-    variation, options, stored = find_case(args.run, args.id, vars(args))
-    path = args.output or Path(f"{variation.id}.py")
+    case = find_case(args.run, args.id, vars(args))
+    stored, path = case.stored, args.output or Path(f"{case.id}.py")
     out = Terminal.for_stdout()
     try:
         reproduction = reproduce(
-            variation, options, path, always_report=args.always_report, inputs=[args.run]
+            case.variation,
+            case.options,
+            path,
+            always_report=args.always_report,
+            inputs=[args.run],
+            history=case.history,
         )
     except NothingToReproduce as reason:
-        out.line(f"{variation.id} is not reproduced: {reason}", "warn")
+        out.line(f"{case.id} is not reproduced: {reason}", "warn")
         show(out.text())
         return 1
     result = reproduction.result
     out.line(f"{result.id} on {result.target}: {result.outcome}: {result.message}")
-    if result.id != variation.id:
-        out.line(f"This is {variation.id} with synthetic values, which reproduce the fault too.")
+    if result.id != case.id:
+        change = (
+            "only the context that the fault needs"
+            if result.context_reason
+            else "synthetic values, which reproduce the fault too"
+        )
+        if case.variation.prelude and not result.variation().prelude:
+            change = "no earlier call, since it fails alone"
+        out.line(f"This is {case.id} with {change}.")
     out.line(f"The script: {reproduction.exit_summary}")
     is_same = stored is None or reproduction.is_failure_of(stored)
     if stored and not is_same:

@@ -200,9 +200,13 @@ class _Explorer:
         if form.bare or result.outcome == "accepted":
             return
         variation = result.variation()
-        for mutation in (*schedule.values_for(form, variation), *schedule.contexts_for(form, variation)):
+        for mutation in (*schedule.contexts_for(form, variation), *schedule.values_for(form, variation)):
             _, seen = self._observe(case.plus(mutation))
             yield from (found for found in seen if found.symptom.name not in errors)
+        if form.thorough and not case.mutations:
+            self._check_budget()
+            if trigger := self._isolator.probe_context(variation):
+                yield from self._observe(case.plus(trigger))[1]
 
     def _observe(self, case: Mutant, *, is_form: bool = False) -> tuple[Result | None, list[Discovery]]:
         """Run a scheduled case, and count it in the summary the first time."""

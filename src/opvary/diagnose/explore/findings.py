@@ -15,7 +15,7 @@ from opvary.diagnose.explore.symptoms import (
     WRONG_VALUES,
     Symptom,
 )
-from opvary.inputs.mutator import Mutant
+from opvary.inputs.mutator import CONTEXTS, Mutant
 from opvary.runner.trial import Trial
 
 RANKS = ("stops the device", "ordinary values", "chosen values", "special values", "accuracy", "known kind")
@@ -37,7 +37,8 @@ _CONDITIONS = {
     "output": "with {}",
     "settings": "under other compute settings",
     "padding": "when the tile padding is dirty",
-    "before": "on a second call",
+    "prelude": "after an earlier call",
+    "aliasing": "when two operands are one tensor",
 }
 
 
@@ -75,9 +76,7 @@ class Discovery:
         Sizes are left out, since one fault shows at many. Dirty padding or a stale cache is one fault,
         whatever else lets it show.
         """
-        mutations = (
-            self.case.only("padding", "before").mutations or self.case.without("shape", "values").mutations
-        )
+        mutations = self.case.only(*CONTEXTS).mutations or self.case.without("shape", "values").mutations
         return sorted({(mutation.kind, mutation.subject) for mutation in mutations})
 
     @property

@@ -16,12 +16,14 @@ from opvary.diagnose.explore.findings import Discovery
 from opvary.diagnose.explore.symptoms import Symptom, symptom_of_result, symptoms_of
 from opvary.diagnose.search_runner import COMPUTED, SearchRunner
 from opvary.inputs import mutator
-from opvary.inputs.mutator import Mutant
+from opvary.inputs.mutator import CONTEXTS, Mutant, Mutation
+from opvary.inputs.resizing import validated
 from opvary.ops import functional_form
 from opvary.runner.trial import Trial
+from opvary.verdict.context import causes_in
 
 _ONE_ROW = replace(mutator.set_shape(1, 32), label="")
-_SAME_PROGRAM_KINDS = ("values", "padding", "before")  # mutations that leave a case's form as it is
+_SAME_PROGRAM_KINDS = ("values", *CONTEXTS)  # mutations that leave a case's form as it is
 _REDUCTION_ATTEMPTS = 20
 
 
@@ -31,6 +33,8 @@ class Isolator:
     def __init__(self, runner: SearchRunner, elementwise_ops: Collection[str]) -> None:
         self._runner, self._elementwise_ops = runner, elementwise_ops
         self._keeps_state = False  # whether the kernel is known to keep something from one case to the next
+        self._probed: set[str] = set()  # the ids of the forms whose context probes have run
+        self._triggers: set[str] = set()  # and of the cases that those found
         self._observed: dict[str, tuple[Trial, list[Symptom]]] = {}
 
     def observe(self, case: Mutant, *, fresh: bool = False) -> tuple[Trial | None, list[Discovery]]:
@@ -42,11 +46,14 @@ class Isolator:
             return None, []
         if fresh or variation.id not in self._observed:
             is_first_in_worker, chosen = fresh or not self._runner.history, case.has("values")
-            probe = TYPICAL if case.has(*_SAME_PROGRAM_KINDS) else None  # all probes run once for each form
+            # All probes run once for each form.
+            probe = TYPICAL if case.has(*_SAME_PROGRAM_KINDS) and variation.id not in self._triggers else None
             trial = self._runner.attempt(variation, fresh=fresh, probe=probe)
             symptoms = self._symptoms(trial, chosen=chosen)
             if not symptoms and self._is_inconsistent_refusal(case, trial.result):
                 symptoms = [symptom_of_result(trial.result)]
+            if symptoms and trial.result.outcome == "rejected" and not self._earlier_calls_run(variation):
+                symptoms = []  # the search made up that call, so its refusal says nothing about this one
             if symptoms and self._keeps_state and not chosen and not is_first_in_worker:
                 return self.observe(case, fresh=True)
             self._observed[variation.id] = Trial(trial.result), symptoms
@@ -54,6 +61,17 @@ class Isolator:
             trial, symptoms = self._observed[variation.id]
         seconds, cases = self._runner.seconds, self._runner.outcomes.total()
         return trial, [Discovery(symptom, case, trial, seconds, cases) for symptom in symptoms]
+
+    def probe_context(self, variation: Variation) -> Mutation | None:
+        """Run a form's context probes, once. Return the mutation that supplies the context in which it fails."""
+        if variation.id in self._probed:
+            return None
+        self._probed.add(variation.id)
+        result = self._runner.attempt(variation, context=True).result
+        if not result.is_hazard or (trigger := validated(result.failing_variation())) is None:
+            return None
+        self._triggers.add(trigger.id)
+        return Mutation(causes_in(trigger)[0], str(result.context_reason), lambda _: trigger)
 
     def _symptoms(self, trial: Trial, *, chosen: bool) -> list[Symptom]:
         elementwise = functional_form(trial.result.op) in self._elementwise_ops
@@ -67,9 +85,12 @@ class Isolator:
         form = case.without(*_SAME_PROGRAM_KINDS)
         if result.outcome != "rejected" or not result.ttnn_calls or form == case:
             return False
-        before = result.variation().before or {}
-        earlier = form.plus(*(mutator.set_argument(name, value) for name, value in before.items()))
-        trials = (self.observe(call)[0] for call in (form, earlier))
+        trial, _ = self.observe(form)
+        return trial is not None and trial.result.outcome in COMPUTED
+
+    def _earlier_calls_run(self, variation: Variation) -> bool:
+        """Return whether ttnn takes each call of the prelude by itself."""
+        trials = (self.observe(Mutant(call))[0] for call in variation.earlier_calls())
         return all(trial and trial.result.outcome in COMPUTED for trial in trials)
 
     def retry_with(self, found: Discovery, case: Mutant, *, fresh: bool = False) -> Discovery | None:
@@ -116,19 +137,18 @@ class Isolator:
         return found
 
     def confirm_alone(self, found: Discovery, first_seen: Mutant) -> Discovery:
-        """Run the case in a fresh worker. If it passes there, look for the earlier call that it needs."""
+        """Run the case in a fresh worker. If it passes there, look for the earlier calls that it needs."""
         history = self._runner.history
         if self.retry_with(found, found.case, fresh=True):
             return found
-        again = self.retry_with(found, first_seen, fresh=True) if first_seen.has("before") else None
-        alone = found.case.without("before")
+        again = self.retry_with(found, first_seen, fresh=True) if first_seen.has("prelude") else None
+        alone = found.case.without("prelude")
         if again is None and alone.variation:
-            trial = reducer.find_earlier_call(
-                self._runner, alone.variation, partial(self._shows_symptom, found), history
-            )
-            if trial:
-                earlier_call = mutator.set_earlier_call(trial.result.variation().before or {})
-                again = replace(found, case=alone.plus(earlier_call), trial=trial)
+            attempt_alone = partial(self._runner.attempt, fresh=True)
+            shows = partial(self._shows_symptom, found)
+            if trial := reducer.find_prelude(alone.variation, history, attempt_alone, shows):
+                prelude = mutator.set_prelude(*trial.result.variation().prelude)
+                again = replace(found, case=alone.plus(prelude), trial=trial)
         self._keeps_state |= again is not None
         self._runner.renew_worker()
         return again or replace(found, repeats=False)

@@ -21,9 +21,10 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import NoSuchExample
 
 from opvary.data.tensor import FLOAT_DTYPES, Values
-from opvary.data.variation import Variation, tensors_in
+from opvary.data.variation import EarlierCall, Variation, aliases_in, tensors_in
 from opvary.inputs import mutator
 from opvary.inputs.build import build
+from opvary.inputs.context import aliased_calls
 from opvary.inputs.mutator import Mutant, Mutation
 from opvary.inputs.resizing import has_fixed_sizes, small_copy, without_placement
 from opvary.inputs.slots import Operand
@@ -73,12 +74,14 @@ class Schedule:
     def forms(self) -> Iterator[Form]:
         """Yield the forms that make one change at a time."""
         for base in self._starting_bases():
-            yield Form(Mutant(base), thorough=True)
+            yield Form(Mutant(base), bare=True)
             if self.working:
                 break
         else:
             return
         first = self.working[0]
+        yield from self._unaligned_forms(first)
+        yield Form(Mutant(first), thorough=True)
         yield from self._opening_forms(Mutant(first))
         bases = [first]
         if has_fixed_sizes(first) and (resizable := small_copy(without_placement(first), aligned=True)):
@@ -102,6 +105,15 @@ class Schedule:
             if small := one_tile or small_copy(base, aligned=True):
                 yield small
         yield from filter(None, map(small_copy, self._bases))
+
+    def _unaligned_forms(self, first: Variation) -> Iterator[Form]:
+        """Yield a form that has tile padding: with the sizes that were given, if those have any."""
+        given = small_copy(self._bases[0]) if first.op == self._bases[0].op else None
+        if given and mutator.padding_mutations(given) and given.id != first.id:
+            restore = Mutation("shape", "the given sizes", lambda _: given)
+            yield Form(Mutant(first).plus(restore))
+        else:
+            yield Form(Mutant(first).plus(_NARROW_SHAPE if self.elementwise else mutator.unalign(first)))
 
     def _opening_forms(self, first: Mutant) -> Iterator[Form]:
         """Yield each dtype and layout before anything else, since each has device kernels of its own."""
@@ -174,11 +186,16 @@ class Schedule:
             yield form.drawn
 
     def contexts_for(self, form: Form, variation: Variation) -> list[Mutation]:
-        """Return what the device may hold before the call: in the padding, and in the program cache."""
+        """Return what the device may hold before the call, in padding and program cache, and aliased operands."""
         if _SWEEP_SHAPE in form.case.mutations:
             return []
         earlier = mutator.differing_arguments(variation, form.case.base.args)  # already compiled
-        return [*mutator.padding_mutations(variation), mutator.set_earlier_call(earlier)]
+        aliases = [pair for call in aliased_calls(variation)[:_FEW] for pair in aliases_in(call.args).items()]
+        return [
+            *mutator.padding_mutations(variation),
+            mutator.set_prelude(EarlierCall(earlier)),
+            *(mutator.set_alias(*pair) for pair in aliases),
+        ]
 
 
 def _diverse_seeds(seeds: list[Variation]) -> list[Variation]:

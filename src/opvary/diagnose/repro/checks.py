@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +34,7 @@ _METRIC_TEST = """\
 if not {test}:
     raise SystemExit(f"FAULT: {label} is {{{name}:.6g}}; {wanted}")"""
 _KEEP_FINITE = "got, expected = got[expected.isfinite()], expected[expected.isfinite()]\n"
+_ANY_WATCHED_CHANGED = "not all(x.is_allocated() and ttnn.to_torch(x).double().allclose(old.double(), 0, 0, True) for x, old in watched)"
 _PLACEMENTS = {
     "dtype": ("dtype", "DataType"),
     "layout": ("layout", "Layout"),
@@ -46,12 +47,14 @@ _NAMESPACES = ("torch", "torch.nn.functional", "torch.special")
 class Readback:
     """The line after the ttnn calls, which reads what the check needs into `variable`.
 
-    `labels` name the arguments and outputs that fill the placeholders of `form`.
+    `labels` name the arguments and outputs that fill the placeholders of `form`. `watched` labels a tensor of
+    each earlier call, which the script's list `watched` then holds with its values.
     """
 
     variable: str = "got"
     form: str = "ttnn.to_torch({})"
     labels: tuple[str, ...] = ("output 0",)
+    watched: str = ""
 
 
 @dataclass(frozen=True)
@@ -183,6 +186,10 @@ def _effect_check(trial: Trial) -> ScriptCheck | None:
     details = reason.figures
     if reason.kind == "argument_freed":
         return _condition_check(reason, "not {}.is_allocated()", details["name"])
+    if reason.kind == "earlier_tensor_changed":
+        check = _condition_check(reason, _ANY_WATCHED_CHANGED)
+        label = _output_label(details["label"]).removeprefix("the argument ")
+        return replace(check, readback=replace(check.readback, watched=label))
     if reason.kind == "aliased":
         same_buffer = "{}.buffer_address() == {}.buffer_address()"
         return _condition_check(reason, same_buffer, _output_label(details["label"]), details["other"])

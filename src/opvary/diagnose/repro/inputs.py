@@ -122,7 +122,7 @@ def evaluate_source(expression: str, **variables: Any) -> Any:
     return scope["result"]
 
 
-def named_tensors(operands: JobOperands, *, earlier: bool = False) -> Iterator[tuple[str, str, int, Any]]:
+def named_tensors(operands: JobOperands, *, earlier: int = 0) -> Iterator[tuple[str, str, int, Any]]:
     """Yield each tensor's variable name, argument name, index in a list argument, and value."""
     for name, value in operands.args.items():
         items = enumerate(value) if isinstance(value, list) else [(None, value)]
@@ -136,11 +136,14 @@ def input_sources(
     operands: JobOperands,
     key: str,
     *,
-    earlier: bool,
+    earlier: int,
     observed: bool,
     tensor_writer: TensorWriter | None = None,
 ) -> dict[str, str]:
-    """Return each input's source, by variable name. `key` is the seed and id that its values came from."""
+    """Return each input's source, by variable name.
+
+    `key` is the seed and id that its values came from. `earlier` is the call's number in the prelude, or 0.
+    """
     sources = {}
     for variable, name, place, tensor in named_tensors(operands, earlier=earlier):
         if tensor.is_meta:

@@ -56,7 +56,7 @@ def why_kernel_is_suspect(
     def rerun(**changes: object) -> Trial | None:
         try:
             with Runner(replace(options, **changes)) as runner:  # type: ignore[arg-type]
-                return runner.attempt(variation)
+                return runner.attempt(variation, context=False)
         except UserError:  # such as a kernel that does not load on the `model` target
             return None
 
@@ -123,7 +123,7 @@ def bug_report(
         "Observed": [
             _markdown(f"{subject} {_VERBS[result.outcome]} for this call, on {where_seen(info)}."),
             _code_block(str(variation)),
-            *([] if variation.before is None else ["It follows a call that fills the program cache."]),
+            *(_code_block(f"After {call}") for call in variation.prelude),
             _markdown(result.message),
             *([_markdown(f"Pattern: {pattern}; {pattern.detail}")] if pattern and pattern_suffix else []),
         ],

@@ -20,12 +20,13 @@ from typing import Any, TypeVar
 import safetensors.torch
 
 from opvary.data.reason import Reason
-from opvary.data.result import FAILING, Result
+from opvary.data.result import FAILING, RIGHT, Result
 from opvary.data.signature import mask_numbers
-from opvary.data.store import RunInfo, load_run
+from opvary.data.store import RunInfo, cases_before, load_run
 from opvary.data.tensor import InvalidVariation
 from opvary.data.variation import Variation, tensors_in
 from opvary.diagnose.patterns import quoted_error, same_fault
+from opvary.diagnose.reducer import fails_like, find_prelude, with_shortest_prelude
 from opvary.diagnose.repro.checks import FAULT_PREFIX
 from opvary.diagnose.repro.report import TITLES, bug_report, why_kernel_is_suspect
 from opvary.diagnose.repro.script import TITLE, Script, write_script
@@ -80,13 +81,24 @@ class Reproduction:
         """Return whether the case failed now as it did in a stored run."""
         if stored.retry == "board":  # its signature names only the board
             return stored.outcome == self.result.outcome
-        return stored.signature == self.result.signature
+        return stored.signature_parts in (self.result.signature_parts, self.result.signature_without_trigger)
 
     @property
     def warning(self) -> str | None:
         """The notice that the files hold real values, if they do."""
         real = real_arguments(self.result.variation())
         return real_values_warning(real) if real else None
+
+
+@dataclass(frozen=True)
+class FoundCase:
+    """A case to reproduce, with the options to run it under and what a run stored about it."""
+
+    id: str
+    variation: Variation  # with the context that a probe supplied, if it failed only in that
+    options: RunOptions
+    stored: Result | None = None
+    history: Sequence[Variation] = ()  # the cases before it, if it failed only after them
 
 
 class _ReproFiles:
@@ -128,11 +140,12 @@ def reproduce(
     *,
     always_report: bool = True,
     inputs: Sequence[Path] = (),
+    history: Sequence[Variation] = (),
 ) -> Reproduction:
     """Write the script at `path` and the report beside it. Raises `NothingToReproduce`.
 
     Where the kernel is the suspect, the report is about the kernel, and only written with `always_report`.
-    No file in `inputs` is replaced.
+    No file in `inputs` is replaced. A case that passes alone is tried after the cases of `history`.
     """
     stored = [tensor.values.source for tensor in tensors_in(variation.args) if tensor.values]
     files = _ReproFiles(
@@ -144,7 +157,7 @@ def reproduce(
         Runner(isolated, WorkerPool(evidence=Path(evidence))) as runner,
     ):
         options = runner.options
-        trial = _shareable_trial(variation, runner)
+        trial = _shareable_trial(variation, runner, history)
         events, journal = trial.reply.script, Path(evidence, trial.result.id, JOURNAL)
         if events is None and journal.is_file():  # the worker died before it could reply
             events = [tuple(json.loads(line)) for line in read_text(journal).splitlines()]
@@ -179,9 +192,21 @@ def reproduce(
     )
 
 
-def _shareable_trial(variation: Variation, runner: Runner) -> Trial:
-    """Run the case with its calls recorded, on synthetic values wherever those reproduce the fault."""
+def _shareable_trial(variation: Variation, runner: Runner, history: Sequence[Variation]) -> Trial:
+    """Run the case with its calls recorded, on synthetic values wherever those reproduce the fault.
+
+    It keeps only the earlier calls that the fault needs.
+    """
+
+    def attempt_alone(candidate: Variation) -> Trial:
+        runner.device.renew()  # the script, too, starts with an empty program cache
+        return runner.attempt(candidate, record_script=True)
+
     trial = runner.attempt(variation, record_script=True)
+    if history and trial.result.outcome in RIGHT:
+        trial = find_prelude(variation, history, attempt_alone, lambda other: other.result.fails()) or trial
+    if trial.result.outcome in RIGHT and (probed := runner.attempt(variation).result).is_hazard:
+        trial = attempt_alone(probed.failing_variation())
     result = trial.result
     if result.outcome in ("not_run", "no_kernel", "error", "incomplete"):
         raise UserError(f"{variation.id} cannot be run here: {result.message}")
@@ -189,11 +214,8 @@ def _shareable_trial(variation: Variation, runner: Runner) -> Trial:
         why = f": {result.message}" if result.message else ""
         target = runner.options.target
         raise NothingToReproduce(f"run by itself on {target}, its outcome is {result.outcome}{why}")
-
-    def attempt_alone(candidate: Variation) -> Trial:
-        runner.device.renew()  # the script, too, starts with an empty program cache
-        return runner.attempt(candidate, record_script=True)
-
+    if result.outcome in ("wrong", "imprecise"):  # the next worker would replace a crashed one's journal
+        trial = with_shortest_prelude(trial, attempt_alone, fails_like(trial))
     return with_synthetic_values(trial, attempt_alone, same_fault(trial))
 
 
@@ -222,10 +244,8 @@ def _write_and_run(
     return whole, run_script(path, runner.device, timeout)
 
 
-def find_case(
-    source: Path, name: str, given: Mapping[str, Any]
-) -> tuple[Variation, RunOptions, Result | None]:
-    """Return the case of this id in a run or a variation file, its options, and its result if it has one.
+def find_case(source: Path, name: str, given: Mapping[str, Any]) -> FoundCase:
+    """Return the case of this id in a run or a variation file.
 
     `given` are the options of the command line, which take precedence over a run's own.
     """
@@ -233,13 +253,17 @@ def find_case(
         options = RunOptions.from_namespace(argparse.Namespace(**given))
         for definitions in options.definitions:
             load_definitions(definitions)
-        return replace(_choose_case(load_variations([source]), name, source), models={}), options, None
+        variation = _choose_case(load_variations([source]), name, source)
+        return FoundCase(variation.id, replace(variation, models={}), options)
     run = load_run(source)
     result = _choose_case(run.results, name, source)
     if result.outcome not in REPRODUCIBLE:
         raise UserError(f"{result.id}: its outcome is {result.outcome}, so there is no fault to reproduce")
     try:
-        return result.variation(), RunOptions.from_run(run, given), result
+        history = cases_before(result, run.results)
+        return FoundCase(
+            result.id, result.failing_variation(), RunOptions.from_run(run, given), result, history
+        )
     except InvalidVariation as error:
         raise UserError(f"{run.path}: the result {result.id}: {error}") from None
 

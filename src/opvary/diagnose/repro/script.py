@@ -20,6 +20,7 @@ from opvary.diagnose.synthetic import real_arguments, real_values_warning
 from opvary.ops import OUTPUT_NAMES, record_of
 from opvary.reports.layout import printable
 from opvary.runner.options import RunOptions
+from opvary.runner.preparation import earlier_key
 from opvary.runner.trial import Trial
 from opvary.runner.worker.script import Event, Unrecordable
 from opvary.targets.stack import CHIPS
@@ -47,10 +48,8 @@ It also leaves out the dummy instruction for TEN-3868, at which this simulator s
 # The worker records tensors as _t1, _t2, ... and other objects, such as configs, as _o1, _o2, ...
 _VARIABLE = re.compile(r"(?<![\w./+])_[to]\d+\b")
 _DESTINATION = re.compile(rf"\b(?:{'|'.join(OUTPUT_NAMES)})=(_t\d+)")
-_INPUT = re.compile(r"\((in|earlier)_(\w+)")
-_EARLIER_CALL = (
-    "# A first call fills the program cache. Its tensors stay alive, so the next gets other buffers."
-)
+_INPUT = re.compile(r"\((in|earlier\d+)_(\w+)")
+_EARLIER_CALL = "# Earlier call {}. Its programs stay in the cache, and its tensors stay allocated."
 _FAILING_CALL = "# The call that fails."
 
 
@@ -99,17 +98,16 @@ def write_script(
     readback = check.readback if check else Readback()
     calls = call_lines(events, readback, trimmed=trimmed)
     inputs: dict[str, str] = {}
-    for operands, suffix in ((job.before, "/before"), (job.operands, "")):
-        if operands is not None:
-            key = f"{options.seed}/{result.id}{suffix}"
-            inputs |= input_sources(
-                result.op,
-                operands,
-                key,
-                earlier=bool(suffix),
-                observed=options.observed,
-                tensor_writer=tensor_writer,
-            )
+    key = f"{options.seed}/{result.id}"
+    for number, call in (*enumerate(job.prelude, 1), (0, job)):
+        inputs |= input_sources(
+            call.op,
+            call.operands,
+            earlier_key(key, number) if number else key,
+            earlier=number,
+            observed=options.observed,
+            tensor_writer=tensor_writer,
+        )
     if not calls or not calls[-1].startswith(f"{readback.variable} = "):
         calls.append("ttnn.synchronize_device(device)")
     ending = [check.source] if check else []
@@ -230,7 +228,7 @@ def call_lines(events: list[Event], readback: Readback, *, trimmed: bool = False
 
 def _parse_events(events: list[Event], readback: Readback) -> list[_Step]:
     """Turn the worker's events into steps, and add the lines that read the outputs back."""
-    steps: list[_Step] = []
+    steps = [_Step("watched = []", "uploads")] if readback.watched else []
     variables: dict[str, str] = {}
     part, is_earlier = "", False
     for kind, text in events:
@@ -238,7 +236,7 @@ def _parse_events(events: list[Event], readback: Readback) -> list[_Step]:
             raise Unrecordable(text)
         if kind in ("uploads", "kernel"):
             if kind == "uploads" and (text or is_earlier):
-                steps.append(_Step(_EARLIER_CALL if text else _FAILING_CALL, kind))
+                steps.append(_Step(_EARLIER_CALL.format(text) if text else _FAILING_CALL, kind))
             part, is_earlier = kind, bool(text)
         elif kind == "call":
             steps.append(_Step(text, part))
@@ -257,6 +255,8 @@ def _parse_events(events: list[Event], readback: Readback) -> list[_Step]:
             variables |= outputs
             if is_earlier:
                 steps += [_Step(f"ttnn.to_torch({variable})", "reading") for variable in outputs.values()]
+                if tensor := variables.get(readback.watched):
+                    steps.append(_Step(f"watched.append(({tensor}, ttnn.to_torch({tensor})))", "reading"))
             elif variables.keys() >= set(readback.labels):
                 steps.append(
                     _Step(
@@ -347,9 +347,8 @@ def _readable_names(steps: list[_Step]) -> dict[str, str]:
             elif reusable:
                 names[name] = names[reusable.pop(0)]
             elif step.part == "uploads" and (input_match := _INPUT.search(step.source)):
-                names[name] = unused_name(
-                    f"tt_{input_match[2]}" if input_match[1] == "in" else f"tt_earlier_{input_match[2]}"
-                )
+                call, argument = input_match.groups()
+                names[name] = unused_name(f"tt_{argument}" if call == "in" else f"tt_{call}_{argument}")
             else:
                 names[name] = unused_name("y" if step.part == "kernel" else "x")
     return names

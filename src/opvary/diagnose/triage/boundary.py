@@ -177,6 +177,8 @@ class BoundarySearch:
         return trial.result.signature_parts == self._group.signature
 
     def _passes(self, result: Result) -> bool:
+        if result.is_hazard:  # the case itself is not wrong, though it may be imprecise
+            return self._group.outcome != "imprecise"
         return result.outcome in _PASSING and result.outcome != self._group.outcome
 
     def _may_pass_by_chance(self, result: Result) -> bool:

@@ -6,12 +6,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 
 from opvary.data.failures import FailureGroup, summarize_result
 from opvary.data.reason import ADVICE_KINDS, SIDE_EFFECT_KINDS
 from opvary.data.result import Result
 from opvary.data.signature import mask_numbers
+from opvary.data.store import cases_before
 from opvary.data.tensor import BLOCK_FLOATS
 from opvary.data.variation import Settings, Variation, tensors_in
 from opvary.diagnose.patterns import (
@@ -24,7 +26,7 @@ from opvary.diagnose.patterns import (
     pattern_of,
     patterns_of,
 )
-from opvary.diagnose.reducer import TrialTest, fails_like, find_earlier_call, reduce
+from opvary.diagnose.reducer import TrialTest, fails_like, find_prelude, reduce
 from opvary.diagnose.search_runner import SearchRunner
 from opvary.diagnose.synthetic import real_arguments, with_synthetic_values
 from opvary.diagnose.triage.boundary import BoundarySearch
@@ -78,21 +80,28 @@ def investigate(
     group, facts, search = finding.group, finding.facts, SearchRunner(runner)
     reruns = _rerun_sample(group, search)
     shares = _pattern_shares(reruns)
-    example = _find_example(group, search, reruns, next(iter(shares), None))
+    example = _find_example(group, search, reruns, next(iter(shares), None), results)
     if isinstance(example, str):
         facts["Not reproduced"] = example
         return
-    needs_earlier_call = example.result.id not in {result.id for result in group.results}
-    is_steady = not needs_earlier_call and any(result.retry in (None, "steady") for result in group.results)
-    pattern = _describe_pattern(finding, example, {} if needs_earlier_call else shares)
-    is_alike = fails_like(example, lambda trial: fits_pattern(pattern, trial))
-    shareable = with_synthetic_values(example, search.attempt, is_alike)
+    needs_context = bool(example.result.context_reason)
+    is_steady = not needs_context and any(result.retry in (None, "steady") for result in group.results)
+    pattern = _describe_pattern(finding, example, {} if needs_context else shares)
+    # What stale or dirty memory gives differs from shape to shape, so it has no pattern to preserve.
+    is_alike = fails_like(example, None if needs_context else partial(fits_pattern, pattern))
+    # A kernel may keep state in Python, which clearing the program cache leaves in place.
+    may_keep_state = bool(example.result.variation().prelude) and record_of(example.result.op).uses_kernel
+    attempt = partial(search.attempt, fresh=may_keep_state)
+    shareable = with_synthetic_values(example, attempt, is_alike)
     needed = real_arguments(shareable.result.variation())
 
     boundary, smallest = BoundarySearch(group, results, search, is_alike), shareable.result
     with search.limited(attempts, seconds):
-        with search.limited(attempts * _REDUCER_SHARE, seconds * _REDUCER_SHARE):
-            smallest = reduce(shareable, boundary.attempt, attempts, is_alike).result
+        share = _REDUCER_SHARE if is_steady else 1
+        with search.limited(attempts * share, seconds * share):
+            smallest = reduce(
+                shareable, boundary.attempt if is_steady else attempt, attempts, is_alike
+            ).result
         if is_steady:
             boundary.run(smallest.variation())
     others = [result for result in boundary.alike if set(real_arguments(result.variation())) <= set(needed)]
@@ -103,21 +112,23 @@ def investigate(
     if is_steady:
         facts["Boundary"] = boundary.describe()
         finding.boundary = boundary.rule_for_whole_group()
-    elif case.before is not None and _fails_only_after_its_earlier_call(case, search, is_alike):
-        changed = ", ".join(case.before) or "its values"
-        facts["Boundary"] = f"it passes alone, and fails after a call that differs in {changed}"
+    elif needs_context:
+        facts["Boundary"] = summarize_result(smallest)
+    if len(case.prelude) > 1:
+        facts["Earlier calls"] = "; then ".join(map(str, case.prelude))
     message = formatting.first_line(smallest.message)
     facts["Smallest case"] = f"{smallest.op}({formatting.arguments_text(smallest)}): {message}"
     if is_steady and (nearest := boundary.nearest_pass(case)):
         facts["Nearest case that passes"] = str(nearest)
-    if pattern and not needs_earlier_call:
+    if pattern and not needs_context:
         facts["Precision or bug"] = precision_or_bug(example, runner)
     if second_runner and (second_runner.options.target != "model" or record_of(case.op).uses_kernel):
         facts[f"On {second_runner.options.target}"] = second_opinion(example, second_runner, is_alike)
 
 
 def _is_in_group(trial: Trial, group: FailureGroup) -> bool:
-    return trial.result.signature_parts == group.signature
+    """Return whether the trial fails like the group, though it may name a trigger that the run did not."""
+    return group.signature in (trial.result.signature_parts, trial.result.signature_without_trigger)
 
 
 def _cheapest_first(results: Sequence[Result]) -> list[Result]:
@@ -129,7 +140,7 @@ def _rerun_sample(group: FailureGroup, search: SearchRunner) -> list[_Rerun]:
 
     A group may hold two faults of one op, so the sample has the cheapest cases of each stored symptom.
     """
-    if group.outcome not in ("wrong", "imprecise"):
+    if group.outcome not in ("wrong", "imprecise") or group.needs_context:
         return []
 
     def symptom(result: Result) -> tuple[object, ...]:
@@ -165,7 +176,11 @@ def _pattern_shares(reruns: list[_Rerun]) -> dict[Pattern, int]:
 
 
 def _find_example(
-    group: FailureGroup, search: SearchRunner, reruns: list[_Rerun], pattern: Pattern | None
+    group: FailureGroup,
+    search: SearchRunner,
+    reruns: list[_Rerun],
+    pattern: Pattern | None,
+    results: Sequence[Result],
 ) -> Trial | str:
     """Return a trial with the group's signature that shows its pattern clearly, or else what happened."""
 
@@ -179,9 +194,9 @@ def _find_example(
 
     cheapest = _cheapest_first(group.results)
     cases = [rerun.case for rerun in sorted(reruns, key=unsuitability)]
-    cases = cases or [result.variation() for result in cheapest if result.retry != "order"]
+    cases = cases or [result.failing_variation() for result in cheapest if result.retry != "order"]
     # Without a retry, the run never checked that a wrong case also fails in a fresh worker.
-    fresh = bool(reruns) and cheapest[0].retry is None
+    fresh = group.needs_context or (bool(reruns) and cheapest[0].retry is None)
     outcomes = []
     for case in cases[:_EXAMPLE_TRIES]:
         trial = search.attempt(case, fresh=fresh)
@@ -190,10 +205,11 @@ def _find_example(
         message = formatting.first_line(trial.result.message)
         outcomes.append(f"{case.id} is now {trial.result.outcome}" + (f" ({message})" if message else ""))
     if group.outcome in ("wrong", "imprecise") or cheapest[0].retry == "order":
-        pair = find_earlier_call(search, cheapest[0].variation(), lambda trial: _is_in_group(trial, group))
-        if pair:
-            return pair
-    alone = ", ".join(outcomes) or "no single earlier call brings the failure back"
+        case, history = cheapest[0].variation(), cases_before(cheapest[0], results)
+        attempt_alone = partial(search.attempt, fresh=True)
+        if found := find_prelude(case, history, attempt_alone, partial(_is_in_group, group=group)):
+            return found
+    alone = ", ".join(outcomes) or "no earlier calls were found that bring the failure back"
     return f"on {search.runner.options.target}, {alone}"
 
 
@@ -220,14 +236,9 @@ def _describe_pattern(finding: TriageFinding, example: Trial, shares: dict[Patte
 
 
 def _has_own_values(case: Variation, name: str) -> bool:
-    """Return whether the argument has explicit values, in the case or in its earlier call."""
-    values = [case.args.get(name), (case.before or {}).get(name)]
+    """Return whether the argument has explicit values, in the case or in an earlier call."""
+    values = [case.args.get(name), *(call.args.get(name) for call in case.prelude)]
     return any(tensor.values for tensor in tensors_in(values))
-
-
-def _fails_only_after_its_earlier_call(case: Variation, search: SearchRunner, is_alike: TrialTest) -> bool:
-    alone = search.attempt(replace(case, before=None), fresh=True, key=case.id)
-    return not alone.result.fails() and is_alike(search.attempt(case, fresh=True))
 
 
 def precision_or_bug(trial: Trial, runner: Runner) -> str:

@@ -59,7 +59,7 @@ def features_of(variation: Variation) -> Features:
     features.update(
         {Feature(name, False, 0.1): value for name, value in variation.settings.to_json().items()}
     )
-    features[Feature("an earlier call")] = variation.before is not None
+    features[Feature("an earlier call")] = bool(variation.prelude)
     return features
 
 

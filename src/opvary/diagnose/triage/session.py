@@ -39,17 +39,26 @@ class TriageLimits:
 
 
 def ranked_findings(run: Run, *, strict: bool = False) -> list[TriageFinding]:
-    """Return one finding for each signature, ranked by the models that it blocks and then by their calls."""
+    """Return one finding for each signature, ranked by the models that it blocks and then by their calls.
+
+    Context failures come last.
+    """
     groups = group_failures(run.results, FAILING | SKIPPING | {"imprecise"} if strict else FAILING)
     for result in (result for group in groups for result in group.results):
         try:
             result.variation()
+            result.failing_variation()
         except InvalidVariation as error:
             raise UserError(f"{run.path}: the result {result.id}: {error}") from None
     several_boards = len({result.board for result in run.results} - {None}) > 1
     findings = [TriageFinding.from_results(group, several_boards=several_boards) for group in groups]
     return sorted(
-        findings, key=lambda finding: (-len(finding.calls_by_model), -finding.calls_by_model.total())
+        findings,
+        key=lambda finding: (
+            finding.group.needs_context,
+            -len(finding.calls_by_model),
+            -finding.calls_by_model.total(),
+        ),
     )
 
 
