@@ -26,6 +26,7 @@ from ._movement import (
     sliced,
     tiles,
 )
+from ._promotion import is_float
 from ._resampling import resample, weight_matrix
 
 Sizes = list[int]
@@ -34,6 +35,8 @@ Pooled = tuple[ttnn.Tensor, ttnn.Tensor]
 
 def _pool(function: Any, x: ttnn.Tensor, **arguments: Any) -> Any:
     """Call a ttnn pooling function, which takes its input as [1, 1, N * H * W, C]."""
+    if not is_float(x.dtype):  # ttnn takes int32, but returns bfloat16
+        raise Decline("ttnn has no pooling of integers")
     image = channels_last(x)
     batch, height, width, channels = image.shape
     pixels = reshaped(image, (1, 1, batch * height * width, channels))

@@ -68,6 +68,7 @@ RIGHT = [
     ),
 ]
 DECLINED = [
+    call("max_pool2d_with_indices", self=index(1, 4, 4), kernel_size=[2, 2]),
     call("avg_pool3d", self=index(1, 4, 4, 4), kernel_size=[2, 2, 2]),
     call(
         "convolution",

@@ -354,6 +354,12 @@ class Op:
         is_integer = tensor.dtype not in FLOAT_DTYPES and not tensor.dtype.startswith("complex")
         if is_integer and not all(isinstance(param, int) for param in values.params):
             return Values("uniform", (1, 20))
+        if (
+            tensor.dtype.startswith("uint")
+            and values.kind == "uniform"
+            and values.params[0] < 0 < values.params[1]
+        ):
+            return Values("uniform", (0, values.params[1]))
         return values
 
     def default_compute(self, args: Args, chip: str = "blackhole") -> Compute:

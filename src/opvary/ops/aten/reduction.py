@@ -18,7 +18,8 @@ def _dim_size(args: Args) -> int:
 def _with_signs_and_zero(args: Args) -> Args:
     """Negate every third factor, and zero the last one if there is more than one row."""
     factors = args["self"].flatten().clone()
-    factors[::3] *= -1
+    if factors.dtype.is_signed:
+        factors[::3] *= -1
     if args.get("dim") is not None and len(factors) > _dim_size(args):
         factors[-1] = 0
     return {"self": factors}

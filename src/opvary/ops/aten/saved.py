@@ -32,6 +32,8 @@ def attention(args: Args) -> dict[str, Tensor]:
 
 def _moments(rows: Tensor, like: Tensor, epsilon: float = _EPSILON) -> tuple[Tensor, Tensor]:
     """Return the mean and the reciprocal standard deviation of each row, in the shape of `like`."""
+    if not rows.numel():
+        return like, like
     variance, mean = torch.var_mean(rows.double().reshape(like.numel(), -1), 1, correction=0)
     return mean.reshape(like.shape), (variance + epsilon).rsqrt().reshape(like.shape)
 
