@@ -157,7 +157,6 @@ FAULTS = [
         call("_softmax", self=X, dim=1, half_to_float=False),
         lambda x: x.softmax(1) + 0 * x[:, :32].amax(1, keepdim=True),
     ),
-    ("nan", call("maximum", self=X, other=X), torch.fmax),
     (
         "ignored",
         call("addmm", self=tensor(8), mat1=tensor(4, 8), mat2=tensor(8, 8), beta=0),

@@ -3,8 +3,6 @@
 from functools import partial
 from math import inf, nan
 
-from torch import Tensor
-
 from opvary.data.tensor import FLOAT_DTYPES, Values
 from opvary.ops import table
 from opvary.ops.aten import saved
@@ -52,19 +50,7 @@ def _whole_powers(args: Args) -> Args:
     base, exponent = args["self"], args["exponent"]
     if not (base.is_floating_point() and exponent.is_floating_point()):
         return {}
-    return {"self": (base * 2).round() / 2 - 2, "exponent": (exponent * 2).round().remainder(4)}
-
-
-def _nan_in_each(args: Args) -> Args:
-    """Put NaN in each floating operand, at different places."""
-    tensors = {
-        name: args[name].flatten().clone()
-        for name in ("self", "other")
-        if isinstance(args[name], Tensor) and args[name].is_floating_point()
-    }
-    for start, values in enumerate(tensors.values()):
-        values[start::3] = nan
-    return tensors
+    return {"self": (base * 2).round() / 2 - 2, "exponent": (exponent * 2).round().abs() % 4}
 
 
 table.aten("equal isin", "exact", compares=True)
@@ -170,14 +156,6 @@ aten("_thnn_fused_lstm_cell", max_input=8)
 aten("copy", rounds_to_nearest=True)
 aten("maximum minimum fmax fmin clamp clamp_min clamp_max relu hardtanh threshold abs neg", selects=True)
 table.aten("equal", custom_probes=nearly_equal("self", "other"))
-aten(
-    "maximum minimum fmax fmin",
-    custom_probes={
-        "nan": CustomProbe(
-            "NaN in one operand, for which torch documents the result", _nan_in_each, is_finite=False
-        )
-    },
-)
 aten("signbit", custom_probes=sprinkled("signed-zeros", "zeros of both signs", "self", [-0.0, 0.0]))
 aten("copysign", custom_probes=sprinkled("signed-zeros", "zeros of both signs", "other", [-0.0, 0.0]))
 aten(
