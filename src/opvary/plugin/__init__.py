@@ -83,7 +83,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
                 config.pluginmanager.register(Controller(session, batch), "opvary-controller")
     config.option.keyword = batch.keyword
     if is_controller:
-        config.pluginmanager.register(distribution.Distributor(config, batch), "opvary-distributor")
+        with usage_errors():
+            config.pluginmanager.register(distribution.Distributor(config, batch), "opvary-distributor")
     else:
         config.pluginmanager.register(CasesPlugin(config, batch, supervisor), "opvary-cases")
 

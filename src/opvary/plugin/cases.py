@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import shlex
+import shutil
 from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 _MESSAGE = pytest.StashKey[dict[str, Any]]()
 _MAX_SHAPES = 2
+_MAX_EVIDENCE_BYTES = 16 * 2**20
 
 
 def explain(result: Result, rerun: str) -> str:
@@ -187,6 +190,8 @@ class CasesPlugin:
         if trial.reply.log.strip():
             item.add_report_section("setup", "worker output", trial.reply.log)
         item.stash[_MESSAGE] = {"result": msgspec.json.encode(result).decode()}
+        if self._batch.outgoing_evidence and (files := _take_files(self._batch.outgoing_evidence)):
+            item.stash[_MESSAGE]["evidence"] = msgspec.json.encode(files).decode()
         if self._reported_chip != info.chip:
             self._reported_chip = info.chip
             item.stash[_MESSAGE]["info"] = msgspec.json.encode(info).decode()
@@ -206,6 +211,17 @@ class CasesPlugin:
             report.opvary = item.stash[_MESSAGE]
             del item.stash[_MESSAGE]
         return report
+
+
+def _take_files(folder: Path) -> dict[str, bytes]:
+    """Remove a folder, and return its files by relative path. Of a large file, only the end is returned."""
+    files = {}
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - _MAX_EVIDENCE_BYTES, 0))
+            files[str(path.relative_to(folder))] = file.read()
+    shutil.rmtree(folder, ignore_errors=True)
+    return files
 
 
 def _longest_first(items: list[pytest.Item], workers: int) -> list[pytest.Item]:

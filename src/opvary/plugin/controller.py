@@ -16,9 +16,9 @@ import msgspec
 import pytest
 
 from opvary.data.result import Result
-from opvary.data.store import RunInfo
+from opvary.data.store import EVIDENCE_FOLDER, RunInfo
 from opvary.errors import UserError
-from opvary.files import FileKind, Output
+from opvary.files import FileKind, Output, write_atomically
 from opvary.plugin.invocation import usage_errors
 from opvary.progress import ProgressMeter
 from opvary.reports.score import terminal_summary
@@ -75,6 +75,7 @@ class Controller:
         try:
             if "result" in message:
                 self._recorder.add(msgspec.json.decode(message["result"], type=Result))
+                self._store_evidence(self._recorder.writer.folder, message.get("evidence", "{}"))
             elif report.failed and case_id and case_id[1] in self._recorder.waiting:
                 # A crashed xdist process sends a report without our data.
                 cause = f"the pytest process that ran it failed: {report.longreprtext.strip()[-300:]}"
@@ -82,6 +83,14 @@ class Controller:
                 self._recorder.add(Result.of(variation, self._batch.options.target, "error", cause))
         except UserError as error:
             self._stop(str(error))
+
+    @staticmethod
+    def _store_evidence(run_folder: Path, encoded_files: str) -> None:
+        """Write the evidence that another host sent into the run."""
+        folder = (run_folder / EVIDENCE_FOLDER).resolve()
+        for name, content in msgspec.json.decode(encoded_files, type=dict[str, bytes]).items():
+            if (path := (folder / name).resolve()).is_relative_to(folder):
+                write_atomically(path, content)
 
     def pytest_runtest_logfinish(self) -> None:
         """Print progress after the case's own mark, so that the mark stays on its line."""

@@ -17,6 +17,7 @@ import pytest
 from opvary.data.result import Result
 from opvary.data.variation import Variation, tensors_in
 from opvary.plugin.cases import case_label
+from opvary.plugin.hosts import CrashRecovery, check_hosts
 from opvary.plugin.invocation import remote_hosts, runs_only_optests
 from opvary.runner.batch import Batch
 from opvary.runner.boards import chosen_boards
@@ -81,7 +82,9 @@ class Distributor:
 
     def __init__(self, config: pytest.Config, batch: Batch) -> None:
         self._batch = batch
+        config.pluginmanager.register(CrashRecovery(config), "opvary-crash-recovery")
         if remote_hosts(config):
+            check_hosts(config, batch)
             args = _without_paths(list(config.invocation_params.args), config)
             config.invocation_params = replace(config.invocation_params, args=args)
 
@@ -95,6 +98,7 @@ class Distributor:
             ),
             "reusable": msgspec.json.encode(batch.reusable),
             "done": msgspec.json.encode(batch.done),
+            "folder": str(batch.folder),
             "rerun": batch.rerun_command(),
             "batch": {name: getattr(batch, name) for name in ("name", "keyword", "shard", "known")},
         }
@@ -126,12 +130,12 @@ class Distributor:
     def pytest_configure_node(self, node: Any) -> None:
         spec = node.gateway.spec
         is_here = spec.popen and not spec.chdir
-        where = {"folder": str(self._batch.folder)} if is_here else {"files": self._files}
+        files = {} if is_here else {"files": self._files}
         hosts = [
             (other.ssh, other.socket and other.socket.rpartition(":")[0]) for other in node.nodemanager.specs
         ]
         neighbours = hosts.count((spec.ssh, spec.socket and spec.socket.rpartition(":")[0]))
-        node.workerinput["opvary"] = {**self._message, **where, "neighbours": neighbours}
+        node.workerinput["opvary"] = {**self._message, **files, "neighbours": neighbours}
 
 
 def _without_paths(args: list[str], config: pytest.Config) -> tuple[str, ...]:
@@ -158,9 +162,7 @@ def received_batch(config: Any) -> Batch:
     variations = [
         replace(Variation.from_json(raw), models=models) for raw, models in json.loads(message["variations"])
     ]
-    batch = Batch(
-        options, variations, Path(message["folder"]) if "folder" in message else None, **message["batch"]
-    )
+    batch = Batch(options, variations, Path(message["folder"]), **message["batch"])
     batch.done = msgspec.json.decode(message["done"], type=dict[str, Result])
     batch.reusable = msgspec.json.decode(message["reusable"], type=dict[str, Result])
     if "files" in message:
@@ -177,6 +179,7 @@ def _unpack(files: dict[str, bytes], batch: Batch, config: pytest.Config) -> Non
         (root / place).parent.mkdir(parents=True, exist_ok=True)
         (root / place).write_bytes(content)
     options = batch.options
+    batch.outgoing_evidence = root / "evidence"
     batch.known = batch.known and str(root / "known")
     batch.options = replace(
         options,

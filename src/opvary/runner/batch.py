@@ -57,7 +57,7 @@ class Batch:
 
     options: RunOptions
     variations: list[Variation]
-    folder: Path | None = None  # None on another host
+    folder: Path | None = None
     command: str = "run"
     reason: str = ""  # why the target was chosen
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -71,6 +71,7 @@ class Batch:
     becomes_latest: bool = False
     available: int | None = None  # how many variations there were, if these are already a selection
     keep: Sequence[Path] = ()  # what the command has already written into the folder
+    outgoing_evidence: Path | None = None  # on another host: where evidence waits to be sent to `folder`
     # Copied now, since --in-process later adds the target's variables to this process's own.
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
@@ -199,9 +200,14 @@ class Batch:
 
     def input_files(self) -> list[Path]:
         """Return the files that the batch reads, which it must not replace or remove."""
+        known = [Path(self.known)] if self.known else []
+        return [*self.options.input_files(), *known, *self.tensor_files()]
+
+    def tensor_files(self) -> set[Path]:
+        """Return the files that hold the variations' stored tensors."""
         specs = (spec for variation in self.variations for spec in tensors_in(variation.args))
-        tensors = {spec.values.source.file for spec in specs if spec.values and spec.values.source}
-        return [*self.options.input_files(), *map(Path, filter(None, (self.known, *tensors)))]
+        sources = (spec.values.source for spec in specs if spec.values)
+        return {Path(source.file) for source in sources if source and source.file}
 
     def select(self, variations: list[Variation]) -> list[Variation]:
         """Return those of these variations that --sample and --shard leave."""
@@ -218,7 +224,8 @@ class Batch:
         from opvary.runner.device import WorkerPool
         from opvary.runner.runner import Runner
 
-        pool = WorkerPool(self.name, neighbours, self.folder and self.folder / EVIDENCE_FOLDER)
+        evidence = self.folder and self.folder / EVIDENCE_FOLDER
+        pool = WorkerPool(self.name, neighbours, evidence, outgoing_evidence=self.outgoing_evidence)
         return Runner(self.options, pool, supervisor)
 
     def start_writer(self, ids: Collection[str]) -> RunWriter:

@@ -43,6 +43,7 @@ class WorkerPool:
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     size: int = 1
     evidence: Path | None = None  # where the logs of crashed and hung workers are kept
+    outgoing_evidence: Path | None = None  # where they are written instead, if `evidence` is on another host
 
 
 class WorkerDevice:
@@ -246,14 +247,15 @@ class WorkerDevice:
         hook_output = self._run_on_hang(worker, case) if is_hung and self.options.on_hang else None
         if self.pool.evidence is None:
             return hook_output or ""
-        folder = self.pool.evidence / case
+        root = self.pool.outgoing_evidence or self.pool.evidence
+        folder = root / case
         with suppress(OSError):
             folder = folder / "retry" if folder.exists() else folder
             shutil.copytree(worker.folder, folder, dirs_exist_ok=True)
             (folder / "earlier-cases.txt").write_text("".join(f"{name}\n" for name in self._worker_history))
             if hook_output is not None:
                 (folder / "on-hang.log").write_text(hook_output)
-        return f"\nThe worker's log and files are kept in {folder}"
+        return f"\nThe worker's log and files are kept in {self.pool.evidence / folder.relative_to(root)}"
 
     def _run_on_hang(self, worker: WorkerProcess | WorkerInProcess, case: str) -> str:
         """Run the `--on-hang` command and return its output."""
