@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -133,8 +135,16 @@ def _rerunner(listener: LiveListener | None) -> Iterator[Rerunner]:
     if options.target != "sim" or unavailable_reason("sim", options.arch):
         yield RerunnerOnDevice(options, sys.modules["ttnn"], listener.device)
         return
-    with _environment_for_worker(), WorkerDevice(options) as worker:
-        yield Rerunner(options, worker)
+    with _environment_for_worker():
+        yield Rerunner(options, _shared_worker(options))
+
+
+@cache
+def _shared_worker(options: RunOptions) -> WorkerDevice:
+    """Return one worker for all the checks of a process, since starting one takes seconds."""
+    worker = WorkerDevice(options)
+    atexit.register(worker.close)
+    return worker
 
 
 @contextmanager
