@@ -1,6 +1,6 @@
 """The pytest plugin. Load it from a `conftest.py` or with `-p opvary.plugin`.
 
-It does nothing until `optests/` is run, `--target` is given or a fixture is used.
+It does nothing until `optests/` is run, `--target` or `--check-calls` is given, or a fixture is used.
 """
 
 from __future__ import annotations
@@ -42,6 +42,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for flag, keywords in option_arguments(OPTIONS):
         if flag != "--strict":  # pytest defines --strict itself, and opvary reads that one
             group.addoption(flag, **keywords)
+    group.addoption(
+        "--check-calls",
+        action="store_true",
+        help="judge each test's ttnn calls, and name the one that spoils it",
+    )
     group.addoption("--bundled-optests", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -67,7 +72,13 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             refuse_options(config.option, unused, "without optests/, whose cases they choose and store")
             if config.option.target:
                 _activate_target(config)
+        if config.option.check_calls:
+            from opvary.plugin.checking import CheckCalls
+
+            config.pluginmanager.register(CheckCalls(), "opvary-check")
         return
+    with usage_errors():
+        refuse_options(config.option, ["check_calls"], "with optests/, whose calls are judged already")
     is_controller = config.pluginmanager.has_plugin("dsession")
     supervisor = None
     if not (is_controller or config.option.collectonly or config.option.in_process):

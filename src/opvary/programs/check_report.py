@@ -85,7 +85,9 @@ def summary(model: str, evidence_list: Sequence[Evidence], about: Mapping[str, A
     }
     results = [evidence.result for evidence in evidence_list if evidence.result]
     blocked = [result for result in results if by_id[result.id].status == "blocked"]
-    imprecise = [result for result in results if result.outcome == "imprecise"]
+    imprecise = [
+        result for result in results if result.outcome == "imprecise" or (result.is_hazard and result.mend)
+    ]
     blockers = [
         _group_row(group.results, by_id, phases) | {"signature": str(group.signature), "ops": group.ops}
         for group in group_failures(blocked, _BLOCKING)

@@ -21,7 +21,7 @@ CULPRITS = {
     "ports/overwritten_alias": ("overwritten", [55], 54),
     "context/where_after_other_broadcast": ("context", [20], None),
     "context/add_of_dram_shards_after_shorter": ("context", [22], None),
-    "context/where_of_shards_twice": ("context", [23], None),
+    "context/where_of_shards_twice": ("context", [26], None),
     "context/typecast_after_reciprocal": ("context", [18], 17),
     "context/attention_after_reading_the_maximum": ("context", [19], 18),
     "context/batch_norm_after_shared_statistics": None,

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from opvary.data.reason import make_reason
 from opvary.data.tensor import InvalidVariation, TensorSpec
 from opvary.data.variation import RecordedDevice, Variation, by_operand_name, named_tensors, with_operands
 from opvary.inputs.build import torch_dtype
@@ -158,16 +157,7 @@ def judge_call(
 
     With `execute`, the judge may rerun the call on copies to tell `imprecise` from `wrong`.
     """
-    pending = _start_trial(variation, tensors, options or RunOptions())
-    if execute:
-        return pending.finish(observation, execute)
-    trial = pending.finish(observation, lambda job: Reply("not_run"))
-    if trial.verdict is None or not trial.verdict.unexplained:
-        return trial
-    reasons = (*trial.result.reasons, make_reason("settings_untried"))
-    return replace(
-        trial, result=trial.result.changed(reasons=reasons), verdict=trial.verdict.with_reasons(*reasons)
-    )
+    return _start_trial(variation, tensors, options or RunOptions()).finish(observation, execute)
 
 
 def run_on_copies(

@@ -70,7 +70,14 @@ class RerunnerOnDevice(Rerunner):
         self._execute = OnDevice(ttnn, device)
 
     def executor(self, variation: Variation) -> Execute:
-        return self._execute
+        def execute(job: Job) -> Reply:
+            if job.prelude:  # only a culprit is given one
+                self.clear_cache()
+            for earlier in job.prelude:
+                self._execute(earlier)
+            return self._execute(job)
+
+        return execute
 
     def clear_cache(self) -> bool:
         self._execute.device.clear_program_cache()
