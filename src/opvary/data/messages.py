@@ -112,7 +112,7 @@ MESSAGES = {
     "no_kernel": "there is no kernel for {op}",
     "undefined_op": "{op} is not defined here; name its module or file with --load",
     "too_large": "too large: {elements:,} elements of input and output; the limit is {limit:,} (--max-elements)",
-    "too_wide": "an int64 input does not fit in int32, the widest integer that ttnn has",
+    "too_wide": "an int64 input or result does not fit in int32, the widest integer that ttnn has",
     "host_memory": "the host ran out of memory for the inputs or the reference",
     "torch_refuses": "torch refuses this call: {text}",
     "timeout": "no answer within {seconds:g} s",

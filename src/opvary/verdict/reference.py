@@ -54,6 +54,19 @@ class Reference:
         return True
 
     @property
+    def overflows_on_drawn_inputs(self) -> bool:
+        """Whether an int64 output exceeds int32 on values that opvary chose, which is no fault of the op."""
+        specs = list(tensors_in(self.call.specs))
+        if self.is_real or not specs or any(spec.values for spec in specs):
+            return False
+        if self.kind in ("random", "uninitialized"):
+            return False
+        return any(
+            value is not None and dtype == torch.int64 and not torch.equal(value, value.int().to(value.dtype))
+            for value, dtype in zip(self.values, self.dtypes, strict=True)
+        )
+
+    @property
     def terms(self) -> int | None:
         """How many values are summed for each output."""
         if self.record.terms:
