@@ -5,7 +5,8 @@ They follow from the op's record and the call's arguments alone. Nothing here ru
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, islice
@@ -18,6 +19,7 @@ from opvary.data.tensor import (
     InvalidVariation,
     Number,
     TensorSpec,
+    Values,
     reshaped,
 )
 from opvary.data.variation import EarlierCall, Variation, aliases_in, named_tensors, tensors_in, with_operands
@@ -35,7 +37,7 @@ from opvary.inputs.resizing import (
     without_placement,
 )
 from opvary.inputs.slots import operands, with_sizes
-from opvary.ops import canonical, record_of, schema_for
+from opvary.ops import canonical, is_defined, record_of, schema_for, schema_of
 
 # Infinities show the most, so they come first. A finite value tells a milder trigger from them.
 PADDING_VALUES: tuple[Number, ...] = ("inf", "-inf", 16384)
@@ -46,7 +48,13 @@ _BLOCK_WIDTH = 16  # elements that share an exponent
 _ELEMENTWISE_KINDS = ("basic", "function", "activation")
 _BROADCASTING_KINDS = (*_ELEMENTWISE_KINDS, "exact", "fill", "product", "attention")
 # Limits on the neighbours of one call.
-_MAX_SIZES, _MAX_OPERANDS, _MAX_VALUES, _MAX_PAIRS = 6, 4, 2, 4
+_MAX_SIZES, _MAX_OPERANDS, _MAX_VALUES, _MAX_PAIRS, _MAX_OTHER_OPS = 6, 4, 2, 4, 8
+_TRACEABLE_VALUES = (
+    Values("normal", (0, 1024)),
+    Values("fill", (0,)),
+    Values("choice", ("inf", 1, 2, 3)),
+    Values("uniform", (0.5, 2)),
+)
 
 
 class Neighbour(NamedTuple):
@@ -117,19 +125,22 @@ def differences(call: Variation, other: Variation) -> dict[str, Any]:
 
 
 def after(variation: Variation, earlier: list[tuple[Variation, bool]]) -> Variation:
-    """Return the variation after these calls of its op. With each comes whether its buffers are used again."""
-
-    prelude = tuple(EarlierCall(differences(call, variation), reused=reused) for call, reused in earlier)
-    try:
-        return canonical(replace(variation, prelude=prelude))
-    except InvalidVariation:  # they use different overloads
-        in_full = (
-            EarlierCall(call.args, call.op, schema=call.schema, reused=reused) for call, reused in earlier
-        )
-        return replace(variation, prelude=tuple(in_full))
+    """Return the variation after these calls. With each comes whether its buffers are used again."""
+    if all(call.op == variation.op for call, _ in earlier):
+        prelude = (EarlierCall(differences(call, variation), reused=reused) for call, reused in earlier)
+        with suppress(InvalidVariation):  # they may use different overloads
+            return canonical(replace(variation, prelude=tuple(prelude)))
+    in_full = (EarlierCall(call.args, call.op, schema=call.schema, reused=reused) for call, reused in earlier)
+    return replace(variation, prelude=tuple(in_full))
 
 
 # Aliasing
+
+
+def may_be_aliased(variation: Variation) -> bool:
+    """Return whether any two operands have one shape, without which `aliased_calls` gives nothing."""
+    shapes = [tensor.shape for tensor in tensors_in(variation.args)]
+    return len(set(shapes)) < len(shapes)
 
 
 def aliased_calls(variation: Variation) -> list[Variation]:
@@ -180,6 +191,28 @@ def neighbouring_calls(variation: Variation) -> list[Neighbour]:
         for neighbour in islice(valid, group.limit):
             neighbours.setdefault(neighbour.variation.id, neighbour)
     return list(neighbours.values())
+
+
+def calls_with_other_values(variation: Variation) -> list[Variation]:
+    """Return the call on values whose traces would show in a later call, such as infinities left in a scratch."""
+    free = mutator.free_operands(variation, elementwise=False)
+    floats = [operand for operand, tensor in free.items() if tensor.dtype in FLOAT_DTYPES]
+    mutations = [
+        mutator.set_values(str(values), dict.fromkeys(floats, values)) for values in _TRACEABLE_VALUES
+    ]
+    return list(mutator.apply_each(variation, mutations))
+
+
+def calls_of_other_ops(variation: Variation, ops: Iterable[str]) -> list[Variation]:
+    """Return the call's arguments as a call of each of the first few of these ops that accept them."""
+
+    def as_call_of(op: str) -> Variation | None:
+        parameters = schema_of(op).parameters
+        args = {name: value for name, value in variation.args.items() if name in parameters}
+        return validated(replace(variation, op=op, schema=None, args=args))
+
+    others = (op for op in ops if op != variation.op and is_defined(op))
+    return list(islice(filter(None, map(as_call_of, others)), _MAX_OTHER_OPS))
 
 
 class _Group(NamedTuple):

@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import islice, permutations
 
 from opvary.data.reason import Reason, make_reason
@@ -20,9 +19,9 @@ from opvary.data.variation import MAX_PRELUDE, EarlierCall, Variation, aliases_i
 from opvary.inputs import context as contexts
 from opvary.inputs.build import on_device_dtypes
 from opvary.inputs.context import PADDING_VALUES, Neighbour
-from opvary.inputs.resizing import small_copy, validated, without_placement
+from opvary.inputs.resizing import small_copy, without_placement
 from opvary.inputs.slots import element_count
-from opvary.ops.cost import multiply_adds
+from opvary.ops.cost import cost, multiply_adds
 from opvary.runner.context import CaseDevice, explained, verdict_of, without
 from opvary.runner.preparation import PreparedCase, Unrunnable, prepare, with_each_probe
 from opvary.runner.protocol import Job, Reply
@@ -39,8 +38,9 @@ _PROBE_OF_TRIGGER = {"dirty_padding": "padding", "same_tensor": "aliasing", "ear
 
 # Elements and multiply-adds. Beyond the first pair a small copy stands in for the call, if it has one. Beyond
 # the second, the copy also gives up the call's shard specs and program configs.
-_SMALL_ON_SIM, _SMALL_ELSEWHERE, _LARGE = (2**15, 2**21), (2**18, 2**25), (2**21, 2**28)
-_REPEATS, _REPEATS_WITH_STATE = 4, 12
+_SMALL, _LARGE = (2**18, 2**25), (2**21, 2**28)
+_SMALL_COST_ON_SIM = 4_000_000  # above that of an empty case: about 40 tiles, or a tenth of a second
+_REPEATS, _REPEATS_WITH_STATE = 4, MAX_PRELUDE + 2
 _HELD_CALLS = 2  # whose tensors stay allocated, outside the probe that is about buffers
 _MAX_CONFIRMATIONS = 3  # clean workers for one suspect
 _HANG_SECONDS, _HANG_FACTOR = (
@@ -73,6 +73,14 @@ class Hazard:
 
     trial: Trial  # of the trigger
     probes: list[str] = field(default_factory=list)  # the probes that ran
+
+
+def _work(variation: Variation) -> int:
+    return cost(variation) - cost(Variation(variation.op, {}))
+
+
+def _is_within(variation: Variation, limits: tuple[int, int]) -> bool:
+    return element_count(variation) <= limits[0] and multiply_adds(variation) <= limits[1]
 
 
 class CallSequence:
@@ -126,7 +134,7 @@ class ContextProbes:
         self._untried_padding = list(PADDING_VALUES if self._paddable else ())
         self._steps: list[Step] = []
         self._suspect: Suspect | None = None
-        self._keeps_state = False
+        self._keeps_state = self._uses_copy = False
         self._right_alone: dict[str, bool] = {}
         self._seconds_per_call = 0.0
 
@@ -202,12 +210,15 @@ class ContextProbes:
             return hazard
         if hazard := self._probe_padding():
             return hazard
+        if not (self._may_remember_calls() or contexts.may_be_aliased(self._case)):
+            return None
         base = self._small_enough()
         if base is None:
             return None
+        self._uses_copy = base.id != self._case.id
         key = f"{base.id} {base.device.params} {self._device.options}"
         found = self._small_copies.get(key) or self._probe_sequences(base)
-        if base.id != self._case.id:
+        if self._uses_copy:
             self._small_copies[key] = found
         probes += found.probes if isinstance(found, Hazard) else found
         return found if isinstance(found, Hazard) else None
@@ -215,7 +226,7 @@ class ContextProbes:
     def _probe_padding(self) -> Hazard | None:
         """Try the padding values that no value probe had. A large case gets only the likeliest."""
         untried = self._untried_padding
-        if not self._is_small(self._case):
+        if not self._is_cheap():
             untried = [value for value in untried if value == PADDING_VALUES[0]]
         pending = self._steps[0].pending
         for value in untried:
@@ -232,40 +243,41 @@ class ContextProbes:
     def _with_padding(self, names: Sequence[str], value: Number) -> Variation:
         return replace(self._case, args=contexts.with_padding(self._case.args, names, value))
 
-    def _is_small(self, variation: Variation, limits: tuple[int, int] | None = None) -> bool:
-        elements, work = limits or (
-            _SMALL_ON_SIM if self._device.options.target == "sim" else _SMALL_ELSEWHERE
-        )
-        return element_count(variation) <= elements and multiply_adds(variation) <= work
+    def _may_remember_calls(self) -> bool:
+        """The `model` target has no program cache, so there only a kernel or a user's op can remember a call."""
+        options = self._device.options
+        is_users = self._device.kernel.is_users or bool(options.definitions)
+        return options.target != "model" or is_users or self._keeps_state
+
+    def _is_cheap(self) -> bool:
+        """Return whether the case itself can be run dozens of times."""
+        is_slow = self._device.options.target == "sim" and _work(self._case) > _SMALL_COST_ON_SIM
+        return _is_within(self._case, _SMALL) and not is_slow
 
     def _small_enough(self) -> Variation | None:
         """Return the case, or a small copy of it that depends on the case alone."""
-        if self._is_small(self._case):
-            return validated(self._case) or self._case
+        if self._is_cheap():
+            return self._case
         copy = small_copy(self._case, aligned=True)
-        if copy is None or not self._is_small(copy, _LARGE):
+        if _is_within(self._case, _LARGE) and (copy is None or 2 * _work(copy) > _work(self._case)):
+            return self._case
+        if copy is None or not _is_within(copy, _LARGE):
             copy = small_copy(without_placement(self._case), aligned=True)
-        return copy if copy and self._is_small(copy, _LARGE) else None
+        return copy if copy and _is_within(copy, _LARGE) else None
 
     def _probe_sequences(self, base: Variation) -> list[str] | Hazard:
         """Probe buffers, aliasing and neighbours. Return a hazard, or else the names of the probes that ran."""
-        options, ran = self._device.options, []
-        # The `model` target has no program cache, so only a kernel or a user's op can remember a call there.
-        has_memory = options.target != "model" or self._device.kernel.is_users or options.definitions
-        has_memory = bool(has_memory or self._keeps_state)
-        aliased = contexts.aliased_calls(base)
-        probes = {
-            "buffers": has_memory and partial(self._probe_buffers, base),
-            "aliasing": bool(aliased)
-            and partial(self._probe_aliasing, base, aliased, in_both_orders=has_memory),
-            "neighbours": has_memory and partial(self._probe_neighbours, base),
-        }
-        for name, probe in probes.items():
-            if probe:
-                ran.append(name)
-                if hazard := probe():
-                    return replace(hazard, probes=ran)
-        return ran
+        aliased, hazard, ran = contexts.aliased_calls(base), None, []
+        if self._may_remember_calls():
+            ran.append("buffers")
+            hazard = self._probe_buffers(base)
+        if aliased and not hazard:
+            ran.append("aliasing")
+            hazard = self._probe_aliasing(base, aliased)
+        if self._may_remember_calls() and not hazard:
+            ran.append("neighbours")
+            hazard = self._probe_neighbours(base)
+        return replace(hazard, probes=ran) if hazard else ran
 
     def _probe_buffers(self, base: Variation) -> Hazard | None:
         """Repeat the call with new values: on new buffers, and last on the buffers of the call before."""
@@ -274,13 +286,11 @@ class ContextProbes:
         steps[-1:] = [replace(step, reuses_buffers=True) for step in steps[-1:]]
         return self._run_sequence(steps, held=count)
 
-    def _probe_aliasing(
-        self, base: Variation, aliased: list[Variation], *, in_both_orders: bool
-    ) -> Hazard | None:
+    def _probe_aliasing(self, base: Variation, aliased: list[Variation]) -> Hazard | None:
         """Make the call with one tensor for two operands: alone, or before and after the call itself."""
         steps = list(filter(None, map(self._step, aliased)))
         orders = [[step] for step in steps]
-        if in_both_orders and (own := self._step(base)):
+        if self._may_remember_calls() and (own := self._step(base)):
             orders = [order for step in steps for order in ([step, own], [own, step])]
         return next(filter(None, map(self._run_sequence, orders)), None)
 
@@ -316,6 +326,11 @@ class ContextProbes:
         """Yield every pair in both orders. A stale argument may show only on the values that a probe chooses."""
         for _, step in neighbours:
             yield from ([step, own], [own, step])
+        kernels, own_file = self._device.device.kernels, self._device.kernel.source_hash
+        same_file = [op for op, kernel in kernels.items() if kernel.source_hash == own_file]
+        earlier = contexts.calls_with_other_values(own.variation)
+        earlier += contexts.calls_of_other_ops(own.variation, same_file)
+        yield from ([step, own] for step in map(self._step, earlier) if step)
         own_probes = self._further_probes(own)
         by_argument: dict[str, list[Step]] = {}
         for neighbour, step in neighbours:
@@ -460,12 +475,12 @@ class ContextProbes:
         own, (cause, *rest) = self._case, reasons
         differing = contexts.differences(trigger, own)
         arguments = Variation("", differing).describe_args()
-        if differing and not self._is_small(own):
+        if differing and self._uses_copy:
             return [*reasons, make_reason("small_copy", shapes=arguments)]
         if not differing or cause.kind == "same_tensor":
             return reasons
         if cause.kind == "earlier_call" and not any(
-            contexts.differences(call, own) for call in trigger.earlier_calls()
+            call.op != own.op or contexts.differences(call, own) for call in trigger.earlier_calls()
         ):
             return [make_reason("later_call", call=str(EarlierCall(differing))), *rest]
         return [*reasons, make_reason("nearby_call", arguments=arguments)]

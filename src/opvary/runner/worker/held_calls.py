@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from opvary.kernel_api.registry import buffer_of
 from opvary.runner.worker.transfer import Transfer
 from opvary.verdict.observation import digest
@@ -51,12 +49,14 @@ class HeldCalls:
             watched = {label: (tensor, _digest_of(transfer, tensor)) for label, tensor in tensors.items()}
         self._calls.append(_HeldCall(operands, outputs, watched, is_large))
 
-    def changed_tensors(self, transfer: Transfer) -> list[str]:
-        """Return the labels of the watched tensors that were freed or overwritten, and stop watching those."""
+    def changed_tensors(self, transfer: Transfer, outputs: list[Any]) -> list[str]:
+        """Return the labels of the watched tensors that a call with these outputs freed, overwrote or returned."""
+        returned = {buffer_of(output) for output in outputs if isinstance(output, transfer.ttnn.Tensor)}
         changed = []
         for call in self._calls:
             for label, (tensor, expected) in list(call.watched.items()):
-                if not tensor.is_allocated() or _digest_of(transfer, tensor) != expected:
+                is_taken = not tensor.is_allocated() or buffer_of(tensor) in returned
+                if is_taken or _digest_of(transfer, tensor) != expected:
                     changed.append(label)
                     del call.watched[label]
         return changed
@@ -75,5 +75,4 @@ class HeldCalls:
 
 
 def _digest_of(transfer: Transfer, tensor: Any) -> str:
-    values: torch.Tensor | None = transfer.download(tensor)
-    return digest([values])
+    return digest([transfer.download(tensor)])

@@ -266,9 +266,9 @@ class Session:
         reply, placed, returned = self._call(job, reply, given)
         self._script = None
         if reply.effects and self._held:
-            changed = self._held.changed_tensors(self._transfer_for(job))
+            changed = self._held.changed_tensors(self._transfer_for(job), returned)
             reply = replace(reply, effects=replace(reply.effects, earlier=changed))
-        self._held.add(self._transfer_for(job), placed, returned, is_watched=job.keeps > 0)
+        self._hold(job, placed, returned, is_watched=job.keeps > 0)
         del given, placed, returned  # only `_held` may keep them
         kernel = self._kernel_for(job)
         if self.setup.target == "card" and not job.follows and (kernel is None or kernel.function):
@@ -292,8 +292,14 @@ class Session:
             # The case's own call may write to a shared tensor, and so to any view of it.
             is_watched = not given and self.setup.target != "dry"
             own = {name: tensor for name, tensor in placed.items() if name not in given}
-            self._held.add(self._transfer_for(earlier), own, returned, is_watched=is_watched)
+            self._hold(earlier, own, returned, is_watched=is_watched)
         return {name: tensor for name, tensor in operands.items() if name in shared or not job.reuses_buffers}
+
+    def _hold(self, job: Job, placed: dict[str, Any], returned: list[Any], *, is_watched: bool) -> None:
+        # The memory of an operand that the call consumed may be free although the tensor says otherwise.
+        consumed = {id(placed.get(name)) for name in record_of(job.op).consumes(job.operands.args)}
+        operands = {name: tensor for name, tensor in placed.items() if id(tensor) not in consumed}
+        self._held.add(self._transfer_for(job), operands, returned, is_watched=is_watched)
 
     def _call_again(self, job: Job, first: Reply) -> Reply:
         """Repeat the call on a card, where that is cheap, to get the warm time and to expose a stale program.
