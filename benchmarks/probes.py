@@ -1,6 +1,6 @@
 """What the further probes cost on the simulator, from one run of SSD whose kernel cache may be cold.
 
-usage: python benchmarks/probes.py [--arch wormhole] [--report-dir DIR]
+usage: python benchmarks/probes.py [--arch wormhole] [--every N] [--report-dir DIR]
 
 Times are the processor time of this process and its worker. The compiler's is counted apart.
 """
@@ -21,7 +21,7 @@ from opvary.runner.options import RunOptions
 from opvary.runner.protocol import Job, Reply
 from opvary.runner.runner import Runner
 
-FIRST, FURTHER, FIXES = "First probes", "Further probes", "Trying fixes"
+FIRST, FURTHER, CONTEXT, FIXES = "First probes", "Further probes", "Context probes", "Trying fixes"
 
 
 class MeteredDevice(WorkerDevice):
@@ -30,7 +30,7 @@ class MeteredDevice(WorkerDevice):
     def __init__(self, options: RunOptions) -> None:
         super().__init__(options)
         self.jobs: Counter[str] = Counter()
-        self.working: dict[str, float] = dict.fromkeys((FIRST, FURTHER, FIXES), 0.0)
+        self.working: dict[str, float] = dict.fromkeys((FIRST, FURTHER, CONTEXT, FIXES), 0.0)
         self.compiling = dict(self.working)
         self._part, self._last_case = FIRST, ""
         self.open()
@@ -42,9 +42,14 @@ class MeteredDevice(WorkerDevice):
         times = psutil.Process(self._worker.pid).cpu_times()
         return time.process_time() + times.user + times.system, times.children_user + times.children_system
 
+    def renew(self, *, other_board: bool = False) -> None:
+        """Replace the worker, whose own times start from zero."""
+        super().renew(other_board=other_board)
+        self._before = time.process_time(), 0.0
+
     def execute(self, job: Job, case: str, timeout: float) -> Reply:
         super().submit(job, case, timeout)
-        self._part = FIXES
+        self._part = CONTEXT if job.fresh_kernels else FIXES
         return self.collect()
 
     def submit(self, job: Job, case: str, timeout: float) -> None:
@@ -63,6 +68,7 @@ class MeteredDevice(WorkerDevice):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", default="blackhole")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth case, by cost")
     parser.add_argument("--report-dir", type=Path, help="where the run is stored")
     args = parser.parse_args()
     options = RunOptions(target="sim", arch=args.arch, no_retry=True)
@@ -70,12 +76,15 @@ def main() -> None:
     info = RunInfo(target="sim", chip=args.arch)
     with Runner(options) as runner, RunWriter(args.report_dir or new_run_folder("sim"), info) as writer:
         device = runner.device = MeteredDevice(runner.options)
-        for variation in suite:
+        for variation in suite[:: args.every]:
             writer.append(runner.run(variation).result)
     print("| Part | Jobs | Seconds | Compiler's seconds |\n|---|--:|--:|--:|")
     for part, seconds in device.working.items():
         print(f"| {part} | {device.jobs[part]} | {seconds:.1f} | {device.compiling[part]:.1f} |")
     print(f"\nAll against the first probes: {sum(device.working.values()) / device.working[FIRST]:.2f}")
+    totals = {part: device.working[part] + device.compiling[part] for part in device.working}
+    added = sum(totals.values()) / (sum(totals.values()) - totals[CONTEXT])
+    print(f"With the compiler's time, all against all but the context probes: {added:.2f}")
 
 
 if __name__ == "__main__":

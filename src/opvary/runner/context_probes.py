@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice, permutations
+from itertools import chain, islice, permutations
 
 from opvary.data.reason import Reason, make_reason
 from opvary.data.result import RIGHT, TYPICAL
@@ -304,8 +304,9 @@ class ContextProbes:
         neighbours = [
             (each, step) for each in contexts.neighbouring_calls(base) if (step := self._step(each.variation))
         ]
+        other_ops = self._steps_of_other_ops(base)
         sequence, hits = CallSequence(self._device), []
-        for number, (_, step) in enumerate(neighbours):
+        for number, step in enumerate([*(step for _, step in neighbours), *other_ops]):
             if not sequence.steps:
                 sequence.call(own[0])
             trial = sequence.call(step, cached_only=has_cache)
@@ -317,8 +318,20 @@ class ContextProbes:
             return hazard
         orders: Iterator[list[Step]] = ([step, own[0]] for step in hits if has_cache)
         if self._keeps_state:
-            orders = self._orders_for_kernel_state(own[0], neighbours)
+            orders = chain(
+                ([step, own[0]] for step in other_ops), self._orders_for_kernel_state(own[0], neighbours)
+            )
         return next(filter(None, map(self._run_sequence, orders)), None)
+
+    def _steps_of_other_ops(self, base: Variation) -> list[Step]:
+        """Return calls of the other ops in a kernel's file, with which it may share a cache or a scratch."""
+        own = self._device.kernel
+        if own.decomposed or not (own.is_users or self._keeps_state):
+            return []
+        ops = [
+            op for op, kernel in self._device.device.kernels.items() if kernel.source_hash == own.source_hash
+        ]
+        return list(filter(None, map(self._step, contexts.calls_of_other_ops(base, ops))))
 
     def _orders_for_kernel_state(
         self, own: Step, neighbours: list[tuple[Neighbour, Step]]
@@ -326,11 +339,8 @@ class ContextProbes:
         """Yield every pair in both orders. A stale argument may show only on the values that a probe chooses."""
         for _, step in neighbours:
             yield from ([step, own], [own, step])
-        kernels, own_file = self._device.device.kernels, self._device.kernel.source_hash
-        same_file = [op for op, kernel in kernels.items() if kernel.source_hash == own_file]
-        earlier = contexts.calls_with_other_values(own.variation)
-        earlier += contexts.calls_of_other_ops(own.variation, same_file)
-        yield from ([step, own] for step in map(self._step, earlier) if step)
+        other_values = map(self._step, contexts.calls_with_other_values(own.variation))
+        yield from ([step, own] for step in other_values if step)
         own_probes = self._further_probes(own)
         by_argument: dict[str, list[Step]] = {}
         for neighbour, step in neighbours:
@@ -377,7 +387,7 @@ class ContextProbes:
         trial = self._device.run(step.pending, job)
         # A user's kernel may keep state where a fresh copy does not escape it. On `model` a worker is cheap.
         may_hide_state = self._device.kernel.is_users and self._device.options.target == "model"
-        if trial.result.outcome == "wrong" and may_hide_state and not self._keeps_state:
+        if trial.result.outcome == "wrong" and may_hide_state:
             self._device.start_clean_worker()
             return self._device.run(step.pending, job)
         return trial
@@ -473,6 +483,8 @@ class ContextProbes:
     def _with_differences(self, trigger: Variation, reasons: list[Reason]) -> list[Reason]:
         """Add to a trigger's reasons how its call differs from the case's own."""
         own, (cause, *rest) = self._case, reasons
+        if trigger.op != own.op:
+            return [*reasons, make_reason("nearby_call", arguments=f"the op {trigger.op}")]
         differing = contexts.differences(trigger, own)
         arguments = Variation("", differing).describe_args()
         if differing and self._uses_copy:

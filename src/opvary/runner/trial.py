@@ -18,7 +18,7 @@ from opvary.data.result import RIGHT, TYPICAL, Result
 from opvary.ops.compute import Compute
 from opvary.ops.cost import multiply_adds
 from opvary.runner.options import RunOptions
-from opvary.runner.preparation import PreparedCase, torch_refusal
+from opvary.runner.preparation import PreparedCase, Unrunnable, torch_refusal
 from opvary.runner.protocol import Job, KernelInfo, Reply
 from opvary.verdict import CallUnderTest, Observation, Reference, Verdict, judge
 from opvary.verdict.fixes import JudgedCall, find_fix
@@ -92,6 +92,8 @@ class PendingTrial:
                 prepared.probe and prepared.probe.is_exact and reference.fits_its_dtypes(exactly=True)
             )
             call = replace(call, reference=replace(reference, is_real=prepared.is_real, is_exact=is_exact))
+            if prepared.probe is None and call.reference and call.reference.overflows_on_drawn_inputs:
+                raise Unrunnable("not_run", make_reason("too_wide"))
         return cls(prepared, call, options, input_digest, {"reference": time.perf_counter() - started})
 
     @property
