@@ -9,6 +9,7 @@ import torch
 from harness import call, needs, save_kernels, save_variations, tensor
 
 import opvary
+from opvary.cli import main
 from opvary.targets import model
 
 RELU = {"op": "aten.relu.default", "args": {"self": tensor(3, 40)}}
@@ -129,6 +130,22 @@ def test_a_rerun_gives_tested_advice_and_excuses_no_other_result(ttnn):
     assert opvary.judge("aten._softmax.default", loud, a, -1, False).outcome == "wrong"
 
 
+def test_an_error_that_higher_settings_remove_is_imprecise_as_in_a_run(ttnn, monkeypatch):
+    exact = ttnn.softmax
+
+    def softmax(input_tensor, dim=-1, compute_kernel_config=None):
+        is_approximate = compute_kernel_config is None or compute_kernel_config.approximate
+        return ttnn.multiply(exact(input_tensor, dim), 0.97 if is_approximate else 1.0)
+
+    monkeypatch.setattr(ttnn, "softmax", softmax)
+    (x,) = upload(ttnn, A)
+    got = ttnn.softmax(x, -1)
+    assert opvary.judge("ttnn.softmax", got, x, -1).outcome == "imprecise"
+    assert opvary.judge("aten._softmax.default", got, x, -1, False).outcome == "imprecise"
+    assert opvary.judge("ttnn.softmax", got, A, -1).outcome == "wrong"
+    assert opvary.judge("ttnn.softmax", ttnn.multiply(got, 0.98), x, -1).outcome == "wrong"
+
+
 def test_a_ttnn_call_that_cannot_be_judged_never_passes(ttnn):
     a, b = upload(ttnn, A, A)
     for words, named, message in [
@@ -215,7 +232,7 @@ def test_misuse_of_run_is_explained(variations, options, message, tmp_path, monk
 @pytest.mark.parametrize("target", ["model", pytest.param("sim", marks=needs("sim"))])
 def test_a_users_own_tests_get_the_target_and_the_fixtures(target, tmp_path):
     own = f"""
-    import opvary, torch, ttnn
+    import opvary, pytest, torch, ttnn
 
     def test_softmax_agrees_with_a_run(device):
         torch.manual_seed(0)
@@ -224,7 +241,10 @@ def test_a_users_own_tests_get_the_target_and_the_fixtures(target, tmp_path):
         verdict = opvary.assert_right("ttnn.softmax", got, x, dim=-1)
         assert opvary.judge("aten._softmax.default", got, x, -1, False).outcome == verdict.outcome
 
+    @pytest.mark.parametrize("device_params", [{{"l1_small_size": 8192}}], indirect=True)
     def test_right(device):
+        if "{target}" == "sim":
+            assert ttnn.get_memory_view(device, ttnn.BufferType.L1_SMALL).total_bytes_per_bank == 8192
         x = ttnn.from_torch(torch.randn(3, 40).bfloat16(), layout=ttnn.TILE_LAYOUT, device=device)
         opvary.assert_right("aten.relu.default", ttnn.relu(x), x)
         assert opvary.judge("aten.relu.default", x, x).outcome == "wrong"
@@ -268,3 +288,8 @@ def test_a_tensor_that_cannot_be_judged_is_a_user_error(convert, cause):
     for got, argument in ((convert(-x), x), (-x, convert(x))):
         with pytest.raises(opvary.UserError, match=cause):
             opvary.judge("aten.neg.default", got, argument)
+
+
+def test_impact_sends_a_ttnn_program_to_check(capsys):
+    assert main(["impact", "ttnn:port.py:run", "--target", "model"]) == 2
+    assert "opvary check ttnn:port.py:run" in capsys.readouterr().err

@@ -27,7 +27,7 @@ from opvary.runner.preparation import GivenTensors, Unrunnable, prepare
 from opvary.runner.worker.failures import classify
 from opvary.runner.worker.kernel_call import Invoker, takes_settings
 from opvary.runner.worker.tracing import Tracer
-from opvary.runner.worker.transfer import Transfer
+from opvary.runner.worker.transfer import Transfer, Uploader
 from opvary.ttnn_api.interceptor import TtnnCall
 from opvary.verdict import CallUnderTest, Observation, Verdict, judge
 from opvary.verdict.metrics import differs
@@ -81,7 +81,7 @@ def judge_with_kernel_reruns(
     def rerun(compute: Compute | None = None, *, exact: bool = False) -> Observation:
         invoker = Invoker(kernels, transfer, compute)
         try:
-            bound = invoker.prepare(kernel, job, job.operands)
+            bound = invoker.prepare(kernel, job, Uploader(transfer))
             returned = flat_outputs(invoker.invoke(kernel, bound.args, bound.meta))
             return Observation(outputs=[transfer.download(output) for output in returned])
         except Exception as error:
