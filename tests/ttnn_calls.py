@@ -700,15 +700,25 @@ once("moreh_softmax moreh_softmin moreh_logsoftmax", X, dim=3)
 for name in ("softmax", "softmin", "logsoftmax"):
     once(f"moreh_{name}_backward", "output_tensor", "output_grad_tensor", dim=3)
 
-STATISTICS = {"mean": t(1, 2, 17), "rstd": t(1, 2, 17)}
-once("moreh_layer_norm", "input", normalized_dims=1, gamma=t(1, 40), beta=t(1, 40), **STATISTICS)
+VECTOR = t(1, 40)
+once("moreh_layer_norm", "input", normalized_dims=1, gamma=VECTOR, beta=VECTOR)
 once(
-    "moreh_layer_norm_backward",
-    *("output_grad", "input", "input_grad"),
+    "moreh_layer_norm",
+    "input",
     normalized_dims=1,
-    **STATISTICS,
-    **dict.fromkeys(("gamma", "gamma_grad", "beta_grad"), t(1, 40)),
+    gamma=VECTOR,
+    beta=VECTOR,
+    mean=t(1, 2, 17),
+    rstd=t(1, 2, 17),
 )
+for planes in (2, 1):
+    call(
+        "moreh_layer_norm_backward",
+        **dict.fromkeys(("output_grad", "input", "input_grad"), t(1, planes, 17, 40)),
+        **dict.fromkeys(("mean", "rstd"), t(1, planes, 17)),
+        **dict.fromkeys(("gamma", "gamma_grad", "beta_grad"), VECTOR),
+        normalized_dims=1,
+    )
 GROUPS = {
     "input": t(2, 4, 17, 40),
     "num_groups": 2,
@@ -747,7 +757,18 @@ once(
     "moreh_adam moreh_adamw", *ADAM, "max_exp_avg_sq_in", lr=0.25, beta1=0.5, beta2=0.75, step=2, amsgrad=True
 )
 once("moreh_sgd", "param_in", "grad", "momentum_buffer_in", lr=0.25, momentum=0.5, momentum_initialized=True)
-call("moreh_clip_grad_norm", inputs=[t(*ODD), t(1, 1, 9, 40)], max_norm=2.0)
+each(
+    "moreh_sgd",
+    "param_in",
+    "grad",
+    "momentum_buffer_in",
+    shapes=[[32, 32]],
+    lr=0.25,
+    momentum=0.5,
+    momentum_initialized=True,
+)
+for total in ({}, {"total_norm": t(1, 1)}):
+    call("moreh_clip_grad_norm", inputs=[t(*ODD), t(1, 1, 9, 40)], max_norm=2.0, **total)
 
 call("moreh_arange", start=3, end=120, step=3)
 call("moreh_full", shape=[17, 40], fill_value=0.3)
@@ -756,16 +777,11 @@ call("moreh_getitem", input=rows(5, 5, 40), index_tensors=[ints(4)], index_dims=
 call("moreh_fold", input=rows(1, 8, 16), output_size=[5, 5], kernel_size=[2, 2])
 
 # Norms in two steps, here for two chips. A row must fill its tiles.
-PART = t(1, 1, 17, 64)
-for name, width in (("rms_norm", 64), ("layer_norm", 128)):
-    call(f"{name}_pre_all_gather", input_tensor=PART)
-    call(
-        f"{name}_post_all_gather",
-        input_tensor=PART,
-        stats=t(1, 1, 17, width),
-        weight=rows(1, 1, 2, 32),
-        bias=rows(1, 1, 2, 32),
-    )
+PART, FOLDED = t(1, 1, 17, 64), rows(1, 1, 2, 32)
+call("rms_norm_pre_all_gather", input_tensor=PART)
+call("rms_norm_post_all_gather", input_tensor=PART, stats=t(1, 1, 17, 64), weight=FOLDED)
+call("layer_norm_pre_all_gather", input_tensor=PART)
+call("layer_norm_post_all_gather", input_tensor=PART, stats=t(1, 1, 17, 128), weight=FOLDED, bias=FOLDED)
 call("experimental.wan_fused_rmsnorm_pre_allgather", input_tensor=PART)
 call("experimental.wan_fused_rmsnorm_post_allgather", input_tensor=PART, stats=PART, weight=t(1, 64))
 call(

@@ -62,10 +62,15 @@ def _sgd(
     return [param_in - lr * (grad + momentum * buffer if nesterov else buffer), buffer]
 
 
-def _clip_grad_norm(inputs: list[Tensor], max_norm: float, norm_type: float) -> list[Tensor | list[Tensor]]:
+def _clip_grad_norm(
+    inputs: list[Tensor], max_norm: float, norm_type: float, total_norm: Tensor | None
+) -> list[Tensor | list[Tensor]]:
     total = torch.linalg.vector_norm(torch.cat([tensor.flatten() for tensor in inputs]), norm_type)
     factor = (max_norm / (total + _CLIP_EPSILON)).clamp_max(1)
-    return [total.reshape(1), [tensor * factor for tensor in inputs]]
+    return [
+        total.reshape(1 if total_norm is None else total_norm.shape),
+        [tensor * factor for tensor in inputs],
+    ]
 
 
 def _small_parameters(args: Args) -> dict[str, Tensor]:
