@@ -172,6 +172,18 @@ def test_calls_that_cannot_be_judged_are_counted(ttnn, upload, monkeypatch):
     assert "only 1 of its 3 calls" in report.answer["verdict"]
 
 
+def test_no_tensor_is_read_inside_a_trace(ttnn, upload, monkeypatch):
+    ttnn.begin_trace_capture = ttnn.end_trace_capture = ttnn.execute_trace = lambda: None
+    x, reads = upload(), []
+    with opvary.check() as report:
+        with monkeypatch.context() as patch:
+            patch.setattr(listener, "read_tensor", reads.append)
+            ttnn.begin_trace_capture(), ttnn.relu(x), ttnn.end_trace_capture(), ttnn.execute_trace()
+        ttnn.relu(x)
+    assert (reads, report.answer["checked"]) == ([], {"pass": 1})
+    assert [(row["why"], row["calls"]) for row in report.answer["unchecked"]] == [(listener.IN_TRACE, 2)]
+
+
 @pytest.mark.parametrize(("judge_all", "judged"), [(False, 10), (True, 70)])
 def test_a_long_program_is_sampled_and_its_trace_is_bounded(ttnn, upload, monkeypatch, judge_all, judged):
     for module in (listener, log):

@@ -103,7 +103,14 @@ def _conclude_process(log: ProcessLog, ending: Ending, rerunner: Rerunner) -> Co
 
     conclusion.trace = _final_trace(log, examined, has_finished=not ending.stopped)
     if log.reference is not None and rerunner.options.target != "dry":
-        conclusion.comparison = compare(conclusion.trace, log.reference, None if findings else rerunner.run)
+        try:
+            conclusion.comparison = compare(
+                conclusion.trace, log.reference, None if findings else rerunner.run
+            )
+        except Exception as error:  # the verdicts of a long run must not be lost with it
+            conclusion.stopped = (
+                f"opvary failed to compare it with its reference ({type(error).__name__}: {error})"
+            )
     overwrites = [culprit for culprit in log.overwrites if not _is_deliberate(culprit, conclusion.comparison)]
     for culprit in filter(None, (*overwrites, conclusion.comparison.culprit)):
         findings.append(Finding(_result_of(culprit.call, conclusion.groups), culprit, culprit.call.variation))

@@ -64,7 +64,7 @@ UNREADABLE = "tensors that cannot be read"
 NOT_DESCRIBED = "arguments that opvary cannot describe"
 TOO_LARGE = "too large for the host"
 REPEATED = "repeats that were sampled"
-NO_VALUES = "no values on the mock device"
+NO_VALUES = "no values, on the mock device or without dispatch"
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("from_torch", "as_tensor"), "upload"),
@@ -77,6 +77,7 @@ _MOVES = ("to_device", "from_device", "cpu")  # the result has the values of the
 _METHODS = ("reshape", "to", "pad", "unpad", "pad_to_tile", "unpad_from_tile", "extract_shard", "cpu")
 _METHODS_OF_STAND_IN = ("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__getitem__")
 _TRACE_FUNCTIONS = ("begin_trace_capture", "end_trace_capture", "execute_trace")
+_GRAPH_FUNCTIONS = ("begin_graph_capture", "end_graph_capture", "end_graph_capture_to_file")
 _MAX_CALLERS = 4
 # Past this many elements, or past the calls that a trace holds, only a sample of the repeats is judged.
 _ELEMENTS_BEFORE_SAMPLING = 2e10
@@ -134,10 +135,9 @@ class LiveListener:
         self._lock, self._cleanup = threading.RLock(), ExitStack()
         self._indices = itertools.count()
         self._repeats: Counter[tuple[str, str]] = Counter()
-        self._representatives: dict[tuple[Any, ...], Result] = {}
-        self._representative_indices: dict[tuple[Any, ...], int] = {}
+        self._representatives: dict[tuple[Any, ...], tuple[int, Result]] = {}
         self._elements_read = 0
-        self._is_in_trace = self._is_past_budget = False
+        self._is_in_trace = self._is_undispatched = self._is_past_budget = False
 
     def __enter__(self) -> LiveListener:
         if self._owns_reference:
@@ -150,6 +150,7 @@ class LiveListener:
         else:
             interceptor.operations()
             interceptor.functions(_TRACE_FUNCTIONS)
+            interceptor.functions(_GRAPH_FUNCTIONS, self._ttnn.graph)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -212,6 +213,10 @@ class LiveListener:
             self._is_in_trace = name == "begin_trace_capture"
             if name == "execute_trace":
                 self._log.write(CallEnded(self._new_call(call), unchecked=IN_TRACE))
+            return None
+        if name in _GRAPH_FUNCTIONS:
+            modes = (getattr(value, "name", None) for value in (*call.args, *call.kwargs.values()))
+            self._is_undispatched = "NO_DISPATCH" in modes
             return None
         is_method = call.name.startswith("ttnn.Tensor.") and call.name != INDEXING
         running = self._describe(call, is_transfer=is_method or call.name in TRANSFERS)
@@ -290,7 +295,7 @@ class LiveListener:
     def _why_not_read(self, call: LiveCall) -> str | None:
         if self._is_in_trace:
             return IN_TRACE
-        if self.options.target == "dry":
+        if self._is_undispatched or self.options.target == "dry":
             return NO_VALUES
         key = call.variation.id if call.variation else call.op, call.place
         self._repeats[key] += 1
@@ -450,20 +455,14 @@ class LiveListener:
 
     def _representative(self, call: LiveCall, result: Result, *, is_moderate: bool) -> int:
         """Return the index of an earlier suspect that failed in the same way and about as badly, or else this one's."""
-        key = (
-            call.op,
-            call.place,
-            result.outcome,
-            is_moderate,
-            tuple(reason.kind for reason in result.reasons),
-        )
-        earlier = self._representatives.get(key)
-        if earlier is None or any(
-            later > _SIMILAR_ERROR * first
-            for first, later in zip(_errors(earlier), _errors(result), strict=True)
-        ):
-            self._representatives[key], self._representative_indices[key] = result, call.index
-        return self._representative_indices[key]
+        kinds = tuple(reason.kind for reason in result.reasons)
+        key = call.op, call.place, result.outcome, is_moderate, kinds
+        index, earlier = self._representatives.setdefault(key, (call.index, result))
+        errors = zip(_errors(earlier), _errors(result), strict=True)
+        if all(later <= _SIMILAR_ERROR * first for first, later in errors):
+            return index
+        self._representatives[key] = call.index, result
+        return call.index
 
     def _recorded_device(self) -> RecordedDevice:
         """Describe the device, so that a rerun has as much L1_SMALL as the program did."""
