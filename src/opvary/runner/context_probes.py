@@ -15,7 +15,7 @@ from itertools import chain, islice, permutations
 from opvary.data.reason import Reason, make_reason
 from opvary.data.result import RIGHT, TYPICAL
 from opvary.data.tensor import Number
-from opvary.data.variation import MAX_PRELUDE, EarlierCall, Variation, aliases_in, named_tensors
+from opvary.data.variation import MAX_PRELUDE, EarlierCall, Variation, named_tensors
 from opvary.inputs import context as contexts
 from opvary.inputs.build import on_device_dtypes
 from opvary.inputs.context import PADDING_VALUES, Neighbour
@@ -56,6 +56,7 @@ class Step:
     variation: Variation
     pending: PendingTrial
     reuses_buffers: bool = False
+    added: Cause | None = None  # what a probe gave the call itself: dirty padding, or aliasing
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class CallSequence:
         failure = trial.reply.failure
         if cached_only and failure in ("rejected", "error"):
             return trial
-        if trial.result.outcome in SUSPECT_OUTCOMES and (self.steps or causes_in(step.variation)):
+        if trial.result.outcome in SUSPECT_OUTCOMES and (self.steps or step.added):
             self.suspects.append(Suspect(self.steps, step, trial))
         # After a failure the worker may be another one, or short of memory, so the sequence starts again.
         self.steps = [] if failure else [*self.steps, step]
@@ -235,7 +236,11 @@ class ContextProbes:
             prepared = replace(
                 pending.prepared, job=replace(job, operands=replace(job.operands, specs=specs))
             )
-            step = Step(self._with_padding(self._paddable, value), replace(pending, prepared=prepared))
+            step = Step(
+                self._with_padding(self._paddable, value),
+                replace(pending, prepared=prepared),
+                added="padding",
+            )
             if hazard := self._run_sequence([step]):
                 return hazard
         return None
@@ -288,7 +293,7 @@ class ContextProbes:
 
     def _probe_aliasing(self, base: Variation, aliased: list[Variation]) -> Hazard | None:
         """Make the call with one tensor for two operands: alone, or before and after the call itself."""
-        steps = list(filter(None, map(self._step, aliased)))
+        steps = [replace(step, added="aliasing") for step in map(self._step, aliased) if step]
         orders = [[step] for step in steps]
         if self._may_remember_calls() and (own := self._step(base)):
             orders = [order for step in steps for order in ([step, own], [own, step])]
@@ -314,7 +319,9 @@ class ContextProbes:
             if not trial.reply.failure:
                 hits.append(step)
                 sequence.call(own[number % len(own)])
-        if hazard := self._first_confirmed(sequence.suspects):
+        # A fault of another op is for that op's cases to show.
+        suspects = [suspect for suspect in sequence.suspects if suspect.step.variation.op == base.op]
+        if hazard := self._first_confirmed(suspects):
             return hazard
         orders: Iterator[list[Step]] = ([step, own[0]] for step in hits if has_cache)
         if self._keeps_state:
@@ -381,9 +388,10 @@ class ContextProbes:
                 break
         return self._first_confirmed(sequence.suspects)
 
-    def _alone(self, step: Step, *removed: Cause) -> Trial:
-        """Judge the step by itself, with clean padding, and without the other `removed` kinds of context."""
-        job = without(step.pending.prepared.job, "prelude", "padding", *removed)
+    def _alone(self, step: Step, *, distinct: bool = False) -> Trial:
+        """Judge the step by itself and with clean padding. With `distinct`, no two operands are one tensor."""
+        job = without(step.pending.prepared.job, "prelude", "padding")
+        job = without(job, "aliasing") if distinct else job
         trial = self._device.run(step.pending, job)
         # A user's kernel may keep state where a fresh copy does not escape it. On `model` a worker is cheap.
         may_hide_state = self._device.kernel.is_users and self._device.options.target == "model"
@@ -402,7 +410,7 @@ class ContextProbes:
 
     def _first_confirmed(self, suspects: Sequence[Suspect]) -> Hazard | None:
         for suspect in suspects:
-            alone = self._alone(suspect.step, "aliasing")
+            alone = self._alone(suspect.step, distinct=suspect.step.added == "aliasing")
             if is_spoiled(verdict_of(suspect.trial), verdict_of(alone)) and (
                 hazard := self._confirmed(suspect)
             ):
@@ -447,7 +455,7 @@ class ContextProbes:
             ):
                 yield from ((self._with_padding([name], value), ()) for name in self._paddable)
             yield dirty, ()
-        if aliases_in(variation.args):
+        if suspect.step.added == "aliasing":
             yield variation, ()
         if not suspect.earlier:
             return
@@ -483,8 +491,6 @@ class ContextProbes:
     def _with_differences(self, trigger: Variation, reasons: list[Reason]) -> list[Reason]:
         """Add to a trigger's reasons how its call differs from the case's own."""
         own, (cause, *rest) = self._case, reasons
-        if trigger.op != own.op:
-            return [*reasons, make_reason("nearby_call", arguments=f"the op {trigger.op}")]
         differing = contexts.differences(trigger, own)
         arguments = Variation("", differing).describe_args()
         if differing and self._uses_copy:
