@@ -25,7 +25,9 @@ def alone(number=1, **fields):
 
 
 def after_a_call(source):
-    return case(1, "wrong", reasons=[EARLIER, GAIN, make_reason("cache_cleared")]).changed(source=source)
+    return case(1, "wrong", reasons=[EARLIER, GAIN, make_reason("cache_cleared")]).changed(
+        source=source, rel_l2=0.7
+    )
 
 
 def test_each_fault_has_one_line_after_the_calls_that_are_wrong_alone():
@@ -53,7 +55,7 @@ def test_each_fault_has_one_line_after_the_calls_that_are_wrong_alone():
         (case(1).changed(source=OBSERVED), after_a_call(OBSERVED), "regressions"),
         (after_a_call(OBSERVED), case(1), "changed"),
         (case(1).changed(source={"before": {}}), after_a_call({"before": {}}), "regressions"),
-        (alone().changed(source={"before": {}}), after_a_call({"before": {}}), None),
+        (alone(rel_l2=0.7).changed(source={"before": {}}), after_a_call({"before": {}}), None),
     ],
 )
 def test_only_a_context_that_the_old_run_tried_can_regress(old, new, change):

@@ -212,6 +212,7 @@ def correction_comments(written: Sequence[Variation], read_back: Sequence[Variat
         row.id
         for row, original in pairs
         if (row.id, bool(row.incomplete)) != (original.id, bool(original.incomplete))
+        or original.prelude  # one that a capture saw is not in the id
     }
     lines = []
     for row, original in pairs:

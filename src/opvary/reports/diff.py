@@ -111,11 +111,10 @@ def _failure_change(old: Result, new: Result) -> str | None:
 def _only_a_new_probe_shows(old: Result, new: Result) -> bool:
     """Return whether the case got worse only on a probe that the old run did not try."""
     is_worse = new.outcome not in RIGHT or old.outcome == "pass"
-    return (
-        is_worse
-        and not _repeats_what_decided(new, old)
-        and not _is_less_accurate(old, new, _margin(old, new))
-    )
+    if not is_worse or _repeats_what_decided(new, old):
+        return False
+    # A context failure is right alone, and its first probe's metrics may be those after its prelude.
+    return bool(new.context_reason) or not _is_less_accurate(old, new, _margin(old, new))
 
 
 def _repeats_what_decided(result: Result, other: Result) -> bool:
