@@ -165,12 +165,15 @@ def device_params(request: pytest.FixtureRequest) -> dict[str, Any]:
 @pytest.fixture
 def opvary_device(runner: Runner, device_params: dict[str, Any]) -> Iterator[Any]:
     """ttnn's open device, on the chosen target."""
+    imported = sys.modules.get("ttnn")
     with ExitStack() as stack:
         try:
             opened = stack.enter_context(runner.device.in_this_process(_open_keywords(device_params)))
         except UserError as error:
             given = f"device_params {device_params}: " if device_params else ""
             raise pytest.fail.Exception(f"{given}{error}", pytrace=False) from None
+        if imported:  # the `model` target's worker installs a module of its own, which the tests do not call
+            sys.modules["ttnn"] = imported
         yield opened
         opened.clear_program_cache()  # cached programs keep L1, which later tests would miss
 

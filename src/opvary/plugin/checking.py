@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from opvary.programs.live.block import Check
+from opvary.words import count
 
 _CHECK = pytest.StashKey[Check]()
 _VERDICT = "opvary_verdict"  # a user property, which reaches the controller under xdist
@@ -67,8 +68,12 @@ class CheckCalls:
             if name == _VERDICT
         }
         terminalreporter.section(_TITLE)
-        for verdict in verdicts.values() or ["No test made a ttnn call, so nothing was checked."]:
+        for verdict in filter(None, verdicts.values()):
             terminalreporter.line(verdict)
+        if unseen := list(verdicts.values()).count(""):
+            terminalreporter.line(
+                f"No ttnn call was seen, and so nothing was checked, in {count(unseen, 'test')}."
+            )
 
 
 def _saw_calls(check: Check) -> bool:
@@ -80,7 +85,6 @@ def _finish(item: pytest.Item, check: Check, error: BaseException | None) -> Non
         check.cancel()
         return
     check.finish(error)
-    if _saw_calls(check):
-        item.user_properties.append((_VERDICT, check.answer["verdict"]))
+    item.user_properties.append((_VERDICT, check.answer["verdict"] if _saw_calls(check) else ""))
     if isinstance(error, KeyboardInterrupt):  # pytest makes no report of this test
         item.config.get_terminal_writer().write(f"\n{check}")
