@@ -19,6 +19,7 @@ from opvary.interop.profile import read_profile
 from opvary.interop.rows import Check, Imported, merge_rows
 from opvary.interop.stage_table import read_stage_table
 from opvary.interop.tables import MAX_NESTING, NestingTooDeep
+from opvary.interop.ttnn_graph import graph_beside, read_graph
 from opvary.interop.ttnn_trace import call_files, read_calls, read_master
 
 MAX_BYTES = 64 * 2**20
@@ -31,6 +32,9 @@ _FORMAT_PATTERNS = {
     "variations": (r'"variations"\s*:', r'\A\s*\{\s*"format"'),
     "ttnn-master": (r'"configurations"\s*:', r'"unique_operations"\s*:'),
     "ttnn-calls": (r'"operation_name"\s*:\s*"ttnn\.',),
+    "ttnn-graph": (r'"node_type"\s*:\s*"(?:capture|function)_start"', r'"input_tensor_ids"\s*:'),
+    "tracy-csv": (r'\bOP CODE"?[,;\t]"?OP TYPE\b',),
+    "ttnn-mlir": (r"#ttnn\.(?:ttnn_layout|buffer_type)<", r'"ttnn\.\w+"\(%'),
     "profile": (r'"traceEvents"\s*:',),
     "operator-log": (
         rf"\bOperator{_GAP}:{_GAP}[\w.]{{1,300}}\s+cnt{_GAP}:",
@@ -61,9 +65,22 @@ _FORMATS_WITH_SHAPES = (
 # A program is captured, not imported. These say how, by the file's suffix.
 _PROGRAM_HINTS = {
     ".pt2": "an exported program; record its calls with `opvary capture {path} -o FILE`",
+    ".sqlite": (
+        "a database, such as the visualizer's; import the graph capture that it was made from, or record the "
+        "program's calls with `opvary exec --capture FILE -- COMMAND`"
+    ),
     ".py": (
         "a script; record its calls with `opvary capture {path}:FUNCTION -o FILE`, or its ttnn calls with "
         "`opvary exec --capture FILE -- python {path}`"
+    ),
+}
+_CAPTURE_HINT = "record the program's calls with `opvary exec --capture FILE -- COMMAND` instead"
+# These formats are recognised, but do not hold the calls.
+_REFUSED_FORMATS = {
+    "tracy-csv": f"a tracy ops CSV, which lists device ops and not the ttnn calls that made them; {_CAPTURE_HINT}",
+    "ttnn-mlir": (
+        "TTNN-dialect MLIR, whose ops are the compiler's and not Python calls; "
+        f"emit the model as Python with tt-mlir's EmitPy, and {_CAPTURE_HINT}"
     ),
 }
 _TOO_DEEP = re.compile(
@@ -97,7 +114,10 @@ def _detect_format(path: Path) -> tuple[str | None, str]:
         for kind, patterns in _FORMAT_PATTERNS.items()
         if any(re.search(pattern, head) for pattern in patterns)
     )
-    return next(kinds, None), text
+    kind = next(kinds, None)
+    if kind in _REFUSED_FORMATS:
+        raise UserError(f"{path}: this is {_REFUSED_FORMATS[kind]}")
+    return kind, text
 
 
 def _read_op_list(kind: str | None, text: str) -> OpList | None:
@@ -144,6 +164,8 @@ def _import_as(
             table = read_master(text, path)
         elif kind == "ttnn-calls":
             table = read_calls(call_files(path) if path.is_dir() else [path])
+        elif kind == "ttnn-graph":
+            table = read_graph(text, path, MAX_BYTES)
         elif kind == "profile":
             table = read_profile(text, path)
         elif kind == "input-variations":
@@ -163,6 +185,7 @@ def _import_as(
 
 def _model_name(path: Path) -> str:
     """Return the model's name from the path. pytorch2.0_ttnn keeps pages as `MODEL/input_variations.md`."""
+    path = graph_beside(path) or path
     name = path.resolve().parent.name if path.stem == "input_variations" else path.stem
     return (name or path.stem).encode(errors="replace").decode()
 

@@ -38,7 +38,9 @@ _RANGES = re.compile(rf"\[{_CORE} - {_CORE}\]|\{{start: ?{_CORE}, ?end: ?{_CORE}
 _GRID_SIZE = re.compile(rf"(?:compute_grid|compute_with_storage_grid_size)[:=] ?(?:{_CORE}|(\d+),(\d+))")
 _TOKENS = re.compile(r"[][{}(),=]|(?:::|[^][{}(),=:\s])+|:")
 _CLOSING = {"[": "]", "{": "}", "(": ")"}
-_UNPRINTED_OBJECT = re.compile(r"unsupported type|object at 0x|\{\.\.\.\}")
+_UNPRINTED_OBJECT = re.compile(
+    r"unsupported type|object(?: at 0x|>)|<unprintable |<variant>|\{\.\.\.\}|\.\.\. \+?\d+ (?:more|element)"
+)
 _KEYWORDS = {"nullopt": None, "std::nullopt": None, "None": None, "null": None}
 _KEYWORDS |= {"true": True, "True": True, "false": False, "False": False}  # type: ignore[dict-item]
 _ENUM = re.compile(r"(?:\w+(?:::|\.))*(\w+)(?:::|\.)([A-Za-z]\w*)")
@@ -104,7 +106,7 @@ def _parse_structure(printed: Any, depth: int) -> Any:
         if printed.keys() in ({"type", "repr"}, {"type", "value"}):
             text = printed.get("repr", printed.get("value"))
             is_empty = (
-                "object at 0x" in str(text)
+                _UNPRINTED_OBJECT.search(str(text))
                 and is_config_class(printed["type"])
                 and not fields_of(printed["type"])
             )
@@ -174,7 +176,7 @@ def _rebuild(value: Any) -> Any:
         return _rebuild(
             {"type": name, **inner} if isinstance(inner, dict) and is_config_class(name) else inner
         )
-    if "tensor_spec" in value or name == "ttnn.Tensor" or "original_shape" in value:
+    if "tensor_spec" in value or name in ("ttnn.Tensor", "Tensor") or "original_shape" in value:
         return _rebuild_tensor(value)
     if "memory_layout" in value:
         return _rebuild_memory(value)
@@ -232,16 +234,16 @@ def _rebuild_tensor(printed: dict[str, Any]) -> TensorSpec:
     if "tensor_spec" in printed:
         form = printed["tensor_spec"]["tensor_layout"]
         shape, dtype, memory = printed["tensor_spec"]["logical_shape"], form["dtype"], form["memory_config"]
-        is_tiled = form.get("alignment") == [32, 32]
+        is_tiled = form.get("alignment") == [32, 32] or "TilePageConfig" in str(form.get("page_config"))
     else:
         shape, dtype, memory = (
-            printed["original_shape"],
-            printed["original_dtype"],
+            printed["original_shape" if "original_shape" in printed else "shape"],
+            printed["original_dtype" if "original_dtype" in printed else "dtype"],
             printed.get("memory_config"),
         )
         is_tiled = True
     raw = {
-        "shape": shape,
+        "shape": _rebuild(shape),
         "dtype": dtype,
         "layout": printed.get("layout") or ("tile" if is_tiled else "row_major"),
     }
@@ -271,13 +273,13 @@ def read_calls(files: Iterable[Path]) -> ParsedRows:
         try:
             call = msgspec.convert(parse_json(read_text(file), file.name), _CallFile)
             rows.append(
-                _parse_call(call.operation_name, [argument.value for argument in call.args], call.kwargs)
+                parse_call(call.operation_name, [argument.value for argument in call.args], call.kwargs)
             )
         except (UserError, msgspec.ValidationError, KeyError, TypeError, ValueError) as error:
             # A killed job leaves half a file.
             rows.append(unreadable_row("unknown", file.name, f"it is not the record of a call: {error}"))
     nested = "such a trace also has the calls that ttnn makes inside others, and lacks a call that failed"
-    return _without_transfers(rows, [nested])
+    return without_transfers(rows, [nested])
 
 
 def read_master(text: str, source: Path) -> ParsedRows:
@@ -290,10 +292,10 @@ def read_master(text: str, source: Path) -> ParsedRows:
             rows += [_parse_configuration(name.replace("::", "."), raw) for raw in configurations]
     except msgspec.ValidationError as error:
         raise UserError(f"{place}: {error}") from None
-    return _without_transfers(rows, [])
+    return without_transfers(rows, [])
 
 
-def _without_transfers(rows: list[Variation], warnings: list[str]) -> ParsedRows:
+def without_transfers(rows: list[Variation], warnings: list[str]) -> ParsedRows:
     """Return the rows that are not host transfers, with warnings about those and about lost arguments."""
     calls = [row for row in rows if row.op not in TRANSFERS]
     if len(calls) < len(rows):
@@ -308,11 +310,11 @@ def _parse_configuration(op: str, raw: Any) -> Variation:
     try:
         arguments = entry["arguments"]
         if isinstance(arguments, list):
-            row = _parse_call(op, [_old_argument(argument) for argument in arguments], {}, is_old=True)
+            row = parse_call(op, [_old_argument(argument) for argument in arguments], {}, is_old=True)
         else:
             places = sorted((int(key[3:]), key) for key in arguments if re.fullmatch(r"arg\d{1,3}", key))
             keywords = {key: value for key, value in arguments.items() if key not in dict(places).values()}
-            row = _parse_call(op, [arguments[key] for _, key in places], keywords)
+            row = parse_call(op, [arguments[key] for _, key in places], keywords)
         return _with_executions(row, entry.get("executions") or [entry])
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         return unreadable_row(
@@ -343,9 +345,18 @@ def _with_executions(row: Variation, executions: list[dict[str, Any]]) -> Variat
     return replace(row, calls=sources.total(), modules=dict(sources), device=device)
 
 
-def _parse_call(
-    op: str, positional: list[Any], keywords: dict[str, Any], *, is_old: bool = False
+def parse_call(
+    op: str,
+    positional: list[Any],
+    keywords: dict[str, Any],
+    *,
+    is_old: bool = False,
+    allows_losses: bool = True,
 ) -> Variation:
+    """Return the variation of a call from its printed arguments.
+
+    An argument that was not printed in full gets its default if `allows_losses`, or else makes the row incomplete.
+    """
     op, text = signature_table()["aliases"].get(op, op), json.dumps([positional, keywords])
     try:
         overloads_of(op)
@@ -356,6 +367,8 @@ def _parse_call(
         if _COLLECTIVE.search(op):
             return unreadable_row(op, text, "it needs several chips, and the trace lost their semaphores")
         return unreadable_row(op, text, error)
+    if lost and not allows_losses:
+        return Variation(op, args, incomplete=f"the trace lost {', '.join(lost)}")
     notes = tuple(f"the trace lost {name}; ttnn's default stands in" for name in lost)
     return Variation(op, args, notes=notes, device=RecordedDevice(mesh=_mesh_shape(op, text)))
 
@@ -409,7 +422,8 @@ def _argument_orders(op: str, *, is_old: bool) -> Iterator[tuple[list[str], list
 def _mesh_shape(op: str, text: str) -> tuple[int, ...] | None:
     """Return the mesh's shape, or None if the call runs on copies of the same tensors and needs one chip."""
     shape = re.search(
-        r'"mesh_device_shape": "?\[(\d+), (\d+)\]|"shape": \[(\d+), (\d+)\], "device_ids"', text
+        r'(?:"mesh_device_shape": "?|mesh_shape=MeshShape\()\[(\d+), (\d+)\]|"shape": \[(\d+), (\d+)\], "device_ids"',
+        text,
     )
     if shape is None or not ("PlacementShard" in text or _COLLECTIVE.search(op)):
         return None

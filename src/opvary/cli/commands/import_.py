@@ -1,7 +1,7 @@
 """Turn other tools' files into variation files.
 
 Reads input-variation pages, operator logs and stage tables, clean or pasted; tt-metal's master files and
---trace-params folders; and torch.profiler's traces. The format is detected from the content.
+--trace-params folders; ttnn's graph captures; and torch.profiler's traces. The format is detected from the content.
 Every row becomes a variation, is merged with a duplicate, or is kept as incomplete with the reason.
 """
 
@@ -52,10 +52,12 @@ def run(args: argparse.Namespace) -> int:
 
     from opvary.inputs.validation import TorchValidator
     from opvary.interop.importing import import_file
+    from opvary.interop.ttnn_graph import graph_beside
     from opvary.interop.ttnn_trace import call_files, on_one_chip
 
     traces = [path for path in args.files if path.is_dir() and call_files(path)]  # each is one input
     files = traces + files_in([path for path in args.files if path not in traces], "*", "files")
+    files = [file for file in files if graph_beside(file) not in files]  # it is read with its graph
     if args.output.exists() and not args.output.is_dir():
         raise UserError(f"{args.output}: this is a file; -o takes a folder")
     imports: dict[Path, Imported] = {}
