@@ -11,7 +11,7 @@ from opvary import Meta, kernel
 from ._copying import clone_aliased_results
 from ._empty import if_empty
 from ._movement import cast, reshaped, rows, sliced, tiles
-from ._promotion import from_computing_dtype, in_computing_dtype
+from ._promotion import from_computing_dtype, full, in_computing_dtype
 from ._reducing import Dims, log_sum_exp, reduce, reduced_size, scaled
 from ._writing import Output, memory_kwargs, output_kwargs
 
@@ -70,7 +70,9 @@ def variance_or_std(x: ttnn.Tensor, *_: Any, meta: Meta, compute_config: Any) ->
     terms = reduced_size(x, dim)
     is_bessel = correction == 1 < terms  # the only correction that ttnn supports
     y = reduce(ttnn.std if is_std else ttnn.var, x, dim, keepdim, compute_config, correction=is_bessel)
-    if terms <= correction:  # torch divides by zero
+    if terms == 1 <= correction:  # 0 / 0, which a bfloat16 op would return as inf
+        y = full(meta.shape, math.nan, meta.dtype, x.device())
+    elif terms <= correction:
         y = ttnn.where(ttnn.gtz(y), math.inf, math.nan)
     elif not is_bessel:
         y = scaled(y, (terms / (terms - correction)) ** (0.5 if is_std else 1))

@@ -31,6 +31,7 @@ RIGHT = [
     call("std_mean.correction", self=EMPTY),
     call("var.correction", self=X, dim=[0], correction=3),
     call("std.correction", self=tensor(1, 5), dim=[0]),
+    call("linalg_vector_norm", self=tensor(3, values={"data": [1, 0, 2]}), ord=-2.1),
     call("logsumexp", self=tensor(0, 3), dim=[0]),
     call("prod.dim_int", self=tensor(0, 3, dtype="int64"), dim=0),
     call("_log_softmax", self=EMPTY, dim=-1, half_to_float=False),

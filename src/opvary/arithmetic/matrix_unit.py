@@ -163,5 +163,7 @@ def rounded_sum(values: torch.Tensor, dims: Sequence[int], compute: Compute) -> 
     for dim in sorted(dims, reverse=True):
         terms = values.movedim(dim, 0)
         sums = product(torch.ones(1, len(terms)), Weights(terms.reshape(len(terms), -1)), compute)
+        if sums.sum().isnan():  # in torch, the zero low bits of the ones turn an infinity into NaN
+            sums = torch.where(sums.isnan(), terms.float().sum(0).reshape(1, -1), sums)
         values = sums.reshape(1, *terms.shape[1:]).movedim(0, dim)
     return values.float()
