@@ -4,12 +4,14 @@ import ttnn
 
 from opvary import Meta, kernel
 
+from ._copying import clone_aliased_results
 from ._movement import cast, empty_result, is_empty, reshaped
 
 Sorted = tuple[ttnn.Tensor, ttnn.Tensor]
 
 
 @kernel("aten.sort.default")
+@clone_aliased_results
 def sort(x: ttnn.Tensor, dim: int, descending: bool, *, meta: Meta) -> Sorted:
     if is_empty(meta.shape):
         return _empty_outputs(x, meta)
@@ -23,6 +25,7 @@ def argsort(x: ttnn.Tensor, dim: int, descending: bool, *, meta: Meta) -> ttnn.T
 
 
 @kernel("aten.topk.default")
+@clone_aliased_results
 def topk(x: ttnn.Tensor, k: int, dim: int, largest: bool, in_order: bool, *, meta: Meta) -> Sorted:
     if is_empty(meta.shape):
         return _empty_outputs(x, meta)

@@ -49,6 +49,7 @@ RIGHT = [
     ),
     call("_softmax", self=SCALAR, dim=0, half_to_float=False),
     call("sort", self=SCALAR),
+    call("max", self=tensor(dtype="float32")),
     call("take", self=SCALAR, index=index(3)),
     call("index_put", self=TRUE, indices=[index(3)], values=TRUE, accumulate=True),
     call("index_add", self=TRUE, dim=0, index=index(3), source=TRUE),
@@ -106,6 +107,16 @@ def runner(request):
 def test_a_corner_case_is_right(runner, variation):
     result = runner.run(variation).result
     assert result.outcome == {"model": "pass", "dry": "accepted"}[result.target], result.message
+
+
+def test_a_product_of_drawn_integers_that_overflows_int32_is_not_judged():
+    with Runner(RunOptions(target="model", no_retry=True)) as runner:
+        drawn, given = (
+            runner.run(call("prod", self=tensor(25, dtype="int64", **values))).result
+            for values in ({}, {"values": {"fill": 3}})
+        )
+    assert (drawn.outcome, drawn.reason.kind) == ("not_run", "too_wide")
+    assert given.outcome == "wrong"
 
 
 @pytest.mark.parametrize("variation", DECLINED, ids=str)

@@ -116,7 +116,8 @@ def nonzero(input_tensor: Tensor) -> list[Tensor]:
 def sort(input_tensor: Tensor, dim: int = -1, descending: bool = False) -> list[Tensor]:
     sortable = (DataType.BFLOAT16, DataType.UINT16, DataType.FLOAT32)
     require(input_tensor.dtype in sortable, "Input tensor data type must be BFLOAT16, UINT16, or FLOAT32")
-    return _with_indices(input_tensor, dim, input_tensor.values.sort(dim, descending))
+    values, indices = _with_indices(input_tensor, dim, input_tensor.values.sort(dim, descending))
+    return [input_tensor.alias() if input_tensor.logical_volume() == 1 else values, indices]
 
 
 @provide("topk")
@@ -130,4 +131,7 @@ def topk(
 
 def _with_indices(source: Tensor, dim: int, result: Any) -> list[Tensor]:
     """Convert the result of torch's `sort` or `topk` to ttnn's values and indices."""
-    return [source.like(result.values), source.like(result.indices, _index_dtype(source.shape[dim]))]
+    return [
+        source.like(result.values),
+        source.like(result.indices, _index_dtype((list(source.shape) or [1])[dim])),
+    ]

@@ -66,6 +66,8 @@ def _provide_reduction(name: str, reducer: Reducer) -> None:
         takes_integers = dtype == DataType.INT32 and name in ("sum", "max", "min")
         require(dtype.is_float or takes_integers, f"{name} does not take {dtype.value}")
         compute = compute_kernel_config or default_compute(name, dtype.value)
+        if values.ndim == 0 and name in ("max", "min") and scalar == 1:  # ttnn only copies it
+            return input_tensor.like(values)
         if values.ndim == 0:
             values, dim, keepdim = values[None], 0, False
         axes = [dim] if isinstance(dim, int) else dim or range(values.ndim)
