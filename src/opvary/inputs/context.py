@@ -33,6 +33,7 @@ from opvary.inputs.resizing import (
     is_program_config,
     meta_outputs,
     refit,
+    small_copy,
     validated,
     without_placement,
 )
@@ -173,11 +174,49 @@ def _interchangeable_operands(variation: Variation) -> Iterator[tuple[str, str]]
     return (pair for pair in combinations(formats, 2) if formats[pair[0]] == formats[pair[1]])
 
 
+# Small copies, and torch's `out` tensors
+
+
+def shrunken(variation: Variation) -> Variation | None:
+    """Return a copy of a few whole tiles, which many variations share. It depends on this one alone."""
+    copy = small_copy(_with_empty_outputs(variation), aligned=True)
+    return copy and _with_fitted_outputs(copy)
+
+
+def _out_tensors(variation: Variation) -> dict[str, TensorSpec]:
+    """Return the `out` tensors of a torch op. `refit` looks after those of a ttnn call."""
+    if not record_of(variation.op).torch_is_reference:
+        return {}
+    parameters = schema_of(variation.op, variation.schema).parameters
+    return {
+        name: value
+        for name, value in variation.args.items()
+        if isinstance(value, TensorSpec) and parameters[name].mutated and parameters[name].keyword_only
+    }
+
+
+def _with_empty_outputs(variation: Variation) -> Variation:
+    """Empty the `out` tensors. torch then gives them any shape, without printing a warning."""
+    empty = {name: TensorSpec((0,), tensor.dtype) for name, tensor in _out_tensors(variation).items()}
+    return replace(variation, args=variation.args | empty)
+
+
+def _with_fitted_outputs(variation: Variation) -> Variation:
+    tensors = _out_tensors(variation)
+    outputs = meta_outputs(variation) if tensors else []
+    fitted = {
+        name: reshaped(tensor, tuple(output.shape))
+        for (name, tensor), output in zip(tensors.items(), outputs, strict=False)
+    }
+    return replace(variation, args=variation.args | fitted)
+
+
 # Neighbours
 
 
 def neighbouring_calls(variation: Variation) -> list[Neighbour]:
     """Return valid calls that each differ from this one in one thing that a cache key might omit."""
+    own, variation = variation, _with_empty_outputs(variation)
     sizes = free_sizes(without_placement(variation) if has_fixed_sizes(variation) else variation)[:_MAX_SIZES]
     groups = [
         *_size_groups(variation, sizes),
@@ -187,7 +226,9 @@ def neighbouring_calls(variation: Variation) -> list[Neighbour]:
     ]
     neighbours: dict[str, Neighbour] = {}
     for group in groups:
-        valid = filter(None, (_neighbour(variation, mutation) for mutation in group.mutations))
+        valid = filter(
+            None, (_neighbour(own, mutation.apply(variation), mutation) for mutation in group.mutations)
+        )
         for neighbour in islice(valid, group.limit):
             neighbours.setdefault(neighbour.variation.id, neighbour)
     return list(neighbours.values())
@@ -222,9 +263,9 @@ class _Group(NamedTuple):
     limit: int = 1
 
 
-def _neighbour(variation: Variation, mutation: Mutation) -> Neighbour | None:
-    changed = mutation.apply(variation)
-    if changed is None or (case := validated(changed)) is None or case.args == variation.args:
+def _neighbour(own: Variation, changed: Variation | None, mutation: Mutation) -> Neighbour | None:
+    case = changed and validated(changed)
+    if case is None or (case := _with_fitted_outputs(case)).args == own.args:
         return None
     return Neighbour(case, mutation.subject if mutation.kind == "argument" else None)
 
@@ -325,6 +366,7 @@ def _shape_preserving_groups(variation: Variation, integers: dict[str, Any]) -> 
 def _operand_groups(variation: Variation, sizes: list[Size]) -> Iterator[_Group]:
     """Add an optional operand, change the length of a list, and change how the operands broadcast."""
     schema, record, tensors = schema_for(variation), record_of(variation.op), named_tensors(variation.args)
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel}
     if not tensors or record.trusts_sizes:  # for which torch would read out of bounds
         return
     first = next(iter(tensors.values()))

@@ -19,7 +19,7 @@ from opvary.data.variation import MAX_PRELUDE, EarlierCall, Variation, named_ten
 from opvary.inputs import context as contexts
 from opvary.inputs.build import on_device_dtypes
 from opvary.inputs.context import PADDING_VALUES, Neighbour
-from opvary.inputs.resizing import small_copy, without_placement
+from opvary.inputs.resizing import without_placement
 from opvary.inputs.slots import element_count
 from opvary.ops.cost import cost, multiply_adds
 from opvary.runner.context import CaseDevice, explained, verdict_of, without
@@ -135,7 +135,7 @@ class ContextProbes:
         self._untried_padding = list(PADDING_VALUES if self._paddable else ())
         self._steps: list[Step] = []
         self._suspect: Suspect | None = None
-        self._keeps_state = self._uses_copy = False
+        self._keeps_state = self._hides_state = self._uses_copy = False
         self._right_alone: dict[str, bool] = {}
         self._seconds_per_call = 0.0
 
@@ -263,11 +263,11 @@ class ContextProbes:
         """Return the case, or a small copy of it that depends on the case alone."""
         if self._is_cheap():
             return self._case
-        copy = small_copy(self._case, aligned=True)
+        copy = contexts.shrunken(self._case)
         if _is_within(self._case, _LARGE) and (copy is None or 2 * _work(copy) > _work(self._case)):
             return self._case
         if copy is None or not _is_within(copy, _LARGE):
-            copy = small_copy(without_placement(self._case), aligned=True)
+            copy = contexts.shrunken(without_placement(self._case))
         return copy if copy and _is_within(copy, _LARGE) else None
 
     def _probe_sequences(self, base: Variation) -> list[str] | Hazard:
@@ -397,7 +397,8 @@ class ContextProbes:
         may_hide_state = self._device.kernel.is_users and self._device.options.target == "model"
         if trial.result.outcome == "wrong" and may_hide_state:
             self._device.start_clean_worker()
-            return self._device.run(step.pending, job)
+            trial = self._device.run(step.pending, job)
+            self._hides_state |= trial.result.outcome in RIGHT
         return trial
 
     def _is_right_alone(self, step: Step) -> bool:
@@ -437,6 +438,8 @@ class ContextProbes:
         """Return the trigger on its typical values, or else on those of `probe`, if it fails in this worker."""
         for name in dict.fromkeys((TYPICAL, probe)):
             step = self._step(trigger, probe=name)
+            if self._hides_state:
+                self._device.start_clean_worker()
             if (
                 step
                 and self._device.run(step.pending, step.pending.prepared.job).result.outcome
