@@ -20,6 +20,7 @@ from opvary.reports.formatting import first_line
 from opvary.reports.layout import Document
 from opvary.words import count, truncated_list
 
+UNNAMED = "this program"
 _MAX_ROWS = 3
 _MAX_MESSAGE = 400
 _NO_REFERENCE = "No torch reference was recorded, so porting mistakes were not checked."
@@ -56,7 +57,8 @@ def live_answer(
         answer["hazards"] += [row for row in sample["hazards"] if row["signature"] not in known]
         answer["blockers"] = answer["blockers"] + sample["blockers"]
         answer["errors"] = answer["errors"] + sample["errors"]
-    return answer | {"verdict": _verdict_sentence(answer, conclusion, target)}
+    verdict = _verdict_sentence(answer, conclusion, target)
+    return answer | {"verdict": verdict[0].upper() + verdict[1:] if model == UNNAMED else verdict}
 
 
 def _evidence(groups: list[CheckedCalls]) -> list[Evidence]:
@@ -124,6 +126,8 @@ def _verdict_sentence(answer: dict[str, Any], conclusion: Conclusion, target: st
         total = count(checked + unchecked, "call")
         return f"No culprit was found in {model}, but only {checked:,} of its {total} could be checked."
     calls = f"its {count(checked, 'call')} {are_right} on the program's own tensors"
+    if imprecise := answer["checked"].get("imprecise"):
+        calls += f" ({imprecise:,} only imprecisely)"
     if not answer["has_reference"]:
         return f"No culprit was found in {model}: {calls}, but porting mistakes were not checked."
     return f"Nothing blocks {model}: {calls}."

@@ -16,7 +16,7 @@ from typing import Any
 from opvary.data.store import check_run_folder, new_run_folder
 from opvary.errors import UserError
 from opvary.files import home
-from opvary.programs.live.answer import live_answer, write_live_answer
+from opvary.programs.live.answer import UNNAMED, live_answer, write_live_answer
 from opvary.programs.live.conclusion import Ending, conclude, store_run
 from opvary.programs.live.listener import LiveListener, new_reference_recorder
 from opvary.programs.live.log import LogReader
@@ -41,7 +41,7 @@ class Check:
 
     def __init__(
         self,
-        name: str = "The block",
+        name: str = UNNAMED,
         *,
         report_dir: str | os.PathLike[str] | None = None,
         judge_all: bool = False,
@@ -110,6 +110,8 @@ class Check:
         ending = Ending()
         if isinstance(error, KeyboardInterrupt):
             ending = Ending("it was interrupted", is_interrupted=True)
+        elif isinstance(error, AssertionError):  # its text may hold whole tensors
+            ending = Ending("it ended at a failed assertion")
         elif error is not None:
             ending = Ending(f"it raised {type(error).__name__}: {ttnn_error_text(error)}".removesuffix(": "))
         with _rerunner(self._listener) as rerunner:

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from opvary.data.failures import advice
 from opvary.data.reason import make_reason
 from opvary.data.result import Result
 from opvary.data.store import RunWriter
@@ -193,9 +192,7 @@ def _final_trace(log: ProcessLog, examined: dict[int, Finding], *, has_finished:
             continue
         finding, suspect = examined.get(call.represented_by), log.suspects.get(call.represented_by)
         if finding and (result := finding.result):
-            calls[index] = replace(
-                call, outcome=result.outcome, advice=advice(result) if result.mend else None
-            )
+            calls[index] = replace(call, outcome=result.outcome, advice=result.mend)
         elif suspect and suspect.ended.is_moderate:
             calls[index] = replace(call, outcome=None)
     return replace(trace, calls=calls)

@@ -10,7 +10,7 @@ import os
 import pickle
 import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -142,15 +142,10 @@ class ProcessLog:
             if (call.rel_l2 or 0) > (group.worst.call.rel_l2 or 0):
                 group.worst = ended
 
-    def trace(self, *, has_finished: bool = True, reruns: dict[int, Result] | None = None) -> Trace:
-        """Return the calls, with the outcomes that `reruns` gave to the suspects and to the calls like them."""
-        calls = dict(self.calls)
-        for index, call in calls.items():
-            if reruns and call.represented_by in reruns:
-                result = reruns[call.represented_by]
-                calls[index] = replace(call, outcome=result.outcome, advice=result.mend)
+    def trace(self, *, has_finished: bool = True) -> Trace:
+        """Return the calls, with their outcomes before any rerun."""
         is_complete = has_finished and not (self.has_gaps or self.budget_spent_at or self.running)
-        return Trace(self.folder, calls, is_complete)
+        return Trace(self.folder, self.calls, is_complete)
 
 
 class LogReader:
