@@ -135,7 +135,7 @@ class ContextProbes:
         self._untried_padding = list(PADDING_VALUES if self._paddable else ())
         self._steps: list[Step] = []
         self._suspect: Suspect | None = None
-        self._keeps_state = self._hides_state = self._uses_copy = False
+        self._keeps_state = self._hides_state = self._has_renewed = self._uses_copy = False
         self._right_alone: dict[str, bool] = {}
         self._seconds_per_call = 0.0
 
@@ -183,6 +183,8 @@ class ContextProbes:
         started, probes = time.perf_counter(), ["prelude"] if self._prepared.job.prelude else []
         with self._noticing_hangs():
             hazard = self._find_hazard(probes) if case.reference.kind != "uninitialized" else None
+        if self._has_renewed:  # the cases that follow must not inherit a neighbour's state
+            self._device.start_clean_worker()
         timing = case.result.timing | {"context": time.perf_counter() - started}
         names = list(dict.fromkeys([*(case.result.probes or [TYPICAL]), *probes]))
         case = replace(case, result=case.result.changed(timing=timing, probes=names))
@@ -395,7 +397,10 @@ class ContextProbes:
         trial = self._device.run(step.pending, job)
         # A user's kernel may keep state where a fresh copy does not escape it. On `model` a worker is cheap.
         may_hide_state = self._device.kernel.is_users and self._device.options.target == "model"
-        if trial.result.outcome == "wrong" and may_hide_state:
+        # Refusals are common, so they get a worker only once another call has been the first in this one.
+        doubtful = SUSPECT_OUTCOMES if self._has_renewed else ("wrong",)
+        if may_hide_state and trial.result.outcome in doubtful:
+            self._has_renewed = True
             self._device.start_clean_worker()
             trial = self._device.run(step.pending, job)
             self._hides_state |= trial.result.outcome in RIGHT
