@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import ttnn
 
-from opvary import Meta, decomposed, kernel
+from opvary import Decline, Meta, kernel
 
 from ._movement import cast
-from ._promotion import computing_dtype, full, to_scalar
+from ._promotion import computing_dtype, full, to_output_dtype, to_scalar
 from ._writing import Output, output_kwargs
 
 _CONSTANTS = {0: "zeros zeros_like new_zeros zero", 1: "ones ones_like new_ones"}
@@ -74,4 +74,17 @@ def eye(*options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
     return cast(ttnn.eq(positions(height, 1), positions(1, width)), meta.dtype)
 
 
-decomposed("aten.linspace.default")
+@kernel("aten.linspace.default")
+def linspace(start: float, end: float, count: int, *options: Any, device: Any, meta: Meta) -> ttnn.Tensor:
+    if count < 2:
+        return full(meta.shape, start if count else 0, meta.dtype, device)
+    placement = {"device": device, "layout": ttnn.TILE_LAYOUT}
+    if meta.outputs[0].is_floating_point():
+        positions = ttnn.arange(0, count, 1, dtype=ttnn.float32, **placement)
+        from_start = ttnn.multiply(ttnn.rsub(positions, count - 1.0), start / (count - 1))
+        return cast(ttnn.add(from_start, ttnn.multiply(positions, end / (count - 1))), meta.dtype)
+    step, remainder = divmod(int(end) - int(start), count - 1)
+    if remainder:
+        raise Decline("torch truncates fractional steps of integers from float64, which ttnn lacks")
+    positions = ttnn.arange(0, count, 1, dtype=ttnn.int32, **placement)
+    return to_output_dtype(ttnn.add(ttnn.multiply(positions, step), int(start)), meta)

@@ -70,6 +70,7 @@ RIGHT = [
     ),
 ]
 DECLINED = [
+    call("linspace", start=4.3, end=0, steps=50, dtype="int64"),
     call("max_pool2d_with_indices", self=index(1, 4, 4), kernel_size=[2, 2]),
     call("avg_pool3d", self=index(1, 4, 4, 4), kernel_size=[2, 2, 2]),
     call(

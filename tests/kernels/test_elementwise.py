@@ -61,6 +61,8 @@ def run(tmp_path_factory):
         call("copy", self=INTEGERS, src=tensor(33)),
         call("arange.start_step", start=0.5, end=-3, step=-0.25),
         call("glu", self=tensor(2, 128, 5), dim=1),
+        call("linspace", start=-1, end=1, steps=9),
+        call("linspace", start=8.5, end=0, steps=5, dtype="int64"),
         call("glu", self=tensor(3, 10)),
         call("add_.Tensor", self=X, other=tensor(33, dtype="float32")),
         call("add.out", self=X, other=X, alpha=2, out=X),
@@ -81,7 +83,6 @@ def test_promotion_broadcasting_and_variants(run, variation):
     [
         call("sigmoid_backward", grad_output=X, output=X),
         call("nan_to_num_", self=tensor(3, values={"data": ["nan", "-inf", 2]})),
-        call("linspace", start=-1, end=1, steps=9),
         call("heaviside", self=X, values=X),
         call("softshrink", self=X),
     ],

@@ -114,15 +114,16 @@ def test_a_mask_beside_other_indices_is_declined(run):
 
 
 @pytest.mark.parametrize(
-    ("more", "outcome"),
+    ("more", "is_hazard"),
     [
-        ({"values": {"uniform": [1, 2]}}, "pass"),
-        ({"values": {"uniform": [-2, -1]}}, "wrong"),
-        ({"values": {"uniform": [1, 2]}, "padding": 9}, "wrong"),
+        ({"values": {"uniform": [1, 2]}}, True),  # zeros are harmless, so only the padding probe shows it
+        ({"values": {"uniform": [-2, -1]}}, False),
+        ({"values": {"uniform": [1, 2]}, "padding": 9}, False),
     ],
 )
-def test_a_kernel_that_reads_tile_padding_sees_what_it_holds(run, more, outcome):
-    assert run(call("amax", self=tensor(5, 33, **more), dim=[-1], keepdim=True)).outcome == outcome
+def test_a_kernel_that_reads_tile_padding_sees_what_it_holds(run, more, is_hazard):
+    result = run(call("amax", self=tensor(5, 33, **more), dim=[-1], keepdim=True))
+    assert (result.outcome, result.is_hazard) == ("wrong", is_hazard)
 
 
 def test_nonzero_is_wrong_if_ttnn_finds_elements_in_an_all_false_mask(tmp_path):
