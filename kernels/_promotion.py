@@ -16,6 +16,7 @@ Operand = Any  # a ttnn.Tensor, or a Python number where torch got one
 _BROADCAST_RANK = 5  # ttnn broadcasts only over this many trailing dimensions
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 _WITHOUT_OUTPUT_TENSOR = (ttnn.fmod, ttnn.atan2, ttnn.hypot)
+_TERNARY = (ttnn.where, ttnn.addcmul, ttnn.addcdiv, ttnn.lerp, ttnn.clamp)  # these refuse empty tensors
 _INT32_RANGE = range(-(2**31), 2**31)
 
 
@@ -123,6 +124,10 @@ def final_call(
     `dtype` is the dtype that `function` computes in. If `output` has that dtype, ttnn writes into it
     directly.
     """
+    if function in _TERNARY and is_empty(meta.shape):
+        return full(
+            meta.shape, 0, meta.dtype, next(x for x in operands if isinstance(x, ttnn.Tensor)).device()
+        )
     if meta.outputs[0].dtype not in _NARROW_INTEGERS and (
         out_kwargs := output_kwargs(output, dtype, *operands)
     ):

@@ -7,6 +7,7 @@ import ttnn
 
 from opvary import Decline, Meta, decomposed, kernel
 
+from ._empty import if_empty
 from ._movement import cast, permuted, reshaped, sliced, widen_block_float
 from ._promotion import broadcast, promote_operands
 from ._writing import Output, memory_kwargs, output_kwargs
@@ -142,6 +143,7 @@ def threshold_backward(
 
 
 @kernel("aten.elu_backward.default")
+@if_empty(0)
 def elu_backward(
     grad: ttnn.Tensor,
     alpha: float,

@@ -49,6 +49,7 @@ RIGHT = [
     ),
     call("_softmax", self=SCALAR, dim=0, half_to_float=False),
     call("sort", self=SCALAR),
+    call("where.self", condition=tensor(0, 3, dtype="bool"), self=SCALAR, other=tensor(0, 3)),
     call("max", self=tensor(dtype="float32")),
     call("take", self=SCALAR, index=index(3)),
     call("index_put", self=TRUE, indices=[index(3)], values=TRUE, accumulate=True),
