@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -21,7 +21,11 @@ from opvary.programs.live.replay import Node, Value, evaluate, reachable, relati
 from opvary.words import percent
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "relu6", "hardswish", "mish", "elu")
+_OTHER_ORDER = (
+    "it has the reference's values in another order, as with swapped heads or a reshape for a permute"
+)
 _SUSPECTS_TRIED, _CALLS_FOLLOWED, _OPS_AHEAD = 8, 6, 24
+_ELEMENTS_PER_CALL = 2**16  # what a call costs beyond its elements
 _MAX_ELEMENTS = 2**28  # read by all the trials together, which is some seconds of work
 
 
@@ -32,6 +36,7 @@ class Blame:
     node: Node
     expected: Value | None  # the reference's tensor that is nearest to its output
     cause: str | None = None
+    is_misarranged: bool = False  # its values are right, and their order is not
 
 
 class Change(NamedTuple):
@@ -40,6 +45,7 @@ class Change(NamedTuple):
     cause: str
     args: Args
     finish: Callable[[Tensor], Tensor] | None = None  # applied to the first output
+    transposes: Value | None = None  # the operand that it transposes
 
 
 def place_of(node: Node) -> str:
@@ -49,15 +55,26 @@ def place_of(node: Node) -> str:
 
 def _upload_of(value: Value) -> Node | None:
     """Return the upload from which a tensor was only moved."""
-    node = value.node
-    while node and node.call and node.is_movement and node.call.role != "upload":
-        node = node.inputs[0].node if node.inputs else None
+    node = _moves_to(value)[-1].node
     return node if node and node.call and node.call.role == "upload" else None
+
+
+def _moves_to(value: Value) -> list[Value]:
+    """Return a tensor and those from which the port moved it, back to an upload or a computed one."""
+    chain = [value]
+    while (node := chain[-1].node) and node.call and node.is_movement and node.inputs:
+        if node.call.role == "upload":
+            break
+        chain.append(node.inputs[0])
+    return chain
 
 
 def _operand_text(node: Node, position: int) -> str:
     name, upload = node.device_inputs[position].name, _upload_of(node.inputs[position])
-    return f"`{name}` (uploaded at {place_of(upload)})" if upload else f"`{name}`"
+    if upload is None or upload.call is None:
+        return f"`{name}`"
+    callers = "".join(f", from {os.path.basename(file)}:{line}" for file, line in upload.call.callers[:1])
+    return f"`{name}` (uploaded at {place_of(upload)}{callers})"
 
 
 def _numbers_in(nodes: Sequence[Node]) -> list[float]:
@@ -81,7 +98,9 @@ def _argument_changes(node: Node, call: Call, numbers: Sequence[float]) -> Itera
     for name, value in call.args.items():
         parameter = call.schema.parameters[name]
         others: list[Any] = []
-        if name in call.record.ignores or parameter.is_placement:
+        # Transposing the operand itself shows the same, and names its upload.
+        is_transposition = call.record.product is not None and value is False
+        if name in call.record.ignores or parameter.is_placement or is_transposition:
             continue
         if isinstance(value, bool):
             others = [not value]
@@ -119,7 +138,7 @@ def _operand_changes(
         elif not node.is_movement and tensor.ndim > 1 and min(tensor.shape[-2:]) > 1:
             rows, columns = tensor.shape[-2:]
             if rows == columns:
-                yield Change(f"{text} is transposed", {name: tensor.mT})
+                yield Change(f"{text} is transposed", {name: tensor.mT}, transposes=node.inputs[position])
             else:
                 turned = tensor.reshape(*tensor.shape[:-2], columns, rows).mT
                 yield Change(f"{text} is reshaped where it should be transposed", {name: turned})
@@ -180,12 +199,16 @@ class _Search:
     def blame(self) -> Blame:
         first = self._divergence.first
         if not self._suspects:
-            return self._misarranged(first) or Blame(first, self._divergence.expected, "its order differs")
+            return self._misarranged(first) or Blame(
+                first, self._divergence.expected, _OTHER_ORDER, is_misarranged=True
+            )
         return (
             self._repaired(first)
             or self._misarranged(first)
+            or self._wrongly_split(first)
             or self._lacking(first)
             or next(filter(None, map(self._repaired, self._other_candidates())), None)
+            or self._without_effect(first)
             or self._described(first)
         )
 
@@ -223,22 +246,23 @@ class _Search:
             user.inputs[0].shape[-1] ** -0.5 for user in ahead if user.step and "query" in user.step.args
         ]
         numbers = list(dict.fromkeys([*numbers, *(1 / number for number in numbers if number > 1)]))
-        changes = [
+        changes: list[Iterable[Change]] = [
             _argument_changes(node, call, numbers),
             _operand_changes(node, call, ahead, numbers),
-            _activation_changes(node, call),
+            _activation_changes(node, call) if node is self._divergence.first else (),
         ]
         for change in (change for group in changes for change in group):
             if self._elements > _MAX_ELEMENTS:
                 break
             if found := self._try(node, change):
+                if change.transposes and (swapped := self._swapped_product(change.transposes)):
+                    return swapped
                 matched_node, expected = found
                 return Blame(node, expected if matched_node is node else self._nearest(node), change.cause)
         return None
 
     def _try(self, node: Node, change: Change) -> tuple[Node, Value] | None:
         """Make a change, and return the first suspect that then matches, with the reference's tensor."""
-        changed: dict[Value, Tensor] = {}
         # A position that is wrong for the keys is wrong for the values too.
         alike = [node]
         if node.is_movement and node.call:
@@ -247,11 +271,17 @@ class _Search:
                 for other in self._other_candidates()
                 if other.is_movement and other.position > node.position and _is_same_call(node, other)
             ]
-        waiting, followed = list(alike), 0
+        return self._follow(alike, {}, change)
+
+    def _follow(
+        self, starts: Sequence[Node], changed: dict[Value, Tensor], change: Change | None = None
+    ) -> tuple[Node, Value] | None:
+        """Run some calls, with a change or on changed inputs, and then the suspects that follow from them."""
+        waiting, followed = list(starts), 0
         while waiting and followed < _CALLS_FOLLOWED:
             current = min(waiting, key=lambda other: other.position)
             waiting = [other for other in waiting if other is not current]
-            outputs = self._evaluate(current, changed, change if current in alike else None)
+            outputs = self._evaluate(current, changed, change if current in starts else None)
             if outputs is None:
                 continue
             followed += current.is_arithmetic
@@ -268,7 +298,7 @@ class _Search:
 
     def _evaluate(self, node: Node, changed: dict[Value, Tensor], change: Change | None) -> list[Any] | None:
         tensors = [changed[value] if value in changed else value.load() for value in node.inputs]
-        self._elements += sum(tensor.numel() for tensor in tensors) + 2**14
+        self._elements += sum(tensor.numel() for tensor in tensors) + _ELEMENTS_PER_CALL
         if node.exact_call is None:
             is_copy = (
                 node.is_movement and len(node.outputs) == 1 and node.outputs[0].size == tensors[0].numel()
@@ -309,10 +339,64 @@ class _Search:
             return None
         value, expected = min(found, key=lambda pair: pair[0].node.position)  # type: ignore[union-attr]
         assert value.node
-        cause = (
-            "it has the reference's values in another order, as with swapped heads or a reshape for a permute"
-        )
-        return Blame(value.node, expected, cause)
+        return Blame(value.node, expected, _OTHER_ORDER, is_misarranged=True)
+
+    def _swapped_product(self, transposed: Value) -> Blame | None:
+        """Blame the product that gave a transposed tensor, if only elementwise calls lie between."""
+        source = transposed.node
+        while source and source.exact_call and source.exact_call.record.kind == "basic":
+            source = next(filter(self._graph.is_computed, source.parents), None)
+        if not (source and source.exact_call and source.exact_call.record.product):
+            return None
+        match = self._graph.match(source.outputs[0])
+        if match is None or not all(map(self._graph.is_computed, source.parents)):
+            return None
+        cause = "its output is transposed, as when the two operands are swapped"
+        return Blame(source, match.values[0], cause, is_misarranged=True)
+
+    def _wrongly_split(self, node: Node) -> Blame | None:
+        """Blame the call that cut an operand from a fused tensor, if it cut at the wrong places."""
+        for operand in node.inputs:
+            chain = _moves_to(operand)
+            source = chain[-1]
+            piece = next((value for value in reversed(chain) if value.size < source.size), None)
+            if not (piece and piece.node and source.node and source.node.is_arithmetic):
+                continue
+            cuts = reachable(
+                [source.node], lambda cut: (child for child in cut.children if child.is_movement)
+            )
+            for other in (value for cut in cuts for value in cut.outputs):
+                is_sibling = other.node and other.node.inputs[:1] == piece.node.inputs[:1]
+                if is_sibling and other.node and other is not piece and other.shape == piece.shape:
+                    swapped = {piece: other.load(), other: piece.load()}
+                    if self._follow([*piece.node.children, *other.node.children], swapped):
+                        cause = (
+                            "two parts of the fused tensor are swapped, as with another order of Q, K and V"
+                        )
+                        return Blame(piece.node, None, cause)
+            match = self._graph.match(operand)
+            if match and match.is_scattered and piece.size == operand.size:
+                return Blame(piece.node, None, "one part mixes rows of several of the reference's tensors")
+        return None
+
+    def _without_effect(self, node: Node) -> Blame | None:
+        """Blame an earlier call that leaves an operand as it was, where the reference goes on to change it."""
+        for operand in node.inputs:
+            value, idle = _moves_to(operand)[-1], None
+            while value.node and value.node.is_arithmetic:
+                same = [
+                    source
+                    for source in value.node.inputs
+                    if source.shape == value.shape and torch.equal(source.load(), value.load())
+                ]
+                if not same:
+                    break
+                idle, value = value.node, same[0]
+            if idle and len(self._graph.users_of(value)) > 1:
+                return Blame(
+                    idle, self._nearest(idle), "it changes nothing, as with a rotation by position 0"
+                )
+        return None
 
     def _lacking(self, node: Node) -> Blame | None:
         """Blame an earlier call that matches only a part of a fused op, which no later call completes."""

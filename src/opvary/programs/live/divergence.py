@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from opvary.data.tensor import TILE
 from opvary.programs.live.fingerprints import EXACT, Match, ValueIndex, aligned_error, arrangements
 from opvary.programs.live.replay import ROUNDING, Node, Value, reachable, relative_error
 
@@ -36,6 +37,16 @@ class Divergence:
 
 def _origin(value: Value) -> Node | int | None:
     return value.node or value.leaf
+
+
+def _are_alike(result: Value, expected: Value) -> bool:
+    """Return whether two tensors have the same kind of dtype, and the same size or the same rows."""
+    if result.load().is_floating_point() != expected.load().is_floating_point():
+        return False
+    if result.size == expected.size or not (result.shape and expected.shape):
+        return result.size == expected.size
+    width = expected.shape[-1]
+    return width > 1 and result.shape[-1] in (width, width + -width % TILE)
 
 
 def _parents(node: Node) -> list[Node]:
@@ -73,15 +84,23 @@ class MatchedGraph:
         )
         self._comparisons = set(reachable(filter(self._is_comparison, self.port), lambda node: node.children))
         self._computed -= self._comparisons
-        reproduced = []
-        self.has_match = False
+        self.has_match = any(
+            value.node for match in self._matches_within(TOLERANCE) for value in match.values
+        )
+        self.reproduced = self._reproduced(TOLERANCE)
+
+    def _matches_within(self, tolerance: float) -> Iterator[Match]:
         for node in filter(self.is_computed, self.port):
-            for match in filter(None, map(self.match, node.outputs)):
-                self.has_match |= any(value.node for value in match.values)
-                for value in match.covered:
-                    if value.node:
-                        reproduced += value.node.parents if value.is_inner else [value.node]
-        self.reproduced = set(reachable(reproduced, _parents))
+            yield from filter(None, (self.match(value, tolerance) for value in node.outputs))
+
+    def _reproduced(self, tolerance: float) -> set[Node]:
+        """Return the reference's ops that lead to a tensor that the port has too."""
+        nodes = []
+        for match in self._matches_within(tolerance):
+            for value in match.covered:
+                if value.node:
+                    nodes += value.node.parents if value.is_inner else [value.node]
+        return set(reachable(nodes, _parents))
 
     def is_computed(self, node: Node) -> bool:
         """Return whether a node's values come from arithmetic on the device."""
@@ -151,6 +170,7 @@ class MatchedGraph:
                 # The first difference may have been too small to count, and have grown since.
                 tolerance = min(max(error / _MISTAKE_GROWTH, 4 * EXACT), TOLERANCE)
                 suspects = self._suspects(result, self.verified(tolerance), tolerance) or suspects
+                self.reproduced = self._reproduced(tolerance)
                 return Divergence(result, expected, error, suspects, self._first_of(suspects), tolerance)
         return None
 
@@ -186,7 +206,7 @@ class MatchedGraph:
         nodes = reachable([value.node], lambda node: (p for p in node.parents if not p.is_arithmetic))
         return [value, *(source for node in reversed(nodes) for source in node.inputs)]
 
-    def _users_of(self, operand: Value) -> set[Node]:
+    def users_of(self, operand: Value) -> set[Node]:
         """Return the reference's ops that use an operand of the port, and that the port has not reproduced."""
         shared = self.sources(operand)
         for value in list(shared):
@@ -203,7 +223,7 @@ class MatchedGraph:
 
     def frontier(self, node: Node) -> list[Node]:
         """Return the reference's next ops from where a call of the port stands, the likeliest first."""
-        users = [self._users_of(operand) for operand in node.inputs]
+        users = [self.users_of(operand) for operand in node.inputs]
         return sorted(
             set().union(*users), key=lambda user: (-sum(user in group for group in users), user.position)
         )
@@ -228,18 +248,23 @@ class MatchedGraph:
         candidates.sort(key=lambda output: (not self._is_result(output), output.size != value.size))
         tensor = value.load()
         errors = {output: aligned_error(tensor, output.load()) for output in candidates[:_MAX_COUNTERPARTS]}
-        if min(errors.values(), default=0) <= self.tolerance_of(value):
+        agreeing = [output for output, error in errors.items() if error <= self.tolerance_of(value)]
+        may_be_padded = any(size % TILE == 0 for size in value.shape[:-1])
+        if any(output.size >= value.size or may_be_padded for output in agreeing):
             return None
-        for output, error in sorted(errors.items(), key=lambda item: item[1]):
+        for output in sorted(errors.keys() - agreeing, key=errors.__getitem__):
+            if errors[output] < _RELATED:
+                return output, errors[output]
+            # Unrelated values are a mistake only if all else says that the two were meant to be equal.
             has_evidence = self.has_match or (output.size == value.size and self._has_twin_op(roots))
-            if error < _RELATED or (math.isfinite(error) and self._is_result(output) and has_evidence):
-                return output, error
+            if has_evidence and self._is_result(output) and _are_alike(value, output):
+                return output, errors[output] if math.isfinite(errors[output]) else 1.0
         return None
 
     def _has_twin_op(self, roots: Sequence[Node]) -> bool:
         """Return whether one op of the reference takes two operands of one of these calls, or its only one."""
         for root in roots:
-            users = [self._users_of(operand) for operand in root.inputs]
+            users = [self.users_of(operand) for operand in root.inputs]
             if any(
                 sum(user in group for group in users) >= min(2, len(users)) for user in set().union(*users)
             ):
@@ -273,11 +298,16 @@ class MatchedGraph:
             order = self.misarranged(value)
             if order is False:
                 return found
-            if not value.node.is_movement or not value.node.inputs:
+            call, inputs = value.node.exact_call, value.node.inputs
+            if isinstance(order, Value) and call and call.record.kind == "basic":  # it only keeps the order
+                inputs = [source for source in inputs if source.node and self.is_computed(source.node)]
+            elif not value.node.is_movement:
                 return None if isinstance(order, Value) else found
-            if isinstance(order, Value):
+            elif isinstance(order, Value):
                 found = value, order
-            value = max(value.node.inputs, key=lambda source: source.size)
+            if not inputs:
+                return None
+            value = max(inputs, key=lambda source: source.size)
         return None
 
     def _misarranged_result(self, result: Node) -> Divergence | None:

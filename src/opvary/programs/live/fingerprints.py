@@ -36,6 +36,7 @@ class Match(NamedTuple):
     values: list[Value]
     distance: float  # about the relative error of the worst row
     covered: list[Value]  # those that the port's tensor holds entirely
+    is_scattered: bool = False  # no single one of them holds all the rows
 
 
 def _fingerprints(rows: np.ndarray) -> np.ndarray:
@@ -152,7 +153,11 @@ class ValueIndex:
         hits = Counter(owner for owner, _ in set(zip(owners.tolist(), asked.tolist(), strict=True)))
         ranked = sorted(hits, key=lambda owner: (-hits[owner], -self._row_owners[owner][1]))
         weight = 1.0 if len(prints) == len(all_prints) else 1.2 * len(all_prints) / len(prints)
-        covered = [owner for owner in ranked if hits[owner] * weight >= self._row_owners[owner][1]]
+        covered = [
+            owner
+            for owner in ranked
+            if min(hits[owner] * weight, len(all_prints)) >= self._row_owners[owner][1]
+        ]
         if not is_found.all():
             # Rows of padding are all alike, or else fill up a tile around a whole tensor of the reference.
             missing = prints[~is_found]
@@ -160,7 +165,8 @@ class ValueIndex:
             may_be_padded = any(size % TILE == 0 for dim, size in enumerate(array.shape) if dim != axis)
             if not (may_be_padded and (are_alike or ranked[0] in covered)):
                 return None
-        return Match(self._owned_by(ranked), float(nearest[is_found].max()), self._owned_by(covered))
+        distance, is_scattered = float(nearest[is_found].max()), hits[ranked[0]] < is_found.sum()
+        return Match(self._owned_by(ranked), distance, self._owned_by(covered), bool(is_scattered))
 
     def _owned_by(self, owners: Sequence[int]) -> list[Value]:
         return list(dict.fromkeys(value for owner in owners for value in self._row_owners[owner][0]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,10 @@ from opvary.ops.record import Args
 class InnerValue(NamedTuple):
     values: Tensor
     lacks: str | None = None  # the parameter that is still to be applied, if that is all that remains
+
+
+# Yields the values inside a part of an op, and returns that part's output.
+Steps = Generator[InnerValue, None, Tensor]
 
 
 def _addmm(args: Args, output: Tensor) -> Iterator[InnerValue]:
@@ -50,11 +54,66 @@ def _attention(args: Args, _: Tensor) -> Iterator[InnerValue]:
     yield InnerValue(scores.softmax(-1))
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Steps:
+    output = x @ weight.T
+    yield InnerValue(output, "bias")
+    yield InnerValue(output + bias)
+    return output + bias
+
+
+def _multi_head_attention(args: Args, _: Tensor | None = None) -> Steps:
+    """Follow the fast path of `nn.MultiheadAttention`, which is self-attention."""
+    qkv = yield from _linear(args["query"], args["qkv_weight"], args["qkv_bias"])
+    q, k, v = qkv.unflatten(-1, (3, args["num_head"], -1)).permute(2, 0, 3, 1, 4)
+    yield from map(InnerValue, (q, k, v))
+    mask = args.get("mask")
+    if mask is not None:
+        is_by_key = mask.ndim == 2 and args.get("mask_type") == 1
+        mask = torch.where((mask[:, None, None] if is_by_key else mask) != 0, -math.inf, 0)
+    *scores, weights = _attention({"query": q, "key": k, "attn_mask": mask}, q)
+    heads = weights.values @ v
+    joined = heads.transpose(1, 2).flatten(2)
+    yield from (*scores, weights, InnerValue(heads), InnerValue(joined))
+    return (yield from _linear(joined, args["proj_weight"], args["proj_bias"]))
+
+
+def _encoder_layer(args: Args, _: Tensor) -> Steps:
+    """Follow the fast path of `nn.TransformerEncoderLayer`."""
+
+    def norm(x: Tensor, number: int) -> Steps:
+        weight, bias = args[f"norm_weight_{number}"], args[f"norm_bias_{number}"]
+        output = torch.layer_norm(x, weight.shape, weight, bias, args["eps"])
+        given = {"input": x, "normalized_shape": weight.shape, "weight": weight, "bias": bias}
+        yield from _layer_norm(given | {"eps": args["eps"]}, output)
+        yield InnerValue(output)
+        return output
+
+    def attend(x: Tensor) -> Steps:
+        return _multi_head_attention(args | {"query": x, "num_head": args["num_heads"]})
+
+    def feed_forward(x: Tensor) -> Steps:
+        hidden = yield from _linear(x, args["ffn_weight_1"], args["ffn_bias_1"])
+        hidden = torch.nn.functional.gelu(hidden) if args["use_gelu"] else hidden.relu()
+        yield InnerValue(hidden)
+        return (yield from _linear(hidden, args["ffn_weight_2"], args["ffn_bias_2"]))
+
+    x = args["src"]
+    for number, block in enumerate((attend, feed_forward), 1):
+        normed = (yield from norm(x, number)) if args["norm_first"] else x
+        x = x + (yield from block(normed))
+        yield InnerValue(x)
+        if not args["norm_first"]:
+            x = yield from norm(x, number)
+    return x
+
+
 _INNER_VALUES: dict[str, Callable[[Args, Tensor], Iterator[InnerValue]]] = {
     "addmm": _addmm,
     "convolution": _convolution,
     "native_layer_norm": _layer_norm,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_native_multi_head_attention": _multi_head_attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
 }
 _MAX_SCORES = 2**24
 

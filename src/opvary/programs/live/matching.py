@@ -38,8 +38,7 @@ def compare(trace: Trace, record: TorchRecord, run_on_copies: RunOnCopies | None
         if divergence := graph.first_divergence():
             return _report_divergence(graph, divergence, fields)
 
-        results = [node for node in graph.downloads() if not _is_uploaded_again(node)]
-        shares = share_out_error(graph.port, results)
+        shares = share_out_error(graph.port, list(filter(graph.is_computed, graph.downloads())))
         culprit = _imprecise_culprit(graph, shares, run_on_copies) if graph.has_match else None
         lines = [] if culprit else _coverage_lines(graph)
         if not replay.is_complete:
@@ -48,12 +47,6 @@ def compare(trace: Trace, record: TorchRecord, run_on_copies: RunOnCopies | None
             fields["accuracy"] = _ranked_lines(shares, run_on_copies)
             lines += _ranking_text(fields["accuracy"], shares)
         return Comparison(culprit, graph.has_match, lines, fields)
-
-
-def _is_uploaded_again(download: Node) -> bool:
-    return any(
-        node.call for node in reachable(download.children, lambda node: node.children if node.step else ())
-    )
 
 
 def _coverage_lines(graph: MatchedGraph) -> list[str]:
@@ -108,7 +101,7 @@ def _error_after(blame: Blame) -> float | None:
         return None
     stored, expected = blame.node.device_outputs[0].values, blame.expected.load()
     output = stored.load() if stored else blame.node.outputs[0].load()
-    if blame.node.is_movement and output.squeeze().shape == expected.squeeze().shape:
+    if blame.is_misarranged and output.squeeze().shape == expected.squeeze().shape:
         return relative_error(output, expected)
     error = aligned_error(output, expected)
     return error if math.isfinite(error) else None
