@@ -2,8 +2,7 @@
 
 opvary check ttnn:examples/ttnn/smollm2.py:run --target sim
 
-It needs `transformers`, and downloads the model (270 MB). `run_with_mistake` prepares the rotary tables with
-the wrong base.
+It needs `transformers`, and downloads the model (270 MB).
 """
 
 import torch
@@ -56,7 +55,8 @@ def mlp(x, module, device):
     return ttnn.linear(hidden, upload(module.down_proj.weight.T, device))
 
 
-def port(model, tokens, base, device):
+def port(model, tokens, device):
+    base = model.config.rope_parameters["rope_theta"]
     tables = [upload(table, device) for table in rotary_tables(tokens.shape[1], model.config.head_dim, base)]
     x = upload(model.embed_tokens(tokens)[None], device)
     for layer in model.layers:
@@ -65,13 +65,9 @@ def port(model, tokens, base, device):
     return ttnn.to_torch(norm(x, model.norm, device))[0]
 
 
-def run(device, base=100_000):
+def run(device):
     logging.set_verbosity_error()  # or it lists the weights of the 28 layers that are left out
     model = AutoModel.from_pretrained(NAME, num_hidden_layers=LAYERS).eval()
     tokens = AutoTokenizer.from_pretrained(NAME)(PROMPT, return_tensors="pt").input_ids
     with torch.no_grad():
-        return port(model, tokens, base, device), model(tokens).last_hidden_state
-
-
-def run_with_mistake(device):
-    return run(device, base=10_000)
+        return port(model, tokens, device), model(tokens).last_hidden_state

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from torch import Tensor
 from opvary.ops import Call
 from opvary.ops.record import Args
 from opvary.ops.ttnn.activations import CONTINUOUS
-from opvary.programs.live.divergence import Divergence, MatchedGraph
+from opvary.programs.live.divergence import RELATED, Divergence, MatchedGraph
 from opvary.programs.live.fingerprints import aligned, aligned_error, arrangements
 from opvary.programs.live.replay import Node, Value, evaluate, reachable, relative_error, with_operands
 from opvary.words import percent
@@ -98,6 +98,12 @@ def _argument_changes(node: Node, call: Call, numbers: Sequence[float]) -> Itera
     for name, value in call.args.items():
         parameter = call.schema.parameters[name]
         others: list[Any] = []
+        if isinstance(value, Mapping):
+            for key in ("activation", "fused_activation"):
+                if value.get(key):
+                    yield Change(
+                        f"the reference lacks the activation in `{name}`", {name: {**value, key: None}}
+                    )
         # Transposing the operand itself shows the same, and names its upload.
         is_transposition = call.record.product is not None and value is False
         if name in call.record.ignores or parameter.is_placement or is_transposition:
@@ -208,6 +214,7 @@ class _Search:
             or self._wrongly_split(first)
             or self._lacking(first)
             or next(filter(None, map(self._repaired, self._other_candidates())), None)
+            or self._swapped_moves()
             or self._without_effect(first)
             or self._described(first)
         )
@@ -230,11 +237,10 @@ class _Search:
         if not node.outputs or not outputs:
             return None
         tensor = node.outputs[0].load()
+        outputs = [output for output in outputs if output.size == tensor.numel()] or outputs
         errors = {output: aligned_error(tensor, output.load()) for output in outputs}
         best = min(errors, key=errors.__getitem__)
-        if errors[best] < 1:
-            return best
-        return next((output for output in outputs if output.size == tensor.numel()), outputs[0])
+        return best if errors[best] < RELATED else outputs[0]
 
     def _repaired(self, node: Node) -> Blame | None:
         if node.exact_call is None:
@@ -379,6 +385,19 @@ class _Search:
                 return Blame(piece.node, None, "one part mixes rows of several of the reference's tensors")
         return None
 
+    def _swapped_moves(self) -> Blame | None:
+        """Blame the first of two like calls that take each other's tensor, as with keys in the values' cache."""
+        moves = [node for node in self._other_candidates() if node.is_movement and len(node.inputs) > 1]
+        for first, second in combinations(moves, 2):
+            if _is_same_call(first, second):
+                ours, theirs = first.inputs[1], second.inputs[1]
+                if self._follow([first, second], {ours: theirs.load(), theirs: ours.load()}):
+                    name = first.device_inputs[1].name
+                    return Blame(
+                        first, None, f"`{name}` is swapped with that of the call at {place_of(second)}"
+                    )
+        return None
+
     def _without_effect(self, node: Node) -> Blame | None:
         """Blame an earlier call that leaves an operand as it was, where the reference goes on to change it."""
         for operand in node.inputs:
@@ -419,13 +438,13 @@ class _Search:
             factor = float(pair[0] @ pair[1] / (pair[1] @ pair[1]))
             if relative_error(pair[0], factor * pair[1]) <= self._divergence.tolerance:
                 return Blame(node, expected, f"its output is {factor:.4g} times the reference's")
-        unknown = [
-            _operand_text(node, position)
+        uploaded = {
+            _operand_text(node, position): value
             for position, value in enumerate(node.inputs)
-            if _upload_of(value) and value.load().is_floating_point() and not self._graph.match(value)
-        ]
-        if unknown:
-            return Blame(node, expected, f"the reference has no tensor like {' or '.join(unknown)}")
+            if _upload_of(value) and value.load().is_floating_point()
+        }
+        if not all(map(self._graph.match, uploaded.values())):
+            return Blame(node, expected, f"how the host prepares {' or '.join(uploaded)}")
         return Blame(node, expected)
 
 

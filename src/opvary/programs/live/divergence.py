@@ -17,7 +17,7 @@ TOLERANCE = ROUNDING["bfloat16"]
 # How many times the steps between a difference and the answer may enlarge it.
 _NOISE_GROWTH, _MISTAKE_GROWTH = 4, 16
 # At this error, half of one tensor's variance is still the other's.
-_RELATED = math.sqrt(0.5)
+RELATED = math.sqrt(0.5)
 _MAX_COUNTERPARTS = 64
 
 
@@ -253,13 +253,19 @@ class MatchedGraph:
         if any(output.size >= value.size or may_be_padded for output in agreeing):
             return None
         for output in sorted(errors.keys() - agreeing, key=errors.__getitem__):
-            if errors[output] < _RELATED:
+            if errors[output] < RELATED:
                 return output, errors[output]
             # Unrelated values are a mistake only if all else says that the two were meant to be equal.
-            has_evidence = self.has_match or (output.size == value.size and self._has_twin_op(roots))
+            has_evidence = any(map(self._starts_from_shared_input, roots)) and (
+                self.has_match or (output.size == value.size and self._has_twin_op(roots))
+            )
             if has_evidence and self._is_result(output) and _are_alike(value, output):
                 return output, errors[output] if math.isfinite(errors[output]) else 1.0
         return None
+
+    def _starts_from_shared_input(self, root: Node) -> bool:
+        """Return whether a call takes activations that the reference has too, unlike those of a warm-up run."""
+        return any(map(self.is_computed, root.parents)) or any(map(self.users_of, root.inputs[:1]))
 
     def _has_twin_op(self, roots: Sequence[Node]) -> bool:
         """Return whether one op of the reference takes two operands of one of these calls, or its only one."""
