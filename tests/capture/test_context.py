@@ -117,7 +117,13 @@ def test_the_gradient_of_repeat_has_the_wrong_shape(calls_in, simulator):
 
 
 @needs("sim")
-@pytest.mark.parametrize("name", ["batch_norm_after_shared_statistics", "adamw_second_step_in_place"])
-def test_every_call_of_a_sound_script_passes(calls_in, simulator, name):
-    results = [simulator.run(call).result for call in calls_in(name)]
-    assert [result.outcome for result in results] == ["pass"] * 2, [result.message for result in results]
+@pytest.mark.parametrize(
+    ("name", "outcomes"),
+    [
+        ("batch_norm_after_shared_statistics", {"pass"}),
+        ("adamw_second_step_in_place", {"pass", "imprecise"}),  # its default config approximates
+    ],
+)
+def test_every_call_of_a_sound_script_is_right(calls_in, simulator, name, outcomes):
+    first, second = (simulator.run(call).result for call in calls_in(name))
+    assert {first.outcome, second.outcome} <= outcomes, (first.message, second.message)

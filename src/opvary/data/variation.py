@@ -175,7 +175,8 @@ class EarlierCall:
         given = validated(raw, EarlierCallJson)
         if given.op == "" or (given.schema and not given.op):
             raise InvalidVariation("'op' is missing")
-        return cls(**fields_of(given) | {"args": args_from_json(given.args)})
+        fields: dict[str, Any] = fields_of(given) | {"args": args_from_json(given.args)}
+        return cls(**fields)
 
     def __str__(self) -> str:
         shared = {name: f"this call's {operand}" for name, operand in self.shares.items()}

@@ -249,8 +249,8 @@ def write_attention(out: Document, results: Sequence[Result], limit: int | None,
         cases = sum(len(group.cases) for group in groups)
         out.heading(f"Failing only in some context: {cases:,}", style="bad")
     for group in out.first(groups, limit and max(limit, _MAX_CONTEXT_GROUPS), f" groups{where}"):
-        example = f", such as {group.cases[0].id}" if len(group.cases) > 1 else ""
-        out.item(f"{group.label}, {group.subject}{example}: {group.text}")
+        such_as = f", such as {group.cases[0].id}" if len(group.cases) > 1 else ""
+        out.item(f"{group.label}, {group.subject}{such_as}: {group.text}")
     if groups := imprecise(results):
         out.heading("Imprecise: outside the budget, but as accurate as these settings allow", style="warn")
     for group in out.first(groups, limit, f" groups{where}"):
