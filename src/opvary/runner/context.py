@@ -63,7 +63,9 @@ def without(job: Job, *causes: Cause) -> Job:
     """Return the job without these kinds of context. Its values stay the same."""
     if "prelude" in causes:
         job = replace(job, prelude=(), reuses_buffers=False)
-    fields = dict.fromkeys(_TENSOR_FIELDS[cause] for cause in causes if cause in _TENSOR_FIELDS)
+    fields: dict[str, Any] = dict.fromkeys(
+        _TENSOR_FIELDS[cause] for cause in causes if cause in _TENSOR_FIELDS
+    )
 
     def cleaned(specs: dict[str, Any]) -> dict[str, Any]:
         tensors = named_tensors(specs)
