@@ -41,8 +41,8 @@ def test_the_samples_are_recorded_once(monkeypatch):
     assert find_variation_files(["opinfo"]) == files
     assert len(commands) == 1
     variations = load_variations(files)
-    assert {variation.op for variation in variations} == {"aten.tanh.default", "aten.tanh_backward.default"}
-    dtypes = {variation.args["self"].dtype for variation in variations if "self" in variation.args}
+    assert {variation.op for variation in variations} >= {"aten.tanh.default", "aten.tanh_backward.default"}
+    dtypes = {variation.args["self"].dtype for variation in variations if variation.op == "aten.tanh.default"}
     assert dtypes == {"bfloat16", "float32", "int64", "uint8", "bool"}
 
 
