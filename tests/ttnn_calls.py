@@ -662,12 +662,13 @@ call("repeat_bw", **{G: t(3, 1, 32, 32), X: t(1, 1, 32, 32)}, shape=[3, 1, 1, 1]
 call("repeat_bw", **{G: t(1, 3, 32, 32), X: t(1, 1, 32, 32)}, shape=[1, 3, 1, 1])
 call("prod_bw", **{G: t(1, 1, 32, 32), X: t(1, 2, 32, 32)}, dim=1)
 call("prod_bw", **{G: t(1, 1, 17, 40), X: t(*ODD)}, dim=1)
-call(
-    "embedding_bw",
-    input_tensor=ints(1, 1, 1, 32, dtype="uint32"),
-    weight_tensor=t(40, 32),
-    output_gradient_tensor=t(1, 1, 32, 32),
-)
+for vocabulary in (64, 40):
+    call(
+        "embedding_bw",
+        input_tensor=ints(1, 1, 1, 32, dtype="uint32"),
+        weight_tensor=t(vocabulary, 32),
+        output_gradient_tensor=t(1, 1, 32, 32),
+    )
 
 # The moreh family
 ROW = t(1, 1, 1, 40)

@@ -36,6 +36,12 @@ def test_a_gradient_is_computed_where_the_program_has_turned_autograd_off():
         assert_close(call.outputs(), [call.args[G] * call.args[X].cos()])
 
 
+def test_the_gradient_of_a_clamp_passes_at_its_limits_with_any_torch():
+    call = built("clamp_bw", **{G: t(4, values={"fill": 1}), X: t(4)}, min=-1.0, max=2.0)
+    call.args[X] = torch.tensor([-1.5, -1, 2, 2.5])
+    assert call.outputs()[0].tolist() == [0, 1, 1, 0]
+
+
 def test_an_incoming_gradient_of_another_shape_is_unjudged():
     with pytest.raises(Unjudged, match=G):
         built("sin_bw", **{G: t(4, 8), X: t(4, 4)}).outputs()

@@ -153,6 +153,15 @@ def _divide_unless_by_zero(x: Tensor, scalar: float) -> Tensor:
     return x / scalar if scalar else torch.zeros_like(x)
 
 
+def _unclamped(x: Tensor, min: Any, max: Any) -> Tensor:
+    """Keep the values that a clamp leaves alone, so that the gradient passes at the limits too.
+
+    torch did the same for years and now gives zero there, and a verdict must not depend on its version.
+    """
+    is_inside = (x >= (-torch.inf if min is None else min)) & (x <= (torch.inf if max is None else max))
+    return torch.where(is_inside, x, 0)
+
+
 def _product(x: Tensor, dim: int | None) -> Tensor:
     return x.prod() if dim is None else x.prod(dim)
 
@@ -185,7 +194,13 @@ _backward("abs neg relu relu6 square deg2rad rad2deg", _ONE, kind="basic")
 _backward("leaky_relu", _ONE, _same("negative_slope"), kind="basic")
 _backward("hardshrink softshrink", _ONE, _same("lambd"), kind="basic")
 _backward("hardtanh", _ONE, {"min_val": "min", "max_val": "max"}, kind="basic")
-_backward("clamp clip", _ONE, _same("min", "max"), kind="basic")
+_backward(
+    "clamp clip",
+    _FUNCTION_OF_X,
+    _same("min", "max"),
+    forward=_function(_unclamped, "clamp", self="x"),
+    kind="basic",
+)
 _backward(  # its `min` is the threshold, and its `max` the value that replaces smaller inputs
     "threshold",
     _FUNCTION_OF_X,
