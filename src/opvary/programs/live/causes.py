@@ -17,7 +17,15 @@ from opvary.ops.record import Args
 from opvary.ops.ttnn.activations import CONTINUOUS
 from opvary.programs.live.divergence import RELATED, Divergence, MatchedGraph
 from opvary.programs.live.fingerprints import aligned, aligned_error, arrangements
-from opvary.programs.live.replay import Node, Value, evaluate, reachable, relative_error, with_operands
+from opvary.programs.live.replay import (
+    Node,
+    Value,
+    aten_op,
+    evaluate,
+    reachable,
+    relative_error,
+    with_operands,
+)
 from opvary.words import percent
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "relu6", "hardswish", "mish", "elu")
@@ -237,9 +245,13 @@ class _Search:
         if not node.outputs or not outputs:
             return None
         tensor = node.outputs[0].load()
-        outputs = [output for output in outputs if output.size == tensor.numel()] or outputs
         errors = {output: aligned_error(tensor, output.load()) for output in outputs}
         best = min(errors, key=errors.__getitem__)
+        # Among many rows, one is always fairly near, so a tensor of another size must agree more closely.
+        if errors[best] < RELATED / 2:
+            return best
+        outputs = [output for output in outputs if output.size == tensor.numel()] or outputs
+        best = min(outputs, key=errors.__getitem__)
         return best if errors[best] < RELATED else outputs[0]
 
     def _repaired(self, node: Node) -> Blame | None:
@@ -411,7 +423,7 @@ class _Search:
                 if not same:
                     break
                 idle, value = value.node, same[0]
-            if idle and len(self._graph.users_of(value)) > 1:
+            if idle and not _is_pointwise(node) and any(map(_is_pointwise, self._graph.users_of(value))):
                 return Blame(
                     idle, self._nearest(idle), "it changes nothing, as with a rotation by position 0"
                 )
@@ -446,6 +458,12 @@ class _Search:
         if not all(map(self._graph.match, uploaded.values())):
             return Blame(node, expected, f"how the host prepares {' or '.join(uploaded)}")
         return Blame(node, expected)
+
+
+def _is_pointwise(node: Node) -> bool:
+    if node.step:
+        return torch.Tag.pointwise in aten_op(node.step).tags and not node.is_movement
+    return bool(node.exact_call and node.exact_call.record.kind in ("basic", "function", "activation"))
 
 
 def _is_same_call(node: Node, other: Node) -> bool:

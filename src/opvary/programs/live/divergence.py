@@ -291,7 +291,7 @@ class MatchedGraph:
         for twin in twins:
             if any(self._agree(value, tensor, other) for other in arrangements(twin.load())):
                 return False
-        return twins[-1] if twins else True
+        return min(reversed(twins), key=lambda twin: twin.is_inner, default=True)
 
     def _agree(self, value: Value, tensor: Tensor, other: Tensor) -> bool:
         return other.shape == tensor.shape and relative_error(tensor, other) <= self.tolerance_of(value)

@@ -193,6 +193,8 @@ def aligned(port: Tensor, reference: Tensor) -> tuple[Tensor, Tensor] | None:
         pairs += [(other, reference) for other in list(arrangements(port))[1:]]
     else:
         pairs = [*_cropped(port.squeeze(), reference), *_nearest_rows(port, reference)]
+        if min(port.ndim, reference.ndim) > 1:  # a shard of the columns
+            pairs += _nearest_rows(port.flatten(0, -2).T, reference.flatten(0, -2))
     best = min(pairs, key=lambda pair: relative_error(*pair), default=None)
     return best and (best[0].flatten(), best[1].flatten())
 

@@ -89,6 +89,11 @@ class ReplayFull(Exception):
     """The replayed values fit neither in memory nor on disk."""
 
 
+def aten_op(step: TorchStep) -> Any:
+    name, overload = step.op.split(".")
+    return getattr(getattr(torch.ops.aten, name), overload)
+
+
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(_wide_dtype(tensor.dtype))
 
@@ -252,8 +257,7 @@ class Replay:
         return _wide_dtype(value) if isinstance(value, torch.dtype) else value
 
     def _run_torch(self, step: TorchStep) -> None:
-        name, overload = step.op.split(".")
-        op = getattr(getattr(torch.ops.aten, name), overload)
+        name, op = step.op.partition(".")[0], aten_op(step)
         inputs = [self._value(view) for view in step.inputs]
         node = self._add(Node(len(self.nodes), inputs, step=step))
         node.is_port = any(parent.is_port for parent in node.parents)
