@@ -114,9 +114,11 @@ class TriageFinding:
 
 
 def _describe_probes(results: Sequence[Result]) -> str | None:
-    """Name the probes that showed what typical values did not."""
+    """Name the value probes that showed what typical values did not."""
     probes = Counter(
-        f'"{result.probe["name"]}" ({result.probe["purpose"]})' for result in results if result.probe
+        f'"{result.probe["name"]}" ({result.probe["purpose"]})'
+        for result in results
+        if result.probe and not result.is_hazard
     )
     if not probes:
         return None
