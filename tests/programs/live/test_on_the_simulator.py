@@ -129,10 +129,11 @@ def test_a_view_of_a_freed_tensor(check):
 
 
 def test_past_the_budget_the_rest_is_sampled(check):
-    status, answer, _ = check("ttnn:port.py:large", "--budget=2", "--max-elements=1e6")
+    status, answer, printed = check("ttnn:port.py:large", "--budget=2", "--max-elements=1e6")
     assert (status, answer["culprit"], answer["checked"]) == (1, None, {"pass": 1})
     assert "budget ran out at ttnn.matmul at port.py:15" in answer["verdict"]
-    assert answer["sample"] is not None
+    assert answer["sample"]["accepted"]["variations"] + answer["sample"]["untested"]["variations"] == 1
+    assert "would take the simulator about" in printed
 
 
 def test_a_call_that_hangs(check):

@@ -83,7 +83,7 @@ class _LiveMonitor(Monitor):
 
     def poll(self, process: subprocess.Popen[bytes]) -> bool:
         logs = self.reader.read()
-        is_long = any(log.budget_spent_at or log.seconds > _SECONDS_WORTH_AN_ESTIMATE for log in logs)
+        is_long = any(log.seconds > _SECONDS_WORTH_AN_ESTIMATE and not log.budget_spent_at for log in logs)
         if self._estimate and is_long and process.returncode is None:
             self._show_estimate(process, logs)
         self._show_progress(logs)
@@ -148,6 +148,10 @@ def _estimate_seconds(program: Program, options: RunOptions) -> float | None:
         captured = program.run(replace(options, target="dry"), _TimeLimit(_MOCK_PASS_SECONDS))
     except UserError:
         return None
+    return _simulator_time(captured)
+
+
+def _simulator_time(captured: VariationFile) -> float:
     return sum(variation.calls * simulator_seconds(variation) for variation in captured.variations)
 
 
@@ -183,5 +187,10 @@ def checked_program(
             is_usable = options.target != "card" or not (monitor.has_hung or monitor.is_interrupted)
             conclusion = conclude(
                 monitor.reader.read(), ending, Rerunner(options, worker if is_usable else None)
+            )
+        if conclusion.budget_spent_at:
+            whole = duration_text(_simulator_time(captured))
+            print_to_stderr(
+                f"opvary: checking all of it would take the simulator about {whole}, besides compiling."
             )
         yield captured, conclusion

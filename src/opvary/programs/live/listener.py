@@ -20,7 +20,6 @@ import torch
 
 from opvary.data.result import Result
 from opvary.data.variation import RecordedDevice, Variation, by_operand_name
-from opvary.kernel_api.registry import buffer_of
 from opvary.ops import record_of, schema_for
 from opvary.ops.call import flat_outputs, judged_outputs
 from opvary.ops.cost import cost, simulator_seconds
@@ -45,8 +44,15 @@ from opvary.programs.live.log import (
 )
 from opvary.programs.live.reference import ReferenceRecorder
 from opvary.programs.live.store import TensorStore
-from opvary.programs.live.trace import LiveCall, LiveTensor, Producer, Role, Trace
-from opvary.programs.live.tracking import Buffer, Handle, TensorTracker
+from opvary.programs.live.trace import LiveCall, LiveTensor, Role, Trace
+from opvary.programs.live.tracking import (
+    Operand,
+    TensorTracker,
+    address_of,
+    is_unchanged,
+    note_changed_inputs,
+    note_freed_inputs,
+)
 from opvary.runner.limits import default_timeout
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Unrunnable
@@ -55,7 +61,6 @@ from opvary.runner.worker.failures import classify
 from opvary.ttnn_api.convert import chip_of, member_name
 from opvary.ttnn_api.interceptor import Interceptor, Listener, TtnnCall
 from opvary.ttnn_api.signatures import INDEXING, TRANSFERS, is_known_op, signature_table
-from opvary.verdict.metrics import differs
 
 # Why a call's values were not judged.
 IN_TRACE = "inside a trace"
@@ -73,7 +78,6 @@ _ROLES: dict[str, Role] = {
 }
 # These write their second tensor.
 _COPIES = ("copy_host_to_device_tensor", "copy_host_to_device_tensor_partial", "copy_device_to_host_tensor")
-_MOVES = ("to_device", "from_device", "cpu")  # the result has the values of the argument
 _METHODS = ("reshape", "to", "pad", "unpad", "pad_to_tile", "unpad_from_tile", "extract_shard", "cpu")
 _METHODS_OF_STAND_IN = ("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__getitem__")
 _TRACE_FUNCTIONS = ("begin_trace_capture", "end_trace_capture", "execute_trace")
@@ -86,21 +90,9 @@ _SIMILAR_ERROR = 1.5  # a suspect stands for later calls with up to this many ti
 
 
 @dataclass
-class _Operand:
-    """A tensor argument while its call runs."""
-
-    tensor: Any
-    handle: Handle
-    address: Any
-    was_allocated: bool
-    is_written: bool
-    reading: Reading | None = None
-
-
-@dataclass
 class _RunningCall:
     call: LiveCall
-    operands: dict[str, _Operand]
+    operands: dict[str, Operand]
     is_transfer: bool  # it is no operation, so it has no verdict
     written: dict[str, Any] = field(default_factory=dict)  # the arguments that it writes, by name
     unchecked: str | None = None  # why its values will not be judged
@@ -286,7 +278,7 @@ class LiveListener:
                 self.device, self.chip = tensor.device(), chip_of(tensor.device())
             is_written = label.partition("[")[0] in written
             handle = self._tracker.handle_of(tensor)
-            operands[label] = _Operand(tensor, handle, _address_of(tensor), is_allocated, is_written)
+            operands[label] = Operand(tensor, handle, address_of(tensor), is_allocated, is_written)
         if variation and self.device is not None:
             variation = replace(variation, device=RecordedDevice(self.chip))
         live = replace(self._new_call(call), variation=variation)
@@ -318,7 +310,7 @@ class LiveListener:
         padding = reading.padding if reading else None
         return LiveTensor(name, tuple(tensor.shape), member_name(tensor.dtype), values, padding=padding)
 
-    def _input(self, call: LiveCall, name: str, operand: _Operand) -> LiveTensor:
+    def _input(self, call: LiveCall, name: str, operand: Operand) -> LiveTensor:
         tensor = self._live_tensor(call, name, operand.tensor, operand.reading)
         padded_by = None if tensor.padding is None else operand.handle.buffer.padded_by
         return replace(tensor, producer=operand.handle.producer, padded_by=padded_by)
@@ -355,65 +347,15 @@ class LiveListener:
         )
         running.call = replace(live, outputs=tuple(described))
         ended = self._judge(running, outputs, readings)
-        running.call = ended.call
+        operands = list(running.operands.values())
         returned_tensors = [item for item in flat_outputs(returned) if isinstance(item, tensor_type)]
-        self._track_outputs(running, outputs, readings, returned_tensors)
-        self._track_inputs(running, call, is_judged=ended.result is not None and not ended.unchecked)
+        self._tracker.note_outputs(ended.call, operands, outputs, readings, returned_tensors)
+        note_freed_inputs(ended.call, operands, frees_aliases=live.role != "free" or _is_forced(call))
+        if not running.is_transfer:
+            note_changed_inputs(
+                ended.call, operands, self._read, is_judged=bool(ended.result and not ended.unchecked)
+            )
         self._log.write(ended)
-
-    def _track_outputs(
-        self, running: _RunningCall, outputs: list[Any], readings: list[Reading | None], returned: list[Any]
-    ) -> None:
-        """Give each output a handle: that of the argument that it is, an alias's, or a new one."""
-        call, operands = running.call, list(running.operands.values())
-        sources = [operand.handle.buffer for operand in operands]
-        by_id = {id(tensor): position for position, tensor in enumerate(outputs)}
-        for tensor in [*outputs, *(item for item in returned if id(item) not in by_id)]:
-            position, address = by_id.get(id(tensor)), _address_of(tensor)
-            reading = None if position is None else readings[position]
-            producer = None if position is None else Producer(call.index, position)
-            sharing = [
-                operand
-                for operand in operands
-                if operand.tensor is tensor
-                or (address and operand.address == address and operand.tensor.is_allocated())
-            ]
-            shared = max(sharing, key=lambda operand: operand.is_written, default=None)
-            if shared is None:
-                if call.op.rpartition(".")[2] in _MOVES and operands:
-                    producer = operands[0].handle.producer
-                handle = Handle(Buffer(), producer, call)
-            elif shared.is_written or _has_changed(shared.reading, reading):
-                handle, shared.is_written = shared.handle, True
-                if producer and not _is_unchanged(shared.reading, reading):
-                    handle.note_write(call, producer)
-                handle.producer = producer or handle.producer
-            elif shared.tensor is tensor:
-                handle = shared.handle
-            else:
-                handle = Handle(shared.handle.buffer, producer, call, is_alias=True)
-            self._tracker.register(tensor, handle)
-            if reading:
-                handle.buffer.note_padding(reading.padding, call.index, sources)
-
-    def _track_inputs(self, running: _RunningCall, call: TtnnCall, *, is_judged: bool) -> None:
-        """Find the arguments that the call freed, or changed although it does not return them."""
-        live = running.call
-        is_forced = live.role != "free" or _is_forced(call)
-        written = [operand.handle.buffer for operand in running.operands.values() if operand.is_written]
-        for operand in running.operands.values():
-            handle = operand.handle
-            if operand.was_allocated and not operand.tensor.is_allocated():
-                handle.note_free(live, frees_aliases=is_forced and operand.address is not None)
-            elif (
-                operand.reading and operand.address and not (handle.buffer in written or running.is_transfer)
-            ):
-                after = self._read(operand.tensor)
-                if _has_changed(operand.reading, after):
-                    # Without a reference, nothing says that the op does not work in place.
-                    handle.note_write(live, None, is_expected=not is_judged)
-                if after and str(after.padding) != str(operand.reading.padding):
-                    handle.buffer.note_padding(after.padding, live.index)
 
     def _judge(self, running: _RunningCall, outputs: list[Any], readings: list[Reading | None]) -> CallEnded:
         call, variation = running.call, running.call.variation
@@ -504,30 +446,9 @@ def _written_arguments(variation: Variation) -> list[str]:
     ]
 
 
-def _address_of(tensor: Any) -> Any:
-    try:
-        return buffer_of(tensor)
-    except RuntimeError:  # such as a tensor with an address for each core
-        return None
-
-
 def _is_forced(call: TtnnCall) -> bool:
     """Return whether a call of `deallocate` frees a buffer that has aliases. Only the function does by default."""
     return bool(call.kwargs.get("force", call.args[1] if len(call.args) > 1 else "Tensor" not in call.name))
-
-
-def _is_unchanged(before: Reading | None, after: Reading | None) -> bool:
-    if before is None or after is None or before.values.numel() != after.values.numel():
-        return False
-    first, second = before.values.reshape(-1), after.values.reshape(-1).to(before.values.dtype)
-    return torch.equal(first, second) or not differs(first, second).any()
-
-
-def _has_changed(before: Reading | None, after: Reading | None) -> bool:
-    """Return whether a buffer is known to hold other values. A view of another shape says nothing about that."""
-    if before is None or after is None or before.values.shape != after.values.shape:
-        return False
-    return not _is_unchanged(before, after)
 
 
 def _why_transfer_is_unchecked(running: _RunningCall, readings: list[Reading | None]) -> str | None:
@@ -537,7 +458,7 @@ def _why_transfer_is_unchecked(running: _RunningCall, readings: list[Reading | N
         return None
     source = next(iter(running.operands.values()))
     is_on_host = source.address is None
-    return None if is_on_host or _is_unchanged(source.reading, readings[0]) else NO_REFERENCE
+    return None if is_on_host or is_unchanged(source.reading, readings[0]) else NO_REFERENCE
 
 
 def _errors(result: Result) -> tuple[float, float]:

@@ -7,14 +7,19 @@ known by the id of its Python object, together with ttnn's own id in case the fi
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
 
-from opvary.programs.live.judging import tensor_id
-from opvary.programs.live.trace import Culprit, LiveCall, Producer
+import torch
 
+from opvary.kernel_api.registry import buffer_of
+from opvary.programs.live.judging import Reading, tensor_id
+from opvary.programs.live.trace import Culprit, LiveCall, Producer
+from opvary.verdict.metrics import differs
+
+_MOVES = ("to_device", "from_device", "cpu")  # the result has the values of the argument
 _MAX_TENSORS = 2**16
 _HARMFUL_PADDING = 2**14  # the least that has been seen to change a result
 
@@ -88,6 +93,18 @@ class Handle:
         return Culprit("overwritten", culprit, message, details)
 
 
+@dataclass
+class Operand:
+    """A tensor argument while its call runs."""
+
+    tensor: Any
+    handle: Handle
+    address: Any
+    was_allocated: bool
+    is_written: bool
+    reading: Reading | None = None
+
+
 class TensorTracker:
     """Finds the handle of each of the program's tensors. Those unused for longest are forgotten."""
 
@@ -107,3 +124,91 @@ class TensorTracker:
         self._handles.move_to_end(id(tensor))
         if len(self._handles) > _MAX_TENSORS:
             self._handles.popitem(last=False)
+
+    def note_outputs(
+        self,
+        call: LiveCall,
+        operands: Sequence[Operand],
+        outputs: Sequence[Any],
+        readings: Sequence[Reading | None],
+        returned: Sequence[Any],
+    ) -> None:
+        """Give each output a handle: that of the argument that it is, an alias's, or a new one."""
+        sources = [operand.handle.buffer for operand in operands]
+        by_id = {id(tensor): position for position, tensor in enumerate(outputs)}
+        for tensor in [*outputs, *(item for item in returned if id(item) not in by_id)]:
+            position, address = by_id.get(id(tensor)), address_of(tensor)
+            reading = None if position is None else readings[position]
+            producer = None if position is None else Producer(call.index, position)
+            sharing = [
+                operand
+                for operand in operands
+                if operand.tensor is tensor
+                or (address and operand.address == address and operand.tensor.is_allocated())
+            ]
+            shared = max(sharing, key=lambda operand: operand.is_written, default=None)
+            if shared is None:
+                if call.op.rpartition(".")[2] in _MOVES and operands:
+                    producer = operands[0].handle.producer
+                handle = Handle(Buffer(), producer, call)
+            elif shared.is_written or _has_changed(shared.reading, reading):
+                handle, shared.is_written = shared.handle, True
+                if producer and not is_unchanged(shared.reading, reading):
+                    handle.note_write(call, producer)
+                handle.producer = producer or handle.producer
+            elif shared.tensor is tensor:
+                handle = shared.handle
+            else:
+                handle = Handle(shared.handle.buffer, producer, call, is_alias=True)
+            self.register(tensor, handle)
+            if reading:
+                handle.buffer.note_padding(reading.padding, call.index, sources)
+
+
+def note_freed_inputs(call: LiveCall, operands: Sequence[Operand], *, frees_aliases: bool) -> None:
+    for operand in operands:
+        if operand.was_allocated and not operand.tensor.is_allocated():
+            operand.handle.note_free(call, frees_aliases=frees_aliases and operand.address is not None)
+
+
+def note_changed_inputs(
+    call: LiveCall, operands: Sequence[Operand], read: Callable[[Any], Reading | None], *, is_judged: bool
+) -> None:
+    """Read again the arguments that a call is not known to write, and record what it did to them."""
+    written = [operand.handle.buffer for operand in operands if operand.is_written]
+    for operand in operands:
+        handle, before = operand.handle, operand.reading
+        if (
+            before is None
+            or not operand.address
+            or handle.buffer in written
+            or not operand.tensor.is_allocated()
+        ):
+            continue
+        after = read(operand.tensor)
+        if _has_changed(before, after):
+            # Without a reference, nothing says that the op does not work in place.
+            handle.note_write(call, None, is_expected=not is_judged)
+        if after and str(after.padding) != str(before.padding):  # as text, since it may be NaN
+            handle.buffer.note_padding(after.padding, call.index)
+
+
+def address_of(tensor: Any) -> Any:
+    try:
+        return buffer_of(tensor)
+    except RuntimeError:  # such as a tensor with an address for each core
+        return None
+
+
+def is_unchanged(before: Reading | None, after: Reading | None) -> bool:
+    if before is None or after is None or before.values.numel() != after.values.numel():
+        return False
+    first, second = before.values.reshape(-1), after.values.reshape(-1).to(before.values.dtype)
+    return torch.equal(first, second) or not differs(first, second).any()
+
+
+def _has_changed(before: Reading | None, after: Reading | None) -> bool:
+    """Return whether a buffer is known to hold other values. A view of another shape says nothing about that."""
+    if before is None or after is None or before.values.shape != after.values.shape:
+        return False
+    return not is_unchanged(before, after)
