@@ -6,9 +6,9 @@ The program is a stack of small MLP layers with its torch reference. The default
 Its kernels are compiled beforehand, and its calls are small: both make the check's share as large as it gets.
 """
 
+import os
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -43,9 +43,10 @@ def program(ttnn: Any, device: Any, layers: int) -> None:
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
-    started = time.process_time()
+    """Return the CPU time of this process and of the workers that the check starts for reruns."""
+    started = sum(os.times()[:4])
     work()
-    return time.process_time() - started
+    return sum(os.times()[:4]) - started
 
 
 def main(layers: int) -> None:
