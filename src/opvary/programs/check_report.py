@@ -56,12 +56,12 @@ def evidence_for(variation: Variation, validated: Result | None, computed: Resul
     is right in the context that the model gives it.
     """
     is_real = computed is not None and computed.target != "model"
-    is_right = computed is not None and (computed.outcome in RIGHT or computed.is_hazard)
+    is_right = computed is not None and (computed.outcome in RIGHT or _is_untriggered(variation, computed))
     if is_real and is_right:
         return Evidence(variation, "verified", computed)
     by_precedence = (computed, validated) if is_real else (validated, computed)
     for result in by_precedence:
-        if result and result.outcome in _BLOCKING and not result.is_hazard:
+        if result and result.outcome in _BLOCKING and not _is_untriggered(variation, result):
             return Evidence(variation, "blocked", result)
     if is_right:
         return Evidence(variation, "predicted", computed)
@@ -73,6 +73,11 @@ def evidence_for(variation: Variation, validated: Result | None, computed: Resul
     if validated and validated.outcome == "accepted":
         return Evidence(variation, "accepted", validated, skipped)
     return Evidence(variation, "untested", computed or validated, skipped)
+
+
+def _is_untriggered(variation: Variation, result: Result) -> bool:
+    """Return whether a failure is only a hazard. A model that repeats the call triggers a fault of repeats."""
+    return result.is_hazard and not (variation.calls > 1 and result.has("repeated_call"))
 
 
 def summary(model: str, evidence_list: Sequence[Evidence], about: Mapping[str, Any]) -> dict[str, Any]:

@@ -271,3 +271,11 @@ def test_a_hazard_blocks_only_under_strict(tmp_path):
         outcome = CheckResult(answer, "sim", "", tmp_path, None)
         assert [outcome.passes(strict=strict) for strict in (False, True)] == passes
         assert (len(answer["hazards"]), len(answer["blockers"])) == (passes[0], not passes[0])
+
+
+@pytest.mark.parametrize(("calls", "status"), [(1, "verified"), (2, "blocked")])
+def test_a_model_that_repeats_a_call_triggers_a_fault_of_repeats(calls, status):
+    variation = call("relu", self=tensor(32, 32), extra={"calls": calls})
+    reason = make_reason("repeated_call", calls="the same call")
+    hazard = Result.of(variation, "sim", "wrong", reasons=[reason], trigger=variation.to_json())
+    assert check_report.evidence_for(variation, None, hazard).status == status

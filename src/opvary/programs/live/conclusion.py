@@ -22,6 +22,7 @@ from opvary.programs.live.suspects import (
     find_hazard,
     stored_inputs,
 )
+from opvary.programs.live.threads import sparing_threads
 from opvary.programs.live.trace import Comparison, Culprit, LiveCall, Trace
 from opvary.reports.write import write_reports
 from opvary.runner.options import RunOptions
@@ -74,7 +75,8 @@ def conclude(logs: Sequence[ProcessLog], ending: Ending, rerunner: Rerunner) -> 
     for log in logs:
         if not (log.calls or log.running or log.budget_spent_at):
             continue
-        part = _conclude_process(log, ending, rerunner)
+        with sparing_threads(rerunner.options.target):
+            part = _conclude_process(log, ending, rerunner)
         total.groups += part.groups
         total.hazards += part.hazards
         total.budget_spent_at = total.budget_spent_at or part.budget_spent_at
