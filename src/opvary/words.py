@@ -4,15 +4,22 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+_HUGE = 1e6  # from here on, a number is written with an exponent
+
 
 def count(number: int, noun: str, plural: str = "") -> str:
     """Return a number with its noun, such as `1 case` or `2,000 cases`."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def short_number(value: float, spec: str) -> str:
+    """Format a number by a fixed-point `spec` such as `.4f`, or with an exponent if it is huge."""
+    return format(value, spec if abs(value) < _HUGE else ".1e")
+
+
 def percent(share: float) -> str:
     """Format a ratio as a percentage with three significant digits, so that a small one is not 0.0%."""
-    return f"{100 * share:,.0f}%" if abs(share) >= 1 else f"{100 * share:.3g}%"
+    return f"{short_number(100 * share, ',.0f')}%" if abs(share) >= 1 else f"{100 * share:.3g}%"
 
 
 def truncated_list(names: Iterable[str], limit: int) -> str:

@@ -6,7 +6,7 @@ import string
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
-from opvary.words import percent
+from opvary.words import percent, short_number
 
 UNDEFINED = "-"
 _ELEMENT = "at {index} got {got:.8g}, expected {expected:.8g}"
@@ -180,6 +180,8 @@ class _LenientFormatter(string.Formatter):
     def format_field(self, value: Any, format_spec: str) -> str:
         if format_spec == "%" and type(value) in (int, float):
             return percent(value)
+        if isinstance(value, float) and format_spec.endswith("f"):
+            return short_number(value, format_spec)
         if isinstance(value, float) or (type(value) is int and format_spec == ","):
             return format(value, format_spec)
         return "undefined" if value is None else str(value)

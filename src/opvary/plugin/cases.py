@@ -22,7 +22,7 @@ from opvary.memory import long_lived_objects
 from opvary.reports.formatting import metrics_text, worst_text
 from opvary.runner.batch import Batch
 from opvary.runner.supervisor import Supervisor
-from opvary.words import percent
+from opvary.words import percent, short_number
 
 if TYPE_CHECKING:
     from opvary.runner.runner import Runner
@@ -78,7 +78,7 @@ def explain(result: Result, rerun: str) -> str:
 
 
 def _format_metric(value: float | None, form: str) -> str:
-    return "undefined" if value is None else format(value, form)
+    return "undefined" if value is None else short_number(value, form)
 
 
 @dataclass(frozen=True)
