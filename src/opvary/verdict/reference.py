@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,11 +73,30 @@ class Reference:
         if self.record.terms:
             return self.record.terms(self.call.args)
         tensors = self.call.tensors()
+        if self.kind in ("softmax", "normalization", "attention") and tensors:
+            return self._row_length(tensors)
         if self.kind not in ("reduction", "product") or self.values[0] is None or not tensors:
             return None
         if self.kind == "product":  # of a user's op: most sum over the last dimension of the first operand
             return (tensors[0].shape or (1,))[-1]
         return max(tensors[0].numel() // max(self.values[0].numel(), 1), 1)
+
+    def _row_length(self, tensors: list[torch.Tensor]) -> int | None:
+        """Return how many values a softmax or a norm sums for each row. For attention, those are the keys."""
+        record, args = self.record, self.call.args
+        if self.kind == "attention":
+            names = record.attention_operands
+            keys = args.get(names[1]) if names else next(iter(tensors[1:]), None)
+            return keys.shape[-2] if isinstance(keys, torch.Tensor) and keys.ndim > 1 else None
+        if record.statistic_powers and not args.get("training", args.get("train")):
+            return None  # a batch norm that is given its statistics
+        along = record.along(args) if record.along else args.get("dim", -1)
+        if record.along and isinstance(along, int):
+            return along
+        source = args.get(record.source or "")
+        shape = (source if isinstance(source, torch.Tensor) else tensors[0]).shape or (1,)
+        dims = [along] if isinstance(along, int) else along or range(len(shape))
+        return math.prod(shape[dim % len(shape)] for dim in dims)
 
 
 def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_floats: bool = False) -> Reference:
