@@ -1,5 +1,6 @@
 """Working with several runs: ordering them, comparing their setups, and merging them into one."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -83,10 +84,31 @@ def difference_lines(old: RunInfo, new: RunInfo) -> list[str]:
     """Return a line for each difference between the kernel files and setups of two runs."""
     files = kernel_changes(old, new)
     lines = [
-        f"kernel files {how}: {truncated_list(names, _MAX_FILES)}"
+        f"kernel files {how}: {truncated_list((_kernel_path(name, old, new) for name in names), _MAX_FILES)}"
         for how, names in group_by(files, files.get).items()
     ]
     return lines + [_difference_text(*item) for item in differences(old, new).items()]
+
+
+def _kernel_path(name: str, old: RunInfo, new: RunInfo) -> str:
+    """Return the path of an entry of `kernel_files`, or both paths if the runs have it in different places.
+
+    What all the kernel folders of both runs have in common is left out.
+    """
+    folders = [folder for info in (old, new) for folder in info.options.get("kernels") or ()]
+    root = os.path.commonpath(folders) if folders and all(map(os.path.isabs, folders)) else os.sep
+
+    def path_in(info: RunInfo) -> str:
+        if loaded := re.fullmatch(r"load (\d+)", name):
+            return dict(enumerate(info.options.get("load") or (), 1)).get(int(loaded[1]), name)
+        later = re.fullmatch(r"folder (\d+)/(.*)", name)
+        place, file = (int(later[1]), later[2]) if later else (1, name)
+        folder = dict(enumerate(info.options.get("kernels") or (), 1)).get(place)
+        if folder is None or name.startswith("bundled/"):
+            return name
+        return str(Path(folder, file) if root == os.sep else Path(folder, file).relative_to(root))
+
+    return " → ".join(dict.fromkeys(path_in(info) for info in (old, new) if name in info.kernel_files))
 
 
 def _difference_text(name: str, values: tuple[Any, Any]) -> str:
@@ -173,7 +195,7 @@ def _tolerated_differences(first: Run, other: Run) -> list[str]:
     refused: list[str] = []
     ours, theirs = _files_read(first), _files_read(other)
     files = [
-        *kernel_changes(first.info, other.info),
+        *(_kernel_path(name, first.info, other.info) for name in kernel_changes(first.info, other.info)),
         *(path for path in ours if theirs.get(path, ours[path]) != ours[path]),
     ]
     has_same_kernels = bool(first.info.kernel_files and other.info.kernel_files) and not files

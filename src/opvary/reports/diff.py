@@ -44,6 +44,14 @@ TITLES = {
     "added": "Added",
 }
 _CHANGE_KINDS = tuple(kind for kind in TITLES if kind != STANDING)
+_WORST_FIRST = (
+    "regressions",
+    "new_probes",
+    STANDING,
+    "drift",
+)  # the other lists have the largest group first
+# From the mildest. A hang or a crash stops a whole program, and only wrong values go unnoticed.
+_FAILURE_ORDER = ("error", "out_of_memory", "rejected", "wrong", "crash", "hang")
 _PHASES = ("compile", "reference", "device")
 # These options say what is being tested, so they may differ between the two ends of a bisection.
 _SUBJECT_OPTIONS = ("kernel", "variation", "known")
@@ -257,6 +265,17 @@ def group_changes(changes: list[Change], *, with_causes: bool = True) -> list[Ch
     return sorted(groups, key=lambda group: -len(group.changes))
 
 
+def _severity(change: Change) -> tuple[bool, bool, int, bool, float]:
+    """Return a sort key under which the worst change is the largest: by its outcome, and then by its error."""
+    case = change.case
+    error = case.deciding.rel_l2
+    if error is None:  # a wrong output without a metric, such as one of NaN, is worse than any with one
+        error = math.inf if case.outcome == "wrong" else 0
+    if case.outcome in FAILING:
+        return True, not case.context_reason, _FAILURE_ORDER.index(case.outcome), True, error
+    return False, False, 0, case.outcome not in SOUND, error
+
+
 def _describe_change(changes: list[Change]) -> str:
     """Describe the new and the old failure, such as `gain 49.8 (was gain 0.498)`."""
     now = summarize_results(change.new for change in changes if change.new and change.new is change.failure)
@@ -291,7 +310,10 @@ class Diff:
 
     def groups(self, kind: str) -> list[ChangeGroup]:
         changes = self.standing if kind == STANDING else self.changes[kind]
-        return group_changes(changes, with_causes=kind not in ("drift", "improved", "slowdowns"))
+        groups = group_changes(changes, with_causes=kind not in ("drift", "improved", "slowdowns"))
+        if kind not in _WORST_FIRST:
+            return groups
+        return sorted(groups, key=lambda group: max(map(_severity, group.changes)), reverse=True)
 
     @cached_property
     def standing(self) -> list[Change]:
