@@ -11,7 +11,8 @@ from itertools import zip_longest
 from textwrap import TextWrapper
 from typing import TypeVar
 
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, JustifyMethod
 from rich.style import Style
 from rich.table import Table
 from rich.text import Text
@@ -25,6 +26,8 @@ _MARKUP = re.compile(r"[\\`*|~$<>&]|_(?!_*[^\W_])|(?<=\])[(:]")
 _PLAIN = re.compile(r"[A-Za-z0-9.+-]*")
 _BLOCK_START = re.compile(r"^(\d*)([#+.)=-])(?=[\s#=-])")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+_MAX_UNWRAPPED = 24  # to make room for a table's names, cells are wrapped down to this width
+_NAME_ABOVE = "\x01"  # marks the row under a name that has a line of its own; no printable text holds it
 _STYLES = {"bold": "bold", "dim": "dim", "bad": "red", "good": "green", "warn": "yellow"}
 
 
@@ -116,7 +119,7 @@ class Markdown(Document):
 
 
 class Terminal(Document):
-    """A document for a terminal. Text and cells that are too long are wrapped, never cut."""
+    """A document for a terminal. What is too long is wrapped, never cut, and a row's name stays whole."""
 
     def __init__(self, width: int, color: bool) -> None:
         super().__init__()
@@ -153,9 +156,23 @@ class Terminal(Document):
         self, header: Row, rows: Sequence[Row], *, left: Collection[int] = (0,), styles: Sequence[str] = ()
     ) -> None:
         gap = 2 if self._width_of(_rich_table(header, rows, gap=2)) <= self.width else 1
+        above = self._long_names(header, rows) if gap == 1 and 0 in left else {}
         with self._console.capture() as drawn:
-            self._console.print(_rich_table(header, rows, left, styles, gap=gap))
-        self._lines += [line.rstrip() for line in drawn.get().splitlines()]
+            self._console.print(_rich_table(header, rows, left, styles, gap=gap, without_name=above))
+        names = iter(above.items())
+        for line in drawn.get().splitlines():
+            if _NAME_ABOVE in line:
+                number, name = next(names)
+                self._write_wrapped(name, styles[number] if number < len(styles) else "", "", "")
+            self._lines.append(line.replace(_NAME_ABOVE, "").rstrip())
+
+    def _long_names(self, header: Row, rows: Sequence[Row]) -> dict[int, str]:
+        """Return the first cells, by row, that have a word too long to stand beside the other cells."""
+        if self.fits(header, rows):
+            return {}
+        others = [["", *(cell[:_MAX_UNWRAPPED] for cell in row[1:])] for row in rows]
+        room = self.width - self._width_of(_rich_table(["x", *header[1:]], others, gap=1)) + 1
+        return {number: row[0] for number, row in enumerate(rows) if _longest_word(row[0]) > max(room, 8)}
 
     def _write_wrapped(self, text: str, style: str, first_indent: str, later_indent: str) -> None:
         wrapper = TextWrapper(
@@ -165,15 +182,31 @@ class Terminal(Document):
         self._lines += map(paint.render, wrapper.wrap(printable(text)))
 
 
+def _longest_word(text: str) -> int:
+    return max(map(cell_len, printable(text).split()), default=0)
+
+
 def _rich_table(
-    header: Row, rows: Sequence[Row], left: Collection[int] = (), styles: Sequence[str] = (), *, gap: int
+    header: Row,
+    rows: Sequence[Row],
+    left: Collection[int] = (),
+    styles: Sequence[str] = (),
+    *,
+    gap: int,
+    without_name: Collection[int] = (),
 ) -> Table:
+    """Build a table. The rows in `without_name` have a mark in place of their first cell."""
+    cells = [list(map(printable, row)) for row in rows]
+    for number in without_name:
+        cells[number][0] = _NAME_ABOVE
+    has_names = 0 in left and not any(" " in row[0] for row in cells)
     table = Table(box=None, padding=(0, 0, 0, gap), pad_edge=False, header_style="dim")
     for index, name in enumerate(header):
         two_lines = Text("\n".join(printable(name).rsplit(" ", 1)))
-        table.add_column(two_lines, justify="left" if index in left else "right", overflow="fold")
-    for row, style in zip_longest(rows, styles):
-        table.add_row(*(Text(printable(cell)) for cell in row), style=_STYLES.get(style))
+        justify: JustifyMethod = "left" if index in left else "right"
+        table.add_column(two_lines, justify=justify, overflow="fold", no_wrap=has_names and index == 0)
+    for row, style in zip_longest(cells, styles):
+        table.add_row(*map(Text, row), style=_STYLES.get(style))
     return table
 
 
