@@ -13,10 +13,33 @@ from opvary.cli import main
 from opvary.data.reason import make_reason
 from opvary.data.result import Result
 from opvary.programs.impact.answer import Agreement, Answer, InputComparison, Layer
+from opvary.programs.impact.page import impact_html
 from opvary.programs.impact.plans import Cost
-from opvary.programs.impact.report import PAGE_FILE, impact_html
+from opvary.programs.impact.report import PAGE_FILE
+from opvary.programs.live.answer import live_answer
+from opvary.programs.live.conclusion import CheckedCalls, Conclusion
+from opvary.programs.live.page import write_check_page
+from opvary.programs.live.suspects import Finding
+from opvary.programs.live.trace import Comparison, Culprit, LiveCall, LiveTensor, Producer, Trace
 
 _VISITS = itertools.count()
+# Without an emulated GPU, and without a new frame host for each document, a visit takes under half the time.
+BROWSER_FLAGS = [
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+    "--disable-features=RenderDocument,PaintHolding",
+]
+SETUP = {"started": "2026-03-02T02:00:00+00:00", "options": {"seed": 7, "dtype": "bfloat16"}}
+PORT = """\
+def block(x, weights):
+    token = "a secret"
+    hidden = ttnn.matmul(
+        x, weights["<b>up</b>"]
+    )
+    return ttnn.gelu(hidden)  # </pre><img src=x>
+
+out = block(x, weights)
+"""
 PLANTED = """
 import os
 
@@ -102,7 +125,7 @@ def night(tmp_path_factory, odd):
     gone = [case(600 + n, models=["gone"]) for n in range(5)]
     info = {"started": "2026-03-01T02:00:00+00:00", "kernel_files": {"product.py": "a"}}
     old = stored(folder / "old", [*rest, standing, *before, *gone], **info)
-    info = {"started": "2026-03-02T02:00:00+00:00", "kernel_files": {"product.py": "b"}}
+    info = {**SETUP, "kernel_files": {"product.py": "b"}}
     new = stored(folder / "new", [*rest, standing, *failures], **info)
     ids = [result.id for result in failures[:10]]
     heat = {"caption": odd, "tiles": [[0.1, None, 100]], "case": ids[3]}
@@ -125,31 +148,75 @@ def swept(tmp_path_factory, odd):
 
 
 @pytest.fixture(scope="session")
-def studied(tmp_path_factory):
-    """The page of `opvary impact` for 12 layers, of which the eighth is wrong."""
-    layers = [
-        Layer(
-            name=f"model.layers.{n}.self_attn.q_proj:mm",
-            op="aten.mm.default",
-            phase=None,
-            calls=1,
-            outcome="wrong" if n == 7 else "pass",
-            message="gain 1.3" if n == 7 else "",
-            saved="run/saved/mm.json" if n == 7 else None,
-            rel_l2=0.3 if n == 7 else 0.002,
-            accumulated=0.002 * (n + 1) + 0.3 * (n >= 7),
-            accumulated_in_bfloat16=0.001 * (n + 1),
-        )
-        for n in range(12)
+def large_sweep(tmp_path_factory):
+    """A grid that needs scrolling both ways, with every kind of cell at every depth."""
+    folder = tmp_path_factory.mktemp("large_sweep")
+    outcomes = ("pass", "imprecise", "wrong", "no_kernel")
+    results = grid(lambda m, k, n: (outcomes[k // 5], 1e-5 * m**3 * n), M=range(1, 13), K=range(16), N=[1, 2])
+    run = stored(folder, results, **SETUP)
+    assert main(["sweep", run, "--rows", "N,M", "--columns", "K"]) == 1
+    return folder
+
+
+@pytest.fixture(scope="session")
+def troubled(tmp_path_factory):
+    """A run with a huge error and two faults that need a context, after one whose kernels were elsewhere."""
+    folder = tmp_path_factory.mktemp("troubled")
+    element = {"index": [0, 0], "got": 3e36, "expected": 1.0, "error": 3e36}
+    huge = [make_reason("worst", budget=0.05, **element), make_reason("gain", gain=2e33, budget=0.01)]
+    padding = [make_reason("dirty_padding", name="self", value="nan"), make_reason("gross")]
+    earlier = [make_reason("earlier_call", call="ttnn.exp"), make_reason("gross")]
+    results = [
+        case(1, "wrong", reasons=huge, worst=element, gain=2e33, rel_l2=2e33),
+        *(case(2 + n, "wrong", reasons=padding, op="aten.sum.default") for n in range(3)),
+        case(5, "wrong", reasons=earlier, op="aten.add.Tensor"),
+        case(6, op="aten.neg.default").changed(args={"self": {"shape": [1, 32, 128], "dtype": "bfloat16"}}),
     ]
+
+    def setup(checkout, version):
+        files = {"kernel.py": version, "folder 2/kernel.py": version}
+        kernels = [f"/src/{checkout}/kernels", "/src/shared/kernels"]
+        return {"kernel_files": files, "options": {"kernels": kernels}}
+
+    old = stored(folder / "old", results, **setup("main", "a"))
+    new = stored(folder / "new", results, **setup("branch", "b"))
+    assert main(["report", new, "--against", old]) == 0
+    return folder / "new"
+
+
+@pytest.fixture(scope="session")
+def studied(tmp_path_factory, odd):
+    """The page of `opvary impact` for 12 layers in two phases. In prefill, the eighth and tenth are wrong."""
+
+    def layer(number, phase):
+        is_wrong = phase == "prefill" and number in (7, 9)
+        return Layer(
+            name=f"model.layers.{number}.self_attn.q_proj:mm" + (odd if number == 11 else ""),
+            op="aten.mm.default",
+            phase=phase,
+            calls=1,
+            outcome="wrong" if is_wrong else "pass",
+            message="gain 1.3" if is_wrong else "",
+            command="opvary run --variations run -k mm-1" if is_wrong else None,
+            rel_l2=2.1 / number if is_wrong else 0.002,
+            gain=1.3 if is_wrong else 1.0,
+            accumulated=0.002 * (number + 1) + 0.3 * (phase == "prefill" and number >= 7),
+            accumulated_in_bfloat16=0.001 * (number + 1),
+            share=4.2 / number - 0.09 if is_wrong else 0.005,
+        )
+
+    layers = [layer(number, phase) for phase in ("prefill", "decode") for number in range(12)]
     metrics = {"pcc": 0.95, "rel_l2": 0.32, "top1_agrees": False}
+    texts = {"expected_text": " Paris, on the Seine.", "text": f" Paris, {odd}", "tokens": 6}
+    bfloat16 = Agreement(pcc=0.9999, rel_l2=0.012)
     answer = Answer(
+        summary="net on sim: the answer changes, with a PCC of 0.950000.",
         model="net",
         target="sim",
         verified=True,
         **metrics,
-        inputs=[InputComparison(name="cat.png", **metrics, bfloat16=Agreement(pcc=0.9999, rel_l2=0.012))],
-        calls=12,
+        inputs=[InputComparison(name="The capital of France is", **metrics, **texts, bfloat16=bfloat16)],
+        calls=24,
         host_calls=[],
         first_failing=layers[7].name,
         ranking=[],
@@ -159,8 +226,59 @@ def studied(tmp_path_factory):
         layers=layers,
     )
     folder = tmp_path_factory.mktemp("studied")
-    (folder / PAGE_FILE).write_text(impact_html(answer, run_of([])))
+    (folder / PAGE_FILE).write_text(impact_html(answer, run_of([], **SETUP).info))
     return folder
+
+
+def write_checked(folder, length, blamed=None):
+    """Write the page of a program that calls matmul and gelu in turn, and departs at the call `blamed`."""
+    file = str(folder / "port.py")
+    (folder / "port.py").write_text(PORT)
+
+    def live_call(index):
+        op, line = ("ttnn.gelu", 6) if index % 2 else ("ttnn.matmul", 3)
+        source = LiveTensor("input_tensor", (32, 64), "bfloat16", producer=Producer(index - 1, 0))
+        verdict = {"outcome": "pass", "rel_l2": 0.001 * (index % 5), "callers": ((file, 8),)}
+        output = LiveTensor("output 0", (32, 64), "bfloat16")
+        return LiveCall(index, op, file, line, "compute", (source,), (output,), **verdict)
+
+    calls = {index: live_call(index) for index in range(length)}
+    origin = {"module": "mlp.act", "reference_op": "aten.silu", "explained": 0.004}
+    errors = [
+        {"call": index, "error": 0.35 if index == blamed else 0.004, "matches": index != blamed, **origin}
+        for index in range(1, blamed + 1 if blamed else length, 2)
+    ]
+    fields, culprit = {"errors": errors}, None
+    if blamed:
+        culprit = Culprit("diverges", calls[blamed], "its output departs. Likely cause: gelu, not silu")
+    else:
+        line = {"file": file, "line": 3, "op": "ttnn.matmul", "calls": 6}
+        fields["accuracy"] = [line | {"share": 0.8, "advice": "passes with --fp32-accumulate"}]
+    conclusion = Conclusion(
+        Trace(folder, calls, True),
+        Comparison(culprit, True, [], fields),
+        culprit and Finding(None, culprit),
+        [CheckedCalls(calls[0], length - 1, case(1)), CheckedCalls(calls[1], 1, None, "inside a trace")],
+    )
+    stored(folder, [case(1)], command="check", **SETUP)
+    write_check_page(live_answer("port", conclusion, "sim"), conclusion, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checked(tmp_path_factory):
+    return write_checked(tmp_path_factory.mktemp("checked"), 12, blamed=7)
+
+
+@pytest.fixture(scope="session")
+def checked_and_sound(tmp_path_factory):
+    return write_checked(tmp_path_factory.mktemp("checked_and_sound"), 12)
+
+
+@pytest.fixture
+def checked_in_part(tmp_path, monkeypatch):
+    monkeypatch.setattr("opvary.programs.live.page._MAX_CALLS", 10)
+    return write_checked(tmp_path, 100, blamed=55)
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +288,7 @@ def browser():
         pytest.skip("chromium is not on PATH")
     with (
         pytest.importorskip("playwright.sync_api").sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=path) as browser,
+        playwright.chromium.launch(executable_path=path, args=BROWSER_FLAGS) as browser,
     ):
         yield browser
 
@@ -182,14 +300,16 @@ def tab(browser):
 
 @pytest.fixture
 def visit(tab):
-    """Return a function that opens a run's page. An error in its script fails the test."""
+    """Return a function that opens a folder's page. An error in its script fails the test."""
     errors = []
 
     def note(error):
         errors.append(error)
 
-    def visit(folder, fragment="", width=1280, name="index.html"):
-        tab.set_viewport_size({"width": width, "height": 800})
+    def visit(folder, fragment="", width=1280):
+        name = next(name for name in ("check.html", "impact.html", "index.html") if (folder / name).exists())
+        if tab.viewport_size != {"width": width, "height": 800}:
+            tab.set_viewport_size({"width": width, "height": 800})
         # A new query string loads a fresh document, which is cheaper than a new tab.
         tab.goto(f"{(folder / name).as_uri()}?{next(_VISITS)}#{fragment}")
         return tab

@@ -1,10 +1,8 @@
-"""The page in a real browser, by pointer and keyboard."""
+"""The pages in a real browser, by pointer and keyboard."""
 
-import os
+import re
+import shlex
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 from urllib.parse import parse_qsl, urlencode
 
 import pytest
@@ -13,7 +11,7 @@ from stored_runs import case, stored
 
 from opvary.cli import main
 from opvary.data.reason import make_reason
-from opvary.data.result import FAILING
+from opvary.data.result import FAILING, Result
 
 LEAST_CONTRAST = """() => {
   const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
@@ -149,7 +147,7 @@ def test_sorting_and_paging_keep_the_filters_and_the_open_case(visit, night):
 
 @pytest.mark.parametrize(
     ("link", "count"),
-    [("nav >> text=Variations", 140), ("#triage dd a", 10), ("#changes .name a", 13), ("#by-model a", 1)],
+    [("nav >> text=Variations", 140), ("#triage dd a", 10), ("#changes .name a", 2), ("#by-model a", 1)],
 )
 def test_the_focus_follows_a_link(visit, night, link, count):
     page = visit(night)
@@ -174,7 +172,7 @@ def test_the_focus_stays_on_what_was_pressed(visit, recorded):
 
 
 @pytest.mark.parametrize("width", [390, 640, 1181])
-@pytest.mark.parametrize("run", ["night", "recorded", "planted"])
+@pytest.mark.parametrize("run", ["night", "recorded", "troubled"])
 def test_a_narrow_window_needs_no_sideways_scrolling(visit, request, run, width):
     page = visit(request.getfixturevalue(run), width=width)
     page.click("#cases .case >> nth=0")
@@ -300,20 +298,25 @@ def test_a_sweeps_heat_map_folds_an_axis_and_leads_to_the_worst_case(visit, swep
 
 @pytest.mark.parametrize("width", [390, 640, 1181])
 def test_the_plot_of_layers_can_be_read_at_any_width(visit, studied, width):
-    page = visit(studied, width=width, name="impact.html")
+    page = visit(studied, width=width)
     assert page.evaluate(OVERFLOWING) == []
     assert page.locator(".errors text").first.bounding_box()["height"] >= 12
-    marks = page.locator(".errors path").evaluate_all(
-        "all => all.map((node) => node.getBoundingClientRect())"
+    marks = page.locator("#errors figure >> nth=0 >> .point").evaluate_all(
+        "all => all.map((node) => [+node.ariaLabel.split('.')[2], node.getBoundingClientRect()])"
     )
+    marks = [box for _, box in sorted(marks, key=lambda mark: mark[0])]
     across, down = ([mark[axis] for mark in marks] for axis in "xy")
     assert (len(marks), across, down.index(min(down))) == (12, sorted(across), 7)
     assert width / 2 < across[-1] - across[0] < width
+    labels = page.locator("#errors figure >> nth=0 >> text").evaluate_all(
+        "all => all.filter((node) => node.getBoundingClientRect().x >= 0 && node.getBBox().width).map((node) => node.textContent)"
+    )
+    assert {"2", "10", "0.01", "relative L2 error", "layers, in the order in which they ran"} <= set(labels)
 
 
 def test_the_page_of_layers_shares_the_theme(visit, night, studied):
     scheme = "document.documentElement.style.colorScheme"
-    page = visit(studied, name="impact.html")
+    page = visit(studied)
     page.click("#theme")
     chosen = page.evaluate(scheme)
     assert page.evaluate(LEAST_CONTRAST)[0] >= 4.5
@@ -341,10 +344,9 @@ def copied(page, label, within):
 
 
 def shell(command, cwd):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return subprocess.run(
-        command, shell=True, cwd=cwd, env=os.environ | {"PATH": path}, capture_output=True, text=True
-    )
+    program, *words = shlex.split(command)
+    assert program == "opvary"
+    return opvary(*words, cwd=cwd)
 
 
 def assert_fails_again(command, run, wanted, cwd):
@@ -390,7 +392,7 @@ def test_a_command_names_the_run_itself_and_the_cases_that_a_failure_needs(visit
     assert "/latest/index.html" in page.url
     command = copied(page, "Rerun", "#cases")
     assert f"--variations {tmp_path / 'first'} " in command
-    assert command.endswith(f"-k '{case(2).id} or {case(1).id}'")
+    assert command.endswith(f" -n 0 -k '{case(2).id} or {case(1).id}'")
 
 
 def test_impacts_run_offers_commands_only_for_calls_whose_tensors_it_saved(visit, tmp_path):
@@ -402,9 +404,256 @@ def test_impacts_run_offers_commands_only_for_calls_whose_tensors_it_saved(visit
 @needs("sim")
 def test_a_case_on_the_simulator_fails_again(visit, tmp_path):
     variation = call("neg", self=tensor(32, 32))
-    save_variations(tmp_path / "calls.json", [variation])
-    save_kernels(tmp_path / "kernels", "kernel('aten.neg.default')(lambda x: ttnn.relu(x))")
-    words = ["--target", "sim", "--variations", "calls.json", "--kernels", "kernels", "--report-dir", "run"]
-    assert opvary("run", *words, "--seed", 2, "--no-retry", cwd=tmp_path).returncode == 1
-    command = copied(visit(tmp_path / "run", f"case={variation.id}"), "Rerun", "#cases")
-    assert_fails_again(command, tmp_path / "run", [variation.id], tmp_path)
+    kernels = save_kernels(tmp_path / "kernels", "kernel('aten.neg.default')(lambda x: ttnn.relu(x))")
+    options = {"kernels": [str(kernels)], "seed": 2, "quick": True}
+    run = stored(tmp_path / "run", [Result.of(variation, "sim", "wrong", "gain 0")], options=options)
+    assert main(["report", run]) == 0
+    done = shell(copied(visit(tmp_path / "run", f"case={variation.id}"), "Rerun", "#cases"), tmp_path)
+    assert done.returncode == 1, done.stdout + done.stderr
+    (result,) = results_in(next((tmp_path / "reports" / "reruns").iterdir())).values()
+    assert (result.id, result.target, result.outcome) == (variation.id, "sim", "wrong")
+
+
+@pytest.mark.parametrize("run", ["night", "large_sweep", "studied", "checked"])
+def test_every_page_has_the_header_and_both_themes_and_each_link_lands_on_its_section(visit, request, run):
+    page = visit(request.getfixturevalue(run), width=390)
+    assert page.locator(".setup li:not(.versions)").all_inner_texts() == [
+        "Target sim",
+        "Chip blackhole",
+        "Date 2026-03-02 02:00 UTC",
+        "Options seed 7, dtype bfloat16",
+    ]
+    landings = page.evaluate("""() => [...document.querySelectorAll("nav a[href^='#']:not(.brand)")].map((link) => {
+      link.click();
+      const heading = document.querySelector(`${link.hash.replace("at=", "")} h2`);
+      const gap = heading.getBoundingClientRect().top - document.querySelector("nav").getBoundingClientRect().bottom;
+      return [link.text, heading === document.activeElement && gap >= 0 && gap < 30];
+    })""")
+    assert len(landings) >= 4 and [name for name, has_landed in landings if not has_landed] == []
+    for _ in range(2):
+        press(page, "#theme")
+        contrast, where = page.evaluate(LEAST_CONTRAST)
+        assert contrast >= 4.5, where
+    assert page.evaluate("[document.images.length, document.documentElement.scrollWidth]") == [0, 390]
+
+
+@pytest.mark.parametrize(("fragment", "words"), [("trend", "Trend"), ("by-op=failing", "Score by op")])
+def test_a_typed_address_lands_on_its_section(visit, night, fragment, words):
+    page = visit(night, fragment)
+    assert focused(page) == words
+    assert page.evaluate("document.activeElement.getBoundingClientRect().top") < 100
+
+
+def test_a_huge_error_is_a_short_number(visit, troubled):
+    page = visit(troubled, f"case={case(1).id}")
+    assert fact(page, "Worst element").inner_text().startswith("off by 3.0e+38% of its scale")
+    assert "gain 2.0e+33" in fact(page, "Message").inner_text()
+    assert not re.search(r"[\d,]{14}", page.inner_text("main"))
+
+
+def test_sorting_keeps_the_focus_and_the_open_case_in_view(visit, night):
+    page = visit(night, f"case={case(3).id}")
+    title = page.locator("#cases thead th", has_text="Reduction")
+    title.click(position={"x": 2, "y": 2})  # beside its button
+    assert (focused(page), fact(page, "Id").locator("code").inner_text()) == ("Reduction", case(3).id)
+    assert (
+        0 < title.bounding_box()["y"] < fact(page, "Id").bounding_box()["y"] < title.bounding_box()["y"] + 200
+    )
+
+
+def test_a_groups_filter_is_shown_and_can_be_removed(visit, night):
+    page = visit(night)
+    press(page, "#triage dd a")
+    chip = page.locator(".active-filter:visible")
+    assert (chip.inner_text(), chip.bounding_box()["y"] < 300) == ("Group: relu: gain 1.03 ×", True)
+    press(page, ".active-filter:visible")
+    assert (chip.count(), page.inner_text("#matches"), focused(page)) == (0, "140 of 140 variations", "q")
+
+
+def test_search_finds_a_shape_as_a_pytest_id_has_it(visit, troubled):
+    page, wanted = visit(troubled), case(6, op="aten.neg.default").id
+    for words in ("1x32x128", "32x128 neg", f"{wanted}-1x32x128"):
+        page.fill("#q", words)
+        assert ids(page) == [wanted]
+
+
+def test_the_worst_regression_comes_first(visit, night):
+    groups = visit(night).locator("#changes details >> nth=0 >> li:has(.name)").all_inner_texts()
+    expected = ("SIGSEGV", "all zero", "gain 1.03", "TT_FATAL")
+    assert [words in text for words, text in zip(expected, groups, strict=True)] == [True] * 4
+
+
+def test_kernel_folders_of_one_name_are_told_apart(visit, troubled):
+    paths = "shared/kernels/kernel.py, main/kernels/kernel.py → branch/kernels/kernel.py"
+    assert visit(troubled).inner_text("#changes code") == f"kernel files changed: {paths}"
+
+
+def test_context_failures_follow_the_others_with_a_line_for_each_fault(visit, troubled):
+    page = visit(troubled)
+    assert page.locator("#attention h3").all_inner_texts() == ["Failing", "Failing only in some context"]
+    alone, padding, earlier = page.locator("#attention li").all_inner_texts()
+    assert case(1).id in alone and "wrong after ttnn.exp" in earlier
+    assert "3 cases of sum" in padding and "the padding of self holds nan" in padding
+
+
+def test_ops_that_sum_rows_are_plotted_at_their_length(visit, tmp_path):
+    query, keys = tensor(1, 1, 4, 8), tensor(1, 1, 64, 8)
+    norm = {"normalized_shape": [16], "weight": None, "bias": None, "eps": 1e-5}
+    calls = {
+        256: call("_softmax", self=tensor(256, 4), dim=0, half_to_float=False),
+        16: call("native_layer_norm", input=tensor(4, 16), **norm),
+        64: call("_scaled_dot_product_flash_attention_for_cpu", query=query, key=keys, value=keys),
+    }
+    save_variations(tmp_path / "calls.json", calls.values())
+    words = ["--target=model", "--quick", "--variations=calls.json", "--report-dir=run"]
+    assert opvary("run", *words, cwd=tmp_path).returncode == 0
+    page = visit(tmp_path / "run")
+    for length, variation in calls.items():
+        mark = page.locator(f".mark[href$='{variation.id}'] path").bounding_box()
+        tick = page.locator(f".x-tick text:text-is('{length}')").bounding_box()
+        assert mark["x"] + mark["width"] / 2 == pytest.approx(tick["x"] + tick["width"] / 2, abs=2)
+
+
+def heat_map(page):
+    controls = page.locator("#sweeps select").evaluate_all("all => all.map((node) => node.value)")
+    return controls, page.inner_text("#sweeps table")
+
+
+def test_a_heat_maps_view_is_in_its_address(visit, swept):
+    page = visit(swept)
+    views = [heat_map(page)]
+    for control, value in ((1, "worst"), (0, "pcc"), (2, "across"), (1, "1")):
+        page.locator("#sweeps select").nth(control).select_option(value)
+        views.append(heat_map(page))
+    assert len({table for _, table in views}) == 5
+    press(page, "#sweeps .copy-link")
+    fragment = page.evaluate("navigator.clipboard.readText()").partition("#")[2]
+    for before in reversed(views[:-1]):
+        page.go_back()
+        assert heat_map(page) == before
+    assert heat_map(visit(swept, fragment)) == views[-1]
+
+
+def test_a_heat_map_opens_as_the_command_asked_even_after_another_report(visit, swept, tmp_path):
+    run = str(shutil.copytree(swept, tmp_path / "run"))
+    assert main(["sweep", run, "--rows", "name,K", "--show", "gain"]) == 1
+    assert main(["report", run]) == 0
+    controls, table = heat_map(visit(tmp_path / "run"))
+    assert (controls, table.split("\t")[0], table.count("1.0000")) == (
+        ["gain", "down", "down"],
+        "name · K",
+        4,
+    )
+
+
+def test_a_large_heat_map_keeps_its_labels_and_has_a_legend(visit, large_sweep):
+    page = visit(large_sweep, "at=sweeps", 800)
+    at_the_edges = page.evaluate("""() => {
+      const map = document.querySelector(".map .scroll");
+      map.scrollTo(1e5, 1e5);
+      const { left, top, right, bottom } = map.getBoundingClientRect();
+      const at = (x, y) => document.elementFromPoint(x, y).textContent;
+      return [map.scrollLeft > 0 && map.scrollTop > 0, at(left + 10, top + 10), at(right - 50, top + 10), at(left + 10, bottom - 30)];
+    }""")
+    assert at_the_edges == [True, "N · M", "K=15", "2 · 12"]
+    legend = " ".join(page.inner_text(".legend").split())
+    assert legend == "pass imprecise failing skipped Relative L2 error: 1.00e-05 3.46e-02"
+
+
+def opened(page):
+    return page.inner_text("#step-name") if page.is_visible("#step") else None
+
+
+def test_a_point_opens_its_layer_by_pointer_and_back_closes_it(visit, studied):
+    page = visit(studied, "at=errors")
+    box = page.locator(".point[href*='layers.9.'][href$=prefill]").bounding_box()
+    page.mouse.click(box["x"] + 14, box["y"] + 4)  # near enough
+    assert opened(page) == "model.layers.9.self_attn.q_proj:mm (prefill)"
+    address = page.url.partition("#")[2]
+    page.go_back()
+    assert opened(page) is None
+    assert opened(visit(studied, address)) == "model.layers.9.self_attn.q_proj:mm (prefill)"
+
+
+def test_the_keyboard_walks_along_a_plot(visit, studied, odd):
+    page = visit(studied, "at=errors")
+    for key in ("Tab", "ArrowRight", "ArrowRight", "Enter"):
+        page.keyboard.press(key)
+    assert (opened(page), focused(page)) == ("model.layers.2.self_attn.q_proj:mm (prefill)", "step-name")
+    page.keyboard.press("ArrowLeft")
+    assert opened(page).startswith("model.layers.1.")
+    page.keyboard.press("Escape")
+    assert opened(page) is None and "layers.1." in page.evaluate("document.activeElement.ariaLabel")
+    page.fill("#q", "img decode")
+    page.click("#steps tbody tr:visible .tag")
+    assert opened(page).endswith(f"{odd} (decode)") and page.evaluate("document.images.length") == 0
+
+
+def test_the_ranking_comes_first_and_the_plots_share_an_axis(visit, studied):
+    page = visit(studied)
+    assert page.get_attribute("main section", "id") == "ranking"
+    assert "A layer's share is" in page.inner_text("#ranking")
+    assert page.locator("#ranking .share").all_inner_texts()[:3] == ["51.5%", "38.2%", "1.0%"]
+    prefill, decode = (plot.locator(".y-tick").all_text_contents() for plot in page.locator("figure").all())
+    assert prefill == decode == ["0.001", "0.01", "0.1", "1"]
+
+
+def test_every_failing_layer_has_its_command(visit, studied):
+    page = visit(studied)
+    for rank in (0, 1):
+        press(page, f"#ranking a >> nth={rank}")
+        assert copied(page, "Rerun", "#step") == "opvary run --variations run -k mm-1"
+    assert fact(page, "Tensors", "#step").inner_text().startswith("those of model.layers.7.")
+
+
+def test_the_generated_texts_stand_side_by_side(visit, studied, odd):
+    texts = visit(studied).locator(".generated")
+    assert texts.all_text_contents() == [" Paris, on the Seine.", f" Paris, {odd}"]
+    assert texts.locator("mark").all_text_contents() == ["on the Seine.", odd]
+    assert texts.first.bounding_box()["y"] == texts.last.bounding_box()["y"]
+
+
+def test_a_checked_program_starts_with_its_culprit_and_its_line(visit, checked):
+    page = visit(checked)
+    assert re.fullmatch(r"port is spoiled by ttnn.gelu at \S*port.py:6 \(diverges\).", page.inner_text("h1"))
+    assert page.inner_text("#culprit .here") == "return ttnn.gelu(hidden)  # </pre><img src=x>"
+    assert "Likely cause: gelu, not silu" in page.inner_text("#culprit")
+    assert "inside a trace" in page.inner_text("#coverage")
+    assert "a secret" not in (checked / "check.html").read_text()
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_each_point_of_a_program_opens_its_call_and_its_source(visit, checked, width):
+    page = visit(checked, width=width)
+    heights = dict(
+        page.locator(".point").evaluate_all(
+            "all => all.map((node) => [node.getBoundingClientRect().y, node.getAttribute('href')])"
+        )
+    )
+    assert (page.locator(".point").count(), heights[min(heights)]) == (12 + 4, "#call=7")
+    page.click(".point[href='#call=4']")
+    assert (view(page), opened(page).split()[0]) == ({"call": "4"}, "ttnn.matmul")
+    statement, caller = page.locator("#step pre").all_inner_texts()
+    assert statement.splitlines() == ["hidden = ttnn.matmul(", '    x, weights["<b>up</b>"]', ")"]
+    assert caller == "out = block(x, weights)"
+    assert "bfloat16[32, 64], from ttnn.gelu" in fact(page, "Inputs", "#step").inner_text()
+    assert page.locator(".point.chosen").bounding_box()["y"] < page.locator("#step").bounding_box()["y"]
+    assert page.evaluate(OVERFLOWING) == []
+    assert page.evaluate(LEAST_CONTRAST)[0] >= 4.5
+
+
+def test_a_sound_program_ranks_its_lines(visit, checked_and_sound):
+    page = visit(checked_and_sound)
+    assert "passes with --fp32-accumulate" in page.inner_text("#ranking")
+    press(page, "#ranking a")
+    assert (view(page), page.locator("#culprit").count()) == ({"call": "4"}, 0)
+
+
+def test_a_long_program_keeps_its_culprit_and_says_what_is_left_out(visit, checked_in_part):
+    page = visit(checked_in_part, "call=0")
+    assert page.inner_text("#step .notice") == "This page has no call “0”."
+    assert page.inner_text("#calls .notice").startswith("90 calls left out")
+    assert (page.inner_text("#matches"), page.get_attribute("#steps tr:has(.bad)", "data-key")) == (
+        "10 of 10 calls",
+        "55",
+    )

@@ -50,7 +50,7 @@ def test_nothing_is_rounded_up_to_perfect():
 @pytest.mark.parametrize(
     ("run", "words"),
     [
-        (run_of([case(1)], "model"), "Score on model (blackhole, predicted)"),
+        (run_of([case(1)], "model"), "model (blackhole, predicted)"),
         (run_of([case(1, "accepted")], "dry"), "No values were computed"),
         (run_of([case(1)], finished=False, planned=9), "unfinished: 1 of 9"),
         (run_of([], finished=False, planned=None), "unfinished"),
@@ -71,6 +71,18 @@ def test_eighty_columns_cut_nothing():
     assert "…" not in text
     assert results[0].id in "".join(line.split()[0] for line in text.splitlines() if line.strip())
     assert "\x1b" not in text
+
+
+@pytest.mark.parametrize("width", [40, 60, 80, 100])
+@pytest.mark.parametrize("verbosity", [0, 1])
+def test_a_table_keeps_names_whole(width, verbosity):
+    ops = ["ttnn.experimental.rotary_embedding", "ttnn.exp", LONG_OP]
+    results = [case(number, op=op) for number, op in enumerate(ops)]
+    lines = terminal_summary(run_of(results), width, False, verbosity).splitlines()
+    assert {*ops, *(result.id for result in results * verbosity)} <= {
+        line.split()[0] for line in lines if line
+    }
+    assert all(cell_len(line) <= width or " " not in line for line in lines)
 
 
 def test_a_large_run_stays_short():

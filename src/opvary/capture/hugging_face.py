@@ -87,10 +87,13 @@ def from_hugging_face(request: ModelRequest) -> CallableModel:
             keywords["decoder_input_ids"] = torch.tensor([[config.decoder_start_token_id]])
         return (), keywords | ({"use_cache": True} if "use_cache" in parameters else {})
 
+    def text_of(tokens: list[int]) -> str | None:
+        has_preprocessor = load_preprocessor.cache_info().currsize > 0
+        return load_preprocessor("AutoTokenizer").decode(tokens) if has_preprocessor else None
+
     def name_of(index: int) -> str | None:
         if model.get_output_embeddings() is not None:
-            has_preprocessor = load_preprocessor.cache_info().currsize > 0
-            return load_preprocessor("AutoTokenizer").decode([index]) if has_preprocessor else None
+            return text_of([index])
         return config.id2label.get(index) if "Classification" in model_class.__name__ else None
 
     needed = default_shapes.keys() - {"decoder_input_ids"}
@@ -103,6 +106,7 @@ def from_hugging_face(request: ModelRequest) -> CallableModel:
         from_image=partial(preprocess, "AutoImageProcessor") if needed == {"pixel_values"} else None,
         from_text=partial(preprocess, "AutoTokenizer") if needed == {"input_ids"} else None,
         name_of=name_of,
+        text_of=text_of,
     )
 
 

@@ -69,6 +69,7 @@ class CallableModel:
     from_image: Callable[[Any], Arguments] | None = None
     from_text: Callable[[str], Arguments] | None = None
     name_of: Callable[[int], str | None] = lambda _: None  # the text of a class or token index
+    text_of: Callable[[list[int]], str | None] = lambda _: None  # the text of generated tokens
 
 
 def import_library(name: str, extra: str) -> Any:

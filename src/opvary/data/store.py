@@ -35,6 +35,7 @@ INFO_FILE = "run.json"
 SAVED_FOLDER = "saved"  # the tensors of its failing cases, where those come from files
 EVIDENCE_FOLDER = "evidence"  # the worker's log and files for each crash or hang
 COMPARISON_FILE = "comparison.json"  # the changes and the trend that its page shows
+SWEEP_VIEW_FILE = "sweep-view.json"  # the axes and the metric that its heat maps open with
 SCORE = FileKind.starting("the score of a run", "# Score on")
 PAGE = FileKind.starting("a page of a run", r"(?s)<!doctype html>.{0,4096}?opvary</title>")
 # These describe a run's results, so they are removed when the results are replaced.
@@ -44,9 +45,13 @@ REPORT_FILES = {
     "impact.html": FileKind.starting(
         "a page of `opvary impact`", r"(?s)<!doctype html>.{0,4096}?opvary impact</title>"
     ),
+    "check.html": FileKind.starting(
+        "a page of `opvary check`", r"(?s)<!doctype html>.{0,4096}?opvary check</title>"
+    ),
     "impact.json": FileKind.json_object("an answer of `opvary impact`", "model", "layers"),
     "triage.json": FileKind.starting("the triage of a run", r'\{\s*"(groups|format)"'),
     COMPARISON_FILE: FileKind.json_object("a comparison of runs", "headline", "trend"),
+    SWEEP_VIEW_FILE: FileKind.json_object("a view of a sweep", "rows", "columns", "show"),
 }
 _MANIFEST_FILE = ".opvary-files.json"  # a hash of each further file that opvary wrote there
 RESUMABLE = ("run", "sweep")  # the commands that have --resume

@@ -13,6 +13,7 @@ from opvary.words import count, percent, setting_text, shortened
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
 NO_CORRELATION = "undefined"  # the PCC of a wrong output that has none, which is worse than any number
 _MAX_DETAIL, _MAX_MEMORY = 60, 300
+_TARGET_NOTES = {"model": "predicted", "dry": "no values computed"}
 _CAVEATS = {
     "model": "All metrics are predicted by opvary's arithmetic model; none was measured on ttnn.",
     "dry": "No values were computed on dry: accepted means that ttnn took the call, not that it is right.",
@@ -109,16 +110,17 @@ def arguments_text(result: Result) -> str:
     )
 
 
+def tensor_shapes(result: Result) -> list[Any]:
+    """Return the shapes of a case's tensors."""
+    items = (
+        item for value in result.args.values() for item in (value if isinstance(value, list) else [value])
+    )
+    return [item.get("shape") for item in items if isinstance(item, dict) and "type" not in item]
+
+
 def shapes_text(result: Result) -> str:
     """Format only the shapes of a case's tensors, for narrow columns."""
-    items = [
-        item for value in result.args.values() for item in (value if isinstance(value, list) else [value])
-    ]
-    shapes = [
-        str(item.get("shape")).replace(" ", "")
-        for item in items
-        if isinstance(item, dict) and "type" not in item
-    ]
+    shapes = [str(shape).replace(" ", "") for shape in tensor_shapes(result)]
     return " ".join(shapes[:4]) + (f" and {len(shapes) - 4} more" if len(shapes) > 4 else "")
 
 
@@ -142,7 +144,7 @@ def _value_text(value: Any) -> str:
 
 def target_text(info: RunInfo) -> str:
     """Format a run's target, as in `sim (blackhole)` or `model (blackhole, predicted)`."""
-    details = [info.chip, {"model": "predicted", "dry": "no values computed"}.get(info.target)]
+    details = [info.chip, _TARGET_NOTES.get(info.target)]
     details_text = ", ".join(filter(None, details))
     return f"{info.target} ({details_text})" if details_text else info.target
 
@@ -173,9 +175,8 @@ def caveats(run: Run) -> list[str]:
     return lines + run.coverage_notes()
 
 
-def versions_and_options(run: Run, *, with_options: bool = True) -> list[str]:
-    """Return a line for the versions, and one for the options, that the run was made with."""
-    info = run.info
+def setup_facts(info: RunInfo) -> dict[str, str]:
+    """Return what a run was made with and when, by label, as far as it recorded that."""
     versions = ", ".join(f"{name} {version}" for name, version in info.versions.items() if version)
     options = ", ".join(
         name if value is True else f"{name} {setting_text(value)}"
@@ -184,8 +185,22 @@ def versions_and_options(run: Run, *, with_options: bool = True) -> list[str]:
         and value not in (None, "", [], {})
         and (name, value) not in (("arch", info.chip), ("repeat", 1))
     )
-    lines = {"Versions": versions, "Options": options if with_options else ""}
-    return [f"{label}: {text}" for label, text in lines.items() if text]
+    facts = {
+        "Target": f"{info.target} ({_TARGET_NOTES[info.target]})"
+        if info.target in _TARGET_NOTES
+        else info.target,
+        "Chip": info.chip,
+        "Date": date_text(info),
+        "Versions": versions,
+        "Options": options,
+    }
+    return {label: text for label, text in facts.items() if text}
+
+
+def versions_and_options(run: Run, *, with_options: bool = True) -> list[str]:
+    """Return a line for the versions, and one for the options, that the run was made with."""
+    labels = ("Versions", "Options") if with_options else ("Versions",)
+    return [f"{label}: {text}" for label, text in setup_facts(run.info).items() if label in labels]
 
 
 def outcome_counts_text(run: Run) -> str:

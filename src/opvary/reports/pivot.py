@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
+from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from opvary.data.messages import pcc_text
 from opvary.data.result import FAILING, Result
-from opvary.data.store import Run
+from opvary.data.store import REPORT_FILES, SWEEP_VIEW_FILE, Run
 from opvary.data.tensor import InvalidVariation
 from opvary.data.variation import GridPoint, label_text, point_text
 from opvary.errors import UserError
+from opvary.files import Output, read_text
 from opvary.groups import group_by
 from opvary.reports import formatting
 from opvary.reports.layout import Terminal
@@ -44,6 +48,27 @@ METRICS = {
     "pcc": Metric("PCC", attrgetter("pcc"), pcc_text, lambda pcc: math.sqrt(2 * abs(1 - pcc))),
     "gain": Metric("Gain", attrgetter("gain"), formatting.gain_text, lambda gain: abs(gain - 1)),
 }
+
+
+class SweepView(msgspec.Struct):
+    """The axes and the metric that were asked for. The run stores them, and its page opens with them."""
+
+    rows: list[str] = []
+    columns: list[str] = []
+    show: Literal["rel_l2", "pcc", "gain"] = "rel_l2"
+
+    def save(self, folder: Path) -> None:
+        Output(folder / SWEEP_VIEW_FILE, REPORT_FILES[SWEEP_VIEW_FILE]).write(msgspec.json.encode(self))
+
+
+def load_sweep_view(folder: Path) -> SweepView | None:
+    path = folder / SWEEP_VIEW_FILE
+    if not path.is_file():
+        return None
+    try:
+        return msgspec.json.decode(read_text(path), type=SweepView)
+    except msgspec.DecodeError as error:
+        raise UserError(f"{path}: {error}; remove the file") from None
 
 
 def _severity(result: Result) -> int:
@@ -257,9 +282,9 @@ def _write_causes(out: Terminal, pivot: Pivot) -> None:
         out.item(f"{first.result.id}: {formatting.first_line(first.result.message, 300)}", depth=1)
 
 
-def map_data(pivot: Pivot, run: Run) -> dict[str, Any]:
+def map_data(pivot: Pivot, run: Run, view: SweepView) -> dict[str, Any]:
     """Return the data from which the page's script draws a heat map."""
-    rows, columns = pivot.layout()
+    rows, columns = pivot.layout(view.rows, view.columns)
 
     def case_json(case: PivotCase) -> list[Any]:
         errors = [
@@ -274,6 +299,7 @@ def map_data(pivot: Pivot, run: Run) -> dict[str, Any]:
         "axes": [[axis, values] for axis, values in pivot.axes.items()],
         "rows": rows,
         "columns": columns,
-        "metrics": [metric.title for metric in METRICS.values()],
+        "show": view.show,
+        "metrics": {name: metric.title for name, metric in METRICS.items()},
         "cases": list(map(case_json, pivot.cases)),
     }

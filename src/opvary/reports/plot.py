@@ -4,17 +4,18 @@ Positions are percentages of the plot area, so a chart fits any window while its
 come from the classes `good`, `warn`, `bad`, `info`, `skip` and `soft`, which a page's theme defines.
 """
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from xml.etree import ElementTree
 
 from markupsafe import Markup
 
 _HEIGHT = 250  # of the plot area, in pixels; the labels lie in the margins around it
-_TOP, _RIGHT, _BOTTOM, _LEFT = 16, 34, 44, 58
+_TOP, _RIGHT, _BOTTOM, _LEFT = 20, 24, 44, 66
 _FILE_WIDTH = 900
 _FILE_STYLE = ".bad{color:#d1242f}.warn{color:#875000}.good{color:#07694f}.info{color:#1f6feb}"
 # Shapes differ as well as colours, for readers who cannot tell the colours apart.
@@ -22,7 +23,9 @@ _MARKERS = {
     "good": "m-3.5 0a3.5 3.5 0 1 0 7 0a3.5 3.5 0 1 0 -7 0",
     "warn": "m0 -5l5 9h-10z",
     "bad": "m-4 -4h8v8h-8z",
+    "info": "m0 -4.5l4.5 4.5l-4.5 4.5l-4.5 -4.5z",
 }
+_MAX_COUNTING_TICKS = 6  # as many as fit a phone
 _MARKER_LEGEND = (("good", "● pass"), ("warn", "▲ imprecise"), ("bad", "■ failing"))
 
 
@@ -54,9 +57,24 @@ class Axis:
         """Return an axis for the indices of a sequence."""
         return cls(-0.5, length - 0.5, ticks)
 
+    @classmethod
+    def counting(cls, first: int, last: int, label: str) -> "Axis":
+        """Return an axis for the whole numbers from `first` to `last`, with ticks at round ones."""
+        steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+        step = next(step for step in steps if last - first < step * _MAX_COUNTING_TICKS)
+        ticks = {tick: f"{tick:,}" for tick in range(first + -first % step, last + 1, step)}
+        margin = max(0.5, (last - first) / 100)
+        return cls(first - margin, last + margin, ticks, label=label)
+
+    def with_zero(self) -> "Axis":
+        """Return this logarithmic axis with one more tick at the bottom, where zero is drawn."""
+        return replace(self, low=self.low - 1, ticks={self.low - 1: "0", **self.ticks})
+
     def percent(self, value: float) -> float:
         """Return how far along the axis a value lies. One beyond its ends lies at the edge."""
-        return self.tick_percent(math.log(value, self.base) if self.base else value)
+        if not self.base:
+            return self.tick_percent(value)
+        return self.tick_percent(math.log(value, self.base)) if value > 0 else 0
 
     def tick_percent(self, tick: float) -> float:
         return 100 * min(max((tick - self.low) / (self.high - self.low), 0), 1)
@@ -76,8 +94,12 @@ def _add(parent: ElementTree.Element, tag: str, text: str = "", **attributes: ob
     return element
 
 
+# The y values by their x, or those for x = 0, 1, 2...
+Series = Mapping[int, float | None] | Iterable[float | None]
+
+
 class Chart:
-    """Two axes, and the lines, bars and markers on them. A series gives the y values for x = 0, 1, 2..."""
+    """Two axes, and the lines, bars and markers on them."""
 
     def __init__(self, title: str, *, x: Axis, y: Axis) -> None:
         self.title, self._x, self._y = title, x, y
@@ -86,6 +108,8 @@ class Chart:
         self._svg = ElementTree.Element("svg", attributes, height=str(_HEIGHT), overflow="visible")
         self._draw_axes()
         self._area = _add(self._svg, "svg", viewBox="0 0 100 100", preserveAspectRatio="none")
+        # Markers overlap, so the worse ones lie on top.
+        self._layers = {tone: _add(self._svg, "g") for tone in ("good", "info", "warn", "bad")}
 
     def _draw_axes(self) -> None:
         grid = {"stroke": "currentColor", "opacity": 0.2, "shape_rendering": "crispEdges"}
@@ -103,16 +127,21 @@ class Chart:
             _add(
                 self._svg, "text", self._x.label, class_="soft", x="50%", y=_HEIGHT + 37, text_anchor="middle"
             )
+        if self._y.label:
+            place = {"transform": "rotate(-90)", "x": -_HEIGHT // 2, "y": 12 - _LEFT}
+            _add(self._svg, "text", self._y.label, class_="soft", text_anchor="middle", **place)
 
-    def _points(self, series: Iterable[float | None]) -> list[tuple[float, float]]:
+    def _points(self, series: Series) -> list[tuple[float, float]]:
         """Return the positions of the values that a logarithmic axis can show."""
-        shown = [(index, value) for index, value in enumerate(series) if value is not None and value > 0]
+        pairs = series.items() if isinstance(series, Mapping) else enumerate(series)
+        shown = [(x, value) for x, value in pairs if value is not None and value > 0]
         return [(round(self._x.percent(x), 2), round(100 - self._y.percent(y), 2)) for x, y in shown]
 
     def add_line(
-        self, label: str, series: Iterable[float | None], tone: str, *, dashed: bool = False
+        self, label: str, series: Series, tone: str, *, dashed: bool = False, has_markers: bool = False
     ) -> None:
-        self._line_legend.append((tone, f"{'┅' if dashed else '━'} {label}"))
+        """Draw a line. With `has_markers` its legend shows a diamond, and the caller adds the markers."""
+        self._line_legend.append((tone, f"{'┅' if dashed else '━'}{'◆' * has_markers} {label}"))
         _add(
             self._area,
             "polyline",
@@ -126,16 +155,27 @@ class Chart:
             vector_effect="non-scaling-stroke",
         )
 
-    def add_bars(self, series: Iterable[float | None], tone: str) -> None:
+    def add_bars(self, series: Series, tone: str) -> None:
         width = round(100 / (self._x.high - self._x.low), 3)
         bars = (f"M{x - width / 2:.2f} 100V{y}h{width}V100z" for x, y in self._points(series))
         _add(self._area, "path", class_=tone, d="".join(bars), fill="currentColor")
 
-    def add_marker(self, x: float, y: float, tone: str, tooltip: str) -> None:
+    def add_rule(self, x: float, label: str, tone: str) -> None:
+        """Draw a vertical line with a label above it."""
+        rule = _add(self._svg, "svg", class_=tone, x=f"{self._x.percent(x):.2f}%", overflow="visible")
+        _add(rule, "line", y2="100%", stroke="currentColor", stroke_dasharray="3 3", pointer_events="none")
+        _add(rule, "text", label, y=-9, text_anchor="middle")
+
+    def add_marker(self, x: float, y: float, tone: str, tooltip: str, link: str = "") -> None:
+        """Draw a marker. A page's script decides which of the markers with a link Tab stops at."""
         position = {"x": f"{self._x.percent(x):.2f}%", "y": f"{100 - self._y.percent(y):.2f}%"}
-        anchor = _add(self._svg, "svg", "", width=1, height=1, overflow="visible", **position)
+        layer = self._layers.get(tone, self._layers["good"])
+        parent = _add(layer, "svg", "", width=1, height=1, overflow="visible", **position)
+        if link:
+            self._svg.set("role", "group")
+            parent = _add(parent, "a", class_="point", href=link, tabindex=-1, aria_label=tooltip)
         shape = _MARKERS.get(tone, _MARKERS["good"])
-        _add(_add(anchor, "path", class_=tone, d=shape, fill="currentColor", opacity=0.8), "title", tooltip)
+        _add(_add(parent, "path", class_=tone, d=shape, fill="currentColor", opacity=0.8), "title", tooltip)
 
     def legend_html(self) -> Markup:
         entries = (*self._line_legend, *_MARKER_LEGEND)

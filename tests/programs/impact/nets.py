@@ -132,3 +132,7 @@ def token_ids():
     embedding = nn.Embedding(41000, 2)
     model = Lambda(lambda ids: (embedding(ids.view(2, 2)), ids * 1.0))
     return model, torch.tensor([40961, 40962, 40963, 40964])
+
+
+def preallocating():
+    return Lambda(lambda x: torch.empty(8, 8).copy_(x)), _seeded(8, 8)

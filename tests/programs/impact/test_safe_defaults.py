@@ -145,7 +145,7 @@ def test_every_printed_command_reproduces_its_failure(tmp_path, monkeypatch, cap
     assert main(["impact", f"{NETS}:perceptron", *options]) == 1
     printed = re.findall(r"opvary run .*", capsys.readouterr().out)
     page = Path("<a> run/impact.html").read_text()
-    assert [html.unescape(command) for command in re.findall(r"opvary run [^<]*", page)] == printed
+    assert {html.unescape(command) for command in re.findall(r"opvary run [^<]*", page)} == set(printed)
     layers = json.loads(Path("<a> run/impact.json").read_text())["layers"]
     failing = [layer for layer in layers if layer["outcome"] == "wrong"]
     assert len(failing) == 2

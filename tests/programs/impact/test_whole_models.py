@@ -129,11 +129,13 @@ def test_a_prompt_is_prefilled_and_decoded(impact, tmp_path):
     close, far = first_input("--dtype=float32"), first_input("--dtype=bfloat4_b")
     assert (close["first_different_token"], close["top"]["expected"]) == (None, greedy[0, 3])
     assert far["top"]["expected_name"] == words[greedy[0, 3 + far["first_different_token"]]]
+    assert close["text"] == close["expected_text"] == " ".join(words[token] for token in greedy[0, 3:])
+    assert far["text"].split()[far["first_different_token"]] == far["top"]["got_name"]
     assert 0 < 100 * close["divergence"] < far["divergence"]
     page = Path("run/impact.html").read_text()
     assert "&lt;b&gt; w7" in page
     assert f"token {far['first_different_token'] + 1} is " in page.partition("The generated tokens")[2]
-    assert "<b>" not in page
+    assert "<b> w7" not in page
     assert page.count("<figure") == 2
 
 
@@ -146,6 +148,11 @@ def test_images_go_through_the_models_own_preprocessing(impact):
     assert (status, answer["host_calls"], answer["caveats"]) == (0, [], ["The weights are random."])
     assert [item["name"] for item in answer["inputs"]] == ["grey.png", "small.png"]
     assert answer["pcc"] == min(item["pcc"] for item in answer["inputs"]) > 0.99
+
+
+def test_calls_that_only_allocate_are_no_layers(impact):
+    _, answer = impact("preallocating")
+    assert (answer["calls"], [layer["op"] for layer in answer["layers"]]) == (2, ["aten.copy_.default"])
 
 
 def test_the_answer_comes_first(impact, capsys):

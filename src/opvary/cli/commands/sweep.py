@@ -23,6 +23,7 @@ from opvary.files import FileKind, Output
 from opvary.inputs.variation_file import VariationFile, find_variation_files, read_variation_file
 from opvary.reports import formatting, pivot
 from opvary.reports.layout import Terminal, show
+from opvary.reports.write import write_reports
 from opvary.runner.batch import Batch
 from opvary.runner.options import RUN_OPTIONS, RunOptions, add_options, refuse_options
 
@@ -52,7 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the table's row axes (default: those that affect the result)",
     )
     add("--columns", type=names, default=[], metavar="AXES", help="the table's column axes")
-    add("--show", choices=tuple(pivot.METRICS), default="rel_l2", help="the metric to show (default: rel_l2)")
+    add("--show", choices=tuple(pivot.METRICS), help="the metric to show (default: rel_l2)")
     add_options(parser, RUN_OPTIONS)
 
 
@@ -72,7 +73,8 @@ def run(args: argparse.Namespace) -> int:
         sweep = _resume(args)
     else:
         sweep = _run_sweep(args, _grid_from_files(args) if is_from_file else _grid_from_arguments(args))
-    pivots, out = pivot.pivots_of(sweep.results, args.show), Terminal.for_stdout()
+    view = pivot.SweepView(args.rows, args.columns, args.show or "rel_l2")
+    pivots, out = pivot.pivots_of(sweep.results, view.show), Terminal.for_stdout()
     if is_stored and not pivots:
         raise UserError(f"{args.op}: no case of this run comes from a grid")
     _check_axes(args, [axis for table in pivots for axis in table.axes])
@@ -81,6 +83,12 @@ def run(args: argparse.Namespace) -> int:
     out.gap()
     for line in formatting.caveats(sweep):
         out.line(line, "warn")
+    if sweep.path and (args.rows or args.columns or args.show):
+        try:
+            view.save(sweep.path)
+            write_reports(sweep, sweep.path)
+        except (UserError, OSError) as error:  # another's run can still be shown here
+            out.line(f"The page keeps its earlier view: {error}", "warn")
     folder = os.path.relpath(sweep.path or "")
     show(f"{out.text()}Heat map: {folder}/index.html\nFlat rows: opvary export csv {shlex.quote(folder)}\n")
     is_failed = any(result.fails(strict=args.strict) and result.known is None for result in sweep.results)

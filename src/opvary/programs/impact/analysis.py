@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from opvary.data.result import FAILING
 from opvary.data.store import RunWriter, new_run_folder, point_latest_at
 from opvary.errors import UserError
@@ -13,9 +15,10 @@ from opvary.ops import load_definitions, record_of
 from opvary.programs.impact.answer import Answer, InputComparison, PlanSearch, pcc_or_lowest, worst_input
 from opvary.programs.impact.measurement import Baseline, ErrorMeter, NoGradients
 from opvary.programs.impact.model import LoadedModel, ModelOptions, load_model
+from opvary.programs.impact.page import impact_html
 from opvary.programs.impact.planner import Planner
 from opvary.programs.impact.plans import CostModel, Plan, Workload, read_plan
-from opvary.programs.impact.report import PAGE_FILE, impact_html, obstacles, summary
+from opvary.programs.impact.report import PAGE_FILE, obstacles, summary
 from opvary.programs.impact.run_folder import ResultLog, check_plan_file, write_plan
 from opvary.programs.impact.substitution import CallConverter, KernelRunner
 from opvary.progress import ProgressMeter
@@ -64,7 +67,9 @@ def analyze(
     if search and answer.plan:
         answer.plan_file = str(write_plan(answer.plan, folder))
     write_atomically(folder / ANSWER_FILE, answer.to_json())
-    write_atomically(folder / PAGE_FILE, impact_html(answer, writer.run))
+    # The run has the dtype and the settings in each variation, and not among its options.
+    as_given = msgspec.structs.replace(info, options=info.options | options.result_affecting())
+    write_atomically(folder / PAGE_FILE, impact_html(answer, as_given))
     write_reports(writer.run, folder)
     if not options.report_dir:
         point_latest_at(folder)

@@ -40,6 +40,8 @@ class InputComparison(Agreement, kw_only=True):
 
     name: str
     tokens: int | None = None  # how many were generated
+    text: str | None = None  # what the device generates when it is fed its own tokens
+    expected_text: str | None = None  # what float32 torch generates
     bfloat16: Agreement
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -280,7 +280,8 @@ class LayerLog:
         self.calls += 1
         phase, name = key
         results.add(name, result)
-        if substitution.call.is_view and result.outcome == "pass":  # it computes nothing
+        computes_nothing = substitution.call.is_view or record_of(result.op).kind == "uninitialized"
+        if computes_nothing and result.outcome == "pass":
             return
         layer = self._layers.setdefault(key, Layer(name=name, op=result.op, phase=phase))
         if not layer.calls or severity(result) > severity(layer):
@@ -390,7 +391,22 @@ class ErrorMeter:
         metrics = msgspec.structs.asdict(compare_outputs(outputs, baseline.expected, self.model, example))
         tokens = example.steps if example.generates else None
         compared = InputComparison(name=example.name, tokens=tokens, bfloat16=baseline.bfloat16, **metrics)
+        if example.generates:
+            self._add_texts(baseline, plan, compared)
         return JudgedPass(compared, outputs, errors)
+
+    def _add_texts(self, baseline: Baseline, plan: Plan | None, compared: InputComparison) -> None:
+        """Record the text that float32 generates, and the one that the device does."""
+
+        def text_of(outputs: Outputs) -> str | None:
+            return self.model.subject.text_of([int(step[0][0, -1].argmax()) for step in outputs])
+
+        compared.expected_text = text_of(baseline.expected)
+        if compared.top1_agrees:
+            compared.text = compared.expected_text
+        elif not compared.fault:  # the judged pass was fed float32's tokens, so its own lead elsewhere
+            device_pass = DevicePass(self.kernels, plan, lambda _: None, judged=False)
+            compared.text = text_of(self.model.run(replace(baseline.example, tokens=[]), device_pass))
 
     def add_shares(self, baseline: Baseline, judged: JudgedPass, weight: float) -> None:
         """Record each layer's share of the final error, times `weight`. Raises `NoGradients`.

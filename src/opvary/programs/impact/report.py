@@ -1,4 +1,4 @@
-"""Renders the answer of `opvary impact`, for the terminal and as `impact.html`."""
+"""Renders the answer of `opvary impact`, in words and tables, which the terminal and the page share."""
 
 import shlex
 from collections import Counter
@@ -6,19 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opvary.data.messages import pcc_text
-from opvary.data.result import FAILING
-from opvary.data.store import Run
 from opvary.groups import group_by
-from opvary.programs.impact.answer import Agreement, Answer, Layer, TriedPlan, pcc_or_lowest, worst_input
-from opvary.reports import plot
-from opvary.reports.formatting import versions_and_options
+from opvary.programs.impact.answer import Agreement, Answer, TriedPlan, pcc_or_lowest, worst_input
+from opvary.reports.formatting import gain_text
 from opvary.reports.layout import Document
-from opvary.reports.page import TONES, templates
-from opvary.words import count, truncated_list
+from opvary.words import count, short_number, truncated_list
 
 PAGE_FILE = "impact.html"
 _MAX_ROWS = 10
-_NAMED_LAYERS, _MAX_NAME_LENGTH = 5, 34
 _COST_NOTE = (
     "Cost is the mean of two shares, matrix-unit phases and weight bytes, each against HiFi4 with weights "
     "in the run's dtype. It is an estimate, not a time."
@@ -26,7 +21,7 @@ _COST_NOTE = (
 
 
 @dataclass(frozen=True)
-class _Table:
+class AnswerTable:
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -36,8 +31,12 @@ class _Table:
     commands: tuple[tuple[str, str], ...] = ()  # a label and a command for each row
 
 
-def _number(value: float | None, spec: str = ".3g") -> str:
+def number_text(value: float | None, spec: str = ".3g") -> str:
     return "-" if value is None else format(value, spec)
+
+
+def share_text(share: float | None, spec: str = ".1f") -> str:
+    return "-" if share is None else f"{short_number(100 * share, spec)}%"
 
 
 def _first_line(text: str) -> str:
@@ -116,7 +115,7 @@ def obstacles(answer: Answer) -> list[str]:
             causes.append(f"For {name}, the output {compared.fault or 'is constant, so it has no PCC'}.")
         elif compared.pcc < goal and pcc_or_lowest(bfloat16) < goal:
             causes.append(f"For {name}, bfloat16 alone gives {pcc_text(bfloat16)}; try --dtype float32.")
-    if largest := [f"{name} ({share:.0%})" for name, share in answer.shares()[:3]]:
+    if largest := [f"{name} ({share_text(share, '.0f')})" for name, share in answer.shares()[:3]]:
         causes.append(f"Most of the error comes from {', '.join(largest)}.")
     planned = answer.plan.layers if answer.plan else {}
     imprecise = dict.fromkeys(layer.name for layer in answer.layers if layer.outcome == "imprecise")
@@ -127,16 +126,9 @@ def obstacles(answer: Answer) -> list[str]:
     return causes
 
 
-def _tables(answer: Answer) -> list[_Table]:
-    builders = (
-        _output_table,
-        _token_table,
-        _failure_table,
-        _host_table,
-        _cost_table,
-        _plan_table,
-        _share_table,
-    )
+def page_tables(answer: Answer) -> list[AnswerTable]:
+    """Return the tables that the page shows as the terminal does. It has its own texts and ranking."""
+    builders = (_output_table, _token_table, _failure_table, _host_table, _cost_table, _plan_table)
     return [table for build in builders if (table := build(answer)) and table.rows]
 
 
@@ -147,35 +139,35 @@ def _input_rows(answer: Answer) -> Iterator[tuple[list[str], Agreement, int | No
         yield ["", "bfloat16"], compared.bfloat16, compared.tokens
 
 
-def _output_table(answer: Answer) -> _Table:
+def _output_table(answer: Answer) -> AnswerTable:
     header = ["Input", "On", "PCC", "Rel. L2", "Top-1", "Top-5"]
     has_classes = not all(compared.tokens for compared in answer.inputs)
     if has_classes:
         header.append("Top class")
     rows = []
     for row, metrics, tokens in _input_rows(answer):
-        row += [pcc_text(metrics.pcc), _number(metrics.rel_l2)]
-        row += [_number(metrics.top1, ".0%"), _number(metrics.top5, ".0%")]
+        row += [pcc_text(metrics.pcc), number_text(metrics.rel_l2)]
+        row += [number_text(metrics.top1, ".0%"), number_text(metrics.top5, ".0%")]
         if has_classes:
             row.append("-" if tokens else _top_choice_text(metrics, None))
         rows.append(row)
     outcomes = Counter(layer.outcome for layer in answer.layers).most_common()
     verdicts = ", ".join(f"{number:,} {outcome}" for outcome, number in outcomes) or "none computes"
     note = f"{count(answer.calls, 'call')} in {count(len(answer.layers), 'layer')}: {verdicts}."
-    return _Table("The output, against float32 torch", header, rows, (0, 1, 6), (note,))
+    return AnswerTable("The output, against float32 torch", header, rows, (0, 1, 6), (note,))
 
 
-def _token_table(answer: Answer) -> _Table:
+def _token_table(answer: Answer) -> AnswerTable:
     header = ["Input", "On", "Prefill PCC", "Decode PCC", "KL", "Tokens"]
     rows = []
     for row, metrics, tokens in _input_rows(answer):
         if tokens:
             row += [pcc_text(metrics.prefill_pcc), "-" if tokens == 1 else pcc_text(metrics.decode_pcc)]
-            rows.append([*row, _number(metrics.divergence), _top_choice_text(metrics, tokens)])
-    return _Table("The generated tokens", header, rows, (0, 1, 5))
+            rows.append([*row, number_text(metrics.divergence), _top_choice_text(metrics, tokens)])
+    return AnswerTable("The generated tokens", header, rows, (0, 1, 5))
 
 
-def _failure_table(answer: Answer) -> _Table:
+def _failure_table(answer: Answer) -> AnswerTable:
     rows, commands = [], []
     for command, layers in group_by(answer.failing, lambda layer: layer.command).items():
         names = truncated_list(dict.fromkeys(layer.name for layer in layers), 1)
@@ -184,19 +176,21 @@ def _failure_table(answer: Answer) -> _Table:
             commands.append((names, command))
     note = "These commands run each call by itself, on the weights and activations that it was saved with."
     header = ["Layer", "Outcome", "Why"]
-    return _Table("Calls that fail", header, rows, (0, 1, 2), (note,), _MAX_ROWS, tuple(commands))
+    return AnswerTable("Calls that fail", header, rows, (0, 1, 2), (note,), _MAX_ROWS, tuple(commands))
 
 
-def _host_table(answer: Answer) -> _Table:
+def _host_table(answer: Answer) -> AnswerTable:
     rows = []
     for (op, message), calls in group_by(answer.host_calls, lambda call: (call.op, call.message)).items():
         total, layers = sum(call.calls for call in calls), truncated_list((call.layer for call in calls), 2)
         rows.append([op, f"{total:,}", layers, _first_line(message)])
     note = "Their errors on the device are missing from every metric."
-    return _Table("Calls that ran on the host", ["Op", "Calls", "Layers", "Why"], rows, (0, 2, 3), (note,))
+    return AnswerTable(
+        "Calls that ran on the host", ["Op", "Calls", "Layers", "Why"], rows, (0, 2, 3), (note,)
+    )
 
 
-def _cost_table(answer: Answer) -> _Table:
+def _cost_table(answer: Answer) -> AnswerTable:
     def row(tried: TriedPlan, prefix: str = "") -> list[str]:
         cost = tried.cost
         amounts = [f"{cost.share:.1%}", f"{cost.phases:,}", f"{cost.weight_bytes:,}"]
@@ -215,32 +209,43 @@ def _cost_table(answer: Answer) -> _Table:
         notes.append(f"The plan was fitted on {truncated_list(search.fitted_on, 3)}, {check}.")
         notes.append(f"Apply it with --plan {shlex.quote(answer.plan_file)}")
     header = ["Settings", "Cost", "Phases", "Weight bytes", "PCC"]
-    return _Table("What the settings cost", header, rows, notes=tuple(notes))
+    return AnswerTable("What the settings cost", header, rows, notes=tuple(notes))
 
 
-def _plan_table(answer: Answer) -> _Table | None:
+def _plan_table(answer: Answer) -> AnswerTable | None:
     if not (answer.search and answer.plan):
         return None
     groups = group_by(answer.plan.layers, answer.plan.settings_of).items()
     largest_first = sorted(groups, key=lambda group: -len(group[1]))
     rows = [[str(settings), str(len(names)), truncated_list(names, 1)] for settings, names in largest_first]
-    return _Table("The plan", ["Settings", "Layers", "Names"], rows, (0, 2), limit=_MAX_ROWS)
+    return AnswerTable("The plan", ["Settings", "Layers", "Names"], rows, (0, 2), limit=_MAX_ROWS)
 
 
-def _share_table(answer: Answer) -> _Table:
+def _text_table(answer: Answer) -> AnswerTable:
+    rows = [
+        [compared.name, repr(compared.expected_text), repr(compared.text)]
+        for compared in answer.inputs
+        if compared.text is not None
+    ]
+    return AnswerTable("The generated text", ["Input", "float32", answer.target], rows, (0, 1, 2))
+
+
+def share_table(answer: Answer) -> AnswerTable:
     by_name, rows = group_by(answer.layers, lambda layer: layer.name), []
     for name, share in answer.shares()[:_MAX_ROWS]:
         worst = max(by_name[name], key=lambda layer: layer.rel_l2 or 0)
-        rows.append([name, f"{share:.1%}", _number(worst.rel_l2), _number(worst.gain, ".4f"), worst.outcome])
+        rows.append(
+            [name, share_text(share), number_text(worst.rel_l2), gain_text(worst.gain), worst.outcome]
+        )
     by_op = {
         op: sum(layer.share or 0 for layer in layers)
         for op, layers in group_by(answer.layers, lambda layer: layer.op).items()
     }
     largest = sorted(by_op, key=lambda op: -by_op[op])[:3]
-    ops = ", ".join(f"{op.split('.')[1]} {by_op[op]:.0%}" for op in largest)
-    note = f"By op: {ops}. Shares are to first order, and add up to {sum(by_op.values()):.0%}."
+    ops = ", ".join(f"{op.split('.')[1]} {share_text(by_op[op], '.0f')}" for op in largest)
+    note = f"By op: {ops}. Shares are to first order, and add up to {share_text(sum(by_op.values()), '.0f')}."
     header = ["Layer", "Share", "Own error", "Gain", "Verdict"]
-    return _Table("What adds most to the final error", header, rows, (0, 4), (note,))
+    return AnswerTable("What adds most to the final error", header, rows, (0, 4), (note,))
 
 
 def write_answer(out: Document, answer: Answer) -> None:
@@ -256,7 +261,9 @@ def write_answer(out: Document, answer: Answer) -> None:
         out.heading("What stands in the way")
         for obstacle in answer.obstacles:
             out.item(obstacle)
-    for table in _tables(answer):
+    for table in (*page_tables(answer), _text_table(answer), share_table(answer)):
+        if not table.rows:
+            continue
         out.heading(table.title)
         out.table(table.header, table.rows[: table.limit], left=table.left)
         if table.limit and len(table.rows) > table.limit:
@@ -266,42 +273,3 @@ def write_answer(out: Document, answer: Answer) -> None:
         for label, command in table.commands[: table.limit]:
             out.line(f"{label}:", "dim")
             out.command(command)
-
-
-def _error_chart(layers: list[Layer]) -> plot.Chart:
-    """Plot each layer's own and accumulated error, in the order of the calls."""
-    errors = [error for layer in layers for error in (layer.rel_l2, layer.accumulated) if error]
-    step = -(-len(layers) // _NAMED_LAYERS)
-    names = {index: _shorten(layers[index].name) for index in range(step // 2, len(layers), step)}
-    chart = plot.Chart(
-        "Each layer's own and accumulated error; the table of layers has the numbers",
-        x=plot.Axis.of_positions(len(layers), names),
-        y=plot.Axis.logarithmic(errors or [0.01], limits=(1e-6, 1e3)),
-    )
-    in_bfloat16 = [layer.accumulated_in_bfloat16 for layer in layers]
-    chart.add_line("accumulated with bfloat16 alone", in_bfloat16, "skip", dashed=True)
-    chart.add_line("accumulated", [layer.accumulated for layer in layers], "info")
-    for index, layer in enumerate(layers):
-        if layer.rel_l2 or layer.outcome in FAILING:  # a failure with no metric is drawn at the top
-            errors_text = f"own error {_number(layer.rel_l2)}, accumulated {_number(layer.accumulated)}"
-            tooltip = f"{layer.name}: {layer.outcome}; {errors_text}"
-            chart.add_marker(index, layer.rel_l2 or float("inf"), TONES[layer.outcome], tooltip)
-    return chart
-
-
-def _shorten(name: str) -> str:
-    return name if len(name) <= _MAX_NAME_LENGTH else f"…{name[1 - _MAX_NAME_LENGTH :]}"
-
-
-def impact_html(answer: Answer, run: Run) -> str:
-    phases = group_by(answer.layers, lambda layer: layer.phase)
-    charts = {phase: _error_chart(layers) for phase, layers in phases.items()}
-    template = templates().get_template("impact.html")
-    return template.render(
-        answer=answer,
-        facts=versions_and_options(run),
-        tables=_tables(answer),
-        charts=charts,
-        number=_number,
-        tones=TONES,
-    )

@@ -1,67 +1,45 @@
-"""`index.html`: one file that works offline. Tables are written here; its script filters and plots."""
+"""`index.html`, the page of a run. Tables are written here; its script filters and plots."""
 
 import math
 import zlib
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
-
-import jinja2
+from typing import Any, TypeVar
 
 from opvary.data.failures import summarize_results
 from opvary.data.messages import UNDEFINED
-from opvary.data.result import FAILING, SKIPPING
 from opvary.data.store import Run
 from opvary.data.triage_file import ErrorMap, TriageGroup, load_triage
 from opvary.errors import UserError
 from opvary.reports import formatting, pivot, plot, score
+from opvary.reports.page.base import TONES, render_page
 from opvary.reports.page.comparison import RunComparison, load_comparison
 from opvary.reports.page.data import case_data
-from opvary.words import count, truncated_list
 
-TONES = {
-    **dict.fromkeys(FAILING, "bad"),
-    **dict.fromkeys(SKIPPING, "skip"),
-    "pass": "good",
-    "imprecise": "warn",
-    "accepted": "info",
-}
 _MAX_GROUPS = 100
 _MAX_HEAT_SIDE = 64
 _SHADES = (0.5, 1, 2, 8, 32)  # errors, as multiples of the budget, above which the next shade begins
-
-
-def templates() -> jinja2.Environment:
-    """Return the Jinja environment for the pages in `assets/`."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__name__, "assets"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters["thousands"] = "{:,}".format
-    return environment
+_Stored = TypeVar("_Stored")
 
 
 def stored_page_html(run: Run, folder: Path, comparison: RunComparison | None = None) -> str:
-    """Return the page for `folder`, with the run's stored triage and, unless one is given, its comparison.
+    """Return the page for `folder`, with the run's stored triage, sweep view and, unless given, comparison.
 
-    A damaged file of either kind becomes a notice, so that it does not cost the run its page.
+    A damaged file of these kinds becomes a notice, so that it does not cost the run its page.
     """
-    triage, notices = [], []
-    try:
-        triage = load_triage(run.path or folder)
-    except UserError as error:
-        notices.append(str(error))
-    try:
-        comparison = comparison or load_comparison(run.path or folder)
-    except UserError as error:
-        notices.append(str(error))
-    return page_html(run, triage, comparison, notices, folder)
+    notices = []
+
+    def stored(load: Callable[[Path], _Stored]) -> _Stored | None:
+        try:
+            return load(run.path or folder)
+        except UserError as error:
+            notices.append(str(error))
+            return None
+
+    triage, sweep_view = stored(load_triage) or (), stored(pivot.load_sweep_view)
+    return page_html(run, triage, comparison or stored(load_comparison), notices, folder, sweep_view)
 
 
 def page_html(
@@ -70,6 +48,7 @@ def page_html(
     comparison: RunComparison | None = None,
     notices: Sequence[str] = (),
     folder: Path | None = None,
+    sweep_view: pivot.SweepView | None = None,
 ) -> str:
     """Return the page of a run. `folder` is where it will be written."""
     results = sorted(run.results, key=lambda result: result.id)
@@ -100,35 +79,37 @@ def page_html(
         }
     outcomes = Counter[str](result.outcome for result in results)
     triaged = {frozenset(group.ids) for group in triage}
-    failures = [
+    wrong_alone = [
         group
-        for group in score.failures(results)
+        for group in score.failures([result for result in results if not result.context_reason])
         if frozenset(case.id for case in group.cases) not in triaged
     ]
-    environment = templates()
-    environment.globals.update(
-        formatting=formatting,
-        count=count,
-        truncated_list=truncated_list,
+    attention = [
+        ("Failing", "bad", wrong_alone),
+        (
+            "Failing only in some context",
+            "bad",
+            score.failures([case for case in results if case.context_reason]),
+        ),
+        ("Imprecise", "warn", score.imprecise(results)),
+        ("Not tested as asked", "skip", score.untested(results)),
+    ]
+    sweep_view = sweep_view or pivot.SweepView()
+    return render_page(
+        "run.html",
+        run.info,
+        [*formatting.caveats(run), *notices],
         UNDEFINED=UNDEFINED,
         summarize_results=summarize_results,
         heat_cells=_heat_cells,
         named_set=named_set,
         # Called last in the template, when every set has been named.
         data=lambda: {**case_data(results), "sets": sets, "tones": TONES, "run": run_data},
-    )
-    return environment.get_template("page.html").render(
         chart=_case_chart(),
         run=run,
-        attention={
-            "bad": failures,
-            "warn": score.imprecise(results),
-            "skip": score.untested(results),
-        },
-        warnings=[*formatting.caveats(run), *notices],
+        attention=[(title, tone, groups) for title, tone, groups in attention if groups],
         predicted=run.info.target == "model",
         outcomes={name: outcomes[name] for name in formatting.OUTCOMES if outcomes[name]},
-        tones=TONES,
         total=score.total_score(run.results),
         columns=score.COLUMNS,
         by_op=score.by_op(run.results),
@@ -136,7 +117,7 @@ def page_html(
         # A triage that an earlier run left in this folder says nothing about this one.
         triage=[group for group in triage if not group.ids or any(name in indices for name in group.ids)],
         comparison=comparison,
-        sweeps=[pivot.map_data(table, run) for table in pivot.pivots_of(run.results)],
+        sweeps=[pivot.map_data(table, run, sweep_view) for table in pivot.pivots_of(run.results)],
         max_groups=_MAX_GROUPS,
     )
 

@@ -18,11 +18,18 @@ def _list_text(value: Any) -> str:
     return truncated_list(map(str, value), 20) if isinstance(value, dict | list) else ""
 
 
+def _shapes_text(result: Result) -> str:
+    """Return the shapes as a case's pytest id has them, so that a search finds what `-k` does."""
+    shapes = (shape for shape in formatting.tensor_shapes(result) if isinstance(shape, list | tuple))
+    return "-".join("x".join(map(str, shape)) or "0d" for shape in shapes)
+
+
 def _marks(result: Result) -> str:
     """Return the tags to show beside a case's outcome, joined by commas."""
     marks = {
         "ttnn": namespace_of(result.op) == TTNN,
         f"probe {result.probe.get('name')}": result.probe,
+        "context": result.context_reason,
         "known": result.known is not None,
         "flaky": result.retry == "flaky",
         "reused": result.reused,
@@ -37,6 +44,7 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "op": lambda result: result.op,
     "outcome": lambda result: result.outcome,
     "arguments": formatting.arguments_text,
+    "shapes": _shapes_text,
     "message": lambda result: result.message[:_MAX_MESSAGE],
     "marks": _marks,
     "earlier": lambda result: " ".join(earlier_cases(result)),

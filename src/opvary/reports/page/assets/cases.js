@@ -1,18 +1,4 @@
 // The run's cases, and which of them a view shows, in what order. A case is its index in the data's columns.
-// A view is the parameters of the URL's fragment. Text from the run enters the page only as text nodes.
-
-const byId = (id) => document.getElementById(id);
-const thousands = (number) => number.toLocaleString("en");
-
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  if (className) node.className = className;
-  node.append(...children);
-  return node;
-}
-
-const linkTo = (changes, ...children) => Object.assign(element("a", "", ...children), { href: `#${new URLSearchParams(changes)}` });
-const joined = (nodes) => nodes.flatMap((node, place) => (place ? [", ", node] : [node]));
 
 const data = JSON.parse(byId("data").textContent);
 const { texts, columns, tones } = data;
@@ -70,8 +56,9 @@ function wordTest(word) {
   const inText = new Int8Array(texts.length);
   const has = (place) => (inText[place] ||= (lowerTexts[place] ??= texts[place].toLowerCase()).includes(word) ? 1 : -1) > 0;
   const inModels = data.modelLists.map((list) => list.some((name) => name.toLowerCase().includes(word)));
-  const searched = ["op", "outcome", "marks", "id", "arguments", "message"].map((name) => columns[name]);
-  return (index) => inModels[data.models[index]] || searched.some((column) => has(column[index]));
+  const searched = ["op", "outcome", "marks", "id", "arguments", "shapes", "message"].map((name) => columns[name]);
+  const inPytestId = (index) => word.includes("-") && `${text("id", index)}-${text("shapes", index)}`.toLowerCase().includes(word);
+  return (index) => inModels[data.models[index]] || inPytestId(index) || searched.some((column) => has(column[index]));
 }
 
 function filtered(view) {

@@ -12,21 +12,9 @@ function runFolder() {
   return folder === data.run.folder.replace(/[^/]*$/, "latest") ? data.run.folder : folder;
 }
 
-async function copy(words, button) {
-  const label = (button.dataset.label ??= button.textContent);
-  try {
-    await navigator.clipboard.writeText(words);
-    button.textContent = "Copied";
-    setTimeout(() => (button.textContent = label), 1500);
-  } catch {
-    prompt("Copy this", words); // browsers keep the clipboard from pages on plain HTTP
-  }
-}
-
 function copyable(words, what) {
   const button = element("button", "", "Copy");
   button.ariaLabel = `Copy ${what}`;
-  button.onclick = () => copy(words, button);
   return element("span", "copyable", element("code", "", words), button);
 }
 
@@ -40,7 +28,9 @@ function commandFacts(cases) {
   const folder = quoted(runFolder());
   const withEarlier = (index) => [...text("earlier", index).split(" ").filter(Boolean), text("id", index)];
   const ids = [...new Set(cases.slice(0, MAX_RERUN).flatMap(withEarlier))];
-  const rerun = `opvary run --variations ${folder} ${data.run.options} -k ${quoted(ids.join(" or "))}`;
+  // Several workers would not run a failure after the cases that it needs.
+  const oneWorker = cases.slice(0, MAX_RERUN).some((index) => text("earlier", index)) ? " -n 0" : "";
+  const rerun = `opvary run --variations ${folder} ${data.run.options}${oneWorker} -k ${quoted(ids.join(" or "))}`;
   const facts = [[cases.length > MAX_RERUN ? `Rerun ${MAX_RERUN}` : "Rerun", copyable(rerun, "the command that reruns it")]];
   const fault = cases.find((index) => SEVERITY[toneOf(index)] >= SEVERITY.warn && text("outcome", index) !== "error");
   if (fault === undefined) return facts;

@@ -76,7 +76,7 @@ function marker(cases, x, y, values) {
   const count = (worst < 1000 ? worst : `${Math.floor(worst / 1000)}k`) + (worst < cases.length ? "+" : "");
   return svgElement(
     "a", // the table below is the keyboard's way to the same cases
-    { href: `#${new URLSearchParams({ [name]: value })}`, class: `mark ${tone}`, tabindex: -1 },
+    { href: fragmentOf({ [name]: value }), class: `mark ${tone}`, tabindex: -1 },
     svgElement("title", {}, isAlone ? about : `${tally}. The largest error:\n${about}`),
     svgElement("rect", { x: x - 6.5, y: y - ROOM.down / 2, width: isAlone ? ROOM.down : ROOM.across, height: ROOM.down, rx: 4 }),
     svgElement("path", { d: `M${x} ${y}${MARKERS[tone] ?? MARKERS.good}` }),
@@ -98,7 +98,7 @@ function markers(cases, values) {
 }
 
 function ringChosen(view) {
-  const chosen = ["case", "spot"].map((name) => `#${new URLSearchParams({ [name]: view.get(name) })}`);
+  const chosen = ["case", "spot"].map((name) => fragmentOf({ [name]: view.get(name) }));
   for (const link of byId("plot").querySelectorAll(".mark")) link.classList.toggle("chosen", chosen.includes(link.getAttribute("href")));
 }
 

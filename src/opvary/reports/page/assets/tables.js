@@ -37,11 +37,12 @@ function caseFacts(index) {
   return element("dl", "", ...factRows(facts.filter(([, value]) => value)));
 }
 
-// Returns the open case's details, for showing above the list when sorting or paging has moved its row away.
+// Returns the open case's details, for the top of the list when sorting or paging has moved its row away.
 function caseElsewhere(index, where) {
   const tag = element("span", `tag ${toneOf(index)}`, text("outcome", index));
   const close = Object.assign(element("button", "", "Close"), { id: "close" });
-  return [element("p", "", tag, " ", element("b", "", text("id", index)), ` is ${where}. `, close), caseFacts(index)];
+  const note = element("p", "", tag, " ", element("b", "", text("id", index)), ` is ${where}. `, close);
+  return element("tr", "opened", Object.assign(element("td", "details", note, caseFacts(index)), { colSpan: TABLE.length }));
 }
 
 function caseHeadings() {

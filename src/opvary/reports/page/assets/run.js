@@ -1,4 +1,4 @@
-// Renders the page from the URL's fragment, so that any view can be linked to and Back returns to the previous one.
+// The page of a run: its filters, its list of variations, and what clicks and links do.
 
 const PAGE_SIZE = 50;
 const PLOTTED_AT_ONCE = 5000; // with more cases, the plot waits for a pause in typing
@@ -8,13 +8,11 @@ const RESET_BY_FILTER = { spot: "", page: "", case: "" }; // reset whenever a fi
 const CLEARED = { ...RESET_BY_FILTER, ...Object.fromEntries(FILTERS.map((name) => [name, ""])) };
 const scoreTables = document.querySelectorAll(".sortable");
 
-let view;
 let matching = [];
 let page = 0;
 let pages = 1;
 let plottedFilters;
 let plotTimer;
-let isTyping = false;
 
 // Returns a description of each thing that the URL asks for and this run lacks.
 function missingFromRun() {
@@ -34,11 +32,11 @@ function renderList() {
   pages = Math.max(1, Math.ceil(listed.length / PAGE_SIZE));
   page = Math.min(Math.max((parseInt(view.get("page")) || openPage + 1) - 1, 0), pages - 1);
   const shown = listed.slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE);
-  byId("cases").tBodies[0].replaceChildren(...shown.flatMap((index) => caseRows(index, index === open)));
+  byId("listed").replaceChildren(...shown.flatMap((index) => caseRows(index, index === open)));
   showOrder(byId("cases"), TABLE, caseSorting(view));
   byId("elsewhere").hidden = open < 0 || openPage === page;
   const where = openPage < 0 ? "outside these filters" : `on page ${thousands(openPage + 1)}`;
-  byId("elsewhere").replaceChildren(...(byId("elsewhere").hidden ? [] : caseElsewhere(open, where)));
+  byId("elsewhere").replaceChildren(...(byId("elsewhere").hidden ? [] : [caseElsewhere(open, where)]));
   const counted = `${thousands(listed.length)} of ${thousands(everyCase.length)} variations`;
   byId("matches").textContent = [counted, sets.get(view.get("set"))?.label, spot?.label].filter(Boolean).join(" · ");
   byId("pager").hidden = pages === 1;
@@ -57,69 +55,47 @@ function renderPlot() {
   else drawPlot(matching, view);
 }
 
-function render() {
-  view = new URLSearchParams(location.hash.slice(1));
-  for (const name of CONTROLS) if (byId(name).value !== (view.get(name) ?? "")) byId(name).value = view.get(name) ?? "";
+// Shows the filters that have no control of their own, each as a button that removes it.
+function renderChips() {
+  const labels = {
+    set: view.has("set") && `Group: ${sets.get(view.get("set"))?.label ?? "unknown"}`,
+    spot: view.has("spot") && `Plot: ${spotOf(view.get("spot"), heights(view)).label}`,
+  };
+  for (const [name, label] of Object.entries(labels)) {
+    byId(`chip-${name}`).hidden = !label;
+    byId(`chip-${name}`).firstChild.textContent = label || "";
+  }
+}
+
+function renderRun() {
   for (const table of scoreTables) sortScores(table, view.get(table.id) ?? "");
   const absent = missingFromRun();
   byId("lacking").hidden = !absent.length;
   byId("lacking").textContent = absent.length ? `This run has no ${absent.join(", and no ")}.` : "";
   byId("clear").ariaDisabled = !absent.length && !FILTERS.some((name) => view.has(name));
   matching = filtered(view);
+  renderChips();
   renderPlot();
   renderList();
 }
 
-// Applies changes to the view as a new history entry. A typed search is one entry, however many keys it takes.
-function navigate(changes, { typed = false } = {}) {
-  const next = new URLSearchParams(view);
-  for (const [name, value] of Object.entries({ at: "", ...changes })) {
-    if (value) next.set(name, value);
-    else next.delete(name);
-  }
-  if (typed && isTyping) history.replaceState({}, "", `#${next}`);
-  else if (`${next}` !== `${view}`) {
-    history.replaceState({ focus: selectorFor(document.activeElement) }, "");
-    history.pushState({}, "", `#${next}`);
-  }
-  isTyping = typed;
-  render();
-}
-
-// Returns a CSS selector for a node, so that Back can restore the focus.
-function selectorFor(node) {
-  if (node.id || node === document.body) return node.id ? `#${CSS.escape(node.id)}` : "body";
-  return `${selectorFor(node.parentNode)} > :nth-child(${[...node.parentNode.children].indexOf(node) + 1})`;
-}
-
-function show(target, block = "start") {
-  if (!target.matches("a, button")) target.tabIndex = -1;
-  target.focus({ preventScroll: true });
-  target.scrollIntoView({ block });
-}
-
-// Scrolls to and focuses what a link points at. `asked` holds the link's parameters.
-function focusView(asked) {
-  const section = byId(asked.get("at"));
+LINKS.reveal = (asked) => {
   const open = asked.has("case") && (byId("close") ?? byId(`case-${indexOf(view.get("case"))}`));
-  if (section) show(section.querySelector("h1, h2") ?? section);
-  else if (open) show(open);
+  const sorted = [...scoreTables].find((table) => asked.has(table.id));
+  if (open) show(open);
   else if (asked.has("spot")) show(byId("matches"), "center");
-  else if (asked.size) show(byId("variations").querySelector("h2"));
-}
+  else if ([...CONTROLS, ...FILTERS, "case", "sort", "page"].some((name) => asked.has(name))) show(byId("variations").querySelector("h2"));
+  else if (sorted) show(sorted.closest("section").querySelector("h2"));
+  else if (asked.size && byId("sweeps")) show(byId("sweeps").querySelector("h2"));
+};
 
-// Follows a link within the page. A link with filters replaces the current ones; any other keeps them.
-function follow(link) {
-  const asked = new URLSearchParams(link.getAttribute("href").slice(1));
-  const filters = FILTERS.some((name) => name !== "spot" && asked.has(name));
-  let implied = {};
-  if (filters) implied = CLEARED;
-  else if (asked.has("spot")) implied = RESET_BY_FILTER;
-  else if (asked.has("case")) implied = { spot: "", page: "" };
-  else if (asked.has("sort")) implied = firstPage();
-  navigate({ ...implied, ...Object.fromEntries(asked) });
-  focusView(asked);
-}
+// A link with filters replaces the current ones; any other keeps them.
+LINKS.implied = (asked) => {
+  if (FILTERS.some((name) => name !== "spot" && asked.has(name))) return CLEARED;
+  if (asked.has("spot")) return RESET_BY_FILTER;
+  if (asked.has("case")) return { spot: "", page: "" };
+  return asked.has("sort") ? firstPage() : {};
+};
 
 // A view without a page number shows the open case's page, so the first page must then be named.
 const firstPage = () => ({ page: view.has("case") ? 1 : "" });
@@ -136,6 +112,7 @@ function sortBy(heading) {
   const table = heading.closest("table");
   const [parameter, tableColumns, more] = table.id === "cases" ? ["sort", TABLE, firstPage()] : [table.id, scoreColumns(table), {}];
   const { name } = tableColumns[heading.cellIndex];
+  heading.querySelector("button").focus({ preventScroll: true }); // also after a click beside it
   navigate({ [parameter]: view.get(parameter) === name ? `-${name}` : name, ...more });
 }
 
@@ -158,44 +135,27 @@ function closeCase() {
   show(byId("matches"), "nearest");
 }
 
-// A click runs the action of the first selector that contains its target.
-const ACTIONS = {
+function removeFilter(chip) {
+  navigate({ ...RESET_BY_FILTER, [chip.dataset.filter]: "" });
+  byId("q").focus();
+}
+
+Object.assign(ACTIONS, {
   "tr.case": toggleCase,
-  'a[href^="#"]': follow,
+  ".active-filter": removeFilter,
   "thead th:has(button)": sortBy,
   ".more": showRest,
   "#previous": () => turnPage(-1),
   "#next": () => turnPage(1),
   "#clear": () => navigate(CLEARED),
   "#close": closeCase,
-  "#copy": (button) => copy(location.href, button),
-};
-
-addEventListener("click", (event) => {
-  const selector = Object.keys(ACTIONS).find((candidate) => event.target.closest(candidate));
-  if (!selector || event.ctrlKey || event.metaKey || event.shiftKey) return;
-  event.preventDefault();
-  const [target, selection] = [event.target.closest(selector), getSelection()];
-  const endsSelecting = event.detail && target.matches("tr") && !selection.isCollapsed && target.contains(selection.anchorNode);
-  if (!endsSelecting) ACTIONS[selector](target);
 });
-for (const name of CONTROLS) byId(name).oninput = ({ target }) => navigate({ ...RESET_BY_FILTER, [name]: target.value }, { typed: name === "q" });
-byId("q").onblur = () => (isTyping = false);
+for (const name of CONTROLS) bindControl(name, RESET_BY_FILTER);
+RENDERERS.push(renderRun);
 addEventListener("resize", () => drawPlot(matching, view));
 
-// Renders the current history entry. One without state is a pasted link. On Back or a reload, the browser restores the scroll itself.
-function loadView() {
-  isTyping = false;
-  render();
-  if (history.state) return document.querySelector(history.state.focus ?? "body")?.focus({ preventScroll: true });
-  history.replaceState({}, "");
-  focusView(view);
-}
-
-addEventListener("popstate", loadView);
 byId("cases").tHead.append(element("tr", "", ...caseHeadings()));
 byId("figure").hidden = !error.some(Number.isFinite);
 for (const list of document.querySelectorAll("dl[data-set]")) {
   if (sets.has(list.dataset.set)) list.append(...factRows(commandFacts(sets.get(list.dataset.set).cases)));
 }
-loadView();
