@@ -121,7 +121,7 @@ def test_the_gradient_of_repeat_has_the_wrong_shape(calls_in, simulator):
     ("name", "outcomes"),
     [
         ("batch_norm_after_shared_statistics", {"pass"}),
-        ("adamw_second_step_in_place", {"pass", "imprecise"}),  # its default config approximates
+        ("adamw_second_step_in_place", {"pass"}),
     ],
 )
 def test_every_call_of_a_sound_script_is_right(calls_in, simulator, name, outcomes):

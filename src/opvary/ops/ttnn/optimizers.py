@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,26 +76,39 @@ def _clip_grad_norm(
     ]
 
 
-def _small_parameters(args: Args) -> dict[str, Tensor]:
-    """Shrink the parameters to the size of one step. Beside larger ones, a lost step is within the budget."""
-    return {"param_in": args["param_in"] * args["lr"]} if args["lr"] else {}
+def _small_parameters(step: Callable[..., Any], args: Args) -> dict[str, Tensor]:
+    """Shrink the parameters to the size of one step. Beside larger ones, a lost step is within the budget.
+
+    Each gets the sign of its step, since a sum that cancels would magnify the step's ordinary error.
+    """
+    if not args["lr"] or args.get("step") == 0:
+        return {}
+    from_zero = args | {"param_in": torch.zeros_like(args["param_in"])}
+    change = step(**{name: from_zero[name] for name in inspect.signature(step).parameters})[0]
+    return {"param_in": (args["param_in"] * args["lr"]).copysign(change)}
 
 
-def _first_step(args: Args) -> dict[str, Tensor]:
+def _first_step(step: Callable[..., Any], args: Args) -> dict[str, Tensor]:
     """Zero the moments. Beside earlier ones, the new gradient's share of 1 - beta is within the budget."""
     names = [name for name in ("exp_avg_in", *_SECOND_MOMENTS) if args[name] is not None]
-    return {name: torch.zeros_like(args[name]) for name in names} | _small_parameters(args)
+    moments = {name: torch.zeros_like(args[name]) for name in names}
+    return moments | _small_parameters(step, args | moments)
 
 
-_UPDATE = {"update": CustomProbe("parameters as small as one step", _small_parameters)}
+def _update_probe(step: Callable[..., Any]) -> dict[str, CustomProbe]:
+    return {"update": CustomProbe("parameters as small as one step", partial(_small_parameters, step))}
+
+
 for _name in ("adam", "adamw"):
+    _step = partial(_adam, _name == "adamw")
+    _first = CustomProbe("moments of zero, as in the first step", partial(_first_step, _step))
     moreh(
         _name,
-        partial(_adam, _name == "adamw"),
+        _step,
         kind="compound",
         results=("param_out", "exp_avg_out", "exp_avg_sq_out", "max_exp_avg_sq_out"),
         values=dict.fromkeys(_SECOND_MOMENTS, POSITIVE),
-        custom_probes=_UPDATE | {"first": CustomProbe("moments of zero, as in the first step", _first_step)},
+        custom_probes=_update_probe(_step) | {"first": _first},
     )
 moreh(
     "sgd",
@@ -100,7 +116,7 @@ moreh(
     kind="compound",
     results=("param_out", "momentum_buffer_out"),
     ignores="param_out_memory_config momentum_buffer_out_memory_config",
-    custom_probes=_UPDATE,
+    custom_probes=_update_probe(_sgd),
 )
 moreh(
     "clip_grad_norm",
