@@ -20,7 +20,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(limits, "total_memory", lambda: 64 * GIB)
     monkeypatch.setattr(limits.psutil, "virtual_memory", lambda: memory)
     monkeypatch.setattr(distribution, "simulator_library", lambda arch: "libttsim.so")
-    monkeypatch.setattr(batch, "choose_target", lambda wanted, arch: (wanted, "as asked"))
+    monkeypatch.setattr(batch, "choose_target", lambda wanted, *_: (wanted, "as asked"))
     return memory
 
 

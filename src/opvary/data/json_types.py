@@ -31,6 +31,7 @@ class TensorJson(msgspec.Struct):
     padded_shape: Sizes | None = None
     tile: Sizes | None = None
     same_as: str | None = None
+    placement: list[Any] | None = None
 
 
 class OriginJson(msgspec.Struct):

@@ -11,6 +11,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from opvary.data.mesh import REPLICATE, Placement
+
 if TYPE_CHECKING:
     import msgspec
 
@@ -269,8 +271,11 @@ class TensorSpec:
     padded_shape: tuple[int, ...] | None = None  # where it is not what the layout implies
     tile: tuple[int, ...] | None = None  # None is 32 by 32
     same_as: str | None = None  # the operand, such as `other` or `tensors[0]`, that is the same tensor
+    placement: Placement | None = None  # on a mesh, where `shape` is one chip's; None is replicated
 
     def __post_init__(self) -> None:
+        if self.placement is not None:
+            object.__setattr__(self, "placement", _canonical_placement(self.placement, len(self.shape)))
         if self.stride is not None and _is_contiguous(self.shape, self.stride):
             object.__setattr__(self, "stride", None)
         if self.memory == "dram":
@@ -313,6 +318,8 @@ class TensorSpec:
         fields["memory"] = plain_from_json(given.memory)
         if given.padding is not None:
             fields["padding"] = _canonical_number(given.padding)
+        if given.placement is not None:
+            fields["placement"] = _placement_from_json(given.placement)
         return cls(**fields)
 
     def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
@@ -326,6 +333,8 @@ class TensorSpec:
                 raw[key] = list(value) if isinstance(value, tuple) else value
         if isinstance(self.memory, Config):
             raw["memory"] = self.memory.to_json()
+        if self.placement:
+            raw["placement"] = [REPLICATE if dim is None else dim for dim in self.placement]
         if self.observed is not None and not hashed_only:
             raw["observed"] = self.observed.to_json()
         if self.assumed and not hashed_only:
@@ -339,6 +348,24 @@ class TensorSpec:
             extras["memory"] = " ".join(str(value).lower() for value in self.memory.values())
         details = "".join(f" {key}={value!s:.60}" for key, value in extras.items())
         return f"{self.dtype}{list(self.shape)}{details}"
+
+
+def _placement_from_json(entries: list[Any]) -> Placement:
+    for entry in entries:
+        if entry != REPLICATE and not (type(entry) is int and -MAX_RANK <= entry < MAX_RANK):
+            raise InvalidVariation(
+                f'placement has "{REPLICATE}" or a dimension for each axis of the mesh, not {entry!r:.60}'
+            )
+    return tuple(None if entry == REPLICATE else entry for entry in entries)
+
+
+def _canonical_placement(placement: Placement, rank: int) -> Placement | None:
+    """Return a placement with its dimensions counted from the front, or None if nothing is sharded.
+
+    A dimension may lie past the tensor's rank, since ttnn keeps a placement through a reshape.
+    """
+    dims = tuple(dim + rank if dim is not None and -rank <= dim < 0 else dim for dim in placement)
+    return None if all(dim is None for dim in dims) else dims
 
 
 def reshaped(tensor: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:

@@ -27,6 +27,7 @@ from opvary.data.tensor import (
 
 TTNN = "ttnn"
 MAX_PRELUDE = 16  # calls
+_MAX_RECORDED_CHIPS = 4096
 
 Label = bool | int | float | str
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
@@ -70,6 +71,8 @@ class RecordedDevice:
             expected_type = str if name == "dispatch_core_config" else int
             if type(value) is not expected_type:
                 raise InvalidVariation(f"the device's param {name!r:.60} cannot be {value!r:.60}")
+        if math.prod(given.mesh) > _MAX_RECORDED_CHIPS:
+            raise InvalidVariation(f"the mesh has more than {_MAX_RECORDED_CHIPS:,} chips")
         return cls(given.chip, given.params, given.mesh if math.prod(given.mesh) > 1 else None)
 
 
@@ -419,7 +422,7 @@ def checked_aliases(args: dict[str, Any]) -> dict[str, Any]:
                 f"argument {name!r}: same_as names {original_name!r:.60}, which is no tensor here"
             )
         alias, original = tensors[name], tensors[original_name]
-        fields = ("shape", "dtype", "stride", "layout", "memory")
+        fields = ("shape", "dtype", "stride", "layout", "memory", "placement")
         if original.same_as or any(getattr(alias, key) != getattr(original, key) for key in fields):
             distinct[name] = replace(alias, same_as=None)
     return with_operands(args, distinct) if distinct else args

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import platform
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from opvary import __version__
+from opvary.data.mesh import MeshShape, mesh_text
 from opvary.errors import UserError
 from opvary.targets import TARGETS
 from opvary.targets.choice import choose_target, unavailable_reason
 from opvary.targets.stack import (
+    MESH_CHIP,
+    SIMULATED_MESH,
     TtnnInstall,
     compiler_problem,
     home,
     simulated_chip,
+    simulates_several_chips,
     simulator_library,
     simulator_version,
     version_mismatch,
@@ -37,9 +42,12 @@ class TargetStatus:
     arch: str
     state: Literal["works", "is installed", "unavailable", "broken"]
     problem: str = ""
+    mesh: MeshShape | None = None
 
     def __str__(self) -> str:
         chip = f" ({self.arch})" if self.target in _TARGETS_PER_CHIP else ""
+        if self.mesh:
+            chip = f" ({mesh_text(self.mesh)} mesh of {self.arch})"
         if self.state == "unavailable":
             return f"{self.target:<6} unavailable: {self.problem}{'' if self.arch in self.problem else chip}"
         if self.state == "broken":
@@ -54,8 +62,13 @@ def check_machine(chips: list[str], *, open_devices: bool) -> bool:
     print(*_describe_stack(ttnn, sfpi_problem), *_describe_simulators(ttnn, chips), "", sep="\n")
     statuses = []
     for target in TARGETS:
-        for arch in chips if target in _TARGETS_PER_CHIP else chips[:1]:
-            statuses.append(_status(target, arch, sfpi_compiles=not sfpi_problem, open_device=open_devices))
+        devices: list[tuple[str, MeshShape | None]] = [(arch, None) for arch in chips]
+        if target == "sim" and _has_mesh_simulator(chips):
+            devices.append((MESH_CHIP, SIMULATED_MESH))
+        for arch, mesh in devices if target in _TARGETS_PER_CHIP else devices[:1]:
+            statuses.append(
+                _status(target, arch, mesh, sfpi_compiles=not sfpi_problem, open_device=open_devices)
+            )
             print(statuses[-1], flush=True)
     try:
         target, reason = choose_target("auto", chips[0])
@@ -63,6 +76,11 @@ def check_machine(chips: list[str], *, open_devices: bool) -> bool:
     except UserError as error:
         print(f"\n--target auto stops: {error}.")
     return all(status.state != "broken" for status in statuses)
+
+
+def _has_mesh_simulator(chips: list[str]) -> bool:
+    library = simulator_library(MESH_CHIP, SIMULATED_MESH)
+    return MESH_CHIP in chips and library is not None and simulates_several_chips(library)
 
 
 def _describe_stack(ttnn: TtnnInstall | None, sfpi_problem: str | None) -> list[str]:
@@ -76,33 +94,42 @@ def _describe_stack(ttnn: TtnnInstall | None, sfpi_problem: str | None) -> list[
 
 def _describe_simulators(ttnn: TtnnInstall | None, chips: list[str]) -> list[str]:
     lines = []
-    for library in dict.fromkeys(filter(None, map(simulator_library, chips))):
+    libraries = list(map(simulator_library, chips))
+    if _has_mesh_simulator(chips):
+        libraries.append(simulator_library(MESH_CHIP, SIMULATED_MESH))
+    for library in dict.fromkeys(filter(None, libraries)):
         chip = simulated_chip(library) or "an unknown chip"
+        chip += " meshes" if chip == MESH_CHIP and simulates_several_chips(library) else ""
         lines.append(f"ttsim  {simulator_version(library)} for {chip} in {library}")
         if ttnn and (warning := version_mismatch(ttnn, library)):
             lines.append(f"{_INDENT}warning: {warning}")
     return lines or ["ttsim  not found"]
 
 
-def _status(target: str, arch: str, *, sfpi_compiles: bool, open_device: bool) -> TargetStatus:
-    if missing := unavailable_reason(target, arch):
-        return TargetStatus(target, arch, "unavailable", missing)
+def _status(
+    target: str, arch: str, mesh: MeshShape | None, *, sfpi_compiles: bool, open_device: bool
+) -> TargetStatus:
+    status = partial(TargetStatus, target, arch, mesh=mesh)
+    if missing := unavailable_reason(target, arch, mesh):
+        return status("unavailable", missing)
     if not sfpi_compiles and target != "model":
-        return TargetStatus(target, arch, "broken", "SFPI does not compile")
+        return status("broken", "SFPI does not compile")
     if not open_device:
-        return TargetStatus(target, arch, "is installed")
-    if problem := _device_problem(target, arch):
-        return TargetStatus(target, arch, "broken", f"{problem}\n{_INDENT}{_next_step(target)}")
-    return TargetStatus(target, arch, "works")
+        return status("is installed")
+    if problem := _device_problem(target, arch, mesh):
+        return status("broken", f"{problem}\n{_INDENT}{_next_step(target)}")
+    return status("works")
 
 
-def _device_problem(target: str, arch: str) -> str | None:
+def _device_problem(target: str, arch: str, mesh: MeshShape | None) -> str | None:
     """Open the target, run a small known case on it, and return what went wrong."""
     from opvary.runner.device import DeviceLost, WorkerDevice
     from opvary.runner.options import RunOptions
 
     try:
-        with WorkerDevice(RunOptions(target=target, arch=arch, busy_timeout=30)) as device:
+        with WorkerDevice(
+            RunOptions(target=target, arch=arch, mesh=mesh_text(mesh) if mesh else None, busy_timeout=30)
+        ) as device:
             return device.check_health()
     except (UserError, DeviceLost) as error:
         return str(error)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,9 +21,10 @@ from opvary.data.tensor import (
     to_number,
 )
 from opvary.data.variation import Variation, tensors_in, with_aliases
-from opvary.inputs.generator import QUANTILE_SCORES, generate
+from opvary.inputs.generator import QUANTILE_SCORES, generate, stored_shard
 from opvary.ops import Call, Parameter, record_of, schema_for, schema_of
 from opvary.ops.block_floats import to_block_float
+from opvary.ops.mesh import MeshOperands
 from opvary.ops.record import POSITIVE
 from opvary.ttnn_api.arguments import with_defaults as filled_in
 
@@ -134,20 +137,40 @@ def _estimate_quantile(low: float, high: float, score: float) -> float:
 def build(variation: Variation, seed: int = 0, *, key: str | None = None, observed: bool = False) -> Call:
     """Return the call with values that depend only on `seed` and `key`, by default the variation's id.
 
-    With `observed`, the values resemble those that the capture saw.
+    With `observed`, the values resemble those that the capture saw. On a mesh, each chip draws its own values
+    whatever a tensor's placement, so that a chip that reads another's shard is wrong.
     """
     specs = schema_for(variation).specs
 
-    def make_tensor(spec: TensorSpec, name: str, place: int) -> torch.Tensor:
+    def make_tensor(chip: int, spec: TensorSpec, name: str, place: int) -> torch.Tensor:
         values = spec.values or (observed_values(spec) if observed else None)
         values = values or default_values(variation.op, name, place, spec, specs)
-        tensor_key = f"{seed}/{key or variation.id}/{name}/{place}"
+        tensor_key = chip_key(f"{seed}/{key or variation.id}/{name}/{place}", chip)
         try:
+            if values.source and variation.device.mesh:
+                return round_to_spec(spec, stored_shard(values.source, spec.shape, chip))
             return round_to_spec(spec, generate(values, spec.shape, torch_dtype(spec.dtype), tensor_key))
         except InvalidVariation as error:
             raise InvalidVariation(f"argument {name!r}: {error}") from None
 
-    return with_related(_assemble_call(variation, make_tensor, "cpu"), specs)
+    return _on_every_chip(
+        variation,
+        lambda chip: with_related(_assemble_call(variation, partial(make_tensor, chip), "cpu"), specs),
+    )
+
+
+def chip_key(key: str, chip: int) -> str:
+    """Return what seeds one chip's values."""
+    return f"{key}/chip{chip}" if chip else key
+
+
+def _on_every_chip(variation: Variation, call_of: Callable[[int], Call]) -> Call:
+    """Return the call of the first chip, with the arguments of all the chips if the variation has a mesh."""
+    first, mesh = call_of(0), variation.device.mesh
+    if mesh is None:
+        return first
+    others = (call_of(chip).args for chip in range(1, math.prod(mesh)))
+    return replace(first, mesh=MeshOperands(mesh, (first.args, *others)))
 
 
 def with_related(call: Call, specs: dict[str, Any]) -> Call:
@@ -185,13 +208,19 @@ def build_meta(variation: Variation) -> Call:
             return torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device="meta")
         return torch.empty_strided(spec.shape, spec.stride, dtype=torch_dtype(spec.dtype), device="meta")
 
-    return _assemble_call(variation, make_tensor, "meta")
+    call = _assemble_call(variation, make_tensor, "meta")
+    return _on_every_chip(variation, lambda _: call)
 
 
 def build_on(variation: Variation, tensors: Iterable[torch.Tensor]) -> Call:
-    """Return the call on these tensors, which are in the order of its arguments."""
-    given = iter(tensors)
-    return _assemble_call(variation, lambda *_: next(given), "cpu")
+    """Return the call on these tensors, which are in the order of its arguments and, on a mesh, stacked by chip."""
+    given = list(tensors)
+
+    def call_of(chip: int) -> Call:
+        shards = (tensor[chip] if variation.device.mesh else tensor for tensor in given)
+        return _assemble_call(variation, lambda *_: next(shards), "cpu")
+
+    return _on_every_chip(variation, call_of)
 
 
 def torch_value(parameter: Parameter, value: Any, device: str = "cpu") -> Any:

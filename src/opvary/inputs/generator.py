@@ -28,15 +28,29 @@ def stored_values(source: StoredTensor, shape: tuple[int, ...]) -> torch.Tensor:
     A search resizes tensors. A smaller one takes the leading corner of the stored one, and a larger one
     repeats it.
     """
+    return _fitted(_load(source), shape)
+
+
+def stored_shard(source: StoredTensor, shape: tuple[int, ...], chip: int) -> torch.Tensor:
+    """Load one chip's part of a tensor that is stacked by chip. One without that dimension serves every chip."""
+    values = _load(source)
+    is_stacked = values.ndim == len(shape) + 1 and len(values) > 0
+    return _fitted(values[chip % len(values)] if is_stacked else values, shape)
+
+
+def _load(source: StoredTensor) -> torch.Tensor:
     try:
         if source.sha256 not in ("", file_digest(Path(source.file))):
             raise InvalidVariation(f"{source.file} is not the file that the variation was saved with")
         with safe_open(source.file, "pt") as file:
-            values = file.get_tensor(source.name).clone()  # or it would be a map of the file
+            return file.get_tensor(source.name).clone()  # or it would be a map of the file
     except OSError as error:
         raise InvalidVariation(f"{source.file} cannot be read: {error.strerror}") from None
     except SafetensorError as error:
         raise InvalidVariation(f"{source.file}: {error}") from None
+
+
+def _fitted(values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     if values.shape == shape:
         return values
     if not values.numel():

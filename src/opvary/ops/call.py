@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import zip_longest
 from typing import Any
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opvary.data.reason import Reason, make_reason
 from opvary.data.tensor import InvalidVariation
+from opvary.ops.mesh import MeshOperands
 from opvary.ops.placement import OUTPUT_NAMES
 from opvary.ops.record import Op
 from opvary.ops.schemas import Schema, find_op
@@ -40,7 +41,8 @@ class Call:
     """An op with all its arguments as torch takes them, in schema order."""
 
     schema: Schema
-    args: dict[str, Any]
+    args: dict[str, Any]  # on a mesh, those of one chip
+    mesh: MeshOperands | None = None
 
     @property
     def record(self) -> Op:
@@ -86,7 +88,31 @@ class Call:
 
     def with_tensors(self, convert: Any) -> Call:
         """Return the same call with `convert` applied to each tensor."""
+        if self.mesh:
+            return replace(self, mesh=self.mesh.with_tensors(convert)).on_chip(self.mesh.chip)
         return Call(self.schema, tree_map_only(torch.Tensor, convert, self.args))
+
+    def on_chip(self, chip: int) -> Call:
+        """Return a call on a mesh as this chip sees it."""
+        assert self.mesh is not None
+        return Call(self.schema, self.mesh.args[chip], replace(self.mesh, chip=chip))
+
+    def on_each_chip(self) -> list[Call]:
+        """Return the call of each chip. Only that of a collective keeps the other chips' operands."""
+        if self.mesh is None:
+            return [self]
+        calls = map(self.on_chip, range(len(self.mesh.args)))
+        return [call if self.record.is_collective else replace(call, mesh=None) for call in calls]
+
+    def with_chips(self, calls: Sequence[Call]) -> Call:
+        """Return the call with the arguments of these calls, one for each chip."""
+        if self.mesh is None:
+            return calls[0]
+        return replace(self, mesh=replace(self.mesh, args=tuple(call.args for call in calls))).on_chip(0)
+
+    def device_args(self) -> dict[str, Any]:
+        """Return the arguments to upload. On a mesh, each tensor is stacked by chip."""
+        return self.mesh.stacked() if self.mesh else self.args
 
     def outputs(self) -> list[torch.Tensor | None]:
         """Run the call without changing `args`. Return its results, then any other arguments that it wrote."""
@@ -117,15 +143,20 @@ def _run_reference(call: Call) -> Any:
     if reference is None:
         raise NoReference(call.schema.op)
     names, takes_all = _reference_parameters(reference)
+    # A collective reads its input from `mesh`. It names any further tensor, as other references do.
+    from_mesh = list(parameters)[:1] if record.is_collective else []
     for name, value in call.specs.items():
         is_understood = takes_all or name in (
             *names,
+            *from_mesh,
             *record.ignores,
             *OUTPUT_NAMES.union(record.results).intersection(call.written),
         )
         if value != parameters[name].default and not is_understood:
             raise Unjudged(name)
     offered = call.args | {"specs": call.specs}
+    if record.is_collective:
+        offered["mesh"] = call.mesh or MeshOperands((1, 1), (call.args,))
     keywords = {name: offered[name] for name in names if name in offered}
     returned = reference(**(call.args | keywords if takes_all else keywords))
     return _in_judged_order(call, returned) if record.results else returned

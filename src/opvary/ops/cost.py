@@ -34,7 +34,8 @@ def cost(variation: Variation) -> int:
         if isinstance(sizes, list) and all(isinstance(size, int) for size in sizes):
             grown = _padded_elements(tuple(abs(size) for size in sizes))
             elements = elements * max(math.prod(sizes), 1) if name == "repeats" else elements + grown
-    return _CASE_COST + multiply_adds(variation) + _ELEMENT_COST * elements
+    chips = math.prod(variation.device.mesh or ())
+    return _CASE_COST + chips * (multiply_adds(variation) + _ELEMENT_COST * elements)
 
 
 def _padded_elements(shape: tuple[int, ...]) -> int:

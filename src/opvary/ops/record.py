@@ -273,6 +273,9 @@ class Op:
     # A torch function that computes the documented outputs. Name its parameters after ttnn's arguments, and add
     # `specs` if it needs the specs. It is also called on meta tensors, for the shapes.
     reference: Callable[..., Any] | None = None
+    # Set it if a chip's outputs depend on other chips' operands. The reference then takes `mesh`, a
+    # `MeshOperands`, and returns the outputs of the chip `mesh.chip`.
+    is_collective: bool = False
     # The arguments that do not affect the values. A call that sets one that neither this nor `reference` names
     # is unjudged.
     ignores: Collection[str] = ()
@@ -357,7 +360,7 @@ class Op:
         if (
             tensor.dtype.startswith("uint")
             and values.kind == "uniform"
-            and values.params[0] < 0 < values.params[1]
+            and float(values.params[0]) < 0 < float(values.params[1])
         ):
             return Values("uniform", (0, values.params[1]))
         return values

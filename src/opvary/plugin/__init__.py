@@ -103,9 +103,9 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 def _activate_target(config: pytest.Config) -> None:
     """Set up this process for `--target`, before the user's tests import `ttnn`."""
     options = RunOptions.from_namespace(config.option)
-    target = choose_target(options.target, options.arch)[0]
+    target = choose_target(options.target, options.arch, options.mesh_shape)[0]
     options.check_target(target)
-    variables = environment(target, options.arch)
+    variables = environment(target, options.arch, options.mesh_shape)
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     patch.setattr(config.option, "target", target)
@@ -130,7 +130,7 @@ def runner(request: pytest.FixtureRequest) -> Iterator[Runner]:
     if any("opvary_device" in getattr(item, "fixturenames", ()) for item in request.session.items):
         options = replace(options, in_process=True)
     try:
-        is_model = choose_target(options.target, options.arch)[0] == "model"
+        is_model = choose_target(options.target, options.arch, options.mesh_shape)[0] == "model"
         if is_model and options.in_process and not cases and not request.config.option.target:
             raise UserError("there is no card and no simulator; give --target model, or see `opvary doctor`")
         started = cases.start_runner() if cases else Batch(options, []).start_runner()

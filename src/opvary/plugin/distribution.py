@@ -39,6 +39,8 @@ def choose_workers(config: pytest.Config) -> Batch | None:
         return None
     if given.tx and not given.numprocesses:
         given.dist = "load" if given.dist == "no" else given.dist
+    elif given.target in ("card", "auto", None) and card_count() and given.mesh:
+        given.numprocesses = 0  # one worker holds all the mesh's boards
     elif given.target in ("card", "auto", None) and card_count():
         given.cards = given.cards or ("all" if given.numprocesses else None)
         boards = len(chosen_boards(given.cards))

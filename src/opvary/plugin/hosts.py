@@ -48,7 +48,7 @@ def describe_host(options: str, opvary_home: str | None, files: list[str]) -> di
     if opvary_home and uses_home:
         os.environ["OPVARY_HOME"] = opvary_home
     run_options = RunOptions.from_namespace(Namespace(**json.loads(options) | {"kernels": [], "load": []}))
-    if problem := unavailable_reason(run_options.target, run_options.arch):
+    if problem := unavailable_reason(run_options.target, run_options.arch, run_options.mesh_shape):
         return {"problem": f"the target {run_options.target} is unavailable there: {problem}"}
     if missing := [file for file in files if not Path(file).is_file()]:
         return {"problem": f"it lacks the stored tensors in {missing[0]}; copy that file to the same path"}

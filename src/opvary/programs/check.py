@@ -28,6 +28,7 @@ from opvary.programs import check_report as report
 from opvary.programs.live.answer import live_answer
 from opvary.programs.live.command import Program, checked_program
 from opvary.programs.live.conclusion import Conclusion, store_run
+from opvary.programs.live.page import write_check_page
 from opvary.runner.device import kernel_ops
 from opvary.runner.execution import run_variations
 from opvary.runner.options import DEVICE_OPTIONS, KERNEL_OPTIONS, PRECISION_OPTIONS, RunOptions
@@ -81,7 +82,7 @@ def check_model(
     budget: float | None = None,
 ) -> CheckResult:
     """Check a variation file, a model named as for `opvary capture`, or a command's words, and store the run."""
-    target, target_reason = choose_target(options.target, options.arch)
+    target, target_reason = choose_target(options.target, options.arch, options.mesh_shape)
     if target == "dry" and (compute_all or options.sample):
         raise UserError("--all and --sample choose what is computed, and the target dry computes nothing")
     not_validated = None if target == "dry" else _why_not_validated(options)
@@ -145,7 +146,9 @@ def check_program(
         work_limit = None if compute_all else _WORK_LIMITS["sim"] * seconds / DEFAULT_BUDGET
         rest = VariationFile(captured.model, variations)
         sample = _check_alone(rest, options, folder / SAMPLE_FOLDER, work_limit)
-    return live_answer(captured.model, conclusion, options.target, sample), conclusion
+    answer = live_answer(captured.model, conclusion, options.target, sample)
+    write_check_page(answer, conclusion, folder)
+    return answer, conclusion
 
 
 def _check_alone(
@@ -181,7 +184,7 @@ def _capture(
 ) -> VariationFile:
     """Return the calls of a ttnn program on the mock device, of a variation file, or of a torch model."""
     if program:
-        return program.run(replace(options, target=choose_target("dry", options.arch)[0]))
+        return program.run(replace(options, target=choose_target("dry", options.arch, options.mesh_shape)[0]))
     if model.endswith(".json"):
         return read_variation_file(Path(model))
     # A capture has no block floats. The run makes them from bfloat16.
@@ -216,7 +219,7 @@ def _why_not_validated(options: RunOptions) -> str | None:
     """Return why the mock device cannot validate the calls, or None if it can."""
     if options.in_process:
         return "--in-process can hold only one target"
-    return unavailable_reason("dry", options.arch)
+    return unavailable_reason("dry", options.arch, options.mesh_shape)
 
 
 def _run(

@@ -434,6 +434,6 @@ def _resolve_options(
     if remote and options.target != "auto":  # this host need not have the target
         target, reason = options.target, "as asked"
     else:
-        target, reason = choose_target(options.target, options.arch)
+        target, reason = choose_target(options.target, options.arch, options.mesh_shape)
     options.check_target(target)
     return replace(options, target=target), reason

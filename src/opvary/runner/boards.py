@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from opvary.data.mesh import MeshShape, mesh_text
 from opvary.errors import UserError
 from opvary.targets.cards import Card, card_at, cards_at_start, driver_version, host_cards
 from opvary.targets.stack import TtnnInstall, command_output
@@ -79,6 +81,20 @@ def chosen_boards(cards: str | None) -> list[str]:
     return list(dict.fromkeys(by_name[word] for word in words))
 
 
+def boards_of_mesh(cards: str | None, mesh: MeshShape) -> list[str]:
+    """Return the boards that make up a mesh: those of `--cards`, or else all the visible ones.
+
+    All of them are opened, and reset after a hang, so none may be chosen that the mesh cannot need.
+    """
+    boards = chosen_boards(cards or "all")
+    if len(boards) > math.prod(mesh):
+        raise UserError(
+            f"--mesh {mesh_text(mesh)} has {math.prod(mesh)} chips, and {len(boards)} boards are chosen "
+            f"({', '.join(boards)}); name the mesh's own with --cards"
+        )
+    return boards
+
+
 def cards_option_for_resume(cards: str | None) -> dict[str, str]:
     """Return `--cards` as PCI addresses, to be stored for `--resume`, since a board may drop out before then.
 
@@ -90,8 +106,9 @@ def cards_option_for_resume(cards: str | None) -> dict[str, str]:
     return {"cards": ",".join(boards)} if is_ours and all(map(_ADDRESS.fullmatch, boards)) else {}
 
 
-def board_environment(board: str) -> dict[str, str]:
-    """Return the environment variables under which a process opens only this board."""
+def board_environment(boards: str) -> dict[str, str]:
+    """Return the environment variables under which a process opens only this board, or those of a mesh."""
+    board, *others = boards.split(",")
     card, ttnn = card_at(board), TtnnInstall.find()
     if card:
         number = card.node
@@ -101,11 +118,12 @@ def board_environment(board: str) -> dict[str, str]:
         number = int(board.split(":")[-2], 16)  # the PCI bus
     port = _FIRST_INSPECTOR_PORT + number
     variables = {
-        "TT_VISIBLE_DEVICES": board,
+        "TT_VISIBLE_DEVICES": boards,
         "TT_METAL_INSPECTOR_RPC_SERVER_ADDRESS": f"localhost:{port}",
         "OPVARY_INSPECTOR_PORT": str(port),
     }
-    if card and card.is_on_two_chip_board and ttnn and "TT_MESH_GRAPH_DESC_PATH" not in os.environ:
+    is_half_a_board = card and card.is_on_two_chip_board and not others
+    if is_half_a_board and ttnn and "TT_MESH_GRAPH_DESC_PATH" not in os.environ:
         # tt-metal has no mesh descriptor for a single chip of a p300, so use the p150's.
         variables["TT_MESH_GRAPH_DESC_PATH"] = str(ttnn.root / _ONE_CHIP_MESH)
     return variables
@@ -134,11 +152,16 @@ class NoBoard(Exception):
 
 
 class BoardPool:
-    """The boards of a run. File locks keep two workers, of this run or another, from opening the same one."""
+    """The boards of a run. File locks keep two workers, of this run or another, from opening the same one.
 
-    def __init__(self, cards: str | None, run_name: str, busy_timeout: float) -> None:
+    The boards of a mesh count as one, whose name lists them between commas.
+    """
+
+    def __init__(
+        self, cards: str | None, run_name: str, busy_timeout: float, mesh: MeshShape | None = None
+    ) -> None:
         self.held: str | None = None
-        self._lock: FileLock | None = None
+        self._held_locks = ExitStack()
         self._busy_timeout = busy_timeout
         self._locks = Path(tempfile.gettempdir()) / f"opvary-boards-{os.getuid()}"
         self._state_folder = self._locks / run_name  # files through which this run's workers share state
@@ -146,11 +169,13 @@ class BoardPool:
         # Resolve `--cards` once: after a board has dropped out, the same index means another board.
         with FileLock(self._state_folder / "chosen.lock"):
             if not (chosen := self._state_folder / "chosen").exists():
-                chosen.write_text(" ".join(chosen_boards(cards)))
+                chosen.write_text(
+                    ",".join(boards_of_mesh(cards, mesh)) if mesh else " ".join(chosen_boards(cards))
+                )
             self.boards = chosen.read_text().split()
 
     def _state_file(self, kind: str, board: str) -> Path:
-        return self._state_folder / f"{kind}-{board}"
+        return self._state_folder / f"{kind}-{board.partition(',')[0]}"
 
     def acquire(self, avoid: str | None = None) -> str:
         """Wait for a healthy board and lock it. Prefer one other than `avoid`, if it becomes free soon.
@@ -176,14 +201,13 @@ class BoardPool:
 
     def _try_lock(self, board: str) -> bool:
         """Lock the board if it is free and healthy, and return whether this worker now holds it."""
-        lock = FileLock(self._locks / f"{board}.lock", timeout=0, thread_local=False)
-        with suppress(Timeout):
-            lock.acquire()
+        with suppress(Timeout), ExitStack() as locks:
+            for member in board.split(","):
+                locks.enter_context(FileLock(self._locks / f"{member}.lock", timeout=0, thread_local=False))
             if self._state_file("lost", board).exists():  # its holder gave up on it a moment ago
-                lock.release()
                 return False
             self._state_file("held", board).touch()
-            self.held, self._lock = board, lock
+            self.held, self._held_locks = board, locks.pop_all()
         return self.held == board
 
     def is_wanted(self) -> bool:
@@ -194,16 +218,30 @@ class BoardPool:
 
     def release(self, *, lost: str | None = None) -> None:
         """Unlock the board. If `lost` gives a reason, no worker of this run uses the board again."""
-        if self.held is not None and self._lock is not None:
+        if self.held is not None:
             if lost:
                 self._state_file("lost", self.held).write_text(f"board {self.held}: {lost}")
             self._state_file("held", self.held).unlink(missing_ok=True)
-            self._lock.release()
-        self.held = self._lock = None
+            self._held_locks.close()
+        self.held = None
 
 
-def reset(board: str) -> str | None:
-    """Reset one board. Return None on success, or else the reason and the command for the user to run."""
+def reset(boards: str) -> str | None:
+    """Reset one board, or those of a mesh. Return None on success, or else the reason and what to run.
+
+    No board of a mesh is reset while another process holds one of them, since they are cabled together.
+    """
+    members = boards.split(",")
+    for card in filter(None, map(card_at, members)) if len(members) > 1 else ():
+        if obstacle := _why_possibly_in_use(card):
+            command = f"tt-smi -r {' '.join(members)}"
+            return (
+                f"it was not reset, since for {card.address} {obstacle}. When nobody uses it, run `{command}`"
+            )
+    return next(filter(None, map(_reset_board, members)), None)
+
+
+def _reset_board(board: str) -> str | None:
     version = tuple(map(int, re.findall(r"\d+", command_output("tt-smi", "--version") or "")[:3]))
     card = card_at(board)
     if card is None:

@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opvary.data.variation import RecordedDevice
 from opvary.errors import UserError
 from opvary.runner import boards
 from opvary.runner.boards import reset
@@ -69,11 +70,14 @@ class WorkerDevice:
         self._worker: WorkerProcess | WorkerInProcess | None = None
         self._cache: CacheSlot | None = None
         self._is_open = False
+        self._origin: RecordedDevice | None = None  # how to open the device, if not as the options say
         self._has_waited = False  # whether the last worker had to wait for another job's lock
         self._lost_reason: str | None = None
         self._boards: boards.BoardPool | None = None
         if options.target == "card":
-            self._boards = boards.BoardPool(options.cards, self.pool.name, options.busy_timeout)
+            self._boards = boards.BoardPool(
+                options.cards, self.pool.name, options.busy_timeout, options.mesh_shape
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -95,7 +99,7 @@ class WorkerDevice:
             raise DeviceLost(self._lost_reason)
         options = self.options
         self._stop(gently=True)
-        variables = environment(options.target, options.arch, watcher=options.watcher)
+        variables = environment(options.target, options.arch, options.mesh_shape, watcher=options.watcher)
         if options.target != "model":
             self._cache = self._cache or CacheSlot(options.target)
             variables["TT_METAL_CACHE"] = str(self._cache.path)
@@ -116,6 +120,7 @@ class WorkerDevice:
             threads,
             options.arch,
             is_restart="kernels" in vars(self),
+            mesh=options.mesh_shape,
         )
         if options.in_process:
             self._worker = WorkerInProcess(variables)
@@ -162,7 +167,9 @@ class WorkerDevice:
         """Have the worker open the device, and return an error message if it cannot."""
         assert self._worker is not None
         try:
-            self._worker.send("open", timeout=self.options.busy_timeout if self._boards else _START_SECONDS)
+            self._worker.send(
+                "open", self._origin, timeout=self.options.busy_timeout if self._boards else _START_SECONDS
+            )
             self.chip = self._worker.receive()
             problem = None
         except WorkerLost as lost:
@@ -206,11 +213,21 @@ class WorkerDevice:
             self.collect()  # or its answer would be taken for this one's
         if self._boards and self._boards.is_wanted():
             self.renew(other_board=True)
+        if self.options.target == "sim" and self.options.mesh:
+            self._renew_to_reopen(job.origin)
         self.open()
         assert self._worker is not None
         self.preceding_cases = [name for name in self._worker_history[-50:] if name != case]
         self._case = case
         self._worker.send("run", job, timeout=timeout, hang_timeout=self.hang_timeout)
+
+    def _renew_to_reopen(self, origin: RecordedDevice) -> None:
+        """Replace a worker that would have to reopen its device. That stops a simulator whose fabric has run."""
+        wanted = RecordedDevice(params=self.options.device_params | origin.params, mesh=origin.mesh)
+        usual = RecordedDevice(params=self.options.device_params, mesh=self.options.mesh_shape)
+        if self._is_open and wanted != (self._origin or usual):
+            self.renew()
+        self._origin = wanted
 
     def collect(self) -> Reply:
         """Wait for the submitted job's reply. After a crash or a hang, keep the evidence and recover the device."""
@@ -291,7 +308,8 @@ class WorkerDevice:
         if not is_hung and self._has_waited:  # another job has used the board since the crash
             self._give_up(problem)
         elif self.options.no_reset:
-            self._give_up(f"it stopped working, and --no-reset was given; `tt-smi -r {board}` resets it")
+            command = f"tt-smi -r {board.replace(',', ' ')}"
+            self._give_up(f"it stopped working, and --no-reset was given; `{command}` resets it")
         elif problem := reset(board):
             self._give_up(f"it stopped working: {problem}")
         elif problem := self.check_health():  # a reset can exit 0 and fail

@@ -28,7 +28,9 @@ def run_variations(
     keep: Sequence[Path] = (),
 ) -> Run:
     """Run all of these variations, whatever `options.sample` says. The keywords are fields of `Batch`."""
-    options = replace(options, target=choose_target(options.target, options.arch)[0], sample=None)
+    options = replace(
+        options, target=choose_target(options.target, options.arch, options.mesh_shape)[0], sample=None
+    )
     return run_and_store(Batch(options, [*variations], folder, command, available=available, keep=keep))
 
 

@@ -13,13 +13,14 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from opvary.data.mesh import MeshShape, mesh_text, parse_mesh
 from opvary.data.store import Run
 from opvary.data.variation import FIDELITIES, Settings
 from opvary.errors import UserError
 from opvary.inputs.variation_file import BUNDLED_SETS, find_variation_files
 from opvary.kernel_api.loading import OPS_FILE
 from opvary.targets import TARGETS
-from opvary.targets.stack import CHIPS
+from opvary.targets.stack import CHIPS, MESH_CHIP
 
 _DEFAULT_DEVICE_PARAMS = {"l1_small_size": 32768}
 _NEVER_RESTORED = ("on_hang", "in_process", "report_dir")  # a stored file never supplies a command to run
@@ -59,10 +60,13 @@ class RunOptions:
     busy_timeout: float = 600
     packer_accumulate: bool = False
     quick: bool = False
+    mesh: str | None = None
 
     @classmethod
     def from_namespace(cls, parsed: argparse.Namespace) -> RunOptions:
         given = {field.name: getattr(parsed, field.name, None) for field in fields(cls)}
+        if given["mesh"]:
+            given["arch"] = given["arch"] or MESH_CHIP
         frozen: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value for name, value in given.items()
         }
@@ -115,7 +119,13 @@ class RunOptions:
     def command_line(self) -> list[str]:
         """Return the command-line arguments that give these options."""
         changed = {name: value for name, value in asdict(self).items() if value != getattr(RunOptions, name)}
+        if self.mesh:  # which changes the default chip
+            changed["arch"] = self.arch
         return [word for flag in _flags(changed) for word in flag]
+
+    @property
+    def mesh_shape(self) -> MeshShape | None:
+        return parse_mesh(self.mesh) if self.mesh else None
 
     @property
     def settings(self) -> Settings:
@@ -165,7 +175,8 @@ class RunOptions:
         """Return the options that can change a case's result."""
         names = ("arch", "seed", "observed", "dtype", "fidelity", "fp32_accumulate", "no_approximate")
         more = ("min_pcc", "compile", "repeat", "max_elements", "watcher", "device_params")
-        return {name: getattr(self, name) for name in (*names, *more, "packer_accumulate", "quick")}
+        mesh = ("mesh",) if self.mesh else ()
+        return {name: getattr(self, name) for name in (*names, *more, "packer_accumulate", "quick", *mesh)}
 
 
 def parse_values(values: Mapping[str, Any]) -> argparse.Namespace:
@@ -236,6 +247,13 @@ def _parse_fidelity(text: str) -> str:
     return next((name for name in FIDELITIES if name.lower() == text.lower()), text)
 
 
+def _parse_mesh(text: str) -> str:
+    try:
+        return mesh_text(parse_mesh(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _parse_shard(text: str) -> str:
     parts = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)
     if parts is None or not 1 <= int(parts[1]) <= int(parts[2]):
@@ -264,6 +282,9 @@ _DEVICE = {
     ),
     "arch": _valued_option(
         None, "the chip of the sim, dry and model targets (default blackhole)", choices=tuple(CHIPS)
+    ),
+    "mesh": _valued_option(
+        "1x2", "open a mesh of this shape, by default of Wormholes, and start its fabric", type=_parse_mesh
     ),
     "device_param": _repeatable("KEY=VALUE", "a keyword argument for ttnn.open_device", type=_device_param),
     "in_process": _switch("run kernels in this process instead of a worker, for --pdb and gdb"),

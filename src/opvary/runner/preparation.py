@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
+from opvary.data.mesh import mesh_text
 from opvary.data.reason import Reason, make_reason
 from opvary.data.result import TYPICAL, Outcome
 from opvary.data.tensor import BLOCK_FLOATS, InvalidVariation
 from opvary.data.variation import EarlierCall, RecordedDevice, Settings, Variation, dtypes_in, tensors_in
-from opvary.inputs.build import build, build_meta, build_on, on_device_dtypes
+from opvary.inputs.build import build, build_meta, build_on, chip_key, on_device_dtypes
 from opvary.inputs.probes import Probe, ProbeInputs, probes_of
 from opvary.ops import Call, Unjudged, is_defined
 from opvary.ops.compute import Compute
@@ -88,8 +90,8 @@ def prepare(
 
     `key` is the id that seeds the inputs, by default the variation's own. With `given`, no inputs are drawn.
     """
-    if mesh := variation.device.mesh:
-        raise Unrunnable("not_run", make_reason("mesh", shape="x".join(map(str, mesh))))
+    if (mesh := variation.device.mesh) and mesh_text(mesh) != options.mesh:
+        raise Unrunnable("not_run", make_reason("mesh", shape=mesh_text(mesh)))
     if not is_defined(variation.op):
         raise Unrunnable("not_run", make_reason("undefined_op", op=variation.op))
     key = key or variation.id
@@ -150,12 +152,23 @@ def with_each_probe(prepared: PreparedCase, only: str | None = None) -> Iterator
     if only is None:
         yield prepared
     operands = prepared.job.operands
-    inputs = ProbeInputs(prepared.call, operands.specs, operands.declared, prepared.key)
-    probes = {probe.name: probe for probe in probes_of(inputs)}
+    chips = [
+        ProbeInputs(call, operands.specs, operands.declared, chip_key(prepared.key, chip))
+        for chip, call in enumerate(prepared.call.on_each_chip())
+    ]
+    probes_by_chip = [{probe.name: probe for probe in probes_of(inputs)} for inputs in chips]
+    probes = probes_by_chip[0]
+
+    def filled(name: str) -> Call | None:
+        """Return the call with the probe's values, unless some chip cannot have them."""
+        pairs = zip(chips, probes_by_chip, strict=True)
+        calls = [call for inputs, own in pairs if name in own and (call := inputs.filled(own[name]))]
+        return prepared.call.with_chips(calls) if len(calls) == len(chips) else None
+
     named = only and (probes.get(only) or probes.get(only.rpartition("-")[0]))
     for probe in probes.values() if only is None else [named]:
-        if probe and (call := inputs.filled(probe)) is not None:
-            job = replace(prepared.job, operands=replace(operands, args=call.args))
+        if probe and (call := filled(probe.name)) is not None:
+            job = replace(prepared.job, operands=replace(operands, args=call.device_args()))
             yield replace(prepared, call=call, job=job, probe=probe)
         elif only:
             yield prepared
@@ -182,7 +195,8 @@ def _build_operands(
     """
     is_dry = options.target == "dry"
     limit = options.max_elements or element_limit(with_values=not is_dry)
-    size = sum(max(spec.numel, spec.storage_size) for spec in tensors_in(variation.args))
+    chips = 1 if is_dry else math.prod(variation.device.mesh or ())
+    size = chips * sum(max(spec.numel, spec.storage_size) for spec in tensors_in(variation.args))
     _check_size(size, limit)
     declared: list[torch.Tensor | None] | None
     unjudged = None
@@ -195,7 +209,9 @@ def _build_operands(
         _check_size(size, min(limit, element_limit(with_values=True)))
         declared = None
     else:
-        _check_size(size + sum(output.numel() for output in meta_outputs if output is not None), limit)
+        _check_size(
+            size + chips * sum(output.numel() for output in meta_outputs if output is not None), limit
+        )
         declared = meta_outputs
     has_known_shapes = declared is not None
     try:
@@ -217,7 +233,7 @@ def _build_operands(
     outputs = [None if output is None else output.to("meta") for output in declared]
     return (
         call,
-        JobOperands(call.args, call.specs, outputs, variation.args, call.written),
+        JobOperands(call.device_args(), call.specs, outputs, variation.args, call.written),
         has_known_shapes,
         unjudged,
     )

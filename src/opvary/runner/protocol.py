@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from opvary.data.mesh import MeshShape
 from opvary.data.variation import RecordedDevice
 from opvary.ops.compute import Compute
 from opvary.ttnn_api.signatures import compute_argument, is_known_op, overloads_of
@@ -36,6 +37,7 @@ class WorkerSetup:
     threads: int = 1
     arch: str = "blackhole"  # the chip that the `model` target imitates
     is_restart: bool = False  # the runner already knows the kernels
+    mesh: MeshShape | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class KernelInfo:
 
 @dataclass(frozen=True)
 class JobOperands:
-    """One call's arguments. On `dry` its tensors are on torch's meta device."""
+    """One call's arguments. On `dry` its tensors are on torch's meta device, and on a mesh they are stacked by chip."""
 
     args: dict[str, Any]  # as torch takes them
     specs: dict[str, Any]  # as the variation has them: each tensor's dtype, layout and memory
@@ -89,6 +91,12 @@ class Job:
     fresh_kernels: bool = False  # it starts with kernels that hold no Python state from earlier calls
     cached_only: bool = False  # ttnn refuses the call unless its programs are in the cache
     clears_cache: bool = False  # the program cache is cleared between the prelude and the call
+
+    @property
+    def needs_ring(self) -> bool:
+        """Whether the mesh's fabric must form rings, as a collective with that topology needs."""
+        is_asked = any(call.operands.specs.get("topology") == "Ring" for call in (*self.prelude, self))
+        return is_asked and max(self.origin.mesh or (1,)) > 2
 
 
 @dataclass(frozen=True)

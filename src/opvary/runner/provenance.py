@@ -61,12 +61,13 @@ def describe_run(options: RunOptions, command: str = "unknown") -> RunInfo:
                 *ttnn.sfpi.glob("include/*.h"),
             ]
             stack["sfpi_hash"] = _hash(sorted(file_hash(part) for part in parts if part.is_file()))
-    if options.target == "sim" and (library := simulator_library(options.arch)):
+    if options.target == "sim" and (library := simulator_library(options.arch, options.mesh_shape)):
         versions["ttsim"], stack["ttsim_hash"] = simulator_version(library), file_hash(library)
         if ttnn and (header := simulated_header(ttnn, options.arch)):
             stack["edited_header_hash"] = _hash(header)
+    cards = options.cards or ("all" if options.mesh else None)
     if options.target == "card":
-        versions |= hardware_versions(options.cards)
+        versions |= hardware_versions(cards)
     loaded = options.definitions[: len(options.load)]
     file_hashes = kernel_files(options.kernel_folders)
     for number, source in enumerate(loaded, 1):
@@ -85,7 +86,7 @@ def describe_run(options: RunOptions, command: str = "unknown") -> RunInfo:
             "load": loaded,
         },
         invocation=options.invocation()
-        | (cards_option_for_resume(options.cards) if options.target == "card" else {}),
+        | (cards_option_for_resume(cards) if options.target == "card" else {}),
         environment=tt_variables(),
         host=socket.gethostname(),
         started=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),

@@ -106,7 +106,9 @@ class Runner:
     def __init__(
         self, options: RunOptions, pool: WorkerPool | None = None, supervisor: Supervisor | None = None
     ) -> None:
-        self.options = replace(options, target=choose_target(options.target, options.arch)[0])
+        self.options = replace(
+            options, target=choose_target(options.target, options.arch, options.mesh_shape)[0]
+        )
         for source in options.definitions:
             load_definitions(source)
         skip_dynamo_import()
@@ -182,7 +184,7 @@ class Runner:
         def without_running(outcome: Outcome, reason: Reason) -> Trial:
             return Trial(Result.of(variation, self.options.target, outcome, reasons=[reason]))
 
-        if variation.incomplete and not variation.device.mesh:
+        if variation.incomplete:
             return without_running("incomplete", make_reason("said", text=variation.incomplete))
         try:
             kernel = self.kernel_for(variation.op)

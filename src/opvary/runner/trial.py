@@ -21,6 +21,7 @@ from opvary.runner.options import RunOptions
 from opvary.runner.preparation import PreparedCase, Unrunnable, torch_refusal
 from opvary.runner.protocol import Job, KernelInfo, Reply
 from opvary.verdict import CallUnderTest, Observation, Reference, Verdict, judge
+from opvary.verdict.chips import on_chip
 from opvary.verdict.fixes import JudgedCall, find_fix
 from opvary.verdict.judge import applied_compute
 from opvary.verdict.observation import digest
@@ -34,7 +35,7 @@ _PROBE_METRICS = ("pcc", "gain", "rel_l2", "worst", "budget", "input_digest", "o
 
 @dataclass(frozen=True)
 class Trial:
-    """A result, with the tensors and the verdict behind it."""
+    """A result, with the tensors and the verdict behind it. On a mesh, those are the worst chip's."""
 
     result: Result
     prepared: PreparedCase | None = None
@@ -63,6 +64,18 @@ class PendingTrial:
     @classmethod
     def of(cls, prepared: PreparedCase, kernel: KernelInfo, options: RunOptions) -> PendingTrial:
         """Compute the reference, if the case is to be judged by its values. Raises `Unrunnable`."""
+        if prepared.call.mesh is None:
+            return cls._on_one_chip(prepared, kernel, options)
+        chips = [
+            cls._on_one_chip(replace(prepared, call=call), kernel, options)
+            for call in prepared.call.on_each_chip()
+        ]
+        call = replace(chips[0].call, chips=tuple(chip.call for chip in chips))
+        timing = {name: sum(chip.timing.get(name, 0) for chip in chips) for name in chips[0].timing}
+        return replace(chips[0], prepared=prepared, call=call, timing=timing)
+
+    @classmethod
+    def _on_one_chip(cls, prepared: PreparedCase, kernel: KernelInfo, options: RunOptions) -> PendingTrial:
         call = CallUnderTest(
             prepared.call,
             prepared.job.operands.declared,
@@ -99,8 +112,9 @@ class PendingTrial:
     @property
     def is_in_range(self) -> bool:
         """Whether the probe is usable: torch itself must not reach NaN, inf or values beyond int32 on it."""
-        probe, reference = self.prepared.probe, self.call.reference
-        return not (probe and probe.is_finite and reference) or reference.fits_its_dtypes()
+        probe = self.prepared.probe
+        references = filter(None, (call.reference for call in self.call.chips or [self.call]))
+        return not (probe and probe.is_finite) or all(reference.fits_its_dtypes() for reference in references)
 
     def finish(self, reply: Reply, execute: Execute | None) -> Trial:
         """Judge the reply. `execute` runs the jobs that the judge asks for; without it, the judge asks for none."""
@@ -138,7 +152,11 @@ class PendingTrial:
         )
         compared = verdict if verdict.reference and not is_fallback else None
         compute = applied_compute(self.call, reply)
-        return Trial(result, self.prepared, reference, reply, compared, compute, self.call)
+        prepared = self.prepared
+        if self.call.chips:
+            prepared = replace(prepared, call=prepared.call.on_chip(verdict.chip))
+            reply = on_chip(reply, self.call, verdict.chip)
+        return Trial(result, prepared, reference, reply, compared, compute, self.call)
 
     def _has_meaningful_outputs(self, reply: Reply) -> bool:
         if reply.failure or not self.call.has_values:

@@ -12,28 +12,28 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import yaml
 from filelock import FileLock, Timeout
 
+from opvary.data.mesh import MeshShape
 from opvary.files import home, write_atomically
-from opvary.targets.stack import CHIPS, TtnnInstall, file_hash, simulator_library
+from opvary.targets.clusters import mesh_graph, mock_cluster, simulated_cluster
+from opvary.targets.stack import CHIPS, TtnnInstall, file_hash, library_name, simulator_library
 
 _TARGET_VARIABLES = ("TT_METAL_SIMULATOR", "TT_METAL_MOCK_CLUSTER_DESC_PATH")
 _UNPACKER_HEADER = Path("tt_metal/tt-llk/tt_llk_wormhole_b0/common/inc/cunpack_common.h")
 _DUMMY_UNPACK = re.compile(r"(TEN-3868.*\n(?:.*\n){0,4}?) *TT_UNPACR\(SrcA,.*;")
-# chip: ttnn's name, board, board id, and the masks of the Tensix, Ethernet and PCIe parts that are off
-_MOCK_BOARDS = {
-    "blackhole": ("blackhole", "p150", 0x400_0000_0001, 0, 0x120, 2),
-    "wormhole": ("wormhole_b0", "n150", 0x180_0000_0001, 1, 0, 0),
-}
+_CLUSTER_FILE = "cluster_descriptor.yaml"
+_FABRIC_START_MILLISECONDS = "300000"  # simulated routers need far longer than tt-metal allows
 _WATCHER_PERIOD_SECONDS = "5"
 _BINARY_SUFFIXES = (".o", ".elf")
 _VOLATILE_FILES = "*.xip.elf"  # tt-metal rewrites these files on every use
 _MIN_KERNEL_AGE_SECONDS = 60  # a live worker has finished writing any kernel that is older
 
 
-def environment(target: str, arch: str, *, watcher: bool = False) -> dict[str, str]:
-    """Return a copy of this process's environment in which `ttnn.open_device` opens `target`."""
+def environment(
+    target: str, arch: str, mesh: MeshShape | None = None, *, watcher: bool = False
+) -> dict[str, str]:
+    """Return a copy of this process's environment in which ttnn opens `target`: one chip, or a `mesh`."""
     variables = dict(os.environ)
     ttnn = TtnnInstall.find()
     if target == "model" or ttnn is None:
@@ -54,9 +54,14 @@ def environment(target: str, arch: str, *, watcher: bool = False) -> dict[str, s
         variables.setdefault("TT_METAL_DISABLE_XIP_DUMP", "1")
     if target != "card":
         variables.pop("TT_VISIBLE_DEVICES", None)
+        variables.pop("TT_MESH_GRAPH_DESC_PATH", None)  # it describes real boards
         variables.setdefault("TT_METAL_INSPECTOR_RPC", "0")  # workers would fight over its port
     if target == "sim":
-        variables["TT_METAL_SIMULATOR"] = str(_simulator_beside_descriptor(ttnn, arch))
+        simulator = _simulator_beside_descriptor(ttnn, arch, mesh)
+        variables["TT_METAL_SIMULATOR"] = str(simulator)
+        if mesh:
+            variables["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = str(simulator.with_name(_CLUSTER_FILE))
+            variables.setdefault("TT_METAL_FABRIC_ROUTER_SYNC_TIMEOUT_MS", _FABRIC_START_MILLISECONDS)
         variables["TT_METAL_SLOW_DISPATCH_MODE"] = "1"
         variables["TT_METAL_DISABLE_SFPLOADMACRO"] = "1"
         if header := simulated_header(ttnn, arch):
@@ -64,7 +69,11 @@ def environment(target: str, arch: str, *, watcher: bool = False) -> dict[str, s
             variables["TT_METAL_RUNTIME_ROOT"] = str(_root_with_header(root, header))
     if target == "dry":
         variables.pop("TT_METAL_SLOW_DISPATCH_MODE", None)  # with it, the mock has a larger grid than sim
-        variables["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = str(_mock_cluster(arch))
+        variables["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = _descriptor_file(
+            _CLUSTER_FILE, mock_cluster(arch, mesh)
+        )
+        if mesh:
+            variables["TT_MESH_GRAPH_DESC_PATH"] = _descriptor_file("mesh.textproto", mesh_graph(arch, mesh))
     return variables
 
 
@@ -117,37 +126,29 @@ def _root_with_header(root: Path, header: str) -> Path:
     return mirror
 
 
-def _simulator_beside_descriptor(ttnn: TtnnInstall, arch: str) -> Path:
-    """Return a path of the simulator library that has the SoC descriptor in the same folder."""
-    library = simulator_library(arch)
+def _simulator_beside_descriptor(ttnn: TtnnInstall, arch: str, mesh: MeshShape | None) -> Path:
+    """Return a path of the simulator library that has its descriptors in the same folder."""
+    library = simulator_library(arch, mesh)
     assert library is not None
-    if library.with_name("soc_descriptor.yaml").is_file():
+    descriptors = ["soc_descriptor.yaml", *([_CLUSTER_FILE] if mesh else [])]
+    if all(library.with_name(name).is_file() for name in descriptors):
         return library
-    folder = _folder_for(str(ttnn.root), file_hash(library))
+    cluster = [simulated_cluster(mesh)] if mesh else []
+    folder = _folder_for(str(ttnn.root), file_hash(library), *cluster)
     _link(folder / "soc_descriptor.yaml", ttnn.root / "tt_metal/soc_descriptors" / CHIPS[arch].soc_descriptor)
-    copy = folder / CHIPS[arch].library
+    if cluster:
+        write_atomically(folder / _CLUSTER_FILE, *cluster)
+    copy = folder / library_name(arch, mesh)
     if not copy.exists():
         Path(shutil.copy(library, folder / f"{os.getpid()}.part")).replace(copy)
     return copy
 
 
-def _mock_cluster(arch: str) -> Path:
-    """Write the cluster descriptor of a one-chip mock board, and return its path."""
-    name, board, board_id, tensix, ethernet, pcie = _MOCK_BOARDS[arch]
-    masks = {"dram": 0, "eth": ethernet, "pcie": pcie, "l2cpu": 0}
-    harvesting = {f"{part}_harvesting_mask": mask for part, mask in masks.items()}
-    cluster = {
-        "arch": {0: name},
-        "chips": {},
-        "chip_unique_ids": {0: 1},
-        "ethernet_connections": [],
-        "chips_with_mmio": [{0: 0}],
-        "harvesting": {0: {"noc_translation": True, "harvest_mask": tensix, **harvesting}},
-        "boards": [[{"board_id": board_id}, {"board_type": board}, {"chips": [0]}]],
-    }
-    path = home() / "stacks" / f"mock-{arch}.yaml"
-    write_atomically(path, yaml.safe_dump(cluster))
-    return path
+def _descriptor_file(name: str, text: str) -> str:
+    """Write a descriptor into a folder of its own, and return its path."""
+    path = _folder_for(text) / name
+    write_atomically(path, text)
+    return str(path)
 
 
 class CacheSlot:

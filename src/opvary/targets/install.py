@@ -19,6 +19,7 @@ from pathlib import Path
 
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
+from opvary.data.mesh import MeshShape, mesh_text
 from opvary.errors import UserError
 from opvary.files import home, write_atomically
 from opvary.targets.choice import missing_ttnn, unavailable_reason, warn_of_mismatch
@@ -26,11 +27,16 @@ from opvary.targets.stack import (
     CHIPS,
     COMPILER,
     MATCHING_TTSIM,
+    MESH_CHIP,
+    MESH_LIBRARY,
+    SIMULATED_MESH,
     TtnnInstall,
     command_output,
     compiler_problem,
+    library_name,
     sfpi_version,
     simulated_chip,
+    simulates_several_chips,
     simulator_library,
 )
 
@@ -39,7 +45,7 @@ _GITHUB_API = "https://api.github.com"
 _TIMEOUT_SECONDS = 60
 
 
-def download_stack(arch: str, ttsim_tag: str | None = None) -> None:
+def download_stack(arch: str, ttsim_tag: str | None = None, mesh: MeshShape | None = None) -> None:
     """Download whichever of SFPI and ttsim is missing. With a tag, download that ttsim in any case."""
     ttnn = TtnnInstall.find()
     if ttnn is None:
@@ -47,14 +53,20 @@ def download_stack(arch: str, ttsim_tag: str | None = None) -> None:
     if ttnn.sfpi and (problem := compiler_problem(ttnn.sfpi)):
         raise UserError(problem)
     print(f"SFPI: {ttnn.sfpi or _download_sfpi(ttnn)}")
-    if ttsim_tag or unavailable_reason("sim", arch):
-        _report_simulator(_download_ttsim(arch, ttsim_tag or _TTSIM_TAG), arch)
+    if ttsim_tag or unavailable_reason("sim", arch, mesh):
+        _report_simulator(_download_ttsim(arch, ttsim_tag or _TTSIM_TAG, mesh), arch, mesh)
     else:
-        print(f"ttsim: {simulator_library(arch)}, for {arch}")
-    warn_of_mismatch(arch)
+        _report_simulator(simulator_library(arch, mesh), arch, mesh)
+    warn_of_mismatch(arch, mesh)
 
 
-def adopt_stack(sfpi: Path | None, ttsim: Path | None, arch: str | None, ttsim_tag: str | None) -> None:
+def adopt_stack(
+    sfpi: Path | None,
+    ttsim: Path | None,
+    arch: str | None,
+    ttsim_tag: str | None,
+    mesh: MeshShape | None = None,
+) -> None:
     """Install local copies of SFPI, of ttsim or of both, and download nothing."""
     if sfpi:
         ttnn = TtnnInstall.find()
@@ -62,16 +74,17 @@ def adopt_stack(sfpi: Path | None, ttsim: Path | None, arch: str | None, ttsim_t
         if ttnn and ttnn.own_sfpi:
             _warn(f"--sfpi has no effect on this ttnn, which uses its own compiler in {ttnn.own_sfpi}")
     if ttsim:
-        library = _adopt_ttsim(ttsim, arch, ttsim_tag)
-        arch = next(name for name, chip in CHIPS.items() if chip.library == library.name)
-        _report_simulator(library, arch)
-    warn_of_mismatch(arch or "blackhole")
+        library = _adopt_ttsim(ttsim, arch, ttsim_tag, mesh)
+        mesh = SIMULATED_MESH if library.name == MESH_LIBRARY else None
+        arch = next((name for name, chip in CHIPS.items() if chip.library == library.name), MESH_CHIP)
+        _report_simulator(library, arch, mesh)
+    warn_of_mismatch(arch or "blackhole", mesh)
 
 
-def _report_simulator(library: Path, arch: str) -> None:
+def _report_simulator(library: Path | None, arch: str, mesh: MeshShape | None) -> None:
     """Print where the simulator was installed, and warn if another one overrides it."""
-    print(f"ttsim: {library}, for {arch}")
-    if os.environ.get("TT_METAL_SIMULATOR") and simulator_library(arch) != library:
+    print(f"ttsim: {library}, for {arch}" + (f", as a {mesh_text(mesh)} mesh" if mesh else ""))
+    if os.environ.get("TT_METAL_SIMULATOR") and simulator_library(arch, mesh) != library:
         _warn("this simulator is not used while TT_METAL_SIMULATOR names another")
 
 
@@ -189,10 +202,10 @@ def _place_sfpi(staged: Path, version: str) -> Path:
     return staged.rename(destination)
 
 
-def _download_ttsim(arch: str, tag: str = _TTSIM_TAG) -> Path:
+def _download_ttsim(arch: str, tag: str = _TTSIM_TAG, mesh: MeshShape | None = None) -> Path:
     """Install a ttsim release, verified against the checksum that GitHub lists for it."""
     advice = "With a local copy, run `opvary setup --ttsim FILE`."
-    name = CHIPS[arch].library
+    name = library_name(arch, mesh)
     asset = name.replace(".so", "_aarch64.so") if platform.machine() == "aarch64" else name
     mirror = os.environ.get("OPVARY_GITHUB_API_URL")
     url = f"{mirror or _GITHUB_API}/repos/tenstorrent/ttsim/releases/tags/{tag}"
@@ -209,24 +222,30 @@ def _download_ttsim(arch: str, tag: str = _TTSIM_TAG) -> Path:
         return _place_ttsim(folder / name, tag)
 
 
-def _adopt_ttsim(given: Path, arch: str | None, tag: str | None = None) -> Path:
-    """Install a local ttsim library under the name of the chip that it simulates.
+def _adopt_ttsim(
+    given: Path, arch: str | None, tag: str | None = None, mesh: MeshShape | None = None
+) -> Path:
+    """Install a local ttsim library under the name of the chip or the mesh that it simulates.
 
     Its version is `tag`, or else that of the git checkout in which it was built.
     """
     if not _is_ttsim(given):
         raise UserError(
-            f"{given}: not a ttsim library; give the path of {CHIPS[arch or 'blackhole'].library}"
+            f"{given}: not a ttsim library; give the path of {library_name(arch or 'blackhole', mesh)}"
         )
     chip = simulated_chip(given) or arch or "blackhole"
+    has_mesh = chip == MESH_CHIP and simulates_several_chips(given)
+    if mesh and not has_mesh:
+        raise UserError(f"{given}: it simulates no mesh of {MESH_CHIP} chips; give {MESH_LIBRARY}")
     if arch not in (None, chip):
         raise UserError(
             f"{given}: it simulates {chip}, not {arch}; leave --arch out, or give {CHIPS[str(arch)].library}"
         )
     if tag is None and "_out" in given.resolve().parts:
         tag = command_output("git", "-C", given.resolve().parent, "describe", "--tags", "--dirty")
+    name = MESH_LIBRARY if has_mesh else CHIPS[chip].library
     with _staging_folder() as folder:
-        return _place_ttsim(Path(shutil.copy(given, folder / CHIPS[chip].library)), tag)
+        return _place_ttsim(Path(shutil.copy(given, folder / name)), tag)
 
 
 def _is_ttsim(path: Path) -> bool:

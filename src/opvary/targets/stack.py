@@ -13,12 +13,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from opvary.data.mesh import MeshShape
 from opvary.files import home, write_atomically
 
 SYSTEM_SFPI = Path("/opt/tenstorrent/sfpi")
 COMPILER = Path("compiler/bin/riscv-tt-elf-g++")
 MATCHING_TTNN, MATCHING_TTSIM = "0.76.0", "1.10.0"  # releases that are known to work together
 TTNN_GLIBC = (2, 34)  # the oldest glibc that ttnn's wheel supports
+
+# The only mesh whose fabric starts on the simulator: two of the chips in ttsim's library of eight Wormholes.
+SIMULATED_MESH, MESH_CHIP, MESH_LIBRARY = (1, 2), "wormhole", "libttsim_wh_x8.so"
 
 _CPU_FLAG = "-mcpu=tt-bh"  # newer SFPI releases refuse to compile without one
 _TEST_PROGRAM = 'extern "C" void _start() {}'
@@ -71,9 +75,19 @@ def file_hash(path: Path) -> str:
     return digest.hexdigest()
 
 
-def simulator_library(arch: str) -> Path | None:
+def default_chip(*, is_mesh: bool) -> str:
+    """Return the chip to use if none is named."""
+    return MESH_CHIP if is_mesh else "blackhole"
+
+
+def library_name(arch: str, mesh: MeshShape | None = None) -> str:
+    """Return the file name of the simulator for one chip, or for a mesh."""
+    return MESH_LIBRARY if mesh else CHIPS[arch].library
+
+
+def simulator_library(arch: str, mesh: MeshShape | None = None) -> Path | None:
     """Return the library in `TT_METAL_SIMULATOR` or else the installed one, or None if it is missing."""
-    library = Path(os.environ.get("TT_METAL_SIMULATOR") or home() / "ttsim" / CHIPS[arch].library)
+    library = Path(os.environ.get("TT_METAL_SIMULATOR") or home() / "ttsim" / library_name(arch, mesh))
     return library.absolute() if library.is_file() else None
 
 
@@ -204,6 +218,11 @@ def simulated_chip(library: Path) -> str | None:
     found = [name for name in CHIPS if ids[name] in content]
     found = found or [name for name in CHIPS if name.title().encode() in content]
     return found[0] if len(found) == 1 else None
+
+
+def simulates_several_chips(library: Path) -> bool:
+    """Return whether a ttsim library for Wormhole has the code that routes between chips."""
+    return b"chip_id_to_coord" in library.read_bytes()
 
 
 def version_mismatch(ttnn: TtnnInstall, library: Path) -> str | None:

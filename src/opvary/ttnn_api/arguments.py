@@ -17,7 +17,7 @@ from opvary.data.tensor import (
     is_number,
     to_number,
 )
-from opvary.data.variation import Variation, checked_aliases
+from opvary.data.variation import Variation, checked_aliases, named_tensors
 from opvary.ttnn_api.signatures import (
     Overload,
     ParameterType,
@@ -312,7 +312,12 @@ def _with_tensors_checked(args: dict[str, Any]) -> dict[str, Any]:
 def canonical_call(variation: Variation) -> Variation:
     """Return the ttnn variation with its op and its arguments in canonical form."""
     op = signature_table()["aliases"].get(variation.op, variation.op)
-    return replace(variation, op=op, args=canonical_arguments(op, (), variation.args, variation.schema))
+    args, mesh = canonical_arguments(op, (), variation.args, variation.schema), variation.device.mesh
+    for name, tensor in named_tensors(args).items():
+        if tensor.placement and len(tensor.placement) != len(mesh or ()):
+            needs = f"an entry for each of the mesh's {len(mesh)} axes" if mesh else 'a "mesh" in "device"'
+            raise InvalidVariation(f"argument {name!r}: its placement needs {needs}")
+    return replace(variation, op=op, args=args)
 
 
 def with_defaults(value: Any) -> Any:

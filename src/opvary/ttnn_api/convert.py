@@ -23,6 +23,7 @@ from opvary.ttnn_api.arguments import (
     overload_for,
     with_defaults,
 )
+from opvary.ttnn_api.mesh import placement_of
 from opvary.ttnn_api.signatures import (
     COMPUTE_CONFIG,
     INDEXING,
@@ -139,7 +140,7 @@ def _encode_memory(memory: Any) -> Config:
 
 
 def encode_tensor(tensor: Any) -> TensorSpec:
-    """Return the shape, dtype, layout and memory of a ttnn tensor, without its values."""
+    """Return the shape, dtype, layout, memory and placement of a ttnn tensor, without its values."""
     shape, dtype, layout = tuple(tensor.shape), member_name(tensor.dtype), member_name(tensor.layout)
     if dtype not in DTYPE_BYTES:
         raise InvalidVariation(f"opvary has no dtype {dtype}")
@@ -153,6 +154,7 @@ def encode_tensor(tensor: Any) -> TensorSpec:
             memory="host" if tensor.device() is None else encode(tensor.memory_config()),
             tile=None if tile == _FULL_TILE else tile,
             padded_shape=None if padded == _default_padded_shape(shape, layout, tile) else padded,
+            placement=placement_of(tensor),
         )
     )
 

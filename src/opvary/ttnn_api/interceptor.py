@@ -118,6 +118,13 @@ class TtnnCall:
         names += [f"arg{position}" for position in range(len(names), len(self.args))]
         return dict(zip(names, self.args, strict=False)) | self.kwargs
 
+    @property
+    def tensors(self) -> list[Any]:
+        """The ttnn tensors among the arguments, and in those that are lists."""
+        values = (*self.args, *self.kwargs.values())
+        items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+        return [item for item in items if isinstance(item, self.ttnn.Tensor)]
+
     @cached_property
     def location(self) -> Location:
         """The innermost caller outside ttnn and opvary. Read it while the listener runs."""

@@ -12,6 +12,7 @@ from opvary.data.reason import AdviceKind, Reason, make_reason
 from opvary.data.result import Outcome
 from opvary.data.variation import FIDELITIES, Settings
 from opvary.ops.compute import Compute
+from opvary.verdict.judge import judge
 from opvary.verdict.metrics import measure
 from opvary.verdict.observation import CallUnderTest, Rerun
 from opvary.verdict.outputs import Verdict, judge_outputs
@@ -32,6 +33,8 @@ class JudgedCall:
     def passes_with(self, settings: Settings, *, exact: bool = False) -> bool:
         assert self.verdict.reference is not None
         again = self.rerun(self.compute.with_settings(settings) if settings else None, exact=exact)
+        if self.call.chips:  # the verdict has only the worst chip's reference
+            return judge(self.call, again).outcome == "pass"
         return not again.failure and judge_outputs(self.verdict.reference, again.outputs).outcome == "pass"
 
 

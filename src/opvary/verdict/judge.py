@@ -8,6 +8,7 @@ from opvary.arithmetic.prediction import MODELLED_CHIPS
 from opvary.data.reason import make_reason
 from opvary.data.result import RIGHT
 from opvary.ops.compute import Compute
+from opvary.verdict.chips import on_chip, worst_chip
 from opvary.verdict.effects import with_effects
 from opvary.verdict.observation import CallUnderTest, Observation, Rerun, digest
 from opvary.verdict.outputs import WRONG, Verdict, form_fault, judge_outputs
@@ -29,6 +30,9 @@ def judge(call: CallUnderTest, observation: Observation, rerun: Rerun | None = N
     """
     if observation.failure:
         return Verdict(observation.failure).with_reasons(*observation.reasons)
+    if call.chips:
+        verdicts = [_judge_chip(call, observation, rerun, chip) for chip in range(len(call.chips))]
+        return worst_chip(verdicts, call, observation)
     if call.unjudged and call.has_values:
         return Verdict("unjudged").with_reasons(call.unjudged)
     if call.reference is None:
@@ -52,6 +56,16 @@ def judge(call: CallUnderTest, observation: Observation, rerun: Rerun | None = N
     if verdict.outcome in RIGHT and (unchecked := unchecked_reason(call.call)):
         verdict = verdict.with_reasons(unchecked, outcome="unjudged")
     return replace(verdict, reference=reference)
+
+
+def _judge_chip(call: CallUnderTest, observation: Observation, rerun: Rerun | None, chip: int) -> Verdict:
+    """Judge one chip's part of a call on a mesh, as if it were a call of its own."""
+
+    def rerun_on_chip(compute: Compute | None = None, *, exact: bool = False) -> Observation:
+        assert rerun is not None
+        return on_chip(rerun(compute, exact=exact), call, chip)
+
+    return judge(call.chips[chip], on_chip(observation, call, chip), rerun_on_chip if rerun else None)
 
 
 def applied_compute(call: CallUnderTest, observation: Observation) -> Compute:

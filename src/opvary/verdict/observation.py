@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ class CallUnderTest:
     is_further_probe: bool = False  # its values are a probe's, and not the typical ones
     min_pcc: float | None = None
     repeat: int = 1  # how many runs must agree bit for bit
+    chips: tuple[CallUnderTest, ...] = ()  # on a mesh, each chip's own call and reference
 
     def with_reference(self) -> CallUnderTest:
         """Return the call with its reference. An error leaves a ttnn call unjudged, and is otherwise raised."""
@@ -78,7 +79,10 @@ class Effects:
 
 @dataclass(frozen=True)
 class Observation:
-    """Everything that one call produced: its outputs as torch tensors and its side effects, or a failure."""
+    """Everything that one call produced: its outputs as torch tensors and its side effects, or a failure.
+
+    On a mesh, each tensor holds the chips' shards, stacked in a new first dimension.
+    """
 
     failure: Outcome | None = None
     reasons: tuple[Reason, ...] = ()  # of the failure
@@ -89,6 +93,9 @@ class Observation:
     device_ops: list[str] = field(default_factory=list)
     host_work: list[str] = field(default_factory=list)  # what a kernel did to values on the host
     warm: Observation | None = None  # a second call with its programs cached, if that gave other bits
+
+
+ObservationT = TypeVar("ObservationT", bound=Observation)
 
 
 class Rerun(Protocol):

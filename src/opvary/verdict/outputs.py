@@ -42,6 +42,7 @@ class Verdict:
     # The error is moderate and the arithmetic model has no prediction, so a rerun at the highest settings decides.
     unexplained: bool = False
     position: int = 0  # of the output that the metrics describe
+    chip: int = 0  # on a mesh, the chip that all this describes
     reasons: tuple[Reason, ...] = ()
     applied: Budget | None = None  # `budget`, with the room that a floor or few elements added
     reference: Reference | None = field(default=None, repr=False, compare=False)  # if values were compared

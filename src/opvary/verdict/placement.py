@@ -122,7 +122,7 @@ def _nearest_reading(reference: Reference, got: torch.Tensor) -> Reference:
         return reference
     declared = [None if dtype is None else torch.empty(0, dtype=dtype) for dtype in reference.dtypes]
     readings = call.record.alternative_arguments(call.args, call.specs)
-    found = (reference_of(Call(call.schema, call.args | changes), declared) for changes in readings)
+    found = (reference_of(replace(call, args=call.args | changes), declared) for changes in readings)
     others = (replace(reference, call=other.call, values=other.values) for other in found)
 
     def distance(reading: Reference) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -145,4 +145,4 @@ def widened(call: Call, dtype: torch.dtype) -> Call:
         return dtype if isinstance(value, torch.dtype) and value.is_floating_point else value
 
     wide = call.with_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
-    return Call(call.schema, {name: widen(value) for name, value in wide.args.items()})
+    return replace(wide, args={name: widen(value) for name, value in wide.args.items()})

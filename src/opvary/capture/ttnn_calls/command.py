@@ -20,6 +20,7 @@ import psutil
 
 from opvary.capture.ttnn_calls.journal import CallCounter, JournalReader
 from opvary.capture.ttnn_calls.watchdog import Watchdog
+from opvary.data.mesh import MeshShape
 from opvary.errors import UserError
 from opvary.targets.environment import CacheSlot, environment
 
@@ -54,6 +55,7 @@ def run_command(
     words: Sequence[str],
     target: str,
     arch: str,
+    mesh: MeshShape | None = None,
     *,
     on_calls: Callable[[CallCounter], object] | None = None,
     compiles: bool = False,
@@ -75,7 +77,7 @@ def run_command(
             slot = CacheSlot(target)
             cleanup.callback(slot.release)
             settings["cache"] = str(slot.path)
-        variables = _program_environment(target, arch, compiles=compiles)
+        variables = _program_environment(target, arch, mesh, compiles=compiles)
         if monitor:
             settings["startup"] = monitor.startup
             variables |= monitor.variables
@@ -119,9 +121,9 @@ def run_command(
         return CommandResult(status, journal.counter)
 
 
-def _program_environment(target: str, arch: str, *, compiles: bool) -> dict[str, str]:
+def _program_environment(target: str, arch: str, mesh: MeshShape | None, *, compiles: bool) -> dict[str, str]:
     """Return the target's environment, without the settings that silence opvary's own workers."""
-    variables = environment(target, arch)
+    variables = environment(target, arch, mesh)
     if "LOGURU_LEVEL" not in os.environ:
         variables.pop("LOGURU_LEVEL", None)
     if "TT_LOGGER_LEVEL" not in os.environ:

@@ -17,10 +17,13 @@ from opvary.capture.options import refuse_capture_options
 from opvary.capture.ttnn_calls import child
 from opvary.capture.ttnn_calls.command import Monitor, run_command
 from opvary.capture.ttnn_calls.journal import CallCounter
+from opvary.data.mesh import parse_mesh
 from opvary.errors import UserError
 from opvary.inputs.variation_file import VariationFile
 from opvary.targets.choice import choose_target
+from opvary.targets.stack import default_chip
 from opvary.ttnn_api.convert import ttnn_error_text
+from opvary.ttnn_api.mesh import close_device, open_device
 
 
 def capture_function(
@@ -43,8 +46,11 @@ def capture_function(
     refuse_capture_options(
         options, "with a ttnn function, which takes its keywords from --set", used=("--set", "--name")
     )
-    path, arch = Path(file), options.arch or "blackhole"
-    target = choose_target(target, arch)[0]
+    mesh = parse_mesh(options.mesh) if options.mesh else None
+    path, arch = Path(file), options.arch or default_chip(is_mesh=mesh is not None)
+    target = choose_target(target, arch, mesh)[0]
+    # The mock's chips are cabled in rings, and a fabric of rings also carries collectives along a line.
+    device = {"params": device_params, "mesh": mesh, "is_ring": target == "dry"}
 
     def variation_file(counter: CallCounter, *, has_ended: bool) -> VariationFile:
         about = {"source": f"ttnn:{path.name}:{name}", **counter.header(has_ended=has_ended)}
@@ -55,11 +61,12 @@ def capture_function(
             meanwhile(variation_file(counter, has_ended=False))
 
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as error_file:
-        request = json.dumps([file, name, dict(options.model_settings), device_params, error_file.name])
+        request = json.dumps([file, name, dict(options.model_settings), device, error_file.name])
         result = run_command(
             [sys.executable, "-m", __name__, request],
             target,
             arch,
+            mesh,
             on_calls=report_new_calls,
             stdout=sys.__stderr__,
             monitor=monitor,
@@ -75,7 +82,7 @@ def capture_function(
 
 
 def _run_function(
-    file: str, name: str, keywords: dict[str, Any], device_params: dict[str, int], error_path: str
+    file: str, name: str, keywords: dict[str, Any], opening: dict[str, Any], error_path: str
 ) -> int:
     """Call the user's function with an open device, and return an exit status. Errors go to `error_path`."""
     from opvary.capture.models import find_function
@@ -86,11 +93,11 @@ def _run_function(
     try:
         with seeded():
             function, ttnn = find_function(Path(file), name), import_module("ttnn")
-            device = ttnn.open_device(**{"device_id": 0, **device_params})
+            device = open_device(ttnn, **opening)
             try:
                 function(device, **keywords)
             finally:
-                ttnn.close_device(device)
+                close_device(ttnn, device)
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         frames = [
             frame

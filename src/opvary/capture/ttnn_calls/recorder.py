@@ -27,6 +27,7 @@ from opvary.data.tensor import FLOAT_DTYPES, InvalidVariation, TensorSpec, Value
 from opvary.data.variation import RecordedDevice, Variation, operand_name
 from opvary.ttnn_api.convert import chip_of, encode
 from opvary.ttnn_api.interceptor import CLOSERS, OPENERS, Interceptor, TtnnCall
+from opvary.ttnn_api.mesh import is_distributed, mesh_of_call, mesh_of_device
 from opvary.ttnn_api.signatures import INDEXING, TRANSFERS, signature_table
 
 _MAX_ELEMENTS = 2**16
@@ -106,7 +107,11 @@ class _UploadedIntegers:
         if tensor.tensor_id in self._integers:
             self._integers.move_to_end(tensor.tensor_id)
             return self._integers[tensor.tensor_id]
-        if tensor.device() is None and math.prod(tensor.shape) <= _MAX_ELEMENTS:
+        if (
+            tensor.device() is None
+            and not is_distributed(tensor)
+            and math.prod(tensor.shape) <= _MAX_ELEMENTS
+        ):
             return tensor.to_torch().reshape(-1).tolist()
         return None
 
@@ -361,6 +366,8 @@ class TtnnRecorder:
         recorded_device = self._describe_device(device)
         try:
             op, _, args, schema = call.encoded
+            if recorded_device.mesh:
+                recorded_device = replace(recorded_device, mesh=mesh_of_call(device, call.tensors))
         except InvalidVariation as error:
             return replace(_incomplete_variation(call, str(error)), device=recorded_device)
         # By ttnn's id, since an in-place op returns a new handle of its input. A view may have that id too.
@@ -398,7 +405,7 @@ class TtnnRecorder:
             l1_small_size = self._ttnn.get_memory_view(
                 device, self._ttnn.BufferType.L1_SMALL
             ).total_bytes_per_bank
-            mesh = tuple(device.shape) if device.get_num_devices() > 1 else None
+            mesh = mesh_of_device(device)
             self._recorded_devices[device.id()] = RecordedDevice(
                 chip_of(device), self._device_params | {"l1_small_size": l1_small_size}, mesh
             )

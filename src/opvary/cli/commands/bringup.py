@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from opvary.words import count
 
     options, steps = RunOptions.from_namespace(args), []
-    target, reason = choose_target(options.target, options.arch)
+    target, reason = choose_target(options.target, options.arch, options.mesh_shape)
     options.check_target(target)
     if not args.json:
         caveat = {"model": "; its results are predicted", "dry": "; it computes no values"}.get(target, "")

@@ -12,12 +12,14 @@ from pathlib import Path
 
 from opvary.capture.ttnn_calls.command import run_command
 from opvary.capture.ttnn_calls.journal import CallCounter
+from opvary.data.mesh import parse_mesh
 from opvary.errors import UserError
 from opvary.files import Output
 from opvary.inputs.variation_file import VARIATION_FILE, VariationFile
+from opvary.runner.options import OPTIONS
 from opvary.targets import TARGETS
 from opvary.targets.choice import choose_target
-from opvary.targets.stack import CHIPS
+from opvary.targets.stack import default_chip
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +30,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="where to run; auto picks the first available of card, sim and model",
     )
+    add("--arch", **OPTIONS["arch"])
     add(
-        "--arch", choices=tuple(CHIPS), default="blackhole", help="the chip of the sim, dry and model targets"
+        "--mesh",
+        **OPTIONS["mesh"] | {"help": "let the command open a mesh of this shape, by default of Wormholes"},
     )
     add("--capture", type=Path, metavar="FILE", help="write the command's ttnn calls to this variation file")
     add("--name", metavar="NAME", help="the model's name in that file (default: the file's name)")
@@ -46,7 +50,9 @@ def run(args: argparse.Namespace) -> int:
     # Any word of the command may name a file that it reads.
     inputs = [*words, *(word.partition("=")[2] for word in words)]
     output = args.capture and Output(args.capture, VARIATION_FILE, inputs=inputs)
-    target, reason = choose_target(args.target, args.arch)
+    mesh = parse_mesh(args.mesh) if args.mesh else None
+    arch = args.arch or default_chip(is_mesh=mesh is not None)
+    target, reason = choose_target(args.target, arch, mesh)
     if args.compile and target != "dry":
         raise UserError(f"--compile is for the target dry; {target} does not need it")
     print(f"opvary: target {target} ({reason})", file=sys.stderr)
@@ -57,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         )
 
     save = (lambda tally: file_of(tally, has_ended=False).save(output)) if output else None
-    ending = run_command(words, target, args.arch, on_calls=save, compiles=args.compile)
+    ending = run_command(words, target, arch, mesh, on_calls=save, compiles=args.compile)
     if output:
         for warning in ending.counter.warnings():
             print(f"opvary: warning: {warning}", file=sys.stderr)

@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
 
     model_options = ModelOptions.from_namespace(args)
     options = RunOptions.from_namespace(args)
-    target, reason = choose_target(options.target, options.arch)
+    target, reason = choose_target(options.target, options.arch, options.mesh_shape)
     with redirect_stdout(sys.stderr):  # what the model prints is not part of the answer
         answer = analyze(model_options, replace(options, target=target), args.plan, args.goal_pcc)
     out = Terminal.for_stdout()

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     )
     if options.target == "dry":
         raise UserError("selftest needs values, and dry computes none; use --target model, sim or card")
-    options.check_target(choose_target(options.target, options.arch)[0])
+    options.check_target(choose_target(options.target, options.arch, options.mesh_shape)[0])
     if args.record:
         refuse_options(args, ("json", "only", "faulty", "sound"), "with --record")
         refuse_options(

@@ -7,8 +7,11 @@ those local copies are used and nothing is downloaded. They go under OPVARY_HOME
 import argparse
 from pathlib import Path
 
+from opvary.data.mesh import parse_mesh
 from opvary.errors import UserError
-from opvary.targets.stack import CHIPS
+from opvary.runner.options import OPTIONS
+from opvary.targets.choice import why_not_simulated
+from opvary.targets.stack import CHIPS, MESH_CHIP
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,20 +23,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arch", choices=CHIPS, help="the simulator's chip (default: FILE's own, or blackhole)"
     )
+    parser.add_argument(
+        "--mesh", **OPTIONS["mesh"] | {"help": "install the simulator of this mesh of Wormholes"}
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     from opvary.targets.install import adopt_stack, download_stack
 
-    if args.sfpi and not args.ttsim and (args.arch or args.ttsim_tag):
-        option = "--arch" if args.arch else "--ttsim-tag"
+    chosen = {"--mesh": args.mesh, "--arch": args.arch, "--ttsim-tag": args.ttsim_tag}
+    if args.sfpi and not args.ttsim and (option := next(filter(chosen.get, chosen), None)):
         raise UserError(
             f"{option} chooses a simulator, and --sfpi alone installs none; "
             f"add --ttsim FILE, or run `opvary setup {option} ...` afterwards"
         )
+    mesh = parse_mesh(args.mesh) if args.mesh else None
+    arch = args.arch or (MESH_CHIP if mesh else None)
+    if mesh and (problem := why_not_simulated(str(arch), mesh)):
+        raise UserError(problem)
     if args.sfpi or args.ttsim:
-        adopt_stack(args.sfpi, args.ttsim, args.arch, args.ttsim_tag)
+        adopt_stack(args.sfpi, args.ttsim, arch, args.ttsim_tag, mesh)
     else:
-        download_stack(args.arch or "blackhole", args.ttsim_tag)
+        download_stack(arch or "blackhole", args.ttsim_tag, mesh)
     print("Run `opvary doctor` to see which targets work.")
     return 0

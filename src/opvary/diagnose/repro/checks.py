@@ -223,7 +223,7 @@ def _argument_check(trial: Trial, reason: Reason) -> ScriptCheck:
     assert trial.prepared is not None and trial.reply.effects is not None
     call, label = trial.prepared.call, reason.figures["name"]
     before = next(value for name, _, value in labelled_arguments(call.args) if name == label)
-    variable = "in_" + re.sub(r"\[(\d+)\]", r"_\1", label)
+    variable = "in_" + re.sub(r"\[(\d+)\]", r"_\1", label) + (f"[{call.mesh.chip}]" if call.mesh else "")
     got = trial.reply.effects.changed.get(label, before).double()
     expected, expected_source = before, variable
     if reason.kind == "argument_changed":
@@ -251,6 +251,9 @@ def _expected_source(trial: Trial, position: int, expected: torch.Tensor) -> str
     variables = {name: tensor for name, _, _, tensor in named_tensors(trial.prepared.job.operands)}
     names = {id(tensor): name for name, tensor in reversed(variables.items())}
     call = trial.prepared.call
+    if call.mesh:
+        shards = named_tensors(replace(trial.prepared.job.operands, args=call.args))
+        names = {id(shard): f"{name}[{call.mesh.chip}]" for name, _, _, shard in shards}
 
     def variable_source(tensor: Any, *, is_written: bool) -> str:
         if id(tensor) not in names:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from opvary.data.tensor import TensorSpec, Values, to_number
-from opvary.inputs.build import default_values, observed_values
+from opvary.inputs.build import chip_key, default_values, observed_values
 from opvary.runner.protocol import JobOperands
 from opvary.runner.worker.script import input_name, plain_source, same_bits, tensor_source
 
@@ -138,6 +138,7 @@ def input_sources(
     *,
     earlier: int,
     observed: bool,
+    is_mesh: bool = False,
     tensor_writer: TensorWriter | None = None,
 ) -> dict[str, str]:
     """Return each input's source, by variable name.
@@ -154,7 +155,11 @@ def input_sources(
         if not values and observed:
             values = observed_values(spec)
         values = values or default_values(op_name, name, place, spec, operands.specs)
-        generator = _generator_source(values, spec, tensor.dtype, f"{key}/{name}/{place}")
+        keys = [chip_key(f"{key}/{name}/{place}", chip) for chip in range(len(tensor) if is_mesh else 1)]
+        generators = [_generator_source(values, spec, tensor.dtype, own_key) for own_key in keys]
+        generator = generators[0]
+        if generator and is_mesh:
+            generator = "torch.stack([\n" + "".join(f"    {shard},\n" for shard in generators) + "])"
         if generator and tensor.numel() > _MAX_LISTED and same_bits(evaluate_source(generator), tensor):
             sources[variable] = generator
         else:

@@ -21,9 +21,11 @@ from opvary.ops import OUTPUT_NAMES, record_of
 from opvary.reports.layout import printable
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import earlier_key
+from opvary.runner.protocol import Job
 from opvary.runner.trial import Trial
 from opvary.runner.worker.script import Event, Unrecordable
-from opvary.targets.stack import CHIPS
+from opvary.targets.stack import CHIPS, MESH_LIBRARY
+from opvary.ttnn_api.mesh import fabric_for
 from opvary.words import truncated_list
 
 TITLE = "A fault that opvary found."
@@ -43,6 +45,14 @@ tt_metal/soc_descriptors/{chip.soc_descriptor} beside the library as soc_descrip
 
 If ttnn does not find its compiler, SFPI, set TT_METAL_RUNTIME_ROOT to a ttnn root that has runtime/sfpi.
 `opvary exec --target sim` sets all this."""
+_HOW_TO_RUN_ON_MESH = """\
+Needs only torch and ttnn, and exits non-zero while the fault is there. This command shows it:
+
+    {command}
+
+On a machine with such a mesh, run the script as it is. `opvary exec --target sim --mesh 1x2` runs it on two of
+the chips in ttsim's {library}. Each input holds the chips' shards in its first dimension."""
+_READ = re.compile(r"ttnn\.to_torch\((\w+)\)")
 _WORMHOLE_NOTE = """
 It also leaves out the dummy instruction for TEN-3868, at which this simulator stops on 32-bit values."""
 # The worker records tensors as _t1, _t2, ... and other objects, such as configs, as _o1, _o2, ...
@@ -97,6 +107,9 @@ def write_script(
     )
     readback = check.readback if check else Readback()
     calls = call_lines(events, readback, trimmed=trimmed)
+    mesh = job.origin.mesh
+    if mesh:
+        calls = _reading_one_chip(calls, trial.verdict.chip if trial.verdict else 0)
     inputs: dict[str, str] = {}
     key = f"{options.seed}/{result.id}"
     for number, call in (*enumerate(job.prelude, 1), (0, job)):
@@ -106,26 +119,23 @@ def write_script(
             earlier_key(key, number) if number else key,
             earlier=number,
             observed=options.observed,
+            is_mesh=mesh is not None,
             tensor_writer=tensor_writer,
         )
     if not calls or not calls[-1].startswith(f"{readback.variable} = "):
         calls.append("ttnn.synchronize_device(device)")
     ending = [check.source] if check else []
     used = "\n".join(calls + ending)
-    params = ", ".join(
-        f"{name}={value}"
-        for name, value in ({"device_id": 0} | options.device_params | job.origin.params).items()
-    )
     watchdog = f"faulthandler.dump_traceback_later({timeout:g}, exit=True)  # a hang ends here"
     parts = [
         [f"{name} = {source}" for name, source in inputs.items() if re.search(rf"\b{name}\b", used)],
         [
-            f"device = ttnn.open_device({params})",
+            *_opening_lines(job, options),
             *([watchdog] if result.outcome == "hang" else []),
             "try:",
             *(textwrap.indent(_wrap_call(line), "    ") for line in calls),
             "finally:",
-            "    ttnn.close_device(device)",
+            "    ttnn.close_mesh_device(device)" if mesh else "    ttnn.close_device(device)",
         ],
         [*ending, 'print("The fault did not show.")'],
     ]
@@ -142,6 +152,26 @@ def write_script(
         name: tensor for name, tensor in tensor_writer.external_tensors.items() if f'load("{name}"' in body
     }
     return Script(text, calls, command, check.fault_message if check else "", external_tensors)
+
+
+def _opening_lines(job: Job, options: RunOptions) -> list[str]:
+    """Return the lines that open the device as the worker did."""
+    params = ", ".join(
+        f"{name}={value}" for name, value in (options.device_params | job.origin.params).items()
+    )
+    mesh = job.origin.mesh
+    if mesh is None:
+        first = "" if "device_id" in options.device_params else "device_id=0, "
+        return [f"device = ttnn.open_device({first}{params})"]
+    return [
+        f"ttnn.set_fabric_config(ttnn.FabricConfig.{fabric_for(mesh, is_ring=job.needs_ring)})",
+        f"device = ttnn.open_mesh_device(ttnn.MeshShape{mesh}, {params})",
+    ]
+
+
+def _reading_one_chip(lines: list[str], chip: int) -> list[str]:
+    """Make the lines that read a tensor back read the shard of the chip that has the fault."""
+    return [_READ.sub(rf"ttnn.to_torch(ttnn.get_device_tensors(\1)[{chip}])", line) for line in lines]
 
 
 def _wrap_call(line: str, width: int = _WIDTH - 4) -> str:
@@ -167,6 +197,8 @@ def _run_command(options: RunOptions, file_name: str) -> str:
     words = ["python", f"./{file_name}" if file_name.startswith("-") else file_name]
     if options.target != "card":
         launcher = ["opvary", "exec", "--target", options.target, "--arch", options.arch]
+        if options.mesh:
+            launcher += ["--mesh", options.mesh]
         if options.compile:
             launcher.append("--compile")
         words = [*launcher, "--", *words]
@@ -190,7 +222,9 @@ def _header(trial: Trial, info: RunInfo, arch: str, command: str) -> str:
         line for text in prose for line in textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ")
     ]
     running = _HOW_TO_RUN.format(chip=CHIPS[arch], command=printable(command))
-    if arch == "wormhole":
+    if result.variation().device.mesh:
+        running = _HOW_TO_RUN_ON_MESH.format(library=MESH_LIBRARY, command=printable(command))
+    elif arch == "wormhole":
         running += _WORMHOLE_NOTE
     # Python reads `coding:` in the first two lines as the file's encoding.
     return "\n".join(f"# {line}".rstrip() for line in [TITLE, "", *lines, "", *running.splitlines()])

@@ -69,7 +69,7 @@ def why_no_device(options: RunOptions) -> str | None:
     for path in (*options.kernels, *(source for source in options.load if source.endswith(".py"))):
         if not Path(path).exists():
             return f"the run used {path}, which is not here; name its new place with --kernels or --load"
-    return unavailable_reason(options.target, options.arch)
+    return unavailable_reason(options.target, options.arch, options.mesh_shape)
 
 
 def investigate_findings(
@@ -90,7 +90,11 @@ def investigate_findings(
     with ExitStack() as stack:
         runner = stack.enter_context(Runner(options))
         second_target, second_runner = _SECOND_TARGETS.get(runner.options.target), None
-        if second_target and not unavailable_reason(second_target, options.arch) and not options.in_process:
+        if (
+            second_target
+            and not unavailable_reason(second_target, options.arch, options.mesh_shape)
+            and not options.in_process
+        ):
             second_options = replace(options, target=second_target, cards=None, watcher=False)
             second_runner = stack.enter_context(Runner(second_options))
         top = limits.top

@@ -17,8 +17,16 @@ from opvary.data.tensor import BLOCK_FLOATS
 from opvary.data.variation import Variation
 from opvary.ops.cost import multiply_adds
 from opvary.programs.live.judging import ordered_tensors
-from opvary.programs.live.replay import Node, comparable, evaluate, relative_error, widen, with_operands
-from opvary.programs.live.trace import Producer, RunOnCopies
+from opvary.programs.live.replay import (
+    Node,
+    comparable,
+    evaluate,
+    relative_error,
+    transferred,
+    widen,
+    with_operands,
+)
+from opvary.programs.live.trace import SPLIT_BY_CHIP, Producer, RunOnCopies
 from opvary.runner.preparation import Unrunnable
 from opvary.words import percent
 
@@ -42,7 +50,7 @@ def share_out_error(port: Sequence[Node], results: Sequence[Node]) -> ErrorShare
     gradients: dict[Producer, Tensor] = {}
     squares = []
     for result in results:
-        live, exact = result.device_inputs[0], comparable(result.outputs[0].load())
+        live, exact = result.device_inputs[0], comparable(result.inputs[0].load())
         if live.values and live.producer and exact.any() and result.outputs[0].load().is_floating_point():
             error = comparable(live.values.load()).reshape(exact.shape) - exact
             _accumulate(gradients, live.producer, error / exact.square().sum())
@@ -78,6 +86,11 @@ def _ideal_outputs(node: Node, inputs: Sequence[Tensor]) -> list[Tensor | None]:
     """Return what a call would give without rounding."""
     if node.exact_call:
         return evaluate(with_operands(node.exact_call, inputs), node.device_outputs)
+    assert node.call
+    is_upload_to_mesh = node.call.role == "upload" and any(live.mesh for live in node.device_outputs)
+    if inputs and (is_upload_to_mesh or node.call.op == SPLIT_BY_CHIP):
+        outputs = transferred(node.call, inputs[0])
+        return [outputs[node.call.outputs.index(live)] for live in node.device_outputs]
     is_copy = node.is_movement and inputs and all(value.size == inputs[0].numel() for value in node.outputs)
     return [inputs[0] if is_copy else None for _ in node.outputs]
 

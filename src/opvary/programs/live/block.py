@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from opvary.data.mesh import mesh_text
 from opvary.data.store import check_run_folder, new_run_folder
 from opvary.errors import UserError
 from opvary.files import home
@@ -20,6 +21,7 @@ from opvary.programs.live.answer import UNNAMED, live_answer, write_live_answer
 from opvary.programs.live.conclusion import Ending, conclude, store_run
 from opvary.programs.live.listener import LiveListener, new_reference_recorder
 from opvary.programs.live.log import LogReader
+from opvary.programs.live.page import write_check_page
 from opvary.programs.live.suspects import Rerunner, RerunnerOnDevice
 from opvary.reports.layout import Terminal
 from opvary.runner.device import WorkerDevice
@@ -27,6 +29,7 @@ from opvary.runner.options import RunOptions
 from opvary.targets.choice import unavailable_reason
 from opvary.ttnn_api.convert import ttnn_error_text
 from opvary.ttnn_api.interceptor import unobserved, when_imported
+from opvary.ttnn_api.mesh import mesh_of_device
 
 _TEXT_WIDTH = 110
 
@@ -122,6 +125,8 @@ class Check:
             store_run(conclusion, self._name, options, folder)
         self.answer = live_answer(self._name, conclusion, options.target)
         self.answer |= {"target": options.target, "run": folder and str(folder)}
+        if folder:
+            write_check_page(self.answer, conclusion, folder)
         out = Terminal(_TEXT_WIDTH, color=False)
         write_live_answer(out, self.answer, conclusion, folder)
         self._text = out.text()
@@ -133,8 +138,9 @@ def _rerunner(listener: LiveListener | None) -> Iterator[Rerunner]:
     if listener is None or listener.device is None:
         yield Rerunner(RunOptions(target="model"), None)
         return
-    options = replace(listener.options, arch=listener.chip)
-    if options.target != "sim" or unavailable_reason("sim", options.arch):
+    mesh = mesh_of_device(listener.device)
+    options = replace(listener.options, arch=listener.chip, mesh=mesh_text(mesh) if mesh else None)
+    if options.target != "sim" or unavailable_reason("sim", options.arch, mesh):
         yield RerunnerOnDevice(options, sys.modules["ttnn"], listener.device)
         return
     with _environment_for_worker():

@@ -324,7 +324,9 @@ class _Search:
             return [tensors[0].reshape(node.outputs[0].shape)] if is_copy else None
         call = with_operands(node.exact_call, tensors)
         if change:
-            call = Call(call.schema, call.args | change.args)
+            call = call.with_chips(
+                [Call(chip.schema, chip.args | change.args) for chip in call.on_each_chip()]
+            )
         outputs = evaluate(call, node.device_outputs)
         if change and change.finish and outputs and outputs[0] is not None:
             outputs[0] = change.finish(outputs[0].float())

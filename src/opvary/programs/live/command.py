@@ -59,6 +59,7 @@ class Program:
             self.words,
             options.target,
             options.arch,
+            options.mesh_shape,
             on_calls=None if options.target == "model" else lambda counter: None,
             stdout=sys.__stderr__,
             monitor=monitor,

@@ -7,12 +7,15 @@ the program's results nor its program cache.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from opvary.data.mesh import MeshShape, mesh_text
+from opvary.data.reason import make_reason
 from opvary.data.tensor import InvalidVariation, TensorSpec
 from opvary.data.variation import RecordedDevice, Variation, by_operand_name, named_tensors, with_operands
 from opvary.inputs.build import torch_dtype
@@ -28,6 +31,7 @@ from opvary.runner.worker.transfer import Transfer, read_back
 from opvary.runner.worker.ttnn_call import TtnnReplay
 from opvary.ttnn_api.convert import chip_of, encode_tensor, find_attribute
 from opvary.ttnn_api.interceptor import TtnnCall, unobserved
+from opvary.ttnn_api.mesh import is_distributed, mesh_of_call, mesh_of_device, mesh_of_tensor
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,13 @@ class Reading:
 
     values: torch.Tensor
     padding: float | None = None  # the largest value in the tile padding, unless it is all zero
+    mesh: MeshShape | None = None  # if set, `values` are its shards, stacked by chip
+
+    def on_every_chip(self, mesh: MeshShape | None) -> Reading:
+        """Return the reading of an operand of a call on `mesh`. One host tensor serves all the chips."""
+        if mesh is None or self.mesh:
+            return self
+        return Reading(torch.stack([self.values] * math.prod(mesh)), self.padding, mesh)
 
 
 @dataclass(frozen=True)
@@ -66,12 +77,25 @@ def read_tensor(tensor: Any) -> Reading:
     """Copy a ttnn tensor to the host, and look at its tile padding."""
     is_on_device = tensor.device() is not None
     host = tensor.cpu() if is_on_device else tensor
+    parts = sys.modules["ttnn"].get_device_tensors(host) if is_distributed(tensor) else [host]
+    shards = [_read_shard(part, is_on_device=is_on_device) for part in parts]
+    if len(shards) == 1:
+        return shards[0]
+    mesh = mesh_of_tensor(tensor)
+    if len(shards) != math.prod(mesh):
+        raise InvalidVariation("a tensor is on only some of the mesh's chips")
+    paddings = [shard.padding for shard in shards if shard.padding is not None]
+    padding = max(paddings, key=lambda value: math.inf if math.isnan(value) else abs(value), default=None)
+    return Reading(torch.stack([shard.values for shard in shards]), padding, mesh)
+
+
+def _read_shard(host: Any, *, is_on_device: bool) -> Reading:
     values = host.to_torch().as_subclass(torch.Tensor)
     if values.dtype in (torch.uint16, torch.uint32):
         values = values.long()
     elif not is_on_device:
         values = values.clone()  # it may share memory with the program's own tensor
-    has_padding = tensor.layout.name == "TILE" and 0 < values.numel() < math.prod(tensor.padded_shape)
+    has_padding = host.layout.name == "TILE" and 0 < values.numel() < math.prod(host.padded_shape)
     return Reading(values, _largest_padding(host) if has_padding and is_on_device else None)
 
 
@@ -114,8 +138,12 @@ def read_call(ttnn: Any, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         raise InvalidVariation(f"argument {freed[0]!r} has been deallocated")
     device = next(filter(None, (tensor.device() for tensor in live.values())), None)
     if device is not None:
-        variation = replace(variation, device=RecordedDevice(chip_of(device)))
-    return HostCall(variation, {name: read_tensor(tensor) for name, tensor in live.items()}, device)
+        recorded = RecordedDevice(chip_of(device), mesh=mesh_of_call(device, live.values()))
+        variation = replace(variation, device=recorded)
+    mesh = variation.device.mesh
+    return HostCall(
+        variation, {name: read_tensor(tensor).on_every_chip(mesh) for name, tensor in live.items()}, device
+    )
 
 
 def ordered_tensors(variation: Variation, values: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
@@ -139,7 +167,8 @@ def observe(ttnn: Any, returned: Any) -> Reply:
 
 
 def _start_trial(variation: Variation, tensors: Sequence[torch.Tensor], options: RunOptions) -> PendingTrial:
-    options = replace(options, arch=variation.device.chip or options.arch)
+    chip, mesh = variation.device.chip, variation.device.mesh
+    options = replace(options, arch=chip or options.arch, mesh=mesh_text(mesh) if mesh else None)
     with torch.random.fork_rng(devices=[]):  # the program's own random numbers must not change
         prepared = prepare(variation, options, given=GivenTensors(tensors))
         return PendingTrial.of(prepared, KernelInfo.of_ttnn_op(variation.op), options)
@@ -187,6 +216,10 @@ class OnDevice:
     device: Any
 
     def __call__(self, job: Job) -> Reply:
+        if job.origin.mesh != mesh_of_device(self.device):
+            return Reply(
+                "not_run", (make_reason("said", text="the program's device has other chips than the call"),)
+            )
         try:
             with unobserved():
                 return self._call(job)
@@ -195,7 +228,9 @@ class OnDevice:
             return Reply(failure, (reason,))
 
     def _call(self, job: Job) -> Reply:
-        transfer = Transfer(self.ttnn, self.device, _NoTracer(), job.block_floats, job.dtypes)
+        transfer = Transfer(
+            self.ttnn, self.device, _NoTracer(), job.block_floats, job.dtypes, job.origin.mesh
+        )
         replay = TtnnReplay(transfer, job, job.operands, is_model=is_stand_in(self.ttnn))
         placed = replay.upload().placed
         returned = replay.invoke(placed)

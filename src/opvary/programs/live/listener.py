@@ -13,12 +13,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from opvary.data.mesh import MeshShape
 from opvary.data.result import Result
+from opvary.data.tensor import InvalidVariation
 from opvary.data.variation import RecordedDevice, Variation, by_operand_name
 from opvary.ops import record_of, schema_for
 from opvary.ops.call import flat_outputs, judged_outputs
@@ -44,7 +47,8 @@ from opvary.programs.live.log import (
 )
 from opvary.programs.live.reference import ReferenceRecorder
 from opvary.programs.live.store import TensorStore
-from opvary.programs.live.trace import LiveCall, LiveTensor, Role, Trace
+from opvary.programs.live.threads import sparing_threads
+from opvary.programs.live.trace import SPLIT_BY_CHIP, LiveCall, LiveTensor, Role, Trace
 from opvary.programs.live.tracking import (
     Operand,
     TensorTracker,
@@ -60,6 +64,7 @@ from opvary.runner.protocol import Reply
 from opvary.runner.worker.failures import classify
 from opvary.ttnn_api.convert import chip_of, member_name
 from opvary.ttnn_api.interceptor import Interceptor, Listener, TtnnCall
+from opvary.ttnn_api.mesh import mesh_of_call, mesh_of_device, placement_of
 from opvary.ttnn_api.signatures import INDEXING, TRANSFERS, is_known_op, signature_table
 
 # Why a call's values were not judged.
@@ -78,6 +83,7 @@ _ROLES: dict[str, Role] = {
 }
 # These write their second tensor.
 _COPIES = ("copy_host_to_device_tensor", "copy_host_to_device_tensor_partial", "copy_device_to_host_tensor")
+_TRANSFERS = TRANSFERS | {SPLIT_BY_CHIP}
 _METHODS = ("reshape", "to", "pad", "unpad", "pad_to_tile", "unpad_from_tile", "extract_shard", "cpu")
 _METHODS_OF_STAND_IN = ("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__getitem__")
 _TRACE_FUNCTIONS = ("begin_trace_capture", "end_trace_capture", "execute_trace")
@@ -97,6 +103,10 @@ class _RunningCall:
     written: dict[str, Any] = field(default_factory=dict)  # the arguments that it writes, by name
     unchecked: str | None = None  # why its values will not be judged
     is_read: bool = True
+
+    @property
+    def mesh(self) -> MeshShape | None:
+        return self.call.variation.device.mesh if self.call.variation else None
 
 
 class LiveListener:
@@ -141,7 +151,7 @@ class LiveListener:
             interceptor.methods(_METHODS_OF_STAND_IN)
         else:
             interceptor.operations()
-            interceptor.functions(_TRACE_FUNCTIONS)
+            interceptor.functions((*_TRACE_FUNCTIONS, SPLIT_BY_CHIP.removeprefix("ttnn.")))
             interceptor.functions(_GRAPH_FUNCTIONS, self._ttnn.graph)
         return self
 
@@ -184,7 +194,12 @@ class LiveListener:
     @contextmanager
     def _own_work(self, call: TtnnCall, known: LiveCall | None = None) -> Iterator[None]:
         """Shield the program from the listener: an error here leaves the call unchecked."""
-        with self._lock, torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with (
+            self._lock,
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            sparing_threads(self.options.target),
+        ):
             try:
                 yield
             except Exception as error:
@@ -211,7 +226,7 @@ class LiveListener:
             self._is_undispatched = "NO_DISPATCH" in modes
             return None
         is_method = call.name.startswith("ttnn.Tensor.") and call.name != INDEXING
-        running = self._describe(call, is_transfer=is_method or call.name in TRANSFERS)
+        running = self._describe(call, is_transfer=is_method or call.name in _TRANSFERS)
         if running is None:
             return None
         live, variation = running.call, running.call.variation
@@ -231,7 +246,7 @@ class LiveListener:
             ):
                 self._log.write(culprit)
             if running.is_read and operand.was_allocated and live.role != "free":
-                operand.reading = self._read(operand.tensor)
+                operand.reading = self._read(operand.tensor, running.mesh)
         inputs = [self._input(live, label, operand) for label, operand in running.operands.items()]
         if live.role == "upload":
             inputs = list(self._upload_source(call, live, is_read=running.is_read))
@@ -279,10 +294,26 @@ class LiveListener:
             is_written = label.partition("[")[0] in written
             handle = self._tracker.handle_of(tensor)
             operands[label] = Operand(tensor, handle, address_of(tensor), is_allocated, is_written)
+        mesh = None
+        try:
+            mesh = self._mesh_of(
+                call, [operand.tensor for operand in operands.values() if operand.was_allocated]
+            )
+        except InvalidVariation:
+            unchecked = UNREADABLE
         if variation and self.device is not None:
-            variation = replace(variation, device=RecordedDevice(self.chip))
+            variation = replace(variation, device=RecordedDevice(self.chip, mesh=mesh))
         live = replace(self._new_call(call), variation=variation)
         return _RunningCall(live, operands, is_transfer, written, unchecked)
+
+    def _mesh_of(self, call: TtnnCall, tensors: list[Any]) -> MeshShape | None:
+        """Return the mesh that a call runs on, by its tensors or, if it creates one, by its device argument."""
+        devices = [*(tensor.device() for tensor in tensors), *call.args, *call.kwargs.values()]
+        device = next(filter(mesh_of_device, devices), None)
+        if device is None:
+            return None
+        self.device, self.chip = device, chip_of(device)
+        return mesh_of_call(device, tensors)
 
     def _why_not_read(self, call: LiveCall) -> str | None:
         if self._is_in_trace:
@@ -296,10 +327,10 @@ class LiveListener:
         is_sampled = repeats <= 2 or repeats % _SAMPLING_PERIOD == 0
         return REPEATED if is_long and not (is_sampled or self._judges_all) else None
 
-    def _read(self, tensor: Any) -> Reading | None:
+    def _read(self, tensor: Any, mesh: MeshShape | None) -> Reading | None:
         try:
-            reading = read_tensor(tensor)
-        except Exception:  # such as a tensor on several chips
+            reading = read_tensor(tensor).on_every_chip(mesh)
+        except Exception:  # such as a tensor on only some chips of a mesh
             return None
         self._elements_read += reading.values.numel()
         return reading
@@ -308,7 +339,12 @@ class LiveListener:
         is_kept = reading is not None and call.index < TRACED_CALLS
         values = self._store.put(reading.values) if reading and is_kept else None
         padding = reading.padding if reading else None
-        return LiveTensor(name, tuple(tensor.shape), member_name(tensor.dtype), values, padding=padding)
+        live = LiveTensor(name, tuple(tensor.shape), member_name(tensor.dtype), values, padding=padding)
+        if reading and reading.mesh:
+            return replace(
+                live, shape=tuple(reading.values.shape), mesh=reading.mesh, placement=placement_of(tensor)
+            )
+        return live
 
     def _input(self, call: LiveCall, name: str, operand: Operand) -> LiveTensor:
         tensor = self._live_tensor(call, name, operand.tensor, operand.reading)
@@ -340,7 +376,7 @@ class LiveListener:
             self._reference.note_download(live.index, returned)
         outputs = judged_outputs(record_of(live.op), running.written, returned, tensor_type)
         outputs = [output for output in outputs if isinstance(output, tensor_type)]
-        readings = [self._read(output) if running.is_read else None for output in outputs]
+        readings = [self._read(output, running.mesh) if running.is_read else None for output in outputs]
         described = (
             self._live_tensor(live, f"output {position}", *pair)
             for position, pair in enumerate(zip(outputs, readings, strict=True))
@@ -353,7 +389,10 @@ class LiveListener:
         note_freed_inputs(ended.call, operands, frees_aliases=live.role != "free" or _is_forced(call))
         if not running.is_transfer:
             note_changed_inputs(
-                ended.call, operands, self._read, is_judged=bool(ended.result and not ended.unchecked)
+                ended.call,
+                operands,
+                partial(self._read, mesh=running.mesh),
+                is_judged=bool(ended.result and not ended.unchecked),
             )
         self._log.write(ended)
 
@@ -367,7 +406,8 @@ class LiveListener:
             name: operand.reading.values for name, operand in running.operands.items() if operand.reading
         }
         values = [reading.values for reading in readings if reading]
-        if len(inputs) < len(running.operands) or len(values) < len(outputs):
+        all_readings = [*(operand.reading for operand in running.operands.values()), *readings]
+        if any(reading is None or reading.mesh != running.mesh for reading in all_readings):
             return CallEnded(call, unchecked=UNREADABLE)
         observation = Reply(outputs=values, placements=placements_of(self._ttnn, outputs))
         try:
@@ -389,7 +429,7 @@ class LiveListener:
         if call.represented_by == call.index:
             call = replace(
                 call,
-                variation=replace(variation, device=self._recorded_device()),
+                variation=replace(variation, device=replace(self._recorded_device(), mesh=running.mesh)),
                 inputs=self._kept(call.inputs, list(inputs.values())),
                 outputs=self._kept(call.outputs, values),
             )
@@ -454,7 +494,7 @@ def _is_forced(call: TtnnCall) -> bool:
 def _why_transfer_is_unchecked(running: _RunningCall, readings: list[Reading | None]) -> str | None:
     """A method such as `Tensor.pad` computes in C++, with no reference. One that keeps the values needs none."""
     call = running.call
-    if call.op in TRANSFERS or call.role != "compute" or not readings or not running.is_read:
+    if call.op in _TRANSFERS or call.role != "compute" or not readings or not running.is_read:
         return None
     source = next(iter(running.operands.values()))
     is_on_host = source.address is None

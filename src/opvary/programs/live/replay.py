@@ -22,8 +22,9 @@ from opvary.inputs.build import build_on
 from opvary.ops import Call, schema_for
 from opvary.programs.live.fused import inner_values
 from opvary.programs.live.reference import TorchRecord, TorchStep, TransferStep, View, written_arguments
+from opvary.programs.live.shards import composed_like, sharded
 from opvary.programs.live.store import StoredValues, TensorStore
-from opvary.programs.live.trace import LiveCall, LiveTensor, Producer, Trace
+from opvary.programs.live.trace import SPLIT_BY_CHIP, LiveCall, LiveTensor, Producer, Trace
 
 MEMORY_LIMIT = 2**28  # bytes of replayed values, past which they go to disk
 # The relative error of one rounding.
@@ -130,11 +131,16 @@ def _exact_call(variation: Variation) -> tuple[Call, list[str]]:
         variation, args={name: _without_rounding(arg) for name, arg in variation.args.items()}
     )
     names = list(named_tensors(schema_for(variation).specs))
-    return build_on(variation, [torch.empty(0) for _ in names]), names
+    chips = math.prod(variation.device.mesh or ())
+    return build_on(variation, [torch.empty(chips, 0) for _ in names]), names
 
 
 def with_operands(call: Call, tensors: Iterable[Tensor]) -> Call:
-    """Return a call on these tensors, which are in argument order."""
+    """Return a call on these tensors, which are in argument order and, on a mesh, stacked by chip."""
+    if call.mesh:
+        stacks, alone = list(tensors), replace(call, mesh=None)
+        chips = range(len(call.mesh.args))
+        return call.with_chips([with_operands(alone, (stack[chip] for stack in stacks)) for chip in chips])
     remaining = iter(tensors)
 
     def filled(argument: Any) -> Any:
@@ -148,13 +154,18 @@ def with_operands(call: Call, tensors: Iterable[Tensor]) -> Call:
 def evaluate(call: Call, like: Sequence[LiveTensor]) -> list[Tensor | None]:
     """Return a ttnn call's outputs by its reference, with None for each that the reference does not give."""
     try:
-        outputs = call.outputs()
+        outputs = _stacked_outputs(call) if call.mesh else call.outputs()
     except Exception:  # there is no reference, or it refuses the arguments
         outputs = []
     if len(outputs) > len(like):
         outputs = [output for output in outputs if output is not None]
     outputs += [None] * (len(like) - len(outputs))
     return [_fitted(output, live.shape) for output, live in zip(outputs, like, strict=False)]
+
+
+def _stacked_outputs(call: Call) -> list[Tensor | None]:
+    by_output: Iterable[Any] = zip(*(chip.outputs() for chip in call.on_each_chip()), strict=True)
+    return [None if shards[0] is None else torch.stack(shards) for shards in by_output]
 
 
 def _fitted(output: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
@@ -299,6 +310,18 @@ class Replay:
         node = self._run_call(call)
         if node and node.outputs:
             self._start_write(step.view.buffer, node)
+            live, whole = node.device_inputs[0], node.outputs[0]
+            if live.mesh:  # the buffer still has what the program got, which shows how it joined the shards
+                got = self._tensor(step.view)
+                values = (
+                    composed_like(whole.load(), live.mesh, live.values.load(), got) if live.values else None
+                )
+                whole.held = self._hold(got.clone() if values is None else values)
+                whole.noise += (
+                    0
+                    if values is not None
+                    else ROUNDING.get(live.dtype, 0.0) + (drift(live, node.inputs[0]) or 0)
+                )
             if node.outputs[0].size == math.prod(step.view.shape):
                 self._tensor(step.view).copy_(node.outputs[0].load().reshape(step.view.shape))
 
@@ -335,9 +358,9 @@ class Replay:
             return node
 
         results: list[Tensor | None] = [None] * len(call.outputs)
-        if call.role == "upload" and inputs:
+        if inputs and (call.role == "upload" or call.op == SPLIT_BY_CHIP):
             node.is_movement = True
-            results = [_uploaded(inputs[0], output) for output in call.outputs]
+            results = transferred(call, inputs[0].load())
         elif exact and len(inputs) == len(found):
             results = evaluate(with_operands(exact, (value.load() for value in inputs)), call.outputs)
             if any(result is not None for result in results):
@@ -390,11 +413,23 @@ def _stands_for(source: Value, upload: LiveCall) -> bool:
     )
 
 
-def _uploaded(source: Value, output: LiveTensor) -> Tensor | None:
-    values = source.load()
-    if output.dtype in FLOAT_DTYPES:
-        return _fitted(values.float(), output.shape)
-    return _fitted(values.long(), output.shape)
+def transferred(call: LiveCall, source: Tensor) -> list[Tensor | None]:
+    """Return the outputs of an upload, or of taking a tensor apart by chip, without rounding."""
+    if call.role == "upload":
+        return [_uploaded(source, output) for output in call.outputs]
+    parts = source.unbind() if call.inputs[0].mesh else [source]
+    return list(parts) if len(parts) == len(call.outputs) else [None] * len(call.outputs)
+
+
+def _uploaded(source: Tensor, output: LiveTensor) -> Tensor | None:
+    values = source.float() if output.dtype in FLOAT_DTYPES else source.long()
+    if output.mesh is None:
+        return _fitted(values, output.shape)
+    shards = _fitted(sharded(values, output.mesh, output.placement), output.shape)
+    if shards is None or output.values is None:
+        return shards
+    # A mapper of the user's own may place the shards otherwise than the tensor's placement says.
+    return shards if relative_error(shards.detach(), output.values.load()) < _MAX_UPLOAD_ERROR else None
 
 
 def _is_unchanged(call: LiveCall, output: LiveTensor) -> bool:

@@ -10,10 +10,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from opvary.capture.ttnn_calls.recorder import short_path
+from opvary.data.mesh import MeshShape, Placement
 from opvary.data.variation import Variation
 from opvary.programs.live.store import StoredValues
 from opvary.runner.trial import Trial
 
+SPLIT_BY_CHIP = "ttnn.get_device_tensors"
 CulpritKind = Literal["wrong", "context", "overwritten", "diverges"]
 Role = Literal["upload", "compute", "download", "free"]
 # Makes a call on fresh uploads of these tensors, which are in argument order, and judges it.
@@ -38,6 +40,8 @@ class LiveTensor:
     producer: Producer | None = None  # None for an output, and for a tensor from before the check
     padding: float | None = None  # the largest value in the tile padding, unless it is all zero
     padded_by: int | None = None  # the call that left that value there
+    mesh: MeshShape | None = None  # if set, `shape` and `values` are those of its shards, stacked by chip
+    placement: Placement | None = None
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ _METHODS = (
     "unpad",
     "pad_to_tile",
     "unpad_from_tile",
+    "update_tensor_topology",
     *_OPERATOR_TEMPLATES,
 )
 
@@ -156,9 +157,9 @@ def _object_source(ttnn: Any, value: Any, source: Callable[[Any], str]) -> str:
 class ScriptWriter:
     """Collects the events of one job. It knows a tensor only by its id: holding one would delay its freeing."""
 
-    def __init__(self, ttnn: Any, device: Any) -> None:
+    def __init__(self, ttnn: Any, device: Any, *, is_mesh: bool = False) -> None:
         self.events: list[Event] = []
-        self._ttnn, self._device = ttnn, device
+        self._ttnn, self._device, self._is_mesh = ttnn, device, is_mesh
         self._is_in_line = False
         self._tensors: dict[int, tuple[str, Any]] = {}  # by id: its name, and its shape and dtype
         self._objects: dict[int, tuple[str, Any, dict[str, str]]] = {}  # by id: name, object and fields
@@ -184,6 +185,11 @@ class ScriptWriter:
             for place, item in (enumerate(value) if isinstance(value, list) else [(None, value)])
             if isinstance(item, torch.Tensor) and not item.is_meta and part == "uploads"
         }
+        if self._is_mesh:
+            stacks = self._inputs.items()
+            self._inputs = {
+                f"{name}[{chip}]": shard for name, stack in stacks for chip, shard in enumerate(stack)
+            }
         self.note(part, str(earlier or ""))
         with Interceptor(self._ttnn, self._on_call) as interceptor:
             interceptor.public_functions()

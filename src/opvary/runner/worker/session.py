@@ -6,6 +6,7 @@ import faulthandler
 import gc
 import hashlib
 import importlib
+import math
 import os
 import resource
 import socket
@@ -19,8 +20,10 @@ from typing import Any
 import torch
 
 from opvary.arithmetic.matrix_unit import use_threads
+from opvary.data.mesh import MeshShape, mesh_text
 from opvary.data.reason import make_reason
-from opvary.data.variation import by_operand_name, tensors_in
+from opvary.data.tensor import TensorSpec
+from opvary.data.variation import RecordedDevice, by_operand_name, tensors_in
 from opvary.errors import UserError
 from opvary.files import bundled_folder
 from opvary.kernel_api.loading import compile_bundled, load_kernels, source_hash
@@ -47,6 +50,7 @@ from opvary.runner.worker.transfer import Transfer, Uploader, read_back
 from opvary.runner.worker.ttnn_call import TtnnReplay
 from opvary.targets import model
 from opvary.ttnn_api.convert import chip_of
+from opvary.ttnn_api.mesh import close_device, open_device
 from opvary.verdict.observation import digest
 
 
@@ -122,10 +126,11 @@ class Session:
                 infos[op] = KernelInfo(True, True, combined_hash, bool(user_ops))
         return infos
 
-    def open(self) -> str:
-        """Open the device, and return the name of its chip."""
+    def open(self, origin: RecordedDevice | None = None) -> str:
+        """Open the device, as `origin` describes it if that is given, and return the name of its chip."""
+        origin = origin or RecordedDevice(mesh=self.setup.mesh)
         try:
-            self._open_with(self.setup.device_params)
+            self._open_with(self.setup.device_params | origin.params, origin.mesh)
         except TypeError:
             given = ", ".join(self.setup.device_params)
             raise UserError(f"--device-param: ttnn.open_device does not take all of {given}") from None
@@ -142,7 +147,7 @@ class Session:
         setup = self.setup
         self.setup = replace(setup, device_params=setup.device_params | params)
         try:
-            if self._params != self.setup.device_params:
+            if self._opened_with != (self.setup.device_params, self.setup.mesh, False):
                 self.close()
                 self.open()
             yield self.device
@@ -151,21 +156,26 @@ class Session:
             if self.device is None:
                 self.open()
 
-    def _open_with(self, params: dict[str, Any]) -> None:
-        self.device = self.ttnn.open_device(**{"device_id": 0, **params})
-        self._params = params
+    def _open_with(self, params: dict[str, Any], mesh: MeshShape | None, is_ring: bool = False) -> None:
+        self.device = open_device(self.ttnn, params, mesh, is_ring=is_ring)
+        self._opened_with = params, mesh, is_ring
 
     def _reopen_device_for(self, job: Job) -> None:
-        """Reopen the device if the job's ttnn call was recorded under other device params."""
-        earlier, params = self._params, self.setup.device_params | job.origin.params
-        if params == earlier:
+        """Reopen the device if the job's ttnn call was recorded under other device params, or on another mesh."""
+        mesh = job.origin.mesh
+        earlier, wanted = (
+            self._opened_with,
+            (self.setup.device_params | job.origin.params, mesh, job.needs_ring),
+        )
+        if wanted == earlier:
             return
         self.close()
         try:
-            self._open_with(params)
+            self._open_with(*wanted)
         except Exception as error:
-            self._open_with(earlier)
-            given = ", ".join(f"{name}={value}" for name, value in job.origin.params.items())
+            self._open_with(*earlier)
+            params = job.origin.params | ({"mesh": mesh_text(mesh)} if mesh else {})
+            given = ", ".join(f"{name}={value}" for name, value in params.items()) or "one chip"
             raise CaseStopped(
                 "not_run", make_reason("not_reopened", params=given, text=ttnn_error_text(error))
             ) from None
@@ -173,18 +183,36 @@ class Session:
     def close(self) -> None:
         self._held.clear()
         if self.device is not None:
-            self.ttnn.close_device(self.device)
+            close_device(self.ttnn, self.device)
             self.device = None
 
     def check_health(self) -> str | None:
-        """Add two tensors of small integers. Return what went wrong, or None."""
+        """Add two tensors of small integers, or on a mesh gather them. Return what went wrong, or None."""
         ttnn, values = self.ttnn, torch.arange(1024).remainder(100).reshape(32, 32).bfloat16()
         try:
-            tensor = ttnn.from_torch(values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=self.device)
-            is_right = torch.equal(ttnn.to_torch(ttnn.add(tensor, tensor)), values * 2)
+            if self.setup.mesh:
+                is_right = self._gathers_right(values, self.setup.mesh)
+            else:
+                tensor = ttnn.from_torch(
+                    values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=self.device
+                )
+                is_right = torch.equal(ttnn.to_torch(ttnn.add(tensor, tensor)), values * 2)
         except Exception as error:
             return f"a small known case failed: {ttnn_error_text(error)}"
         return None if is_right else "a small known case gave wrong values"
+
+    def _gathers_right(self, values: torch.Tensor, mesh: MeshShape) -> bool:
+        """Return whether every chip gets every other's values, which shows that the links between them work."""
+        shards = [values[None, None] + chip for chip in range(math.prod(mesh))]
+        transfer = Transfer(self.ttnn, self.device, self.tracer, block_floats=False, mesh=mesh)
+        tensor = transfer.upload(torch.stack(shards), TensorSpec(tuple(shards[0].shape), "bfloat16"), "tile")
+        for axis in reversed(range(len(mesh))):
+            if mesh[axis] > 1:
+                tensor = self.ttnn.all_gather(tensor, dim=3, cluster_axis=axis)
+        gathered = transfer.download(tensor)
+        return gathered is not None and torch.equal(
+            gathered, torch.stack([torch.cat(shards, 3)] * len(shards))
+        )
 
     def run(self, job: Job) -> Reply:
         """Run one job, and return its reply. An exception from the kernel becomes the reply's failure."""
@@ -198,7 +226,7 @@ class Session:
             if not job.follows:
                 self._choose_kernels(job)
             if job.record_script:
-                self._script = ScriptWriter(self.ttnn, self.device)
+                self._script = ScriptWriter(self.ttnn, self.device, is_mesh=job.origin.mesh is not None)
                 reply = Reply(script=self._script.events)
             reply = self._run(job, reply)
         except (Exception, SystemExit) as error:
@@ -326,7 +354,7 @@ class Session:
         return self._call_again(job, first)
 
     def _transfer_for(self, job: Job) -> Transfer:
-        return Transfer(self.ttnn, self.device, self.tracer, job.block_floats, job.dtypes)
+        return Transfer(self.ttnn, self.device, self.tracer, job.block_floats, job.dtypes, job.origin.mesh)
 
     def _replay_for(self, job: Job) -> TtnnReplay:
         is_model = self.setup.target == "model"

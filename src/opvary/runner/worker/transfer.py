@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from opvary.data.mesh import MeshShape
 from opvary.data.tensor import BLOCK_FLOATS, HOST_DTYPES, Config, TensorSpec, to_number
 from opvary.data.variation import operand_name
 from opvary.kernel_api.registry import Decline, buffer_of
 from opvary.ops.call import as_tensor
 from opvary.runner.worker.tracing import Tracer, unmarked
 from opvary.ttnn_api.convert import rebuild
+from opvary.ttnn_api.mesh import set_placement
 from opvary.verdict.effects import labelled_arguments
 from opvary.verdict.metrics import differs
 from opvary.verdict.observation import Effects
@@ -44,13 +46,14 @@ _SHARD_GRIDS = {"height_sharded": (4, 1), "width_sharded": (1, 4), "block_sharde
 
 @dataclass(frozen=True)
 class Transfer:
-    """Uploads and downloads the tensors of one case."""
+    """Uploads and downloads the tensors of one case. On a mesh, a torch tensor holds the shards, stacked by chip."""
 
     ttnn: Any
     device: Any
     tracer: Tracer
     block_floats: bool
     dtypes: frozenset[str] = frozenset()  # those that the case names
+    mesh: MeshShape | None = None
 
     def device_dtype(self, dtype: torch.dtype) -> Any:
         """Return the ttnn dtype that holds a torch dtype in this case."""
@@ -63,6 +66,12 @@ class Transfer:
 
     def upload(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
         """Upload a tensor as `spec` describes it. A meta tensor becomes one of its size with arbitrary contents."""
+        uploaded = self._upload(tensor, spec, layout)
+        if self.mesh:
+            set_placement(self.ttnn, uploaded, spec.placement, self.mesh)
+        return uploaded
+
+    def _upload(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
         ttnn = self.ttnn
         if tensor.dtype not in _DEVICE_DTYPES:
             raise Decline(f"ttnn has no dtype for {tensor.dtype}")
@@ -82,7 +91,8 @@ class Transfer:
         if spec.tile:
             placement["tile"] = ttnn.Tile(list(spec.tile))
         elif tensor.is_meta and placement:
-            return ttnn.empty(list(tensor.shape), dtype=dtype, layout=ttnn_layout, **placement)
+            shape = tensor.shape[1:] if self.mesh else tensor.shape
+            return ttnn.empty(list(shape), dtype=dtype, layout=ttnn_layout, **placement)
         host_dtype = getattr(torch, name)  # uint32 travels as the int32 of the same bits
         if tensor.is_meta:
             values = torch.zeros(tensor.shape, dtype=host_dtype)
@@ -90,15 +100,26 @@ class Transfer:
             values = tensor.to(host_dtype).contiguous()
         if spec.padding is not None and layout == "tile" and not spec.tile and tensor.numel():
             placement["pad_value"] = _padding_value(spec.dtype, to_number(spec.padding))
+        if self.mesh:
+            return self._upload_shards(values, dtype=dtype, layout=ttnn_layout, **placement)
         return ttnn.from_torch(values, dtype=dtype, layout=ttnn_layout, **placement)
+
+    def _upload_shards(
+        self, values: torch.Tensor, device: Any = None, memory_config: Any = None, **form: Any
+    ) -> Any:
+        """Give each chip its own values, which none of ttnn's mesh mappers does for every shape."""
+        ttnn = self.ttnn
+        shards = [ttnn.from_torch(shard, **form) for shard in values]
+        on_host = ttnn.from_host_shards(shards, ttnn.MeshShape(*self.mesh or ()))
+        return on_host if device is None else ttnn.to_device(on_host, device, memory_config=memory_config)
 
     def _upload_padded(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
         """Upload a tensor with more padding than its layout needs, which only a reshape can produce."""
         ttnn, padded = self.ttnn, spec.padded_shape or ()
-        whole = tensor.new_zeros(padded)
+        whole = tensor.new_zeros((len(tensor), *padded) if self.mesh else padded)
         filled: tuple[Any, ...] = (..., *map(slice, spec.shape))
         whole[filled] = tensor
-        placed = self.upload(whole, replace(spec, shape=padded, padded_shape=None), layout)
+        placed = self._upload(whole, replace(spec, shape=padded, padded_shape=None), layout)
         return ttnn.reshape(placed, ttnn.Shape(list(spec.shape)), ttnn.Shape(list(padded)))
 
     def _memory_config(self, spec: TensorSpec, layout: str) -> Any:
@@ -130,16 +151,22 @@ class Transfer:
     def download(self, output: Any) -> torch.Tensor | None:
         if not isinstance(output, self.ttnn.Tensor):
             return _from_host(output)
-        values = self.ttnn.to_torch(output).as_subclass(torch.Tensor)
+        if self.mesh:
+            shards = self.ttnn.get_device_tensors(output.cpu())
+            values = torch.stack([self.ttnn.to_torch(shard).as_subclass(torch.Tensor) for shard in shards])
+            values = values.expand(
+                math.prod(self.mesh), *values.shape[1:]
+            )  # a host tensor may have one shard
+        else:
+            values = self.ttnn.to_torch(output).as_subclass(torch.Tensor)
         return values.long() if values.dtype in (torch.uint16, torch.uint32) else values
 
     def describe(self, output: Any) -> torch.Tensor | None:
         """Return the output's shape and dtype, as a meta tensor."""
         if not isinstance(output, self.ttnn.Tensor):
             return _from_host(output)
-        return torch.empty(
-            list(output.shape), dtype=_HOST_DTYPES.get(output.dtype.name, torch.int32), device="meta"
-        )
+        shape = [math.prod(self.mesh), *output.shape] if self.mesh else list(output.shape)
+        return torch.empty(shape, dtype=_HOST_DTYPES.get(output.dtype.name, torch.int32), device="meta")
 
     def check_room_for(self, outputs: list[Any]) -> None:
         """Allocate the outputs, which raises if they do not fit. Without dispatch, ttnn accepts any size."""

@@ -1,0 +1,83 @@
+"""The descriptors that tell tt-metal which chips a mock or simulated machine has, and how they are cabled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import yaml
+
+from opvary.data.mesh import MeshShape, coordinates_of
+
+# chip: ttnn's name, board, board id, and the masks of the Tensix, Ethernet and PCIe parts that are off
+_MOCK_BOARDS = {
+    "blackhole": ("blackhole", "p150", 0x400_0000_0001, 0, 0x120, 2),
+    "wormhole": ("wormhole_b0", "n150", 0x180_0000_0001, 1, 0, 0),
+}
+_LINKS_PER_CABLE = 2
+_SIMULATED_CHANNELS = (14, 15)  # on which ttsim joins its first two Wormholes
+
+Link = list[dict[str, int]]
+
+
+def mock_cluster(arch: str, mesh: MeshShape | None) -> str:
+    """Return the cluster descriptor of one mock board, or of a mesh of them."""
+    *_, tensix, ethernet, pcie = _MOCK_BOARDS[arch]
+    masks = {"dram": 0, "eth": ethernet, "pcie": pcie, "l2cpu": 0}
+    harvesting = {"harvest_mask": tensix} | {f"{part}_harvesting_mask": mask for part, mask in masks.items()}
+    return _cluster(arch, mesh, harvesting, list(_torus_links(mesh)) if mesh else [])
+
+
+def simulated_cluster(mesh: MeshShape) -> str:
+    """Return the cluster descriptor of two of the Wormholes in ttsim's eight-chip library."""
+    links = [[{"chip": chip, "chan": channel} for chip in (0, 1)] for channel in _SIMULATED_CHANNELS]
+    return _cluster("wormhole", mesh, {"harvest_mask": 0}, links)
+
+
+def mesh_graph(arch: str, mesh: MeshShape) -> str:
+    """Return the mesh graph descriptor of `mock_cluster`. tt-metal has none for most shapes."""
+    kinds = ", ".join("RING" if size > 2 else "LINE" for size in mesh)
+    return f"""mesh_descriptors {{
+  name: "M0"
+  arch: {_MOCK_BOARDS[arch][0].upper()}
+  device_topology {{ dims: {list(mesh)} dim_types: [{kinds}] }}
+  host_topology {{ dims: [1, 1] }}
+  channels {{ count: {_LINKS_PER_CABLE} policy: RELAXED }}
+}}
+top_level_instance {{ mesh {{ mesh_descriptor: "M0" mesh_id: 0 }} }}
+"""
+
+
+def _cluster(arch: str, mesh: MeshShape | None, harvesting: dict[str, int], links: list[Link]) -> str:
+    """Describe chips that each have a board and a PCIe link of their own."""
+    name, board, first_id, *_ = _MOCK_BOARDS[arch]
+    chips = range(math.prod(mesh or ()))
+    positions = {}
+    if mesh and arch == "wormhole":  # column, row, rack and shelf
+        positions = {chip: [*reversed(coordinates_of(chip, mesh)), 0, 0] for chip in chips}
+    cluster: dict[str, Any] = {
+        "arch": dict.fromkeys(chips, name),
+        "chips": positions,
+        "chip_unique_ids": {chip: chip + 1 for chip in chips},
+        "ethernet_connections": links,
+        "chips_with_mmio": [{chip: chip} for chip in chips],
+        "harvesting": {chip: {"noc_translation": True, **harvesting} for chip in chips},
+        "boards": [
+            [{"board_id": first_id + chip}, {"board_type": board}, {"chips": [chip]}] for chip in chips
+        ],
+    }
+    return yaml.safe_dump(cluster)
+
+
+def _torus_links(mesh: MeshShape) -> Iterator[Link]:
+    """Cable each chip to the next along both axes, and the last to the first, so that rings work too."""
+    channels = [count() for _ in range(math.prod(mesh))]
+    for chip in range(len(channels)):
+        for axis, position in enumerate(coordinates_of(chip, mesh)):
+            size, step = mesh[axis], math.prod(mesh[axis + 1 :])
+            if position + 1 < size or size > 2:
+                neighbour = chip + ((position + 1) % size - position) * step
+                for _ in range(_LINKS_PER_CABLE):
+                    yield [{"chip": end, "chan": next(channels[end])} for end in (chip, neighbour)]
