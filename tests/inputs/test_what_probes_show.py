@@ -42,6 +42,27 @@ def add_in_bfloat16(total, index, source):
 FAULTS = [
     ("edges", call("hardtanh", self=X, min_val=0.0, max_val=6.0), lambda x: x.relu()),
     ("edges", call("ge.Tensor", self=WIDE, other=WIDE), lambda x, y: x > y),
+    ("limits", call("hardshrink", self=WIDE, lambd=0.3), lambda x: x * (x.float().abs() >= 0.3)),
+    (
+        "impossible",
+        call("logaddexp", self=X, other=X),
+        lambda x, y: x.maximum(y) + (-(x - y).abs()).exp().log1p(),
+    ),
+    (
+        "tiny",
+        call("layer_norm", input=X, normalized_shape=[96]),
+        lambda x: (x - x.mean(-1, keepdim=True)) / (x.std(-1, correction=0, keepdim=True) + 1e-5),
+    ),
+    (
+        "one-true",
+        call(
+            "masked_fill.Scalar",
+            self=tensor(40, 96, values={"uniform": [1, 2]}),
+            mask=tensor(40, 96, dtype="bool"),
+            value=0,
+        ),
+        lambda x, mask: x.masked_fill(mask, 0) if mask.sum() != 1 else x,
+    ),
     ("divisor", call("div.Tensor", self=tensor(4, 8), other=tensor(4, 8)), lambda x, y: x / (y + 1e-8)),
     ("zeros", call("xlogy.Tensor", self=X, other=X), lambda x, y: x * y.log()),
     ("range-mat2", PRODUCT, lambda x, y: x @ narrowed(y)),

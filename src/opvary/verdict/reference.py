@@ -145,4 +145,9 @@ def widened(call: Call, dtype: torch.dtype) -> Call:
         return dtype if isinstance(value, torch.dtype) and value.is_floating_point else value
 
     wide = call.with_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
-    return replace(wide, args={name: widen(value) for name, value in wide.args.items()})
+    args = {name: widen(value) for name, value in wide.args.items()}
+    if any(tensor.dtype == torch.float32 for tensor in call.tensors()):
+        # torch and ttnn compare a float32 with the limit as a float32, so the two can be equal.
+        limits = (name for name in call.record.limits if type(args.get(name)) is float)
+        args |= {name: float(torch.tensor(args[name], dtype=torch.float32)) for name in limits}
+    return replace(wide, args=args)

@@ -19,6 +19,9 @@ def probes_of(inputs: ProbeInputs) -> Iterator[Probe]:
     """Yield the call's probes, apart from `typical`. Floating values that a variation gives stay as written."""
     if inputs.is_written_out or inputs.kind in ("random", "uninitialized"):
         return
+    if inputs.has_all_floats_given:
+        yield from (probe for family in (indices, masks) for probe in family.probes(inputs))
+        return
     for family in (pointwise, sums, rows, sizes, attention, indices, masks):
         yield from family.probes(inputs)
     for name, custom in inputs.record.custom_probes.items():

@@ -156,12 +156,15 @@ class ProbeInputs:
 
     @property
     def is_written_out(self) -> bool:
-        """Whether the variation chooses the call's values, so that no probe may replace them.
+        """Whether the variation gives a floating operand anything but a distribution, so that no probe may run."""
+        given = (operand.spec.values for operand in self.operands if operand.is_float)
+        return any(values and values.kind not in ("uniform", "normal") for values in given)
 
-        That is so if it gives values for every floating operand, or anything but a distribution for one.
-        """
+    @property
+    def has_all_floats_given(self) -> bool:
+        """Whether there are floating operands, and the variation gives values for each."""
         given = [operand.spec.values for operand in self.operands if operand.is_float]
-        return any(values and (all(given) or values.kind not in ("uniform", "normal")) for values in given)
+        return bool(given) and all(given)
 
     @property
     def floats(self) -> list[ProbeOperand]:

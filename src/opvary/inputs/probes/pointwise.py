@@ -39,6 +39,11 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
         fill = partial(_fill_edges, inputs, operands, first)
         yield Probe(name, purpose, fill, purpose_at=partial(_describe_worst_input, inputs))
     floats = [operand for operand in operands if operand.is_float]
+    if limits := _rounded_limits(inputs):
+        wide = [operand for operand in floats if operand.spec.dtype == "float32" and operand.is_free]
+        yield Probe(
+            "limits", "values equal to a limit, as float32 holds it", partial(_fill_limits, wide, limits)
+        )
     if inputs.kind == "function":
         yield Probe("small", "values near zero", partial(_fill_magnitudes, inputs, floats, TINY, SMALL))
     if inputs.kind not in _JUDGED_PER_ELEMENT and inputs.record.max_input > MAX_ORDINARY:
@@ -49,6 +54,19 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
         if wide and inputs.output.dtype == torch.bfloat16:
             purpose = "values at and next to the midpoint of two bfloat16 numbers"
             yield Probe("halfway", purpose, partial(_fill_midpoints, wide))
+
+
+def _rounded_limits(inputs: ProbeInputs) -> list[float]:
+    """Return the limits that `edges` does not reach because float32 must round them, with both signs."""
+    if inputs.kind == "exact":
+        return []
+    limits = [scalar for name, scalar in inputs.scalars.items() if name in inputs.record.limits]
+    rounded = [limit for limit in limits if abs(limit) < UNBOUNDED and float(torch.tensor(limit)) != limit]
+    return [*rounded, *(-limit for limit in rounded)]
+
+
+def _fill_limits(operands: list[ProbeOperand], limits: list[float], random: SeededRandom) -> ProbeTensors:
+    return {operand: random.pick(limits, operand.shape) for operand in operands}
 
 
 def _fill_midpoints(operands: list[ProbeOperand], random: SeededRandom) -> ProbeTensors:

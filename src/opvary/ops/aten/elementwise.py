@@ -148,6 +148,10 @@ aten("addcdiv", custom_probes=scaled("value", "tensor1") | small_divisor("tensor
 aten("addcmul addcdiv", linear=("self", "tensor1"))
 aten("lerp", linear=("self", "end"))
 aten("xlogy", custom_probes=sprinkled("zeros", "probabilities of zero, as in an entropy", "self other", [0]))
+aten(
+    "logaddexp logaddexp2",
+    custom_probes=sprinkled("impossible", "log-probabilities that are both -inf", "self other", [-inf]),
+)
 aten("masked_fill", custom_probes=discarded("mask", if_set="self"))
 aten("where", custom_probes=discarded("condition", if_set="other", if_clear="self"))
 aten("lerp", custom_probes=scaled("weight", "end", rest="self"))

@@ -71,6 +71,9 @@ aten(
 )
 aten("native_layer_norm native_layer_norm_backward", "normalization", fits=_layer_fits)
 aten("rms_norm _fused_rms_norm _weight_norm_interface", "normalization")
+# torch decomposes these before a capture sees them, but a user may write a kernel for the whole.
+aten("layer_norm", "normalization", fits=_layer_fits)
+aten("group_norm", "normalization", along=lambda args: args["input"][0].numel() // args["num_groups"])
 aten("native_layer_norm_backward rms_norm _fused_rms_norm", defaults=approximate_defaults)
 
 aten("_softmax _safe_softmax softmax _log_softmax log_softmax", "softmax", defaults=approximate_defaults)
@@ -92,13 +95,13 @@ aten(
     along=lambda args: args["C"] // args["group"] * args["HxW"],
 )
 aten(
-    "native_layer_norm native_layer_norm_backward rms_norm _fused_rms_norm",
+    "layer_norm native_layer_norm native_layer_norm_backward rms_norm _fused_rms_norm",
     along=lambda args: math.prod(args["normalized_shape"]),
 )
 aten(
     """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
     _batch_norm_with_update _batch_norm_no_update native_group_norm native_layer_norm rms_norm _fused_rms_norm
-    _weight_norm_interface""",
+    _weight_norm_interface layer_norm group_norm""",
     linear=("weight", "bias", "g"),
 )
 aten("native_group_norm_backward native_layer_norm_backward", source="input", related=saved.row_statistics)
