@@ -38,6 +38,8 @@ class OriginJson(msgspec.Struct):
     chip: str | None = None
     params: dict[str, Any] = {}  # RecordedDevice checks the values, so that its error can name the parameter
     mesh: tuple[Annotated[int, msgspec.Meta(gt=0)], ...] = ()
+    grid: tuple[Annotated[int, msgspec.Meta(gt=0)], Annotated[int, msgspec.Meta(gt=0)]] | None = None
+    dram_banks: Annotated[int, msgspec.Meta(gt=0)] | None = None
 
 
 class SettingsJson(msgspec.Struct):

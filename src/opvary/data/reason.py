@@ -90,6 +90,8 @@ RemarkKind = Literal[
     "retry_board",
     "retry_order",
     "retry_alone",
+    "needs_early_grid",
+    "recorded_on_early_grid",
 ]
 # There are no values to judge.
 NoVerdictKind = Literal[
@@ -116,6 +118,7 @@ NoVerdictKind = Literal[
     "unchecked",
     "reference_raised",
     "other_chip",
+    "beyond_board",
     "mesh",
     "not_registered",
     "not_rebuilt",

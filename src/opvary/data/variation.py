@@ -56,9 +56,12 @@ class RecordedDevice:
     chip: str | None = None
     params: dict[str, int | str] = field(default_factory=dict)  # the parameters that it was opened with
     mesh: tuple[int, ...] | None = None  # its shape, where it had several chips
+    grid: tuple[int, int] | None = None  # its compute cores: (columns, rows)
+    dram_banks: int | None = None
 
     def to_json(self, *, hashed_only: bool = False) -> dict[str, Any]:
-        raw = {} if hashed_only else {"chip": self.chip, "params": self.params}
+        board = {"chip": self.chip, "grid": list(self.grid or ()), "dram_banks": self.dram_banks}
+        raw = {} if hashed_only else {**board, "params": self.params}
         return {key: value for key, value in {**raw, "mesh": list(self.mesh or ())}.items() if value}
 
     @classmethod
@@ -73,7 +76,8 @@ class RecordedDevice:
                 raise InvalidVariation(f"the device's param {name!r:.60} cannot be {value!r:.60}")
         if math.prod(given.mesh) > _MAX_RECORDED_CHIPS:
             raise InvalidVariation(f"the mesh has more than {_MAX_RECORDED_CHIPS:,} chips")
-        return cls(given.chip, given.params, given.mesh if math.prod(given.mesh) > 1 else None)
+        mesh = given.mesh if math.prod(given.mesh) > 1 else None
+        return cls(given.chip, given.params, mesh, given.grid, given.dram_banks)
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from opvary.data.board_types import DEFAULT_BOARDS
 from opvary.data.tensor import Config
 from opvary.data.variation import FIDELITIES, Settings
 from opvary.ttnn_api.arguments import with_defaults
 from opvary.ttnn_api.signatures import COMPUTE_CONFIG
 
 HIGHEST = Settings(fidelity="HiFi4", fp32_accumulate=True, approximate=False)  # see `Compute.highest`
-GRIDS = {"blackhole": (13, 10), "wormhole": (8, 8)}  # the compute cores: (columns, rows)
+GRIDS = {chip: board.grid for chip, board in DEFAULT_BOARDS.items()}  # the compute cores: (columns, rows)
 
 # For each fused activation, the index of the parameter that selects its fast approximation. Sigmoid's first
 # parameter selects the faces of a tile.

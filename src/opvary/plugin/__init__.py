@@ -105,7 +105,7 @@ def _activate_target(config: pytest.Config) -> None:
     options = RunOptions.from_namespace(config.option)
     target = choose_target(options.target, options.arch, options.mesh_shape)[0]
     options.check_target(target)
-    variables = environment(target, options.arch, options.mesh_shape)
+    variables = environment(target, options.arch, options.mesh_shape, board=options.board)
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     patch.setattr(config.option, "target", target)

@@ -99,7 +99,9 @@ class WorkerDevice:
             raise DeviceLost(self._lost_reason)
         options = self.options
         self._stop(gently=True)
-        variables = environment(options.target, options.arch, options.mesh_shape, watcher=options.watcher)
+        variables = environment(
+            options.target, options.arch, options.mesh_shape, board=options.board, watcher=options.watcher
+        )
         if options.target != "model":
             self._cache = self._cache or CacheSlot(options.target)
             variables["TT_METAL_CACHE"] = str(self._cache.path)

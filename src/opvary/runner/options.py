@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from opvary.data.board_types import BOARD_TYPES, board_type
 from opvary.data.mesh import MeshShape, mesh_text, parse_mesh
 from opvary.data.store import Run
 from opvary.data.variation import FIDELITIES, Settings
@@ -61,10 +62,13 @@ class RunOptions:
     packer_accumulate: bool = False
     quick: bool = False
     mesh: str | None = None
+    board: str | None = None
 
     @classmethod
     def from_namespace(cls, parsed: argparse.Namespace) -> RunOptions:
         given = {field.name: getattr(parsed, field.name, None) for field in fields(cls)}
+        if given["board"]:
+            given["arch"] = board_type(given["arch"] or BOARD_TYPES[given["board"]].chip, given["board"]).chip
         if given["mesh"]:
             given["arch"] = given["arch"] or MESH_CHIP
         frozen: dict[str, Any] = {
@@ -94,6 +98,8 @@ class RunOptions:
         left_out = {"target", *_NEVER_RESTORED, *(() if resuming else _RESTORED_ONLY_ON_RESUME)}
         if (given.get("target") or run.info.target) == "model":
             left_out.add("watcher")
+        if given.get("target") == "card" or given.get("arch") not in (None, stored.get("arch")):
+            left_out.add("board")
         try:
             old = cls.from_values({name: value for name, value in stored.items() if name in names - left_out})
         except UserError as error:
@@ -164,6 +170,10 @@ class RunOptions:
         """Refuse the options that this target cannot honour."""
         if self.cards and target != "card":
             raise UserError(f"--cards needs the target card, not {target}")
+        if self.board and target == "card":
+            raise UserError(
+                "--board is for the targets sim, dry and model; --cards chooses among real boards"
+            )
         if self.compile and target != "dry":
             raise UserError(f"--compile is for the target dry; {target} does not need it")
         if self.watcher and target == "model":
@@ -175,8 +185,8 @@ class RunOptions:
         """Return the options that can change a case's result."""
         names = ("arch", "seed", "observed", "dtype", "fidelity", "fp32_accumulate", "no_approximate")
         more = ("min_pcc", "compile", "repeat", "max_elements", "watcher", "device_params")
-        mesh = ("mesh",) if self.mesh else ()
-        return {name: getattr(self, name) for name in (*names, *more, "packer_accumulate", "quick", *mesh)}
+        given = [name for name in ("mesh", "board") if getattr(self, name)]
+        return {name: getattr(self, name) for name in (*names, *more, "packer_accumulate", "quick", *given)}
 
 
 def parse_values(values: Mapping[str, Any]) -> argparse.Namespace:
@@ -282,6 +292,12 @@ _DEVICE = {
     ),
     "arch": _valued_option(
         None, "the chip of the sim, dry and model targets (default blackhole)", choices=tuple(CHIPS)
+    ),
+    "board": _valued_option(
+        None,
+        "the board that sim, dry and model stand for (default: the one that a case was captured on, "
+        "or else p150 or n150)",
+        choices=tuple(BOARD_TYPES),
     ),
     "mesh": _valued_option(
         "1x2", "open a mesh of this shape, by default of Wormholes, and start its fabric", type=_parse_mesh

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from opvary.data.board_types import board_type
 from opvary.data.mesh import mesh_text
 from opvary.data.reason import Reason, make_reason
 from opvary.data.result import TYPICAL, Outcome
@@ -128,6 +129,7 @@ def _job_for(resolved: Variation, operands: JobOperands, options: RunOptions) ->
         compile=options.compile,
         dtypes=dtypes,
         origin=_recorded_device(resolved, options),
+        board=None if options.target == "card" else board_type(options.arch, options.board).name,
     )
 
 

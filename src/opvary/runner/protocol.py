@@ -82,6 +82,7 @@ class Job:
     dtypes: frozenset[str] = frozenset()  # every dtype that the variation names
     # The device that a ttnn call was recorded on, with the device params to run it under.
     origin: RecordedDevice = field(default_factory=RecordedDevice)
+    board: str | None = None  # the board that the target stands for, or None on a card
     shares: dict[str, str] = field(default_factory=dict)  # in a prelude: as in `EarlierCall`
     reuses_buffers: bool = False  # its operands are written into the buffers of the call before it
 

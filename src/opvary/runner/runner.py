@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opvary.arithmetic.matrix_unit import use_threads
+from opvary.data.board_types import DEFAULT_BOARDS, EARLY_P150
 from opvary.data.reason import Reason, make_reason
 from opvary.data.result import FAILING, TYPICAL, Outcome, Result
 from opvary.data.variation import Variation
@@ -20,6 +21,7 @@ from opvary.errors import UserError
 from opvary.memory import keep_freed_memory
 from opvary.ops import functional_form, load_definitions, record_of
 from opvary.ops.cost import cost
+from opvary.runner.board_choice import board_for, note_on_board
 from opvary.runner.context import CaseDevice, explained, without_failing_earlier_call
 from opvary.runner.context_probes import ContextProbes, Hazard
 from opvary.runner.device import DeviceLost, WorkerDevice, WorkerPool
@@ -114,6 +116,7 @@ class Runner:
         skip_dynamo_import()
         keep_freed_memory()
         self.device = WorkerDevice(self.options, pool, supervisor, load_meta_kernels)
+        self._devices = {self.options.board: self.device}  # by board; each keeps its worker
         if "OMP_NUM_THREADS" not in os.environ:  # except on a card, the worker needs cores too
             share = cores() // self.device.pool.size
             torch.set_num_threads(max(share if self.options.target == "card" else share // 2, 1))
@@ -126,13 +129,16 @@ class Runner:
         return self
 
     def __exit__(self, error_type: Any, *_: Any) -> None:
-        self.device.close(gently=error_type is None)
+        for device in self._devices.values():
+            device.close(gently=error_type is None)
 
     def use_kernels(self, folders: tuple[str, ...]) -> None:
         """Replace the `--kernels` folders for the cases that follow."""
-        self.options = self.device.options = replace(self.options, kernels=folders)
-        self.device.renew()
-        vars(self.device).pop("kernels", None)
+        self.options = replace(self.options, kernels=folders)
+        for device in self._devices.values():
+            device.options = replace(device.options, kernels=folders)
+            device.renew()
+            vars(device).pop("kernels", None)
         self._small_copies.clear()
 
     def kernel_for(self, op: str) -> KernelInfo | None:
@@ -151,10 +157,17 @@ class Runner:
 
     def run(self, variation: Variation, upcoming: Variation | None = None) -> Trial:
         """Run a case, and retry it once if it fails. The inputs of `upcoming` are built while it runs."""
+        self._use_board(self._board_for(variation))
         started, self.device.reads = time.perf_counter(), {}
         trial = self.attempt(variation, upcoming=upcoming)
         if self._deserves_retry(trial.result):
             trial = replace(trial, result=self._retry(variation, trial.result))
+        if (
+            self.device.options.board == EARLY_P150.name != self.options.board
+            and trial.result.outcome != "not_run"
+        ):
+            reasons = [*trial.result.reasons, note_on_board(variation)]
+            trial = replace(trial, result=trial.result.changed(reasons=reasons))
         timing = {name: round(seconds, 6) for name, seconds in trial.result.timing.items()}
         seconds = round(time.perf_counter() - started, 6)
         return replace(
@@ -187,6 +200,7 @@ class Runner:
         if variation.incomplete:
             return without_running("incomplete", make_reason("said", text=variation.incomplete))
         try:
+            self._use_board(self._board_for(variation))
             kernel = self.kernel_for(variation.op)
             if kernel is None:
                 return without_running("no_kernel", make_reason("no_kernel", op=variation.op))
@@ -213,6 +227,20 @@ class Runner:
             return without_running(
                 "error", make_reason("internal", function=frame.name, line=frame.lineno, text=text)
             )
+
+    def _board_for(self, variation: Variation) -> str | None:
+        """Return the `--board` to run a case with. A process that has loaded ttnn cannot change it."""
+        options = self.options
+        if options.board or options.target == "card" or options.in_process or variation.incomplete:
+            return options.board
+        board = board_for(variation, options.arch)
+        return None if board == DEFAULT_BOARDS[options.arch] else board.name
+
+    def _use_board(self, board: str | None) -> None:
+        if board not in self._devices:
+            self._devices[board] = WorkerDevice(replace(self.options, board=board), self.device.pool)
+        self._devices[board].hang_timeout = self.device.hang_timeout
+        self.device = self._devices[board]
 
     def _device_for(self, variation: Variation, kernel: KernelInfo, timeout: float | None) -> CaseDevice:
         options = self._options_for_chip()
@@ -269,13 +297,19 @@ class Runner:
 
     def _options_for_chip(self) -> RunOptions:
         if self.options.target != "card":
-            return self.options
+            return replace(self.options, board=self.device.options.board)
         self.device.open()  # ttnn's defaults depend on the chip, which only the card can tell
         return replace(self.options, arch=str(self.device.chip))
 
     def _prepare_ahead(self, variation: Variation | None) -> None:
         """Build the next case's inputs while the device is busy."""
-        if variation is not None and not variation.incomplete and self.kernel_for(variation.op):
+        if (
+            variation is None
+            or variation.incomplete
+            or self._board_for(variation) != self.device.options.board
+        ):
+            return
+        if self.kernel_for(variation.op):
             with suppress(Unrunnable):  # it is reported when that case runs
                 self._prepared_ahead = prepare(variation, self._options_for_chip())
 

@@ -9,12 +9,17 @@ from typing import Any
 
 import yaml
 
+from opvary.data.board_types import DEFAULT_BOARDS, BoardType
 from opvary.data.mesh import MeshShape, coordinates_of
 
-# chip: ttnn's name, board, board id, and the masks of the Tensix, Ethernet and PCIe parts that are off
+_TTNN_CHIPS = {"blackhole": "blackhole", "wormhole": "wormhole_b0"}
+# UMD's type and id of each board, and the masks of its Tensix, DRAM, Ethernet and PCIe parts that are off
 _MOCK_BOARDS = {
-    "blackhole": ("blackhole", "p150", 0x400_0000_0001, 0, 0x120, 2),
-    "wormhole": ("wormhole_b0", "n150", 0x180_0000_0001, 1, 0, 0),
+    "p150": ("p150", 0x400_0000_0001, 0xC0, 0, 0x120, 2),
+    "p150-13x10": ("p150", 0x400_0000_0001, 0, 0, 0x120, 2),
+    "p100": ("p100", 0x430_0000_0001, 0xC0, 8, 0x3FFF, 2),
+    "n150": ("n150", 0x180_0000_0001, 1, 0, 0, 0),
+    "n300": ("n150", 0x180_0000_0001, 3, 0, 0, 0),  # UMD would look for the second chip of an n300
 }
 _LINKS_PER_CABLE = 2
 _SIMULATED_CHANNELS = (14, 15)  # on which ttsim joins its first two Wormholes
@@ -22,18 +27,18 @@ _SIMULATED_CHANNELS = (14, 15)  # on which ttsim joins its first two Wormholes
 Link = list[dict[str, int]]
 
 
-def mock_cluster(arch: str, mesh: MeshShape | None) -> str:
+def mock_cluster(board: BoardType, mesh: MeshShape | None) -> str:
     """Return the cluster descriptor of one mock board, or of a mesh of them."""
-    *_, tensix, ethernet, pcie = _MOCK_BOARDS[arch]
-    masks = {"dram": 0, "eth": ethernet, "pcie": pcie, "l2cpu": 0}
+    *_, tensix, dram, ethernet, pcie = _MOCK_BOARDS[board.name]
+    masks = {"dram": dram, "eth": ethernet, "pcie": pcie, "l2cpu": 0}
     harvesting = {"harvest_mask": tensix} | {f"{part}_harvesting_mask": mask for part, mask in masks.items()}
-    return _cluster(arch, mesh, harvesting, list(_torus_links(mesh)) if mesh else [])
+    return _cluster(board, mesh, harvesting, list(_torus_links(mesh)) if mesh else [])
 
 
 def simulated_cluster(mesh: MeshShape) -> str:
     """Return the cluster descriptor of two of the Wormholes in ttsim's eight-chip library."""
     links = [[{"chip": chip, "chan": channel} for chip in (0, 1)] for channel in _SIMULATED_CHANNELS]
-    return _cluster("wormhole", mesh, {"harvest_mask": 0}, links)
+    return _cluster(DEFAULT_BOARDS["wormhole"], mesh, {"harvest_mask": 0}, links)
 
 
 def mesh_graph(arch: str, mesh: MeshShape) -> str:
@@ -41,7 +46,7 @@ def mesh_graph(arch: str, mesh: MeshShape) -> str:
     kinds = ", ".join("RING" if size > 2 else "LINE" for size in mesh)
     return f"""mesh_descriptors {{
   name: "M0"
-  arch: {_MOCK_BOARDS[arch][0].upper()}
+  arch: {_TTNN_CHIPS[arch].upper()}
   device_topology {{ dims: {list(mesh)} dim_types: [{kinds}] }}
   host_topology {{ dims: [1, 1] }}
   channels {{ count: {_LINKS_PER_CABLE} policy: RELAXED }}
@@ -50,22 +55,22 @@ top_level_instance {{ mesh {{ mesh_descriptor: "M0" mesh_id: 0 }} }}
 """
 
 
-def _cluster(arch: str, mesh: MeshShape | None, harvesting: dict[str, int], links: list[Link]) -> str:
+def _cluster(board: BoardType, mesh: MeshShape | None, harvesting: dict[str, int], links: list[Link]) -> str:
     """Describe chips that each have a board and a PCIe link of their own."""
-    name, board, first_id, *_ = _MOCK_BOARDS[arch]
+    board_type, first_id, *_ = _MOCK_BOARDS[board.name]
     chips = range(math.prod(mesh or ()))
     positions = {}
-    if mesh and arch == "wormhole":  # column, row, rack and shelf
+    if mesh and board.chip == "wormhole":  # column, row, rack and shelf
         positions = {chip: [*reversed(coordinates_of(chip, mesh)), 0, 0] for chip in chips}
     cluster: dict[str, Any] = {
-        "arch": dict.fromkeys(chips, name),
+        "arch": dict.fromkeys(chips, _TTNN_CHIPS[board.chip]),
         "chips": positions,
         "chip_unique_ids": {chip: chip + 1 for chip in chips},
         "ethernet_connections": links,
         "chips_with_mmio": [{chip: chip} for chip in chips],
         "harvesting": {chip: {"noc_translation": True, **harvesting} for chip in chips},
         "boards": [
-            [{"board_id": first_id + chip}, {"board_type": board}, {"chips": [chip]}] for chip in chips
+            [{"board_id": first_id + chip}, {"board_type": board_type}, {"chips": [chip]}] for chip in chips
         ],
     }
     return yaml.safe_dump(cluster)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from opvary.data.board_types import BoardType, board_type
 from opvary.data.mesh import MeshShape
 from opvary.files import home, write_atomically
 from opvary.targets.clusters import mesh_graph, mock_cluster, simulated_cluster
@@ -22,6 +23,7 @@ from opvary.targets.stack import CHIPS, TtnnInstall, file_hash, library_name, si
 _TARGET_VARIABLES = ("TT_METAL_SIMULATOR", "TT_METAL_MOCK_CLUSTER_DESC_PATH")
 _UNPACKER_HEADER = Path("tt_metal/tt-llk/tt_llk_wormhole_b0/common/inc/cunpack_common.h")
 _DUMMY_UNPACK = re.compile(r"(TEN-3868.*\n(?:.*\n){0,4}?) *TT_UNPACR\(SrcA,.*;")
+_LAST_CORE = "TT_METAL_CORE_GRID_OVERRIDE_TODEPRECATE"
 _CLUSTER_FILE = "cluster_descriptor.yaml"
 _FABRIC_START_MILLISECONDS = "300000"  # simulated routers need far longer than tt-metal allows
 _WATCHER_PERIOD_SECONDS = "5"
@@ -31,9 +33,12 @@ _MIN_KERNEL_AGE_SECONDS = 60  # a live worker has finished writing any kernel th
 
 
 def environment(
-    target: str, arch: str, mesh: MeshShape | None = None, *, watcher: bool = False
+    target: str, arch: str, mesh: MeshShape | None = None, *, board: str | None = None, watcher: bool = False
 ) -> dict[str, str]:
-    """Return a copy of this process's environment in which ttnn opens `target`: one chip, or a `mesh`."""
+    """Return a copy of this process's environment in which ttnn opens `target`: one chip, or a `mesh`.
+
+    `board` names the board that `sim` and `dry` stand for, if it is not the chip's default one.
+    """
     variables = dict(os.environ)
     ttnn = TtnnInstall.find()
     if target == "model" or ttnn is None:
@@ -54,6 +59,8 @@ def environment(
         variables.setdefault("TT_METAL_DISABLE_XIP_DUMP", "1")
     if target != "card":
         variables.pop("TT_VISIBLE_DEVICES", None)
+        if board:
+            variables.pop(_LAST_CORE, None)
         variables.pop("TT_MESH_GRAPH_DESC_PATH", None)  # it describes real boards
         variables.setdefault("TT_METAL_INSPECTOR_RPC", "0")  # workers would fight over its port
     if target == "sim":
@@ -62,6 +69,7 @@ def environment(
         if mesh:
             variables["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = str(simulator.with_name(_CLUSTER_FILE))
             variables.setdefault("TT_METAL_FABRIC_ROUTER_SYNC_TIMEOUT_MS", _FABRIC_START_MILLISECONDS)
+        variables = _simulated_board(board_type(arch, board)) | variables
         variables["TT_METAL_SLOW_DISPATCH_MODE"] = "1"
         variables["TT_METAL_DISABLE_SFPLOADMACRO"] = "1"
         if header := simulated_header(ttnn, arch):
@@ -70,10 +78,20 @@ def environment(
     if target == "dry":
         variables.pop("TT_METAL_SLOW_DISPATCH_MODE", None)  # with it, the mock has a larger grid than sim
         variables["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = _descriptor_file(
-            _CLUSTER_FILE, mock_cluster(arch, mesh)
+            _CLUSTER_FILE, mock_cluster(board_type(arch, board), mesh)
         )
         if mesh:
             variables["TT_MESH_GRAPH_DESC_PATH"] = _descriptor_file("mesh.textproto", mesh_graph(arch, mesh))
+    return variables
+
+
+def _simulated_board(board: BoardType) -> dict[str, str]:
+    """Return the variables that hide the parts of the simulated chip that this board lacks."""
+    variables = {_LAST_CORE: f"{board.grid[0] - 1},{board.grid[1] - 1}"}
+    if board.dram_banks != board_type(board.chip).dram_banks:
+        variables["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = _descriptor_file(
+            _CLUSTER_FILE, mock_cluster(board, None)
+        )
     return variables
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from opvary.data.board_types import BOARD_TYPES
 from opvary.data.mesh import MeshShape
 from opvary.files import home, write_atomically
 
@@ -75,8 +76,10 @@ def file_hash(path: Path) -> str:
     return digest.hexdigest()
 
 
-def default_chip(*, is_mesh: bool) -> str:
+def default_chip(board: str | None = None, *, is_mesh: bool) -> str:
     """Return the chip to use if none is named."""
+    if board:
+        return BOARD_TYPES[board].chip
     return MESH_CHIP if is_mesh else "blackhole"
 
 

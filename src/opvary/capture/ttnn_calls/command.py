@@ -57,6 +57,7 @@ def run_command(
     arch: str,
     mesh: MeshShape | None = None,
     *,
+    board: str | None = None,
     on_calls: Callable[[CallCounter], object] | None = None,
     compiles: bool = False,
     stdout: Any = None,
@@ -77,7 +78,7 @@ def run_command(
             slot = CacheSlot(target)
             cleanup.callback(slot.release)
             settings["cache"] = str(slot.path)
-        variables = _program_environment(target, arch, mesh, compiles=compiles)
+        variables = _program_environment(target, arch, mesh, board, compiles=compiles)
         if monitor:
             settings["startup"] = monitor.startup
             variables |= monitor.variables
@@ -121,9 +122,11 @@ def run_command(
         return CommandResult(status, journal.counter)
 
 
-def _program_environment(target: str, arch: str, mesh: MeshShape | None, *, compiles: bool) -> dict[str, str]:
+def _program_environment(
+    target: str, arch: str, mesh: MeshShape | None, board: str | None, *, compiles: bool
+) -> dict[str, str]:
     """Return the target's environment, without the settings that silence opvary's own workers."""
-    variables = environment(target, arch, mesh)
+    variables = environment(target, arch, mesh, board=board)
     if "LOGURU_LEVEL" not in os.environ:
         variables.pop("LOGURU_LEVEL", None)
     if "TT_LOGGER_LEVEL" not in os.environ:

@@ -47,7 +47,7 @@ def capture_function(
         options, "with a ttnn function, which takes its keywords from --set", used=("--set", "--name")
     )
     mesh = parse_mesh(options.mesh) if options.mesh else None
-    path, arch = Path(file), options.arch or default_chip(is_mesh=mesh is not None)
+    path, arch = Path(file), options.arch or default_chip(options.board, is_mesh=mesh is not None)
     target = choose_target(target, arch, mesh)[0]
     # The mock's chips are cabled in rings, and a fabric of rings also carries collectives along a line.
     device = {"params": device_params, "mesh": mesh, "is_ring": target == "dry"}
@@ -67,6 +67,7 @@ def capture_function(
             target,
             arch,
             mesh,
+            board=options.board,
             on_calls=report_new_calls,
             stdout=sys.__stderr__,
             monitor=monitor,

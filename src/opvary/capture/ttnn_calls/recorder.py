@@ -399,15 +399,19 @@ class TtnnRecorder:
                 yield device
 
     def _describe_device(self, device: Any) -> RecordedDevice:
-        """Return the device's chip, options and mesh shape, as a variation stores them."""
+        """Return the device's chip, cores, options and mesh shape, as a variation stores them."""
         if device.id() not in self._recorded_devices:
             # Read from the device, which may have been opened before the capture began.
             l1_small_size = self._ttnn.get_memory_view(
                 device, self._ttnn.BufferType.L1_SMALL
             ).total_bytes_per_bank
-            mesh = mesh_of_device(device)
+            mesh, grid = mesh_of_device(device), device.compute_with_storage_grid_size()
             self._recorded_devices[device.id()] = RecordedDevice(
-                chip_of(device), self._device_params | {"l1_small_size": l1_small_size}, mesh
+                chip_of(device),
+                self._device_params | {"l1_small_size": l1_small_size},
+                mesh,
+                (grid.x, grid.y),
+                device.dram_grid_size().x,
             )
         return self._recorded_devices[device.id()]
 

@@ -23,7 +23,7 @@ from opvary.inputs.variation_file import VARIATION_FILE
 from opvary.runner.options import RunOptions, add_options, refuse_options
 from opvary.targets import TARGETS
 
-_DEVICE_OPTIONS = {"arch", "mesh", "device_param"}
+_DEVICE_OPTIONS = {"arch", "board", "mesh", "device_param"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from opvary.data.mesh import parse_mesh
 from opvary.errors import UserError
 from opvary.files import Output
 from opvary.inputs.variation_file import VARIATION_FILE, VariationFile
-from opvary.runner.options import OPTIONS
+from opvary.runner.options import OPTIONS, RunOptions
 from opvary.targets import TARGETS
 from opvary.targets.choice import choose_target
 from opvary.targets.stack import default_chip
@@ -31,6 +31,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="where to run; auto picks the first available of card, sim and model",
     )
     add("--arch", **OPTIONS["arch"])
+    add(
+        "--board",
+        **OPTIONS["board"] | {"help": "the board that sim and dry stand for (default p150 or n150)"},
+    )
     add(
         "--mesh",
         **OPTIONS["mesh"] | {"help": "let the command open a mesh of this shape, by default of Wormholes"},
@@ -51,10 +55,9 @@ def run(args: argparse.Namespace) -> int:
     inputs = [*words, *(word.partition("=")[2] for word in words)]
     output = args.capture and Output(args.capture, VARIATION_FILE, inputs=inputs)
     mesh = parse_mesh(args.mesh) if args.mesh else None
-    arch = args.arch or default_chip(is_mesh=mesh is not None)
+    arch = args.arch or default_chip(args.board, is_mesh=mesh is not None)
     target, reason = choose_target(args.target, arch, mesh)
-    if args.compile and target != "dry":
-        raise UserError(f"--compile is for the target dry; {target} does not need it")
+    RunOptions(board=args.board, compile=args.compile).check_target(target)
     print(f"opvary: target {target} ({reason})", file=sys.stderr)
 
     def file_of(counter: CallCounter, *, has_ended: bool) -> VariationFile:
@@ -63,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         )
 
     save = (lambda tally: file_of(tally, has_ended=False).save(output)) if output else None
-    ending = run_command(words, target, arch, mesh, on_calls=save, compiles=args.compile)
+    ending = run_command(words, target, arch, mesh, board=args.board, on_calls=save, compiles=args.compile)
     if output:
         for warning in ending.counter.warnings():
             print(f"opvary: warning: {warning}", file=sys.stderr)

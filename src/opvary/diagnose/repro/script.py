@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from opvary.data.board_types import DEFAULT_BOARDS
 from opvary.data.store import RunInfo
 from opvary.diagnose.repro.checks import Readback, check_for
 from opvary.diagnose.repro.inputs import TensorWriter, helpers_for, input_sources
@@ -144,7 +145,8 @@ def write_script(
     if result.outcome == "hang":
         imports.insert(0, "import faulthandler")
     arch = info.chip if info.chip in CHIPS else options.arch
-    command = _run_command(replace(options, arch=arch), file_name)
+    board = None if job.board == DEFAULT_BOARDS[arch].name else job.board
+    command = _run_command(replace(options, arch=arch, board=board), file_name)
     head = [_header(trial, info, arch, command), "\n".join(imports), "import torch\nimport ttnn"]
     gap = "\n\n\n" if helpers else "\n\n"
     text = gap.join(["\n\n".join(filter(None, head)), *helpers, body]) + "\n"
@@ -197,6 +199,8 @@ def _run_command(options: RunOptions, file_name: str) -> str:
     words = ["python", f"./{file_name}" if file_name.startswith("-") else file_name]
     if options.target != "card":
         launcher = ["opvary", "exec", "--target", options.target, "--arch", options.arch]
+        if options.board:
+            launcher += ["--board", options.board]
         if options.mesh:
             launcher += ["--mesh", options.mesh]
         if options.compile:

@@ -60,6 +60,7 @@ class Program:
             options.target,
             options.arch,
             options.mesh_shape,
+            board=options.board,
             on_calls=None if options.target == "model" else lambda counter: None,
             stdout=sys.__stderr__,
             monitor=monitor,
