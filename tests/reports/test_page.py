@@ -219,7 +219,7 @@ def test_the_first_click_gives_the_worst_first_and_the_arrow_tells_the_order(
     )
     arrows = ["↓", "↑"] if order == "descending" else ["↑", "↓"]
     for arrow, is_worst in zip(arrows, (True, False), strict=True):
-        page.click(heading(table, name))
+        page.dispatch_event(heading(table, name), "click")  # which does not wait for frames to be drawn
         assert (page.inner_text(sorted_by), top.inner_text() == worst) == (name, is_worst)
         assert arrow in page.eval_on_selector(sorted_by, "node => getComputedStyle(node, '::after').content")
 

@@ -177,8 +177,8 @@ class Chart:
         shape = _MARKERS.get(tone, _MARKERS["good"])
         _add(_add(parent, "path", class_=tone, d=shape, fill="currentColor", opacity=0.8), "title", tooltip)
 
-    def legend_html(self) -> Markup:
-        entries = (*self._line_legend, *_MARKER_LEGEND)
+    def legend_html(self, about_markers: str = "") -> Markup:
+        entries = [*self._line_legend, *([("soft", about_markers)] if about_markers else []), *_MARKER_LEGEND]
         return Markup(" ").join(Markup('<span class="{}">{}</span>').format(*entry) for entry in entries)
 
     def html(self, element_id: str | None = None) -> Markup:

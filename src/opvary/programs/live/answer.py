@@ -21,6 +21,7 @@ from opvary.reports.layout import Document
 from opvary.words import count, truncated_list
 
 UNNAMED = "this program"
+PAGE_FILE = "check.html"
 _MAX_ROWS = 3
 _MAX_MESSAGE = 400
 _NO_REFERENCE = "No torch reference was recorded, so porting mistakes were not checked."
@@ -157,12 +158,25 @@ def write_live_answer(
             (out.item if line.startswith(" ") else out.line)(line.strip())
     out.gap()
     _write_coverage(out, answer, conclusion)
-    result = conclusion.finding and conclusion.finding.result
-    if folder and conclusion.saved_id and result and result.outcome in FAILING:
+    if folder is None:
+        return
+    out.line(f"The error along the program: {folder / PAGE_FILE}", "dim")
+    if commands := next_commands(conclusion, folder):
         out.gap()
         out.line("The culprit is saved with its tensors and its context. Continue with:")
-        out.command(f"opvary triage {shlex.quote(str(folder))}")
-        out.command(f"opvary repro {shlex.quote(str(folder))} {conclusion.saved_id}")
+        for command in commands.values():
+            out.command(command)
+
+
+def next_commands(conclusion: Conclusion, folder: Path) -> dict[str, str]:
+    """Return the commands that continue from a saved culprit that fails, by their label."""
+    result = conclusion.finding and conclusion.finding.result
+    if not (conclusion.saved_id and result and result.outcome in FAILING):
+        return {}
+    return {
+        "Triage": shlex.join(["opvary", "triage", str(folder)]),
+        "Repro": shlex.join(["opvary", "repro", str(folder), conclusion.saved_id]),
+    }
 
 
 def _write_coverage(out: Document, answer: dict[str, Any], conclusion: Conclusion) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import linecache
 import math
-import shlex
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,14 +16,15 @@ from opvary.data.result import FAILING
 from opvary.data.store import REPORT_FILES, Run, load_run
 from opvary.files import Output
 from opvary.programs import check_report
+from opvary.programs.live.answer import PAGE_FILE, next_commands
 from opvary.programs.live.conclusion import Conclusion
+from opvary.programs.live.matching import NO_REFERENCE
 from opvary.programs.live.trace import LiveCall, LiveTensor
 from opvary.reports import plot
 from opvary.reports.formatting import caveats, error_text
 from opvary.reports.page.base import TONES, SourceCode, Step, error_axis, render_page
 from opvary.words import count, percent, shortened, truncated_list
 
-PAGE_FILE = "check.html"
 _COLUMNS = ("Own error", "Against the reference", "From rounding")
 _MAX_CALLS = 2000
 _MAX_CALLERS, _MAX_TENSORS, _MAX_NAMES = 3, 8, 5
@@ -165,14 +165,7 @@ def _statements_by_line(file: str) -> dict[int, range]:
 
 
 def _as_culprit(step: Step, answer: dict[str, Any], conclusion: Conclusion, run: Run) -> Step:
-    commands = {}
-    result = conclusion.finding and conclusion.finding.result
-    if run.path and conclusion.saved_id and result and result.outcome in FAILING:
-        folder = str(run.path.resolve())
-        commands = {
-            "Triage": shlex.join(["opvary", "triage", folder]),
-            "Repro": shlex.join(["opvary", "repro", folder, conclusion.saved_id]),
-        }
+    commands = next_commands(conclusion, run.path.resolve()) if run.path else {}
     kind, message = answer["culprit"]["kind"], answer["culprit"]["message"]
     return replace(step, verdict=f"culprit: {kind}", tone="bad", message=message, commands=commands)
 
@@ -206,7 +199,7 @@ def _gaps(answer: dict[str, Any]) -> Iterator[str]:
     if answer["partial"] and answer["culprit"]:  # without a culprit, the verdict says so
         yield f"Only part of the program was checked: {answer['partial']}."
     if not answer["has_reference"]:
-        yield "The program computes no torch reference for these calls, so porting mistakes were not checked."
+        yield NO_REFERENCE
 
 
 def _remarks(conclusion: Conclusion) -> list[str]:

@@ -43,7 +43,8 @@ function renderTable() {
 
 function focusPanel(source) {
   opener = source;
-  if (source) show(source, "nearest"); // the panel may have covered it
+  source?.closest("figure")?.scrollIntoView({ block: "nearest" }); // the panel may have covered it
+  if (source) show(source, "nearest");
   byId("step-name").focus({ preventScroll: true });
 }
 
