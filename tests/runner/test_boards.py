@@ -18,7 +18,7 @@ from opvary.data.reason import make_reason
 from opvary.errors import UserError
 from opvary.runner import boards as boards_module
 from opvary.runner import device as device_module
-from opvary.runner.boards import board_environment, chosen_boards, reset
+from opvary.runner.boards import BoardPool, NoBoard, board_environment, chosen_boards, reset
 from opvary.runner.device import DeviceLost, WorkerDevice
 from opvary.runner.options import RunOptions
 from opvary.runner.process import WorkerLost
@@ -106,6 +106,27 @@ def test_a_name_of_no_visible_board_is_refused(new_host, visible, cards, message
 def test_any_tt_smi_resets_that_board_alone(new_host, version, inherited):
     host = host_with_three_boards(new_host, TT_SMI_VERSION=version, TT_SMI_RESET_COMMAND=inherited)
     assert (reset(B), host.events()) == (None, [f"reset {B}"])
+
+
+def test_a_mesh_holds_all_its_boards_and_resets_no_other(new_host):
+    host = host_with_three_boards(new_host)
+    with pytest.raises(UserError, match="name the mesh's own with --cards"):
+        BoardPool(None, "too-many", 0, (1, 2))
+    mesh, other = BoardPool("1,2", "mesh", 0, (1, 2)), BoardPool("2", "other", 0)
+    boards = mesh.acquire()
+    assert board_environment(boards)["TT_VISIBLE_DEVICES"] == f"{B},{C}"
+    with pytest.raises(NoBoard, match="busy"):
+        other.acquire()
+    host.set_other_job(C, True)
+    assert "it was not reset" in reset(boards) and host.events() == []
+    host.set_other_job(C, False)
+    assert (reset(boards), host.events()) == (None, [f"reset {B}", f"reset {C}"])
+
+    mesh.release()
+    assert other.acquire() == C
+    with pytest.raises(NoBoard, match="busy"):
+        BoardPool("1,2", "later", 0, (1, 2)).acquire()
+    assert BoardPool("1", "beside", 0).acquire() == B
 
 
 def test_the_stand_in_resets_every_board_for_an_id_that_matches_nothing(new_host):

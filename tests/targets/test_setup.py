@@ -197,6 +197,20 @@ def test_adopting_the_installed_simulator_again_keeps_its_version(site, tmp_path
     assert "ttsim  1.10.0" in doctor(capsys)
 
 
+def test_a_meshs_simulator_is_installed_beside_that_of_one_chip(site, tmp_path, capsys):
+    one = str(write_executable(tmp_path / "one.so", WORMHOLE))
+    eight = str(write_executable(tmp_path / "eight.so", WORMHOLE + b"chip_id_to_coord"))
+    assert main(["setup", "--sfpi", str(tmp_path / "built"), "--ttsim", one]) == 0
+    assert "opvary setup --arch wormhole --mesh 1x2" in unavailable_reason("sim", "wormhole", (1, 2))
+    assert main(["setup", "--mesh", "1x2", "--ttsim", one]) == 2
+    assert main(["setup", "--mesh", "1x8", "--ttsim", eight]) == 2
+    errors = capsys.readouterr().err
+    assert "give libttsim_wh_x8.so" in errors and "runs only a 1x2 mesh" in errors
+    assert main(["setup", "--arch", "wormhole", "--mesh", "1x2", "--ttsim", eight]) == 0
+    assert simulator_library("wormhole").read_bytes() == WORMHOLE
+    assert "sim    is installed (1x2 mesh of wormhole)" in doctor(capsys)
+
+
 def test_a_library_is_filed_under_the_chip_that_it_simulates(site, tmp_path, capsys, monkeypatch):
     given = str(write_executable(tmp_path / "libttsim.so", WORMHOLE))
     assert main(["setup", "--ttsim", given, "--arch", "blackhole"]) == 2

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from opvary.data.result import Result
 from opvary.data.triage_file import ErrorMap
@@ -278,7 +280,10 @@ def _stale_fits(errors: ElementErrors, trial: Trial) -> _Fits:
     if trial.prepared is not None:
         for earlier in trial.prepared.job.prelude:
             if earlier.op == trial.result.op:
-                yield from _earlier_call_fits(errors, earlier.operands.args)
+                args = earlier.operands.args
+                if earlier.origin.mesh and trial.verdict:
+                    args = tree_map_only(torch.Tensor, itemgetter(trial.verdict.chip), args)
+                yield from _earlier_call_fits(errors, args)
 
 
 def _earlier_call_fits(errors: ElementErrors, earlier: dict[str, Any]) -> _Fits:

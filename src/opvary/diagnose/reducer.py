@@ -192,8 +192,10 @@ def _single_element(variation: Variation, call: Call, index: Sequence[int]) -> V
 def with_explicit_values(variation: Variation, options: RunOptions) -> Variation | None:
     """Write out the random values of small tensors, so that they are the same under any seed.
 
-    Return None if the variation has no such tensor.
+    Return None if the variation has no such tensor, or has a mesh, whose chips would then all get the same values.
     """
+    if variation.device.mesh:
+        return None
     tensors = operands_of_type(prepare(variation, options).call.args, torch.Tensor)
     changes = {
         operand: {"values": Values("data", tuple(tensors[operand].flatten().tolist()))}
