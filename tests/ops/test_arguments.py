@@ -8,6 +8,7 @@ from itertools import chain
 
 import pytest
 import torch
+from collective_calls import COLLECTIVE_CALLS
 from ttnn_calls import CALLS, ONE_D, config, host, t, unary
 
 from opvary.data.tensor import TensorSpec
@@ -17,7 +18,7 @@ from opvary.ops import Call, Unjudged, canonical, record_of
 from opvary.ttnn_api.signatures import overloads_of, signature_table
 
 SAMPLES = defaultdict(list)
-for _raw in CALLS:
+for _raw in (*CALLS, *COLLECTIVE_CALLS):
     _variation = canonical(Variation.from_json(_raw))
     SAMPLES[_variation.op].append(_variation)
 
@@ -56,6 +57,7 @@ TOGETHER = {
         {"batch_size": 2, name: size}
         for name, size in (("input_height", 2), ("input_width", 2), ("input_h", 3), ("input_length", 8))
     ],
+    "math_op": [{"math_op": "Max"}],
     "dilation": [{"dilation": [2, 2]}],
     "groups": [
         {"groups": 2, "weight_tensor": host(*shape)}
@@ -85,7 +87,7 @@ FIXED_BY_SHAPES = {
 
 def outcome(variation):
     try:
-        return build(variation, key="same").outputs()
+        return [output for call in build(variation, key="same").on_each_chip() for output in call.outputs()]
     except Unjudged:
         return "unjudged"
 
@@ -145,6 +147,7 @@ def test_every_reference_has_a_call():
 def test_each_argument_changes_the_reference_or_is_declared_or_unjudged(op):
     record, call = record_of(op), build(SAMPLES[op][0])
     taken = set(inspect.signature(record.reference).parameters)
+    taken |= {"input_tensor"} if record.is_collective else set()  # which it reads from `mesh`
     names = {name for overload in overloads_of(op) for name, slot in overload.items() if not slot.is_device}
     # A given output is read back in place of the returned one.
     names -= {*record.ignores, *record.output_arguments, *record.results}

@@ -54,6 +54,11 @@ class Call:
         return self.schema.specs
 
     @property
+    def mesh_operands(self) -> MeshOperands:
+        """The operands of every chip. Without a mesh, a collective works on one chip alone."""
+        return self.mesh or MeshOperands((1, 1), (self.args,))
+
+    @property
     def written(self) -> list[str]:
         """The arguments whose tensors the op writes."""
         return [
@@ -156,7 +161,7 @@ def _run_reference(call: Call) -> Any:
             raise Unjudged(name)
     offered = call.args | {"specs": call.specs}
     if record.is_collective:
-        offered["mesh"] = call.mesh or MeshOperands((1, 1), (call.args,))
+        offered["mesh"] = call.mesh_operands
     keywords = {name: offered[name] for name in names if name in offered}
     returned = reference(**(call.args | keywords if takes_all else keywords))
     return _in_judged_order(call, returned) if record.results else returned

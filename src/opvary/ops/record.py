@@ -293,7 +293,8 @@ class Op:
     layout: str | None = None
     # Set it if the output must have exactly the requested shards. Otherwise only the sharding scheme is checked.
     places_shards: bool = False
-    # Return a mask of the elements of the first output that may hold anything, or None.
+    # Return a mask of the elements of the first output that may hold anything, or None. The key "mesh" holds
+    # the `MeshOperands`.
     unspecified_elements: Callable[[Args], Tensor | None] | None = None
     # For an argument that can be read in several ways: from (arguments, specs), yield it in each other reading.
     # The output is judged against the nearest reading.

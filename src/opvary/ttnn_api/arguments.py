@@ -92,6 +92,8 @@ def _convert(wanted: ParameterType, value: Any, converts: bool) -> Any:
         return value
     if name == "Shape" and converts and _are_integers_below(value, 2**32):
         return value
+    if name == "MeshCoordinate" and value and _are_integers_below(value, 2**32):
+        return value
     if name in _CORE_TYPES and isinstance(value, list):
         if value and isinstance(value[0], list) != (name == "CoreRangeSet"):
             raise _TypeMismatch
@@ -194,6 +196,8 @@ def check_config(config: Config) -> Any:
             return _check_memory_config(values)
         if config.type == "Tile" and not _is_tile(values["tile_shape"]):
             raise InvalidVariation(f"no tile has the shape {values['tile_shape']}")
+        if "sub_devices" in values and values.get("index", 0) >= len(values["sub_devices"]):
+            raise InvalidVariation(f"it has no sub-device with the index {values['index']}")
         if len(values.get("params", ())) > 2:
             raise InvalidVariation("it takes at most two params")
     except InvalidVariation as error:

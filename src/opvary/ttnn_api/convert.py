@@ -27,6 +27,8 @@ from opvary.ttnn_api.mesh import placement_of
 from opvary.ttnn_api.signatures import (
     COMPUTE_CONFIG,
     INDEXING,
+    SEMAPHORE,
+    SUB_DEVICE,
     ParameterType,
     fields_of,
     is_config_class,
@@ -60,6 +62,8 @@ def encode(value: Any) -> Any:
     Classes are recognised by name, so that those of the `model` target work too.
     """
     kind = type(value).__name__
+    if isinstance(value, Config):
+        return check_config(value)
     if kind == "UnaryOpType":
         return Config("UnaryWithParam", op_type=value.name)
     if isinstance(value, Enum):
@@ -70,7 +74,7 @@ def encode(value: Any) -> Any:
         return int(value) if isinstance(value, numbers.Integral) else from_number(float(value))
     if isinstance(value, list | tuple) and len(value) == 2 and _is_activation(*value):
         return Config("UnaryWithParam", op_type=value[0].name, params=[encode(value[1] + 0)])
-    if isinstance(value, list | tuple | range) or kind == "Shape":
+    if isinstance(value, list | tuple | range) or kind in ("Shape", "MeshCoordinate"):
         return [encode(item) for item in value]
     if value is ...:
         return "..."
@@ -114,7 +118,7 @@ def _encode_config(kind: str, value: Any) -> Config:
         return Config(kind, op_type=value.op_type.name, params=params)
     if kind == "Tile":
         return Config(kind, tile_shape=list(value.tile_shape), transpose_tile=bool(value.transpose_of_faces))
-    if not is_config_class(kind):
+    if not is_config_class(kind) or kind in (SEMAPHORE, SUB_DEVICE):  # see `with_descriptions` for these
         raise InvalidVariation(f"a {kind} cannot be written down")
     # A field that a later ttnn has added is refused by name, unless it is unset.
     added = [
@@ -181,8 +185,8 @@ def rebuild(ttnn: Any, types: Sequence[ParameterType] | str, value: Any) -> Any:
         return getattr(ttnn, f"{value.upper()}_LAYOUT")
     if name in signature_table()["enums"]:
         return find_attribute(ttnn, f"{signature_table()['enums'][name]['path']}.{value}")
-    if name == "Shape":
-        return ttnn.Shape(value)
+    if name in ("Shape", "MeshCoordinate"):
+        return getattr(ttnn, name)(value)
     if name == "CoreCoord":
         return ttnn.CoreCoord(*value)
     if name == "CoreRange":
@@ -236,7 +240,7 @@ def _rebuild_memory(ttnn: Any, config: Config, fields: dict[str, Any]) -> Any:
 def build_call_arguments(
     ttnn: Any, op: str, args: Mapping[str, Any], tensors: Mapping[str, Any], device: Any, declared: str | None
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Return the `(args, kwargs)` with which to call `op`. `tensors` has the arguments that hold tensors."""
+    """Return the `(args, kwargs)` with which to call `op`. `tensors` has those that are on the device."""
     positional: list[Any] = []
     keywords: dict[str, Any] = {}
     is_on_device = any(tensor.memory != "host" for tensor in tensors_in(dict(args)))
@@ -286,11 +290,16 @@ def value_source(value: Any, type_name: str | None = None) -> str:
 
 
 def call_source(
-    op: str, args: Mapping[str, Any], name_of: Callable[[str, int | None], str], declared: str | None = None
+    op: str,
+    args: Mapping[str, Any],
+    name_of: Callable[[str, int | None], str],
+    declared: str | None = None,
+    sources: Mapping[str, str] | None = None,
 ) -> str:
     """Return Python source for a ttnn call.
 
     `name_of` returns a tensor's variable name, given its argument's name and its index in a list, if any.
+    `sources` has the source of each argument that holds semaphores or a sub-device.
     """
 
     def variables(name: str, value: Any, position: int | None = None) -> Any:
@@ -301,6 +310,7 @@ def call_source(
         return value
 
     tensors = {name: variables(name, value) for name, value in args.items() if any(tensors_in(value))}
+    tensors |= {name: _SourceWriter(source) for name, source in (sources or {}).items()}
     positional, keywords = build_call_arguments(
         _SourceWriter("ttnn"), op, args, with_aliases(tensors, args), _SourceWriter("device"), declared
     )

@@ -38,6 +38,7 @@ from opvary.data.tensor import InvalidVariation
 from opvary.ttnn_api.arguments import positional_names, resolve
 from opvary.ttnn_api.convert import encode
 from opvary.ttnn_api.introspection import signatures_of
+from opvary.ttnn_api.semaphores import CREATING_FUNCTIONS, MANAGER_METHODS, note_creation, with_descriptions
 from opvary.ttnn_api.signatures import (
     INDEXING,
     PYTHON_OPS,
@@ -101,8 +102,8 @@ class TtnnCall:
         Read it before the call, which may free its inputs.
         """
         op = signature_table()["aliases"].get(self.name, self.name)
-        args = [encode(value) for value in self.args]
-        kwargs = {name: encode(value) for name, value in self.kwargs.items()}
+        values = list(map(encode, with_descriptions(self.ttnn, [*self.args, *self.kwargs.values()])))
+        args, kwargs = values[: len(self.args)], dict(zip(self.kwargs, values[len(self.args) :], strict=True))
         try:
             return EncodedCall(op, *resolve(op, args, kwargs), None)
         except InvalidVariation:
@@ -232,6 +233,11 @@ class _Proxy:
     def __instancecheck__(self, value: Any) -> bool:
         return isinstance(value, self.__wrapped__)
 
+    def __or__(self, other: Any) -> Any:  # as in the annotation `ttnn.SubDevice | None`
+        return self.__wrapped__ | other
+
+    __ror__ = __or__
+
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
@@ -332,10 +338,10 @@ class Interceptor:
             if is_class and name not in _NOT_CONFIG_CLASSES:
                 self._patch_with_proxy(self._ttnn, name, f"ttnn.{name}")
 
-    def methods(self, names: Collection[str]) -> None:
-        """Subscribe to those of the named methods that `ttnn.Tensor` has."""
-        for name in vars(self._ttnn.Tensor).keys() & names:
-            self._patch_method(name)
+    def methods(self, names: Collection[str], owner: str = "Tensor") -> None:
+        """Subscribe to those of the named methods that the class `owner` of ttnn has."""
+        for name in vars(unwrapped(getattr(self._ttnn, owner))).keys() & names:
+            self._patch_method(owner, name)
 
     def wrap(self, name: str, function: Any) -> Callable[..., Any]:
         """Return a function that makes the same call where this listener sees it. Nothing is patched."""
@@ -354,16 +360,16 @@ class Interceptor:
 
         self._patch(type(operation.function), "__call__", replacement)
 
-    def _patch_method(self, name: str) -> None:
+    def _patch_method(self, owner: str, name: str) -> None:
         def replacement(original: Any, interceptors: list[Interceptor]) -> Any:
             @wraps(original)
             def call_method(*args: Any, **kwargs: Any) -> Any:
-                call = TtnnCall(self._ttnn, f"ttnn.Tensor.{name}", original, args, kwargs)
+                call = TtnnCall(self._ttnn, f"ttnn.{owner}.{name}", original, args, kwargs)
                 return _call_intercepted(interceptors, call, original)
 
             return call_method
 
-        self._patch(self._ttnn.Tensor, name, replacement)
+        self._patch(unwrapped(getattr(self._ttnn, owner)), name, replacement)
 
     def _patch_with_proxy(self, module: ModuleType, attribute: str, name: str) -> None:
         self._patch(module, attribute, lambda original, shared: _Proxy(self._ttnn, name, original, shared))
@@ -380,6 +386,13 @@ class Interceptor:
         if self not in interceptors:
             interceptors.append(self)
             self._patched.append(key)
+
+
+def watch_semaphores(ttnn: ModuleType, cleanup: ExitStack) -> None:
+    """Note how semaphores and sub-devices are created until `cleanup` is closed, for `TtnnCall.encoded`."""
+    interceptor = cleanup.enter_context(Interceptor(ttnn, note_creation))
+    interceptor.functions(CREATING_FUNCTIONS)
+    interceptor.methods(MANAGER_METHODS, "MeshDevice")
 
 
 class _ImportHook:

@@ -20,6 +20,7 @@ from opvary.data.tensor import InvalidVariation
 TABLE_FILE = Path(__file__).with_name("signatures.json")
 COMPUTE_CONFIG = "WormholeComputeKernelConfig"  # the one class for every chip
 INDEXING = "ttnn.Tensor.__getitem__"
+SEMAPHORE, SUB_DEVICE = "global_semaphore", "SubDeviceId"
 # Registered with ttnn, but no computation: they move tensors to or from the host, or touch files.
 TRANSFERS = frozenset(
     f"ttnn.{name}"
@@ -45,6 +46,15 @@ RESHAPED_CLASSES = {
     "UnaryWithParam": "(*, op_type: UnaryOpType, params: list[int | float] = [])",
     "Tile": "(*, tile_shape: list[int], transpose_tile: bool = False)",
     "slice": "(*, start: int | None = None, stop: int | None = None, step: int | None = None)",
+}
+# The fields that say how to create an object that belongs to a device. No `cores` means the whole grid, and
+# semaphores of one call with the same `shared` are one object. `sub_devices` are those of the loaded manager.
+_HANDLE_CLASSES = {
+    SEMAPHORE: (
+        "(*, cores: CoreRangeSet | None = None, initial_value: int = 0, buffer_type: BufferType = 'L1',"
+        " shared: int = 0)"
+    ),
+    SUB_DEVICE: "(*, index: int = 0, sub_devices: list[CoreRangeSet] = [], local_l1_size: int = 0)",
 }
 _OPERANDS = re.compile(
     r"(input_)?tensors?(_[abc])?|input(_[abc])?|other|predicate|(true|false)_value|(optional_)?output_tensor"
@@ -107,14 +117,15 @@ def takes_any_integers(op: str, name: str) -> bool:
 
 def is_config_class(name: str) -> bool:
     """Return whether `name` is one of the config classes that a variation can hold."""
-    return name in RESHAPED_CLASSES or name in signature_table()["classes"]
+    return name in RESHAPED_CLASSES or name in _HANDLE_CLASSES or name in signature_table()["classes"]
 
 
 def fields_of(name: str) -> Overload:
     """Return the fields of a config class, by name."""
     if not is_config_class(name):
         raise InvalidVariation(f"{name!r:.60} is not one of ttnn's config classes")
-    return parse_signature(RESHAPED_CLASSES.get(name) or signature_table()["classes"][name]["takes"])
+    declared = RESHAPED_CLASSES.get(name) or _HANDLE_CLASSES.get(name)
+    return parse_signature(declared or signature_table()["classes"][name]["takes"])
 
 
 def overloads_of(op: str, declared: str | None = None) -> list[Overload]:
@@ -178,4 +189,6 @@ def _parse_types(node: Any) -> tuple[ParameterType, ...]:
         return sum(map(_parse_types, node.elts), ())
     if isinstance(node, ast.Subscript):
         return (ParameterType("list", _parse_types(node.slice)),)
+    if isinstance(node, ast.Name) and node.id == "GlobalSemaphoreArg":  # ttnn's name for one or several
+        return ParameterType(SEMAPHORE), ParameterType("list", (ParameterType(SEMAPHORE),))
     return (ParameterType("None" if isinstance(node, ast.Constant) else node.id),)

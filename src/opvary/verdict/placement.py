@@ -105,7 +105,8 @@ def mask_unspecified(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return both tensors with zeros at the elements that the op leaves unspecified."""
     rule = reference.record.unspecified_elements
-    mask = rule(reference.call.args) if rule and position == 0 else None
+    call = reference.call
+    mask = rule(call.args | {"mesh": call.mesh_operands}) if rule and position == 0 else None
     return (got, expected) if mask is None else (torch.where(mask, 0, got), torch.where(mask, 0, expected))
 
 

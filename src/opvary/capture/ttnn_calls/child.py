@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from opvary.capture.ttnn_calls.sub_devices import OneSubDevice
 from opvary.ttnn_api.interceptor import CLOSERS, Interceptor, TtnnCall, when_imported
 
 # The mock device crashes on these, so they are skipped. The calls inside a trace are still made, once.
@@ -62,7 +63,10 @@ def start(
             recorder = TtnnRecorder(JournalWriter(Path(journal)))
             recorder.watch_exceptions(_never_closed)
             recorder.install(ttnn, _never_closed)
-        if target == "dry":  # last, so that the recorder still sees the calls that this skips
+        # These come last, so that the other listeners still see the calls as the program made them.
+        if target != "card":
+            OneSubDevice(ttnn)
+        if target == "dry":
             Interceptor(ttnn, lambda call, proceed: None).functions(_TRACE_FUNCTIONS + _EVENT_FUNCTIONS)
 
     when_imported(hook, _never_closed, before=lambda: _claim_kernel_cache(Path(str(cache))))

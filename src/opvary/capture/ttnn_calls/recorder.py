@@ -26,7 +26,7 @@ from opvary.capture.ranges import integer_range
 from opvary.data.tensor import FLOAT_DTYPES, InvalidVariation, TensorSpec, Values
 from opvary.data.variation import RecordedDevice, Variation, operand_name
 from opvary.ttnn_api.convert import chip_of, encode
-from opvary.ttnn_api.interceptor import CLOSERS, OPENERS, Interceptor, TtnnCall
+from opvary.ttnn_api.interceptor import CLOSERS, OPENERS, Interceptor, TtnnCall, watch_semaphores
 from opvary.ttnn_api.mesh import is_distributed, mesh_of_call, mesh_of_device
 from opvary.ttnn_api.signatures import INDEXING, TRANSFERS, signature_table
 
@@ -258,6 +258,7 @@ class TtnnRecorder:
             return
         self._ttnn = ttnn
         self._is_mock = _is_mock_device()
+        watch_semaphores(ttnn, cleanup)
         interceptor = cleanup.enter_context(Interceptor(ttnn, self._on_call))
         interceptor.operations()
         interceptor.methods(_UNSEEN_METHODS + _READING_METHODS)

@@ -63,7 +63,7 @@ from opvary.runner.preparation import Unrunnable
 from opvary.runner.protocol import Reply
 from opvary.runner.worker.failures import classify
 from opvary.ttnn_api.convert import chip_of, member_name
-from opvary.ttnn_api.interceptor import Interceptor, Listener, TtnnCall
+from opvary.ttnn_api.interceptor import Interceptor, Listener, TtnnCall, watch_semaphores
 from opvary.ttnn_api.mesh import mesh_of_call, mesh_of_device, placement_of
 from opvary.ttnn_api.signatures import INDEXING, TRANSFERS, is_known_op, signature_table
 
@@ -150,6 +150,7 @@ class LiveListener:
             interceptor.public_functions()
             interceptor.methods(_METHODS_OF_STAND_IN)
         else:
+            watch_semaphores(self._ttnn, self._cleanup)
             interceptor.operations()
             interceptor.functions((*_TRACE_FUNCTIONS, SPLIT_BY_CHIP.removeprefix("ttnn.")))
             interceptor.functions(_GRAPH_FUNCTIONS, self._ttnn.graph)

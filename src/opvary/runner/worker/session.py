@@ -358,7 +358,14 @@ class Session:
 
     def _replay_for(self, job: Job) -> TtnnReplay:
         is_model = self.setup.target == "model"
-        return TtnnReplay(self._transfer_for(job), job, job.operands, is_model=is_model, script=self._script)
+        return TtnnReplay(
+            self._transfer_for(job),
+            job,
+            job.operands,
+            is_model=is_model,
+            script=self._script,
+            owns_device=True,
+        )
 
     def _recording(self, part: str, job: Job, number: int = 0) -> AbstractContextManager[None]:
         return self._script.recording(part, job.operands, number) if self._script else nullcontext()

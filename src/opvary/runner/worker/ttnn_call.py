@@ -15,6 +15,7 @@ from opvary.ops.compute import GRIDS
 from opvary.runner.protocol import Job, JobOperands
 from opvary.runner.worker.failures import CaseStopped, MissingFunction, classify, ttnn_error_text
 from opvary.runner.worker.script import ScriptWriter
+from opvary.runner.worker.semaphores import HandleBuilder
 from opvary.runner.worker.transfer import Transfer, Uploader
 from opvary.targets.model import NotModelled
 from opvary.ttnn_api.arguments import DRAM_BANKS, grid_extents, overload_for
@@ -42,6 +43,7 @@ class TtnnReplay:
     operands: JobOperands
     is_model: bool
     script: ScriptWriter | None = None
+    owns_device: bool = False  # the device is a worker's, and not a running program's
 
     def upload(self, uploader: Uploader | None = None) -> Uploaded:
         specs = self.operands.specs
@@ -66,14 +68,18 @@ class TtnnReplay:
         script = self.script
 
         def source() -> str:
+            assert script is not None
+
             def variable(name: str, place: int | None) -> str:
-                assert script is not None
                 return script.source(placed[name] if place is None else placed[name][place])
 
-            return call_source(self.job.op, self._arguments(), variable, self.job.schema)
+            sources = {name: script.source(value) for name, value in handles.items()}
+            return call_source(self.job.op, self._arguments(), variable, self.job.schema, sources)
 
-        call = partial(self._call, placed)
-        returned = script.as_one_line(source, call) if script else call()
+        builder = HandleBuilder(self.transfer.ttnn, self.transfer.device, self.owns_device, script)
+        with builder.creating(self.operands.given) as handles:
+            call = partial(self._call, placed | handles)
+            returned = script.as_one_line(source, call) if script else call()
         written = {name: placed[name] for name in self.operands.written if name in placed}
         return judged_outputs(record_of(self.job.op), written, returned, self.transfer.ttnn.Tensor)
 
