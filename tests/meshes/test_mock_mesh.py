@@ -16,8 +16,9 @@ def run(device):
         return ttnn.from_torch(torch.ones(1, 1, 64, 256).bfloat16(), layout=ttnn.TILE_LAYOUT, device=device, mesh_mapper=mapper)
 
     x = put(ttnn.ShardTensor2dMesh(device, tuple(device.shape), (None, 3)))
+    topology = ttnn.Topology.Ring if device.shape[0] == 1 else ttnn.Topology.Linear
     whole = ttnn.all_gather(x, dim=3, cluster_axis=1)
-    ttnn.reduce_scatter(whole, dim=3, cluster_axis=1, topology=ttnn.Topology.Ring)
+    ttnn.reduce_scatter(whole, dim=3, cluster_axis=1, topology=topology)
     ttnn.exp(put(ttnn.ShardTensorToMesh(device, dim=3)))
     ttnn.neg(ttnn.get_device_tensors(whole)[1])
 """

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from opvary.data.board_types import DEFAULT_BOARDS, BoardType
-from opvary.data.mesh import MeshShape, coordinates_of
+from opvary.data.mesh import MAX_CHIPS, MeshShape, coordinates_of
 
 _TTNN_CHIPS = {"blackhole": "blackhole", "wormhole": "wormhole_b0"}
 # UMD's type and id of each board, and the masks of its Tensix, DRAM, Ethernet and PCIe parts that are off
@@ -21,10 +21,30 @@ _MOCK_BOARDS = {
     "n150": ("n150", 0x180_0000_0001, 1, 0, 0, 0),
     "n300": ("n150", 0x180_0000_0001, 3, 0, 0, 0),  # UMD would look for the second chip of an n300
 }
+# tt-metal routes between the ends of a row or a column only on a Galaxy, which it knows by these boards.
+_GALAXY_BOARDS = {
+    "blackhole": ("ubb_blackhole", 0x470_0000_0001),
+    "wormhole": ("ubb_wormhole", 0x350_0000_0001),
+}
 _LINKS_PER_CABLE = 2
 _SIMULATED_CHANNELS = (14, 15)  # on which ttsim joins its first two Wormholes
 
 Link = list[dict[str, int]]
+
+
+def _grid_of(mesh: MeshShape) -> MeshShape:
+    """Return how a mock mesh is cabled. As in a real machine, a line is folded so that its ends meet."""
+    chips = math.prod(mesh)
+    return (2, chips // 2) if 1 in mesh and chips > 2 and chips % 2 == 0 else mesh
+
+
+def _is_galaxy(mesh: MeshShape) -> bool:
+    return math.prod(mesh) == MAX_CHIPS and min(mesh) > 2
+
+
+def has_rings(mesh: MeshShape) -> bool:
+    """Return whether the chips along each axis of a mock mesh form a ring."""
+    return _grid_of(mesh) != mesh or _is_galaxy(mesh)
 
 
 def mock_cluster(board: BoardType, mesh: MeshShape | None) -> str:
@@ -32,7 +52,8 @@ def mock_cluster(board: BoardType, mesh: MeshShape | None) -> str:
     *_, tensix, dram, ethernet, pcie = _MOCK_BOARDS[board.name]
     masks = {"dram": dram, "eth": ethernet, "pcie": pcie, "l2cpu": 0}
     harvesting = {"harvest_mask": tensix} | {f"{part}_harvesting_mask": mask for part, mask in masks.items()}
-    return _cluster(board, mesh, harvesting, list(_torus_links(mesh)) if mesh else [])
+    grid = mesh and _grid_of(mesh)
+    return _cluster(board, grid, harvesting, list(_links(grid)) if grid else [])
 
 
 def simulated_cluster(mesh: MeshShape) -> str:
@@ -43,11 +64,11 @@ def simulated_cluster(mesh: MeshShape) -> str:
 
 def mesh_graph(arch: str, mesh: MeshShape) -> str:
     """Return the mesh graph descriptor of `mock_cluster`. tt-metal has none for most shapes."""
-    kinds = ", ".join("RING" if size > 2 else "LINE" for size in mesh)
+    kinds = "RING, RING" if _is_galaxy(mesh) else "LINE, LINE"
     return f"""mesh_descriptors {{
   name: "M0"
   arch: {_TTNN_CHIPS[arch].upper()}
-  device_topology {{ dims: {list(mesh)} dim_types: [{kinds}] }}
+  device_topology {{ dims: {list(_grid_of(mesh))} dim_types: [{kinds}] }}
   host_topology {{ dims: [1, 1] }}
   channels {{ count: {_LINKS_PER_CABLE} policy: RELAXED }}
 }}
@@ -58,6 +79,8 @@ top_level_instance {{ mesh {{ mesh_descriptor: "M0" mesh_id: 0 }} }}
 def _cluster(board: BoardType, mesh: MeshShape | None, harvesting: dict[str, int], links: list[Link]) -> str:
     """Describe chips that each have a board and a PCIe link of their own."""
     board_type, first_id, *_ = _MOCK_BOARDS[board.name]
+    if mesh and _is_galaxy(mesh):
+        board_type, first_id = _GALAXY_BOARDS[board.chip]
     chips = range(math.prod(mesh or ()))
     positions = {}
     if mesh and board.chip == "wormhole":  # column, row, rack and shelf
@@ -76,13 +99,13 @@ def _cluster(board: BoardType, mesh: MeshShape | None, harvesting: dict[str, int
     return yaml.safe_dump(cluster)
 
 
-def _torus_links(mesh: MeshShape) -> Iterator[Link]:
-    """Cable each chip to the next along both axes, and the last to the first, so that rings work too."""
+def _links(mesh: MeshShape) -> Iterator[Link]:
+    """Cable each chip to the next along both axes and, in a Galaxy, the last to the first."""
     channels = [count() for _ in range(math.prod(mesh))]
     for chip in range(len(channels)):
         for axis, position in enumerate(coordinates_of(chip, mesh)):
             size, step = mesh[axis], math.prod(mesh[axis + 1 :])
-            if position + 1 < size or size > 2:
+            if position + 1 < size or _is_galaxy(mesh):
                 neighbour = chip + ((position + 1) % size - position) * step
                 for _ in range(_LINKS_PER_CABLE):
                     yield [{"chip": end, "chan": next(channels[end])} for end in (chip, neighbour)]

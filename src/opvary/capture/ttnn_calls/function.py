@@ -21,6 +21,7 @@ from opvary.data.mesh import parse_mesh
 from opvary.errors import UserError
 from opvary.inputs.variation_file import VariationFile
 from opvary.targets.choice import choose_target
+from opvary.targets.clusters import has_rings
 from opvary.targets.stack import default_chip
 from opvary.ttnn_api.convert import ttnn_error_text
 from opvary.ttnn_api.mesh import close_device, open_device
@@ -49,8 +50,9 @@ def capture_function(
     mesh = parse_mesh(options.mesh) if options.mesh else None
     path, arch = Path(file), options.arch or default_chip(options.board, is_mesh=mesh is not None)
     target = choose_target(target, arch, mesh)[0]
-    # The mock's chips are cabled in rings, and a fabric of rings also carries collectives along a line.
-    device = {"params": device_params, "mesh": mesh, "is_ring": target == "dry"}
+    # A fabric of rings also carries collectives along a line, but real boards may lack the cables for it.
+    is_ring = target == "dry" and mesh is not None and has_rings(mesh)
+    device = {"params": device_params, "mesh": mesh, "is_ring": is_ring}
 
     def variation_file(counter: CallCounter, *, has_ended: bool) -> VariationFile:
         about = {"source": f"ttnn:{path.name}:{name}", **counter.header(has_ended=has_ended)}
