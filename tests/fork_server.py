@@ -1,4 +1,4 @@
-"""A process that has imported torch, and forks the Python processes that tests start.
+"""A process that has imported torch and opvary, and forks the Python processes that tests start.
 
 Importing torch takes seconds, and each command would do it twice: once itself, and once for its workers.
 Tests of how processes start, die or are killed use `subprocess` and get real ones.
@@ -16,7 +16,10 @@ import tempfile
 import traceback
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
+
+from opvary.memory import long_lived_objects
 
 _address = None  # of the server, in a process that it has forked
 
@@ -40,8 +43,10 @@ class ForkedProcess:
             self.wait()
         return self.returncode
 
-    def wait(self):
+    def wait(self, timeout=None):
         if self.returncode is None:
+            if not select.select([self._channel], [], [], timeout)[0]:
+                raise subprocess.TimeoutExpired("python", timeout)
             with self._channel, self._replies:
                 self.returncode = int(self._replies.readline())
         return self.returncode
@@ -77,21 +82,24 @@ def run_module(module, arguments, *, cwd, env):
 
 
 def fork_supervisors():
-    """Have this process fork its workers' supervisors from the server."""
+    """Have this process fork its workers' supervisors, and the scripts that `repro` runs, from the server."""
     from opvary.runner import supervisor
 
-    start_python = supervisor.start_python
+    supervisor.Popen = _fork_or_start
 
-    def start(code, arguments, *, cwd, pass_fds):
-        if not can_fork(os.environ):
-            return start_python(code, arguments, cwd=cwd, pass_fds=pass_fds)
-        with open(os.devnull, "w") as nothing:
-            streams = {"stdout": nothing.fileno(), "stderr": 2}
-            return ForkedProcess(
-                code, arguments, cwd=cwd, env=os.environ, pass_fds=pass_fds, new_session=True, **streams
-            )
 
-    supervisor.start_python = start
+def _fork_or_start(command, *, cwd, stdout, stderr=sys.__stderr__, env=os.environ, pass_fds=(), **options):
+    if not can_fork(env):
+        return subprocess.Popen(
+            command, cwd=cwd, stdout=stdout, stderr=stderr, env=env, pass_fds=pass_fds, **options
+        )
+    code, *arguments = command[command.index("-c") + 1 :]
+    with open(os.devnull, "w") as nothing:
+        output = nothing if stdout == subprocess.DEVNULL else stdout
+        streams = {"stdout": output.fileno(), "stderr": stderr.fileno()}
+        return ForkedProcess(
+            code, arguments, cwd=cwd, env=env, pass_fds=pass_fds, new_session=True, **streams
+        )
 
 
 _FIRST_ENV = dict(os.environ)
@@ -112,19 +120,26 @@ def _start_server():
     return address
 
 
+def _warm_up():
+    """Do what nearly every command and supervisor does at its start."""
+    from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import
+
+    # pytest warns about a plugin that has been imported already, so opvary's is left out.
+    for name in ("pytest", "opvary.runner.batch", "opvary.runner.runner", "opvary.reports.write"):
+        import_module(name)
+    skip_dynamo_import()
+    load_meta_kernels()
+    import_module("opvary.runner.worker.session").warm_up()
+
+
 def _serve(listener):
     """Fork for each request, until the tests end and close this process's standard input."""
     global _address
     _address = listener.getsockname()
-    import pytest  # noqa: F401
-    import torch
-
-    from opvary.runner.eager_meta import skip_dynamo_import
-
-    skip_dynamo_import()
-    torch.empty(1, device="meta").add(1)  # imports sympy
+    with long_lived_objects():
+        _warm_up()
     fork_supervisors()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, _reap)
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         channel, _ = listener.accept()
         if os.fork() == 0:
@@ -133,6 +148,13 @@ def _serve(listener):
             _answer(channel)
         channel.close()
     os._exit(0)
+
+
+def _reap(*_):
+    """Wait for the children that have ended, which makes their CPU time count as the tests'."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def _answer(channel):
@@ -172,7 +194,11 @@ def _become(descriptors, code, arguments, cwd, env, numbers, new_session):
     try:
         exec(code, {"__name__": "__main__"})
     except SystemExit as ending:
-        status = int(ending.code or 0)
+        if isinstance(ending.code, str):
+            print(ending.code, file=sys.stderr)
+            status = 1
+        else:
+            status = int(ending.code or 0)
     except BaseException:
         traceback.print_exc()
         status = 1

@@ -12,6 +12,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _RUN_FILES = ("run.json", "results.jsonl")
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
 
 
+@cache
 def bundled_folder(name: str) -> Path:
     """Return the `kernels`, `variations` or `optests` folder of this installation or checkout."""
     package = Path(__file__).resolve().parent

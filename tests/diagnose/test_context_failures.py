@@ -122,7 +122,7 @@ def test_a_script_for_a_variation_file_has_the_context_that_a_probe_finds(runner
     path = save_variations(tmp_path / "sum.json", [HAZARDS["dirty_padding"]])
     options = ["--target", "model", "--kernels", *runner.options.kernels]
     assert main(["repro", str(path), "sum", "-o", str(tmp_path / "fault.py"), *options]) == 0
-    assert "16384.0)" in (tmp_path / "fault.py").read_text()
+    assert "pad_value=16384.0" in (tmp_path / "fault.py").read_text()
 
 
 def failing_after(*needed):

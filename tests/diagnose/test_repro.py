@@ -203,7 +203,8 @@ def stored_run(folder, *results, **options):
     return str(folder)
 
 
-def test_the_command_takes_the_options_of_the_run(tmp_path, capsys):
+def test_the_command_takes_the_options_of_the_run(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "1")  # so that the script gets a new interpreter, and not a fork
     failed = Result.of(
         replace(PADDED, models={"<b>net</b>": 1}),
         "model",
@@ -285,7 +286,9 @@ def test_each_committed_fault_has_its_script_and_a_confirmed_report():
     folder = ROOT / "docs" / "results" / "faults"
     findings = load_variations([folder / "findings.json", folder / "native.json"])
     index = (folder / "README.md").read_text()
-    scripts = sorted(folder.glob("*.py"))
+    training = folder / "training.py"  # one script for many faults, which `repro` did not write
+    assert imports_of(training.read_text()) == {"torch", "ttnn"} and training.name in index
+    scripts = sorted(set(folder.glob("*.py")) - {training})
     assert len(scripts) == len(findings) >= 10
     for script in scripts:
         report = script.with_suffix(".md").read_text()

@@ -67,21 +67,27 @@ def _direct_dependencies(file: Path) -> list[Path]:
         return list(_cpp_files(file.parent))
     if file.suffix != ".py":
         return []
-    used: list[Path] = []
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.Import):
-            used += (path for alias in node.names for path in _module_files(alias.name))
-        elif isinstance(node, ast.ImportFrom):
-            names = [
-                ".".join(filter(None, (node.module, name))) for name in ("", *(a.name for a in node.names))
-            ]
-            for name in names:
-                used += (
-                    _relative_files(file.parents[node.level - 1], name) if node.level else _module_files(name)
-                )
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            used += _named_files(file.parent, node.value)
+    imports, strings = _imports_and_strings(file.read_bytes())
+    used = [path for text in strings for path in _named_files(file.parent, text)]
+    for name, level in imports:
+        used += _relative_files(file.parents[level - 1], name) if level else _module_files(name)
     return used
+
+
+@cache
+def _imports_and_strings(source: bytes) -> tuple[set[tuple[str, int]], set[str]]:
+    """Return the names that the source imports, each with its number of leading dots, and its strings."""
+    imports: set[tuple[str, int]] = set()
+    strings = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            imports.update((alias.name, 0) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for name in ("", *(alias.name for alias in node.names)):
+                imports.add((".".join(filter(None, (node.module, name))), node.level))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            strings.add(node.value)
+    return imports, strings
 
 
 def _cpp_files(folder: Path) -> Iterator[Path]:
@@ -164,10 +170,11 @@ def bundled_kernels(ttnn: ModuleType) -> dict[str, Kernel]:
 
 
 def compile_bundled() -> None:
-    """Compile the bundled kernel files, so that processes forked from this one need not."""
+    """Compile and scan the bundled kernel files, so that processes forked from this one need not."""
     for file in bundled_folder("kernels").glob("*.py"):
         with suppress(OSError, SyntaxError, ValueError):  # loading it will say what is wrong
             _compiled(file.read_bytes(), str(file))
+            _imports_and_strings(file.read_bytes())
 
 
 @cache

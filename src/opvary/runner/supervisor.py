@@ -13,7 +13,6 @@ import select
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -23,6 +22,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from importlib import import_module
 from pathlib import Path
+from subprocess import DEVNULL, Popen
 from typing import Any
 
 import psutil
@@ -34,18 +34,15 @@ _POLL_SECONDS = 0.02
 MAX_LOG_BYTES, _KEPT_LOG_BYTES = 8 * 2**20, 2**18
 
 
-def start_python(
-    code: str, arguments: list[str], *, cwd: Path, pass_fds: list[int]
-) -> subprocess.Popen[bytes]:
-    """Run this code in a new Python process, in a session of its own: Ctrl-C is the owner's to handle."""
-    return subprocess.Popen(
-        [sys.executable, "-u", "-c", code, *arguments],
-        pass_fds=pass_fds,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
-        cwd=cwd,
-    )
+def start_python(code: str, arguments: list[str], *, cwd: Path, **options: Any) -> Popen[bytes]:
+    """Run this code in a new Python process, in a session of its own: Ctrl-C is the owner's to handle.
+
+    `options` are further keywords of `Popen`.
+    """
+    # It starts in another folder, so it is given the owner's search path in full.
+    code = f"import sys; sys.path[:] = {list(map(os.path.abspath, sys.path))!a}; {code}"
+    command = [sys.executable, "-u", "-c", code, *arguments]
+    return Popen(command, cwd=cwd, stdin=DEVNULL, start_new_session=True, **options)
 
 
 class Supervisor:
@@ -55,13 +52,13 @@ class Supervisor:
         self.scratch = Path(tempfile.mkdtemp(prefix="opvary-"))
         self._has_spawned = False
         self._control, supervisor_end = socket.socketpair()
-        # The worker changes folder, so it is given the owner's search path in full.
-        paths = json.dumps([os.path.abspath(path) for path in sys.path])
-        start = f"import sys, json; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as s; s.main()"
         with supervisor_end:
-            arguments = [paths, str(supervisor_end.fileno()), str(self.scratch)]
             self._process = start_python(
-                start, arguments, cwd=self.scratch, pass_fds=[supervisor_end.fileno()]
+                f"import {__name__} as supervisor; supervisor.main()",
+                [str(supervisor_end.fileno()), str(self.scratch)],
+                cwd=self.scratch,
+                stdout=DEVNULL,
+                pass_fds=[supervisor_end.fileno()],
             )
         self._replies = self._control.makefile("rb", buffering=0)
 
@@ -100,7 +97,7 @@ class Supervisor:
 
 def main() -> None:
     """Start a worker for each request, until the owner closes the control socket."""
-    control = socket.socket(fileno=int(sys.argv[2]))
+    control = socket.socket(fileno=int(sys.argv[1]))
     if sys.platform == "linux":  # on macOS, forking after torch has loaded is not safe
         with long_lived_objects():
             import_module(_WORKER).warm_up()
@@ -112,7 +109,7 @@ def main() -> None:
             if descriptors:
                 request = json.loads(control.makefile("rb", buffering=0).readline())
                 control.sendall(b"%d\n" % _run_worker(control, descriptors[0], request))
-    shutil.rmtree(sys.argv[3], ignore_errors=True)
+    shutil.rmtree(sys.argv[2], ignore_errors=True)
     os._exit(0)
 
 

@@ -174,7 +174,7 @@ def test_a_hang_costs_a_multiple_of_what_sound_cases_take(tmp_path, monkeypatch)
 def test_values_suit_the_dtype_that_runs(tmp_path):
     options = RunOptions(target="model", dtype="float32", kernels=(str(save_kernels(tmp_path, HARD_CASES)),))
     with Runner(options) as runner:
-        finding, *_ = new_findings(runner, call("var.correction", self=X, dim=[-1]), 12)
+        finding, *_ = new_findings(runner, call("var.correction", self=X, dim=[-1]), 24)
     assert finding.rank == "chosen values"
     assert "offset" in finding.needs[0]
     assert finding.variation.args["self"].dtype == "float32"
@@ -255,7 +255,7 @@ def test_an_op_has_several_names():
 def test_the_command_saves_findings_a_plot_and_a_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     seeds = save_variations(tmp_path / "seeds.json", [call("abs", self=X)])
-    words = f"explore abs --target model --cases 12 --budget {LONG} -o found.json --plot ulps.svg --report-dir run"
+    words = f"explore abs --target model --cases 20 --budget {LONG} -o found.json --plot ulps.svg --report-dir run"
     assert main([*words.split(), "--variations", str(seeds), "--kernels", PLANTED]) == 1
     message = capsys.readouterr().out
     saved = load_variations([tmp_path / "found.json"])

@@ -8,7 +8,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -41,6 +40,7 @@ from opvary.runner.limits import default_timeout
 from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
 from opvary.runner.runner import Runner
+from opvary.runner.supervisor import start_python
 from opvary.runner.trial import Trial
 from opvary.runner.worker.failures import DEVICE_TIMEOUT, ttnn_error_text
 from opvary.runner.worker.script import JOURNAL, Event, Unrecordable
@@ -342,14 +342,13 @@ def run_script(path: Path, device: WorkerDevice, timeout: float) -> ScriptExit:
     with tempfile.TemporaryDirectory(prefix="opvary-") as folder:
         log = Path(folder, "output")
         with log.open("wb") as output:
-            process = subprocess.Popen(
-                [sys.executable, "-u", "-c", launch, path.resolve()],
-                cwd=folder,  # ttnn writes into the working directory
-                env=variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                stdin=subprocess.DEVNULL,
+            process = start_python(
+                launch,
+                [str(path.resolve())],
+                cwd=Path(folder),  # ttnn writes into the working directory
+                env=variables,
                 stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
+                stderr=output,
             )
         try:
             with suppress(subprocess.TimeoutExpired):
