@@ -39,7 +39,15 @@ def words(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPVARY_TEST_MARK", uuid.uuid4().hex)
     kernels, cases = save_kernels(tmp_path / "k", SLOW), save_variations(tmp_path / "v.json", CASES)
-    return ["run", "-q", "--target=model", f"--kernels={kernels}", f"--variations={cases}", "--seed=3"]
+    return [
+        "run",
+        "-q",
+        "--quick",
+        "--target=model",
+        f"--kernels={kernels}",
+        f"--variations={cases}",
+        "--seed=3",
+    ]
 
 
 def start(*words, **variables):

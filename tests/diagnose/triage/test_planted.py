@@ -54,12 +54,14 @@ def runner():
 
 @pytest.fixture(scope="module")
 def stored_run(runner, tmp_path_factory):
-    with RunWriter(tmp_path_factory.mktemp("planted"), describe_run(runner.options)) as writer:
+    folder = tmp_path_factory.mktemp("planted")
+    quick_options = replace(runner.options, quick=True)
+    with RunWriter(folder, describe_run(runner.options)) as writer, Runner(quick_options) as quick:
         for case in {variation.id: variation for variation in variations()}.values():
-            models = {"net": 1, "other": 2} if case.name == "neg" else {"net": 1}
-            # A retry takes a fresh worker, and only the stale scalar needs one.
-            run_case = runner.run if case.name == "leaky_relu" else runner.attempt
-            writer.append(run_case(replace(case, models=models)).result)
+            case = replace(case, models={"net": 1, "other": 2} if case.name == "neg" else {"net": 1})
+            # Without context probes the stale scalar shows only in a later case, and needs a retry.
+            trial = quick.run(case) if case.name == "leaky_relu" else runner.attempt(case, context=False)
+            writer.append(trial.result)
     return writer.folder
 
 
@@ -79,7 +81,7 @@ def triaged(run, *options):
 
 
 def investigated(runner, cases, attempts=80):
-    run = Run(describe_run(runner.options), [runner.attempt(case).result for case in cases])
+    run = Run(describe_run(runner.options), [runner.attempt(case, context=False).result for case in cases])
     (finding,) = ranked_findings(run)
     investigate(finding, run.results, runner, attempts)
     return finding
@@ -187,7 +189,9 @@ def test_shrinking_keeps_to_its_budget_and_to_the_failure(runner):
     tried = []
     start = runner.attempt(call("sigmoid", self=tensor(3, 70, 100)))
     for budget in (0, 5):
-        smallest = reduce(start, lambda case: tried.append(case) or runner.attempt(case), budget)
+        smallest = reduce(
+            start, lambda case: tried.append(case) or runner.attempt(case, context=False), budget
+        )
         assert len(tried) <= budget
         assert same_fault(start)(smallest)
     assert smallest.result.variation().args["self"].numel < 100

@@ -153,7 +153,7 @@ def triaged(runner, tmp_path_factory):
     with RunWriter(folder, describe_run(runner.options)) as writer:
         file, _ = with_real_tensors(folder / SAVED_FOLDER, "tanh")
         for case in (*cases, *load_variations([file])):
-            writer.append(runner.attempt(case).result)
+            writer.append(runner.attempt(case, context=False).result)
     run = folder.rename(folder.with_name("moved"))
     groups = groups_of(str(run), "--strict", "--attempts", "16")
     return run, {group["ops"][0].split(".")[1]: group for group in groups}
