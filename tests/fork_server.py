@@ -60,7 +60,13 @@ class ForkedProcess:
 def can_fork(env):
     """Return False for an environment that would have changed how Python or torch starts."""
     names = {name for name in (*env, *_FIRST_ENV) if name.startswith(("PYTHON", "OMP_", "LC_", "LANG"))}
+    if not any(Path(folder, "sitecustomize.py").exists() for folder in _python_path(env)):
+        names.discard("PYTHONPATH")
     return sys.platform == "linux" and all(env.get(name) == _FIRST_ENV.get(name) for name in names)
+
+
+def _python_path(env):
+    return [folder for folder in env.get("PYTHONPATH", "").split(os.pathsep) if folder]
 
 
 def run_module(module, arguments, *, cwd, env):
@@ -188,6 +194,7 @@ def _become(descriptors, code, arguments, cwd, env, numbers, new_session):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
+    sys.path[1:1] = map(os.path.abspath, _python_path(env))
     tempfile.tempdir = None
     sys.argv = ["-c", *arguments]
     status = 0

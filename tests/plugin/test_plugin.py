@@ -174,7 +174,9 @@ def test_a_failure_that_an_earlier_case_caused_still_fails(run, tmp_path, capsys
         seen.append(x.shape)
         return ttnn.relu(x) if len(seen) == 1 else x
     """
-    assert run("--kernels", save_kernels(tmp_path / "k", spoilt), "--report-dir=r", cases=RELUS[:2]) == 1
+    kernels = save_kernels(tmp_path / "k", spoilt)
+    # With --quick, since the context probes would find the fault in the first case already.
+    assert run("--kernels", kernels, "--quick", "--report-dir=r", cases=RELUS[:2]) == 1
     second = results_in_r()[1]
     assert (second.outcome, second.retry) == ("wrong", "order")
     assert RELUS[0].id in second.message
