@@ -22,6 +22,11 @@ def percent(share: float) -> str:
     return f"{short_number(100 * share, ',.0f')}%" if abs(share) >= 1 else f"{100 * share:.3g}%"
 
 
+def size_text(size: int) -> str:
+    """Format a number of bytes in KiB, the unit of a core's L1."""
+    return f"{size / 1024:,.1f} KiB"
+
+
 def truncated_list(names: Iterable[str], limit: int) -> str:
     """Join the first `limit` names with commas, and say how many more there are."""
     listed = list(names)

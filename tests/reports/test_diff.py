@@ -112,6 +112,25 @@ def test_slowdowns_are_of_warm_execution_on_a_card():
         assert not kinds(timed([0.01]), timed([1.0]), old, new)
 
 
+def profiled(device, host):
+    return [case(0, timing={"device": device, "host": host}, device_clock="profiler")]
+
+
+def test_times_are_compared_only_on_the_same_clock():
+    assert kinds(profiled(1e-5, 0.01), profiled(2e-5, 0.01), "card") == {"slowdowns": 1}
+    assert not kinds(profiled(1e-5, 0.01), profiled(1e-5, 0.05), "card")
+    assert not kinds(profiled(1e-5, 0.01), timed([0.01]), "card")
+    assert kinds(timed([0.01]), profiled(1e-5, 0.05), "card") == {"slowdowns": 1}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "grown"),
+    [(8192, 9216, 1), (8192, 8256, 0), (9216, 8192, 0), (None, 8192, 0), (0, 8192, 1)],
+)
+def test_growth_of_l1(old, new, grown):
+    assert kinds([case(1, peak_l1=old)], [case(1, peak_l1=new)]).get("more_l1", 0) == grown
+
+
 def test_a_noisy_host_needs_more_to_be_slow():
     rng = random.Random(0)
     noisy = [0.01 * rng.lognormvariate(0, 0.3) for _ in range(200)]

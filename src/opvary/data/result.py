@@ -84,6 +84,9 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     emulated: bool = False  # an in-place, `out` or `_copy` variant ran as its functional op
     compiled: bool = False  # on dry: its device kernels were also built
     timing: dict[str, float] = {}  # seconds: inputs, reference, compile, device, verdict
+    # What measured `timing["device"]`. Under ttnn's profiler it is one call's, and `timing["host"]` is the host's.
+    device_clock: Literal["host", "profiler"] | None = None
+    peak_l1: int | None = None  # the most bytes of one core's L1 that the call held
 
     host: str | None = None
     board: str | None = None
@@ -130,6 +133,23 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         """The signature that a context failure has where nothing tells that it is right alone."""
         reasons = [reason for reason in self.reasons if reason.kind not in TRIGGER_KINDS]
         return Signature.of(self.op, self.outcome, reasons)
+
+    @property
+    def device_seconds(self) -> float | None:
+        """The time of one call's programs on the chip, if ttnn's profiler measured it."""
+        return self.timing.get("device") if self.device_clock == "profiler" else None
+
+    @property
+    def host_seconds(self) -> float | None:
+        """The time for which the host waited for the calls and their outputs, apart from compiling."""
+        return self.timing.get("host" if self.device_clock == "profiler" else "device")
+
+    @property
+    def timing_by_clock(self) -> dict[str, float]:
+        """`timing`, with the time under `host` unless the device measured it."""
+        if self.device_clock == "profiler":
+            return self.timing
+        return {"host" if name == "device" else name: seconds for name, seconds in self.timing.items()}
 
     @property
     def reason(self) -> Reason | None:

@@ -170,6 +170,8 @@ def _result_row(result: Result, variation: Variation, info: RunInfo) -> dict[str
         "worst": result.worst.get("error"),
         **{f"budget_{name}": result.budget.get(name) for name in ("gain", "rel_l2", "worst")},
         **{f"{name}_seconds": result.timing.get(name) for name in ("compile", "device")},
+        "device_clock": result.device_clock or ("host" if "device" in result.timing else None),
+        "peak_l1": result.peak_l1,
         "chip": info.chip,
     }
 

@@ -118,7 +118,7 @@ class SearchRunner:
             self.runner.device.hang_timeout = None
         result = trial.result
         if self._hang_timer and result.outcome in COMPUTED and not context:
-            self._hang_timer.record(variation, result.timing.get("device", 0) / max(len(result.probes), 1))
+            self._hang_timer.record(variation, (result.host_seconds or 0) / max(len(result.probes), 1))
         if result.has("device_lost"):
             self.lost = result.message
             raise SearchStopped(self.lost) if self.outcomes else UserError(self.lost)

@@ -1,5 +1,7 @@
 """What changed between two runs, by variation id. Either may be an imported page."""
 
+from __future__ import annotations
+
 import math
 import statistics
 from collections.abc import Sequence
@@ -23,9 +25,10 @@ SOUND = RIGHT | {"accepted"}
 _NEEDS_EXECUTION = frozenset({"wrong", "crash", "hang", "sim_limit", "error"})
 
 _SLOWDOWN_FACTOR = 1.3
-_MIN_SLOWDOWN_SECONDS = 0.0005
+_MIN_SLOWDOWN_SECONDS = {"host": 0.0005, "device": 0.000002}
 _NOISE_SIGMAS = 5
 _MIN_CASES_FOR_NOISE = 10
+_MIN_L1_GROWTH = 1024  # bytes, above which it is more than alignment
 
 _MAX_OPS = 3
 PAGE = "page"  # the target of a run that stands for an imported page
@@ -36,6 +39,7 @@ TITLES = {
     STANDING: "Still failing",
     "drift": "Drift",
     "slowdowns": "Slowdowns",
+    "more_l1": "More L1",
     "fixes": "Fixes",
     "improved": "More accurate",
     "changed": "Neither better nor worse",
@@ -52,7 +56,7 @@ _WORST_FIRST = (
 )  # the other lists have the largest group first
 # From the mildest. A hang or a crash stops a whole program, and only wrong values go unnoticed.
 _FAILURE_ORDER = ("error", "out_of_memory", "rejected", "wrong", "crash", "hang")
-_PHASES = ("compile", "reference", "device")
+_PHASES = ("compile", "reference", "host", "device")
 # These options say what is being tested, so they may differ between the two ends of a bisection.
 _SUBJECT_OPTIONS = ("kernel", "variation", "known")
 _PAGE_MIN_PCC = 0.99  # a page's Done says only that the op ran
@@ -171,17 +175,28 @@ def _is_less_accurate(old: Result, new: Result, margin: _Margin) -> bool:
     return 1 - new.pcc > max(before * margin.decorrelation_factor, before + margin.decorrelation)
 
 
+def common_clock(old: Result, new: Result) -> str:
+    """Return `device` if ttnn's profiler timed both results, and otherwise `host`."""
+    return "device" if old.device_seconds and new.device_seconds else "host"
+
+
 def slowdowns(pairs: Sequence[tuple[Result, Result]]) -> list[tuple[Result, Result]]:
-    """Return the pairs whose warm execution time on a card grew by more than the timing noise."""
+    """Return the pairs whose warm execution time on a card grew by more than the noise of its clock."""
     timed = [pair for pair in pairs if all(map(_timed_on_card, pair))]
-    growth = [math.log(new.timing["device"]) - math.log(old.timing["device"]) for old, new in timed]
+    by_clock = group_by(timed, lambda pair: common_clock(*pair))
+    return [pair for clock, group in by_clock.items() for pair in _slowdowns_by(clock, group)]
+
+
+def _slowdowns_by(clock: str, timed: Sequence[tuple[Result, Result]]) -> list[tuple[Result, Result]]:
+    seconds = [(old.timing_by_clock[clock], new.timing_by_clock[clock]) for old, new in timed]
+    growth = [math.log(new) - math.log(old) for old, new in seconds]
     limit = math.log(_SLOWDOWN_FACTOR)
     if len(timed) >= _MIN_CASES_FOR_NOISE:
         limit = max(limit, _NOISE_SIGMAS * _timing_noise(growth))
     return [
-        (old, new)
-        for (old, new), grown in zip(timed, growth, strict=True)
-        if grown > limit and new.timing["device"] - old.timing["device"] > _MIN_SLOWDOWN_SECONDS
+        pair
+        for pair, (old, new), grown in zip(timed, seconds, growth, strict=True)
+        if grown > limit and new - old > _MIN_SLOWDOWN_SECONDS[clock]
     ]
 
 
@@ -197,7 +212,18 @@ def _timing_noise(growth: list[float]) -> float:
 
 def _timed_on_card(result: Result) -> bool:
     measured = result.target == "card" and not result.reused and result.outcome in RIGHT
-    return measured and result.timing.get("device", 0) > 0
+    return measured and (result.host_seconds or 0) > 0
+
+
+def needs_more_l1(old: Result, new: Result) -> bool:
+    if old.peak_l1 is None or new.peak_l1 is None:
+        return False
+    return new.peak_l1 - old.peak_l1 >= _MIN_L1_GROWTH
+
+
+def _l1_growth(change: Change) -> int:
+    assert change.old and change.new
+    return (change.new.peak_l1 or 0) - (change.old.peak_l1 or 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -310,7 +336,9 @@ class Diff:
 
     def groups(self, kind: str) -> list[ChangeGroup]:
         changes = self.standing if kind == STANDING else self.changes[kind]
-        groups = group_changes(changes, with_causes=kind not in ("drift", "improved", "slowdowns"))
+        groups = group_changes(changes, with_causes=kind not in ("drift", "improved", "slowdowns", "more_l1"))
+        if kind == "more_l1":
+            return sorted(groups, key=lambda group: -_l1_growth(group.changes[0]))
         if kind not in _WORST_FIRST:
             return groups
         return sorted(groups, key=lambda group: max(map(_severity, group.changes)), reverse=True)
@@ -318,7 +346,12 @@ class Diff:
     @cached_property
     def standing(self) -> list[Change]:
         """The failures that were there before, and are in no list of changes."""
-        listed = {change.case.id for changes in self.changes.values() for change in changes}
+        listed = {
+            change.case.id
+            for kind, changes in self.changes.items()
+            if kind != "more_l1"
+            for change in changes
+        }
         return [
             Change(old, new) for old, new in self.pairs if new.outcome in FAILING and new.id not in listed
         ]
@@ -337,11 +370,16 @@ class Diff:
 
     def seconds(self) -> dict[str, tuple[float, float]]:
         """Return the old and new time of each phase, summed over the cases that both runs timed."""
-        fresh = [(old.timing, new.timing) for old, new in self.pairs if not (old.reused or new.reused)]
-        timed = [(old, new) for old, new in fresh if old and new]
+        fresh = [
+            (old.timing_by_clock, new.timing_by_clock)
+            for old, new in self.pairs
+            if not (old.reused or new.reused)
+        ]
+        by_phase = {phase: [pair for pair in fresh if all(pair)] for phase in _PHASES}
+        by_phase["device"] = [(old, new) for old, new in fresh if "device" in old and "device" in new]
         return {
             phase: (sum(old.get(phase, 0) for old, _ in timed), sum(new.get(phase, 0) for _, new in timed))
-            for phase in _PHASES
+            for phase, timed in by_phase.items()
             if any(phase in old or phase in new for old, new in timed)
         }
 
@@ -381,6 +419,8 @@ def diff_runs(old: Run, new: Run) -> Diff:
         if kind and not (stopped and kind == "changed"):
             diff.changes[kind].append(Change(before, after))
     diff.changes["slowdowns"] += [Change(*pair) for pair in slowdowns(diff.pairs)]
+    grown = [Change(*pair) for pair in diff.pairs if needs_more_l1(*pair)]
+    diff.changes["more_l1"] += sorted(grown, key=_l1_growth, reverse=True)
     diff.changes["missing"] += [Change(earlier[name], None) for name in sorted(earlier) if name not in later]
     diff.changes["added"] += [Change(None, later[name]) for name in sorted(later) if name not in earlier]
     return diff

@@ -8,22 +8,27 @@ from opvary.data.result import Result
 from opvary.data.series import kernel_changes
 from opvary.data.store import Run
 from opvary.reports import formatting
-from opvary.reports.diff import PAGE, STANDING, TITLES, Change, ChangeGroup, Diff, models_of
+from opvary.reports.diff import PAGE, STANDING, TITLES, Change, ChangeGroup, Diff, common_clock, models_of
 from opvary.reports.formatting import error_text, gain_text
 from opvary.reports.layout import Document
 from opvary.reports.score import total_score
-from opvary.words import count, truncated_list
+from opvary.words import count, size_text, truncated_list
 
 STYLES = {
     **dict.fromkeys(("regressions", STANDING), "bad"),
-    **dict.fromkeys(("new_probes", "drift", "slowdowns"), "warn"),
+    **dict.fromkeys(("new_probes", "drift", "slowdowns", "more_l1"), "warn"),
     **dict.fromkeys(("fixes", "improved"), "good"),
 }
 _MAX_GROUPS = 15
 _MAX_CASES = 3
 _MAX_MODELS = 8
 _MAX_PCC_ROWS = 40
-_PHASE_NAMES = {"compile": "compilation", "reference": "reference", "device": "warm execution"}
+_PHASE_NAMES = {
+    "compile": "compilation",
+    "reference": "reference",
+    "host": "warm execution, host time",
+    "device": "device time",
+}
 
 
 def run_name(run: Run) -> str:
@@ -57,7 +62,11 @@ def changed_metrics_text(change: Change, kind: str) -> str:
     if old is None or new is None:
         return ""
     if kind == "slowdowns":
-        return f"{old.timing['device'] * 1000:.2f} ms → {new.timing['device'] * 1000:.2f} ms"
+        clock = common_clock(old, new)
+        before, after = (result.timing_by_clock[clock] * 1000 for result in (old, new))
+        return f"{clock} time {before:.4g} ms → {after:.4g} ms"
+    if kind == "more_l1":
+        return f"peak L1 per core {size_text(old.peak_l1 or 0)} → {size_text(new.peak_l1 or 0)}"
     metrics = (
         ("PCC", pcc_text(old.pcc), pcc_text(new.pcc)),
         ("gain", gain_text(old.gain), gain_text(new.gain)),
@@ -90,7 +99,7 @@ def write_diff(out: Document, diff: Diff, *, everything: bool = False) -> None:
         _write_pcc_table(out, diff, everything)
     if (seconds := diff.seconds()) and (diff or diff.new.info.target == "card"):
         out.heading("Time of the cases in both")
-        rows = [[_PHASE_NAMES[phase], f"{old:.2f}", f"{new:.2f}"] for phase, (old, new) in seconds.items()]
+        rows = [[_PHASE_NAMES[phase], f"{old:.3f}", f"{new:.3f}"] for phase, (old, new) in seconds.items()]
         out.table(["Seconds", "Old", "New"], rows)
 
 
@@ -157,7 +166,19 @@ def change_json(change: Change) -> dict[str, Any]:
 
 
 def _result_json(result: Result | None) -> dict[str, Any] | None:
-    fields = ("outcome", "pcc", "gain", "rel_l2", "message", "timing", "retry", "known", "probe")
+    fields = (
+        "outcome",
+        "pcc",
+        "gain",
+        "rel_l2",
+        "message",
+        "timing",
+        "device_clock",
+        "peak_l1",
+        "retry",
+        "known",
+        "probe",
+    )
     return {name: getattr(result, name) for name in fields} if result else None
 
 

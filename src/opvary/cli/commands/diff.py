@@ -1,4 +1,4 @@
-"""Say what changed between two runs: what broke, drifted, slowed down or was fixed.
+"""Say what changed between two runs: what broke, drifted, slowed down, took more L1 or was fixed.
 
 Either side may be an imported page, or a variation file with its recorded metrics.
 Exit status: 1 on a regression, or if NEW stopped before cases that OLD has; 2 if no case is in both.
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--fail-on",
         action="append",
         default=[],
-        choices=("new_probes", "drift", "slowdowns", "missing", "changed"),
+        choices=("new_probes", "drift", "slowdowns", "more_l1", "missing", "changed"),
         help="also exit 1 on these; repeatable",
     )
     parser.add_argument(
