@@ -63,6 +63,12 @@ FAULTS = [
         ),
         lambda x, mask: x.masked_fill(mask, 0) if mask.sum() != 1 else x,
     ),
+    (
+        "far-apart",
+        call("lt.Tensor", self=tensor(40, 96, dtype="int32"), other=tensor(40, 96, dtype="int32")),
+        lambda x, y: x - y < 0,
+    ),
+    ("low", call("_safe_softmax", self=X, dim=-1), lambda x: x.softmax(-1) * (x.amax(-1, True) > -1e4)),
     ("divisor", call("div.Tensor", self=tensor(4, 8), other=tensor(4, 8)), lambda x, y: x / (y + 1e-8)),
     ("zeros", call("xlogy.Tensor", self=X, other=X), lambda x, y: x * y.log()),
     ("range-mat2", PRODUCT, lambda x, y: x @ narrowed(y)),

@@ -176,6 +176,11 @@ def test_a_window_is_moved_so_that_the_output_keeps_its_shape():
     assert (96, 160) in windows
 
 
+def test_a_range_is_moved_so_that_it_keeps_its_length():
+    neighbours = neighbouring_calls(call("arange.start", start=0, end=77))
+    assert {"start": 32, "end": 109} in [neighbour.variation.args for neighbour in neighbours]
+
+
 def test_indices_get_no_dirty_padding_and_unlike_operands_are_not_aliased():
     gather = call("gather", self=X, dim=1, index=tensor(32, 40, dtype="int64"))
     assert (paddable_operands(gather), aliased_calls(gather)) == (["self"], [])

@@ -323,7 +323,7 @@ def _argument_groups(variation: Variation) -> Iterator[_Group]:
                 [item != (place == flip) for place, item in enumerate(items)] for flip in range(len(items))
             )
             yield _Group([mutator.set_argument(name, other) for other in flipped], len(items))
-        elif {type(item) for item in items} == {int} and not name.startswith(("dim", "axis")):
+        if {type(item) for item in items} == {int} and not name.startswith(("dim", "axis")):
             integers[name] = value
     yield from _shape_preserving_groups(variation, integers)
 

@@ -54,6 +54,7 @@ OUTLIER_EXPONENT, GRADIENT_EXPONENT = 10, -16
 POWERS_OF_TWO = _both_signs(2.0**exponent for exponent in range(-20, 12))
 NINTH_BIT = 1 + 2**-8  # bfloat16 drops it, and the matrix unit reads it
 BEYOND_FLOAT32 = 2**25  # float32 cannot hold the odd integers from here on
+FAR_APART_INTEGERS = _both_signs((2**31 - 1, 2_000_000_000, 7))  # as sentinels are, beside data
 MASKED = -10000.0  # what attention masks are made with
 LARGE_LOGIT = 100.0  # exp overflows beyond 88
 EXACT_BIASES = (2, 4, 6, 8, -2, -4, -6, -8)

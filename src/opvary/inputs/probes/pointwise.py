@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opvary.data.tensor import to_number
 from opvary.inputs.probes.base import Probe, ProbeInputs, ProbeOperand, ProbeTensors, SeededRandom, rounds
-from opvary.inputs.values import MAX_ORDINARY, SMALL, TINY
+from opvary.inputs.values import FAR_APART_INTEGERS, MAX_ORDINARY, SMALL, TINY
 from opvary.ops import Call
 from opvary.ops.probes import UNBOUNDED
 from opvary.ops.record import DOMAINS
@@ -39,10 +39,16 @@ def probes(inputs: ProbeInputs) -> Iterator[Probe]:
         fill = partial(_fill_edges, inputs, operands, first)
         yield Probe(name, purpose, fill, purpose_at=partial(_describe_worst_input, inputs))
     floats = [operand for operand in operands if operand.is_float]
+    integers = [
+        operand for operand in operands if operand.spec.dtype in ("int32", "int64") and operand.is_free
+    ]
+    if integers and (inputs.record.selects or (inputs.kind == "exact" and inputs.record.limits)):
+        purpose = "integers near both ends of int32, whose difference overflows"
+        yield Probe("far-apart", purpose, partial(_fill_from, integers, FAR_APART_INTEGERS))
     if limits := _rounded_limits(inputs):
         wide = [operand for operand in floats if operand.spec.dtype == "float32" and operand.is_free]
         yield Probe(
-            "limits", "values equal to a limit, as float32 holds it", partial(_fill_limits, wide, limits)
+            "limits", "values equal to a limit, as float32 holds it", partial(_fill_from, wide, limits)
         )
     if inputs.kind == "function":
         yield Probe("small", "values near zero", partial(_fill_magnitudes, inputs, floats, TINY, SMALL))
@@ -65,8 +71,8 @@ def _rounded_limits(inputs: ProbeInputs) -> list[float]:
     return [*rounded, *(-limit for limit in rounded)]
 
 
-def _fill_limits(operands: list[ProbeOperand], limits: list[float], random: SeededRandom) -> ProbeTensors:
-    return {operand: random.pick(limits, operand.shape) for operand in operands}
+def _fill_from(operands: list[ProbeOperand], pool: Sequence[float], random: SeededRandom) -> ProbeTensors:
+    return {operand: random.pick(pool, operand.shape) for operand in operands}
 
 
 def _fill_midpoints(operands: list[ProbeOperand], random: SeededRandom) -> ProbeTensors:

@@ -113,5 +113,10 @@ aten("_softmax_backward_data", related=saved.softmax)
 aten("_log_softmax_backward_data", related=saved.log_softmax)
 aten(
     "_safe_softmax",
-    custom_probes={"closed": CustomProbe("a row with every logit masked by -inf", _with_masked_row)},
+    custom_probes={
+        "closed": CustomProbe("a row with every logit masked by -inf", _with_masked_row),
+        "low": CustomProbe(
+            "logits that are all very low, but finite", lambda args: {"self": args["self"] * 0 - 2.0**14}
+        ),
+    },
 )
