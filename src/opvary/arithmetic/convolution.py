@@ -14,6 +14,7 @@ from opvary.data.tensor import TILE
 from opvary.ops.compute import Compute
 
 _MAX_BLOCK_CHANNELS = 256
+_ELEMENTS_FOR_TWO_THREADS = 48 * 1024  # with fewer, a step is so short that they would wait for the GIL
 _CHANNEL_ALIGNMENT = 8
 
 
@@ -42,7 +43,9 @@ class Convolution:
         # ttnn folds patches that do not overlap into channels, and then does not pad the channels.
         is_folded = tuple(stride) == weight.shape[2:] and min(stride) > 1
         extra = -weight.shape[1] % _CHANNEL_ALIGNMENT if groups == 1 and not is_folded else 0
-        windows = pad(image, (0, extra, left, right, top, bottom)).contiguous()
+        sides = (0, extra, left, right, top, bottom)
+        windows = image.contiguous()
+        windows = pad(windows, sides) if any(sides) else windows
         for dim, size, step, gap in zip((1, 2), weight.shape[2:], stride, dilation, strict=True):
             windows = windows.unfold(dim, (size - 1) * gap + 1, step)[..., ::gap]
         weight = pad(weight, (0, 0, 0, 0, 0, extra)) if extra else weight
@@ -107,7 +110,8 @@ class Convolution:
         tile, tiles = min(row, TILE), -(-row // TILE)
 
         def weights_of(strip_channels: torch.Tensor) -> Weights:
-            return Weights(_pad_to_tiles(self.weight[strip_channels].permute(0, 2, 3, 1).flatten(2), tile).T)
+            weight = self.weight.index_select(0, strip_channels).contiguous(memory_format=torch.channels_last)
+            return Weights(_pad_to_tiles(weight.permute(0, 2, 3, 1).flatten(2), tile).T)
 
         def fill(block: tuple[torch.Tensor, Weights, torch.Tensor]) -> None:
             band, weights, target = block
@@ -116,6 +120,8 @@ class Convolution:
 
         strips = -(-len(channels) // _MAX_BLOCK_CHANNELS) or 1
         bands = -(-len(positions) * max(len(channels) // strips, 128) // BLOCK_ELEMENTS) or 1
+        if strips == bands == 1 and outputs.numel() >= _ELEMENTS_FOR_TWO_THREADS:
+            strips, bands = (2, 1) if len(channels) > len(positions) else (1, 2)
         all_weights = in_threads(weights_of, channels.tensor_split(strips))
         blocks = [
             (band, weights, target)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, reduce
+from functools import reduce
 from typing import TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from opvary.ops.compute import Compute
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Step = tuple[torch.Tensor, torch.Tensor]  # activations and weights
+Lanes = tuple[torch.Tensor, ...]  # one operand of each step
 
 PHASES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 # An accumulator of this many elements stays in the L2 cache through its thousands of steps.
@@ -48,44 +49,80 @@ def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Re
 
 
 class Weights:
-    """The right-hand operand, [..., K, N], with its high and low mantissa bits split off and cached."""
+    """The right-hand operand, [..., K, N]. Its parts are kept, for the other bands of rows that it multiplies."""
 
     def __init__(self, values: torch.Tensor) -> None:
         self.values = values
+        self._parts: dict[str, list[torch.Tensor]] = {}
+        self._lanes: dict[str, list[Lanes]] = {}
 
-    @cached_property
-    def whole(self) -> torch.Tensor:
-        return _truncate_operand(self.values, 9)
+    def parts(self, fidelity: str) -> list[torch.Tensor]:
+        """Return what each phase multiplies by."""
+        if fidelity not in self._parts:
+            self._parts[fidelity] = _weight_parts(self.values.contiguous(), fidelity)
+        return self._parts[fidelity]
 
-    @cached_property
-    def high(self) -> torch.Tensor:
-        return keep_mantissa(self.whole, 4)
-
-    @cached_property
-    def low(self) -> torch.Tensor:
-        return _remainder(self.whole, self.high)
+    def lanes(self, fidelity: str) -> list[Lanes]:
+        """Return what each phase multiplies by, cut into the terms of each step."""
+        if fidelity not in self._lanes:
+            lanes = _in_lanes(self.values.mT)
+            # Transposing is slower than multiplying by a transposed lane.
+            lanes = lanes.contiguous().mT if lanes.stride(-1) == 1 else lanes.mT.contiguous()
+            self._lanes[fidelity] = [part.unbind() for part in _weight_parts(lanes, fidelity)]
+        return self._lanes[fidelity]
 
 
 def _truncate_operand(values: torch.Tensor, bits: int) -> torch.Tensor:
-    """Return float32 values, truncated to the mantissa bits that the unit reads. bfloat16 already fits."""
-    return values.contiguous().float() if values.dtype == torch.bfloat16 else keep_mantissa(values, bits)
+    """Return a float32 copy, truncated to the mantissa bits that the unit reads. bfloat16 already fits."""
+    return values.float() if values.dtype == torch.bfloat16 else keep_mantissa(values, bits)
 
 
-def _remainder(whole: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
-    return (whole - high).nan_to_num_(0, 0, 0)
-
-
-def _phases(left: torch.Tensor, right: Weights, fidelity: str) -> list[Step]:
-    """Return the parts of the operands that are multiplied in each phase of this fidelity."""
-    left = _truncate_operand(left, 10)
-    high = keep_mantissa(left, 6)
-    phases = [(high, right.high)]
+def _weight_parts(values: torch.Tensor, fidelity: str) -> list[torch.Tensor]:
+    """Return the bits of the weights that each phase of this fidelity reads."""
+    whole = _truncate_operand(values, 9)
+    parts = [high := keep_mantissa(whole, 4)]
     if PHASES[fidelity] > 1:
-        phases.append((high, right.low))
+        parts.append((whole - high).nan_to_num_(0, 0, 0))
     if PHASES[fidelity] > 2:
         # The fourth phase, low by low, is too small to move a rounding, so it joins the third.
-        phases.append((_remainder(left, high), right.whole if fidelity == "HiFi4" else right.high))
-    return phases
+        parts.append(whole if fidelity == "HiFi4" else high)
+    return parts
+
+
+def _activation_parts(values: torch.Tensor, fidelity: str) -> list[torch.Tensor]:
+    """Return the high bits of the activations, and the low bits if this fidelity reads them."""
+    whole = _truncate_operand(values.contiguous(), 10)
+    high = keep_mantissa(whole, 6)
+    return [high, whole.sub_(high).nan_to_num_(0, 0, 0)] if PHASES[fidelity] > 2 else [high]
+
+
+def _phases(activations: Sequence[Item], weights: Sequence[Item]) -> list[tuple[Item, Item]]:
+    """Pair the parts of the two operands. The first two phases read the activations' high bits."""
+    return [(activations[phase // 2], part) for phase, part in enumerate(weights)]
+
+
+def _in_lanes(values: torch.Tensor) -> torch.Tensor:
+    """View [..., K] as [steps, ..., the terms of one step]."""
+    return values.unflatten(-1, (-1, _LANES)).movedim(-2, 0)
+
+
+def _lanes_by_phase(
+    left: torch.Tensor, right: Weights, fidelity: str, tile: int
+) -> list[tuple[Lanes, Lanes]]:
+    """Return the activations and the weights of each step, for each phase."""
+    *_, rows, terms = left.shape
+    # A step is faster on contiguous operands. In a thin product, BLAS would then add in another order.
+    if terms % _LANES == tile % _LANES == 0 and min(rows, right.values.shape[-1]) >= _LANES:
+        activations = [part.unbind() for part in _activation_parts(_in_lanes(left), fidelity)]
+        return _phases(activations, right.lanes(fidelity))
+    widths = [
+        min(_LANES, end - lane)
+        for start in range(0, terms, tile)
+        for end in [min(start + tile, terms)]
+        for lane in range(start, end, _LANES)
+    ]
+    activations = [part.split(widths, -1) for part in _activation_parts(left, fidelity)]
+    return _phases(activations, [part.split(widths, -2) for part in right.parts(fidelity)])
 
 
 def _steps_by_tile(left: torch.Tensor, right: Weights, fidelity: str, tile: int) -> Iterator[list[Step]]:
@@ -98,18 +135,10 @@ def _steps_by_tile(left: torch.Tensor, right: Weights, fidelity: str, tile: int)
         slabs = zip(left.split(slab, -1), map(Weights, right.values.split(slab, -2)), strict=True)
     lanes_per_tile = -(-tile // _LANES)
     for left_slab, right_slab in slabs:
-        length = left_slab.shape[-1]
-        widths = [
-            min(_LANES, end - lane)
-            for start in range(0, length, tile)
-            for end in [min(start + tile, length)]
-            for lane in range(start, end, _LANES)
-        ]
         phases = [
-            list(zip(activations.split(widths, -1), weights.split(widths, -2), strict=True))
-            for activations, weights in _phases(left_slab, right_slab, fidelity)
+            list(zip(*phase, strict=True)) for phase in _lanes_by_phase(left_slab, right_slab, fidelity, tile)
         ]
-        for first in range(0, len(widths), lanes_per_tile):
+        for first in range(0, len(phases[0]), lanes_per_tile):
             yield [step for phase in phases for step in phase[first : first + lanes_per_tile]]
 
 
@@ -126,8 +155,8 @@ def product(
     accumulator is emptied after `packed_every` tiles into a sum in L1, which rounds to nearest even.
     """
     if compute.fp32_accumulate or left.numel() == 0:
-        sums = (activations @ weights for activations, weights in _phases(left, right, compute.fidelity))
-        return reduce(torch.Tensor.add_, sums)
+        phases = _phases(_activation_parts(left, compute.fidelity), right.parts(compute.fidelity))
+        return reduce(torch.Tensor.add_, (activations @ weights for activations, weights in phases))
     total = torch.zeros(*left.shape[:-1], right.values.shape[-1])
     bits = total.view(torch.int32)
     add_product = total.addmm_ if total.ndim == 2 else total.baddbmm_
@@ -146,7 +175,7 @@ def product(
 
 def diagonal_product(left: torch.Tensor, right: Weights, compute: Compute) -> torch.Tensor:
     """Sum [K, M, N] times [K, N] over K, rounding as if every term had its own tile."""
-    phases = _phases(left, right, compute.fidelity)
+    phases = _phases(_activation_parts(left, compute.fidelity), right.parts(compute.fidelity))
     total = torch.zeros(left.shape[1:])
     for term in range(len(left)):
         for activations, weights in phases:

@@ -17,7 +17,7 @@ def round_half_away(values: torch.Tensor) -> torch.Tensor:
 
 def keep_mantissa(values: torch.Tensor, bits: int) -> torch.Tensor:
     """Cut the mantissa to its top `bits`. Returns float32."""
-    return (values.float().contiguous().view(torch.int32) & -(1 << (23 - bits))).view(torch.float32)
+    return (values.float().view(torch.int32) & -(1 << (23 - bits))).view(torch.float32)
 
 
 def to_bfloat8_b(values: torch.Tensor, *, ties_away: bool = False) -> torch.Tensor:

@@ -50,7 +50,10 @@ def _wrap_function(
     path: str, function: Callable[..., Any], on_device: bool, into: str | None
 ) -> Callable[..., Any]:
     """Wrap `function` to check its arguments, record its device op and handle its output options."""
-    bind = inspect.signature(function).bind
+
+    @functools.cache
+    def check_arguments(positional: int, *keywords: str) -> None:
+        inspect.signature(function).bind(*range(positional), **dict.fromkeys(keywords))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -58,7 +61,7 @@ def _wrap_function(
         memory = kwargs.pop("memory_config", None) if takes_memory_config else None
         destination = kwargs.pop(into, None) if into else None
         try:
-            bind(*args, **kwargs)
+            check_arguments(len(args), *kwargs)
         except TypeError as error:
             raise NotModelled(f"the model's ttnn.{path} does not take this call: {error}") from None
         if on_device:
