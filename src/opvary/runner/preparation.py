@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -51,6 +51,8 @@ class GivenTensors:
 
     tensors: Sequence[torch.Tensor]
     is_judged: bool = True
+    # The outputs on the meta device, by variation id. Calls that share this dict compute each only once.
+    known_outputs: dict[str, list[torch.Tensor | None]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -202,9 +204,12 @@ def _build_operands(
     _check_size(size, limit)
     declared: list[torch.Tensor | None] | None
     unjudged = None
+    known_outputs = given.known_outputs if given and not is_dry else {}
     try:
-        call = build_meta(variation)
-        meta_outputs = call.outputs()
+        if key not in known_outputs:
+            call = build_meta(variation)
+            known_outputs[key] = call.outputs()
+        meta_outputs = known_outputs[key]
     except Unjudged as error:
         declared, unjudged = [], error.reason
     except Exception:  # the outputs depend on the values, or the call is wrong: real torch decides

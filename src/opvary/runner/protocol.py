@@ -21,7 +21,8 @@ from opvary.data.mesh import MeshShape
 from opvary.data.variation import RecordedDevice
 from opvary.ops.compute import Compute
 from opvary.ttnn_api.signatures import compute_argument, is_known_op, overloads_of
-from opvary.verdict.observation import Observation, raw_bytes
+from opvary.verdict.metrics import raw_bytes
+from opvary.verdict.observation import Observation
 
 _COUNT = struct.Struct("<Q")
 

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -58,7 +57,7 @@ class PendingTrial:
     prepared: PreparedCase
     call: CallUnderTest
     options: RunOptions
-    input_digest: str | None = None
+    input_digest: Callable[[], str] | None = None
     timing: dict[str, float] = field(default_factory=dict)
 
     @classmethod
@@ -95,7 +94,7 @@ class PendingTrial:
 
         started = time.perf_counter()
         try:
-            input_digest = digest(prepared.call.tensors())
+            input_digest = _start_digest(prepared.call.tensors())
             call = call.with_reference()
         except Exception as error:
             raise torch_refusal(error) from None
@@ -144,7 +143,7 @@ class PendingTrial:
             timing=timing | reply.timing,
             host=socket.gethostname(),
             board=reply.board,
-            input_digest=self.input_digest,
+            input_digest=self.input_digest() if self.input_digest else None,
             output_digest=output_digest() if output_digest and not is_fallback else None,
             worst=verdict.worst,
             budget=_rounded_metrics(verdict.applied, "gain", "rel_l2", "worst") if verdict.applied else {},
@@ -190,9 +189,10 @@ class _JobRerun:
 
 
 def _start_digest(tensors: Sequence[torch.Tensor | None]) -> Callable[[], str]:
-    """Return a function that gives the digest. Large outputs are hashed on the idle worker's core meanwhile."""
+    """Return a function that gives the digest. Large tensors are hashed in another thread meanwhile."""
     if sum(tensor.numel() for tensor in tensors if tensor is not None) < _ELEMENTS_WORTH_A_THREAD:
-        return partial(digest, tensors)
+        known = digest(tensors)
+        return lambda: known
     pool = ThreadPoolExecutor(1)
     hashed = pool.submit(digest, tensors)
     pool.shutdown(wait=False)

@@ -55,7 +55,12 @@ class FloatComparison:
         if worst["error"] > budget.worst:
             breaches.append(make_reason("worst", budget=budget.worst, **worst))
         if not breaches and budget.floor in ("rms", "mean"):
-            breaches += self._structured_errors(budget.rel_l2, max(metrics.rms, typical), gain=1, offset=0)
+            scale = max(metrics.rms, typical)
+            breaches += self._structured_errors(budget.rel_l2, scale, gain=1, offset=0)
+            # No element is further off than `worst` times its size plus the floor. So no tile or line is further
+            # off than twice `worst` times the larger of its size and the scale, and that may be within their margin.
+            if isinstance(floor, torch.Tensor) or 2 * worst["error"] > _TILE_MARGIN * budget.rel_l2:
+                breaches = self._with_local_errors(breaches, budget.rel_l2, scale, gain=1)
         return breaches, worst, applied
 
     def against_prediction(self, prediction: Prediction, budget: Budget) -> tuple[list[Reason], float | None]:
@@ -77,7 +82,10 @@ class FloatComparison:
         if worst["error"] > 8 * spread:
             breaches.append(make_reason("unexplained_element", **worst))
         offset = abs(predicted.offset) + 3 * predicted.spread / math.sqrt(predicted.count)
-        return breaches or self._structured_errors(spread, metrics.rms, metrics.gain, offset), predicted.gain
+        if not breaches:
+            breaches = self._structured_errors(spread, metrics.rms, metrics.gain, offset)
+            breaches = self._with_local_errors(breaches, spread, metrics.rms, metrics.gain)
+        return breaches, predicted.gain
 
     def _worst_element(self, floor: torch.Tensor | float, budget: float, gain: float) -> dict[str, Any]:
         """Return the element that is furthest from `gain` times its reference, relative to size plus floor."""
@@ -88,18 +96,17 @@ class FloatComparison:
             chunk = slice(start, start + _CHUNK)
             wanted = expected[chunk].double()
             scale = wanted.abs().add_((floor if floors is None else floors[chunk]) + SMALLEST_NORMAL / budget)
-            errors = torch.sub(got[chunk].double(), wanted, alpha=gain).abs_().div_(scale)
+            errors = got[chunk].to(torch.float64, copy=True).sub_(wanted, alpha=gain).abs_().div_(scale)
             if (error := float(errors.max())) > largest:
-                largest, place = error, start + int(errors.argmax())
+                largest, place = error, start + int(errors.numpy().argmax())
         return {**element(self.got, self.expected, place), "error": float(f"{largest:.6g}")}
 
     def _structured_errors(self, spread: float, scale: float, gain: float, offset: float) -> list[Reason]:
-        """Find errors that are small overall but do not look like rounding, such as one bad tile."""
+        """Find errors that are small overall but do not look like rounding, such as an offset."""
         if not self.metrics.error_energy:
             return []
-        got, expected = self.got, self.expected
-        residual = torch.sub(got.double(), expected, alpha=gain)
-        breaches = self.lost_bias(residual) + self._saturation(gain)
+        breaches = [] if self._bias is None else self.lost_bias(self._residual(gain))
+        breaches += self._saturation(gain)
         chance = 5 * self.metrics.spread / math.sqrt(self.metrics.count)
         rounding = min(spread / 2, 2**-8) * scale
         steps = _OFFSET_STEPS.get(self.reference.kind)
@@ -107,7 +114,18 @@ class FloatComparison:
             breaches.append(make_reason("offset", offset=self.metrics.offset))
         if self.reference.kind in ("reduction", "product") and not self.reference.block_floats:
             breaches += self._lost_variation()
-        views = [(residual.square_(), expected.double().square())]
+        return breaches
+
+    def _residual(self, gain: float) -> torch.Tensor:
+        return self.got.to(torch.float64, copy=True).sub_(self.expected, alpha=gain)
+
+    def _with_local_errors(
+        self, breaches: list[Reason], spread: float, scale: float, gain: float
+    ) -> list[Reason]:
+        """Add one bad tile to the breaches or, if there are none, one bad row or channel."""
+        if not self.metrics.error_energy:
+            return breaches
+        views = [(self._residual(gain).square_(), self.expected.double().square())]
         product = self.reference.record.product
         if product and product.channels_first:  # on the device, a tile is 32 positions of 32 channels
             views.append((views[0][0].flatten(2), views[0][1].flatten(2)))
@@ -116,8 +134,7 @@ class FloatComparison:
             allowed = (tile_sums(energies) / sizes).sqrt().clamp_min(scale) * spread * _TILE_MARGIN
             excess = (tile_sums(errors) / sizes).sqrt() / (allowed * (1 + 3 / sizes.sqrt()) + SMALLEST_NORMAL)
             if excess.max() > 1:
-                breaches.append(make_reason("tile", excess=float(excess.max())))
-                break
+                return [*breaches, make_reason("tile", excess=float(excess.max()))]
         return breaches or _outlying_line(*views[0], spread, scale)
 
     def _saturation(self, gain: float) -> list[Reason]:
@@ -154,10 +171,15 @@ class FloatComparison:
             return []
         return [make_reason("flat", slope=1 - loss)]
 
+    @property
+    def _bias(self) -> torch.Tensor | None:
+        product = self.reference.record.product
+        return self.reference.call.args.get(product.bias or "") if product else None
+
     def lost_bias(self, residual: torch.Tensor) -> list[Reason]:
         """Detect a missing or wrongly scaled bias. After a long sum, it is smaller than the rounding noise."""
         args, product = self.reference.call.args, self.reference.record.product
-        if product is None or (bias := args.get(product.bias or "")) is None:
+        if product is None or (bias := self._bias) is None:
             return []
         bias = bias.double().nan_to_num(0, 0, 0) * args.get("beta", 1)
         if product.channels_first:

@@ -61,15 +61,32 @@ def measure(got: torch.Tensor, expected: torch.Tensor) -> Metrics:
     # Sums are taken about the first element, so a constant has a variance of exactly zero.
     origin = (float(got[0]), float(expected[0]))
     sums = np.zeros(10)
-    for chunks in zip(got.split(_CHUNK), expected.split(_CHUNK), strict=True):
-        x, y = (chunk.double() for chunk in chunks)
-        error, dx, dy = x - y, x - origin[0], y - origin[1]
-        plain = (y @ y, error @ error, error @ y, y.sum(), error.sum())
-        sums += torch.stack((*plain, dx.sum(), dy.sum(), dx @ dx, dy @ dy, dx @ dy)).numpy()
+    # The rows are reused for each chunk. Most of the time of a pass is spent on bringing memory to the cache.
+    rows = torch.empty(3, min(count, _CHUNK), dtype=torch.float64)
+    for got_chunk, expected_chunk in zip(got.split(_CHUNK), expected.split(_CHUNK), strict=True):
+        x, error, dy = rows[:, : len(got_chunk)].unbind()
+        y = expected_chunk.double()
+        torch.sub(x.copy_(got_chunk), y, out=error)
+        plain = (y.dot(y), error.dot(error), error.dot(y), y.sum(), error.sum())
+        dx, dy = x.sub_(origin[0]), torch.sub(y, origin[1], out=dy)
+        sums += torch.stack((*plain, dx.sum(), dy.sum(), dx.dot(dx), dy.dot(dy), dx.dot(dy))).numpy()
     *totals, sum_x, sum_y, xx, yy, xy = sums.tolist()
     variances = max(xx - sum_x**2 / count, 0) * max(yy - sum_y**2 / count, 0)
     pcc = max(-1.0, min(1.0, (xy - sum_x * sum_y / count) / math.sqrt(variances))) if variances else None
     return Metrics(count, totals[0], totals[1], totals[2], totals[3], totals[4], pcc)
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Return whether two tensors are identical. For floats this is many times faster than `torch.equal`."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return not first.numel() or np.array_equal(raw_bytes(first), raw_bytes(second))
+
+
+def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """Return the bytes of the elements, in logical order."""
+    flat = tensor.resolve_conj().resolve_neg().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
 
 def differs(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
 import torch
 
 from opvary.data.reason import Reason, make_reason
@@ -15,6 +14,7 @@ from opvary.data.result import Outcome
 from opvary.data.tensor import TensorSpec
 from opvary.ops import Call, Unjudged
 from opvary.ops.compute import Compute
+from opvary.verdict.metrics import raw_bytes
 from opvary.verdict.reference import Reference, reference_of
 
 
@@ -101,12 +101,6 @@ ObservationT = TypeVar("ObservationT", bound=Observation)
 class Rerun(Protocol):
     def __call__(self, compute: Compute | None = None, *, exact: bool = False) -> Observation:
         """Make the call again, under `compute` if that is given. With `exact`, use no approximation."""
-
-
-def raw_bytes(tensor: torch.Tensor) -> np.ndarray:
-    """Return the bytes of the elements, in logical order."""
-    flat = tensor.resolve_conj().resolve_neg().contiguous().reshape(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
 
 def digest(tensors: Sequence[torch.Tensor | None]) -> str:

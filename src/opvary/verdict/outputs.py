@@ -19,7 +19,7 @@ from opvary.ops.record import Kind
 from opvary.verdict.budgets import Budget, budget_for, cancellation_floor, plain_floor
 from opvary.verdict.floats import FloatComparison, against_whole_prediction
 from opvary.verdict.indices import BadIndices, dim_of, holds_indices, values_at_indices
-from opvary.verdict.metrics import SMALLEST_NORMAL, Metrics, differs, element, measure
+from opvary.verdict.metrics import SMALLEST_NORMAL, Metrics, differs, element, measure, same_bits
 from opvary.verdict.placement import mask_unspecified, without_coarse_rounding
 from opvary.verdict.randomness import random_faults
 from opvary.verdict.reference import Reference, wide_outputs
@@ -257,7 +257,7 @@ def _judge_exactly(got: torch.Tensor, expected: torch.Tensor) -> Verdict:
     if got.dtype != expected.dtype:
         common = torch.float64 if got.is_floating_point() or expected.is_floating_point() else torch.int64
         got, expected = got.to(common), expected.to(common)
-    same = torch.equal(got, expected)
+    same = same_bits(got, expected) or torch.equal(got, expected)  # zeros may differ in sign
     if same and _is_finite(expected):
         low, high = (float(end) for end in torch.aminmax(expected))
         energy = float(low != 0 or high != 0)  # only its being zero matters when there is no error

@@ -14,7 +14,8 @@ import torch
 from opvary.data.tensor import TensorSpec, Values, to_number
 from opvary.inputs.build import chip_key, default_values, observed_values
 from opvary.runner.protocol import JobOperands
-from opvary.runner.worker.script import input_name, plain_source, same_bits, tensor_source
+from opvary.runner.worker.script import input_name, plain_source, tensor_source
+from opvary.verdict.metrics import same_bits
 
 # Scripts carry these copies of opvary.inputs.generator, which need no NumPy.
 # A helper comes after those that it uses.

@@ -1,7 +1,8 @@
 """Passes that replace each call's outputs with the device's, or with torch's rounded to bfloat16.
 
 torch makes every call too, on the same inputs, and its outputs are then overwritten. So strides, aliases and
-writes to arguments are torch's, and the difference between the two is the layer's own error.
+writes to arguments are torch's, and the difference between the two is the layer's own error. A pass
+without verdicts needs no such error, so it leaves out torch's products once their strides are known.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +30,7 @@ from opvary.runner.device import DeviceLost
 from opvary.runner.preparation import GivenTensors
 from opvary.runner.runner import Runner
 from opvary.runner.trial import Trial
-from opvary.verdict.metrics import differs
+from opvary.verdict.metrics import differs, same_bits
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,8 @@ class KernelRunner:
     def __init__(self, runner: Runner, converter: CallConverter, settings: Settings) -> None:
         self.runner, self.converter, self.settings = runner, converter, settings
         self.sound_views: dict[Any, bool] = {}  # views of weights that came back unchanged: whether judged
+        self.product_layouts: dict[Any, TensorMetadata] = {}  # of torch's output, by the op and its arguments
+        self._known_outputs: dict[str, list[torch.Tensor | None]] = {}
 
     @cached_property
     def chip(self) -> str:
@@ -198,7 +201,8 @@ class KernelRunner:
         return self.settings if self.settings.fidelity == "HiFi4" else replace(self.settings, fidelity=None)
 
     def run(self, call: DeviceCall, *, judged: bool) -> Trial:
-        trial = self.runner.attempt(call.variation, given=GivenTensors(call.tensors, judged))
+        given = GivenTensors(call.tensors, judged, self._known_outputs)
+        trial = self.runner.attempt(call.variation, given=given)
         if trial.result.has("device_lost"):
             raise UserError(f"{trial.result.message}. See `opvary doctor`")
         return trial
@@ -262,8 +266,8 @@ class DevicePass(ModelPass):
             layer = self._plan.settings_of(call.site.layer)
         is_table = converter.makes_table(call)
         converted = kernels.convert(call.op, call.arguments, layer, is_table)
-        result = call.run()
-        converter.mark_outputs(call, is_table=is_table)
+        layout = None if self._judged else kernels.product_layouts.get(_product_key(call))
+        result = None if layout else call.run()
         trial = kernels.run(converted, judged=self._judged)
         values, errors = trial.reply.outputs, {}
         has_values = (
@@ -271,6 +275,14 @@ class DevicePass(ModelPass):
             and not trial.reply.failure
             and not trial.result.has(*OUTPUT_FORM_KINDS)
         )
+        if layout and has_values:  # all of torch's product would be overwritten
+            result = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype)
+            call.outputs = [result]
+        elif layout:
+            result = call.run()
+        elif isinstance(result, torch.Tensor) and not call.is_view and (key := _product_key(call)):
+            kernels.product_layouts[key] = TensorMetadata.of(result)
+        converter.mark_outputs(call, is_table=is_table)
         if has_values and call.is_view:
             torch_view, result = result, _substitute_view(call, result, values, converted)
             if view_key and result is torch_view and trial.result.outcome in ("pass", "accepted"):
@@ -287,6 +299,13 @@ class DevicePass(ModelPass):
         if not call.op.is_view or not self._kernels.converter.is_weight(source):
             return None
         return call.op, source.data_ptr(), hashable_key(call.arguments)
+
+
+def _product_key(call: LayerCall) -> Any:
+    """Return what decides the layout of a product's output, or None unless it is a product in new memory."""
+    if record_of(str(call.op)).product is None or call.op._schema.is_mutable:
+        return None
+    return call.op, hashable_key(call.arguments)
 
 
 def _is_arbitrary(call: LayerCall) -> bool:
@@ -314,7 +333,7 @@ def _overwrite_outputs(
     for index, output, value in _matching_outputs(call, values):
         if with_errors and output.is_floating_point():
             error = (value - output).bfloat16()
-            if error.count_nonzero():
+            if error.numel() and any(error.aminmax()):  # faster than counting
                 errors[index] = error
         output.data.copy_(value)
     return errors
@@ -326,7 +345,7 @@ def _substitute_view(call: LayerCall, result: Any, values: Sequence[Any], conver
     for index, output, value in _matching_outputs(call, values):
         expected = _cast(output, converted.tensors[0].dtype if output.is_floating_point() else output.dtype)
         got = value.to(expected.dtype)
-        if not torch.equal(got, expected) and differs(got, expected).any():
+        if not same_bits(got, expected) and differs(got, expected).any():
             changed[index] = value.to(output.dtype)
     if not changed:
         return result

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from opvary.verdict.observation import digest, raw_bytes
+from opvary.verdict.metrics import raw_bytes
+from opvary.verdict.observation import digest
 
 DISK_LIMIT = 4 * 2**30
 _REMEMBERED_DIGESTS = 2**14

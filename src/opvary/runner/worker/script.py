@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
-from opvary.runner.protocol import JobOperands, raw_bytes
+from opvary.runner.protocol import JobOperands
 from opvary.runner.worker.tracing import READING_METHODS, unmarked
 from opvary.ttnn_api.interceptor import Interceptor, TtnnCall, unwrapped
 from opvary.verdict.effects import labelled_arguments
+from opvary.verdict.metrics import raw_bytes, same_bits
 
 _MAX_LITERAL_ELEMENTS = 64
 _LINE_LENGTH = 100
@@ -88,12 +89,6 @@ def plain_source(value: Any, other: Callable[[Any], str]) -> str:
     if isinstance(value, torch.device):
         return repr(value.type)
     return repr(value) if isinstance(value, torch.layout) else other(value)
-
-
-def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    return not first.numel() or bool((raw_bytes(first) == raw_bytes(second)).all())
 
 
 def tensor_source(tensor: torch.Tensor) -> str:

@@ -19,7 +19,7 @@ from opvary.runner.worker.tracing import Tracer, unmarked
 from opvary.ttnn_api.convert import rebuild
 from opvary.ttnn_api.mesh import set_placement
 from opvary.verdict.effects import labelled_arguments
-from opvary.verdict.metrics import differs
+from opvary.verdict.metrics import differs, same_bits
 from opvary.verdict.observation import Effects
 
 # ttnn's logical ops refuse uint8, so a bool travels as bfloat16 zeros and ones.
@@ -283,4 +283,4 @@ def read_back(
 
 def _differ(after: Any, before: Any) -> bool:
     before = before.to(after.dtype)
-    return not torch.equal(after, before) and bool(differs(after, before).any())
+    return not same_bits(after, before) and bool(differs(after, before).any())
