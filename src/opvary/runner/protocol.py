@@ -11,6 +11,7 @@ import pickle
 import socket
 import struct
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from opvary.verdict.metrics import raw_bytes
 from opvary.verdict.observation import Observation
 
 _COUNT = struct.Struct("<Q")
+_SMALL_PART_BYTES = 2**17
 
 
 @dataclass(frozen=True)
@@ -140,9 +142,11 @@ def send(channel: socket.socket, message: Any) -> None:
     head = io.BytesIO()
     _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(message)
     parts = [head.getbuffer(), *(buffer.raw() for buffer in buffers)]
-    channel.sendall(struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)))
-    for part in parts:
-        channel.sendall(part)
+    parts.insert(0, memoryview(struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))))
+    # Each write wakes the other process, which costs more than copying the small parts together.
+    for is_small, run in groupby(parts, lambda part: len(part) < _SMALL_PART_BYTES):
+        for part in [b"".join(run)] if is_small else run:
+            channel.sendall(part)
 
 
 def receive(channel: socket.socket) -> Any:
