@@ -23,7 +23,7 @@ from opvary.programs.live.suspects import Finding
 from opvary.programs.live.trace import Comparison, Culprit, LiveCall, LiveTensor, Producer, Trace
 
 _VISITS = itertools.count()
-# Without an emulated GPU, and without a new frame host for each document, a visit takes under half the time.
+# Without an emulated GPU, and without a new frame host for each document, a visit costs less CPU time.
 BROWSER_FLAGS = [
     "--disable-gpu",
     "--disable-software-rasterizer",

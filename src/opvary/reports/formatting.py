@@ -102,7 +102,9 @@ def finite_or_none(value: Any) -> float | None:
 
 def arguments_text(result: Result) -> str:
     """Format a case's arguments, followed by its settings and earlier calls if it has them."""
-    extras = {key: result.source[key] for key in ("settings", "before") if key in result.source}
+    extras: dict[str, Any] = {
+        key: result.source[key] for key in ("settings", "before") if key in result.source
+    }
     if prelude := result.source.get("prelude"):
         extras["prelude"] = count(len(prelude), "call")
     return ", ".join(

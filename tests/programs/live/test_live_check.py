@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import sys
+from pathlib import Path
 from textwrap import dedent
 
 import pytest
@@ -80,6 +81,9 @@ def test_a_wrong_call_is_saved_with_its_tensors(ttnn, upload):
     (saved,) = (result for result in load_run(report.answer["run"]).results if result.outcome == "wrong")
     assert saved.id == culprit["id"]
     assert saved.variation().args["input_tensor"].values.kind == "stored"
+    page = Path(report.answer["run"], "check.html")
+    assert str(page) in str(report)
+    assert "ttnn.relu(ttnn.exp(upload()))" in page.read_text() and "opvary triage" in page.read_text()
 
 
 def test_dirty_padding_is_traced_to_the_call_that_left_it(ttnn, upload):

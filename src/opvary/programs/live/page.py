@@ -44,7 +44,7 @@ def check_html(answer: dict[str, Any], conclusion: Conclusion, run: Run) -> str:
     points = {point["call"]: point for point in answer["call_errors"]}
     calls = dict(conclusion.trace.calls) if conclusion.trace else {}
     calls = {index: call for index, call in calls.items() if call.role != "free"}
-    blamed = conclusion.culprit and conclusion.culprit.call
+    blamed = conclusion.culprit.call if conclusion.culprit else None
     if blamed:
         calls.setdefault(blamed.index, blamed)  # a call that never returned is not in the trace
     shown = _worst_of_each_stretch(sorted(calls.values(), key=lambda call: call.index), points, blamed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 from urllib.parse import urlencode
 
@@ -22,8 +23,8 @@ TONES = {
 _ERROR_LIMITS = (1e-6, 1e3)
 
 
-def render_page(template: str, info: RunInfo, warnings: Sequence[str], **values: Any) -> str:
-    """Return a page of `assets/`, as one file that works offline. `info` and `warnings` fill its header."""
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "assets"),
         autoescape=True,
@@ -34,7 +35,12 @@ def render_page(template: str, info: RunInfo, warnings: Sequence[str], **values:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters["thousands"] = "{:,}".format
     environment.globals.update(formatting=formatting, count=count, truncated_list=truncated_list, tones=TONES)
-    return environment.get_template(template).render(info=info, warnings=warnings, **values)
+    return environment
+
+
+def render_page(template: str, info: RunInfo, warnings: Sequence[str], **values: Any) -> str:
+    """Return a page of `assets/`, as one file that works offline. `info` and `warnings` fill its header."""
+    return _environment().get_template(template).render(info=info, warnings=warnings, **values)
 
 
 @dataclass(frozen=True)
