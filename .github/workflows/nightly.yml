@@ -25,13 +25,13 @@ jobs:
       matrix:
         shard: [1, 2, 3, 4]
     steps:
-      - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install --no-deps --index-url "$TORCH_INDEX" torch && pip install --constraint constraints.txt .
       - name: Restore the compiler, the simulator and the compiled kernels
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v6
         with:
           path: ${{ env.OPVARY_HOME }}
           key: home-${{ hashFiles('constraints.txt') }}-${{ matrix.shard }}-${{ github.run_id }}-${{ github.run_attempt }}
@@ -52,14 +52,14 @@ jobs:
           opvary run --target sim --variations zoo --sample 3 -n 2 -q "${known[@]}" \
             --shard "$SHARD" --report-dir "$RUN" || [ $? -eq 1 ]
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: shard-${{ matrix.shard }}
           path: shards/
           overwrite: true
           retention-days: 7
       - if: ${{ !cancelled() }}
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v6
         with:
           path: ${{ env.OPVARY_HOME }}
           key: home-${{ hashFiles('constraints.txt') }}-${{ matrix.shard }}-${{ github.run_id }}-${{ github.run_attempt }}
@@ -72,18 +72,18 @@ jobs:
     env:
       TONIGHT: nights/night-${{ github.run_number }}
     steps:
-      - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install --no-deps --index-url "$TORCH_INDEX" torch && pip install --constraint constraints.txt .
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           pattern: shard-*
           path: shards
           merge-multiple: true
       - name: Restore earlier nights
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v6
         with:
           path: nights
           key: nights-${{ github.run_id }}-${{ github.run_attempt }}
@@ -109,7 +109,7 @@ jobs:
         if: ${{ !cancelled() && hashFiles('known-failures.yaml') != '' }}
         run: opvary known "$TONIGHT" --check known-failures.yaml
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: nightly
           path: ${{ env.TONIGHT }}
@@ -119,7 +119,7 @@ jobs:
         if: ${{ !cancelled() && steps.merge.outcome == 'success' }}
         run: find nights -mindepth 1 -maxdepth 1 | sort -V | head -n -30 | xargs -r rm -r
       - if: ${{ !cancelled() && steps.merge.outcome == 'success' }}
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v6
         with:
           path: nights
           key: nights-${{ github.run_id }}-${{ github.run_attempt }}
