@@ -10,8 +10,10 @@ from opvary.data.tensor import Config, InvalidVariation, plain_from_json
 from opvary.ttnn_api.arguments import check_value
 from opvary.ttnn_api.convert import encode, rebuild, value_source
 from opvary.ttnn_api.introspection import survey
-from opvary.ttnn_api.signatures import RESHAPED_CLASSES, TABLE_FILE, ParameterType, fields_of, signature_table
+from opvary.ttnn_api.signatures import RESHAPED_CLASSES, ParameterType, fields_in
+from opvary.ttnn_api.surveys import bundled_surveys
 
+installed = survey(ttnn)
 rng = random.Random(0)
 JUNK = [
     None,
@@ -33,11 +35,12 @@ JUNK = [
 
 
 def random_value(kind):
-    if kind.name in signature_table()["enums"]:
-        return rng.choice(signature_table()["enums"][kind.name]["members"].split())
+    if kind.name in installed["enums"]:
+        return rng.choice(installed["enums"][kind.name]["members"].split())
     plain = {
         "None": None,
         "bool": rng.random() < 0.5,
+        "float": rng.randint(1, 8) / 8,
         "int": rng.randint(1, 64),
         "list": [rng.randint(1, 3) for _ in range(3)],
         "CoreCoord": [rng.randint(1, 12), rng.randint(1, 9)],
@@ -47,7 +50,7 @@ def random_value(kind):
 
 
 def random_config(name):
-    parameters = fields_of(name).values()
+    parameters = fields_in(installed, name).values()
     fields = {
         field.name: random_value(rng.choice(field.types))
         for field in parameters
@@ -75,7 +78,7 @@ def text_of(value):
 
 
 tried = refused = 0
-for name in [*signature_table()["classes"], *RESHAPED_CLASSES]:
+for name in [*installed["classes"], *RESHAPED_CLASSES]:
     for _ in range(40):
         drawn = check_value([ParameterType(name)], random_config(name))
         first = encode(rebuild(ttnn, name, drawn))
@@ -84,7 +87,9 @@ for name in [*signature_table()["classes"], *RESHAPED_CLASSES]:
         assert text_of(encode(eval(value_source(stored, name)))) == text_of(first), first
         assert isinstance(drawn, str) or all(first[field] == drawn[field] for field in drawn), (drawn, first)
         tried += 1
-        damaged = random_config(name).to_json() | {rng.choice([*fields_of(name), "other"]): rng.choice(JUNK)}
+        damaged = random_config(name).to_json() | {
+            rng.choice([*fields_in(installed, name), "other"]): rng.choice(JUNK)
+        }
         try:
             rebuild(ttnn, name, plain_from_json(damaged))
         except InvalidVariation:
@@ -92,13 +97,14 @@ for name in [*signature_table()["classes"], *RESHAPED_CLASSES]:
         except (RuntimeError, TypeError):  # ttnn's own refusal, which the worker reports
             pass
 
-bundled, installed = json.loads(TABLE_FILE.read_text()), survey(ttnn)
 print(
     json.dumps(
         {
             "tried": tried,
             "refused": refused,
-            "is_current": installed["ttnn"] != bundled["ttnn"] or installed == bundled,
+            "is_current": all(
+                installed["ttnn"] != other["ttnn"] or installed == other for other in bundled_surveys()
+            ),
         }
     ),
     flush=True,

@@ -139,6 +139,7 @@ MESSAGES = {
     "on_chip": "on chip {chip}",
     "on_chips": "on chip {chip}, and likewise on chip {others}",
     "other_shard": "chip {chip} holds what chip {owner} should",
+    "other_release": "it needs another release of ttnn: {version} has no {lacks}",
     "not_registered": "{op} is not one of the operations that this ttnn registers",
     "not_rebuilt": "ttnn does not accept one of the call's configs: {text}",
     "not_placed": "ttnn could not create the argument {name} before the call: {text}",

@@ -120,6 +120,7 @@ NoVerdictKind = Literal[
     "other_chip",
     "beyond_board",
     "mesh",
+    "other_release",
     "not_registered",
     "not_rebuilt",
     "not_placed",

@@ -50,6 +50,17 @@ _PYTHON_ENUM_NAMES = {"L1_FULL": "L1Full", "DRAM_HEIGHT": "DRAMSliceHeight", "DR
 # C++ keeps these, and the constructors in Python work them out or have dropped them.
 _DERIVED_FIELDS = ("num_global_cb_receivers",)
 
+_MEMORY_FIELDS = {
+    "type",
+    "memory_layout",
+    "buffer_type",
+    "shard_spec",
+    "nd_shard_spec",
+    "created_with_nd_shard_spec",
+}
+_MEMORY_FIELDS |= {"is_sharded", "interleaved", "hash"}  # the tracer's own
+_UNKNOWN_FIELD = "no known ttnn release has"
+
 _CALL_FILE = re.compile(r"(\d+)_ttnn_.*\.json")
 _COLLECTIVE = re.compile(r"all_(gather|reduce|to_all|broadcast)|reduce_scatter|point_to_point|mesh_partition")
 # Old files list the arguments of the C++ function. Their order is that of Python's, but for these.
@@ -197,23 +208,35 @@ def _rebuild_config(name: Any, printed: dict[str, Any]) -> Config:
     name = "UnaryWithParam" if "op_type" in printed else name
     if not isinstance(name, str) or not is_config_class(name) or "items" in printed:
         raise _ValueLost
-    known = fields_of(name)
     fields = {key: _rebuild(item) for key, item in printed.items() if key != "type"}
     if isinstance(operation := fields.get("op_type"), Config):
         fields["op_type"] = operation["op_type"]
-    if isinstance(fields.get("op_type"), int) or any(fields[key] for key in fields.keys() - known.keys()):
+    if isinstance(fields.get("op_type"), int):
         raise _ValueLost
-    return Config(
-        name,
-        **{
-            key: item for key, item in fields.items() if key in known and (item or key not in _DERIVED_FIELDS)
-        },
-    )
+    return Config(name, **{key: item for key, item in fields.items() if item or key not in _DERIVED_FIELDS})
+
+
+def _without_unset_fields(value: Any, left_out: list[str]) -> Any:
+    """Drop the config fields that no known release has and that look unset, and name them in `left_out`.
+
+    One that is set stays, so that the row is incomplete and names it.
+    """
+    if isinstance(value, list):
+        return [_without_unset_fields(item, left_out) for item in value]
+    if not isinstance(value, Config):
+        return value
+    unset = [name for name, item in value.items() if not item and name not in fields_of(value.type)]
+    left_out += [f"{value.type}'s {name}={value[name]}" for name in unset]
+    kept = {name: _without_unset_fields(item, left_out) for name, item in value.items() if name not in unset}
+    return Config(value.type, **kept)
 
 
 def _rebuild_memory(printed: dict[str, Any]) -> Any:
     layout, shards = printed["memory_layout"], printed.get("shard_spec")
     fields = {"memory_layout": layout, "buffer_type": printed["buffer_type"]}
+    for name in sorted(printed.keys() - _MEMORY_FIELDS):
+        if printed[name]:  # such as range_lockstep_allocation
+            raise InvalidVariation(f"a MemoryConfig with {name:.60} cannot be rebuilt")
     if (
         layout == "INTERLEAVED"
         and fields["buffer_type"] in ("DRAM", "L1")
@@ -302,6 +325,10 @@ def without_transfers(rows: list[Variation], warnings: list[str]) -> ParsedRows:
         warnings.append(f"{len(rows) - len(calls)} transfers to or from the host are left out")
     if lossy := sum(any(note.startswith("the trace lost") for note in row.notes) for row in calls):
         warnings.append(f"{lossy} calls have an argument that the trace lost; their `notes` name it")
+    if unknown := sum(any(note.startswith(_UNKNOWN_FIELD) for note in row.notes) for row in calls):
+        warnings.append(
+            f"{unknown} calls have a config field that is unknown and unset; their `notes` name it"
+        )
     return ParsedRows(calls, warnings)
 
 
@@ -358,10 +385,13 @@ def parse_call(
     An argument that was not printed in full gets its default if `allows_losses`, or else makes the row incomplete.
     """
     op, text = signature_table()["aliases"].get(op, op), json.dumps([positional, keywords])
+    unset: list[str] = []
     try:
         overloads_of(op)
         values = [_value_or_lost(f"argument {place}", value) for place, value in enumerate(positional)]
         given = {name: _value_or_lost(f"argument {name!r}", value) for name, value in keywords.items()}
+        values = _without_unset_fields(values, unset)
+        given = {name: _without_unset_fields(value, unset) for name, value in given.items()}
         args, lost = _bind_arguments(op, values, given, is_old=is_old)
     except InvalidVariation as error:
         if _COLLECTIVE.search(op):
@@ -370,6 +400,7 @@ def parse_call(
     if lost and not allows_losses:
         return Variation(op, args, incomplete=f"the trace lost {', '.join(lost)}")
     notes = tuple(f"the trace lost {name}; ttnn's default stands in" for name in lost)
+    notes += tuple(f"{_UNKNOWN_FIELD} {field}, which looks unset and is left out" for field in unset)
     return Variation(op, args, notes=notes, device=RecordedDevice(mesh=_mesh_shape(op, text)))
 
 

@@ -13,12 +13,13 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opvary.data.reason import Reason, make_reason
-from opvary.data.tensor import InvalidVariation
+from opvary.data.tensor import Config, InvalidVariation
 from opvary.ops.mesh import MeshOperands
 from opvary.ops.placement import OUTPUT_NAMES
 from opvary.ops.record import Op
 from opvary.ops.schemas import Schema, find_op
 from opvary.ops.table import record_of
+from opvary.ttnn_api.releases import unknown_to_references
 
 
 class Unjudged(Exception):
@@ -159,6 +160,10 @@ def _run_reference(call: Call) -> Any:
         )
         if value != parameters[name].default and not is_understood:
             raise Unjudged(name)
+        if isinstance(value, Config | str | list) and (
+            unknown := unknown_to_references(call.schema.op, name, value)
+        ):
+            raise Unjudged(name, f"its {unknown} is new")
     offered = call.args | {"specs": call.specs}
     if record.is_collective:
         offered["mesh"] = call.mesh_operands

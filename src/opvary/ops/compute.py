@@ -120,7 +120,9 @@ def _without_approximation(name: str, value: Any) -> Any:
     if not isinstance(value, Config):
         return _EXACT_VALUES.get((name, value), value) if isinstance(value, bool | str) else value
     if value.type == "SDPAProgramConfig":  # it approximates unless it is told not to
-        return value.changed(exp_approx_mode=False)
+        # Its own fidelity would override that of the compute config.
+        fields = {field: item for field, item in value.items() if field != "matmul_math_fidelity"}
+        return Config(value.type, **fields).changed(exp_approx_mode=False)
     if (flag := FAST_FLAG.get(value.get("op_type", "").lower())) is not None and "params" in value:
         return value.changed(
             params=[type(param)(0) if at == flag else param for at, param in enumerate(value["params"])]

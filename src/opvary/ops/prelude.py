@@ -22,20 +22,28 @@ def canonical(variation: Variation) -> Variation:
     if len(variation.prelude) > MAX_PRELUDE:
         raise InvalidVariation(f"the prelude has {len(variation.prelude)} calls; the limit is {MAX_PRELUDE}")
     alone = schemas.canonical(replace(variation, prelude=()))
+    if alone.incomplete:
+        return replace(variation, incomplete=alone.incomplete)
     prelude = []
     for number, call in enumerate(variation.prelude, 1):
         try:
-            prelude.append(_canonical_earlier_call(alone, call))
+            earlier = _canonical_in_full(alone, call)
+            if earlier.incomplete:
+                return replace(variation, incomplete=f"call {number} of its prelude: {earlier.incomplete}")
+            prelude.append(_canonical_earlier_call(alone, call, earlier))
         except InvalidVariation as error:
             place = "the earlier call" if len(variation.prelude) == 1 else f"call {number} of the prelude"
             raise InvalidVariation(f"{place}: {error}") from None
     return replace(alone, prelude=tuple(prelude))
 
 
-def _canonical_earlier_call(variation: Variation, call: EarlierCall) -> EarlierCall:
+def _canonical_in_full(variation: Variation, call: EarlierCall) -> Variation:
     for name in call.shares.keys() & call.args.keys():
         raise InvalidVariation(f"argument {name!r:.60} is in both 'args' and 'shares'")
-    earlier = schemas.canonical(variation.in_full(call))
+    return schemas.canonical(variation.in_full(call))
+
+
+def _canonical_earlier_call(variation: Variation, call: EarlierCall, earlier: Variation) -> EarlierCall:
     parameters = schemas.schema_for(earlier).parameters
     for name in call.shares:
         if name not in earlier.args:
@@ -48,6 +56,7 @@ def _canonical_earlier_call(variation: Variation, call: EarlierCall) -> EarlierC
     return replace(
         call,
         op=call.op and earlier.op,
+        schema=call.op and earlier.schema,
         args={name: value for name, value in args.items() if name not in call.shares},
     )
 

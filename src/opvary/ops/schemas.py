@@ -17,8 +17,9 @@ from opvary.data.tensor import DTYPE_BYTES, InvalidVariation, TensorSpec, check_
 from opvary.data.variation import TTNN, Variation, checked_aliases, namespace_of
 from opvary.errors import UserError
 from opvary.ops.placement import OUTPUT_NAMES
-from opvary.ttnn_api.arguments import canonical_call, check_tensor, overload_for
-from opvary.ttnn_api.signatures import TtnnParameter, overloads_of
+from opvary.ttnn_api.arguments import check_tensor, overload_for
+from opvary.ttnn_api.releases import canonical_on_any_release
+from opvary.ttnn_api.signatures import TtnnParameter, overloads_by_release, overloads_of
 
 MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 # Schemas store these enums' defaults as C++ integers.
@@ -135,9 +136,14 @@ def argument_names(variation: Variation) -> list[str]:
 
 
 def _ttnn_schema(op: str, declared: str | None, given: dict[str, Any] | None) -> Schema:
-    """Join all overloads of a ttnn op into one schema, led by the one that takes the `given` arguments."""
+    """Join the overloads of a ttnn op into one schema, led by the one that takes the `given` arguments.
+
+    With `given`, they are those of the oldest release that takes the call, and otherwise those of every release.
+    """
     overloads = overloads_of(op, declared)
     leading = overloads[0] if given is None else overload_for(op, given, declared)
+    if given is not None:
+        overloads = next(release for release in overloads_by_release(op, declared) if leading in release)
     first, parameters = next(iter(leading), None), {}
     for name in dict.fromkeys(name for overload in (leading, *overloads) for name in overload):
         versions = [overload[name] for overload in (leading, *overloads) if name in overload]
@@ -226,7 +232,7 @@ def canonical(variation: Variation) -> Variation:
     if variation.incomplete:
         return variation
     if namespace_of(variation.op) == TTNN:
-        return canonical_call(variation)
+        return canonical_on_any_release(variation)
     schema = schema_of(variation.op, variation.schema)
     return replace(variation, args=checked_aliases(_canonical_args(schema, variation.args)))
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 from opvary.data.tensor import (
-    BLOCK_FLOATS,
     Config,
     InvalidVariation,
     TensorSpec,
@@ -24,7 +23,7 @@ from opvary.ttnn_api.signatures import (
     TtnnParameter,
     fields_of,
     is_config_class,
-    overloads_of,
+    overloads_by_release,
     signature_table,
 )
 
@@ -33,7 +32,6 @@ _CORE_TYPES = ("CoreCoord", "CoreRange", "CoreRangeSet")
 _MAX_COORDINATE, _MAX_RANGES = 255, 1024
 # ttnn's wrappers take these for every operation. They choose a command queue, and change no result.
 _QUEUE_ARGUMENTS = ("queue_id", "cq_id")
-_DTYPES = (*BLOCK_FLOATS, "bfloat16", "float32", "int32", "uint32", "uint16", "uint8")
 
 DRAM_BANKS = {"blackhole": 8, "wormhole": 12}
 
@@ -264,13 +262,20 @@ def resolve(
     op: str, positional: Sequence[Any], keywords: Mapping[str, Any], declared: str | None = None
 ) -> tuple[Overload, dict[str, Any]]:
     """Return the overload that takes the call, and the call's canonical arguments. Raises `InvalidVariation`."""
-    overloads = overloads_of(signature_table()["aliases"].get(op, op), declared)
+    releases = overloads_by_release(signature_table()["aliases"].get(op, op), declared)
+    return resolve_among(op, releases, positional, keywords)
+
+
+def resolve_among(
+    op: str, releases: Sequence[Sequence[Overload]], positional: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Overload, dict[str, Any]]:
+    """Resolve a call with the first of these releases' overloads that takes it, so that a later one changes no id."""
     keywords = {name: value for name, value in keywords.items() if name not in _QUEUE_ARGUMENTS}
-    names = dict.fromkeys(name for overload in overloads for name in overload)
+    names = dict.fromkeys(name for overloads in releases for overload in overloads for name in overload)
     for name in keywords.keys() - names:
         raise InvalidVariation(f"unknown argument {name!r:.60}; {op} takes {', '.join(names)}")
     errors = []
-    for converting in (False, True):
+    for overloads, converting in product(releases, (False, True)):
         for overload in overloads:
             filled_names = positional_names(overload)[: len(positional)]
             if len(filled_names) < len(positional) or not keywords.keys() <= overload.keys() - set(
@@ -302,9 +307,9 @@ def _with_tensors_checked(args: dict[str, Any]) -> dict[str, Any]:
             return [check_argument(name, item) for item in value]
         if not isinstance(value, TensorSpec):
             return value
-        if value.dtype not in _DTYPES:
+        if value.dtype not in (dtypes := signature_table()["enums"]["DataType"]["members"].split()):
             raise InvalidVariation(
-                f"argument {name!r}: ttnn has no dtype {value.dtype}; choose from {', '.join(_DTYPES)}"
+                f"argument {name!r}: ttnn has no dtype {value.dtype}; choose from {', '.join(dtypes)}"
             )
         if value.stride is not None:
             raise InvalidVariation(f"argument {name!r}: a ttnn tensor has no strides")

@@ -30,10 +30,14 @@ from opvary.ttnn_api.signatures import (
     SEMAPHORE,
     SUB_DEVICE,
     ParameterType,
+    changed_defaults,
+    fields_in,
     fields_of,
+    installed_survey,
     is_config_class,
     signature_table,
 )
+from opvary.ttnn_api.surveys import bundled_surveys
 
 _MAX_ERROR_LENGTH = 1200
 _FULL_TILE = (32, 32)
@@ -120,18 +124,23 @@ def _encode_config(kind: str, value: Any) -> Config:
         return Config(kind, tile_shape=list(value.tile_shape), transpose_tile=bool(value.transpose_of_faces))
     if not is_config_class(kind) or kind in (SEMAPHORE, SUB_DEVICE):  # see `with_descriptions` for these
         raise InvalidVariation(f"a {kind} cannot be written down")
-    # A field that a later ttnn has added is refused by name, unless it is unset.
+    is_real = type(value).__module__.startswith("ttnn.")
+    fields = fields_in(installed_survey() if is_real else bundled_surveys()[0], kind)
+    # A field that the constructor does not take is refused by name, unless it is unset.
     added = [
         name
         for name, attribute in vars(type(value)).items()
         if isinstance(attribute, property) and attribute.fset
     ]
-    names = [*fields_of(kind), *(name for name in added if getattr(value, name))]
+    names = [*fields, *(name for name in added if getattr(value, name))]
     return Config(kind, **{name: encode(getattr(value, name)) for name in names})
 
 
 def _encode_memory(memory: Any) -> Config:
     fields = {"memory_layout": memory.memory_layout, "buffer_type": memory.buffer_type}
+    # Experimental ways to allocate show only in its text. They cannot be rebuilt, so they are refused by name.
+    for flag in re.findall(r"(\w+_allocation)=(?:1|true)", repr(memory)):
+        raise InvalidVariation(f"a MemoryConfig with {flag} cannot be written down")
     if not memory.is_sharded():
         return Config("MemoryConfig", **{name: value.name for name, value in fields.items()})
     if re.search(r"created_with_nd_shard_spec=(1|true)", repr(memory)):
@@ -210,7 +219,8 @@ def find_attribute(ttnn: Any, path: str) -> Any:
 
 def _rebuild_config(ttnn: Any, config: Config) -> Any:
     parameters = fields_of(config.type)
-    fields = {name: rebuild(ttnn, parameters[name].types, value) for name, value in config.items()}
+    given = changed_defaults(parameters, fields_in(installed_survey(), config.type)) | dict(config)
+    fields = {name: rebuild(ttnn, parameters[name].types, value) for name, value in given.items()}
     if config.type == "slice":
         return slice(*(fields.get(name) for name in parameters))
     if config.type == "MemoryConfig":

@@ -37,7 +37,8 @@ from typing import Any, NamedTuple
 from opvary.data.tensor import InvalidVariation
 from opvary.ttnn_api.arguments import positional_names, resolve
 from opvary.ttnn_api.convert import encode
-from opvary.ttnn_api.introspection import signatures_of
+from opvary.ttnn_api.introspection import read_signatures, signatures_of
+from opvary.ttnn_api.releases import captured_call
 from opvary.ttnn_api.semaphores import CREATING_FUNCTIONS, MANAGER_METHODS, note_creation, with_descriptions
 from opvary.ttnn_api.signatures import (
     INDEXING,
@@ -78,7 +79,7 @@ class EncodedCall(NamedTuple):
     op: str
     overload: Overload
     args: dict[str, Any]
-    schema: str | None  # the installed ttnn's signature, if the bundled table does not take the call
+    schema: str | None  # the installed ttnn's signature, if no bundled release takes the call
 
 
 @dataclass(eq=False)
@@ -105,7 +106,7 @@ class TtnnCall:
         values = list(map(encode, with_descriptions(self.ttnn, [*self.args, *self.kwargs.values()])))
         args, kwargs = values[: len(self.args)], dict(zip(self.kwargs, values[len(self.args) :], strict=True))
         try:
-            return EncodedCall(op, *resolve(op, args, kwargs), None)
+            return EncodedCall(op, *captured_call(op, args, kwargs))
         except InvalidVariation:
             for schema in signatures_of(self._implementation):
                 with suppress(InvalidVariation):
@@ -117,7 +118,10 @@ class TtnnCall:
         """The live arguments by parameter name. One whose name is unknown is called `arg0`, `arg1`, and so on."""
         names = self._positional_names()
         names += [f"arg{position}" for position in range(len(names), len(self.args))]
-        return dict(zip(names, self.args, strict=False)) | self.kwargs
+        given = dict(zip(names, self.args, strict=False)) | self.kwargs
+        with suppress(Exception):  # a default that this release has changed is stored as if it were given
+            return given | {name: value for name, value in self.encoded.args.items() if name not in given}
+        return given
 
     @property
     def tensors(self) -> list[Any]:
@@ -267,6 +271,7 @@ class Interceptor:
     """Subscribes one listener to the calls that its methods name, until it is closed."""
 
     def __init__(self, ttnn: ModuleType, listener: Listener) -> None:
+        read_signatures(ttnn)
         self.listener = listener
         self._ttnn = ttnn
         self._patched: list[tuple[Any, str]] = []

@@ -6,6 +6,7 @@ import keyword
 import re
 import struct
 import sys
+from contextlib import suppress
 from enum import Enum
 from functools import cache
 from importlib import metadata
@@ -13,16 +14,11 @@ from typing import Any
 
 from opvary.data.tensor import Config, InvalidVariation
 from opvary.ttnn_api.convert import encode, member_name
-from opvary.ttnn_api.signatures import TRANSFERS
+from opvary.ttnn_api.signatures import RESHAPED_CLASSES, TRANSFERS, parse_signature, use_survey
+from opvary.ttnn_api.surveys import Survey, bundled_surveys
 
-# The config classes that a variation can hold. The enums are found from these and from the operations.
-_CONFIG_CLASSES = """CoreGrid WormholeComputeKernelConfig MatmulMultiCoreReuseProgramConfig
-MatmulMultiCoreReuseMultiCastProgramConfig MatmulMultiCoreReuseMultiCast1DProgramConfig
-MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
-MinimalMatmulConfig Conv2dConfig Conv3dConfig Op2DSliceConfig SoftmaxDefaultProgramConfig
-SoftmaxShardedMultiCoreProgramConfig LayerNormDefaultProgramConfig LayerNormShardedMultiCoreProgramConfig
-SDPAProgramConfig PagedCacheGeometryOverride IndexerScoreProgramConfig""".split()  # noqa: SIM905
-_INNER_ENUMS = "UnaryOpType ShardOrientation ShardDistributionStrategy TensorMemoryLayout BufferType"
+# The enums inside the classes that a variation reshapes. The others are found from the signatures.
+_INNER_NAMES = "UnaryOpType ShardOrientation ShardDistributionStrategy TensorMemoryLayout BufferType"
 _UNSET_MEMBERS = ("INVALID", "Invalid", "FP8_E4M3")
 
 
@@ -74,8 +70,21 @@ def _encode_default(value: Any) -> Any:
     return None if isinstance(plain, Config) else plain
 
 
-def survey(ttnn: Any) -> dict[str, Any]:
-    """Return the contents of `signatures.json` for the installed ttnn."""
+def takes_argument(operation: Any, name: str) -> bool:
+    """Return whether one of real ttnn's operations has this parameter in the installed release."""
+    return any(name in parse_signature(text) for text in signatures_of(getattr(operation, "function", None)))
+
+
+@cache
+def read_signatures(ttnn: Any) -> None:
+    """Make this process use the signatures of the ttnn that it has imported. Call it before ttnn is patched."""
+    if "_ttnn" in vars(ttnn):  # the `model` target has no bindings
+        survey(ttnn)
+
+
+def survey(ttnn: Any) -> Survey:
+    """Return the operations, config classes and enums of an imported ttnn, and use them from now on."""
+    use_survey(None)  # encoding a default looks at the known signatures, which must not start another survey
     operations = registered_operations(ttnn)
     aliases = {
         f"ttnn.{name}": value.python_fully_qualified_name
@@ -83,33 +92,53 @@ def survey(ttnn: Any) -> dict[str, Any]:
         if isinstance(value, ttnn.decorators.FastOperation)
         and value.python_fully_qualified_name != f"ttnn.{name}"
     }
-    groups: dict[tuple[str, ...], list[str]] = {}
-    for name in sorted(operations.keys() - aliases):
-        if ".quasar." not in name:  # another chip's, with config classes of the same names
-            signatures = tuple(signatures_of(operations[name].function))
-            groups.setdefault(signatures, []).append(name.removeprefix("ttnn."))
-    classes = {
-        name: {"path": name, "takes": _constructor_signature(getattr(ttnn, name))} for name in _CONFIG_CLASSES
+    ops = {
+        name: _readable(signatures_of(operations[name].function))
+        for name in sorted(operations.keys() - aliases)
+        if ".quasar." not in name  # another chip's, with config classes of the same names
     }
-    used = set(re.findall(r"\w+", f"{list(groups)} {classes} {_INNER_ENUMS}"))
-    return {
-        "ttnn": metadata.version("ttnn"),
+    used = set(re.findall(r"\w+", f"{list(ops.values())} {_INNER_NAMES}"))
+    classes = _find_config_classes(ttnn, used)
+    used.update(re.findall(r"\w+", str(classes)))
+    found = {
+        "ttnn": next((wheel.version for wheel in metadata.distributions(name="ttnn")), "of unknown version"),
         "aliases": dict(sorted(aliases.items())),
         "enums": {name: enum for name, enum in sorted(_find_enums(ttnn).items()) if name in used},
         "classes": classes,
-        "ops": [{"names": " ".join(names), "takes": list(takes)} for takes, names in groups.items()],
+        "ops": {name: signatures for name, signatures in ops.items() if signatures},
     }
+    use_survey(found)
+    return found
 
 
-def _constructor_signature(config: type) -> str:
-    """Return the class's longest constructor signature. `num_slices` is 0 in the shorter ones."""
-    signatures = sorted(signatures_of(config.__init__), key=len)  # type: ignore[misc]
-    return signatures[-1].replace("num_slices: int", "num_slices: int = 0")
+def _readable(signatures: list[str]) -> list[str]:
+    """Leave out the signatures in a notation that opvary cannot read. A call of one is captured as incomplete."""
+    readable = []
+    for text in signatures:
+        with suppress(InvalidVariation):
+            parse_signature(text)
+            readable.append(text)
+    return readable
+
+
+def _find_config_classes(ttnn: Any, used: set[str]) -> dict[str, dict[str, str]]:
+    """Return the classes that a variation can hold: the bundled ones, and any whose arguments can be read back."""
+    bundled = {name for release in bundled_surveys() for name in release["classes"]}
+    names = {name for name in used if name.endswith("Config")} | bundled
+    classes = {}
+    for name in sorted(names - RESHAPED_CLASSES.keys()):
+        config = vars(ttnn).get(name)
+        if isinstance(config, type) and (signatures := _readable(signatures_of(config.__init__))):  # type: ignore[misc]
+            # `num_slices` is 0 in the shorter constructors.
+            longest = sorted(signatures, key=len)[-1].replace("num_slices: int", "num_slices: int = 0")
+            if name in bundled or all(hasattr(config, field) for field in parse_signature(longest)):
+                classes[name] = {"path": name, "takes": longest}
+    return classes
 
 
 def _find_enums(ttnn: Any) -> dict[str, dict[str, str]]:
     """Return the members of each of ttnn's enums, and the shortest path to it."""
-    namespaces = {"": ttnn, "Op2DSliceConfig.": ttnn.Op2DSliceConfig}
+    namespaces = {"": ttnn, "Op2DSliceConfig.": vars(ttnn).get("Op2DSliceConfig", object)}
     for name in sorted(sys.modules, key=lambda name: (len(name), name)):
         if name.startswith("ttnn._ttnn.") and "quasar" not in name:
             namespaces[f"{name.removeprefix('ttnn.')}."] = sys.modules[name]

@@ -1,7 +1,7 @@
 """The parameters of ttnn's operations and config classes, available without importing ttnn.
 
-`python tools/survey_signatures.py` writes `signatures.json`. A variation's id leaves out arguments that are
-at their default, so the defaults in that file must never change.
+They are those of every known release together: the bundled ones, and the installed one. A variation's id leaves out
+arguments that are at their default in the oldest release that takes them, so the bundled defaults must never change.
 """
 
 from __future__ import annotations
@@ -10,14 +10,13 @@ import ast
 import difflib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from opvary.data.tensor import InvalidVariation
+from opvary.ttnn_api.surveys import Survey, bundled_surveys, stored_survey
 
-TABLE_FILE = Path(__file__).with_name("signatures.json")
 COMPUTE_CONFIG = "WormholeComputeKernelConfig"  # the one class for every chip
 INDEXING = "ttnn.Tensor.__getitem__"
 SEMAPHORE, SUB_DEVICE = "global_semaphore", "SubDeviceId"
@@ -95,15 +94,44 @@ class TtnnParameter:
 Overload = dict[str, TtnnParameter]
 
 
-@cache
-def signature_table() -> dict[str, Any]:
-    """Return the bundled table of signatures.
+_imported: list[Survey | None] = []  # the survey of the ttnn in this process, once it has been read
 
-    `enums` and `classes` give each one's path under ttnn. `ops` and `aliases` are keyed by full name.
-    """
-    raw = json.loads(TABLE_FILE.read_text(encoding="utf-8"))
-    ops = {f"ttnn.{name}": group["takes"] for group in raw["ops"] for name in group["names"].split()}
-    return raw | {"ops": ops | {name: [text] for name, text in PYTHON_OPS.items()}}
+
+def installed_survey() -> Survey | None:
+    """Return the survey of the installed ttnn, or None without one."""
+    return _imported[0] if _imported else stored_survey()
+
+
+def use_survey(survey: Survey | None) -> None:
+    """Take `survey` for that of the installed ttnn, which this process has imported."""
+    _imported[:] = [next((bundled for bundled in bundled_surveys() if bundled == survey), survey)]
+    for cached in (_known_surveys, signature_table, fields_of):
+        cached.cache_clear()
+
+
+@cache
+def _known_surveys() -> list[Survey]:
+    """Return the bundled surveys, the oldest first, and then that of the installed ttnn."""
+    return [*bundled_surveys(), *filter(None, [installed_survey()])]
+
+
+@cache
+def signature_table() -> Survey:
+    """Return the union of the known surveys. Paths under ttnn are those of the installed release."""
+    ops = {name: [text] for name, text in PYTHON_OPS.items()}
+    aliases: dict[str, str] = {}
+    classes: dict[str, Any] = {}
+    enums: dict[str, Any] = {}
+    for survey in _known_surveys():
+        # An op that becomes an alias keeps its name, which is part of the id.
+        aliases = {alias: op for alias, op in survey["aliases"].items() if alias not in ops} | aliases
+        for name, signatures in survey["ops"].items():
+            ops[name] = list(dict.fromkeys([*ops.get(name, ()), *signatures]))
+        classes |= {name: {"path": entry["path"]} for name, entry in survey["classes"].items()}
+        for name, entry in survey["enums"].items():
+            members = [*enums.get(name, entry)["members"].split(), *entry["members"].split()]
+            enums[name] = {"path": entry["path"], "members": " ".join(dict.fromkeys(members))}
+    return {"aliases": aliases, "enums": enums, "classes": classes, "ops": ops}
 
 
 def is_known_op(op: str) -> bool:
@@ -120,18 +148,46 @@ def is_config_class(name: str) -> bool:
     return name in RESHAPED_CLASSES or name in _HANDLE_CLASSES or name in signature_table()["classes"]
 
 
+@cache
 def fields_of(name: str) -> Overload:
-    """Return the fields of a config class, by name."""
+    """Return the fields that a config class has in any known release, each with its oldest default."""
     if not is_config_class(name):
         raise InvalidVariation(f"{name!r:.60} is not one of ttnn's config classes")
-    declared = RESHAPED_CLASSES.get(name) or _HANDLE_CLASSES.get(name)
-    return parse_signature(declared or signature_table()["classes"][name]["takes"])
+    if declared := RESHAPED_CLASSES.get(name) or _HANDLE_CLASSES.get(name):
+        return parse_signature(declared)
+    versions = [fields_in(survey, name) for survey in _known_surveys() if name in survey["classes"]]
+    fields = {}
+    for field in dict.fromkeys(field for version in versions for field in version):
+        found = [version[field] for version in versions if field in version]
+        fields[field] = replace(
+            found[0],
+            types=tuple(dict.fromkeys(allowed for parameter in found for allowed in parameter.types)),
+            is_required=len(found) == len(versions) and all(parameter.is_required for parameter in found),
+        )
+    return fields
+
+
+def fields_in(survey: Survey | None, name: str) -> Overload:
+    """Return the fields of a config class in one survey, or in any if that survey does not describe them."""
+    takes = survey["classes"].get(name, {}).get("takes") if survey else None
+    return parse_signature(takes) if takes else fields_of(name)
+
+
+def changed_defaults(source: Overload, destination: Overload) -> dict[str, Any]:
+    """Return the defaults of `source` that a call must spell out to mean the same to `destination`."""
+    return {
+        name: parameter.default
+        for name, parameter in source.items()
+        if parameter.default is not None
+        and name in destination
+        and destination[name].default != parameter.default
+    }
 
 
 def overloads_of(op: str, declared: str | None = None) -> list[Overload]:
     """Return the overloads of a ttnn op, or raise `InvalidVariation` if there is no such op.
 
-    `declared` is a signature stored in the variation, because its ttnn differed from the bundled table.
+    `declared` is a signature stored in the variation, because no bundled release takes its call.
     """
     if op in TRANSFERS:
         raise InvalidVariation(f"{op} is a transfer, not a computation on the device")
@@ -144,6 +200,14 @@ def overloads_of(op: str, declared: str | None = None) -> list[Overload]:
         hint = f"; did you mean {close[0]}?" if close else ""
         raise InvalidVariation(f"{op!r:.100} is not one of ttnn's operations{hint}")
     return [parse_signature(text) for text in signature_table()["ops"][op]]
+
+
+def overloads_by_release(op: str, declared: str | None = None) -> list[list[Overload]]:
+    """Return the overloads of a ttnn op in each known release where they differ, the oldest first."""
+    if declared is not None or op in PYTHON_OPS or op in TRANSFERS or not is_known_op(op):
+        return [overloads_of(op, declared)]
+    releases = dict.fromkeys(tuple(survey["ops"][op]) for survey in _known_surveys() if op in survey["ops"])
+    return [list(map(parse_signature, signatures)) for signatures in releases]
 
 
 def compute_argument(overload: Overload) -> str | None:

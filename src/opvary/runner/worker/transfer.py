@@ -39,7 +39,7 @@ _HOST_DTYPES = {"BFLOAT16": torch.bfloat16} | dict.fromkeys(
     ("FLOAT32", "BFLOAT8_B", "BFLOAT4_B"), torch.float32
 )
 # ttnn takes a padding value as a float32, which would round int32's maximum up and out of range.
-_INTEGER_PADDING = dict.fromkeys(("int8", "int16", "int32", "int64"), (-(2**31), 2**31 - 128))
+_INTEGER_PADDING = dict.fromkeys(("int16", "int32", "int64"), (-(2**31), 2**31 - 128)) | {"int8": (-128, 127)}
 _INTEGER_PADDING |= {"uint8": (0, 2**8 - 1), "uint16": (0, 2**16 - 1), "uint32": (0, 2**31 - 128)}
 _SHARD_GRIDS = {"height_sharded": (4, 1), "width_sharded": (1, 4), "block_sharded": (2, 2)}
 
@@ -54,6 +54,7 @@ class Transfer:
     block_floats: bool
     dtypes: frozenset[str] = frozenset()  # those that the case names
     mesh: MeshShape | None = None
+    keeps_int8: bool = False  # for a ttnn call. A kernel gets int32, which every release of ttnn has.
 
     def device_dtype(self, dtype: torch.dtype) -> Any:
         """Return the ttnn dtype that holds a torch dtype in this case."""
@@ -78,7 +79,7 @@ class Transfer:
         is_on_host = "host" in (layout, spec.memory)
         if layout != "host":
             layout = spec.layout or layout
-        name = _DEVICE_DTYPES[tensor.dtype]
+        name = "int8" if self.keeps_int8 and spec.dtype == "int8" else _DEVICE_DTYPES[tensor.dtype]
         # Block floats exist only in tiles. Elsewhere their values, already rounded, travel as bfloat16.
         uses_spec_dtype = spec.dtype in HOST_DTYPES and (layout == "tile" or spec.dtype not in BLOCK_FLOATS)
         dtype = getattr(ttnn, spec.dtype if uses_spec_dtype else name)
@@ -99,7 +100,8 @@ class Transfer:
         else:
             values = tensor.to(host_dtype).contiguous()
         if spec.padding is not None and layout == "tile" and not spec.tile and tensor.numel():
-            placement["pad_value"] = _padding_value(spec.dtype, to_number(spec.padding))
+            padded_dtype = name if spec.dtype == "int8" else spec.dtype
+            placement["pad_value"] = _padding_value(padded_dtype, to_number(spec.padding))
         if self.mesh:
             return self._upload_shards(values, dtype=dtype, layout=ttnn_layout, **placement)
         return ttnn.from_torch(values, dtype=dtype, layout=ttnn_layout, **placement)

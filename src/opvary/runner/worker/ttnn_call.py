@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from opvary.targets.model import NotModelled
 from opvary.ttnn_api.arguments import DRAM_BANKS, grid_extents, overload_for
 from opvary.ttnn_api.convert import build_call_arguments, call_source, chip_of, encode_tensor, find_attribute
 from opvary.ttnn_api.introspection import registered_operations
+from opvary.ttnn_api.releases import NotInRelease, for_installed
 from opvary.ttnn_api.signatures import COMPUTE_CONFIG, INDEXING, PYTHON_OPS, compute_argument, is_known_op
 
 
@@ -47,10 +48,12 @@ class TtnnReplay:
 
     def upload(self, uploader: Uploader | None = None) -> Uploaded:
         specs = self.operands.specs
+        self._arguments()  # another release's call stops here, before a tensor of its dtype is uploaded
         self._check_chip()
         if self.is_model and any(map(_is_sharded, [*specs.values(), *tensors_in(specs)])):
             raise NotModelled("the model lays out no shards")
         uploader = uploader or Uploader(self.transfer)
+        uploader = replace(uploader, transfer=replace(uploader.transfer, keeps_int8=True))
         names = [name for name, spec in specs.items() if any(tensors_in(spec))]
         return Uploaded({name: self._place(uploader, name) for name in names})
 
@@ -74,7 +77,8 @@ class TtnnReplay:
                 return script.source(placed[name] if place is None else placed[name][place])
 
             sources = {name: script.source(value) for name, value in handles.items()}
-            return call_source(self.job.op, self._arguments(), variable, self.job.schema, sources)
+            arguments, signature = self._arguments()
+            return call_source(self.job.op, arguments, variable, signature, sources)
 
         builder = HandleBuilder(self.transfer.ttnn, self.transfer.device, self.owns_device, script)
         with builder.creating(self.operands.given) as handles:
@@ -86,9 +90,10 @@ class TtnnReplay:
     def _call(self, placed: dict[str, Any]) -> Any:
         ttnn, op = self.transfer.ttnn, self.job.op
         function = self._function()
+        arguments, signature = self._arguments()
         try:
             positional, keywords = build_call_arguments(
-                ttnn, op, self._arguments(), placed, self.transfer.device, self.job.schema
+                ttnn, op, arguments, placed, self.transfer.device, signature
             )
         except (NotModelled, MissingFunction):
             raise
@@ -103,7 +108,17 @@ class TtnnReplay:
                 raise
             raise CaseStopped("rejected", make_reason("said", text=ttnn_error_text(error))) from None
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> tuple[dict[str, Any], str | None]:
+        """Return the call's arguments and signature for this ttnn, or stop the case if it lacks one of them."""
+        if self.is_model:
+            return self._with_settings(), self.job.schema
+        try:
+            return for_installed(self.job.op, self._with_settings(), self.job.schema)
+        except NotInRelease as error:
+            reason = make_reason("other_release", version=error.version, lacks=error.lacks)
+            raise CaseStopped("not_run", reason) from None
+
+    def _with_settings(self) -> dict[str, Any]:
         """Return the call's arguments, with the run's compute settings overriding its own."""
         given, compute = self.operands.given, self.job.compute
         name = compute_argument(overload_for(self.job.op, given, self.job.schema))
@@ -124,7 +139,7 @@ class TtnnReplay:
         if self.is_model and not is_known_op(op):
             raise NotModelled(f"the model has no {op}")
         if not self.is_model and op not in PYTHON_OPS and op not in registered_operations(ttnn):
-            raise CaseStopped("not_run" if is_known_op(op) else "error", make_reason("not_registered", op=op))
+            raise CaseStopped("not_run", make_reason("not_registered", op=op))
         function = find_attribute(ttnn, op.removeprefix("ttnn."))
         return self.transfer.tracer.traced(op, function)
 
