@@ -6,6 +6,7 @@ from typing import Any
 import ttnn
 
 from opvary import Decline, Meta, decomposed, kernel
+from opvary.ttnn_api.introspection import takes_argument
 
 from ._empty import if_empty
 from ._movement import cast, permuted, reshaped, sliced, widen_block_float
@@ -131,7 +132,10 @@ def prelu(x: ttnn.Tensor, weight: ttnn.Tensor, *, meta: Meta) -> ttnn.Tensor:
 def gelu_backward(
     grad: ttnn.Tensor, x: ttnn.Tensor, approximate: str, *, meta: Meta, output_tensor: Output = None
 ) -> ttnn.Tensor:
-    return _call_backward(ttnn.gelu_bw, meta, grad, x, output_tensor, approximate=approximate)
+    if not takes_argument(ttnn.gelu_bw, "variant"):  # ttnn 0.76
+        return _call_backward(ttnn.gelu_bw, meta, grad, x, output_tensor, approximate=approximate)
+    variant = ttnn.GeluVariant.Tanh if approximate == "tanh" else ttnn.GeluVariant.Accurate
+    return _call_backward(ttnn.gelu_bw, meta, grad, x, output_tensor, variant=variant)
 
 
 @kernel("aten.threshold_backward.default")

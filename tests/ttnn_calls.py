@@ -794,6 +794,38 @@ call(
     **dict.fromkeys(("transformation_mat", "rope_cos", "rope_sin"), t(1, 1, 32, 32)),
 )
 
+# What only ttnn 0.81.1 and later take. On 0.76.0 these are `not_run`.
+for name in ("add", "subtract", "multiply", "div"):
+    call(name, input_tensor_a=1.5, input_tensor_b=t(17, 40))
+call("add", **{A: t(17, 40), B: t(17, 40)}, fast_and_approximate_mode=False)
+call("mac", **{A: t(17, 40), B: t(17, 40)}, value=0.5)
+call("mac", **{A: t(17, 40)}, value=0.5, input_tensor_c=t(17, 40))
+call("mac", **{A: t(17, 40), B: t(17, 40)}, input_tensor_c=t(17, 40), output_tensor=t(17, 40))
+call("gelu_bw", grad_tensor=t(17, 40), input_tensor=t(17, 40), variant="Tanh")
+call("bias_gelu_bw", grad_tensor=t(17, 40), input_tensor=t(17, 40), bias=0.5, variant="Tanh")
+call("geglu", input_tensor=t(1, 1, 32, 64), variant="Tanh")
+call("softcap", input_tensor=t(17, 40), beta=2.0)
+call("situ_glu", gate=t(17, 40), up=t(17, 40), beta1=2.0, beta2=1.5)
+call("clamped_silu_glu", gate=t(17, 40), up=t(17, 40), limit=1.5)
+call("sum", input_tensor=t(17, 40), dim=-1, output_layout="row_major")
+call("repeat", input_tensor=t(32, 32), repeat_dims=[2, 1], optional_output_tensor=t(64, 32))
+call("typecast", input_tensor=t(17, 40, dtype="int8"), dtype="int32")
+call("reshape", input_tensor=ints(4, 64, dtype="int8"), shape=[8, 32])
+call(
+    "transformer.scaled_dot_product_attention",
+    **dict.fromkeys((Q, "input_tensor_k", "input_tensor_v"), t(1, 2, 32, 32)),
+    output_concat_heads=True,
+)
+call(
+    "transformer.chunked_scaled_dot_product_attention",
+    **{Q: t(1, 2, 32, 32)},
+    **PAGED,
+    page_table_tensor=ints(1, 3),
+    chunk_start_idx=32,
+    sliding_window_size=40,
+    attention_sink=t(1, 2, 1, 1),
+)
+
 
 if __name__ == "__main__":
     lines = ",\n".join(map(json.dumps, CALLS))

@@ -28,6 +28,15 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return functional.softplus(x, beta, threshold)
 
 
+def softcap(x: Tensor, beta: float) -> Tensor:
+    return beta * (x / beta).tanh()
+
+
+def gelu_variant(x: Tensor, variant: str | None) -> Tensor:
+    """Compute the GELU that a member of ttnn's `GeluVariant` names. FastLut approximates the accurate one."""
+    return functional.gelu(x, approximate="tanh" if variant == "Tanh" else "none")
+
+
 # A small change of the input moves these only a little, so they can follow a rounded step.
 CONTINUOUS: dict[str, Function] = {
     **_functions_from(

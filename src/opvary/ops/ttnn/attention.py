@@ -51,14 +51,16 @@ def _prefill(
     scale: float | None,
     sliding_window_size: int | None,
     attention_sink: Any,
+    output_concat_heads: bool | None,
 ) -> Tensor:
     positions = torch.arange(input_tensor_q.shape[2], device=input_tensor_q.device)
     visible = _visible_keys(
         positions, input_tensor_k.shape[2], is_causal=is_causal, window=sliding_window_size
     )
-    return _attention(
+    heads = _attention(
         input_tensor_q, input_tensor_k, input_tensor_v, scale, attn_mask, visible, attention_sink
     )
+    return heads.transpose(1, 2).flatten(2)[:, None] if output_concat_heads else heads
 
 
 def _gather_pages(cache: Tensor, table: Tensor, length: int) -> Tensor:
@@ -75,20 +77,16 @@ def _chunked(
     chunk_start_idx: int | None,
     chunk_start_idx_tensor: Any,
     scale: float | None,
+    sliding_window_size: int | None,
+    attention_sink: Any,
 ) -> Tensor:
     if input_tensor_q.is_meta:
         return input_tensor_q.new_empty(*input_tensor_q.shape[:3], input_tensor_v.shape[-1])
     start = int(chunk_start_idx_tensor) if chunk_start_idx is None else chunk_start_idx
     end = start + input_tensor_q.shape[2]
     k, v = (_gather_pages(cache, page_table_tensor, end) for cache in (input_tensor_k, input_tensor_v))
-    return _attention(
-        input_tensor_q,
-        k,
-        v,
-        scale,
-        None,
-        _visible_keys(torch.arange(start, end), end, is_causal=True, window=None),
-    )
+    visible = _visible_keys(torch.arange(start, end), end, is_causal=True, window=sliding_window_size)
+    return _attention(input_tensor_q, k, v, scale, None, visible, attention_sink)
 
 
 def _current_positions(args: Args) -> Tensor | None:

@@ -13,7 +13,13 @@ from torch.nn import functional
 from opvary.data.tensor import Values
 from opvary.ops.call import Unjudged
 from opvary.ops.record import Args, CustomProbe, ValueRule
-from opvary.ops.ttnn.activations import Function, apply_activations, fused_activations, needs_positive
+from opvary.ops.ttnn.activations import (
+    Function,
+    apply_activations,
+    fused_activations,
+    needs_positive,
+    softcap,
+)
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
 
 _A, _B = "input_tensor_a", "input_tensor_b"
@@ -41,6 +47,7 @@ def _with_activations(function: Function, *more: str, is_continuous: bool = True
     def reference(*given: Any) -> Tensor:
         args = dict(zip((*_LEFT, *_RIGHT, *_FUSED, *more), given, strict=True))
         a, b = (next(args[name] for name in names if args[name] is not None) for names in (_LEFT, _RIGHT))
+        a = _as_tensor(a, b)
         for name in _FUSED[:2]:
             if args[name] and (not is_continuous or args.get("rounding_mode")):
                 raise Unjudged(name, "the activation's rounding may rightly move the result by a whole step")
@@ -120,10 +127,18 @@ def _where(predicate: Tensor, true_value: Any, false_value: Any) -> Tensor:
     return torch.where(predicate != 0, _as_tensor(true_value, other), _as_tensor(false_value, other))
 
 
-def _mac(input_tensor_a: Tensor, input_tensor_b: Any, input_tensor_c: Any, value1: Any, value2: Any) -> Any:
-    if input_tensor_b is None:
-        return input_tensor_a * value1 + value2
-    return input_tensor_a * input_tensor_b + input_tensor_c
+def _mac(a: Tensor, *given: Any) -> Any:
+    """Compute `a * b + c`, where `b` and `c` are the two of the further arguments that the call has."""
+    b, c = (value for value in given if value is not None)
+    return a * b + c
+
+
+def _situ_glu(gate: Tensor, up: Tensor, beta1: float, beta2: float) -> Tensor:
+    return softcap(gate, beta1) * gate.sigmoid() * softcap(up, beta2)
+
+
+def _clamped_silu_glu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
+    return functional.silu(gate.clamp_max(limit)) * up.clamp(-limit, limit)
 
 
 def _broadcast(input_a: Tensor, input_b: Tensor, math_op: str, dim: str) -> Tensor:
@@ -153,5 +168,8 @@ ttnn(
     **like("lerp", self="input"),
 )
 ttnn("bcast", _broadcast, **like("mul", self="input_a", other="input_b") | {"custom_probes": {}})
-ttnn("mac", _mac, kind="compound", pointwise=True, is_arithmetic=True)
+_MAC_NAMES = (_A, _B, "value", "input_tensor_c", "value1", "value2")
+ttnn("mac", taking(_mac, *_MAC_NAMES), kind="compound", pointwise=True, is_arithmetic=True)
+ttnn("situ_glu", _situ_glu, kind="compound", pointwise=True)
+ttnn("clamped_silu_glu", _clamped_silu_glu, kind="compound", pointwise=True)
 ttnn("prelu", _prelu, **like("_prelu_kernel"))

@@ -17,6 +17,7 @@ from opvary.ops.record import Args, Op
 from opvary.ops.schemas import schema_of
 from opvary.ops.table import record_of
 from opvary.ops.ttnn import binary, movement, reduction, unary  # noqa: F401  (they declare the forward ops)
+from opvary.ops.ttnn.activations import gelu_variant
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
 from opvary.ttnn_api.signatures import overloads_of
 
@@ -92,7 +93,7 @@ def _declare(
     def forward_args(args: Args) -> Args:
         """Return the forward call's arguments. Those that the backward op lacks are at their defaults."""
         given = {
-            old: next((args[name] for name in names if args[name] is not None), None)
+            old: next((args[name] for name in names if args.get(name) is not None), None)
             for old, names in aliases.items()
         }
         return (_forward_defaults(forward) | {"specs": {}} | given) if is_ttnn_op else given
@@ -147,6 +148,11 @@ def _function(reference: Callable[..., Tensor], aten: str, **names: str) -> dict
 
 def _same(*names: str) -> dict[str, str]:
     return {name: name for name in names}
+
+
+def _gelu(x: Tensor, approximate: str | None, variant: str | None) -> Tensor:
+    """Compute GELU. ttnn 0.76 names its form with `approximate`, and later releases with `variant`."""
+    return functional.gelu(x, approximate=approximate) if approximate else gelu_variant(x, variant)
 
 
 def _divide_unless_by_zero(x: Tensor, scalar: float) -> Tensor:
@@ -251,16 +257,14 @@ _backward(
 _backward(
     "gelu experimental.gelu",
     _FUNCTION_OF_X,
-    _same("approximate"),
-    forward=_function(lambda x, approximate: functional.gelu(x, approximate=approximate), "gelu"),
+    _same("approximate", "variant"),
+    forward=_function(_gelu, "gelu"),
 )
 _backward(
     "bias_gelu",
     {"x": f"{X} {_A}", "bias": f"{_B} bias"},
-    _same("approximate"),
-    forward=_function(
-        lambda x, bias, approximate: functional.gelu(x + bias, approximate=approximate), "gelu"
-    ),
+    _same("approximate", "variant"),
+    forward=_function(lambda x, bias, approximate, variant: _gelu(x + bias, approximate, variant), "gelu"),
 )
 _backward("div", _TWO_REAL, _same("rounding_mode"))
 _backward("fmod remainder", _TWO, ignores="scalar")

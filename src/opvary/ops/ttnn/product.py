@@ -23,7 +23,7 @@ def _operands(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> tup
     return a.mT if transpose_a and a.ndim > 1 else a, (b.mT if transpose_b and b.ndim > 1 else b).to(a.dtype)
 
 
-def _linear(
+def linear(
     input_tensor_a: Tensor,
     input_tensor_b: Tensor,
     bias: Tensor | None,
@@ -59,9 +59,11 @@ def _addmm(
 
 
 def _minimal_matmul(
-    input_tensor: Tensor, weight_tensor: Tensor, bias_tensor: Any, fused_activation: Any
+    input_tensor: Any, weight_tensor: Tensor, bias_tensor: Any, fused_activation: Any
 ) -> Tensor:
-    result = _linear(input_tensor, weight_tensor, bias_tensor, False, False, None, None)
+    if isinstance(input_tensor, list):
+        raise Unjudged("input_tensor", "it is in two parts")
+    result = linear(input_tensor, weight_tensor, bias_tensor, False, False, None, None)
     return apply_activations(result, fused_activation, "fused_activation")
 
 
@@ -89,7 +91,7 @@ def _as_aten(args: Args, specs: Args) -> Args | None:
     )
 
 
-def _defaults_adjuster(left: str, right: str) -> Any:
+def defaults_adjuster(left: str, right: str) -> Any:
     def adjust(args: Args, compute: Compute) -> Compute:
         """Lower the fidelity if a program config or grid is given, and match the accumulator to the output."""
         dtypes = {args[left].dtype, args[right].dtype}
@@ -119,15 +121,15 @@ def _declare(names: str, reference: Any, product: Product) -> None:
         terms=lambda args: size(args, left, "transpose_a"),
         work=lambda args: args[left].numel * size(args, right, "transpose_b"),
         defaults=product_defaults,
-        adjusts_defaults=_defaults_adjuster(left, right),
+        adjusts_defaults=defaults_adjuster(left, right),
     )
 
 
 _MATMUL = Product(
     _A, _B, arithmetic="matmul", as_aten=_as_aten, summed=lambda args: (-1 if args["transpose_b"] else -2,)
 )
-_declare("matmul", _linear, _MATMUL)
-_declare("linear", _linear, replace(_MATMUL, bias="bias"))
+_declare("matmul", linear, _MATMUL)
+_declare("linear", linear, replace(_MATMUL, bias="bias"))
 _declare(
     "experimental.minimal_matmul", _minimal_matmul, Product("input_tensor", "weight_tensor", "bias_tensor")
 )

@@ -93,9 +93,19 @@ ttnn(
     **like("sum", self="input"),
 )
 ttnn("prod", _product, **like("prod", self=X))
-ttnn("cumsum", _cumulative(torch.cumsum, "input"), **like("cumsum", self="input"))
+ttnn(
+    "cumsum",
+    _cumulative(torch.cumsum, "input"),
+    **like("cumsum", self="input"),
+    ignores="disable_compensated_sum",
+)
 ttnn("cumprod", _cumulative(torch.cumprod, X), **like("cumprod", self=X))
-ttnn("argmax", taking(torch.argmax, X, "dim", "keepdim"), **like("argmax", self=X))
+ttnn(
+    "argmax",
+    taking(torch.argmax, X, "dim", "keepdim"),
+    **like("argmax", self=X),
+    ignores="enable_secondary_dm",
+)
 # The verdict reads `sorted` and `stable`: they decide which other answers are right too.
 ttnn("topk", _topk, ignores="sorted stable", related=_identity_indices, **like("topk", self=X))
 ttnn("sort", _sort, ignores="stable", **like("sort", self=X))

@@ -12,7 +12,15 @@ from opvary.data.tensor import Values
 from opvary.ops.call import Unjudged
 from opvary.ops.probes import small_divisor
 from opvary.ops.record import POSITIVE
-from opvary.ops.ttnn.activations import ALL_FACES, CONTINUOUS, Function, apply_activations, needs_positive
+from opvary.ops.ttnn.activations import (
+    ALL_FACES,
+    CONTINUOUS,
+    Function,
+    apply_activations,
+    gelu_variant,
+    needs_positive,
+    softcap,
+)
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
 
 _DISCONTINUOUS: dict[str, Function] = {
@@ -77,8 +85,9 @@ for _name in _OPS.split():
     )
 
 
-def _gelu(input_tensor: Tensor, variant: str | None) -> Tensor:
-    return CONTINUOUS["gelu_tanh" if variant == "Tanh" else "gelu"](input_tensor)
+def _geglu(input_tensor: Tensor, dim: int, variant: str | None) -> Tensor:
+    first, second = input_tensor.chunk(2, dim)
+    return first * gelu_variant(second, variant)
 
 
 def _sigmoid(input_tensor: Tensor, vector_mode: int) -> Tensor:
@@ -122,7 +131,9 @@ def _plus_one(input_tensor: Tensor, skip_negative_entries: bool) -> Tensor:
     return input_tensor + 1
 
 
-ttnn("gelu", _gelu, **like("gelu", self=X))
+ttnn("gelu", taking(gelu_variant, X, "variant"), **like("gelu", self=X))
+ttnn("geglu", _geglu, **like("glu", self=X))
+ttnn("softcap", taking(softcap, X, "beta"), kind="compound", pointwise=True)
 ttnn("sigmoid", _sigmoid, ignores="mode", **like("sigmoid", self=X))
 ttnn("sigmoid_accurate", taking(torch.sigmoid, X), **like("sigmoid", self=X))
 ttnn("swish", taking(functional.silu, X), **like("silu", self=X))
@@ -136,7 +147,7 @@ ttnn(
     pointwise=True,
     values={X: lambda args, _: POSITIVE if needs_positive(args) else None},
 )
-for _name, _gate in {"glu": "sigmoid", "reglu": "relu", "geglu": "gelu", "swiglu": "silu"}.items():
+for _name, _gate in {"glu": "sigmoid", "reglu": "relu", "swiglu": "silu"}.items():
     ttnn(_name, _gated(_gate), **like("glu", self=X))
 ttnn(
     "plus_one",
