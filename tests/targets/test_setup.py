@@ -237,12 +237,39 @@ def test_the_real_compiler_and_simulators_are_recognised():
 
 
 @pytest.mark.parametrize(("version", "warns"), [("0.76.0", False), ("0.81.1", True)])
-def test_an_unknown_pair_gets_a_warning_with_the_one_that_matches(site, capsys, monkeypatch, version, warns):
+def test_an_unknown_pair_gets_a_warning(site, capsys, monkeypatch, version, warns):
     monkeypatch.setattr(TtnnInstall, "version", version)
     assert main(["setup"]) == 0
     assert choose_target("sim", "blackhole")[0] == "sim"
-    pair = "ttnn 0.76.0 and ttsim 1.10.0 do"
+    pair = "and ttsim 1.10.0 are not known to match"
     assert (capsys.readouterr().err.count(pair), pair in doctor(capsys)) == (warns, warns)
+
+
+def publish_ttsim(site, version, for_ttnn):
+    write_executable(site / TTSIM_ASSET.replace("1.10.0", version), LIBRARY)
+    releases = site / "repos/tenstorrent/ttsim/releases/tags"
+    write_executable(releases / f"v{version}", (releases / "v1.10.0").read_text())
+    write_executable(site / f"tenstorrent/tt-metal/raw/v{for_ttnn}/tt_metal/ttsim-version", f"v{version}\n")
+
+
+@pytest.mark.parametrize(("first", "installed"), [([], "1.11.2"), (["--ttsim-tag", "v1.10.0"], "1.10.0")])
+def test_the_simulator_follows_ttnn_unless_the_user_chose_it(site, capsys, monkeypatch, first, installed):
+    publish_ttsim(site, "1.11.2", for_ttnn="0.90.0")
+    monkeypatch.setattr(TtnnInstall, "version", "0.76.0")
+    assert main(["setup", *first]) == 0
+    monkeypatch.setattr(TtnnInstall, "version", "0.90.0")
+    assert main(["setup"]) == 0
+    report = doctor(capsys)
+    assert f"ttsim  {installed}" in report
+    assert ("--ttsim-tag v1.11.2" in report) == (installed != "1.11.2")
+
+
+def test_a_source_tree_names_its_own_simulator(site, capsys, monkeypatch, tmp_path):
+    publish_ttsim(site, "1.11.2", for_ttnn="0.90.0")
+    monkeypatch.setattr(TtnnInstall, "version", "0.91.0.dev3")
+    write_executable(tmp_path / "ttnn/tt_metal/ttsim-version", "v1.11.2\n")
+    assert main(["setup"]) == 0
+    assert "ttsim  1.11.2" in doctor(capsys)
 
 
 def test_githubs_token_goes_only_to_githubs_api(site, monkeypatch):

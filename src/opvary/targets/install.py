@@ -30,6 +30,7 @@ from opvary.targets.stack import (
     MESH_CHIP,
     MESH_LIBRARY,
     SIMULATED_MESH,
+    TTSIM_VERSION_FILE,
     TtnnInstall,
     command_output,
     compiler_problem,
@@ -38,26 +39,63 @@ from opvary.targets.stack import (
     simulated_chip,
     simulates_several_chips,
     simulator_library,
+    simulator_version,
+    ttsim_release,
 )
 
-_TTSIM_TAG = f"v{MATCHING_TTSIM}"
 _GITHUB_API = "https://api.github.com"
 _TIMEOUT_SECONDS = 60
 
 
 def download_stack(arch: str, ttsim_tag: str | None = None, mesh: MeshShape | None = None) -> None:
-    """Download whichever of SFPI and ttsim is missing. With a tag, download that ttsim in any case."""
+    """Download SFPI if it is missing, and the ttsim that suits this ttnn. With a tag, download that ttsim."""
     ttnn = TtnnInstall.find()
     if ttnn is None:
         raise UserError(f"there is nothing to set up yet: {missing_ttnn()}")
     if ttnn.sfpi and (problem := compiler_problem(ttnn.sfpi)):
         raise UserError(problem)
     print(f"SFPI: {ttnn.sfpi or _download_sfpi(ttnn)}")
-    if ttsim_tag or unavailable_reason("sim", arch, mesh):
-        _report_simulator(_download_ttsim(arch, ttsim_tag or _TTSIM_TAG, mesh), arch, mesh)
+    if tag := ttsim_tag or _tag_to_download(ttnn, arch, mesh):
+        library = _download_ttsim(arch, tag, mesh)
+        if not ttsim_tag:
+            _choice_marker(library).touch()
+        _report_simulator(library, arch, mesh)
     else:
         _report_simulator(simulator_library(arch, mesh), arch, mesh)
     warn_of_mismatch(arch, mesh)
+
+
+def _tag_to_download(ttnn: TtnnInstall, arch: str, mesh: MeshShape | None) -> str | None:
+    """Return the ttsim release to install, or None to keep the present one.
+
+    Only one that an earlier `setup` chose is replaced. One that the user named or built is kept.
+    """
+    wanted = ttnn.ttsim_version or _look_up_ttsim_version(ttnn)
+    library = simulator_library(arch, mesh)
+    if library is None or unavailable_reason("sim", arch, mesh):
+        return f"v{wanted or MATCHING_TTSIM}"
+    is_outdated = wanted and simulator_version(library) != wanted and _choice_marker(library).is_file()
+    return f"v{wanted}" if is_outdated else None
+
+
+def _choice_marker(library: Path) -> Path:
+    """Return the file that exists while the library is one that `setup` chose by itself."""
+    return library.with_suffix(".chosen")
+
+
+def _look_up_ttsim_version(ttnn: TtnnInstall) -> str | None:
+    """Read the simulator's version from this ttnn's tag in tt-metal's repository, and remember it."""
+    url = f"{_github_site()}/tenstorrent/tt-metal/raw/v{ttnn.version}/{TTSIM_VERSION_FILE}"
+    try:
+        with _open_url(url, "It names the simulator for this ttnn; give one with --ttsim-tag") as response:
+            version = ttsim_release(response.read(100).decode(errors="replace"))
+    except UserError as error:
+        _warn(str(error))
+        return None
+    if version:
+        ttnn.ttsim_record.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(ttnn.ttsim_record, f"v{version}\n")
+    return version
 
 
 def adopt_stack(
@@ -92,9 +130,12 @@ def _warn(text: str) -> None:
     print(f"opvary: warning: {text}.", file=sys.stderr)
 
 
+def _github_site() -> str:
+    return os.environ.get("OPVARY_GITHUB_URL", "https://github.com")
+
+
 def _release_url(project: str, tag: str, asset: str) -> str:
-    site = os.environ.get("OPVARY_GITHUB_URL", "https://github.com")
-    return f"{site}/tenstorrent/{project}/releases/download/{tag}/{asset}"
+    return f"{_github_site()}/tenstorrent/{project}/releases/download/{tag}/{asset}"
 
 
 @contextmanager
@@ -202,7 +243,7 @@ def _place_sfpi(staged: Path, version: str) -> Path:
     return staged.rename(destination)
 
 
-def _download_ttsim(arch: str, tag: str = _TTSIM_TAG, mesh: MeshShape | None = None) -> Path:
+def _download_ttsim(arch: str, tag: str, mesh: MeshShape | None = None) -> Path:
     """Install a ttsim release, verified against the checksum that GitHub lists for it."""
     advice = "With a local copy, run `opvary setup --ttsim FILE`."
     name = library_name(arch, mesh)
@@ -262,6 +303,7 @@ def _place_ttsim(staged: Path, tag: str | None) -> Path:
         raise UserError(f"{destination}: this is not a ttsim library, and would be lost; move it away")
     if not (has_content and filecmp.cmp(staged, destination, shallow=False)):
         destination.with_suffix(".version").unlink(missing_ok=True)
+    _choice_marker(destination).unlink(missing_ok=True)
     staged.replace(destination)
     if tag:
         write_atomically(destination.with_suffix(".version"), tag.removeprefix("v") + "\n")

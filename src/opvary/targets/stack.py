@@ -20,6 +20,7 @@ from opvary.files import home, write_atomically
 SYSTEM_SFPI = Path("/opt/tenstorrent/sfpi")
 COMPILER = Path("compiler/bin/riscv-tt-elf-g++")
 MATCHING_TTNN, MATCHING_TTSIM = "0.76.0", "1.10.0"  # releases that are known to work together
+TTSIM_VERSION_FILE = "tt_metal/ttsim-version"  # in which tt-metal names the simulator that it is tested with
 TTNN_GLIBC = (2, 34)  # the oldest glibc that ttnn's wheel supports
 
 # The only mesh whose fabric starts on the simulator: two of the chips in ttsim's library of eight Wormholes.
@@ -144,6 +145,19 @@ class TtnnInstall:
         path = self.root / "tt_metal" / "sfpi-version"
         return dict(re.findall(r"^sfpi_(\w+)='?([^'\n]*)", path.read_text(), re.M)) if path.is_file() else {}
 
+    @property
+    def ttsim_record(self) -> Path:
+        """Where `opvary setup` keeps this release's `TTSIM_VERSION_FILE`, which the wheel lacks."""
+        return home() / "ttsim" / f"for-ttnn-{self.version}"
+
+    @property
+    def ttsim_version(self) -> str | None:
+        """The ttsim release that this ttnn was tested with, if that is known."""
+        if self.is_wheel and self.version == MATCHING_TTNN:
+            return MATCHING_TTSIM
+        files = (path for path in (self.root / TTSIM_VERSION_FILE, self.ttsim_record) if path.is_file())
+        return next((ttsim_release(path.read_text(errors="replace")) for path in files), None)
+
     @cached_property
     def own_sfpi(self) -> Path | None:
         """The compiler that ttnn finds by itself. A system one of another version does not count."""
@@ -229,12 +243,21 @@ def simulates_several_chips(library: Path) -> bool:
 
 
 def version_mismatch(ttnn: TtnnInstall, library: Path) -> str | None:
-    """Return a warning, or None if this ttnn and this simulator are known to work together."""
-    version = simulator_version(library)
-    if (ttnn.version, version) == (MATCHING_TTNN, MATCHING_TTSIM):
+    """Return a warning, or None if this simulator is the one that this ttnn was tested with."""
+    version, wanted = simulator_version(library), ttnn.ttsim_version
+    if version == wanted:
         return None
+    if wanted:
+        advice = f"Run `opvary setup --ttsim-tag v{wanted}` for the one that it was tested with"
+    else:
+        advice = "`opvary setup` looks up the one that it was tested with"
     return (
         f"ttnn {ttnn.version or 'of unknown version'} and ttsim {version} are not known to match, so correct ops "
-        f"may stop the simulator. ttnn {MATCHING_TTNN} and ttsim {MATCHING_TTSIM} do: "
-        f"`pip install ttnn=={MATCHING_TTNN}`, then `opvary setup --ttsim-tag v{MATCHING_TTSIM}`"
+        f"may stop the simulator. {advice}"
     )
+
+
+def ttsim_release(text: str) -> str | None:
+    """Return the version in the text of tt-metal's `ttsim-version` file, or None if it holds anything else."""
+    match = re.fullmatch(r"v?(\d+\.\d+[\w.-]*)", text.strip())
+    return match[1] if match else None
