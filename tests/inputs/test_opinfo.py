@@ -25,7 +25,7 @@ def test_without_the_extra_the_error_says_how_to_install_it(monkeypatch, capsys)
         lambda name, *more: None if name == "expecttest" else find_spec(name, *more),
     )
     assert main(["coverage", "--needs", "opinfo"]) == 2
-    assert "pip install 'opvary[opinfo]'" in capsys.readouterr().err
+    assert "pip install expecttest" in capsys.readouterr().err
 
 
 @needs_extra

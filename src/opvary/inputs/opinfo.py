@@ -25,7 +25,7 @@ def opinfo_file() -> Path:
     if path.is_file():
         return path
     if importlib.util.find_spec("expecttest") is None:
-        raise UserError("opinfo: torch's test library needs expecttest; run: pip install 'opvary[opinfo]'")
+        raise UserError("opinfo: torch's test library needs expecttest; run: pip install expecttest")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
