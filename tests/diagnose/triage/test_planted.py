@@ -127,7 +127,9 @@ def test_each_fault_is_explained(run, runner, capsys):
     for case in smallest:
         if case.prelude:  # the kernel remembers its first scalar
             runner.device.renew()
-        assert runner.attempt(case).result.signature == groups[case.name.rstrip("_")]["signature"]
+        result = runner.attempt(case).result
+        assert str(result.signature_without_trigger) == groups[case.name.rstrip("_")]["signature"]
+        assert bool(result.context_reason) == (case.name == "leaky_relu")
         assert case.name in ("neg", "rsqrt") or case.args["self"].numel <= 64
 
 

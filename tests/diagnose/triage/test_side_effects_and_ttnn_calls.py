@@ -230,7 +230,7 @@ def test_who_is_suspected_of_a_failure_on_sim(runner, monkeypatch, is_users, on_
         outcome = on_model if options.target == "model" else bundled
         assert options.target == "model" or not options.kernels
         other = replace(trial, result=trial.result.changed(outcome=outcome))
-        return nullcontext(SimpleNamespace(attempt=lambda _: other))
+        return nullcontext(SimpleNamespace(attempt=lambda _, **options: other))
 
     monkeypatch.setattr(report, "Runner", second_runner)
     suspicion = report.why_kernel_is_suspect(
