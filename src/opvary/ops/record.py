@@ -257,6 +257,8 @@ class Op:
     terms: Callable[[Args], int] | None = None
     # From the specs, return the number of multiply-adds. Set it if they dominate the running time.
     work: Callable[[Args], int] | None = None
+    # The argument with a convolution's weights. ttnn makes a matrix of them, so a window is not padded to a tile.
+    filters: str | None = None
     # Set it if the op must subtract the mean, as `var` does. A large mean then does not excuse an error.
     centres: bool = False
     # Set it if outputs are differences of large terms, as in `log_softmax`, to allow those terms' rounding error.

@@ -1,6 +1,7 @@
 """Convolution and its gradients."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -37,9 +38,19 @@ def _gradient_terms(args: Args) -> int:
     )
 
 
+def _strided_extent(args: Args, extent: Sequence[int]) -> tuple[int, ...]:
+    """Return how many windows fit along each spatial axis of an image."""
+    geometry = [(args[name] * len(extent))[: len(extent)] for name in ("padding", "dilation", "stride")]
+    return tuple(
+        (size + 2 * padding - gap * (window - 1) - 1) // step + 1
+        for size, window, padding, gap, step in zip(extent, args["weight"].shape[2:], *geometry, strict=True)
+    )
+
+
 def _work(args: Args) -> int:
-    shape, steps = args["input"].shape, 1 if args["transposed"] else math.prod(args["stride"])
-    return int(shape[0] * max(math.prod(shape[2:]) // steps, 1) * args["weight"].numel)
+    batch, _, *extent = args["input"].shape
+    positions = extent if args["transposed"] else _strided_extent(args, extent)
+    return int(batch * max(math.prod(positions), 1) * args["weight"].numel)
 
 
 def _fits(args: Args) -> bool:
@@ -58,10 +69,8 @@ def _fits(args: Args) -> bool:
         return True
     small, large = args["grad_output"].shape[2:], source[2:]
     small, large = (large, small) if args["transposed"] else (small, large)
-    geometry = [(args[name] * len(small))[: len(small)] for name in ("padding", "dilation", "stride")]
-    return args["grad_output"].shape[:2] == (source[0], out_channels) and small == tuple(
-        (size + 2 * padding - gap * (window - 1) - 1) // step + 1
-        for size, window, padding, gap, step in zip(large, weight[2:], *geometry, strict=True)
+    return args["grad_output"].shape[:2] == (source[0], out_channels) and small == _strided_extent(
+        args, large
     )
 
 
@@ -98,6 +107,7 @@ def banded_convolution(args: Args) -> torch.Tensor | None:
 
 
 aten("convolution _convolution convolution_backward", "product", fits=_fits, defaults=approximate_defaults)
+aten("convolution _convolution convolution_backward", filters="weight")
 aten("convolution _convolution", terms=_terms, work=_work, adjusts_defaults=_defaults_by_rank)
 _PRODUCT = Product("input", "weight", "bias", channels_first=True, summed=_summed_dims, window=_window)
 aten("_convolution", product=_PRODUCT)

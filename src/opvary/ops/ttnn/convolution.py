@@ -293,6 +293,7 @@ _FACTS: dict[str, Any] = {
     "defaults": like("convolution")["defaults"],
     "terms": _terms,
     "work": _work,
+    "filters": _WEIGHT,
     "related": _zero_padding_rows,
     "alternative_arguments": _other_packings,
     "unchecked": _ambiguous_packing,
