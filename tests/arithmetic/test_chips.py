@@ -48,7 +48,7 @@ def test_no_fix_is_the_corrupting_pair_even_when_typed_into_ttnn():
 
 def test_blocks_of_a_product_follow_the_grid():
     assert [tiles_per_block(1024, 1024, 1024, chip) for chip in ("wormhole", "blackhole")] == [4, 1]
-    assert [tiles_per_block(512, 3328, 512, chip) for chip in ("wormhole", "blackhole")] == [13, 8]
+    assert [tiles_per_block(512, 2816, 512, chip) for chip in ("wormhole", "blackhole")] == [11, 8]
 
 
 def test_a_run_on_wormhole_is_judged_for_that_chip(tmp_path):

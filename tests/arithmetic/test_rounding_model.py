@@ -83,7 +83,7 @@ def test_products_broadcast_as_torchs_do(left, right):
 
 
 @pytest.mark.parametrize(
-    ("shape", "tiles"), [((32, 4096, 512), 2), ((32, 96, 512), 1), ((64, 4096, 64), 1), ((64, 26624, 64), 64)]
+    ("shape", "tiles"), [((32, 4096, 512), 2), ((32, 96, 512), 1), ((64, 4096, 64), 1), ((64, 22528, 64), 64)]
 )
 def test_how_many_tiles_go_to_the_packer_at_once(shape, tiles):
     assert tiles_per_block(*shape) == tiles
@@ -156,6 +156,27 @@ def test_a_prediction_is_a_sample_of_the_right_outputs(name, compute):
     assert len(prediction.places.unique()) == len(prediction.values) >= min(len(expected), 4096)
     error = (prediction.values - expected[prediction.places]).norm() / expected[prediction.places].norm()
     assert error < (0.003 if compute.fp32_accumulate else 0.025)
+
+
+@pytest.mark.parametrize(
+    ("channels", "outputs", "size", "window", "has_bias", "on_sim"),
+    [
+        (512, 512, 7, 3, False, (1.0042, 0.0118)),
+        (256, 64, 4, 3, True, (1.0035, 0.0095)),
+        (128, 128, 16, 3, True, (1.0014, 0.0077)),
+        (1024, 256, 14, 1, False, (1.0017, 0.0086)),
+    ],
+)
+def test_packer_accumulation_helps_a_convolution_as_on_the_simulator(
+    channels, outputs, size, window, has_bias, on_sim
+):
+    args = convolution((1, channels, size, size), (outputs, channels, window, window), padding=window // 2)
+    args["bias"] = args["bias"] if has_bias else None
+    prediction = predict("convolution", args, Compute(packer_l1_accumulate=True), anywhere=True)
+    wide = {name: value.float() if torch.is_tensor(value) else value for name, value in args.items()}
+    expected = torch.convolution(**wide).flatten()[prediction.places]
+    assert gain(prediction.values, expected) == pytest.approx(on_sim[0], abs=0.002)
+    assert (prediction.values - expected).norm() / expected.norm() == pytest.approx(on_sim[1], rel=0.15)
 
 
 def test_nothing_is_predicted_where_the_model_is_not_known_to_hold():

@@ -4,11 +4,6 @@
   model: pass
   ids:
     - _log_softmax_backward_data-547238758549
-- reason: "With packer accumulation, the `model` target's convolution sums longer blocks than ttnn's, and drifts more."
-  sim: pass
-  model: imprecise
-  ids:
-    - convolution-294402151626
 - reason: "The `model` target computes softmax and exp exactly and then rounds. ttnn approximates them."
   sim: imprecise
   model: pass

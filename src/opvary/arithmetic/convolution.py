@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
+from opvary.arithmetic.matmul import tiles_per_block
 from opvary.arithmetic.matrix_unit import BLOCK_ELEMENTS, Weights, diagonal_product, in_threads, product
 from opvary.arithmetic.rounding import round_half_away
 from opvary.data.tensor import TILE
-from opvary.ops.compute import Compute
+from opvary.ops.compute import GRIDS, Compute
 
 _MAX_BLOCK_CHANNELS = 256
 _ELEMENTS_FOR_TWO_THREADS = 48 * 1024  # with fewer, a step is so short that they would wait for the GIL
@@ -26,6 +27,7 @@ class Convolution:
     weight: torch.Tensor  # [out channels, channels of one group, window height, window width]
     bias: torch.Tensor | None
     groups: int
+    is_matmul: bool  # ttnn runs it as a matrix product
 
     @classmethod
     def of(
@@ -49,7 +51,8 @@ class Convolution:
         for dim, size, step, gap in zip((1, 2), weight.shape[2:], stride, dilation, strict=True):
             windows = windows.unfold(dim, (size - 1) * gap + 1, step)[..., ::gap]
         weight = pad(weight, (0, 0, 0, 0, 0, extra)) if extra else weight
-        return cls(windows.permute(0, 1, 2, 4, 5, 3), weight, bias, groups)
+        is_matmul = weight.shape[2:] == tuple(stride) == (1, 1) and not any(padding)
+        return cls(windows.permute(0, 1, 2, 4, 5, 3), weight, bias, groups, is_matmul)
 
     @classmethod
     def transposed(
@@ -102,21 +105,47 @@ class Convolution:
     def _groups_of(self, channels: torch.Tensor) -> torch.Tensor:
         return channels // (len(self.weight) // self.groups)
 
+    def _shard_channels(self, compute: Compute) -> int:
+        """Return how many input channels ttnn gives each column of cores, or all if it does not split them.
+
+        ttnn picks the sharding that needs the least memory. That is by blocks for nearly every convolution,
+        but it passes over blocks that would fill less than one row of the grid.
+        """
+        (columns, rows), channels = GRIDS[compute.chip], self.windows.shape[-1]
+        shard = -(-channels // (_CHANNEL_ALIGNMENT * columns)) * _CHANNEL_ALIGNMENT
+        used_columns = max(-(-channels // shard), _cores_for(len(self.weight), columns))
+        return shard if used_columns * _cores_for(self.positions, rows) >= columns else channels
+
     def _dense(
         self, outputs: torch.Tensor, positions: torch.Tensor, channels: torch.Tensor, compute: Compute
     ) -> None:
-        """Fill `outputs` for one group. Each row of the window starts a tile, and is packed as a block."""
-        row = self.windows.shape[-2:].numel()
-        tile, tiles = min(row, TILE), -(-row // TILE)
+        """Fill `outputs` for one group. Each row of the window starts a tile.
+
+        With packer accumulation, each shard of the channels in such a row is one block.
+        """
+        width, inner = self.windows.shape[-2:]
+        uses_packer = compute.packer_l1_accumulate and not compute.fp32_accumulate
+        shard = min(self._shard_channels(compute), inner) if uses_packer and not self.is_matmul else inner
+        tile, block = min(width * shard, TILE), -(-width * shard // TILE)
+        if self.is_matmul:
+            block = tiles_per_block(self.positions, inner, len(self.weight), compute.chip)
+        reloads = self.bias is None and not self.is_matmul  # a bias is added to the sum in L1 instead
+
+        def in_order(windows: torch.Tensor) -> torch.Tensor:
+            """Flatten [count, window height, window width, channels] to the terms of each sum."""
+            if shard < inner:
+                shards = pad(windows, (0, -inner % shard)).unflatten(-1, (-1, shard))
+                windows = shards.movedim(-2, 1).flatten(1, 2)
+            return _pad_to_tiles(windows.flatten(2), tile)
 
         def weights_of(strip_channels: torch.Tensor) -> Weights:
             weight = self.weight.index_select(0, strip_channels).contiguous(memory_format=torch.channels_last)
-            return Weights(_pad_to_tiles(weight.permute(0, 2, 3, 1).flatten(2), tile).T)
+            return Weights(in_order(weight.permute(0, 2, 3, 1)).T)
 
-        def fill(block: tuple[torch.Tensor, Weights, torch.Tensor]) -> None:
-            band, weights, target = block
-            left = _pad_to_tiles(self._rows(band).flatten(2), tile)
-            target[:] = product(left, weights, compute, tile=tile, packed_every=tiles)
+        def fill(part: tuple[torch.Tensor, Weights, torch.Tensor]) -> None:
+            band, weights, target = part
+            left = in_order(self._rows(band))
+            target[:] = product(left, weights, compute, tile=tile, packed_every=block, reloads=reloads)
 
         strips = -(-len(channels) // _MAX_BLOCK_CHANNELS) or 1
         bands = -(-len(positions) * max(len(channels) // strips, 128) // BLOCK_ELEMENTS) or 1
@@ -150,14 +179,22 @@ class Convolution:
         """Fill `outputs` for several groups. Each element of a group's window starts a new tile."""
         inner, group_of = self.weight.shape[1], self._groups_of(channels)
         tile = min(inner, TILE)
+        block = self.weight.shape[3] * -(-min(inner, self._shard_channels(compute)) // TILE)
         needed, slots = group_of.unique(return_inverse=True)
         by_group = self.weight.unflatten(0, (self.groups, -1))[needed]
         weights = Weights(_pad_to_tiles(by_group.flatten(3).mT, tile).mT)
         rows = max(BLOCK_ELEMENTS // by_group.shape[:2].numel(), 1)
         for band, target in zip(positions.split(rows), outputs.split(rows), strict=True):
             windows = self._rows(band).flatten(1, 2).unflatten(-1, (self.groups, inner))[:, :, needed]
-            sums = product(_pad_to_tiles(windows.permute(2, 0, 1, 3), tile), weights, compute, tile=tile)
+            left = _pad_to_tiles(windows.permute(2, 0, 1, 3), tile)
+            sums = product(left, weights, compute, tile=tile, packed_every=block)
             target[:] = sums[slots, :, channels % by_group.shape[1]].T
+
+
+def _cores_for(size: int, available: int) -> int:
+    """Return how many cores get a share, when the tiles of `size` are dealt out in equal shares."""
+    tiles = max(-(-size // TILE), 1)
+    return -(-tiles // -(-tiles // available))
 
 
 def _pad_to_tiles(runs: torch.Tensor, tile: int) -> torch.Tensor:

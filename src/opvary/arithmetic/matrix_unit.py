@@ -147,12 +147,19 @@ def _round_accumulator(bits: torch.Tensor) -> None:
 
 
 def product(
-    left: torch.Tensor, right: Weights, compute: Compute, *, tile: int = TILE, packed_every: int = 0
+    left: torch.Tensor,
+    right: Weights,
+    compute: Compute,
+    *,
+    tile: int = TILE,
+    packed_every: int = 0,
+    reloads: bool = False,
 ) -> torch.Tensor:
     """Compute `left @ right` for [M, K] and [K, N], or batches of those, as float32 before the final packing.
 
     `tile` is how many of the terms share a tile; the rest of it holds zeros. With packer accumulation, the
-    accumulator is emptied after `packed_every` tiles into a sum in L1, which rounds to nearest even.
+    accumulator is emptied after `packed_every` tiles into a sum in L1, which rounds to nearest even. If the
+    kernel `reloads`, it moves that sum back into the accumulator for the last block.
     """
     if compute.fp32_accumulate or left.numel() == 0:
         phases = _phases(_activation_parts(left, compute.fidelity), right.parts(compute.fidelity))
@@ -167,6 +174,9 @@ def product(
         if packed is not None and index and index % packed_every == 0:
             packed += total.bfloat16()
             total.zero_()
+            if reloads and (index + packed_every) * tile >= left.shape[-1]:
+                total.copy_(packed)
+                packed = None
         for activations, weights in steps:
             add_product(activations, weights)
             _round_accumulator(bits)
