@@ -11,8 +11,10 @@ BIN = $(VENV)/bin
 run: env
 	$(BIN)/python -m pytest optests -k convolution $(ARGS)
 
+# A file's tests share workers and fixtures, so each file stays in one process. Without the reordering, files of a
+# few long tests do not come last. --pdb, or -n 0, turns the processes off.
 test: env
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .
