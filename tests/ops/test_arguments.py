@@ -15,6 +15,7 @@ from opvary.data.tensor import TensorSpec
 from opvary.data.variation import Variation, args_from_json, tensors_in
 from opvary.inputs.build import build
 from opvary.ops import Call, Unjudged, canonical, record_of
+from opvary.ops.schemas import Schema, schema_of
 from opvary.ttnn_api.signatures import overloads_of, signature_table
 
 SAMPLES = defaultdict(list)
@@ -156,6 +157,8 @@ def test_each_argument_changes_the_reference_or_is_declared_or_unjudged(op):
         with pytest.raises((RuntimeError, Unjudged)):
             Call(call.schema, call.args | {name: value}).outputs()
     assert [name for name in sorted(names & taken) if not changes_the_reference(op, name)] == []
+    parameters = schema_of(op).parameters | call.schema.parameters  # with those of later releases
+    args = dict.fromkeys(parameters) | call.args
     for name in names - taken:
         with pytest.raises(Unjudged, match=name):
-            Call(replace(call.schema, specs=call.specs | {name: "anything"}), call.args).outputs()
+            Call(Schema(op, parameters, call.specs | {name: "anything"}), args).outputs()

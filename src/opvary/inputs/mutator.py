@@ -34,7 +34,8 @@ from opvary.ops.compute import HIGHEST
 from opvary.ops.cost import cost
 from opvary.ops.placement import MEMORY_NAMES, given_output
 from opvary.ttnn_api.arguments import overload_for
-from opvary.ttnn_api.signatures import fields_of
+from opvary.ttnn_api.signatures import fields_in, installed_survey
+from opvary.ttnn_api.surveys import bundled_surveys
 
 _T = TypeVar("_T")
 
@@ -531,11 +532,12 @@ def _ttnn_parameters(variation: Variation) -> Mapping[str, Any]:
 
 
 def _ttnn_options(base: Variation) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield each parameter, and each field of the configs that are given, with its path."""
+    """Yield each parameter, and each field that the installed ttnn has in the given configs, with its path."""
     for name, parameter in _ttnn_parameters(base).items():
         yield (name,), parameter
         if isinstance(config := base.args.get(name), Config):
-            yield from (((name, key), inner) for key, inner in fields_of(config.type).items())
+            fields = fields_in(installed_survey() or bundled_surveys()[0], config.type)
+            yield from (((name, key), inner) for key, inner in fields.items())
 
 
 def _set_option(path: tuple[str, ...], value: Any, variation: Variation) -> Variation | None:
