@@ -12,6 +12,12 @@ from pathlib import Path
 P150, P300 = "0x0040", "0x0044"
 OTHER_JOB = "4242"
 
+# UMD's wording in ttnn 0.76.0 and in 0.81.1
+LOCK_WARNING = (
+    f"Waiting for lock 'CHIP_IN_USE_0_PCIe' which is currently held by thread TID: 1, PID: {OTHER_JOB}"
+)
+KMD_LOCK_WARNING = "Waiting for KMD lock 20 on /dev/tenstorrent/0, which is currently held by another handle"
+
 
 class Busy(Exception):
     """UMD blocks until the holder of the board ends. The text is what it logs meanwhile."""
@@ -106,8 +112,13 @@ class Host:
         for address in boards:
             self.note(f"open {address}")
             if self.has("job", address):
-                is_logged = environment.get("TT_LOGGER_LEVEL", "info").lower() not in ("error", "fatal")
-                raise Busy(f"Waiting for lock 'CHIP_IN_USE_0_PCIe', PID: {OTHER_JOB}" * is_logged)
+                is_logged = environment.get("TT_LOGGER_LEVEL", "info").lower() in (
+                    "trace",
+                    "debug",
+                    "info",
+                    "warn",
+                )
+                raise Busy(environment.get("UMD_WARNING", LOCK_WARNING) * is_logged)
             if self.has("wedged", address):
                 raise RuntimeError("Timeout waiting for physical cores to finish")
         is_half = len(boards) == 1 and self._read(f"sys/bus/{boards[0]}/subsystem_device") == P300

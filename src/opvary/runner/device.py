@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opvary.data.reason import make_reason
 from opvary.data.variation import RecordedDevice
 from opvary.errors import UserError
 from opvary.runner import boards
@@ -30,7 +32,18 @@ if TYPE_CHECKING:
 
 _START_SECONDS = 300
 _ON_HANG_SECONDS = 900
-BOARD_LOCK_WARNING = "Waiting for lock"  # UMD's warning that another process holds the board
+# UMD's warnings that another process holds the board. Newer releases lock it through the driver.
+_LOCK_WARNING = re.compile(r"Waiting for (?:KMD )?lock")
+_BUSY = "it is busy: another process holds it"
+
+
+def has_waited_for_board(log: str) -> bool:
+    return _LOCK_WARNING.search(log) is not None
+
+
+def is_waiting_for_board(log: str) -> bool:
+    """Return whether the last thing that a process printed is that it waits for a board."""
+    return has_waited_for_board(log.strip().rpartition("\n")[2])
 
 
 class DeviceLost(Exception):
@@ -177,11 +190,11 @@ class WorkerDevice:
         except WorkerLost as lost:
             log = self._worker.log().strip()
             problem = f"the {self.options.target} device does not open: {lost}. {log[-400:]}"
-            if BOARD_LOCK_WARNING in log and lost.outcome == "hang":
-                problem = "it is busy: another process holds it. Stop that one, or raise --busy-timeout"
+            if has_waited_for_board(log) and lost.outcome == "hang":
+                problem = f"{_BUSY}. Stop that one, or raise --busy-timeout"
         except UserError as error:
             problem = str(error)
-        self._is_open, self._has_waited = problem is None, BOARD_LOCK_WARNING in self._worker.log()
+        self._is_open, self._has_waited = problem is None, has_waited_for_board(self._worker.log())
         return problem
 
     def _give_up(self, problem: str) -> None:
@@ -240,6 +253,11 @@ class WorkerDevice:
             reply = worker.receive()
         except WorkerLost as lost:
             reply = Reply(lost.outcome, (lost.reason,), log=worker.log(), board=board)
+            # A queued job takes the board when the worker closes it to reopen it with other params.
+            if board and lost.outcome == "hang" and is_waiting_for_board(reply.log):
+                self._give_up(_BUSY)
+                reason = make_reason("device_lost", text=f"board {board}: {_BUSY}")
+                return replace(reply, failure="not_run", reasons=(reason,))
         except BaseException:
             self._stop(gently=False)  # its answer would be taken for the next case's
             raise

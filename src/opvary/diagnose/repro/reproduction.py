@@ -35,7 +35,7 @@ from opvary.files import FileKind, Output, read_text
 from opvary.inputs.variation_file import load_variations
 from opvary.ops import load_definitions, record_of
 from opvary.ops.cost import cost
-from opvary.runner.device import BOARD_LOCK_WARNING, DeviceLost, WorkerDevice, WorkerPool
+from opvary.runner.device import DeviceLost, WorkerDevice, WorkerPool, has_waited_for_board
 from opvary.runner.limits import default_timeout
 from opvary.runner.options import RunOptions
 from opvary.runner.provenance import describe_run
@@ -358,7 +358,7 @@ def run_script(path: Path, device: WorkerDevice, timeout: float) -> ScriptExit:
             with suppress(OSError):  # the whole group, to end any compiler that it started
                 os.killpg(process.pid, signal.SIGKILL)
         script_exit = ScriptExit(process.wait(), log.read_text(errors="replace"))
-    if is_stuck and BOARD_LOCK_WARNING in script_exit.output:
+    if is_stuck and has_waited_for_board(script_exit.output):
         return ScriptExit(1, "Error: it waited for a board that another process holds")
     if is_stuck:  # report it as the script's own watchdog would have
         script_exit = ScriptExit(script_exit.status, f"{script_exit.output}\nTimeout (")
