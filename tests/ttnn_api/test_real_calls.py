@@ -145,7 +145,7 @@ def test_replay_on_the_mock(captured):
         "captured for wormhole: it needs 12 DRAM banks, and blackhole has 8": ttnn_call(
             "ttnn.relu", {"chip": "wormhole"}, input_tensor=x | {"memory": banks}
         ),
-        "captured for another chip: it needs a grid of 14x1 cores, and blackhole has 13x10": ttnn_call(
+        "captured for another board: it needs a grid of 14x1 cores, and p150 has 11x10": ttnn_call(
             "ttnn.matmul", input_tensor_a=x, input_tensor_b=tensor(384, 32), core_grid=wide
         ),
         "ttnn.decorators.sys.exit is not one of the operations that this ttnn registers": ttnn_call(

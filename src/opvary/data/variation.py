@@ -30,6 +30,8 @@ MAX_PRELUDE = 16  # calls
 _MAX_RECORDED_CHIPS = 4096
 
 Label = bool | int | float | str
+DISPATCH_PARAM = "dispatch_core_config"  # the device param that holds the dispatch cores' type and axis
+DISPATCH_CONFIGS = ("WORKER ROW", "WORKER COL", "ETH ROW", "ETH COL")
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 # A grid axis with one of these names needs no column of its own if it agrees with the existing column.
@@ -71,7 +73,7 @@ class RecordedDevice:
         given = validated(raw, OriginJson, "device")
         for name, value in given.params.items():
             # The numbers are written into repro's scripts, where text would be code.
-            expected_type = str if name == "dispatch_core_config" else int
+            expected_type = str if name == DISPATCH_PARAM else int
             if type(value) is not expected_type:
                 raise InvalidVariation(f"the device's param {name!r:.60} cannot be {value!r:.60}")
         if math.prod(given.mesh) > _MAX_RECORDED_CHIPS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from opvary.data.board_types import BOARD_TYPES, DEFAULT_BOARDS, EARLY_P150, BoardType, GridSize, grid_text
 from opvary.data.reason import Reason, make_reason
@@ -34,6 +35,17 @@ def note_on_board(variation: Variation) -> Reason:
     if current.holds(needed):
         return make_reason("recorded_on_early_grid", **grids)
     return make_reason("needs_early_grid", needs=grid_text(needed), **grids)
+
+
+def check_fits(variation: Variation, device: Any) -> None:
+    """Raise `RuntimeError` if a call names cores that the open device lacks, as it would fail on a card.
+
+    The simulated chip has those cores, and ttnn checks few grids itself.
+    """
+    size, needed = device.compute_with_storage_grid_size(), grid_needed(variation)
+    if needed[0] > size.x or needed[1] > size.y:
+        needs, has = f"a grid of {grid_text(needed)} cores", grid_text((size.x, size.y))
+        raise RuntimeError(str(make_reason("beyond_board", needs=needs, board="the board", has=has)))
 
 
 def grid_needed(variation: Variation) -> GridSize:

@@ -13,7 +13,16 @@ from opvary.data.mesh import mesh_text
 from opvary.data.reason import Reason, make_reason
 from opvary.data.result import TYPICAL, Outcome
 from opvary.data.tensor import BLOCK_FLOATS, InvalidVariation
-from opvary.data.variation import EarlierCall, RecordedDevice, Settings, Variation, dtypes_in, tensors_in
+from opvary.data.variation import (
+    DISPATCH_CONFIGS,
+    DISPATCH_PARAM,
+    EarlierCall,
+    RecordedDevice,
+    Settings,
+    Variation,
+    dtypes_in,
+    tensors_in,
+)
 from opvary.inputs.build import build, build_meta, build_on, chip_key, on_device_dtypes
 from opvary.inputs.probes import Probe, ProbeInputs, probes_of
 from opvary.ops import Call, Unjudged, is_defined
@@ -186,6 +195,10 @@ def _recorded_device(variation: Variation, options: RunOptions) -> RecordedDevic
         for name, value in variation.device.params.items()
         if name in _DECIDING_DEVICE_PARAMS and name not in overridden
     }
+    # It decides which cores are left for programs. Another chip has other choices, and the model has none.
+    dispatch = variation.device.params.get(DISPATCH_PARAM)
+    if dispatch in DISPATCH_CONFIGS and variation.device.chip == options.arch and options.target != "model":
+        params[DISPATCH_PARAM] = dispatch
     return replace(variation.device, params=params)
 
 

@@ -69,7 +69,7 @@ def environment(
         if mesh:
             variables["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = str(simulator.with_name(_CLUSTER_FILE))
             variables.setdefault("TT_METAL_FABRIC_ROUTER_SYNC_TIMEOUT_MS", _FABRIC_START_MILLISECONDS)
-        variables = _simulated_board(board_type(arch, board)) | variables
+        variables = _simulated_board(board_type(arch, board), mesh) | variables
         variables["TT_METAL_SLOW_DISPATCH_MODE"] = "1"
         variables["TT_METAL_DISABLE_SFPLOADMACRO"] = "1"
         if header := simulated_header(ttnn, arch):
@@ -85,13 +85,16 @@ def environment(
     return variables
 
 
-def _simulated_board(board: BoardType) -> dict[str, str]:
+def _simulated_board(board: BoardType, mesh: MeshShape | None) -> dict[str, str]:
     """Return the variables that hide the parts of the simulated chip that this board lacks."""
-    variables = {_LAST_CORE: f"{board.grid[0] - 1},{board.grid[1] - 1}"}
-    if board.dram_banks != board_type(board.chip).dram_banks:
-        variables["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = _descriptor_file(
-            _CLUSTER_FILE, mock_cluster(board, None)
-        )
+    variables = {}
+    # A Wormhole's grid depends on where the program puts its dispatch cores, so its rows are harvested instead.
+    is_harvested = board.chip == "wormhole" and not mesh
+    if not is_harvested:
+        variables[_LAST_CORE] = f"{board.grid[0] - 1},{board.grid[1] - 1}"
+    if is_harvested or board.dram_banks != board_type(board.chip).dram_banks:
+        descriptor = mock_cluster(board, None)
+        variables["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = _descriptor_file(_CLUSTER_FILE, descriptor)
     return variables
 
 

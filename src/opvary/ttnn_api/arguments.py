@@ -33,8 +33,6 @@ _MAX_COORDINATE, _MAX_RANGES = 255, 1024
 # ttnn's wrappers take these for every operation. They choose a command queue, and change no result.
 _QUEUE_ARGUMENTS = ("queue_id", "cq_id")
 
-DRAM_BANKS = {"blackhole": 8, "wormhole": 12}
-
 
 class _TypeMismatch(InvalidVariation):
     """The value is not of the type that was tried, so another of the parameter's types may still fit."""

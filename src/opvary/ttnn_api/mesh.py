@@ -8,6 +8,7 @@ from typing import Any
 
 from opvary.data.mesh import MeshShape, Placement, coordinates_of
 from opvary.data.tensor import InvalidVariation
+from opvary.data.variation import DISPATCH_PARAM
 
 
 def fabric_for(mesh: MeshShape, *, is_ring: bool) -> str:
@@ -19,6 +20,12 @@ def open_device(
     ttnn: Any, params: Mapping[str, Any], mesh: MeshShape | None, *, is_ring: bool = False
 ) -> Any:
     """Open one chip, or a mesh with its fabric started."""
+    if isinstance(dispatch := params.get(DISPATCH_PARAM), str):
+        core_type, axis = dispatch.split()
+        config = ttnn.DispatchCoreConfig(
+            getattr(ttnn.DispatchCoreType, core_type), getattr(ttnn.DispatchCoreAxis, axis)
+        )
+        params = {**params, DISPATCH_PARAM: config}
     if mesh is None:
         return ttnn.open_device(**{"device_id": 0, **params})
     ttnn.set_fabric_config(getattr(ttnn.FabricConfig, fabric_for(mesh, is_ring=is_ring)))
@@ -27,6 +34,14 @@ def open_device(
     except Exception:
         ttnn.set_fabric_config(ttnn.FabricConfig.DISABLED)
         raise
+
+
+def param_source(value: int | str) -> str:
+    """Return the Python source of a recorded device param."""
+    if isinstance(value, int):
+        return str(value)
+    core_type, axis = value.split()
+    return f"ttnn.DispatchCoreConfig(ttnn.DispatchCoreType.{core_type}, ttnn.DispatchCoreAxis.{axis})"
 
 
 def close_device(ttnn: Any, device: Any) -> None:

@@ -26,7 +26,7 @@ from opvary.runner.protocol import Job
 from opvary.runner.trial import Trial
 from opvary.runner.worker.script import Event, Unrecordable
 from opvary.targets.stack import CHIPS, MESH_LIBRARY
-from opvary.ttnn_api.mesh import fabric_for
+from opvary.ttnn_api.mesh import fabric_for, param_source
 from opvary.words import truncated_list
 
 TITLE = "A fault that opvary found."
@@ -159,7 +159,7 @@ def write_script(
 def _opening_lines(job: Job, options: RunOptions) -> list[str]:
     """Return the lines that open the device as the worker did."""
     params = ", ".join(
-        f"{name}={value}" for name, value in (options.device_params | job.origin.params).items()
+        f"{name}={param_source(value)}" for name, value in (options.device_params | job.origin.params).items()
     )
     mesh = job.origin.mesh
     if mesh is None:

@@ -57,6 +57,7 @@ from opvary.programs.live.tracking import (
     note_changed_inputs,
     note_freed_inputs,
 )
+from opvary.runner.board_choice import check_fits
 from opvary.runner.limits import default_timeout
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import Unrunnable
@@ -184,6 +185,8 @@ class LiveListener:
             if running is None:
                 return proceed()
             try:
+                if self.options.target == "sim" and self.device is not None and running.call.variation:
+                    check_fits(running.call.variation, self.device)
                 returned = proceed()
             except Exception as error:
                 self._log_refusal(running.call, error)
@@ -454,7 +457,9 @@ class LiveListener:
         view = self._ttnn.get_memory_view(self.device, self._ttnn.BufferType.L1_SMALL)
         # Reopening a worker's device is slow, and more of this memory than a call needs does it no harm.
         is_larger = view.total_bytes_per_bank > self.options.device_params["l1_small_size"]
-        return RecordedDevice(self.chip, {"l1_small_size": view.total_bytes_per_bank} if is_larger else {})
+        params: dict[str, int | str] = {"l1_small_size": view.total_bytes_per_bank} if is_larger else {}
+        grid, banks = self.device.compute_with_storage_grid_size(), self.device.dram_grid_size().x
+        return RecordedDevice(self.chip, params, grid=(grid.x, grid.y), dram_banks=banks)
 
     def _kept(self, tensors: tuple[LiveTensor, ...], values: list[torch.Tensor]) -> tuple[LiveTensor, ...]:
         """Return a suspect's tensors with their values, which are stored even past the store's limit."""

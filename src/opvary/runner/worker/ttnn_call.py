@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from opvary.data.board_types import BOARD_TYPES, DEFAULT_BOARDS, grid_text
 from opvary.data.reason import make_reason
 from opvary.data.tensor import Config, TensorSpec
 from opvary.data.variation import tensors_in
 from opvary.ops import record_of
 from opvary.ops.call import judged_outputs
-from opvary.ops.compute import GRIDS
 from opvary.runner.protocol import Job, JobOperands
 from opvary.runner.worker.failures import CaseStopped, MissingFunction, classify, ttnn_error_text
 from opvary.runner.worker.script import ScriptWriter
 from opvary.runner.worker.semaphores import HandleBuilder
 from opvary.runner.worker.transfer import Transfer, Uploader
 from opvary.targets.model import NotModelled
-from opvary.ttnn_api.arguments import DRAM_BANKS, grid_extents, overload_for
+from opvary.ttnn_api.arguments import grid_extents, overload_for
 from opvary.ttnn_api.convert import build_call_arguments, call_source, chip_of, encode_tensor, find_attribute
 from opvary.ttnn_api.introspection import registered_operations
 from opvary.ttnn_api.releases import NotInRelease, for_installed
@@ -148,22 +148,35 @@ class TtnnReplay:
         return [] if self.is_model else [encode_tensor(output) for output in outputs]
 
     def _check_chip(self) -> None:
-        """Stop the case if it needs more cores or DRAM banks than the chip has. `dry` and `model` do not check."""
+        """Stop the case if it needs more cores or DRAM banks than the board has, which only a card checks."""
         device, given = self.transfer.device, self.operands.given
         chip = chip_of(device)
         if self.is_model:
-            (columns, rows), banks = GRIDS[chip], DRAM_BANKS[chip]
+            board = BOARD_TYPES[self.job.board] if self.job.board else DEFAULT_BOARDS[chip]
+            (columns, rows), banks = board.grid, board.dram_banks
         else:  # a card may have fewer cores than others of its kind
             grid, banks = device.compute_with_storage_grid_size(), device.dram_grid_size().x
             columns, rows = grid.x, grid.y
-        other = None if self.job.origin.chip == chip else self.job.origin.chip
+        origin = self.job.origin
+        other = None if origin.chip == chip else origin.chip
+        other_banks = DEFAULT_BOARDS[other].dram_banks if other in DEFAULT_BOARDS else None
+        is_own_board = (origin.chip, origin.grid, origin.dram_banks) == (chip, (columns, rows), banks)
+        if is_own_board and self.job.board is None:
+            return
         for extent in grid_extents(overload_for(self.job.op, given, self.job.schema), given):
             # A matmul assumes that its weights are spread over every bank, so too few fail like too many.
-            if extent.is_dram and (extent.x > banks or extent.x == DRAM_BANKS.get(other or "") != banks):
+            if extent.is_dram and (
+                extent.x > banks or extent.x == (origin.dram_banks or other_banks) != banks
+            ):
                 needs, has = f"{extent.x} DRAM banks", str(banks)
             elif not extent.is_dram and (extent.x > columns or extent.y > rows):
-                needs, has = f"a grid of {extent.x}x{extent.y} cores", f"{columns}x{rows}"
+                needs, has = f"a grid of {extent.x}x{extent.y} cores", grid_text((columns, rows))
             else:
                 continue
-            reason = make_reason("other_chip", other=other or "another chip", needs=needs, chip=chip, has=has)
+            name = self.job.board if self.job.board and not other else chip
+            if is_own_board:  # so the program is at fault
+                raise CaseStopped("rejected", make_reason("beyond_board", needs=needs, board=name, has=has))
+            reason = make_reason(
+                "other_chip", other=other or "another board", needs=needs, chip=name, has=has
+            )
             raise CaseStopped("not_run", reason)
