@@ -1,11 +1,12 @@
 """Whole runs on three fake cards, made of the `model` target and `card_host`. No real card has been tried."""
 
+import json
 import os
 import sys
 from textwrap import dedent
 
 import pytest
-from card_host import P300, Host
+from card_host import KMD_LOCK_WARNING, LOCK_WARNING, P300, Host
 from harness import ROOT, call, opvary, save_kernels, save_variations, tensor
 
 from opvary.data.store import load_run
@@ -13,6 +14,7 @@ from opvary.data.store import load_run
 A, B, C = "0000:01:00.0", "0000:41:00.0", "0000:c1:00.0"
 TTNN = """
 import os, pathlib, sys, time
+import card_profiler
 from card_host import Busy, Host
 from opvary.targets import model
 
@@ -26,9 +28,16 @@ def open_device(**params):
         print(warning, flush=True)
         time.sleep(600)
     pathlib.Path("generated").mkdir(exist_ok=True)
+    if os.environ.get("PROFILER"):
+        card_profiler.install(ttnn)
     return opened(**params)
 
-ttnn.open_device = open_device
+def close_device(device):
+    host, board = Host(os.environ["CARD_HOST"]), os.environ["TT_VISIBLE_DEVICES"]
+    if host.unmark("wanted", board):
+        host.set_other_job(board, True)
+
+ttnn.open_device, ttnn.close_device = open_device, close_device
 """
 KERNEL = """
 import os, time
@@ -148,9 +157,10 @@ def test_resuming_never_selects_another_board_after_one_drops_out(host, run_on):
     assert set(host.events()) == {f"open {B}"}
 
 
-def test_a_busy_card_is_no_hang_and_no_reason_to_fall_back(host, run_on):
+@pytest.mark.parametrize("warning", [LOCK_WARNING, KMD_LOCK_WARNING], ids=["mutex", "kmd"])
+def test_a_busy_card_is_no_hang_and_no_reason_to_fall_back(host, run_on, warning):
     host.set_other_job(A, True)
-    done, run = run_on({}, "--busy-timeout=3", TT_LOGGER_LEVEL="error")
+    done, run = run_on({}, "--busy-timeout=3", TT_LOGGER_LEVEL="error", UMD_WARNING=warning)
     assert (done.returncode, host.events("reset"), {result.outcome for result in run.results}) == (
         1,
         [],
@@ -159,10 +169,28 @@ def test_a_busy_card_is_no_hang_and_no_reason_to_fall_back(host, run_on):
     assert "it is busy" in done.stdout
 
 
+def test_a_board_that_is_taken_while_it_is_reopened_is_busy(host, run_on, tmp_path):
+    device = {"chip": "blackhole", "params": {"l1_small_size": 1024}}
+    case = {"op": "ttnn.relu", "args": {"input_tensor": tensor(32, 32)}, "device": device}
+    (tmp_path / "v.json").write_text(json.dumps({"format": 1, "model": "m", "variations": [case]}))
+    _, run = run_on({A: "wanted"}, UMD_WARNING=KMD_LOCK_WARNING)
+    assert [(result.outcome, "it is busy" in result.message) for result in run.results] == [("not_run", True)]
+    assert not host.events("reset")
+
+
+def test_device_time_comes_from_the_profiler_where_it_is_active(run_on):
+    done, run = run_on({}, "--sample=1", PROFILER="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    (result,) = run.results
+    assert (result.device_clock, result.timing["device"]) == ("profiler", 2e-6)
+    assert result.host_seconds > 2e-6
+
+
 def test_a_healthy_card_takes_over(host, run_on):
     done, run = run_on({A: "wedged"}, "--cards=0,2")
     assert (done.returncode, host.events("reset")) == (0, []), done.stdout
     assert [(result.outcome, result.board) for result in run.results] == [("pass", C)] * 12
+    assert {result.device_clock for result in run.results} == {"host"}
 
 
 def test_a_retry_on_another_card_blames_the_bad_one(run_on):

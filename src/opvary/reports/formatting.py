@@ -169,6 +169,8 @@ def caveats(run: Run) -> list[str]:
     lines = [_CAVEATS[info.target]] if info.target in _CAVEATS else []
     if info.options.get("quick"):
         lines.append("This run was --quick: each case ran on its first probe only, which misses many faults.")
+    if early := sum(result.has("needs_early_grid") for result in run.results):
+        lines.append(f"{count(early, 'case')} ran on 13x10 cores, and would fit no current Blackhole card.")
     if run.lost:
         lines.append(truncation_warning(run))
     elif not info.finished:

@@ -110,6 +110,8 @@ class Reply(Observation):
     ttnn_calls: list[str] = field(default_factory=list)
     host_trips: int = 0
     timing: dict[str, float] = field(default_factory=dict)
+    profiled_seconds: float | None = None  # on the chip, by ttnn's real-time profiler
+    peak_l1: int | None = None
     script: Any = None  # the calls that were made, when the job asked for them
     log: str = ""
     board: str | None = None

@@ -29,7 +29,7 @@ from opvary.runner.eager_meta import load_meta_kernels, skip_dynamo_import
 from opvary.runner.limits import cores, default_timeout
 from opvary.runner.options import RunOptions
 from opvary.runner.preparation import GivenTensors, PreparedCase, Unrunnable, prepare, with_each_probe
-from opvary.runner.protocol import KernelInfo
+from opvary.runner.protocol import KernelInfo, Reply
 from opvary.runner.supervisor import Supervisor
 from opvary.runner.trial import PendingTrial, Trial, deciding_trial, with_fix
 from opvary.targets.choice import choose_target
@@ -102,6 +102,16 @@ def _failure_key(result: Result) -> Any:
     return result.board, result.signature
 
 
+def _with_measurements(result: Result, first: Reply) -> Result:
+    """Add the L1 use and the device time of a case's first call."""
+    if "device" not in result.timing:
+        return result
+    if first.profiled_seconds is None:
+        return result.changed(peak_l1=first.peak_l1, device_clock="host")
+    timing = result.timing | {"host": result.timing["device"], "device": first.profiled_seconds}
+    return result.changed(peak_l1=first.peak_l1, device_clock="profiler", timing=timing)
+
+
 class Runner:
     """Runs cases one after another on one device. Use it as a context manager."""
 
@@ -168,7 +178,10 @@ class Runner:
         ):
             reasons = [*trial.result.reasons, note_on_board(variation)]
             trial = replace(trial, result=trial.result.changed(reasons=reasons))
-        timing = {name: round(seconds, 6) for name, seconds in trial.result.timing.items()}
+        timing = {
+            name: round(seconds, 9 if name == "device" else 6)
+            for name, seconds in trial.result.timing.items()
+        }
         seconds = round(time.perf_counter() - started, 6)
         return replace(
             trial, result=trial.result.changed(seconds=seconds, timing=timing, reads=self.device.reads)
@@ -263,6 +276,7 @@ class Runner:
             trial = self._run_case(pruned.prepared, device, upcoming, only, with_context)
             return replace(trial, result=trial.result.changed(reasons=[*trial.result.reasons, pruned.reason]))
         trial = deciding_trial([*trials[:-1], explained(device, trials[-1])])
+        trial = replace(trial, result=_with_measurements(trial.result, trials[0].reply))
         if context:
             trial = context.run(trial)
         return with_fix(trial, trials, device.execute) if trial.result.outcome == "imprecise" else trial

@@ -9,7 +9,7 @@ from opvary.data.result import FAILING, Result
 from opvary.data.store import earlier_cases
 from opvary.data.variation import TTNN, namespace_of
 from opvary.reports import formatting
-from opvary.words import truncated_list
+from opvary.words import size_text, truncated_list
 
 _MAX_MESSAGE = 4000
 
@@ -74,7 +74,10 @@ _DETAILS: dict[str, Callable[[Result], str | None]] = {
     "Device ops": lambda result: _list_text(result.device_ops),
     "Trips to the host": lambda result: str(result.host_trips or ""),
     "Called from": lambda result: _list_text(result.source.get("modules")),
-    "Time": lambda result: ", ".join(f"{name} {seconds:.3g} s" for name, seconds in result.timing.items()),
+    "Peak L1 per core": lambda result: "" if result.peak_l1 is None else size_text(result.peak_l1),
+    "Time": lambda result: ", ".join(
+        f"{name} {seconds:.3g} s" for name, seconds in result.timing_by_clock.items()
+    ),
     "Ran on": lambda result: ", board ".join(filter(None, (result.host, result.board))),
 }
 

@@ -44,6 +44,8 @@ from opvary.runner.worker.failures import (
 from opvary.runner.worker.held_calls import HeldCalls
 from opvary.runner.worker.kernel_call import Invoker, takes_settings
 from opvary.runner.worker.kernel_state import KernelState
+from opvary.runner.worker.l1_usage import allocated_l1, can_measure_l1, peak_l1
+from opvary.runner.worker.profiler import RealtimeProfiler
 from opvary.runner.worker.script import ScriptWriter
 from opvary.runner.worker.tracing import Tracer
 from opvary.runner.worker.transfer import Transfer, Uploader, read_back
@@ -61,6 +63,7 @@ class Session:
         self.device: Any = None
         self._script: ScriptWriter | None = None
         self._held = HeldCalls()
+        self._profiler: RealtimeProfiler | None = None
         self._has_context = False  # a job has left programs in the cache, or tensors in `_held`
 
     def load(self, setup: WorkerSetup) -> dict[str, KernelInfo]:
@@ -159,6 +162,8 @@ class Session:
     def _open_with(self, params: dict[str, Any], mesh: MeshShape | None, is_ring: bool = False) -> None:
         self.device = open_device(self.ttnn, params, mesh, is_ring=is_ring)
         self._opened_with = params, mesh, is_ring
+        if self.setup.target == "card":
+            self._profiler = RealtimeProfiler.if_active(self.ttnn)
 
     def _reopen_device_for(self, job: Job) -> None:
         """Reopen the device if the job's ttnn call was recorded under other device params, or on another mesh."""
@@ -182,6 +187,9 @@ class Session:
 
     def close(self) -> None:
         self._held.clear()
+        if self._profiler:
+            self._profiler.close()
+            self._profiler = None
         if self.device is not None:
             close_device(self.ttnn, self.device)
             self.device = None
@@ -300,7 +308,9 @@ class Session:
         del given, placed, returned  # only `_held` may keep them
         kernel = self._kernel_for(job)
         if self.setup.target == "card" and not job.follows and (kernel is None or kernel.function):
-            return self._call_again(job, reply)
+            reply = self._call_again(job, reply)
+        if self._profiler and not job.follows:
+            reply = replace(reply, profiled_seconds=self._profiler.seconds())
         return reply
 
     def _run_prelude(self, job: Job) -> dict[str, Any]:
@@ -401,8 +411,12 @@ class Session:
             with self._state.watching(kernel, self.kernels, always=job.keeps > 0):
                 return invoker.invoke(kernel, uploaded.args, uploaded.meta, uploaded.destination)
 
+        measures_l1 = can_measure_l1(self.ttnn)
+        may_use_l1 = measures_l1 and _has_memory_config(operands)
+        earlier_bytes = allocated_l1(self.ttnn, self.device) if may_use_l1 else 0
         with self._recording("uploads", job, number):
             bound = self._upload(job, given, self._held.take_operands() if job.reuses_buffers else {})
+        operand_bytes = max(allocated_l1(self.ttnn, self.device) - earlier_bytes, 0) if may_use_l1 else 0
         if script:
             script.note_arguments(bound.placed)
         elif is_dry and not job.compile and (not kernel or _has_memory_config(operands)):
@@ -413,7 +427,8 @@ class Session:
                 bound = self._upload(job)
         with _timed(reply.timing):
             with (
-                self._capturing_graph(reply.device_ops, dispatch=not is_dry or job.compile),
+                self._capturing_graph(reply.device_ops, dispatch=not is_dry or job.compile) as nodes,
+                self._profiler.watching() if self._profiler else nullcontext(),
                 self.tracer.watching(),
                 self._recording("kernel", job, number),
                 self._refusing_cache_misses() if job.cached_only else nullcontext(),
@@ -436,6 +451,8 @@ class Session:
             outputs = [
                 transfer.describe(output) if is_dry else transfer.download(output) for output in returned
             ]
+        if measures_l1:
+            reply = replace(reply, peak_l1=peak_l1(self.ttnn, nodes, operand_bytes))
         effects = read_back(
             transfer,
             operands.args,
@@ -468,16 +485,17 @@ class Session:
         return None not in buffers and buffers == [buffer_of(destination)]
 
     @contextmanager
-    def _capturing_graph(self, device_ops: list[str], *, dispatch: bool) -> Iterator[None]:
-        """Append the device ops that run inside the block to `device_ops`, using ttnn's graph capture."""
+    def _capturing_graph(self, device_ops: list[str], *, dispatch: bool) -> Iterator[list[dict[str, Any]]]:
+        """Append the device ops that run inside the block to `device_ops`. The yielded list gets the graph's nodes."""
         # Use the C++ bindings: ttnn's Python wrappers would also describe every argument of every call.
         graph = getattr(vars(self.ttnn).get("_ttnn"), "graph", self.ttnn.graph)
         modes = self.ttnn.graph.RunMode
         graph.begin_graph_capture(modes.NORMAL if dispatch else modes.NO_DISPATCH)
+        nodes: list[dict[str, Any]] = []
         try:
-            yield
+            yield nodes
         finally:
-            nodes = graph.end_graph_capture()
+            nodes += graph.end_graph_capture()
             names = (node["params"]["name"] for node in nodes if node["node_type"] == "function_start")
             device_ops += dict.fromkeys(
                 name for name in names if "::" not in name and not name.startswith("ttnn.")
