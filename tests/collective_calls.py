@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from ttnn_calls import config, rows, sharded, t
+from ttnn_calls import PRECISE, config, rows, sharded, t
 
 COLLECTIVE_CALLS = []
 SEMAPHORE = config("global_semaphore")
@@ -75,6 +75,32 @@ call(
     in_dim=2,
     out_dim=3,
     multi_device_global_semaphore=SEMAPHORE,
+)
+
+MATMUL = {
+    "compute_kernel_config": PRECISE,
+    "program_config": config(
+        "MatmulMultiCoreReuseMultiCastProgramConfig",
+        compute_with_storage_grid_size=[2, 2],
+        **dict.fromkeys(("in0_block_w", "out_subblock_h", "out_subblock_w", "per_core_M", "per_core_N"), 1),
+        transpose_mcast=False,
+        fuse_batch=False,
+    ),
+}
+call(
+    "experimental.all_gather_matmul_async",
+    t(1, 1, 64, 32),
+    weight_tensor=t(1, 1, 64, 64),
+    all_gather_core_grid_offset=[0, 4],
+    **GATHER | MATMUL,
+)
+call(
+    "experimental.matmul_reduce_scatter_async",
+    weight_tensor=t(1, 1, 64, 64),
+    persistent_intermediate_buffer=t(1, 1, 64, 64),
+    persistent_output_buffer=SCATTERED,
+    reduce_scatter_core_grid_offset=[0, 4],
+    **SCATTER | MATMUL | {"topology": "Ring"},
 )
 
 

@@ -78,6 +78,7 @@ TOGETHER = {
 # Arguments that the tensors' shapes determine, each with another value, which the reference must refuse.
 FIXED_BY_SHAPES = {
     "ttnn.concat_bw": {"dim": 2},
+    "ttnn.experimental.all_gather_matmul_async": {"dim": 2},
     "ttnn.moreh_fold": dict.fromkeys(("output_size", "kernel_size", "dilation", "padding", "stride"), (4, 4)),
     "ttnn.moreh_group_norm_backward": {"num_groups": 4},
     "ttnn.moreh_layer_norm": {"normalized_dims": 2},
@@ -155,7 +156,7 @@ def test_each_argument_changes_the_reference_or_is_declared_or_unjudged(op):
     for name, value in FIXED_BY_SHAPES.get(op, {}).items():
         names.remove(name)
         with pytest.raises((RuntimeError, Unjudged)):
-            Call(call.schema, call.args | {name: value}).outputs()
+            replace(call, args=call.args | {name: value}).outputs()
     assert [name for name in sorted(names & taken) if not changes_the_reference(op, name)] == []
     parameters = schema_of(op).parameters | call.schema.parameters  # with those of later releases
     args = dict.fromkeys(parameters) | call.args

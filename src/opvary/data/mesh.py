@@ -26,6 +26,14 @@ def mesh_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
+def placement_on(mesh: MeshShape, dims: Sequence[int | None], distribution: Sequence[int]) -> Placement:
+    """Return the placement for ttnn's own, which has one of `dims` for each axis of `distribution`."""
+    if tuple(distribution) != mesh or len(dims) != len(mesh):
+        # ttnn treats the chips as one line, as `ShardTensorToMesh` does, which comes to the same on every axis.
+        dims = [next((dim for dim in dims if dim is not None), None)] * len(mesh)
+    return tuple(dim if size > 1 else None for dim, size in zip(dims, mesh, strict=True))
+
+
 def coordinates_of(chip: int, shape: MeshShape) -> tuple[int, ...]:
     """Return a chip's position along each axis. Chips are numbered from 0, row by row."""
     return tuple(chip // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))

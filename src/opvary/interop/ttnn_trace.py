@@ -16,15 +16,26 @@ from typing import Any
 
 import msgspec
 
+from opvary.data.mesh import MeshShape
 from opvary.data.tensor import Config, InvalidVariation, TensorSpec, from_number
 from opvary.data.variation import RecordedDevice, Variation
 from opvary.errors import UserError
 from opvary.files import parse_json, read_text
 from opvary.interop.rows import ParsedRows, unreadable_row
+from opvary.interop.ttnn_meshes import (
+    mesh_in,
+    needs_mesh,
+    placement_in,
+    printed_semaphores,
+    required_semaphores,
+    substitution_notes,
+)
 from opvary.ttnn_api.arguments import canonical_arguments
 from opvary.ttnn_api.signatures import (
     COMPUTE_CONFIG,
+    SUB_DEVICE,
     TRANSFERS,
+    Overload,
     fields_of,
     is_config_class,
     overloads_of,
@@ -62,13 +73,15 @@ _MEMORY_FIELDS |= {"is_sharded", "interleaved", "hash"}  # the tracer's own
 _UNKNOWN_FIELD = "no known ttnn release has"
 
 _CALL_FILE = re.compile(r"(\d+)_ttnn_.*\.json")
-_COLLECTIVE = re.compile(r"all_(gather|reduce|to_all|broadcast)|reduce_scatter|point_to_point|mesh_partition")
 # Old files list the arguments of the C++ function. Their order is that of Python's, but for these.
 _OLD_ORDERS = {
     "ttnn.slice": "input_tensor slice_start slice_end slice_step memory_config output_tensor pad_value",
     "ttnn.untilize": "input_tensor memory_config use_multicore - sub_core_grids",
     "ttnn.experimental.nlp_create_qkv_heads_decode": """input_tensor num_heads num_kv_heads overlap_qk_coregrid
         batch_offset slice_size memory_config output_tensors""",
+    "ttnn.experimental.all_gather_async": """input_tensor persistent_output_buffer dim multi_device_global_semaphore
+        num_links memory_config topology subdevice_id cluster_axis use_optimal_ccl_for_llama barrier_semaphore
+        chunks_per_sync num_workers_per_link num_buffers_per_channel""",
 }
 _ADDED_LATER = "fast_and_approximate_mode"  # old files lack this argument of `multiply` and similar ops
 _LOST = object()
@@ -191,8 +204,10 @@ def _rebuild(value: Any) -> Any:
         return _rebuild_tensor(value)
     if "memory_layout" in value:
         return _rebuild_memory(value)
-    if name in ("Shape", "CoreRangeSet"):
+    if name in ("Shape", "CoreRangeSet", "MeshCoordinate"):
         return _rebuild(value["items"][0])
+    if name == SUB_DEVICE:
+        return Config(name, index=value["items"][0])
     if name == "CoreRange":
         return value["items"]
     if name is None and value.keys() == {"x", "y"}:
@@ -278,8 +293,8 @@ def _rebuild_tensor(printed: dict[str, Any]) -> TensorSpec:
     tensor = TensorSpec.from_json(raw)
     if "values" in printed and "int" in tensor.dtype and tensor.numel <= _MAX_KEPT_INTEGERS:
         data = [int(number) for number in re.findall(r"-?\d+", str(printed["values"]))]
-        return TensorSpec.from_json(raw | {"values": {"data": data}})
-    return tensor
+        tensor = TensorSpec.from_json(raw | {"values": {"data": data}})
+    return replace(tensor, placement=placement_in(printed))
 
 
 def call_files(folder: Path) -> list[Path]:
@@ -335,14 +350,15 @@ def without_transfers(rows: list[Variation], warnings: list[str]) -> ParsedRows:
 def _parse_configuration(op: str, raw: Any) -> Variation:
     entry = raw if isinstance(raw, dict) else {"arguments": raw}
     try:
-        arguments = entry["arguments"]
+        arguments, executions = entry["arguments"], entry.get("executions") or [entry]
+        mesh = mesh_in(json.dumps([execution.get("machine_info") for execution in executions]))
         if isinstance(arguments, list):
-            row = parse_call(op, [_old_argument(argument) for argument in arguments], {}, is_old=True)
+            row = parse_call(op, list(map(_old_argument, arguments)), {}, is_old=True, machine_mesh=mesh)
         else:
             places = sorted((int(key[3:]), key) for key in arguments if re.fullmatch(r"arg\d{1,3}", key))
             keywords = {key: value for key, value in arguments.items() if key not in dict(places).values()}
-            row = parse_call(op, [arguments[key] for _, key in places], keywords)
-        return _with_executions(row, entry.get("executions") or [entry])
+            row = parse_call(op, [arguments[key] for _, key in places], keywords, machine_mesh=mesh)
+        return _with_executions(row, executions)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         return unreadable_row(
             op, json.dumps(raw), f"it is not a configuration ({type(error).__name__}: {error})"
@@ -379,10 +395,12 @@ def parse_call(
     *,
     is_old: bool = False,
     allows_losses: bool = True,
+    machine_mesh: MeshShape | None = None,
 ) -> Variation:
     """Return the variation of a call from its printed arguments.
 
     An argument that was not printed in full gets its default if `allows_losses`, or else makes the row incomplete.
+    `machine_mesh` stands in if the arguments name no mesh. A call on replicated tensors needs only one chip.
     """
     op, text = signature_table()["aliases"].get(op, op), json.dumps([positional, keywords])
     unset: list[str] = []
@@ -393,22 +411,27 @@ def parse_call(
         values = _without_unset_fields(values, unset)
         given = {name: _without_unset_fields(value, unset) for name, value in given.items()}
         args, lost = _bind_arguments(op, values, given, is_old=is_old)
+        mesh = (mesh_in(text) or machine_mesh) if "PlacementShard" in text or needs_mesh(op) else None
+        device = RecordedDevice.from_json({"mesh": list(mesh)}) if mesh else RecordedDevice()
     except InvalidVariation as error:
-        if _COLLECTIVE.search(op):
-            return unreadable_row(op, text, "it needs several chips, and the trace lost their semaphores")
         return unreadable_row(op, text, error)
     if lost and not allows_losses:
-        return Variation(op, args, incomplete=f"the trace lost {', '.join(lost)}")
+        return Variation(op, args, incomplete=f"the trace lost {', '.join(lost)}", device=device)
     notes = tuple(f"the trace lost {name}; ttnn's default stands in" for name in lost)
     notes += tuple(f"{_UNKNOWN_FIELD} {field}, which looks unset and is left out" for field in unset)
-    return Variation(op, args, notes=notes, device=RecordedDevice(mesh=_mesh_shape(op, text)))
+    notes += tuple(substitution_notes(args))
+    if mesh is None and needs_mesh(op):
+        return Variation(
+            op, args, notes=notes, incomplete="it runs on a mesh, whose shape the trace does not give"
+        )
+    return Variation(op, args, notes=notes, device=device)
 
 
 def _value_or_lost(label: str, printed: Any) -> Any:
     try:
         return _parse_value(printed)
     except _ValueLost:
-        return _LOST
+        return printed_semaphores(printed) or _LOST
     except InvalidVariation as error:
         raise InvalidVariation(f"{label}: {error}") from None
 
@@ -418,8 +441,11 @@ def _bind_arguments(
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the arguments by name for the first overload that takes them, and the names of the lost ones."""
     refusals = []
-    for order, devices in _argument_orders(op, is_old=is_old):
+    devices = {name for overload in overloads_of(op) for name, slot in overload.items() if slot.is_device}
+    for order, overload in _argument_orders(op, is_old=is_old):
         given = dict(zip(order, values, strict=False)) | keywords
+        semaphores = required_semaphores(op, overload)
+        given |= {name: new for name, new in semaphores.items() if given.get(name, _LOST) is _LOST}
         surplus = {f"argument {place}": value for place, value in enumerate(values) if place >= len(order)}
         if surplus and not is_old:
             refusals.append(f"{op} takes no {len(values)} arguments by position")
@@ -440,29 +466,10 @@ def _bind_arguments(
     raise InvalidVariation(refusals[0])
 
 
-def _argument_orders(op: str, *, is_old: bool) -> Iterator[tuple[list[str], list[str]]]:
-    """Yield each order that the positional arguments may have, with the names of those that are devices."""
+def _argument_orders(op: str, *, is_old: bool) -> Iterator[tuple[list[str], Overload]]:
+    """Yield each order that the positional arguments may have, with an overload that has them."""
     if is_old and op in _OLD_ORDERS:
-        yield _OLD_ORDERS[op].split(), []
+        yield _OLD_ORDERS[op].split(), overloads_of(op)[0]
     for left_out in (None, _ADDED_LATER) if is_old else (None,):
         for overload in overloads_of(op):
-            order = [name for name in overload if name != left_out]
-            yield order, [name for name, slot in overload.items() if slot.is_device]
-
-
-def _mesh_shape(op: str, text: str) -> tuple[int, ...] | None:
-    """Return the mesh's shape, or None if the call runs on copies of the same tensors and needs one chip."""
-    shape = re.search(
-        r'(?:"mesh_device_shape": "?|mesh_shape=MeshShape\()\[(\d+), (\d+)\]|"shape": \[(\d+), (\d+)\], "device_ids"',
-        text,
-    )
-    if shape is None or not ("PlacementShard" in text or _COLLECTIVE.search(op)):
-        return None
-    return RecordedDevice.from_json({"mesh": [int(size) for size in shape.groups() if size]}).mesh
-
-
-def on_one_chip(variation: Variation) -> Variation:
-    """Drop the variation's mesh unless its op is a collective. A trace gives each chip's own shapes."""
-    if _COLLECTIVE.search(variation.op):
-        return variation
-    return replace(variation, device=replace(variation.device, mesh=None))
+            yield [name for name in overload if name != left_out], overload

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from opvary.data.mesh import MeshShape, Placement, coordinates_of
+from opvary.data.mesh import MeshShape, Placement, coordinates_of, placement_on
 from opvary.data.tensor import InvalidVariation
 from opvary.data.variation import DISPATCH_PARAM
 
@@ -96,11 +96,7 @@ def placement_of(tensor: Any) -> Placement | None:
         return None
     topology = tensor.tensor_topology()
     dims = [getattr(placement, "dim", None) for placement in topology.placements()]
-    sizes = mesh_of_tensor(tensor)
-    if tuple(topology.distribution_shape()) != sizes or len(dims) != len(sizes):
-        # ttnn treats the chips as one line, as `ShardTensorToMesh` does, which comes to the same on every axis.
-        dims = [next((dim for dim in dims if dim is not None), None)] * len(sizes)
-    return tuple(dim if size > 1 else None for dim, size in zip(dims, sizes, strict=True))
+    return placement_on(mesh_of_tensor(tensor), dims, tuple(topology.distribution_shape()))
 
 
 def set_placement(ttnn: Any, tensor: Any, placement: Placement | None, mesh: MeshShape) -> None:

@@ -53,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
     from opvary.inputs.validation import TorchValidator
     from opvary.interop.importing import import_file
     from opvary.interop.ttnn_graph import graph_beside
-    from opvary.interop.ttnn_trace import call_files, on_one_chip
+    from opvary.interop.ttnn_meshes import on_one_chip
+    from opvary.interop.ttnn_trace import call_files
 
     traces = [path for path in args.files if path.is_dir() and call_files(path)]  # each is one input
     files = traces + files_in([path for path in args.files if path not in traces], "*", "files")

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from opvary.data.mesh import coordinates_of
 from opvary.ops.call import Unjudged
+from opvary.ops.compute import product_defaults
 from opvary.ops.mesh import MeshOperands
 from opvary.ops.record import Args, Kind
 from opvary.ops.ttnn.declare import X, ttnn
+from opvary.ops.ttnn.product import defaults_adjuster, linear
 
 # These choose the route, the cores and the memory that carry the values, and how the chips wait for each other.
 _TRANSPORT = """subdevice_id num_links topology chunks_per_sync num_workers_per_link num_buffers_per_channel
@@ -153,6 +155,56 @@ def _intermediate_position(args: Args) -> list[int]:
     return [0 if args["output_tensor"] is None else 1]
 
 
+def _all_gather_matmul(
+    mesh: MeshOperands,
+    weight_tensor: Tensor,
+    dim: int,
+    bias: Tensor | None,
+    transpose_a: bool,
+    transpose_b: bool,
+    program_config: Any,
+    activation: Any,
+) -> list[Tensor]:
+    whole = _all_gather(mesh, dim, None)
+    return [whole, linear(whole, weight_tensor, bias, transpose_a, transpose_b, program_config, activation)]
+
+
+def _matmul_reduce_scatter(
+    mesh: MeshOperands,
+    weight_tensor: Tensor,
+    dim: int,
+    bias: Tensor | None,
+    transpose_a: bool,
+    transpose_b: bool,
+    program_config: Any,
+    activation: Any,
+    persistent_intermediate_buffer: Tensor,
+) -> list[Tensor]:
+    """Each chip's product uses its own weight and bias, which are read from `mesh`."""
+    products = [
+        linear(
+            args[X], args["weight_tensor"], args["bias"], transpose_a, transpose_b, program_config, activation
+        )
+        for args in mesh.args
+    ]
+    scattered = _part(torch.stack(products).sum(0), dim, mesh, None)
+    return [products[mesh.chip], scattered, persistent_intermediate_buffer]
+
+
+def _fused_product(names: str, reference: Callable[..., Any], ignores: str, **facts: Any) -> None:
+    _collective(
+        names,
+        reference,
+        "product",
+        ignores=[*ignores.split(), "memory_config_mm", "core_grid"],
+        terms=lambda args: args["weight_tensor"].shape[-1 if args["transpose_b"] else -2],
+        work=lambda args: args[X].numel // args[X].shape[-1] * args["weight_tensor"].numel,
+        defaults=product_defaults,
+        adjusts_defaults=defaults_adjuster(X, "weight_tensor"),
+        **facts,
+    )
+
+
 _GATHERED = ("persistent_output_buffer", "persistent_output_tensor")
 
 _collective("all_gather", _all_gather, "exact")
@@ -197,4 +249,18 @@ _collective(
     mutates=("intermediate_tensor",),
     unspecified=_intermediate_position,
     unspecified_elements=_is_never_written,
+)
+_fused_product(
+    "experimental.all_gather_matmul_async",
+    _all_gather_matmul,
+    "all_gather_core_grid_offset memory_config_ag",
+    mutates=_GATHERED[:1],
+)
+_fused_product(
+    "experimental.matmul_reduce_scatter_async",
+    _matmul_reduce_scatter,
+    "reduce_scatter_core_grid_offset memory_config_rs intermediate_memory_config_rs",
+    results=("output_tensor", "persistent_output_buffer", "persistent_intermediate_buffer"),
+    mutates=("persistent_intermediate_buffer", "persistent_output_buffer"),
+    unspecified=(0,),
 )
