@@ -23,7 +23,7 @@ from opvary.ops.call import flat_outputs
 from opvary.runner.eager_meta import skip_dynamo_import
 from opvary.runner.worker.failures import tolerating_missing_functions
 from opvary.runner.worker.kernel_call import Invoker
-from opvary.runner.worker.transfer import Transfer
+from opvary.runner.worker.transfer import Transfer, Uploader
 from opvary.targets import model
 from opvary.targets.environment import CacheSlot, environment
 
@@ -55,8 +55,9 @@ def main(target: str, path: Path) -> None:
             for output in expected
         ]
         kernel, specs = kernels[variation.op], call.schema.filled(variation.args)
+        uploader = Uploader(transfer)
         placed = {
-            name: transfer.place(value, specs[name], kernel.layout_of(name))
+            name: uploader.place(name, value, specs[name], kernel.layout_of(name))
             for name, value in call.args.items()
         }
         outputs = invoker.invoke(
