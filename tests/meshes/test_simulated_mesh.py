@@ -28,7 +28,8 @@ def plant(ttnn):
         swapped = ttnn.from_host_shards(parts[::-1], x.device().shape)
         return gather(ttnn.to_device(swapped, x.device()), *args, **keywords)
 
-    object.__setattr__(ttnn.all_gather, "function", faulty)
+    faulty.__nb_signature__ = gather.__call__.__nb_signature__
+    ttnn.all_gather.function = faulty
 """
 AT_IMPORT = """
 import contextlib
