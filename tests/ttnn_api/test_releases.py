@@ -130,7 +130,9 @@ def test_an_unbundled_ttnn_is_surveyed_once_in_another_process(tmp_path, monkeyp
     package = tmp_path / "ttnn"
     package.mkdir()
     source = f"""
-import pathlib, types
+import os, pathlib, types
+from opvary.ttnn_api.surveys import _IN_CHILD, stored_survey
+assert _IN_CHILD in os.environ and stored_survey() is None
 with pathlib.Path({str(tmp_path / "imports")!r}).open("a") as log:
     log.write("x")
 def function(): ...

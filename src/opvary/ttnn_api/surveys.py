@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,7 @@ BUNDLED_FILES = tuple(
 )
 _SECTIONS = ("aliases", "enums", "classes", "ops")
 _SURVEY_SECONDS = 300
+_IN_CHILD = "OPVARY_SURVEYING_TTNN"  # importing ttnn may import opvary, which must not start another child
 _SURVEY_PROGRAM = """
 import json, os, pathlib, sys
 import ttnn
@@ -82,6 +84,8 @@ def bundled_surveys() -> tuple[Survey, ...]:
 @cache
 def stored_survey() -> Survey | None:
     """Return the survey of the ttnn that this Python would import, or None if there is none that imports."""
+    if _IN_CHILD in os.environ:
+        return None
     try:
         spec = importlib.util.find_spec("ttnn")
     except ValueError:  # the `model` target has replaced ttnn in this process
@@ -125,7 +129,10 @@ def _survey_in_child(package: Path) -> str | None:
         output = Path(folder, "survey.json")
         try:
             command = [sys.executable, "-c", program, str(output)]
-            subprocess.run(command, cwd=folder, capture_output=True, timeout=_SURVEY_SECONDS, check=True)
+            variables = os.environ | {_IN_CHILD: "1"}
+            subprocess.run(
+                command, cwd=folder, env=variables, capture_output=True, timeout=_SURVEY_SECONDS, check=True
+            )
             return output.read_text()
         except (OSError, subprocess.SubprocessError):
             return None
