@@ -79,6 +79,8 @@ def run_on(host, tmp_path):
     """A function that marks boards with states, runs opvary, and returns the process and the run."""
     for name, text in {
         "site/ttnn/__init__.py": TTNN,
+        # As a known release, it needs no survey of its ops.
+        "site/ttnn-0.76.0.dist-info/METADATA": "Name: ttnn\nVersion: 0.76.0\n",
         "site/ttnn/tt_metal/sfpi-version": "",
         "site/ttnn/runtime/sfpi/compiler/bin/riscv-tt-elf-g++": "",
         "bin/tt-smi": f'#!/bin/sh\nexec {sys.executable} {ROOT}/tests/card_host.py "$@"\n',
