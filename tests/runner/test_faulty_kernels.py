@@ -122,7 +122,7 @@ def test_extra_gain_on_a_convolution_that_has_its_own(planted):
 
 def test_a_crash_costs_one_case_and_leaves_no_process(planted):
     assert planted.run(relu_with("abort")).result.outcome == "crash"
-    assert planted.run(relu_with("sound")).result.outcome == "pass"
+    assert planted.attempt(relu_with("sound"), context=False).result.outcome == "pass"
     supervisor = psutil.Process(planted.device._supervisor._process.pid)
     assert len(supervisor.children()) == 1
 
