@@ -56,6 +56,7 @@ def random_config(name):
         for field in parameters
         if field.is_required or rng.random() < 0.7
     }
+    fields.pop("legacy_rsqrt", None)  # ttnn 0.81.1 takes it, and ignores it
     if name == "MemoryConfig":
         is_nd = fields["memory_layout"] == "ND_SHARDED"
         if not is_nd:
