@@ -239,7 +239,7 @@ class WorkerDevice:
     def _renew_to_reopen(self, origin: RecordedDevice) -> None:
         """Replace a worker that would have to reopen its device. That stops a simulator whose fabric has run."""
         wanted = RecordedDevice(params=self.options.device_params | origin.params, mesh=origin.mesh)
-        usual = RecordedDevice(params=self.options.device_params, mesh=self.options.mesh_shape)
+        usual = RecordedDevice(params={**self.options.device_params}, mesh=self.options.mesh_shape)
         if self._is_open and wanted != (self._origin or usual):
             self.renew()
         self._origin = wanted

@@ -24,7 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--arch", choices=CHIPS, help="the simulator's chip (default: FILE's own, or blackhole)"
     )
     parser.add_argument(
-        "--mesh", **OPTIONS["mesh"] | {"help": "install the simulator of this mesh of Wormholes"}
+        "--mesh",
+        metavar="1x2",
+        type=OPTIONS["mesh"]["type"],
+        help="install the simulator of this mesh of Wormholes",
     )
 
 
