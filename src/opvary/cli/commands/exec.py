@@ -31,14 +31,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="where to run; auto picks the first available of card, sim and model",
     )
     add("--arch", **OPTIONS["arch"])
+    add("--board", **OPTIONS["board"]).help = "the board that sim and dry stand for (default p150 or n150)"
     add(
-        "--board",
-        **OPTIONS["board"] | {"help": "the board that sim and dry stand for (default p150 or n150)"},
-    )
-    add(
-        "--mesh",
-        **OPTIONS["mesh"] | {"help": "let the command open a mesh of this shape, by default of Wormholes"},
-    )
+        "--mesh", **OPTIONS["mesh"]
+    ).help = "let the command open a mesh of this shape, by default of Wormholes"
     add("--capture", type=Path, metavar="FILE", help="write the command's ttnn calls to this variation file")
     add("--name", metavar="NAME", help="the model's name in that file (default: the file's name)")
     add("--compile", action="store_true", help="on the dry target, also compile each call's device kernels")
