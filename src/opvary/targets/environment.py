@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import itertools
 import math
@@ -211,10 +212,8 @@ class CacheSlot:
         Each copy is atomic, because tt-metal would load a partly written binary.
         """
         incoming = self.path / ".incoming"
-        for kernel in itertools.chain(other.glob("*/firmware"), other.glob("*/kernels/*/*")):
-            destination = self.path / kernel.relative_to(other)
-            if destination.exists():
-                continue
+        for missing in _builds_in(other) - _builds_in(self.path):
+            kernel, destination = other / missing, self.path / missing
             shutil.rmtree(incoming, ignore_errors=True)
             with suppress(OSError):  # then it is compiled instead
                 ignore = shutil.ignore_patterns(_VOLATILE_FILES)
@@ -228,6 +227,11 @@ class CacheSlot:
 
     def release(self) -> None:
         self._lock.release()
+
+
+def _builds_in(slot: Path) -> set[str]:
+    """Return a slot's firmware and kernels, as relative paths. They are too many to make a `Path` of each."""
+    return {*glob.glob("*/firmware", root_dir=slot), *glob.glob("*/kernels/*/*", root_dir=slot)}
 
 
 def _link_or_copy(source: str, destination: str) -> None:
