@@ -6,7 +6,6 @@ The program is a stack of small MLP layers with its torch reference. The default
 Its kernels are compiled beforehand, and its calls are small: both make the check's share as large as it gets.
 """
 
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch.nn import functional
 
@@ -44,9 +44,14 @@ def program(ttnn: Any, device: Any, layers: int) -> None:
 
 def cpu_seconds(work: Callable[[], object]) -> float:
     """Return the CPU time of this process and of the workers that the check starts for reruns."""
-    started = sum(os.times()[:4])
+
+    def total() -> float:
+        process = psutil.Process()
+        return sum(sum(part.cpu_times()[:4]) for part in (process, *process.children(recursive=True)))
+
+    started = total()
     work()
-    return sum(os.times()[:4]) - started
+    return total() - started
 
 
 def main(layers: int) -> None:

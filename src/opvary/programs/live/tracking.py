@@ -12,12 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
 
-import torch
-
 from opvary.kernel_api.registry import buffer_of
 from opvary.programs.live.judging import Reading, tensor_id
 from opvary.programs.live.trace import Culprit, LiveCall, Producer
-from opvary.verdict.metrics import differs
+from opvary.verdict.metrics import differs, same_bits
 
 _MOVES = ("to_device", "from_device", "cpu")  # the result has the values of the argument
 _MAX_TENSORS = 2**16
@@ -204,7 +202,7 @@ def is_unchanged(before: Reading | None, after: Reading | None) -> bool:
     if before is None or after is None or before.values.numel() != after.values.numel():
         return False
     first, second = before.values.reshape(-1), after.values.reshape(-1).to(before.values.dtype)
-    return torch.equal(first, second) or not differs(first, second).any()
+    return same_bits(first, second) or not differs(first, second).any()
 
 
 def _has_changed(before: Reading | None, after: Reading | None) -> bool:
