@@ -117,8 +117,8 @@ def captured_call(
     called, args = resolve_among(op, [list(map(parse_signature, installed["ops"][op]))], positional, keywords)
     if installed is bundled_surveys()[0]:
         return called, args, None
+    args = changed_defaults(called, overload_for(op, args)) | args
     schema = _schema_to_store(op, args)
-    args = changed_defaults(called, overload_for(op, args, schema)) | args
     return called, resolve(op, (), args, schema)[1], schema
 
 
