@@ -69,15 +69,18 @@ def _python_path(env):
     return [folder for folder in env.get("PYTHONPATH", "").split(os.pathsep) if folder]
 
 
-def run_module(module, arguments, *, cwd, env):
-    """Run `python -m MODULE` as `subprocess.run` would, with the output captured as text."""
+def start_module(module, arguments, *, cwd, env, stdout, stderr):
+    """Start `python -m MODULE`, writing to these open files."""
     code = (
         f"import os, runpy, sys; sys.path[0] = os.getcwd(); runpy.run_module({module!r}, run_name='__main__')"
     )
+    return ForkedProcess(code, arguments, cwd=cwd, env=env, stdout=stdout.fileno(), stderr=stderr.fileno())
+
+
+def run_module(module, arguments, *, cwd, env):
+    """Run `python -m MODULE` as `subprocess.run` would, with the output captured as text."""
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        process = ForkedProcess(
-            code, arguments, cwd=cwd, env=env, stdout=stdout.fileno(), stderr=stderr.fileno()
-        )
+        process = start_module(module, arguments, cwd=cwd, env=env, stdout=stdout, stderr=stderr)
         try:
             process.wait()
         finally:

@@ -327,4 +327,4 @@ def test_shards_merge_wherever_their_kernels_are_unless_those_differ(capsys):
     assert main(["merge", "run-a", "run-b", "-o", "whole"]) == 0
     assert set(essence("whole")) == {variation.id for variation in RELUS}
     assert main(["merge", "run-a", "run-c", "-o", "mixed"]) == 2
-    assert "the kernel files planted.py" in capsys.readouterr().err
+    assert "the kernel files a/planted.py → c/planted.py" in capsys.readouterr().err

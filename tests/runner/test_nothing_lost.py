@@ -9,6 +9,7 @@ import uuid
 
 import psutil
 import pytest
+from fork_server import can_fork, start_module
 from harness import OPVARY, call, essence, save_kernels, save_variations, tensor
 
 from opvary.cli import main
@@ -60,6 +61,15 @@ def start(*words, **variables):
     )
 
 
+def start_quickly(*words, **variables):
+    """Like `start`, but without importing torch again."""
+    if not can_fork(os.environ):
+        return start(*words, **variables)
+    with open(os.devnull, "w") as nothing:
+        environment = os.environ | variables | {"TMPDIR": os.getcwd()}
+        return start_module("opvary", words, cwd=os.getcwd(), env=environment, stdout=nothing, stderr=nothing)
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 300
     while not condition():
@@ -68,9 +78,17 @@ def wait_for(condition):
 
 
 def leftovers():
-    mark = os.environ["OPVARY_TEST_MARK"]
-    others = (process for process in psutil.process_iter(["environ"]) if process.pid != os.getpid())
-    return [process for process in others if (process.info["environ"] or {}).get("OPVARY_TEST_MARK") == mark]
+    """Return this test's processes. A forked one shows the fork server's variables, but works in our folder."""
+    mark, folder = os.environ["OPVARY_TEST_MARK"], os.getcwd()
+    return [
+        process
+        for process in psutil.process_iter(["environ", "cwd"])
+        if process.pid != os.getpid()
+        and (
+            (process.info["environ"] or {}).get("OPVARY_TEST_MARK") == mark
+            or (process.info["cwd"] or "").startswith(f"{folder}/")
+        )
+    ]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
@@ -90,7 +108,8 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(words, tmp_path):
     moments, results = random.Random(0), tmp_path / "r" / "results.jsonl"
     for kill in range(KILLS):
         size = results.stat().st_size if kill else 0
-        process = start(*(["run", "--resume=r"] if kill else [*words, "--report-dir=r"]), DOOMED="1")
+        command = ["run", "--resume=r"] if kill else [*words, "--report-dir=r"]
+        process = (start if kill in (0, 3) else start_quickly)(*command, DOOMED="1")
         if kill % 4 == 3 or (kill and len(load_run(tmp_path / "r").results) == len(CASES) - 1):
             time.sleep(moments.uniform(0, 2))  # while it starts up
         else:
