@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from ttnn_calls import PRECISE, config, rows, sharded, t
+from ttnn_calls import config, ints, rows, sharded, t
 
 COLLECTIVE_CALLS = []
 SEMAPHORE = config("global_semaphore")
@@ -69,7 +69,7 @@ call(
 )
 
 call("experimental.all_to_all_async_generic", in_dim=2, out_dim=3, cluster_axis=1, **LINEAR)
-call(
+call(  # ttnn refuses it on two chips, which make no ring
     "experimental.all_to_all_async",
     **dict.fromkeys(("persistent_intermediate_buffer", "persistent_output_buffer"), t(1, 1, 128, 32)),
     in_dim=2,
@@ -77,30 +77,19 @@ call(
     multi_device_global_semaphore=SEMAPHORE,
 )
 
-MATMUL = {
-    "compute_kernel_config": PRECISE,
-    "program_config": config(
-        "MatmulMultiCoreReuseMultiCastProgramConfig",
-        compute_with_storage_grid_size=[2, 2],
-        **dict.fromkeys(("in0_block_w", "out_subblock_h", "out_subblock_w", "per_core_M", "per_core_N"), 1),
-        transpose_mcast=False,
-        fuse_batch=False,
-    ),
-}
+# Four experts, two for each token.
+EXPERTS = {"expert_mapping_tensor": ints(1, 1, 4, 2, dtype="uint16"), "cluster_axis": 1}
 call(
-    "experimental.all_gather_matmul_async",
-    t(1, 1, 64, 32),
-    weight_tensor=t(1, 1, 64, 64),
-    all_gather_core_grid_offset=[0, 4],
-    **GATHER | MATMUL,
+    "all_to_all_dispatch",
+    rows(4, 1, 2, 32),
+    expert_indices_tensor=ints(4, 1, 2, 2, dtype="uint16"),
+    **EXPERTS,
 )
 call(
-    "experimental.matmul_reduce_scatter_async",
-    weight_tensor=t(1, 1, 64, 64),
-    persistent_intermediate_buffer=t(1, 1, 64, 64),
-    persistent_output_buffer=SCATTERED,
-    reduce_scatter_core_grid_offset=[0, 4],
-    **SCATTER | MATMUL | {"topology": "Ring"},
+    "all_to_all_combine",
+    rows(2, 8, 2, 32),
+    expert_metadata_tensor=ints(1, 8, 2, 2, dtype="uint16"),
+    **EXPERTS,
 )
 
 

@@ -139,3 +139,41 @@ def test_every_probe_of_every_call_can_be_built_and_computed():
         for probed in with_each_probe(prepare(canonical(Variation.from_json(raw)), options_for("1x2"))):
             declared = [output.shape for output in probed.job.operands.declared]
             assert [output.shape for output in probed.call.on_chip(1).outputs()] == declared, raw["op"]
+
+
+def expert_outcome(op, tensors, *outputs):
+    """Judge a call on two chips. The first holds experts 0 and 1, and the second 2 and 3."""
+    mapping = torch.tensor([[1, 0], [1, 0], [0, 1], [0, 1]]).expand(2, 1, 1, 4, 2).int()
+    tensors = tensors | {"expert_mapping_tensor": mapping}
+    specs = {
+        name: tensor(*stack.shape[1:], dtype="bfloat16" if stack.is_floating_point() else "uint16")
+        for name, stack in tensors.items()
+    }
+    raw = {"op": f"ttnn.{op}", "args": specs | ALONG_ROWS, "device": {"mesh": [1, 2]}}
+    given = GivenTensors(list(tensors.values()))
+    return judged(
+        prepare(canonical(Variation.from_json(raw)), options_for("1x2"), given=given), "1x2", list(outputs)
+    )
+
+
+def test_a_dispatched_token_must_reach_the_chips_of_its_experts():
+    tokens = torch.tensor([5.0, 6.0]).bfloat16().reshape(2, 1, 1, 1, 1)
+    chosen = torch.tensor([[2, 3], [1, 2]]).int()  # the first chip's token needs only the second chip
+    tensors = {"input_tensor": tokens, "expert_indices_tensor": chosen.reshape(2, 1, 1, 1, 2)}
+    metadata = chosen.reshape(1, 1, 2, 1, 2).expand(2, -1, -1, -1, -1)
+    for received, expected in (([99, 6, 5, 6], "pass"), ([5, 99, 5, 6], "wrong"), ([5, 6, 99, 6], "wrong")):
+        output = torch.tensor(received).bfloat16().reshape(2, 1, 2, 1, 1)
+        assert expert_outcome("all_to_all_dispatch", tensors, output, metadata) == expected
+
+
+def test_a_combined_token_must_come_from_each_of_its_experts_in_order():
+    by_expert = torch.tensor([[1, 2], [11, 12], [21, 22], [31, 32]]).bfloat16()  # for two tokens
+    chosen = torch.tensor([[3, 0], [1, 2]]).int().reshape(1, 1, 2, 1, 2).expand(2, -1, -1, -1, -1)
+    tensors = {"input_tensor": by_expert.reshape(2, 2, 2, 1, 1), "expert_metadata_tensor": chosen}
+    for received, expected in (
+        ([31, 1, 12, 22], "pass"),
+        ([1, 31, 12, 22], "wrong"),
+        ([31, 1, 11, 21], "wrong"),
+    ):
+        output = torch.tensor(received).bfloat16().reshape(2, 2, 1, 1, 1)
+        assert expert_outcome("all_to_all_combine", tensors, output) == expected

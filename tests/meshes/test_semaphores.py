@@ -133,10 +133,10 @@ def test_an_llm_ports_collectives_are_checked_in_place_and_replayed(tmp_path):
     assert "computes what its torch reference does" in done.stdout
 
     assert opvary("capture", f"ttnn:{MLP}:run", "--mesh=1x2", "-o", "mlp.json", cwd=tmp_path).returncode == 0
-    words = ["--variations=mlp.json", "--report-dir=run", "-k", "async", "--quick"]
+    words = ["--variations=mlp.json", "--report-dir=run", "--quick"]
     assert opvary("run", *SIMULATED, "-n0", *words, cwd=tmp_path).returncode == 0
     replayed = results_in(tmp_path / "run")
-    assert [result.outcome for result in replayed.values()] == ["pass"] * 3
+    assert [result.outcome for result in replayed.values()] == ["pass"] * 6
 
 
 @needs_simulated_mesh

@@ -78,7 +78,6 @@ TOGETHER = {
 # Arguments that the tensors' shapes determine, each with another value, which the reference must refuse.
 FIXED_BY_SHAPES = {
     "ttnn.concat_bw": {"dim": 2},
-    "ttnn.experimental.all_gather_matmul_async": {"dim": 2},
     "ttnn.moreh_fold": dict.fromkeys(("output_size", "kernel_size", "dilation", "padding", "stride"), (4, 4)),
     "ttnn.moreh_group_norm_backward": {"num_groups": 4},
     "ttnn.moreh_layer_norm": {"normalized_dims": 2},

@@ -13,11 +13,9 @@ from torch import Tensor
 
 from opvary.data.mesh import coordinates_of
 from opvary.ops.call import Unjudged
-from opvary.ops.compute import product_defaults
 from opvary.ops.mesh import MeshOperands
 from opvary.ops.record import Args, Kind
 from opvary.ops.ttnn.declare import X, ttnn
-from opvary.ops.ttnn.product import defaults_adjuster, linear
 
 # These choose the route, the cores and the memory that carry the values, and how the chips wait for each other.
 _TRANSPORT = """subdevice_id num_links topology chunks_per_sync num_workers_per_link num_buffers_per_channel
@@ -34,13 +32,13 @@ _REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
 _SUM: Kind = "compound"
 
 
-def _collective(names: str, reference: Callable[..., Any], kind: Kind, **facts: Any) -> None:
+def collective(names: str, reference: Callable[..., Any], kind: Kind, **facts: Any) -> None:
     """Declare collectives. The contents of the buffers in `mutates` do not affect the result."""
     ignores = [*_TRANSPORT, *facts.get("mutates", ()), *facts.pop("ignores", ())]
     ttnn(names, reference, kind=kind, is_collective=True, ignores=ignores, **facts)
 
 
-def _part(whole: Tensor, dim: int, mesh: MeshOperands, cluster_axis: int | None) -> Tensor:
+def own_part(whole: Tensor, dim: int, mesh: MeshOperands, cluster_axis: int | None) -> Tensor:
     """Return this chip's share of a tensor that is split evenly over its group."""
     chips = len(mesh.group(cluster_axis))
     if whole.shape[dim] % chips:
@@ -68,7 +66,7 @@ def _all_broadcast(mesh: MeshOperands, cluster_axis: int | None) -> list[Tensor]
 
 
 def _mesh_partition(mesh: MeshOperands, input_tensor: Tensor, dim: int, cluster_axis: int | None) -> Tensor:
-    return _part(input_tensor, dim, mesh, cluster_axis)
+    return own_part(input_tensor, dim, mesh, cluster_axis)
 
 
 def _all_reduce(mesh: MeshOperands, cluster_axis: int | None, math_op: str | None = None) -> Tensor:
@@ -92,7 +90,7 @@ def _all_reduce_async(
 
 
 def _reduce_scatter(mesh: MeshOperands, dim: int, cluster_axis: int | None) -> Tensor:
-    return _part(_all_reduce(mesh, cluster_axis), dim, mesh, cluster_axis)
+    return own_part(_all_reduce(mesh, cluster_axis), dim, mesh, cluster_axis)
 
 
 def _reduce_scatter_async(
@@ -108,8 +106,11 @@ def _reduce_scatter_async(
 
 
 def _all_to_all(mesh: MeshOperands, in_dim: int, out_dim: int, cluster_axis: int | None) -> Tensor:
-    """Turn a tensor that is sharded on `in_dim` into the same tensor sharded on `out_dim`."""
-    return _part(_all_gather(mesh, in_dim, cluster_axis), out_dim, mesh, cluster_axis)
+    """Turn a tensor that is sharded on `in_dim` into the same tensor sharded on `out_dim`.
+
+    The generic op's documentation says so in its example, and the opposite in its list of arguments.
+    """
+    return own_part(_all_gather(mesh, in_dim, cluster_axis), out_dim, mesh, cluster_axis)
 
 
 def _all_to_all_staged(
@@ -155,65 +156,15 @@ def _intermediate_position(args: Args) -> list[int]:
     return [0 if args["output_tensor"] is None else 1]
 
 
-def _all_gather_matmul(
-    mesh: MeshOperands,
-    weight_tensor: Tensor,
-    dim: int,
-    bias: Tensor | None,
-    transpose_a: bool,
-    transpose_b: bool,
-    program_config: Any,
-    activation: Any,
-) -> list[Tensor]:
-    whole = _all_gather(mesh, dim, None)
-    return [whole, linear(whole, weight_tensor, bias, transpose_a, transpose_b, program_config, activation)]
-
-
-def _matmul_reduce_scatter(
-    mesh: MeshOperands,
-    weight_tensor: Tensor,
-    dim: int,
-    bias: Tensor | None,
-    transpose_a: bool,
-    transpose_b: bool,
-    program_config: Any,
-    activation: Any,
-    persistent_intermediate_buffer: Tensor,
-) -> list[Tensor]:
-    """Each chip's product uses its own weight and bias, which are read from `mesh`."""
-    products = [
-        linear(
-            args[X], args["weight_tensor"], args["bias"], transpose_a, transpose_b, program_config, activation
-        )
-        for args in mesh.args
-    ]
-    scattered = _part(torch.stack(products).sum(0), dim, mesh, None)
-    return [products[mesh.chip], scattered, persistent_intermediate_buffer]
-
-
-def _fused_product(names: str, reference: Callable[..., Any], ignores: str, **facts: Any) -> None:
-    _collective(
-        names,
-        reference,
-        "product",
-        ignores=[*ignores.split(), "memory_config_mm", "core_grid"],
-        terms=lambda args: args["weight_tensor"].shape[-1 if args["transpose_b"] else -2],
-        work=lambda args: args[X].numel // args[X].shape[-1] * args["weight_tensor"].numel,
-        defaults=product_defaults,
-        adjusts_defaults=defaults_adjuster(X, "weight_tensor"),
-        **facts,
-    )
-
-
 _GATHERED = ("persistent_output_buffer", "persistent_output_tensor")
 
-_collective("all_gather", _all_gather, "exact")
-_collective("experimental.all_gather_async", _all_gather, "exact", mutates=_GATHERED)
-_collective("experimental.all_gather_async_reversed", _all_gather_reversed, "exact", mutates=_GATHERED)
-_collective("all_broadcast", _all_broadcast, "exact")
-_collective("mesh_partition", _mesh_partition, "exact")
-_collective("all_reduce", _all_reduce, _SUM)
-_collective(
+collective("all_gather", _all_gather, "exact")
+collective("experimental.all_gather_async", _all_gather, "exact", mutates=_GATHERED)
+collective("experimental.all_gather_async_reversed", _all_gather_reversed, "exact", mutates=_GATHERED)
+collective("all_broadcast", _all_broadcast, "exact")
+collective("mesh_partition", _mesh_partition, "exact")
+collective("all_reduce", _all_reduce, _SUM)
+collective(
     "experimental.all_reduce_async",
     _all_reduce_async,
     _SUM,
@@ -222,26 +173,26 @@ _collective(
     mutates=("buffer_tensor",),
     unspecified=lambda args: () if args["buffer_tensor"] is None else (0,),
 )
-_collective("reduce_scatter", _reduce_scatter, _SUM)
-_collective(
+collective("reduce_scatter", _reduce_scatter, _SUM)
+collective(
     "experimental.reduce_scatter_minimal_async",
     _reduce_scatter_async,
     _SUM,
     mutates=("persistent_output_buffers",),
     unspecified=lambda args: () if args["persistent_output_buffers"] is None else (0, 2),
 )
-_collective("experimental.all_to_all_async_generic", _all_to_all, "exact", mutates=_GATHERED[:1])
-_collective(
+collective("experimental.all_to_all_async_generic", _all_to_all, "exact", mutates=_GATHERED[:1])
+collective(
     "experimental.all_to_all_async",
     _all_to_all_staged,
     "exact",
     mutates=("persistent_intermediate_buffer", "persistent_output_buffer"),
     unspecified=(0,),
 )
-_collective(
+collective(
     "broadcast", _broadcast, "exact", ignores=["cluster_axis"], unspecified_elements=_outside_senders_group
 )
-_collective(
+collective(
     "point_to_point",
     _point_to_point,
     "exact",
@@ -249,18 +200,4 @@ _collective(
     mutates=("intermediate_tensor",),
     unspecified=_intermediate_position,
     unspecified_elements=_is_never_written,
-)
-_fused_product(
-    "experimental.all_gather_matmul_async",
-    _all_gather_matmul,
-    "all_gather_core_grid_offset memory_config_ag",
-    mutates=_GATHERED[:1],
-)
-_fused_product(
-    "experimental.matmul_reduce_scatter_async",
-    _matmul_reduce_scatter,
-    "reduce_scatter_core_grid_offset memory_config_rs intermediate_memory_config_rs",
-    results=("output_tensor", "persistent_output_buffer", "persistent_intermediate_buffer"),
-    mutates=("persistent_intermediate_buffer", "persistent_output_buffer"),
-    unspecified=(0,),
 )
