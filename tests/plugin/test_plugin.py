@@ -78,7 +78,7 @@ def test_a_run_is_printed_and_stored(run, tmp_path, capsys):
     assert (last["pcc"], last["gain"], last["rel_l2"], last["models"]) == (None, None, None, ["tiny"])
     printed = capsys.readouterr().out
     assert "predicted" in printed
-    assert "--fp32-accumulate" in printed
+    assert "--packer-accumulate" in printed
     gains = [
         float(element.get("value"))
         for element in ElementTree.parse("junit.xml").iter("property")
@@ -88,7 +88,7 @@ def test_a_run_is_printed_and_stored(run, tmp_path, capsys):
 
 
 def test_the_named_setting_fixes_an_imprecise_case(run):
-    assert run("--fp32-accumulate", "--report-dir=r", cases=[LONG, RELUS[0]]) == 0
+    assert run("--packer-accumulate", "--report-dir=r", cases=[LONG, RELUS[0]]) == 0
     assert [(result.outcome, result.settings_applied) for result in results_in_r()] == [
         ("pass", True),
         ("pass", False),
@@ -288,7 +288,7 @@ def test_check_keeps_what_is_known_apart(tmp_path, monkeypatch, capsys):
     }
     assert standings == {"verified": 0, "predicted": 2, "accepted": 0, "untested": 2, "blocked": 6}
     assert answer["blockers"][0]["modules"] == {"head.exp": 6}
-    assert answer["imprecise"][0]["mend"] == "--fp32-accumulate"
+    assert answer["imprecise"][0]["mend"] == "--packer-accumulate"
 
 
 def test_run_ignores_a_conftest_in_the_users_tests_folder(run, tmp_path):

@@ -22,7 +22,7 @@ class Operation:
 def ttnn():
     ttnn = ModuleType("ttnn")
     ttnn.decorators = SimpleNamespace(
-        FastOperation=Operation, Operation=type("Slow", (), {"__call__": print})
+        REGISTERED_OPERATIONS=[], FastOperation=Operation, Operation=type("Slow", (), {"__call__": print})
     )
     ttnn.inner = Operation("ttnn.inner", lambda value: value + 1)
     ttnn.twice = Operation("ttnn.twice", lambda first, second: ttnn.inner(first) * second)

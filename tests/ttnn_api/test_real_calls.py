@@ -117,6 +117,8 @@ def test_the_call_that_ends_a_child_process_is_in_the_file(captured):
     assert f"this call never returned: {calls[-1].id} at dying.py:17" in captured[0].stderr
     assert calls[-1].device.to_json() == {
         "chip": "blackhole",
+        "grid": [11, 10],
+        "dram_banks": 8,
         "params": {"trace_region_size": 65536, "l1_small_size": 0},
     }
 
@@ -190,8 +192,8 @@ def test_a_with_block(tmp_path):
             for step in range(40):
                 ttnn.update_cache(cache, new[:, :, :1], step)
             try:
-                ttnn.linear(x, x, sub_device_id=ttnn.SubDeviceId(0))
-            except RuntimeError:
+                ttnn.linear(x, x, global_cb=warnings.catch_warnings())
+            except TypeError:
                 pass
         calls.save("whole.json")
         ttnn.exp(x)
@@ -209,7 +211,7 @@ def test_a_with_block(tmp_path):
         [0, 20, 39],
         40,
     )
-    assert whole[-1].incomplete == "a SubDeviceId cannot be written down"
+    assert whole[-1].incomplete == "a catch_warnings cannot be written down"
     assert [(call.op, call.modules) for call in cut] == [("ttnn.neg", {"program.py:22": 1})]
 
 
