@@ -99,7 +99,9 @@ class _ModelTargetFinder:
         self._arch = arch
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name == "ttnn" else None  # type: ignore[arg-type]
+        # Each search gets a loader of its own, since `when_imported` adds its callbacks to every one found.
+        loader: Any = _ModelTargetFinder(self._arch)
+        return ModuleSpec(name, loader) if name == "ttnn" else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         from opvary.targets import model
