@@ -2,11 +2,13 @@
 
 import inspect
 import pickle
+import sys
 
 import pytest
 import torch
 from torch.nn import functional
 
+import opvary
 from opvary.programs.live import replay
 from opvary.programs.live.fingerprints import ValueIndex
 from opvary.programs.live.listener import LiveListener, new_reference_recorder
@@ -64,8 +66,13 @@ def port(ttnn, block, x, change):
     if change == "on_host":
         y = upload(functional.gelu(ttnn.to_torch(y)))
     else:
-        y = ttnn.silu(y) if change == "activation" else ttnn.gelu(y)  # activation
-    return ttnn.to_torch(ttnn.add(x, y))
+        activation = {"activation": ttnn.silu, "relu": ttnn.relu}.get(change, ttnn.gelu)
+        y = activation(y)  # activation relu no_residual
+    if change != "no_residual":
+        y = ttnn.add(normed if change == "other_residual" else x, y)  # other_residual
+    if change in ("one_step_more", "softmax"):
+        y = ttnn.softmax(y, dim=-1) if change == "softmax" else ttnn.multiply(y, 2.0)  # one_step_more
+    return ttnn.to_torch(y)
 
 
 def line_of(change):
@@ -99,6 +106,10 @@ def compared(ttnn, tmp_path):
         ("other_weight", "out", "off the operand of aten.addmm in out"),
         ("epsilon", "norm", "`epsilon` is 1e-05, and it matches with 0.001"),
         ("activation", "Block", "activation is gelu"),
+        ("relu", "Block", "activation is gelu"),
+        ("no_residual", "Block", "the reference goes on with aten.add_"),
+        ("other_residual", "Block", "`input_tensor_a` is not the tensor that aten.add_"),
+        ("one_step_more", "Block", "the reference ends before this call"),
         ("scale", "Block", "it matches with 0.25"),
         ("no_bias", "q", "the bias is missing"),
         ("reshaped", "q", "in another order"),
@@ -134,13 +145,103 @@ def test_a_warm_up_on_other_values_is_not_a_divergence(ttnn, compared):
         block(block(x))
 
     comparison = compared(program)
-    assert comparison.culprit is None
+    assert (comparison.culprit, comparison.gap) == (None, None)
     assert "nothing to compare the others with" in comparison.lines[0]
 
 
+def test_a_float64_reference_gives_the_same_cause(ttnn, compared):
+    def program(block, x):
+        port(ttnn, block, x, "other_weight")
+        block.double()(x.double())
+
+    assert "off the operand of aten.addmm in out" in compared(program).culprit.details["cause"]
+
+
+@pytest.mark.parametrize(
+    ("change", "tail"),
+    [
+        ("softmax", lambda block, expected: expected.argmax(-1)),
+        (None, lambda block, expected: (expected.softmax(-1), expected.abs())),
+        (None, lambda block, expected: block(expected)),
+    ],
+    ids=["probabilities in the port", "display of the reference", "more layers in the reference"],
+)
+def test_either_side_may_have_a_tail_of_its_own(ttnn, compared, change, tail):
+    comparison = compared(lambda block, x: (port(ttnn, block, x, change), tail(block, block(x))))
+    assert (comparison.culprit, comparison.gap, comparison.has_reference) == (None, None, True)
+
+
+def test_a_port_that_matches_nothing_in_its_reference_is_not_cleared(ttnn, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "ttnn", ttnn)
+    torch.manual_seed(0)
+    block = Block().eval()
+    with opvary.check() as report, torch.no_grad():
+        port(ttnn, block, torch.randn(1, ROWS, WIDTH), None)
+        block(torch.randn(1, ROWS, WIDTH))
+    assert report.answer["unmatched_from"]["line"] == line_of("epsilon")
+    assert "nothing matches its torch reference" in report.answer["partial"]
+    assert "Nothing blocks" not in str(report)
+
+
+def gated_port(ttnn, norm, gate, up, down, bias, x):
+    device = ttnn.open_device(device_id=0)
+
+    def upload(values):
+        return ttnn.from_torch(values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+
+    x = upload(x)
+    normed = ttnn.rms_norm(x, epsilon=norm)
+    gated = ttnn.multiply(ttnn.silu(ttnn.linear(normed, upload(gate))), ttnn.linear(normed, upload(up)))
+    return ttnn.to_torch(
+        ttnn.add(x, ttnn.linear(gated, upload(down), bias=None if bias is None else upload(bias)))
+    )
+
+
+@pytest.mark.parametrize(
+    ("mistake", "op", "cause"),
+    [
+        (lambda given: {"up": given["up"].T}, "ttnn.linear", "is transposed"),
+        (lambda given: {"up": given["gate"], "gate": given["up"]}, "ttnn.silu", "is swapped with"),
+        (lambda given: {"bias": None}, "ttnn.linear", "`bias` is missing"),
+        (lambda given: {"norm": 1e-3}, "ttnn.rms_norm", "it matches with 1e-06"),
+    ],
+    ids=["transposed", "swapped", "no bias", "epsilon"],
+)
+def test_a_reference_may_be_chunked_and_a_scale_folded(ttnn, compared, mistake, op, cause):
+    def program(block, x):
+        fused = torch.nn.Linear(WIDTH, 2 * WIDTH, bias=False)
+        gate, up = fused(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).chunk(2, -1)
+        torch.add(x, block.out(functional.silu(gate) * up), alpha=0.5)
+        given = dict(zip(("gate", "up"), fused.weight.T.chunk(2, -1), strict=True))
+        given |= {"norm": 1e-6, "down": 0.5 * block.out.weight.T, "bias": 0.5 * block.out.bias[None]}
+        gated_port(ttnn, x=x, **given | mistake(given))
+
+    culprit = compared(program).culprit
+    assert culprit.call.op == op
+    assert cause in culprit.details["cause"]
+
+
+def test_rows_of_padding_that_equal_the_bias_do_not_clear_a_layer(ttnn, compared):
+    def program(block, x):
+        device = ttnn.open_device(device_id=0)
+        a, b, bias = (
+            ttnn.from_torch(values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+            for values in (functional.pad(x, (0, 0, 0, 32 - ROWS)), block.out.weight, block.out.bias[None])
+        )
+        ttnn.to_torch(ttnn.linear(a, b, bias=bias))
+        block.out(x)
+
+    assert "is transposed" in compared(program).culprit.details["cause"]
+
+
 def test_preparing_weights_is_not_a_reference(ttnn, compared):
-    comparison = compared(lambda block, x: port(ttnn, block, x, "folded_scale"))
-    assert (comparison.culprit, comparison.has_reference) == (None, False)
+    def program(block, x):
+        torch.cat([block.q.weight, block.k.weight]), x.abs(), x.std()
+        port(ttnn, block, 2 * x, "folded_scale")
+
+    comparison = compared(program)
+    assert (comparison.culprit, comparison.gap, comparison.has_reference) == (None, None, False)
     assert comparison.lines[0] == NO_REFERENCE
 
 
@@ -173,6 +274,19 @@ def test_a_cast_that_loses_the_answer_is_the_culprit(ttnn, compared):
     culprit = compared(program).culprit
     assert culprit.call.op == "ttnn.typecast"
     assert "with bfloat16" in culprit.details["cause"]
+
+
+def test_the_error_before_a_call_leaves_out_the_upload_that_is_to_blame(ttnn, compared):
+    def program(block, x):
+        device = ttnn.open_device(device_id=0)
+        x[..., ::16] *= 100
+        block.out.weight[:, ::16] /= 100
+        a = ttnn.from_torch(x, dtype=ttnn.bfloat8_b, layout=ttnn.TILE_LAYOUT, device=device)
+        b = ttnn.from_torch(block.out.weight.T, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        ttnn.to_torch(ttnn.matmul(a, b))
+        x @ block.out.weight.T
+
+    assert compared(program).culprit.details["error_before"] < 2**-8
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,8 @@ class Check:
             print(self, file=sys.stderr, end="")
         elif self.culprit:
             raise AssertionError(self._text)
+        elif self.answer["partial"]:
+            print(self, file=sys.stderr, end="")
 
     def cancel(self) -> None:
         """Stop listening, without an answer."""

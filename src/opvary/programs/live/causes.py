@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations, product
 from typing import Any, NamedTuple
 
 import torch
@@ -15,24 +15,30 @@ from torch import Tensor
 from opvary.ops import Call
 from opvary.ops.record import Args
 from opvary.ops.ttnn.activations import CONTINUOUS
-from opvary.programs.live.divergence import RELATED, Divergence, MatchedGraph
-from opvary.programs.live.fingerprints import aligned, aligned_error, arrangements
+from opvary.programs.live.divergence import RELATED, Divergence
+from opvary.programs.live.fingerprints import EXACT, aligned, aligned_error, arrangements, plain_arrangements
+from opvary.programs.live.matches import MatchedGraph
 from opvary.programs.live.replay import (
     Node,
     Value,
-    aten_op,
+    describe,
     evaluate,
+    is_pointwise,
     reachable,
     relative_error,
     with_operands,
 )
 from opvary.words import percent
 
-_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "relu6", "hardswish", "mish", "elu")
+_ACTIVATIONS = (
+    *("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"),
+    *("relu6", "leaky_relu", "hardswish", "hardsigmoid", "mish", "elu"),
+)
 _OTHER_ORDER = (
     "it has the reference's values in another order, as with swapped heads or a reshape for a permute"
 )
 _SUSPECTS_TRIED, _CALLS_FOLLOWED, _OPS_AHEAD = 8, 6, 24
+_OPS_WITH_OPERANDS = 4
 _ELEMENTS_PER_CALL = 2**16  # what a call costs beyond its elements
 _MAX_ELEMENTS = 2**28  # read by all the trials together, which is some seconds of work
 
@@ -45,6 +51,8 @@ class Blame:
     expected: Value | None  # the reference's tensor that is nearest to its output
     cause: str | None = None
     is_misarranged: bool = False  # its values are right, and their order is not
+    seen_at: Node | None = None  # the later call that `expected` stands for, if this one's output has no like
+    unknown_uploads: Sequence[str] = ()  # without a cause: the places of uploads that the reference lacks
 
 
 class Change(NamedTuple):
@@ -54,6 +62,13 @@ class Change(NamedTuple):
     args: Args
     finish: Callable[[Tensor], Tensor] | None = None  # applied to the first output
     transposes: Value | None = None  # the operand that it transposes
+
+
+class Repair(NamedTuple):
+    """The call that matches after a change, and the reference's tensor that it matches."""
+
+    node: Node
+    expected: Value
 
 
 def place_of(node: Node) -> str:
@@ -69,12 +84,18 @@ def _upload_of(value: Value) -> Node | None:
 
 def _moves_to(value: Value) -> list[Value]:
     """Return a tensor and those from which the port moved it, back to an upload or a computed one."""
-    chain = [value]
-    while (node := chain[-1].node) and node.call and node.is_movement and node.inputs:
+    moves = [value]
+    while (node := moves[-1].node) and node.call and node.is_movement and node.inputs:
         if node.call.role == "upload":
             break
-        chain.append(node.inputs[0])
-    return chain
+        moves.append(node.inputs[0])
+    return moves
+
+
+def _upload_place(upload: Node) -> str:
+    assert upload.call
+    callers = "".join(f" (from {os.path.basename(file)}:{line})" for file, line in upload.call.callers[:1])
+    return place_of(upload) + callers
 
 
 def _operand_text(node: Node, position: int) -> str:
@@ -176,7 +197,7 @@ def _substitutions(name: str, tensor: Tensor, text: str, ahead: Sequence[Node]) 
             if value.size != tensor.numel() or not value.load().is_floating_point():
                 continue
             for arranged in arrangements(value.load()):
-                other = arranged.reshape(tensor.shape)
+                other = arranged.reshape(tensor.shape).to(tensor.dtype)
                 if not torch.allclose(other, tensor):
                     how = f"is {percent(relative_error(tensor, other))} off"
                     if torch.allclose(other.flatten().sort().values, tensor.flatten().sort().values):
@@ -184,10 +205,61 @@ def _substitutions(name: str, tensor: Tensor, text: str, ahead: Sequence[Node]) 
                     yield Change(f"{text} {how} the operand of {describe(user)}", {name: other})
 
 
+def _missing_operands(
+    node: Node, call: Call, ahead: Sequence[Node], factors: Sequence[float]
+) -> Iterator[Change]:
+    """Yield the changes that give a call a bias or weight of the reference, perhaps with a factor folded in."""
+    names = [
+        name
+        for name, value in call.args.items()
+        if value is None and name.removesuffix("_tensor") in ("bias", "weight")
+    ]
+    for name, user in product(names, ahead[:_OPS_WITH_OPERANDS]):
+        for value in user.inputs:
+            if node.outputs and (value.size,) == node.outputs[0].shape[-1:]:
+                cause = f"`{name}` is missing, which the reference gives to {describe(user)}"
+                for factor in (1, *factors):
+                    yield Change(cause, {name: factor * value.load().float().reshape(1, -1)})
+
+
+def _other_operands(node: Node, call: Call, ahead: Sequence[Node]) -> Iterator[Change]:
+    """Yield the changes that give a call the operands of one of the reference's next ops, or that op's output."""
+    operands = {
+        live.name: value
+        for live, value in zip(node.device_inputs, node.inputs, strict=True)
+        if live.name in call.args
+    }
+    uploaded = [name for name, value in operands.items() if _upload_of(value)]
+
+    def fitted(name: str, others: Sequence[Value]) -> Iterator[Tensor]:
+        operand = operands[name].load()
+        for other in others:
+            if other.size == operand.numel():
+                for tensor in plain_arrangements(other.load()):
+                    yield tensor.reshape(operand.shape).to(operand.dtype)
+
+    users, computed = ahead[:_OPS_WITH_OPERANDS], [name for name in operands if name not in uploaded]
+    for user, name in product(users, computed):
+        for tensor in fitted(name, [] if user.is_movement else user.outputs[:1]):
+            yield Change(f"the reference puts `{name}` through {describe(user)} first", {name: tensor})
+    for user in users:
+        for name in computed:
+            for tensor in fitted(name, user.inputs):
+                yield Change(f"`{name}` is not the tensor that {describe(user)} takes", {name: tensor})
+        for first, second in combinations(uploaded, 2):
+            for a, b in product(fitted(first, user.inputs), fitted(second, user.inputs)):
+                yield Change(
+                    f"`{first}` and `{second}` are not those of {describe(user)}", {first: a, second: b}
+                )
+
+
 def _activation_changes(node: Node, call: Call) -> Iterator[Change]:
     tensors = call.tensors()
+    is_activation = bool(node.call and node.call.op.rpartition(".")[2] in CONTINUOUS and len(tensors) == 1)
+    if is_activation:
+        yield Change("the reference has no activation here", {}, lambda _: tensors[0])
     for name in () if node.is_movement else _ACTIVATIONS:
-        if len(tensors) == 1 and call.record.kind in ("activation", "function", "exact"):
+        if is_activation:
             replaced = CONTINUOUS[name](tensors[0].float())
             yield Change(f"the reference's activation is {name}", {}, lambda _, output=replaced: output)  # type: ignore[misc]
         yield Change(f"the reference applies {name} to the output", {}, CONTINUOUS[name])
@@ -197,21 +269,18 @@ def _activation_changes(node: Node, call: Call) -> Iterator[Change]:
                 yield Change(f"the reference applies {name} to `{live.name}` first", changed)
 
 
-def describe(node: Node) -> str:
-    """Name one of the reference's ops, with its module."""
-    assert node.step
-    op = f"aten.{node.step.op.partition('.')[0]}"
-    return f"{op} in {node.step.module}" if node.step.module else op
-
-
 class _Search:
     def __init__(self, graph: MatchedGraph, divergence: Divergence) -> None:
         self._graph, self._divergence = graph, divergence
         self._suspects = set(divergence.suspects)
         self._elements = 0
+        starts = [divergence.first, *divergence.suspects[:_SUSPECTS_TRIED]]
+        self._remaining = set(graph.following(user for node in starts for user in graph.frontier(node)))
 
     def blame(self) -> Blame:
         first = self._divergence.first
+        if self._divergence.cause:
+            return Blame(first, self._divergence.expected, self._divergence.cause)
         if not self._suspects:
             return self._misarranged(first) or Blame(
                 first, self._divergence.expected, _OTHER_ORDER, is_misarranged=True
@@ -223,6 +292,10 @@ class _Search:
             or self._lacking(first)
             or next(filter(None, map(self._repaired, self._other_candidates())), None)
             or self._swapped_moves()
+            or self._other_pairing()
+            or self._swapped_with_later_operand(first)
+            or self._scaled(first)
+            or self._given_other_operands(first)
             or self._without_effect(first)
             or self._described(first)
         )
@@ -252,7 +325,7 @@ class _Search:
             return best
         outputs = [output for output in outputs if output.size == tensor.numel()] or outputs
         best = min(outputs, key=errors.__getitem__)
-        return best if errors[best] < RELATED else outputs[0]
+        return best if errors[best] < RELATED else min(outputs, key=self._is_unfinished)
 
     def _repaired(self, node: Node) -> Blame | None:
         if node.exact_call is None:
@@ -266,20 +339,29 @@ class _Search:
         numbers = list(dict.fromkeys([*numbers, *(1 / number for number in numbers if number > 1)]))
         changes: list[Iterable[Change]] = [
             _argument_changes(node, call, numbers),
+            _missing_operands(node, call, ahead, numbers),
             _operand_changes(node, call, ahead, numbers),
             _activation_changes(node, call) if node is self._divergence.first else (),
         ]
-        for change in (change for group in changes for change in group):
+        return self._first_repair(node, chain(*changes))
+
+    def _given_other_operands(self, node: Node) -> Blame | None:
+        """Blame a call that takes the wrong tensors, as after a missing residual connection."""
+        if node.exact_call is None:
+            return None
+        return self._first_repair(node, _other_operands(node, node.exact_call, self._graph.frontier(node)))
+
+    def _first_repair(self, node: Node, changes: Iterable[Change]) -> Blame | None:
+        for change in changes:
             if self._elements > _MAX_ELEMENTS:
                 break
             if found := self._try(node, change):
                 if change.transposes and (swapped := self._swapped_product(change.transposes)):
                     return swapped
-                matched_node, expected = found
-                return Blame(node, expected if matched_node is node else self._nearest(node), change.cause)
+                return _blame_for(node, found, change.cause)
         return None
 
-    def _try(self, node: Node, change: Change) -> tuple[Node, Value] | None:
+    def _try(self, node: Node, change: Change) -> Repair | None:
         """Make a change, and return the first suspect that then matches, with the reference's tensor."""
         # A position that is wrong for the keys is wrong for the values too.
         alike = [node]
@@ -293,9 +375,9 @@ class _Search:
 
     def _follow(
         self, starts: Sequence[Node], changed: dict[Value, Tensor], change: Change | None = None
-    ) -> tuple[Node, Value] | None:
+    ) -> Repair | None:
         """Run some calls, with a change or on changed inputs, and then the suspects that follow from them."""
-        waiting, followed = list(starts), 0
+        waiting, followed, partial = list(starts), 0, None
         while waiting and followed < _CALLS_FOLLOWED:
             current = min(waiting, key=lambda other: other.position)
             waiting = [other for other in waiting if other is not current]
@@ -311,17 +393,24 @@ class _Search:
                     child for child in current.children if child.is_movement or child in self._suspects
                 ]
                 if expected := self._new_match(current, value, output):
-                    return current, expected
+                    if not self._is_unfinished(expected):
+                        return partial or Repair(current, expected)
+                    partial = partial or Repair(current, expected)  # it counts if a later call completes it
         return None
+
+    def _is_unfinished(self, expected: Value) -> bool:
+        """Return whether the reference goes on with a step that ports fold into the call before it."""
+        users = self._graph.consumers(expected)
+        return bool(expected.lacks) or any(user.step and "batch_norm" in user.step.op for user in users)
 
     def _evaluate(self, node: Node, changed: dict[Value, Tensor], change: Change | None) -> list[Any] | None:
         tensors = [changed[value] if value in changed else value.load() for value in node.inputs]
         self._elements += sum(tensor.numel() for tensor in tensors) + _ELEMENTS_PER_CALL
         if node.exact_call is None:
-            is_copy = (
+            keeps_values = (
                 node.is_movement and len(node.outputs) == 1 and node.outputs[0].size == tensors[0].numel()
             )
-            return [tensors[0].reshape(node.outputs[0].shape)] if is_copy else None
+            return [tensors[0].reshape(node.outputs[0].shape)] if keeps_values else None
         call = with_operands(node.exact_call, tensors)
         if change:
             call = call.with_chips(
@@ -338,7 +427,7 @@ class _Search:
         is_partial = node.is_movement and not graph.match(value, tolerance) and node not in self._suspects
         if node not in self._suspects and not (is_partial and self._suspects.intersection(node.parents)):
             return None
-        match = graph.index.find(output, graph.tolerance_of(value, tolerance / 4))
+        match = graph.find(value, output, graph.tolerance_of(value, tolerance / 4))
         if match is None or any(expected.node in graph.reproduced for expected in match.values[:1]):
             return None
         known = {
@@ -347,7 +436,10 @@ class _Search:
             if (operand_match := graph.match(operand))
             for expected in operand_match.values
         }
-        return match.values[0] if match.values[0].node and match.values[0] not in known else None
+        expected = min(match.values, key=lambda other: bool(other.lacks))
+        if expected.node not in self._remaining or expected in known:
+            return None
+        return None if _is_scrambled(output, expected, graph.tolerance_of(value)) else expected
 
     def _misarranged(self, node: Node) -> Blame | None:
         found = [
@@ -377,9 +469,9 @@ class _Search:
     def _wrongly_split(self, node: Node) -> Blame | None:
         """Blame the call that cut an operand from a fused tensor, if it cut at the wrong places."""
         for operand in node.inputs:
-            chain = _moves_to(operand)
-            source = chain[-1]
-            piece = next((value for value in reversed(chain) if value.size < source.size), None)
+            moves = _moves_to(operand)
+            source = moves[-1]
+            piece = next((value for value in reversed(moves) if value.size < source.size), None)
             if not (piece and piece.node and source.node and source.node.is_arithmetic):
                 continue
             cuts = reachable(
@@ -412,6 +504,65 @@ class _Search:
                     )
         return None
 
+    def _other_pairing(self) -> Blame | None:
+        """Blame the first use of tables, such as RoPE's, that pair their columns otherwise than the port does."""
+        uses = [
+            (node, value)
+            for node, value in self._nearby_uploads()
+            if is_pointwise(node) and value.shape and value.shape[-1] % 2 == 0
+        ]
+        if not uses:
+            return None
+        places = " and ".join(self._upload_places(value for _, value in uses))
+        for shape, order in (
+            ((-1, 2), "interleaved, and not in halves"),
+            ((2, -1), "in halves, and not interleaved"),
+        ):
+            changed = {value: value.load().unflatten(-1, shape).mT.flatten(-2) for _, value in uses}
+            if found := self._follow([node for node, _ in uses], changed):
+                return _blame_for(uses[0][0], found, f"the columns uploaded at {places} are {order}")
+        return None
+
+    def _swapped_with_later_operand(self, node: Node) -> Blame | None:
+        """Blame a call that has traded a tensor with a later one, as with the gate and the up projection."""
+        for (ours, value), later in product(
+            zip(node.device_inputs, node.inputs, strict=True), self._nearby()
+        ):
+            for theirs, other in zip(later.device_inputs, later.inputs, strict=True):
+                if (
+                    later is node
+                    or other is value
+                    or other.shape != value.shape
+                    or not self._graph.match(other)
+                ):
+                    continue
+                if found := self._follow([node, later], {value: other.load(), other: value.load()}):
+                    cause = f"`{ours.name}` is swapped with `{theirs.name}` of the call at {place_of(later)}"
+                    return _blame_for(node, found, cause)
+        return None
+
+    def _nearby(self) -> list[Node]:
+        """Return the suspects that start from the first one's operands, and the elementwise calls on those."""
+        first = self._divergence.first
+        siblings = [
+            child for parent in first.parents if self._graph.is_computed(parent) for child in parent.children
+        ]
+        nodes = {first, *(node for node in siblings if node.position > first.position)}
+        nodes |= {child for node in nodes for child in node.children if is_pointwise(child)}
+        return sorted(nodes & self._suspects, key=lambda node: node.position)
+
+    def _nearby_uploads(self) -> list[tuple[Node, Value]]:
+        return [
+            (node, value)
+            for node in self._nearby()
+            for value in node.inputs
+            if _upload_of(value) and value.load().is_floating_point()
+        ]
+
+    @staticmethod
+    def _upload_places(values: Iterable[Value]) -> list[str]:
+        return list(dict.fromkeys(map(_upload_place, filter(None, map(_upload_of, values)))))
+
     def _without_effect(self, node: Node) -> Blame | None:
         """Blame an earlier call that leaves an operand as it was, where the reference goes on to change it."""
         for operand in node.inputs:
@@ -425,7 +576,7 @@ class _Search:
                 if not same:
                     break
                 idle, value = value.node, same[0]
-            if idle and not _is_pointwise(node) and any(map(_is_pointwise, self._graph.users_of(value))):
+            if idle and not is_pointwise(node) and any(map(is_pointwise, self._graph.users_of(value))):
                 return Blame(
                     idle, self._nearest(idle), "it changes nothing, as with a rotation by position 0"
                 )
@@ -444,28 +595,37 @@ class _Search:
                     return Blame(source.node, partial.node.outputs[0], f"the {partial.lacks} is missing")
         return None
 
-    def _described(self, node: Node) -> Blame:
-        """Blame a call for which no change helps, and say what is known about it."""
+    def _scaled(self, node: Node) -> Blame | None:
+        """Blame a call whose output is a multiple of the reference's."""
         expected = self._nearest(node)
         pair = expected and aligned(node.outputs[0].load(), expected.load())
         if pair and pair[1].any():
             factor = float(pair[0] @ pair[1] / (pair[1] @ pair[1]))
-            if relative_error(pair[0], factor * pair[1]) <= self._divergence.tolerance:
+            # Another epsilon is nearly a constant factor, so this one has to be exact.
+            exact = self._graph.tolerance_of(node.outputs[0], 4 * EXACT)
+            if factor and relative_error(pair[0], factor * pair[1]) <= exact < abs(factor - 1):
                 return Blame(node, expected, f"its output is {factor:.4g} times the reference's")
-        uploaded = {
-            _operand_text(node, position): value
-            for position, value in enumerate(node.inputs)
-            if _upload_of(value) and value.load().is_floating_point()
-        }
-        if not all(map(self._graph.match, uploaded.values())):
-            return Blame(node, expected, f"how the host prepares {' or '.join(uploaded)}")
-        return Blame(node, expected)
+        return None
+
+    def _described(self, node: Node) -> Blame:
+        """Blame a call for which no change helps, and say what is known about it."""
+        unknown = (value for _, value in self._nearby_uploads() if not self._graph.match(value))
+        return Blame(node, self._nearest(node), unknown_uploads=self._upload_places(unknown))
 
 
-def _is_pointwise(node: Node) -> bool:
-    if node.step:
-        return torch.Tag.pointwise in aten_op(node.step).tags and not node.is_movement
-    return bool(node.exact_call and node.exact_call.record.kind in ("basic", "function", "activation"))
+def _blame_for(node: Node, repair: Repair, cause: str) -> Blame:
+    return Blame(node, repair.expected, cause, seen_at=None if repair.node is node else repair.node)
+
+
+def _is_scrambled(output: Tensor, expected: Value, tolerance: float) -> bool:
+    """Return whether a tensor equals the reference's only in an order that is no layout, as with a flipped image."""
+
+    def equals_any(others: Iterable[Tensor]) -> bool:
+        return any(relative_error(output, other) <= tolerance for other in others)
+
+    if output.numel() != expected.size:
+        return False
+    return not equals_any(plain_arrangements(expected.load())) and equals_any(arrangements(expected.load()))
 
 
 def _is_same_call(node: Node, other: Node) -> bool:

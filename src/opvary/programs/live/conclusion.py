@@ -117,6 +117,8 @@ def _conclude_process(log: ProcessLog, ending: Ending, rerunner: Rerunner) -> Co
         findings.append(Finding(_result_of(culprit.call, conclusion.groups), culprit, culprit.call.variation))
     # Of two findings about one call, the first is the more direct.
     conclusion.finding = min(findings, key=_position, default=None)
+    if not (conclusion.finding or ending.stopped):
+        conclusion.stopped = conclusion.stopped or conclusion.comparison.gap
     return conclusion
 
 

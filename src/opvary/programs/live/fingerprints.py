@@ -185,6 +185,13 @@ def arrangements(tensor: Tensor) -> Iterator[Tensor]:
         yield from (tensor.permute(order) for order in permutations(range(tensor.ndim)))
 
 
+def plain_arrangements(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield the arrangements that move at most one dimension, as from NCHW to NHWC."""
+    tensor = tensor.squeeze()
+    yield tensor
+    yield from (tensor.movedim(*move) for move in permutations(range(tensor.ndim), 2))
+
+
 def aligned(port: Tensor, reference: Tensor) -> tuple[Tensor, Tensor] | None:
     """Return the corresponding elements of two tensors, in the arrangement in which they agree best."""
     port, reference = comparable(port), comparable(reference)

@@ -4,29 +4,46 @@ from __future__ import annotations
 
 import math
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from opvary.data.tensor import BLOCK_FLOATS
 from opvary.programs.live.accuracy import ErrorShares, share_out_error, tested_advice
-from opvary.programs.live.causes import Blame, describe, find_blame, place_of
-from opvary.programs.live.divergence import Divergence, MatchedGraph
+from opvary.programs.live.causes import Blame, find_blame, place_of
+from opvary.programs.live.divergence import Divergence, Results
 from opvary.programs.live.fingerprints import aligned_error
+from opvary.programs.live.matches import MatchedGraph
 from opvary.programs.live.reference import TorchRecord
-from opvary.programs.live.replay import Node, Replay, Value, drift, reachable, relative_error
+from opvary.programs.live.replay import (
+    Node,
+    Replay,
+    Value,
+    computing_step,
+    describe,
+    drift,
+    reachable,
+    relative_error,
+)
 from opvary.programs.live.store import TensorStore
 from opvary.programs.live.trace import Comparison, Culprit, RunOnCopies, Trace
 from opvary.verdict.budgets import budget_for
-from opvary.words import count, percent
+from opvary.words import count, percent, truncated_list
 
 # No op may have a larger error than this, so a call whose rounding moves the answer further has spoiled it.
 _LARGEST_BUDGET = budget_for("attention", "bfloat8_b", None).rel_l2
 # An answer within the budget of a single elementwise function is not worth a device's time to improve.
 _WORTH_A_RERUN = budget_for("function", "bfloat16", None).rel_l2
 _RANKED_LINES, _LEAST_SHARE = 3, 0.01
+_NAMED_UPLOADS = 4
 NO_REFERENCE = (
     "The program computes no torch reference for these calls, so porting mistakes were not checked."
 )
+_LOST = (
+    "The reference works on the same tensors, but none of its results is like the port's. Check that call, "
+    "and that both are given the same input."
+)
+_INCOMPLETE = "only a part of the program's torch work could be replayed and compared"
 
 
 def compare(trace: Trace, record: TorchRecord, run_on_copies: RunOnCopies | None = None) -> Comparison:
@@ -35,18 +52,26 @@ def compare(trace: Trace, record: TorchRecord, run_on_copies: RunOnCopies | None
         replay = Replay(trace, record, TensorStore(Path(folder) / "replayed"))
         graph = MatchedGraph(replay.nodes)
         fields: dict[str, Any] = {"errors": _errors_of_matches(graph)}
-        if divergence := graph.first_divergence():
+        results = Results(graph)
+        if divergence := results.first_divergence():
             return _report_divergence(graph, divergence, fields)
 
         shares = share_out_error(graph.port, list(filter(graph.is_computed, graph.downloads())))
         culprit = _imprecise_culprit(graph, shares, run_on_copies) if graph.has_match else None
-        lines = [] if culprit else _coverage_lines(graph)
+        if culprit:
+            return Comparison(culprit, True, [], fields)
+        if lost := results.first_lost_call():
+            assert lost.call
+            gap = f"from {lost.call.op} at {place_of(lost)} on, nothing matches its torch reference"
+            return Comparison(None, True, [_LOST], fields | {"unmatched_from": lost.call.summary()}, gap)
+        lines, gap_in_record = _coverage_lines(graph), None
         if not replay.is_complete:
-            lines.append("Only a part of the program's torch work could be replayed and compared.")
-        if not culprit:
-            fields["accuracy"] = _ranked_lines(shares, run_on_copies)
-            lines += _ranking_text(fields["accuracy"], shares)
-        return Comparison(culprit, graph.has_match, lines, fields)
+            lines.append(f"{_INCOMPLETE.capitalize()}.")
+            if graph.has_match and not results.are_verified:
+                gap_in_record = _INCOMPLETE
+        fields["accuracy"] = _ranked_lines(shares, run_on_copies)
+        lines += _ranking_text(fields["accuracy"], shares)
+        return Comparison(None, graph.has_match, lines, fields, gap_in_record)
 
 
 def _coverage_lines(graph: MatchedGraph) -> list[str]:
@@ -63,9 +88,9 @@ def _coverage_lines(graph: MatchedGraph) -> list[str]:
 
 
 def _origin_fields(expected: Value | None) -> dict[str, Any]:
-    step = expected.node.step if expected and expected.node else None
-    if step is None:
+    if not (expected and expected.node and expected.node.step):
         return {"module": None, "reference_op": None}
+    step = computing_step(expected.node)
     return {"module": step.module, "reference_op": f"aten.{step.op.partition('.')[0]}"}
 
 
@@ -89,18 +114,18 @@ def _errors_of_matches(graph: MatchedGraph) -> list[dict[str, Any]]:
     return errors
 
 
-def _error_before(node: Node) -> float:
-    """Return the largest error among a call's inputs."""
-    return max(
-        (drift(*pair) or 0.0 for pair in zip(node.device_inputs, node.inputs, strict=True)), default=0.0
-    )
+def _error_before(node: Node, without: Collection[Node] = ()) -> float:
+    """Return the largest error among a call's inputs, but for those that come from `without`."""
+    pairs = zip(node.device_inputs, node.inputs, strict=True)
+    return max((drift(live, value) or 0.0 for live, value in pairs if value.node not in without), default=0.0)
 
 
 def _error_after(blame: Blame) -> float | None:
-    if blame.expected is None or not blame.node.outputs:
+    node = blame.seen_at or blame.node
+    if blame.expected is None or not node.outputs:
         return None
-    stored, expected = blame.node.device_outputs[0].values, blame.expected.load()
-    output = stored.load() if stored else blame.node.outputs[0].load()
+    stored, expected = node.device_outputs[0].values, blame.expected.load()
+    output = stored.load() if stored else node.outputs[0].load()
     if blame.is_misarranged and output.squeeze().shape == expected.squeeze().shape:
         return relative_error(output, expected)
     error = aligned_error(output, expected)
@@ -109,13 +134,19 @@ def _error_after(blame: Blame) -> float | None:
 
 def _culprit(blame: Blame, before: float, after: float | None, answer_error: float) -> Culprit:
     assert blame.node.call
-    message = "its output departs from the torch reference"
+    subject = "its output"
+    if blame.seen_at and blame.seen_at.call:
+        subject = f"through it, {blame.seen_at.call.op} at {place_of(blame.seen_at)}"
+    message = f"{subject} departs from the torch reference"
     if blame.expected and blame.expected.node:
-        message = f"its output departs from the reference's {describe(blame.expected.node)}"
+        message = f"{subject} departs from the reference's {describe(blame.expected.node)}"
     if after is not None:
         message += f": the error is {percent(before)} before this call and {percent(after)} after it"
     if blame.cause:
         message += f". Likely cause: {blame.cause}"
+    elif blame.unknown_uploads:
+        places = truncated_list(blame.unknown_uploads, _NAMED_UPLOADS)
+        message += f". The reference has no tensor like those uploaded at {places}"
     details = {
         "error_before": before,
         "error_after": after,
@@ -131,7 +162,7 @@ def _report_divergence(graph: MatchedGraph, divergence: Divergence, fields: dict
     points = {point["call"]: point for point in fields["errors"]}
     for node, expected, error in (
         (divergence.result, divergence.expected, divergence.error),
-        (blame.node, blame.expected, after),
+        (blame.seen_at or blame.node, blame.expected, after),
     ):
         if node.call and error is not None:
             point = {
@@ -160,7 +191,7 @@ def _imprecise_culprit(
     if dtype not in BLOCK_FLOATS and node.call.outcome != "imprecise":
         return None
     source = f"rounding to {dtype}" if dtype in BLOCK_FLOATS else "this call's imprecision"
-    blamed = node
+    blamed, users = node, []
     if (
         node.call.role == "upload"
     ):  # its own line is often a helper's, and says less than the call that uses it
@@ -174,7 +205,7 @@ def _imprecise_culprit(
     match = graph.match(blamed.outputs[0]) if blamed.outputs else None
     after = drift(blamed.device_outputs[0], blamed.outputs[0]) if blamed.outputs else None
     blame = Blame(blamed, match.values[0] if match else None, cause)
-    return _culprit(blame, _error_before(blamed), after, shares.error)
+    return _culprit(blame, _error_before(blamed, without=users), after, shares.error)
 
 
 def _ranked_lines(shares: ErrorShares, run_on_copies: RunOnCopies | None) -> list[dict[str, Any]]:

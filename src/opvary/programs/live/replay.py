@@ -95,6 +95,32 @@ def aten_op(step: TorchStep) -> Any:
     return getattr(getattr(torch.ops.aten, name), overload)
 
 
+def is_copy(node: Node) -> bool:
+    """Return whether a torch op only copies or reshapes."""
+    return node.step is not None and (node.is_movement or "view" in node.step.op)
+
+
+def computing_step(node: Node) -> TorchStep:
+    """Return one of the reference's ops or, if it only copies or reshapes, the op that computed its values."""
+    while node.parents and is_copy(node):
+        node = node.parents[0]
+    assert node.step
+    return node.step
+
+
+def describe(node: Node) -> str:
+    """Name one of the reference's ops, with its module."""
+    step = computing_step(node)
+    op = f"aten.{step.op.partition('.')[0]}"
+    return f"{op} in {step.module}" if step.module else op
+
+
+def is_pointwise(node: Node) -> bool:
+    if node.step:
+        return torch.Tag.pointwise in aten_op(node.step).tags and not node.is_movement
+    return bool(node.exact_call and node.exact_call.record.kind in ("basic", "function", "activation"))
+
+
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(_wide_dtype(tensor.dtype))
 

@@ -107,3 +107,4 @@ class Comparison:
     has_reference: bool = False
     lines: Sequence[str] = ()  # for the terminal, after the culprit
     fields: dict[str, Any] = field(default_factory=dict)  # for `--json`, at its top level
+    gap: str | None = None  # why a result that has a reference could not be compared with it
