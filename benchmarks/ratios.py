@@ -1,6 +1,6 @@
 """Measure opvary's speed as ratios, all in one run. Use an otherwise idle machine.
 
-usage: python benchmarks/ratios.py [--only model sim collect scale capture] [--max-cost N] [--warm]
+usage: python benchmarks/ratios.py [--only model sim collect scale capture] [--max-cost N] [--warm] [--quick]
 """
 
 import argparse
@@ -53,22 +53,20 @@ class CommandTimer:
         return seconds, load_run(self.folder / name).results
 
     def overhead(
-        self, target: str, variations: Path, repeats: int = 1
-    ) -> tuple[list[Row], float, list[Result]]:
-        """Return the overhead ratios on a target, and the time and results of the last `--quick` run."""
+        self, target: str, variations: Path, repeats: int = 1, *, with_probes: bool
+    ) -> Iterator[Row]:
+        """Yield the overhead ratios of the default command on a target."""
         against_bare, against_quick = [], []
         for _ in range(repeats):
             bare = self.seconds(ROOT / "benchmarks" / "bare.py", target, variations)
             quick, results = self.opvary(target, target, variations)
-            probed, _ = self.opvary("probed", target, variations, quick=False)
             against_bare.append((quick, bare))
-            against_quick.append((probed, quick))
+            if with_probes:
+                against_quick.append((self.opvary("probed", target, variations, quick=False)[0], quick))
         name = f"{len(results)} SSD rows on {target}"
-        rows = [
-            ratio(f"{name} with --quick, against the baseline", *median_pair(against_bare)),
-            ratio(f"{name} with all probes, against --quick", *median_pair(against_quick)),
-        ]
-        return rows, quick, results
+        yield ratio(f"{name} with --quick, against the baseline", *median_pair(against_bare))
+        if with_probes:
+            yield ratio(f"{name} with all probes, against --quick", *median_pair(against_quick))
 
 
 def ratio(name: str, seconds: float, against: float) -> Row:
@@ -76,7 +74,7 @@ def ratio(name: str, seconds: float, against: float) -> Row:
 
 
 def on_model(timer: CommandTimer, args: argparse.Namespace) -> Iterator[Row]:
-    yield from timer.overhead("model", SSD, REPEATS)[0]
+    yield from timer.overhead("model", SSD, 3 if args.quick else REPEATS, with_probes=not args.quick)
 
 
 def on_sim(timer: CommandTimer, args: argparse.Namespace) -> Iterator[Row]:
@@ -85,9 +83,11 @@ def on_sim(timer: CommandTimer, args: argparse.Namespace) -> Iterator[Row]:
     suite = timer.folder / "suite.json"
     VariationFile("ssd", [case for case in load_variations([SSD]) if cost(case) <= args.max_cost]).save(suite)
     if not args.warm:
-        timer.opvary("warming", "sim", suite, "-n2", quick=False)
-    rows, serial, on_simulator = timer.overhead("sim", suite)
-    yield from rows
+        timer.opvary("warming", "sim", suite, "-n2", quick=args.quick)
+    yield from timer.overhead("sim", suite, with_probes=not args.quick)
+    if args.quick:
+        return
+    serial, on_simulator = timer.opvary("serial", "sim", suite, "-n0")
     parallel, _ = timer.opvary("parallel", "sim", suite, "-n2")
     yield ratio("-n 2 on sim, times faster", serial, parallel)
 
@@ -106,7 +106,7 @@ def on_sim(timer: CommandTimer, args: argparse.Namespace) -> Iterator[Row]:
     edited.mkdir()
     with open(shutil.copy(bundled_folder("kernels") / "relu.py", edited), "a") as relu:
         relu.write("# edited\n")
-    rerun, results = timer.opvary("rerun", "sim", suite, "--reuse=sim", f"--kernels={edited}")
+    rerun, results = timer.opvary("rerun", "sim", suite, "-n0", "--reuse=serial", f"--kernels={edited}")
     ran = [result for result in results if not result.reused and result.outcome != "incomplete"]
     ops = ", ".join(sorted({result.op for result in ran}))
     yield (
@@ -156,6 +156,9 @@ def main() -> None:
         "--max-cost", type=float, default=float("inf"), help="on sim, leave out costlier cases"
     )
     parser.add_argument("--warm", action="store_true", help="the kernel cache already has SSD's kernels")
+    parser.add_argument(
+        "--quick", action="store_true", help="on model and sim, only --quick against the baseline"
+    )
     args = parser.parse_args()
     print("| Measure | Ratio | From |\n|---|--:|---|")
     with tempfile.TemporaryDirectory() as folder:
