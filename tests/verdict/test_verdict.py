@@ -81,9 +81,13 @@ def test_integers_are_exact_beyond_float32():
 
 
 def test_indices_are_judged_by_what_they_point_at():
-    tied = call("argmax", self=tensor(1, 4, values={"data": [1, 5, 5, 2]}), dim=1)
-    outcomes = [verdict_of(tied, lambda y, at=at: torch.full_like(y, at)).outcome for at in range(5)]
-    assert outcomes == ["wrong", "pass", "pass", "wrong", "wrong"]
+    def outcomes(case):
+        return [verdict_of(case, lambda y, at=at: torch.full_like(y, at)).outcome for at in range(5)]
+
+    tied = tensor(1, 4, values={"data": [1, 5, 5, 2]})
+    assert outcomes(call("topk", self=tied, k=1)) == ["wrong", "pass", "pass", "wrong", "wrong"]
+    # For argmax, torch documents that the first wins.
+    assert outcomes(call("argmax", self=tied, dim=1)) == ["wrong", "pass", "wrong", "wrong", "wrong"]
     equal = call("topk", self=tensor(4, values={"fill": 1}), k=2)
     assert verdict_of(equal, torch.zeros_like).message.endswith("an index appears twice")
 
