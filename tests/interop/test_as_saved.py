@@ -15,7 +15,10 @@ from opvary.interop import importing
 from opvary.interop.importing import import_file, read_ops
 from opvary.interop.op_list import OpList
 
-FIXTURES = sorted((Path(__file__).parent / "fixtures").iterdir())
+# The folders hold traces that only ttnn writes, and the program makes one of them.
+FIXTURES = sorted(
+    path for path in (Path(__file__).parent / "fixtures").iterdir() if path.is_file() and path.suffix != ".py"
+)
 
 
 def rendered(text):
