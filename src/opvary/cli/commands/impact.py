@@ -70,7 +70,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print the answer as JSON")
     add_options(
-        parser, DEVICE_OPTIONS | KERNEL_OPTIONS | PRECISION_OPTIONS | _OWN_CASE_OPTIONS | {"report_dir"}
+        parser,
+        (DEVICE_OPTIONS - {"mesh"}) | KERNEL_OPTIONS | PRECISION_OPTIONS | _OWN_CASE_OPTIONS | {"report_dir"},
     )
 
 
@@ -83,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
 
     model_options = ModelOptions.from_namespace(args)
     options = RunOptions.from_namespace(args)
-    target, reason = choose_target(options.target, options.arch, options.mesh_shape)
+    target, reason = choose_target(options.target, options.arch)
     with redirect_stdout(sys.stderr):  # what the model prints is not part of the answer
         answer = analyze(model_options, replace(options, target=target), args.plan, args.goal_pcc)
     out = Terminal.for_stdout()
