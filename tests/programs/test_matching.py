@@ -184,14 +184,14 @@ def test_a_port_that_matches_nothing_in_its_reference_is_not_cleared(ttnn, monke
     assert "Nothing blocks" not in str(report)
 
 
-def gated_port(ttnn, norm, gate, up, down, bias, x):
+def gated_port(ttnn, gain, norm, gate, up, down, bias, x):
     device = ttnn.open_device(device_id=0)
 
     def upload(values):
         return ttnn.from_torch(values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
 
     x = upload(x)
-    normed = ttnn.rms_norm(x, epsilon=norm)
+    normed = ttnn.rms_norm(x, weight=upload(gain[None]), epsilon=norm)
     gated = ttnn.multiply(ttnn.silu(ttnn.linear(normed, upload(gate))), ttnn.linear(normed, upload(up)))
     return ttnn.to_torch(
         ttnn.add(x, ttnn.linear(gated, upload(down), bias=None if bias is None else upload(bias)))
@@ -211,11 +211,12 @@ def gated_port(ttnn, norm, gate, up, down, bias, x):
 def test_a_reference_may_be_chunked_and_a_scale_folded(ttnn, compared, mistake, op, cause):
     def program(block, x):
         fused = torch.nn.Linear(WIDTH, 2 * WIDTH, bias=False)
-        gate, up = fused(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).chunk(2, -1)
+        gain = 1 + 0.2 * torch.randn(WIDTH)
+        gate, up = fused(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * gain).chunk(2, -1)
         torch.add(x, block.out(functional.silu(gate) * up), alpha=0.5)
         given = dict(zip(("gate", "up"), fused.weight.T.chunk(2, -1), strict=True))
         given |= {"norm": 1e-6, "down": 0.5 * block.out.weight.T, "bias": 0.5 * block.out.bias[None]}
-        gated_port(ttnn, x=x, **given | mistake(given))
+        gated_port(ttnn, gain, x=x, **given | mistake(given))
 
     culprit = compared(program).culprit
     assert culprit.call.op == op

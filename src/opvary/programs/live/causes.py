@@ -436,8 +436,10 @@ class _Search:
             if (operand_match := graph.match(operand))
             for expected in operand_match.values
         }
-        expected = min(match.values, key=lambda other: bool(other.lacks))
-        if expected.node not in self._remaining or expected in known:
+        # Rows of padding may equal a bias, which then comes first.
+        remaining = (other for other in match.values if other.node in self._remaining)
+        expected = min(remaining, key=lambda other: bool(other.lacks), default=None)
+        if expected is None or expected in known:
             return None
         return None if _is_scrambled(output, expected, graph.tolerance_of(value)) else expected
 

@@ -174,12 +174,13 @@ class MatchedGraph:
     def users_of(self, operand: Value) -> set[Node]:
         """Return the reference's ops that use an operand of the port, and that the port has not reproduced."""
         shared = self.sources(operand)
+        preparing = {value.node for value in shared}  # such as the ops that initialize a weight
         for value in list(shared):
             is_on_host = value.node is not None and not value.node.is_port
             if not is_on_host and (match := self.match(value)):
                 shared += match.values
         users = {user for value in shared if origin_of(value) is not None for user in self.consumers(value)}
-        return users - self.reproduced
+        return users - self.reproduced - preparing
 
     def consumers(self, value: Value) -> list[Node]:
         if value.is_inner and value.node:
