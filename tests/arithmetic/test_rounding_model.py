@@ -179,6 +179,12 @@ def test_packer_accumulation_helps_a_convolution_as_on_the_simulator(
     assert (prediction.values - expected).norm() / expected.norm() == pytest.approx(on_sim[1], rel=0.15)
 
 
+def test_packer_accumulation_is_not_predicted_to_fix_a_sum_whose_offset_fails_on_the_simulator():
+    args = convolution((1, 1024, 19, 19), (24, 1024, 3, 3))
+    assert predict("convolution", args, Compute(packer_l1_accumulate=True), anywhere=True) is None
+    assert predict("convolution", args, Compute(fp32_accumulate=True), anywhere=True) is not None
+
+
 def test_nothing_is_predicted_where_the_model_is_not_known_to_hold():
     assert predict("convolution", convolution((1, 4, 4, 4, 4), (4, 4, 3, 3, 3)), Compute()) is None
     assert predict(*CALLS["grouped"], Compute(packer_l1_accumulate=True)) is None

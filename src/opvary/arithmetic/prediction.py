@@ -23,6 +23,9 @@ _TERMS_ON_ANY_GRID = 4096
 # ttnn splits the channels of a small image over many cores, whose partly filled tiles raise the gain error by
 # up to a seventh. Up to this many terms, that is less than the verdict's margin.
 _SMALL_IMAGE, _TERMS_UNDER_ANY_SHARDING = 256, 4608
+# A bfloat16 accumulator also gains a constant offset, which is not modelled. Packer accumulation does not remove
+# it, and on the simulator it passes at this many terms and fails at twice as many.
+_TERMS_WITH_SMALL_OFFSET = 4608
 # How ttnn pads a small number of channels depends on its layout. That matters only in larger windows than this.
 _WHOLE_LANE, _SMALL_WINDOW = 16, 16
 
@@ -108,6 +111,8 @@ def _predict_convolution(
     width, channels_each, *window = convolution.weight.shape
     terms = channels_each * math.prod(window)
     if convolution.positions < _SMALL_IMAGE and terms > _TERMS_UNDER_ANY_SHARDING:
+        return None
+    if compute.packer_l1_accumulate and not compute.fp32_accumulate and terms > _TERMS_WITH_SMALL_OFFSET:
         return None
     if groups == 1 and channels_each % _WHOLE_LANE and math.prod(window) > _SMALL_WINDOW:
         return None
