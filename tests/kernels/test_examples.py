@@ -21,7 +21,7 @@ def results_of(folder, target):
 def test_the_guide_shows_the_whole_ten_line_kernel():
     source = (EXAMPLES / "xlog1py" / "xlog1py.py").read_text()
     assert len(source.splitlines()) == 10
-    assert source in (ROOT / "docs" / "kernels.md").read_text()
+    assert source in (ROOT / "docs" / "test-a-kernel.md").read_text()
 
 
 @pytest.mark.parametrize("target", ["model", pytest.param("sim", marks=needs("sim"))])
