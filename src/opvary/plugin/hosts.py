@@ -145,8 +145,10 @@ class CrashRecovery:
         self._finished: set[str] = set()
         self._rerun: set[str] = set()
         # xdist has no hook for a replacement that cannot start, and would end in an internal error.
-        self._session: Any = config.pluginmanager.get_plugin("dsession")
-        self._session._clone_node = partial(self._replace, self._session._clone_node)
+        session: Any = config.pluginmanager.get_plugin("dsession")
+        assert session is not None
+        session._clone_node = partial(self._replace, session._clone_node)
+        self._session = session
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

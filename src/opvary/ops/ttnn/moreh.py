@@ -222,7 +222,11 @@ for _name in ("sum", "mean"):
         **like(_name, self="input"),
     )
 # `keepdim` only says in which shape the incoming gradient is given.
-_OF_A_REDUCTION = {"ignores": "keepdim", "results": ("input_grad",), "linear": ("output_grad",)}
+_OF_A_REDUCTION: dict[str, Any] = {
+    "ignores": "keepdim",
+    "results": ("input_grad",),
+    "linear": ("output_grad",),
+}
 moreh("sum_backward", _sum_backward, kind="fill", **_OF_A_REDUCTION)
 moreh("mean_backward", _mean_backward, kind="basic", **_OF_A_REDUCTION)
 moreh("norm", _norm, **like("linalg_vector_norm", self="input"))
@@ -370,7 +374,8 @@ def _getitem(input: Tensor, index_tensors: list[Tensor], index_dims: list[int], 
     first = index_dims[0]
     if index_dims != list(range(first, first + len(index_tensors))):
         raise Unjudged("index_dims", "they are not consecutive")
-    picked = input[(*[slice(None)] * first, *(index.flatten().long() for index in index_tensors))]
+    indices: list[Any] = [*[slice(None)] * first, *(index.flatten().long() for index in index_tensors)]
+    picked = input[tuple(indices)]
     if specs["input"].layout == "row_major":
         return picked
     return picked.unflatten(first, [*[1] * (len(index_dims) - 1), -1])

@@ -166,8 +166,8 @@ for _name, _aten in {"softmax": "_softmax", "softmin": "_softmax", "logsoftmax":
     )
 
 _NORM = {"kind": "normalization", "source": "input", "along": _row_length}
-_FORWARD = {**_NORM, "results": ("output", "mean", "rstd"), "linear": ("gamma", "beta")}
-_BACKWARD = {**_NORM, "results": _GRADIENTS, "related": _saved_statistics}
+_FORWARD: dict[str, Any] = {**_NORM, "results": ("output", "mean", "rstd"), "linear": ("gamma", "beta")}
+_BACKWARD: dict[str, Any] = {**_NORM, "results": _GRADIENTS, "related": _saved_statistics}
 moreh("layer_norm", _reading(_layer_norm, "input normalized_dims eps gamma beta"), **_FORWARD)
 moreh(
     "group_norm",
