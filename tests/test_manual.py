@@ -51,6 +51,7 @@ def anchors_of(path):
 def test_the_commands_of_a_page(page, tmp_path, monkeypatch):
     commands = commands_of(page)
     assert commands
+    assert not [words for words, _ in commands if "--tx" in words], "show other hosts in a `console` block"
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     for (program, *words), status in commands:
