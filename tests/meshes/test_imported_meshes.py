@@ -87,6 +87,15 @@ def test_one_chip_drops_the_mesh_and_the_placements_of_all_but_collectives(tmp_p
 
 
 @needs("dry")
+def test_a_galaxys_ring_of_four_links_is_valid(tmp_path):
+    arguments = {"arg0": traced(), "dim": 3, "cluster_axis": 1, "num_links": 4, "topology": RING}
+    save_variations(tmp_path / "calls.json", [imported(tmp_path, GATHER, arguments)])
+    words = [f"--variations={tmp_path}/calls.json", f"--report-dir={tmp_path}/run"]
+    assert main(["run", "--target=dry", "--mesh=4x8", *words]) == 0
+    assert [result.outcome for result in results_in(tmp_path / "run").values()] == ["accepted"]
+
+
+@needs("dry")
 def test_ttnns_own_tracer_and_graph_give_the_same_calls_which_are_valid_on_their_mesh(tmp_path):
     program = Path(__file__).with_name("traced_program.py")
     done = opvary(

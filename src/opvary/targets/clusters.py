@@ -26,7 +26,6 @@ _GALAXY_BOARDS = {
     "blackhole": ("ubb_blackhole", 0x470_0000_0001),
     "wormhole": ("ubb_wormhole", 0x350_0000_0001),
 }
-_LINKS_PER_CABLE = 2
 _SIMULATED_CHANNELS = (14, 15)  # on which ttsim joins its first two Wormholes
 
 Link = list[dict[str, int]]
@@ -42,6 +41,11 @@ def _is_galaxy(mesh: MeshShape) -> bool:
     return math.prod(mesh) == MAX_CHIPS and min(mesh) > 2
 
 
+def _links_per_cable(arch: str, mesh: MeshShape) -> int:
+    """Return the most that a collective's `num_links` can be, as in tt-metal's descriptors of real machines."""
+    return 4 if arch == "wormhole" and _is_galaxy(mesh) else 2
+
+
 def has_rings(mesh: MeshShape) -> bool:
     """Return whether the chips along each axis of a mock mesh form a ring."""
     return _grid_of(mesh) != mesh or _is_galaxy(mesh)
@@ -53,7 +57,7 @@ def mock_cluster(board: BoardType, mesh: MeshShape | None) -> str:
     masks = {"dram": dram, "eth": ethernet, "pcie": pcie, "l2cpu": 0}
     harvesting = {"harvest_mask": tensix} | {f"{part}_harvesting_mask": mask for part, mask in masks.items()}
     grid = mesh and _grid_of(mesh)
-    return _cluster(board, grid, harvesting, list(_links(grid)) if grid else [])
+    return _cluster(board, grid, harvesting, list(_links(board.chip, grid)) if grid else [])
 
 
 def simulated_cluster(mesh: MeshShape) -> str:
@@ -70,7 +74,7 @@ def mesh_graph(arch: str, mesh: MeshShape) -> str:
   arch: {_TTNN_CHIPS[arch].upper()}
   device_topology {{ dims: {list(_grid_of(mesh))} dim_types: [{kinds}] }}
   host_topology {{ dims: [1, 1] }}
-  channels {{ count: {_LINKS_PER_CABLE} policy: RELAXED }}
+  channels {{ count: {_links_per_cable(arch, mesh)} policy: RELAXED }}
 }}
 top_level_instance {{ mesh {{ mesh_descriptor: "M0" mesh_id: 0 }} }}
 """
@@ -99,7 +103,7 @@ def _cluster(board: BoardType, mesh: MeshShape | None, harvesting: dict[str, int
     return yaml.safe_dump(cluster)
 
 
-def _links(mesh: MeshShape) -> Iterator[Link]:
+def _links(arch: str, mesh: MeshShape) -> Iterator[Link]:
     """Cable each chip to the next along both axes and, in a Galaxy, the last to the first."""
     channels = [count() for _ in range(math.prod(mesh))]
     for chip in range(len(channels)):
@@ -107,5 +111,5 @@ def _links(mesh: MeshShape) -> Iterator[Link]:
             size, step = mesh[axis], math.prod(mesh[axis + 1 :])
             if position + 1 < size or _is_galaxy(mesh):
                 neighbour = chip + ((position + 1) % size - position) * step
-                for _ in range(_LINKS_PER_CABLE):
+                for _ in range(_links_per_cable(arch, mesh)):
                     yield [{"chip": end, "chan": next(channels[end])} for end in (chip, neighbour)]
