@@ -10,6 +10,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from opvary.data.tensor import Config
@@ -58,6 +59,14 @@ def note_creation(call: Any, proceed: Callable[[], Any]) -> Any:
     name = call.name.rpartition(".")[2]
     given = dict(zip(_PARAMETERS[name], call.args, strict=False)) | call.kwargs
     result = proceed()
+    for known in (_semaphores, _sub_device_cores, _managers):
+        known.pop(id(result), None)
+    with suppress(Exception):  # noting must never stop the program
+        _note(call.ttnn, name, given, result)
+    return result
+
+
+def _note(ttnn: Any, name: str, given: dict[str, Any], result: Any) -> None:
     if name == "create_global_semaphore":
         cores, device = encode(given["cores"]), given.get("mesh_device", given.get("device"))
         description = Config(
@@ -66,20 +75,17 @@ def note_creation(call: Any, proceed: Callable[[], Any]) -> Any:
             initial_value=int(given["initial_value"]),
             buffer_type=encode(given.get("buffer_type", "L1")),
         )
-        _semaphores[id(result)] = call.ttnn.get_global_semaphore_address(result), description
+        _semaphores[id(result)] = ttnn.get_global_semaphore_address(result), description
     elif name == "reset_global_semaphore_value":
         semaphore = given["global_semaphore"]
-        description = _describe_semaphore(call.ttnn, semaphore).changed(
-            initial_value=int(given["reset_value"])
-        )
-        _semaphores[id(semaphore)] = call.ttnn.get_global_semaphore_address(semaphore), description
+        description = _describe_semaphore(ttnn, semaphore).changed(initial_value=int(given["reset_value"]))
+        _semaphores[id(semaphore)] = ttnn.get_global_semaphore_address(semaphore), description
     elif name == "SubDevice":  # the first set has the Tensix cores, and any second one the Ethernet cores
         _sub_device_cores[id(result)] = encode(list(given["cores"])[:1])
     elif name == "create_sub_device_manager":
         _managers[id(result)] = _describe_manager(given["self"], given["sub_devices"], given["local_l1_size"])
     else:
         _loaded_managers[given["self"].id()] = _managers.get(id(given.get("sub_device_manager_id")), {})
-    return result
 
 
 def _describe_manager(device: Any, sub_devices: Sequence[Any], local_l1_size: int) -> dict[str, Any]:
