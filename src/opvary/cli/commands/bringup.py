@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--keep-going", action="store_true", help="continue after a broken rung, skipping those that need it"
     )
     parser.add_argument("--json", action="store_true", help="print the rungs as JSON")
-    add_options(parser, RUNNER_OPTIONS - {"observed"} | {"strict", "report_dir"})
+    add_options(parser, RUNNER_OPTIONS - {"observed", "mesh"} | {"strict", "report_dir"})
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from opvary.words import count
 
     options, steps = RunOptions.from_namespace(args), []
-    target, reason = choose_target(options.target, options.arch, options.mesh_shape)
+    target, reason = choose_target(options.target, options.arch)
     options.check_target(target)
     if not args.json:
         caveat = {"model": "; its results are predicted", "dry": "; it computes no values"}.get(target, "")

@@ -14,7 +14,7 @@ from opvary.files import Output
 from opvary.runner.options import PRECISION_OPTIONS, RUNNER_OPTIONS, RunOptions, add_options, refuse_options
 
 _PARTS = ("kernels", "injected", "sound")
-_OPTIONS = RUNNER_OPTIONS - {"quick", "no_retry", "compile"}
+_OPTIONS = RUNNER_OPTIONS - {"quick", "no_retry", "compile", "mesh"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     )
     if options.target == "dry":
         raise UserError("selftest needs values, and dry computes none; use --target model, sim or card")
-    options.check_target(choose_target(options.target, options.arch, options.mesh_shape)[0])
+    options.check_target(choose_target(options.target, options.arch)[0])
     if args.record:
         refuse_options(args, ("json", "only", "faulty", "sound"), "with --record")
         refuse_options(
