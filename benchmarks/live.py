@@ -20,6 +20,7 @@ from torch.nn import functional
 import opvary
 from opvary.programs.live.listener import LiveListener, new_reference_recorder
 from opvary.programs.live.matching import compare
+from opvary.programs.live.threads import sparing_threads
 
 ROWS, WIDTH, LAYERS = 64, 128, 200
 
@@ -72,7 +73,8 @@ def main(layers: int) -> None:
         with recorder, LiveListener(ttnn, Path(folder), reference=(store, recorder)) as listener:
             program(ttnn, device, layers)
         trace = listener.trace()
-        matching = cpu_seconds(lambda: compare(trace, recorder.finish()))
+        with sparing_threads("sim"):  # as a check does
+            matching = cpu_seconds(lambda: compare(trace, recorder.finish()))
     ttnn.close_device(device)
 
     tensors = sum(len(call.outputs) for call in trace.calls.values())
