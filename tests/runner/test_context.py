@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 from harness import call, needs, save_kernels, tensor
 
-from opvary.data.variation import EarlierCall
+from opvary.data.variation import EarlierCall, Variation
 from opvary.inputs.context import aliased_calls, neighbouring_calls, paddable_operands
+from opvary.ops import canonical
 from opvary.runner.options import RunOptions
 from opvary.runner.runner import Runner
 
@@ -179,6 +180,17 @@ def test_a_window_is_moved_so_that_the_output_keeps_its_shape():
 def test_a_range_is_moved_so_that_it_keeps_its_length():
     neighbours = neighbouring_calls(call("arange.start", start=0, end=77))
     assert {"start": 32, "end": 109} in [neighbour.variation.args for neighbour in neighbours]
+
+
+def test_no_neighbour_of_a_convolution_has_a_count_of_zero():
+    sizes = {"in_channels": 4, "out_channels": 16, "batch_size": 1, "input_height": 8, "input_width": 8}
+    operands = {"input_tensor": tensor(1, 8, 8, 4), "weight_tensor": tensor(16, 4, 3, 3)}
+    convolution = canonical(
+        Variation.from_json({"op": "ttnn.conv2d", "args": {**operands, **sizes, "kernel_size": [3, 3]}})
+    )
+    neighbours = neighbouring_calls(convolution)
+    assert neighbours
+    assert all(neighbour.variation.args.get("groups", 1) > 0 for neighbour in neighbours)
 
 
 def test_indices_get_no_dirty_padding_and_unlike_operands_are_not_aliased():

@@ -63,7 +63,11 @@ def _shapes_fit(variation: Variation) -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            outputs = build_meta(variation).outputs()
+            call = build_meta(variation)
+            outputs = call.outputs()
+        # A ttnn op's reference may not read every count, such as `groups`, which must not be zero.
+        if call.record.terms:
+            call.record.terms(call.args)
     except Exception as error:  # with no meta function, only the call with values can tell
         return isinstance(error, NotImplementedError) or "meta" in str(error).lower()
     return any(output is not None and output.numel() for output in outputs)

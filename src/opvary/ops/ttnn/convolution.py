@@ -292,6 +292,8 @@ _FACTS: dict[str, Any] = {
     "ignores": "slice_config dram_slice_config return_output_dim return_weights_and_bias",
     "defaults": like("convolution")["defaults"],
     "terms": _terms,
+    # These repeat the weight's sizes, so no call that changes one of them alone is valid.
+    "choices": dict.fromkeys(("in_channels", "out_channels", "kernel_size"), ()),
     "work": _work,
     "filters": _WEIGHT,
     "related": _zero_padding_rows,
