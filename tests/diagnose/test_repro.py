@@ -286,9 +286,13 @@ def test_each_committed_fault_has_its_script_and_a_confirmed_report():
     folder = ROOT / "docs" / "results" / "faults"
     findings = load_variations([folder / "findings.json", folder / "native.json"])
     index = (folder / "README.md").read_text()
-    training = folder / "training.py"  # one script for many faults, which `repro` did not write
-    assert imports_of(training.read_text()) == {"torch", "ttnn"} and training.name in index
-    scripts = sorted(set(folder.glob("*.py")) - {training})
+    collections = {
+        folder / "training.py",
+        folder / "context.py",
+    }  # of many faults; `repro` did not write them
+    for script in collections:
+        assert imports_of(script.read_text()) == {"torch", "ttnn"} and script.name in index
+    scripts = sorted(set(folder.glob("*.py")) - collections)
     assert len(scripts) == len(findings) >= 10
     for script in scripts:
         report = script.with_suffix(".md").read_text()
