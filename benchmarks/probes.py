@@ -9,6 +9,8 @@ import argparse
 import time
 from collections import Counter
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -27,8 +29,8 @@ FIRST, FURTHER, CONTEXT, FIXES = "First probes", "Further probes", "Context prob
 class MeteredDevice(WorkerDevice):
     """Charges the time since the last reply to the job that has just replied."""
 
-    def __init__(self, options: RunOptions) -> None:
-        super().__init__(options)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.jobs: Counter[str] = Counter()
         self.working: dict[str, float] = dict.fromkeys((FIRST, FURTHER, CONTEXT, FIXES), 0.0)
         self.compiling = dict(self.working)
@@ -74,8 +76,12 @@ def main() -> None:
     options = RunOptions(target="sim", arch=args.arch, no_retry=True)
     suite = sorted(load_variations([bundled_folder("variations") / "ssd300_vgg16.json"]), key=cost)
     info = RunInfo(target="sim", chip=args.arch)
-    with Runner(options) as runner, RunWriter(args.report_dir or new_run_folder("sim"), info) as writer:
-        device = runner.device = MeteredDevice(runner.options)
+    with (
+        mock.patch("opvary.runner.runner.WorkerDevice", MeteredDevice),
+        Runner(options) as runner,
+        RunWriter(args.report_dir or new_run_folder("sim"), info) as writer,
+    ):
+        device: Any = runner.device
         for variation in suite[:: args.every]:
             writer.append(runner.run(variation).result)
     print("| Part | Jobs | Seconds | Compiler's seconds |\n|---|--:|--:|--:|")

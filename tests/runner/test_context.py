@@ -201,7 +201,8 @@ def test_indices_get_no_dirty_padding_and_unlike_operands_are_not_aliased():
 @needs("sim")
 def test_ttnns_stale_program_for_another_broadcast_is_found():
     values = tensor(2, 2, 32, 32)
-    variation = call("ttnn.where", predicate=tensor(1, 2, 32, 32), true_value=values, false_value=values)
+    args = {"predicate": tensor(1, 2, 32, 32), "true_value": values, "false_value": values}
+    variation = canonical(Variation.from_json({"op": "ttnn.where", "args": args}))
     with Runner(RunOptions(target="sim")) as runner:
         result = runner.run(variation).result
     assert result.signature == "ttnn.where: wrong [earlier_call]"
