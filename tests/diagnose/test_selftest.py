@@ -63,7 +63,10 @@ def test_one_faulty_kernel_of_each_kind_is_caught_on_the_simulator():
     print(
         *(f"{result.id}: {result.outcome} {result.message}" for result in sound + faulty), sep="\n"
     )  # shown on failure
-    assert [result.id for result in sound if result.outcome not in RIGHT] == []
+    # ttnn's own softmax reads its padding, which only a context probe shows.
+    failures = [result.signature for result in sound if result.outcome not in RIGHT]
+    assert failures == ["aten._softmax: wrong [dirty_padding]"]
+    assert not any(result.is_hazard for result in faulty)
     assert [result.outcome for result in faulty] == ["wrong"] * len(names)
 
 
