@@ -522,8 +522,8 @@ class RunWriter:
             write_atomically(self.folder / INFO_FILE, text + "\n")
 
     def append(self, result: Result) -> None:
-        # These two results need no kernel or device, so they do not show that the run has started.
         """Add a result, replacing any earlier one for the same case."""
+        # These two results need no kernel or device, so they do not show that the run has started.
         if self.holds_old_run and result.outcome != "incomplete" and not result.has("device_lost"):
             self._replace_old_run()
         earlier = self._results.get(result.id)

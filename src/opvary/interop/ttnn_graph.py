@@ -153,9 +153,8 @@ def _read_scope(scope: _Scope, tensors: dict[int, dict[str, Any]], arguments_fil
         return Variation(scope.name, {})
     if scope.name.startswith("ttnn."):
         return _read_operands_only(scope.name, operands, len(device_ops), arguments_file)
-    if scope.name.startswith("ttnn::") and not scope.name.startswith(
-        _CPP_HELPERS
-    ):  # before 2026, or from C++
+    # A capture that was started from C++, or by an older ttnn, names the C++ function.
+    if scope.name.startswith("ttnn::") and not scope.name.startswith(_CPP_HELPERS):
         op = scope.name.replace("::", ".")
         return parse_call(op, scope.node.arguments, {}, is_old=True, allows_losses=False)
     if device_ops:

@@ -50,7 +50,7 @@ _HANG_SECONDS, _HANG_FACTOR = (
 
 
 @dataclass(frozen=True)
-class Step:
+class SequenceCall:
     """One call of a sequence, with its values and its reference."""
 
     variation: Variation
@@ -63,8 +63,8 @@ class Step:
 class Suspect:
     """A call that failed after these others."""
 
-    earlier: Sequence[Step]
-    step: Step
+    earlier: Sequence[SequenceCall]
+    step: SequenceCall
     trial: Trial
 
 
@@ -89,10 +89,10 @@ class CallSequence:
 
     def __init__(self, device: CaseDevice, held: int = _HELD_CALLS) -> None:
         self._device, self._held = device, held
-        self.steps: list[Step] = []
+        self.steps: list[SequenceCall] = []
         self.suspects: list[Suspect] = []
 
-    def call(self, step: Step, *, cached_only: bool = False) -> Trial:
+    def call(self, step: SequenceCall, *, cached_only: bool = False) -> Trial:
         """Make the call and judge it. With `cached_only`, it fails at once unless it hits the program cache."""
         job = replace(
             step.pending.prepared.job,
@@ -133,7 +133,7 @@ class ContextProbes:
                 on_device_dtypes(prepared.variation, device.options.dtype)
             )
         self._untried_padding = list(PADDING_VALUES if self._paddable else ())
-        self._steps: list[Step] = []
+        self._steps: list[SequenceCall] = []
         self._suspect: Suspect | None = None
         self._keeps_state = self._hides_state = self._has_renewed = self._uses_copy = False
         self._right_alone: dict[str, bool] = {}
@@ -157,14 +157,14 @@ class ContextProbes:
 
     def finish(self, pending: PendingTrial, reply: Reply) -> Trial:
         """Judge the reply to `job_for`. If it fails in the context that it was given, judge the probe alone."""
-        device, step = self._own_device, Step(self._case, pending)
+        device, step = self._own_device, SequenceCall(self._case, pending)
         self._keeps_state |= reply.keeps_state
         if self._is_off or self._suspect or not self._steps:
             self._steps.append(step)
             self._seconds_per_call = max(self._seconds_per_call, reply.timing.get("device", 0))
             return pending.finish(reply, device.execute)
         if self._untried_padding:
-            step = Step(self._with_padding(self._paddable, self._untried_padding.pop(0)), pending)
+            step = SequenceCall(self._with_padding(self._paddable, self._untried_padding.pop(0)), pending)
         earlier, self._steps = self._steps, [*self._steps, step]
         in_context = pending.finish(reply, None)
         if in_context.has_right_values:
@@ -238,7 +238,7 @@ class ContextProbes:
             prepared = replace(
                 pending.prepared, job=replace(job, operands=replace(job.operands, specs=specs))
             )
-            step = Step(
+            step = SequenceCall(
                 self._with_padding(self._paddable, value),
                 replace(pending, prepared=prepared),
                 added="padding",
@@ -325,14 +325,14 @@ class ContextProbes:
         suspects = [suspect for suspect in sequence.suspects if suspect.step.variation.op == base.op]
         if hazard := self._first_confirmed(suspects):
             return hazard
-        orders: Iterator[list[Step]] = ([step, own[0]] for step in hits if has_cache)
+        orders: Iterator[list[SequenceCall]] = ([step, own[0]] for step in hits if has_cache)
         if self._keeps_state:
             orders = chain(
                 ([step, own[0]] for step in other_ops), self._orders_for_kernel_state(own[0], neighbours)
             )
         return next(filter(None, map(self._run_sequence, orders)), None)
 
-    def _steps_of_other_ops(self, base: Variation) -> list[Step]:
+    def _steps_of_other_ops(self, base: Variation) -> list[SequenceCall]:
         """Return calls of the other ops in a kernel's file, with which it may share a cache or a scratch."""
         own = self._device.kernel
         if own.decomposed or not (own.is_users or self._keeps_state):
@@ -343,15 +343,15 @@ class ContextProbes:
         return list(filter(None, map(self._step, contexts.calls_of_other_ops(base, ops))))
 
     def _orders_for_kernel_state(
-        self, own: Step, neighbours: list[tuple[Neighbour, Step]]
-    ) -> Iterator[list[Step]]:
+        self, own: SequenceCall, neighbours: list[tuple[Neighbour, SequenceCall]]
+    ) -> Iterator[list[SequenceCall]]:
         """Yield every pair in both orders. A stale argument may show only on the values that a probe chooses."""
         for _, step in neighbours:
             yield from ([step, own], [own, step])
         other_values = map(self._step, contexts.calls_with_other_values(own.variation))
         yield from ([step, own] for step in other_values if step)
         own_probes = self._further_probes(own)
-        by_argument: dict[str, list[Step]] = {}
+        by_argument: dict[str, list[SequenceCall]] = {}
         for neighbour, step in neighbours:
             if neighbour.argument:
                 by_argument.setdefault(neighbour.argument, []).append(step)
@@ -362,7 +362,7 @@ class ContextProbes:
 
     # Running sequences
 
-    def _step(self, variation: Variation, number: int = 0, probe: str = TYPICAL) -> Step | None:
+    def _step(self, variation: Variation, number: int = 0, probe: str = TYPICAL) -> SequenceCall | None:
         """Build a call with its `number`th draw of values. Return None if it is invalid or has no reference."""
         with suppress(Unrunnable):
             prepared = prepare(
@@ -371,26 +371,26 @@ class ContextProbes:
             return self._judged_step(next(with_each_probe(prepared, probe)))
         return None
 
-    def _judged_step(self, prepared: PreparedCase) -> Step | None:
+    def _judged_step(self, prepared: PreparedCase) -> SequenceCall | None:
         with suppress(Unrunnable):
             pending = PendingTrial.of(prepared, self._device.kernel, self._device.options)
             if pending.call.reference and pending.is_in_range:
-                return Step(prepared.variation, pending)
+                return SequenceCall(prepared.variation, pending)
         return None
 
-    def _further_probes(self, step: Step) -> list[Step]:
+    def _further_probes(self, step: SequenceCall) -> list[SequenceCall]:
         probes = islice(with_each_probe(step.pending.prepared), 1, None)
         usable = (probed for probed in probes if probed.probe_applies_under(None))
         return list(filter(None, map(self._judged_step, usable)))
 
-    def _run_sequence(self, steps: Sequence[Step], held: int = _HELD_CALLS) -> Hazard | None:
+    def _run_sequence(self, steps: Sequence[SequenceCall], held: int = _HELD_CALLS) -> Hazard | None:
         sequence = CallSequence(self._device, held)
         for step in steps:
             if sequence.call(step).reply.failure:
                 break
         return self._first_confirmed(sequence.suspects)
 
-    def _alone(self, step: Step, *, distinct: bool = False) -> Trial:
+    def _alone(self, step: SequenceCall, *, distinct: bool = False) -> Trial:
         """Judge the step by itself and with clean padding. With `distinct`, no two operands are one tensor."""
         job = without(step.pending.prepared.job, "prelude", "padding")
         job = without(job, "aliasing") if distinct else job
@@ -406,7 +406,7 @@ class ContextProbes:
             self._hides_state |= trial.result.outcome in RIGHT
         return trial
 
-    def _is_right_alone(self, step: Step) -> bool:
+    def _is_right_alone(self, step: SequenceCall) -> bool:
         name = contexts.alone(step.variation).id
         if name not in self._right_alone:
             self._right_alone[name] = self._alone(step).result.outcome in RIGHT
@@ -453,7 +453,7 @@ class ContextProbes:
                 return step.pending
         return None
 
-    def _triggers(self, suspect: Suspect) -> Iterator[tuple[Variation, Sequence[Step]]]:
+    def _triggers(self, suspect: Suspect) -> Iterator[tuple[Variation, Sequence[SequenceCall]]]:
         """Yield the variations that may reproduce the suspect, the simplest first, each with its earlier calls."""
         dirty, variation = suspect.step.variation, contexts.alone(suspect.step.variation)
         if "padding" in causes_in(dirty):
@@ -468,7 +468,9 @@ class ContextProbes:
         if not suspect.earlier:
             return
 
-        def after(steps: Sequence[Step], *, reused: bool = False) -> tuple[Variation, Sequence[Step]]:
+        def after(
+            steps: Sequence[SequenceCall], *, reused: bool = False
+        ) -> tuple[Variation, Sequence[SequenceCall]]:
             calls = [(contexts.alone(step.variation), reused and step is steps[-1]) for step in steps]
             return contexts.after(variation, calls), steps
 

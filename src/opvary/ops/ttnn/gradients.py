@@ -21,7 +21,6 @@ from opvary.ops.ttnn.activations import gelu_variant
 from opvary.ops.ttnn.declare import X, like, taking, ttnn
 from opvary.ttnn_api.signatures import overloads_of
 
-_GRAD = "grad_tensor"
 _A, _B, _C = "input_tensor_a", "input_tensor_b", "input_tensor_c"
 _REQUIRED = "are_required_outputs"
 

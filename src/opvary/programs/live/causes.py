@@ -55,7 +55,7 @@ class Blame:
     unknown_uploads: Sequence[str] = ()  # without a cause: the places of uploads that the reference lacks
 
 
-class Change(NamedTuple):
+class CandidateFix(NamedTuple):
     """A change to one call, and the cause that it shows if the port then matches."""
 
     cause: str
@@ -122,7 +122,7 @@ def _numbers_in(nodes: Sequence[Node]) -> list[float]:
     return [number for number in dict.fromkeys(numbers) if number and math.isfinite(number)]
 
 
-def _argument_changes(node: Node, call: Call, numbers: Sequence[float]) -> Iterator[Change]:
+def _argument_changes(node: Node, call: Call, numbers: Sequence[float]) -> Iterator[CandidateFix]:
     assert node.call and node.call.variation
     for name, value in call.args.items():
         parameter = call.schema.parameters[name]
@@ -130,7 +130,7 @@ def _argument_changes(node: Node, call: Call, numbers: Sequence[float]) -> Itera
         if isinstance(value, Mapping):
             for key in ("activation", "fused_activation"):
                 if value.get(key):
-                    yield Change(
+                    yield CandidateFix(
                         f"the reference lacks the activation in `{name}`", {name: {**value, key: None}}
                     )
         # Transposing the operand itself shows the same, and names its upload.
@@ -151,12 +151,12 @@ def _argument_changes(node: Node, call: Call, numbers: Sequence[float]) -> Itera
             if other != value:
                 text = f"{other:.6g}" if isinstance(other, float) else repr(other)
                 given = f"{value:.6g}" if isinstance(value, float) else repr(value)
-                yield Change(f"`{name}` is {given}, and it matches with {text}", {name: other})
+                yield CandidateFix(f"`{name}` is {given}, and it matches with {text}", {name: other})
 
 
 def _operand_changes(
     node: Node, call: Call, ahead: Sequence[Node], factors: Sequence[float]
-) -> Iterator[Change]:
+) -> Iterator[CandidateFix]:
     operands = {
         live.name: (call.args[live.name], position)
         for position, live in enumerate(node.device_inputs)
@@ -164,19 +164,21 @@ def _operand_changes(
     }
     for (first, (a, _)), (second, (b, _)) in combinations(operands.items(), 2):
         if a.shape == b.shape:
-            yield Change(f"`{first}` and `{second}` are swapped", {first: b, second: a})
+            yield CandidateFix(f"`{first}` and `{second}` are swapped", {first: b, second: a})
     for name, (tensor, position) in operands.items():
         text = _operand_text(node, position)
         if not tensor.is_floating_point():
-            yield Change(f"{text} is one too low", {name: tensor + 1})
-            yield Change(f"{text} is one too high", {name: tensor - 1})
+            yield CandidateFix(f"{text} is one too low", {name: tensor + 1})
+            yield CandidateFix(f"{text} is one too high", {name: tensor - 1})
         elif not node.is_movement and tensor.ndim > 1 and min(tensor.shape[-2:]) > 1:
             rows, columns = tensor.shape[-2:]
             if rows == columns:
-                yield Change(f"{text} is transposed", {name: tensor.mT}, transposes=node.inputs[position])
+                yield CandidateFix(
+                    f"{text} is transposed", {name: tensor.mT}, transposes=node.inputs[position]
+                )
             else:
                 turned = tensor.reshape(*tensor.shape[:-2], columns, rows).mT
-                yield Change(f"{text} is reshaped where it should be transposed", {name: turned})
+                yield CandidateFix(f"{text} is reshaped where it should be transposed", {name: turned})
     if node.is_movement:
         return
     for name, (tensor, position) in operands.items():
@@ -187,10 +189,10 @@ def _operand_changes(
             yield from _substitutions(name, tensor, text, ahead)
         elif call.record.kind not in ("basic", "product"):  # there, the factor shows in the output
             for factor in factors:
-                yield Change(f"{text} lacks a factor of {factor:.6g}", {name: tensor * factor})
+                yield CandidateFix(f"{text} lacks a factor of {factor:.6g}", {name: tensor * factor})
 
 
-def _substitutions(name: str, tensor: Tensor, text: str, ahead: Sequence[Node]) -> Iterator[Change]:
+def _substitutions(name: str, tensor: Tensor, text: str, ahead: Sequence[Node]) -> Iterator[CandidateFix]:
     """Yield the changes that put one of the reference's operands in the place of an uploaded one."""
     for user in ahead:
         for value in user.inputs:
@@ -202,12 +204,12 @@ def _substitutions(name: str, tensor: Tensor, text: str, ahead: Sequence[Node]) 
                     how = f"is {percent(relative_error(tensor, other))} off"
                     if torch.allclose(other.flatten().sort().values, tensor.flatten().sort().values):
                         how = "has its values in another order than"
-                    yield Change(f"{text} {how} the operand of {describe(user)}", {name: other})
+                    yield CandidateFix(f"{text} {how} the operand of {describe(user)}", {name: other})
 
 
 def _missing_operands(
     node: Node, call: Call, ahead: Sequence[Node], factors: Sequence[float]
-) -> Iterator[Change]:
+) -> Iterator[CandidateFix]:
     """Yield the changes that give a call a bias or weight of the reference, perhaps with a factor folded in."""
     names = [
         name
@@ -219,10 +221,10 @@ def _missing_operands(
             if node.outputs and (value.size,) == node.outputs[0].shape[-1:]:
                 cause = f"`{name}` is missing, which the reference gives to {describe(user)}"
                 for factor in (1, *factors):
-                    yield Change(cause, {name: factor * value.load().float().reshape(1, -1)})
+                    yield CandidateFix(cause, {name: factor * value.load().float().reshape(1, -1)})
 
 
-def _other_operands(node: Node, call: Call, ahead: Sequence[Node]) -> Iterator[Change]:
+def _other_operands(node: Node, call: Call, ahead: Sequence[Node]) -> Iterator[CandidateFix]:
     """Yield the changes that give a call the operands of one of the reference's next ops, or that op's output."""
     operands = {
         live.name: value
@@ -241,32 +243,32 @@ def _other_operands(node: Node, call: Call, ahead: Sequence[Node]) -> Iterator[C
     users, computed = ahead[:_OPS_WITH_OPERANDS], [name for name in operands if name not in uploaded]
     for user, name in product(users, computed):
         for tensor in fitted(name, [] if user.is_movement else user.outputs[:1]):
-            yield Change(f"the reference puts `{name}` through {describe(user)} first", {name: tensor})
+            yield CandidateFix(f"the reference puts `{name}` through {describe(user)} first", {name: tensor})
     for user in users:
         for name in computed:
             for tensor in fitted(name, user.inputs):
-                yield Change(f"`{name}` is not the tensor that {describe(user)} takes", {name: tensor})
+                yield CandidateFix(f"`{name}` is not the tensor that {describe(user)} takes", {name: tensor})
         for first, second in combinations(uploaded, 2):
             for a, b in product(fitted(first, user.inputs), fitted(second, user.inputs)):
-                yield Change(
+                yield CandidateFix(
                     f"`{first}` and `{second}` are not those of {describe(user)}", {first: a, second: b}
                 )
 
 
-def _activation_changes(node: Node, call: Call) -> Iterator[Change]:
+def _activation_changes(node: Node, call: Call) -> Iterator[CandidateFix]:
     tensors = call.tensors()
     is_activation = bool(node.call and node.call.op.rpartition(".")[2] in CONTINUOUS and len(tensors) == 1)
     if is_activation:
-        yield Change("the reference has no activation here", {}, lambda _: tensors[0])
+        yield CandidateFix("the reference has no activation here", {}, lambda _: tensors[0])
     for name in () if node.is_movement else _ACTIVATIONS:
         if is_activation:
             replaced = CONTINUOUS[name](tensors[0].float())
-            yield Change(f"the reference's activation is {name}", {}, lambda _, output=replaced: output)  # type: ignore[misc]
-        yield Change(f"the reference applies {name} to the output", {}, CONTINUOUS[name])
+            yield CandidateFix(f"the reference's activation is {name}", {}, lambda _, output=replaced: output)  # type: ignore[misc]
+        yield CandidateFix(f"the reference applies {name} to the output", {}, CONTINUOUS[name])
         for live, value in zip(node.device_inputs, node.inputs, strict=True):
             if live.name in call.args and value.node and not _upload_of(value):
                 changed = {live.name: CONTINUOUS[name](call.args[live.name].float())}
-                yield Change(f"the reference applies {name} to `{live.name}` first", changed)
+                yield CandidateFix(f"the reference applies {name} to `{live.name}` first", changed)
 
 
 class _Search:
@@ -337,7 +339,7 @@ class _Search:
             user.inputs[0].shape[-1] ** -0.5 for user in ahead if user.step and "query" in user.step.args
         ]
         numbers = list(dict.fromkeys([*numbers, *(1 / number for number in numbers if number > 1)]))
-        changes: list[Iterable[Change]] = [
+        changes: list[Iterable[CandidateFix]] = [
             _argument_changes(node, call, numbers),
             _missing_operands(node, call, ahead, numbers),
             _operand_changes(node, call, ahead, numbers),
@@ -351,7 +353,7 @@ class _Search:
             return None
         return self._first_repair(node, _other_operands(node, node.exact_call, self._graph.frontier(node)))
 
-    def _first_repair(self, node: Node, changes: Iterable[Change]) -> Blame | None:
+    def _first_repair(self, node: Node, changes: Iterable[CandidateFix]) -> Blame | None:
         for change in changes:
             if self._elements > _MAX_ELEMENTS:
                 break
@@ -361,7 +363,7 @@ class _Search:
                 return _blame_for(node, found, change.cause)
         return None
 
-    def _try(self, node: Node, change: Change) -> Repair | None:
+    def _try(self, node: Node, change: CandidateFix) -> Repair | None:
         """Make a change, and return the first suspect that then matches, with the reference's tensor."""
         # A position that is wrong for the keys is wrong for the values too.
         alike = [node]
@@ -374,7 +376,7 @@ class _Search:
         return self._follow(alike, {}, change)
 
     def _follow(
-        self, starts: Sequence[Node], changed: dict[Value, Tensor], change: Change | None = None
+        self, starts: Sequence[Node], changed: dict[Value, Tensor], change: CandidateFix | None = None
     ) -> Repair | None:
         """Run some calls, with a change or on changed inputs, and then the suspects that follow from them."""
         waiting, followed, partial = list(starts), 0, None
@@ -403,7 +405,9 @@ class _Search:
         users = self._graph.consumers(expected)
         return bool(expected.lacks) or any(user.step and "batch_norm" in user.step.op for user in users)
 
-    def _evaluate(self, node: Node, changed: dict[Value, Tensor], change: Change | None) -> list[Any] | None:
+    def _evaluate(
+        self, node: Node, changed: dict[Value, Tensor], change: CandidateFix | None
+    ) -> list[Any] | None:
         tensors = [changed[value] if value in changed else value.load() for value in node.inputs]
         self._elements += sum(tensor.numel() for tensor in tensors) + _ELEMENTS_PER_CALL
         if node.exact_call is None:

@@ -12,7 +12,7 @@ from opvary.data.store import RunWriter
 from opvary.data.variation import Variation
 from opvary.programs.impact.run_folder import ResultLog
 from opvary.programs.impact.substitution import DeviceCall
-from opvary.programs.live.log import CallEnded, CallGroup, CallStarted, ProcessLog, Suspect
+from opvary.programs.live.log import CallEnded, CallGroup, CallStarted, ProcessLog, SuspectCall
 from opvary.programs.live.matching import compare
 from opvary.programs.live.suspects import (
     Finding,
@@ -172,7 +172,7 @@ def _examine_unfinished(log: ProcessLog, started: CallStarted, ending: Ending, r
         return Finding(None)
     # Only a worker's log tells a crash from a limit of the simulator.
     result = Result.of(variation, target, "crash", reasons=[make_reason("said", text=ending.stopped)])
-    return examine(Suspect(CallEnded(call, result), log.history_of(call)), rerunner, log.calls.get)
+    return examine(SuspectCall(CallEnded(call, result), log.history_of(call)), rerunner, log.calls.get)
 
 
 def _final_verdict(group: CallGroup, examined: dict[int, Finding]) -> CheckedCalls:

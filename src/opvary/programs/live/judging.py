@@ -50,7 +50,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class HostCall:
+class HostCopyOfCall:
     """A ttnn call as plain data, with copies of its tensors by operand name."""
 
     variation: Variation
@@ -124,7 +124,7 @@ def describe_call(call: TtnnCall) -> tuple[Variation, dict[str, Any]]:
     return Variation(op, with_operands(args, aliases), schema=schema), live
 
 
-def read_call(ttnn: Any, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> HostCall:
+def read_call(ttnn: Any, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> HostCopyOfCall:
     """Copy a call with ttnn's own arguments to the host. Raises `InvalidVariation`.
 
     Its tensors must be ttnn's. Do this before an in-place call is made.
@@ -141,7 +141,7 @@ def read_call(ttnn: Any, op: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         recorded = RecordedDevice(chip_of(device), mesh=mesh_of_call(device, live.values()))
         variation = replace(variation, device=recorded)
     mesh = variation.device.mesh
-    return HostCall(
+    return HostCopyOfCall(
         variation, {name: read_tensor(tensor).on_every_chip(mesh) for name, tensor in live.items()}, device
     )
 

@@ -38,20 +38,20 @@ from opvary.programs.live.judging import (
 )
 from opvary.programs.live.log import (
     TRACED_CALLS,
-    BudgetSpent,
     CallEnded,
     CallStarted,
     LogReader,
     LogWriter,
     ProgramEnded,
+    SimulatorBudgetSpent,
 )
 from opvary.programs.live.reference import ReferenceRecorder
 from opvary.programs.live.store import TensorStore
 from opvary.programs.live.threads import sparing_threads
 from opvary.programs.live.trace import SPLIT_BY_CHIP, LiveCall, LiveTensor, Role, Trace
 from opvary.programs.live.tracking import (
-    Operand,
     TensorTracker,
+    TrackedOperand,
     address_of,
     is_unchanged,
     note_changed_inputs,
@@ -99,7 +99,7 @@ _SIMILAR_ERROR = 1.5  # a suspect stands for later calls with up to this many ti
 @dataclass
 class _RunningCall:
     call: LiveCall
-    operands: dict[str, Operand]
+    operands: dict[str, TrackedOperand]
     is_transfer: bool  # it is no operation, so it has no verdict
     written: dict[str, Any] = field(default_factory=dict)  # the arguments that it writes, by name
     unchecked: str | None = None  # why its values will not be judged
@@ -238,7 +238,7 @@ class LiveListener:
         self._seconds_left -= seconds
         if self._seconds_left < 0:
             self._is_past_budget = True
-            self._log.write(BudgetSpent(live))
+            self._log.write(SimulatorBudgetSpent(live))
             return None
 
         if skipped := self._why_not_read(live):
@@ -297,7 +297,7 @@ class LiveListener:
                 self.device, self.chip = tensor.device(), chip_of(tensor.device())
             is_written = label.partition("[")[0] in written
             handle = self._tracker.handle_of(tensor)
-            operands[label] = Operand(tensor, handle, address_of(tensor), is_allocated, is_written)
+            operands[label] = TrackedOperand(tensor, handle, address_of(tensor), is_allocated, is_written)
         mesh = None
         try:
             mesh = self._mesh_of(
@@ -350,7 +350,7 @@ class LiveListener:
             )
         return live
 
-    def _input(self, call: LiveCall, name: str, operand: Operand) -> LiveTensor:
+    def _input(self, call: LiveCall, name: str, operand: TrackedOperand) -> LiveTensor:
         tensor = self._live_tensor(call, name, operand.tensor, operand.reading)
         padded_by = None if tensor.padding is None else operand.handle.buffer.padded_by
         return replace(tensor, producer=operand.handle.producer, padded_by=padded_by)

@@ -42,7 +42,7 @@ class CallEnded:
 
 
 @dataclass(frozen=True)
-class BudgetSpent:
+class SimulatorBudgetSpent:
     call: LiveCall  # the first one that was not computed
 
 
@@ -51,7 +51,7 @@ class ProgramEnded:
     reference: Any  # what `ReferenceRecorder.finish` returned
 
 
-Event = CallStarted | CallEnded | Culprit | BudgetSpent | ProgramEnded
+Event = CallStarted | CallEnded | Culprit | SimulatorBudgetSpent | ProgramEnded
 
 
 class LogWriter:
@@ -76,7 +76,7 @@ class CallGroup:
 
 
 @dataclass
-class Suspect:
+class SuspectCall:
     """A call that did not pass on its own tensors."""
 
     ended: CallEnded
@@ -91,11 +91,11 @@ class ProcessLog:
     folder: Path
     calls: dict[int, LiveCall] = field(default_factory=dict)
     groups: dict[tuple[Any, ...], CallGroup] = field(default_factory=dict)
-    suspects: dict[int, Suspect] = field(default_factory=dict)
+    suspects: dict[int, SuspectCall] = field(default_factory=dict)
     overwrites: list[Culprit] = field(default_factory=list)
     running: dict[int, tuple[CallStarted, float]] = field(default_factory=dict)  # with when each was seen
     # By test, the call that ttnn refused, unless the program went on to compute something else.
-    last_refusals: dict[str, Suspect] = field(default_factory=dict)
+    last_refusals: dict[str, SuspectCall] = field(default_factory=dict)
     seconds: float = 0  # the estimate for the calls that have started
     budget_spent_at: LiveCall | None = None
     reference: Any = None
@@ -108,7 +108,7 @@ class ProcessLog:
             self.seconds += event.seconds
         elif isinstance(event, CallEnded):
             self._add_call(event)
-        elif isinstance(event, BudgetSpent):
+        elif isinstance(event, SimulatorBudgetSpent):
             self.budget_spent_at = event.call
         elif isinstance(event, ProgramEnded):
             self.reference = event.reference
@@ -127,12 +127,12 @@ class ProcessLog:
         else:
             self.has_gaps = True
         if ended.has_raised:
-            self.last_refusals[test] = Suspect(ended, self.history_of(call), test)
+            self.last_refusals[test] = SuspectCall(ended, self.history_of(call), test)
             return
         if variation:
             self.last_refusals.pop(test, None)
         if call.represented_by == call.index:
-            self.suspects[call.index] = Suspect(ended, self.history_of(call), test)
+            self.suspects[call.index] = SuspectCall(ended, self.history_of(call), test)
         if variation:
             self._histories[variation.op].setdefault(variation.id, variation)
         if ended.result or ended.unchecked:

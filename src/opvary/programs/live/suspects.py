@@ -18,7 +18,7 @@ from opvary.data.variation import EarlierCall, Variation, named_tensors, with_op
 from opvary.errors import UserError
 from opvary.ops.cost import cost
 from opvary.programs.live.judging import OnDevice, judge_call, ordered_tensors, run_on_copies
-from opvary.programs.live.log import Suspect
+from opvary.programs.live.log import SuspectCall
 from opvary.programs.live.trace import Culprit, LiveCall
 from opvary.runner.device import DeviceLost, WorkerDevice
 from opvary.runner.limits import default_timeout
@@ -101,7 +101,7 @@ def stored_inputs(call: LiveCall) -> list[torch.Tensor] | None:
     return ordered_tensors(call.variation, values)
 
 
-def examine(suspect: Suspect, rerunner: Rerunner, find_call: Callable[[int], LiveCall | None]) -> Finding:
+def examine(suspect: SuspectCall, rerunner: Rerunner, find_call: Callable[[int], LiveCall | None]) -> Finding:
     """Decide what a call is that did not pass in the program. `find_call` gives a call by its index."""
     ended, call = suspect.ended, suspect.ended.call
     live, variation, tensors = ended.result, call.variation, stored_inputs(call)
@@ -151,7 +151,7 @@ def _has_like_error(first: Result, second: Result) -> bool:
     )
 
 
-def _with_advice(suspect: Suspect, tensors: list[torch.Tensor], rerunner: Rerunner) -> Result:
+def _with_advice(suspect: SuspectCall, tensors: list[torch.Tensor], rerunner: Rerunner) -> Result:
     """Add the settings that it passes with to a call whose error the hardware's rounding explains."""
     ended, variation = suspect.ended, suspect.ended.call.variation
     assert variation is not None and ended.result is not None
@@ -167,7 +167,7 @@ def _with_advice(suspect: Suspect, tensors: list[torch.Tensor], rerunner: Rerunn
 
 
 def _find_context(
-    suspect: Suspect,
+    suspect: SuspectCall,
     live: Result,
     clean: Result,
     tensors: list[torch.Tensor],
@@ -201,7 +201,7 @@ def _errors(live: Result, clean: Result) -> str:
     return f"relative L2 error {live.rel_l2:.2g} here, and {clean.rel_l2:.2g} on copies"
 
 
-def _contexts(suspect: Suspect) -> Iterator[tuple[Variation, Reason, int | None]]:
+def _contexts(suspect: SuspectCall) -> Iterator[tuple[Variation, Reason, int | None]]:
     """Yield the call in each part of its context, likeliest first, with the reason and the call behind it."""
     call, variation = suspect.ended.call, suspect.ended.call.variation
     assert variation is not None

@@ -23,14 +23,14 @@ _HARMFUL_PADDING = 2**14  # the least that has been seen to change a result
 
 
 @dataclass(eq=False)
-class Buffer:
+class DeviceBuffer:
     """The memory that a tensor and its aliases share."""
 
     handles: WeakSet[Handle] = field(default_factory=WeakSet)
     padding: float | None = None
     padded_by: int | None = None
 
-    def note_padding(self, padding: float | None, call: int, sources: Iterable[Buffer] = ()) -> None:
+    def note_padding(self, padding: float | None, call: int, sources: Iterable[DeviceBuffer] = ()) -> None:
         """Record what the padding holds after a call. If it only passes on a source's, that one's cause stays."""
         origin = next((source for source in (self, *sources) if _is_like(source.padding, padding)), None)
         self.padding, self.padded_by = padding, origin.padded_by if origin else call
@@ -48,7 +48,7 @@ def _is_like(first: float | None, second: float | None) -> bool:
 class Handle:
     """A tensor as the program sees it. What an in-place op returns is the same handle as its argument."""
 
-    buffer: Buffer
+    buffer: DeviceBuffer
     producer: Producer | None = None
     made_by: LiveCall | None = None
     is_alias: bool = False  # it was made from another handle of its buffer
@@ -92,7 +92,7 @@ class Handle:
 
 
 @dataclass
-class Operand:
+class TrackedOperand:
     """A tensor argument while its call runs."""
 
     tensor: Any
@@ -113,7 +113,7 @@ class TensorTracker:
         """Return a tensor's handle, which is a new one if the tensor has not been seen."""
         known_id, handle = self._handles.get(id(tensor), (None, None))
         if handle is None or known_id != tensor_id(tensor):
-            handle = Handle(Buffer())
+            handle = Handle(DeviceBuffer())
         self.register(tensor, handle)
         return handle
 
@@ -126,7 +126,7 @@ class TensorTracker:
     def note_outputs(
         self,
         call: LiveCall,
-        operands: Sequence[Operand],
+        operands: Sequence[TrackedOperand],
         outputs: Sequence[Any],
         readings: Sequence[Reading | None],
         returned: Sequence[Any],
@@ -148,7 +148,7 @@ class TensorTracker:
             if shared is None:
                 if call.op.rpartition(".")[2] in _MOVES and operands:
                     producer = operands[0].handle.producer
-                handle = Handle(Buffer(), producer, call)
+                handle = Handle(DeviceBuffer(), producer, call)
             elif shared.is_written or _has_changed(shared.reading, reading):
                 handle, shared.is_written = shared.handle, True
                 if producer and not is_unchanged(shared.reading, reading):
@@ -163,14 +163,18 @@ class TensorTracker:
                 handle.buffer.note_padding(reading.padding, call.index, sources)
 
 
-def note_freed_inputs(call: LiveCall, operands: Sequence[Operand], *, frees_aliases: bool) -> None:
+def note_freed_inputs(call: LiveCall, operands: Sequence[TrackedOperand], *, frees_aliases: bool) -> None:
     for operand in operands:
         if operand.was_allocated and not operand.tensor.is_allocated():
             operand.handle.note_free(call, frees_aliases=frees_aliases and operand.address is not None)
 
 
 def note_changed_inputs(
-    call: LiveCall, operands: Sequence[Operand], read: Callable[[Any], Reading | None], *, is_judged: bool
+    call: LiveCall,
+    operands: Sequence[TrackedOperand],
+    read: Callable[[Any], Reading | None],
+    *,
+    is_judged: bool,
 ) -> None:
     """Read again the arguments that a call is not known to write, and record what it did to them."""
     written = [operand.handle.buffer for operand in operands if operand.is_written]
