@@ -69,6 +69,19 @@ def test_a_sum_that_cancels_is_allowed_the_rounding_of_its_terms():
     assert verdict_of(cancelling, lambda y: y + 16).outcome == "wrong"
 
 
+def test_the_rounding_of_one_huge_output_is_no_gain_but_a_gain_of_all_outputs_is():
+    growing = call("exp", self=tensor(32, 32, values={"data": [6, *(index / 1024 for index in range(1023))]}))
+    reference = reference_of(build(growing), build_meta(growing).outputs())
+
+    def reasons(first, others):
+        factors = torch.tensor([first] + [others] * 1023).reshape(32, 32)
+        return [reason.kind for reason in judge_outputs(reference, [reference.values[0] * factors]).reasons]
+
+    assert reasons(1.013, 1.004) == []
+    assert reasons(1.013, 1.013) == ["gain"]
+    assert "gain" in reasons(1.03, 1)
+
+
 def test_overflow_is_judged_in_the_outputs_dtype():
     overflowing = call("exp", self=tensor(32, values={"fill": 100}))
     assert verdict_of(overflowing).outcome == "pass"

@@ -21,6 +21,7 @@ _LINE_MARGIN, _MIN_LINE = 3, 16  # rows and channels differ more: each has its o
 _OFFSET_STEPS = {"product": 1, "attention": 2}
 _MIN_FOR_A_SLOPE, _MIN_FOR_A_CEILING = 24, 3
 _DEVIATIONS = 8  # how many times its usual error one element may have
+_HEAVY_TAILS = 10  # a kurtosis
 _CHUNK = 2**16
 
 
@@ -46,6 +47,8 @@ class FloatComparison:
         if metrics.gain is not None:
             chance = max(leeway, 1 / math.sqrt(count)) * noise + SMALLEST_NORMAL
             allowed = budget.gain + (chance + budget.gain * max(typical - metrics.rms, 0)) / metrics.rms
+            if abs(metrics.gain - 1) > allowed:
+                allowed += chance / metrics.rms * self._extra_sampling_error(allowed)
             applied = replace(budget, gain=allowed, rel_l2=noise * (1 + leeway) / metrics.rms)
             if abs(metrics.gain - 1) > allowed:
                 breaches.append(make_reason("gain", gain=metrics.gain, budget=applied.gain))
@@ -62,6 +65,19 @@ class FloatComparison:
             if isinstance(floor, torch.Tensor) or 2 * worst["error"] > _TILE_MARGIN * budget.rel_l2:
                 breaches = self._with_local_errors(breaches, budget.rel_l2, scale, gain=1)
         return breaches, worst, applied
+
+    def _extra_sampling_error(self, allowed: float) -> float:
+        """Return by what multiple the gain's sampling error grows because a few huge outputs decide the slope.
+
+        A real gain shows in the other outputs too. So return 0 unless their slope is within `allowed` of 1.
+        """
+        metrics = self.metrics
+        expected = self.expected.double() / metrics.rms
+        # The count over the effective sample size: 3 for normal values, and 6 after a ReLU.
+        kurtosis = float(expected.pow(4).mean())
+        weights = expected / expected.square().clamp(min=1)  # every output above the RMS counts the same
+        slope = float((weights * self.got).sum() / (weights * self.expected).sum())
+        return math.sqrt(kurtosis) - 1 if kurtosis > _HEAVY_TAILS and abs(slope - 1) <= allowed else 0
 
     def against_prediction(self, prediction: Prediction, budget: Budget) -> tuple[list[Reason], float | None]:
         """Return the ways in which the error differs from the predicted rounding, and the predicted gain."""
