@@ -22,8 +22,6 @@ MAY_NAME_OPS = (
     "diagnose/selftest/faulty-kernels/",  # kernels, which are registered by op name
     "runner/worker/tracing.py",  # it lists torch functions, to detect work on the host
     "diagnose/bringup.py",  # its steps are named after what they test
-    # These read a program's torch reference, to match it with a port's calls.
-    *(f"programs/live/{name}.py" for name in ("causes", "divergence", "fused", "reference")),
     "ttnn_api/signatures.py",  # it says which integers a capture stores
 )
 DEFINITIONS = """

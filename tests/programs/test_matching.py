@@ -11,6 +11,7 @@ from torch.nn import functional
 import opvary
 from opvary.programs.live import replay
 from opvary.programs.live.fingerprints import ValueIndex
+from opvary.programs.live.graph import Value
 from opvary.programs.live.listener import LiveListener, new_reference_recorder
 from opvary.programs.live.matching import NO_REFERENCE, compare
 from opvary.targets import model
@@ -301,7 +302,7 @@ def test_the_error_before_a_call_leaves_out_the_upload_that_is_to_blame(ttnn, co
 )
 def test_the_index_finds_a_tensor_in_another_layout(layout):
     images = torch.randn(20, 2, 24, 5, 5, generator=torch.Generator().manual_seed(0))
-    values = [replay.Value(image) for image in images]
+    values = [Value(image) for image in images]
     index = ValueIndex(values)
     assert index.find(layout(images[7]), 2**-8).values == [values[7]]
     assert index.find(layout(images[7] + 0.05 * images[8]), 2**-8) is None

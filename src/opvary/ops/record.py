@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -99,6 +99,13 @@ class RandomOutput:
     whole: bool = False  # every value is a whole number
     # Selects further checks: "permutation" as for `randperm`, "choice" for `multinomial`, "mask" for dropout.
     form: Literal["plain", "permutation", "choice", "mask"] = "plain"
+
+
+class InnerValue(NamedTuple):
+    """An intermediate value of a fused op."""
+
+    values: Tensor
+    lacks: str | None = None  # the parameter that is still to be applied, if that is all that remains
 
 
 @dataclass(frozen=True)
@@ -270,6 +277,27 @@ class Op:
     # Return torch's float64 output by a cheaper method, or None to run the op itself.
     fast_reference: Callable[[Args], Tensor | None] | None = None
 
+    # --- Comparing a port with its torch reference
+
+    # From (arguments, first output), yield the values inside a fused op, which a port may compute in separate calls.
+    inner_values: Callable[[Args, Tensor], Iterable[InnerValue]] | None = None
+    # Set it if the output is the input, but for its dtype and memory, as for `clone`.
+    only_copies: bool = False
+    # Set it if the output is the input in another shape, as for `_unsafe_view`.
+    only_reshapes: bool = False
+    # Set it for a view that joins pairs of elements into one, or splits them, as `view_as_complex` does.
+    pairs_elements: bool = False
+    # Set it if the in-place variant does not read the tensor that it writes, as for `fill_`.
+    overwrites: bool = False
+    # Set it if the op has matrix products inside, although its kind is neither "product" nor "attention".
+    hides_products: bool = False
+    # Set it if layers often end in this op, as in a residual `add`, and code that displays a result does not use it.
+    ends_layers: bool = False
+    # Set it if ports fold the op into the weights of the call before it, as they do a batch norm.
+    is_often_folded: bool = False
+    # Set it if an elementwise op turns logits into probabilities, which a sound port may add to its reference.
+    gives_probabilities: bool = False
+
     # --- ttnn ops only
 
     # A torch function that computes the documented outputs. Name its parameters after ttnn's arguments, and add
@@ -308,6 +336,10 @@ class Op:
     @property
     def has_reference(self) -> bool:
         return self.torch_is_reference or self.reference is not None
+
+    @property
+    def has_products(self) -> bool:
+        return self.kind in ("product", "attention") or self.hides_products
 
     def sizes_fit(self, args: Args) -> bool:
         """Return False for sizes that the meta device accepts, but on which the CPU may read out of bounds."""

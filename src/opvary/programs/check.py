@@ -122,7 +122,8 @@ def check_program(
     budget: float | None = None,
 ) -> tuple[dict[str, Any], Conclusion]:
     """Check a program on its own tensors, sample the calls past the budget, and store the run in `folder`."""
-    seconds = budget or DEFAULT_BUDGET if options.target == "sim" and not compute_all else math.inf
+    has_budget = options.target == "sim" and not compute_all
+    seconds = (budget or DEFAULT_BUDGET) if has_budget else math.inf
     # The program runs as it is written, so the options that change a call apply only to the sample.
     as_written = RunOptions(**{name: getattr(options, name) for name in _LIVE_OPTIONS})
     with checked_program(program, as_written, judges_all=compute_all, budget=seconds) as (

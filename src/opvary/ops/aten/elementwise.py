@@ -166,3 +166,4 @@ aten(
     "pow.Tensor_Tensor",
     custom_probes={"whole": CustomProbe("whole powers of negative bases and of zero", _whole_powers)},
 )
+table.aten("add relu gelu silu", ends_layers=True)

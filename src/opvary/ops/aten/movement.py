@@ -78,3 +78,8 @@ aten("iota", "basic")
 aten("linspace", "compound")
 aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided", "uninitialized")
 aten("from_file save _print warn", is_pure=False)
+
+aten("_to_copy copy clone", only_copies=True)
+aten("_unsafe_view", only_reshapes=True)
+aten("view_as_complex view_as_real", only_reshapes=True, pairs_elements=True)
+aten("copy fill zero", overwrites=True)

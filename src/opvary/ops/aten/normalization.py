@@ -88,6 +88,7 @@ aten(
     source="input",
     along=lambda args: [0, *range(2, args["input"].ndim)],
     statistic_powers={"running_mean": 1, "running_var": 2},
+    is_often_folded=True,
 )
 aten("native_batch_norm_backward cudnn_batch_norm_backward", related=saved.channel_statistics)
 aten(

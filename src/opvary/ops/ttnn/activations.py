@@ -61,6 +61,11 @@ CONTINUOUS: dict[str, Function] = {
     "mul_unary_sfpu": torch.mul,
     "div_unary_sfpu": torch.div,
 }
+# Those that networks put between their layers, the most usual first.
+COMMON_ACTIVATIONS = (
+    *("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"),
+    *("relu6", "leaky_relu", "hardswish", "hardsigmoid", "mish", "elu"),
+)
 # How many parameters a fused function takes, at least and at most.
 _PARAMETER_COUNTS = {
     **dict.fromkeys(("elu", "celu", "leaky_relu", "softshrink", "relu_max", "relu_min", "power"), (1, 1)),

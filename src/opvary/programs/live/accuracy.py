@@ -16,9 +16,9 @@ from torch import Tensor
 from opvary.data.tensor import BLOCK_FLOATS
 from opvary.data.variation import Variation
 from opvary.ops.cost import multiply_adds
+from opvary.programs.live.graph import Node
 from opvary.programs.live.judging import ordered_tensors
 from opvary.programs.live.replay import (
-    Node,
     comparable,
     evaluate,
     relative_error,

@@ -151,10 +151,11 @@ def write_live_answer(
         if callers := [replace(call, file=file, line=line).place for file, line in call.callers]:
             out.item(f"called from {', '.join(callers)}", "dim")
     out.gap()
-    if (
-        culprit is None or culprit.kind == "diverges"
-    ):  # after any other culprit, the comparison shows its damage
-        for line in conclusion.comparison.lines or [_NO_REFERENCE] * (not answer["has_reference"]):
+    # After any other culprit, the comparison only shows its damage.
+    if culprit is None or culprit.kind == "diverges":
+        if not (conclusion.comparison.lines or answer["has_reference"]):
+            out.line(_NO_REFERENCE)
+        for line in conclusion.comparison.lines:
             (out.item if line.startswith(" ") else out.line)(line.strip())
     out.gap()
     _write_coverage(out, answer, conclusion)

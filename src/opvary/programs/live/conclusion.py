@@ -94,11 +94,12 @@ def _conclude_process(log: ProcessLog, ending: Ending, rerunner: Rerunner) -> Co
     conclusion.hazards = list(_hazards(log, examined, rerunner))
     findings = [finding for finding in examined.values() if finding.culprit]
     for call, finding in _failed_calls(log, ending, rerunner):
-        findings += [finding] * bool(finding.culprit)
         conclusion.groups.append(
             CheckedCalls(call, 1, finding.result, None if finding.culprit else "unfinished")
         )
-        if not finding.culprit:
+        if finding.culprit:
+            findings.append(finding)
+        else:
             cause = finding.result.message if finding.result else ending.stopped
             conclusion.stopped = f"{cause}, during {call.op} at {call.place}"
 

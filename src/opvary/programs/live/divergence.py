@@ -8,15 +8,22 @@ from dataclasses import dataclass
 
 from opvary.data.tensor import TILE
 from opvary.programs.live.fingerprints import EXACT, aligned_error
-from opvary.programs.live.matches import MISTAKE_GROWTH, TOLERANCE, MatchedGraph, origin_of
-from opvary.programs.live.replay import Node, Value, describe, is_pointwise, reachable, relative_error
+from opvary.programs.live.graph import (
+    Node,
+    Value,
+    ancestors,
+    descendants,
+    describe,
+    is_pointwise,
+    origin_of,
+    reachable,
+)
+from opvary.programs.live.matches import MISTAKE_GROWTH, TOLERANCE, MatchedGraph
+from opvary.programs.live.replay import relative_error
 
 # At this error, half of one tensor's variance is still the other's.
 RELATED = math.sqrt(0.5)
 _MAX_COUNTERPARTS = _SUSPECTS_TRACED = 64
-# Parts of the names of ATen's ops.
-_PRODUCTS = ("mm", "mv", "convolution", "attention", "transformer", "rnn")
-_LAST_STEPS = ("add", "relu", "gelu", "silu", "_norm")
 
 
 @dataclass(frozen=True)
@@ -42,18 +49,6 @@ def _are_alike(result: Value, expected: Value) -> bool:
         return result.size == expected.size
     width = expected.shape[-1]
     return width > 1 and result.shape[-1] in (width, width + -width % TILE)
-
-
-def _ancestors(*nodes: Node) -> list[Node]:
-    return reachable(nodes, lambda node: node.parents)
-
-
-def _descendants(*nodes: Node) -> list[Node]:
-    return reachable(nodes, lambda node: node.children)
-
-
-def _is_named(node: Node, *parts: str) -> bool:
-    return bool(node.step and any(part in node.step.op.partition(".")[0] for part in parts))
 
 
 class Results:
@@ -131,12 +126,12 @@ class Results:
     def _shares_a_product(self, suspects: Sequence[Node]) -> bool:
         """Return whether the reference has a layer on these calls' operands that the port has not reproduced."""
         users = self._users_by_operand(suspects)
-        is_shared = any(_is_named(user, *_PRODUCTS) for group in users for user in group)
+        is_shared = any(user.record.has_products for group in users for user in group)
         return is_shared and (len(users) > 1 or not self._graph.has_match)
 
     def _shares_operands(self, suspects: Sequence[Node], output: Value) -> bool:
         """Return whether a tensor of the reference comes from several operands of these calls."""
-        sources = set(_ancestors(output.node)) if output.node else set()
+        sources = set(ancestors(output.node)) if output.node else set()
         return sum(not users.isdisjoint(sources) for users in self._users_by_operand(suspects)) > 1
 
     def _counterparts(self, result: Node, suspects: Sequence[Node]) -> dict[Value, float] | None:
@@ -148,7 +143,7 @@ class Results:
         starts = {*self._roots(suspects), *suspects[:_SUSPECTS_TRACED]}
         following = graph.following(user for start in starts for user in graph.frontier(start))
         remaining = [node for node in reversed(following) if node not in graph.reproduced]
-        inputs = set(_ancestors(result)) if remaining else set()
+        inputs = set(ancestors(result)) if remaining else set()
         candidates = [
             output
             for node in remaining
@@ -203,7 +198,7 @@ class Results:
     def _compared_with(self, result: Node) -> set[Node | int | None]:
         """Return the origins of the tensors that the program sets against a result, on the host."""
         size = result.outputs[0].size
-        steps = (node for node in _descendants(result) if node.step)
+        steps = (node for node in descendants(result) if node.step)
         return {origin_of(value) for node in steps for value in node.inputs if value.size == size} - {None}
 
     def _overrun_result(self, result: Node, suspects: Sequence[Node]) -> Divergence | None:
@@ -218,9 +213,7 @@ class Results:
             if operand.node and graph.is_computed(operand.node)
         )
         # A port may well add a head, or turn logits into probabilities.
-        is_short = all(
-            is_pointwise(node) and node.call and "sigmoid" not in node.call.op for node in suspects
-        )
+        is_short = all(is_pointwise(node) and not node.record.gives_probabilities for node in suspects)
         for end in (end for match in matches if match for end in match.covered if _are_alike(value, end)):
             is_last = graph.is_result(end) and all(user.is_movement for user in graph.consumers(end))
             if origin_of(end) in self._compared_with(result) or (is_short and is_last):
@@ -246,13 +239,17 @@ class Results:
         )
         if last is None:
             return None
-        later = _descendants(*(node for node in _descendants(*last.children) if node.is_arithmetic))
+        later = descendants(*(node for node in descendants(*last.children) if node.is_arithmetic))
         compared, reached = self._compared_with(result), set(map(origin_of, match.values))
         if compared & reached or not set(self._results).isdisjoint(later):
             return None
         # A reference may well cover more layers than the port, or go on to prepare its result for display.
-        is_short = (bool(omitted.step.module) or _is_named(omitted, *_LAST_STEPS)) and not any(
-            _is_named(node, "softmax", *_PRODUCTS) for node in remaining if node not in reached
+        is_short = (
+            bool(omitted.step.module) or omitted.record.ends_layers or omitted.record.kind == "normalization"
+        ) and not any(
+            node.record.kind == "softmax" or node.record.has_products
+            for node in remaining
+            if node not in reached
         )
         for end in (end for node in reversed(remaining) for end in node.outputs[:1]):
             if end.size != value.size or not _are_alike(value, end):

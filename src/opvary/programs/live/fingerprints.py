@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from opvary.data.tensor import TILE
-from opvary.programs.live.replay import Value, comparable, relative_error
+from opvary.programs.live.graph import Value
+from opvary.programs.live.replay import comparable, relative_error
 
 # float32 rounds at 2**-24, and the errors of a few thousand steps in a row stay below this.
 EXACT = 2.0**-16

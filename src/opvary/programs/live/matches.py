@@ -7,17 +7,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch import Tensor
 
 from opvary.programs.live.fingerprints import Match, ValueIndex, arrangements
-from opvary.programs.live.replay import ROUNDING, Node, Value, is_copy, reachable, relative_error
+from opvary.programs.live.graph import (
+    Node,
+    Value,
+    is_copy,
+    origin_of,
+    reachable,
+)
+from opvary.programs.live.replay import ROUNDING, relative_error
 
 # A difference of less than one rounding to bfloat16 cannot be what spoils an answer.
 TOLERANCE = ROUNDING["bfloat16"]
 # How many times the steps between a difference and the answer may enlarge it.
 _NOISE_GROWTH = 4
 MISTAKE_GROWTH = 16
-
-
-def origin_of(value: Value) -> Node | int | None:
-    return value.node or value.leaf
 
 
 def _parents(node: Node) -> list[Node]:

@@ -10,21 +10,20 @@ from typing import Any
 
 from opvary.data.tensor import BLOCK_FLOATS
 from opvary.programs.live.accuracy import ErrorShares, share_out_error, tested_advice
-from opvary.programs.live.causes import Blame, find_blame, place_of
+from opvary.programs.live.causes import Blame, find_blame
 from opvary.programs.live.divergence import Divergence, Results
 from opvary.programs.live.fingerprints import aligned_error
-from opvary.programs.live.matches import MatchedGraph
-from opvary.programs.live.reference import TorchRecord
-from opvary.programs.live.replay import (
+from opvary.programs.live.graph import (
     Node,
-    Replay,
     Value,
     computing_step,
     describe,
-    drift,
+    place_of,
     reachable,
-    relative_error,
 )
+from opvary.programs.live.matches import MatchedGraph
+from opvary.programs.live.reference import TorchRecord
+from opvary.programs.live.replay import Replay, drift, relative_error
 from opvary.programs.live.store import TensorStore
 from opvary.programs.live.trace import Comparison, Culprit, RunOnCopies, Trace
 from opvary.verdict.budgets import budget_for

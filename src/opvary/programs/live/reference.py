@@ -18,21 +18,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opvary.capture.dispatch import CallMode, arguments_by_name, is_dense, map_tensors, tensors_of
+from opvary.ops import Op, record_of
 from opvary.programs.live.store import StoredValues, TensorStore
 
 MAX_STEPS = 200_000
 # A checkpoint's tensors may all be views of one mapped file. From this size on, each is stored alone.
 _LARGE_STORAGE = 2**24
-_OVERWRITING_OPS = ("copy_", "fill_", "zero_")
-_UNINITIALIZED_OPS = (
-    "empty",
-    "empty_like",
-    "empty_strided",
-    "new_empty",
-    "new_empty_strided",
-    "empty_permuted",
-)
-_COMPLEX_VIEWS = ("view_as_complex", "view_as_real")
 
 
 @dataclass(frozen=True)
@@ -62,6 +53,10 @@ class TorchStep(NamedTuple):
     outputs: tuple[View, ...]
     module: str
 
+    @property
+    def record(self) -> Op:
+        return record_of(f"aten.{self.op}")
+
 
 class TransferStep(NamedTuple):
     """The torch tensor that a ttnn call uploaded or returned."""
@@ -85,11 +80,17 @@ class _RecordFull(Exception):
 
 
 @cache
+def _record_of(op: Any) -> Op:
+    return record_of(f"{op.namespace}.{op._opname}.{op._overloadname}")
+
+
+@cache
 def _is_replayable(op: Any) -> bool:
-    if op.namespace != "aten" or op._opname in _UNINITIALIZED_OPS or torch.Tag.inplace_view in op.tags:
+    if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return False
-    # Attention counts as random because of its optional dropout.
-    return torch.Tag.nondeterministic_seeded not in op.tags or "attention" in op._opname
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return _record_of(op).kind == "attention"  # which counts as random because of its optional dropout
+    return _record_of(op).kind != "uninitialized"
 
 
 @cache
@@ -127,7 +128,7 @@ class _RecordingMode(CallMode):
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.record.is_complete:
             return op(*args, **kwargs)
-        if op.is_view and op._opname not in _COMPLEX_VIEWS:
+        if op.is_view and not _record_of(op).pairs_elements:
             result = op(*args, **kwargs)
             if self._from_device:
                 self._note_views_of_results(tensors_of(result))
@@ -144,7 +145,7 @@ class _RecordingMode(CallMode):
         def input_view(tensor: torch.Tensor) -> View:
             is_written = any(tensor is other for other in written)
             fills_storage = tensor.nbytes == tensor.untyped_storage().nbytes()
-            is_overwritten = is_written and fills_storage and op._opname in _OVERWRITING_OPS
+            is_overwritten = is_written and fills_storage and _record_of(op).overwrites
             if is_overwritten:
                 self._buffers.pop(tensor.untyped_storage(), None)
             inputs.append(self._view(tensor, is_read=not is_overwritten, is_written=is_written))

@@ -8,8 +8,8 @@ is a difference in what the two compute.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from opvary.data.tensor import FLOAT_DTYPES, Config, TensorSpec
 from opvary.data.variation import Variation, named_tensors
 from opvary.inputs.build import build_on
 from opvary.ops import Call, schema_for
-from opvary.programs.live.fused import inner_values
+from opvary.programs.live.graph import Node, Value, aten_op
 from opvary.programs.live.reference import TorchRecord, TorchStep, TransferStep, View, written_arguments
 from opvary.programs.live.shards import composed_like, sharded
 from opvary.programs.live.store import StoredValues, TensorStore
@@ -29,96 +29,13 @@ from opvary.programs.live.trace import SPLIT_BY_CHIP, LiveCall, LiveTensor, Prod
 MEMORY_LIMIT = 2**28  # bytes of replayed values, past which they go to disk
 # The relative error of one rounding.
 ROUNDING = {"bfloat4_b": 2**-3, "bfloat8_b": 2**-7, "bfloat16": 2**-8, "float16": 2**-11}
-_COPYING_OPS = ("_to_copy.default", "copy_.default", "clone.default")
 # A replayed tensor that is this far from the one uploaded was changed where torch cannot see, as by numpy.
 _MAX_UPLOAD_ERROR = 0.25
 _MASKED = -5000.0  # attention masks use -10,000 and below
 
 
-@dataclass(eq=False)
-class Value:
-    """A tensor of the replay."""
-
-    held: Tensor | StoredValues
-    node: Node | None = None  # what last wrote it
-    leaf: int | None = None  # its buffer, if the program's torch ops did not compute it
-    # The relative error that it may have because some call before it could not be replayed.
-    noise: float = 0.0
-    is_inner: bool = False  # an intermediate value of a fused op
-    lacks: str | None = None  # see `InnerValue`
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.held.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def load(self) -> Tensor:
-        return self.held if isinstance(self.held, Tensor) else self.held.load()
-
-
-@dataclass(eq=False)
-class Node:
-    """A torch op or a ttnn call."""
-
-    position: int
-    inputs: list[Value]
-    outputs: list[Value] = field(default_factory=list)
-    step: TorchStep | None = None
-    call: LiveCall | None = None
-    is_port: bool = False  # a ttnn call, or a torch op on what one returned
-    is_movement: bool = False  # it only moves or copies values
-    exact_call: Call | None = None  # the ttnn call in float32, without its tensors; None if not replayed
-    children: list[Node] = field(default_factory=list)
-    # For a ttnn call, what the device held for each of `inputs` and of `outputs`.
-    device_inputs: list[LiveTensor] = field(default_factory=list)
-    device_outputs: list[LiveTensor] = field(default_factory=list)
-
-    @property
-    def is_arithmetic(self) -> bool:
-        """Whether it is a ttnn call that computes new values."""
-        return self.call is not None and not self.is_movement
-
-    @property
-    def parents(self) -> list[Node]:
-        return [value.node for value in self.inputs if value.node]
-
-
 class ReplayFull(Exception):
     """The replayed values fit neither in memory nor on disk."""
-
-
-def aten_op(step: TorchStep) -> Any:
-    name, overload = step.op.split(".")
-    return getattr(getattr(torch.ops.aten, name), overload)
-
-
-def is_copy(node: Node) -> bool:
-    """Return whether a torch op only copies or reshapes."""
-    return node.step is not None and (node.is_movement or "view" in node.step.op)
-
-
-def computing_step(node: Node) -> TorchStep:
-    """Return one of the reference's ops or, if it only copies or reshapes, the op that computed its values."""
-    while node.parents and is_copy(node):
-        node = node.parents[0]
-    assert node.step
-    return node.step
-
-
-def describe(node: Node) -> str:
-    """Name one of the reference's ops, with its module."""
-    step = computing_step(node)
-    op = f"aten.{step.op.partition('.')[0]}"
-    return f"{op} in {step.module}" if step.module else op
-
-
-def is_pointwise(node: Node) -> bool:
-    if node.step:
-        return torch.Tag.pointwise in aten_op(node.step).tags and not node.is_movement
-    return bool(node.exact_call and node.exact_call.record.kind in ("basic", "function", "activation"))
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -246,7 +163,7 @@ class Replay:
         """Return whether a step only loads a weight that nothing reads."""
         is_unused = all(last_use[view.buffer] == position for view in step.outputs)
         is_loaded = not any(view.buffer in self._writers for view in step.inputs)
-        return step.op in _COPYING_OPS and is_unused and is_loaded
+        return step.record.only_copies and is_unused and is_loaded
 
     def _hold(self, tensor: Tensor) -> Tensor | StoredValues:
         if self._memory + tensor.nbytes <= MEMORY_LIMIT:
@@ -298,7 +215,7 @@ class Replay:
         inputs = [self._value(view) for view in step.inputs]
         node = self._add(Node(len(self.nodes), inputs, step=step))
         node.is_port = any(parent.is_port for parent in node.parents)
-        node.is_movement = step.op in _COPYING_OPS or name == "alias"
+        node.is_movement = step.record.only_copies or name == "alias"
         if name == "alias":
             node.outputs = [replace(inputs[0], node=node)]
             return
@@ -313,7 +230,9 @@ class Replay:
                     self._start_write(view.buffer, node)
                     self._tensor(view).copy_(result)
                 node.outputs.append(self._value(view))
-            inner = inner_values(name, args, results[0]) if results and not node.is_port else []
+            inner = []
+            if step.record.inner_values and results and not node.is_port:
+                inner = list(step.record.inner_values(args, results[0]))
         except (RuntimeError, IndexError, TypeError, ValueError):
             self.is_complete = False
             for view in step.outputs:  # NaN matches nothing, and spreads to all that depends on it
@@ -339,15 +258,13 @@ class Replay:
             live, whole = node.device_inputs[0], node.outputs[0]
             if live.mesh:  # the buffer still has what the program got, which shows how it joined the shards
                 got = self._tensor(step.view)
-                values = (
-                    composed_like(whole.load(), live.mesh, live.values.load(), got) if live.values else None
-                )
-                whole.held = self._hold(got.clone() if values is None else values)
-                whole.noise += (
-                    0
-                    if values is not None
-                    else ROUNDING.get(live.dtype, 0.0) + (drift(live, node.inputs[0]) or 0)
-                )
+                values = None
+                if live.values:
+                    values = composed_like(whole.load(), live.mesh, live.values.load(), got)
+                if values is None:
+                    values = got.clone()
+                    whole.noise += ROUNDING.get(live.dtype, 0.0) + (drift(live, node.inputs[0]) or 0)
+                whole.held = self._hold(values)
             if node.outputs[0].size == math.prod(step.view.shape):
                 self._tensor(step.view).copy_(node.outputs[0].load().reshape(step.view.shape))
 
@@ -477,14 +394,3 @@ def _largest_drift(tensors: Sequence[LiveTensor], values: Sequence[Value | None]
     return max(
         (drift(tensor, value) or 0.0 for tensor, value in zip(tensors, values, strict=False)), default=0
     )
-
-
-def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    """Return these nodes and all that `neighbours` leads to, in the program's order."""
-    found = set(starts)
-    waiting = list(found)
-    while waiting:
-        new = set(neighbours(waiting.pop())) - found
-        found |= new
-        waiting += new
-    return sorted(found, key=lambda node: node.position)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,6 +27,7 @@ from opvary.runner.preparation import Unrunnable
 from opvary.runner.protocol import Job, Reply
 from opvary.runner.trial import Execute, Trial, with_fix
 
+_Item = TypeVar("_Item")
 _SAME_ERROR = 2  # a moderate error within this factor of that on copies has the same cause
 
 
@@ -207,7 +208,7 @@ def _contexts(suspect: SuspectCall) -> Iterator[tuple[Variation, Reason, int | N
     assert variation is not None
     dirty = [tensor for tensor in call.inputs if tensor.padding is not None]
     dirty.sort(key=lambda tensor: -math.inf if math.isnan(tensor.padding or 0) else -abs(tensor.padding or 0))
-    for tensors in [[tensor] for tensor in dirty] + [dirty] * (len(dirty) > 1):
+    for tensors in _each_and_then_all(dirty):
         padded = _with_padding(variation, {tensor.name: tensor.padding or 0 for tensor in tensors})
         names = " and ".join(tensor.name for tensor in tensors)
         yield (
@@ -221,9 +222,15 @@ def _contexts(suspect: SuspectCall) -> Iterator[tuple[Variation, Reason, int | N
         reason = make_reason("repeated_call", calls="the same call")
         yield replace(variation, prelude=(EarlierCall(),)), reason, None
     prelude = tuple(replace(earlier, observed=False) for earlier in prelude_for(variation, others))
-    for calls in [(earlier,) for earlier in prelude] + [prelude] * (len(prelude) > 1):
+    for calls in _each_and_then_all(prelude):
         described = str(calls[0]) if len(calls) == 1 else f"{len(calls)} earlier calls of this op"
         yield replace(variation, prelude=calls), make_reason("earlier_call", call=described), None
+
+
+def _each_and_then_all(items: Sequence[_Item]) -> Iterator[tuple[_Item, ...]]:
+    yield from ((item,) for item in items)
+    if len(items) > 1:
+        yield tuple(items)
 
 
 def _with_padding(variation: Variation, values: dict[str, float]) -> Variation:

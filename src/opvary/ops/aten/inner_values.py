@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opvary.ops.record import Args
+from opvary.ops.record import Args, InnerValue
+from opvary.ops.table import aten
 
-
-class InnerValue(NamedTuple):
-    values: Tensor
-    lacks: str | None = None  # the parameter that is still to be applied, if that is all that remains
-
-
+_MAX_SCORES = 2**24
 # Yields the values inside a part of an op, and returns that part's output.
 Steps = Generator[InnerValue, None, Tensor]
 
@@ -107,21 +102,21 @@ def _encoder_layer(args: Args, _: Tensor) -> Steps:
     return x
 
 
-_INNER_VALUES: dict[str, Callable[[Args, Tensor], Iterator[InnerValue]]] = {
-    "addmm": _addmm,
-    "convolution": _convolution,
-    "native_layer_norm": _layer_norm,
-    "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "_native_multi_head_attention": _multi_head_attention,
-    "_transformer_encoder_layer_fwd": _encoder_layer,
-}
-_MAX_SCORES = 2**24
+def _unless_too_large(
+    function: Callable[[Args, Tensor], Iterator[InnerValue]],
+) -> Callable[[Args, Tensor], Iterator[InnerValue]]:
+    """Wrap the values of an attention, so that there are none if its scores would take too much memory."""
+
+    def values(args: Args, output: Tensor) -> Iterator[InnerValue]:
+        if args["query"].shape[:-1].numel() * args["key"].shape[-2] <= _MAX_SCORES:
+            yield from function(args, output)
+
+    return values
 
 
-def inner_values(op: str, args: dict[str, Any], output: Tensor) -> list[InnerValue]:
-    """Return the intermediate values of an ATen call, given its name without the overload."""
-    if op not in _INNER_VALUES:
-        return []
-    if "key" in args and args["query"].shape[:-1].numel() * args["key"].shape[-2] > _MAX_SCORES:
-        return []
-    return list(_INNER_VALUES[op](args, output))
+aten("addmm", inner_values=_addmm)
+aten("convolution", inner_values=_convolution)
+aten("native_layer_norm", inner_values=_layer_norm)
+aten("_scaled_dot_product_flash_attention_for_cpu", inner_values=_unless_too_large(_attention))
+aten("_native_multi_head_attention", inner_values=_unless_too_large(_multi_head_attention))
+aten("_transformer_encoder_layer_fwd", inner_values=_encoder_layer, hides_products=True)
