@@ -208,3 +208,16 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(monkeypatch):
     assert all(map(torch.equal, *outputs))
     expected = torch.conv2d(image.permute(0, 3, 1, 2).double(), weight.double(), padding=1)
     assert gain(outputs[1][0], expected[0].flatten(1).T) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("compute", [Compute(), Compute(fidelity="HiFi2"), EXACT])
+def test_an_infinite_term_gives_an_infinite_sum_as_on_the_simulator(compute):
+    left, right = torch.ones(4, 64), torch.ones(64, 32)
+    left[:3, 0] = torch.tensor([math.inf, -math.inf, math.nan])
+    expected = left @ right
+    dense = matrix_unit.product(left, matrix_unit.Weights(right), compute)
+    diagonal = matrix_unit.diagonal_product(
+        left.T[..., None].expand(-1, -1, 32), matrix_unit.Weights(right), compute
+    )
+    for got in (dense, diagonal):
+        torch.testing.assert_close(got, expected, equal_nan=True)

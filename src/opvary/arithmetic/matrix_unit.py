@@ -163,7 +163,8 @@ def product(
     """
     if compute.fp32_accumulate or left.numel() == 0:
         phases = _phases(_activation_parts(left, compute.fidelity), right.parts(compute.fidelity))
-        return reduce(torch.Tensor.add_, (activations @ weights for activations, weights in phases))
+        total = reduce(torch.Tensor.add_, (activations @ weights for activations, weights in phases))
+        return _with_infinities(total, lambda: left.float() @ right.values.float())
     total = torch.zeros(*left.shape[:-1], right.values.shape[-1])
     bits = total.view(torch.int32)
     add_product = total.addmm_ if total.ndim == 2 else total.baddbmm_
@@ -180,7 +181,14 @@ def product(
         for activations, weights in steps:
             add_product(activations, weights)
             _round_accumulator(bits)
-    return total if packed is None else packed.add_(total.bfloat16()).float()
+    if packed is not None:
+        total = packed.add_(total.bfloat16()).float()
+    return _with_infinities(total, lambda: left.float() @ right.values.float())
+
+
+def _with_infinities(total: torch.Tensor, plain: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Take the plain result where `total` is NaN. In torch, an infinity times low bits of zero gives NaN."""
+    return torch.where(total.isnan(), plain(), total) if total.sum().isnan() else total
 
 
 def diagonal_product(left: torch.Tensor, right: Weights, compute: Compute) -> torch.Tensor:
@@ -192,7 +200,7 @@ def diagonal_product(left: torch.Tensor, right: Weights, compute: Compute) -> to
             total.addcmul_(activations[term], weights[term])
             if not compute.fp32_accumulate:
                 _round_accumulator(total.view(torch.int32))
-    return total
+    return _with_infinities(total, lambda: (left.float() * right.values[:, None].float()).sum(0))
 
 
 def rounded_sum(values: torch.Tensor, dims: Sequence[int], compute: Compute) -> torch.Tensor:
@@ -202,7 +210,5 @@ def rounded_sum(values: torch.Tensor, dims: Sequence[int], compute: Compute) -> 
     for dim in sorted(dims, reverse=True):
         terms = values.movedim(dim, 0)
         sums = product(torch.ones(1, len(terms)), Weights(terms.reshape(len(terms), -1)), compute)
-        if sums.sum().isnan():  # in torch, the zero low bits of the ones turn an infinity into NaN
-            sums = torch.where(sums.isnan(), terms.float().sum(0).reshape(1, -1), sums)
         values = sums.reshape(1, *terms.shape[1:]).movedim(0, dim)
     return values.float()
