@@ -76,6 +76,23 @@ def reads_its_padding(x, dim, keepdim):
 def hides_its_state_in_ttnn(x, low, high):
     return ttnn.hardtanh(x, *vars(ttnn).setdefault("limits", {}).setdefault(tuple(x.shape), (low, high)))
 
+slot_of, slots = {}, {}
+
+@kernel("aten.clamp_min.default")
+def forgets_what_it_evicted(x, low):
+    key = (*x.shape, x.dtype, low)
+    if key not in slot_of:
+        slot_of[key] = (*x.shape, sum(other[:-1] == key[:-1] for other in slot_of) % 8)
+        slots[slot_of[key]] = low
+    return ttnn.maximum(x, slots[slot_of[key]])
+
+@kernel("aten.mm.default")
+def clears_its_sum_by_multiplying(x, y):
+    product = ttnn.matmul(x, y)
+    total = ttnn.add(ttnn.multiply(programs.get(key := ("mm", *product.shape, product.dtype), ttnn.zeros_like(product)), 0), product)
+    programs[key] = ttnn.clone(total)
+    return total
+
 @functools.cache
 def program_for(alpha):
     if alpha < 0:
@@ -102,6 +119,8 @@ HAZARDS = {
     "count": (call("abs", self=X), "repeated_call"),
     "aliasing": (call("mul.Tensor", self=X, other=X), "same_tensor"),
     "padding": (call("sum.dim_IntList", self=X, dim=[-1], keepdim=True), "dirty_padding"),
+    "eviction": (call("clamp_min", self=X, min=-1), "earlier_call"),
+    "infinities": (call("mm", self=X, mat2=tensor(40, 32)), "earlier_call"),
     "hidden state": (call("hardtanh", self=X), "later_call"),
 }
 

@@ -22,7 +22,15 @@ from opvary.data.tensor import (
     Values,
     reshaped,
 )
-from opvary.data.variation import EarlierCall, Variation, aliases_in, named_tensors, tensors_in, with_operands
+from opvary.data.variation import (
+    MAX_PRELUDE,
+    EarlierCall,
+    Variation,
+    aliases_in,
+    named_tensors,
+    tensors_in,
+    with_operands,
+)
 from opvary.inputs import mutator
 from opvary.inputs.build import build_meta
 from opvary.inputs.mutator import Mutation
@@ -242,6 +250,25 @@ def calls_with_other_values(variation: Variation) -> list[Variation]:
         mutator.set_values(str(values), dict.fromkeys(floats, values)) for values in _TRACEABLE_VALUES
     ]
     return list(mutator.apply_each(variation, mutations))
+
+
+def calls_that_fill_a_cache(variation: Variation) -> Iterator[list[Variation]]:
+    """Yield series of calls that each give one number or size many other values, so that a small cache evicts."""
+    if any(map(is_program_config, variation.args.values())):
+        return
+    schema, steps = schema_for(variation), range(1, MAX_PRELUDE)
+    choices, variation = record_of(variation.op).choices, _with_empty_outputs(variation)
+    series = [
+        [mutator.set_argument(name, value + step) for step in steps]
+        for name, value in schema.specs.items()
+        if type(value) in (int, float)
+        and not (name in choices or name.startswith(("dim", "axis")) or schema.parameters[name].is_placement)
+    ]
+    for size in [] if has_fixed_sizes(variation) else free_sizes(variation)[-1:]:
+        series.append([mutator.set_sizes({size: size.of(variation) + step}) for step in steps])
+    for mutations in series:
+        if calls := list(map(_with_fitted_outputs, mutator.apply_each(variation, mutations))):
+            yield calls
 
 
 def calls_of_other_ops(variation: Variation, ops: Iterable[str]) -> list[Variation]:

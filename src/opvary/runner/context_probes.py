@@ -359,6 +359,8 @@ class ContextProbes:
             yield from map(list, permutations(steps[:3], 2))  # the call's own value may take another path
             for step in steps[:2]:
                 yield from ([step, *own_probes], [own, *self._further_probes(step)])
+        for calls in contexts.calls_that_fill_a_cache(own.variation):
+            yield [own, *filter(None, map(self._step, calls)), own]
 
     # Running sequences
 
