@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import signal
-import threading
 import traceback
 from collections.abc import Generator
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import pytest
 
+from opvary.cleanup import termination_as_interrupt
 from opvary.data.result import Result
 from opvary.data.store import EVIDENCE_FOLDER, RunInfo
 from opvary.errors import UserError
@@ -41,9 +40,9 @@ class Controller:
         self._fatal: str | None = None
         if junit_file := getattr(self._config.option, "xmlpath", None):  # pytest would write over anything
             Output(junit_file, _JUNIT_FILE, inputs=batch.input_files())
-        if threading.current_thread() is threading.main_thread():  # a cancelled CI job also gets its report
-            former = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            self._config.add_cleanup(partial(signal.signal, signal.SIGTERM, former or signal.SIG_DFL))  # type: ignore[arg-type]
+        signals = ExitStack()
+        signals.enter_context(termination_as_interrupt())  # a cancelled CI job also gets its report
+        self._config.add_cleanup(signals.close)
 
     def pytest_report_header(self) -> str:
         return f"opvary: target {self._batch.options.target} ({self._batch.reason})"

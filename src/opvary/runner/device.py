@@ -140,8 +140,10 @@ class WorkerDevice:
         if options.in_process:
             self._worker = WorkerInProcess(variables)
         else:
-            if self._supervisor is None or not self._supervisor.is_alive:
-                self._supervisor = Supervisor()
+            if self._supervisor is not None and not self._supervisor.is_alive:
+                self._supervisor.close()
+                self._supervisor = None
+            self._supervisor = self._supervisor or Supervisor()
             self._worker = WorkerProcess(self._supervisor, variables)
         try:
             self._worker.send("load", setup, timeout=_START_SECONDS)

@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from opvary.cleanup import ScratchFolder
 from opvary.data.reason import Reason, make_reason
 from opvary.data.result import Outcome
 from opvary.errors import UserError
@@ -150,7 +151,8 @@ class WorkerInProcess:
         from opvary.runner.worker.session import Session
 
         self.pid = os.getpid()
-        self.folder = Path(tempfile.mkdtemp(prefix="opvary-"))
+        self._scratch = ScratchFolder()
+        self.folder = self._scratch.path
         self.session = Session()
         self._outer_environment = dict(os.environ)
         _set_environment(environment)
@@ -176,7 +178,7 @@ class WorkerInProcess:
     def stop(self, *, gently: bool) -> None:
         self.session.close()
         _set_environment(self._outer_environment)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._scratch.remove()
 
 
 def _set_environment(variables: dict[str, str]) -> None:

@@ -6,6 +6,7 @@ always notices when its owner has gone, even by `kill -9`, and then kills the wo
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import json
 import os
@@ -14,7 +15,6 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Iterator
@@ -27,10 +27,12 @@ from typing import Any
 
 import psutil
 
+from opvary.cleanup import ScratchFolder
 from opvary.memory import long_lived_objects
 
 _WORKER = "opvary.runner.worker.session"
 _POLL_SECONDS = 0.02
+_PR_SET_PDEATHSIG = 1
 MAX_LOG_BYTES, _KEPT_LOG_BYTES = 8 * 2**20, 2**18
 
 
@@ -49,7 +51,8 @@ class Supervisor:
     """The runner's handle on a supervisor process, which has at most one worker at a time."""
 
     def __init__(self) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="opvary-"))
+        self._folder = ScratchFolder()
+        self.scratch = self._folder.path
         self._has_spawned = False
         self._control, supervisor_end = socket.socketpair()
         with supervisor_end:
@@ -92,7 +95,7 @@ class Supervisor:
         if not self._has_spawned:
             self._process.kill()  # it may still be importing torch
         self._process.wait()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._folder.remove()
 
 
 def main() -> None:
@@ -177,6 +180,8 @@ def _become_worker(channel: int, request: dict[str, Any]) -> None:
     """Turn this forked process into a worker. It never returns."""
     try:
         os.setsid()
+        if sys.platform == "linux":  # a hung worker must not outlive a supervisor that is killed
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         os.set_inheritable(channel, False)
         log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)

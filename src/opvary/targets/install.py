@@ -11,7 +11,6 @@ import platform
 import shutil
 import sys
 import tarfile
-import tempfile
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from pathlib import Path
 
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
+from opvary.cleanup import ScratchFolder
 from opvary.data.mesh import MeshShape, mesh_text
 from opvary.errors import UserError
 from opvary.files import home, write_atomically
@@ -143,8 +143,8 @@ def _staging_folder() -> Iterator[Path]:
     """Yield a temporary folder under `OPVARY_HOME`, so that a partial install is never used."""
     try:
         home().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=home(), prefix="staging-") as folder:
-            yield Path(folder)
+        with ScratchFolder(home()) as folder:
+            yield folder
     except OSError as error:
         raise UserError(f"cannot install under {home()}: {error}") from None
 

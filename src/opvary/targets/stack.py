@@ -8,11 +8,11 @@ import importlib.util
 import os
 import re
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from opvary.cleanup import ScratchFolder
 from opvary.data.board_types import BOARD_TYPES
 from opvary.data.mesh import MeshShape
 from opvary.files import home, write_atomically
@@ -197,7 +197,7 @@ def compiler_problem(sfpi: Path) -> str | None:
 
     `g++ --version` proves nothing, since only the programs that it starts need more than libc.
     """
-    with tempfile.TemporaryDirectory(prefix="opvary-") as folder:
+    with ScratchFolder() as folder:
         command = [str(sfpi.absolute() / COMPILER), _CPU_FLAG, "-x", "c++", "-", "-nostdlib", "-o", "proof"]
         try:
             process = subprocess.run(

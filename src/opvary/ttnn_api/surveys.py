@@ -12,12 +12,13 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from opvary.cleanup import ScratchFolder
 
 # The first file is a whole survey. Each later one has only what differs from the one before it.
 BUNDLED_FILES = tuple(
@@ -125,8 +126,8 @@ def _survey_in_child(package: Path) -> str | None:
     """Import ttnn in another process, and return its survey as JSON. A worker reports why an import fails."""
     paths = [str(package.parent), str(Path(__file__).parents[2])]
     program = f"import sys; sys.path[:0] = {paths!r}{_SURVEY_PROGRAM}"
-    with tempfile.TemporaryDirectory(prefix="opvary-") as folder:  # ttnn writes into the current folder
-        output = Path(folder, "survey.json")
+    with ScratchFolder() as folder:  # ttnn writes into the current folder
+        output = folder / "survey.json"
         try:
             command = [sys.executable, "-c", program, str(output)]
             variables = os.environ | {_IN_CHILD: "1"}

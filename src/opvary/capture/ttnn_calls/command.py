@@ -7,7 +7,6 @@ import math
 import os
 import signal
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ import psutil
 
 from opvary.capture.ttnn_calls.journal import CallCounter, JournalReader
 from opvary.capture.ttnn_calls.watchdog import Watchdog
+from opvary.cleanup import ScratchFolder
 from opvary.data.mesh import MeshShape
 from opvary.errors import UserError
 from opvary.targets.environment import CacheSlot, environment
@@ -72,7 +72,7 @@ def run_command(
             "calls can be captured only from real ttnn, not from the `model` target; use --target dry"
         )
     with ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="opvary-")))
+        folder = cleanup.enter_context(ScratchFolder())
         settings: dict[str, Any] = {"target": target, "arch": arch, "cache": None, "dispatches": compiles}
         if target != "model":
             slot = CacheSlot(target)

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
-from tempfile import TemporaryDirectory
 
 import torch
 from hypothesis import Phase, Verbosity, find, settings
@@ -20,6 +19,7 @@ from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import NoSuchExample
 
+from opvary.cleanup import ScratchFolder
 from opvary.data.tensor import FLOAT_DTYPES, Values
 from opvary.data.variation import EarlierCall, Variation, aliases_in, tensors_in
 from opvary.inputs import mutator
@@ -156,7 +156,7 @@ class Schedule:
 
         forms: list[Form] = []
         strategy = st.sampled_from(list(self.working)).flatmap(forms_of)
-        with TemporaryDirectory() as home, suppress(NoSuchExample):
+        with ScratchFolder() as home, suppress(NoSuchExample):
             set_hypothesis_home_dir(home)  # not the user's folder
             try:
                 find(
