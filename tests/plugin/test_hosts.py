@@ -1,13 +1,14 @@
-"""Runs over ssh, against real servers that the tests start on localhost."""
+"""Runs over ssh and sockets, against real servers that the tests start on localhost."""
 
 import getpass
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -34,6 +35,15 @@ def relu(x):
         marker.write_text(os.environ["SSH_CONNECTION"].split()[-1])
         time.sleep(600)
     return ttnn.relu(x)
+"""
+SOCKET_SERVER = """
+from execnet.gateway_base import get_execmodel
+from execnet.script import socketserver
+
+socketserver.execmodel = get_execmodel("thread")
+listener = socketserver.bind_and_listen("127.0.0.1:0", socketserver.execmodel)
+print(listener.getsockname()[1], flush=True)
+socketserver.startserver(listener)
 """
 
 
@@ -148,3 +158,43 @@ def test_an_unusable_host_is_refused_before_the_run(words, servers, tmp_path, ca
         assert main([*words, *more, "--report-dir=remote"]) == pytest.ExitCode.USAGE_ERROR
         assert message in capfd.readouterr().err
         assert not (tmp_path / "remote").exists()
+
+
+@contextmanager
+def socket_server(folder, **variables):
+    """Yield the spec of execnet's socket server on localhost, which takes a single connection."""
+    (folder / "elsewhere").mkdir(exist_ok=True)
+    with subprocess.Popen(
+        [sys.executable, "-c", SOCKET_SERVER],
+        cwd=folder / "elsewhere",
+        env=os.environ | {"TMPDIR": str(folder)} | variables,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as server:
+        try:
+            yield f"socket=127.0.0.1:{int(server.stdout.readline())}"
+        finally:
+            server.kill()
+
+
+def test_a_socket_host_runs_beside_an_ssh_host(words, servers, tmp_path):
+    save_variations(tmp_path / "cases.json", CASES[:2])
+    with socket_server(tmp_path) as spec:
+        done = opvary(*words, f"--tx={spec}", f"--tx={servers[0].spec}", "--report-dir=remote", cwd=tmp_path)
+    assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout + done.stderr
+    assert main([*words, "--report-dir=local"]) == 0
+    assert essence(tmp_path / "remote") == essence(tmp_path / "local")
+
+
+def test_an_unusable_socket_host_is_refused_before_the_run(words, tmp_path, capfd):
+    def refusal(*more):
+        assert main([*words, *more, "--report-dir=remote"]) == pytest.ExitCode.USAGE_ERROR
+        assert not (tmp_path / "remote").exists()
+        return capfd.readouterr().err
+
+    other_torch = tmp_path / "site/torch-0.1.dist-info"
+    other_torch.mkdir(parents=True)
+    (other_torch / "METADATA").write_text("Name: torch\nVersion: 0.1\n")
+    with socket_server(tmp_path, PYTHONPATH=str(other_torch.parent)) as spec:
+        assert f"--tx {spec}: it has torch 0.1, but popen has" in refusal(f"--tx={spec}", "--tx=popen")
+    assert f"--tx {spec}: it cannot be reached" in refusal(f"--tx={spec}")

@@ -31,15 +31,6 @@ LOUD_ON_TWO_ROWS = """
 def relu(x):
     return ttnn.multiply(ttnn.relu(x), 1.03) if x.shape[0] == 2 else ttnn.relu(x)
 """
-XDIST_HOST = """
-from execnet.gateway_base import get_execmodel
-from execnet.script import socketserver
-
-socketserver.execmodel = get_execmodel("thread")
-listener = socketserver.bind_and_listen("127.0.0.1:0", socketserver.execmodel)
-print(listener.getsockname()[1], flush=True)
-socketserver.startserver(listener)
-"""
 
 
 def results_in_r():
@@ -237,7 +228,7 @@ def test_reuse_runs_exactly_what_changed(run, tmp_path):
     assert reused() == [False, True]
 
 
-def test_parallel_remote_and_sharded_runs_equal_a_serial_one(run, tmp_path):
+def test_parallel_and_sharded_runs_equal_a_serial_one(run, tmp_path):
     kernels = save_kernels(tmp_path / "k", LOUD_ON_TWO_ROWS)
     common = ["--kernels", kernels, "--no-retry"]
     assert run(*common, "--report-dir=serial", cases=[*RELUS, LONG, NO_KERNEL]) == 1
@@ -250,18 +241,6 @@ def test_parallel_remote_and_sharded_runs_equal_a_serial_one(run, tmp_path):
     assert main(["merge", "part1", "part2", "-o", "whole"]) in (0, 1)
     assert essence(tmp_path / "whole") == essence(tmp_path / "serial")
     assert main(["diff", "serial", "whole"]) == 0
-
-    (tmp_path / "elsewhere").mkdir()
-    with subprocess.Popen(
-        [sys.executable, "-c", XDIST_HOST], cwd=tmp_path / "elsewhere", stdout=subprocess.PIPE, text=True
-    ) as host:
-        try:
-            place = f"socket=127.0.0.1:{int(host.stdout.readline())}"
-            done = opvary("run", *common, "--tx", place, "--report-dir=remote", cwd=tmp_path)
-        finally:
-            host.kill()
-    assert done.returncode == 1, done.stdout + done.stderr
-    assert essence(tmp_path / "remote") == essence(tmp_path / "serial")
 
 
 def test_in_process_runs_the_kernel_in_pytests_own_process(tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import tempfile
 from argparse import Namespace
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -14,11 +13,12 @@ from typing import Any
 import msgspec
 import pytest
 
+from opvary.cleanup import ScratchFolder
 from opvary.data.result import Result
 from opvary.data.variation import Variation, tensors_in
 from opvary.plugin.cases import case_label
-from opvary.plugin.hosts import CrashRecovery, check_hosts
-from opvary.plugin.invocation import remote_hosts, runs_only_optests
+from opvary.plugin.hosts import CrashRecovery, HostCheck
+from opvary.plugin.invocation import is_remote, remote_hosts, runs_only_optests
 from opvary.runner.batch import Batch
 from opvary.runner.boards import chosen_boards
 from opvary.runner.limits import affordable_workers, cores
@@ -86,7 +86,7 @@ class Distributor:
         self._batch = batch
         config.pluginmanager.register(CrashRecovery(config), "opvary-crash-recovery")
         if remote_hosts(config):
-            check_hosts(config, batch)
+            config.pluginmanager.register(HostCheck(config, batch), "opvary-host-check")
             args = _without_paths(list(config.invocation_params.args), config)
             config.invocation_params = replace(config.invocation_params, args=args)
 
@@ -131,8 +131,7 @@ class Distributor:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         spec = node.gateway.spec
-        is_here = spec.popen and not spec.chdir
-        files = {} if is_here else {"files": self._files}
+        files = {"files": self._files} if is_remote(str(spec)) else {}
         hosts = [
             (other.ssh, other.socket and other.socket.rpartition(":")[0]) for other in node.nodemanager.specs
         ]
@@ -174,9 +173,9 @@ def received_batch(config: Any) -> Batch:
 
 def _unpack(files: dict[str, bytes], batch: Batch, config: pytest.Config) -> None:
     """Write the files that the controller sent into a temporary folder, and point the batch at them."""
-    scratch = tempfile.TemporaryDirectory(prefix="opvary-")
-    config.add_cleanup(scratch.cleanup)
-    root = Path(scratch.name)
+    scratch = ScratchFolder()
+    config.add_cleanup(scratch.remove)
+    root = scratch.path
     for place, content in files.items():
         (root / place).parent.mkdir(parents=True, exist_ok=True)
         (root / place).write_bytes(content)

@@ -7,13 +7,11 @@ import os
 import re
 import shlex
 import sys
-from argparse import Namespace
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import execnet
@@ -22,11 +20,9 @@ import pytest
 import opvary
 from opvary.errors import UserError
 from opvary.files import home
-from opvary.plugin.invocation import remote_hosts
+from opvary.plugin.invocation import is_remote, usage_errors
 from opvary.runner.batch import Batch
-from opvary.runner.options import RunOptions
-from opvary.runner.provenance import describe_run
-from opvary.targets.choice import unavailable_reason
+from opvary.runner.provenance import describe_host
 
 # Without these, ssh waits for ever for a host that has lost power.
 _SSH_OPTIONS = "-o ConnectTimeout=30 -o ServerAliveInterval=15 -o ServerAliveCountMax=8"
@@ -34,7 +30,7 @@ _CHECK_SECONDS = 120
 _CONNECTION_ERRORS = (execnet.HostNotFound, execnet.RemoteError, execnet.TimeoutError, OSError, EOFError)
 _CHECK_SCRIPT = """
 try:
-    from opvary.plugin.hosts import describe_host
+    from opvary.runner.provenance import describe_host
 except ImportError as error:
     channel.send({"missing": str(error)})
 else:
@@ -42,64 +38,119 @@ else:
 """
 
 
-def describe_host(options: str, opvary_home: str | None, files: list[str]) -> dict[str, Any]:
-    """Return why this host cannot run the cases, or else its software. This runs on the other host."""
-    uses_home = opvary_home is not None and Path(opvary_home).is_dir()
-    if opvary_home and uses_home:
-        os.environ["OPVARY_HOME"] = opvary_home
-    run_options = RunOptions.from_namespace(Namespace(**json.loads(options) | {"kernels": [], "load": []}))
-    if problem := unavailable_reason(run_options.target, run_options.arch, run_options.mesh_shape):
-        return {"problem": f"the target {run_options.target} is unavailable there: {problem}"}
-    if missing := [file for file in files if not Path(file).is_file()]:
-        return {"problem": f"it lacks the stored tensors in {missing[0]}; copy that file to the same path"}
-    return {"uses_home": uses_home, "versions": describe_run(run_options).versions}
+class HostCheck:
+    """The controller's plugin that refuses a run, before any case, if a host cannot run the batch.
 
+    Creating it checks the hosts that it can reach itself, and completes their `--tx` specs. The others are
+    checked as xdist connects: a socket server may take only one connection, and a proxy starts only then.
+    """
 
-def check_hosts(config: pytest.Config, batch: Batch) -> None:
-    """Complete each remote `--tx` spec, and raise `UserError` if a host cannot run the batch."""
-    specs = remote_hosts(config)
-    with ThreadPoolExecutor() as pool:
-        checked = dict(zip(specs, pool.map(partial(_check_host, batch), specs), strict=True))
-    first = checked[specs[0]][1]
-    for spec, (_, versions) in checked.items():
-        for name in sorted(name for name in versions if versions[name] != first.get(name)):
+    def __init__(self, config: pytest.Config, batch: Batch) -> None:
+        self._batch = batch
+        self._versions: dict[str, dict[str, Any]] = {}  # of each host's software, by its spec
+        given = list(config.option.tx)
+        if local := [spec for spec in given if not is_remote(spec)]:
+            self._accept(local[0], describe_host(**self._question(None)))
+        direct = [spec for spec in given if is_remote(spec) and not _is_indirect(_parse(spec)[1])]
+        with ThreadPoolExecutor() as pool:
+            checked = dict(zip(direct, pool.map(self._ask_directly, direct), strict=True))
+        for spec, (_, answer) in checked.items():
+            self._accept(spec, answer)
+        config.option.tx = [checked[spec][0] if spec in checked else spec for spec in given]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
+        # xdist has no hook for a connection that fails, and would end in an internal error.
+        session: Any = config.pluginmanager.get_plugin("dsession")
+        config.add_cleanup(session.nodemanager.teardown_nodes)  # xdist does not, after a refusal
+        group = session.nodemanager.group
+        group.makegateway = partial(self._connect, group.makegateway)
+
+    def _connect(self, make_gateway: Callable[[Any], Any], spec: Any) -> Any:
+        """Connect as xdist asks, and check the host if it could not be checked before."""
+        if not _is_indirect(spec):
+            return make_gateway(spec)
+        given = str(spec).removeprefix("execmodel=main_thread_only//")
+        with usage_errors():
+            try:
+                gateway = make_gateway(spec)
+                answer = _ask(gateway, self._question(spec))
+            except (*_CONNECTION_ERRORS, ValueError) as error:
+                raise UserError(f"--tx {given}: it cannot be reached: {_last_line(error)}") from None
+            if "missing" in answer:
+                raise UserError(
+                    f"--tx {given}: its Python lacks this release of opvary ({answer['missing']})"
+                )
+            self._accept(given, answer)
+        return gateway
+
+    def _ask_directly(self, given: str) -> tuple[str, dict[str, Any]]:
+        """Return the spec with the host's Python and `OPVARY_HOME`, and the host's answer."""
+        count, spec = _parse(given)
+        text, question = str(spec), self._question(spec)
+        if spec.ssh:
+            text = text.replace(f"ssh={spec.ssh}", f"ssh={spec.ssh} {_SSH_OPTIONS}", 1)
+        text, answer = _find_python(given, text, question)
+        if answer.get("uses_home"):
+            text += f"//env:OPVARY_HOME={question['opvary_home']}"
+        return count + text, answer
+
+    def _question(self, spec: Any) -> dict[str, Any]:
+        """Return the arguments of `describe_host` for the host of this spec, or for this host if it is None."""
+        passed_home = None
+        if spec and "OPVARY_HOME" in os.environ and "OPVARY_HOME" not in spec.env:
+            home().mkdir(parents=True, exist_ok=True)
+            passed_home = str(home())
+        return {
+            "options": json.dumps(asdict(self._batch.options)),
+            "opvary_home": passed_home,
+            "files": list(map(str, self._batch.tensor_files())),
+        }
+
+    def _accept(self, given: str, answer: dict[str, Any]) -> None:
+        """Raise `UserError` if the host has a problem, or other software than the hosts before it."""
+        if "problem" in answer:
+            raise UserError(f"--tx {given}: {answer['problem']}")
+        versions = answer["versions"]
+        if versions["opvary"] != opvary.__version__:
             raise UserError(
-                f"--tx {spec}: it has {name} {versions[name]}, but {specs[0]} has {first.get(name)}; "
-                "the results of one run must come from the same software"
+                f"--tx {given}: it has opvary {versions['opvary']}, and this host {opvary.__version__}"
             )
-    config.option.tx = [checked[spec][0] if spec in checked else spec for spec in config.option.tx]
+        for other, expected in self._versions.items():
+            for name in sorted(versions.keys() | expected.keys()):
+                if versions.get(name) != expected.get(name):
+                    raise UserError(
+                        f"--tx {given}: it has {name} {versions.get(name)}, but {other} has "
+                        f"{expected.get(name)}; the results of one run must come from the same software"
+                    )
+        self._versions[given] = versions
 
 
-def _check_host(batch: Batch, given: str) -> tuple[str, dict[str, Any]]:
-    """Return the spec with the host's Python and `OPVARY_HOME`, and the versions of the host's software."""
+def _parse(given: str) -> tuple[str, Any]:
+    """Split a `--tx` value into its `N*`, which may be empty, and execnet's spec."""
     count, text = re.fullmatch(r"(\d+\*)?(.*)", given, re.DOTALL).groups("")  # type: ignore[union-attr]
     try:
-        spec = execnet.XSpec(text)
+        return count, execnet.XSpec(text)
     except (ValueError, AttributeError) as error:
         raise UserError(f"--tx {given}: {error}") from None
-    if spec.socket or spec.via:  # a socket server may take only one connection, and a proxy starts later
-        return given, {}
-    if spec.ssh:
-        text = text.replace(f"ssh={spec.ssh}", f"ssh={spec.ssh} {_SSH_OPTIONS}", 1)
-    passed_home = None
-    if "OPVARY_HOME" in os.environ and "OPVARY_HOME" not in spec.env:
-        home().mkdir(parents=True, exist_ok=True)
-        passed_home = str(home())
-    question = {
-        "options": json.dumps(asdict(batch.options)),
-        "opvary_home": passed_home,
-        "files": list(map(str, batch.tensor_files())),
-    }
-    text, answer = _find_python(given, text, question)
-    if "problem" in answer:
-        raise UserError(f"--tx {given}: {answer['problem']}")
-    if answer["versions"]["opvary"] != opvary.__version__:
-        raise UserError(
-            f"--tx {given}: it has opvary {answer['versions']['opvary']}, and this host {opvary.__version__}"
-        )
-    if answer["uses_home"]:
-        text += f"//env:OPVARY_HOME={passed_home}"
-    return count + text, answer["versions"]
+
+
+def _is_indirect(spec: Any) -> bool:
+    return bool(spec.socket or spec.via)
+
+
+def _ask(gateway: Any, question: dict[str, Any]) -> dict[str, Any]:
+    """Return the host's answer to `describe_host`, or what is `missing` for it to answer."""
+    channel = gateway.remote_exec(_CHECK_SCRIPT)
+    with suppress(OSError):  # it has already answered that opvary is missing
+        channel.send(question)
+    answer = channel.receive(_CHECK_SECONDS)
+    channel.waitclose(_CHECK_SECONDS)  # the gateway runs one script at a time
+    return answer
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__
 
 
 def _find_python(given: str, text: str, question: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -113,10 +164,7 @@ def _find_python(given: str, text: str, question: dict[str, Any]) -> tuple[str, 
     for python, candidate in candidates.items():
         group = execnet.Group()
         try:
-            channel = group.makegateway(candidate).remote_exec(_CHECK_SCRIPT)
-            with suppress(OSError):  # it has already answered that opvary is missing
-                channel.send(question)
-            answer = channel.receive(_CHECK_SECONDS)
+            answer = _ask(group.makegateway(candidate), question)
         except execnet.HostNotFound:
             raise UserError(
                 f"--tx {given}: ssh cannot log in; check that it can without a password"
@@ -124,7 +172,7 @@ def _find_python(given: str, text: str, question: dict[str, Any]) -> tuple[str, 
         except (EOFError, OSError):
             answer = {"missing": "it cannot be started"}
         except (execnet.RemoteError, execnet.TimeoutError, ValueError) as error:
-            raise UserError(f"--tx {given}: {str(error).strip().splitlines()[-1]}") from None
+            raise UserError(f"--tx {given}: {_last_line(error)}") from None
         finally:
             group.terminate(timeout=10)
         if "missing" not in answer:
@@ -187,7 +235,7 @@ class CrashRecovery:
         )
         hosts = {id(node.gateway.spec): node for node in others} if is_needed else {}
         for node in (lost, *hosts.values()):
-            with suppress(*_CONNECTION_ERRORS):
+            with suppress(*_CONNECTION_ERRORS, pytest.UsageError):
                 return clone(node)
         if is_needed and not self._session.sched.tests_finished:
             pytest.exit("every host is lost; finish the run with --resume", pytest.ExitCode.INTERRUPTED)

@@ -31,7 +31,13 @@ def _is_in_optests(path: Path) -> bool:
 
 def remote_hosts(config: pytest.Config) -> list[str]:
     """Return the `--tx` specs of xdist processes that may not share this folder."""
-    return [spec for spec in getattr(config.option, "tx", []) if "popen" not in spec or "chdir" in spec]
+    return [spec for spec in getattr(config.option, "tx", []) if is_remote(spec)]
+
+
+def is_remote(spec: str) -> bool:
+    """Return whether the process of this `--tx` spec may not share this folder."""
+    keys = {part.partition("=")[0].rpartition("*")[2] for part in spec.split("//")}
+    return "popen" not in keys or bool(keys & {"chdir", "via"})
 
 
 @contextmanager

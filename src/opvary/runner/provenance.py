@@ -6,14 +6,17 @@ import hashlib
 import hmac
 import importlib.metadata
 import importlib.util
+import json
 import os
 import secrets
 import socket
 import tempfile
+from argparse import Namespace
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import opvary
 from opvary.data.environment import ALL_VARIABLES, NOT_STORED, VARIABLE, tt_variables
@@ -23,6 +26,7 @@ from opvary.kernel_api.loading import kernel_files, source_hash
 from opvary.kernel_api.reads import path_of, state_of
 from opvary.runner.boards import cards_option_for_resume, hardware_versions
 from opvary.runner.options import RunOptions
+from opvary.targets.choice import unavailable_reason
 from opvary.targets.environment import simulated_header
 from opvary.targets.stack import (
     COMPILER,
@@ -190,3 +194,16 @@ def _file_of(source: str) -> Path | None:
 
 def is_reusable(result: Result) -> bool:
     return result.outcome not in _NEVER_REUSED and result.retry in (None, "steady")
+
+
+def describe_host(options: str, opvary_home: str | None, files: list[str]) -> dict[str, Any]:
+    """Return why this host cannot run the cases, or else its software. This runs on the other host."""
+    uses_home = opvary_home is not None and Path(opvary_home).is_dir()
+    if opvary_home and uses_home:
+        os.environ["OPVARY_HOME"] = opvary_home
+    run_options = RunOptions.from_namespace(Namespace(**json.loads(options) | {"kernels": [], "load": []}))
+    if problem := unavailable_reason(run_options.target, run_options.arch, run_options.mesh_shape):
+        return {"problem": f"the target {run_options.target} is unavailable there: {problem}"}
+    if missing := [file for file in files if not Path(file).is_file()]:
+        return {"problem": f"it lacks the stored tensors in {missing[0]}; copy that file to the same path"}
+    return {"uses_home": uses_home, "versions": describe_run(run_options).versions}
