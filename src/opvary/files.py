@@ -3,6 +3,7 @@
 A command writes each of its files through `Output`, which it creates before the work starts.
 """
 
+import hashlib
 import io
 import json
 import os
@@ -24,6 +25,8 @@ MAX_FILE_BYTES = 256 * 2**20
 
 _RUN_FILES = ("run.json", "results.jsonl")
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
+BLANK_CHECKSUM = "opvary-sum:0000000000000000"
+_CHECKSUM = re.compile(r"opvary-sum:[0-9a-f]{16}")
 
 
 @cache
@@ -91,6 +94,20 @@ def _dict_of_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
+def with_checksum(text: str) -> str:
+    """Fill in the text's `BLANK_CHECKSUM`, by which `Output` knows later that the user has edited the file.
+
+    White space does not count, so a formatter or another system's line ends are no edit.
+    """
+    digest = hashlib.sha256("".join(text.split()).encode(errors="replace")).hexdigest()
+    return text.replace(BLANK_CHECKSUM, f"opvary-sum:{digest[:16]}", 1)
+
+
+def _is_edited(text: str) -> bool:
+    """Return whether the text has a checksum that does not match it."""
+    return with_checksum(_CHECKSUM.sub(BLANK_CHECKSUM, text, count=1)) != text
+
+
 @dataclass(frozen=True)
 class FileKind:
     """A kind of file that opvary writes. An output may replace only a file of its own kind."""
@@ -121,7 +138,7 @@ class Output:
     """A file that a command will write. Creating it raises `UserError` if writing would lose anything.
 
     The file must be new, empty or of one of these `kinds`. It must not be one of the command's `inputs`
-    under any name, or the data of a stored run.
+    under any name, the data of a stored run, or edited since it got its checksum.
     """
 
     def __init__(self, path: str | Path, *kinds: FileKind, inputs: Iterable[str | Path | None] = ()) -> None:
@@ -171,6 +188,11 @@ class Output:
         if text and not any(kind.recognises(text) for kind in self._kinds):
             raise UserError(
                 f"{self.path}: this is not {self._kinds[0].name}, and would be lost; "
+                "choose another output, or remove it"
+            )
+        if _is_edited(text):
+            raise UserError(
+                f"{self.path}: this file has been edited since opvary wrote it, and the edits would be lost; "
                 "choose another output, or remove it"
             )
         return bool(text)

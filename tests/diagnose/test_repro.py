@@ -215,9 +215,13 @@ def test_the_command_takes_the_options_of_the_run(tmp_path, capsys, monkeypatch)
     assert main(["repro", run, PADDED.id, "-o", str(tmp_path / "out" / "fault.py"), "--always-report"]) == 0
     assert "only predicted" in " ".join(capsys.readouterr().out.split())
     script, report = ((tmp_path / "out" / name).read_text() for name in ("fault.py", "fault.md"))
-    assert "dtype=ttnn.float32" in script and script in report
+    assert "dtype=ttnn.float32" in script and script.rpartition("# opvary-sum")[0] in report
     assert "seed 3" in report and "### Observed" in report and "<b>" not in report
     assert str(tmp_path) not in script + report and str(ROOT) not in script + report
+    for name, text in (("fault.md", report), ("fault.py", script)):
+        (tmp_path / "out" / name).write_text(f"{text}# my note\n")
+        assert main(["repro", run, PADDED.id, "-o", str(tmp_path / "out" / "fault.py")]) == 2
+        assert f"{name}: this file has been edited" in capsys.readouterr().err
 
 
 SIDE_WORK = """

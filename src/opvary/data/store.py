@@ -96,6 +96,8 @@ class RunInfo(msgspec.Struct, kw_only=True):
         options = {"target": self.target, **self.options}
         options |= {name: self.invocation.get(name) for name in _EXTRA_RERUN_OPTIONS}
         options.pop("device_params", None)  # `device_param` has those that were given
+        if self.target != "card":  # it was given with `--target auto`
+            options.pop("no_reset")
         words = []
         for name, value in options.items():
             flag = f"--{name.replace('_', '-')}"
@@ -262,6 +264,16 @@ def unedited_files(folder: Path) -> set[Path]:
         if _load_info(root)[1] < RUN_FORMAT:
             files.update(migrate.unedited_files(root))
     return files
+
+
+def path_to_replace(folder: Path, name: str) -> Path:
+    """Return this file of the run's folder, or a numbered one if that would replace a file of the user's."""
+    path = first = folder / name
+    unedited, number = unedited_files(folder) if first.exists() else set(), 1
+    while path.exists() and path.resolve() not in unedited:
+        number += 1
+        path = first.with_stem(f"{first.stem}-{number}")
+    return path
 
 
 def _load_manifest(folder: Path) -> dict[str, str]:

@@ -15,7 +15,16 @@ from opvary.data.store import RESULTS_FILE, load_run
 from opvary.data.tensor import InvalidVariation, file_digest, map_stored_values, validated
 from opvary.data.variation import TTNN, RecordedDevice, Settings, Variation, merge, namespace_of
 from opvary.errors import UserError
-from opvary.files import FileKind, Output, bundled_folder, files_in, parse_json, read_text
+from opvary.files import (
+    BLANK_CHECKSUM,
+    FileKind,
+    Output,
+    bundled_folder,
+    files_in,
+    parse_json,
+    read_text,
+    with_checksum,
+)
 from opvary.inputs.opinfo import OPINFO, opinfo_file
 
 FORMAT = 1
@@ -35,6 +44,7 @@ class _FileJson(msgspec.Struct):
     description: Any = None
     notes: Any = None
     # How the file was made
+    checksum: Any = None
     source: Any = None
     inputs: list[str] = []
     settings: dict[str, Any] = {}  # the keywords that built the captured model
@@ -67,9 +77,11 @@ class VariationFile:
             entries = map_stored_values(
                 entries, lambda tensor: tensor | {"file": os.path.relpath(tensor["file"], folder)}
             )
-        header = json.dumps({"format": FORMAT, "model": self.model, **self.about})[:-1]
+        header = json.dumps(
+            {"format": FORMAT, "model": self.model, "checksum": BLANK_CHECKSUM, **self.about}
+        )[:-1]
         lines = ",\n".join(json.dumps(entry, allow_nan=False) for entry in entries)
-        return f'{header}, "variations": [\n{lines}\n]}}\n'
+        return with_checksum(f'{header}, "variations": [\n{lines}\n]}}\n')
 
     def summary(self) -> str:
         variations = self.variations
@@ -118,7 +130,9 @@ def parse_variation_file(text: str, path: Path) -> VariationFile:
     except InvalidVariation as error:
         op = f" ({entry['op']!s:.100})" if isinstance(entry, dict) and "op" in entry else ""
         raise UserError(f"{path}: entry {number}{op}: {error}") from None
-    about = {key: value for key, value in raw.items() if key not in ("format", "model", "variations")}
+    about = {
+        key: value for key, value in raw.items() if key not in ("format", "model", "checksum", "variations")
+    }
     return VariationFile(model, variations, about)
 
 

@@ -178,3 +178,15 @@ def test_an_edited_file_of_smallest_cases_is_never_replaced(run, capsys, monkeyp
         assert f"--variations={run / 'smallest-2.json'}" in capsys.readouterr().out
     assert {path.name for path in run.glob("smallest*")} == {"smallest.json", "smallest-2.json"}
     assert load_variations([run / "smallest-2.json"])
+
+
+def test_a_named_file_of_smallest_cases_is_replaced_only_if_unedited(run, capsys, tmp_path):
+    named = tmp_path / "mine.json"
+    command = ["triage", str(run), "--top", "1", "--attempts", "2", "-o", str(named)]
+    assert main(command) == 1
+    named.write_text(json.dumps(json.loads(named.read_text()), indent=2), newline="\r\n")  # only reformatted
+    assert main(command) == 1
+    edited = named.read_text().replace("group 1", "my own note")
+    named.write_text(edited)
+    assert main(command) == 2
+    assert "has been edited" in capsys.readouterr().err and named.read_text() == edited

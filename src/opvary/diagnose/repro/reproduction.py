@@ -8,7 +8,6 @@ import os
 import re
 import signal
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,6 +17,8 @@ from typing import Any, TypeVar
 
 import safetensors.torch
 
+from opvary.capture.ttnn_calls.watchdog import Watchdog
+from opvary.cleanup import ScratchFolder
 from opvary.data.reason import Reason
 from opvary.data.result import FAILING, RIGHT, Result
 from opvary.data.signature import mask_numbers
@@ -31,7 +32,7 @@ from opvary.diagnose.repro.report import TITLES, bug_report, why_kernel_is_suspe
 from opvary.diagnose.repro.script import TITLE, Script, write_script
 from opvary.diagnose.synthetic import real_arguments, real_values_warning, with_synthetic_values
 from opvary.errors import UserError
-from opvary.files import FileKind, Output, read_text
+from opvary.files import BLANK_CHECKSUM, FileKind, Output, read_text, with_checksum
 from opvary.inputs.variation_file import load_variations
 from opvary.ops import load_definitions, record_of
 from opvary.ops.cost import cost
@@ -118,7 +119,7 @@ class _ReproFiles:
     def write(self, script: Script) -> None:
         if script.external_tensors:
             self.tensors.write(safetensors.torch.save(script.external_tensors, _TENSOR_METADATA))
-        self.script.write(script.text)
+        self.script.write(with_checksum(f"{script.text}# {BLANK_CHECKSUM}\n"))
         if (
             not script.external_tensors
         ):  # an earlier script's tensors may be private, and must not pass for this one's
@@ -153,8 +154,8 @@ def reproduce(
     )
     isolated = replace(options, in_process=False, repeat=1)
     with (
-        tempfile.TemporaryDirectory(prefix="opvary-") as evidence,
-        Runner(isolated, WorkerPool(evidence=Path(evidence))) as runner,
+        ScratchFolder() as evidence,
+        Runner(isolated, WorkerPool(evidence=evidence)) as runner,
     ):
         options = runner.options
         trial = _shareable_trial(variation, runner, history)
@@ -174,17 +175,16 @@ def reproduce(
     report = None
     # An earlier report against ttnn must not stay beside this script.
     if always_report or not kernel_suspicion or files.report.path.exists():
-        files.report.write(
-            bug_report(
-                trial,
-                script,
-                path.name,
-                info,
-                script_exit.summary,
-                confirmed=confirmed,
-                kernel_suspicion=kernel_suspicion,
-            )
+        text = bug_report(
+            trial,
+            script,
+            path.name,
+            info,
+            script_exit.summary,
+            confirmed=confirmed,
+            kernel_suspicion=kernel_suspicion,
         )
+        files.report.write(with_checksum(f"{text}\n<!-- {BLANK_CHECKSUM} -->\n"))
         report = files.report.path
     tensors = files.tensors.path if script.external_tensors else None
     return Reproduction(
@@ -339,18 +339,19 @@ def run_script(path: Path, device: WorkerDevice, timeout: float) -> ScriptExit:
         variables = device.worker_environment()
     except DeviceLost as lost:
         return ScriptExit(1, f"Error: it was not run: {lost}")
-    with tempfile.TemporaryDirectory(prefix="opvary-") as folder:
-        log = Path(folder, "output")
+    with ScratchFolder() as folder, Watchdog(folder) as watchdog:
+        log = folder / "output"
         with log.open("wb") as output:
             process = start_python(
                 launch,
                 [str(path.resolve())],
-                cwd=Path(folder),  # ttnn writes into the working directory
+                cwd=folder,  # ttnn writes into the working directory
                 env=variables,
                 stdout=output,
                 stderr=output,
             )
         try:
+            watchdog.watch(process.pid)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(timeout + _START_SECONDS)
             is_stuck = process.returncode is None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opvary.data.failures import group_failures
 from opvary.data.result import FAILING, SKIPPING
-from opvary.data.store import REPORT_FILES, Run, record_files, unedited_files
+from opvary.data.store import REPORT_FILES, Run, path_to_replace, record_files
 from opvary.data.tensor import InvalidVariation
 from opvary.data.triage_file import TRIAGE_FILE, TriageGroup, load_triage, triage_text
 from opvary.data.variation import Variation
@@ -26,6 +26,7 @@ from opvary.words import truncated_list
 
 _SECOND_TARGETS = {"card": "sim", "sim": "model"}
 _NOTHING_TO_RUN = ("no_kernel", "incomplete", "not_run")
+_SMALLEST_FILE = "smallest.json"
 _SMALLEST_KIND = FileKind.json_object("a file of smallest cases", "variations", model="smallest")
 
 
@@ -127,7 +128,7 @@ class TriageFiles:
         self._is_named_by_user = smallest is not None
         self.smallest: Output | None = None
         if with_smallest:
-            path = smallest or _default_smallest_path(run.path)
+            path = smallest or path_to_replace(run.path, _SMALLEST_FILE)
             if os.path.realpath(path) in [os.path.realpath(run.path / name) for name in REPORT_FILES]:
                 raise UserError(f"{path}: this is one of the run's reports; choose another output")
             self.smallest = Output(path, _SMALLEST_KIND, inputs=run.info.invocation.get("variations", ()))
@@ -156,7 +157,7 @@ class TriageFiles:
         written = [self._triage.path, self._folder / "index.html"]
         if self.smallest and found:
             if not self._is_named_by_user:  # the user may have edited the file during the search
-                self.smallest = Output(_default_smallest_path(self._folder), _SMALLEST_KIND)
+                self.smallest = Output(path_to_replace(self._folder, _SMALLEST_FILE), _SMALLEST_KIND)
             _smallest_file(entries).save(self.smallest)
             record_files(self._folder, self.smallest.path)
             written.append(self.smallest.path)
@@ -177,16 +178,6 @@ class TriageFiles:
             return read_variation_file(self.smallest.path).variations
         except UserError:  # its tensors are gone, so its cases cannot run any more
             return []
-
-
-def _default_smallest_path(folder: Path) -> Path:
-    """Return `smallest.json`, or a numbered name if that would replace a file that the user may have edited."""
-    unedited = unedited_files(folder)
-    path, number = folder / "smallest.json", 1
-    while path.exists() and path.resolve() not in unedited:
-        number += 1
-        path = folder / f"smallest-{number}.json"
-    return path
 
 
 def _smallest_case(finding: TriageFinding) -> Variation | None:
