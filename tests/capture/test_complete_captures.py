@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -68,7 +69,16 @@ def prompted():
         ids = ttnn.from_torch(torch.tensor(tokens), dtype=ttnn.uint32, device=device)
         ttnn.embedding(ttnn.reshape(ids, [32, 1]), table)
 
-for function in (returned, compared, copied, listed, called_again, raised, threaded, prompted):
+def by_number():
+    table, cache = upload(device, 32000, 32), upload(device, 1, 1, 2048, 32)
+    for token in (31337, 20011):
+        ids = ttnn.full([1, 32], token, dtype=ttnn.uint32, layout=ttnn.TILE_LAYOUT, device=device)
+        ttnn.eq(ttnn.full_like(ids, token), token)
+        table[token], table[token : token + 1, :], table[..., token : token + 1, :]
+        ttnn.slice(table, [token, 0], [token + 1, 32])
+    cache[:, :, 1234:1235]
+
+for function in (by_number, returned, compared, copied, listed, called_again, raised, threaded, prompted):
     with contextlib.suppress(ValueError), opvary.capture(output=function.__name__ + ".json"):
         function()
 
@@ -133,8 +143,11 @@ def test_token_ids_are_not_stored(captures):
         ("reshape", 2),
         ("embedding", 2),
     ]
-    text = path.read_text()
-    assert not [token for token in ("31337", "31338", "20011", "12345") if token in text]
+    by_number = captures[0] / "by_number.json"
+    text = path.read_text() + by_number.read_text()
+    assert not re.search(r"\b(3133[78]|2001[12]|12345)\b", text) and '"start": 1234' in text
+    calls = read_variation_file(by_number).variations
+    assert [(case.calls, case.incomplete) for case in calls] == [(2, None)] * 7 + [(1, None)]
 
 
 @needs("dry")

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import threading
@@ -255,6 +256,23 @@ def test_no_token_of_a_prompt_is_stored(tmp_path):
             embedding(torch.tensor(tokens).view(-1))
     text = (tmp_path / "calls.json").read_text()
     assert not [token for token in ("31337", "31338", "20011", "12345") if token in text]
+
+
+def test_no_token_that_is_a_python_number_is_stored(tmp_path):
+    table, cache = torch.ones(32000, 2, requires_grad=True), torch.ones(1, 2, 2048, 2)
+    with opvary.capture(output=tmp_path / "calls.json") as captured:
+        for token in (31337, 20011):
+            ids = torch.full((1, 2), token)
+            ids[0, 1] = token
+            torch.where(ids == token, ids, token).masked_fill(ids != token, token).fill_(token)
+            torch.nn.functional.pad(ids.new_full((2,), token), (0, 1), value=token)
+            (table[token] + table[token : token + 1] + table.t()[None][..., token]).sum().backward()
+            ids.float().neg()
+        cache[:, :, 1234], cache[:, :, 77:1300], cache * 1001, table[31999], torch.full((1,), 10000.0)
+    text = (tmp_path / "calls.json").read_text()
+    assert not re.search(r"\b(3133|2001|3134)\d\b", text)
+    assert all(re.search(rf"\b{kept}\b", text) for kept in (1234, 77, 1300, 1001, 31999, 10000, 16385))
+    assert not any(variation.incomplete for variation in captured.variations)
 
 
 def test_calls_on_other_threads_are_recorded_or_counted(tmp_path):

@@ -28,6 +28,7 @@ from opvary.capture.dispatch import (
     map_tensors,
     tensors_of,
 )
+from opvary.capture.ranges import without_token_ids
 from opvary.capture.values import (
     TensorPosition,
     ValueSummary,
@@ -196,6 +197,8 @@ class CallRecorder(CallMode):
         named = arguments_by_name(op, args, kwargs)
         if op._opname in ("as_strided", "as_strided_", "as_strided_copy"):
             named = _rebase_as_strided(named)
+        if self.is_private and op.namespace == "aten":
+            named = without_token_ids(op._opname, named)
         exact, readable = {}, {}
         for argument in arguments:
             value = named.get(argument.name)

@@ -10,7 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from opvary.capture.dispatch import is_dense, is_mask
-from opvary.capture.ranges import integer_range
+from opvary.capture.ranges import MAX_VOCABULARY, MIN_VOCABULARY, integer_range
 from opvary.capture.shape_only import is_shape_only
 from opvary.data.tensor import FLOAT_DTYPES, TensorSpec, Values
 from opvary.inputs.build import default_values
@@ -107,6 +107,11 @@ class ValueSummary:
                 self.fractions_above_min.append(float((sample > low).mean()))
                 self.sampled += len(sample)
 
+    def _holds_only_token_ids(self) -> bool:
+        """Return whether these floats look like token ids that the program has converted."""
+        is_in_range = self.low >= 0 and MIN_VOCABULARY <= self.high < MAX_VOCABULARY
+        return is_in_range and not np.mod(self.quantiles, 1).any()
+
     def values(self, dtype: str, *, is_private: bool = True) -> Values | None:
         """Summarise the values. The extremes of integers that may be a user's data are rounded."""
         if self.bool_count:
@@ -115,7 +120,7 @@ class ValueSummary:
             return _two_valued(0, 1, self.true_count / self.bool_count)
         if self.low > self.high:
             return None
-        if dtype not in FLOAT_DTYPES and is_private:
+        if is_private and (dtype not in FLOAT_DTYPES or self._holds_only_token_ids()):
             return integer_range(int(self.low), int(self.high))
         if self.low == self.high:
             return Values("fill", (self.low,))

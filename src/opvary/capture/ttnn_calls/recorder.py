@@ -22,7 +22,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
-from opvary.capture.ranges import integer_range
+from opvary.capture.ranges import integer_range, without_token_ids
 from opvary.data.tensor import FLOAT_DTYPES, InvalidVariation, TensorSpec, Values
 from opvary.data.variation import RecordedDevice, Variation, operand_name
 from opvary.ttnn_api.convert import chip_of, encode
@@ -385,6 +385,7 @@ class TtnnRecorder:
             return self._uploads.with_values(op, name, spec, live)
 
         args = {name: with_values(name, value, call.arguments[name]) for name, value in args.items()}
+        args = without_token_ids(op.rpartition(".")[2], args)
         return Variation(op, args, schema=schema, device=recorded_device)
 
     def _device_of(self, call: TtnnCall) -> Any:
@@ -442,4 +443,6 @@ def _incomplete_variation(call: TtnnCall, reason: str) -> Variation:
 
     args = {name: encode_or_describe(value) for name, value in call.arguments.items()}
     op = signature_table()["aliases"].get(call.name, call.name)
+    with suppress(Exception):  # the arguments may be of any type
+        args = without_token_ids(op.rpartition(".")[2], args)
     return Variation(op, args, incomplete=reason.partition("\n")[0][:300])
