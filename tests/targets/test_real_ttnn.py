@@ -78,6 +78,21 @@ def test_an_empty_tensor_has_no_padding_to_poison(sim):
     assert (result.outcome, result.message) == ("pass", "")
 
 
+@needs("sim")
+def test_padding_is_applied_with_a_custom_tile_and_a_padded_shape(tmp_path):
+    source = """
+    @kernel("aten.relu.default")
+    def relu(x):
+        padded = x.cpu().to_torch_with_padded_shape()
+        raise ValueError(f"{list(padded.shape)} has {(padded != 7).sum()} other values")
+    """
+    options = RunOptions(target="sim", kernels=(str(save_kernels(tmp_path, source)),), no_retry=True)
+    with Runner(options) as runner:
+        for field, shape in (("tile", [16, 32]), ("padded_shape", [64, 32])):
+            operand = tensor(3, 5, padding=7, layout="tile", **{field: shape})
+            assert f"{shape} has 15 other values" in runner.run(call("relu", self=operand)).result.message
+
+
 @needs("dry")
 def test_dry_checks_refusals_shapes_and_memory(tmp_path):
     source = """

@@ -99,7 +99,7 @@ class Transfer:
             values = torch.zeros(tensor.shape, dtype=host_dtype)
         else:
             values = tensor.to(host_dtype).contiguous()
-        if spec.padding is not None and layout == "tile" and not spec.tile and tensor.numel():
+        if spec.padding is not None and layout == "tile" and tensor.numel():
             padded_dtype = name if spec.dtype == "int8" else spec.dtype
             placement["pad_value"] = _padding_value(padded_dtype, to_number(spec.padding))
         if self.mesh:
@@ -118,7 +118,8 @@ class Transfer:
     def _upload_padded(self, tensor: torch.Tensor, spec: TensorSpec, layout: str) -> Any:
         """Upload a tensor with more padding than its layout needs, which only a reshape can produce."""
         ttnn, padded = self.ttnn, spec.padded_shape or ()
-        whole = tensor.new_zeros((len(tensor), *padded) if self.mesh else padded)
+        padding = _padding_value(spec.dtype, to_number(spec.padding or 0))
+        whole = tensor.new_full((len(tensor), *padded) if self.mesh else padded, padding)
         filled: tuple[Any, ...] = (..., *map(slice, spec.shape))
         whole[filled] = tensor
         placed = self._upload(whole, replace(spec, shape=padded, padded_shape=None), layout)
