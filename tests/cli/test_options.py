@@ -1,14 +1,18 @@
 """Every command honours an option or refuses it by name."""
 
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 from harness import ROOT
+from harness import opvary as command
 
 import opvary
 from opvary.cli import COMMANDS, main
+from opvary.data.store import load_run
+from opvary.runner.options import RunOptions
 
 RUN = str(ROOT / "tests" / "released" / "f174b70" / "faulty")
 VARIATIONS = str(ROOT / "tests" / "released" / "f174b70" / "variations.json")
@@ -24,7 +28,7 @@ UNUSED = {
     f"diff {RUN} {RUN}": ["--strict"],
     "doctor": ["--seed=1"],
     "exec": ["--seed=1"],
-    f"explore relu {MODEL} --cases 1": ["--sample=1", "--cards=0", "--compile"],
+    f"explore relu {MODEL} --cases 1": ["--no-reset", "--sample=1", "--cards=0", "--compile"],
     f"export census {VARIATIONS}": ["--kernels=missing"],
     f"export coverage {RUN}": ["--kernels=missing"],
     f"history {RUN}": ["--strict"],
@@ -40,6 +44,8 @@ UNUSED = {
     f"repro {RUN} hardtanh": ["--variations=missing.json", "--sample=1", "--report-dir=run", "--strict"],
     f"run --variations {VARIATIONS} {MODEL}": [
         "--reuse-on-card",
+        "--no-reset",
+        "--busy-timeout=5",
         "--watcher",
         "--on-hang=true --in-process",
         "--compile",
@@ -85,6 +91,16 @@ def test_python_refuses_them_too(option, tmp_path):
     (name,) = option
     with pytest.raises(opvary.UserError, match=name.replace("_", ".")):
         opvary.run(VARIATIONS, target="model", report_dir=tmp_path, **option)
+
+
+def test_options_for_a_card_go_with_auto_and_stay_out_of_printed_commands(tmp_path):
+    words = ["--no-reset", "--busy-timeout=5", "--quick", "--in-process", "--sample=1"]
+    environment = os.environ | {"OPVARY_HOME": str(tmp_path / "home")}
+    done = command("run", "--variations", VARIATIONS, *words, "--report-dir=r", cwd=tmp_path, env=environment)
+    assert done.returncode in (0, 1), done.stdout + done.stderr
+    run = load_run(tmp_path / "r")
+    printed = [run.info.rerun_options(), *RunOptions.from_run(run, {}, resuming=True).command_line()]
+    assert ("--no-reset" in " ".join(printed)) == (run.info.target == "card")
 
 
 def test_pytest_refuses_a_run_s_options_on_other_tests(tmp_path, capsys):

@@ -14,6 +14,7 @@ from importlib import import_module
 from pathlib import Path
 
 from opvary import __version__
+from opvary.cleanup import termination_as_interrupt
 from opvary.errors import UserError
 
 _INTERNAL_ERROR, _SKIP_THIS_COMMIT = 3, 125  # the exit statuses of pytest and `git bisect run`
@@ -95,13 +96,23 @@ def _run_command(name: str, words: list[str]) -> int:
         raise UserError(f"`opvary {name}` has no option {', '.join(flags)}; see `opvary {name} --help`")
     if unused:
         parser.error(f"unrecognized arguments: {' '.join(unused)}")
+    if hasattr(args, "no_reset"):
+        from opvary.runner.options import refuse_card_options
+
+        refuse_card_options(args)
     if folder := getattr(args, "report_dir", None):  # refuse a bad folder before any work is done
         check_run_folder(Path(folder))
     return module.run(args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    with termination_as_interrupt() as signals:
+        status = _exit_status(list(sys.argv[1:] if argv is None else argv))
+    return 128 + signals[0] if signals else status
+
+
+def _exit_status(words: list[str]) -> int:
+    """Run the command, and turn whatever ends it into an exit status."""
     try:
         return _run_command(_main_parser().parse_args(words[:1]).COMMAND, words[1:])
     except UserError as error:

@@ -24,7 +24,14 @@ from opvary.plugin.cases import Case, CasesPlugin
 from opvary.plugin.controller import Controller
 from opvary.plugin.invocation import remote_hosts, runs_optests, usage_errors
 from opvary.runner.batch import Batch, validate_variation
-from opvary.runner.options import OPTIONS, RUNNER_OPTIONS, RunOptions, option_arguments, refuse_options
+from opvary.runner.options import (
+    OPTIONS,
+    RUNNER_OPTIONS,
+    RunOptions,
+    option_arguments,
+    refuse_card_options,
+    refuse_options,
+)
 from opvary.runner.supervisor import Supervisor
 from opvary.targets.choice import choose_target
 from opvary.targets.environment import environment
@@ -66,6 +73,9 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
+    if not hasattr(config, "workerinput"):  # whose target is no longer `auto`
+        with usage_errors():
+            refuse_card_options(config.option)
     if not runs_optests(config):
         with usage_errors():
             unused = OPTIONS.keys() - RUNNER_OPTIONS - {"known", "strict"}

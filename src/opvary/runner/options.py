@@ -26,6 +26,8 @@ from opvary.targets.stack import CHIPS, MESH_CHIP
 _DEFAULT_DEVICE_PARAMS = {"l1_small_size": 32768}
 _NEVER_RESTORED = ("on_hang", "in_process", "report_dir")  # a stored file never supplies a command to run
 _RESTORED_ONLY_ON_RESUME = ("variations", "sample", "strict", "no_retry", "cards", "no_reset", "busy_timeout")
+_CARD_OPTIONS = ("no_reset", "busy_timeout")
+_MAY_BE_CARD = (None, "auto", "card")
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ class RunOptions:
     def command_line(self) -> list[str]:
         """Return the command-line arguments that give these options."""
         changed = {name: value for name, value in asdict(self).items() if value != getattr(RunOptions, name)}
+        if self.target not in _MAY_BE_CARD:
+            changed = {name: value for name, value in changed.items() if name not in _CARD_OPTIONS}
         if self.mesh:  # which changes the default chip
             changed["arch"] = self.arch
         return [word for flag in _flags(changed) for word in flag]
@@ -196,9 +200,11 @@ def parse_values(values: Mapping[str, Any]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(exit_on_error=False)
     add_options(parser, RUN_OPTIONS)
     try:
-        return parser.parse_args(["=".join(flag) for flag in _flags(values)])
+        parsed = parser.parse_args(["=".join(flag) for flag in _flags(values)])
     except argparse.ArgumentError as error:
         raise UserError(str(error)) from None
+    refuse_card_options(parsed)
+    return parsed
 
 
 def absolute_if_exists(name: str) -> str:
@@ -393,6 +399,12 @@ def refuse_options(args: argparse.Namespace, names: Iterable[str], situation: st
     ]
     if given:
         raise UserError(f"{', '.join(map(_flag, given))} cannot be used {situation}")
+
+
+def refuse_card_options(args: argparse.Namespace) -> None:
+    """Refuse the options for cards if another target is named. With `auto`, they apply if it finds a card."""
+    if (target := getattr(args, "target", None)) not in _MAY_BE_CARD:
+        refuse_options(args, _CARD_OPTIONS, f"with the target {target}, which has no card")
 
 
 def _flag(name: str) -> str:
