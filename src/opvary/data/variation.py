@@ -273,10 +273,7 @@ class Variation:
         is_same_op = (earlier.op, earlier.schema) == (self.op, self.schema)
         if not is_same_op or not earlier.args.keys() >= self.args.keys():
             return EarlierCall(earlier.args, earlier.op, schema=earlier.schema)
-        own = self.args
-        return EarlierCall(
-            {name: value for name, value in earlier.args.items() if name not in own or value != own[name]}
-        )
+        return EarlierCall(changed_arguments(earlier.args, self.args))
 
     def map_arguments(self, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> Variation:
         """Return the variation with its arguments converted, and those that its earlier calls give."""
@@ -386,6 +383,11 @@ def by_operand_name(args: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in args.items()
         for position, item in (enumerate(value) if isinstance(value, list) else [(None, value)])
     }
+
+
+def changed_arguments(args: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments that `others` lacks or gives another value."""
+    return {name: value for name, value in args.items() if name not in others or value != others[name]}
 
 
 def named_tensors(args: Mapping[str, Any]) -> dict[str, TensorSpec]:

@@ -84,7 +84,7 @@ _OLD_ORDERS = {
         chunks_per_sync num_workers_per_link num_buffers_per_channel""",
 }
 _ADDED_LATER = "fast_and_approximate_mode"  # old files lack this argument of `multiply` and similar ops
-_LOST = object()
+LOST = object()  # stands for an argument that was not printed in full
 
 
 class _ValueLost(Exception):
@@ -378,14 +378,14 @@ def _with_executions(row: Variation, executions: list[dict[str, Any]]) -> Variat
         names = execution.get("source") or "unknown"
         for name in names if isinstance(names, list) else [names]:
             sources[str(name)] += max(int(execution.get("count", 1)), 0)
-    chips = set(
-        re.findall(
-            "wormhole|blackhole",
-            json.dumps([execution.get("machine_info") for execution in executions]).lower(),
-        )
-    )
-    device = replace(row.device, chip=chips.pop() if len(chips) == 1 else None)
-    return replace(row, calls=sources.total(), modules=dict(sources), device=device)
+    row = on_named_chip(row, [execution.get("machine_info") for execution in executions])
+    return replace(row, calls=sources.total(), modules=dict(sources))
+
+
+def on_named_chip(row: Variation, machines: list[Any]) -> Variation:
+    """Return the row with the chip that these descriptions of machines name, if they name only one."""
+    chips = set(re.findall("wormhole|blackhole", str(machines).lower()))
+    return replace(row, device=replace(row.device, chip=chips.pop())) if len(chips) == 1 else row
 
 
 def parse_call(
@@ -402,7 +402,10 @@ def parse_call(
     An argument that was not printed in full gets its default if `allows_losses`, or else makes the row incomplete.
     `machine_mesh` stands in if the arguments name no mesh. A call on replicated tensors needs only one chip.
     """
-    op, text = signature_table()["aliases"].get(op, op), json.dumps([positional, keywords])
+    op, text = (
+        signature_table()["aliases"].get(op, op),
+        json.dumps([positional, keywords], default=lambda _: "?"),
+    )
     unset: list[str] = []
     try:
         overloads_of(op)
@@ -429,9 +432,9 @@ def parse_call(
 
 def _value_or_lost(label: str, printed: Any) -> Any:
     try:
-        return _parse_value(printed)
+        return LOST if printed is LOST else _parse_value(printed)
     except _ValueLost:
-        return printed_semaphores(printed) or _LOST
+        return printed_semaphores(printed) or LOST
     except InvalidVariation as error:
         raise InvalidVariation(f"{label}: {error}") from None
 
@@ -445,16 +448,16 @@ def _bind_arguments(
     for order, overload in _argument_orders(op, is_old=is_old):
         given = dict(zip(order, values, strict=False)) | keywords
         semaphores = required_semaphores(op, overload)
-        given |= {name: new for name, new in semaphores.items() if given.get(name, _LOST) is _LOST}
+        given |= {name: new for name, new in semaphores.items() if given.get(name, LOST) is LOST}
         surplus = {f"argument {place}": value for place, value in enumerate(values) if place >= len(order)}
         if surplus and not is_old:
             refusals.append(f"{op} takes no {len(values)} arguments by position")
             continue
-        lost = [name for name, value in given.items() if value is _LOST and name not in devices]
+        lost = [name for name, value in given.items() if value is LOST and name not in devices]
         kept = {
             name: value
             for name, value in given.items()
-            if value is not _LOST and value is not None and name != "-"
+            if value is not LOST and value is not None and name != "-"
         }
         try:
             return canonical_arguments(op, (), kept), lost + [

@@ -3,7 +3,7 @@
 from opvary.ops import aten, ttnn  # noqa: F401  (importing them declares the ops; ttnn's build on ATen's)
 from opvary.ops.call import Call, Unjudged
 from opvary.ops.placement import OUTPUT_NAMES
-from opvary.ops.prelude import canonical
+from opvary.ops.prelude import canonical, differing_arguments
 from opvary.ops.record import CustomProbe, Op
 from opvary.ops.schemas import (
     Parameter,
@@ -27,6 +27,7 @@ __all__ = [
     "Unjudged",
     "argument_names",
     "canonical",
+    "differing_arguments",
     "find_op",
     "functional_form",
     "is_defined",

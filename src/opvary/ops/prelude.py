@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from opvary.data.tensor import InvalidVariation
-from opvary.data.variation import MAX_PRELUDE, TTNN, EarlierCall, Variation, namespace_of
+from opvary.data.variation import MAX_PRELUDE, TTNN, EarlierCall, Variation, changed_arguments, namespace_of
 from opvary.ops import schemas
 from opvary.ops.table import record_of
 from opvary.ttnn_api.arguments import overload_for
@@ -52,7 +52,7 @@ def _canonical_earlier_call(variation: Variation, call: EarlierCall, earlier: Va
             raise InvalidVariation(
                 f"{earlier.op} writes {name!r}, so it cannot be shared: the reference needs its values"
             )
-    args = earlier.args if call.op else _differing_arguments(earlier, variation)
+    args = earlier.args if call.op else differing_arguments(earlier, variation)
     return replace(
         call,
         op=call.op and earlier.op,
@@ -61,15 +61,14 @@ def _canonical_earlier_call(variation: Variation, call: EarlierCall, earlier: Va
     )
 
 
-def _differing_arguments(earlier: Variation, later: Variation) -> dict[str, Any]:
-    """Return the arguments of `earlier`, defaults included, that differ from those of `later`."""
+def differing_arguments(earlier: Variation, later: Variation) -> dict[str, Any]:
+    """Return the arguments of `earlier`, defaults included, that differ from those of `later`, a call of its op."""
     if namespace_of(later.op) == TTNN:
         overload = overload_for(earlier.op, earlier.args, earlier.schema)
-        first = earlier.args | {
-            name: overload[name].default for name in later.args if name not in earlier.args
-        }
+        defaults = {name: parameter.default for name, parameter in overload.items()}
+        first = earlier.args | {name: defaults.get(name) for name in later.args if name not in earlier.args}
         second = later.args
     else:
         schema = schemas.schema_of(later.op, later.schema)
         first, second = schema.filled(earlier.args), schema.filled(later.args)
-    return {name: value for name, value in first.items() if name not in second or value != second[name]}
+    return changed_arguments(first, second)
