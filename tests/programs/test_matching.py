@@ -1,9 +1,11 @@
 """Comparing ports on the `model` target with their torch references."""
 
+import contextlib
 import inspect
 import pickle
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -150,6 +152,20 @@ def test_a_warm_up_on_other_values_is_not_a_divergence(ttnn, compared):
     assert "nothing to compare the others with" in comparison.lines[0]
 
 
+def test_a_mistake_is_found_after_more_warm_ups_than_are_followed(ttnn, compared):
+    def program(block, x):
+        device = ttnn.open_device(device_id=0)
+        for values in [*(torch.randn_like(x) for _ in range(20)), x]:
+            a, b = (
+                ttnn.from_torch(t, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+                for t in (values, block.out.weight)
+            )
+            ttnn.to_torch(ttnn.matmul(a, b))
+        x @ block.out.weight.T
+
+    assert "is transposed" in compared(program).culprit.details["cause"]
+
+
 def test_a_float64_reference_gives_the_same_cause(ttnn, compared):
     def program(block, x):
         port(ttnn, block, x, "other_weight")
@@ -170,6 +186,7 @@ def test_a_float64_reference_gives_the_same_cause(ttnn, compared):
 def test_either_side_may_have_a_tail_of_its_own(ttnn, compared, change, tail):
     comparison = compared(lambda block, x: (port(ttnn, block, x, change), tail(block, block(x))))
     assert (comparison.culprit, comparison.gap, comparison.has_reference) == (None, None, True)
+    assert "agrees_up_to" in comparison.fields
 
 
 def test_a_port_that_matches_nothing_in_its_reference_is_not_cleared(ttnn, monkeypatch, tmp_path):
@@ -177,12 +194,126 @@ def test_a_port_that_matches_nothing_in_its_reference_is_not_cleared(ttnn, monke
     monkeypatch.setitem(sys.modules, "ttnn", ttnn)
     torch.manual_seed(0)
     block = Block().eval()
-    with opvary.check() as report, torch.no_grad():
+    with pytest.raises(AssertionError, match="nothing matches"), opvary.check() as report, torch.no_grad():
         port(ttnn, block, torch.randn(1, ROWS, WIDTH), None)
         block(torch.randn(1, ROWS, WIDTH))
     assert report.answer["unmatched_from"]["line"] == line_of("epsilon")
     assert "nothing matches its torch reference" in report.answer["partial"]
     assert "Nothing blocks" not in str(report)
+
+
+def stack_port(ttnn, stack, x, layers, tail):
+    device = ttnn.open_device(device_id=0)
+
+    def upload(values):
+        return ttnn.from_torch(values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+
+    x = upload(x)
+    for linear in stack[: 2 * layers : 2]:
+        x = ttnn.tanh(ttnn.linear(x, upload(linear.weight.T), bias=upload(linear.bias[None])))
+    if tail == "softmax":
+        x = ttnn.softmax(x, dim=-1)
+    elif tail == "head":
+        x = ttnn.matmul(x, upload(torch.randn(WIDTH, WIDTH)))
+    return ttnn.to_torch(x)
+
+
+def numpy_pcc(got, expected):
+    """Compare as tt-metal's helper does."""
+    got, expected = got.float().clone(), expected.clone()
+    for tensor in (got, expected):
+        tensor[tensor.isnan()] = 0
+    np.corrcoef(got.squeeze().detach().numpy().flatten(), np.asarray(expected).flatten())
+
+
+def centred_pcc(*pair):
+    got, expected = (tensor.flatten().float() - tensor.float().mean() for tensor in pair)
+    float(got @ expected / (got.norm() * expected.norm()))
+
+
+def allclose(got, expected):
+    torch.allclose(got.float(), expected)
+
+
+def return_both(got, expected):
+    return got, expected
+
+
+@pytest.fixture
+def checked_stack(ttnn, monkeypatch, tmp_path):
+    """Check a port of some of two layers. `use` gets its result, and the output of the first `compared` layers."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "ttnn", ttnn)
+
+    def program(layers, tail, use, compared):
+        torch.manual_seed(0)
+        x, hidden = torch.randn(ROWS, WIDTH), []
+        parts = [(torch.nn.Linear(WIDTH, WIDTH), torch.nn.Tanh()) for _ in range(2)]
+        stack = torch.nn.Sequential(*parts[0], *parts[1])
+        stack[2 * compared - 1].register_forward_hook(lambda *args: hidden.append(args[2]))
+        stack(x)
+        return use(stack_port(ttnn, stack, x, layers, tail), hidden.pop())
+
+    def run(layers, tail, use, compared=2):
+        with contextlib.suppress(AssertionError), opvary.check() as report, torch.no_grad():
+            report.returned = program(layers, tail, use, compared)
+        return report.answer
+
+    return run
+
+
+@pytest.mark.parametrize("use", [numpy_pcc, centred_pcc, allclose, return_both])
+@pytest.mark.parametrize(
+    ("layers", "tail", "op"),
+    [(1, None, "ttnn.tanh"), (2, "softmax", "ttnn.softmax"), (2, "head", "ttnn.matmul")],
+)
+def test_ending_early_or_late_is_blamed_if_the_results_are_meant_to_be_equal(
+    checked_stack, layers, tail, op, use
+):
+    assert checked_stack(layers, tail, use)["culprit"]["op"] == op
+
+
+def test_a_result_that_the_module_never_returns_is_not_the_one_that_was_meant(checked_stack):
+    culprit = checked_stack(1, None, lambda got, expected: None)["culprit"]
+    assert culprit["cause"] == "the port stops here, and the reference goes on with aten.addmm in 2"
+
+
+@pytest.mark.parametrize("use", [numpy_pcc, centred_pcc, allclose])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_port_is_cleared_if_it_equals_what_it_is_compared_with(checked_stack, layers, use):
+    assert checked_stack(layers, None, use, compared=layers)["verdict"].startswith("Nothing blocks")
+
+
+@pytest.mark.parametrize(
+    ("layers", "tail", "use", "rest"),
+    [
+        (1, None, return_both, "the reference goes on with aten.addmm in 2"),
+        (
+            2,
+            "softmax",
+            lambda got, expected: (got, expected, got.sum(-1)),
+            "the port goes on with ttnn.softmax",
+        ),
+        (2, "head", lambda got, expected: got, "the port goes on with ttnn.matmul"),
+    ],
+)
+def test_a_port_that_may_be_of_a_part_is_neither_blamed_nor_cleared(checked_stack, layers, tail, use, rest):
+    answer = checked_stack(layers, tail, use, compared=layers)
+    assert (answer["culprit"], answer["partial"]) == (None, None)
+    assert "agrees with its torch reference up to ttnn.tanh at" in answer["verdict"]
+    assert rest in answer["verdict"]
+
+
+def test_a_missing_last_bias_is_blamed(ttnn, compared):
+    def program(block, x):
+        device = ttnn.open_device(device_id=0)
+        a, b = (
+            ttnn.from_torch(values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+            for values in (x, block.out.weight.T)
+        )
+        ttnn.to_torch(ttnn.linear(a, b)) - block.out(x)
+
+    assert compared(program).culprit.details["cause"] == "the bias is missing"
 
 
 def gated_port(ttnn, gain, norm, gate, up, down, bias, x):

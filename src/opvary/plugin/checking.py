@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from opvary.programs.live.answer import is_complete
 from opvary.programs.live.block import Check
 from opvary.words import count
 
@@ -16,17 +17,27 @@ _TITLE = "opvary check"
 
 
 class CheckCalls:
-    """Fails a test that has a culprit, and adds the answer to the report of any test that fails."""
+    """Fails a test that a `with opvary.check()` would, and adds the answer to the report of any test that fails."""
+
+    def __init__(self) -> None:
+        self._fixture_values: dict[pytest.FixtureDef[Any], Any] = {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        self._fixture_values[fixturedef] = value = yield
+        return value
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        self._fixture_values.pop(fixturedef, None)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        item.stash[_CHECK] = check = Check(
-            item.name
-        ).__enter__()  # fixtures may upload, or compute the reference
+        # The check starts here, since fixtures may upload, or compute the reference.
+        item.stash[_CHECK] = check = Check(item.name).__enter__()
         try:
             return (yield)
         except BaseException as error:
-            _finish(item, check, error)
+            self._finish(item, check, error)
             raise
 
     @pytest.hookimpl(wrapper=True)
@@ -35,10 +46,10 @@ class CheckCalls:
         try:
             yield
         except BaseException as error:
-            _finish(item, check, error)
+            self._finish(item, check, error)
             raise
-        _finish(item, check, None)
-        if check.culprit:
+        self._finish(item, check, None)
+        if check.has_failed:
             del item.stash[_CHECK]  # the failure is the answer, so the report needs no section
             pytest.fail(str(check), pytrace=False)
 
@@ -68,23 +79,30 @@ class CheckCalls:
             if name == _VERDICT
         }
         terminalreporter.section(_TITLE)
-        for verdict in filter(None, verdicts.values()):
-            terminalreporter.line(verdict)
-        if unseen := list(verdicts.values()).count(""):
+        seen = list(filter(None, verdicts.values()))
+        # Those that need attention come last, where they stay on the screen.
+        for verdict, needs_attention in sorted(seen, key=lambda pair: pair[1]):
+            terminalreporter.line(verdict, yellow=needs_attention)
+        if unseen := len(verdicts) - len(seen):
             terminalreporter.line(
                 f"No ttnn call was seen, and so nothing was checked, in {count(unseen, 'test')}."
             )
 
+    def _finish(self, item: pytest.Item, check: Check, error: BaseException | None) -> None:
+        if isinstance(error, pytest.skip.Exception):
+            check.cancel()
+            return
+        # Only a device that is the test's own has no later user of its program cache.
+        scopes = {fixture.scope for fixture, value in self._fixture_values.items() if value is check.device}
+        check.keep_program_cache = scopes != {"function"}
+        check.finish(error)
+        summary = None
+        if _saw_calls(check):
+            summary = check.answer["verdict"], check.has_failed or not is_complete(check.answer)
+        item.user_properties.append((_VERDICT, summary))
+        if isinstance(error, KeyboardInterrupt):  # pytest makes no report of this test
+            item.config.get_terminal_writer().write(f"\n{check}")
+
 
 def _saw_calls(check: Check) -> bool:
     return bool(check.culprit or check.answer.get("checked") or check.answer.get("unchecked"))
-
-
-def _finish(item: pytest.Item, check: Check, error: BaseException | None) -> None:
-    if isinstance(error, pytest.skip.Exception):
-        check.cancel()
-        return
-    check.finish(error)
-    item.user_properties.append((_VERDICT, check.answer["verdict"] if _saw_calls(check) else ""))
-    if isinstance(error, KeyboardInterrupt):  # pytest makes no report of this test
-        item.config.get_terminal_writer().write(f"\n{check}")

@@ -69,7 +69,7 @@ class CheckResult:
 
 def _has_gaps(answer: dict[str, Any]) -> bool:
     """Return whether the answer holds anything that fails only under `--strict`."""
-    keys = ("imprecise", "hazards", "unjudged", "skipped", "unrecorded", "unchecked")
+    keys = ("imprecise", "hazards", "unjudged", "skipped", "unrecorded", "unchecked", "agrees_up_to")
     return any(map(answer.get, keys)) or answer["untested"]["variations"] > 0
 
 

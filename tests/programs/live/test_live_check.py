@@ -256,10 +256,24 @@ def test_each_test_of_an_unmodified_file_is_checked(pytester):
                 ttnn.add(x, y, output_tensor=x)
             got = ttnn.to_torch(ttnn.tanh(kept)).float()
             assert torch.allclose(got, torch.tanh(a), atol=0.05) or mistake == "unnoticed"
+
+        @pytest.mark.parametrize("other", ["input", "length"])
+        def test_other(device, other):
+            a, b, c = (torch.randn(32, 32) for _ in range(3))
+            x, y = (ttnn.from_torch(t, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device) for t in (a, b))
+            ttnn.to_torch(ttnn.matmul(ttnn.tanh(x), y))
+            c.tanh() @ b if other == "input" else a.tanh() @ b @ c
     """
     pytester.makepyfile(test_port=dedent(source))
     done = pytester.runpytest_subprocess("-p", "opvary.plugin", "--target=model", "--check-calls")
-    done.assert_outcomes(passed=1, failed=2)
+    done.assert_outcomes(passed=2, failed=3)
+    done.stdout.fnmatch_lines(
+        [
+            "*= opvary check =*",
+            "*input* nothing matches its torch reference.",
+            "*length* reference goes on with aten.mm.",
+        ]
+    )
     blamed = "*is predicted to be spoiled by ttnn.add at test_port.py:10*"
     done.stdout.fnmatch_lines(
         ["*_ test_port[[]noticed[]] _*", blamed, "*_ test_port[[]unnoticed[]] _*", blamed]

@@ -32,6 +32,7 @@ CULPRITS = {
 CHECK_EACH = """
 import contextlib, json, runpy, sys
 import opvary, torch, ttnn
+from opvary.programs.live import block
 
 device, answers = ttnn.open_device(device_id=0), {}
 for script in sys.argv[2:]:
@@ -44,8 +45,20 @@ for script in sys.argv[2:]:
         seen.append((bits, device.num_program_cache_entries(), torch.get_rng_state().tolist()))
     answers[script] = report.answer | {"is_undisturbed": seen[0] == seen[1]}
     print(report)
+
+# With no worker, as on a card, the reruns are made on the program's device.
+block.unavailable_reason = lambda *_: "there is no worker"
+for script, keeps in [("sound", True), ("inf_in_padding", True), ("sound", False), ("sound", "closes")]:
+    device.clear_program_cache()
+    with contextlib.suppress(AssertionError), opvary.check(keep_program_cache=bool(keeps)) as report:
+        runpy.run_path(f"{sys.argv[1]}/ports/{script}.py")["run"](device)
+        entries = device.num_program_cache_entries()
+        if keeps == "closes":
+            ttnn.close_device(device)
+    is_undisturbed = keeps == "closes" or entries == device.num_program_cache_entries()
+    answers[f"{script} {keeps}"] = report.answer | {"is_undisturbed": is_undisturbed}
+    print(report)
 json.dump(answers, open("answers.json", "w"))
-ttnn.close_device(device)
 """
 PROGRAMS = """
 import torch, ttnn
@@ -95,6 +108,18 @@ def test_a_sound_port_lists_its_softmax_as_imprecise_and_as_a_hazard(checked):
     answer = checked[1]["ports/sound"]
     assert answer["verdict"].startswith("Nothing blocks")
     assert [row["op"] for row in answer["imprecise"] + answer["hazards"]] == ["ttnn.softmax"] * 2
+
+
+def test_reruns_on_the_device_of_the_program_leave_its_cache_alone(checked):
+    sound, spoiled = checked[1]["sound True"], checked[1]["inf_in_padding True"]
+    assert sound["is_undisturbed"] and spoiled["is_undisturbed"]
+    assert (sound["culprit"], [row["ops"] for row in sound["unchecked"]]) == (None, [{"ttnn.softmax": 1}])
+    assert (spoiled["culprit"]["kind"], spoiled["culprit"]["cause"]["line"]) == ("context", 51)
+
+
+@pytest.mark.parametrize("case", ["sound False", "sound closes"])
+def test_a_device_that_the_program_is_done_with_runs_higher_settings(checked, case):
+    assert checked[1][case]["verdict"].startswith("Nothing blocks")
 
 
 @pytest.mark.parametrize(

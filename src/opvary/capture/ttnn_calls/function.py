@@ -26,6 +26,9 @@ from opvary.targets.stack import default_chip
 from opvary.ttnn_api.convert import ttnn_error_text
 from opvary.ttnn_api.mesh import close_device, open_device
 
+# Kept to the end, where a live check takes the tensors that are still in use for the program's results.
+_returned: list[Any] = []
+
 
 def capture_function(
     spec: str,
@@ -88,6 +91,7 @@ def _run_function(
     file: str, name: str, keywords: dict[str, Any], opening: dict[str, Any], error_path: str
 ) -> int:
     """Call the user's function with an open device, and return an exit status. Errors go to `error_path`."""
+    from opvary.capture.dispatch import tensors_of
     from opvary.capture.models import find_function
     from opvary.capture.seeding import seeded
 
@@ -98,7 +102,7 @@ def _run_function(
             function, ttnn = find_function(Path(file), name), import_module("ttnn")
             device = open_device(ttnn, **opening)
             try:
-                function(device, **keywords)
+                _returned.extend(tensors_of(function(device, **keywords)))
             finally:
                 close_device(ttnn, device)
     except (Exception, SystemExit, KeyboardInterrupt) as error:

@@ -15,7 +15,7 @@ from opvary.groups import group_by
 from opvary.programs import check_report
 from opvary.programs.check_report import Evidence
 from opvary.programs.impact.run_folder import severity
-from opvary.programs.live.conclusion import CheckedCalls, Conclusion
+from opvary.programs.live.conclusion import NOT_RERUN, CheckedCalls, Conclusion
 from opvary.reports.formatting import first_line
 from opvary.reports.layout import Document
 from opvary.words import count, truncated_list
@@ -41,6 +41,7 @@ def live_answer(
         outcomes[group.result.outcome if group.result else ""] += group.calls
     compared = dict(conclusion.comparison.fields)
     compared["call_errors"] = compared.pop("errors", [])  # `errors` lists the cases that ended in one
+    compared.setdefault("agrees_up_to", None)
     answer |= compared | {
         "culprit": _culprit_fields(conclusion),
         "values_checked": bool(outcomes.keys() & {*RIGHT, "wrong"}),
@@ -122,6 +123,8 @@ def _verdict_sentence(answer: dict[str, Any], conclusion: Conclusion, target: st
         return f"{model} has no culprit on its own tensors, but on generated values it is blocked by {ops}."
     if not answer["values_checked"]:
         return f"None of the values of {model} were checked."
+    if extent := answer["agrees_up_to"]:
+        return f"{model} agrees with its torch reference up to {extent['op']} at {extent['place']}; {extent['then']}."
     are_right = "are predicted to be right" if target == "model" else "gave right values"
     if unchecked := sum(row["calls"] for row in answer["unchecked"]):
         total = count(checked + unchecked, "call")
@@ -134,15 +137,21 @@ def _verdict_sentence(answer: dict[str, Any], conclusion: Conclusion, target: st
     return f"Nothing blocks {model}: {calls}."
 
 
+def is_complete(answer: dict[str, Any]) -> bool:
+    """Return whether every call was judged, and a reference, if there is one, was compared to the end."""
+    return answer["values_checked"] and not any(
+        answer[key] for key in ("partial", "unchecked", "agrees_up_to")
+    )
+
+
 def write_live_answer(
     out: Document, answer: dict[str, Any], conclusion: Conclusion, folder: Path | None = None
 ) -> None:
     """Write the answer for people to read, the culprit first. `folder` holds the stored run, if there is one."""
-    is_clear = not (answer["partial"] or answer["unchecked"] or not answer["values_checked"])
     if conclusion.culprit or answer["blockers"]:
         out.line(answer["verdict"], "bold bad")
     else:
-        out.line(answer["verdict"], "bold" if is_clear else "bold warn")
+        out.line(answer["verdict"], "bold" if is_complete(answer) else "bold warn")
     if culprit := conclusion.culprit:
         call = culprit.call
         if source := linecache.getline(call.file, call.line).strip():
@@ -189,6 +198,10 @@ def _write_coverage(out: Document, answer: dict[str, Any], conclusion: Conclusio
     for row in out.first(answer["unchecked"], _MAX_ROWS, " reasons, which --json lists"):
         where = f"{truncated_list(row['ops'], 2)} at {truncated_list(row['lines'], 2)}"
         out.item(f"Unchecked, {count(row['calls'], 'call')}: {row['why']} ({where})", "warn")
+    if any(row["why"] == NOT_RERUN for row in answer["unchecked"]) and conclusion.has_kept_cache:
+        out.item(
+            "Rerunning them would change the program cache. Use `opvary check -- COMMAND`, or keep_program_cache=False."
+        )
     imprecise = [group for group in conclusion.groups if group.result and group.result.outcome == "imprecise"]
     by_advice = group_by(imprecise, lambda group: (group.call.op, group.result and advice(group.result)))
     for (op, text), groups in out.first(list(by_advice.items()), _MAX_ROWS, ", which --json lists"):

@@ -17,19 +17,20 @@ from opvary.data.mesh import mesh_text
 from opvary.data.store import check_run_folder, new_run_folder
 from opvary.errors import UserError
 from opvary.files import home
-from opvary.programs.live.answer import UNNAMED, live_answer, write_live_answer
+from opvary.programs.live.answer import UNNAMED, is_complete, live_answer, write_live_answer
 from opvary.programs.live.conclusion import Ending, conclude, store_run
+from opvary.programs.live.judging import is_stand_in
 from opvary.programs.live.listener import LiveListener, new_reference_recorder
 from opvary.programs.live.log import LogReader
 from opvary.programs.live.page import write_check_page
-from opvary.programs.live.suspects import Rerunner, RerunnerOnDevice
+from opvary.programs.live.suspects import Rerunner, RerunnerOnDevice, RerunnerWithCachedPrograms
 from opvary.reports.layout import Terminal
 from opvary.runner.device import WorkerDevice
 from opvary.runner.options import RunOptions
 from opvary.targets.choice import unavailable_reason
 from opvary.ttnn_api.convert import ttnn_error_text
 from opvary.ttnn_api.interceptor import unobserved, when_imported
-from opvary.ttnn_api.mesh import mesh_of_device
+from opvary.ttnn_api.mesh import close_device, mesh_of_device, open_device
 
 _TEXT_WIDTH = 110
 
@@ -37,9 +38,14 @@ _TEXT_WIDTH = 110
 class Check:
     """Checks the ttnn calls of a `with` block, and raises `AssertionError` at its end if there is a culprit.
 
+    It raises too if the port cannot be compared with its reference, for which `opvary check` also exits with 1.
+
     Afterwards `answer` holds what `opvary check --json` prints, and `str()` gives the text. The run is stored in
     `report_dir`, or under `reports/` if there is a culprit. With `judge_all`, repeated calls are never sampled.
     An exception from the block passes through, after the answer is printed to standard error.
+
+    On a card, suspects are rerun on the program's own device. Only with `keep_program_cache=False` may that
+    compile new programs or clear the cache, which reruns at higher settings need.
     """
 
     def __init__(
@@ -48,8 +54,10 @@ class Check:
         *,
         report_dir: str | os.PathLike[str] | None = None,
         judge_all: bool = False,
+        keep_program_cache: bool = True,
     ) -> None:
         self.answer: dict[str, Any] = {}
+        self.keep_program_cache = keep_program_cache
         self._name, self._judges_all = name, judge_all
         self._report_dir = Path(report_dir) if report_dir else None
         self._text = "The check has not finished."
@@ -60,6 +68,16 @@ class Check:
     def culprit(self) -> dict[str, Any] | None:
         """The first call that spoils the answer: its `kind`, `op`, `file`, `line` and `message`."""
         return self.answer.get("culprit")
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether there is a culprit, or the answer covers only a part of the program."""
+        return bool(self.culprit or self.answer.get("partial"))
+
+    @property
+    def device(self) -> Any:
+        """The device of the latest call, while the check is running."""
+        return self._listener.device if self._listener else None
 
     def __str__(self) -> str:
         return self._text
@@ -89,10 +107,10 @@ class Check:
         self.finish(error)
         if error is not None:
             print(self, file=sys.stderr, end="")
-        elif self.culprit:
+        elif self.has_failed:
             raise AssertionError(self._text)
-        elif self.answer["partial"]:
-            print(self, file=sys.stderr, end="")
+        elif not is_complete(self.answer):
+            print(self.answer["verdict"], file=sys.stderr)
 
     def cancel(self) -> None:
         """Stop listening, without an answer."""
@@ -119,7 +137,7 @@ class Check:
             ending = Ending("it ended at a failed assertion")
         elif error is not None:
             ending = Ending(f"it raised {type(error).__name__}: {ttnn_error_text(error)}".removesuffix(": "))
-        with _rerunner(self._listener) as rerunner:
+        with _rerunner(self._listener, keeps_cache=self.keep_program_cache) as rerunner:
             conclusion = conclude(LogReader(Path(self._scratch.name)).read(), ending, rerunner)
         options, folder = rerunner.options, self._report_dir
         if folder or conclusion.culprit:
@@ -135,18 +153,34 @@ class Check:
 
 
 @contextmanager
-def _rerunner(listener: LiveListener | None) -> Iterator[Rerunner]:
+def _rerunner(listener: LiveListener | None, *, keeps_cache: bool) -> Iterator[Rerunner]:
     """Yield a rerunner that leaves the program's device alone, where a second one can be opened."""
     if listener is None or listener.device is None:
         yield Rerunner(RunOptions(target="model"), None)
         return
     mesh = mesh_of_device(listener.device)
     options = replace(listener.options, arch=listener.chip, mesh=mesh_text(mesh) if mesh else None)
-    if options.target != "sim" or unavailable_reason("sim", options.arch, mesh):
-        yield RerunnerOnDevice(options, sys.modules["ttnn"], listener.device)
-        return
-    with _environment_for_worker():
-        yield Rerunner(options, _shared_worker(options))
+    ttnn = sys.modules["ttnn"]
+    if options.target == "sim" and not unavailable_reason("sim", options.arch, mesh):
+        with _environment_for_worker():
+            yield Rerunner(options, _shared_worker(options))
+    elif is_stand_in(ttnn):
+        yield RerunnerOnDevice(options, ttnn, lambda: listener.device)
+    elif not listener.is_device_closed:
+        kind = RerunnerWithCachedPrograms if keeps_cache else RerunnerOnDevice
+        yield kind(options, ttnn, lambda: listener.device)
+    elif mesh:  # opening it again would change the program's fabric
+        yield Rerunner(options, None)
+    else:
+        with ExitStack() as cleanup:
+
+            def reopen() -> Any:
+                params = options.device_params | {"device_id": listener.device.get_device_ids()[0]}
+                device = open_device(ttnn, params, None)
+                cleanup.callback(close_device, ttnn, device)
+                return device
+
+            yield RerunnerOnDevice(options, ttnn, reopen)
 
 
 @cache

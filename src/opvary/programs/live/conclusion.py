@@ -62,6 +62,7 @@ class Conclusion:
     stopped: str | None = None
     budget_spent_at: LiveCall | None = None
     is_interrupted: bool = False
+    has_kept_cache: bool = False  # no rerun was made that needs a new program
     saved_id: str | None = None  # of the culprit, in the stored run
 
     @property
@@ -72,6 +73,7 @@ class Conclusion:
 def conclude(logs: Sequence[ProcessLog], ending: Ending, rerunner: Rerunner) -> Conclusion:
     """Decide what the logs of a program's processes show. The first process with a culprit gives it."""
     total = Conclusion(stopped=ending.stopped, is_interrupted=ending.is_interrupted)
+    total.has_kept_cache = rerunner.sees_program_cache
     for log in logs:
         if not (log.calls or log.running or log.budget_spent_at):
             continue
@@ -81,10 +83,16 @@ def conclude(logs: Sequence[ProcessLog], ending: Ending, rerunner: Rerunner) -> 
         total.hazards += part.hazards
         total.budget_spent_at = total.budget_spent_at or part.budget_spent_at
         total.stopped = part.stopped or total.stopped
-        is_better = part.culprit or (part.comparison.has_reference and not total.comparison.has_reference)
-        if total.trace is None or (is_better and not total.culprit):
+        if total.trace is None or _importance(part) > _importance(total):
             total.trace, total.comparison, total.finding = part.trace, part.comparison, part.finding
     return total
+
+
+def _importance(conclusion: Conclusion) -> tuple[bool, ...]:
+    """Rank the processes, for the one whose comparison the answer shows."""
+    if conclusion.culprit:
+        return (True,)
+    return False, "agrees_up_to" in conclusion.comparison.fields, conclusion.comparison.has_reference
 
 
 def _conclude_process(log: ProcessLog, ending: Ending, rerunner: Rerunner) -> Conclusion:

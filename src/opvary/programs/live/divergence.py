@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opvary.data.tensor import TILE
+from opvary.groups import group_by
 from opvary.programs.live.fingerprints import EXACT, aligned_error
 from opvary.programs.live.graph import (
     Node,
@@ -18,12 +19,14 @@ from opvary.programs.live.graph import (
     origin_of,
     reachable,
 )
+from opvary.programs.live.intent import Intent, is_held
 from opvary.programs.live.matches import MISTAKE_GROWTH, TOLERANCE, MatchedGraph
 from opvary.programs.live.replay import relative_error
 
 # At this error, half of one tensor's variance is still the other's.
 RELATED = math.sqrt(0.5)
 _MAX_COUNTERPARTS = _SUSPECTS_TRACED = 64
+_FIRST_REPEATS = 8
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,8 @@ class Divergence:
     result: Node  # its download
     expected: Value  # the reference's result
     error: float
-    suspects: list[
-        Node
-    ]  # the arithmetic calls since the last match, in order; none if only the order differs
+    # The arithmetic calls since the last match, in order. There are none if only the order differs.
+    suspects: list[Node]
     first: Node  # the one that the others follow from
     tolerance: float
     cause: str | None = None  # if it is known without a search
@@ -51,15 +53,32 @@ def _are_alike(result: Value, expected: Value) -> bool:
     return width > 1 and result.shape[-1] in (width, width + -width % TILE)
 
 
+def sample_by_line(results: Sequence[Node]) -> list[Node]:
+    """Thin out the results of a loop, since following one may take a walk through the whole graph.
+
+    Of each line, this keeps the first ones, the last, and those whose number is a power of two.
+    """
+    kept = set()
+    for repeats in group_by(
+        results, lambda node: node.call and (node.call.place, node.call.callers)
+    ).values():
+        kept.update(repeats[:_FIRST_REPEATS], repeats[-1:])
+        kept.update(repeats[2**power - 1] for power in range(len(repeats).bit_length()))
+    return [node for node in results if node in kept]
+
+
 class Results:
     """The results that a port computes and downloads, each set against the reference."""
 
-    def __init__(self, graph: MatchedGraph) -> None:
-        self._graph = graph
+    def __init__(self, graph: MatchedGraph, *, has_finished: bool) -> None:
+        self._graph, self._has_finished = graph, has_finished
         self._results = list(filter(graph.is_computed, graph.downloads()))
         self._verified = graph.verified()
         matches = (graph.match(result.outputs[0]) for result in self._results)
         self._downloaded = {origin_of(value) for match in matches if match for value in match.values}
+        self.agreeing: list[
+            Node
+        ] = []  # those that the index misses, but that equal a tensor of the reference
         self._without_counterpart: list[tuple[Node, list[Node], list[Value]]] = []
 
     @property
@@ -70,14 +89,18 @@ class Results:
     def first_divergence(self) -> Divergence | None:
         """Return the first result that differs from the reference's."""
         graph = self._graph
+        followed = set(sample_by_line([result for result in self._results if result not in self._verified]))
         for result in self._results:
             if result in self._verified:
                 if divergence := self._misarranged_result(result):
                     return divergence
                 continue
+            if result not in followed:
+                continue
             suspects = self._suspects(result, self._verified, TOLERANCE)
             errors = self._counterparts(result, suspects)
             if errors is None:
+                self.agreeing.append(result)
                 continue
             if found := self._expected_result(result, suspects, errors):
                 expected, error = found
@@ -89,7 +112,7 @@ class Results:
             if divergence := self._overrun_result(result, suspects):
                 return divergence
             self._without_counterpart.append((result, suspects[:_SUSPECTS_TRACED], list(errors)))
-        right = (result for result in self._results if result in self._verified)
+        right = sample_by_line([result for result in self._results if result in self._verified])
         return next(filter(None, map(self._unfinished_result, right)), None)
 
     def first_lost_call(self) -> Node | None:
@@ -195,11 +218,10 @@ class Results:
         origins = {origin_of(value) for node in nodes for value in node.inputs if value.size > 1} - set(nodes)
         return bool(origins) and origins <= self._downloaded
 
-    def _compared_with(self, result: Node) -> set[Node | int | None]:
-        """Return the origins of the tensors that the program sets against a result, on the host."""
-        size = result.outputs[0].size
-        steps = (node for node in descendants(result) if node.step)
-        return {origin_of(value) for node in steps for value in node.inputs if value.size == size} - {None}
+    def _is_meant_to_equal(self, intent: Intent, end: Value) -> bool:
+        if intent.is_compared_with([end]):
+            return True
+        return self._has_finished and intent.is_presented_with(end, is_only_result=len(self._results) == 1)
 
     def _overrun_result(self, result: Node, suspects: Sequence[Node]) -> Divergence | None:
         """Return a divergence if the port reaches the reference's result, and then takes a step too many."""
@@ -212,11 +234,14 @@ class Results:
             for operand in first.inputs
             if operand.node and graph.is_computed(operand.node)
         )
+        intent = Intent(graph, result)
         # A port may well add a head, or turn logits into probabilities.
         is_short = all(is_pointwise(node) and not node.record.gives_probabilities for node in suspects)
         for end in (end for match in matches if match for end in match.covered if _are_alike(value, end)):
             is_last = graph.is_result(end) and all(user.is_movement for user in graph.consumers(end))
-            if origin_of(end) in self._compared_with(result) or (is_short and is_last):
+            if intent.is_compared_with([end]) or (
+                is_last and (is_short or self._is_meant_to_equal(intent, end))
+            ):
                 error = aligned_error(value.load(), end.load())
                 if graph.tolerance_of(value) < error < math.inf:
                     cause = "the reference ends before this call"
@@ -227,26 +252,23 @@ class Results:
         """Return a divergence if a result is right, but lacks the reference's last steps, such as a residual."""
         graph, value = self._graph, result.outputs[0]
         match = graph.match(value)
-        users = {user for reached in match.covered for user in graph.consumers(reached)} if match else set()
-        remaining = [
-            node for node in graph.following(users - graph.reproduced) if node not in graph.reproduced
-        ]
-        omitted = next((node for node in remaining if not node.is_movement), None)
-        if not (match and omitted and omitted.step):
+        if match is None or (intent := Intent(graph, result)).is_confirmed:
             return None
-        last = next(
-            (node for source in graph.sources(value) if (node := source.node) and node.is_arithmetic), None
-        )
-        if last is None:
+        remaining = graph.steps_after(match.covered)
+        omitted = next((node for node in remaining if not node.is_movement), None)
+        sources = (source.node for source in graph.sources(value))
+        last = next((node for node in sources if node and node.is_arithmetic), None)
+        if not (omitted and omitted.step and last):
             return None
         later = descendants(*(node for node in descendants(*last.children) if node.is_arithmetic))
-        compared, reached = self._compared_with(result), set(map(origin_of, match.values))
-        if compared & reached or not set(self._results).isdisjoint(later):
+        if not set(self._results).isdisjoint(later):
             return None
         # A reference may well cover more layers than the port, or go on to prepare its result for display.
-        is_short = (
-            bool(omitted.step.module) or omitted.record.ends_layers or omitted.record.kind == "normalization"
-        ) and not any(
+        reached = set(map(origin_of, match.values))
+        is_last_step = (
+            omitted.step.module or omitted.record.ends_layers or omitted.record.kind == "normalization"
+        )
+        is_short = is_last_step and not any(
             node.record.kind == "softmax" or node.record.has_products
             for node in remaining
             if node not in reached
@@ -254,11 +276,15 @@ class Results:
         for end in (end for node in reversed(remaining) for end in node.outputs[:1]):
             if end.size != value.size or not _are_alike(value, end):
                 continue
-            if end.node in compared or (is_short and all(user.is_movement for user in graph.consumers(end))):
+            is_final = all(user.is_movement for user in graph.consumers(end))
+            is_discarded = is_held(match.values) and not is_held([end])
+            if self._is_meant_to_equal(intent, end) or (is_short and is_final and not is_discarded):
                 error = aligned_error(value.load(), end.load())
                 if not graph.tolerance_of(value) < error < math.inf:
                     return None
                 cause = f"the port stops here, and the reference goes on with {describe(omitted)}"
+                if all(reached.lacks for reached in match.values):
+                    cause = f"the {match.values[0].lacks} is missing"
                 return Divergence(result, end, error, [last], last, TOLERANCE, cause=cause)
         return None
 

@@ -57,6 +57,10 @@ class Node:
     # For a ttnn call, what the device held for each of `inputs` and of `outputs`.
     device_inputs: list[LiveTensor] = field(default_factory=list)
     device_outputs: list[LiveTensor] = field(default_factory=list)
+    # What became of a torch tensor that it wrote last. See `TorchRecord`.
+    is_exported: bool = False
+    is_held: bool = False
+    is_internal: bool = True
 
     @property
     def is_arithmetic(self) -> bool:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from opvary.data.mesh import MeshShape
 from opvary.data.result import Result
@@ -89,6 +90,7 @@ _METHODS = ("reshape", "to", "pad", "unpad", "pad_to_tile", "unpad_from_tile", "
 _METHODS_OF_STAND_IN = ("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__getitem__")
 _TRACE_FUNCTIONS = ("begin_trace_capture", "end_trace_capture", "execute_trace")
 _GRAPH_FUNCTIONS = ("begin_graph_capture", "end_graph_capture", "end_graph_capture_to_file")
+_CLOSING_FUNCTIONS = ("close_device", "close_mesh_device", "CloseDevice", "CloseDevices")
 _MAX_CALLERS = 4
 # Past this many elements, or past the calls that a trace holds, only a sample of the repeats is judged.
 _ELEMENTS_BEFORE_SAMPLING = 2e10
@@ -129,6 +131,7 @@ class LiveListener:
         reference: tuple[TensorStore, ReferenceRecorder] | None = None,
     ) -> None:
         self.device: Any = None  # the last one that a call used
+        self.is_device_closed = False
         self.chip = RunOptions.arch
         self._ttnn, self._folder, self._given_options = ttnn, folder, options or RunOptions()
         self._judges_all, self._seconds_left, self._past_budget = judges_all, budget, past_budget
@@ -153,7 +156,9 @@ class LiveListener:
         else:
             watch_semaphores(self._ttnn, self._cleanup)
             interceptor.operations()
-            interceptor.functions((*_TRACE_FUNCTIONS, SPLIT_BY_CHIP.removeprefix("ttnn.")))
+            interceptor.functions(
+                (*_TRACE_FUNCTIONS, *_CLOSING_FUNCTIONS, SPLIT_BY_CHIP.removeprefix("ttnn."))
+            )
             interceptor.functions(_GRAPH_FUNCTIONS, self._ttnn.graph)
         return self
 
@@ -225,6 +230,10 @@ class LiveListener:
             if name == "execute_trace":
                 self._log.write(CallEnded(self._new_call(call), unchecked=IN_TRACE))
             return None
+        if name in _CLOSING_FUNCTIONS:
+            closed = tree_leaves((call.args, call.kwargs))
+            self.is_device_closed |= any(device is self.device for device in closed)
+            return None
         if name in _GRAPH_FUNCTIONS:
             modes = (getattr(value, "name", None) for value in (*call.args, *call.kwargs.values()))
             self._is_undispatched = "NO_DISPATCH" in modes
@@ -294,7 +303,7 @@ class LiveListener:
         for label, tensor in tensors.items():
             is_allocated = tensor.is_allocated()
             if is_allocated and tensor.device() is not None:
-                self.device, self.chip = tensor.device(), chip_of(tensor.device())
+                self._note_device(tensor.device())
             is_written = label.partition("[")[0] in written
             handle = self._tracker.handle_of(tensor)
             operands[label] = TrackedOperand(tensor, handle, address_of(tensor), is_allocated, is_written)
@@ -310,13 +319,17 @@ class LiveListener:
         live = replace(self._new_call(call), variation=variation)
         return _RunningCall(live, operands, is_transfer, written, unchecked)
 
+    def _note_device(self, device: Any) -> None:
+        if device is not self.device:
+            self.device, self.chip, self.is_device_closed = device, chip_of(device), False
+
     def _mesh_of(self, call: TtnnCall, tensors: list[Any]) -> MeshShape | None:
         """Return the mesh that a call runs on, by its tensors or, if it creates one, by its device argument."""
         devices = [*(tensor.device() for tensor in tensors), *call.args, *call.kwargs.values()]
         device = next(filter(mesh_of_device, devices), None)
         if device is None:
             return None
-        self.device, self.chip = device, chip_of(device)
+        self._note_device(device)
         return mesh_of_call(device, tensors)
 
     def _why_not_read(self, call: LiveCall) -> str | None:

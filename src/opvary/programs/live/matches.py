@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from opvary.programs.live.fingerprints import Match, ValueIndex, arrangements
 from opvary.programs.live.graph import (
     Node,
     Value,
+    ancestors,
     is_copy,
     origin_of,
     reachable,
@@ -101,6 +103,12 @@ class MatchedGraph:
             if value.size < whole.size and whole not in covered
         }
         return reproduced.difference(reachable(chunked, lambda node: node.parents if is_copy(node) else ()))
+
+    @cached_property
+    def entered(self) -> set[Node]:
+        """The reference's ops that lead to a tensor of which the port has at least a part, such as the last row."""
+        values = {value for match in self._matches_within(TOLERANCE) for value in match.values}
+        return set(ancestors(*(value.node for value in values if value.node and not value.is_inner)))
 
     def is_computed(self, node: Node) -> bool:
         """Return whether a node's values come from arithmetic on the device."""
@@ -199,6 +207,11 @@ class MatchedGraph:
 
     def following(self, frontier: Iterable[Node]) -> list[Node]:
         return reachable(frontier, lambda node: filter(self._is_reference.__contains__, node.children))
+
+    def steps_after(self, values: Iterable[Value]) -> list[Node]:
+        """Return the ops by which the reference goes on from these tensors, but for those that the port has too."""
+        users = {user for value in values for user in self.consumers(value)} - self.reproduced
+        return [node for node in self.following(users) if node not in self.reproduced]
 
     def misarranged(self, value: Value) -> Value | bool:
         """Return the reference's tensor with the same values and shape, if its order is another.

@@ -12,10 +12,12 @@ from opvary.data.tensor import BLOCK_FLOATS
 from opvary.programs.live.accuracy import ErrorShares, share_out_error, tested_advice
 from opvary.programs.live.causes import Blame, find_blame
 from opvary.programs.live.divergence import Divergence, Results
+from opvary.programs.live.extent import find_extent
 from opvary.programs.live.fingerprints import aligned_error
 from opvary.programs.live.graph import (
     Node,
     Value,
+    ancestors,
     computing_step,
     describe,
     place_of,
@@ -51,7 +53,7 @@ def compare(trace: Trace, record: TorchRecord, run_on_copies: RunOnCopies | None
         replay = Replay(trace, record, TensorStore(Path(folder) / "replayed"))
         graph = MatchedGraph(replay.nodes)
         fields: dict[str, Any] = {"errors": _errors_of_matches(graph)}
-        results = Results(graph)
+        results = Results(graph, has_finished=trace.is_complete)
         if divergence := results.first_divergence():
             return _report_divergence(graph, divergence, fields)
 
@@ -63,7 +65,17 @@ def compare(trace: Trace, record: TorchRecord, run_on_copies: RunOnCopies | None
             assert lost.call
             gap = f"from {lost.call.op} at {place_of(lost)} on, nothing matches its torch reference"
             return Comparison(None, True, [_LOST], fields | {"unmatched_from": lost.call.summary()}, gap)
-        lines, gap_in_record = _coverage_lines(graph), None
+        extent, gap_in_record = None, None
+        if graph.has_match:
+            is_whole = trace.is_complete and replay.is_complete
+            extent = find_extent(graph, results.agreeing, is_whole=is_whole)
+        if extent:
+            assert extent.last.call
+            fields["agrees_up_to"] = extent.last.call.summary() | {
+                "place": place_of(extent.last),
+                "then": extent.rest,
+            }
+        lines = _coverage_lines(graph, results.agreeing, is_to_the_end=extent is None)
         if not replay.is_complete:
             lines.append(f"{_INCOMPLETE.capitalize()}.")
             if graph.has_match and not results.are_verified:
@@ -73,17 +85,17 @@ def compare(trace: Trace, record: TorchRecord, run_on_copies: RunOnCopies | None
         return Comparison(None, graph.has_match, lines, fields, gap_in_record)
 
 
-def _coverage_lines(graph: MatchedGraph) -> list[str]:
+def _coverage_lines(graph: MatchedGraph, agreeing: list[Node], *, is_to_the_end: bool) -> list[str]:
     if not graph.has_match:
         return [NO_REFERENCE]
     calls = [node for node in graph.port if node.is_arithmetic]
-    verified = graph.verified()
+    verified = graph.verified().union(ancestors(*agreeing))
     if unverified := [node for node in calls if node not in verified]:
         return [
             f"{len(calls) - len(unverified):,} of {count(len(calls), 'computing call')} agree with the torch "
             f"reference. It has nothing to compare the others with, from {place_of(unverified[0])} on."
         ]
-    return ["The port computes what its torch reference does."]
+    return ["The port computes what its torch reference does."] if is_to_the_end else []
 
 
 def _origin_fields(expected: Value | None) -> dict[str, Any]:

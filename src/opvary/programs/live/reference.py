@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 from opvary.capture.dispatch import CallMode, arguments_by_name, is_dense, map_tensors, tensors_of
 from opvary.ops import Op, record_of
@@ -24,6 +24,7 @@ from opvary.programs.live.store import StoredValues, TensorStore
 MAX_STEPS = 200_000
 # A checkpoint's tensors may all be views of one mapped file. From this size on, each is stored alone.
 _LARGE_STORAGE = 2**24
+_EXPORTING_METHODS = ("numpy", "tolist")  # `np.asarray` calls the first
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,10 @@ class TorchRecord:
     buffers: list[Buffer] = field(default_factory=list)
     steps: list[TorchStep | TransferStep] = field(default_factory=list)
     is_complete: bool = True  # False if the store or the list of steps filled up
+    # What became of the buffers, which shows the tensors that the program means to compare.
+    exported: set[int] = field(default_factory=set)  # converted to numpy or to lists
+    held: set[int] = field(default_factory=set)  # still in use at the end of the check
+    internal: set[int] = field(default_factory=set)  # freed before the outermost module returned
 
 
 class _RecordFull(Exception):
@@ -124,6 +129,7 @@ class _RecordingMode(CallMode):
         # For each storage, its buffers by dtype, or by dtype and view for the parts of a large one.
         self._buffers: weakref.WeakKeyDictionary[Any, dict[Any, int]] = weakref.WeakKeyDictionary()
         self._from_device: set[int] = set()
+        self._watches: list[weakref.ref[Any]] = []
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.record.is_complete:
@@ -158,7 +164,8 @@ class _RecordingMode(CallMode):
             return op(*args, **kwargs)
         result = op(*args, **kwargs)
         outputs = tensors_of(result)
-        if (outputs or written) and all(map(_is_readable, outputs)):
+        is_comparison = len(inputs) > 1 and any(view.buffer in self._from_device for view in inputs)
+        if (outputs or written or is_comparison) and all(map(_is_readable, outputs)):
             views = tuple(self._view(tensor, is_read=False) for tensor in outputs)
             name = f"{op._opname}.{op._overloadname}"
             self._append(TorchStep(name, recorded, tuple(inputs), views, self.tracker.current))
@@ -179,6 +186,17 @@ class _RecordingMode(CallMode):
         self._append(TransferStep(call, view, is_upload))
         if not is_upload:
             self._from_device.add(view.buffer)
+
+    def note_export(self, tensor: torch.Tensor) -> None:
+        if _is_readable(tensor):
+            self.record.exported.update(self._buffers.get(tensor.untyped_storage(), {}).values())
+
+    def note_held_buffers(self) -> None:
+        self.record.held = {number for known in list(self._buffers.values()) for number in known.values()}
+
+    def _note_freed(self, number: int) -> None:
+        if self.tracker.current:
+            self.record.internal.add(number)
 
     def _note_views_of_results(self, tensors: list[torch.Tensor]) -> None:
         """Record slices and permutations of the port's results, which no later op may ever read."""
@@ -221,7 +239,10 @@ class _RecordingMode(CallMode):
             if values is None:
                 raise _RecordFull
         self.record.buffers.append(Buffer(size, tensor.dtype, values))
-        return len(self.record.buffers) - 1
+        number = len(self.record.buffers) - 1
+        if self.tracker.current and not is_stored:
+            self._watches.append(weakref.ref(tensor.untyped_storage(), lambda _: self._note_freed(number)))
+        return number
 
 
 class ReferenceRecorder:
@@ -237,7 +258,25 @@ class ReferenceRecorder:
         # The mode's own `install` turns torch's fast attention off, which would change the program's results.
         self._mode.tracker.install(self._cleanup)
         self._cleanup.enter_context(self._mode)
+        for name in _EXPORTING_METHODS:
+            self._watch_exports(name)
         return self
+
+    def _watch_exports(self, name: str) -> None:
+        """Wrap a method that no dispatch mode sees. A function mode would turn torch's fast attention off."""
+        method = getattr(torch.Tensor, name)
+
+        @wraps(method)
+        def export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if self._mode in _get_current_dispatch_mode_stack():
+                self._mode.note_export(tensor)
+            return method(tensor, *args, **kwargs)
+
+        if name in vars(torch.Tensor):
+            self._cleanup.callback(setattr, torch.Tensor, name, method)
+        else:
+            self._cleanup.callback(delattr, torch.Tensor, name)
+        setattr(torch.Tensor, name, export)
 
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
@@ -259,6 +298,7 @@ class ReferenceRecorder:
 
     def finish(self) -> TorchRecord:
         """Return the record so far, which can be pickled."""
+        self._mode.note_held_buffers()
         return self._mode.record
 
     def _note_transfer(self, call: int, tensor: Any, *, is_upload: bool) -> None:

@@ -143,6 +143,10 @@ class Replay:
                 self._run()
         except ReplayFull:
             self.is_complete = False
+        for buffer, writer in self._writers.items():
+            writer.is_exported |= buffer in record.exported
+            writer.is_held |= buffer in record.held
+            writer.is_internal &= buffer in record.internal
 
     def _run(self) -> None:
         steps = self._record.steps

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -34,13 +35,25 @@ _SAME_ERROR = 2  # a moderate error within this factor of that on copies has the
 class Rerunner:
     """Runs calls on copies, in a worker that starts on first use. Without a worker, every rerun is `not_run`."""
 
+    sees_program_cache = False  # a rerun may be given a program that the user's program cached
+
     def __init__(self, options: RunOptions, worker: WorkerDevice | None) -> None:
         self.options, self._worker = options, worker
 
     def run(self, variation: Variation, tensors: Sequence[torch.Tensor]) -> Trial:
         """Make a call on fresh uploads of these tensors, and judge it."""
+        execute, replies = self.executor(variation), []
+
+        def execute_and_keep(job: Job) -> Reply:
+            replies.append(execute(job))
+            return replies[-1]
+
         try:
-            return run_on_copies(variation, tensors, self.executor(variation), self.options)
+            trial = run_on_copies(variation, tensors, execute_and_keep, self.options)
+            if trial.result.outcome == "wrong" and any(reply.failure == "not_run" for reply in replies):
+                # Settings that could not be tried have not failed.
+                return judge_call(variation, tensors, replies[0], options=self.options)
+            return trial
         except Unrunnable as error:
             return Trial(Result.of(variation, self.options.target, error.outcome, reasons=[error.reason]))
 
@@ -64,11 +77,15 @@ class Rerunner:
 
 
 class RerunnerOnDevice(Rerunner):
-    """Runs calls on copies on the program's own device, after it has ended. No worker can open a card in use."""
+    """Runs calls on copies on a device of this process that nothing else will use. No worker can open its card."""
 
-    def __init__(self, options: RunOptions, ttnn: Any, device: Any) -> None:
+    def __init__(self, options: RunOptions, ttnn: Any, get_device: Callable[[], Any]) -> None:
         super().__init__(options, None)
-        self._execute = OnDevice(ttnn, device)
+        self._ttnn, self._get_device = ttnn, get_device
+
+    @cached_property
+    def _execute(self) -> OnDevice:
+        return OnDevice(self._ttnn, self._get_device())
 
     def executor(self, variation: Variation) -> Execute:
         def execute(job: Job) -> Reply:
@@ -83,6 +100,31 @@ class RerunnerOnDevice(Rerunner):
     def clear_cache(self) -> bool:
         self._execute.device.clear_program_cache()
         return True
+
+
+class RerunnerWithCachedPrograms(RerunnerOnDevice):
+    """Runs calls on copies on a device that the program goes on using, and leaves its program cache as it is.
+
+    ttnn cannot bypass the cache without clearing it, so a rerun that needs a new program is `not_run`.
+    """
+
+    sees_program_cache = True
+
+    def executor(self, variation: Variation) -> Execute:
+        def execute(job: Job) -> Reply:
+            self._execute.device.set_program_cache_misses_allowed(False)
+            try:
+                reply = None if job.prelude else self._execute(job)
+            finally:
+                self._execute.device.set_program_cache_misses_allowed(True)
+            if reply is None or reply.failure:
+                return Reply("not_run", (make_reason("said", text="it would change the program cache"),))
+            return reply
+
+        return execute
+
+    def clear_cache(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -122,12 +164,27 @@ def examine(suspect: SuspectCall, rerunner: Rerunner, find_call: Callable[[int],
                 live.changed(outcome="imprecise", reasons=clean.reasons or live.reasons, mend=clean.mend)
             )
         return _find_context(suspect, live, clean, tensors, rerunner, find_call)
+    if _is_undecided(clean):
+        if ended.is_moderate and _has_like_error(live, clean):
+            return Finding(None)
+        return _find_context(suspect, live, clean, tensors, rerunner, find_call)
     if clean.outcome == "sim_limit" and live.outcome == "crash":
         return Finding(clean)
     if ended.is_moderate and clean.outcome != "wrong":
         return Finding(None)
     result = clean if clean.outcome == live.outcome == "crash" else live
-    return Finding(result, Culprit("wrong", call, _with_outcome(result)), variation)
+    message = _with_outcome(result)
+    if rerunner.sees_program_cache and suspect.history:
+        message += (
+            "; an earlier call's cached program may be the cause, which `opvary check -- COMMAND` tests"
+        )
+        variation = replace(variation, prelude=prelude_for(variation, suspect.history))
+    return Finding(result, Culprit("wrong", call, message), variation)
+
+
+def _is_undecided(rerun: Result) -> bool:
+    """Return whether a rerun has a moderate error, and could not be made at higher settings."""
+    return rerun.outcome == "wrong" and rerun.has("settings_untried")
 
 
 def _with_outcome(result: Result) -> str:
@@ -180,7 +237,8 @@ def _find_context(
     assert call.variation is not None
     for variation, reason, cause in _contexts(suspect):
         again = rerunner.run(variation, tensors).result
-        if again.outcome in ("wrong", "crash", "hang", "rejected"):
+        is_no_worse = _is_undecided(again) and _has_like_error(again, clean)
+        if again.outcome in ("wrong", "crash", "hang", "rejected") and not is_no_worse:
             result = live.changed(reasons=[reason, *live.reasons])
             message, details = f"{reason}", {}
             if earlier := find_call(cause) if cause is not None else None:
@@ -254,7 +312,7 @@ def find_hazard(call: LiveCall, rerunner: Rerunner) -> Result | None:
         return None
     trigger = _with_padding(variation, dict.fromkeys(names, math.inf))
     result = rerunner.run(trigger, tensors).result
-    if result.outcome != "wrong":
+    if result.outcome != "wrong" or _is_undecided(result):
         return None
     reasons = [make_reason("dirty_padding", name=" and ".join(names), value="inf"), *result.reasons]
     return Result.of(variation, result.target, "wrong", reasons=reasons, trigger=trigger.to_json())
