@@ -83,7 +83,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     decomposed: bool = False
     emulated: bool = False  # an in-place, `out` or `_copy` variant ran as its functional op
     compiled: bool = False  # on dry: its device kernels were also built
-    timing: dict[str, float] = {}  # seconds: inputs, reference, compile, device, verdict
+    timing: dict[str, float] = {}  # seconds: inputs, reference, compile, device, verdict, context
     # What measured `timing["device"]`. Under ttnn's profiler it is one call's, and `timing["host"]` is the host's.
     device_clock: Literal["host", "profiler"] | None = None
     peak_l1: int | None = None  # the most bytes of one core's L1 that the call held
@@ -150,6 +150,11 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         if self.device_clock == "profiler":
             return self.timing
         return {"host" if name == "device" else name: seconds for name, seconds in self.timing.items()}
+
+    @property
+    def had_context_probes(self) -> bool:
+        """Whether the case reached the context probes. `probes` names only those that applied to it."""
+        return "context" in self.timing
 
     @property
     def reason(self) -> Reason | None:

@@ -135,6 +135,9 @@ def _repeats_what_decided(result: Result, other: Result) -> bool:
     has_other_prelude = result.source.get("prelude") != other.source.get("prelude")
     if result.context_reason and not result.is_hazard and has_other_prelude:
         return False
+    # A context probe is left out only where it could find nothing, as for a kernel that kept no state.
+    if result.is_hazard and other.had_context_probes and other.target == result.target:
+        return True
     return not result.probe or result.probe.get("name") in other.probes
 
 
