@@ -12,6 +12,7 @@ GAIN = make_reason("gain", gain=0.5, budget=0.01)
 PADDING = make_reason("dirty_padding", name="self", value="inf")
 EARLIER = make_reason("earlier_call", call="a call with alpha=2")
 OBSERVED = {"prelude": [{"args": {"alpha": 2}, "observed": True}]}
+WITHOUT_THAT_PROBE = case(1, probes=["typical"], timing={"context": 0.1})
 
 
 def hazard(number=1, **fields):
@@ -41,11 +42,22 @@ def test_each_fault_has_one_line_after_the_calls_that_are_wrong_alone():
     assert total_score(results).failing == 9
 
 
+def test_the_line_of_a_fault_describes_the_case_that_it_names_and_prefers_one_that_is_triggered():
+    later = make_reason("later_call", call="a call with alpha=3")
+    triggered = after_a_call(OBSERVED)
+    results = [hazard(2).changed(reasons=[later, GAIN]), hazard(3).changed(reasons=[later, GAIN]), triggered]
+    text = terminal_summary(run_of(results), 250, color=False)
+    assert f"3 cases of relu, such as {triggered.id}, in its own context: right alone; wrong after" in text
+
+
 @pytest.mark.parametrize(
     ("old", "new", "change"),
     [
         (case(1, probes=["typical", "edges"]), hazard(), "new_probes"),
         (case(1, probes=["typical", "padding"]), hazard(), "regressions"),
+        (WITHOUT_THAT_PROBE, hazard(), "regressions"),
+        (WITHOUT_THAT_PROBE.changed(target="card"), hazard(), "new_probes"),
+        (hazard(), WITHOUT_THAT_PROBE, "fixes"),
         (hazard(), case(1), "changed"),
         (hazard(), case(1, probes=["typical", "padding"]), "fixes"),
         (hazard(), hazard(error=500), None),

@@ -10,6 +10,7 @@ from stored_runs import case, run_of, stored
 
 from opvary.cli import main
 from opvary.data.messages import pcc_text
+from opvary.data.reason import make_reason
 from opvary.reports import score
 from opvary.reports.formatting import OUTCOMES
 from opvary.reports.layout import escape_markdown
@@ -25,6 +26,13 @@ def reports(run, folder):
         terminal_summary(run, 200, False, 1),
         *((folder / n).read_text() for n in ("score.md", "index.html")),
     ]
+
+
+def test_the_summary_says_why_cases_were_skipped():
+    on_mesh = case(1, "not_run", reasons=[make_reason("mesh", shape="1x8")])
+    no_kernel = case(2, "no_kernel", reasons=[make_reason("no_kernel", op="aten.relu.default")])
+    text = terminal_summary(run_of([on_mesh, no_kernel]), 200, color=False)
+    assert "run it with --mesh 1x8" in text and "there is no kernel" not in text
 
 
 def test_each_outcome_counts_in_its_columns():

@@ -22,6 +22,7 @@ from opvary.words import count, shortened
 _INTRODUCTIONS = CONTEXT_KINDS | {"argument_misupdated"}
 # After the deciding reason, only these say more about the fault.
 _HINTS = frozenset({"offset", "ceiling", "flat", "bias", "tile", "line", "refused_helper"})
+_CHIP_KINDS = frozenset({"on_chip", "on_chips", "other_shard"})
 _NUMBERS = re.compile(f"({NUMBER})")
 _MAX_TEXT = 300
 _MAX_SYMPTOMS = 2
@@ -87,7 +88,7 @@ def summarize_result(result: Result) -> str:
     hints = [reason for reason in later if reason.kind in _HINTS]
     if is_all_zero(result):
         deciding, hints = (Reason("all_zero"),), []
-    hints += [reason for reason in later if reason.kind == "probe"]
+    hints += [reason for reason in later if reason.kind == "probe" or reason.kind in _CHIP_KINDS]
     line = shortened(error_line(render_message(deciding, SHORT_MESSAGES)), _MAX_TEXT)
     return "; ".join([line, *(render_message([hint], SHORT_MESSAGES) for hint in hints)])
 
@@ -104,14 +105,21 @@ def summarize_results(results: Iterable[Result]) -> str:
     """Describe several cases in one line, with the range of each number and the commonest symptom first."""
     results = list(results)
     if results and all(result.context_reason for result in results):  # a range of calls would mean nothing
-        (commonest, cases), *others = Counter(map(summarize_result, results)).most_common()
-        return f"{commonest} (in {cases:,} of {len(results):,})" if others else commonest
+        text = summarize_result(context_example(results))
+        is_shared = all(summarize_result(result) == text for result in results)
+        return text if is_shared else f"{text} (the trigger differs between the cases)"
     summaries = filter(None, map(summarize_result, results))
     symptoms = sorted(group_by(summaries, mask_numbers).values(), key=len, reverse=True)
     parts = [_merge_into_ranges(texts) for texts in symptoms[:_MAX_SYMPTOMS]]
     if remaining := len(symptoms) - len(parts):
         parts.append(count(remaining, "other symptom"))
     return ", or ".join(parts)
+
+
+def context_example(results: Sequence[Result]) -> Result:
+    """Return the context failure that stands for a group: the commonest kind, and a hazard only if all are."""
+    triggered = [result for result in results if not result.is_hazard]
+    return max(group_by(triggered or results, summarize_result).values(), key=len)[0]
 
 
 def _merge_into_ranges(texts: Sequence[str]) -> str:

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from opvary.data.failures import FailureGroup, advice, group_failures, summarize_results
+from opvary.data.failures import (
+    FailureGroup,
+    advice,
+    context_example,
+    group_failures,
+    summarize_result,
+    summarize_results,
+)
 from opvary.data.messages import UNDEFINED, pcc_text
 from opvary.data.result import FAILING, RIGHT, SKIPPING, Result
 from opvary.data.store import Run
@@ -249,8 +256,10 @@ def write_attention(out: Document, results: Sequence[Result], limit: int | None,
         cases = sum(len(group.cases) for group in groups)
         out.heading(f"Failing only in some context: {cases:,}", style="bad")
     for group in out.first(groups, limit and max(limit, _MAX_CONTEXT_GROUPS), f" groups{where}"):
-        such_as = f", such as {group.cases[0].id}" if len(group.cases) > 1 else ""
-        out.item(f"{group.label}, {group.subject}{such_as}: {group.text}")
+        example = context_example(group.cases)
+        such_as = f", such as {example.id}" if len(group.cases) > 1 else ""
+        own = "" if example.is_hazard else ", in its own context"
+        out.item(f"{group.label}, {group.subject}{such_as}{own}: {summarize_result(example)}")
     if groups := imprecise(results):
         out.heading("Imprecise: outside the budget, but as accurate as these settings allow", style="warn")
     for group in out.first(groups, limit, f" groups{where}"):
@@ -259,6 +268,10 @@ def write_attention(out: Document, results: Sequence[Result], limit: int | None,
         out.gap()
     for group in groups:
         out.line(f"{group.text}: {group.subject}.", "warn")
+        # That line already says so if there is no kernel or no reference.
+        explained = [case for case in group.cases if not case.has("no_kernel", "no_reference")]
+        if group.label in SKIPPING and (causes := summarize_results(explained)):
+            out.item(causes)
 
 
 def score_markdown(run: Run, *, tables_only: bool = False) -> str:
