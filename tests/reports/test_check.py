@@ -145,3 +145,41 @@ def test_a_folder_is_checked_into_again_unless_its_capture_was_edited(tmp_path, 
     edited = save_variations(folder / "variations.json", TINY[2:]).read_text()
     assert check_into_folder(TINY[0]) == 2
     assert (folder / "variations.json").read_text() == edited
+
+
+STALE_SLOPE = """\
+import ttnn
+from opvary import kernel
+
+slopes = {}
+
+@kernel("aten.leaky_relu.default")
+def leaky_relu(x, slope):
+    return ttnn.leaky_relu(x, slopes.setdefault(tuple(x.shape), slope))
+"""
+
+
+@pytest.mark.parametrize(("second_rows", "is_blocked"), [(4, True), (5, False)])
+def test_a_hazard_blocks_a_model_whose_own_calls_trigger_it(
+    tmp_path, monkeypatch, capsys, second_rows, is_blocked
+):
+    monkeypatch.setattr("opvary.targets.choice.TtnnInstall.find", lambda: None)
+    (kernels := tmp_path / "kernels").mkdir()
+    (kernels / "stale.py").write_text(STALE_SLOPE)
+    first = call("leaky_relu", self=tensor(4, 40), negative_slope=0.1)
+    second = call("leaky_relu", self=tensor(second_rows, 40), negative_slope=0.4)
+    file, folder = save_variations(tmp_path / "net.json", [first, second]), tmp_path / "run"
+    words = [
+        "check",
+        str(file),
+        "--target=model",
+        "--strict",
+        f"--kernels={kernels}",
+        f"--report-dir={folder}",
+    ]
+    assert main(words) == 1
+    text = capsys.readouterr().out
+    assert ("Nothing blocks" in text, "--strict fails the check" in text) == (not is_blocked, not is_blocked)
+    run = load_run(folder)
+    assert [result.id for result in run.results if not result.is_hazard] == [second.id] * is_blocked
+    assert run.info.finished

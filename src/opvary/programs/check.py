@@ -25,6 +25,7 @@ from opvary.errors import UserError
 from opvary.inputs.variation_file import VariationFile, read_variation_file
 from opvary.ops import functional_form, load_definitions, record_of
 from opvary.programs import check_report as report
+from opvary.programs.in_order import with_triggered_hazards
 from opvary.programs.live.answer import live_answer
 from opvary.programs.live.command import Program, checked_program
 from opvary.programs.live.conclusion import Conclusion, store_run
@@ -171,7 +172,7 @@ def _check_alone(
             keep.append(folder / VALIDATION_FOLDER)
             validated = _run(variations, replace(options, target="dry", cards=None), keep[-1])
         chosen = variations if work_limit is None else _sample(variations, validated, options, work_limit)
-        computed = _run(chosen, replace(options, compile=False), folder, keep=keep, available=len(variations))
+        computed = _run(chosen, replace(options, compile=False), folder, keep=keep, sampled_from=variations)
 
     findings = [
         report.evidence_for(variation, validated.get(variation.id), computed.get(variation.id))
@@ -229,12 +230,11 @@ def _run(
     folder: Path,
     *,
     keep: Sequence[Path] = (),
-    available: int | None = None,
+    sampled_from: Sequence[Variation] = (),
 ) -> dict[str, Result]:
     """Run the variations, store them in `folder`, and return their results by id."""
-    results = run_variations(
-        variations, options, folder, command="check", available=available, keep=keep
-    ).results
+    run = run_variations(variations, options, folder, command="check", available=len(sampled_from), keep=keep)
+    results = with_triggered_hazards(run, sampled_from, options).results
     if lost := next((result for result in results if result.has("device_lost")), None):
         raise UserError(f"{lost.message}. See `opvary doctor`; what did run is in {folder}")
     return {result.id: result for result in results}

@@ -73,15 +73,14 @@ def run(args: argparse.Namespace) -> int:
         refuse_capture_options(args, "with a variation file, which is already captured")
     options = replace(RunOptions.from_namespace(args), dtype=None if args.dtype == "keep" else args.dtype)
     result = check_model(args.model or args.command, args, options, compute_all=args.all, budget=args.budget)
+    status = 0 if result.passes(strict=options.strict) else 1
     if args.json:
         print(json.dumps({**result.answer, "target": result.target, "run": str(result.folder)}, indent=2))
-    elif result.conclusion:
-        out = Terminal.for_stdout()
+        return status
+    out = Terminal.for_stdout()
+    if result.conclusion:
         write_live_answer(out, result.answer, result.conclusion, result.folder)
-        out.line(f"Target: {result.target} ({result.target_reason}). Stored in {result.folder}", "dim")
-        show(out.text())
     else:
-        out = Terminal.for_stdout()
         write_summary(out, result.answer)
         if result.not_validated:
             out.line(f"ttnn validated nothing: {result.not_validated}.", "warn")
@@ -90,6 +89,8 @@ def run(args: argparse.Namespace) -> int:
             out.line(f"The cases that are blocked on dry are in a run of their own: {validation}")
         if options.quick:
             out.line("With --quick each case ran on its first probe only, which misses many faults.", "warn")
-        out.line(f"Target: {result.target} ({result.target_reason}). Stored in {result.folder}", "dim")
-        show(out.text())
-    return 0 if result.passes(strict=options.strict) else 1
+    if status and result.passes(strict=False):
+        out.line("--strict fails the check, since a call is a hazard, imprecise or not checked.", "bad")
+    out.line(f"Target: {result.target} ({result.target_reason}). Stored in {result.folder}", "dim")
+    show(out.text())
+    return status
