@@ -93,6 +93,13 @@ def test_padding_is_applied_with_a_custom_tile_and_a_padded_shape(tmp_path):
             assert f"{shape} has 15 other values" in runner.run(call("relu", self=operand)).result.message
 
 
+@needs("sim")
+@pytest.mark.parametrize("shape", [(3, 5), (5,)])
+def test_padding_does_not_change_a_block_floats_own_values(sim, shape):
+    operand = tensor(*shape, dtype="bfloat8_b", padding=16384)
+    assert sim.run(call("relu", self=operand)).result.outcome == "pass"
+
+
 @needs("dry")
 def test_dry_checks_refusals_shapes_and_memory(tmp_path):
     source = """

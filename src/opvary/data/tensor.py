@@ -36,6 +36,7 @@ DTYPE_BYTES = {
     "complex128": 16,
 }
 BLOCK_FLOATS = ("bfloat4_b", "bfloat8_b")
+BLOCK_WIDTH = 16  # of a block float: the elements of a row that share an exponent
 # The ttnn dtypes that torch lacks or barely supports, each with a torch dtype that holds all its values.
 HOST_DTYPES = {"bfloat4_b": "bfloat16", "bfloat8_b": "bfloat16", "uint16": "int32", "uint32": "int64"}
 FLOAT_DTYPES = frozenset({*BLOCK_FLOATS, "bfloat16", "float16", "float32", "float64"})

@@ -658,7 +658,9 @@ def _with_padding(value: Number, variation: Variation) -> Variation | None:
         is_unaligned = tensor.shape and any(size % TILE for size in (1, *tensor.shape)[-2:])
         if not is_unaligned or tensor.layout == "row_major":
             continue
-        if tensor.dtype in FLOAT_DTYPES or (isinstance(value, int) and "ind" not in operand.argument):
+        # A wild index could make the device write anywhere.
+        is_index = tensor.dtype != "bool" and record_of(variation.op).may_hold_indices(operand.argument)
+        if tensor.dtype in FLOAT_DTYPES or (isinstance(value, int) and not is_index):
             changes[operand] = {"padding": 1 if tensor.dtype.startswith(("bool", "uint")) else value}
     return with_tensors(variation, changes) if changes else None
 

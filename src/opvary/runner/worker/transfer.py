@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from opvary.data.mesh import MeshShape
-from opvary.data.tensor import BLOCK_FLOATS, HOST_DTYPES, Config, TensorSpec, to_number
+from opvary.data.tensor import BLOCK_FLOATS, BLOCK_WIDTH, HOST_DTYPES, TILE, Config, TensorSpec, to_number
 from opvary.data.variation import operand_name
 from opvary.kernel_api.registry import Decline, buffer_of
 from opvary.ops.call import as_tensor
@@ -89,6 +89,8 @@ class Transfer:
         )
         if spec.padded_shape:
             return self._upload_padded(tensor, spec, layout)
+        if layout == "tile" and _padding_shares_exponents(spec) and not tensor.is_meta:
+            return self._upload_padded(tensor, replace(spec, padded_shape=_in_whole_tiles(spec)), layout)
         if spec.tile:
             placement["tile"] = ttnn.Tile(list(spec.tile))
         elif tensor.is_meta and placement:
@@ -120,8 +122,16 @@ class Transfer:
         ttnn, padded = self.ttnn, spec.padded_shape or ()
         padding = _padding_value(spec.dtype, to_number(spec.padding or 0))
         whole = tensor.new_full((len(tensor), *padded) if self.mesh else padded, padding)
-        filled: tuple[Any, ...] = (..., *map(slice, spec.shape))
-        whole[filled] = tensor
+        shape = (1,) * (len(padded) - len(spec.shape)) + spec.shape
+        if _padding_shares_exponents(spec):
+            blocks: tuple[Any, ...] = (
+                ...,
+                *map(slice, shape[:-1]),
+                slice(_rounded_up(shape[-1], BLOCK_WIDTH)),
+            )
+            whole[blocks] = 0
+        filled: tuple[Any, ...] = (..., *map(slice, shape))
+        whole[filled] = tensor.reshape(whole[filled].shape)
         placed = self._upload(whole, replace(spec, shape=padded, padded_shape=None), layout)
         return ttnn.reshape(placed, ttnn.Shape(list(spec.shape)), ttnn.Shape(list(padded)))
 
@@ -218,6 +228,22 @@ class Uploader:
 
 def _format_of(tensor: Any) -> tuple[Any, ...]:
     return list(tensor.shape), list(tensor.padded_shape), tensor.dtype, tensor.layout, tensor.memory_config()
+
+
+def _padding_shares_exponents(spec: TensorSpec) -> bool:
+    """Return whether the tensor's padding value, in the rest of each row's last block, would change its own values."""
+    is_padded = spec.dtype in BLOCK_FLOATS and bool(spec.padding) and spec.numel > 0
+    return is_padded and (1, *spec.shape)[-1] % BLOCK_WIDTH != 0
+
+
+def _in_whole_tiles(spec: TensorSpec) -> tuple[int, ...]:
+    *outer, height, width = (1,) * (2 - len(spec.shape)) + spec.shape
+    tile_height, tile_width = spec.tile or (TILE, TILE)
+    return (*outer, _rounded_up(height, tile_height), _rounded_up(width, tile_width))
+
+
+def _rounded_up(size: int, step: int) -> int:
+    return -(-size // step) * step
 
 
 def _padding_value(dtype: str, value: float) -> float:
