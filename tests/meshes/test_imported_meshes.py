@@ -98,9 +98,7 @@ def test_a_galaxys_ring_of_four_links_is_valid(tmp_path):
 @needs("dry")
 def test_ttnns_own_tracer_and_graph_give_the_same_calls_which_are_valid_on_their_mesh(tmp_path):
     program = Path(__file__).with_name("traced_program.py")
-    done = opvary(
-        "exec", "--target=dry", "--mesh=1x8", "--compile", "--", sys.executable, program, cwd=tmp_path
-    )
+    done = opvary("exec", "--target=dry", "--mesh=1x8", "--", sys.executable, program, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     (folder,) = tmp_path.rglob("operation_parameters")
     from_graph, from_tracer = (import_file(path).file.variations for path in (tmp_path / "mesh.json", folder))

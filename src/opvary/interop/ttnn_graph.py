@@ -97,6 +97,15 @@ def read_graph(text: str, path: Path, max_bytes: int) -> ParsedRows:
             rows = [row for scope in scopes if (row := _read_scope(scope, tensors, other.name))]
         except RecursionError:
             raise UserError(f"{path}: nested too deeply") from None
+        if (
+            rows
+            and not any(scope.name.startswith("ttnn.") for scope in scopes)
+            and all(row.incomplete for row in rows)
+        ):
+            warnings.append(
+                "the graph names no Python call, as when it was started from C++ or inside another capture; "
+                "record the program's calls with `opvary exec --capture FILE -- COMMAND` instead"
+            )
     else:
         rows = [_read_python_call(call, [], []) for call in report.python_io]
         warnings.append(f"without {other.name}, the calls that ttnn makes inside others are also imported")

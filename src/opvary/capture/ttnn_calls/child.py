@@ -119,7 +119,7 @@ class NoDispatch:
         self._graph = ttnn._ttnn.graph
         self._is_capturing = False
         self._calls = 0
-        self._nested_captures = 0  # the program's own, which must end before this one does
+        self._program_captures = 0  # while the program has a capture, that one stands in for ours
         interceptor = Interceptor(ttnn, self.on_call)
         interceptor.operations()
         interceptor.functions(CLOSERS)
@@ -136,16 +136,31 @@ class NoDispatch:
         if name in CLOSERS:
             self._end_capture()
             return proceed()
-        if self._calls >= _CALLS_PER_CAPTURE and not self._nested_captures:
+        if name == "begin_graph_capture":
+            return self._begin_program_capture(call, proceed)
+        if self._calls >= _CALLS_PER_CAPTURE:
             self._end_capture()
-        if not self._is_capturing:
-            self._graph.begin_graph_capture(self._graph.RunMode.NO_DISPATCH)
-            self._is_capturing = True
+        self._begin_capture()
         self._calls += 1
         result = proceed()
-        if is_graph_function:
-            self._nested_captures += 1 if name == "begin_graph_capture" else -1
+        if is_graph_function and self._program_captures:
+            self._program_captures -= 1
+            self._begin_capture()
         return result
+
+    def _begin_program_capture(self, call: TtnnCall, proceed: Callable[[], Any]) -> Any:
+        """Make the program's capture the outermost, since ttnn records Python's arguments only in that one."""
+        self._end_capture()
+        call.args = (self._graph.RunMode.NO_DISPATCH,)
+        call.kwargs = {name: value for name, value in call.kwargs.items() if name != "run_mode"}
+        result = proceed()
+        self._program_captures += 1
+        return result
+
+    def _begin_capture(self) -> None:
+        if not self._is_capturing and not self._program_captures:
+            self._graph.begin_graph_capture(self._graph.RunMode.NO_DISPATCH)
+            self._is_capturing = True
 
     def _call_in_own_capture(self, proceed: Callable[[], Any]) -> Any:
         """Make one call in a capture of its own. A capture belongs to its thread, which may end at any time."""
