@@ -151,7 +151,7 @@ def bug_report(
         ],
         "Impact": [
             _markdown(f"Recorded for: {models}." if models else "No model is known to be affected."),
-            _markdown(f"It passes with {result.mend}.") if result.mend else "No workaround is known.",
+            _markdown(_workaround(result)),
         ],
     }
     title = TITLES[bool(kernel_suspicion)] + _markdown(f"{subject} {_VERBS[result.outcome]}{pattern_suffix}")
@@ -172,6 +172,17 @@ def _expected_text(result: Result) -> str:
     if record_of(result.op).torch_is_reference:
         return "A result, as from torch."
     return "A result, or an error that says what is not supported."
+
+
+def _workaround(result: Result) -> str:
+    """Return the way around the fault that a run has shown to work."""
+    if result.has("cache_cleared"):
+        return "It is right if the program cache is cleared before the call."
+    if result.has("dirty_padding"):
+        return "It is right if the operands' tile padding is zero."
+    if result.has("same_tensor"):
+        return "It is right if the operands are distinct tensors."
+    return f"It passes with {result.mend}." if result.mend else "No workaround is known."
 
 
 def _input_data_text(trial: Trial, script: Script, file_name: str, info: RunInfo) -> str:

@@ -224,15 +224,25 @@ def _describe_pattern(finding: TriageFinding, example: Trial, shares: dict[Patte
     if len(shares) > 1:
         listed = truncated_list((f"{other} in {cases}" for other, cases in shares.items()), 4)
         names = f"{listed}, of {sum(shares.values())} cases that ran again"
-    finding.facts["Pattern"] = f"{names}. In {example.result.id}, {pattern.detail}"
+    case_name = _case_name(example.result.id, finding.group)
+    finding.facts["Pattern"] = f"{names}. In {case_name}, {pattern.detail}"
     if example.result.has(*SIDE_EFFECT_KINDS):  # the group's description already says what happened
         return pattern
     is_varying = commonest.name in (GAIN, OFFSET) and commonest.amount is None
     if len(shares) == 1 and commonest.name != UNNAMED and not is_varying:
         finding.pattern = commonest
     if errors := ElementErrors.of(example):
-        finding.heat = errors.error_map(example.result.id)
+        finding.heat = errors.error_map(case_name)
     return commonest if is_varying and commonest.matches(pattern) else pattern
+
+
+def _case_name(case_id: str, group: FailureGroup) -> str:
+    """Name a case in the run's terms. A hazard's trigger has an id of its own, which is in no report."""
+    owners = (
+        result.id for result in group.results if result.is_hazard and result.failing_variation().id == case_id
+    )
+    owner = next(owners, None)
+    return f"the trigger of {owner}" if owner else case_id
 
 
 def _has_own_values(case: Variation, name: str) -> bool:
