@@ -6,7 +6,6 @@ import argparse
 import json
 import os
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable
 from importlib import import_module
@@ -17,6 +16,7 @@ from opvary.capture.options import refuse_capture_options
 from opvary.capture.ttnn_calls import child
 from opvary.capture.ttnn_calls.command import Monitor, run_command
 from opvary.capture.ttnn_calls.journal import CallCounter
+from opvary.cleanup import ScratchFolder
 from opvary.data.mesh import parse_mesh
 from opvary.errors import UserError
 from opvary.inputs.variation_file import VariationFile
@@ -65,8 +65,10 @@ def capture_function(
         if meanwhile:
             meanwhile(variation_file(counter, has_ended=False))
 
-    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as error_file:
-        request = json.dumps([file, name, dict(options.model_settings), device, error_file.name])
+    with ScratchFolder() as folder:
+        error_file = folder / "error.txt"
+        error_file.touch()
+        request = json.dumps([file, name, dict(options.model_settings), device, str(error_file)])
         result = run_command(
             [sys.executable, "-m", __name__, request],
             target,
@@ -77,7 +79,10 @@ def capture_function(
             stdout=sys.__stderr__,
             monitor=monitor,
         )
-        reason = error_file.read() or f"the process of {name} ended with status {result.status}"
+        reason = (
+            error_file.read_text(encoding="utf-8")
+            or f"the process of {name} ended with status {result.status}"
+        )
     if result.status and not len(result.counter):
         raise UserError(reason)
     if result.status:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from opvary.cleanup import ScratchFolder
 from opvary.data.mesh import mesh_text
 from opvary.data.store import check_run_folder, new_run_folder
 from opvary.errors import UserError
@@ -87,8 +87,8 @@ class Check:
             raise UserError("this check is already running")
         if self._report_dir:
             check_run_folder(self._report_dir)
-        self._scratch = tempfile.TemporaryDirectory(prefix="opvary-")
-        folder, self._listener = Path(self._scratch.name), None
+        self._scratch = ScratchFolder()
+        folder, self._listener = self._scratch.path, None
         with ExitStack() as cleanup:
             reference = new_reference_recorder(folder)
             cleanup.enter_context(reference[1])
@@ -116,7 +116,7 @@ class Check:
         """Stop listening, without an answer."""
         if self._cleanup is not None:
             self._cleanup.close()
-            self._scratch.cleanup()
+            self._scratch.remove()
         self._cleanup = self._listener = None
 
     def finish(self, error: BaseException | None = None) -> None:
@@ -138,7 +138,7 @@ class Check:
         elif error is not None:
             ending = Ending(f"it raised {type(error).__name__}: {ttnn_error_text(error)}".removesuffix(": "))
         with _rerunner(self._listener, keeps_cache=self.keep_program_cache) as rerunner:
-            conclusion = conclude(LogReader(Path(self._scratch.name)).read(), ending, rerunner)
+            conclusion = conclude(LogReader(self._scratch.path).read(), ending, rerunner)
         options, folder = rerunner.options, self._report_dir
         if folder or conclusion.culprit:
             folder = folder or new_run_folder(options.target)

@@ -6,7 +6,6 @@ import argparse
 import math
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +17,7 @@ import psutil
 
 from opvary.capture.ttnn_calls.command import Monitor, run_command
 from opvary.capture.ttnn_calls.function import capture_function
+from opvary.cleanup import ScratchFolder
 from opvary.errors import UserError
 from opvary.inputs.variation_file import VariationFile
 from opvary.ops.cost import simulator_seconds
@@ -169,8 +169,8 @@ def checked_program(
         if program.function and options.target == "sim"
         else None
     )
-    with tempfile.TemporaryDirectory(prefix="opvary-") as scratch:
-        monitor = _LiveMonitor(Path(scratch), arguments, estimate)
+    with ScratchFolder() as scratch:
+        monitor = _LiveMonitor(scratch, arguments, estimate)
         with WorkerDevice(options) as worker:
             if options.cards:
                 try:
