@@ -57,10 +57,14 @@ def port(ttnn, block, x, change):
     affine = {"weight": upload(block.norm.weight[None]), "bias": upload(block.norm.bias[None])}
     normed = ttnn.layer_norm(x, epsilon=1e-5 if change == "epsilon" else 1e-3, **affine)  # epsilon
     q = heads(normed, block.q, HEAD**-0.5 if change == "folded_scale" else 1)
-    scores = ttnn.matmul(q, ttnn.permute(heads(normed, block.k), (0, 1, 3, 2)))
+    k = heads(normed, block.k)
+    if change == "swapped":
+        q, k = k, q
+    scores = ttnn.matmul(q, ttnn.permute(k, (0, 1, 3, 2)))  # swapped
     if change != "folded_scale":
         scores = ttnn.multiply(scores, (WIDTH if change == "scale" else HEAD) ** -0.5)  # scale
-    attended = ttnn.matmul(ttnn.softmax(scores, dim=-1), heads(normed, block.v))
+    weights = ttnn.softmax(scores, dim=-2 if change == "dim" else -1)  # dim
+    attended = ttnn.matmul(weights, heads(normed, block.v))
     joined = ttnn.reshape(ttnn.permute(attended, (0, 2, 1, 3)), (1, ROWS, WIDTH))
     weights = {"transposed": block.out.weight, "other_weight": block.v.weight.T}
     weight = weights.get(change, block.out.weight.T)
@@ -116,6 +120,8 @@ def compared(ttnn, tmp_path):
         ("scale", "Block", "it matches with 0.25"),
         ("no_bias", "q", "the bias is missing"),
         ("reshaped", "q", "in another order"),
+        ("swapped", "Block", "as when the two operands are swapped"),
+        ("dim", "Block", "`dim` is -2, and it matches with -1"),
     ],
 )
 def test_a_mistake_is_blamed_on_its_line_with_its_cause(ttnn, compared, change, module, cause):
@@ -355,6 +361,47 @@ def test_a_reference_may_be_chunked_and_a_scale_folded(ttnn, compared, mistake, 
     assert cause in culprit.details["cause"]
 
 
+@pytest.mark.parametrize(
+    ("mistake", "op", "cause"),
+    [
+        ("halves", "ttnn.neg", "as when RoPE negates the wrong half"),
+        ("mask", "ttnn.softmax", "lacks the causal mask"),
+        ("late", "ttnn.add", "is not the causal mask"),
+        ("residual", "ttnn.add", "is not the tensor that aten.add takes"),
+    ],
+)
+def test_a_folded_scale_and_a_joined_branch_do_not_hide_a_mistake(ttnn, compared, mistake, op, cause):
+    def program(block, x):
+        device, half = ttnn.open_device(device_id=0), WIDTH // 2
+
+        def upload(values):
+            return ttnn.from_torch(values, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+
+        x, angles = torch.randn(1, 1, ROWS, WIDTH), torch.randn(ROWS, half).repeat(1, 2)
+        wq, wk, wv, out = (linear.weight for linear in (block.q, block.k, block.v, block.out))
+        q, branch = x @ wq, (x @ wv).tanh()
+        q = q * angles.cos() + torch.cat([-q[..., half:], q[..., :half]], -1) * angles.sin()
+        attended = functional.scaled_dot_product_attention(q, x @ wk, x, is_causal=True)
+        x + attended @ out + branch @ wq
+
+        x = upload(x)
+        q, k = ttnn.matmul(x, upload(wq * WIDTH**-0.5)), ttnn.matmul(x, upload(wk))
+        a, b = (ttnn.slice(q, [0, 0, 0, start], [1, 1, ROWS, start + half]) for start in (0, half))
+        turned = ttnn.concat([b, ttnn.neg(a)] if mistake == "halves" else [ttnn.neg(b), a], dim=-1)
+        q = ttnn.add(ttnn.multiply(turned, upload(angles.sin())), ttnn.multiply(q, upload(angles.cos())))
+        scores = ttnn.matmul(q, ttnn.permute(k, (0, 1, 3, 2)))
+        if mistake != "mask":
+            scores = ttnn.add(
+                scores, upload(torch.full((ROWS, ROWS), -1e4).triu(2 if mistake == "late" else 1))
+            )
+        branches = [ttnn.matmul(ttnn.softmax(scores, dim=-1), x), ttnn.tanh(ttnn.matmul(x, upload(wv)))]
+        y = ttnn.matmul(ttnn.concat(branches, dim=-1), upload(torch.cat([out, wq])))
+        ttnn.to_torch(ttnn.add(k if mistake == "residual" else x, y))
+
+    culprit = compared(program).culprit
+    assert (culprit.call.op, cause in culprit.message) == (op, True), culprit.message
+
+
 def test_rows_of_padding_that_equal_the_bias_do_not_clear_a_layer(ttnn, compared):
     def program(block, x):
         device = ttnn.open_device(device_id=0)
@@ -437,3 +484,8 @@ def test_the_index_finds_a_tensor_in_another_layout(layout):
     index = ValueIndex(values)
     assert index.find(layout(images[7]), 2**-8).values == [values[7]]
     assert index.find(layout(images[7] + 0.05 * images[8]), 2**-8) is None
+
+
+def test_the_index_tells_attention_weights_of_one_norm_apart():
+    rows = torch.tensor([[1.0, 0, 0], [0.5, 0.5, 0], [2 / 3, 1 / 6, 1 / 6]])
+    assert ValueIndex([Value(rows[[0, 1]])]).twins(rows[[0, 2]]) == []

@@ -19,10 +19,11 @@ from opvary.programs.live.graph import (
     Node,
     Value,
     describe,
+    is_pointwise,
     place_of,
     upload_of,
 )
-from opvary.programs.live.replay import relative_error, with_operands
+from opvary.programs.live.replay import MASKED, relative_error, with_operands
 from opvary.words import percent
 
 _OPS_WITH_OPERANDS = 4
@@ -41,14 +42,13 @@ def candidate_fixes(node: Node, ahead: Sequence[Node], *, tries_activations: boo
     """Yield changes to a call's arguments and operands. `ahead` are the reference's ops from where it stands."""
     assert node.exact_call
     call = with_operands(node.exact_call, (value.load() for value in node.inputs))
-    numbers = _numbers_in(ahead)
-    numbers += [user.inputs[0].shape[-1] ** -0.5 for user in ahead if user.record.kind == "attention"]
-    numbers = list(dict.fromkeys([*numbers, *(1 / number for number in numbers if number > 1)]))
+    numbers = numbers_in(ahead)
     yield from _argument_changes(node, call, numbers)
     yield from _missing_operands(node, call, ahead, numbers)
     yield from _operand_changes(node, call, ahead, numbers)
     if tries_activations:
         yield from _activation_changes(node, call)
+    yield from _masks_and_signs(node, call)
 
 
 def _operand_text(node: Node, position: int) -> str:
@@ -59,8 +59,8 @@ def _operand_text(node: Node, position: int) -> str:
     return f"`{name}` (uploaded at {place_of(upload)}{callers})"
 
 
-def _numbers_in(nodes: Sequence[Node]) -> list[float]:
-    """Return the scalar arguments of the reference's ops."""
+def numbers_in(nodes: Sequence[Node]) -> list[float]:
+    """Return the scalar arguments of the reference's ops, attention's scale, and the reciprocals of large ones."""
     numbers = []
     for node in nodes:
         assert node.step
@@ -72,7 +72,9 @@ def _numbers_in(nodes: Sequence[Node]) -> list[float]:
         ]
         if isinstance(other := node.step.args.get("other"), int):
             numbers.append(float(other))
-    return [number for number in dict.fromkeys(numbers) if number and math.isfinite(number)]
+    numbers += [node.inputs[0].shape[-1] ** -0.5 for node in nodes if node.record.kind == "attention"]
+    numbers = [number for number in numbers if number and math.isfinite(number)]
+    return list(dict.fromkeys([*numbers, *(1 / number for number in numbers if number > 1)]))
 
 
 def _argument_changes(node: Node, call: Call, numbers: Sequence[float]) -> Iterator[CandidateFix]:
@@ -145,6 +147,26 @@ def _operand_changes(
                 yield CandidateFix(f"{text} lacks a factor of {factor:.6g}", {name: tensor * factor})
 
 
+def _masks_and_signs(node: Node, call: Call) -> Iterator[CandidateFix]:
+    for live, value in zip(node.device_inputs, node.inputs, strict=True):
+        name, tensor = live.name, call.args.get(live.name)
+        if tensor is None or not tensor.is_floating_point() or tensor.ndim < 2:
+            continue
+        rows, columns = tensor.shape[-2:]
+        causal = torch.full((rows, columns), -math.inf).triu(1 + columns - rows).expand_as(tensor)
+        if upload_of(value):
+            if tensor.min() < MASKED:
+                cause = f"{_operand_text(node, node.inputs.index(value))} is not the causal mask"
+                yield CandidateFix(cause, {name: causal})
+        elif call.record.kind == "softmax":
+            yield CandidateFix(f"`{name}` lacks the causal mask", {name: tensor + causal})
+        elif call.record.kind == "basic" and len(node.inputs) > 1:
+            cause = f"`{name}` has the wrong sign"
+            if value.node and value.node.is_movement and len(value.node.inputs) == 2:
+                cause += ", as when RoPE negates the wrong half"
+            yield CandidateFix(cause, {name: -tensor})
+
+
 def _substitutions(name: str, tensor: Tensor, text: str, ahead: Sequence[Node]) -> Iterator[CandidateFix]:
     """Yield the changes that put one of the reference's operands in the place of an uploaded one."""
     for user in ahead:
@@ -189,7 +211,7 @@ def other_operands(node: Node, call: Call, ahead: Sequence[Node]) -> Iterator[Ca
     def fitted(name: str, others: Sequence[Value]) -> Iterator[Tensor]:
         operand = operands[name].load()
         for other in others:
-            if other.size == operand.numel():
+            if other.size == operand.numel() and not other.load().is_complex():
                 for tensor in plain_arrangements(other.load()):
                     yield tensor.reshape(operand.shape).to(operand.dtype)
 
@@ -201,6 +223,10 @@ def other_operands(node: Node, call: Call, ahead: Sequence[Node]) -> Iterator[Ca
         for name in computed:
             for tensor in fitted(name, user.inputs):
                 yield CandidateFix(f"`{name}` is not the tensor that {describe(user)} takes", {name: tensor})
+            for tensor in fitted(name, [value for value in user.outputs if value.is_inner]):
+                yield CandidateFix(
+                    f"`{name}` is not the tensor that is used inside {describe(user)}", {name: tensor}
+                )
         for first, second in combinations(uploaded, 2):
             for a, b in product(fitted(first, user.inputs), fitted(second, user.inputs)):
                 yield CandidateFix(
@@ -208,9 +234,22 @@ def other_operands(node: Node, call: Call, ahead: Sequence[Node]) -> Iterator[Ca
                 )
 
 
+def other_residuals(node: Node, position: int, ahead: Sequence[Node]) -> Iterator[CandidateFix]:
+    """Yield the changes that replace one operand of an elementwise call with that of such an op of the reference."""
+    name, operand = node.device_inputs[position].name, node.inputs[position]
+    for user in filter(is_pointwise, ahead):
+        for value in user.inputs:
+            if value.size == operand.size and value.load().dtype == operand.load().dtype:
+                cause = f"`{name}` is not the tensor that {describe(user)} takes"
+                for tensor in plain_arrangements(value.load()):
+                    yield CandidateFix(cause, {name: tensor.reshape(operand.shape)})
+
+
 def _activation_changes(node: Node, call: Call) -> Iterator[CandidateFix]:
     tensors = call.tensors()
-    is_activation = bool(node.call and node.call.op.rpartition(".")[2] in CONTINUOUS and len(tensors) == 1)
+    own = node.call.op.rpartition(".")[2] if node.call else ""
+    is_function = own in CONTINUOUS and call.record.kind != "basic"
+    is_activation = (own in COMMON_ACTIVATIONS or is_function) and len(tensors) == 1
     if is_activation:
         yield CandidateFix("the reference has no activation here", {}, lambda _: tensors[0])
     for name in () if node.is_movement else COMMON_ACTIVATIONS:

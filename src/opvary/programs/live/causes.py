@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, product
 
 import torch
 
-from opvary.programs.live.candidate_fixes import CandidateFix, candidate_fixes, other_operands
+from opvary.programs.live.candidate_fixes import (
+    CandidateFix,
+    candidate_fixes,
+    numbers_in,
+    other_operands,
+    other_residuals,
+)
 from opvary.programs.live.divergence import RELATED, Divergence
 from opvary.programs.live.fingerprints import EXACT, aligned, aligned_error
 from opvary.programs.live.graph import (
     Node,
     Value,
+    ancestors,
     is_pointwise,
     moves_to,
     place_of,
@@ -28,7 +35,10 @@ from opvary.programs.live.replay import relative_error
 _OTHER_ORDER = (
     "it has the reference's values in another order, as with swapped heads or a reshape for a permute"
 )
-_SUSPECTS_TRIED, _OPS_AHEAD = 8, 24
+_OTHER_HALF = (
+    "it takes the other half of the tensor, as when RoPE negates the wrong half or a gate is swapped"
+)
+_SUSPECTS_TRIED, _SUSPECTS_SCALED, _OPS_AHEAD = 8, 32, 24
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,8 @@ class _Search:
         first = self._divergence.first
         if self._divergence.cause:
             return Blame(first, self._divergence.expected, self._divergence.cause)
+        if later := self._past_folded_scale():
+            return _Search(self._graph, later).blame()
         if not self._suspects:
             return self._misarranged(first) or Blame(
                 first, self._divergence.expected, _OTHER_ORDER, is_misarranged=True
@@ -76,9 +88,33 @@ class _Search:
             or self._swapped_with_later_operand(first)
             or self._scaled(first)
             or self._given_other_operands(first)
+            or self._given_other_residual()
             or self._without_effect(first)
             or self._described(first)
         )
+
+    def _past_folded_scale(self) -> Divergence | None:
+        """Return the divergence without the calls that only apply early a factor which the reference applies later."""
+        graph, divergence = self._graph, self._divergence
+        early = [node for node in divergence.suspects[:-1][:_SUSPECTS_SCALED] if node.outputs]
+        if divergence.first not in early or (factor := self._early_factor(divergence.first)) is None:
+            return None
+        scaled = [
+            node for node in early if graph.accept_multiple(node.outputs[0], factor, divergence.tolerance)
+        ]
+        cleared = set(ancestors(*scaled))
+        suspects = [node for node in divergence.suspects if node not in cleared]
+        graph.reproduced = graph.reproduced_within(divergence.tolerance)
+        return replace(divergence, suspects=suspects, first=suspects[0])
+
+    def _early_factor(self, node: Node) -> float | None:
+        graph = self._graph
+        for factor in numbers_in(self._ahead(node)):
+            if match := graph.find_multiple(node.outputs[0], factor, self._divergence.tolerance):
+                later = graph.steps_after(match.values)[:_OPS_AHEAD]
+                if factor != 1 and factor in numbers_in(later):
+                    return factor
+        return None
 
     def _other_candidates(self) -> list[Node]:
         first = self._divergence.first
@@ -119,15 +155,32 @@ class _Search:
             return None
         return self._first_repair(node, other_operands(node, node.exact_call, self._graph.frontier(node)))
 
+    def _given_other_residual(self) -> Blame | None:
+        """Blame a later call that joins the first one's output, which has no like, to the wrong one of the right tensors."""
+        first = self._divergence.first
+        for node in self._divergence.suspects[:_SUSPECTS_TRIED]:
+            if node is first or not is_pointwise(node) or not self._suspects.intersection(node.parents):
+                continue
+            for position, operand in enumerate(node.inputs):
+                if self._graph.match(operand) and (
+                    blame := self._first_repair(node, other_residuals(node, position, self._ahead(first)))
+                ):
+                    return blame
+        return None
+
     def _first_repair(self, node: Node, changes: Iterable[CandidateFix]) -> Blame | None:
+        """Return the first change that gives the reference's tensor, or else the first that gives its transpose."""
+        fallback = None
         for change in changes:
             if self._tester.is_exhausted:
                 break
             if found := self._try(node, change):
-                if change.transposes and (swapped := self._swapped_product(change.transposes)):
-                    return swapped
-                return _blame_for(node, found, change.cause)
-        return None
+                blame = _blame_for(node, found, change.cause)
+                if found.is_transposed:
+                    fallback = fallback or blame
+                    continue
+                return (change.transposes and self._swapped_product(change.transposes)) or blame
+        return fallback
 
     def _try(self, node: Node, change: CandidateFix) -> Repair | None:
         """Make a change, and return the first suspect that then matches, with the reference's tensor."""
@@ -182,6 +235,8 @@ class _Search:
                 if is_sibling and other.node and other is not piece and other.shape == piece.shape:
                     swapped = {piece: other.load(), other: piece.load()}
                     if self._tester.follow([*piece.node.children, *other.node.children], swapped):
+                        if is_pointwise(node) and 2 * piece.size == source.size:
+                            return Blame(node, None, _OTHER_HALF)
                         cause = (
                             "two parts of the fused tensor are swapped, as with another order of Q, K and V"
                         )

@@ -1,6 +1,6 @@
 """Finding a port's tensor among the reference's, whatever its layout.
 
-A fingerprint is six numbers that depend neither on the order of some values nor on zeros among them. Each
+A fingerprint is seven numbers that depend neither on the order of some values nor on zeros among them. Each
 tensor has one, and so has each of its rows along every axis. Rows find a tensor that is a slice of the
 reference's, is joined from several, or is padded.
 """
@@ -28,7 +28,7 @@ _SAMPLED_ROWS, _PROBED_ROWS = 256, 8
 _MIN_ROW, _MAX_RANK = 4, 5
 _MAX_SIZE_FOR_ALL_AXES, _MAX_WEIGHT_FOR_ROWS = 2**20, 2**16
 _MAX_INDEXED_ROWS = 2**22
-_RANGE, _PEAK, _SUM, _L1, _L2, _SKEW = range(6)
+_RANGE, _PEAK, _SUM, _L1, _L2, _SKEW, _L4 = range(7)
 
 
 class Match(NamedTuple):
@@ -38,6 +38,7 @@ class Match(NamedTuple):
     distance: float  # about the relative error of the worst row
     covered: list[Value]  # those that the port's tensor holds entirely
     is_scattered: bool = False  # no single one of them holds all the rows
+    has_other_rows: bool = False  # some rows are not found, and are taken for what became of padding
 
 
 def _fingerprints(rows: np.ndarray) -> np.ndarray:
@@ -47,7 +48,10 @@ def _fingerprints(rows: np.ndarray) -> np.ndarray:
     high, low = rows.max(1, initial=0), rows.min(1, initial=0)
     l1, l2 = sizes.sum(1), np.sqrt(np.einsum("ij,ij->i", rows, rows))
     skew = np.einsum("ij,ij->i", rows, sizes) / np.maximum(l2, 1e-300)
-    prints = np.stack([high - low, high, rows.sum(1), l1, l2, skew], 1)
+    # Causal attention's weights all have the same range and sum, which would leave only L2 to tell them apart.
+    squares = np.square(sizes, out=sizes)
+    l4 = np.einsum("ij,ij->i", squares, squares) ** 0.25
+    prints = np.stack([high - low, high, rows.sum(1), l1, l2, skew, l4], 1)
     return prints[l1 > 1.05 * np.maximum(high, -low)]
 
 
@@ -79,7 +83,7 @@ class _SortedPrints:
     """Fingerprints, each with the number of its owner, sorted so that a search reads only near ones."""
 
     def __init__(self, groups: Sequence[np.ndarray]) -> None:
-        prints = np.concatenate([np.empty((0, 6)), *groups])
+        prints = np.concatenate([np.empty((0, _L4 + 1)), *groups])
         order = prints[:, _RANGE].argsort()
         self._prints, self._keys = prints[order], prints[order, _RANGE]
         self.owners = np.repeat(np.arange(len(groups)), [len(group) for group in groups])[order]
@@ -159,6 +163,7 @@ class ValueIndex:
             for owner in ranked
             if min(hits[owner] * weight, len(all_prints)) >= self._row_owners[owner][1]
         ]
+        has_other_rows = False
         if not is_found.all():
             # Rows of padding are all alike, or else fill up a tile around a whole tensor of the reference.
             missing = prints[~is_found]
@@ -166,8 +171,11 @@ class ValueIndex:
             may_be_padded = any(size % TILE == 0 for dim, size in enumerate(array.shape) if dim != axis)
             if not (may_be_padded and (are_alike or ranked[0] in covered)):
                 return None
+            has_other_rows = not are_alike
         distance, is_scattered = float(nearest[is_found].max()), hits[ranked[0]] < is_found.sum()
-        return Match(self._owned_by(ranked), distance, self._owned_by(covered), bool(is_scattered))
+        return Match(
+            self._owned_by(ranked), distance, self._owned_by(covered), bool(is_scattered), has_other_rows
+        )
 
     def _owned_by(self, owners: Sequence[int]) -> list[Value]:
         return list(dict.fromkeys(value for owner in owners for value in self._row_owners[owner][0]))

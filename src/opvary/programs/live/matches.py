@@ -58,6 +58,7 @@ class MatchedGraph:
         values = dict.fromkeys(value for node in self.reference for value in node.inputs + node.outputs)
         self.index = ValueIndex([value for value in values if value.size > 1])
         self._matches: dict[Value, Match | None] = {}
+        self.folded_factors: set[float] = set()  # those that `accept_multiple` has found
 
         self._computed = set(
             reachable(filter(lambda node: node.is_arithmetic, self.port), lambda n: n.children)
@@ -65,6 +66,7 @@ class MatchedGraph:
         self.comparisons = set(reachable(filter(self._is_comparison, self.port), lambda node: node.children))
         self._computed -= self.comparisons
         self._parameters = self._uploaded_vectors()
+        self._drop_matches_of_mixtures()
         self.has_match = any(
             value.node for match in self._matches_within(TOLERANCE) for value in match.values
         )
@@ -79,6 +81,36 @@ class MatchedGraph:
                 sources = self.sources(value)
                 origins |= set(map(origin_of, sources)) if all(map(_is_vector, sources)) else set()
         return origins
+
+    def _drop_matches_of_mixtures(self) -> None:
+        """Keep a wrong tensor that is joined to a right one from passing for its padding."""
+        mixtures: set[Node] = set()
+        for node in filter(self.is_computed, self.port):
+            parts = [value for value in node.inputs if value.node in self._computed]
+            is_mixed = node.is_movement and len({self.match(value) is None for value in parts}) > 1
+            if not is_mixed and mixtures.isdisjoint(node.parents):
+                continue
+            for value in node.outputs:
+                match = self.match(value)
+                if match is None or match.has_other_rows:
+                    self._matches[value] = None
+                    mixtures.add(node)
+
+    def find_multiple(
+        self, value: Value, factor: float, tolerance: float, tensor: Tensor | None = None
+    ) -> Match | None:
+        """Return the match of a tensor that is one of the reference's times `factor`."""
+        tensor = value.load() if tensor is None else tensor
+        match = self.find(value, tensor / factor, self.tolerance_of(value, tolerance))
+        is_whole = match and not match.has_other_rows and not all(other.lacks for other in match.values)
+        return match if is_whole else None
+
+    def accept_multiple(self, value: Value, factor: float, tolerance: float) -> bool:
+        """From now on, let a tensor match if it is right but for `factor`. Return whether it is."""
+        if match := self.find_multiple(value, factor, tolerance):
+            self._matches[value] = match
+            self.folded_factors.add(factor)
+        return match is not None
 
     def _matches_within(self, tolerance: float) -> Iterator[Match]:
         for node in filter(self.is_computed, self.port):

@@ -29,6 +29,7 @@ class Repair(NamedTuple):
 
     node: Node
     expected: Value
+    is_transposed: bool  # the two have the same shape, and agree only in another order
 
 
 class RepairTester:
@@ -64,10 +65,18 @@ class RepairTester:
                     child for child in current.children if child.is_movement or child in self._suspects
                 ]
                 if expected := self._new_match(current, value, output):
+                    repair = Repair(current, expected, self._is_transposed(value, output, expected))
                     if not self.is_unfinished(expected):
-                        return partial or Repair(current, expected)
-                    partial = partial or Repair(current, expected)  # it counts if a later call completes it
+                        return partial or repair
+                    partial = partial or repair  # it counts if a later call completes it
         return None
+
+    def _is_transposed(self, value: Value, output: Tensor, expected: Value) -> bool:
+        ours, theirs = output.squeeze(), expected.load().squeeze()
+        return ours.shape == theirs.shape and all(
+            relative_error(ours / factor, theirs) > self._graph.tolerance_of(value)
+            for factor in (1, *self._graph.folded_factors)
+        )
 
     def is_unfinished(self, expected: Value) -> bool:
         """Return whether the reference goes on with a step that ports fold into the call before it."""
@@ -100,7 +109,14 @@ class RepairTester:
         is_partial = node.is_movement and not graph.match(value, tolerance) and node not in self._suspects
         if node not in self._suspects and not (is_partial and self._suspects.intersection(node.parents)):
             return None
-        match = graph.find(value, output, graph.tolerance_of(value, tolerance / 4))
+        limit = graph.tolerance_of(value, tolerance / 4)
+        matches = (
+            graph.find_multiple(value, factor, tolerance / 4, output)
+            for factor in sorted(graph.folded_factors)
+        )
+        match = graph.find(value, output, limit) or next(filter(None, matches), None)
+        if match and match.has_other_rows and graph.find(value, value.load(), limit):
+            return None  # that part was right before the change
         if match is None or any(expected.node in graph.reproduced for expected in match.values[:1]):
             return None
         known = {

@@ -31,7 +31,7 @@ MEMORY_LIMIT = 2**28  # bytes of replayed values, past which they go to disk
 ROUNDING = {"bfloat4_b": 2**-3, "bfloat8_b": 2**-7, "bfloat16": 2**-8, "float16": 2**-11}
 # A replayed tensor that is this far from the one uploaded was changed where torch cannot see, as by numpy.
 _MAX_UPLOAD_ERROR = 0.25
-_MASKED = -5000.0  # attention masks use -10,000 and below
+MASKED = -5000.0  # attention masks use -10,000 and below
 
 
 class ReplayFull(Exception):
@@ -49,7 +49,7 @@ def _wide_dtype(dtype: torch.dtype) -> torch.dtype:
 def comparable(tensor: Tensor) -> Tensor:
     """Return float32 values with zero for masked and non-finite ones, which ports write in various ways."""
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return torch.threshold(tensor.float(), _MASKED, 0).nan_to_num_(0, 0, 0)
+    return torch.threshold(tensor.float(), MASKED, 0).nan_to_num_(0, 0, 0)
 
 
 def relative_error(got: Tensor, expected: Tensor) -> float:
