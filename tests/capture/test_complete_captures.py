@@ -12,6 +12,7 @@ import psutil
 import pytest
 from harness import OPVARY, call, needs, opvary, tensor
 
+from opvary.capture.ttnn_calls.command import run_command
 from opvary.cli import main
 from opvary.inputs.variation_file import VariationFile, read_variation_file
 
@@ -47,6 +48,12 @@ def compared():
 def copied():
     torch.empty(32, 32).copy_(x.cpu().to_torch())
 
+def formatted():
+    assert f"{ttnn.to_torch(x)[0, 0]:.2f}" == "0.00"
+
+def unmarked():
+    ttnn.to_torch(x).as_subclass(torch.Tensor)
+
 def listed():
     x.to_list()
 
@@ -78,7 +85,7 @@ def by_number():
         ttnn.slice(table, [token, 0], [token + 1, 32])
     cache[:, :, 1234:1235]
 
-for function in (by_number, returned, compared, copied, listed, called_again, raised, threaded, prompted):
+for function in (by_number, returned, compared, copied, formatted, unmarked, listed, called_again, raised, threaded, prompted):
     with contextlib.suppress(ValueError), opvary.capture(output=function.__name__ + ".json"):
         function()
 
@@ -120,7 +127,7 @@ def header(captures, name):
 @needs("dry")
 def test_a_capture_notes_that_the_program_went_on_from_a_value_of_the_mock(captures):
     assert header(captures, "returned") == {"finished": True}
-    for name in ("compared", "copied", "listed", "called_again", "all"):
+    for name in ("compared", "copied", "formatted", "unmarked", "listed", "called_again", "all"):
         assert header(captures, name)["read_back"].startswith("program.py:"), name
 
 
@@ -129,6 +136,31 @@ def test_a_capture_notes_that_the_program_went_on_from_a_value_of_the_mock(captu
 def test_an_exception_leaves_a_capture_unfinished(captures, name):
     assert header(captures, name)["finished"] is False
     assert "raised" in header(captures, name)["stopped"]
+
+
+ENDINGS = """
+import json, os, sys
+from pathlib import Path
+from opvary.capture.ttnn_calls.journal import JournalWriter
+
+writer = JournalWriter(Path(json.loads(os.environ["OPVARY_EXEC"])["journal"]))
+writer.watch_exit()
+writer.record_unseen("ttnn.execute_trace", "program.py:1")
+if not os.fork():
+    writer.record_unseen("ttnn.execute_trace", "program.py:2")
+    {}
+os.wait()
+"""
+
+
+@needs("dry")
+@pytest.mark.parametrize(
+    ("ending", "is_whole"),
+    [("sys.exit()", True), ("os._exit(0)", True), ("os._exit(1)", False), ("os.kill(os.getpid(), 9)", False)],
+)
+def test_a_child_that_dies_between_calls_leaves_a_capture_unfinished(ending, is_whole):
+    result = run_command([sys.executable, "-c", ENDINGS.format(ending)], "dry", "blackhole", on_calls=print)
+    assert (result.status, result.counter.header(has_ended=True)["finished"]) == (0, is_whole)
 
 
 @needs("dry")

@@ -60,7 +60,9 @@ def start(
             from opvary.capture.ttnn_calls.journal import JournalWriter
             from opvary.capture.ttnn_calls.recorder import TtnnRecorder
 
-            recorder = TtnnRecorder(JournalWriter(Path(journal)))
+            writer = JournalWriter(Path(journal))
+            writer.watch_exit()
+            recorder = TtnnRecorder(writer)
             recorder.watch_exceptions(_never_closed)
             recorder.install(ttnn, _never_closed)
         # These come last, so that the other listeners still see the calls as the program made them.

@@ -119,6 +119,8 @@ def run_command(
             journal.counter.record_stop("one of the command's processes was still running when it ended")
         elif journal.counter.unfinished_calls():
             journal.counter.record_stop("one of the command's processes ended during a ttnn call")
+        elif not journal.exited.issuperset(journal.process_ids()):
+            journal.counter.record_stop("one of the command's processes was killed, or failed")
         return CommandResult(status, journal.counter)
 
 

@@ -6,11 +6,13 @@ before the call is made, so it survives a crash. A variation is written in full 
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -187,6 +189,23 @@ class JournalWriter:
         self._select_file()
         self._write("read_back", "", line, None)
 
+    def watch_exit(self) -> None:
+        """Record when this process, or one that it forks, ends by itself. One that is killed records nothing."""
+        exit_at_once = os._exit
+
+        def record_and_exit(status: int) -> None:
+            if status == 0:  # multiprocessing ends its children this way, with 1 after an exception
+                self._record_exit()
+            exit_at_once(status)
+
+        atexit.register(self._record_exit)
+        os._exit = record_and_exit  # type: ignore[assignment]
+
+    def _record_exit(self) -> None:
+        if self._process_id == os.getpid():
+            with suppress(OSError):
+                self._write("exited", str(self._process_id), "", None)
+
     def _select_file(self) -> None:
         """Start a new journal file on first use, and again after a fork."""
         if self._process_id != os.getpid():
@@ -204,6 +223,7 @@ class JournalReader:
 
     def __init__(self, folder: Path) -> None:
         self.counter = CallCounter()
+        self.exited: set[int] = set()  # the processes that ended by themselves
         self._folder = folder
         self._offsets: dict[Path, int] = {}
         self._variations: dict[str, Variation] = {}
@@ -224,6 +244,8 @@ class JournalReader:
                     self.counter.record_unseen(name, line)
                 elif kind == "stopped":
                     self.counter.record_stop(name)
+                elif kind == "exited":
+                    self.exited.add(int(name))
                 elif kind == "read_back":
                     self.counter.record_read_back(line)
                 elif kind == "call":

@@ -200,6 +200,14 @@ def _mock_values_class() -> type:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
 
+        def as_subclass(self, cls: Any) -> Any:
+            if cls is not MockValues:  # the values cannot be followed any further
+                _note_mock_values_used()
+            return super().as_subclass(cls)
+
+        def __format__(self, specification: str) -> str:
+            return format(_unwrap_mock_values(self), specification)  # torch formats no subclass as a number
+
         def __reduce_ex__(self, protocol: Any) -> Any:
             return _unwrap_mock_values(self).__reduce_ex__(protocol)
 
