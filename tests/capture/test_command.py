@@ -101,6 +101,13 @@ def test_several_sizes_a_setting_and_a_dtype(capture):
     assert [str(v.args["self"]) for v in named(variations, "gelu")] == ["float32[1, 6]", "float32[2, 6]"]
 
 
+def test_text_among_a_function_s_keywords_is_not_stored(folder):
+    (folder / "chat.py").write_text("import torch\ndef ask(prompt, rows):\n    torch.ones(rows).neg()\n")
+    assert main(["capture", "chat.py:ask", "--set=prompt=my secret", "--set=rows=3", "-o", "chat.json"]) == 0
+    text = (folder / "chat.json").read_text()
+    assert "secret" not in text and '"rows": 3' in text
+
+
 def test_a_training_step_is_the_same_with_and_without_weights(capture):
     words = ["nets.py:with_inputs", "--train", "--optimizer=adamw"]
     real = capture(*words)

@@ -28,6 +28,7 @@ from opvary.capture.options import MODEL_FORMS
 from opvary.capture.seeding import seeded
 from opvary.capture.session import Capture
 from opvary.capture.shape_only import weightless
+from opvary.data.environment import NOT_STORED
 from opvary.errors import UserError
 from opvary.inputs.variation_file import VariationFile
 
@@ -140,7 +141,7 @@ def capture_source(
     about = {
         "source": source,
         "inputs": [",".join(map(str, sizes)) for sizes in options.input],
-        "settings": request.settings,
+        "settings": _without_text(request.settings) if ".py:" in source else request.settings,
         "weights": request.weights,
         "train": optimizer if options.train else None,
         "decode": options.decode,
@@ -154,6 +155,14 @@ def capture_source(
     optimizer = options.optimizer or "sgd"
     about = {key: value for key, value in about.items() if value}
     return VariationFile(options.model_name or name, capture.variations, about)
+
+
+def _without_text(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep only the numbers and flags among a user's keywords. Any other may be a prompt or an access token."""
+    return {
+        name: value if isinstance(value, int | float | None) else NOT_STORED
+        for name, value in keywords.items()
+    }
 
 
 def _finish_training_step(built: CallableModel, output: Any, optimizer: str | None) -> None:
