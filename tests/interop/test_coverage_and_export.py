@@ -93,6 +93,11 @@ def test_ways_to_list_ops(tmp_path, text):
     assert (coverage_numbers(found), len(found["decomposed"])) == ([3, 2, 66.67, 66.67], 1)
 
 
+def test_a_ttnn_call_needs_no_kernel():
+    needed = coverage.as_list([Variation("ttnn.relu", {}), Variation("aten.mm.default", {})])
+    assert coverage.by_kernels(needed, KERNELS).to_json()["covered_ops"] == ["ttnn.relu"]
+
+
 def test_builtins_are_not_tensor_ops():
     builtins = [
         "prim.min.int",

@@ -8,7 +8,7 @@ from typing import Any
 from opvary.data.result import FAILING, RIGHT, Result
 from opvary.data.store import Run
 from opvary.data.tensor import InvalidVariation
-from opvary.data.variation import Variation
+from opvary.data.variation import TTNN, Variation, namespace_of
 from opvary.groups import group_by
 from opvary.inputs.build import on_device_dtypes
 from opvary.interop.importing import calls_by_op
@@ -110,6 +110,8 @@ def by_kernels(listed: OpList, kernels: Mapping[str, bool]) -> Coverage:
         decomposed[functional_form(op)] = decomposed.get(functional_form(op), True) and is_decomposed
 
     def assess(need: Need, forms: list[str]) -> Need:
+        if namespace_of(need.op) == TTNN:  # it is called directly
+            return need
         served = [decomposed[form] for form in forms if form in decomposed]
         return replace(need, decomposed=all(served)) if served else replace(need, missing="no kernel")
 
