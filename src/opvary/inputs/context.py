@@ -46,7 +46,7 @@ from opvary.inputs.resizing import (
     without_placement,
 )
 from opvary.inputs.slots import operands, with_sizes
-from opvary.ops import canonical, is_defined, record_of, schema_for, schema_of
+from opvary.ops import canonical, differing_arguments, is_defined, record_of, schema_for, schema_of
 
 # Infinities show the most, so they come first. A finite value tells a milder trigger from them.
 PADDING_VALUES: tuple[Number, ...] = ("inf", "-inf", 16384)
@@ -127,16 +127,12 @@ def alone(variation: Variation) -> Variation:
 # Earlier calls
 
 
-def differences(call: Variation, other: Variation) -> dict[str, Any]:
-    """Return the arguments of `call`, defaults included, that differ from those of another call of its op."""
-    own, others = schema_for(call).specs, schema_for(other).specs
-    return {name: own.get(name) for name in call.args | other.args if own.get(name) != others.get(name)}
-
-
 def after(variation: Variation, earlier: list[tuple[Variation, bool]]) -> Variation:
     """Return the variation after these calls. With each comes whether its buffers are used again."""
     if all(call.op == variation.op for call, _ in earlier):
-        prelude = (EarlierCall(differences(call, variation), reused=reused) for call, reused in earlier)
+        prelude = (
+            EarlierCall(differing_arguments(call, variation), reused=reused) for call, reused in earlier
+        )
         with suppress(InvalidVariation):  # they may use different overloads
             return canonical(replace(variation, prelude=tuple(prelude)))
     in_full = (EarlierCall(call.args, call.op, schema=call.schema, reused=reused) for call, reused in earlier)

@@ -21,6 +21,7 @@ from opvary.inputs.build import on_device_dtypes
 from opvary.inputs.context import PADDING_VALUES, Neighbour
 from opvary.inputs.resizing import without_placement
 from opvary.inputs.slots import element_count
+from opvary.ops import differing_arguments
 from opvary.ops.cost import cost, multiply_adds
 from opvary.runner.context import CaseDevice, explained, verdict_of, without
 from opvary.runner.preparation import PreparedCase, Unrunnable, prepare, with_each_probe
@@ -503,14 +504,14 @@ class ContextProbes:
     def _with_differences(self, trigger: Variation, reasons: list[Reason]) -> list[Reason]:
         """Add to a trigger's reasons how its call differs from the case's own."""
         own, (cause, *rest) = self._case, reasons
-        differing = contexts.differences(trigger, own)
+        differing = differing_arguments(trigger, own)
         arguments = Variation("", differing).describe_args()
         if differing and self._uses_copy:
             return [*reasons, make_reason("small_copy", shapes=arguments)]
         if not differing or cause.kind == "same_tensor":
             return reasons
         if cause.kind == "earlier_call" and not any(
-            call.op != own.op or contexts.differences(call, own) for call in trigger.earlier_calls()
+            call.op != own.op or differing_arguments(call, own) for call in trigger.earlier_calls()
         ):
             return [make_reason("later_call", call=str(EarlierCall(differing))), *rest]
         return [*reasons, make_reason("nearby_call", arguments=arguments)]
