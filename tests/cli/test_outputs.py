@@ -1,5 +1,6 @@
 """No command writes over an input or a file of another kind, or replaces content with nothing."""
 
+import json
 import os
 import shutil
 import sys
@@ -130,6 +131,17 @@ def test_a_command_replaces_its_own_output(line, project):
 def test_an_import_does_not_replace_a_capture_of_the_same_name(project, capsys):
     shutil.copy("variations.json", "out/page.json")
     assert_refused("import page.md -o out", "page.json", project, capsys)
+
+
+@pytest.mark.parametrize("line", ["capture net.py:build -o out/page.json", "import page.md -o out"])
+def test_a_variation_file_that_was_edited_or_written_by_hand_is_kept(line, project, capsys):
+    assert main(line.split()) == main(line.split()) == 0
+    file = Path("out/page.json")
+    edited = json.loads(file.read_text())
+    edited["variations"][0]["calls"] = 99
+    for content in (edited, {"format": 1, "variations": edited["variations"]}):
+        file.write_text(json.dumps(content, indent=1))
+        assert_refused(line, "page.json", project, capsys)
 
 
 def test_nothing_does_not_replace_content(project, capsys):

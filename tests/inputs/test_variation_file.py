@@ -105,6 +105,10 @@ def test_files_as_people_save_them(tmp_path, save):
         ),
         (text_of({**RELU, "settings": {"approximate": "no"}}), ["entry 1", "`bool", "`approximate`"]),
         (text_of({**RELU, "device": {"chip": "wormhole"}}), ["entry 1", "'device' is only for a ttnn call"]),
+        (
+            text_of({**RELU, "args": {"self": tensor(2, 2, placement=[1])}}),
+            ["'placement' is only for a ttnn"],
+        ),
         (text_of({**RELU, "device": {"meshes": [2]}}), ["entry 1", "device: unknown field 'meshes'"]),
         (text_of({**RELU, "args": {"self": tensor(2, assumed="no")}}), ["'self'", "`assumed`"]),
         (text_of({**RELU, "args": {"self": tensor(2, dtype="\ud800")}}), ["'self'", "unknown dtype"]),

@@ -13,7 +13,7 @@ import msgspec
 
 from opvary.data.store import RESULTS_FILE, load_run
 from opvary.data.tensor import InvalidVariation, file_digest, map_stored_values, validated
-from opvary.data.variation import TTNN, RecordedDevice, Settings, Variation, merge, namespace_of
+from opvary.data.variation import TTNN, RecordedDevice, Settings, Variation, merge, namespace_of, tensors_in
 from opvary.errors import UserError
 from opvary.files import (
     BLANK_CHECKSUM,
@@ -29,7 +29,19 @@ from opvary.inputs.opinfo import OPINFO, opinfo_file
 
 FORMAT = 1
 BUNDLED_SETS = ("zoo", "ttnn", OPINFO)
-VARIATION_FILE = FileKind.json_object("a variation file", "variations", "format")
+_MARKS_OF_OPVARY = ("checksum", "source", "finished")
+
+
+def _is_replaceable(text: str) -> bool:
+    """Return whether this is a variation file that is empty, or that was not written by hand."""
+    if not FileKind.json_object("a variation file", "variations", "format").recognises(text):
+        return False
+    raw = json.loads(text)
+    # Some captures from before checksums show their origin only in their entries.
+    return not raw["variations"] or any(key in raw for key in _MARKS_OF_OPVARY) or '"modules":' in text
+
+
+VARIATION_FILE = FileKind("a variation file that opvary wrote", _is_replaceable)
 
 
 class _FileJson(msgspec.Struct):
@@ -126,6 +138,8 @@ def parse_variation_file(text: str, path: Path) -> VariationFile:
             first = expanded[0]
             if first.device != RecordedDevice() and namespace_of(first.op) != TTNN and not first.incomplete:
                 raise InvalidVariation("'device' is only for a ttnn call; use --arch and --device-param")
+            if namespace_of(first.op) != TTNN and any(spec.placement for spec in tensors_in(first.args)):
+                raise InvalidVariation("'placement' is only for a ttnn call on a mesh")
             variations += [replace(variation, models={model: variation.calls}) for variation in expanded]
     except InvalidVariation as error:
         op = f" ({entry['op']!s:.100})" if isinstance(entry, dict) and "op" in entry else ""

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from opvary.data.result import FAILING, RIGHT, Result
-from opvary.data.store import SAVED_FOLDER, RunWriter, record_files, unedited_files
+from opvary.data.store import SAVED_FOLDER, RunWriter, path_to_replace, record_files, unedited_files
 from opvary.data.tensor import StoredTensor, TensorSpec, Values
 from opvary.data.variation import Variation, tensors_in
 from opvary.errors import UserError
@@ -62,7 +62,7 @@ class ResultLog:
             folder, module = self._writer.folder / SAVED_FOLDER, _module_of(layer)
             variation, tensor_file, data = _with_stored_tensors(call, folder)
             variation = replace(variation, calls=1, modules={module: 1} if module else {})
-            path = folder / f"{variation.id}.json"
+            path = path_to_replace(self._writer.folder, f"{SAVED_FOLDER}/{variation.id}.json")
             if call.tensors:
                 write_atomically(tensor_file, data)
             VariationFile(self._model_name, [variation]).save(path)
@@ -134,10 +134,7 @@ def check_plan_file(folder: Path) -> None:
 
 def write_plan(plan: Plan, folder: Path) -> Path:
     """Write the plan that a search found. A plan that the user saved during the search keeps its name."""
-    path, number = folder / PLAN_FILE, 1
-    while path.exists() and path.resolve() not in unedited_files(folder):
-        number += 1
-        path = folder / f"plan-{number}.json"
+    path = path_to_replace(folder, PLAN_FILE)
     write_atomically(path, plan.to_text())
     record_files(folder, path)
     return path
