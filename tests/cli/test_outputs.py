@@ -13,7 +13,7 @@ from opvary.cli import COMMANDS, main
 from opvary.cli.commands.export import FORMATS
 from opvary.errors import UserError
 from opvary.files import FileKind, Output
-from opvary.inputs.variation_file import VariationFile
+from opvary.inputs.variation_file import VariationFile, read_variation_file
 
 RELEASED = ROOT / "tests" / "released" / "f174b70"
 NOTE = FileKind.starting("a note", "note:")
@@ -139,14 +139,15 @@ def test_a_variation_file_that_was_edited_or_written_by_hand_is_kept(line, proje
     file = Path("out/page.json")
     edited = json.loads(file.read_text())
     edited["variations"][0]["calls"] = 99
-    for content in (edited, {"format": 1, "variations": edited["variations"]}):
+    for content in (edited, json.loads(Path("variations.json").read_text())):
         file.write_text(json.dumps(content, indent=1))
         assert_refused(line, "page.json", project, capsys)
 
 
 def test_nothing_does_not_replace_content(project, capsys):
+    read_variation_file(project / "variations.json").save(project / "good.json")
     before = contents(project)
-    assert not VariationFile("empty", []).save(project / "variations.json")
+    assert not VariationFile("empty", []).save(project / "good.json")
     assert contents(project) == before
     assert "left as it was" in capsys.readouterr().err
 
