@@ -21,7 +21,7 @@ from opvary.data.variation import Variation, named_tensors, with_operands
 from opvary.errors import UserError
 from opvary.files import parse_json, read_text
 from opvary.interop.rows import ParsedRows, unreadable_row
-from opvary.interop.ttnn_trace import parse_call, without_transfers
+from opvary.interop.ttnn_trace import LOST, on_named_chip, parse_call, without_transfers
 from opvary.ttnn_api.signatures import TRANSFERS, overloads_of
 
 ARGUMENTS_SUFFIX = ".python_io.json"
@@ -109,12 +109,8 @@ def read_graph(text: str, path: Path, max_bytes: int) -> ParsedRows:
     else:
         rows = [_read_python_call(call, [], []) for call in report.python_io]
         warnings.append(f"without {other.name}, the calls that ttnn makes inside others are also imported")
-    chips = set(
-        re.findall("wormhole|blackhole", str([device.get("arch") for device in report.devices]).lower())
-    )
-    if len(chips) == 1:
-        rows = [replace(row, device=replace(row.device, chip=min(chips))) for row in rows]
-    return without_transfers(rows, warnings)
+    architectures = [device.get("arch") for device in report.devices]
+    return without_transfers([on_named_chip(row, architectures) for row in rows], warnings)
 
 
 def _parse_report(text: str, path: Path) -> _Report:
@@ -184,7 +180,7 @@ def _read_python_call(
             arguments[name] = min(configs)
         elif count := len(_TENSOR_WITH_VALUES.findall(text)):
             are_operands = count == len(operands) == len(call.input_tensor_ids) and len(device_ops) == 1
-            arguments[name] = list(map(_tensor_text, operands)) if are_operands else "unsupported type"
+            arguments[name] = list(map(_tensor_text, operands)) if are_operands else LOST
     places = sorted((name for name in arguments if re.fullmatch(r"[0-9]{1,3}", name)), key=int)
     positional = [arguments.pop(place) for place in places]
     row = parse_call(call.name, positional, arguments, allows_losses=False)
