@@ -449,6 +449,7 @@ def test_a_huge_error_is_a_short_number(visit, troubled):
     assert fact(page, "Worst element").inner_text().startswith("off by 3.0e+38% of its scale")
     assert "gain 2.0e+33" in fact(page, "Message").inner_text()
     assert not re.search(r"[\d,]{14}", page.inner_text("main"))
+    assert "≥1e3" in page.text_content("#plot")
 
 
 def test_sorting_keeps_the_focus_and_the_open_case_in_view(visit, night):
@@ -640,6 +641,14 @@ def test_each_point_of_a_program_opens_its_call_and_its_source(visit, checked, w
     assert page.locator(".point.chosen").bounding_box()["y"] < page.locator("#step").bounding_box()["y"]
     assert page.evaluate(OVERFLOWING) == []
     assert page.evaluate(LEAST_CONTRAST)[0] >= 4.5
+
+
+def test_the_run_of_a_checked_program_leads_to_its_culprit(visit, checked):
+    assert main(["report", str(checked)]) == 0
+    page = visit(checked)
+    page.click("text=The calls, as a run")
+    page.click("text=the answer for the whole program")
+    assert "is spoiled by" in page.inner_text("h1")
 
 
 def test_a_sound_program_ranks_its_lines(visit, checked_and_sound):

@@ -45,12 +45,14 @@ class Axis:
     ) -> "Axis":
         """Return an axis with a tick at each power, which covers the positive `values` within `limits`."""
         lowest, highest = (round(math.log(limit, base)) for limit in limits)
-        exponents = [min(max(round(math.log(value, base), 9), lowest), highest) for value in values]
+        unlimited = [round(math.log(value, base), 9) for value in values]
+        exponents = [min(max(exponent, lowest), highest) for exponent in unlimited]
         low = min(math.floor(min(exponents)), highest - 1)
         high = max(math.ceil(max(exponents)), low + 1)
-        return cls(
-            low, high, {power: _power_text(base, power) for power in range(low, high + 1)}, base, label
-        )
+        ticks = {power: _power_text(base, power) for power in range(low, high + 1)}
+        if max(unlimited) > highest:  # such values are drawn at the edge
+            ticks[high] = f"≥{ticks[high]}"
+        return cls(low, high, ticks, base, label)
 
     @classmethod
     def of_positions(cls, length: int, ticks: Mapping[Any, str]) -> "Axis":

@@ -106,6 +106,9 @@ def page_html(
         # Called last in the template, when every set has been named.
         data=lambda: {**case_data(results), "sets": sets, "tones": TONES, "run": run_data},
         chart=_case_chart(),
+        has_check_page=run.info.command == "check"
+        and folder is not None
+        and (folder / "check.html").is_file(),
         run=run,
         attention=[(title, tone, groups) for title, tone, groups in attention if groups],
         predicted=run.info.target == "model",
@@ -124,11 +127,11 @@ def page_html(
 
 def _case_chart() -> plot.Chart:
     """Return the axes for every possible case. The page's script zooms them and adds the markers."""
-    terms, errors = (1, 2**32), (1e-9, 1e9)
+    terms, errors = (1, 2**32), (1e-9, 1e3)
     return plot.Chart(
         "Error against reduction length, for the variations listed below",
         x=plot.Axis.logarithmic(terms, limits=terms, base=2, label="terms summed for each output"),
-        y=plot.Axis.logarithmic(errors, limits=errors),
+        y=plot.Axis.logarithmic([*errors, math.inf], limits=errors),
     )
 
 

@@ -1,5 +1,6 @@
 """What all pages share: their templates, their colours, and the steps that two of them plot and list."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -7,6 +8,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 import jinja2
+from markupsafe import Markup
 
 from opvary.data.result import FAILING, SKIPPING
 from opvary.data.store import RunInfo
@@ -21,6 +23,7 @@ TONES = {
     "accepted": "info",
 }
 _ERROR_LIMITS = (1e-6, 1e3)
+_MAX_UNBROKEN_NAME = 32
 
 
 @cache
@@ -34,8 +37,15 @@ def _environment() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters["thousands"] = "{:,}".format
+    environment.filters["wrappable"] = _wrappable
     environment.globals.update(formatting=formatting, count=count, truncated_list=truncated_list, tones=TONES)
     return environment
+
+
+def _wrappable(name: str) -> Markup:
+    """Let a long name wrap between its words, and not in the middle of one."""
+    words = re.split(r"(?<=[_.:])(?=[^\W_])", name) if len(name) > _MAX_UNBROKEN_NAME else [name]
+    return Markup("<wbr>").join(words)
 
 
 def render_page(template: str, info: RunInfo, warnings: Sequence[str], **values: Any) -> str:
