@@ -294,10 +294,11 @@ def _files_of_run(folder: Path) -> set[Path]:
     for marker in root.glob(f"{EVIDENCE_FOLDER}/*/earlier-cases.txt"):
         files.update(path for path in marker.parent.rglob("*") if path.is_file())
     files = _with_saved_calls(root, files)
-    with suppress(UserError):
-        if _load_info(root / "dry")[0].command == "check":  # `check` validates in a run of its own
-            files |= _files_of_run(root / "dry")
-            files.update(root / "dry" / name for name in (INFO_FILE, RESULTS_FILE, *REPORT_FILES))
+    for inner in (root / "dry", root / "sample"):  # `check` validates and samples in runs of their own
+        with suppress(UserError):
+            if _load_info(inner)[0].command == "check":
+                files |= _files_of_run(inner)
+                files.update(inner / name for name in (INFO_FILE, RESULTS_FILE, *REPORT_FILES))
     return files
 
 
