@@ -128,6 +128,18 @@ def test_reuse_follows_the_files_that_each_kernel_reads():
         ]
 
 
+def test_no_result_is_reused_after_a_capture_saw_other_earlier_calls():
+    def after(rows):
+        prelude = [{"args": {"self": tensor(rows, 40)}, "observed": True}]
+        return call("relu", self=tensor(1, 40), extra={"prelude": prelude})
+
+    assert after(2).id == after(3).id
+    assert run("--report-dir=r", cases=[after(2)]) == 0
+    for rows, is_reused in ((2, True), (3, False)):
+        assert run("--reuse=r", "--report-dir=new", cases=[after(rows)]) == 0
+        assert [result.reused for result in load_run("new").results] == [is_reused]
+
+
 def test_a_narrower_resume_keeps_no_result_whose_kernel_read_a_file_that_has_changed():
     Path("shared").mkdir()
     Path("shared/gain.txt").write_text("1")

@@ -251,7 +251,12 @@ class Batch:
         is_same_choice = self.keyword == old.invocation.get("keyword", "")
         if is_same_choice and (self.shard or self.options.sample):  # an edited file is divided differently
             return set()
-        finished = (self.done[variation.id] for variation in self.variations if variation.id in self.done)
+        finished = (
+            result
+            for variation in self.variations
+            if (result := self.done.get(variation.id))
+            and result.source.get("prelude") == variation.to_json().get("prelude")
+        )
         return {result.id for result in finished if self._fingerprints.are_reads_unchanged(result)}
 
     def has_earlier_result(self, variation_id: str) -> bool:
@@ -288,7 +293,13 @@ class Batch:
             return None
         observed = [spec.observed for spec in tensors_in(variation.args)] if self.options.observed else None
         device = variation.device if record_of(variation.op).takes_placement else None
-        return self._fingerprints.of(variation.id, kernel.source_hash, (observed, device))
+        # A captured prelude is not in the id, and an earlier call of another op has a kernel of its own.
+        earlier_kernels = [runner.available_kernel(call.op) for call in variation.prelude if call.op]
+        prelude = (
+            variation.to_json().get("prelude"),
+            [other and other.source_hash for other in earlier_kernels],
+        )
+        return self._fingerprints.of(variation.id, kernel.source_hash, (observed, device, prelude))
 
     def _earlier_result(self, variation: Variation, fingerprint: str) -> Result | None:
         """Return an earlier result that is still valid, updated with the models that use the variation now."""
