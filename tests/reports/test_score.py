@@ -35,6 +35,11 @@ def test_the_summary_says_why_cases_were_skipped():
     assert "run it with --mesh 1x8" in text and "there is no kernel" not in text
 
 
+def test_the_summary_says_that_a_case_is_right_in_a_fresh_worker():
+    text = terminal_summary(run_of([case(1, "wrong", "gain 2", retry="order")]), 200, color=False)
+    assert "gain 2; only after other cases" in text
+
+
 def test_each_outcome_counts_in_its_columns():
     results = [case(number, outcome) for number, outcome in enumerate(OUTCOMES) if outcome != "unjudged"]
     results += [

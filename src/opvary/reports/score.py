@@ -247,7 +247,8 @@ def write_attention(out: Document, results: Sequence[Result], limit: int | None,
     if groups := failures([result for result in results if not result.context_reason]):
         out.heading(f"Failing: {sum(len(group.cases) for group in groups):,}", style="bad")
     for group in out.first(groups, limit, f" groups{where}"):
-        out.item(f"{group.label}, {group.subject}: {group.text}")
+        remark = "; only after other cases" if all(case.retry == "order" for case in group.cases) else ""
+        out.item(f"{group.label}, {group.subject}: {group.text}{remark}")
         if len(group.cases) > 1:
             example = group.cases[0]
             metrics = metrics_text(example.deciding)

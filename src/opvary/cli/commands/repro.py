@@ -61,8 +61,11 @@ def run(args: argparse.Namespace) -> int:
             if result.context_reason
             else "synthetic values, which reproduce the fault too"
         )
-        if case.variation.prelude and not result.variation().prelude:
+        given, needed = case.variation.prelude, result.variation().prelude
+        if given and not needed:
             change = "no earlier call, since it fails alone"
+        elif len(needed) != len(given) and not result.context_reason:
+            change = f"the earlier calls that the fault needs: {'; then '.join(map(str, needed))}"
         out.line(f"This is {case.id} with {change}.")
     out.line(f"The script: {reproduction.exit_summary}")
     is_same = stored is None or reproduction.is_failure_of(stored)

@@ -5,6 +5,7 @@ This is `pytest optests`, so it also takes all of pytest's options, which `pytes
 
 import argparse
 import os
+from typing import Any
 
 from opvary.files import bundled_folder
 from opvary.runner.options import OPTIONS, add_options
@@ -26,6 +27,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_options(parser, OPTIONS)
 
 
+class _ProgramName:
+    """A plugin that makes pytest's usage errors name this command."""
+
+    def pytest_addoption(self, parser: Any) -> None:
+        parser.prog = "opvary run"
+
+
 def run(args: argparse.Namespace) -> int:
     import pytest
 
@@ -34,4 +42,4 @@ def run(args: argparse.Namespace) -> int:
     isolation = [f"--config-file={os.devnull}", f"--rootdir={optests.parent}", "--noconftest"]
     cache = f"--override-ini=cache_dir={os.path.abspath('.pytest_cache')}"
     plugin = ["-p", "opvary.plugin", "--bundled-optests", "--import-mode=importlib"]
-    return int(pytest.main([*plugin, *isolation, cache, *args.options]))
+    return int(pytest.main([*plugin, *isolation, cache, *args.options], plugins=[_ProgramName()]))

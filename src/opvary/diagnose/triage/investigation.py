@@ -114,7 +114,7 @@ def investigate(
         finding.boundary = boundary.rule_for_whole_group()
     elif needs_context:
         facts["Boundary"] = summarize_result(smallest)
-    if len(case.prelude) > 1:
+    if len(case.prelude) > 1 or (case.prelude and not needs_context):  # otherwise the boundary names it
         facts["Earlier calls"] = "; then ".join(map(str, case.prelude))
     message = formatting.first_line(smallest.message)
     facts["Smallest case"] = f"{smallest.op}({formatting.arguments_text(smallest)}): {message}"
@@ -242,7 +242,10 @@ def _case_name(case_id: str, group: FailureGroup) -> str:
         result.id for result in group.results if result.is_hazard and result.failing_variation().id == case_id
     )
     owner = next(owners, None)
-    return f"the trigger of {owner}" if owner else case_id
+    if owner:
+        return f"the trigger of {owner}"
+    is_in_run = any(result.id == case_id for result in group.results)
+    return case_id if is_in_run else "a case after the earlier calls that it needs"
 
 
 def _has_own_values(case: Variation, name: str) -> bool:
