@@ -13,7 +13,6 @@ from itertools import combinations, islice
 from typing import Any, NamedTuple
 
 from opvary.data.tensor import (
-    BLOCK_FLOATS,
     FLOAT_DTYPES,
     TILE,
     InvalidVariation,
@@ -53,7 +52,6 @@ PADDING_VALUES: tuple[Number, ...] = ("inf", "-inf", 16384)
 # In place of an infinity. It is odd, so that no sum of a tile of them wraps around to zero.
 _INTEGER_PADDING = {"inf": 1_000_003, "-inf": -1_000_003}
 _UNSIGNED_PADDING = {"bool": 1, "uint8": 255, "uint16": 255, "uint32": 255}
-_BLOCK_WIDTH = 16  # elements that share an exponent
 _ELEMENTWISE_KINDS = ("basic", "function", "activation")
 _BROADCASTING_KINDS = (*_ELEMENTWISE_KINDS, "exact", "fill", "product", "attention")
 # Limits on the neighbours of one call.
@@ -85,8 +83,6 @@ def paddable_operands(variation: Variation) -> list[str]:
         if not (height % TILE or width % TILE) or not tensor.numel or tensor.padding is not None:
             continue
         if tensor.layout == "row_major" or tensor.memory == "host" or tensor.tile or tensor.padded_shape:
-            continue
-        if tensor.dtype in BLOCK_FLOATS and width % _BLOCK_WIDTH:  # the padding would change its own values
             continue
         if tensor.dtype not in FLOAT_DTYPES and tensor.dtype != "bool":
             # A wild index could make the device write anywhere.
