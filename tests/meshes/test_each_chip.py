@@ -60,6 +60,11 @@ def test_a_placement_must_suit_the_mesh(placement, mesh, cause):
         on_mesh("relu", mesh, input_tensor=tensor(4, 8, placement=placement))
 
 
+def test_a_collective_without_a_mesh_is_not_blamed_on_ttnn():
+    with pytest.raises(Unrunnable, match="a collective needs a mesh"):
+        prepare(on_mesh("all_gather", (), input_tensor=tensor(32, 32), dim=1), RunOptions(mesh="1x2"))
+
+
 def test_the_option_chooses_wormhole_and_names_what_cannot_run():
     assert RunOptions.from_values({"mesh": "1x2"}).arch == "wormhole"
     blackholes = RunOptions.from_values({"mesh": "1x2", "arch": "blackhole"})

@@ -136,6 +136,7 @@ MESSAGES = {
     "recorded_on_early_grid": "it ran on the {grid} cores that it was captured on; current cards have {current}",
     "other_chip": "captured for {other}: it needs {needs}, and {chip} has {has}",
     "mesh": "captured on a mesh of {shape} chips; run it with --mesh {shape}",
+    "no_mesh": 'a collective needs a mesh: give the variation one, as in "device": {{"mesh": [1, 2]}}',
     "on_chip": "on chip {chip}",
     "on_chips": "on chip {chip}, and likewise on chip {others}",
     "other_shard": "chip {chip} holds what chip {owner} should",

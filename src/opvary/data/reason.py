@@ -120,6 +120,7 @@ NoVerdictKind = Literal[
     "other_chip",
     "beyond_board",
     "mesh",
+    "no_mesh",
     "other_release",
     "not_registered",
     "not_rebuilt",

@@ -25,7 +25,7 @@ from opvary.data.variation import (
 )
 from opvary.inputs.build import build, build_meta, build_on, chip_key, on_device_dtypes
 from opvary.inputs.probes import Probe, ProbeInputs, probes_of
-from opvary.ops import Call, Unjudged, is_defined
+from opvary.ops import Call, Unjudged, is_defined, record_of
 from opvary.ops.compute import Compute
 from opvary.runner.limits import element_limit
 from opvary.runner.options import RunOptions
@@ -106,6 +106,9 @@ def prepare(
         raise Unrunnable("not_run", make_reason("mesh", shape=mesh_text(mesh)))
     if not is_defined(variation.op):
         raise Unrunnable("not_run", make_reason("undefined_op", op=variation.op))
+    # One that was captured on a single chip runs there, to show what the program met.
+    if record_of(variation.op).is_collective and not (variation.device.mesh or variation.device.chip):
+        raise Unrunnable("not_run", make_reason("no_mesh"))
     key = key or variation.id
     resolved = on_device_dtypes(variation, options.dtype)
     call, operands, has_known_shapes, unjudged = _build_operands(resolved, options, key, given)

@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
 def _grid_from_arguments(args: argparse.Namespace) -> list[Variation]:
     """Return the variations of the grid that OP, `--arg` and `--vary` describe."""
     from opvary.inputs.grid import expand, grid_entry
-    from opvary.ops import load_definitions
+    from opvary.ops import load_definitions, record_of
     from opvary.runner.device import kernel_ops
 
     options = RunOptions.from_namespace(args)
@@ -109,7 +109,10 @@ def _grid_from_arguments(args: argparse.Namespace) -> list[Variation]:
     for source in options.definitions:
         load_definitions(source)
     try:
-        return expand(grid_entry(args.op, args.arg, args.vary, lambda: kernel_ops(options.kernel_folders)))
+        entry = grid_entry(args.op, args.arg, args.vary, lambda: kernel_ops(options.kernel_folders))
+        if options.mesh_shape and record_of(entry["op"]).takes_placement:
+            entry["device"] = {"mesh": list(options.mesh_shape)}
+        return expand(entry)
     except InvalidVariation as error:
         raise UserError(str(error)) from None
 
