@@ -198,3 +198,4 @@ def test_an_unusable_socket_host_is_refused_before_the_run(words, tmp_path, capf
     with socket_server(tmp_path, PYTHONPATH=str(other_torch.parent)) as spec:
         assert f"--tx {spec}: it has torch 0.1, but popen has" in refusal(f"--tx={spec}", "--tx=popen")
     assert f"--tx {spec}: it cannot be reached" in refusal(f"--tx={spec}")
+    assert "no --px has the id 'absent'" in refusal("--tx=popen//via=absent")

@@ -75,6 +75,8 @@ class HostCheck:
             try:
                 gateway = make_gateway(spec)
                 answer = _ask(gateway, self._question(spec))
+            except KeyError as error:
+                raise UserError(f"--tx {given}: no --px has the id {error}") from None
             except (*_CONNECTION_ERRORS, ValueError) as error:
                 raise UserError(f"--tx {given}: it cannot be reached: {_last_line(error)}") from None
             if "missing" in answer:
