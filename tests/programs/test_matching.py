@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import opvary
 from opvary.programs.live import replay
-from opvary.programs.live.fingerprints import ValueIndex
+from opvary.programs.live.fingerprints import ValueIndex, is_chance_match
 from opvary.programs.live.graph import Value
 from opvary.programs.live.listener import LiveListener, new_reference_recorder
 from opvary.programs.live.matching import NO_REFERENCE, compare
@@ -145,6 +145,16 @@ def test_a_sound_port_has_no_culprit(ttnn, compared, change, dtype):
 def test_the_shares_of_the_rounding_error_add_up(ttnn, compared):
     ranked = compared(lambda block, x: (port(ttnn, block, x, None), block(x))).fields["accuracy"]
     assert 0.8 < sum(line["share"] for line in ranked) < 1.2
+
+
+def test_a_cast_of_the_input_that_both_sides_take_is_no_error(ttnn, compared):
+    def program(block, _):
+        x = torch.randn(32, 32).bfloat16()
+        on_device = ttnn.from_torch(x, layout=ttnn.TILE_LAYOUT, device=ttnn.open_device(device_id=0))
+        ttnn.to_torch(ttnn.neg(on_device)), -x
+
+    comparison = compared(program)
+    assert (comparison.has_reference, comparison.fields["accuracy"]) == (True, [])
 
 
 def test_a_warm_up_on_other_values_is_not_a_divergence(ttnn, compared):
@@ -489,3 +499,10 @@ def test_the_index_finds_a_tensor_in_another_layout(layout):
 def test_the_index_tells_attention_weights_of_one_norm_apart():
     rows = torch.tensor([[1.0, 0, 0], [0.5, 0.5, 0], [2 / 3, 1 / 6, 1 / 6]])
     assert ValueIndex([Value(rows[[0, 1]])]).twins(rows[[0, 2]]) == []
+
+
+def test_a_row_of_probabilities_matches_only_if_its_small_values_do():
+    ours, theirs = (torch.tensor([[0.9, 0.1 - 7 * tail, *[tail] * 7]]) for tail in (1e-5, 2e-5))
+    match = ValueIndex([Value(theirs)]).find(ours, 2**-8)
+    assert is_chance_match(ours, match, 2**-8)
+    assert not is_chance_match(theirs.flip(-1), match, 2**-8)

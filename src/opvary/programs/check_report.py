@@ -383,9 +383,11 @@ def _write_totals(out: Document, totals: dict[str, Any]) -> None:
         share = _percent(sum(product["multiply_adds"] for product in unchecked), work)
         products = f"{len(unchecked):,} of {count(totals['products'], 'product')}"
         out.line(f"No values were checked for {products}, with {share} of the work:", "warn")
+    has_values = totals["verified"]["variations"] or totals["predicted"]["variations"]  # not so on `dry`
+    not_chosen = "outside the sample, see --all" if has_values else "not computed"
     for product in out.first(unchecked, _MAX_MODULES, ", which --json lists"):
         where = f", in {truncated_list(product['modules'], 1)}" if product["modules"] else ""
-        why = product["outcome"] or "outside the sample, see --all"
+        why = product["outcome"] or not_chosen
         out.item(f"{product['id']}: {_percent(product['multiply_adds'], work)}{where} ({why})")
 
 

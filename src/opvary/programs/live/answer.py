@@ -193,6 +193,8 @@ def _write_coverage(out: Document, answer: dict[str, Any], conclusion: Conclusio
     if checked := answer["checked"]:
         outcomes = ", ".join(f"{calls:,} {outcome}" for outcome, calls in checked.items())
         out.line(f"Checked {count(sum(checked.values()), 'call')} in place: {outcomes}.")
+    if answer["partial"] and (extent := answer["agrees_up_to"]) and not conclusion.culprit:
+        out.line(f"It agrees with its torch reference up to {extent['op']} at {extent['place']}.")
     if answer["partial"] and conclusion.culprit:
         out.line(f"Only part of it was checked: {answer['partial']}.", "warn")
     for row in out.first(answer["unchecked"], _MAX_ROWS, " reasons, which --json lists"):

@@ -32,7 +32,7 @@ from opvary.runner.options import RunOptions
 from opvary.words import count
 
 # A mock pass takes seconds itself, so it waits until the program's calls add up to this many on the simulator.
-_SECONDS_WORTH_AN_ESTIMATE = 60
+_SECONDS_WORTH_AN_ESTIMATE = 15
 _MOCK_PASS_SECONDS = 300  # on the mock device's zeros, a loop may never end
 _FIRST_LINE_SECONDS, _NEXT_LINE_SECONDS = 20, 60
 
@@ -78,6 +78,7 @@ class _LiveMonitor(Monitor):
     ) -> None:
         super().__init__(("opvary.programs.live.startup", {"folder": str(folder), **arguments}))
         self.reader, self.has_hung = LogReader(folder), False
+        self.has_shown_estimate = False
         self._estimate, self._budget = estimate, arguments["budget"]
         self._meter: ProgressMeter | None = None
         self._seconds_shown = 0.0
@@ -106,15 +107,16 @@ class _LiveMonitor(Monitor):
             return
         message = f"opvary: the whole program takes the simulator about {duration_text(seconds)}, besides compiling."
         if seconds > self._budget:
-            message += f" Checking its first {duration_text(self._budget)} and sampling the rest; see --all and --budget."
+            message += f" Only its first {duration_text(self._budget)} will be checked in place; see --all and --budget."
         print_to_stderr(message)
+        self.has_shown_estimate = True
         self._meter = ProgressMeter(print_to_stderr)
         self._meter.begin("Checking", min(seconds, self._budget))
 
     def _show_progress(self, logs: list[ProcessLog]) -> None:
         calls = count(sum(group.calls for log in logs for group in log.groups.values()), "call")
         running = [started for log in logs for started, _ in log.running.values()]
-        position = calls + "".join(f", at {started.call.place}" for started in running[:1])
+        position = f"{calls} done, at {running[0].call.place}" if running else f"{calls} done"
         if self._meter:
             seconds = sum(log.seconds for log in logs) - sum(started.seconds for started in running)
             self._meter.advance(seconds - self._seconds_shown, position)
@@ -190,7 +192,7 @@ def checked_program(
             conclusion = conclude(
                 monitor.reader.read(), ending, Rerunner(options, worker if is_usable else None)
             )
-        if conclusion.budget_spent_at:
+        if conclusion.budget_spent_at and not monitor.has_shown_estimate:
             whole = duration_text(_simulator_time(captured))
             print_to_stderr(
                 f"opvary: checking all of it would take the simulator about {whole}, besides compiling."

@@ -28,6 +28,8 @@ _SAMPLED_ROWS, _PROBED_ROWS = 256, 8
 _MIN_ROW, _MAX_RANK = 4, 5
 _MAX_SIZE_FOR_ALL_AXES, _MAX_WEIGHT_FOR_ROWS = 2**20, 2**16
 _MAX_INDEXED_ROWS = 2**22
+_COMPARED_PROBABILITIES = 8
+_LOGIT_SIZE = 4  # a probability's relative error is its logit's absolute one
 _RANGE, _PEAK, _SUM, _L1, _L2, _SKEW, _L4 = range(7)
 
 
@@ -179,6 +181,31 @@ class ValueIndex:
 
     def _owned_by(self, owners: Sequence[int]) -> list[Value]:
         return list(dict.fromkeys(value for owner in owners for value in self._row_owners[owner][0]))
+
+
+def is_chance_match(tensor: Tensor, match: Match, tolerance: float) -> bool:
+    """Return whether a few rows of probabilities only resemble the reference's.
+
+    Their fingerprints depend on little but the largest value, so a long decode has many that are alike. The smaller
+    values tell them apart, by their ratios.
+    """
+    if not (tensor.ndim and tensor.is_floating_point()):
+        return False
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    rows = rows[rows.any(1)]
+    if not 0 < len(rows) <= _PROBED_ROWS or rows.min() < 0 or (rows.sum(1) - 1).abs().max() > 0.01:
+        return False
+    positive = (rows > 0).sum(1)
+    count = min(int(positive.max()), _COMPARED_PROBABILITIES)
+    if positive.sum() - len(rows) < _MIN_ROW - 1:  # too few values are free to differ
+        return True
+    ours = rows[positive.argmax()].topk(count).values.log()
+    for other in (value.load() for value in match.values):
+        for axis in (axis for axis, size in enumerate(other.shape) if size >= count):
+            theirs = comparable(other).movedim(axis, -1).topk(count).values.log()
+            if ((theirs - ours).abs() <= _LOGIT_SIZE * tolerance).all(-1).any():
+                return False
+    return True
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from opvary.programs.live.fingerprints import Match, ValueIndex, arrangements
+from opvary.programs.live.fingerprints import Match, ValueIndex, arrangements, is_chance_match
 from opvary.programs.live.graph import (
     Node,
     Value,
@@ -164,7 +164,9 @@ class MatchedGraph:
         is_bias = all(
             origin_of(other) in self._parameters and other.size < value.size for other in match.values
         )
-        return None if is_bias or tensor.min() == tensor.max() else match
+        if is_bias or tensor.min() == tensor.max() or is_chance_match(tensor, match, tolerance):
+            return None
+        return match
 
     def _is_comparison(self, node: Node) -> bool:
         """Return whether a torch op takes a result of the port together with one of the reference."""

@@ -23,6 +23,7 @@ from opvary.programs.live.trace import LiveCall, LiveTensor
 from opvary.reports import plot
 from opvary.reports.formatting import caveats, error_text
 from opvary.reports.page.base import TONES, SourceCode, Step, error_axis, render_page
+from opvary.reports.write import write_reports
 from opvary.words import count, percent, shortened, truncated_list
 
 _COLUMNS = ("Own error", "Against the reference", "From rounding")
@@ -36,7 +37,9 @@ _Point = Mapping[str, Any]  # an entry of the answer's `call_errors`
 def write_check_page(answer: dict[str, Any], conclusion: Conclusion, folder: Path) -> None:
     """Write the page into the folder of the program's stored run."""
     page = Output(folder / PAGE_FILE, REPORT_FILES[PAGE_FILE])
-    page.write(check_html(answer, conclusion, load_run(folder)))
+    run = load_run(folder)
+    page.write(check_html(answer, conclusion, run))
+    write_reports(run, folder)  # again, so that the run's page links to this one
 
 
 def check_html(answer: dict[str, Any], conclusion: Conclusion, run: Run) -> str:

@@ -8,6 +8,7 @@ is a difference in what the two compute.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -132,6 +133,7 @@ class Replay:
         self.is_complete = record.is_complete
         self._record, self._store = record, store
         self._memory = 0
+        self._shared_casts = _shared_casts(record)
         self._waiting = sorted(trace.calls.values(), key=lambda call: -call.index)
         self._produced: dict[Producer, Value] = {}
         self._contents: dict[int, Tensor] = {}
@@ -232,6 +234,8 @@ class Replay:
             for view, result in zip(step.outputs, results, strict=True):
                 if view.buffer not in written:
                     self._start_write(view.buffer, node)
+                    if view.buffer in self._shared_casts:
+                        result = result.to(self._record.buffers[view.buffer].dtype)
                     self._tensor(view).copy_(result)
                 node.outputs.append(self._value(view))
             inner = []
@@ -339,6 +343,25 @@ class Replay:
             return exact, [by_name[name] for name in names]
         except (KeyError, ValueError):
             return None, call.inputs
+
+
+def _shared_casts(record: TorchRecord) -> set[int]:
+    """Return the buffers that are casts of an input, as in `randn(...).bfloat16()`, and that both sides start from.
+
+    Such a rounding is no error of the port's.
+    """
+    steps = [step for step in record.steps if isinstance(step, TorchStep)]
+    uploads = [step.view.buffer for step in record.steps if isinstance(step, TransferStep) and step.is_upload]
+    reads = [view.buffer for step in steps for view in step.inputs]
+    uses = Counter(record.buffers[buffer].values for buffer in reads + uploads)
+    computed_from = {view.buffer for step in steps if not step.record.only_copies for view in step.inputs}
+    shared = computed_from.intersection(uploads)
+    return {
+        step.outputs[0].buffer
+        for step in steps
+        if step.record.only_copies and len(step.inputs) == 1 and step.outputs[0].buffer in shared
+        if (stored := record.buffers[step.inputs[0].buffer].values) and uses[stored] == 1
+    }
 
 
 def _views_of(step: TorchStep | TransferStep) -> tuple[View, ...]:
