@@ -607,6 +607,14 @@ def test_every_failing_layer_has_its_command(visit, studied):
     assert fact(page, "Tensors", "#step").inner_text().startswith("those of model.layers.7.")
 
 
+def test_a_long_message_does_not_break_the_words_of_other_columns(visit, studied):
+    page = visit(studied)
+    table = page.locator("table", has=page.locator("th:text-is('Why')"))
+    table.locator("td").last.evaluate("cell => cell.textContent = 'a long message '.repeat(200)")
+    count_lines = "cell => { const range = new Range(); range.selectNodeContents(cell); return range.getClientRects().length }"
+    assert table.locator("th:text-is('Outcome')").evaluate(count_lines) == 1
+
+
 def test_the_generated_texts_stand_side_by_side(visit, studied, odd):
     texts = visit(studied).locator(".generated")
     assert texts.all_text_contents() == [" Paris, on the Seine.", f" Paris, {odd}"]
