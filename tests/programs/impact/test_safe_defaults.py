@@ -69,6 +69,15 @@ def test_weights_that_come_from_elsewhere_or_are_never_read_are_no_error(impact,
     assert impact("net.py:build")[0] == 0
 
 
+def test_nan_in_torch_is_no_agreement(impact):
+    Path("net.py").write_text(LOADING.format(load="model[0].weight.data[0, 0] = torch.nan"))
+    status, error = impact("net.py:build", "--strict")
+    assert status == 2 and "all NaN" in error
+
+    Path("net.py").write_text(LOADING.format(load="model[2].bias.data[:2] = torch.tensor([torch.nan, 100])"))
+    assert impact("net.py:build")[1]["inputs"][0]["top"]["expected"] == 1
+
+
 def test_a_transformers_checkpoint_that_lacks_a_weight_is_an_error(impact):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -51,6 +51,12 @@ def _output_metrics(got: Outputs, expected: Outputs) -> Agreement:
     return Agreement(pcc=metrics.pcc, rel_l2=metrics.rel_l2)
 
 
+def _scores(outputs: Outputs) -> torch.Tensor:
+    """Return the rows of scores. A NaN becomes the lowest, since it would be the top class of every pass."""
+    scores = torch.cat([step[0].reshape(-1, step[0].shape[-1]) for step in outputs])
+    return scores.masked_fill(scores.isnan(), -math.inf)
+
+
 def compare_outputs(got: Outputs, expected: Outputs, model: LoadedModel, example: Example) -> Agreement:
     """Compare a pass's final output with float32 torch's, including the classes or tokens that it picks."""
     agreement, first = _output_metrics(got, expected), expected[0][0]
@@ -67,9 +73,7 @@ def compare_outputs(got: Outputs, expected: Outputs, model: LoadedModel, example
         )
         agreement.top1 = float((chosen == wanted).float().mean())
     else:
-        scores, reference = (
-            torch.cat([step[0].reshape(-1, first.shape[-1]) for step in run]) for run in (got, expected)
-        )
+        scores, reference = _scores(got), _scores(expected)
         chosen, wanted = scores.argmax(-1), reference.argmax(-1)
         agreement.top1 = float((chosen == wanted).float().mean())
         if first.shape[-1] > _TOP_K:
@@ -354,7 +358,12 @@ class ErrorMeter:
         """Run an input in float32, and with bfloat16 rounding alone."""
         float32 = _Float32Pass()
         baseline = Baseline(example, self.model.run(example, float32), float32.projections)
-        converter = self.kernels.converter
+        converter, values = self.kernels.converter, _concatenate(baseline.expected)
+        if values.numel() and not values.isfinite().any():
+            raise UserError(
+                f"{self.model.name}: in float32 torch, the output for {example.name} is all NaN or inf, "
+                "so there is nothing to compare with. Check the weights and the input"
+            )
 
         def record(substitution: Substitution) -> None:
             call, variation = substitution.call, substitution.converted.variation
