@@ -119,7 +119,8 @@ def _judge_torch_result(
             tested = tested.with_reference()
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
         raise UserError(f"torch refuses {variation}: {error}") from None
-    assert tested.reference is not None
+    if tested.reference is None:
+        raise UserError(f"{variation} cannot be judged: {verdicts.judge(tested, Observation()).message}")
     if "bfloat4_b" in _ttnn_dtypes(got):
         tested = replace(tested, reference=replace(tested.reference, is_coarse=True))
     try:

@@ -5,6 +5,8 @@ import torch
 from harness import call, tensor
 
 from opvary.inputs.build import build, build_meta
+from opvary.ops.compute import Compute
+from opvary.verdict import CallUnderTest, Observation, judge
 from opvary.verdict.randomness import random_faults
 from opvary.verdict.reference import reference_of
 
@@ -47,3 +49,10 @@ def test_a_wrong_mean_is_reported_as_it_is():
     reference = reference_for(call("uniform", self=tensor(4096, dtype="float32")))
     skewed = torch.rand(4096).sqrt()
     assert reported(random_faults(reference, [skewed]), "mean") == pytest.approx(float(skewed.mean()))
+
+
+@pytest.mark.parametrize(("training", "outcome"), [(True, "unjudged"), (False, "pass")])
+def test_a_random_call_with_no_known_distribution_is_not_compared_with_torchs_draw(training, outcome):
+    variation = call("rrelu_with_noise", self=tensor(8, 40), noise=tensor(8, 40), training=training)
+    tested = CallUnderTest(build(variation), build_meta(variation).outputs(), Compute()).with_reference()
+    assert judge(tested, Observation(outputs=build(variation).outputs())).outcome == outcome

@@ -127,6 +127,7 @@ MESSAGES = {
     "said": "{text}",
     "refused_call": "the call was {call}",
     "refused_helper": "the call was {call}, a helper of the kernel and not the op itself",
+    "random_reference": "it ran, but {op} draws random numbers here, so its values cannot be compared with torch's",
     "no_reference": "it ran, but opvary has no reference for {op}; add one with opvary.op",
     "not_understood": "it ran, but the reference does not understand {argument}",
     "unchecked": "the values are right, but opvary cannot check {argument}: {why}",

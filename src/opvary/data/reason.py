@@ -114,6 +114,7 @@ NoVerdictKind = Literal[
     "device_lost",
     "internal",
     "no_reference",
+    "random_reference",
     "not_understood",
     "unchecked",
     "reference_raised",

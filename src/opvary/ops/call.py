@@ -37,6 +37,13 @@ class NoReference(Unjudged):
         self.reason = make_reason("no_reference", op=op)
 
 
+class RandomReference(Unjudged):
+    """Raised for a call that draws random numbers, though its record gives no distribution to test."""
+
+    def __init__(self, op: str) -> None:
+        self.reason = make_reason("random_reference", op=op)
+
+
 @dataclass(frozen=True)
 class Call:
     """An op with all its arguments as torch takes them, in schema order."""

@@ -26,7 +26,7 @@ class CallUnderTest:
     declared: Sequence[torch.Tensor | None]  # the outputs' shapes and dtypes
     defaults: Compute  # the settings that apply if ttnn is given none, and the chip
     reference: Reference | None = None  # without one, only the form of the outputs is checked
-    unjudged: Reason | None = None  # why this ttnn call can have no reference
+    unjudged: Reason | None = None  # why this call can have no reference
     has_values: bool = True  # false on the mock device
     block_floats: bool = False
     asked: Compute | None = None  # the settings that it was told to run under
@@ -38,11 +38,11 @@ class CallUnderTest:
     chips: tuple[CallUnderTest, ...] = ()  # on a mesh, each chip's own call and reference
 
     def with_reference(self) -> CallUnderTest:
-        """Return the call with its reference. An error leaves a ttnn call unjudged, and is otherwise raised."""
+        """Return the call with its reference. An error leaves it unjudged, unless torch refuses the call."""
         try:
             reference = reference_of(self.call, list(self.declared), block_floats=self.block_floats)
         except Exception as error:
-            if self.call.record.torch_is_reference:
+            if self.call.record.torch_is_reference and not isinstance(error, Unjudged):
                 raise
             return replace(self, unjudged=unjudged_reason(error))
         return replace(self, reference=reference)
@@ -60,7 +60,7 @@ class CallUnderTest:
 
 
 def unjudged_reason(error: Exception) -> Reason:
-    """Turn what a ttnn call's reference raised into the reason why the call is unjudged."""
+    """Turn what a call's reference raised into the reason why the call is unjudged."""
     if isinstance(error, Unjudged):
         return error.reason
     return make_reason("reference_raised", text=f"{type(error).__name__}: {error}".partition("\n")[0][:300])

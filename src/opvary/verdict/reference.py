@@ -11,6 +11,7 @@ import torch
 from opvary.data.tensor import DTYPE_BYTES, HOST_DTYPES
 from opvary.data.variation import tensors_in
 from opvary.ops import Call, Op, stem_of
+from opvary.ops.call import RandomReference
 from opvary.ops.placement import expected_float_dtype
 from opvary.ops.record import Kind
 
@@ -103,8 +104,10 @@ def reference_of(call: Call, declared: list[torch.Tensor | None], *, block_float
     """Compute a call's reference. `declared` are its outputs on the meta device, which give the dtypes."""
     kind = call.record.kind_for(call.args)
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+        seeded = torch.default_generator.manual_seed(0).get_state()
         values = call.outputs() if kind in _IN_OWN_DTYPE else wide_outputs(call)
+        if kind != "random" and not torch.equal(seeded, torch.default_generator.get_state()):
+            raise RandomReference(call.schema.op)
     values = [_wrap_unsigned(call, value) for value in values]
     skipped = call.record.unspecified_for(call.args)
     dtypes = [None if output is None else output.dtype for output in declared]
