@@ -15,8 +15,8 @@ INF = float("inf")
 faults = []
 
 
-def upload(tensor, padding=0.0):
-    return ttnn.from_torch(tensor, dtype=ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device, pad_value=padding)
+def upload(tensor, padding=0.0, dtype=ttnn.bfloat16):
+    return ttnn.from_torch(tensor, dtype=dtype, layout=ttnn.TILE_LAYOUT, device=device, pad_value=padding)
 
 
 def normal(*shape):
@@ -44,6 +44,10 @@ x = normal(1, 19, 19)
 for padding in (0.0, INF):
     check(f"softmax with {padding} in the padding", ttnn.softmax(upload(x, padding), -1), x.softmax(-1))
 
+for padding in (0.0, 16384.0):
+    left, right = (upload(torch.ones(shape), padding, ttnn.bfloat8_b) for shape in ((32, 48), (48, 32)))
+    check(f"bfloat8_b matmul with {padding} in the padding", ttnn.matmul(left, right), torch.full((32, 32), 48.0))
+
 x = torch.tensor([[INF, -INF, 1.0]])
 check("clamp of inf with only a minimum", ttnn.clamp(upload(x), 0.0, None), x.clamp(min=0))
 check("clamp of -inf with only a maximum", ttnn.clamp(upload(x), None, 2.0), x.clamp(max=2))
@@ -60,6 +64,31 @@ x = (normal(1, 2, 17, 40) + 6).bfloat16().float()
 weight, bias = upload(torch.ones(1, 40)), upload(torch.zeros(1, 40))
 output = ttnn.moreh_layer_norm(upload(x), 1, 1e-5, weight, bias, compute_kernel_config=HIGHEST)[0]
 check("moreh_layer_norm of rows near 6, at the highest settings", output, torch.layer_norm(x, [40]), limit=0.0165)
+
+mask = ttnn.experimental.dropout(upload(torch.ones(64, 128)), probability=0.2, scale=1.0, seed=1)
+mask = ttnn.to_torch(mask).flatten().float()
+alike = max(float((mask[lag:] == mask[:-lag]).float().mean()) for lag in range(1, 65))
+if alike > 0.75:
+    faults.append("dropout")
+print(f"{'FAULT' if alike > 0.75 else 'right'}: dropout agrees with itself, shifted, at {alike:.0%}; chance gives 68%")
+
+indices = ttnn.from_torch(torch.zeros(1, 1, 1, 64, dtype=torch.int32), dtype=ttnn.uint32, device=device)
+x, expected = (normal(1, 1, 64, 32).abs() / 8 + 1).bfloat16().float(), torch.zeros(32, 32)
+expected[0] = x.sum(2)
+output = ttnn.embedding_bw(indices, upload(torch.zeros(32, 32)), upload(x), dtype=ttnn.bfloat16)
+check("embedding_bw of one index, 64 times", output, expected, limit=0.02)
+
+x, gradient = normal(2, 4, 17, 40) + torch.tensor([0.0, 0, 2, 2])[:, None, None], normal(2, 4, 17, 40)
+x = x.bfloat16().float()
+mean, deviation = x.view(2, 2, -1).mean(-1), x.view(2, 2, -1).std(-1)
+normalized = ((x.view(2, 2, -1) - mean[..., None]) / deviation[..., None]).view(x.shape)
+outputs = ttnn.moreh_group_norm_backward(
+    *map(upload, (gradient, x, mean.view(1, 1, 2, 2), 1 / deviation.view(1, 1, 2, 2))),
+    2,
+    are_required_outputs=[False, True, False],
+    gamma=upload(torch.ones(1, 1, 1, 4)),
+)
+check("moreh_group_norm_backward's gradient of the weight", outputs[1], (gradient * normalized).sum((0, 2, 3)))
 
 ttnn.close_device(device)
 raise SystemExit(bool(faults))
