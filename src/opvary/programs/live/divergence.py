@@ -58,7 +58,7 @@ def sample_by_line(results: Sequence[Node]) -> list[Node]:
 
     Of each line, this keeps the first ones, the last, and those whose number is a power of two.
     """
-    kept = set()
+    kept: set[Node] = set()
     for repeats in group_by(
         results, lambda node: node.call and (node.call.place, node.call.callers)
     ).values():
