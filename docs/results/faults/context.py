@@ -44,6 +44,13 @@ x = normal(1, 19, 19)
 for padding in (0.0, INF):
     check(f"softmax with {padding} in the padding", ttnn.softmax(upload(x, padding), -1), x.softmax(-1))
 
+query, key, value = normal(1, 2, 1, 64).abs() / 8, normal(1, 2, 9, 64), normal(1, 2, 9, 64)
+expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, scale=1.0)
+for padding in (0.0, INF):
+    operands = upload(query), upload(key, padding), upload(value)
+    output = ttnn.transformer.scaled_dot_product_attention(*operands, is_causal=False, scale=1.0)
+    check(f"attention with {padding} in the keys' padding", output, expected)
+
 for padding in (0.0, 16384.0):
     left, right = (upload(torch.ones(shape), padding, ttnn.bfloat8_b) for shape in ((32, 48), (48, 32)))
     check(f"bfloat8_b matmul with {padding} in the padding", ttnn.matmul(left, right), torch.full((32, 32), 48.0))
@@ -64,6 +71,10 @@ x = (normal(1, 2, 17, 40) + 6).bfloat16().float()
 weight, bias = upload(torch.ones(1, 40)), upload(torch.zeros(1, 40))
 output = ttnn.moreh_layer_norm(upload(x), 1, 1e-5, weight, bias, compute_kernel_config=HIGHEST)[0]
 check("moreh_layer_norm of rows near 6, at the highest settings", output, torch.layer_norm(x, [40]), limit=0.0165)
+
+zeros, ones = (upload(torch.full((1, 1, 32, 32), value)) for value in (0.0, 1.0))
+output = ttnn.moreh_adamw(ones, ones, zeros, zeros, lr=0.01, beta2=0.999, step=1)[2]
+check("moreh_adamw's second moment with beta2=0.999", output, torch.full((32, 32), 0.001))
 
 mask = ttnn.experimental.dropout(upload(torch.ones(64, 128)), probability=0.2, scale=1.0, seed=1)
 mask = ttnn.to_torch(mask).flatten().float()
