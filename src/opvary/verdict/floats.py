@@ -71,13 +71,14 @@ class FloatComparison:
 
         A real gain shows in the other outputs too. So return 0 unless their slope is within `allowed` of 1.
         """
-        metrics = self.metrics
-        expected = self.expected.double() / metrics.rms
+        squares = (self.expected.double() / self.metrics.rms).square_()
         # The count over the effective sample size: 3 for normal values, and 6 after a ReLU.
-        kurtosis = float(expected.pow(4).mean())
-        weights = expected / expected.square().clamp(min=1)  # every output above the RMS counts the same
+        kurtosis = float(squares.norm()) ** 2 / self.metrics.count
+        if kurtosis <= _HEAVY_TAILS:
+            return 0
+        weights = self.expected / squares.clamp_(min=1)  # every output above the RMS counts the same
         slope = float((weights * self.got).sum() / (weights * self.expected).sum())
-        return math.sqrt(kurtosis) - 1 if kurtosis > _HEAVY_TAILS and abs(slope - 1) <= allowed else 0
+        return math.sqrt(kurtosis) - 1 if abs(slope - 1) <= allowed else 0
 
     def against_prediction(self, prediction: Prediction, budget: Budget) -> tuple[list[Reason], float | None]:
         """Return the ways in which the error differs from the predicted rounding, and the predicted gain."""
