@@ -194,6 +194,7 @@ def _become(descriptors, code, arguments, cwd, env, numbers, new_session):
             os.close(source)
     if new_session:
         os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the suite itself may run under nohup
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
