@@ -87,6 +87,11 @@ class Config(Mapping[str, Any]):
         return {"type": self.type, **{name: _to_json(value) for name, value in self.items()}}
 
 
+def round_up(size: int, step: int) -> int:
+    """Return the least multiple of `step` that is at least `size`."""
+    return size + -size % step
+
+
 def _to_json(value: Any) -> Any:
     if isinstance(value, list):
         return [_to_json(item) for item in value]

@@ -245,7 +245,7 @@ def calls_with_other_values(variation: Variation) -> list[Variation]:
 
 
 def calls_that_fill_a_cache(variation: Variation) -> Iterator[list[Variation]]:
-    """Yield series of calls that each give one number or size many other values, so that a small cache evicts."""
+    """Yield series of calls that overflow a small cache. Each series steps one scalar argument, or one size."""
     if any(map(is_program_config, variation.args.values())):
         return
     schema, steps = schema_for(variation), range(1, MAX_PRELUDE)
@@ -256,7 +256,8 @@ def calls_that_fill_a_cache(variation: Variation) -> Iterator[list[Variation]]:
         if type(value) in (int, float)
         and not (name in choices or name.startswith(("dim", "axis")) or schema.parameters[name].is_placement)
     ]
-    for size in [] if has_fixed_sizes(variation) else free_sizes(variation)[-1:]:
+    if not has_fixed_sizes(variation) and (sizes := free_sizes(variation)):
+        size = sizes[-1]
         series.append([mutator.set_sizes({size: size.of(variation) + step}) for step in steps])
     for mutations in series:
         if calls := list(map(_with_fitted_outputs, mutator.apply_each(variation, mutations))):

@@ -2,7 +2,8 @@
 
 import torch
 
-BLOCK = 16
+from opvary.data.tensor import BLOCK_WIDTH
+
 _MAGNITUDE_BITS = {"bfloat8_b": 7, "bfloat4_b": 3}
 _EXPONENT_MASK = 0x7F800000
 
@@ -14,11 +15,11 @@ def block_steps(values: torch.Tensor, dtype: str) -> torch.Tensor:
     """
     rows = values.float().reshape(-1, values.shape[-1] if values.ndim else 1)
     width = rows.shape[1]
-    blocks = torch.nn.functional.pad(rows, (0, -width % BLOCK)).reshape(len(rows), -1, BLOCK)
+    blocks = torch.nn.functional.pad(rows, (0, -width % BLOCK_WIDTH)).reshape(len(rows), -1, BLOCK_WIDTH)
     largest = blocks.nan_to_num(0, 0, 0).abs().amax(-1)
     power = (largest.view(torch.int32) & _EXPONENT_MASK).view(torch.float32).clamp_min(2.0**-120)
     steps = power / 2 ** (_MAGNITUDE_BITS[dtype] - 1)
-    return steps.repeat_interleave(BLOCK, -1)[:, :width].reshape(values.shape)
+    return steps.repeat_interleave(BLOCK_WIDTH, -1)[:, :width].reshape(values.shape)
 
 
 def to_block_float(values: torch.Tensor, dtype: str, *, ties_away: bool = False) -> torch.Tensor:

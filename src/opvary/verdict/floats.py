@@ -67,7 +67,7 @@ class FloatComparison:
         return breaches, worst, applied
 
     def _extra_sampling_error(self, allowed: float) -> float:
-        """Return by what multiple the gain's sampling error grows because a few huge outputs decide the slope.
+        """Return the gain's extra sampling error when a few huge outputs decide it, as a multiple of the usual one.
 
         A real gain shows in the other outputs too. So return 0 unless their slope is within `allowed` of 1.
         """

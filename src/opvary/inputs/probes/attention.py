@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from opvary.data.tensor import BLOCK_WIDTH
 from opvary.inputs.probes.base import (
     Probe,
     ProbeInputs,
@@ -16,7 +17,6 @@ from opvary.inputs.probes.base import (
     nearest_power_of_two,
 )
 from opvary.inputs.values import MASKED, edge_positions
-from opvary.ops.block_floats import BLOCK
 
 _SCORE_OFFSET, _ACTIVE_CHANNELS, _OUTLIER = 96, 6, 256
 
@@ -113,7 +113,7 @@ def _outlier_channels(
     """
     tensors = _exact_scores(inputs, query, key, mask, 0, random)
     for first, (own, other) in enumerate(((key, query), (query, key)), 2):
-        channels = tensors[own][..., first::BLOCK]
+        channels = tensors[own][..., first::BLOCK_WIDTH]
         channels.copy_(random.signs(channels.shape) * tensors[own][..., 1].max() * _OUTLIER / 2)
-        tensors[other][..., first::BLOCK] = 0
+        tensors[other][..., first::BLOCK_WIDTH] = 0
     return tensors

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from opvary.data.tensor import BLOCK_WIDTH
 from opvary.inputs.probes.base import Probe, ProbeInputs, ProbeOperand, ProbeTensors, SeededRandom
 from opvary.inputs.values import (
     BETWEEN_BLOCK_STEPS,
@@ -18,7 +19,6 @@ from opvary.inputs.values import (
     NINTH_BIT,
     OUTLIER_EXPONENT,
 )
-from opvary.ops.block_floats import BLOCK
 
 # A kernel's range of values does not depend on the size, so larger data movements skip the `sizes` probe.
 _SMALL_MOVEMENT = 2**20
@@ -185,7 +185,7 @@ def _block_outliers(inputs: ProbeInputs, operands: list[ProbeOperand], random: S
 
 def _diagonal_mask(operand: ProbeOperand, shift: int) -> Tensor:
     """Return a mask with one element in every block, along whichever dimension the blocks lie."""
-    total = torch.tensor(-shift % BLOCK, dtype=torch.uint8)
+    total = torch.tensor(-shift % BLOCK_WIDTH, dtype=torch.uint8)
     for size in operand.shape:
-        total = total[..., None] + (torch.arange(size) % BLOCK).to(torch.uint8)
-    return total % BLOCK == 0
+        total = total[..., None] + (torch.arange(size) % BLOCK_WIDTH).to(torch.uint8)
+    return total % BLOCK_WIDTH == 0

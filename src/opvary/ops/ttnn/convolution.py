@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opvary.data.tensor import BLOCK_FLOATS, TILE
+from opvary.data.tensor import BLOCK_FLOATS, TILE, round_up
 from opvary.ops.block_floats import to_block_float
 from opvary.ops.call import Unjudged
 from opvary.ops.placement import requested_dtype
@@ -79,13 +79,13 @@ def _fitting_packings(specs: Args, choices: Iterable[tuple[int, int, bool]]) -> 
     and are padded to whole tiles either after each row of the window or only at its end.
     """
     (height, width), channels, weight = specs["kernel_size"], specs["in_channels"], specs[_WEIGHT]
-    rows = weight.padded_shape[2] if weight.padded_shape else _round_up(weight.shape[2], TILE)
+    rows = weight.padded_shape[2] if weight.padded_shape else round_up(weight.shape[2], TILE)
     channel, row, column = torch.meshgrid(*map(torch.arange, (channels, height, width)), indexing="ij")
     found: list[Tensor] = []
     for cores, alignment, pads_each_row in choices:
-        per_core = _round_up(channels, cores * alignment) // cores
-        line = _round_up(per_core * width, TILE) if pads_each_row else per_core * width
-        block = _round_up(line * height, TILE)
+        per_core = round_up(channels, cores * alignment) // cores
+        line = round_up(per_core * width, TILE) if pads_each_row else per_core * width
+        block = round_up(line * height, TILE)
         if block * cores == rows:
             packing = channel // per_core * block + row * line + column * per_core + channel % per_core
             if not _is_among(packing, found):
@@ -121,10 +121,6 @@ def _may_fold_stride(specs: Args) -> bool:
     if folding and not is_patchwise:
         raise Unjudged(_WEIGHT, "its packing under enable_kernel_stride_folding is not known")
     return is_patchwise and folding is not False and "mirror_kernel" not in specs
-
-
-def _round_up(size: int, step: int) -> int:
-    return size + -size % step
 
 
 def _unpack_weight(matrix: Tensor, packing: Tensor, out_channels: int) -> Tensor:

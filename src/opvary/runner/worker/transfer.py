@@ -11,7 +11,16 @@ from typing import Any
 import torch
 
 from opvary.data.mesh import MeshShape
-from opvary.data.tensor import BLOCK_FLOATS, BLOCK_WIDTH, HOST_DTYPES, TILE, Config, TensorSpec, to_number
+from opvary.data.tensor import (
+    BLOCK_FLOATS,
+    BLOCK_WIDTH,
+    HOST_DTYPES,
+    TILE,
+    Config,
+    TensorSpec,
+    round_up,
+    to_number,
+)
 from opvary.data.variation import operand_name
 from opvary.kernel_api.registry import Decline, buffer_of
 from opvary.ops.call import as_tensor
@@ -127,7 +136,7 @@ class Transfer:
             blocks: tuple[Any, ...] = (
                 ...,
                 *map(slice, shape[:-1]),
-                slice(_rounded_up(shape[-1], BLOCK_WIDTH)),
+                slice(round_up(shape[-1], BLOCK_WIDTH)),
             )
             whole[blocks] = 0
         filled: tuple[Any, ...] = (..., *map(slice, shape))
@@ -239,11 +248,7 @@ def _padding_shares_exponents(spec: TensorSpec) -> bool:
 def _in_whole_tiles(spec: TensorSpec) -> tuple[int, ...]:
     *outer, height, width = (1,) * (2 - len(spec.shape)) + spec.shape
     tile_height, tile_width = spec.tile or (TILE, TILE)
-    return (*outer, _rounded_up(height, tile_height), _rounded_up(width, tile_width))
-
-
-def _rounded_up(size: int, step: int) -> int:
-    return -(-size // step) * step
+    return (*outer, round_up(height, tile_height), round_up(width, tile_width))
 
 
 def _padding_value(dtype: str, value: float) -> float:
